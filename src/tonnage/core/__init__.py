@@ -1,0 +1,1 @@
+"""Options, sizes, errors and the values that pass between the layers above."""

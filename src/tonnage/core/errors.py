@@ -1,0 +1,33 @@
+"""The errors that users see. Each message says what is wrong, with the numbers, and what to do."""
+
+
+class TonnageError(Exception):
+    """A failure that is shown as its message alone, with no traceback."""
+
+    exit_status = 1
+
+
+class InputError(TonnageError, ValueError):
+    """A flag, file or request is wrong. `param` names the field, where there is one."""
+
+    exit_status = 2
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class DoesNotFitError(TonnageError, ValueError):
+    """No rung of the fit ladder holds the model and its context."""
+
+
+class SpillError(TonnageError):
+    """A spill file could not be created, written or read."""
+
+
+class OverloadedError(TonnageError):
+    """The queue is full; the same request may succeed later."""
+
+
+class EngineDeadError(TonnageError, RuntimeError):
+    """The engine has stopped, and serves no more requests."""

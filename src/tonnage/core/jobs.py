@@ -1,0 +1,85 @@
+"""What passes in and out of the engine's loop: token ids and numbers, no text."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How one sequence picks its tokens. Every value is checked, and every token id is in the vocabulary."""
+
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0  # any integer; a draw depends on the seed and the position alone, never on the batch
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[Sequence[int]] = ()  # token runs that the output must not complete
+    stop_token_ids: frozenset[int] = frozenset()  # with the end-of-sequence ids, unless those are ignored
+    min_tokens: int = 0  # no stop token is drawn before this many
+    logprobs: int | None = None  # alternatives to report beside each new token
+    prompt_logprobs: int | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Job:
+    """One sequence to generate. A request with n > 1 is n jobs, which share the prompt through the prefix cache."""
+
+    prompt: Sequence[int]  # not empty; len(prompt) + max_tokens <= max_model_len
+    max_tokens: int  # 0 only scores the prompt
+    sampling: Sampling = Sampling()
+    priority: int = 0  # lower runs first; equal priorities run in order of arrival
+    cache_salt: str | None = None
+
+
+class TokenLogprobs(NamedTuple):
+    """The model's own distribution at one position, before penalties, bias and temperature."""
+
+    token: int
+    logprob: float
+    rank: int  # 1 for the likeliest
+    top_tokens: list[int]  # likeliest first
+    top_logprobs: list[float]
+
+
+@dataclass(slots=True)
+class Update:
+    """What one step did for one job. Every job that ran in a step gets one, even in the middle of its prompt."""
+
+    job: Job
+    cached_tokens: int = 0  # of the prompt, found in the prefix cache
+    prompt_logprobs: Sequence[TokenLogprobs] = ()  # each prompt position from the second on comes once, in order
+    token: int | None = None
+    logprobs: TokenLogprobs | None = None
+    finish_reason: Literal["stop", "length"] | None = None
+    error: Exception | None = None  # the job has ended with this; other jobs go on
+
+
+@dataclass(frozen=True, slots=True)
+class TierUse:
+    name: Literal["device", "host", "disk"]
+    capacity_bytes: int
+    used_bytes: int  # held by live sequences
+    cached_bytes: int  # held only by the prefix cache, and free for the taking
+
+
+@dataclass(frozen=True, slots=True)
+class EngineStats:
+    """A snapshot of the loop. Counts are of jobs; totals are since the start."""
+
+    running: int  # with the spilled ones
+    waiting: int
+    spilled: int
+    tiers: tuple[TierUse, ...]  # the device first
+    preemptions_total: int
+    prefix_queried_tokens_total: int
+    prefix_hit_tokens_total: int
+    spill_written_bytes_total: int
+    spill_read_bytes_total: int
+    weight_read_bytes_total: int
+    last_step_tokens: int

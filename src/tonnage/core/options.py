@@ -1,0 +1,36 @@
+"""What the user asked of the planner and the runner, checked and in one spelling."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+FloatType = Literal["bf16", "fp16", "fp32"]
+KvType = Literal["bf16", "fp16", "fp32", "fp8_e4m3", "fp8_e5m2", "int8"]
+
+
+@dataclass(frozen=True)
+class Options:
+    """`None` leaves a choice to the model's config or to the planner."""
+
+    dtype: FloatType | None = None
+    kv_cache_dtype: KvType | None = None
+    hf_overrides: Mapping[str, Any] = field(default_factory=dict)
+    disable_sliding_window: bool = False
+    dummy_weights: bool = False
+
+    max_model_len: int | Literal["auto"] | None = None
+    allow_long_max_model_len: bool = False
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int | None = None
+    max_logprobs: int = 20
+    enable_prefix_caching: bool = True
+
+    memory_limit: int | None = None
+    gpu_memory_utilization: float | None = None  # on a CPU host, a share of its RAM, as in vLLM
+    kv_cache_memory_bytes: int | None = None
+    kv_host_bytes: int | None = None
+    kv_disk_bytes: int | None = None
+    kv_disk_dir: str | None = None
+    offload_weight_bytes: int = 0
+
+    backend: Literal["cpu", "reference"] = "cpu"

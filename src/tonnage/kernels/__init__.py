@@ -1,0 +1,1 @@
+"""One small interface, and the back ends that implement it."""

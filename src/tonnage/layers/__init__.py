@@ -1,0 +1,1 @@
+"""The decoder: a ModelSpec, written as calls on the kernel interface."""

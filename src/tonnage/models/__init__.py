@@ -1,0 +1,1 @@
+"""One file per family: config.json and checkpoint names in, a ModelSpec out."""

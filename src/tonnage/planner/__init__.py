@@ -1,0 +1,1 @@
+"""(ModelSpec, Hardware, options) -> Plan: every buffer, before a weight is read."""

@@ -1,0 +1,1 @@
+"""One rank: allocates the plan, loads the weights, replays steps and samples."""

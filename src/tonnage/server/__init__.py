@@ -1,0 +1,1 @@
+"""OpenAI's and vLLM's routes, metrics and the memory page."""
