@@ -1,0 +1,12 @@
+"""Rotary position embeddings, as the kernels take them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Pair i of a head turns by position * frequencies[i]; a head's remaining values do not turn."""
+
+    frequencies: tuple[float, ...]
+    amplitude: float = 1.0  # scales the cosines and sines
+    interleaved: bool = False  # pair i is values (2i, 2i + 1), not (i, i + len(frequencies))
