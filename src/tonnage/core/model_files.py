@@ -1,0 +1,118 @@
+"""The files of one model, in a folder or on the Hugging Face Hub."""
+
+import os
+import re
+from pathlib import Path, PurePosixPath
+from typing import Any, Self
+
+from tonnage.core.errors import InputError
+from tonnage.core.hub import HubRepo
+from tonnage.core.text_files import read_json_object, read_text, reject_lfs_pointer
+
+_REPO_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+_INDEX = "model.safetensors.index.json"
+_OTHER_FORMATS = {".gguf": "GGUF", ".bin": "PyTorch pickle", ".pt": "PyTorch pickle", ".pth": "PyTorch pickle"}
+
+
+class _Folder:
+    is_reachable = True
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def fetch(self, filename: str) -> Path | None:
+        path = self._path / filename
+        return path if os.path.isfile(path) else None
+
+    def filenames(self) -> list[str]:
+        return sorted(path.name for path in self._path.glob("[!.]*"))
+
+
+class ModelFiles:
+    def __init__(self, name: str, source: _Folder | HubRepo) -> None:
+        self.name = name
+        self._source = source
+
+    @classmethod
+    def open(
+        cls,
+        model: str,
+        *,
+        revision: str | None = None,
+        download_dir: str | None = None,
+        token: str | bool | None = None,
+    ) -> Self:
+        """`model` is a folder, a file in that folder, or a Hub id. Nothing is downloaded until it is asked for."""
+        if not model.strip():
+            raise InputError("the model's name is empty: give a Hugging Face id or a folder", "model")
+        local = os.path.expanduser(model)
+        if os.path.isdir(local):
+            return cls(model, _Folder(Path(local)))
+        if os.path.isfile(local):
+            if not local.endswith((".json", ".safetensors")):
+                raise InputError(f"{model} is a file: give a folder with config.json and .safetensors files", "model")
+            return cls(model, _Folder(Path(local).parent))
+        repo_id = model.strip().removeprefix("https://huggingface.co/").rstrip("/")
+        if not _REPO_ID.fullmatch(repo_id) or "--" in repo_id or ".." in repo_id:
+            raise InputError(f"there is no folder {model}, and it is not a Hugging Face id like org/name", "model")
+        return cls(model, HubRepo(repo_id, revision, download_dir, token))
+
+    def path(self, filename: str) -> Path | None:
+        """Where the file is, downloaded if need be; None if the model has no such file."""
+        found = self._source.fetch(filename)
+        if found is None and filename == "config.json":
+            self._require_hub(filename)
+        return found
+
+    def text(self, filename: str) -> str | None:
+        path = self.path(filename)
+        return None if path is None else read_text(path)
+
+    def json(self, filename: str) -> dict[str, Any] | None:
+        path = self.path(filename)
+        return None if path is None else read_json_object(path)
+
+    def weight_paths(self) -> list[Path]:
+        paths = []
+        for filename in self._weight_filenames():
+            path = self.path(filename)
+            if path is None:
+                self._require_hub(filename)
+                raise InputError(f"{self.name} lacks {filename}, a part of its weights: download the model again")
+            try:
+                with path.open("rb") as file:
+                    reject_lfs_pointer(path, file.read(64))
+            except OSError as error:
+                raise InputError(f"cannot read {path}: {error.strerror}") from None
+            paths.append(path)
+        return paths
+
+    def _weight_filenames(self) -> list[str]:
+        if (index := self.json(_INDEX)) is not None:
+            shards = index.get("weight_map")
+            if not isinstance(shards, dict) or not shards or not all(map(_is_inside, shards.values())):
+                raise InputError(f"{self.path(_INDEX)}: weight_map should map each tensor to a file of this model")
+            return sorted(set(shards.values()))
+        if self.path("model.safetensors") is not None:
+            return ["model.safetensors"]
+        self._require_hub("model.safetensors")
+        present = [name for name in self._source.filenames() if "/" not in name]
+        if found := [name for name in present if name.endswith(".safetensors")]:
+            return found
+        for suffix, kind in _OTHER_FORMATS.items():
+            if any(name.endswith(suffix) for name in present):
+                raise InputError(
+                    f"{self.name} has its weights only as {kind} ({suffix}) files: use a safetensors copy of the model"
+                )
+        raise InputError(f"{self.name} has no .safetensors files; `--load-format dummy` runs it with random weights")
+
+    def _require_hub(self, filename: str) -> None:
+        if not self._source.is_reachable:
+            raise InputError(
+                f"{self.name} is not a folder, its {filename} is not cached, and the Hugging Face Hub cannot be "
+                "reached: check the name, the connection and HF_HUB_OFFLINE"
+            )
+
+
+def _is_inside(filename: object) -> bool:
+    return isinstance(filename, str) and not filename.startswith("/") and ".." not in PurePosixPath(filename).parts

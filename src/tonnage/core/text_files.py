@@ -1,0 +1,58 @@
+"""Text files as editors save them: any byte-order mark, UTF-16, Windows line ends."""
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any
+
+from tonnage.core.errors import InputError
+
+# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_text(path: Path) -> str:
+    """The file's text, with `\\n` line ends and no byte-order mark."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    reject_lfs_pointer(path, data)
+    encoding = _encoding_of(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: not valid {encoding.upper()}; save the file as UTF-8") from None
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}") from None
+    except RecursionError:
+        raise InputError(f"{path}: the JSON is nested too deeply") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path} should hold a JSON object, in braces")
+    return value
+
+
+def reject_lfs_pointer(path: Path, head: bytes) -> None:
+    """A clone made without Git LFS holds short notes in place of its large files."""
+    if head.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull` in {path.parent}")
+
+
+def _encoding_of(data: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
+    # With no mark, an ASCII first character shows UTF-16 by its zero byte.
+    return {0: "utf-16-be", 1: "utf-16-le"}.get(data.find(b"\0", 0, 2), "utf-8")
