@@ -1,0 +1,61 @@
+"""A memory-first LLM serving engine with vLLM's Python API. Names load on first use, so the command starts at once."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tonnage.core.errors import DoesNotFitError, EngineDeadError, InputError, OverloadedError, TonnageError
+    from tonnage.core.logprobs import Logprob
+    from tonnage.core.outputs import CompletionOutput, RequestOutput
+    from tonnage.core.prompts import TextPrompt, TokensPrompt
+    from tonnage.core.sampling_params import RequestOutputKind, SamplingParams
+    from tonnage.engine.args import AsyncEngineArgs, EngineArgs
+    from tonnage.engine.async_engine import AsyncLLMEngine
+    from tonnage.engine.llm import LLM
+    from tonnage.engine.llm_engine import LLMEngine
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLMEngine",
+    "CompletionOutput",
+    "DoesNotFitError",
+    "EngineArgs",
+    "EngineDeadError",
+    "InputError",
+    "LLMEngine",
+    "Logprob",
+    "OverloadedError",
+    "RequestOutput",
+    "RequestOutputKind",
+    "SamplingParams",
+    "TextPrompt",
+    "TokensPrompt",
+    "TonnageError",
+    "__version__",
+]
+
+_HOMES = {
+    "core.errors": ("DoesNotFitError", "EngineDeadError", "InputError", "OverloadedError", "TonnageError"),
+    "core.logprobs": ("Logprob",),
+    "core.outputs": ("CompletionOutput", "RequestOutput"),
+    "core.prompts": ("TextPrompt", "TokensPrompt"),
+    "core.sampling_params": ("RequestOutputKind", "SamplingParams"),
+    "engine.args": ("AsyncEngineArgs", "EngineArgs"),
+    "engine.async_engine": ("AsyncLLMEngine",),
+    "engine.llm": ("LLM",),
+    "engine.llm_engine": ("LLMEngine",),
+}
+
+
+def __getattr__(name: str) -> object:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"tonnage.{module}"), name)
+    raise AttributeError(f"module 'tonnage' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,5 @@
+import sys
+
+from tonnage.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,99 @@
+"""What a request costs in host memory, and whether there is room for it.
+
+The plan's reserve is cut in two. One half, `reserve`, holds what is leased on arrival: bodies, tokenizing, prompts
+and logprobs. When it is full, new requests are refused. The other half holds output tokens. A chat request may run to
+the end of the context and seldom does, so its room there is leased only when it starts; until then it waits.
+"""
+
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from tonnage.core.errors import OverloadedError
+from tonnage.core.logprobs import LogprobTable
+from tonnage.core.sampling_params import SamplingParams
+from tonnage.core.sizes import KIB
+from tonnage.engine.reserve import Lease, Ledger, Reserve
+from tonnage.text.long_text import PIECE_SCRATCH_BYTES
+
+_REQUEST_BYTES = 3 * KIB  # the request, its reader and its copy of the parameters
+_JOB_BYTES = 5 * KIB  # 3 in the core; the rest is its choice and two detokenizers
+_CORE_TOKEN_BYTES = 8
+_PROMPT_TOKEN_BYTES = 4  # shared by a request's jobs
+_OUTPUT_TOKEN_BYTES = _CORE_TOKEN_BYTES + 8  # its id, and its text when it is read
+_ENTRY_BYTES = 160  # a token id in logit_bias or a list like it: Python objects here, arrays in the core
+_PHRASE_CHAR_BYTES = 8  # a stop string's character may be held back twice in each job, at four bytes
+
+
+class Claim:
+    """One request's leases."""
+
+    __slots__ = ("_body", "_jobs", "_output", "_output_bytes", "_prefill")
+
+    def __init__(self, body: Lease, jobs: Lease, prefill: Lease, output: Lease, output_bytes: int) -> None:
+        self._body = body
+        self._jobs = jobs
+        self._prefill = prefill
+        self._output = output
+        self._output_bytes = output_bytes
+
+    def try_start(self) -> bool:
+        try:
+            self._output.resize(self._output_bytes)
+        except OverloadedError:
+            return False
+        return True
+
+    def prefilled(self) -> None:
+        self._prefill.release()
+
+    def finished(self, output_tokens: int) -> None:
+        """Keep only what the unread output takes."""
+        self._jobs.release()
+        self._prefill.release()
+        self._output.resize(min(self._output.amount, output_tokens * _OUTPUT_TOKEN_BYTES))
+
+    def release(self) -> None:
+        for lease in (self._jobs, self._prefill, self._output, self._body):
+            lease.release()
+
+
+class Admission:
+    def __init__(self, reserve_bytes: int, max_jobs: int, max_queued_tokens: int | None) -> None:
+        self.output = Reserve(reserve_bytes // 2)
+        self.reserve = Reserve(reserve_bytes - self.output.capacity_bytes - PIECE_SCRATCH_BYTES)
+        self._jobs = Ledger(max_jobs, "sequences", "lower it, or raise --max-num-queued-reqs")
+        self._prefill = Ledger(max_queued_tokens or sys.maxsize, "prompt tokens", "raise --max-num-queued-tokens")
+
+    def claim(self, text: str | None, prompt: Sequence[int], max_tokens: int, params: SamplingParams) -> Claim:
+        """Lease the request's worst case, or raise: OverloadedError for now, InputError for good."""
+        costs = _costs_by_field(text, len(prompt), max_tokens, params)
+        body_bytes, costliest = _REQUEST_BYTES + sum(costs.values()), max(costs, key=costs.__getitem__)
+        output_bytes = params.n * max_tokens * _OUTPUT_TOKEN_BYTES
+        self._jobs.require_possible(params.n, "n")
+        self.reserve.require_possible(body_bytes, costliest)
+        self.output.require_possible(output_bytes, "max_tokens")
+        with ExitStack() as undo:
+            jobs = undo.enter_context(self._jobs.lease(params.n))
+            # A prompt longer than the whole bound is still served, when no other is waiting.
+            prefill = undo.enter_context(self._prefill.lease(min(len(prompt), self._prefill.capacity)))
+            body = self.reserve.lease(body_bytes)
+            undo.pop_all()
+        return Claim(body, jobs, prefill, self.output.lease(0), output_bytes)
+
+
+def _costs_by_field(text: str | None, prompt_tokens: int, max_tokens: int, params: SamplingParams) -> dict[str, int]:
+    job_bytes = _JOB_BYTES + prompt_tokens * _CORE_TOKEN_BYTES
+    costs = {
+        "prompt": sys.getsizeof(text) + prompt_tokens * _PROMPT_TOKEN_BYTES + job_bytes,
+        "n": (params.n - 1) * job_bytes,
+        "stop": params.n * _PHRASE_CHAR_BYTES * sum(map(len, params.stop or ())),
+        "bad_words": params.n * _ENTRY_BYTES * sum(map(len, params.bad_words or ())),
+    }
+    for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
+        costs[name] = params.n * _ENTRY_BYTES * len(getattr(params, name) or ())
+    if params.logprobs is not None:
+        costs["logprobs"] = params.n * max_tokens * LogprobTable.row_bytes(params.logprobs)
+    if params.prompt_logprobs is not None:
+        costs["prompt_logprobs"] = prompt_tokens * LogprobTable.row_bytes(params.prompt_logprobs)
+    return costs

@@ -1,0 +1,163 @@
+"""The engine's flags. This one table gives the command line, the YAML keys and the Python keywords."""
+
+import argparse
+import logging
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from typing import Any, Literal, Self
+
+from tonnage.core.errors import InputError
+from tonnage.core.options import FloatType, KvType, Options
+from tonnage.core.sizes import GIB
+from tonnage.engine import flag_values as read
+from tonnage.engine.flag_table import Flag, flag, spelling
+from tonnage.engine.foreign_args import IgnoredArgs, RefusedArgs
+
+logger = logging.getLogger("tonnage")
+
+_FLOATS: dict[str, FloatType] = {
+    "bfloat16": "bf16",
+    "bf16": "bf16",
+    "float16": "fp16",
+    "fp16": "fp16",
+    "half": "fp16",
+    "float32": "fp32",
+    "fp32": "fp32",
+    "float": "fp32",
+}
+_KV_TYPES: dict[str, KvType] = {"fp8": "fp8_e4m3", "fp8_e4m3": "fp8_e4m3", "fp8_e5m2": "fp8_e5m2", "int8": "int8"}
+_KV_TYPES.update(_FLOATS)
+
+
+@dataclass
+class EngineArgs(RefusedArgs, IgnoredArgs):
+    """vLLM's names and meanings. Values are checked on construction and again on use; None selects the default."""
+
+    model: str = flag(read.text, None, "a Hugging Face id or a folder")
+    tokenizer: str = flag(read.text, None, "take the tokenizer from another model or folder")
+    tokenizer_mode: str = flag(read.one_of("auto", "hf", "slow"), "auto", "auto, hf or slow: all read tokenizer.json")
+    skip_tokenizer_init: bool = flag(read.switch, False, "load no tokenizer: token ids in, token ids out")
+    trust_remote_code: bool = flag(read.switch, False, "accepted; Tonnage never runs a model's own code")
+    revision: str | None = flag(read.text, None, "a branch, tag or commit on the Hub")
+    tokenizer_revision: str | None = flag(read.text, None, "the same for the tokenizer")
+    download_dir: str | None = flag(read.text, None, "where downloads go, in place of the Hugging Face cache")
+    hf_token: str | bool | None = flag(read.token, None, "for gated and private models; HF_TOKEN sets it too")
+    served_model_name: list[str] | None = flag(read.names, None, "names that the server answers to")
+    load_format: str = flag(read.one_of("auto", "safetensors", "hf", "dummy"), "auto", "dummy makes random weights")
+    dtype: str = flag(read.one_of("auto", *_FLOATS), "auto", "bfloat16, float16 or float32")
+    hf_overrides: dict[str, Any] | None = flag(read.json_object, None, "values to merge into config.json")
+    rope_scaling: dict[str, Any] | None = flag(read.json_object, None, "replace rope_scaling in config.json")
+    rope_theta: float | None = flag(read.number, None, "replace rope_theta in config.json")
+    disable_sliding_window: bool = flag(read.switch, False, "use full attention in every layer")
+
+    max_model_len: int | str | None = flag(read.context_length, None, "prompt plus output; auto: what needs no spill")
+    memory_limit: int | str | None = flag(read.size, None, "peak memory of the whole process, like 4GiB")
+    gpu_memory_utilization: float | None = flag(
+        read.share, None, "share of the device's memory to use; of RAM, on a CPU", "--device-memory-utilization"
+    )
+    kv_cache_memory_bytes: int | str | None = flag(read.size, None, "fix the size of the device's KV pool")
+    kv_cache_dtype: str = flag(read.one_of("auto", *_KV_TYPES), "auto", "fp8, fp8_e5m2 and int8 halve the KV cache")
+    kv_host_bytes: int | str | None = flag(read.size, None, "KV tier in host RAM, behind a GPU")
+    swap_space: float | None = flag(read.number, None, "--kv-host-bytes, in GiB")
+    kv_offloading_size: float | None = flag(read.number, None, "--kv-host-bytes, in GiB")
+    kv_disk_bytes: int | str | None = flag(read.size, None, "KV tier on disk; 0 turns it off")
+    kv_disk_dir: str | None = flag(read.text, None, "folder for the disk tier, in place of the user's cache folder")
+    cpu_offload_gb: float = flag(read.number, 0, "GiB of weights to stream from the next tier")
+    enable_prefix_caching: bool = flag(read.switch, True, "reuse the KV of prompts that begin alike")
+
+    max_num_seqs: int = flag(read.positive_size, 256, "most sequences in one step; it reserves nothing")
+    max_num_batched_tokens: int | None = flag(read.positive_size, None, "most tokens in one step")
+    max_num_queued_reqs: int = flag(read.positive_size, 4096, "most sequences waiting or running")
+    max_num_queued_tokens: int | None = flag(read.positive_size, None, "most prompt tokens waiting for their prefill")
+    scheduling_policy: str = flag(read.one_of("fcfs", "priority"), "fcfs", "fcfs or priority")
+
+    seed: int = flag(read.integer, 0, "seeds the requests that bring no seed")
+    max_logprobs: int = flag(read.count_or_all, 20, "most alternatives that a request may ask for; -1 for any")
+    generation_config: str = flag(read.text, "auto", "sampling defaults: auto is the model's, vllm none; or a folder")
+    override_generation_config: dict[str, Any] | None = flag(read.json_object, None, "replace some sampling defaults")
+    chat_template: str | None = flag(read.text, None, "a Jinja file, or the template itself")
+    chat_template_content_format: Literal["auto", "string", "openai"] = flag(
+        read.one_of("auto", "string", "openai"), "auto", "give the template a string, or openai's list of parts"
+    )
+
+    def __post_init__(self) -> None:
+        for name, default, entry in self._table():
+            value = getattr(self, name)
+            setattr(self, name, default if value is None else entry.check(name, value))
+        if self.model is None:
+            raise InputError("name a model: a Hugging Face id, like HuggingFaceTB/SmolLM2-135M-Instruct, or a folder")
+        self.tokenizer = self.tokenizer or self.model
+
+    @classmethod
+    def add_cli_args(cls, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        group = parser.add_argument_group("engine")
+        for name, _, entry in cls._table():
+            entry.add_to(group, name)
+        return parser
+
+    @classmethod
+    def from_cli_args(cls, args: argparse.Namespace) -> Self:
+        return cls(**{name: getattr(args, name) for name, _, _ in cls._table() if hasattr(args, name)})
+
+    def to_options(self) -> Options:
+        """What the planner and the runner need. This is also where the one warning about ignored flags is logged."""
+        self.__post_init__()
+        self._warn_of_ignored_flags()
+        checked: Any = self  # sizes are now integers, whatever form they came in
+        host_gib = self.kv_offloading_size if self.kv_offloading_size is not None else self.swap_space
+        pool_gib = _from_environment("VLLM_CPU_KVCACHE_SPACE", read.number) or None
+        return Options(
+            dtype=_FLOATS.get(self.dtype),
+            kv_cache_dtype=_KV_TYPES.get(self.kv_cache_dtype),
+            hf_overrides=self._config_overrides(),
+            disable_sliding_window=self.disable_sliding_window,
+            dummy_weights=self.load_format == "dummy",
+            max_model_len=checked.max_model_len,
+            allow_long_max_model_len=bool(_from_environment("VLLM_ALLOW_LONG_MAX_MODEL_LEN", read.switch)),
+            max_num_seqs=self.max_num_seqs,
+            max_num_batched_tokens=self.max_num_batched_tokens,
+            max_logprobs=self.max_logprobs,
+            enable_prefix_caching=self.enable_prefix_caching,
+            memory_limit=checked.memory_limit,
+            gpu_memory_utilization=self.gpu_memory_utilization,
+            kv_cache_memory_bytes=_bytes_or_gib(checked.kv_cache_memory_bytes, pool_gib),
+            kv_host_bytes=_bytes_or_gib(checked.kv_host_bytes, host_gib),
+            kv_disk_bytes=checked.kv_disk_bytes,
+            kv_disk_dir=self.kv_disk_dir and os.path.expanduser(self.kv_disk_dir),
+            offload_weight_bytes=int(self.cpu_offload_gb * GIB),
+            backend=_from_environment("TONNAGE_BACKEND", read.one_of("cpu", "reference")) or "cpu",
+        )
+
+    @classmethod
+    def _table(cls) -> Iterator[tuple[str, Any, Flag]]:
+        return ((each.name, each.default, each.metadata["flag"]) for each in fields(cls) if "flag" in each.metadata)
+
+    def _config_overrides(self) -> dict[str, Any]:
+        rope = {"rope_scaling": self.rope_scaling, "rope_theta": self.rope_theta}
+        return (self.hf_overrides or {}) | {key: value for key, value in rope.items() if value is not None}
+
+    def _warn_of_ignored_flags(self) -> None:
+        given = [
+            spelling(each.name)
+            for each in fields(IgnoredArgs)
+            if each.metadata["flag"].asks_for_something(getattr(self, each.name))
+        ]
+        if given:
+            logger.warning("Ignoring flags that have no meaning in Tonnage: %s", ", ".join(given))
+
+
+@dataclass
+class AsyncEngineArgs(EngineArgs):
+    enable_log_requests: bool = False  # the server has this flag; it is a field here because wrappers pass it
+
+
+def _bytes_or_gib(count_bytes: int | None, count_gib: float | None) -> int | None:
+    return count_bytes if count_bytes is not None or count_gib is None else int(count_gib * GIB)
+
+
+def _from_environment(name: str, reader: read.Reader) -> Any:
+    try:
+        return reader(value) if (value := os.environ.get(name)) else None
+    except ValueError as error:
+        raise InputError(f"{name}={os.environ[name]}: {error}") from None

@@ -1,0 +1,182 @@
+"""vLLM's AsyncLLMEngine."""
+
+import asyncio
+import functools
+import threading
+import time
+import weakref
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self, TypeVar
+
+from tonnage.core.errors import EngineDeadError
+from tonnage.core.jobs import EngineStats
+from tonnage.core.outputs import RequestOutput
+from tonnage.core.prompts import Prompt
+from tonnage.core.sampling_params import SamplingParams
+from tonnage.engine.args import EngineArgs
+from tonnage.engine.engine_thread import EngineThread
+from tonnage.engine.front import EngineFront, refuse_adapter
+from tonnage.engine.prompt_encoder import Side
+from tonnage.engine.reader import Reader
+from tonnage.engine.served_model import ModelConfig, ServedModel
+
+T = TypeVar("T")
+
+
+class RequestHandle:
+    """An accepted request: iterate over its outputs, then close it. Until then it holds its part of the reserve."""
+
+    def __init__(self, engine: "AsyncLLMEngine", reader: Reader) -> None:
+        self._engine = engine  # which must outlive its requests
+        self._reader = reader
+        self._request = request = reader.request
+        self._closer = weakref.finalize(self, engine._thread.close, request)
+        self.request_id = request.request_id
+        self.prompt = request.text
+        self.prompt_token_ids: Sequence[int] = request.prompt  # an array, not a list
+        self.max_tokens = request.choices[0].job.max_tokens  # after the cut to the context
+        self.metrics = request.metrics
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> RequestOutput:
+        while self._closer.alive and not self._reader.done:
+            # The waiter is in place before the look for news, so none can arrive unannounced in between.
+            self._request.waiter = waiter = asyncio.get_running_loop().create_future()
+            try:
+                if (output := self._reader.pull()) is not None:
+                    return output
+                await waiter
+            finally:
+                self._request.waiter = None
+        raise StopAsyncIteration
+
+    def close(self) -> None:
+        """Abort the request if it is still running, and return its lease. Safe to repeat, and from any thread."""
+        self._closer()
+
+
+class AsyncLLMEngine(EngineFront):
+    """The loop runs on a thread of its own. The engine belongs to no event loop, and may be used from several."""
+
+    def __init__(self, model: ServedModel) -> None:
+        super().__init__(model)
+        self._thread = EngineThread(model.load_core)
+        # One thread for all text work: it keeps arrivals in order, and the tokenizer's scratch space single.
+        self._text_worker = ThreadPoolExecutor(1, thread_name_prefix="tonnage-text")
+        self._handles: weakref.WeakSet[RequestHandle] = weakref.WeakSet()
+        self._handles_lock = threading.Lock()
+        self._stopper = weakref.finalize(self, self._thread.stop)
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs, **_: Any) -> Self:
+        """Plan and load the model. vLLM's other keywords concern its usage reports and loggers."""
+        from tonnage.engine.startup import prepare_model
+
+        return cls(prepare_model(engine_args))
+
+    async def submit(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        request_id: str,
+        priority: int = 0,
+        *,
+        add_special_tokens: bool = True,
+        truncation_side: Side = "left",
+    ) -> RequestHandle:
+        """Check, tokenize and admit a request. InputError and OverloadedError come from here, before any output."""
+        arrival_time = time.time()
+
+        def accept() -> RequestHandle:
+            draft = self._intake.draft(prompt, params, priority, add_special_tokens, truncation_side)
+            request = self._intake.admit(draft, request_id, arrival_time)
+            handle = RequestHandle(self, Reader(request, self.tokenizer))
+            with self._handles_lock:
+                self._handles.add(handle)
+            self._thread.add(request)
+            return handle
+
+        await self.check_health()
+        accepted = self._text_worker.submit(accept)
+        try:
+            return await asyncio.wrap_future(accepted)
+        except asyncio.CancelledError:
+            accepted.add_done_callback(_close_unwanted)
+            raise
+        finally:
+            del accepted  # an error's traceback holds this frame, and the future holds the error
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams,
+        request_id: str,
+        *,
+        lora_request: Any = None,
+        priority: int = 0,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Yield outputs of the kind that `output_kind` names. Cancelling or closing the generator aborts."""
+        refuse_adapter(lora_request)
+        handle = await self.submit(prompt, sampling_params, request_id, priority)
+        try:
+            async for output in handle:
+                yield output
+        finally:
+            handle.close()
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """End these requests at the next step; each yields a last output whose finish reason is "abort"."""
+        wanted = {request_id} if isinstance(request_id, str) else set(request_id)
+        await self._off_loop(lambda: None)  # a request that is still being tokenized gets its handle first
+        with self._handles_lock:
+            handles = [handle for handle in self._handles if handle.request_id in wanted]
+        for handle in handles:
+            self._thread.abort(handle._request)
+
+    async def render_chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
+        """`chat_template.render`, off the event loop. Submit the result with `add_special_tokens=False`."""
+        return await self._off_loop(functools.partial(self.chat_template.render, messages, **options))
+
+    async def tokenize(self, text: str, *, add_special_tokens: bool = True) -> Sequence[int]:
+        """Encode off the event loop and inside the reserve. The text may be longer than the context."""
+        return await self._off_loop(functools.partial(self._intake.encoder.tokenize, text, add_special_tokens))
+
+    async def detokenize(self, tokens: Sequence[int]) -> str:
+        return await self._off_loop(functools.partial(self._intake.encoder.detokenize, tokens))
+
+    async def check_health(self) -> None:
+        if self._thread.death is not None:
+            raise EngineDeadError(self._thread.death)
+
+    @property
+    def errored(self) -> bool:
+        return self._thread.death is not None
+
+    @property
+    def is_running(self) -> bool:
+        return not self.errored
+
+    def stats(self) -> EngineStats:
+        """As of the last step or abort. Safe from any thread."""
+        return self._thread.stats
+
+    async def get_model_config(self) -> ModelConfig:
+        return self.model_config
+
+    async def get_supported_tasks(self) -> tuple[str, ...]:
+        return ("generate",)
+
+    def shutdown(self) -> None:
+        """Fail the open requests with EngineDeadError and free the model. Waits for the step in progress."""
+        self._stopper()
+
+    async def _off_loop(self, work: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self._text_worker.submit(work))
+
+
+def _close_unwanted(accepted: Future[RequestHandle]) -> None:
+    if not accepted.cancelled() and accepted.exception() is None:
+        accepted.result().close()

@@ -1,0 +1,104 @@
+"""Readers for the values of flags. Each takes a word from a command line or a Python value, and returns one spelling.
+
+A reader accepts its own result, so arguments can be checked again after a caller has changed them.
+"""
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from numbers import Real
+from typing import Any
+
+from tonnage.core.sizes import parse_size
+
+Reader = Callable[[Any], Any]
+
+SWITCH_WORDS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+def switch(value: object) -> bool:
+    if (word := str(value).strip().lower()) not in SWITCH_WORDS:
+        raise ValueError("write true or false")
+    return SWITCH_WORDS[word]
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError("it should be a string")
+    return os.fsdecode(value)
+
+
+def names(value: object) -> list[str]:
+    return [text(each) for each in (value if isinstance(value, list | tuple) else [value])]
+
+
+def token(value: object) -> str | bool:
+    """True means the token that `hf auth login` saved."""
+    return value if isinstance(value, bool) else text(value)
+
+
+def integer(value: object) -> int:
+    try:
+        return int(str(value))
+    except ValueError:
+        raise ValueError("it should be a whole number") from None
+
+
+def size(value: object) -> int:
+    """A count of bytes or tokens. Python callers often compute one as a float, like `4e9`."""
+    if isinstance(value, float) and 0 <= value < 2**63:
+        return int(value)
+    try:
+        return parse_size(str(value))
+    except ValueError:
+        raise ValueError("write it like 8192, 32k, 32K, 512MiB, 4GiB or 4GB") from None
+
+
+def positive_size(value: object) -> int:
+    if (count := size(value)) < 1:
+        raise ValueError("it should be at least 1")
+    return count
+
+
+def context_length(value: object) -> int | str:
+    return "auto" if str(value).strip().lower() in ("auto", "-1") else positive_size(value)
+
+
+def count_or_all(value: object) -> int:
+    return -1 if str(value) == "-1" else size(value)
+
+
+def number(value: Any) -> float:
+    """Finite, and not negative."""
+    try:
+        if isinstance(value, str | Real) and not isinstance(value, bool) and 0 <= float(value) < 1e30:
+            return float(value)
+    except (ValueError, OverflowError):
+        pass
+    raise ValueError("it should be a plain number, 0 or more")
+
+
+def share(value: object) -> float:
+    if not 0 < (fraction := number(value)) <= 1:
+        raise ValueError("it should be above 0 and at most 1, like 0.9")
+    return fraction
+
+
+def json_object(value: object) -> dict[str, Any]:
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"it is not valid JSON ({error})") from None
+    if not isinstance(value, Mapping):
+        raise ValueError('it should be a JSON object or a dict, like {"name": 1}')
+    return dict(value)
+
+
+def one_of(*words: str) -> Reader:
+    def read(value: object) -> str:
+        if (word := str(value).strip().lower().removeprefix("torch.")) not in words:
+            raise ValueError(f"Tonnage supports {', '.join(words)}")
+        return word
+
+    return read

@@ -1,0 +1,153 @@
+"""vLLM's LLM: generate for a batch of prompts, and wait for them all."""
+
+import dataclasses
+import difflib
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from numbers import Integral
+from typing import Any, TypeVar
+
+from tqdm.auto import tqdm
+
+from tonnage.core.errors import InputError, OverloadedError
+from tonnage.core.outputs import RequestOutput
+from tonnage.core.prompts import Prompt
+from tonnage.core.sampling_params import RequestOutputKind, SamplingParams
+from tonnage.engine.args import EngineArgs
+from tonnage.engine.front import refuse_adapter
+from tonnage.engine.intake import Draft
+from tonnage.engine.llm_engine import LLMEngine
+from tonnage.text.hf_style import HfStyleTokenizer
+
+T = TypeVar("T")
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """`LLM(model, **flags)` takes every engine flag as a keyword, such as `max_model_len` or `memory_limit`."""
+
+    def __init__(self, model: str, tokenizer: str | None = None, **flags: Any) -> None:
+        known = [field.name for field in dataclasses.fields(EngineArgs)]
+        for name in (name for name in flags if name not in known):
+            hint = "".join(f"; did you mean {close!r}?" for close in difflib.get_close_matches(name, known, 1))
+            raise TypeError(f"LLM() got an unexpected keyword argument {name!r}{hint}")
+        self.llm_engine = LLMEngine.from_engine_args(EngineArgs(model=model, tokenizer=tokenizer or model, **flags))
+        self.model_config = self.llm_engine.model_config
+        self._request_ids = map(str, itertools.count())
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt] | None = None,
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: Any = None,
+        priority: Sequence[int] | None = None,
+        prompt_token_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
+    ) -> list[RequestOutput]:
+        """One output per prompt, in order. Any number of prompts may be given; they enter the queue as room frees."""
+        refuse_adapter(lora_request)
+        batch = _as_batch(prompts if prompt_token_ids is None else prompt_token_ids)
+        return self._run(batch, len(batch), sampling_params, priority, use_tqdm, add_special_tokens=True)
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]] | Sequence[Sequence[Mapping[str, Any]]],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        lora_request: Any = None,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Reply to one conversation, or to each of a list of them."""
+        refuse_adapter(lora_request)
+        is_batch = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
+        conversations: Sequence[Any] = messages if is_batch else [messages]
+        prompts = (
+            self.llm_engine.chat_template.render(
+                conversation,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                tools=tools,
+                chat_template=chat_template,
+                chat_template_kwargs=chat_template_kwargs,
+            )
+            for conversation in conversations
+        )
+        return self._run(prompts, len(conversations), sampling_params, None, use_tqdm, add_special_tokens=False)
+
+    def get_tokenizer(self) -> HfStyleTokenizer:
+        return self.llm_engine.get_tokenizer()
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """From the model's generation config. As in vLLM, they apply only when no parameters are passed."""
+        return SamplingParams(**self.llm_engine.default_sampling_params)
+
+    def shutdown(self) -> None:
+        """Free the model's memory now."""
+        self.llm_engine.shutdown()
+
+    def _run(
+        self,
+        prompts: Iterable[Prompt],
+        count: int,
+        params: Params,
+        priority: Sequence[int] | None,
+        use_tqdm: bool,
+        add_special_tokens: bool,
+    ) -> list[RequestOutput]:
+        engine = self.llm_engine
+        each_params = _one_each(
+            self.get_default_sampling_params() if params is None else params, count, "sampling_params"
+        )
+        requests = zip(prompts, each_params, _one_each(priority or 0, count, "priority"), strict=True)
+        results: dict[str, RequestOutput | None] = {}
+        with tqdm(total=count, desc="Processed prompts", disable=None if use_tqdm else True) as progress:
+
+            def step() -> None:
+                for output in engine.step():
+                    results[output.request_id] = output
+                    progress.update()
+
+            try:
+                for prompt, one_params, one_priority in requests:
+                    request_id, draft = next(self._request_ids), None
+                    results[request_id] = None
+                    while True:
+                        try:
+                            draft = draft or _final_only(
+                                engine.draft(prompt, one_params, one_priority, add_special_tokens)
+                            )
+                            engine.add_draft(request_id, draft)
+                            break
+                        except OverloadedError:
+                            step()
+                while engine.has_unfinished_requests():
+                    step()
+            finally:
+                engine.abort_request(results)  # after an error or Ctrl-C, nothing is left to join the next batch
+        return [output for output in results.values() if output is not None]
+
+
+def _final_only(draft: Draft) -> Draft:
+    draft.params.output_kind = RequestOutputKind.FINAL_ONLY
+    return draft
+
+
+def _as_batch(prompts: Any) -> Sequence[Prompt]:
+    """One prompt, which may be a bare list of token ids, or any collection of prompts."""
+    if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]  # type: ignore[list-item]
+    batch = list(prompts)
+    return [batch] if batch and isinstance(batch[0], Integral) else batch
+
+
+def _one_each(value: T | Sequence[T], count: int, name: str) -> Iterator[T]:
+    if not isinstance(value, Sequence):
+        return itertools.repeat(value, count)
+    if len(value) != count:
+        raise InputError(f"there are {count} prompts but {len(value)} values of {name}", name)
+    return iter(value)

@@ -1,0 +1,119 @@
+"""A prompt in any of its forms to token ids, in bounded memory."""
+
+import ctypes
+from array import array
+from collections.abc import Mapping, Sequence, Sized
+from typing import Any, Literal, NamedTuple
+
+from tonnage.core.errors import InputError
+from tonnage.core.sizes import MIB
+from tonnage.engine.reserve import Reserve
+from tonnage.text.long_text import PIECE_CHARS, estimate_tokens, measure
+from tonnage.text.tokenizer import Tokenizer
+
+Side = Literal["left", "right"]
+
+_TRIM_ABOVE_BYTES = 4 * MIB
+_DECODE_TOKEN_BYTES = 160  # the id as an object, the token as a string of the library's, and its text
+_CUT_MARGIN_TOKENS = 64  # between where a text is cut and the tokens that are kept, so that the cut changes none
+
+
+class EncodedPrompt(NamedTuple):
+    text: str | None
+    tokens: "array[int]"
+    cache_salt: str | None
+
+
+class PromptEncoder:
+    """For one thread at a time: the reserve sets aside the scratch space of one piece of text."""
+
+    def __init__(self, tokenizer: Tokenizer, reserve: Reserve, vocab_size: int, max_model_len: int) -> None:
+        self._tokenizer = tokenizer
+        self._reserve = reserve
+        self._vocab_size = vocab_size
+        self._max_model_len = max_model_len
+
+    def encode(self, prompt: Any, add_special_tokens: bool, keep_tokens: int | None, cut: Side) -> EncodedPrompt:
+        """With `keep_tokens`, a longer prompt loses the tokens on the side named by `cut`."""
+        text, ids, cache_salt = _unpack(prompt)
+        if ids is None and text is not None:
+            ids = self._encode_prompt(text, add_special_tokens, keep_tokens, cut)
+        if keep_tokens is not None:
+            ids = ids[max(0, len(ids) - keep_tokens) :] if cut == "left" else ids[:keep_tokens]
+        if len(ids) == 0:
+            raise InputError("the prompt is empty: it needs at least one token", "prompt")
+        if len(ids) > self._max_model_len:
+            raise self.too_long(str(len(ids)))
+        return EncodedPrompt(text, self.checked_ids(ids, "prompt"), cache_salt)
+
+    def tokenize(self, text: str, add_special_tokens: bool) -> "array[int]":
+        """Any text that the reserve has room to encode, even one that is longer than the context."""
+        size = measure(self._tokenizer, text, self._reserve.capacity_bytes // 256)
+        scratch_bytes = size.scratch_bytes * len(text) // max(1, size.chars)
+        return self._encode_whole(text, scratch_bytes, add_special_tokens)
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        with self._reserve.lease(len(ids) * _DECODE_TOKEN_BYTES, "tokens"):
+            return self._tokenizer.decode(self.checked_ids(ids, "tokens").tolist())
+
+    def checked_ids(self, ids: Any, param: str) -> "array[int]":
+        try:
+            tokens = array("i", ids)
+        except (TypeError, OverflowError):
+            raise InputError(f"{param} must hold token ids, from 0 to {self._vocab_size - 1}", param) from None
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < self._vocab_size:
+                raise InputError(f"{param} has token id {token}; ids run from 0 to {self._vocab_size - 1}", param)
+        return tokens
+
+    def too_long(self, length: str) -> InputError:
+        """Gateways match on the first sentence, which is vLLM's and OpenAI's."""
+        return InputError(
+            f"This model's maximum context length is {self._max_model_len} tokens. However, your prompt has {length} "
+            "tokens, which leaves no room for a reply. Shorten it, or set truncate_prompt_tokens.",
+            "input_tokens",
+        )
+
+    def _encode_prompt(self, text: str, add_special_tokens: bool, keep_tokens: int | None, cut: Side) -> "array[int]":
+        if len(text) <= PIECE_CHARS:
+            return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        if keep_tokens is None:
+            size = measure(self._tokenizer, text, self._max_model_len)
+            if size.fewest_tokens > self._max_model_len:
+                count, is_whole = estimate_tokens(self._tokenizer, text, size)
+                raise self.too_long(str(count) if is_whole else f"about {count}")
+        else:
+            size = measure(self._tokenizer, text, keep_tokens + _CUT_MARGIN_TOKENS, from_end=cut == "left")
+            text = text[len(text) - size.chars :] if cut == "left" else text[: size.chars]
+        return self._encode_whole(text, size.scratch_bytes, add_special_tokens)
+
+    def _encode_whole(self, text: str, scratch_bytes: int, add_special_tokens: bool) -> "array[int]":
+        with self._reserve.lease(scratch_bytes, "prompt"):
+            tokens = self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+            if scratch_bytes > _TRIM_ABOVE_BYTES:
+                _return_free_memory()
+        return tokens
+
+
+def _unpack(prompt: Any) -> tuple[str | None, Any, str | None]:
+    """The prompt's text, token ids and cache salt. At least one of the first two is there."""
+    if not isinstance(prompt, Mapping):
+        prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+    for key in ("multi_modal_data", "prompt_embeds"):
+        if prompt.get(key) is not None and len(prompt[key]):
+            raise InputError(f"{key} is not supported: a prompt is text or token ids", key)
+    text, ids, cache_salt = prompt.get("prompt"), prompt.get("prompt_token_ids"), prompt.get("cache_salt")
+    is_sequence = isinstance(ids, Sized) and hasattr(ids, "__getitem__") and not isinstance(ids, str | bytes | Mapping)
+    if not (isinstance(text, str) if ids is None else is_sequence):
+        raise InputError('a prompt is a string, {"prompt": "..."} or {"prompt_token_ids": [...]}', "prompt")
+    if cache_salt is not None and not (
+        isinstance(cache_salt, str) and 0 < len(cache_salt) <= 256 and cache_salt.isprintable()
+    ):
+        raise InputError("cache_salt must be a string of 1 to 256 printable characters", "cache_salt")
+    return text, ids, cache_salt
+
+
+def _return_free_memory() -> None:
+    """glibc keeps what a thread frees for that thread, where it would stay resident after its lease has ended."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -1,0 +1,96 @@
+"""A request's state, in compact form. The loop's thread writes it, and a reader on any thread pulls from it.
+
+There is no lock. The writer stores a token's logprobs, then the token, then the finish; the reader looks in the
+opposite order, so whatever it sees is complete. Text is not stored: the reader makes it from the tokens.
+"""
+
+import asyncio
+from array import array
+from collections.abc import Sequence
+
+from tonnage.core.jobs import Job, Update
+from tonnage.core.logprobs import LogprobTable
+from tonnage.core.outputs import RequestMetrics
+from tonnage.core.sampling_params import SamplingParams
+from tonnage.engine.admission import Claim
+from tonnage.text.detokenizer import Detokenizer, StopStrings
+from tonnage.text.tokenizer import Tokenizer
+
+
+class ChoiceText:
+    """One job's tokens as the text that its request asked for. Equal tokens always give equal text and stops."""
+
+    __slots__ = ("_detokenizer", "_hidden", "_until_stops_count", "stops")
+
+    def __init__(self, tokenizer: Tokenizer, job: Job, params: SamplingParams) -> None:
+        self._detokenizer = Detokenizer(tokenizer, job.prompt, skip_special_tokens=params.skip_special_tokens)
+        self._hidden = frozenset() if params.include_stop_str_in_output else job.sampling.stop_token_ids
+        self._until_stops_count = job.sampling.min_tokens
+        self.stops = StopStrings(params.stop, include_match=params.include_stop_str_in_output) if params.stop else None
+
+    def push(self, token: int) -> str:
+        text = "" if token in self._hidden else self._detokenizer.push(token)
+        if self.stops is None:
+            return text
+        self._until_stops_count -= 1
+        return self.stops.push(text, may_stop=self._until_stops_count < 0)
+
+    def flush(self) -> str:
+        text = self._detokenizer.flush()
+        return text if self.stops is None else self.stops.push(text, may_stop=False) + self.stops.flush()
+
+
+class Choice:
+    """One of a request's n sequences."""
+
+    __slots__ = ("_text", "finish_reason", "job", "logprobs", "stop_reason", "tokens")
+
+    def __init__(self, job: Job, params: SamplingParams, tokenizer: Tokenizer) -> None:
+        self.job = job
+        self.tokens = array("i")
+        self.logprobs = None if params.logprobs is None else LogprobTable()
+        self.finish_reason: str | None = None
+        self.stop_reason: int | str | None = None
+        self._text = ChoiceText(tokenizer, job, params) if params.stop else None  # only to find stop strings
+
+    def record(self, update: Update, params: SamplingParams) -> str | None:
+        """Store the update's token. Returns why the choice must finish, if it must; the loop then publishes that."""
+        finish_reason, token = update.finish_reason, update.token
+        if token is not None:
+            if self.logprobs is not None and update.logprobs is not None:
+                self.logprobs.append(update.logprobs)
+            self.tokens.append(token)
+            if finish_reason == "stop" and token in (params.stop_token_ids or ()):
+                self.stop_reason = token
+            if self._text is not None and self._text.stops is not None:
+                self._text.push(token)
+                if self._text.stops.match is not None:
+                    finish_reason, self.stop_reason = "stop", self._text.stops.match
+        return finish_reason
+
+
+class Request:
+    def __init__(
+        self,
+        request_id: str,
+        text: str | None,
+        jobs: Sequence[Job],
+        params: SamplingParams,
+        tokenizer: Tokenizer,
+        claim: Claim,
+        arrival_time: float,
+    ) -> None:
+        self.request_id = request_id
+        self.text = text
+        self.prompt = jobs[0].prompt
+        self.priority = jobs[0].priority
+        self.params = params
+        self.claim = claim
+        self.choices = [Choice(job, params, tokenizer) for job in jobs]
+        self.open_choices = len(jobs)
+        self.prompt_logprobs = None if params.prompt_logprobs is None else LogprobTable()  # from the first job
+        self.cached_tokens = 0
+        self.metrics = RequestMetrics(arrival_time)
+        self.error: Exception | None = None
+        self.ended = False  # finished, aborted or failed: the loop will not write here again
+        self.waiter: asyncio.Future[None] | None = None  # set by a reader that has run out of news

@@ -1,0 +1,54 @@
+"""Start-up, in the order that finds each mistake soonest: the plan, the text files, and last the weights."""
+
+import logging
+
+from tonnage.core.errors import DoesNotFitError
+from tonnage.core.log import show_log
+from tonnage.core.model_files import ModelFiles
+from tonnage.engine.args import EngineArgs
+from tonnage.engine.generation import load_generation
+from tonnage.engine.preflight import preflight
+from tonnage.engine.served_model import Core, ModelConfig, ServedModel
+from tonnage.models.config import load_config
+from tonnage.planner.report import render_plan
+from tonnage.text.chat_template import ChatTemplate
+from tonnage.text.tokenizer import Tokenizer
+
+logger = logging.getLogger("tonnage")
+
+
+def prepare_model(args: EngineArgs) -> ServedModel:
+    show_log()
+    files, spec, plan, options = preflight(args)
+    if not plan.fits:
+        raise DoesNotFitError(render_plan(plan, files.name))
+    logger.info("%s", render_plan(plan, files.name))
+
+    tokenizer, template = _load_text(args, files)
+    generation = load_generation(args, files, load_config(files, options).values, tokenizer.special_id("eos_token"))
+    if generation.defaults:
+        logger.info(
+            "Sampling defaults: %s", ", ".join(f"{name} {value}" for name, value in generation.defaults.items())
+        )
+
+    def load_core() -> Core:
+        from tonnage.engine.core import EngineCore
+
+        return EngineCore(files, spec, plan, options)
+
+    name = (args.served_model_name or [args.model])[0]
+    max_logprobs = spec.vocab_size if args.max_logprobs == -1 else args.max_logprobs
+    config = ModelConfig(args.model, name, plan.max_model_len, spec.vocab_size, max_logprobs)
+    return ServedModel(args, plan, config, generation, tokenizer, template, load_core)
+
+
+def _load_text(args: EngineArgs, files: ModelFiles) -> tuple[Tokenizer, ChatTemplate]:
+    if args.skip_tokenizer_init:
+        return Tokenizer.blank(), ChatTemplate({}, {})
+    if args.tokenizer != args.model or args.tokenizer_revision is not None:
+        files = ModelFiles.open(
+            args.tokenizer, revision=args.tokenizer_revision, download_dir=args.download_dir, token=args.hf_token
+        )
+    tokenizer = Tokenizer.load(files)
+    template = ChatTemplate.load(files, tokenizer.special_tokens, args.chat_template, args.chat_template_content_format)
+    return tokenizer, template

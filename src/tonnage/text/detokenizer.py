@@ -1,0 +1,90 @@
+"""Tokens to text, one at a time: never half a character, and never the start of a stop string."""
+
+from collections.abc import Sequence
+
+from tonnage.text.tokenizer import REPLACEMENT, Tokenizer
+
+_CHARACTER_TOKENS = 4  # the most that one character spans
+_MAX_UNDECIDED_TOKENS = 64  # a longer run that never ends on a whole character is not text, and is let through
+
+
+class Detokenizer:
+    """Decodes each new token together with the ones before it, which decide its leading space and its bytes."""
+
+    __slots__ = ("_context_tokens", "_decode", "_sent_chars", "_skipped", "_window")
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = (), *, skip_special_tokens: bool = True) -> None:
+        self._decode = tokenizer.decode
+        self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        endings = (list(prompt[-count:]) for count in range(1, _CHARACTER_TOKENS + 1))
+        self._restart(next((tokens for tokens in endings if REPLACEMENT not in self._decode(tokens)), []))
+
+    def push(self, token: int) -> str:
+        """The text that this token completes."""
+        if token in self._skipped:
+            return ""
+        self._window.append(token)
+        text = self._decode(self._window)
+        if text.endswith(REPLACEMENT) and len(self._window) - self._context_tokens < _MAX_UNDECIDED_TOKENS:
+            new = text.rstrip(REPLACEMENT)[self._sent_chars :]
+            self._sent_chars += len(new)
+            return new
+        new = text[self._sent_chars :]
+        if new:
+            self._restart(self._window[self._context_tokens :])
+        else:
+            self._restart(self._window[-2 * _CHARACTER_TOKENS :])  # a token with no text is no context
+        return new
+
+    def flush(self) -> str:
+        """What is left when the tokens end: U+FFFD for a character that was cut off."""
+        undecided = self._window[self._context_tokens :]
+        alone = self._decode(undecided)
+        self._restart([])
+        return alone[len(alone.rstrip(REPLACEMENT)) :]
+
+    def _restart(self, context: list[int]) -> None:
+        self._window = context
+        self._context_tokens = len(context)
+        self._sent_chars = len(self._decode(context))
+
+
+class StopStrings:
+    """Passes text on, except what may be the start of a stop string; that is held until later text decides it."""
+
+    __slots__ = ("_held", "_include_match", "_stops", "match")
+
+    def __init__(self, stops: Sequence[str], *, include_match: bool = False) -> None:
+        self._stops = stops
+        self._include_match = include_match
+        self._held = ""
+        self.match: str | None = None  # once set, no more text passes
+
+    def push(self, new: str, *, may_stop: bool = True) -> str:
+        if not new or self.match is not None:
+            return ""
+        text = self._held + new
+        if may_stop and (found := self._first_match(text)) is not None:
+            end, start, self.match = found
+            self._held = ""
+            return text[: end if self._include_match else start]
+        undecided = min((_start_of_partial(text, stop) for stop in self._stops), default=len(text))
+        self._held = text[undecided:]
+        return text[:undecided]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+    def _first_match(self, text: str) -> tuple[int, int, str] | None:
+        """(end, start, string) of the match that ends first in the new text; the longest, if several end together."""
+        starts = ((text.find(stop, max(0, len(self._held) - len(stop) + 1)), stop) for stop in self._stops)
+        return min(((start + len(stop), start, stop) for start, stop in starts if start >= 0), default=None)
+
+
+def _start_of_partial(text: str, stop: str) -> int:
+    """Where the text's longest ending that begins `stop` starts; the text's length if there is none."""
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return len(text) if start < 0 else start

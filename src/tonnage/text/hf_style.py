@@ -1,0 +1,102 @@
+"""What `get_tokenizer()` returns: the commonly used part of transformers' tokenizer interface, without its import."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from tonnage.text.chat_template import ChatTemplate
+from tonnage.text.tokenizer import Tokenizer
+
+
+class Encoded(dict[str, Any]):
+    @property
+    def input_ids(self) -> Any:
+        return self["input_ids"]
+
+    @property
+    def attention_mask(self) -> Any:
+        return self["attention_mask"]
+
+
+class HfStyleTokenizer:
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, name: str, model_max_length: int) -> None:
+        self._tokenizer = tokenizer
+        self._template = template
+        self.name_or_path = name
+        self.model_max_length = model_max_length
+        self.vocab_size = tokenizer.vocab_size
+        self.chat_template = template.source
+        self.special_tokens_map = named = dict(tokenizer.special_tokens)
+        self.all_special_ids = sorted(tokenizer.special_ids)
+        self.all_special_tokens = [tokenizer.token_name(token) for token in self.all_special_ids]
+        self.bos_token, self.bos_token_id = named.get("bos_token"), tokenizer.special_id("bos_token")
+        self.eos_token, self.eos_token_id = named.get("eos_token"), tokenizer.special_id("eos_token")
+        self.pad_token, self.pad_token_id = named.get("pad_token"), tokenizer.special_id("pad_token")
+        self.unk_token, self.unk_token_id = named.get("unk_token"), tokenizer.special_id("unk_token")
+
+    def __len__(self) -> int:
+        return self.vocab_size
+
+    def __call__(self, text: str | Sequence[str], add_special_tokens: bool = True) -> Encoded:
+        if isinstance(text, str):
+            tokens = self.encode(text, add_special_tokens)
+            return Encoded(input_ids=tokens, attention_mask=[1] * len(tokens))
+        batch = [self.encode(each, add_special_tokens) for each in text]
+        return Encoded(input_ids=batch, attention_mask=[[1] * len(tokens) for tokens in batch])
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).tolist()
+
+    def tokenize(self, text: str) -> list[str]:
+        return [self._tokenizer.token_name(token) for token in self.encode(text, add_special_tokens=False)]
+
+    def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
+        tokens = [int(token) for token in token_ids] if isinstance(token_ids, Iterable) else [token_ids]
+        return self._tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens)
+
+    def batch_decode(self, sequences: Iterable[int | Iterable[int]], skip_special_tokens: bool = False) -> list[str]:
+        return [self.decode(tokens, skip_special_tokens) for tokens in sequences]
+
+    def get_vocab(self) -> dict[str, int]:
+        return dict(self._tokenizer.backend.get_vocab())
+
+    def convert_ids_to_tokens(self, ids: int | Iterable[int]) -> str | list[str]:
+        name = self._tokenizer.token_name
+        return [name(token) for token in ids] if isinstance(ids, Iterable) else name(ids)
+
+    def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
+        if not isinstance(tokens, str):
+            return [self.convert_tokens_to_ids(token) for token in tokens]
+        found = self._tokenizer.backend.token_to_id(tokens)
+        return self.unk_token_id if found is None else found
+
+    def apply_chat_template(
+        self,
+        conversation: Sequence[Any],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        documents: Sequence[Mapping[str, Any]] | None = None,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = False,
+        continue_final_message: bool = False,
+        tokenize: bool = True,
+        return_dict: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        """Text or token ids for one conversation, or a list of them for a list of conversations."""
+        is_batch = bool(conversation) and isinstance(conversation[0], list | tuple)
+        texts = [
+            self._template.render(
+                messages,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                tools=tools,
+                documents=documents,
+                chat_template=chat_template,
+                chat_template_kwargs=kwargs,
+            )
+            for messages in (conversation if is_batch else [conversation])
+        ]
+        rendered = texts if is_batch else texts[0]
+        if not tokenize:
+            return rendered
+        encoded = self(rendered, add_special_tokens=False)
+        return encoded if return_dict else encoded.input_ids

@@ -1,0 +1,63 @@
+"""OpenAI-style messages, checked and put in the shape that chat templates read."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from tonnage.core.errors import InputError
+
+Message = dict[str, Any]
+# "string" joins a list of parts, "openai" wraps a string as one part, and "either" leaves both as they came.
+ContentFormat = Literal["string", "openai", "either"]
+
+_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+
+
+def normalize_messages(messages: object, content_format: ContentFormat) -> list[Message]:
+    """Copies: the caller's messages are not changed."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise InputError("messages must be a list of at least one message", "messages")
+    return [_message(message, f"messages[{index}]", content_format) for index, message in enumerate(messages)]
+
+
+def _message(message: object, place: str, content_format: ContentFormat) -> Message:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise InputError(f"{place} must be an object with a role and content", "messages")
+    result = {key: value for key, value in message.items() if value is not None}
+    result["content"] = _content(result.get("content", ""), place, content_format)
+    if calls := result.pop("tool_calls", None):
+        if not isinstance(calls, list | tuple):
+            raise InputError(f"{place}.tool_calls must be a list", "messages")
+        result["tool_calls"] = [_tool_call(call, place) for call in calls]
+    return result
+
+
+def _content(content: object, place: str, content_format: ContentFormat) -> str | list[dict[str, str]]:
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}] if content_format == "openai" else content
+    if not isinstance(content, list | tuple):
+        raise InputError(f"{place}.content must be a string or a list of parts", "messages")
+    texts = [_part_text(part, place) for part in content]
+    return "\n".join(texts) if content_format == "string" else [{"type": "text", "text": text} for text in texts]
+
+
+def _part_text(part: object, place: str) -> str:
+    if isinstance(part, Mapping):
+        kind = str(part.get("type", "text"))
+        if kind not in _TEXT_KEYS:
+            raise InputError(f"{place} has a part of type {kind[:40]!r}, but only text is supported", "messages")
+        part = part.get(_TEXT_KEYS[kind])
+    if not isinstance(part, str):
+        raise InputError(f'{place}.content: a part must look like {{"type": "text", "text": "..."}}', "messages")
+    return part
+
+
+def _tool_call(call: Any, place: str) -> Any:
+    """OpenAI sends a call's arguments as a string of JSON; templates expect the object."""
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("arguments"), str):
+        return call
+    try:
+        return {**call, "function": {**function, "arguments": json.loads(function["arguments"] or "{}")}}
+    except (ValueError, RecursionError):
+        raise InputError(f"{place}: the arguments of a tool call are not valid JSON", "messages") from None

@@ -1,0 +1,183 @@
+"""A scriptable stand-in for EngineCore, and the real engines built on it.
+
+engine = fake_engine(FakeCore(says("Hello world")), max_model_len=64)   # any EngineArgs keyword
+"""
+
+import itertools
+import random
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from tests.support.tiny_tokenizer import CHAT_TEMPLATE, EOS, SPECIAL_TOKENS, byte_level, tokens_of
+from tonnage.core.jobs import EngineStats, Job, TierUse, TokenLogprobs, Update
+from tonnage.core.sizes import MIB
+from tonnage.engine.args import AsyncEngineArgs
+from tonnage.engine.async_engine import AsyncLLMEngine
+from tonnage.engine.generation import Generation
+from tonnage.engine.served_model import ModelConfig, ServedModel
+from tonnage.text.chat_template import ChatTemplate
+
+Script = Callable[[Job], Iterable[int | Exception]]  # a job's tokens; an exception fails that job alone
+
+WORDS = " two three four five six seven eight nine ten"
+TOKEN_BYTES = 1024
+
+
+def counts(job: Job) -> Iterator[int]:
+    """WORDS for ever, a token each: in order at temperature 0, and otherwise drawn by the job's seed."""
+    words, draws = tokens_of(WORDS), random.Random(job.sampling.seed)
+    return (draws.choice(words) if job.sampling.temperature else word for word in itertools.cycle(words))
+
+
+def says(text: str) -> Script:
+    """The text, then the end-of-sequence token; and again, for a job that ignores it."""
+    return lambda job: itertools.cycle([*tokens_of(text), EOS])
+
+
+def logprobs_of(token: int, alternatives: int) -> TokenLogprobs:
+    """The token is the likeliest, at -0.5; the ids after it follow, at -1.5, -2.5 and so on."""
+    top = [(token + rank) % byte_level().vocab_size for rank in range(alternatives)]
+    return TokenLogprobs(token, -0.5, 1, top, [-0.5 - rank for rank in range(alternatives)])
+
+
+@dataclass
+class _Progress:
+    script: Iterator[int | Exception]
+    computed: int = 0
+    generated: int = 0
+
+
+class FakeCore:
+    """Each step prefills `chunk_tokens` of, or adds one token to, each of the first `max_running` jobs."""
+
+    def __init__(
+        self,
+        script: Script = counts,
+        *,
+        step_seconds: float = 0.0,
+        chunk_tokens: int = 512,
+        max_running: int = 256,
+        cached_tokens: int = 0,
+    ) -> None:
+        self.script = script
+        self.step_seconds = step_seconds
+        self.chunk_tokens = chunk_tokens
+        self.max_running = max_running
+        self.cached_tokens = cached_tokens
+        self.failure: Exception | None = None  # set it, and the next step raises it
+        self.gate = threading.Event()  # clear it, and steps do nothing until it is set again
+        self.gate.set()
+        self.added: list[Job] = []
+        self.aborted: list[Job] = []
+        self.steps = 0
+        self.closed = False
+        self._jobs: dict[Job, _Progress] = {}
+
+    def add(self, job: Job) -> None:
+        self.added.append(job)
+        self._jobs[job] = _Progress(iter(self.script(job)))
+
+    def abort(self, job: Job) -> None:
+        if self._jobs.pop(job, None) is not None:
+            self.aborted.append(job)
+
+    def has_work(self) -> bool:
+        return bool(self._jobs)
+
+    def step(self) -> list[Update]:
+        time.sleep(self.step_seconds)  # even at 0 this lets go of the GIL, as a real step does
+        if self.failure is not None:
+            raise self.failure
+        if not self.gate.wait(0.002):
+            return []
+        self.steps += 1
+        updates = [self._advance(job) for job in sorted(self._jobs, key=lambda job: job.priority)[: self.max_running]]
+        for update in updates:
+            if update.finish_reason or update.error:
+                del self._jobs[update.job]
+        return updates
+
+    def stats(self) -> EngineStats:
+        running = min(len(self._jobs), self.max_running)
+        used = TOKEN_BYTES * sum(each.computed + each.generated for each in self._jobs.values())
+        tiers = (TierUse("device", 64 * MIB, min(used, 64 * MIB), 0), TierUse("disk", 256 * MIB, 0, 0))
+        return EngineStats(running, len(self._jobs) - running, 0, tiers, 0, 0, 0, 0, 0, 0, running)
+
+    def close(self) -> None:
+        self.closed = True
+
+    def _advance(self, job: Job) -> Update:
+        progress, sampling = self._jobs[job], job.sampling
+        update = Update(job, cached_tokens=min(self.cached_tokens, len(job.prompt) - 1))
+        start, progress.computed = progress.computed, min(len(job.prompt), progress.computed + self.chunk_tokens)
+        if sampling.prompt_logprobs is not None:
+            scored = job.prompt[max(1, start) : progress.computed]
+            update.prompt_logprobs = [logprobs_of(token, sampling.prompt_logprobs) for token in scored]
+        if progress.computed < len(job.prompt):
+            return update
+        if job.max_tokens:
+            banned = sampling.stop_token_ids if progress.generated < sampling.min_tokens else ()
+            token = next((token for token in progress.script if token not in banned), EOS)
+            if isinstance(token, Exception):
+                update.error = token
+                return update
+            progress.generated += 1
+            update.token = token
+            update.logprobs = None if sampling.logprobs is None else logprobs_of(token, sampling.logprobs)
+        if update.token in sampling.stop_token_ids:
+            update.finish_reason = "stop"
+        elif progress.generated == job.max_tokens:
+            update.finish_reason = "length"
+        return update
+
+
+def fake_plan(max_model_len: int, reserve_bytes: int) -> Any:
+    host = {"budget_bytes": 4096 * MIB, "peak_bytes": 512 * MIB + reserve_bytes, "reserve_bytes": reserve_bytes}
+    items = {"runtime": 128 * MIB, "weights": 300 * MIB, "activations": 20 * MIB, "graphs": 0, "kv_cache": 64 * MIB}
+    top = {"fits": True, "max_model_len": max_model_len, "resident_tokens": max_model_len}
+    document = {
+        "schema": 1,
+        **top,
+        "model": {"architecture": "Fake", "parameters": 1, "weight_bytes": 300 * MIB, "kv_bytes": 8 * MIB},
+        "parallel": {"tensor": 1, "pipeline": 1},
+        "devices": [{"name": "CPU", "budget_bytes": 4096 * MIB, "items": items}],
+        "host": host,
+        "spill": {"host_bytes": 0, "disk_bytes": 256 * MIB, "weight_bytes": 0},
+        "decisions": [],
+        "options": [],
+    }
+    return SimpleNamespace(
+        **top, page_tokens=16, pool_pages=4096, host=SimpleNamespace(**host), to_json=lambda: document
+    )
+
+
+def fake_model(
+    core: FakeCore | None = None,
+    *,
+    reserve_bytes: int = 128 * MIB,
+    defaults: dict[str, Any] | None = None,
+    **flags: Any,
+) -> ServedModel:
+    """A model named "fake", with 1,024 tokens of context. `defaults` stands for generation_config.json."""
+    core = core or FakeCore()
+    args = AsyncEngineArgs(**{"model": "fake", "max_model_len": 1024, **flags})
+    tokenizer = byte_level()
+    name = (args.served_model_name or [args.model])[0]
+    return ServedModel(
+        args,
+        fake_plan(args.max_model_len, reserve_bytes),
+        ModelConfig(args.model, name, args.max_model_len, tokenizer.vocab_size, args.max_logprobs),
+        Generation(defaults or {}, frozenset([EOS]), None),
+        tokenizer,
+        ChatTemplate({"default": args.chat_template or CHAT_TEMPLATE}, SPECIAL_TOKENS),
+        lambda: core,
+    )
+
+
+def fake_engine(core: FakeCore | None = None, **keywords: Any) -> AsyncLLMEngine:
+    """Takes `fake_model`'s keywords."""
+    return AsyncLLMEngine(fake_model(core, **keywords))
