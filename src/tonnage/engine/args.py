@@ -1,5 +1,7 @@
 """The engine's flags. This one table gives the command line, the YAML keys and the Python keywords."""
 
+# ruff: noqa: RUF009 (the calls in the table return dataclass fields)
+
 import argparse
 import logging
 import os

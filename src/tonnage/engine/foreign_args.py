@@ -1,5 +1,7 @@
 """vLLM's flags, old and new, that Tonnage does not act on. Wrappers look for them by name, so each is a field."""
 
+# ruff: noqa: RUF009 (the calls in the table return dataclass fields)
+
 from dataclasses import dataclass
 from typing import Any
 

@@ -3,11 +3,13 @@
 import dataclasses
 import difflib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any, TypeVar
 
-from tqdm.auto import tqdm
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
 
 from tonnage.core.errors import InputError, OverloadedError
 from tonnage.core.outputs import RequestOutput
@@ -15,7 +17,6 @@ from tonnage.core.prompts import Prompt
 from tonnage.core.sampling_params import RequestOutputKind, SamplingParams
 from tonnage.engine.args import EngineArgs
 from tonnage.engine.front import refuse_adapter
-from tonnage.engine.intake import Draft
 from tonnage.engine.llm_engine import LLMEngine
 from tonnage.text.hf_style import HfStyleTokenizer
 
@@ -100,41 +101,47 @@ class LLM:
         add_special_tokens: bool,
     ) -> list[RequestOutput]:
         engine = self.llm_engine
-        each_params = _one_each(
-            self.get_default_sampling_params() if params is None else params, count, "sampling_params"
-        )
-        requests = zip(prompts, each_params, _one_each(priority or 0, count, "priority"), strict=True)
-        results: dict[str, RequestOutput | None] = {}
-        with tqdm(total=count, desc="Processed prompts", disable=None if use_tqdm else True) as progress:
+        params = self.get_default_sampling_params() if params is None else params
+        each_params = _one_each(params, count, "sampling_params")
+        each_priority = _one_each(priority or 0, count, "priority")
+        request_ids = list(itertools.islice(self._request_ids, count))
+        finished: dict[str, RequestOutput] = {}
+        with _progress_bar(use_tqdm) as progress:
+            bar = progress.add_task("Processed prompts", total=count)
 
             def step() -> None:
-                for output in engine.step():
-                    results[output.request_id] = output
-                    progress.update()
+                if outputs := engine.step():
+                    finished.update((output.request_id, output) for output in outputs)
+                    progress.update(bar, completed=len(finished))
 
             try:
-                for prompt, one_params, one_priority in requests:
-                    request_id, draft = next(self._request_ids), None
-                    results[request_id] = None
-                    while True:
-                        try:
-                            draft = draft or _final_only(
-                                engine.draft(prompt, one_params, one_priority, add_special_tokens)
-                            )
-                            engine.add_draft(request_id, draft)
-                            break
-                        except OverloadedError:
-                            step()
+                for request_id, prompt, wanted, rank in zip(
+                    request_ids, prompts, each_params, each_priority, strict=True
+                ):
+                    draft = _when_there_is_room(step, partial(engine.draft, prompt, wanted, rank, add_special_tokens))
+                    draft.params.output_kind = RequestOutputKind.FINAL_ONLY
+                    _when_there_is_room(step, partial(engine.add_draft, request_id, draft))
                 while engine.has_unfinished_requests():
                     step()
             finally:
-                engine.abort_request(results)  # after an error or Ctrl-C, nothing is left to join the next batch
-        return [output for output in results.values() if output is not None]
+                engine.abort_request(request_ids)  # after an error or Ctrl-C, nothing is left to join the next batch
+        return [finished[request_id] for request_id in request_ids]
 
 
-def _final_only(draft: Draft) -> Draft:
-    draft.params.output_kind = RequestOutputKind.FINAL_ONLY
-    return draft
+def _when_there_is_room(step: Callable[[], None], attempt: Callable[[], T]) -> T:
+    """An empty engine has room for any valid request, so this ends."""
+    while True:
+        try:
+            return attempt()
+        except OverloadedError:
+            step()
+
+
+def _progress_bar(wanted: bool) -> Progress:
+    console = Console(stderr=True)
+    is_shown = wanted and (console.is_terminal or console.is_jupyter)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    return Progress(*columns, console=console, refresh_per_second=2, redirect_stdout=False, disable=not is_shown)
 
 
 def _as_batch(prompts: Any) -> Sequence[Prompt]:

@@ -108,8 +108,8 @@ class RequestLoop:
         self._owners.pop(choice.job, None)
         request.open_choices -= 1
         if not request.open_choices:
-            request.metrics.finished_time = time.time()
             request.claim.finished(sum(len(each.tokens) for each in request.choices))
+            request.metrics.finished_time = time.time()  # from here on, the reader may release the claim
         choice.finish_reason = reason
         request.ended = not request.open_choices
 

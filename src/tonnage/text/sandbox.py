@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
+import jinja2.exceptions
 import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
@@ -32,7 +33,7 @@ class _Namespace(jinja2.utils.Namespace):
 
     def __setitem__(self, name: str, value: Any) -> None:
         if str(name).startswith("_"):
-            raise jinja2.sandbox.SecurityError(f"a namespace cannot hold {name!r}")
+            raise jinja2.exceptions.SecurityError(f"a namespace cannot hold {name!r}")
         jinja2.utils.Namespace.__setitem__(self, name, value)
 
 

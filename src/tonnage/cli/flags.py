@@ -1,0 +1,117 @@
+"""An argument parser with vLLM's conventions, so that a line written for `vllm serve` works unchanged."""
+
+import argparse
+import difflib
+import json
+import logging
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from tonnage.core.errors import InputError
+from tonnage.engine.flag_values import SWITCH_WORDS, json_object
+
+logger = logging.getLogger("tonnage")
+
+_FLAG = re.compile(r"(--?[A-Za-z][\w-]*)(?:\.([^=\s]+))?(?:=(.*))?", re.DOTALL)
+
+
+class FlagParser(argparse.ArgumentParser):
+    """Underscores equal dashes, a prefix names a flag, a switch may take a value, and JSON takes dotted keys."""
+
+    def __init__(self, command: str, description: str) -> None:
+        super().__init__(f"tonnage {command}", "%(prog)s MODEL [flags]", description, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message.removeprefix('argument ')} (see `{self.prog} --help`)")
+
+    def parse_flags(self, words: Sequence[str]) -> argparse.Namespace:
+        """Only what the words set; a flag that they leave out is not in the result."""
+        parsed = self.parse_args(self._canonical(words))
+        return argparse.Namespace(**{name: value for name, value in vars(parsed).items() if value is not None})
+
+    def resolve(self, name: str) -> tuple[str, argparse.Action]:
+        """The flag that `name` means, in its full spelling."""
+        known = self._option_string_actions
+        name = name.replace("_", "-")
+        twins = (re.sub("^--disable-", "--no-enable-", name), re.sub("^--enable-", "--no-disable-", name))
+        for spelling in (name, *twins):
+            if spelling in known:
+                return spelling, known[spelling]
+        longer = [spelling for spelling in known if name.startswith("--") and spelling.startswith(name)]
+        if len(longer) == 1:
+            return longer[0], known[longer[0]]
+        if longer:
+            self.error(f"{name} could mean {', '.join(longer[:5])}{' or others' if longer[5:] else ''}")
+        close = difflib.get_close_matches(name, known, 1, cutoff=0.75)
+        self.error(f"there is no flag {name}" + (f": did you mean {close[0]}?" if close else ""))
+
+    def _canonical(self, words: Sequence[str]) -> list[str]:
+        result: list[str] = []
+        seen: Counter[str] = Counter()
+        objects: dict[str, dict[str, Any]] = {}
+        last_value: dict[str, str] = {}
+        queue = [re.sub(r"^-O(\d)$", r"-O=\1", word) for word in reversed(words)]
+        while queue:
+            word = queue.pop()
+            if word == "--":
+                result += [word, *reversed(queue)]
+                break
+            if (match := _FLAG.fullmatch(word)) is None:
+                result.append(word)
+                continue
+            (name, action), path, value = self.resolve(match[1]), match[2], match[3]
+            if path is not None:
+                if value is None and not queue:
+                    self.error(f"{word} needs a value")
+                if name not in objects:
+                    objects[name] = self._object(name, last_value.get(name, "{}"))
+                _set_path(objects[name], path, queue.pop() if value is None else value)
+                continue
+            seen[action.option_strings[0]] += 1
+            if isinstance(action, argparse.BooleanOptionalAction):
+                if value is None and queue and queue[-1].lower() in ("true", "false"):
+                    value = queue.pop()
+                result.append(self._switch(name, action, value))
+            else:
+                last_value[name] = value or (queue[-1] if queue else "")
+                result.append(name if value is None else f"{name}={value}")
+        if repeated := [name for name, count in seen.items() if count > 1]:
+            logger.warning("Given more than once, so the last value is used: %s", ", ".join(repeated))
+        return result + [f"{name}={json.dumps(value)}" for name, value in objects.items()]
+
+    def _switch(self, name: str, action: argparse.Action, value: str | None) -> str:
+        if value is not None and value.lower() not in SWITCH_WORDS:
+            self.error(f"{name} takes true or false, not {value!r}")
+        if value is None or SWITCH_WORDS[value.lower()]:
+            return name
+        on, off = action.option_strings[:2]
+        return on if name == off else off
+
+    def _object(self, name: str, text: str) -> dict[str, Any]:
+        try:
+            return json_object(text)
+        except ValueError as error:
+            self.error(f"{name}: {error}")
+
+
+def _set_path(target: dict[str, Any], path: str, text: str) -> None:
+    """`a.b` sets a nested key; `a.b+` appends comma-separated items to a list."""
+    *parents, key = path.split(".")
+    for parent in parents:
+        if not isinstance(target.get(parent), dict):
+            target[parent] = {}
+        target = target[parent]
+    if key.endswith("+"):
+        earlier = target.get(key[:-1])
+        target[key[:-1]] = [*(earlier if isinstance(earlier, list) else ()), *map(_json_or_text, text.split(","))]
+    else:
+        target[key] = _json_or_text(text)
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text.lower() if text in ("True", "False") else text)
+    except ValueError:
+        return text

@@ -1,0 +1,52 @@
+"""The entry point: choose a command, and turn its errors into a line and an exit status."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from tonnage import __version__
+from tonnage.core.errors import DoesNotFitError, InputError, TonnageError
+from tonnage.core.log import show_log
+
+COMMANDS = {
+    "serve": "serve a model on OpenAI's and vLLM's routes",
+    "plan": "show where every byte would go, without loading the model",
+    "chat": "talk to a model in the terminal",
+}
+INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    show_log()
+    try:
+        status = _run(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+        return status
+    except TonnageError as error:
+        print(error if isinstance(error, DoesNotFitError) else f"tonnage: error: {error}", file=sys.stderr)
+        return error.exit_status
+    except BrokenPipeError:  # as in `tonnage plan ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except KeyboardInterrupt:
+        print(file=sys.stderr, flush=True)
+        os._exit(INTERRUPTED)  # a load or a download may be under way on another thread; neither leaves anything
+
+
+def _run(words: list[str]) -> int:
+    if words[:1] in (["--version"], ["-v"], ["-V"]):
+        print(f"tonnage {__version__}")
+        return 0
+    if not words or words[0] in ("-h", "--help", "help"):
+        print(_usage(), file=sys.stdout if words else sys.stderr)
+        return 0 if words else InputError.exit_status
+    if words[0] not in COMMANDS:
+        raise InputError(f"there is no command {words[0]!r}: use {', '.join(COMMANDS)} or --version")
+    status: int = import_module(f"tonnage.cli.{words[0]}").run(words[1:])
+    return status
+
+
+def _usage() -> str:
+    commands = "\n".join(f"  {name:<7}{meaning}" for name, meaning in COMMANDS.items())
+    return f"usage: tonnage COMMAND MODEL [flags]\n\n{commands}\n\nFlags are vLLM's: see `tonnage COMMAND --help`."
