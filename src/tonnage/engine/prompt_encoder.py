@@ -2,19 +2,18 @@
 
 import ctypes
 from array import array
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
 from tonnage.core.errors import InputError
-from tonnage.core.sizes import MIB
 from tonnage.engine.reserve import Reserve
-from tonnage.text.long_text import PIECE_CHARS, estimate_tokens, measure
+from tonnage.text.long_text import PIECE_CHARS, encode_in_pieces, estimate_tokens, measure
 from tonnage.text.tokenizer import Tokenizer
 
 Side = Literal["left", "right"]
 
-_TRIM_ABOVE_BYTES = 4 * MIB
-_DECODE_TOKEN_BYTES = 160  # the id as an object, the token as a string of the library's, and its text
+_LISTED_TOKEN_BYTES = 160  # in a list: the id as an object, and the token as a string
 _CUT_MARGIN_TOKENS = 64  # between where a text is cut and the tokens that are kept, so that the cut changes none
 
 
@@ -47,13 +46,13 @@ class PromptEncoder:
         return EncodedPrompt(text, self.checked_ids(ids, "prompt"), cache_salt)
 
     def tokenize(self, text: str, add_special_tokens: bool) -> "array[int]":
-        """Any text that the reserve has room to encode, even one that is longer than the context."""
-        size = measure(self._tokenizer, text, self._reserve.capacity_bytes // 256)
-        scratch_bytes = size.scratch_bytes * len(text) // max(1, size.chars)
-        return self._encode_whole(text, scratch_bytes, add_special_tokens)
+        """The text may be longer than the context, as long as the reserve could hold its tokens in a reply."""
+        size = measure(self._tokenizer, text, self._reserve.capacity_bytes // _LISTED_TOKEN_BYTES)
+        with self._reserve.lease(size.tokens * len(text) // max(1, size.chars) * _LISTED_TOKEN_BYTES, "prompt"):
+            return encode_in_pieces(self._tokenizer, text, add_special_tokens, self._scratch)
 
     def detokenize(self, ids: Sequence[int]) -> str:
-        with self._reserve.lease(len(ids) * _DECODE_TOKEN_BYTES, "tokens"):
+        with self._reserve.lease(len(ids) * _LISTED_TOKEN_BYTES, "tokens"):
             return self._tokenizer.decode(self.checked_ids(ids, "tokens").tolist())
 
     def checked_ids(self, ids: Any, param: str) -> "array[int]":
@@ -85,14 +84,13 @@ class PromptEncoder:
         else:
             size = measure(self._tokenizer, text, keep_tokens + _CUT_MARGIN_TOKENS, from_end=cut == "left")
             text = text[len(text) - size.chars :] if cut == "left" else text[: size.chars]
-        return self._encode_whole(text, size.scratch_bytes, add_special_tokens)
+        return encode_in_pieces(self._tokenizer, text, add_special_tokens, self._scratch)
 
-    def _encode_whole(self, text: str, scratch_bytes: int, add_special_tokens: bool) -> "array[int]":
+    @contextmanager
+    def _scratch(self, scratch_bytes: int) -> Iterator[None]:
         with self._reserve.lease(scratch_bytes, "prompt"):
-            tokens = self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
-            if scratch_bytes > _TRIM_ABOVE_BYTES:
-                _return_free_memory()
-        return tokens
+            yield
+            _return_free_memory()
 
 
 def _unpack(prompt: Any) -> tuple[str | None, Any, str | None]:

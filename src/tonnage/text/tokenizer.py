@@ -4,6 +4,7 @@ import os
 import re
 from array import array
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, Self
 
 import tokenizers
@@ -56,6 +57,14 @@ class Tokenizer:
     def blank(cls) -> Self:
         """For `--skip-tokenizer-init`: it refuses to encode, and decodes everything to nothing."""
         return cls(tokenizers.Tokenizer(tokenizers.models.BPE()), {})
+
+    @cached_property
+    def framing(self) -> tuple[list[int], list[int]]:
+        """The ids that `add_special_tokens` puts before and after a text."""
+        framed = self.backend.encode("a")
+        added = framed.special_tokens_mask
+        start = added.index(0) if 0 in added else len(added)
+        return framed.ids[:start], framed.ids[start + added.count(0) :]
 
     def special_id(self, name: str) -> int | None:
         """The id of `eos_token`, `bos_token` and the like, where the model has one."""

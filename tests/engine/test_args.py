@@ -1,0 +1,102 @@
+import argparse
+import dataclasses
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tonnage import AsyncEngineArgs, EngineArgs, InputError
+from tonnage.core.options import Options
+from tonnage.core.sizes import GIB
+
+
+@pytest.fixture(autouse=True)
+def _clean_environment(monkeypatch):
+    for name in ("VLLM_CPU_KVCACHE_SPACE", "VLLM_ALLOW_LONG_MAX_MODEL_LEN", "TONNAGE_BACKEND"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ({}, {}),
+        ({"max_model_len": "32K", "memory_limit": "4GiB"}, {"max_model_len": 32768, "memory_limit": 4 * GIB}),
+        ({"max_model_len": -1}, {"max_model_len": "auto"}),
+        ({"dtype": "half", "kv_cache_dtype": "fp8"}, {"dtype": "fp16", "kv_cache_dtype": "fp8_e4m3"}),
+        ({"swap_space": 4}, {"kv_host_bytes": 4 * GIB}),
+        ({"swap_space": 4, "kv_offloading_size": 0.5}, {"kv_host_bytes": GIB // 2}),
+        ({"swap_space": 4, "kv_host_bytes": 0}, {"kv_host_bytes": 0}),
+        ({"cpu_offload_gb": "1.5", "kv_disk_bytes": 2e9}, {"offload_weight_bytes": 1.5 * GIB, "kv_disk_bytes": 2e9}),
+        ({"load_format": "dummy"}, {"dummy_weights": True}),
+        ({"enable_prefix_caching": None, "max_num_seqs": None, "seed": None}, {}),
+        (
+            {"hf_overrides": '{"a": 1}', "rope_scaling": {"factor": 2}, "rope_theta": "1e6"},
+            {"hf_overrides": {"a": 1, "rope_scaling": {"factor": 2}, "rope_theta": 1e6}},
+        ),
+    ],
+)
+def test_flags_become_options(flags, expected):
+    assert EngineArgs("m", **flags).to_options() == Options(**expected)
+
+
+def test_the_environment_counts_unless_a_flag_is_given(monkeypatch):
+    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "2")
+    monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
+    monkeypatch.setenv("TONNAGE_BACKEND", "reference")
+    expected = Options(kv_cache_memory_bytes=2 * GIB, allow_long_max_model_len=True, backend="reference")
+    assert EngineArgs("m").to_options() == expected
+    assert EngineArgs("m", kv_cache_memory_bytes=5).to_options().kv_cache_memory_bytes == 5
+    monkeypatch.setenv("TONNAGE_BACKEND", "tpu")
+    with pytest.raises(InputError, match="TONNAGE_BACKEND=tpu"):
+        EngineArgs("m").to_options()
+
+
+def test_meaningless_flags_share_one_warning(caplog):
+    harmless = {"tensor_parallel_size": 1, "enable_lora": False, "device": "cpu", "enable_sleep_mode": False}
+    EngineArgs("m", block_size=16, enforce_eager=True, trust_remote_code=True, **harmless).to_options()
+    assert caplog.messages == ["Ignoring flags that have no meaning in Tonnage: --block-size, --enforce-eager"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("enable_lora", True),
+        ("tool_call_parser", "hermes"),
+        ("runner", "pooling"),
+        ("tensor_parallel_size", 2),
+        ("device", "cuda"),
+        ("quantization", "awq"),
+        ("gpu_memory_utilization", 90),
+        ("gpu_memory_utilization", float("nan")),
+        ("max_model_len", 0),
+        ("memory_limit", "lots"),
+        ("kv_cache_dtype", "nvfp4"),
+        ("hf_overrides", "{a: 1}"),
+    ],
+)
+def test_a_refused_or_bad_flag_is_named_even_when_set_later(name, value):
+    args = EngineArgs("m")
+    setattr(args, name, value)
+    with pytest.raises(InputError, match="--" + name.replace("_", "-")):
+        args.to_options()
+
+
+def test_a_wrapper_can_use_its_own_parser_and_read_the_signature():
+    parser = AsyncEngineArgs.add_cli_args(argparse.ArgumentParser())
+    args = AsyncEngineArgs.from_cli_args(parser.parse_args(["--model", "m", "--max-model-len", "8k", "-tp", "1"]))
+    assert (args.tokenizer, args.max_model_len) == ("m", 8000)
+    assert {"disable_log_requests", "max_lora_rank", "seed"} <= set(inspect.signature(AsyncEngineArgs).parameters)
+
+
+def test_the_manual_names_every_flag():
+    manual = (Path(__file__).parents[2] / "docs/vllm.md").read_text()
+    names = ["--" + field.name.replace("_", "-") for field in dataclasses.fields(EngineArgs)]
+    assert [name for name in names if f"`{name}`" not in manual and f"`{name} " not in manual] == []
+
+
+def test_planning_imports_nothing_heavy():
+    code = "import sys, tonnage.cli.main, tonnage.cli.plan; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"numpy", "torch", "fastapi", "huggingface_hub", "tokenizers", "tonnage.runner"}.intersection(loaded)
