@@ -71,7 +71,7 @@ CONFIG = """\
 model: from-file
 served-model-name: [1.10, café]
 max_model_len: 8K
-port: 9000
+port:\u00a09000
 api-key: 0123
 enable_prefix_caching: false
 trust-remote-code: yes
@@ -101,7 +101,7 @@ def test_the_file_sets_flags_and_the_command_line_wins(tmp_path, encoding):
         ("seed: 1\nmax-modle-len: 5", "line 2: there is no flag --max-modle-len"),
         ("seed: 1\nmemory-limit: lots", "line 2: --memory-limit 'lots'"),
         ("seed: 1\nport: 70000", "line 2: --port must be"),
-        ("seed: 1\n\tport: 2", "line 2: not valid YAML"),
+        ("seed: 1\n\tport: 2", "line 2: not valid YAML.*not tabs"),
         ("config: other.yaml", "line 1: --config cannot be set"),
         ("hf-overrides: {a: !!python/name:os.getcwd }", "line 1: not valid YAML"),
         ("--seed 1", "one `flag: value` on each line"),

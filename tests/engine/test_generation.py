@@ -9,7 +9,7 @@ from tonnage.engine.generation import load_generation
 
 @pytest.fixture
 def load(tmp_path):
-    own = {"temperature": 0.6, "top_p": 0.9, "max_new_tokens": 99, "eos_token_id": [3, 4], "do_sample": True}
+    own = {"temperature": 0.6, "top_p": 0.9, "max_new_tokens": 99, "eos_token_id": [3, 4.0], "do_sample": True}
     (tmp_path / "generation_config.json").write_text(json.dumps(own))
     files = ModelFiles.open(str(tmp_path))
     return lambda **flags: load_generation(EngineArgs("m", **flags), files, {"eos_token_id": 5}, 6)

@@ -1,7 +1,6 @@
 """`tonnage chat`."""
 
 import contextlib
-import io
 import logging
 import re
 import signal
@@ -87,9 +86,6 @@ def run(words: Sequence[str]) -> int:
     chosen = {name: value for name in ("temperature", "max_tokens") if (value := getattr(flags, name)) is not None}
     params = SamplingParams(**{"max_tokens": None, **model.generation.defaults, **chosen})
     params.output_kind = RequestOutputKind.DELTA
-    for stream in (sys.stdin, sys.stdout):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")
     conversation = Conversation(LLMEngine(model), params, flags.system_prompt, server.default_chat_template_kwargs)
     if flags.quick is None:
         return talk(conversation)

@@ -34,7 +34,7 @@ def read_config(path: Path, parser: FlagParser) -> dict[str, Setting]:
     """The file's settings, by the names that the parser stores them under."""
     settings: dict[str, Setting] = {}
     try:
-        loader = _Loader(read_text(path))
+        loader = _Loader(read_text(path).replace("\u00a0", " "))  # what a web page's spaces become when pasted
         for key, node in _entries(loader, path):
             place = f"{path}, line {key.start_mark.line + 1}"
             try:
@@ -47,7 +47,8 @@ def read_config(path: Path, parser: FlagParser) -> dict[str, Setting]:
                 settings[name] = Setting(value, place)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line}: not valid YAML: {error.problem}") from None
+        hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+        raise InputError(f"{path}{line}: not valid YAML: {error.problem}{hint}") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{path} is not valid YAML: {str(error).splitlines()[0]}") from None
     return settings

@@ -1,5 +1,6 @@
 """The entry point: choose a command, and turn its errors into a line and an exit status."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -19,6 +20,9 @@ INTERRUPTED = 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     show_log()
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # the locale may lack a character, and a pipe may carry any bytes
     try:
         status = _run(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()

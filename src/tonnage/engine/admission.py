@@ -22,6 +22,8 @@ _CORE_TOKEN_BYTES = 8
 _PROMPT_TOKEN_BYTES = 4  # shared by a request's jobs
 _OUTPUT_TOKEN_BYTES = _CORE_TOKEN_BYTES + 8  # its id, and its text when it is read
 _ENTRY_BYTES = 160  # a token id in logit_bias or a list like it: Python objects here, arrays in the core
+_USUAL_ALTERNATIVES = 20
+_LISTED_ALTERNATIVE_BYTES = 72  # an int, a float and their two slots
 _PHRASE_CHAR_BYTES = 8  # a stop string's character may be held back twice in each job, at four bytes
 
 
@@ -93,7 +95,13 @@ def _costs_by_field(text: str | None, prompt_tokens: int, max_tokens: int, param
     for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
         costs[name] = params.n * _ENTRY_BYTES * len(getattr(params, name) or ())
     if params.logprobs is not None:
-        costs["logprobs"] = params.n * max_tokens * LogprobTable.row_bytes(params.logprobs)
+        costs["logprobs"] = params.n * _logprob_bytes(max_tokens, 1, params.logprobs)
     if params.prompt_logprobs is not None:
-        costs["prompt_logprobs"] = prompt_tokens * LogprobTable.row_bytes(params.prompt_logprobs)
+        costs["prompt_logprobs"] = _logprob_bytes(prompt_tokens, prompt_tokens, params.prompt_logprobs)
     return costs
+
+
+def _logprob_bytes(rows: int, rows_per_step: int, alternatives: int) -> int:
+    """A step hands its rows over as Python lists, which matter only when --max-logprobs has been raised."""
+    listed_bytes = rows_per_step * max(0, alternatives - _USUAL_ALTERNATIVES) * _LISTED_ALTERNATIVE_BYTES
+    return rows * LogprobTable.row_bytes(alternatives) + listed_bytes

@@ -33,8 +33,14 @@ def load_generation(args: EngineArgs, files: ModelFiles, config: Mapping[str, An
         raise InputError(f"in the generation config, {error}; correct it with --override-generation-config") from None
     listed = [eos_id, *(source.get("eos_token_id") for source in (own, operators, config))]
     flat = (token for each in listed for token in (each if isinstance(each, list) else [each]))
-    eos_token_ids = frozenset(token for token in flat if isinstance(token, int))
+    eos_token_ids = frozenset(_eos_id(token, files.name) for token in flat if token is not None)
     return Generation(defaults, eos_token_ids, operators.get("max_new_tokens"))
+
+
+def _eos_id(value: object, model: str) -> int:
+    if not isinstance(value, int | float) or value % 1 != 0:
+        raise InputError(f"{model}: eos_token_id should hold token ids, not {value!r}")
+    return int(value)
 
 
 def _read_folder(choice: str) -> dict[str, Any]:
