@@ -1,0 +1,307 @@
+// Flash attention over pages, for prefill and decode alike. With too few sequences to occupy the team, each one's
+// pages are split between threads, and the parts are merged by their log-sum-exp.
+#include "ops.h"
+#include "tile.h"
+
+namespace TONNAGE_BUILD {
+namespace {
+
+// The query rows (tokens times the heads that share a key) that pass over the pages together. At this many, reading a
+// page costs a few percent of using it.
+constexpr int kBandRows = 96;
+// Pages between two softmax updates: a tile's scores for them (12 KiB) stay in L1, and the pages in L2.
+constexpr int kRunPages = 8;
+// A split part shorter than this costs more to merge than it saves.
+constexpr int kSplitPages = 2;
+// Stands for the maximum of no scores; being finite, it can be subtracted from itself.
+constexpr float kNoScore = -1e30f;
+
+int query_heads(const Attend& op) { return op.queries.width / op.cache.head_dim; }
+int group_size(const Attend& op) { return query_heads(op) / op.cache.heads; }
+int band_tokens(const Attend& op) { return std::max(1, kBandRows / group_size(op)); }
+
+// Some tokens of one sequence, for one key-value head, over pages first_page to last_page - 1.
+struct Item {
+  const PageRange* range;
+  int head, first_row, tokens, first_position, first_page, last_page;
+};
+
+// Pages that are in memory, as offsets from the cache's start.
+struct Run {
+  int count = 0;
+  int first_positions[kRunPages];
+  ptrdiff_t offsets[kRunPages] = {};
+
+  // Takes pages from `page` on, and moves it past them.
+  Run(const Cache& cache, const Item& item, int& page) {
+    for (; page < item.last_page && count < kRunPages; ++page) {
+      const int slot = cache.slots[item.range->offset + page - item.range->first_page];
+      if (slot < 0) continue;
+      first_positions[count] = page * kBlock;
+      offsets[count++] = slot * cache.page_stride;
+    }
+    if (count > 0) std::fill(offsets + count, offsets + kRunPages, offsets[count - 1]);
+  }
+};
+
+// One thread's state while a band passes over the pages.
+class Band {
+ public:
+  Band(const Attend& op, Carver& scratch)
+      : op_(op), cache_(op.cache), group_(group_size(op)), steps_(cache_.blocks() * kBlock) {
+    const size_t rows = band_tokens(op) * group_;
+    queries_ = scratch.take<std::byte>(rows * steps_ * sizeof(float));
+    sums_ = scratch.take<float>(rows * steps_);
+    totals_ = scratch.take<Vec>(rows);
+    peaks_ = scratch.take<float>(rows);
+    result_ = scratch.take<float>(steps_);
+    scores_ = scratch.take<float>(kRunPages * kTileRows * kBlock);
+    rounded_ = scratch.take<std::byte>(kRunPages * kTileRows * kBlock * 2);
+  }
+
+  // Calls emit(row, query head, output, log-sum-exp) for each of the item's rows.
+  template <class Emit>
+  void attend(const Item& item, Emit emit) {
+    const Tiling tiling(item.tokens * group_);
+    begin(item, tiling);
+    const std::byte* head = cache_.data + item.head * cache_.head_bytes();
+    int page = item.first_page;
+    const Run first(cache_, item, page);
+    for (Run run = first; run.count > 0;) {
+      const Run next(cache_, item, page);
+      // After these pages come the next ones, or most likely the next head's first.
+      const Blocks ahead = next.count ? Blocks{head, next.offsets} : Blocks{head + cache_.head_bytes(), first.offsets};
+      for (int tile = 0; tile < tiling.tiles; ++tile) update(item, tiling, tile, head, run, ahead);
+      run = next;
+    }
+    for (int row = 0; row < tiling.rows; ++row) {
+      const int tile = row / tiling.height, first_row = tiling.first_row(tile), rows = tiling.rows_of(tile);
+      const float total = sum_of(totals_[row]), factor = total > 0 ? widening_scale(cache_.format) / total : 0;
+      for (int step = 0; step < steps_; step += kLanes) {
+        store(result_ + step, load(sum_at(first_row, rows, row - first_row, step)) * factor);
+      }
+      emit(item.first_row + row / group_, item.head * group_ + row % group_, result_,
+           (peaks_[row] + std::log2(total)) / kLog2E);
+    }
+  }
+
+ private:
+  std::byte* queries_of(int first_row) const { return queries_ + first_row * steps_ * operand_bytes(cache_.format); }
+
+  float* sum_at(int first_row, int rows, int row, unsigned step) const {
+    return sums_ + first_row * steps_ + (step / kBlock * rows + row) * kBlock + step % kBlock;
+  }
+
+  void begin(const Item& item, const Tiling& tiling) {
+    const int size = cache_.head_dim;
+    const float scale = op_.scale * kLog2E * widening_scale(cache_.format);
+    for (int row = 0; row < tiling.rows; ++row) {
+      const int tile = row / tiling.height, first_row = tiling.first_row(tile);
+      const float* query = op_.queries[item.first_row + row / group_] + (item.head * group_ + row % group_) * size;
+      for (int step = 0; step < steps_; step += kLanes) {
+        put_operands(cache_.format, queries_of(first_row), tiling.rows_of(tile), row - first_row, step,
+                     load_some(query + step, size - step) * scale);
+      }
+      totals_[row] = Vec{};
+      peaks_[row] = kNoScore;
+    }
+    std::fill_n(sums_, tiling.rows * steps_, 0.0f);
+  }
+
+  int first_visible(int position) const { return op_.window ? position - op_.window + 1 : 0; }
+
+  // One tile of rows over one run of pages.
+  void update(const Item& item, const Tiling& tiling, int tile, const std::byte* head, const Run& run, Blocks ahead) {
+    const int first_row = tiling.first_row(tile), rows = tiling.rows_of(tile);
+    const int earliest = item.first_position + first_row / group_;
+    const int latest = item.first_position + (first_row + rows - 1) / group_;
+    int first = 0, last = run.count;
+    while (last > first && run.first_positions[last - 1] > latest) --last;
+    while (first < last && run.first_positions[first] + kBlock <= first_visible(earliest)) ++first;
+    if (first == last) return;
+
+    const TileKernel kernel = tile_kernel(cache_.format, rows);
+    for (int page = first; page < last; ++page) {
+      const std::byte* keys = head + run.offsets[page];
+      float* scores = scores_ + (page - first) * rows * kBlock;
+      kernel({queries_of(first_row), {keys}, cache_.blocks(), scores, false, {keys + cache_.values_offset()}, tile,
+              tiling.tiles});
+      if (cache_.format == Format::int8) scale_columns(scores, rows, keys + cache_.scales_offset());
+      const int start = run.first_positions[page];
+      if (start + kBlock - 1 <= earliest && start >= first_visible(latest)) continue;
+      for (int row = 0; row < rows; ++row) {
+        const int position = item.first_position + (first_row + row) / group_;
+        hide(scores + row * kBlock, first_visible(position) - start, position - start);
+      }
+    }
+
+    std::byte* weights = operand_bytes(cache_.format) == 2 ? rounded_ : reinterpret_cast<std::byte*>(scores_);
+    soften(weights, first_row, rows, last - first);
+    for (int page = first; page < last && cache_.format == Format::int8; ++page) {
+      scale_columns(scores_ + (page - first) * rows * kBlock, rows,
+                    head + run.offsets[page] + cache_.scales_offset() + kBlock * sizeof(float));
+    }
+    for (int block = 0; block < cache_.blocks(); ++block) {
+      const int offset = block * block_bytes(cache_.format);
+      kernel({weights, {head + cache_.values_offset() + offset, run.offsets + first}, last - first,
+              sum_at(first_row, rows, 0, block * kBlock), true, {ahead.base + offset, ahead.offsets + first}, tile,
+              tiling.tiles});
+    }
+  }
+
+  static void scale_columns(float* scores, int rows, const std::byte* scales) {
+    for (int i = 0; i < rows * kBlock; i += kLanes) {
+      store(scores + i, load(scores + i) * load(scales + i % kBlock * sizeof(float)));
+    }
+  }
+
+  // Keeps the scores of a page's tokens `first` to `last`.
+  static void hide(float* scores, int first, int last) {
+    for (int token = 0; token < kBlock; ++token) {
+      scores[token] = token >= first && token <= last ? scores[token] : -kInfinity;
+    }
+  }
+
+  // Turns scores into weights relative to each row's running maximum, and rescales what the row has summed so far.
+  void soften(std::byte* weights, int first_row, int rows, int pages) {
+    const Format format = cache_.format;
+    const float* const scores = scores_;
+    float* const peaks = peaks_ + first_row;
+    float fades[round_up(kTileRows, kLanes)] = {};
+    for (int row = 0; row < rows; ++row) {
+      Vec peak = splat(peaks[row]);
+      for (int page = 0; page < pages; ++page) {
+        const float* line = scores + (page * rows + row) * kBlock;
+        Vec highest = load(line);
+        for (int token = kLanes; token < kBlock; token += kLanes) highest = max(load(line + token), highest);
+        peak = max(highest, peak);
+      }
+      fades[row] = peaks[row];
+      peaks[row] = max_of(peak);
+      fades[row] -= peaks[row];
+    }
+    for (int row = 0; row < rows; row += kLanes) store(fades + row, exp2(load(fades + row)));
+
+    for (int row = 0; row < rows; ++row) {
+      const Vec peak = splat(peaks[row]);
+      Vec total = totals_[first_row + row] * fades[row];
+      for (int page = 0; page < pages; ++page) {
+        for (int token = 0; token < kBlock; token += kLanes) {
+          const Vec weight = exp2(load(scores + (page * rows + row) * kBlock + token) - peak);
+          total += weight;
+          put_operands(format, weights, rows, row, page * kBlock + token, weight);
+        }
+      }
+      totals_[first_row + row] = total;
+      for (int step = 0; step < steps_ && fades[row] != 1; step += kLanes) {
+        float* sum = sum_at(first_row, rows, row, step);
+        store(sum, load(sum) * fades[row]);
+      }
+    }
+  }
+
+  const Attend& op_;
+  const Cache& cache_;
+  const int group_, steps_;
+  std::byte *queries_, *rounded_;
+  float *sums_, *peaks_, *result_, *scores_;
+  Vec* totals_;
+};
+
+// Numbers the items of a step: by sequence, then by head, then by band.
+class Items {
+ public:
+  explicit Items(const Attend& op) : op_(op), band_tokens_(band_tokens(op)) {
+    for (int sequence = 0; sequence < *op.cache.span_count; ++sequence) {
+      count += items_of(sequence);
+      rows = std::max(rows, op.cache.spans[sequence].first_row + op.cache.spans[sequence].rows);
+      most_pages = std::max(most_pages, op.cache.ranges[sequence].pages);
+    }
+  }
+
+  Item find(int index, int part, int parts) {
+    if (index < passed_) sequence_ = passed_ = 0;
+    while (index >= passed_ + items_of(sequence_)) passed_ += items_of(sequence_++);
+    const Span& span = op_.cache.spans[sequence_];
+    const PageRange& range = op_.cache.ranges[sequence_];
+    const int bands = ceil_div(span.rows, band_tokens_);
+    // Later bands see more pages; taking them first leaves the short ones to even out the end.
+    const int skipped = (bands - 1 - (index - passed_) % bands) * band_tokens_;
+    const int position = span.first_position + skipped, tokens = std::min(band_tokens_, span.rows - skipped);
+    const int first = std::max(range.first_page, op_.window ? (position - op_.window + 1) / kBlock : 0);
+    const int pages = std::max(0, std::min(range.first_page + range.pages, ceil_div(position + tokens, kBlock)) - first);
+    return {&range, (index - passed_) / bands, span.first_row + skipped, tokens, position,
+            first + pages * part / parts, first + pages * (part + 1) / parts};
+  }
+
+  int count = 0, rows = 0, most_pages = 0;
+
+ private:
+  int items_of(int sequence) const { return op_.cache.heads * ceil_div(op_.cache.spans[sequence].rows, band_tokens_); }
+
+  const Attend& op_;
+  const int band_tokens_;
+  int sequence_ = 0, passed_ = 0;
+};
+
+// Writes attention over some keys to a head's output, or merges it with the attention over others that is there.
+void deliver(const Attend& op, int row, int head, const float* part, float part_log_sum, bool merge) {
+  const int size = op.cache.head_dim;
+  float* out = op.out[row] + head * size;
+  float& log_sum = op.log_sums[row][head];
+  if (!merge || log_sum == -kInfinity) {
+    std::copy_n(part, size, out);
+    log_sum = part_log_sum;
+    return;
+  }
+  const float peak = std::max(log_sum, part_log_sum);
+  const float old_weight = std::exp(log_sum - peak), new_weight = std::exp(part_log_sum - peak);
+  const float total = old_weight + new_weight, old_share = old_weight / total, new_share = new_weight / total;
+  for (int i = 0; i < size; ++i) out[i] = out[i] * old_share + part[i] * new_share;
+  log_sum = peak + std::log(total);
+}
+
+}  // namespace
+
+size_t Attend::scratch_bytes() const {
+  Carver carver;
+  Band{*this, carver};
+  return carver.used;
+}
+
+void Attend::operator()(Worker& worker) const {
+  Carver carver{worker.scratch};
+  Band band(*this, carver);
+  Items items(*this);
+  if (items.count == 0) return;
+
+  const int heads = query_heads(*this), size = cache.head_dim, threads = worker.team->size();
+  const size_t part_floats = size_t(items.rows) * heads * (size + 1);
+  const int wanted = items.count % threads && items.count < 8 * threads ? ceil_div(4 * threads, items.count) + 1 : 1;
+  const int parts = std::min({wanted, items.most_pages / kSplitPages, int(shared.size() / 4 / part_floats)});
+  if (parts <= 1) {
+    return worker.share(items.count, [&](int index) {
+      band.attend(items.find(index, 0, 1), [&](int row, int head, const float* result, float log_sum) {
+        deliver(*this, row, head, result, log_sum, merge);
+      });
+    });
+  }
+
+  const auto partial = [&](int part, int row, int head) {
+    return reinterpret_cast<float*>(shared.data()) + part * part_floats + (row * heads + head) * (size + 1);
+  };
+  worker.share(parts * items.count, [&](int index) {
+    const int part = index / items.count;
+    band.attend(items.find(index % items.count, part, parts), [&](int row, int head, const float* result, float sum) {
+      *std::copy_n(result, size, partial(part, row, head)) = sum;
+    });
+  });
+  worker.share(items.rows * heads, [&](int index) {
+    for (int part = 0; part < parts; ++part) {
+      const float* result = partial(part, index / heads, index % heads);
+      deliver(*this, index / heads, index % heads, result, result[size], merge || part > 0);
+    }
+  });
+}
+
+}  // namespace TONNAGE_BUILD

@@ -1,0 +1,84 @@
+// Rotary embeddings, fused with the write of new keys and values to their pages.
+#include "ops.h"
+
+namespace TONNAGE_BUILD {
+namespace {
+
+void rotate(float* __restrict head, const float* __restrict angles, int pairs, bool interleaved) {
+  const auto turn = [&](int pair, float& a, float& b) {
+    const float x = a, y = b, cos = angles[pair], sin = angles[pairs + pair];
+    a = x * cos - y * sin;
+    b = y * cos + x * sin;
+  };
+  if (interleaved) {
+    for (int pair = 0; pair < pairs; ++pair) turn(pair, head[2 * pair], head[2 * pair + 1]);
+  } else {
+    for (int pair = 0; pair < pairs; ++pair) turn(pair, head[pair], head[pairs + pair]);
+  }
+}
+
+// Records the scale that maps the vector onto -127...127, and returns its inverse.
+float choose_scale(const float* vector, int size, float& scale) {
+  float largest = 0;
+  for (int i = 0; i < size; ++i) largest = std::max(largest, std::fabs(vector[i]));
+  scale = largest / 127;
+  return largest > 0 ? 127 / largest : 0;
+}
+
+template <Format F>
+void store_token(const Cache& cache, std::byte* head, int token, const float* key, const float* value) {
+  float key_factor = 1, value_factor = 1;
+  if constexpr (F == Format::int8) {
+    float* scales = reinterpret_cast<float*>(head + cache.scales_offset());
+    key_factor = choose_scale(key, cache.head_dim, scales[token]);
+    value_factor = choose_scale(value, cache.head_dim, scales[kBlock + token]);
+  }
+  Bits<F>* keys = reinterpret_cast<Bits<F>*>(head);
+  Bits<F>* values = reinterpret_cast<Bits<F>*>(head + cache.values_offset());
+  for (unsigned i = 0; i < unsigned(cache.head_dim); ++i) {
+    keys[place<F>(i, token)] = encode<F>(key[i] * key_factor);
+    values[place<F>(i / kBlock * kBlock + token, i % kBlock)] = encode<F>(value[i] * value_factor);
+  }
+}
+
+// One key-value head of one sequence, with its queries.
+void rotate_and_store(const RotateAndStore& op, int sequence, int head) {
+  const Cache& cache = op.cache;
+  const Span& span = cache.spans[sequence];
+  const PageRange& range = cache.ranges[sequence];
+  const int size = cache.head_dim, group = op.queries.width / size / cache.heads, pairs = op.angles.width / 2;
+  for (int i = 0; i < span.rows; ++i) {
+    const int row = span.first_row + i, position = span.first_position + i, token = position % kBlock;
+    float* key = op.keys[row] + head * size;
+    rotate(key, op.angles[row], pairs, op.interleaved);
+    for (int query = head * group; query < (head + 1) * group; ++query) {
+      rotate(op.queries[row] + query * size, op.angles[row], pairs, op.interleaved);
+    }
+    const int slot = cache.slots[range.offset + position / kBlock - range.first_page];
+    std::byte* page = cache.data + slot * cache.page_stride + head * cache.head_bytes();
+    // Unused places are multiplied by zero, so they must not keep another request's infinities.
+    if (token == 0) std::memset(page, 0, cache.head_bytes());
+    with_format(cache.format, [&](auto constant) {
+      store_token<constant()>(cache, page, token, key, op.values[row] + head * size);
+    });
+  }
+}
+
+}  // namespace
+
+void Angles::operator()(Worker& worker) const {
+  worker.share(*rows, [&](int row) {
+    for (size_t pair = 0; pair < frequencies.size(); ++pair) {
+      const float angle = float(positions[row]) * frequencies[pair];  // in fp32, as the models were trained
+      out[row][pair] = std::cos(angle) * amplitude;
+      out[row][frequencies.size() + pair] = std::sin(angle) * amplitude;
+    }
+  });
+}
+
+void RotateAndStore::operator()(Worker& worker) const {
+  worker.share(*cache.span_count * cache.heads,
+               [&](int item) { rotate_and_store(*this, item / cache.heads, item % cache.heads); });
+}
+
+}  // namespace TONNAGE_BUILD

@@ -1,0 +1,33 @@
+// Picks one token from a row of logits. The fields mean what they do in tonnage/kernels/interface.py.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace TONNAGE_BUILD {
+
+struct Draw {
+  int target, top_count;
+  float uniform, temperature;
+  int top_k;
+  float top_p, min_p, presence_penalty, frequency_penalty, repetition_penalty;
+  std::span<const int32_t> history;
+  size_t prompt_tokens;
+  std::span<const int32_t> allowed, bias_tokens;
+  std::span<const float> bias_values;
+};
+
+struct Drawn {
+  int token = 0;
+  float logprob = 0;
+  int rank = 0;
+  std::vector<int> top_tokens;
+  std::vector<float> top_logprobs;
+};
+
+size_t sample_scratch_bytes(int vocabulary);
+Drawn sample(const float* logits, int vocabulary, const Draw& draw, std::byte* scratch);
+
+}  // namespace TONNAGE_BUILD

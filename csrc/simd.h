@@ -1,0 +1,184 @@
+// The vector type, and the few operations that differ between instruction sets. The kernels are written once on it.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#if defined(__x86_64__)
+// GCC 12 warns about the deliberately undefined operands inside its own AVX-512 header.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#endif
+
+#define TONNAGE_INLINE inline __attribute__((always_inline))
+
+namespace TONNAGE_BUILD {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+using Vec = float __attribute__((vector_size(kLanes * 4)));
+using IntVec = int32_t __attribute__((vector_size(kLanes * 4)));
+using BitVec = uint32_t __attribute__((vector_size(kLanes * 4)));
+using HalfVec = uint16_t __attribute__((vector_size(kLanes * 2)));
+
+constexpr float kInfinity = __builtin_inff();
+constexpr float kLog2E = 1.4426950408889634f;
+
+constexpr int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
+constexpr int round_up(int count, int unit) { return ceil_div(count, unit) * unit; }
+
+template <class V = Vec>
+TONNAGE_INLINE V load(const void* from) {
+  V value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class V>
+TONNAGE_INLINE void store(void* to, V value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+TONNAGE_INLINE Vec splat(float value) { return value - Vec{}; }
+
+// Loads up to kLanes values; the lanes from `count` on hold `fill`.
+TONNAGE_INLINE Vec load_some(const float* from, int count, float fill = 0) {
+  if (count >= kLanes) [[likely]] return load(from);
+  Vec value = splat(fill);
+  for (int lane = 0; lane < count; ++lane) value[lane] = from[lane];
+  return value;
+}
+
+TONNAGE_INLINE void store_some(float* to, Vec value, int count) {
+  if (count >= kLanes) [[likely]] return store(to, value);
+  for (int lane = 0; lane < count; ++lane) to[lane] = value[lane];
+}
+
+// Both return `b` where `a` is NaN.
+TONNAGE_INLINE Vec max(Vec a, Vec b) {
+#if defined(__AVX512F__)
+  return _mm512_max_ps(a, b);
+#elif defined(__AVX2__)
+  return _mm256_max_ps(a, b);
+#else
+  return a > b ? a : b;
+#endif
+}
+
+TONNAGE_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+
+template <class Combine>
+TONNAGE_INLINE float reduce(Vec value, Combine combine) {
+  using Quad = float __attribute__((vector_size(16)));
+  struct Quads {
+    Quad part[kLanes / 4];
+  };
+  const Quads quads = std::bit_cast<Quads>(value);
+  Quad all = quads.part[0];
+  for (int i = 1; i < kLanes / 4; ++i) all = combine(all, quads.part[i]);
+  return combine(combine(all[0], all[2]), combine(all[1], all[3]));
+}
+
+TONNAGE_INLINE float sum_of(Vec value) {
+  return reduce(value, [](auto a, auto b) { return a + b; });
+}
+
+TONNAGE_INLINE float max_of(Vec value) {
+  return reduce(value, [](auto a, auto b) { return a > b ? a : b; });
+}
+
+// 2^x to 2e-7, relative. Exactly 0 at and below -127, so masked scores weigh nothing; x is at most 127.
+TONNAGE_INLINE Vec exp2(Vec x) {
+  x = max(splat(-127), x);
+  const Vec shifted = x + 0x1.8p23f;  // rounds x to an integer, held in the low bits
+  const Vec f = x - (shifted - 0x1.8p23f);
+  const Vec power = (Vec)(((BitVec)shifted + 127) << 23);
+  const Vec fraction =
+      1.0f + f * (0.69314698f + f * (0.24022242f + f * (0.05550734f + f * (0.00967151f + f * 0.00132647f))));
+  return fraction * power;
+}
+
+TONNAGE_INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp2(min(splat(126), x * -kLog2E))); }
+TONNAGE_INLINE Vec tanh(Vec x) { return 2.0f * sigmoid(x + x) - 1.0f; }
+
+TONNAGE_INLINE Vec from_fp16(HalfVec halves) {
+#if defined(__AVX512F__)
+  return _mm512_cvtph_ps((__m256i)halves);
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps((__m128i)halves);
+#else
+  // Moves the bits into place, and lets a product fix the exponent's bias; that handles subnormals too.
+  const BitVec bits = __builtin_convertvector(halves, BitVec);
+  return (Vec)((bits & 0x7fff) << 13 | (bits & 0x8000) << 16) * 0x1p112f;
+#endif
+}
+
+// kLanes signed bytes, widened.
+TONNAGE_INLINE IntVec bytes_to_ints(const void* from) {
+#if defined(__AVX512F__)
+  return (IntVec)_mm512_cvtepi8_epi32(load<__m128i>(from));
+#elif defined(__AVX2__)
+  return (IntVec)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+#else
+  using ByteVec = int8_t __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(load<ByteVec>(from), IntVec);
+#endif
+}
+
+TONNAGE_INLINE HalfVec bytes_to_halves(const void* from) {
+#if defined(__AVX512F__)
+  return (HalfVec)_mm256_cvtepi8_epi16(load<__m128i>(from));
+#elif defined(__AVX2__)
+  return (HalfVec)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(from)));
+#else
+  return __builtin_convertvector(bytes_to_ints(from), HalfVec);
+#endif
+}
+
+// Rounds to the nearest bf16, ties to even.
+TONNAGE_INLINE HalfVec to_bf16(Vec value) {
+#if defined(__AVX512BF16__)
+  return (HalfVec)_mm512_cvtneps_pbh(value);
+#else
+  const BitVec bits = (BitVec)value;
+  return __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, HalfVec);
+#endif
+}
+
+// A 32-bit lane holds a pair of bf16.
+TONNAGE_INLINE Vec first_of_pair(BitVec pairs) { return (Vec)(pairs << 16); }
+TONNAGE_INLINE Vec second_of_pair(BitVec pairs) { return (Vec)(pairs & 0xffff0000u); }
+
+#if defined(__AVX512BF16__) || defined(TONNAGE_EMULATE)
+constexpr bool kHasPairProduct = true;
+#else
+constexpr bool kHasPairProduct = false;
+#endif
+
+// sum + the dot product of each lane's two pairs.
+TONNAGE_INLINE Vec add_pair_product(Vec sum, BitVec a, BitVec b) {
+#if defined(__AVX512BF16__)
+  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#else
+  return sum + second_of_pair(a) * second_of_pair(b) + first_of_pair(a) * first_of_pair(b);
+#endif
+}
+
+TONNAGE_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }  // into L2
+
+}  // namespace TONNAGE_BUILD

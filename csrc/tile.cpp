@@ -1,0 +1,92 @@
+#include "tile.h"
+
+#include <array>
+#include <utility>
+
+namespace TONNAGE_BUILD {
+namespace {
+
+#define UNROLL _Pragma("GCC unroll 16")
+
+// Sums `Vectors` vectors of columns from `column` on. Every sum runs through the steps in order, whatever the tile's
+// shape, so a row's result does not depend on the rows beside it.
+template <Format F, int Rows, int Vectors>
+TONNAGE_INLINE void multiply_columns(const Tile& tile, int column) {
+  constexpr int kStepBytes = kBlock * value_bytes(F), kRowBytes = kBlock * operand_bytes(F);
+  constexpr int kPasses = kBlock / (Vectors * kLanes);
+  constexpr int kPrefetches = Rows > 6 ? 1 : ceil_div(2 * kStepBytes / kPasses, 64);  // cache lines in two steps
+
+  Vec sums[Rows][Vectors];
+  float* const out = tile.sums + column;
+  UNROLL for (int r = 0; r < Rows; ++r) {
+    UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = tile.resume ? load(out + r * kBlock + v * kLanes) : Vec{};
+  }
+
+  const int shares = tile.shares * kPasses, share = tile.share * kPasses + column / (Vectors * kLanes);
+  const int ahead_step = ceil_div(2 * kStepBytes, shares), ahead_start = block_bytes(F) * share / shares;
+  const std::byte* operands = tile.operands;
+  for (int i = 0; i < tile.count; ++i, operands += (Rows - 1) * kRowBytes) {
+    const auto locate = [i](Blocks run) { return run.base + (run.offsets ? run.offsets[i] : i * block_bytes(F)); };
+    const std::byte* block = locate(tile.blocks) + place<F>(0, column) * value_bytes(F);
+    const std::byte* ahead = locate(tile.ahead) + ahead_start;
+
+    _Pragma("GCC unroll 2") for (int step = 0; step < kBlock; step += 2) {
+      UNROLL for (int line = 0; line < kPrefetches; ++line) prefetch(ahead + line * 64);
+      if constexpr (operand_bytes(F) == 2) {
+        BitVec pairs[Vectors];
+        UNROLL for (int v = 0; v < Vectors; ++v) pairs[v] = load<BitVec>(block + v * sizeof(Vec));
+        UNROLL for (int r = 0; r < Rows; ++r) {
+          const BitVec operand = load<uint32_t>(operands + r * kRowBytes) - BitVec{};
+          UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = add_pair_product(sums[r][v], pairs[v], operand);
+        }
+      } else {
+        UNROLL for (int half = 0; half < 2; ++half) {
+          Vec values[Vectors];
+          UNROLL for (int v = 0; v < Vectors; ++v) {
+            if constexpr (F == Format::bf16) {
+              const BitVec pairs = load<BitVec>(block + v * sizeof(Vec));
+              values[v] = half ? second_of_pair(pairs) : first_of_pair(pairs);
+            } else {
+              values[v] = widen<F>(block + half * kStepBytes + v * kLanes * value_bytes(F));
+            }
+          }
+          UNROLL for (int r = 0; r < Rows; ++r) {
+            const Vec operand = splat(load<float>(operands + r * kRowBytes + half * 4));
+            UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] += values[v] * operand;
+          }
+          asm volatile("" : "+r"(block));  // reload the pairs: keeping them would push a sum out of its register
+        }
+      }
+      operands += 2 * operand_bytes(F);
+      block += 2 * kStepBytes;
+      ahead += ahead_step;
+    }
+  }
+
+  UNROLL for (int r = 0; r < Rows; ++r) {
+    UNROLL for (int v = 0; v < Vectors; ++v) store(out + r * kBlock + v * kLanes, sums[r][v]);
+  }
+}
+
+template <Format F, int Rows>
+void multiply(const Tile& tile) {
+  // With few rows there are registers for more columns, and the blocks are read in fewer passes.
+  constexpr int kVectors = std::min(kBlock / kLanes, Rows == 1 ? 8 : Rows == 2 ? 4 : 2);
+  for (int column = 0; column < kBlock; column += kVectors * kLanes) multiply_columns<F, Rows, kVectors>(tile, column);
+}
+
+template <Format F, int... Rows>
+constexpr std::array<TileKernel, kTileRows> kernels(std::integer_sequence<int, Rows...>) {
+  return {multiply<F, Rows + 1>...};
+}
+
+}  // namespace
+
+TileKernel tile_kernel(Format format, int rows) {
+  return with_format(format, [rows](auto constant) {
+    static constexpr auto table = kernels<constant()>(std::make_integer_sequence<int, kTileRows>{});
+    return table[rows - 1];
+  });
+}
+
+}  // namespace TONNAGE_BUILD

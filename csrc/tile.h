@@ -1,0 +1,52 @@
+// The one inner loop: a few rows times a run of blocks. It serves weights, Q K^T and P V alike.
+#pragma once
+
+#include "formats.h"
+
+namespace TONNAGE_BUILD {
+
+// Two vectors of sums a row. AVX-512 has 32 registers: 24 sums, 2 of the block, a broadcast and a mask. The others
+// have 16, of which 12 are sums.
+constexpr int kTileRows = kLanes == 16 ? 12 : 6;
+
+// Block i lies at base + offsets[i]; without offsets, the blocks are adjacent.
+struct Blocks {
+  const std::byte* base;
+  const ptrdiff_t* offsets = nullptr;
+};
+
+struct Tile {
+  const std::byte* operands;  // [block][row][32], as put_operands() writes them
+  Blocks blocks;
+  int count;    // of blocks
+  float* sums;  // [row][32]
+  bool resume;  // add to `sums`, not to zero
+  // Blocks that will be needed next. When `shares` tiles pass over the same blocks, each prefetches its `share` of
+  // these, so memory streams evenly while all of them multiply.
+  Blocks ahead;
+  int share, shares;
+};
+
+using TileKernel = void (*)(const Tile&);
+TileKernel tile_kernel(Format format, int rows);
+
+// The rows are rounded to bf16 where the processor multiplies bf16 pairs, and otherwise stay fp32.
+constexpr int operand_bytes(Format format) { return kHasPairProduct && format == Format::bf16 ? 2 : 4; }
+
+// Writes kLanes values of one row of a tile, from step `step` on.
+TONNAGE_INLINE void put_operands(Format format, std::byte* operands, int rows, int row, unsigned step, Vec values) {
+  const size_t index = (size_t(step / kBlock) * rows + row) * kBlock + step % kBlock;
+  if (operand_bytes(format) == 2) store(operands + index * 2, to_bf16(values));
+  else store(operands + index * 4, values);
+}
+
+// Cuts rows into tiles of nearly equal height: 16 rows are 8 + 8, not 12 + 4.
+struct Tiling {
+  int rows, tiles, height;
+
+  explicit Tiling(int rows) : rows(rows), tiles(ceil_div(rows, kTileRows)), height(ceil_div(rows, tiles)) {}
+  int first_row(int tile) const { return tile * height; }
+  int rows_of(int tile) const { return std::min(height, rows - first_row(tile)); }
+};
+
+}  // namespace TONNAGE_BUILD
