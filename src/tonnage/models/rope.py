@@ -1,6 +1,10 @@
-"""Rotary position embeddings, as the kernels take them."""
+"""Rotary position embeddings: from each kind of scaling in a config to the frequencies that the kernels take."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+
+from tonnage.models.config import Config
 
 
 @dataclass(frozen=True)
@@ -10,3 +14,94 @@ class Rope:
     frequencies: tuple[float, ...]
     amplitude: float = 1.0  # scales the cosines and sines
     interleaved: bool = False  # pair i is values (2i, 2i + 1), not (i, i + len(frequencies))
+
+
+def rope_settings(config: Config) -> Config:
+    """transformers 5 keeps all in `rope_parameters`; 4 has `rope_theta` beside `rope_scaling`, and `type` inside it.
+
+    Where both are present, the older spelling is the user's edit or override, and wins.
+    """
+    settings = {"rope_theta": 10000.0, **config.section("rope_parameters").values}
+    if config.has("rope_scaling"):
+        kept = {key: settings[key] for key in ("rope_theta", "partial_rotary_factor") if key in settings}
+        settings = {**kept, **config.section("rope_scaling").values}
+    for key in ("rope_theta", "partial_rotary_factor"):
+        if config.has(key):
+            settings[key] = config.values[key]
+    settings["rope_type"] = settings.get("rope_type") or settings.get("type") or "default"
+    if settings.get("original_max_position_embeddings") is None:
+        settings["original_max_position_embeddings"] = config.values.get("max_position_embeddings")
+    return Config(settings, f"{config.origin}, RoPE settings")
+
+
+def read_rope(config: Config, head_dim: int) -> Rope:
+    settings = rope_settings(config)
+    size = int(head_dim * settings.number("partial_rotary_factor", 1.0))
+    if size % 2 or not 0 < size <= head_dim:
+        settings.refuse("partial_rotary_factor", f"RoPE cannot turn {size} of a head's {head_dim} values in pairs")
+    theta = settings.number("rope_theta")
+    if theta <= 1:
+        settings.refuse("rope_theta", "should be above 1")
+    scale: Callable[[Config, list[float]], Rope] = settings.choice("rope_type", _SCALINGS)
+    return scale(settings, [theta ** (-i / size) for i in range(0, size, 2)])
+
+
+def read_context(config: Config) -> int:
+    """The longest sequence that the model is meant for. As in vLLM, linear and yarn scaling stretch it."""
+    stated = config.count("max_position_embeddings")
+    settings = rope_settings(config)
+    if settings.values["rope_type"] == "linear":
+        return int(stated * settings.number("factor"))
+    if settings.values["rope_type"] == "yarn":
+        return max(stated, int(settings.count("original_max_position_embeddings") * settings.number("factor")))
+    return stated
+
+
+def _unscaled(settings: Config, frequencies: list[float]) -> Rope:
+    return Rope(tuple(frequencies))
+
+
+def _linear(settings: Config, frequencies: list[float]) -> Rope:
+    return Rope(tuple(frequency / settings.number("factor") for frequency in frequencies))
+
+
+def _blend(frequency: float, factor: float, kept: float) -> float:
+    """Between the slowed frequency (kept = 0) and the original (kept = 1)."""
+    kept = min(1.0, max(0.0, kept))
+    return frequency * (kept + (1 - kept) / factor)
+
+
+def _llama3(settings: Config, frequencies: list[float]) -> Rope:
+    """Pairs that turn many times within the training length keep their speed; those that turn little are slowed."""
+    factor, low, high = (settings.number(key) for key in ("factor", "low_freq_factor", "high_freq_factor"))
+    turns = settings.count("original_max_position_embeddings") / math.tau
+    return Rope(tuple(_blend(f, factor, (f * turns - low) / max(high - low, 1e-9)) for f in frequencies))
+
+
+def _yarn(settings: Config, frequencies: list[float]) -> Rope:
+    """The same idea with a ramp over the pairs' indices, and a temperature for the longer context."""
+    factor, pairs = settings.number("factor"), len(frequencies)
+    trained = settings.count("original_max_position_embeddings")
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(trained / (times * math.tau)) / math.log(settings.number("rope_theta"))
+
+    low, high = pair_that_turns(settings.number("beta_fast", 32)), pair_that_turns(settings.number("beta_slow", 1))
+    if settings.flag("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * pairs - 1)
+    ramp = (high - low) or 0.001
+
+    mscale, all_dim = (settings.number(key, 0, positive=False) for key in ("mscale", "mscale_all_dim"))
+    amplitude = yarn_gain(factor, mscale) / yarn_gain(factor, all_dim) if mscale and all_dim else yarn_gain(factor, 1)
+    return Rope(
+        tuple(_blend(frequency, factor, 1 - (i - low) / ramp) for i, frequency in enumerate(frequencies)),
+        settings.number("attention_factor", amplitude),
+    )
+
+
+def yarn_gain(factor: float, strength: float) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+
+_SCALINGS = {"default": _unscaled, "linear": _linear, "llama3": _llama3, "yarn": _yarn}

@@ -1,0 +1,1 @@
+"""The CPU back end: the kernels of csrc/, built once for each instruction set."""

@@ -1,0 +1,159 @@
+"""What every back end implements.
+
+Back ends allocate nothing that grows: they are handed buffers whose sizes the planner chose, and check them. How
+weights and pages are laid out inside those buffers is each back end's own affair.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tonnage.core.jobs import TokenLogprobs
+from tonnage.core.options import FloatType, KvType
+from tonnage.models.rope import Rope
+from tonnage.models.spec import Activation, Matrix
+
+# A back end's own array. The layers above only slice it, reshape it and assign one slice to another.
+Tensor = Any
+HostBytes = NDArray[np.uint8]
+
+
+@dataclass(frozen=True)
+class Mirror:
+    """A buffer on the host and its twin on the device. On a CPU they are the same memory."""
+
+    host: HostBytes
+    device: Tensor
+
+
+@dataclass(frozen=True)
+class PackedMatrix:
+    spec: Matrix
+    dtype: FloatType
+    data: Tensor  # bytes
+    bias: Tensor | None  # fp32
+
+
+class NormWeight(NamedTuple):
+    scale: Tensor  # fp32
+    eps: float
+
+
+@dataclass(frozen=True)
+class PagedCache:
+    """One layer's keys and values, and the int32 tables that say where each sequence's are."""
+
+    pages: Tensor  # [slot, bytes]
+    dtype: KvType
+    heads: int
+    head_dim: int
+    span_count: Tensor  # [1]
+    spans: Tensor  # [sequence, (first row, rows, position of the first row)]
+    ranges: Tensor  # [sequence, (offset in `slots`, number of the first page, pages)]
+    slots: Tensor  # a negative slot is a page that is elsewhere; attention leaves it out
+
+
+class Draw(NamedTuple):
+    """What to do with one row of logits, in this order: allowed, bias, penalties, temperature, min_p, top_k, top_p."""
+
+    target: int = -1  # score this token instead of drawing one
+    top_count: int = -1  # alternatives to report, from the unchanged logits; -1 reports no logprob at all
+    uniform: float = 0.0  # in [0, 1): where the draw falls among the kept tokens, laid out by id
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    history: NDArray[np.int32] | None = None  # the prompt and the output
+    prompt_tokens: int = 0  # those count for the repetition penalty only
+    allowed: NDArray[np.int32] | None = None
+    bias_tokens: NDArray[np.int32] | None = None
+    bias_values: NDArray[np.float32] | None = None
+
+
+class Recording(Protocol):
+    """Calls are recorded once and run many times. `rows` is an int32 tensor that holds the row count at that time."""
+
+    def __len__(self) -> int:
+        """The position after the last call."""
+
+    def run(self, first: int, last: int) -> None:
+        """Run the calls between two positions."""
+
+    def embed(self, rows: Tensor, out: Tensor, tokens: Tensor, table: PackedMatrix) -> None:
+        """out[i] = table[tokens[i]]"""
+
+    def linear(
+        self,
+        rows: Tensor,
+        out: Tensor,
+        x: Tensor,
+        weight: PackedMatrix,
+        *,
+        select: Tensor | None = None,
+        norm: NormWeight | None = None,
+        activation: Activation | None = None,
+        accumulate: bool = False,
+    ) -> None:
+        """out = y, or out += y, where y = activation(W norm(x[select]) + b).
+
+        If the matrix is gated, only the first half of y is activated, and is then multiplied by the second.
+        """
+
+    def angles(self, rows: Tensor, out: Tensor, positions: Tensor, rope: Rope) -> None:
+        """out[i] = the cosines, then the sines, of each pair's angle at positions[i]"""
+
+    def rotate_and_store(
+        self, queries: Tensor, keys: Tensor, values: Tensor, angles: Tensor, rope: Rope, cache: PagedCache
+    ) -> None:
+        """Rotate the queries and keys in place, and write the keys and values to their pages."""
+
+    def attend(
+        self,
+        out: Tensor,
+        log_sums: Tensor,
+        queries: Tensor,
+        cache: PagedCache,
+        *,
+        scale: float,
+        window: int | None,
+        merge: bool = False,
+    ) -> None:
+        """Causal attention over the listed pages, and the log-sum-exp of each head's scores.
+
+        A row that sees no key gets zeros and minus infinity. With `merge`, `out` and `log_sums` hold the attention over
+        other pages, and end up holding the attention over both.
+        """
+
+
+class Backend(Protocol):
+    name: str
+
+    def allocate(self, size_bytes: int) -> Tensor:
+        """Zeroed bytes on the device."""
+
+    def mirror(self, size_bytes: int) -> Mirror:
+        """Its host side is aligned for direct I/O."""
+
+    def send(self, mirror: Mirror, start: int, stop: int) -> None:
+        """Make these bytes of the device side equal the host side. The host side is free again on return."""
+
+    def fetch(self, mirror: Mirror, start: int, stop: int) -> None:
+        """The reverse."""
+
+    def view(self, buffer: Tensor, dtype: Literal["float32", "int32"]) -> Tensor: ...
+
+    def write(self, tensor: Tensor, values: NDArray[np.float32]) -> None: ...
+
+    def pack(self, matrix: PackedMatrix, first_row: int, rows: HostBytes, dtype: FloatType) -> None:
+        """Put whole rows of a checkpoint's matrix in their place. The matrix's buffer started out zeroed."""
+
+    def record(self) -> Recording: ...
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[TokenLogprobs]:
+        """One result for each draw, from the row of the same index."""

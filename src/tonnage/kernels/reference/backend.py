@@ -1,0 +1,90 @@
+"""The reference back end's memory and sampling. Its mirrors are two buffers, as on a GPU, so a missing copy shows."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tonnage.core.jobs import TokenLogprobs
+from tonnage.core.options import FloatType
+from tonnage.kernels.host_memory import allocate_host
+from tonnage.kernels.interface import Draw, HostBytes, Mirror, PackedMatrix, Tensor
+from tonnage.kernels.reference.recording import ReferenceRecording
+from tonnage.kernels.reference.storage import TORCH_TYPES, weights_of
+
+
+class ReferenceBackend:
+    name = f"reference, torch {torch.__version__}"
+
+    def allocate(self, size_bytes: int) -> Tensor:
+        return torch.from_numpy(allocate_host(size_bytes))
+
+    def mirror(self, size_bytes: int) -> Mirror:
+        return Mirror(allocate_host(size_bytes), self.allocate(size_bytes))
+
+    def send(self, mirror: Mirror, start: int, stop: int) -> None:
+        mirror.device[start:stop] = torch.from_numpy(mirror.host[start:stop])
+
+    def fetch(self, mirror: Mirror, start: int, stop: int) -> None:
+        mirror.host[start:stop] = mirror.device[start:stop].numpy()
+
+    def view(self, buffer: Tensor, dtype: Literal["float32", "int32"]) -> Tensor:
+        return buffer.view(getattr(torch, dtype))
+
+    def write(self, tensor: Tensor, values: NDArray[np.float32]) -> None:
+        tensor[...] = torch.from_numpy(values)
+
+    def pack(self, matrix: PackedMatrix, first_row: int, rows: HostBytes, dtype: FloatType) -> None:
+        values = torch.from_numpy(rows).view(TORCH_TYPES[dtype]).reshape(-1, matrix.spec.columns)
+        weights_of(matrix)[first_row : first_row + len(values)] = values
+
+    def record(self) -> ReferenceRecording:
+        return ReferenceRecording()
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[TokenLogprobs]:
+        return [
+            _report(row, draw.target if draw.target >= 0 else _choose(row, draw), draw)
+            for row, draw in zip(logits, draws, strict=False)
+        ]
+
+
+def _adjusted(logits: torch.Tensor, draw: Draw) -> torch.Tensor:
+    logits = logits.clone()
+    if draw.allowed is not None:
+        logits[~torch.isin(torch.arange(len(logits)), torch.from_numpy(draw.allowed))] = -torch.inf
+    if draw.bias_tokens is not None:
+        logits.index_add_(0, torch.from_numpy(draw.bias_tokens), torch.from_numpy(draw.bias_values))
+    if draw.history is not None:
+        history = torch.from_numpy(draw.history)
+        seen = torch.bincount(history, minlength=len(logits)) > 0
+        uses = torch.bincount(history[draw.prompt_tokens :], minlength=len(logits))
+        penalized = torch.where(logits > 0, logits / draw.repetition_penalty, logits * draw.repetition_penalty)
+        logits = torch.where(seen, penalized, logits)
+        logits -= uses * draw.frequency_penalty + (uses > 0) * draw.presence_penalty
+    return logits
+
+
+def _choose(logits: torch.Tensor, draw: Draw) -> int:
+    logits = _adjusted(logits, draw)
+    if draw.temperature == 0 or not logits.max().isfinite():
+        return int(logits.argmax())
+    weights = (logits.double() / draw.temperature).softmax(0)
+    weights[weights < draw.min_p * weights.max()] = 0
+    if 0 < draw.top_k < len(weights):
+        weights[weights < weights.topk(draw.top_k).values[-1]] = 0
+    if draw.top_p < 1:
+        ranked = weights.sort(descending=True).values
+        weights[weights < ranked[int((ranked.cumsum(0) < draw.top_p * ranked.sum()).sum())]] = 0
+    ends = weights.cumsum(0)
+    return int((ends <= draw.uniform * ends[-1]).sum())
+
+
+def _report(logits: torch.Tensor, token: int, draw: Draw) -> TokenLogprobs:
+    if draw.top_count < 0:
+        return TokenLogprobs(token, 0.0, 0, [], [])
+    logprobs = logits.log_softmax(0)
+    top = logits.argsort(descending=True, stable=True)[: draw.top_count]
+    rank = 1 + int((logits > logits[token]).sum())
+    return TokenLogprobs(token, float(logprobs[token]), rank, top.tolist(), logprobs[top].tolist())

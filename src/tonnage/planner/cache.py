@@ -1,0 +1,83 @@
+"""How the KV cache is cut into pages.
+
+All pages of the pool have one size. A page holds 32 tokens for a group of like layers, and a sequence has a page table
+for each group, so a sliding window frees pages that full attention keeps. Most models have one group.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+
+from tonnage.core.options import KvType
+from tonnage.core.sizes import ceil_div, round_up
+from tonnage.models.spec import FLOAT_BYTES, Attention, ModelSpec
+from tonnage.planner.weights import BLOCK, DISK_ALIGN_BYTES
+
+PAGE_TOKENS = BLOCK
+
+_VALUE_BYTES: dict[str, int] = {**FLOAT_BYTES, "fp8_e4m3": 1, "fp8_e5m2": 1, "int8": 1}  # type: ignore[dict-item]
+
+
+def pages_at_most(window: int | None, tokens: int, chunk_tokens: int) -> int:
+    """The most pages that one table holds while a sequence grows to `tokens`, a chunk at a time."""
+    pages = ceil_div(tokens, PAGE_TOKENS)
+    if window is None:
+        return pages
+    return min(pages, ceil_div(window - 1, PAGE_TOKENS) + ceil_div(chunk_tokens - 1, PAGE_TOKENS) + 1)
+
+
+@dataclass(frozen=True)
+class CacheGroup:
+    window: int | None
+    layers: tuple[int, ...]
+    layer_bytes: int  # one layer's share of a page
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    dtype: KvType
+    groups: tuple[CacheGroup, ...]
+
+    @cached_property
+    def page_bytes(self) -> int:
+        return max(len(group.layers) * group.layer_bytes for group in self.groups)
+
+    @cached_property
+    def spilled_layer_bytes(self) -> int:
+        """One layer's share of a page, in the lower tiers and the staging buffers."""
+        return round_up(max(group.layer_bytes for group in self.groups), DISK_ALIGN_BYTES)
+
+    @cached_property
+    def spilled_page_bytes(self) -> int:
+        return max(len(group.layers) for group in self.groups) * self.spilled_layer_bytes
+
+    def pages_for(self, tokens: int, chunk_tokens: int) -> int:
+        return sum(pages_at_most(group.window, tokens, chunk_tokens) for group in self.groups)
+
+
+def layer_page_bytes(attention: Attention, dtype: KvType) -> int:
+    """Keys and values; int8 adds an fp32 scale for each."""
+    vector = round_up(attention.head_dim, BLOCK) * _VALUE_BYTES[dtype] + (4 if dtype == "int8" else 0)
+    return PAGE_TOKENS * attention.kv_heads * 2 * vector
+
+
+def lay_out_cache(spec: ModelSpec, dtype: KvType) -> CacheLayout:
+    kinds: dict[tuple[int | None, int], list[int]] = defaultdict(list)
+    for index, layer in enumerate(spec.layers):
+        if layer.mixer is not None:
+            kinds[layer.mixer.window, layer_page_bytes(layer.mixer, dtype)].append(index)
+
+    def grouped(page_bytes: int) -> CacheLayout:
+        groups: list[CacheGroup] = []
+        for (window, size), layers in kinds.items():
+            step = max(1, page_bytes // size)
+            groups += [CacheGroup(window, tuple(layers[i : i + step]), size) for i in range(0, len(layers), step)]
+        return CacheLayout(dtype, tuple(groups))
+
+    def waste(layout: CacheLayout) -> float:
+        used = sum(len(group.layers) * group.layer_bytes for group in layout.groups)
+        return 1 - used / (layout.page_bytes * len(layout.groups))
+
+    # Each group is a table to keep up, so take the fewest that leave pages nearly full.
+    sizes = {count * size for (_, size), layers in kinds.items() for count in range(1, len(layers) + 1)}
+    return min(map(grouped, sorted(sizes)), key=lambda layout: (max(waste(layout), 0.05), len(layout.groups)))

@@ -1,0 +1,73 @@
+"""The hardware, as the planner takes it."""
+
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from tonnage.core.errors import InputError
+from tonnage.core.options import Options
+from tonnage.core.sizes import MIB
+from tonnage.planner.machine import Machine
+
+_IN_MEMORY_FILESYSTEMS = ("tmpfs", "ramfs", "devtmpfs", "hugetlbfs")
+
+
+@dataclass(frozen=True)
+class Disk:
+    folder: Path
+    free_bytes: int
+    problem: str | None = None  # why the folder cannot hold a spill file
+
+
+@dataclass(frozen=True)
+class Hardware:
+    threads: int
+    total_bytes: int
+    available_bytes: int  # what this process may hold at its peak, a margin already taken off
+    process_bytes: int  # what it holds now
+    disk: Disk
+
+
+def detect_hardware(options: Options, machine: Machine = Machine()) -> Hardware:  # noqa: B008 (it is frozen)
+    room = machine.memory_bytes("MemAvailable")
+    if (cgroup_room := machine.cgroup_room_bytes()) is not None:
+        room = min(room, cgroup_room)
+    room = max(0, room) + machine.process_bytes("RssAnon")
+    # The margin is for the kernel's own use on our behalf (page tables, sockets) and for the neighbours.
+    available = max(0, room - max(32 * MIB, room // 25))
+    # What is available drifts. Kept to six significant bits, it gives `plan` and the `serve` after it one answer.
+    available -= available % (1 << max(0, available.bit_length() - 6))
+    return Hardware(
+        threads=_threads(machine),
+        total_bytes=machine.memory_bytes("MemTotal"),
+        available_bytes=available,
+        process_bytes=machine.process_bytes("VmRSS"),
+        disk=_disk(options.kv_disk_dir, machine),
+    )
+
+
+def _threads(machine: Machine) -> int:
+    asked = os.environ.get("TONNAGE_NUM_THREADS", "").strip()
+    if not asked:
+        return machine.usable_cores()
+    if not (asked.isdecimal() and 1 <= int(asked) <= 1024):
+        raise InputError(f"TONNAGE_NUM_THREADS is {asked!r}; it should be a number from 1 to 1024")
+    return int(asked)
+
+
+def _disk(asked: str | None, machine: Machine) -> Disk:
+    name = asked or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tonnage")
+    folder = Path(os.path.realpath(os.path.expanduser(name)))
+    existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    filesystem = machine.filesystem_of(existing)
+    problem = None
+    if not existing.is_dir():
+        problem = "is not a folder"
+    elif filesystem in _IN_MEMORY_FILESYSTEMS:
+        problem = f"is on {filesystem}, which is RAM, not disk"
+    elif not os.access(existing, os.W_OK | os.X_OK):
+        problem = "is not writable"
+    if problem and asked:
+        raise InputError(f"--kv-disk-dir {folder} {problem}: name a folder on a disk", "kv_disk_dir")
+    return Disk(folder, 0 if problem else shutil.disk_usage(existing).free, problem)

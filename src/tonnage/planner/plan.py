@@ -1,0 +1,112 @@
+"""The plan: every buffer that the engine will allocate, and why."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from tonnage.planner.activations import StepShape
+from tonnage.planner.cache import PAGE_TOKENS, CacheLayout
+
+
+@dataclass(frozen=True)
+class ModelSummary:
+    architecture: str
+    parameters: int
+    weight_bytes: int
+    kv_bytes: int  # one sequence of max_model_len
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    budget_bytes: int
+    items: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Host:
+    budget_bytes: int
+    peak_bytes: int
+    reserve_bytes: int  # for queued requests, tokenizing and unsent output
+
+
+@dataclass(frozen=True)
+class Spill:
+    host_bytes: int
+    disk_bytes: int
+    weight_bytes: int
+
+
+@dataclass(frozen=True)
+class Decision:
+    rung: str
+    why: str
+    cost: str
+
+
+@dataclass(frozen=True)
+class Option:
+    """Flags that give a plan that fits, when added to the command line."""
+
+    flags: list[str]
+    lossy: bool
+    resident_tokens: int
+    effect: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    refusal: str | None  # why it does not fit
+    model: ModelSummary
+    max_model_len: int
+    resident_tokens: int
+    devices: tuple[Device, ...]
+    host: Host
+    spill: Spill
+    decisions: tuple[Decision, ...]
+    options: tuple[Option, ...]
+
+    # What the runner and the scheduler build from.
+    threads: int
+    step: StepShape
+    buffers: Mapping[str, int]  # bytes by name
+    cache: CacheLayout
+    pool_pages: int
+    host_pages: int
+    disk_pages: int
+    staging_pages: int  # in each staging buffer
+    disk_folder: Path
+    embedding_resident: bool
+    streamed_layers: tuple[int, ...]
+
+    page_tokens = PAGE_TOKENS
+
+    @property
+    def fits(self) -> bool:
+        return self.refusal is None
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "schema": 1,
+            "fits": self.fits,
+            "refusal": self.refusal,
+            "model": asdict(self.model),
+            "max_model_len": self.max_model_len,
+            "resident_tokens": self.resident_tokens,
+            "parallel": {"tensor": 1, "pipeline": 1},
+            "devices": [asdict(device) for device in self.devices],
+            "host": asdict(self.host),
+            "spill": asdict(self.spill),
+            "decisions": [asdict(decision) for decision in self.decisions],
+            "options": [asdict(option) for option in self.options],
+            "chunk_tokens": self.step.rows,
+            "kv_cache": {
+                "dtype": self.cache.dtype,
+                "page_tokens": self.page_tokens,
+                "page_bytes": self.cache.page_bytes,
+                "pages": self.pool_pages,
+            },
+            "buffers": dict(self.buffers),
+        }

@@ -1,0 +1,89 @@
+"""The stores behind the device: a file that has no name, and a buffer in host RAM."""
+
+import errno
+import fcntl
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from tonnage.core.errors import SpillError
+from tonnage.kernels.host_memory import allocate_host
+from tonnage.kernels.interface import HostBytes
+
+
+class Store(Protocol):
+    """Offsets, lengths and addresses are multiples of DISK_ALIGN_BYTES. Failures raise SpillError."""
+
+    def read(self, offset: int, into: HostBytes) -> None: ...
+
+    def write(self, offset: int, data: HostBytes) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class HostStore:
+    def __init__(self, size_bytes: int) -> None:
+        self._memory = allocate_host(size_bytes)
+
+    def read(self, offset: int, into: HostBytes) -> None:
+        into[:] = self._memory[offset : offset + len(into)]
+
+    def write(self, offset: int, data: HostBytes) -> None:
+        self._memory[offset : offset + len(data)] = data
+
+    def close(self) -> None:
+        del self._memory
+
+
+class SpillFile:
+    """Private and unlinked from birth, so the kernel frees it however the process ends.
+
+    It bypasses the page cache, which would keep in memory what was spilled for lack of it.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115 (it lives as long as the engine)
+        except OSError as error:
+            raise self._failure("create", error) from None
+        self._fd = self._file.fileno()
+        try:
+            fcntl.fcntl(self._fd, fcntl.F_SETFL, fcntl.fcntl(self._fd, fcntl.F_GETFL) | os.O_DIRECT)
+            self._direct = True
+        except OSError:  # some file systems refuse; there, pages are dropped from the cache after each use
+            self._direct = False
+
+    def read(self, offset: int, into: HostBytes) -> None:
+        self._transfer("read", os.preadv, offset, into)
+
+    def write(self, offset: int, data: HostBytes) -> None:
+        self._transfer("write", os.pwritev, offset, data)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _transfer(
+        self, verb: str, call: Callable[[int, Sequence[memoryview], int], int], offset: int, data: HostBytes
+    ) -> None:
+        try:
+            done = 0
+            while done < len(data):
+                count = call(self._fd, [data[done:].data], offset + done)
+                if count == 0:
+                    raise OSError(errno.EIO, "it is shorter than what was written")
+                done += count
+            if not self._direct:
+                os.fdatasync(self._fd)
+                os.posix_fadvise(self._fd, 0, 0, os.POSIX_FADV_DONTNEED)
+        except OSError as error:
+            raise self._failure(verb, error) from None
+
+    def _failure(self, verb: str, error: OSError) -> SpillError:
+        return SpillError(
+            f"cannot {verb} the spill file in {self._folder}: {error.strerror}; "
+            "free some space there, or choose another disk with --kv-disk-dir"
+        )

@@ -1,0 +1,162 @@
+"""KV pages behind the device: moving them in and out, and streaming them through attention.
+
+A tier is laid out layer by layer, so one layer's share of neighbouring slots is one long run. Everything passes through
+a ring of staging buffers, which reader threads keep full while the kernels work.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tonnage.core.errors import SpillError
+from tonnage.kernels.interface import Backend, Tensor
+from tonnage.layers.frame import SpilledPagesNeeded, Staged
+from tonnage.planner.ledger import STAGING_BUFFERS
+from tonnage.planner.plan import Plan
+from tonnage.runner.spill_file import HostStore, SpillFile, Store
+from tonnage.scheduler.pages import DEVICE, DISK, HOST, Move, Page
+from tonnage.scheduler.request import Table
+
+_READERS = 4  # a disk reaches its bandwidth only with several reads in flight
+
+
+@dataclass(frozen=True)
+class Piece:
+    """As many pages as one staging buffer holds, given as runs: (tier, first slot, place in the buffer, pages)."""
+
+    runs: list[tuple[int, int, int, int]]
+    pages: int
+
+    @classmethod
+    def of(cls, places: Sequence[tuple[int, int]]) -> "Piece":
+        """From each page's tier and slot, sorted."""
+        runs = []
+        for (tier, shift), run in itertools.groupby(range(len(places)), lambda i: (places[i][0], places[i][1] - i)):
+            indices = list(run)
+            runs.append((tier, shift + indices[0], indices[0], len(indices)))
+        return cls(runs, len(places))
+
+
+class Tiers:
+    def __init__(self, plan: Plan, backend: Backend, pool: Tensor) -> None:
+        self.written_bytes = self.read_bytes = 0
+        self._backend, self._pool, self._groups = backend, pool, plan.cache.groups
+        self._stride, self._piece_pages = plan.cache.spilled_layer_bytes, plan.staging_pages
+        self._capacity = {HOST: plan.host_pages, DISK: plan.disk_pages}
+        self._stores: dict[int, Store] = {}
+        if plan.host_pages:
+            self._stores[HOST] = HostStore(plan.buffers["kv_host"])
+        if plan.disk_pages:
+            self._stores[DISK] = SpillFile(plan.disk_folder)
+        self._ring = backend.mirror(plan.buffers["kv_staging"])
+        self._table = backend.mirror(plan.buffers["staged_table"])
+        table = backend.view(self._table.device, "int32")
+        self.staged = Staged(self._ring.device.reshape(-1, self._stride), table[:3].reshape(1, 3), table[3:])
+
+        self._readers = ThreadPoolExecutor(_READERS, "tonnage-spill")
+        self._pieces: list[list[tuple[Piece, NDArray[np.intp]]]] = []  # by group, with their pages' numbers
+        self._upcoming: Iterator[tuple[Piece, int]] = iter(())
+        self._reads: deque[tuple[int, Future[None]]] = deque()
+
+    def move(self, moves: Sequence[Move]) -> dict[Page, SpillError]:
+        """Returns the pages that were lost on the way."""
+        lost: dict[Page, SpillError] = {}
+        # Moves in one direction do not depend on each other, unless a later page took an earlier one's slot.
+        for inward, batch in itertools.groupby(moves, lambda move: move.inward):
+            latest = {(move.tier, move.tier_slot): move for move in batch}
+            ordered = sorted(latest.values(), key=lambda move: (move.page.group, move.tier, move.tier_slot))
+            for _, alike in itertools.groupby(ordered, lambda move: (move.page.group, move.tier)):
+                while some := list(itertools.islice(alike, self._piece_pages)):
+                    try:
+                        self._copy(some, inward)
+                    except SpillError as error:
+                        lost |= dict.fromkeys((move.page for move in some), error)
+        return lost
+
+    def begin(self, tables: Sequence[Table], pauses: Sequence[SpilledPagesNeeded]) -> None:
+        """Start reading one sequence's spilled pages, in the order in which `attend` will ask for them."""
+        self._pieces = [list(self._cut(table)) for table in tables]
+        self._upcoming = ((piece, p.layer_in_group) for p in pauses for piece, _ in self._pieces[p.group])
+        for buffer in range(STAGING_BUFFERS):
+            self._refill(buffer)
+
+    def attend(self, pause: SpilledPagesNeeded) -> None:
+        table = self._table.host.view(np.int32)
+        for piece, numbers in self._pieces[pause.group]:
+            buffer, read = self._reads.popleft()
+            first_place, first, count = buffer * self._piece_pages, numbers.min(), np.ptp(numbers) + 1
+            table[:3] = 0, first, count
+            table[3 : 3 + count] = -1
+            table[3 - first + numbers] = np.arange(first_place, first_place + piece.pages)
+            self._backend.send(self._table, 0, 4 * int(3 + count))
+            read.result()
+            self._backend.send(self._ring, first_place * self._stride, (first_place + piece.pages) * self._stride)
+            pause.merge.run(0, len(pause.merge))
+            self._refill(buffer)
+
+    def end(self) -> None:
+        """After a failed pass, reads may still be on their way into the ring."""
+        wait([read for _, read in self._reads])
+        self._reads.clear()
+
+    def close(self) -> None:
+        self._readers.shutdown()
+        for store in self._stores.values():
+            store.close()
+
+    def _cut(self, table: Table) -> Iterator[tuple[Piece, NDArray[np.intp]]]:
+        spilled = sorted((p.tier, p.slot, n) for n, p in enumerate(table.pages, table.first) if p.tier != DEVICE)
+        for start in range(0, len(spilled), self._piece_pages):
+            some = spilled[start : start + self._piece_pages]
+            yield Piece.of([(tier, slot) for tier, slot, _ in some]), np.array([number for *_, number in some])
+
+    def _refill(self, buffer: int) -> None:
+        for piece, layer in itertools.islice(self._upcoming, 1):
+            self.read_bytes += piece.pages * self._stride
+            self._reads.append((buffer, self._readers.submit(self._transfer, piece, layer, buffer, inward=True)))
+
+    def _transfer(self, piece: Piece, layer: int, buffer: int, *, inward: bool) -> None:
+        for tier, slot, place, pages in piece.runs:
+            start = (buffer * self._piece_pages + place) * self._stride
+            store, staged = self._stores[tier], self._ring.host[start : start + pages * self._stride]
+            (store.read if inward else store.write)((layer * self._capacity[tier] + slot) * self._stride, staged)
+
+    def _copy(self, moves: list[Move], inward: bool) -> None:
+        """Pages of one group and tier, a layer in each buffer of the ring."""
+        group = self._groups[moves[0].page.group]
+        piece, size = Piece.of([(move.tier, move.tier_slot) for move in moves]), group.layer_bytes
+
+        def exchange(buffer: int, layer: int) -> None:
+            first = buffer * self._piece_pages
+            extent = (first * self._stride, (first + piece.pages) * self._stride)
+            if inward:
+                self._backend.send(self._ring, *extent)
+            for place, move in enumerate(moves, first):
+                resident = self._pool[move.device_slot, layer * size : (layer + 1) * size]
+                staged = self.staged.pages[place, :size]
+                target, source = (resident, staged) if inward else (staged, resident)
+                target[:] = source
+            if not inward:
+                self._backend.fetch(self._ring, *extent)
+
+        for first_layer in range(0, len(group.layers), STAGING_BUFFERS):
+            layers = list(enumerate(range(first_layer, min(first_layer + STAGING_BUFFERS, len(group.layers)))))
+            transfers = []
+            for buffer, layer in layers:
+                if not inward:
+                    exchange(buffer, layer)
+                transfers.append(self._readers.submit(self._transfer, piece, layer, buffer, inward=inward))
+            wait(transfers)
+            for (buffer, layer), transfer in zip(layers, transfers, strict=True):
+                transfer.result()
+                if inward:
+                    exchange(buffer, layer)
+        if inward:
+            self.read_bytes += piece.pages * len(group.layers) * self._stride
+        else:
+            self.written_bytes += piece.pages * len(group.layers) * self._stride

@@ -1,0 +1,167 @@
+"""Who holds each page of the KV cache, which tier it is in, and which prefix it caches.
+
+A page is in exactly one tier. On the device it is pinned (a step needs it there), loose (held, but free to move down)
+or idle (held by nothing but the prefix cache). Room is made from idle pages first, oldest first, then from loose ones.
+"""
+
+import heapq
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+DEVICE, HOST, DISK = range(3)
+
+
+@dataclass(slots=True, eq=False)
+class Page:
+    group: int
+    slot: int
+    tier: int = DEVICE
+    holders: int = 1
+    pins: int = 1
+    key: bytes | None = None  # set once it is full, and so will never change
+
+
+class Move(NamedTuple):
+    """A copy between the device and a lower tier. Moves must be made in order, before the step."""
+
+    page: Page
+    device_slot: int
+    tier: int
+    tier_slot: int
+    inward: bool
+
+
+class Tier:
+    """Slots are handed out lowest first: memory is touched late, and pages written together lie together."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.idle: OrderedDict[Page, None] = OrderedDict()
+        self._returned: list[int] = []
+        self._touched = 0
+
+    @property
+    def free(self) -> int:
+        return self.capacity - self._touched + len(self._returned)
+
+    @property
+    def held(self) -> int:
+        return self.capacity - self.free - len(self.idle)
+
+    def take(self) -> int:
+        if self._returned:
+            return heapq.heappop(self._returned)
+        assert self._touched < self.capacity, "the scheduler promised a page that it does not have"
+        self._touched += 1
+        return self._touched - 1
+
+    def give_back(self, slot: int) -> None:
+        heapq.heappush(self._returned, slot)
+
+
+class PageStore:
+    def __init__(self, device_pages: int, host_pages: int, disk_pages: int) -> None:
+        self.tiers = (Tier(device_pages), Tier(host_pages), Tier(disk_pages))
+        self.device = self.tiers[DEVICE]
+        self.index: dict[bytes, Page] = {}
+        self._loose: OrderedDict[Page, None] = OrderedDict()
+        self._moves: list[Move] = []
+
+    @property
+    def pinned(self) -> int:
+        return self.device.held - len(self._loose)
+
+    def allocate(self, group: int, count: int) -> list[Page]:
+        """New pages on the device, held and pinned once."""
+        self._make_room(count)
+        return [Page(group, self.device.take()) for _ in range(count)]
+
+    def hold(self, page: Page) -> None:
+        if page.holders == 0:
+            del self.tiers[page.tier].idle[page]
+            if page.tier == DEVICE:
+                self._loose[page] = None
+        page.holders += 1
+
+    def release(self, page: Page, *, cache: bool) -> None:
+        """Let go of a page that this holder does not pin."""
+        page.holders -= 1
+        if page.holders == 0:
+            self._loose.pop(page, None)
+            self.tiers[page.tier].idle[page] = None
+            if page.key is None or not cache:
+                self._drop(page)
+
+    def pin(self, pages: Sequence[Page]) -> None:
+        """Bring held pages to the device, and keep them there."""
+        for page in pages:
+            page.pins += 1
+            self._loose.pop(page, None)
+        absent = [page for page in pages if page.tier != DEVICE]
+        self._make_room(len(absent))  # all at once if the lower tiers can take that many, for long writes and reads
+        for page in absent:
+            self._make_room(1)
+            slot = self.device.take()
+            self._moves.append(Move(page, slot, page.tier, page.slot, inward=True))
+            self.tiers[page.tier].give_back(page.slot)
+            page.tier, page.slot = DEVICE, slot
+
+    def unpin(self, pages: Iterable[Page]) -> None:
+        for page in pages:
+            page.pins -= 1
+            if page.pins == 0:
+                self._loose[page] = None
+
+    def publish(self, page: Page, key: bytes) -> None:
+        if page.key is None and self.index.setdefault(key, page) is page:
+            page.key = key
+
+    def forget(self, page: Page) -> None:
+        """Take a page whose contents are lost out of the prefix cache."""
+        if page in self.tiers[page.tier].idle:
+            self._drop(page)
+        self._unpublish(page)
+
+    def take_moves(self) -> list[Move]:
+        moves, self._moves = self._moves, []
+        return moves
+
+    def _make_room(self, count: int) -> None:
+        """Free `count` device slots, or as many as can be."""
+        while self.device.free < count and (movable := self.device.idle or self._loose):
+            page = next(iter(movable))
+            tier = self._lower_tier_with_room()
+            if tier is None:
+                if page.holders:
+                    return
+                self._drop(page)
+                continue
+            del movable[page]
+            slot = self.tiers[tier].take()
+            self._moves.append(Move(page, page.slot, tier, slot, inward=False))
+            self.device.give_back(page.slot)
+            page.tier, page.slot = tier, slot
+            if page.holders == 0:
+                self.tiers[tier].idle[page] = None
+
+    def _lower_tier_with_room(self) -> int | None:
+        for tier in (HOST, DISK):
+            if self.tiers[tier].free:
+                return tier
+        for tier in (DISK, HOST):
+            if self.tiers[tier].idle:
+                self._drop(next(iter(self.tiers[tier].idle)))
+                return tier
+        return None
+
+    def _drop(self, page: Page) -> None:
+        del self.tiers[page.tier].idle[page]
+        self.tiers[page.tier].give_back(page.slot)
+        self._unpublish(page)
+
+    def _unpublish(self, page: Page) -> None:
+        if page.key is not None:
+            del self.index[page.key]
+            page.key = None

@@ -1,0 +1,63 @@
+"""One sequence as the scheduler sees it: its tokens, how many of them are computed, and its page tables."""
+
+from array import array
+from dataclasses import dataclass, field
+from hashlib import blake2b
+
+from tonnage.core.jobs import Job
+from tonnage.planner.cache import PAGE_TOKENS
+from tonnage.scheduler.pages import Page
+
+
+def first_page_needed(window: int | None, computed_tokens: int) -> int:
+    """It counts from the start of the last page, where a preempted request resumes."""
+    if window is None:
+        return 0
+    return max(0, computed_tokens // PAGE_TOKENS * PAGE_TOKENS - window + 1) // PAGE_TOKENS
+
+
+@dataclass(slots=True)
+class Table:
+    """The pages of one group of layers, from page number `first` on."""
+
+    first: int = 0
+    pages: list[Page] = field(default_factory=list)
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.pages)
+
+
+class Request:
+    def __init__(self, job: Job, arrival: int, salt: bytes) -> None:
+        self.job = job
+        self.order = (job.priority, arrival)
+        self.tokens = array("i", job.prompt)
+        self.computed = 0  # tokens whose keys and values are in the tables
+        self.cached_tokens: int | None = None  # what its first admission found in the prefix cache
+        # Prompt positions whose logits must still be reported; the cache cannot stand in for them.
+        self.unscored = range(len(job.prompt) - 1 if job.sampling.prompt_logprobs is not None else 0)
+        self.tables: list[Table] = []  # empty while it waits
+        self.spilled = False
+        self.pages_needed = 0  # to run from the device, as of when it last joined the queue
+        self._digests = [blake2b(salt, digest_size=16).digest()]
+
+    @property
+    def max_length(self) -> int:
+        return len(self.job.prompt) + self.job.max_tokens
+
+    @property
+    def reusable_pages(self) -> int:
+        """The last token is always computed, for its logits."""
+        return (self.unscored.start if self.unscored else len(self.tokens) - 1) // PAGE_TOKENS
+
+    def pages(self) -> list[Page]:
+        return [page for table in self.tables for page in table.pages]
+
+    def key(self, group: int, number: int) -> bytes:
+        """Names a full page by the salt and all the tokens up to its end."""
+        while len(self._digests) <= number + 1:
+            start = (len(self._digests) - 1) * PAGE_TOKENS
+            content = self._digests[-1] + self.tokens[start : start + PAGE_TOKENS].tobytes()
+            self._digests.append(blake2b(content, digest_size=16).digest())
+        return self._digests[number + 1] + group.to_bytes(2)

@@ -1,0 +1,229 @@
+"""Decides what each step computes.
+
+A request that fits in the pool is resident: those run together, and when the pool is full the last to arrive is
+preempted. A longer one is spilled, and runs in steps of its own. It is admitted only when the tiers can hold all that
+it may grow to, so it is never preempted and always finishes.
+"""
+
+import itertools
+from bisect import insort
+from collections import deque
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import NamedTuple
+
+from tonnage.core.jobs import Job
+from tonnage.planner.cache import PAGE_TOKENS
+from tonnage.scheduler.pages import DEVICE, Move, Page, PageStore
+from tonnage.scheduler.request import Request, Table
+from tonnage.scheduler.tables import Tables
+
+# Device pages, in each group, that resident requests leave free for the step of a spilled one.
+_WORKING_PAGES = 3
+# A spilled request's chunk while others run, so that their tokens keep flowing.
+_POLITE_CHUNK_TOKENS = 64
+# Pages that a spilled request takes back to the device in one step, when the others have left it room.
+_RECALL_PAGES = 16
+
+_by_order = attrgetter("order")
+
+
+@dataclass(frozen=True)
+class Limits:
+    windows: Sequence[int | None]  # of each group of layers
+    device_pages: int
+    host_pages: int
+    disk_pages: int
+    chunk_tokens: int
+    max_sequences: int
+    prefix_caching: bool = True
+
+
+class Work(NamedTuple):
+    request: Request
+    start: int
+    rows: int
+
+
+@dataclass
+class Step:
+    work: list[Work]
+    moves: list[Move]
+    spilled: bool = False
+    pinned: list[Page] = field(default_factory=list)  # for this step alone
+
+
+class Scheduler:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.store = PageStore(limits.device_pages, limits.host_pages, limits.disk_pages)
+        self.waiting: list[Request] = []
+        self.running: list[Request] = []
+        self.spilled: deque[Request] = deque()
+        self.preemptions = self.queried_tokens = self.hit_tokens = 0
+        self._tables = Tables(self.store, limits.windows, limits.chunk_tokens, limits.prefix_caching)
+        self._arrivals = itertools.count()
+        # Resident steps earn the time that a spilled step spends, in advance.
+        self._earned_ns = 0
+        self._spilled_step_ns = 1
+
+    def add(self, job: Job) -> Request:
+        arrival = next(self._arrivals)
+        # With caching off, a salt of its own lets a request find only the pages that it left when it was preempted.
+        salt = repr(job.cache_salt if self.limits.prefix_caching else arrival).encode()
+        request = Request(job, arrival, salt)
+        self._enqueue(request)
+        return request
+
+    def finish(self, request: Request) -> None:
+        (self.spilled if request.spilled else self.running if request.tables else self.waiting).remove(request)
+        self._tables.detach(request, resumes=False)
+
+    def schedule(self) -> Step:
+        """The step must be committed or abandoned before anything else is called."""
+        self._admit_spilled()
+        room = self.limits.device_pages - self._reserved_pages(self.spilled)
+        while self.store.pinned > room:
+            self._preempt(self.running[-1])
+        if not self.spilled or self._earned_ns < self._spilled_step_ns:
+            work = self._resident_work(room)
+            if work or not self.spilled:
+                return Step(work, self.store.take_moves())
+        return self._spilled_step()
+
+    def commit(self, step: Step, elapsed_ns: int) -> None:
+        self.store.unpin(step.pinned)
+        for request, _, rows in step.work:
+            self._tables.advance(request, rows)
+        if step.spilled:
+            self._earned_ns = min(0, self._earned_ns - elapsed_ns) if self.running else 0
+            self._spilled_step_ns = max(1, elapsed_ns)
+            self.spilled.rotate(-1)
+        elif self.spilled:
+            self._earned_ns += elapsed_ns
+        else:
+            self._earned_ns, self._spilled_step_ns = 0, 1
+
+    def abandon(self, step: Step, lost: Collection[Page]) -> list[Request]:
+        """The step did not run, and `lost` pages hold garbage. Returns the requests that cannot go on.
+
+        A resident request computes its lost pages again. A spilled one would only lose them again.
+        """
+        self.store.unpin(step.pinned)
+        for page in lost:
+            self.store.forget(page)
+        harmed = [r for r in (*self.running, *self.spilled) if any(page in lost for page in r.pages())]
+        failed = [request for request in harmed if request.spilled]
+        for request in harmed:
+            if not request.spilled:
+                self._preempt(request)
+        return failed
+
+    def _reserved_pages(self, spilled: Collection[Request]) -> int:
+        """The device pages that these spilled requests are promised. One page stays free, to exchange two."""
+        if not spilled:
+            return 0
+        most = sum(self._tables.pages_for(request.max_length) for request in spilled)
+        beyond_tiers = most + 1 - self.limits.host_pages - self.limits.disk_pages
+        return max(_WORKING_PAGES * len(self.limits.windows), beyond_tiers)
+
+    def _has_seat(self) -> bool:
+        return len(self.running) + len(self.spilled) < self.limits.max_sequences
+
+    def _admit_spilled(self) -> None:
+        """Only from the head of the queue: the room that it takes must not starve an earlier request."""
+        if not self.waiting or not self._has_seat():
+            return
+        request, device_pages = self.waiting[0], self.limits.device_pages
+        reserved = self._reserved_pages(self.spilled)
+        if request.pages_needed <= device_pages - reserved:
+            return
+        # A second one may join only if that leaves the others what they have now.
+        if not self.spilled or self._reserved_pages([*self.spilled, request]) <= reserved:
+            self._start(request, self._tables.find_prefix(request), spilled=True)
+            self.spilled.append(request)
+
+    def _resident_work(self, room: int) -> list[Work]:
+        work: list[Work] = []
+        budget, preemptions = self.limits.chunk_tokens, self.preemptions
+        while len(work) < len(self.running) and budget:
+            request = self.running[len(work)]
+            rows = min(len(request.tokens) - request.computed, budget)
+            if missing := self._tables.missing(request, rows):
+                if self.store.pinned + missing > room:
+                    self._preempt(self.running[-1])
+                    continue
+                self._tables.grow(request, rows)
+            work.append(Work(request, request.computed, rows))
+            budget -= rows
+        if self.waiting and self.preemptions == preemptions:
+            self._admit_resident(work, budget, room)
+        return work
+
+    def _admit_resident(self, work: list[Work], budget: int, room: int) -> None:
+        passed = 0  # requests that wait for their turn to spill
+        while passed < len(self.waiting) and budget and self._has_seat():
+            request = self.waiting[passed]
+            if request.pages_needed > room:
+                passed += 1
+                continue
+            prefix = self._tables.find_prefix(request)
+            shared = sum(page.pins > 0 for table in prefix for page in table.pages)
+            # Some pages stay free for the running requests to grow into, or the newcomer would soon be preempted.
+            headroom = min(len(self.running) * len(prefix), room // 16)
+            if self.store.pinned + request.pages_needed - shared + headroom > room:
+                return
+            if self.limits.prefix_caching and _is_being_computed(request, prefix[0].end, work):
+                return
+            self._start(request, prefix, spilled=False)
+            insort(self.running, request, key=_by_order)
+            rows = min(len(request.tokens) - request.computed, budget)
+            self._tables.grow(request, rows)
+            work.append(Work(request, request.computed, rows))
+            budget -= rows
+
+    def _spilled_step(self) -> Step:
+        request, store = self.spilled[0], self.store
+        start = request.computed
+        writable = (self.limits.device_pages - store.pinned) // len(request.tables) * PAGE_TOKENS - start % PAGE_TOKENS
+        chunk = min(self.limits.chunk_tokens, _POLITE_CHUNK_TOKENS) if self.running else self.limits.chunk_tokens
+        rows = min(len(request.tokens) - start, chunk, writable)
+        first, last = start // PAGE_TOKENS, (start + rows - 1) // PAGE_TOKENS
+        pinned = [
+            page for table in request.tables for page in table.pages[first - table.first : last + 1 - table.first]
+        ]
+        store.pin(pinned)
+        pinned += self._tables.grow(request, rows)
+        spare = store.device.capacity - store.device.held - len(request.tables)
+        if rows == 1 and spare > 0 and not self.running:
+            recalled = [page for page in request.pages() if page.tier != DEVICE][-min(spare, _RECALL_PAGES) :]
+            store.pin(recalled)
+            pinned += recalled
+        return Step([Work(request, start, rows)], store.take_moves(), spilled=True, pinned=pinned)
+
+    def _start(self, request: Request, prefix: list[Table], *, spilled: bool) -> None:
+        self.waiting.remove(request)
+        self._tables.attach(request, prefix, spilled=spilled)
+        if request.cached_tokens is None:
+            request.cached_tokens = request.computed
+            self.queried_tokens += len(request.tokens)
+            self.hit_tokens += request.computed
+
+    def _preempt(self, request: Request) -> None:
+        self.running.remove(request)
+        self._tables.detach(request, resumes=True)
+        self._enqueue(request)
+        self.preemptions += 1
+
+    def _enqueue(self, request: Request) -> None:
+        request.pages_needed = self._tables.pages_for(len(request.tokens))
+        insort(self.waiting, request, key=_by_order)
+
+
+def _is_being_computed(request: Request, page: int, work: list[Work]) -> bool:
+    """Whether this step fills the request's next page for another, so that one step's wait saves computing it."""
+    return page < request.reusable_pages and any(
+        start // PAGE_TOKENS <= page < (start + rows) // PAGE_TOKENS and other.key(0, page) == request.key(0, page)
+        for other, start, rows in work
+    )

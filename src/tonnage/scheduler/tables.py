@@ -1,0 +1,92 @@
+"""A request's page tables over its life: filled from the prefix cache, grown, advanced and let go.
+
+A resident request pins every page that it holds. A spilled one pins only the pages that a step writes, for that step.
+"""
+
+from collections.abc import Sequence
+
+from tonnage.core.sizes import ceil_div
+from tonnage.planner.cache import PAGE_TOKENS, pages_at_most
+from tonnage.scheduler.pages import Page, PageStore
+from tonnage.scheduler.request import Request, Table, first_page_needed
+
+
+class Tables:
+    def __init__(self, store: PageStore, windows: Sequence[int | None], chunk_tokens: int, caching: bool) -> None:
+        self.store, self.windows = store, windows
+        self._chunk_tokens, self._caching = chunk_tokens, caching
+
+    def pages_for(self, tokens: int) -> int:
+        return sum(pages_at_most(window, tokens, self._chunk_tokens) for window in self.windows)
+
+    def find_prefix(self, request: Request) -> list[Table]:
+        """The tables of the longest cached prefix. A window needs only its last pages to be there."""
+        index, best = self.store.index, 0
+        last_missing = [-1] * len(self.windows)
+        for number in range(request.reusable_pages):
+            for group in range(len(self.windows)):
+                if request.key(group, number) not in index:
+                    last_missing[group] = number
+            needed = [first_page_needed(window, (number + 1) * PAGE_TOKENS) for window in self.windows]
+            if all(missing < first for missing, first in zip(last_missing, needed, strict=True)):
+                best = number + 1
+            elif any(missing >= 0 and not window for missing, window in zip(last_missing, self.windows, strict=True)):
+                break
+        firsts = [first_page_needed(window, best * PAGE_TOKENS) for window in self.windows]
+        return [
+            Table(first, [index[request.key(group, number)] for number in range(first, best)])
+            for group, first in enumerate(firsts)
+        ]
+
+    def attach(self, request: Request, prefix: list[Table], *, spilled: bool) -> None:
+        request.tables, request.spilled = prefix, spilled
+        request.computed = prefix[0].end * PAGE_TOKENS
+        for page in request.pages():
+            self.store.hold(page)
+        if not spilled:
+            self.store.pin(request.pages())
+
+    def missing(self, request: Request, count: int) -> int:
+        """The new pages that `count` more tokens take."""
+        end = ceil_div(request.computed + count, PAGE_TOKENS)
+        return sum(max(0, end - table.end) for table in request.tables)
+
+    def grow(self, request: Request, count: int) -> list[Page]:
+        """Returns the new pages, which are pinned."""
+        end, added = ceil_div(request.computed + count, PAGE_TOKENS), []
+        for group, table in enumerate(request.tables):
+            if end > table.end:
+                pages = self.store.allocate(group, end - table.end)
+                table.pages += pages
+                added += pages
+        return added
+
+    def advance(self, request: Request, count: int) -> None:
+        """Publish the pages that have filled, and let go of those that have left their window."""
+        filled = range(request.computed // PAGE_TOKENS, (request.computed + count) // PAGE_TOKENS)
+        request.computed += count
+        if not filled:
+            return
+        for group, table in enumerate(request.tables):
+            for number in filled:
+                self.store.publish(table.pages[number - table.first], request.key(group, number))
+            passed = first_page_needed(self.windows[group], request.computed) - table.first
+            self._release(request, table.pages[:passed], cache=self._caching)
+            del table.pages[:passed]
+            table.first += passed
+
+    def detach(self, request: Request, *, resumes: bool) -> None:
+        """Its pages stay in the prefix cache, which is how a preempted request finds them again.
+
+        Later pages go first, and so are evicted first: a prefix is of no use without its start.
+        """
+        numbered = [(table.first + i, page) for table in request.tables for i, page in enumerate(table.pages)]
+        numbered.sort(key=lambda entry: -entry[0])
+        self._release(request, [page for _, page in numbered], cache=self._caching or resumes)
+        request.tables, request.computed, request.spilled = [], 0, False
+
+    def _release(self, request: Request, pages: list[Page], *, cache: bool) -> None:
+        if not request.spilled:
+            self.store.unpin(pages)
+        for page in pages:
+            self.store.release(page, cache=cache)
