@@ -79,8 +79,9 @@ class HubRepo:
             if status == 404 and self._commit is not None:
                 self._remember_absence(self._absence_mark(self._commit, filename))
             else:
-                logger.info("The Hugging Face Hub did not answer for %s; using cached files only", self._repo_id)
                 self.is_reachable = False
+                if self._commit is not None:
+                    logger.info("The Hugging Face Hub did not answer for %s; using cached files only", self._repo_id)
             return None
         except Exception as error:  # a full disk, or whatever the HTTP client raises when a transfer breaks off
             raise TonnageError(f"could not download {filename} of {self._repo_id}: {error}") from error

@@ -60,7 +60,7 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
     )
     kv_cache_memory_bytes: int | str | None = flag(read.size, None, "fix the size of the device's KV pool")
     kv_cache_dtype: str = flag(read.one_of("auto", *_KV_TYPES), "auto", "fp8, fp8_e5m2 and int8 halve the KV cache")
-    kv_host_bytes: int | str | None = flag(read.size, None, "KV tier in host RAM, behind a GPU")
+    kv_host_bytes: int | str | None = flag(read.size, None, "KV tier in host RAM, between the pool and the disk")
     swap_space: float | None = flag(read.number, None, "--kv-host-bytes, in GiB")
     kv_offloading_size: float | None = flag(read.number, None, "--kv-host-bytes, in GiB")
     kv_disk_bytes: int | str | None = flag(read.size, None, "KV tier on disk; 0 turns it off")

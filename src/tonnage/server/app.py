@@ -1,0 +1,99 @@
+"""The table of routes, and the middleware around it."""
+
+import traceback
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tonnage import __version__
+from tonnage.core.errors import TonnageError
+from tonnage.engine.async_engine import AsyncLLMEngine
+from tonnage.server.errors import error_response
+from tonnage.server.inference import Inference
+from tonnage.server.metrics import Metrics
+from tonnage.server.middleware import RequireKey, SendRequestId
+from tonnage.server.options import ServerOptions
+from tonnage.server.protocol import Body, ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
+from tonnage.server.status import Status
+
+_BODIES: dict[str, type[Body]] = {
+    "/v1/chat/completions": ChatRequest,
+    "/v1/completions": CompletionRequest,
+    "/tokenize": TokenizeRequest,
+    "/detokenize": DetokenizeRequest,
+}
+
+
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """The routes read their own bodies, within the reserve, so FastAPI cannot see their shapes."""
+        if self.openapi_schema is not None:
+            return self.openapi_schema
+        document = super().openapi()
+        shapes = [(shape, "validation") for shape in _BODIES.values()]
+        references, schemas = models_json_schema(shapes, ref_template="#/components/schemas/{model}")  # type: ignore[arg-type]
+        for path, shape in _BODIES.items():
+            content = {"application/json": {"schema": references[shape, "validation"]}}
+            document["paths"][path]["post"]["requestBody"] = {"required": True, "content": content}
+        key = {"type": "http", "scheme": "bearer"}
+        document["components"] = {"schemas": schemas["$defs"], "securitySchemes": {"key": key}}
+        document["security"] = [{"key": []}, {}]
+        return document
+
+
+def create_app(engine: AsyncLLMEngine, options: ServerOptions) -> FastAPI:
+    metrics = Metrics(engine)
+    inference = Inference(engine, options, metrics)
+    status = Status(engine, inference, metrics)
+    routes: list[tuple[str, str, Callable[..., Awaitable[Response]]]] = [
+        ("POST", "/v1/chat/completions", inference.chat_completion),
+        ("POST", "/v1/completions", inference.completion),
+        ("GET", "/v1/models", status.models),
+        ("POST", "/tokenize", inference.tokenize),
+        ("POST", "/detokenize", inference.detokenize),
+        ("GET", "/health", status.health),
+        ("GET", "/ping", status.health),
+        ("POST", "/ping", status.health),
+        ("GET", "/load", status.load),
+        ("GET", "/version", status.version),
+        ("GET", "/metrics", status.metrics),
+        ("GET", "/memory", status.memory),
+    ]
+    app = _App(
+        title="Tonnage",
+        version=__version__,
+        openapi_url=None if options.disable_fastapi_docs else "/openapi.json",
+        redoc_url=None,
+        root_path=options.root_path.rstrip("/"),
+        exception_handlers=dict.fromkeys((TonnageError, HTTPException, Exception), _answer_error),
+    )
+    for method, path, endpoint in routes:
+        app.add_api_route(path, endpoint, methods=[method])
+
+    # The last one added is the outermost: a browser's preflight request carries no key.
+    if options.api_key:
+        app.add_middleware(RequireKey, options.api_key)
+    if options.enable_request_id_headers:
+        app.add_middleware(SendRequestId)
+    if options.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=options.allowed_origins,
+            allow_methods=options.allowed_methods,
+            allow_headers=options.allowed_headers,
+            allow_credentials=options.allow_credentials,
+            expose_headers=["Retry-After", "X-Request-Id"],
+        )
+    return app
+
+
+async def _answer_error(request: Request, error: Exception) -> Response:
+    response = error_response(error)
+    traceback.clear_frames(error.__traceback__)  # they hold the body, whose lease has ended
+    return response

@@ -1,0 +1,64 @@
+"""uvicorn, set to run the app until a signal comes or the engine dies."""
+
+import asyncio
+import functools
+import socket
+import ssl
+import time
+from types import FrameType
+from typing import Any
+
+import uvicorn
+
+from tonnage.engine.async_engine import AsyncLLMEngine
+from tonnage.server.app import create_app
+from tonnage.server.connection import Connection, ConnectionRoom
+from tonnage.server.options import ServerOptions
+
+_LAST_WORDS_SECONDS = 2  # for clients to read their errors, and for a health check to see the 503
+
+
+class HttpServer(uvicorn.Server):
+    def __init__(self, engine: AsyncLLMEngine, options: ServerOptions, tls: ssl.SSLContext | None) -> None:
+        protocol: Any = functools.partial(Connection, ConnectionRoom(engine.reserve), options.client_timeout)
+        config = uvicorn.Config(
+            create_app(engine, options),
+            loop="uvloop",
+            http=protocol,
+            ws="none",
+            lifespan="off",
+            backlog=socket.SOMAXCONN,
+            log_config=None,
+            log_level=options.uvicorn_log_level,
+            access_log=not options.disable_uvicorn_access_log,
+            server_header=False,
+        )
+        config.load()
+        config.ssl = tls
+        super().__init__(config)
+        self.engine_died = False
+        self._engine = engine
+        self._drain_seconds = options.drain_timeout
+        self._deadline = float("inf")
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """The first signal starts the drain, and a second ends it."""
+        self._deadline = time.monotonic() + (0 if self.should_exit else self._drain_seconds)
+        self.should_exit = True
+
+    async def on_tick(self, counter: int) -> bool:
+        if self._engine.errored:
+            await asyncio.sleep(_LAST_WORDS_SECONDS)
+            return True
+        return await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        drained = asyncio.create_task(super().shutdown(sockets))
+        while not (drained.done() or self._engine.errored) and time.monotonic() < self._deadline:
+            await asyncio.wait([drained], timeout=0.05)
+        self.engine_died = self._engine.errored
+        await asyncio.to_thread(self._engine.shutdown)  # which fails the requests that are still open
+        await asyncio.wait([drained], timeout=_LAST_WORDS_SECONDS)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await drained

@@ -1,0 +1,68 @@
+"""`tonnage serve`: take the port, load the model, serve until told to stop."""
+
+import contextlib
+import gc
+import logging
+import os
+import resource
+import signal
+import socket
+import ssl
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from tonnage.core.log import show_log
+from tonnage.engine.args import EngineArgs
+from tonnage.engine.async_engine import AsyncLLMEngine
+from tonnage.engine.served_model import ServedModel
+from tonnage.server.listener import address, listen, tls_context
+from tonnage.server.options import ServerOptions
+
+logger = logging.getLogger("tonnage")
+
+
+def serve(engine_args: EngineArgs, server_options: ServerOptions) -> int:
+    """Returns the exit status. Call it on the main thread, since it handles SIGTERM and SIGINT."""
+
+    def prepare() -> ServedModel:
+        from tonnage.engine.startup import prepare_model
+
+        return prepare_model(engine_args)
+
+    return serve_model(prepare, server_options)
+
+
+def serve_model(prepare: Callable[[], ServedModel], options: ServerOptions) -> int:
+    show_log()
+    logging.getLogger("uvicorn").handlers = logger.handlers
+    _allow_many_connections()
+    tls = tls_context(options)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with listen(options) as listener:
+            return _load_and_serve(prepare(), listener, options, tls)
+    except KeyboardInterrupt:
+        logger.info("Stopped before the model had loaded")
+        os._exit(0)  # a download or a load cannot be interrupted, and has nothing that outlives the process
+
+
+def _load_and_serve(
+    model: ServedModel, listener: socket.socket, options: ServerOptions, tls: ssl.SSLContext | None
+) -> int:
+    loading = ThreadPoolExecutor(1).submit(AsyncLLMEngine, model)
+    from tonnage.server.http_server import HttpServer  # most of a second, spent while the weights load
+
+    server = HttpServer(loading.result(), options, tls)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, server.handle_exit)
+    gc.freeze()  # a full collection then skips the libraries' objects, and stalls no stream
+    logger.info("Serving %s at %s", model.config.served_model_name, address(listener, options))
+    server.run([listener])
+    return 1 if server.engine_died else 0
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit of 1,024 files would run out before the reserve does."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

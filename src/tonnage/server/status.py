@@ -1,0 +1,116 @@
+"""The routes that show the server's state."""
+
+import base64
+import dataclasses
+import functools
+import hashlib
+import itertools
+import re
+import time
+from importlib.resources import files
+
+from prometheus_client import CollectorRegistry, generate_latest
+from pydantic_core import to_json
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
+
+from tonnage import __version__
+from tonnage.engine.async_engine import AsyncLLMEngine
+from tonnage.server.body import body_limit_bytes
+from tonnage.server.inference import Inference
+from tonnage.server.metrics import Metrics
+from tonnage.server.middleware import wants_page
+from tonnage.server.resident import resident_bytes
+
+LISTED_REQUESTS = 50
+
+
+class Status:
+    def __init__(self, engine: AsyncLLMEngine, inference: Inference, metrics: Metrics) -> None:
+        self._engine = engine
+        self._inference = inference
+        self._registry = CollectorRegistry()
+        self._registry.register(metrics)
+        self._started = int(time.time())
+
+    async def models(self) -> Response:
+        """One card for each served name."""
+        config = self._engine.model_config
+        card = {
+            "object": "model",
+            "created": self._started,
+            "owned_by": "vllm",  # gateways recognise the protocol's extensions by this
+            "root": config.model,
+            "parent": None,
+            "max_model_len": config.max_model_len,
+            "permission": [],
+        }
+        return _json({"object": "list", "data": [{"id": name, **card} for name in self._inference.model_names]})
+
+    async def health(self) -> Response:
+        """An empty 200, or 503 once the engine has stopped."""
+        await self._engine.check_health()
+        return Response()
+
+    async def load(self) -> Response:
+        """The number of open generation requests."""
+        return _json({"server_load": len(self._inference.open_exchanges)})
+
+    async def version(self) -> Response:
+        return _json({"version": __version__})
+
+    async def metrics(self) -> Response:
+        """Prometheus metrics."""
+        return Response(generate_latest(self._registry), media_type="text/plain; version=0.0.4")
+
+    async def memory(self, request: Request) -> Response:
+        """The plan, the measured peak, and what is in use now. A browser gets a page."""
+        response = _page_response() if wants_page(request.headers) else _json(self._report())
+        response.headers.update({"Vary": "Accept", "Cache-Control": "no-store"})
+        return response
+
+    def _report(self) -> dict[str, object]:
+        engine, exchanges = self._engine, self._inference.open_exchanges
+        stats, resident = engine.stats(), resident_bytes()
+        return {
+            "model": self._inference.model_names[0],
+            "plan": engine.plan.to_json(),
+            "measured": {"peak_host_bytes": resident.peak, "host_bytes": resident.now},
+            "tiers": [dataclasses.asdict(tier) for tier in stats.tiers],
+            "reserve": {
+                "capacity_bytes": engine.reserve.capacity_bytes,
+                "used_bytes": engine.reserve.used_bytes,
+                "body_limit_bytes": body_limit_bytes(engine.reserve),
+            },
+            "sequences": {"running": stats.running, "waiting": stats.waiting, "spilled": stats.spilled},
+            "traffic": {
+                "spill_written_bytes": stats.spill_written_bytes_total,
+                "spill_read_bytes": stats.spill_read_bytes_total,
+                "weight_read_bytes": stats.weight_read_bytes_total,
+                "preemptions": stats.preemptions_total,
+            },
+            "requests": {
+                "open": len(exchanges),
+                "oldest": [exchange.summary() for exchange in itertools.islice(exchanges, LISTED_REQUESTS)],
+            },
+        }
+
+
+def _json(value: object) -> Response:
+    return Response(to_json(value, inf_nan_mode="null"), media_type="application/json")
+
+
+def _page_response() -> Response:
+    page, policy = _page()
+    return HTMLResponse(page, headers={"Content-Security-Policy": policy})
+
+
+@functools.cache
+def _page() -> tuple[str, str]:
+    """The page, and a policy that allows its own script and style and nothing else."""
+    page = files(__package__).joinpath("memory.html").read_text("utf-8")
+    sources = [
+        f"{tag}-src 'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+        for tag, source in re.findall(r"<(script|style)>(.*?)</\1>", page, re.DOTALL)
+    ]
+    return page, "; ".join(["default-src 'none'", "connect-src 'self'", "img-src data:", *sources])

@@ -1,0 +1,46 @@
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pytest
+
+from tests.support.fake_core import FakeCore, fake_engine
+from tests.support.http_client import Client
+from tonnage.engine.async_engine import AsyncLLMEngine
+from tonnage.server.http_server import HttpServer
+from tonnage.server.listener import listen
+from tonnage.server.options import ServerOptions
+
+
+@contextlib.contextmanager
+def _serving(engine: AsyncLLMEngine, **flags: Any) -> Iterator[Client]:
+    options = ServerOptions(port=0, drain_timeout=0, **flags)
+    with listen(options) as listener:
+        server = HttpServer(engine, options, None)
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            yield Client(listener.getsockname()[1])
+        finally:
+            server.handle_exit(0, None)
+            thread.join()
+
+
+@pytest.fixture
+def serve() -> Iterator[Callable[..., Client]]:
+    """Starts the real server, in a thread, on a fake core or an engine built on one. Keywords are `ServerOptions`."""
+    with contextlib.ExitStack() as stack:
+
+        def start(backing: FakeCore | AsyncLLMEngine | None = None, **flags: Any) -> Client:
+            engine = backing if isinstance(backing, AsyncLLMEngine) else fake_engine(backing)
+            return stack.enter_context(_serving(engine, **flags))
+
+        yield start
+
+
+@pytest.fixture(scope="module")
+def client() -> Iterator[Client]:
+    """A server with default options, whose model counts: " two three four" and so on."""
+    with _serving(fake_engine()) as client:
+        yield client

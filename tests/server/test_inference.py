@@ -1,0 +1,206 @@
+"""What a request's fields do, and how the reply shows it."""
+
+import logging
+
+import pytest
+
+from tests.support.fake_core import WORDS, FakeCore, fake_engine, says
+from tests.support.http_client import wait_until
+from tests.support.tiny_tokenizer import BOS, byte_level, tokens_of
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+HELLO = {"messages": [{"role": "user", "content": "Hello"}], "temperature": 0}
+RENDERED = "<s><|start|>user\nHello</s>\n<|start|>assistant\n"
+ONE = {"prompt": "one", "temperature": 0}
+TOOL = {"type": "function", "function": {"name": "f"}}
+
+
+def test_a_completion_has_openais_shape(client):
+    reply = client.json(COMPLETIONS, {**ONE, "model": "fake", "max_tokens": 3, "user": "ignored", "unknown": 1})
+    assert reply.pop("id").startswith("cmpl-") and reply.pop("created") > 1e9
+    assert reply == {
+        "object": "text_completion",
+        "model": "fake",
+        "choices": [
+            {"index": 0, "text": " two three four", "logprobs": None, "finish_reason": "length", "stop_reason": None}
+        ],
+        "usage": {"prompt_tokens": 2, "completion_tokens": 3, "total_tokens": 5},
+    }
+
+
+def test_a_chat_reply_has_openais_shape(serve):
+    client = serve(FakeCore(says("Hello world"), cached_tokens=4), enable_prompt_tokens_details=True)
+    reply = client.json(CHAT, {**HELLO, "request_id": "mine"})
+    assert (reply["id"], reply["object"]) == ("chatcmpl-mine", "chat.completion")
+    assert reply["choices"][0]["message"] == {"role": "assistant", "content": "Hello world"}
+    assert reply["choices"][0]["finish_reason"] == "stop"
+    assert reply["usage"]["prompt_tokens_details"] == {"cached_tokens": 4}
+
+
+def test_chat_adds_no_bos_beyond_the_templates_and_completions_adds_one(client):
+    chat = client.json(CHAT, {**HELLO, "max_tokens": 1, "return_token_ids": True})
+    assert chat["prompt_token_ids"] == tokens_of(RENDERED) and chat["prompt_token_ids"].count(BOS) == 1
+    assert chat["usage"]["prompt_tokens"] == len(tokens_of(RENDERED))
+    choice = client.json(COMPLETIONS, {**ONE, "max_tokens": 2, "return_token_ids": True})["choices"][0]
+    assert (choice["prompt_token_ids"], choice["token_ids"]) == ([BOS, *tokens_of("one")], tokens_of(" two three"))
+    assert client.json(COMPLETIONS, {**ONE, "add_special_tokens": False})["usage"]["prompt_tokens"] == 1
+
+
+@pytest.mark.parametrize("limit", [{}, {"max_tokens": None}])
+def test_chat_runs_to_the_end_of_the_context_and_completions_to_16_tokens(client, limit):
+    chat, completion = client.json(CHAT, HELLO | limit), client.json(COMPLETIONS, ONE | limit)
+    assert (chat["usage"]["total_tokens"], completion["usage"]["completion_tokens"]) == (1024, 16)
+    assert chat["choices"][0]["finish_reason"] == completion["choices"][0]["finish_reason"] == "length"
+
+
+def test_max_completion_tokens_beats_max_tokens(client):
+    assert client.json(CHAT, {**HELLO, "max_tokens": 9, "max_completion_tokens": 2})["usage"]["completion_tokens"] == 2
+
+
+def test_sampling_fields_reach_the_core_over_the_models_defaults(serve):
+    core = FakeCore()
+    client = serve(fake_engine(core, defaults={"temperature": 0.6, "top_k": 9}, scheduling_policy="priority"))
+    fields = {"top_k": 5, "top_p": 0.5, "min_p": 0.1, "presence_penalty": 1, "repetition_penalty": 2, "min_tokens": 2}
+    client.json(COMPLETIONS, {"prompt": "one", **fields, "logit_bias": {"7": -3}, "priority": 4, "cache_salt": "x"})
+    (job,) = core.added
+    assert {name: getattr(job.sampling, name) for name in fields} == fields
+    assert (job.sampling.temperature, job.sampling.logit_bias, job.priority, job.cache_salt) == (0.6, {7: -3}, 4, "x")
+
+
+@pytest.mark.parametrize("prompts", [["one", "Hello"], [tokens_of("one"), tokens_of("Hello")]])
+def test_a_list_of_prompts_numbers_its_choices_prompt_by_prompt(client, prompts):
+    body = {**ONE, "prompt": prompts, "n": 2, "max_tokens": 1, "echo": True, "add_special_tokens": False}
+    reply = client.json(COMPLETIONS, body)
+    expected = list(enumerate(["one two", "one two", "Hello two", "Hello two"]))
+    assert [(choice["index"], choice["text"]) for choice in reply["choices"]] == expected
+    assert reply["usage"] == {"prompt_tokens": 2, "completion_tokens": 4, "total_tokens": 6}
+    streamed = [choice for event in client.stream(COMPLETIONS, body) for choice in event["choices"]]
+    assert sorted((choice["index"], choice["text"]) for choice in streamed) == expected
+
+
+def test_echo_with_no_new_tokens_returns_the_prompt(client):
+    reply = client.json(COMPLETIONS, {"prompt": "one two", "echo": True, "max_tokens": 0})
+    assert (reply["choices"][0]["text"], reply["usage"]["completion_tokens"]) == ("one two", 0)
+    assert "prompt_logprobs" not in reply["choices"][0]
+
+
+@pytest.mark.parametrize(("side", "kept"), [("left", " eight nine ten"), ("right", "<s> two three")])
+def test_echo_shows_what_truncation_kept(client, side, kept):
+    body = {"prompt": WORDS, "echo": True, "max_tokens": 0, "truncate_prompt_tokens": 3, "truncation_side": side}
+    assert client.json(COMPLETIONS, body)["choices"][0]["text"] == kept
+
+
+def test_chat_echo_repeats_the_message_that_it_continues(client):
+    messages = [*HELLO["messages"], {"role": "assistant", "content": [{"type": "text", "text": "one"}]}]
+    continued = {"continue_final_message": True, "add_generation_prompt": False, "echo": True, "max_tokens": 1}
+    reply = client.json(CHAT, {**HELLO, "messages": messages, **continued})
+    assert reply["choices"][0]["message"]["content"] == "one two"
+
+
+def test_a_seed_repeats_whatever_else_runs_and_no_seed_varies(client):
+    def text(**fields):
+        return client.json(COMPLETIONS, {"prompt": "one", "temperature": 0.8, **fields})["choices"][0]["text"]
+
+    for seed in (0, 42):
+        assert text(seed=seed) == text(seed=seed, prompt=["one", "one", "Hello"])
+    assert len({text() for _ in range(5)}) == 5
+
+
+def test_a_requests_template_needs_trust_and_its_variables_beat_the_servers(serve, client):
+    template = {**HELLO, "chat_template": "{{ a }}{{ b }}", "chat_template_kwargs": {"b": " ten"}}
+    assert client.request(CHAT, template).json()["param"] == "chat_template"
+    trusting = serve(trust_request_chat_template=True, default_chat_template_kwargs={"a": "one", "b": " two"})
+    assert trusting.json("/tokenize", template)["tokens"] == tokens_of("one ten")
+
+
+def test_tokenize_and_detokenize_round_trip(client):
+    reply = client.json("/tokenize", {"prompt": "one 🙂", "return_token_strs": True})
+    tokens = [BOS, *tokens_of("one 🙂")]
+    names = [byte_level().token_name(token) for token in tokens]
+    assert reply == {"count": len(tokens), "max_model_len": 1024, "tokens": tokens, "token_strs": names}
+    assert client.json("/detokenize", {"tokens": tokens[1:]}) == {"prompt": "one 🙂"}
+    assert client.json("/tokenize", HELLO)["tokens"] == tokens_of(RENDERED)
+
+
+def test_every_served_name_is_answered_with_the_first(serve):
+    client = serve(fake_engine(served_model_name=["a", "b"]))
+    assert [(card["id"], card["max_model_len"]) for card in client.json("/v1/models")["data"]] == [
+        ("a", 1024),
+        ("b", 1024),
+    ]
+    assert client.json(COMPLETIONS, {**ONE, "model": "b"})["model"] == "a"
+    missing = client.request(COMPLETIONS, {**ONE, "model": "fake"})
+    assert (missing.status, missing.json()["type"], missing.json()["param"]) == (404, "NotFoundError", "model")
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "param"),
+    [
+        (COMPLETIONS, {"prompt": None}, "prompt"),
+        (COMPLETIONS, {"prompt": []}, "prompt"),
+        (COMPLETIONS, {"prompt": [[5], []]}, "prompt"),
+        (COMPLETIONS, {"prompt": [5, "a"]}, "prompt"),
+        (COMPLETIONS, {"prompt": [True]}, "prompt"),
+        (COMPLETIONS, {"prompt": [10**30]}, "prompt"),
+        (COMPLETIONS, {"prompt": [5] * 2000}, "input_tokens"),
+        (COMPLETIONS, {"max_tokens": 0}, "max_tokens"),
+        (COMPLETIONS, {"max_tokens": "many"}, "max_tokens"),
+        (COMPLETIONS, {"temperature": -1}, "temperature"),
+        (COMPLETIONS, {"n": 10**9}, "n"),
+        (COMPLETIONS, {"logprobs": 21, "echo": True}, "logprobs"),
+        (COMPLETIONS, {"logit_bias": {"x": 1}}, "logit_bias"),
+        (COMPLETIONS, {"stop": [1]}, "stop"),
+        (COMPLETIONS, {"stream_options": {"include_usage": True}}, "stream_options"),
+        (COMPLETIONS, {"stream": True, "prompt_logprobs": 1}, "prompt_logprobs"),
+        (COMPLETIONS, {"suffix": "end"}, "suffix"),
+        (COMPLETIONS, {"best_of": 2}, "best_of"),
+        (COMPLETIONS, {"use_beam_search": True}, "use_beam_search"),
+        (COMPLETIONS, {"guided_json": {}}, "guided_json"),
+        (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
+        (CHAT, {"structured_outputs": {"regex": "a"}}, "structured_outputs"),
+        (CHAT, {"tools": [TOOL]}, "tool_choice"),
+        (CHAT, {"tools": [TOOL], "tool_choice": TOOL}, "tool_choice"),
+        (CHAT, {"tool_choice": "required"}, "tool_choice"),
+        (CHAT, {"messages": []}, "messages"),
+        (CHAT, {"messages": [{"content": "no role"}], "add_generation_prompt": False}, "messages"),
+        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "messages"),
+        (CHAT, {"top_logprobs": 2}, "top_logprobs"),
+        (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        ("/tokenize", {"prompt": None}, "prompt"),
+        ("/detokenize", {"tokens": [-1]}, "tokens"),
+    ],
+)
+def test_a_bad_or_unsupported_field_gets_a_400_that_names_it(client, path, fields, param):
+    reply = client.request(path, (HELLO if path == CHAT else ONE) | fields)
+    body = reply.json()
+    assert reply.status == 400
+    assert body["error"] == {"message": body["message"], "type": "BadRequestError", "param": param, "code": 400}
+    assert body == {"error": body["error"], "object": "error", **body["error"]}
+
+
+def test_unsupported_fields_that_ask_for_nothing_pass(client):
+    harmless = {"response_format": {"type": "text"}, "guided_json": None, "use_beam_search": False, "best_of": 1}
+    for tools in ({"tools": [TOOL], "tool_choice": "none"}, {"tools": [], "tool_choice": "auto"}):
+        assert client.request(CHAT, {**HELLO, **harmless, **tools, "max_tokens": 1}).status == 200
+
+
+def test_a_full_queue_answers_429_and_a_list_that_could_never_fit_413(serve):
+    core = FakeCore()
+    client = serve(fake_engine(core, max_num_queued_reqs=2))
+    core.gate.clear()
+    assert client.request(COMPLETIONS, {"prompt": ["one"] * 3}).status == 413
+    wait_until(client.is_idle)
+    waiting = client.send(COMPLETIONS, {**ONE, "n": 2, "stream": True}).getresponse()
+    refused = client.request(COMPLETIONS, ONE)
+    assert (refused.status, refused.headers["Retry-After"], refused.json()["type"]) == (429, "1", "RateLimitError")
+    core.gate.set()
+    assert waiting.read().endswith(b"[DONE]\n\n")
+    assert client.request(COMPLETIONS, ONE).status == 200
+
+
+def test_a_logged_prompt_cannot_forge_a_line(serve, caplog):
+    client = serve(enable_log_requests=True, max_log_len=12)
+    with caplog.at_level(logging.INFO, "tonnage"):
+        client.json(COMPLETIONS, {"prompt": "a\n\x1b[2Jforged and cut", "request_id": "x\ny"})
+    (line,) = [message for message in caplog.messages if "forged" in message]
+    assert line.isprintable() and "cut" not in line

@@ -1,0 +1,98 @@
+"""The process: what it checks before the load, and how it ends."""
+
+import shutil
+import signal
+import socket
+import ssl
+import subprocess
+from http.client import HTTPSConnection
+
+import pytest
+
+from tests.support.fake_server import COMMAND, FATAL_PROMPT
+from tests.support.http_client import read_events
+from tests.support.server_process import ServerProcess
+from tonnage.core.errors import TonnageError
+from tonnage.server.listener import listen, tls_context
+from tonnage.server.options import ServerOptions
+
+
+def start_stream(client, max_tokens):
+    connection = client.send("/v1/completions", {"prompt": "one", "max_tokens": max_tokens, "stream": True})
+    events = read_events(connection.getresponse())
+    next(events)
+    return events
+
+
+def test_sigterm_finishes_short_requests_fails_long_ones_and_exits_0():
+    with ServerProcess("--drain-timeout", 1.5, command=COMMAND) as server:
+        client = server.client()
+        long, short = start_stream(client, 1000), start_stream(client, 25)
+        server.process.terminate()
+        assert list(short)[-1]["choices"][0]["finish_reason"] == "length"
+        with pytest.raises(ConnectionRefusedError):
+            client.connect()
+        assert list(long)[-1]["error"]["code"] == 503
+        assert server.process.wait(10) == 0 and "Traceback" not in server.log()
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_during_the_load_exits_at_once_and_removes_the_socket(tmp_path, number):
+    with ServerProcess("--load-seconds", 60, "--uds", tmp_path / "s", command=COMMAND) as server:
+        server.wait_for("Loading")
+        server.process.send_signal(number)
+        assert server.process.wait(5) == 0 and "Traceback" not in server.log()
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_dead_engine_fails_requests_and_health_and_the_process():
+    with ServerProcess(command=COMMAND) as server:
+        client = server.client()
+        events = start_stream(client, 1000)
+        assert client.request("/v1/completions", {"prompt": FATAL_PROMPT}).status == 503
+        assert client.request("/health").status == 503
+        assert "a kernel failed" in list(events)[-1]["error"]["message"]
+        assert server.process.wait(10) == 1
+
+
+def test_a_busy_port_is_one_line_before_the_model_is_looked_at():
+    with listen(ServerOptions(port=0)) as taken:
+        port = taken.getsockname()[1]
+        with ServerProcess("./no/such/model", "--port", port) as server:
+            assert server.process.wait(30) == 1
+            (line,) = server.log().splitlines()
+    assert f"127.0.0.1:{port}" in line and "--port" in line
+
+
+def test_a_stale_unix_socket_is_replaced_but_a_live_one_or_a_file_is_not(tmp_path):
+    options = ServerOptions(uds=str(tmp_path / "s"))
+    with socket.socket(socket.AF_UNIX) as killed:
+        killed.bind(options.uds)
+    with listen(options), pytest.raises(TonnageError, match="--uds"), listen(options):
+        pass
+    (tmp_path / "s").write_text("precious")
+    with pytest.raises(TonnageError, match="--uds"), listen(options):
+        pass
+    assert (tmp_path / "s").read_text() == "precious"
+
+
+def test_bad_tls_files_name_their_flag(tmp_path):
+    options = ServerOptions(ssl_certfile=str(tmp_path / "cert.pem"))
+    with pytest.raises(TonnageError, match=r"--ssl-certfile .*cert\.pem is not a readable file"):
+        tls_context(options)
+    (tmp_path / "cert.pem").write_text("not a certificate")
+    with pytest.raises(TonnageError, match="must be a PEM certificate"):
+        tls_context(options)
+
+
+@pytest.mark.skipif(shutil.which("openssl") is None, reason="openssl is not on PATH")
+def test_https_serves_a_large_reply(tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "cert.pem"
+    make = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*make.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    with ServerProcess("--ssl-keyfile", key, "--ssl-certfile", certificate, command=COMMAND) as server:
+        trust = ssl.create_default_context(cafile=certificate)
+        connection = HTTPSConnection("127.0.0.1", server.client().port, context=trust, timeout=30)
+        body = f'{{"prompt": {[5] * 1000}, "echo": true, "logprobs": 20, "stream": true}}'
+        connection.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
+        assert list(read_events(connection.getresponse()))[-1]["choices"][0]["finish_reason"] == "length"

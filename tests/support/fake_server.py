@@ -1,0 +1,37 @@
+"""`tonnage serve` on the fake core, as a process, for tests of signals and exit statuses."""
+
+import argparse
+import sys
+import time
+from dataclasses import replace
+
+from tests.support.fake_core import FakeCore, counts, fake_model
+from tonnage.core.jobs import Job
+from tonnage.server.options import ServerOptions
+from tonnage.server.run import serve_model
+
+COMMAND = (sys.executable, "-m", "tests.support.fake_server")
+FATAL_PROMPT = [13]
+
+
+def main() -> int:
+    parser = ServerOptions.add_cli_args(argparse.ArgumentParser())
+    parser.add_argument("--load-seconds", type=float, default=0)
+    args = parser.parse_args()
+
+    def script(job: Job):
+        if list(job.prompt) == FATAL_PROMPT:
+            core.failure = RuntimeError("a kernel failed")
+        return counts(job)
+
+    def load() -> FakeCore:
+        print("Loading", flush=True)
+        time.sleep(args.load_seconds)
+        return core
+
+    core = FakeCore(script, step_seconds=0.02)
+    return serve_model(lambda: replace(fake_model(), load_core=load), ServerOptions.from_cli_args(args))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
