@@ -11,9 +11,10 @@ from tonnage.core.options import Options
 from tonnage.models.spec import ModelSpec
 from tonnage.planner.plan import Plan
 from tonnage.runner.runner import Runner
+from tonnage.scheduler.limits import Limits
 from tonnage.scheduler.pages import DEVICE, Page
 from tonnage.scheduler.request import Request
-from tonnage.scheduler.scheduler import Limits, Scheduler, Step
+from tonnage.scheduler.scheduler import Scheduler, Step
 
 logger = logging.getLogger("tonnage")
 

@@ -38,6 +38,7 @@ class Request:
         # Prompt positions whose logits must still be reported; the cache cannot stand in for them.
         self.unscored = range(len(job.prompt) - 1 if job.sampling.prompt_logprobs is not None else 0)
         self.tables: list[Table] = []  # empty while it waits
+        self.state: list[Page] = []  # of its linear-attention layers; on the device for as long as it has tables
         self.spilled = False
         self.pages_needed = 0  # to run from the device, as of when it last joined the queue
         self._digests = [blake2b(salt, digest_size=16).digest()]

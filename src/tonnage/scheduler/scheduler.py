@@ -8,13 +8,14 @@ it may grow to, so it is never preempted and always finishes.
 import itertools
 from bisect import insort
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
 from tonnage.core.jobs import Job
 from tonnage.planner.cache import PAGE_TOKENS
+from tonnage.scheduler.limits import Limits
 from tonnage.scheduler.pages import DEVICE, Move, Page, PageStore
 from tonnage.scheduler.request import Request, Table
 from tonnage.scheduler.tables import Tables
@@ -27,17 +28,6 @@ _POLITE_CHUNK_TOKENS = 64
 _RECALL_PAGES = 16
 
 _by_order = attrgetter("order")
-
-
-@dataclass(frozen=True)
-class Limits:
-    windows: Sequence[int | None]  # of each group of layers
-    device_pages: int
-    host_pages: int
-    disk_pages: int
-    chunk_tokens: int
-    max_sequences: int
-    prefix_caching: bool = True
 
 
 class Work(NamedTuple):
@@ -62,7 +52,7 @@ class Scheduler:
         self.running: list[Request] = []
         self.spilled: deque[Request] = deque()
         self.preemptions = self.queried_tokens = self.hit_tokens = 0
-        self._tables = Tables(self.store, limits.windows, limits.chunk_tokens, limits.prefix_caching)
+        self._tables = Tables(self.store, limits)
         self._arrivals = itertools.count()
         # Resident steps earn the time that a spilled step spends, in advance.
         self._earned_ns = 0
@@ -83,11 +73,8 @@ class Scheduler:
     def schedule(self) -> Step:
         """The step must be committed or abandoned before anything else is called."""
         self._admit_spilled()
-        room = self.limits.device_pages - self._reserved_pages(self.spilled)
-        while self.store.pinned > room:
-            self._preempt(self.running[-1])
         if not self.spilled or self._earned_ns < self._spilled_step_ns:
-            work = self._resident_work(room)
+            work = self._resident_work(self._room(self.spilled))
             if work or not self.spilled:
                 return Step(work, self.store.take_moves())
         return self._spilled_step()
@@ -120,13 +107,18 @@ class Scheduler:
                 self._preempt(request)
         return failed
 
-    def _reserved_pages(self, spilled: Collection[Request]) -> int:
-        """The device pages that these spilled requests are promised. One page stays free, to exchange two."""
+    def _room(self, spilled: Collection[Request]) -> int:
+        """The device pages that these spilled requests leave to resident ones. One page stays free, to exchange two."""
+        limits = self.limits
         if not spilled:
-            return 0
+            return limits.device_pages
         most = sum(self._tables.pages_for(request.max_length) for request in spilled)
-        beyond_tiers = most + 1 - self.limits.host_pages - self.limits.disk_pages
-        return max(_WORKING_PAGES * len(self.limits.windows), beyond_tiers)
+        working = _WORKING_PAGES * len(limits.windows) + limits.state_pages * len(spilled)
+        return limits.device_pages - max(working, most + 1 - limits.host_pages - limits.disk_pages)
+
+    @property
+    def _resident_pages(self) -> int:
+        return self.store.pinned - self.limits.state_pages * len(self.spilled)
 
     def _has_seat(self) -> bool:
         return len(self.running) + len(self.spilled) < self.limits.max_sequences
@@ -135,14 +127,16 @@ class Scheduler:
         """Only from the head of the queue: the room that it takes must not starve an earlier request."""
         if not self.waiting or not self._has_seat():
             return
-        request, device_pages = self.waiting[0], self.limits.device_pages
-        reserved = self._reserved_pages(self.spilled)
-        if request.pages_needed <= device_pages - reserved:
+        request, room = self.waiting[0], self._room(self.spilled)
+        if request.pages_needed <= room:
             return
-        # A second one may join only if that leaves the others what they have now.
-        if not self.spilled or self._reserved_pages([*self.spilled, request]) <= reserved:
-            self._start(request, self._tables.find_prefix(request), spilled=True)
-            self.spilled.append(request)
+        room_after = self._room([*self.spilled, request])
+        if self.spilled and room_after < room:  # a second one may join only if the others keep what they have
+            return
+        while self._resident_pages > room_after:
+            self._preempt(self.running[-1])
+        self._start(request, self._tables.find_prefix(request), spilled=True)
+        self.spilled.append(request)
 
     def _resident_work(self, room: int) -> list[Work]:
         work: list[Work] = []
@@ -151,7 +145,7 @@ class Scheduler:
             request = self.running[len(work)]
             rows = min(len(request.tokens) - request.computed, budget)
             if missing := self._tables.missing(request, rows):
-                if self.store.pinned + missing > room:
+                if self._resident_pages + missing > room:
                     self._preempt(self.running[-1])
                     continue
                 self._tables.grow(request, rows)
@@ -172,9 +166,9 @@ class Scheduler:
             shared = sum(page.pins > 0 for table in prefix for page in table.pages)
             # Some pages stay free for the running requests to grow into, or the newcomer would soon be preempted.
             headroom = min(len(self.running) * len(prefix), room // 16)
-            if self.store.pinned + request.pages_needed - shared + headroom > room:
+            if self._resident_pages + request.pages_needed - shared + headroom > room:
                 return
-            if self.limits.prefix_caching and _is_being_computed(request, prefix[0].end, work):
+            if self._tables.caching and _is_being_computed(request, prefix[0].end, work):
                 return
             self._start(request, prefix, spilled=False)
             insort(self.running, request, key=_by_order)

@@ -1,29 +1,30 @@
 """A request's page tables over its life: filled from the prefix cache, grown, advanced and let go.
 
 A resident request pins every page that it holds. A spilled one pins only the pages that a step writes, for that step.
+Both pin their state. A state sums up every token so far and cannot be wound back, so with one no prefix is ever reused.
 """
-
-from collections.abc import Sequence
 
 from tonnage.core.sizes import ceil_div
 from tonnage.planner.cache import PAGE_TOKENS, pages_at_most
+from tonnage.scheduler.limits import Limits
 from tonnage.scheduler.pages import Page, PageStore
 from tonnage.scheduler.request import Request, Table, first_page_needed
 
 
 class Tables:
-    def __init__(self, store: PageStore, windows: Sequence[int | None], chunk_tokens: int, caching: bool) -> None:
-        self.store, self.windows = store, windows
-        self._chunk_tokens, self._caching = chunk_tokens, caching
+    def __init__(self, store: PageStore, limits: Limits) -> None:
+        self.store, self.windows = store, limits.windows
+        self._chunk_tokens, self._state_pages = limits.chunk_tokens, limits.state_pages
+        self.caching = limits.prefix_caching and not limits.state_pages
 
     def pages_for(self, tokens: int) -> int:
-        return sum(pages_at_most(window, tokens, self._chunk_tokens) for window in self.windows)
+        return self._state_pages + sum(pages_at_most(window, tokens, self._chunk_tokens) for window in self.windows)
 
     def find_prefix(self, request: Request) -> list[Table]:
         """The tables of the longest cached prefix. A window needs only its last pages to be there."""
         index, best = self.store.index, 0
         last_missing = [-1] * len(self.windows)
-        for number in range(request.reusable_pages):
+        for number in range(0 if self._state_pages else request.reusable_pages):
             for group in range(len(self.windows)):
                 if request.key(group, number) not in index:
                     last_missing[group] = number
@@ -45,6 +46,7 @@ class Tables:
             self.store.hold(page)
         if not spilled:
             self.store.pin(request.pages())
+        request.state = self.store.allocate(0, self._state_pages)
 
     def missing(self, request: Request, count: int) -> int:
         """The new pages that `count` more tokens take."""
@@ -68,10 +70,10 @@ class Tables:
         if not filled:
             return
         for group, table in enumerate(request.tables):
-            for number in filled:
+            for number in () if self._state_pages else filled:
                 self.store.publish(table.pages[number - table.first], request.key(group, number))
             passed = first_page_needed(self.windows[group], request.computed) - table.first
-            self._release(request, table.pages[:passed], cache=self._caching)
+            self._release(request, table.pages[:passed], cache=self.caching)
             del table.pages[:passed]
             table.first += passed
 
@@ -82,8 +84,11 @@ class Tables:
         """
         numbered = [(table.first + i, page) for table in request.tables for i, page in enumerate(table.pages)]
         numbered.sort(key=lambda entry: -entry[0])
-        self._release(request, [page for _, page in numbered], cache=self._caching or resumes)
-        request.tables, request.computed, request.spilled = [], 0, False
+        self._release(request, [page for _, page in numbered], cache=self.caching or resumes)
+        self.store.unpin(request.state)
+        for page in request.state:
+            self.store.release(page, cache=False)
+        request.tables, request.state, request.computed, request.spilled = [], [], 0, False
 
     def _release(self, request: Request, pages: list[Page], *, cache: bool) -> None:
         if not request.spilled:
