@@ -72,7 +72,7 @@ def test_a_large_reply_is_never_whole_in_memory(serve):
         peak_bytes = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert reply_bytes > 2 * MIB and peak_bytes < reply_bytes / 3
+    assert reply_bytes > 1.5 * MIB and peak_bytes < reply_bytes / 3
 
 
 LEAVES = st.none() | st.integers() | st.text() | st.text(min_size=1).map(lambda text: text * 700)

@@ -17,7 +17,8 @@ SERVE = (sys.executable, "-m", "tonnage", "serve")
 
 class ServerProcess:
     def __init__(self, *arguments: object, command: tuple[str, ...] = SERVE) -> None:
-        self._command = [*command, "--port", "0", *map(str, arguments)]
+        free_port = () if "--port" in arguments else ("--port", "0")
+        self._command = [*command, *free_port, *map(str, arguments)]
 
     def __enter__(self) -> Self:
         self._log = tempfile.NamedTemporaryFile(suffix=".log")
