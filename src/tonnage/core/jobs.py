@@ -49,7 +49,10 @@ class TokenLogprobs(NamedTuple):
 
 @dataclass(slots=True)
 class Update:
-    """What one step did for one job. Every job that ran in a step gets one, even in the middle of its prompt."""
+    """What one step did for one job. Every job that ran in a step gets one, even in the middle of its prompt.
+
+    It carries at most one token: a step that accepts drafts gives the job several, in order.
+    """
 
     job: Job
     cached_tokens: int = 0  # of the prompt, found in the prefix cache

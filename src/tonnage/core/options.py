@@ -9,6 +9,15 @@ KvType = Literal["bf16", "fp16", "fp32", "fp8_e4m3", "fp8_e5m2", "int8"]
 
 
 @dataclass(frozen=True)
+class Speculation:
+    """Drafts from n-grams of a request's own text. The names are vLLM's."""
+
+    num_speculative_tokens: int
+    prompt_lookup_max: int
+    prompt_lookup_min: int
+
+
+@dataclass(frozen=True)
 class Options:
     """`None` leaves a choice to the model's config or to the planner."""
 
@@ -24,6 +33,7 @@ class Options:
     max_num_batched_tokens: int | None = None
     max_logprobs: int = 20
     enable_prefix_caching: bool = True
+    speculation: Speculation | None = None
 
     memory_limit: int | None = None
     gpu_memory_utilization: float | None = None  # on a CPU host, a share of its RAM, as in vLLM

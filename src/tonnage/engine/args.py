@@ -10,7 +10,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal, Self
 
 from tonnage.core.errors import InputError
-from tonnage.core.options import FloatType, KvType, Options
+from tonnage.core.options import FloatType, KvType, Options, Speculation
 from tonnage.core.sizes import GIB
 from tonnage.engine import flag_values as read
 from tonnage.engine.flag_table import Flag, flag, spelling
@@ -73,6 +73,9 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
     max_num_queued_reqs: int = flag(read.positive_size, 4096, "most sequences waiting or running")
     max_num_queued_tokens: int | None = flag(read.positive_size, None, "most prompt tokens waiting for their prefill")
     scheduling_policy: str = flag(read.one_of("fcfs", "priority"), "fcfs", "fcfs or priority")
+    speculative_config: dict[str, Any] | None = flag(
+        read.speculation, None, 'draft from the text so far: {"method": "ngram", "num_speculative_tokens": 7}', "-sc"
+    )
 
     seed: int = flag(read.integer, 0, "seeds the requests that bring no seed")
     max_logprobs: int = flag(read.count_or_all, 20, "most alternatives that a request may ask for; -1 for any")
@@ -109,6 +112,7 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
         checked: Any = self  # sizes are now integers, whatever form they came in
         host_gib = self.kv_offloading_size if self.kv_offloading_size is not None else self.swap_space
         pool_gib = _from_environment("VLLM_CPU_KVCACHE_SPACE", read.number) or None
+        ngram = {key: count for key, count in (self.speculative_config or {}).items() if key != "method"}
         return Options(
             dtype=_FLOATS.get(self.dtype),
             kv_cache_dtype=_KV_TYPES.get(self.kv_cache_dtype),
@@ -121,6 +125,7 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
             max_num_batched_tokens=self.max_num_batched_tokens,
             max_logprobs=self.max_logprobs,
             enable_prefix_caching=self.enable_prefix_caching,
+            speculation=Speculation(**ngram) if ngram else None,
             memory_limit=checked.memory_limit,
             gpu_memory_utilization=self.gpu_memory_utilization,
             kv_cache_memory_bytes=_bytes_or_gib(checked.kv_cache_memory_bytes, pool_gib),

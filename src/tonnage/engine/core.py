@@ -14,7 +14,7 @@ from tonnage.runner.runner import Runner
 from tonnage.scheduler.limits import Limits
 from tonnage.scheduler.pages import DEVICE, Page
 from tonnage.scheduler.request import Request
-from tonnage.scheduler.scheduler import Scheduler, Step
+from tonnage.scheduler.scheduler import Scheduler, Step, Work
 
 logger = logging.getLogger("tonnage")
 
@@ -36,10 +36,12 @@ class EngineCore:
                 chunk_tokens=plan.step.rows,
                 max_sequences=plan.step.sequences,
                 prefix_caching=options.enable_prefix_caching,
+                speculation=options.speculation,
             )
         )
         self._requests: dict[Job, Request] = {}
         self._last_step_tokens = 0
+        self._last_failure = ""
 
     def add(self, job: Job) -> None:
         if not job.prompt or len(job.prompt) + job.max_tokens > self._plan.max_model_len:
@@ -62,9 +64,10 @@ class EngineCore:
             results = self._runner.run(step) if step.work else []
         except TonnageError as error:
             return self._fail_step(step, error)
+        outcomes = [_verify(work, result) for work, result in zip(step.work, results, strict=True)]
         self._scheduler.commit(step, time.perf_counter_ns() - started_ns)
         self._last_step_tokens = sum(work.rows for work in step.work)
-        return [self._update(work.request, result) for work, result in zip(step.work, results, strict=True)]
+        return [update for outcome in outcomes for update in self._updates(*outcome)]
 
     def stats(self) -> EngineStats:
         scheduler, cache, tiers, stream = self._scheduler, self._plan.cache, self._runner.tiers, self._runner.stream
@@ -90,24 +93,26 @@ class EngineCore:
     def close(self) -> None:
         self._runner.close()
 
-    def _update(self, request: Request, results: list[TokenLogprobs]) -> Update:
-        job = request.job
-        update = Update(job, request.cached_tokens or 0)
-        if request.computed == len(request.tokens):
-            if job.max_tokens:
-                drawn = results.pop()
-                request.tokens.append(drawn.token)
-                update.token, update.logprobs = drawn.token, None if job.sampling.logprobs is None else drawn
-            if update.token in job.sampling.stop_token_ids:
-                update.finish_reason = "stop"
-            elif len(request.tokens) == request.max_length:
-                update.finish_reason = "length"
-        if results:
-            update.prompt_logprobs = results
-            request.unscored = request.unscored[len(results) :]
-        if update.finish_reason:
+    def _updates(self, request: Request, scored: list[TokenLogprobs], drawn: list[TokenLogprobs]) -> list[Update]:
+        job, cached_tokens = request.job, request.cached_tokens or 0
+        updates = []
+        for result in drawn:
+            logprobs = None if job.sampling.logprobs is None else result
+            updates.append(Update(job, cached_tokens, token=result.token, logprobs=logprobs))
+            if result.token in job.sampling.stop_token_ids:
+                updates[-1].finish_reason = "stop"
+                break
+        if drawn:
+            request.tokens.append(drawn[-1].token)  # the others were drafts, and are there already
+        updates = updates or [Update(job, cached_tokens)]
+        if scored:
+            updates[0].prompt_logprobs = scored
+            request.unscored = request.unscored[len(scored) :]
+        if len(request.tokens) == request.max_length and (drawn or request.computed == request.max_length):
+            updates[-1].finish_reason = updates[-1].finish_reason or "length"
+        if updates[-1].finish_reason:
             self.abort(job)
-        return update
+        return updates
 
     def _fail_step(self, step: Step, error: TonnageError) -> list[Update]:
         """A read failed in the middle of the pass. What the step's requests had in the lower tiers is not trusted."""
@@ -117,7 +122,18 @@ class EngineCore:
         return self._fail(list(dict.fromkeys([*requests, *harmed])), SpillError(str(error)))
 
     def _fail(self, requests: list[Request], error: SpillError) -> list[Update]:
-        logger.warning("%s (%d requests failed)", error, len(requests))
+        if requests or str(error) != self._last_failure:  # a full disk loses a cached page in step after step
+            logger.warning("%s (%d requests failed)", error, len(requests))
+        self._last_failure = str(error)
         for request in requests:
             self.abort(request.job)
         return [Update(request.job, error=error) for request in requests]
+
+
+def _verify(work: Work, results: list[TokenLogprobs]) -> tuple[Request, list[TokenLogprobs], list[TokenLogprobs]]:
+    """Split the results into scored prompt tokens and new tokens, less those that were drawn after a wrong draft."""
+    request = work.request
+    if work.start + work.rows < len(request.tokens) or not request.job.max_tokens:
+        return request, results, []
+    scored, drawn = results[: -1 - request.drafts], results[-1 - request.drafts :]
+    return request, scored, drawn[: 1 + request.accept([result.token for result in drawn])]

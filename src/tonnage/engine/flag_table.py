@@ -53,6 +53,7 @@ _METAVARS: dict[values.Reader | None, str] = {
     values.count_or_all: "N",
     values.integer: "N",
     values.json_object: "JSON",
+    values.speculation: "JSON",
     values.names: "NAME",
 }
 _TAKES: dict[values.Reader, Takes] = {values.switch: "nothing", values.names: "several", values.token: "optional"}

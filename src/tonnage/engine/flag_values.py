@@ -5,6 +5,7 @@ A reader accepts its own result, so arguments can be checked again after a calle
 
 import json
 import os
+import reprlib
 from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
@@ -93,6 +94,26 @@ def json_object(value: object) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise ValueError('it should be a JSON object or a dict, like {"name": 1}')
     return dict(value)
+
+
+def speculation(value: object) -> dict[str, Any]:
+    """vLLM's keys for its ngram method, with its defaults. Its other keys tune its own machinery, and are dropped."""
+    config = {key: each for key, each in json_object(value).items() if each is not None}
+    if not config:
+        return {}
+    if (method := config.get("method", config.get("model"))) not in ("ngram", "[ngram]", "ngram_gpu"):
+        problem = "it names no method" if method is None else f"{reprlib.repr(method)} is not supported"
+        raise ValueError(f'{problem}; write {{"method": "ngram", "num_speculative_tokens": 7}}')
+    config.setdefault("prompt_lookup_max", config.get("prompt_lookup_min", 5))
+    config.setdefault("prompt_lookup_min", config["prompt_lookup_max"])
+    counts = {}
+    for key in ("num_speculative_tokens", "prompt_lookup_max", "prompt_lookup_min"):
+        if not (word := str(config.get(key))).isdecimal() or not 1 <= int(word) <= 256:
+            raise ValueError(f"{key} should be a whole number from 1 to 256")
+        counts[key] = int(word)
+    if counts["prompt_lookup_min"] > counts["prompt_lookup_max"]:
+        raise ValueError("prompt_lookup_min should be at most prompt_lookup_max")
+    return {"method": "ngram", **counts}
 
 
 def one_of(*words: str) -> Reader:

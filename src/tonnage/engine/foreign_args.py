@@ -82,7 +82,6 @@ class IgnoredArgs:
     tokenizer_pool_size: Any = ignored()
     tokenizer_pool_type: Any = ignored()
     tokenizer_pool_extra_config: Any = ignored()
-    speculative_config: Any = ignored("-sc")
     speculative_model: Any = ignored()
     num_speculative_tokens: Any = ignored()
     speculative_draft_tensor_parallel_size: Any = ignored()

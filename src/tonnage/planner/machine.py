@@ -20,6 +20,7 @@ class Mount:
 @dataclass(frozen=True)
 class Machine:
     proc: Path = Path("/proc")
+    sys: Path = Path("/sys")
 
     def memory_bytes(self, field: str) -> int:
         """A field of /proc/meminfo."""
@@ -33,18 +34,19 @@ class Machine:
         """What the tightest enclosing cgroup has left, counting its page cache as free; None if none has a limit."""
         rooms = []
         for folder in self._cgroups("memory"):
+            stat = _fields(folder / "memory.stat")
             limit = min(_number(folder / name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes"))
+            limit = min(limit, stat.get("hierarchical_memory_limit", limit))  # of parents that a container cannot see
             if limit >= 2**62:  # version 1 spells "no limit" as a huge number
                 continue
             used = min(_number(folder / name) for name in ("memory.current", "memory.usage_in_bytes"))
-            stat = _fields(folder / "memory.stat")
             cache = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in ("active_file", "inactive_file"))
             rooms.append(int(limit) - (max(0, int(used) - cache) if math.isfinite(used) else 0))
         return min(rooms, default=None)
 
     def usable_cores(self) -> int:
-        """The physical cores in the affinity mask, or fewer if a cgroup's quota would throttle that many threads."""
-        topology = Path("/sys/devices/system/cpu")
+        """The physical cores in the affinity mask, or the tightest cgroup's quota, rounded, if that is fewer."""
+        topology = self.sys / "devices/system/cpu"
         siblings = {_text(topology / f"cpu{n}/topology/thread_siblings_list") or n for n in os.sched_getaffinity(0)}
         cores = len(siblings)
         for folder in self._cgroups("cpu"):

@@ -11,14 +11,15 @@ from tonnage.scheduler.request import Request
 _FLOAT32_RANGE = (1e-30, 1e30)  # keeps a divisor from becoming zero or infinite
 
 
-def next_draw(request: Request, vocab_size: int) -> Draw:
+def next_draw(request: Request, length: int, vocab_size: int) -> Draw:
+    """For the token after the request's first `length`, which may end in drafts."""
     sampling, prompt_tokens = request.job.sampling, len(request.job.prompt)
-    generated = len(request.tokens) - prompt_tokens
+    generated = length - prompt_tokens
     bias = dict(sampling.logit_bias)
     if generated < sampling.min_tokens:
         bias |= dict.fromkeys(sampling.stop_token_ids, -math.inf)
     for *start, last in sampling.bad_words:
-        if len(start) <= generated and request.tokens[len(request.tokens) - len(start) :].tolist() == start:
+        if len(start) <= generated and request.tokens[length - len(start) : length].tolist() == start:
             bias[last] = -math.inf
     penalizes = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
     return Draw(
@@ -31,7 +32,7 @@ def next_draw(request: Request, vocab_size: int) -> Draw:
         presence_penalty=sampling.presence_penalty,
         frequency_penalty=sampling.frequency_penalty,
         repetition_penalty=_representable(sampling.repetition_penalty),
-        history=np.array(request.tokens, np.int32) if penalizes else None,
+        history=np.array(request.tokens, np.int32)[:length] if penalizes else None,
         prompt_tokens=prompt_tokens,
         allowed=np.array(sampling.allowed_token_ids, np.int32) if sampling.allowed_token_ids else None,
         bias_tokens=np.fromiter(bias, np.int32) if bias else None,

@@ -69,7 +69,7 @@ class Runner:
         return self.tiers.move(moves) if self.tiers and moves else {}
 
     def run(self, step: Step) -> list[list[TokenLogprobs]]:
-        """For each piece of work: its newly scored prompt tokens, then its next token if it has reached that."""
+        """For each piece of work: its newly scored prompt tokens, then, at its end, a token for each draft and one more."""
         tokens = self._descriptor.write(step.work)
         if not self._plan.embedding_resident:
             self._loader.embed(tokens, self._decoder.hidden)
@@ -122,5 +122,6 @@ class Runner:
                 top_count = min(job.sampling.prompt_logprobs or 0, self._vocab_size)
                 yield index, first_row + position - start, Draw(request.tokens[position + 1], top_count)
             if end == len(request.tokens) and job.max_tokens:
-                yield index, first_row + rows - 1, next_draw(request, self._vocab_size)
+                for length in range(end - request.drafts, end + 1):
+                    yield index, first_row + length - 1 - start, next_draw(request, length, self._vocab_size)
             first_row += rows

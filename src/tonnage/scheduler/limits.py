@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tonnage.core.options import Speculation
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -14,3 +16,4 @@ class Limits:
     max_sequences: int
     prefix_caching: bool = True
     state_pages: int = 0  # that each request holds for its linear-attention layers
+    speculation: Speculation | None = None

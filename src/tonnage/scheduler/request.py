@@ -1,6 +1,7 @@
 """One sequence as the scheduler sees it: its tokens, how many of them are computed, and its page tables."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
 
@@ -28,13 +29,24 @@ class Table:
         return self.first + len(self.pages)
 
 
+@dataclass(slots=True)
+class Echo:
+    """How the request's latest tokens repeat its earlier ones."""
+
+    read: int = 0  # tokens that the drafter has taken in
+    source: int = 0  # position of the token that is expected to come again; 0 if there is none
+    hit_rate: float = 0.5  # of the recent guesses
+
+
 class Request:
     def __init__(self, job: Job, arrival: int, salt: bytes) -> None:
         self.job = job
         self.order = (job.priority, arrival)
         self.tokens = array("i", job.prompt)
+        self.drafts = 0  # while a step is open, this many of the last tokens are guesses
+        self.echo = Echo()
         self.computed = 0  # tokens whose keys and values are in the tables
-        self.cached_tokens: int | None = None  # what its first admission found in the prefix cache
+        self.cached_tokens: int | None = None  # of the prompt: those that it has never had to compute
         # Prompt positions whose logits must still be reported; the cache cannot stand in for them.
         self.unscored = range(len(job.prompt) - 1 if job.sampling.prompt_logprobs is not None else 0)
         self.tables: list[Table] = []  # empty while it waits
@@ -54,6 +66,14 @@ class Request:
 
     def pages(self) -> list[Page]:
         return [page for table in self.tables for page in table.pages]
+
+    def accept(self, drawn: Sequence[int]) -> int:
+        """The drafts that equal the tokens drawn in their places, up to the first that does not, become real."""
+        accepted = 0
+        while self.drafts and self.tokens[-self.drafts] == drawn[accepted]:
+            self.drafts -= 1
+            accepted += 1
+        return accepted
 
     def key(self, group: int, number: int) -> bytes:
         """Names a full page by the salt and all the tokens up to its end."""

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from tonnage.core.jobs import Job
 from tonnage.planner.cache import PAGE_TOKENS
+from tonnage.scheduler.drafts import Drafter
 from tonnage.scheduler.limits import Limits
 from tonnage.scheduler.pages import DEVICE, Move, Page, PageStore
 from tonnage.scheduler.request import Request, Table
@@ -33,7 +34,7 @@ _by_order = attrgetter("order")
 class Work(NamedTuple):
     request: Request
     start: int
-    rows: int
+    rows: int  # with the request's drafts
 
 
 @dataclass
@@ -53,6 +54,8 @@ class Scheduler:
         self.spilled: deque[Request] = deque()
         self.preemptions = self.queried_tokens = self.hit_tokens = 0
         self._tables = Tables(self.store, limits)
+        # A state cannot be wound back past a rejected draft.
+        self._drafter = Drafter(limits.speculation) if limits.speculation and not limits.state_pages else None
         self._arrivals = itertools.count()
         # Resident steps earn the time that a spilled step spends, in advance.
         self._earned_ns = 0
@@ -80,11 +83,13 @@ class Scheduler:
         return self._spilled_step()
 
     def commit(self, step: Step, elapsed_ns: int) -> None:
+        """Drafts that have not been accepted by now are dropped."""
         self.store.unpin(step.pinned)
         for request, _, rows in step.work:
-            self._tables.advance(request, rows)
+            self._tables.advance(request, rows - request.drafts)
         if step.spilled:
-            self._earned_ns = min(0, self._earned_ns - elapsed_ns) if self.running else 0
+            had_earned = self._earned_ns >= self._spilled_step_ns  # or else it ran because no other could
+            self._earned_ns = min(0, self._earned_ns - elapsed_ns) if had_earned else 0
             self._spilled_step_ns = max(1, elapsed_ns)
             self.spilled.rotate(-1)
         elif self.spilled:
@@ -95,9 +100,12 @@ class Scheduler:
     def abandon(self, step: Step, lost: Collection[Page]) -> list[Request]:
         """The step did not run, and `lost` pages hold garbage. Returns the requests that cannot go on.
 
-        A resident request computes its lost pages again. A spilled one would only lose them again.
+        A resident request computes its lost pages again. A spilled one would only lose them again. If the step had
+        begun, its requests' states are half updated, and the caller must finish them.
         """
         self.store.unpin(step.pinned)
+        for work in step.work:
+            self._tables.advance(work.request, 0)
         for page in lost:
             self.store.forget(page)
         harmed = [r for r in (*self.running, *self.spilled) if any(page in lost for page in r.pages())]
@@ -153,7 +161,28 @@ class Scheduler:
             budget -= rows
         if self.waiting and self.preemptions == preemptions:
             self._admit_resident(work, budget, room)
+        if self._drafter:
+            self._draft_resident(work, room)
         return work
+
+    def _draft_resident(self, work: list[Work], room: int) -> None:
+        """Drafts take only the rows and pages that real tokens have left."""
+        step_rows = sum(item.rows for item in work)
+        for index, (request, start, rows) in enumerate(work):
+            end = request.tables[0].end + (room - self._resident_pages) // len(request.tables)
+            most = min(self.limits.chunk_tokens - step_rows, end * PAGE_TOKENS - start - rows)
+            if drafts := self._draft(request, step_rows, most):
+                self._tables.grow(request, rows + drafts)
+                work[index] = Work(request, start, rows + drafts)
+                step_rows += drafts
+
+    def _draft(self, request: Request, step_rows: int, most: int) -> int:
+        """Put guesses after the tokens of a request that is decoding. Returns how many."""
+        if self._drafter and len(request.job.prompt) <= request.computed == len(request.tokens) - 1:
+            drafts = self._drafter.guess(request, step_rows)[:most]
+            request.tokens.extend(drafts)
+            request.drafts = len(drafts)
+        return request.drafts
 
     def _admit_resident(self, work: list[Work], budget: int, room: int) -> None:
         passed = 0  # requests that wait for their turn to spill
@@ -182,15 +211,14 @@ class Scheduler:
         start = request.computed
         writable = (self.limits.device_pages - store.pinned) // len(request.tables) * PAGE_TOKENS - start % PAGE_TOKENS
         chunk = min(self.limits.chunk_tokens, _POLITE_CHUNK_TOKENS) if self.running else self.limits.chunk_tokens
+        decoding = start == len(request.tokens) - 1
+        self._draft(request, 1, min(chunk, writable) - 1)
         rows = min(len(request.tokens) - start, chunk, writable)
-        first, last = start // PAGE_TOKENS, (start + rows - 1) // PAGE_TOKENS
-        pinned = [
-            page for table in request.tables for page in table.pages[first - table.first : last + 1 - table.first]
-        ]
+        pinned = [page for table in request.tables for page in table.pages[start // PAGE_TOKENS - table.first :]]
         store.pin(pinned)
         pinned += self._tables.grow(request, rows)
         spare = store.device.capacity - store.device.held - len(request.tables)
-        if rows == 1 and spare > 0 and not self.running:
+        if decoding and spare > 0 and not self.running:
             recalled = [page for page in request.pages() if page.tier != DEVICE][-min(spare, _RECALL_PAGES) :]
             store.pin(recalled)
             pinned += recalled
@@ -203,6 +231,7 @@ class Scheduler:
             request.cached_tokens = request.computed
             self.queried_tokens += len(request.tokens)
             self.hit_tokens += request.computed
+        request.cached_tokens = min(request.cached_tokens, request.computed)
 
     def _preempt(self, request: Request) -> None:
         self.running.remove(request)

@@ -64,12 +64,19 @@ class Tables:
         return added
 
     def advance(self, request: Request, count: int) -> None:
-        """Publish the pages that have filled, and let go of those that have left their window."""
+        """End a step that computed `count` real tokens.
+
+        Pages that have filled are published. Those that have left their window, or got no real token, are let go.
+        """
+        del request.tokens[len(request.tokens) - request.drafts :]
         filled = range(request.computed // PAGE_TOKENS, (request.computed + count) // PAGE_TOKENS)
-        request.computed += count
-        if not filled:
+        request.computed, request.drafts = request.computed + count, 0
+        end = ceil_div(request.computed, PAGE_TOKENS)
+        if not filled and request.tables[0].end == end:
             return
         for group, table in enumerate(request.tables):
+            self._release(request, table.pages[end - table.first :], cache=False)
+            del table.pages[end - table.first :]
             for number in () if self._state_pages else filled:
                 self.store.publish(table.pages[number - table.first], request.key(group, number))
             passed = first_page_needed(self.windows[group], request.computed) - table.first

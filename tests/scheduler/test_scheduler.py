@@ -1,0 +1,228 @@
+import pytest
+
+from tests.scheduler.simulation import Simulation, text
+from tonnage.scheduler.pages import DEVICE, DISK, HOST
+
+TIERS = [{"host_pages": 60}, {"disk_pages": 60}, {"host_pages": 2, "disk_pages": 60}]
+
+
+def spans(step):
+    return [(work.start, work.rows) for work in step.work]
+
+
+def test_a_prompt_is_cut_into_chunks_around_the_tokens_of_running_requests():
+    simulation = Simulation(20)
+    simulation.add(text(10), 4)
+    simulation.add(text(150, topic=1))
+    assert [spans(step) for step in simulation.run()] == [
+        [(0, 10), (0, 54)],
+        [(10, 1), (54, 63)],
+        [(11, 1), (117, 33)],
+        [(12, 1)],
+    ]
+
+
+def test_requests_start_by_priority_and_then_by_arrival():
+    simulation = Simulation(20, max_sequences=1)
+    requests = [simulation.add(text(5), priority=priority) for priority in (1, 0, -1, 0)]
+    assert [requests.index(step.work[0].request) for step in simulation.run()] == [2, 1, 3, 0]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "settings", "limits", "cached"),
+    [
+        (text(120), {}, {}, 96),
+        (text(96), {}, {}, 64),  # the last token is computed, for its logits
+        (text(70) + text(50, topic=1), {}, {}, 64),
+        ([5, *text(100)[1:]], {}, {}, 0),
+        (text(120), {"cache_salt": "None"}, {}, 0),
+        (text(120), {"scored": True}, {}, 0),
+        (text(120), {}, {"prefix_caching": False}, 0),
+        (text(120), {}, {"state_pages": 2}, 0),
+        (text(120), {}, {"state_pages": 2, "windows": [1]}, 0),
+        (text(120), {}, {"windows": [None, 40]}, 96),
+    ],
+)
+def test_only_what_the_prefix_cache_lacks_is_computed(prompt, settings, limits, cached):
+    simulation = Simulation(20, **limits)
+    simulation.add(text(100))
+    simulation.run()
+    request = simulation.add(prompt, **settings)
+    simulation.run()
+    assert request.cached_tokens == simulation.scheduler.hit_tokens == cached
+    assert simulation.rows[request] == len(prompt) - cached
+
+
+def test_copies_of_a_prompt_that_arrive_together_compute_it_once():
+    simulation = Simulation(20, chunk_tokens=512)
+    copies = [simulation.add(text(200), 3) for _ in range(4)]
+    simulation.run()
+    assert [simulation.rows[request] for request in copies] == [202, 10, 10, 10]
+
+
+def test_eviction_takes_the_end_of_a_prefix_before_its_start():
+    simulation = Simulation(8)
+    for prompt in (text(200), text(128, topic=1), text(200)):
+        request = simulation.add(prompt)
+        simulation.run()
+    assert request.cached_tokens == 128
+
+
+@pytest.mark.parametrize("tiers", TIERS)
+def test_an_evicted_prefix_comes_back_from_the_lower_tiers(tiers):
+    simulation = Simulation(8, **tiers)
+    for prompt in (text(200), text(256, topic=1), text(210)):
+        request = simulation.add(prompt)
+        simulation.run()
+    assert simulation.rows[request] == 210 - 192
+    assert sum(move.inward for move in simulation.moves) == 6
+
+
+def crowded(**limits):
+    simulation = Simulation(8 + 2 * limits.get("state_pages", 0), **limits)
+    return simulation, simulation.add(text(90), 160), simulation.add(text(90, topic=1), 100)
+
+
+def test_the_last_to_arrive_is_preempted_and_computes_again_what_was_evicted():
+    simulation, first, second = crowded()
+    simulation.run()
+    assert simulation.scheduler.preemptions == 1
+    assert simulation.rows[first] == 249
+    assert simulation.rows[second] > 189 + 64
+
+
+@pytest.mark.parametrize("caching", [True, False])
+@pytest.mark.parametrize("tiers", TIERS)
+def test_a_preempted_request_comes_back_from_the_lower_tiers(tiers, caching):
+    simulation, _, second = crowded(prefix_caching=caching, **tiers)
+    simulation.run()
+    assert simulation.scheduler.preemptions == 1
+    assert simulation.rows[second] < 189 + 32  # only its unfinished page
+    assert second.cached_tokens == 0
+    assert bool(simulation.scheduler.store.index) == caching
+
+
+def test_a_preempted_request_with_a_state_starts_again():
+    simulation, _, second = crowded(state_pages=3, disk_pages=60)
+    starts = [work.start for step in simulation.run() for work in step.work if work.request is second]
+    assert starts.count(0) == 2
+    assert not simulation.moves
+
+
+def test_a_state_stays_in_its_slots_while_the_rest_of_its_request_spills():
+    simulation = Simulation(8 + 5, state_pages=5, disk_pages=40)
+    simulation.add(text(100, topic=1), 50)
+    simulation.step()
+    long = simulation.add(text(900), 20)
+    simulation.step()
+    state = list(long.state)
+    simulation.run()
+    assert len(state) == 5 and simulation.rows[long] == 919
+    assert simulation.moves and not any(move.page in state for move in simulation.moves)
+
+
+def test_a_window_keeps_only_its_pages():
+    simulation = Simulation(60, windows=[None, 64], chunk_tokens=32)
+    request = simulation.add(text(990), 20)
+    while request.computed < 1000:
+        simulation.step()
+        assert len(request.tables[1].pages) <= 3
+    assert len(request.tables[0].pages) == 32
+
+
+def test_a_window_lets_a_long_request_run_from_a_small_pool():
+    simulation = Simulation(5, windows=[64])
+    simulation.add(text(2000), 40)
+    assert not any(step.spilled for step in simulation.run())
+
+
+@pytest.mark.parametrize("tiers", [*TIERS, {"disk_pages": 25}])
+def test_a_request_of_four_pools_is_computed_once(tiers):
+    simulation = Simulation(8, **tiers)
+    request = simulation.add(text(1000), 24)
+    assert all(step.spilled for step in simulation.run())
+    assert simulation.rows[request] == 1023
+    assert {move.tier for move in simulation.moves} == {HOST if name == "host_pages" else DISK for name in tiers}
+
+
+def test_a_request_that_outgrows_the_pool_goes_on_spilled():
+    simulation = Simulation(8, disk_pages=20)
+    request = simulation.add(text(250), 60)
+    steps = simulation.run()
+    assert (steps[0].spilled, steps[-1].spilled, simulation.rows[request]) == (False, True, 309)
+
+
+def test_a_spilled_request_takes_back_the_room_that_others_leave():
+    simulation = Simulation(16, disk_pages=40)
+    long = simulation.add(text(600), 300)
+    for _ in range(12):
+        simulation.step()
+    short = simulation.add(text(300, topic=1), 5)
+    while short in simulation.live:
+        simulation.step()
+    pushed_out = sum(page.tier == DEVICE for page in long.pages())
+    simulation.step()
+    assert pushed_out <= 7 and sum(page.tier == DEVICE for page in long.pages()) >= 15
+
+
+@pytest.mark.parametrize("spilled_ns", [1000, 7500])
+@pytest.mark.parametrize("max_tokens", [1, 50])
+def test_a_spilled_request_gets_half_the_time_while_others_keep_coming(spilled_ns, max_tokens):
+    simulation = Simulation(16, disk_pages=60)
+    long = simulation.add(text(900), 60)
+    spent = {True: 0, False: 0}
+    while long in simulation.live:
+        while len(simulation.live) < 3:
+            simulation.add(text(10, topic=1), max_tokens)
+        step = simulation.step(nanoseconds=lambda step: spilled_ns if step.spilled else 1000)
+        spent[step.spilled] += spilled_ns if step.spilled else 1000
+        assert spent[True] <= spent[False] + spilled_ns
+        assert spent[False] <= 1.1 * spent[True] + spilled_ns + 1000
+
+
+def test_a_spilled_step_that_overruns_is_paid_for_even_if_the_others_are_all_waiting():
+    simulation = Simulation(16, disk_pages=60)
+    simulation.add(text(900), 60)
+    turns = []
+    for _ in range(12):
+        simulation.add(text(10, topic=1))
+        turns.append(simulation.step(nanoseconds=lambda step: 4000 if step.spilled else 1000).spilled)
+    assert [index for index, spilled in enumerate(turns) if spilled] == [1, 9]
+
+
+@pytest.mark.parametrize("length", [500, 900])
+def test_a_large_request_is_not_starved_by_a_stream_of_small_ones(length):
+    simulation = Simulation(16, disk_pages=40, max_sequences=3)
+    simulation.add(text(1000, topic=2), 10)
+    large = simulation.add(text(length), 10)
+    for _ in range(300):
+        simulation.add(text(40, topic=1), 8)
+        simulation.step()
+        if large not in simulation.live:
+            break
+    assert len(large.tokens) == length + 10
+
+
+def test_spilled_requests_take_turns_if_the_tiers_hold_them_all():
+    simulation = Simulation(8, disk_pages=60)
+    requests = [simulation.add(text(400, topic), 5) for topic in range(2)]
+    turns = [requests.index(step.work[0].request) for step in simulation.run()]
+    assert turns[2:10] in ([0, 1] * 4, [1, 0] * 4)
+
+
+def test_a_full_disk_fails_the_spilled_request_alone():
+    simulation = Simulation(8, disk_pages=40)
+    long = simulation.add(text(900), 5)
+    others = [simulation.add(text(100, topic), 40) for topic in (1, 2, 3)]
+    simulation.run(loses=lambda move: True)
+    assert simulation.failed == [long]
+    assert all(len(request.tokens) == 140 for request in others)
+
+
+def test_a_cached_page_that_cannot_be_read_is_computed_again():
+    simulation = Simulation(8, disk_pages=40)
+    for prompt in (text(200), text(256, topic=1), text(210)):
+        request = simulation.add(prompt)
+        simulation.run(loses=lambda move: move.inward)
+    assert not simulation.failed and simulation.rows[request] == 210
+    assert request.cached_tokens == 0
