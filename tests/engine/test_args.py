@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tonnage import AsyncEngineArgs, EngineArgs, InputError
-from tonnage.core.options import Options
+from tonnage.core.options import Options, Speculation
 from tonnage.core.sizes import GIB
 
 
@@ -100,3 +100,24 @@ def test_planning_imports_nothing_heavy():
     code = "import sys, tonnage.cli.main, tonnage.cli.plan; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"numpy", "torch", "fastapi", "huggingface_hub", "tokenizers", "tonnage.runner"}.intersection(loaded)
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ('{"method": "ngram", "num_speculative_tokens": 7}', Speculation(7, 5, 5)),
+        ({"model": "[ngram]", "num_speculative_tokens": 3, "prompt_lookup_max": 4}, Speculation(3, 4, 4)),
+        ({"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 2}, Speculation(3, 2, 2)),
+        ({}, None),
+        ({"method": "eagle3", "num_speculative_tokens": 3}, "'eagle3' is not supported"),
+        ({"model": "some/draft", "num_speculative_tokens": 3}, "'some/draft' is not supported"),
+        ({"method": "ngram"}, "num_speculative_tokens should be"),
+        ({"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 3, "prompt_lookup_max": 2}, "at most"),
+    ],
+)
+def test_the_speculative_config_takes_the_ngram_method_alone(config, expected):
+    if isinstance(expected, str):
+        with pytest.raises(InputError, match=f"--speculative-config .*{expected}"):
+            EngineArgs(model="m", speculative_config=config)
+    else:
+        assert EngineArgs(model="m", speculative_config=config).to_options().speculation == expected

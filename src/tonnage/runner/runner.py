@@ -69,7 +69,7 @@ class Runner:
         return self.tiers.move(moves) if self.tiers and moves else {}
 
     def run(self, step: Step) -> list[list[TokenLogprobs]]:
-        """For each piece of work: its newly scored prompt tokens, then, at its end, a token for each draft and one more."""
+        """For each piece of work: its newly scored prompt tokens, then a token for each draft and one more."""
         tokens = self._descriptor.write(step.work)
         if not self._plan.embedding_resident:
             self._loader.embed(tokens, self._decoder.hidden)

@@ -38,7 +38,9 @@ class WeightStream:
         turn = self._layers.index(layer)
         self._request(turn)
         self._request(turn + 1)
-        self._reads.pop(turn).result()
+        if self._reads.pop(turn).exception():  # it was read ahead, perhaps long ago; only a fault that lasts counts
+            self._request(turn)
+            self._reads.pop(turn).result()
         start, size = self._start(turn), self._extents[turn][1]
         self._backend.send(self._buffers, start, start + size)
         self.read_bytes += size

@@ -1,0 +1,259 @@
+"""The whole loop on a tiny model: spilling, streaming and drafting leave its results the same."""
+
+import errno
+import functools
+import os
+import random
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+
+import pytest
+import torch
+
+from tests.soak.tiny_llama import KV_BYTES_PER_TOKEN, VOCABULARY, write_tiny_llama
+from tonnage.core.errors import SpillError
+from tonnage.core.jobs import Job, Sampling
+from tonnage.core.model_files import ModelFiles
+from tonnage.core.options import Options, Speculation
+from tonnage.core.sizes import MIB
+from tonnage.engine.core import EngineCore
+from tonnage.models.registry import load_spec
+from tonnage.planner.hardware import detect_hardware
+from tonnage.planner.ladder import make_plan
+
+CONTEXT = 4096
+SMALL_POOL = {"kv_cache_memory_bytes": CONTEXT // 16 * KV_BYTES_PER_TOKEN}
+WINDOW = {"architectures": ["MistralForCausalLM"], "model_type": "mistral", "sliding_window": 700}
+NGRAM = Speculation(num_speculative_tokens=7, prompt_lookup_max=3, prompt_lookup_min=1)
+SCORED = Sampling(logprobs=1, prompt_logprobs=0)
+BACKENDS = pytest.mark.parametrize("backend", ["cpu", "reference"])
+
+
+def prompt(length, seed=0):
+    return random.Random(seed).choices(range(VOCABULARY), k=length)
+
+
+@dataclass
+class Outcome:
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)  # of the prompt, then of the new tokens
+    steps: int = 0
+    cached_tokens: int = 0
+    end: object = None  # the finish reason, or the error
+
+
+def run(core, *jobs):
+    outcomes = {job: Outcome() for job in jobs}
+    for job in jobs:
+        core.add(job)
+    while core.has_work():
+        updates = core.step()
+        for job in {update.job for update in updates}:
+            outcomes[job].steps += 1
+        for update in updates:
+            outcome = outcomes[update.job]
+            assert outcome.end is None
+            outcome.tokens += [] if update.token is None else [update.token]
+            outcome.logprobs += [row.logprob for row in (*update.prompt_logprobs, update.logprobs) if row]
+            outcome.cached_tokens, outcome.end = update.cached_tokens, update.error or update.finish_reason
+    assert not any(tier.used_bytes for tier in core.stats().tiers)
+    return list(outcomes.values())
+
+
+def assert_same(outcomes, expected, tolerance=2e-3):
+    for outcome, other in zip(outcomes, expected, strict=True):
+        assert (outcome.tokens, outcome.end) == (other.tokens, other.end)
+        assert outcome.logprobs == pytest.approx(other.logprobs, abs=tolerance)
+
+
+@pytest.fixture(scope="module")
+def engine(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("core")
+    files = ModelFiles.open(str(write_tiny_llama(folder / "model")))
+
+    def start(*, embedding_resident=True, **settings):
+        options = Options(**{"max_num_seqs": 4, "kv_disk_dir": str(folder)} | settings)
+        spec = load_spec(files, options)
+        plan = make_plan(spec, replace(detect_hardware(options), threads=1), options)
+        return closing(EngineCore(files, spec, replace(plan, embedding_resident=embedding_resident), options))
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # on a busy machine its threads wait for each other, ten times as long as they work
+    yield start
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def break_disk(monkeypatch):
+    """Makes the spill files' reads or writes fail, after so many have passed."""
+
+    def broken(name, code, after=0):
+        real, calls = getattr(os, name), iter(range(after))
+
+        def call(fd, buffers, offset):
+            if os.fstat(fd).st_nlink == 0 and next(calls, None) is None:
+                raise OSError(code, os.strerror(code))
+            return real(fd, buffers, offset)
+
+        monkeypatch.setattr(os, name, call)
+
+    return broken
+
+
+@pytest.fixture(scope="module")
+def resident(engine):
+    @functools.cache
+    def outcomes(backend, windowed, kv_cache_dtype):
+        with engine(backend=backend, hf_overrides=WINDOW if windowed else {}, kv_cache_dtype=kv_cache_dtype) as core:
+            return run(core, Job(prompt(CONTEXT - 8), 8, SCORED))
+
+    return outcomes
+
+
+@BACKENDS
+@pytest.mark.parametrize(
+    ("host_bytes", "tiers", "windowed", "kv_cache_dtype"),
+    [
+        (0, {"disk"}, False, None),
+        (5 * MIB, {"host"}, False, None),
+        (MIB, {"host", "disk"}, False, None),
+        (0, {"disk"}, True, None),
+        (0, {"disk"}, False, "int8"),
+        (0, {"disk"}, False, "fp8_e4m3"),
+    ],
+)
+def test_a_pool_of_a_sixteenth_gives_the_resident_logprobs(
+    engine, resident, backend, host_bytes, tiers, windowed, kv_cache_dtype
+):
+    settings = {"hf_overrides": WINDOW if windowed else {}, "kv_cache_dtype": kv_cache_dtype, **SMALL_POOL}
+    with engine(backend=backend, kv_host_bytes=host_bytes, **settings) as core:
+        outcomes = run(core, Job(prompt(CONTEXT - 8), 8, SCORED))
+        stats = core.stats()
+    assert {tier.name for tier in stats.tiers if tier.cached_bytes} == {"device", *tiers}
+    assert stats.spill_read_bytes_total > stats.spill_written_bytes_total > 0
+    assert len(outcomes[0].logprobs) == CONTEXT - 1
+    # A last bit of difference in one layer can round the next layer's key the other way.
+    assert_same(outcomes, resident(backend, windowed, kv_cache_dtype), 0.05 if kv_cache_dtype else 2e-3)
+
+
+@pytest.mark.parametrize("windowed", [False, True])
+def test_the_back_ends_agree(resident, windowed):
+    assert_same(resident("cpu", windowed, None), resident("reference", windowed, None), 0.01)
+
+
+@BACKENDS
+def test_a_crowd_on_a_small_pool_gets_what_each_would_alone(engine, backend):
+    lengths = (90, 900, 60, 240, 90, 600)
+    jobs = [Job(prompt(size, n % 3), 50, SCORED if n % 2 else Sampling(logprobs=0)) for n, size in enumerate(lengths)]
+    with engine(backend=backend, enable_prefix_caching=False, max_num_seqs=1) as core:
+        alone = run(core, *jobs)
+    with engine(backend=backend, kv_host_bytes=MIB // 4, **SMALL_POOL) as core:
+        assert_same(run(core, *jobs), alone)
+        assert core.stats().preemptions_total
+
+
+def test_an_evicted_conversation_goes_on_from_the_disk(engine):
+    turn = Job(prompt(220), 8, Sampling(logprobs=0))
+    with engine(**SMALL_POOL) as core:
+        first = run(core, turn)
+        run(core, Job(prompt(250, seed=1), 1))
+        again = run(core, turn)
+        assert again[0].cached_tokens == 192 and core.stats().spill_read_bytes_total >= 192 * KV_BYTES_PER_TOKEN
+    assert_same(again, first)
+
+
+def test_a_job_of_no_new_tokens_only_scores_its_prompt(engine):
+    with engine(max_num_batched_tokens=64) as core:
+        long, single = run(core, Job(prompt(200), 0, SCORED), Job([5], 0, SCORED))
+    assert (len(long.logprobs), long.tokens, long.end) == (199, [], "length")
+    assert (single.logprobs, single.tokens, single.end) == ([], [], "length")
+
+
+@BACKENDS
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"offload_weight_bytes": 1},
+        {"offload_weight_bytes": 100 * MIB, "embedding_resident": False, **SMALL_POOL},
+        {"embedding_resident": False},
+    ],
+)
+def test_weights_off_the_device_give_the_resident_results(engine, backend, settings):
+    jobs = Job(prompt(600), 10, SCORED), Job(prompt(20, seed=1), 10, SCORED)
+    with engine(backend=backend) as core:
+        expected = run(core, *jobs)
+    with engine(backend=backend, **settings) as core:
+        assert_same(run(core, *jobs), expected)
+        assert bool(core.stats().weight_read_bytes_total) == ("offload_weight_bytes" in settings)
+
+
+@pytest.mark.parametrize(
+    ("call", "code", "after"), [("pwritev", errno.ENOSPC, 0), ("pwritev", errno.ENOSPC, 5), ("preadv", errno.EIO, 5)]
+)
+def test_a_failing_disk_fails_the_spilled_request_alone(engine, break_disk, monkeypatch, call, code, after):
+    long, short = Job(prompt(1500), 5, Sampling(logprobs=0)), Job(prompt(40, seed=1), 100, Sampling(logprobs=0))
+    with engine() as core:
+        expected = run(core, long, short)
+    with engine(**SMALL_POOL) as core:
+        break_disk(call, code, after)
+        failed, unharmed = run(core, long, short)
+        assert isinstance(failed.end, SpillError) and os.strerror(code) in str(failed.end)
+        assert_same([unharmed], expected[1:])
+        monkeypatch.undo()
+        assert_same(run(core, long, short), expected)
+
+
+def test_a_full_disk_costs_resident_requests_only_their_cache_and_is_logged_once(engine, break_disk, monkeypatch):
+    jobs, warnings = [Job(prompt(200, seed % 2), 5, Sampling(logprobs=0)) for seed in range(4)], []
+    monkeypatch.setattr("tonnage.engine.core.logger.warning", lambda *words: warnings.append(words))
+    with engine(**SMALL_POOL) as core:
+        break_disk("pwritev", errno.ENOSPC)
+        outcomes = [run(core, job)[0] for job in jobs]
+    assert_same(outcomes[2:], outcomes[:2])
+    assert outcomes[0].end == "length" and len(warnings) == 1
+
+
+def test_a_streamed_layer_that_cannot_be_read_fails_the_step_and_no_more(engine, break_disk, monkeypatch):
+    job = Job(prompt(50), 5, Sampling(logprobs=0))
+    with engine(offload_weight_bytes=100 * MIB) as core:
+        expected = run(core, job)
+        break_disk("preadv", errno.EIO)
+        assert isinstance(run(core, job)[0].end, SpillError)
+        monkeypatch.undo()
+        assert_same(run(core, job), expected)
+
+
+FEW = {"allowed_token_ids": [3, 4, 5], "logit_bias": {3: 3.0}, "logprobs": 1}  # so that the text repeats itself
+
+
+@pytest.mark.parametrize(
+    ("settings", "length"), [({}, 90), (SMALL_POOL, 600), ({"backend": "reference", **SMALL_POOL}, 230)]
+)
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        Sampling(**FEW),
+        Sampling(**FEW, temperature=1.0, seed=1),
+        Sampling(**FEW, frequency_penalty=0.1, presence_penalty=0.5, repetition_penalty=1.1),
+        Sampling(**FEW, bad_words=[[3] * 12]),
+        Sampling(**FEW | {"logit_bias": {3: 9.0, 4: 20.0}}, stop_token_ids=frozenset({4}), min_tokens=45),
+    ],
+    ids=["greedy", "sampled", "penalties", "bad words", "min tokens"],
+)
+def test_drafts_save_steps_and_change_no_token(engine, settings, length, sampling):
+    job = Job(prompt(length), 70, sampling)
+    with engine(**settings) as core:
+        plain = run(core, job)
+    with engine(speculation=NGRAM, **settings) as core:
+        drafted = run(core, job)
+    assert_same(drafted, plain)
+    assert drafted[0].steps < plain[0].steps - 3
+
+
+def test_a_stop_token_among_accepted_drafts_ends_the_job_there(engine, monkeypatch):
+    with engine() as core:
+        tokens = run(core, Job(prompt(30), 12))[0].tokens
+    monkeypatch.setattr("tonnage.scheduler.drafts.Drafter.guess", lambda *_: tokens[1:])
+    with engine(speculation=NGRAM) as core:
+        (outcome,) = run(core, Job(prompt(30), 20, Sampling(stop_token_ids=frozenset({tokens[5]}))))
+    assert (outcome.tokens, outcome.end, outcome.steps) == (tokens[:6], "stop", 2)
