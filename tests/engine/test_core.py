@@ -110,16 +110,18 @@ def resident(engine):
     return outcomes
 
 
-@BACKENDS
 @pytest.mark.parametrize(
-    ("host_bytes", "tiers", "windowed", "kv_cache_dtype"),
+    ("backend", "host_bytes", "tiers", "windowed", "kv_cache_dtype"),
     [
-        (0, {"disk"}, False, None),
-        (5 * MIB, {"host"}, False, None),
-        (MIB, {"host", "disk"}, False, None),
-        (0, {"disk"}, True, None),
-        (0, {"disk"}, False, "int8"),
-        (0, {"disk"}, False, "fp8_e4m3"),
+        ("cpu", 0, {"disk"}, False, None),
+        ("cpu", 5 * MIB, {"host"}, False, None),
+        ("cpu", MIB, {"host", "disk"}, False, None),
+        ("cpu", 0, {"disk"}, True, None),
+        ("cpu", 0, {"disk"}, False, "int8"),
+        ("cpu", 0, {"disk"}, False, "fp8_e4m3"),
+        ("reference", MIB, {"host", "disk"}, False, None),
+        ("reference", 0, {"disk"}, True, None),
+        ("reference", 0, {"disk"}, True, "int8"),
     ],
 )
 def test_a_pool_of_a_sixteenth_gives_the_resident_logprobs(

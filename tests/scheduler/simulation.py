@@ -55,9 +55,10 @@ class Simulation:
         self.live.append(request)
         return request
 
-    def finish(self, request):
-        self.scheduler.finish(request)
-        self.live.remove(request)
+    def finish(self, *requests):
+        for request in requests:
+            self.scheduler.finish(request)
+            self.live.remove(request)
         audit(self.scheduler)
 
     def step(self, *, loses=lambda move: False, breaks=False, nanoseconds=lambda step: 1000):
@@ -100,10 +101,8 @@ class Simulation:
         return steps
 
     def _fail(self, requests):
-        audit(self.scheduler)
-        for request in requests:
-            self.failed.append(request)
-            self.finish(request)
+        self.failed += requests
+        self.finish(*requests)
 
     def _move(self, moves, loses):
         lost = set()

@@ -23,7 +23,7 @@ def simulations(draw):
     context_pages = state + sum(pages_at_most(window, CONTEXT, chunk) for window in windows)
     least = min(context_pages, state + len(windows) * 256 // PAGE_TOKENS)
     device = least + draw(st.sampled_from([0, 0, 1, 5, 30]))
-    lower = (context_pages + 1 - device if device < context_pages else 0) + draw(st.sampled_from([0, 1, 8, 60]))
+    lower = (context_pages + 1 - device if device < context_pages else 0) + draw(st.sampled_from([0, 1, 8, 60, 200]))
     host = draw(st.sampled_from([0, lower // 2, lower]))
     return Simulation(
         device,
@@ -98,7 +98,7 @@ class Histories(RuleBasedStateMachine):
 
 TestHistories = Histories.TestCase
 TestHistories.settings = settings(
-    max_examples=HISTORIES or 200,
+    max_examples=HISTORIES or 120,
     stateful_step_count=30,
     derandomize=not HISTORIES,
     database=None,

@@ -210,6 +210,20 @@ def test_spilled_requests_take_turns_if_the_tiers_hold_them_all():
     assert turns[2:10] in ([0, 1] * 4, [1, 0] * 4)
 
 
+def test_a_lost_page_fails_every_spilled_request_that_shares_it():
+    simulation = Simulation(8, disk_pages=80)
+    first = simulation.add(text(600), 50)
+    while first.computed < 600:
+        simulation.step()
+    second, apart = simulation.add(text(610), 50), simulation.add(text(400, topic=1), 5)
+    while simulation.step().work[0].request is not apart:
+        pass
+    while not simulation.failed:
+        simulation.step(breaks=simulation.scheduler.spilled[0] is first)
+    simulation.run()
+    assert simulation.failed == [first, second] and len(apart.tokens) == 405
+
+
 def test_a_full_disk_fails_the_spilled_request_alone():
     simulation = Simulation(8, disk_pages=40)
     long = simulation.add(text(900), 5)
