@@ -125,6 +125,16 @@ def test_a_cached_model_asks_the_hub_about_an_absent_file_only_once(hub, cache):
     assert hub.asked == [("chat_template.jinja", COMMIT)]
 
 
+def test_the_first_file_asked_for_may_be_absent(monkeypatch, tmp_path):
+    def download(repo_id, filename, **options):
+        (refs := tmp_path / "models--org--name/refs").mkdir(parents=True)
+        (refs / "main").write_text(COMMIT)  # as huggingface_hub does with the commit in the Hub's 404
+        raise http_error(errors.RemoteEntryNotFoundError, 404)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert ModelFiles.open("org/name", download_dir=str(tmp_path)).path("config.json") is None
+
+
 def test_offline_optional_files_are_absent_and_weights_are_explained(hub, cache):
     hub.error = wrapped(ConnectionError())
     files = ModelFiles.open("org/name", download_dir=cache)

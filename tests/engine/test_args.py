@@ -30,6 +30,9 @@ def _clean_environment(monkeypatch):
         ({"swap_space": 4, "kv_host_bytes": 0}, {"kv_host_bytes": 0}),
         ({"cpu_offload_gb": "1.5", "kv_disk_bytes": 2e9}, {"offload_weight_bytes": 1.5 * GIB, "kv_disk_bytes": 2e9}),
         ({"load_format": "dummy"}, {"dummy_weights": True}),
+        ({"load_format": "mistral", "config_format": "hf"}, {"load_format": "mistral", "config_format": "hf"}),
+        ({"quantization": "AWQ_Marlin"}, {"quantization": "awq_marlin"}),
+        ({"quantization": "None"}, {}),
         ({"enable_prefix_caching": None, "max_num_seqs": None, "seed": None}, {}),
         (
             {"hf_overrides": '{"a": 1}', "rope_scaling": {"factor": 2}, "rope_theta": "1e6"},
@@ -67,7 +70,7 @@ def test_meaningless_flags_share_one_warning(caplog):
         ("runner", "pooling"),
         ("tensor_parallel_size", 2),
         ("device", "cuda"),
-        ("quantization", "awq"),
+        ("load_format", "gguf"),
         ("gpu_memory_utilization", 90),
         ("gpu_memory_utilization", float("nan")),
         ("max_model_len", 0),

@@ -50,9 +50,11 @@ def test_metrics_count_requests_under_both_generations_of_names(serve, stream):
         "request_params_n_sum": 2,
         "request_max_num_generation_tokens_sum": 10,
         "gpu_prefix_cache_hits_total": 0,
+        "kv_offload_store_bytes_total": 0,
     }
     assert {name: value(samples, f"vllm:{name}") for name in expected} == expected
     assert value(samples, "vllm:request_success_total", finished_reason="length") == 2
+    assert value(samples, "vllm:iteration_tokens_total_count") >= 9
     assert value(samples, "vllm:request_prompt_tokens_bucket", le="2.0") == 0
     assert value(samples, "vllm:request_prompt_tokens_bucket", le="5.0") == 1
     assert value(samples, "vllm:e2e_request_latency_seconds_sum") >= 0.05

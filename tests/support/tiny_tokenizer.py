@@ -7,7 +7,7 @@ from pathlib import Path
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from tonnage.text.tokenizer import Tokenizer
+from tonnage.text.hf_tokenizer import HfTokenizer
 
 BOS, EOS, START = 0, 1, 2  # the ids of <s>, </s> and <|start|>
 SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
@@ -30,7 +30,7 @@ def _with_bos(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
 
 
 @functools.cache
-def byte_level() -> Tokenizer:
+def byte_level() -> HfTokenizer:
     """Like Llama 3's. The corpus's words are single tokens; any other character is split into its bytes."""
     backend = tokenizers.Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -38,11 +38,11 @@ def byte_level() -> Tokenizer:
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(special_tokens=_SPECIALS, initial_alphabet=alphabet, show_progress=False)
     backend.train_from_iterator(_CORPUS, trainer)
-    return Tokenizer(_with_bos(backend), SPECIAL_TOKENS)
+    return HfTokenizer(_with_bos(backend), SPECIAL_TOKENS)
 
 
 @functools.cache
-def sentencepiece() -> Tokenizer:
+def sentencepiece() -> HfTokenizer:
     """Like Llama 2's: a space is part of the next token, and rare characters fall back to bytes."""
     pieces = [*_SPECIALS, *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *"abcdefghijklmnopqrstuvwxyz"]
     merges = [("▁", letter) for letter in "abcdefghijklmnopqrstuvwxyz"]
@@ -52,7 +52,7 @@ def sentencepiece() -> Tokenizer:
     backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     backend.decoder = decoders.Sequence(steps)
-    return Tokenizer(_with_bos(backend), SPECIAL_TOKENS)
+    return HfTokenizer(_with_bos(backend), SPECIAL_TOKENS)
 
 
 def tokens_of(text: str) -> list[int]:

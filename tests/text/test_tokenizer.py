@@ -7,8 +7,8 @@ import pytest
 from tests.support.tiny_tokenizer import BOS, EOS, byte_level, save_tokenizer, sentencepiece
 from tonnage.core.errors import InputError
 from tonnage.core.model_files import ModelFiles
+from tonnage.text.hf_tokenizer import HfTokenizer
 from tonnage.text.long_text import PIECE_CHARS, encode_in_pieces, measure
-from tonnage.text.tokenizer import Tokenizer
 
 
 def test_special_tokens_come_from_both_config_files(tmp_path):
@@ -16,7 +16,7 @@ def test_special_tokens_come_from_both_config_files(tmp_path):
     added = {str(size): {"content": "<tool>", "special": True}}
     save_tokenizer(tmp_path, eos_token={"content": "</s>"}, add_bos_token=True, added_tokens_decoder=added)
     (tmp_path / "special_tokens_map.json").write_text('{"pad_token": "<tool>"}')
-    tokenizer = Tokenizer.load(ModelFiles.open(str(tmp_path)))
+    tokenizer = HfTokenizer.load(ModelFiles.open(str(tmp_path)))
     assert [tokenizer.special_id(name) for name in ("eos_token", "pad_token", "unk_token")] == [EOS, size, None]
     assert tokenizer.encode("<tool>").tolist() == [BOS, size] and size in tokenizer.special_ids
 
@@ -26,15 +26,15 @@ def test_truncation_saved_in_the_file_is_not_applied(tmp_path):
     saved = json.loads((tmp_path / "tokenizer.json").read_text())
     saved["truncation"] = {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0}
     (tmp_path / "tokenizer.json").write_text(json.dumps(saved))
-    assert len(Tokenizer.load(ModelFiles.open(str(tmp_path))).encode(" two" * 20)) == 21
+    assert len(HfTokenizer.load(ModelFiles.open(str(tmp_path))).encode(" two" * 20)) == 21
 
 
 def test_a_missing_or_broken_file_is_explained(tmp_path):
     with pytest.raises(InputError, match="--tokenizer"):
-        Tokenizer.load(ModelFiles.open(str(tmp_path)))
+        HfTokenizer.load(ModelFiles.open(str(tmp_path)))
     (tmp_path / "tokenizer.json").write_text('{"model": ')
     with pytest.raises(InputError, match=r"tokenizer\.json is not a tokenizer"):
-        Tokenizer.load(ModelFiles.open(str(tmp_path)))
+        HfTokenizer.load(ModelFiles.open(str(tmp_path)))
 
 
 def test_a_lone_surrogate_is_an_input_error():

@@ -58,9 +58,11 @@ class Conversation:
         context = self._engine.model_config.max_model_len
         for start in range(0, len(turns), 2):
             is_last = start == len(turns) - 1
-            text = self._engine.chat_template.render(self._system + turns[start:], chat_template_kwargs=self._variables)
+            prompt = self._engine.chat_template.render(
+                self._system + turns[start:], chat_template_kwargs=self._variables
+            )
             try:
-                draft = self._engine.draft(text, self._params, add_special_tokens=False)
+                draft = self._engine.draft(prompt, self._params, add_special_tokens=False)
             except InputError as error:
                 if is_last or error.param != "input_tokens":
                     raise
@@ -81,7 +83,7 @@ def run(words: Sequence[str]) -> int:
     flags, engine_args, server = read_command_line(parser, words)
 
     model = prepare_model(engine_args)
-    if model.chat_template.source is None:
+    if not model.chat_template.exists:
         raise InputError(f"{engine_args.model} has no chat template: use an instruct model, or give --chat-template")
     chosen = {name: value for name in ("temperature", "max_tokens") if (value := getattr(flags, name)) is not None}
     params = SamplingParams(**{"max_tokens": None, **model.generation.defaults, **chosen})

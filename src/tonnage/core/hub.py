@@ -73,6 +73,8 @@ class HubRepo:
         except (errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
             # A mirror's plain 403 or 404 arrives wrapped in an error that blames the connection.
             answer = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
+            if isinstance(error, errors.RemoteEntryNotFoundError):  # the repository is there, and has told its commit
+                self._commit = self._commit or self._cached_commit()
             status = answer.response.status_code if isinstance(answer, errors.HfHubHTTPError) else None
             if status in (401, 403, 404) and self._commit is None:
                 raise self._unknown_model() if status != 404 else self._no_such_file(filename) from None

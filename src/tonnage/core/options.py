@@ -26,6 +26,9 @@ class Options:
     hf_overrides: Mapping[str, Any] = field(default_factory=dict)
     disable_sliding_window: bool = False
     dummy_weights: bool = False
+    config_format: Literal["auto", "hf", "mistral"] = "auto"
+    load_format: Literal["auto", "safetensors", "mistral"] = "auto"
+    quantization: str | None = None  # what to quantize to while loading, or the checkpoint's own format
 
     max_model_len: int | Literal["auto"] | None = None
     allow_long_max_model_len: bool = False

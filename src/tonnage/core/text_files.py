@@ -16,13 +16,18 @@ _MARKS = (
 )
 
 
-def read_text(path: Path) -> str:
-    """The file's text, with `\\n` line ends and no byte-order mark."""
+def read_bytes(path: Path) -> bytes:
     try:
         data = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     reject_lfs_pointer(path, data)
+    return data
+
+
+def read_text(path: Path) -> str:
+    """The file's text, with `\\n` line ends and no byte-order mark."""
+    data = read_bytes(path)
     encoding = _encoding_of(data)
     try:
         text = data.decode(encoding)

@@ -30,6 +30,13 @@ _FLOATS: dict[str, FloatType] = {
 }
 _KV_TYPES: dict[str, KvType] = {"fp8": "fp8_e4m3", "fp8_e4m3": "fp8_e4m3", "fp8_e5m2": "fp8_e5m2", "int8": "int8"}
 _KV_TYPES.update(_FLOATS)
+_LOAD_FORMATS: dict[str, Literal["auto", "safetensors", "mistral"]] = {
+    "auto": "auto",
+    "safetensors": "safetensors",
+    "hf": "safetensors",
+    "mistral": "mistral",
+    "dummy": "auto",
+}
 
 
 @dataclass
@@ -38,7 +45,7 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
 
     model: str = flag(read.text, None, "a Hugging Face id or a folder")
     tokenizer: str = flag(read.text, None, "take the tokenizer from another model or folder")
-    tokenizer_mode: str = flag(read.one_of("auto", "hf", "slow"), "auto", "auto, hf or slow: all read tokenizer.json")
+    tokenizer_mode: str = flag(read.one_of("auto", "hf", "slow", "mistral"), "auto", "hf, or mistral for its own files")
     skip_tokenizer_init: bool = flag(read.switch, False, "load no tokenizer: token ids in, token ids out")
     trust_remote_code: bool = flag(read.switch, False, "accepted; Tonnage never runs a model's own code")
     revision: str | None = flag(read.text, None, "a branch, tag or commit on the Hub")
@@ -46,12 +53,16 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
     download_dir: str | None = flag(read.text, None, "where downloads go, in place of the Hugging Face cache")
     hf_token: str | bool | None = flag(read.token, None, "for gated and private models; HF_TOKEN sets it too")
     served_model_name: list[str] | None = flag(read.names, None, "names that the server answers to")
-    load_format: str = flag(read.one_of("auto", "safetensors", "hf", "dummy"), "auto", "dummy makes random weights")
+    config_format: Literal["auto", "hf", "mistral"] = flag(
+        read.one_of("auto", "hf", "mistral"), "auto", "hf reads config.json, and mistral params.json"
+    )
+    load_format: str = flag(read.one_of(*_LOAD_FORMATS), "auto", "safetensors, mistral, or dummy for random weights")
+    quantization: str | None = flag(read.optional_word, None, "int8 or int4, while loading; or the checkpoint's", "-q")
     dtype: str = flag(read.one_of("auto", *_FLOATS), "auto", "bfloat16, float16 or float32")
     hf_overrides: dict[str, Any] | None = flag(read.json_object, None, "values to merge into config.json")
     rope_scaling: dict[str, Any] | None = flag(read.json_object, None, "replace rope_scaling in config.json")
     rope_theta: float | None = flag(read.number, None, "replace rope_theta in config.json")
-    disable_sliding_window: bool = flag(read.switch, False, "use full attention in every layer")
+    disable_sliding_window: bool = flag(read.switch, False, "cut the context to the model's sliding window")
 
     max_model_len: int | str | None = flag(read.context_length, None, "prompt plus output; auto: what needs no spill")
     memory_limit: int | str | None = flag(read.size, None, "peak memory of the whole process, like 4GiB")
@@ -118,6 +129,9 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
             kv_cache_dtype=_KV_TYPES.get(self.kv_cache_dtype),
             hf_overrides=self._config_overrides(),
             disable_sliding_window=self.disable_sliding_window,
+            config_format=self.config_format,
+            load_format=_LOAD_FORMATS[self.load_format],
+            quantization=self.quantization,
             dummy_weights=self.load_format == "dummy",
             max_model_len=checked.max_model_len,
             allow_long_max_model_len=bool(_from_environment("VLLM_ALLOW_LONG_MAX_MODEL_LEN", read.switch)),

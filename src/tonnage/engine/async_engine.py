@@ -136,9 +136,9 @@ class AsyncLLMEngine(EngineFront):
         for handle in handles:
             self._thread.abort(handle._request)
 
-    async def render_chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
+    async def render_chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str | Sequence[int]:
         """`chat_template.render`, off the event loop. Submit the result with `add_special_tokens=False`."""
-        return await self._off_loop(functools.partial(self.chat_template.render, messages, **options))
+        return await self._off_loop(lambda: self._intake.encoder.render_chat(self.chat_template, messages, options))
 
     async def tokenize(self, text: str, *, add_special_tokens: bool = True) -> Sequence[int]:
         """Encode off the event loop and inside the reserve. The text may be longer than the context."""
@@ -162,6 +162,10 @@ class AsyncLLMEngine(EngineFront):
     def stats(self) -> EngineStats:
         """As of the last step or abort. Safe from any thread."""
         return self._thread.stats
+
+    def step_sizes(self) -> Mapping[int, int]:
+        """How many steps have run with each number of tokens."""
+        return dict(self._thread.step_sizes)
 
     async def get_model_config(self) -> ModelConfig:
         return self.model_config

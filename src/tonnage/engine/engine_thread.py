@@ -5,7 +5,7 @@ import contextlib
 import logging
 import queue
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Literal
@@ -28,6 +28,7 @@ class EngineThread:
     def __init__(self, load_core: Callable[[], Core]) -> None:
         """Returns once the weights are loaded. They load on the new thread, so one OpenMP team serves both jobs."""
         self.death: str | None = None  # why the engine has stopped
+        self.step_sizes = Counter[int]()
         self._inbox: queue.SimpleQueue[tuple[Command, Request] | None] = queue.SimpleQueue()
         self._door = threading.Lock()  # nothing is added after the last look at the inbox
         loaded: Future[None] = Future()
@@ -91,6 +92,7 @@ class EngineThread:
         while True:
             if loop.has_work():
                 self._publish(loop, loop.step())
+                self.step_sizes[self.stats.last_step_tokens] += 1
                 count = self._inbox.qsize()
             else:
                 count = max(1, self._inbox.qsize())  # idle, so block for a command

@@ -29,6 +29,11 @@ def text(value: object) -> str:
     return os.fsdecode(value)
 
 
+def optional_word(value: object) -> str | None:
+    """Scripts write `None` or an empty string for a flag that they leave off."""
+    return None if (word := text(value).strip().lower()) in ("", "none") else word
+
+
 def names(value: object) -> list[str]:
     return [text(each) for each in (value if isinstance(value, list | tuple) else [value])]
 

@@ -22,7 +22,7 @@ class Generation:
 
 
 def load_generation(args: EngineArgs, files: ModelFiles, config: Mapping[str, Any], eos_id: int | None) -> Generation:
-    """`config` is config.json and `eos_id` the tokenizer's. The three often disagree, and any of them ends a reply."""
+    """`config` is the model's and `eos_id` the tokenizer's. The three often disagree, and any of them ends a reply."""
     own = files.json(_FILENAME) or {}
     operators = _read_folder(args.generation_config) | (args.override_generation_config or {})
     values = (own if args.generation_config == "auto" else {}) | operators
@@ -31,7 +31,8 @@ def load_generation(args: EngineArgs, files: ModelFiles, config: Mapping[str, An
         SamplingParams(**defaults)
     except InputError as error:
         raise InputError(f"in the generation config, {error}; correct it with --override-generation-config") from None
-    listed = [eos_id, *(source.get("eos_token_id") for source in (own, operators, config))]
+    sources = (own, operators, config, config.get("text_config"))
+    listed = [eos_id, *(source.get("eos_token_id") for source in sources if isinstance(source, Mapping))]
     flat = (token for each in listed for token in (each if isinstance(each, list) else [each]))
     eos_token_ids = frozenset(_eos_id(token, files.name) for token in flat if token is not None)
     return Generation(defaults, eos_token_ids, operators.get("max_new_tokens"))

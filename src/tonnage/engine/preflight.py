@@ -1,4 +1,4 @@
-"""From flags to a plan. It reads config.json and nothing else, and imports nothing heavy."""
+"""From flags to a plan. It reads the model's config and nothing else, and imports nothing heavy."""
 
 from typing import NamedTuple
 
@@ -23,4 +23,9 @@ def preflight(args: EngineArgs) -> Preflight:
     options = args.to_options()
     files = ModelFiles.open(args.model, revision=args.revision, download_dir=args.download_dir, token=args.hf_token)
     spec = load_spec(files, options)
-    return Preflight(files, spec, make_plan(spec, detect_hardware(options), options), options)
+    return Preflight(files, spec, plan_here(spec, options), options)
+
+
+def plan_here(spec: ModelSpec, options: Options) -> Plan:
+    """For this machine, counting what this process holds now."""
+    return make_plan(spec, detect_hardware(options), options)

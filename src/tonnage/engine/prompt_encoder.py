@@ -1,19 +1,21 @@
 """A prompt in any of its forms to token ids, in bounded memory."""
 
-import ctypes
 from array import array
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
 from tonnage.core.errors import InputError
-from tonnage.engine.reserve import Reserve
+from tonnage.core.sizes import KIB
+from tonnage.engine.reserve import Reserve, return_free_memory
+from tonnage.text.chat_template import Chat
 from tonnage.text.long_text import PIECE_CHARS, encode_in_pieces, estimate_tokens, measure
 from tonnage.text.tokenizer import Tokenizer
 
 Side = Literal["left", "right"]
 
 _LISTED_TOKEN_BYTES = 160  # in a list: the id as an object, and the token as a string
+_KEPT_SCRATCH_BYTES = 256 * KIB  # less than this is left on the heap for the next text
 _CUT_MARGIN_TOKENS = 64  # between where a text is cut and the tokens that are kept, so that the cut changes none
 
 
@@ -44,6 +46,10 @@ class PromptEncoder:
         if len(ids) > self._max_model_len:
             raise self.too_long(str(len(ids)))
         return EncodedPrompt(text, self.checked_ids(ids, "prompt"), cache_salt)
+
+    def render_chat(self, chat: Chat, messages: object, options: Mapping[str, Any]) -> str | Sequence[int]:
+        with self._scratch(chat.scratch_bytes(messages, options.get("tools")), "messages"):
+            return chat.render(messages, **options)
 
     def tokenize(self, text: str, add_special_tokens: bool) -> "array[int]":
         """The text may be longer than the context, as long as the reserve could hold its tokens in a reply."""
@@ -87,10 +93,11 @@ class PromptEncoder:
         return encode_in_pieces(self._tokenizer, text, add_special_tokens, self._scratch)
 
     @contextmanager
-    def _scratch(self, scratch_bytes: int) -> Iterator[None]:
-        with self._reserve.lease(scratch_bytes, "prompt"):
+    def _scratch(self, scratch_bytes: int, param: str = "prompt") -> Iterator[None]:
+        with self._reserve.lease(scratch_bytes, param):
             yield
-            _return_free_memory()
+            if scratch_bytes > _KEPT_SCRATCH_BYTES:
+                return_free_memory()
 
 
 def _unpack(prompt: Any) -> tuple[str | None, Any, str | None]:
@@ -109,9 +116,3 @@ def _unpack(prompt: Any) -> tuple[str | None, Any, str | None]:
     ):
         raise InputError("cache_salt must be a string of 1 to 256 printable characters", "cache_salt")
     return text, ids, cache_salt
-
-
-def _return_free_memory() -> None:
-    """glibc keeps what a thread frees for that thread, where it would stay resident after its lease has ended."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

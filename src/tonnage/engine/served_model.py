@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Protocol
 from tonnage.core.jobs import EngineStats, Job, Update
 from tonnage.engine.args import EngineArgs
 from tonnage.engine.generation import Generation
-from tonnage.text.chat_template import ChatTemplate
+from tonnage.text.chat_template import Chat
 from tonnage.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -46,5 +46,5 @@ class ServedModel:
     config: ModelConfig
     generation: Generation
     tokenizer: Tokenizer
-    chat_template: ChatTemplate
+    chat_template: Chat
     load_core: Callable[[], Core]  # reads the weights; best called on the thread that will run the steps

@@ -7,11 +7,16 @@ from tonnage.core.log import show_log
 from tonnage.core.model_files import ModelFiles
 from tonnage.engine.args import EngineArgs
 from tonnage.engine.generation import load_generation
-from tonnage.engine.preflight import preflight
+from tonnage.engine.preflight import plan_here, preflight
+from tonnage.engine.reserve import return_free_memory
 from tonnage.engine.served_model import Core, ModelConfig, ServedModel
 from tonnage.models.config import load_config
+from tonnage.planner.plan import Plan
 from tonnage.planner.report import render_plan
-from tonnage.text.chat_template import ChatTemplate
+from tonnage.text.chat_template import Chat, ChatTemplate
+from tonnage.text.hf_tokenizer import HfTokenizer
+from tonnage.text.loading import load_text
+from tonnage.text.mistral import MistralTokenizer
 from tonnage.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("tonnage")
@@ -20,11 +25,13 @@ logger = logging.getLogger("tonnage")
 def prepare_model(args: EngineArgs) -> ServedModel:
     show_log()
     files, spec, plan, options = preflight(args)
-    if not plan.fits:
-        raise DoesNotFitError(render_plan(plan, files.name))
+    _require_fit(plan, files)
+    tokenizer, template = _load_text(args, files)
+    if isinstance(tokenizer, MistralTokenizer):  # its library is over the plan's allowance, and can now be measured
+        plan = plan_here(spec, options)
+        _require_fit(plan, files)
     logger.info("%s", render_plan(plan, files.name))
 
-    tokenizer, template = _load_text(args, files)
     generation = load_generation(args, files, load_config(files, options).values, tokenizer.special_id("eos_token"))
     if generation.defaults:
         logger.info(
@@ -42,13 +49,18 @@ def prepare_model(args: EngineArgs) -> ServedModel:
     return ServedModel(args, plan, config, generation, tokenizer, template, load_core)
 
 
-def _load_text(args: EngineArgs, files: ModelFiles) -> tuple[Tokenizer, ChatTemplate]:
+def _require_fit(plan: Plan, files: ModelFiles) -> None:
+    if not plan.fits:
+        raise DoesNotFitError(render_plan(plan, files.name))
+
+
+def _load_text(args: EngineArgs, files: ModelFiles) -> tuple[Tokenizer, Chat]:
     if args.skip_tokenizer_init:
-        return Tokenizer.blank(), ChatTemplate({}, {})
+        return HfTokenizer.blank(), ChatTemplate({}, {})
     if args.tokenizer != args.model or args.tokenizer_revision is not None:
         files = ModelFiles.open(
             args.tokenizer, revision=args.tokenizer_revision, download_dir=args.download_dir, token=args.hf_token
         )
-    tokenizer = Tokenizer.load(files)
-    template = ChatTemplate.load(files, tokenizer.special_tokens, args.chat_template, args.chat_template_content_format)
-    return tokenizer, template
+    loaded = load_text(files, args.tokenizer_mode, args.chat_template, args.chat_template_content_format)
+    return_free_memory()
+    return loaded

@@ -60,10 +60,10 @@ class Inference:
             if body.max_completion_tokens is not None:
                 chosen["max_tokens"] = body.max_completion_tokens
             params = self._params(body, None, chosen)
-            text = await self._render(body)
+            rendered = await self._render(body)
             form = ChatForm(body, self._options, self._engine.tokenizer)
             with self._exchange(request, body, "chatcmpl") as exchange:
-                prompt = await self._submit(exchange, body, text, params, body.add_special_tokens)
+                prompt = await self._submit(exchange, body, rendered, params, body.add_special_tokens)
                 if body.echo and body.messages[-1]["role"] == form.role:
                     exchange.set_echo(prompt, normalize_messages(body.messages[-1:], "string")[0]["content"])
                 return self._respond(exchange, body, form)
@@ -90,10 +90,10 @@ class Inference:
         """The token ids of a prompt, or of messages after the chat template."""
         engine = self._engine
         async with self._read(request, TokenizeRequest) as body:
-            text = await self._render(body) if body.prompt is None else body.prompt
+            given = await self._render(body) if body.prompt is None else body.prompt
             is_given = "add_special_tokens" in body.model_fields_set
             adds = body.add_special_tokens if is_given else body.prompt is not None
-            tokens = await engine.tokenize(text, add_special_tokens=adds)
+            tokens = await engine.tokenize(given, add_special_tokens=adds) if isinstance(given, str) else given
             reply = {
                 "count": len(tokens),
                 "max_model_len": engine.model_config.max_model_len,
@@ -136,7 +136,7 @@ class Inference:
         kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
         return SamplingParams(**defaults | limit | given | chosen, output_kind=kind)
 
-    async def _render(self, body: Conversation) -> str:
+    async def _render(self, body: Conversation) -> str | Sequence[int]:
         if body.chat_template is not None and not self._options.trust_request_chat_template:
             raise InputError("chat_template needs a server started with --trust-request-chat-template", "chat_template")
         effort = {} if body.reasoning_effort is None else {"reasoning_effort": body.reasoning_effort}
@@ -165,7 +165,7 @@ class Inference:
         self,
         exchange: Exchange,
         body: GenerationRequest,
-        given: str | list[int],
+        given: str | Sequence[int],
         params: SamplingParams,
         add_special_tokens: bool,
     ) -> Submitted:

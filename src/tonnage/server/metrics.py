@@ -10,13 +10,15 @@ from tonnage.core.outputs import RequestMetrics
 from tonnage.engine.async_engine import AsyncLLMEngine, RequestHandle
 from tonnage.server.resident import resident_bytes
 
-_OLDER_NAMES = {
+_OTHER_NAMES = {
     "vllm:kv_cache_usage_perc": "vllm:gpu_cache_usage_perc",
     "vllm:kv_offload_cpu_cache_usage_perc": "vllm:cpu_cache_usage_perc",
     "vllm:prefix_cache_queries": "vllm:gpu_prefix_cache_queries",
     "vllm:prefix_cache_hits": "vllm:gpu_prefix_cache_hits",
     "vllm:inter_token_latency_seconds": "vllm:time_per_output_token_seconds",
     "vllm:request_queue_time_seconds": "vllm:time_in_queue_requests",
+    "tonnage:spill_written_bytes": "vllm:kv_offload_store_bytes",
+    "tonnage:spill_read_bytes": "vllm:kv_offload_load_bytes",
 }
 _SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5, 7.5)]
 
@@ -25,18 +27,19 @@ class _Histogram:
     """Unlike the library's, it takes many equal observations at once, and no lock: one event loop feeds it."""
 
     def __init__(self, name: str, meaning: str, bounds: Sequence[float] = _SECONDS) -> None:
-        self.name, self.meaning = f"vllm:{name}", meaning
-        self.total = 0.0
+        self._name, self._meaning = f"vllm:{name}", meaning
+        self._total = 0.0
         self._bounds = bounds
         self._counts = [0] * (len(bounds) + 1)
 
     def observe(self, value: float, times: int = 1) -> None:
         self._counts[bisect.bisect_left(self._bounds, value)] += times
-        self.total += value * times
+        self._total += value * times
 
-    def buckets(self) -> list[tuple[str, float]]:
+    def family(self) -> Metric:
         names = [*(str(round(float(bound), 6)) for bound in self._bounds), "+Inf"]
-        return list(zip(names, itertools.accumulate(self._counts), strict=True))
+        buckets = list(zip(names, itertools.accumulate(self._counts), strict=True))
+        return HistogramMetricFamily(self._name, self._meaning, buckets, self._total)
 
 
 class Metrics:
@@ -99,12 +102,12 @@ class Metrics:
         for family in self._families():
             family.samples = [each._replace(labels={**self._labels, **each.labels}) for each in family.samples]
             yield family
-            if older_name := _OLDER_NAMES.get(family.name):
-                older = Metric(older_name, family.documentation, family.type)
-                older.samples = [
-                    each._replace(name=each.name.replace(family.name, older_name)) for each in family.samples
+            if other_name := _OTHER_NAMES.get(family.name):
+                other = Metric(other_name, family.documentation, family.type)
+                other.samples = [
+                    each._replace(name=each.name.replace(family.name, other_name)) for each in family.samples
                 ]
-                yield older
+                yield other
 
     def _families(self) -> Iterator[Metric]:
         engine, gauge, counter = self._engine, GaugeMetricFamily, CounterMetricFamily
@@ -126,8 +129,11 @@ class Metrics:
         for reason, count in self._endings.items():
             endings.add_metric([reason], count)
         yield endings
-        for each in self._histograms:
-            yield HistogramMetricFamily(each.name, each.meaning, each.buckets(), each.total)
+        yield from map(_Histogram.family, self._histograms)
+        steps = _Histogram("iteration_tokens_total", "Tokens in a step.", [2**power for power in range(15)])
+        for tokens, count in engine.step_sizes().items():
+            steps.observe(tokens, count)
+        yield steps.family()
         config = {
             "block_size": plan.page_tokens,
             "num_gpu_blocks": plan.pool_pages,
@@ -150,7 +156,6 @@ class Metrics:
         yield counter("tonnage:spill_written_bytes", "KV written to lower tiers.", stats.spill_written_bytes_total)
         yield counter("tonnage:spill_read_bytes", "KV read from lower tiers.", stats.spill_read_bytes_total)
         yield counter("tonnage:weight_read_bytes", "Streamed weights read.", stats.weight_read_bytes_total)
-        yield gauge("tonnage:last_step_tokens", "Tokens in the latest step.", stats.last_step_tokens)
         yield gauge("tonnage:reserve_capacity_bytes", "Room for arriving requests.", engine.reserve.capacity_bytes)
         yield gauge("tonnage:reserve_used_bytes", "The part of it that is leased.", engine.reserve.used_bytes)
         yield gauge("tonnage:planned_peak_host_bytes", "The plan's bound on resident memory.", plan.host.peak_bytes)

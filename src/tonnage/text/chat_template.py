@@ -4,10 +4,10 @@ The result already holds the special tokens that the model expects: encode it wi
 """
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Protocol, Self
 
 import jinja2
 
@@ -22,6 +22,24 @@ FormatChoice = Literal["auto", "string", "openai"]
 MAX_PROMPT_CHARS = 2**24  # ends a runaway template; a context of a million tokens is a quarter of this
 
 _MARK = "TONNAGE_MARK_7f3a"  # text that no template rewrites, to find where a message's content lands
+
+
+class Chat(Protocol):
+    """How a model's conversations become prompts: as text, or as token ids where the format has no text form."""
+
+    @property
+    def exists(self) -> bool: ...
+
+    @property
+    def source(self) -> str | None:
+        """The default template's text, if there is one."""
+
+    @property
+    def render(self) -> Callable[..., str | Sequence[int]]:
+        """Takes the arguments of `ChatTemplate.render`."""
+
+    def scratch_bytes(self, *parts: object) -> int:
+        """What rendering these messages and tools takes, beyond a few copies of their text."""
 
 
 class _Template:
@@ -95,9 +113,15 @@ class ChatTemplate:
         return cls(sources, special_tokens, origin=origin, content_format=content_format)
 
     @property
+    def exists(self) -> bool:
+        return "default" in self._templates
+
+    @property
     def source(self) -> str | None:
-        """The default template's text; None if the model has none."""
-        return self._templates["default"].source if "default" in self._templates else None
+        return self._templates["default"].source if self.exists else None
+
+    def scratch_bytes(self, *parts: object) -> int:
+        return 0
 
     def render(
         self,

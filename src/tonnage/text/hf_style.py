@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tonnage.text.chat_template import ChatTemplate
+from tonnage.text.chat_template import Chat
 from tonnage.text.tokenizer import Tokenizer
 
 
@@ -18,7 +18,7 @@ class Encoded(dict[str, Any]):
 
 
 class HfStyleTokenizer:
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, name: str, model_max_length: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, template: Chat, name: str, model_max_length: int) -> None:
         self._tokenizer = tokenizer
         self._template = template
         self.name_or_path = name
@@ -37,11 +37,8 @@ class HfStyleTokenizer:
         return self.vocab_size
 
     def __call__(self, text: str | Sequence[str], add_special_tokens: bool = True) -> Encoded:
-        if isinstance(text, str):
-            tokens = self.encode(text, add_special_tokens)
-            return Encoded(input_ids=tokens, attention_mask=[1] * len(tokens))
-        batch = [self.encode(each, add_special_tokens) for each in text]
-        return Encoded(input_ids=batch, attention_mask=[[1] * len(tokens) for tokens in batch])
+        texts = [text] if isinstance(text, str) else text
+        return _encoded([self.encode(each, add_special_tokens) for each in texts], not isinstance(text, str))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).tolist()
@@ -57,7 +54,7 @@ class HfStyleTokenizer:
         return [self.decode(tokens, skip_special_tokens) for tokens in sequences]
 
     def get_vocab(self) -> dict[str, int]:
-        return dict(self._tokenizer.backend.get_vocab())
+        return {name: token for token in range(self.vocab_size) if (name := self._tokenizer.token_name(token))}
 
     def convert_ids_to_tokens(self, ids: int | Iterable[int]) -> str | list[str]:
         name = self._tokenizer.token_name
@@ -66,7 +63,7 @@ class HfStyleTokenizer:
     def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
         if not isinstance(tokens, str):
             return [self.convert_tokens_to_ids(token) for token in tokens]
-        found = self._tokenizer.backend.token_to_id(tokens)
+        found = self._tokenizer.token_id(tokens)
         return self.unk_token_id if found is None else found
 
     def apply_chat_template(
@@ -83,7 +80,7 @@ class HfStyleTokenizer:
     ) -> Any:
         """Text or token ids for one conversation, or a list of them for a list of conversations."""
         is_batch = bool(conversation) and isinstance(conversation[0], list | tuple)
-        texts = [
+        prompts = [
             self._template.render(
                 messages,
                 add_generation_prompt=add_generation_prompt,
@@ -95,8 +92,14 @@ class HfStyleTokenizer:
             )
             for messages in (conversation if is_batch else [conversation])
         ]
-        rendered = texts if is_batch else texts[0]
         if not tokenize:
-            return rendered
-        encoded = self(rendered, add_special_tokens=False)
+            texts = [each if isinstance(each, str) else self.decode(each) for each in prompts]
+            return texts if is_batch else texts[0]
+        batch = [self.encode(each, False) if isinstance(each, str) else list(each) for each in prompts]
+        encoded = _encoded(batch, is_batch)
         return encoded if return_dict else encoded.input_ids
+
+
+def _encoded(batch: list[list[int]], is_batch: bool) -> Encoded:
+    masks = [[1] * len(tokens) for tokens in batch]
+    return Encoded(input_ids=batch if is_batch else batch[0], attention_mask=masks if is_batch else masks[0])

@@ -1,0 +1,129 @@
+"""Mistral's own tokenizer files, run by mistral-common. It writes a conversation straight to tokens."""
+
+import json
+from array import array
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tonnage.core.errors import InputError
+from tonnage.core.text_files import read_bytes
+from tonnage.text.long_text import measure
+from tonnage.text.messages import Message, normalize_messages
+from tonnage.text.spelling import SPACE_MARK, fallback_byte
+from tonnage.text.tokenizer import Tokenizer, utf8_bytes
+
+# While a conversation is encoded: copies of its text, the merging of its longest word, and lists of its tokens.
+_SCRATCH_PER_BYTE = 48
+_SCRATCH_PER_TOKEN = 128
+_CALL_ID_CHARS = 9
+
+
+class MistralTokenizer(Tokenizer):
+    """As in Mistral's own service, text that looks like a control token, such as `[INST]`, stays text."""
+
+    def __init__(self, path: Path) -> None:
+        self.library = _load(path)
+        self._raw = raw = self.library.instruct_tokenizer.tokenizer
+        self._is_tekken = path.suffix == ".json"
+        self._names: list[str] = raw.vocab()
+        self.vocab_size = raw.n_words
+        self.special_ids = frozenset(raw.special_ids)
+        named = {"bos_token": raw.bos_id, "eos_token": raw.eos_id, "pad_token": raw.pad_id, "unk_token": raw.unk_id}
+        self.special_tokens = {name: self._names[token] for name, token in named.items() if token >= 0}
+        self.framing = ([raw.bos_id], [])
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> "array[int]":
+        utf8_bytes(text)
+        try:
+            return array("i", self._raw.encode(text, bos=add_special_tokens, eos=False))
+        except ValueError as error:  # tiktoken's pattern gives up on a very long run of one kind of character
+            raise InputError(f"the tokenizer refused this text: {error}", "prompt") from None
+
+    def decode(self, tokens: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        skipped = self.special_ids if skip_special_tokens else ()
+        text = b"".join(self.token_bytes(token) for token in tokens if token not in skipped).decode(errors="replace")
+        return text if self._is_tekken else text.removeprefix(" ")
+
+    def token_id(self, name: str) -> int | None:
+        try:
+            return self._names.index(name)
+        except ValueError:
+            return None
+
+    def token_name(self, token: int) -> str:
+        return self._names[token] if token < self.vocab_size else ""
+
+    def token_text(self, token: int) -> str:
+        return self.token_bytes(token).decode(errors="replace")
+
+    def token_bytes(self, token: int) -> bytes:
+        name = self.token_name(token)
+        if not name or token in self.special_ids:
+            return name.encode()
+        if self._is_tekken:
+            return bytes(self._raw.id_to_byte_piece(token))
+        return fallback_byte(name) or name.replace(SPACE_MARK, " ").encode()
+
+
+class MistralChat:
+    source = None
+    exists = True
+
+    def __init__(self, tokenizer: MistralTokenizer) -> None:
+        self._tokenizer = tokenizer
+
+    def scratch_bytes(self, *parts: object) -> int:
+        text = json.dumps(parts, ensure_ascii=False, default=str)
+        size = measure(self._tokenizer, text, 4 * len(text))
+        return _SCRATCH_PER_BYTE * size.utf8_bytes + _SCRATCH_PER_TOKEN * size.tokens
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        add_generation_prompt: bool = True,  # a conversation in this format always ends where the reply begins
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        documents: Sequence[Mapping[str, Any]] | None = None,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> "array[int]":
+        from mistral_common.protocol.instruct.request import ChatCompletionRequest
+
+        variables = dict(chat_template_kwargs or {})
+        effort = variables.pop("reasoning_effort", None)
+        for name, value in (("chat_template", chat_template), ("documents", documents), *variables.items()):
+            if value is not None:
+                raise InputError(f"{name!r:.80} has no place in Mistral's chat format: leave it out", name)
+        conversation: list[Any] = [_with_short_ids(message) for message in normalize_messages(messages, "string")]
+        listed = [dict(tool) for tool in tools] if tools else None
+        try:
+            request = ChatCompletionRequest.from_openai(
+                conversation, listed, continue_final_message, reasoning_effort=effort
+            )
+            return array("i", self._tokenizer.library.encode_chat_completion(request).tokens)
+        except Exception as error:  # its own classes, pydantic's, and assertions
+            raise InputError(f"Mistral's chat format refused these messages: {error}", "messages") from None
+
+
+def _with_short_ids(message: Message) -> Message:
+    """The format wants ids of nine letters and digits, which is how OpenAI's longer ones end."""
+    if isinstance(message.get("tool_call_id"), str):
+        message["tool_call_id"] = message["tool_call_id"][-_CALL_ID_CHARS:]
+    for place, call in enumerate(message.get("tool_calls", ())):
+        if isinstance(call, Mapping) and isinstance(call.get("id"), str):
+            message["tool_calls"][place] = {**call, "id": call["id"][-_CALL_ID_CHARS:]}
+    return message
+
+
+def _load(path: Path) -> Any:
+    read_bytes(path)  # which explains an unreadable file, and a Git LFS pointer
+    try:
+        from mistral_common.tokens.tokenizers.mistral import MistralTokenizer as Library
+    except ImportError:
+        raise InputError(f"{path.name} is read by mistral-common: run `pip install 'tonnage[mistral]'`") from None
+    try:
+        return Library.from_file(path)
+    except Exception as error:  # it checks the file with assertions
+        raise InputError(f"{path} is not one of Mistral's tokenizers: {error!r:.200}") from None
