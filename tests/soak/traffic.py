@@ -93,18 +93,21 @@ class Traffic:
         name = f"stalled-{random.getrandbits(64)}"
         body = {**_body(_tokens(random, 600), 1), "echo": True, "logprobs": 20, "request_id": name, **_STREAM}
         with self._accepted(COMPLETIONS, body, small_window=True) as response:
-            wait_until(lambda: self._has_ended(name), seconds=600)
+            accepted = time.monotonic()
+            wait_until(lambda: self._has_ended(name, accepted), seconds=600)
             with contextlib.suppress(ConnectionError, HTTPException, ValueError):
                 list(read_events(response))
                 raise AssertionError("the server kept the whole reply for a reader that had stalled")
 
-    def _has_ended(self, name: str) -> bool:
+    def _has_ended(self, name: str, accepted: float) -> bool:
+        """Only the oldest requests are listed, so one that is missing has ended only if a younger one is there."""
         time.sleep(2)
+        age_seconds = time.monotonic() - accepted
         requests = self._client.json("/memory")["requests"]
         listed = requests["oldest"]
         if any(name in request["id"] for request in listed):
             return False
-        return len(listed) == requests["open"] or listed[-1]["age_seconds"] < CLIENT_TIMEOUT_SECONDS
+        return len(listed) == requests["open"] or listed[-1]["age_seconds"] < age_seconds
 
     def _score(self, prompt: list[int]) -> tuple[list[float], list[float]]:
         """The logprobs of a prompt and of its forced continuation, from the server at rest."""

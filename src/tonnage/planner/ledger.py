@@ -21,12 +21,12 @@ _STAGING_BUFFER_BYTES = 2 * MIB
 _LOAD_BUFFER_BYTES = 4 * MIB
 _PAGE_RECORD_BYTES = 320  # a page's entry in the scheduler and the prefix index
 
-# Allowances, measured on a server under load: the interpreter with its libraries, and the tokenizer, whose tables
-# peak while they load.
-_RUNTIME_BYTES = {"cpu": 84 * MIB, "reference": 640 * MIB}
-_TOKENIZER_BYTES_PER_TOKEN = 1200
+# Allowances, measured on a server under load: the interpreter with its libraries, and the tokenizer's tables. Those
+# take more while they load, but less than the weights, which are not there yet.
+_RUNTIME_BYTES = {"cpu": 80 * MIB, "reference": 640 * MIB}
+_TOKENIZER_BYTES_PER_TOKEN = 512
 # What a process that has made its plan still has to import and start.
-_STILL_TO_START_BYTES = 24 * MIB
+_STILL_TO_START_BYTES = 44 * MIB
 
 
 class Problem:
