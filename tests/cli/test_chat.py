@@ -1,9 +1,14 @@
 import io
 import itertools
+import os
+import pty
 import signal
+import subprocess
+import sys
 
 import pytest
 
+from tests.soak.tiny_llama import write_tiny_llama
 from tests.support.fake_core import FakeCore, fake_model, says
 from tests.support.tiny_tokenizer import byte_level, tokens_of
 from tonnage.cli import chat
@@ -45,3 +50,29 @@ def test_ctrl_c_ends_the_answer_and_not_the_talk(talk):
 
     core = FakeCore(interrupted)
     assert talk(core, "a\nb\n")[0] == "one two\n" * 2 and len(core.aborted) == 2
+
+
+def test_a_terminal_gets_a_prompt_survives_a_bad_message_and_leaves_on_ctrl_d(tmp_path):
+    keyboard, terminal = pty.openpty()
+    model = write_tiny_llama(tmp_path)
+    command = [sys.executable, "-m", "tonnage", "chat", model, "--max-model-len", "64", "--max-tokens", "1"]
+    process = subprocess.Popen(command, stdin=terminal, stdout=terminal, stderr=terminal)
+    os.close(terminal)
+
+    def shown_before_the_prompt():
+        shown = b""
+        while not shown.endswith(b"\n> "):
+            shown += os.read(keyboard, 4096).replace(b"\x1b[?2004h", b"")
+        return shown.decode()
+
+    try:
+        assert "Ctrl-D leaves" in shown_before_the_prompt()
+        os.write(keyboard, b"x" * 70 + b"\n")
+        assert "maximum context length is 64 tokens" in shown_before_the_prompt()
+        os.write(keyboard, b"Hello\n")
+        assert "cut off" in shown_before_the_prompt()
+        os.write(keyboard, b"\x04")
+        assert process.wait(30) == 0
+    finally:
+        process.kill()
+        os.close(keyboard)

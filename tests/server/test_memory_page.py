@@ -31,7 +31,7 @@ def test_the_page_draws_the_plan_follows_requests_and_keeps_text_as_text(browser
     expect(page.locator("#plan")).to_contain_text("Weights 300.0 MiB")
     bar = page.locator("#plan .bar").first
     share = bar.locator("[title^=Weights]").bounding_box()["width"] / bar.bounding_box()["width"]
-    assert share == pytest.approx(300 / 4096, abs=0.005)
+    assert share == pytest.approx(300 / 512, abs=0.005)
     expect(page.locator("#decisions")).to_contain_text(MARKUP)
 
     connection = client.send("/v1/completions", {"prompt": "one", "max_tokens": 1000, "request_id": MARKUP})

@@ -2,6 +2,7 @@ import argparse
 import subprocess
 import sys
 from dataclasses import fields
+from pathlib import Path
 
 import pytest
 
@@ -54,3 +55,9 @@ def test_a_private_key_without_a_certificate_is_refused_rather_than_served_in_th
 def test_nothing_before_the_load_imports_a_web_framework():
     script = "import sys, tonnage.server.run; sys.exit(bool({'fastapi', 'pydantic', 'uvicorn'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_the_manual_names_every_flag():
+    manual = (Path(__file__).parents[2] / "docs/server.md").read_text()
+    names = ["--" + field.name.replace("_", "-") for field in fields(ServerOptions)]
+    assert [name for name in names if name not in manual] == []

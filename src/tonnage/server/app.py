@@ -70,9 +70,9 @@ def create_app(engine: AsyncLLMEngine, options: ServerOptions) -> FastAPI:
         version=__version__,
         openapi_url=None if options.disable_fastapi_docs else "/openapi.json",
         redoc_url=None,
-        root_path=options.root_path.rstrip("/"),
         exception_handlers=dict.fromkeys((TonnageError, HTTPException, Exception), _answer_error),
     )
+    app.root_path = options.root_path.rstrip("/")  # uvicorn's would double the prefix if the proxy left it on
     for method, path, endpoint in routes:
         app.add_api_route(path, endpoint, methods=[method])
 
