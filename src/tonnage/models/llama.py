@@ -3,7 +3,8 @@
 from tonnage.core.options import FloatType
 from tonnage.models.config import Config
 from tonnage.models.rope import read_context, read_rope
-from tonnage.models.spec import Attention, Branch, DenseMlp, Layer, Matrix, ModelSpec, Norm, Part
+from tonnage.models.spec import Attention, Branch, DenseMlp, Layer, ModelSpec
+from tonnage.models.weights import Matrix, Norm, Part
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
 
@@ -24,12 +25,12 @@ def describe(config: Config, architecture: str, dtype: FloatType, window: int | 
     def attention(at: str) -> Attention:
         sizes = {"q_proj": heads, "k_proj": kv_heads, "v_proj": kv_heads}
         qkv = Matrix(tuple(Part(f"{at}.{name}", n * head_dim) for name, n in sizes.items()), hidden, attention_bias)
-        out = Matrix((Part(f"{at}.o_proj", hidden),), heads * head_dim, attention_bias, shard="columns")
+        out = Matrix((Part(f"{at}.o_proj", hidden),), heads * head_dim, attention_bias)
         return Attention(qkv, out, heads, kv_heads, head_dim, head_dim**-0.5, rope, window)
 
     def mlp(at: str) -> DenseMlp:
         gate_up = Matrix((Part(f"{at}.gate_proj", inner), Part(f"{at}.up_proj", inner)), hidden, mlp_bias, gated=True)
-        down = Matrix((Part(f"{at}.down_proj", hidden),), inner, mlp_bias, shard="columns")
+        down = Matrix((Part(f"{at}.down_proj", hidden),), inner, mlp_bias)
         return DenseMlp(gate_up, down, config.choice("hidden_act", _ACTIVATIONS, "silu"))
 
     def layer(at: str) -> Layer:

@@ -14,6 +14,9 @@ class Rope:
     frequencies: tuple[float, ...]
     amplitude: float = 1.0  # scales the cosines and sines
     interleaved: bool = False  # pair i is values (2i, 2i + 1), not (i, i + len(frequencies))
+    # LongRoPE: all positions of a sequence that has more than `short_tokens` tokens turn by these instead.
+    long_frequencies: tuple[float, ...] = ()
+    short_tokens: int = 0
 
 
 def rope_settings(config: Config) -> Config:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tonnage.core.errors import InputError
 from tonnage.core.options import FloatType
-from tonnage.models.spec import FLOAT_BYTES
+from tonnage.models.weights import FLOAT_BYTES
 
 FLOAT_TYPES: dict[str, FloatType] = {"BF16": "bf16", "F16": "fp16", "F32": "fp32"}
 

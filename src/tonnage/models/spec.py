@@ -1,66 +1,22 @@
 """One description of a model, layer by layer. The planner sums it and the decoder executes it."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import cached_property
+from typing import Any, Literal, TypeVar, cast
 
 from tonnage.core.options import FloatType
 from tonnage.models.rope import Rope
+from tonnage.models.weights import Matrix, Norm, Vector, Weight
 
-FLOAT_BYTES: dict[FloatType, int] = {"bf16": 2, "fp16": 2, "fp32": 4}
-
-Activation = Literal["silu", "gelu_tanh"]
-
-
-@dataclass(frozen=True)
-class Part:
-    """A checkpoint module that holds some rows of a matrix, as `module.weight` and perhaps `module.bias`."""
-
-    module: str
-    rows: int
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """The weights of y = W x + b. Its parts are stacked, so that one product serves several projections."""
-
-    parts: tuple[Part, ...]
-    columns: int
-    bias: bool = False
-    gated: bool = False  # the first half of the rows gates the second half
-    shard: Literal["rows", "columns"] = "rows"  # the axis that tensor parallelism cuts
-
-    @property
-    def rows(self) -> int:
-        return sum(part.rows for part in self.parts)
-
-    @property
-    def parameters(self) -> int:
-        return self.rows * (self.columns + self.bias)
-
-
-@dataclass(frozen=True)
-class Norm:
-    """RMS normalization, scaled by `offset + module.weight`."""
-
-    module: str
-    size: int
-    eps: float
-    offset: float = 0.0
-
-    @property
-    def parameters(self) -> int:
-        return self.size
-
-
-Weight = Matrix | Norm
+Activation = Literal["silu", "gelu_tanh", "sigmoid"]
 
 
 @dataclass(frozen=True)
 class Attention:
     """Causal attention with grouped keys and values; with a `window`, a token sees that many, itself included."""
 
-    qkv: Matrix
+    qkv: Matrix  # three parts
     out: Matrix
     heads: int
     kv_heads: int
@@ -68,37 +24,107 @@ class Attention:
     scale: float
     rope: Rope
     window: int | None = None
+    score_cap: float | None = None  # scores become cap * tanh(score / cap)
+    query_norm: Norm | None = None  # of each head, before RoPE
+    key_norm: Norm | None = None
 
-    def weights(self) -> Iterator[Weight]:
-        yield from (self.qkv, self.out)
+
+@dataclass(frozen=True)
+class LatentAttention:
+    """Multi-head latent attention. A token caches one vector: its latent, then a rotated key that all heads share.
+
+    The matrices that would expand a latent into each head's key and value are applied to the queries and the outputs.
+    """
+
+    query_down: Matrix | None  # with `query_norm`, a bottleneck before `query`
+    query_norm: Norm | None
+    query: Matrix  # for each head, the values that do not turn, then those that do
+    latent: Matrix  # the latent, then the shared key
+    latent_norm: Norm
+    expand_keys: Matrix  # a stack by head, transposed and kept as floats
+    expand_values: Matrix  # a stack by head, kept as floats
+    out: Matrix
+    scale: float
+    rope: Rope
+
+    @property
+    def heads(self) -> int:
+        return self.expand_keys.count
+
+
+@dataclass(frozen=True)
+class LinearAttention:
+    """Lightning attention. Each head keeps a fixed state: S = decay * S + k^T v, and its output is q S."""
+
+    qkv: Matrix  # q, k and v of the first head, then of the next; all go through `activation`
+    activation: Activation
+    decays: tuple[float, ...]  # by head
+    head_dim: int
+    norm: Norm  # over the outputs of all heads
+    gate: Matrix  # its sigmoid multiplies the normalized outputs
+    out: Matrix
+
+    @property
+    def heads(self) -> int:
+        return len(self.decays)
 
 
 @dataclass(frozen=True)
 class DenseMlp:
-    """down(activation(gate x) * up x)"""
+    """down(activation(gate x) * up x). With stacks for matrices, it describes a layer's experts."""
 
     gate_up: Matrix
     down: Matrix
     activation: Activation
 
-    def weights(self) -> Iterator[Weight]:
-        yield from (self.gate_up, self.down)
+
+@dataclass(frozen=True)
+class Routing:
+    """How a token picks `top_k` experts by their scores, and weighs them."""
+
+    top_k: int
+    score: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = True  # the chosen weights sum to 1, before `scale`
+    scale: float = 1.0
+    # Experts lie in `groups`. Only the best `top_groups` count, ranked by the sum of their `group_best` best scores.
+    groups: int = 1
+    top_groups: int = 1
+    group_best: int = 1
 
 
-Mixer = Attention
-Mlp = DenseMlp
+@dataclass(frozen=True)
+class Moe:
+    """The weighted sum of the chosen experts, plus the shared one."""
+
+    router: Matrix  # kept as fp32
+    routing: Routing
+    experts: DenseMlp
+    shared: DenseMlp | None = None
+    choice_bias: Vector | None = None  # added to the scores for choosing, but not for weighing
+
+
+@dataclass(frozen=True)
+class Projection:
+    """One product, where architecture search has cut a mixer or an MLP down to that."""
+
+    matrix: Matrix
+
+
+PagedMixer = Attention | LatentAttention
+Mixer = PagedMixer | LinearAttention
+Body = Mixer | DenseMlp | Moe | Projection
 
 
 @dataclass(frozen=True)
 class Branch:
-    """x + body(norm(x))"""
+    """residual_scale * x + output_scale * output_norm(body(norm(x)))"""
 
     norm: Norm
-    body: Mixer | Mlp
-
-    def weights(self) -> Iterator[Weight]:
-        yield self.norm
-        yield from self.body.weights()
+    body: Body
+    output_norm: Norm | None = None
+    normalized_residual: bool = False  # the residual is norm(x), not x
+    residual_scale: float = 1.0
+    output_scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -107,24 +133,28 @@ class Layer:
 
     branches: tuple[Branch, ...]
 
-    @property
+    @cached_property
     def mixer(self) -> Mixer | None:
         return next((branch.body for branch in self.branches if isinstance(branch.body, Mixer)), None)
 
-    def weights(self) -> Iterator[Weight]:
-        for branch in self.branches:
-            yield from branch.weights()
+    @cached_property
+    def weights(self) -> tuple[Weight, ...]:
+        return tuple(_weights_in(self))
 
 
 @dataclass(frozen=True)
 class ModelSpec:
     architecture: str
-    dtype: FloatType  # of the weights in memory
+    dtype: FloatType  # of the weights in memory that are not quantized
     max_context: int
     embedding: Matrix
     layers: tuple[Layer, ...]
     final_norm: Norm
     head: Matrix  # equal to `embedding` when the two are tied
+    embedding_scale: float = 1.0
+    logit_cap: float | None = None  # logits become cap * tanh(logit / cap)
+    tower_parameters: int = 0  # of an image encoder and its projector, which text does not use
+    unused_prefixes: tuple[str, ...] = ()  # of the checkpoint's tensors that are left unread: towers, draft layers
 
     @property
     def vocab_size(self) -> int:
@@ -138,15 +168,49 @@ class ModelSpec:
     def tied(self) -> bool:
         return self.head == self.embedding
 
-    def weights(self) -> Iterator[Weight]:
+    @cached_property
+    def weights(self) -> tuple[Weight, ...]:
         """Every weight, once."""
-        yield self.embedding
-        for layer in self.layers:
-            yield from layer.weights()
-        yield self.final_norm
-        if not self.tied:
-            yield self.head
+        inner = (weight for layer in self.layers for weight in layer.weights)
+        return (self.embedding, *inner, self.final_norm.scale, *([] if self.tied else [self.head]))
 
-    @property
+    @cached_property
     def parameters(self) -> int:
-        return sum(weight.parameters for weight in self.weights())
+        return self.tower_parameters + sum(weight.parameters for weight in self.weights)
+
+    @cached_property
+    def ropes(self) -> tuple[Rope, ...]:
+        """The distinct ones."""
+        return tuple(dict.fromkeys(layer.mixer.rope for layer in self.layers if isinstance(layer.mixer, PagedMixer)))
+
+
+_Node = TypeVar("_Node")
+
+
+def map_matrices(node: _Node, change: Callable[[Matrix], Matrix]) -> _Node:
+    """A spec, or a part of one, with every matrix changed."""
+    if isinstance(node, Matrix):
+        return cast(_Node, change(node))
+    if isinstance(node, tuple):
+        return cast(_Node, tuple(map_matrices(item, change) for item in node))
+    if children := dict(_children(node)):
+        return cast(_Node, replace(cast(Any, node), **{k: map_matrices(v, change) for k, v in children.items()}))
+    return node
+
+
+def _weights_in(node: object) -> Iterator[Weight]:
+    if isinstance(node, Matrix):
+        yield from node.pieces
+    elif isinstance(node, Norm | Vector):
+        yield node.scale if isinstance(node, Norm) else node
+    else:
+        for child in node if isinstance(node, tuple) else (child for _, child in _children(node)):
+            yield from _weights_in(child)
+
+
+def _children(node: object) -> Iterator[tuple[str, object]]:
+    """The fields that may hold weights."""
+    if is_dataclass(node) and not isinstance(node, Rope):
+        for field in fields(node):
+            if not isinstance(value := getattr(node, field.name), int | float | str | None):
+                yield field.name, value

@@ -1,0 +1,138 @@
+"""The weights of a model: where each lies in a checkpoint, and in what numbers it is kept."""
+
+import itertools
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+from tonnage.core.options import FloatType
+
+FLOAT_BYTES: dict[FloatType, int] = {"bf16": 2, "fp16": 2, "fp32": 4}
+
+Number = Literal["int4", "int8", "fp8"]
+Packing = Literal["gptq", "gptq_v2", "awq", "pack_quantized", "unpacked"]
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """weight = scale * (code - zero). Integer codes are unsigned; without `zero_points`, zero is half their range."""
+
+    number: Number
+    group: int | None  # adjacent columns that share a scale, a multiple of 32; None is a whole row
+    packing: Packing | None  # how the checkpoint holds it; None is floats, which are quantized while they load
+    zero_points: bool = False
+    permuted: bool = False  # act-order: groups are adjacent only once the columns are sorted
+    block_rows: int = 1  # rows that share the checkpoint's scales; 0 is all of them
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.number == "int4" else 8
+
+
+@dataclass(frozen=True)
+class Part:
+    """Rows `start` to `start + rows` of a checkpoint module: of its weight, and perhaps its bias.
+
+    In a stack, member i takes the module with `{}` replaced by i, from row `start + i * stride`.
+    """
+
+    module: str
+    rows: int
+    start: int = 0
+    of_rows: int | None = None  # the module's, where the part is not all of it
+    stride: int = 0
+    quantized: Quantized | None = None
+
+    @property
+    def module_rows(self) -> int:
+        return self.of_rows or self.rows
+
+
+def split_module(module: str, *rows: int) -> tuple[Part, ...]:
+    """The parts of a module that holds several projections, one after another."""
+    starts = itertools.accumulate(rows, initial=0)
+    return tuple(Part(module, count, start, sum(rows)) for count, start in zip(rows, starts, strict=False))
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """The weights of y = W x + b. Its parts are stacked, so that one product serves several projections."""
+
+    parts: tuple[Part, ...]
+    columns: int
+    bias: bool = False
+    gated: bool = False  # it has two parts, and the first gates the second
+    count: int = 1  # more is a stack of like matrices, one for each expert or head
+    transposed: bool = False  # the product is with the transpose of the checkpoint's rows
+    # `floats` is unpacked even from a quantized checkpoint; `fp32` is also never rounded to the model's dtype.
+    kept_as: Literal["stored", "floats", "fp32"] = "stored"
+    first_column: int = 0
+    of_columns: int | None = None  # the modules', where the matrix is a rank's share of them
+
+    @property
+    def rows(self) -> int:
+        return sum(part.rows for part in self.parts)
+
+    @property
+    def module_columns(self) -> int:
+        return self.of_columns or self.columns
+
+    @property
+    def inputs(self) -> int:
+        return self.rows if self.transposed else self.columns
+
+    @property
+    def outputs(self) -> int:
+        return self.columns if self.transposed else self.rows
+
+    @property
+    def parameters(self) -> int:
+        return self.count * self.rows * (self.columns + self.bias)
+
+    @property
+    def quantized(self) -> Quantized | None:
+        """In memory. It is the same for all the parts of a piece."""
+        return self.parts[0].quantized if self.kept_as == "stored" else None
+
+    @cached_property
+    def pieces(self) -> tuple["Matrix", ...]:
+        """What is stored and multiplied: itself, or each part if they differ in format or in column order."""
+        first = self.parts[0]
+        one_order = not (first.quantized and first.quantized.permuted) or len({p.module for p in self.parts}) == 1
+        if one_order and all(part.quantized == first.quantized for part in self.parts):
+            return (self,)
+        return tuple(replace(self, parts=(part,), gated=False) for part in self.parts)
+
+    def member(self, index: int) -> "Matrix":
+        parts = (replace(p, module=p.module.format(index), start=p.start + index * p.stride) for p in self.parts)
+        return replace(self, parts=tuple(parts), count=1)
+
+
+@dataclass(frozen=True)
+class Vector:
+    """`offset` plus the checkpoint's tensor of this name."""
+
+    name: str
+    size: int
+    offset: float = 0.0
+
+    @property
+    def parameters(self) -> int:
+        return self.size
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMS normalization, scaled by `offset + module.weight`."""
+
+    module: str
+    size: int
+    eps: float
+    offset: float = 0.0
+
+    @property
+    def scale(self) -> Vector:
+        return Vector(f"{self.module}.weight", self.size, self.offset)
+
+
+Weight = Matrix | Vector
