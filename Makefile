@@ -12,7 +12,8 @@ install: .venv/installed
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	@echo "Installing; compiling the kernels takes a few minutes the first time."
 	$(PIP) scikit-build-core nanobind cmake ninja
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable ".[dev]" --config-settings build-dir=build/editable
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable ".[dev]" \
+		--config-settings build-dir=build/editable --config-settings cmake.define.TONNAGE_EMULATE=ON
 	touch $@
 
 serve: install

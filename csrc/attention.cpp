@@ -44,19 +44,39 @@ struct Run {
   }
 };
 
+// A block of keys, whose columns are tokens, as a block of values, whose steps are.
+template <Format F>
+void transpose(const std::byte* keys, std::byte* values) {
+  const Bits<F>* __restrict from = reinterpret_cast<const Bits<F>*>(keys);
+  Bits<F>* __restrict to = reinterpret_cast<Bits<F>*>(values);
+  for (int token = 0; token < kBlock; token += 2) {
+    _Pragma("GCC unroll 32") for (int i = 0; i < kBlock; ++i) {
+      to[place<F>(token, i)] = from[place<F>(i, token)];
+      to[place<F>(token + 1, i)] = from[place<F>(i, token + 1)];
+    }
+  }
+}
+
 // One thread's state while a band passes over the pages.
 class Band {
  public:
   Band(const Attend& op, Carver& scratch)
-      : op_(op), cache_(op.cache), group_(group_size(op)), steps_(cache_.blocks() * kBlock) {
+      : op_(op),
+        cache_(op.cache),
+        group_(group_size(op)),
+        steps_(cache_.blocks() * kBlock),
+        value_steps_(round_up(cache_.value_dim(), kBlock)) {
     const size_t rows = band_tokens(op) * group_;
     queries_ = scratch.take<std::byte>(rows * steps_ * sizeof(float));
-    sums_ = scratch.take<float>(rows * steps_);
+    sums_ = scratch.take<float>(rows * value_steps_);
     totals_ = scratch.take<Vec>(rows);
     peaks_ = scratch.take<float>(rows);
     result_ = scratch.take<float>(steps_);
     scores_ = scratch.take<float>(kRunPages * kTileRows * kBlock);
     rounded_ = scratch.take<std::byte>(kRunPages * kTileRows * kBlock * 2);
+    const size_t turned_bytes = cache_.latent ? value_steps_ * kBlock * value_bytes(cache_.format) : 0;
+    turned_ = scratch.take<std::byte>(kRunPages * turned_bytes);
+    for (int page = 0; page < kRunPages; ++page) turned_offsets_[page] = page * turned_bytes;
   }
 
   // Calls emit(row, query head, output, log-sum-exp) for each of the item's rows.
@@ -71,13 +91,14 @@ class Band {
       const Run next(cache_, item, page);
       // After these pages come the next ones, or most likely the next head's first.
       const Blocks ahead = next.count ? Blocks{head, next.offsets} : Blocks{head + cache_.head_bytes(), first.offsets};
+      if (cache_.latent) turn_latents(head, run);
       for (int tile = 0; tile < tiling.tiles; ++tile) update(item, tiling, tile, head, run, ahead);
       run = next;
     }
     for (int row = 0; row < tiling.rows; ++row) {
       const int tile = row / tiling.height, first_row = tiling.first_row(tile), rows = tiling.rows_of(tile);
       const float total = sum_of(totals_[row]), factor = total > 0 ? widening_scale(cache_.format) / total : 0;
-      for (int step = 0; step < steps_; step += kLanes) {
+      for (int step = 0; step < value_steps_; step += kLanes) {
         store(result_ + step, load(sum_at(first_row, rows, row - first_row, step)) * factor);
       }
       emit(item.first_row + row / group_, item.head * group_ + row % group_, result_,
@@ -89,7 +110,7 @@ class Band {
   std::byte* queries_of(int first_row) const { return queries_ + first_row * steps_ * operand_bytes(cache_.format); }
 
   float* sum_at(int first_row, int rows, int row, unsigned step) const {
-    return sums_ + first_row * steps_ + (step / kBlock * rows + row) * kBlock + step % kBlock;
+    return sums_ + first_row * value_steps_ + (step / kBlock * rows + row) * kBlock + step % kBlock;
   }
 
   void begin(const Item& item, const Tiling& tiling) {
@@ -105,7 +126,18 @@ class Band {
       totals_[row] = Vec{};
       peaks_[row] = kNoScore;
     }
-    std::fill_n(sums_, tiling.rows * steps_, 0.0f);
+    std::fill_n(sums_, tiling.rows * value_steps_, 0.0f);
+  }
+
+  void turn_latents(const std::byte* head, const Run& run) {
+    with_format(cache_.format, [&](auto constant) {
+      constexpr int kBytes = block_bytes(constant());
+      for (int page = 0; page < run.count; ++page) {
+        for (int offset = 0; offset < value_steps_ / kBlock * kBytes; offset += kBytes) {
+          transpose<constant()>(head + run.offsets[page] + offset, turned_ + turned_offsets_[page] + offset);
+        }
+      }
+    });
   }
 
   int first_visible(int position) const { return op_.window ? position - op_.window + 1 : 0; }
@@ -127,6 +159,9 @@ class Band {
       kernel({queries_of(first_row), {keys}, cache_.blocks(), scores, false, {keys + cache_.values_offset()}, tile,
               tiling.tiles});
       if (cache_.format == Format::int8) scale_columns(scores, rows, keys + cache_.scales_offset());
+      for (int i = 0; op_.cap && i < rows * kBlock; i += kLanes) {
+        store(scores + i, op_.cap * kLog2E * tanh(load(scores + i) / (op_.cap * kLog2E)));
+      }
       const int start = run.first_positions[page];
       if (start + kBlock - 1 <= earliest && start >= first_visible(latest)) continue;
       for (int row = 0; row < rows; ++row) {
@@ -139,11 +174,13 @@ class Band {
     soften(weights, first_row, rows, last - first);
     for (int page = first; page < last && cache_.format == Format::int8; ++page) {
       scale_columns(scores_ + (page - first) * rows * kBlock, rows,
-                    head + run.offsets[page] + cache_.scales_offset() + kBlock * sizeof(float));
+                    head + run.offsets[page] + cache_.scales_offset() + (cache_.latent ? 0 : kBlock * sizeof(float)));
     }
-    for (int block = 0; block < cache_.blocks(); ++block) {
+    const Blocks values =
+        cache_.latent ? Blocks{turned_, turned_offsets_} : Blocks{head + cache_.values_offset(), run.offsets};
+    for (int block = 0; block < value_steps_ / kBlock; ++block) {
       const int offset = block * block_bytes(cache_.format);
-      kernel({weights, {head + cache_.values_offset() + offset, run.offsets + first}, last - first,
+      kernel({weights, {values.base + offset, values.offsets + first}, last - first,
               sum_at(first_row, rows, 0, block * kBlock), true, {ahead.base + offset, ahead.offsets + first}, tile,
               tiling.tiles});
     }
@@ -193,7 +230,7 @@ class Band {
         }
       }
       totals_[first_row + row] = total;
-      for (int step = 0; step < steps_ && fades[row] != 1; step += kLanes) {
+      for (int step = 0; step < value_steps_ && fades[row] != 1; step += kLanes) {
         float* sum = sum_at(first_row, rows, row, step);
         store(sum, load(sum) * fades[row]);
       }
@@ -202,8 +239,9 @@ class Band {
 
   const Attend& op_;
   const Cache& cache_;
-  const int group_, steps_;
-  std::byte *queries_, *rounded_;
+  const int group_, steps_, value_steps_;
+  std::byte *queries_, *rounded_, *turned_;
+  ptrdiff_t turned_offsets_[kRunPages];
   float *sums_, *peaks_, *result_, *scores_;
   Vec* totals_;
 };
@@ -246,7 +284,7 @@ class Items {
 
 // Writes attention over some keys to a head's output, or merges it with the attention over others that is there.
 void deliver(const Attend& op, int row, int head, const float* part, float part_log_sum, bool merge) {
-  const int size = op.cache.head_dim;
+  const int size = op.cache.value_dim();
   float* out = op.out[row] + head * size;
   float& log_sum = op.log_sums[row][head];
   if (!merge || log_sum == -kInfinity) {
@@ -275,7 +313,7 @@ void Attend::operator()(Worker& worker) const {
   Items items(*this);
   if (items.count == 0) return;
 
-  const int heads = query_heads(*this), size = cache.head_dim, threads = worker.team->size();
+  const int heads = query_heads(*this), size = cache.value_dim(), threads = worker.team->size();
   const size_t part_floats = size_t(items.rows) * heads * (size + 1);
   const int wanted = items.count % threads && items.count < 8 * threads ? ceil_div(4 * threads, items.count) + 1 : 1;
   const int parts = std::min({wanted, items.most_pages / kSplitPages, int(shared.size() / 4 / part_floats)});

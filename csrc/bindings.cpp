@@ -10,7 +10,9 @@
 #include <stdexcept>
 
 #include "ops.h"
+#include "quantize.h"
 #include "sample.h"
+#include "weights.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -23,7 +25,9 @@ using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
 using Bytes = Array<uint8_t>;
 using Ints = Array<const int32_t>;
 using Floats = Array<const float>;
-using Matrix = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;
+using Matrix = nb::ndarray<float, nb::device::cpu>;  // [row, value] or [row, head, value]
+template <class T>
+using Table = nb::ndarray<T, nb::ndim<2>, nb::device::cpu>;
 
 void require(bool holds, const char* what) {
   if (!holds) throw std::invalid_argument(what);
@@ -36,28 +40,39 @@ std::span<const T> as_span(const std::optional<Array<const T>>& array) {
   return array ? std::span<const T>(array->data(), array->size()) : std::span<const T>();
 }
 
-Rows as_rows(const Matrix& matrix, size_t rows, int width) {
-  require(matrix.shape(0) >= rows && int(matrix.shape(1)) == width, "an activation buffer has the wrong shape");
-  require(width == 1 || matrix.stride(1) == 1, "the values of an activation row must be adjacent");
-  return {matrix.data(), matrix.stride(0), width};
+Rows as_rows(const Matrix& matrix) {
+  const size_t last = matrix.ndim() - 1;
+  require(last == 1 || last == 2, "an activation buffer has the wrong shape");
+  require(matrix.shape(last) == 1 || matrix.stride(last) == 1, "the values of an activation row must be adjacent");
+  if (last == 1) return {matrix.data(), matrix.stride(0), int(matrix.shape(1))};
+  return {matrix.data(), matrix.stride(0), int(matrix.shape(2)), int(matrix.shape(1)), matrix.stride(1)};
 }
 
-Rows as_rows(const Matrix& matrix) { return as_rows(matrix, 0, matrix.shape(1)); }
+Rows as_rows(const Matrix& matrix, size_t rows, int width, int heads = 1) {
+  const Rows result = as_rows(matrix);
+  require(matrix.shape(0) >= rows && result.width == width && result.heads == heads,
+          "an activation buffer has the wrong shape");
+  return result;
+}
 
 const float* optional_vector(const std::optional<Floats>& array, int size) {
   require(!array || int(array->size()) == size, "a norm or bias has the wrong size");
   return as_span(array).data();
 }
 
-void make_packed(Packed* self, Bytes data, Format format, int outputs, int inputs, bool gated) {
-  new (self) Packed{as_bytes(data).data(), format, outputs, inputs, gated};
+void make_packed(Packed* self, Bytes data, Format format, int outputs, int inputs, bool gated, int members, Codes codes,
+                 int group, bool zero_points, std::optional<Ints> order) {
   require(value_bytes(format) > 1, "weights must be 16-bit or 32-bit floats");
-  require(data.size() >= self->panels() * self->panel_bytes(), "the buffer is too small for the packed matrix");
+  require(group > 0 && group % kBlock == 0, "a group must be whole blocks");
+  new (self) Packed{as_bytes(data).data(), format, outputs, inputs, gated, members, codes, group / kBlock, zero_points,
+                    as_span(order).data()};
+  require(data.size() == size_t(members) * self->panels() * self->panel_bytes(), "a packed matrix has the wrong size");
+  require(!order || order->size() == size_t(members) * inputs, "a column order has the wrong size");
 }
 
-void make_cache(Cache* self, nb::ndarray<uint8_t, nb::ndim<2>, nb::device::cpu> pages, Format format, int heads,
-                int head_dim, Ints span_count, Ints spans, Ints ranges, Ints slots) {
-  new (self) Cache{reinterpret_cast<std::byte*>(pages.data()), pages.stride(0), format, heads, head_dim,
+void make_cache(Cache* self, Table<uint8_t> pages, Format format, int heads, int head_dim, int latent, Ints span_count,
+                Ints spans, Ints ranges, Ints slots) {
+  new (self) Cache{reinterpret_cast<std::byte*>(pages.data()), pages.stride(0), format, heads, head_dim, latent,
                    span_count.data(), reinterpret_cast<const Span*>(spans.data()),
                    reinterpret_cast<const PageRange*>(ranges.data()), slots.data()};
   require(pages.stride(1) == 1 && pages.shape(1) == heads * self->head_bytes(), "a page has the wrong size");
@@ -72,39 +87,91 @@ struct Program {
 
   void require_scratch(size_t bytes) const { require(bytes <= team.scratch_bytes(), "the threads' scratch is too small"); }
 
-  void linear(Ints rows, Matrix out, Matrix in, std::optional<Ints> select, std::optional<Floats> norm, float eps,
-              const Packed& weight, std::optional<Floats> bias, Activation activation, bool accumulate) {
+  void linear(Ints rows, Matrix out, Matrix in, std::optional<Ints> select, std::optional<Ints> order,
+              std::optional<Ints> starts, std::optional<Floats> norm, float eps, const Packed& weight,
+              std::optional<Floats> bias, Activation activation, float cap, Update update) {
     const size_t most_rows = out.shape(0);
+    const int choices = order ? as_rows(out).heads : weight.members;
     require_scratch(Linear::scratch_bytes());
-    require(shared.size() >= most_rows * weight.blocks() * kBlock * sizeof(float), "the shared scratch is too small");
-    require(!select || select->size() >= most_rows, "too few rows can be selected");
-    ops.push_back(Linear{rows.data(), as_rows(out, 0, weight.gated ? weight.outputs / 2 : weight.outputs),
-                         as_rows(in, select ? 0 : most_rows, weight.inputs), as_span(select).data(),
-                         {optional_vector(norm, weight.inputs), eps}, weight, optional_vector(bias, weight.outputs),
-                         activation, accumulate, shared.data()});
+    require(shared.size() >= most_rows * choices * weight.blocks() * kBlock * sizeof(float),
+            "the shared scratch is too small");
+    require(!select || (select->size() >= most_rows && weight.members == 1), "too few rows can be selected");
+    require(order ? order->size() >= most_rows * choices && starts && int(starts->size()) > weight.members : !starts,
+            "the routes have the wrong size");
+    ops.push_back(Linear{rows.data(), as_rows(out, 0, weight.gated ? weight.outputs / 2 : weight.outputs, choices),
+                         as_rows(in, select ? 0 : most_rows, weight.inputs, in.ndim() == 2 ? 1 : choices),
+                         as_span(select).data(), as_span(order).data(), as_span(starts).data(),
+                         {optional_vector(norm, weight.inputs), eps}, weight,
+                         optional_vector(bias, weight.members * weight.outputs), activation, cap, update, shared.data()});
+  }
+
+  void blend(Ints rows, Matrix out, Matrix in, std::optional<Floats> norm, float eps, float scale, float keep) {
+    const Rows to = as_rows(out);
+    ops.push_back(Blend{rows.data(), to, as_rows(in, out.shape(0), to.width, to.heads),
+                        {optional_vector(norm, to.width), eps}, scale, keep});
+  }
+
+  void route(Ints rows, Matrix weights, Array<int32_t> order, Array<int32_t> starts, Matrix logits,
+             std::optional<Floats> bias, bool sigmoid, bool normalize, float scale, int groups, int top_groups,
+             int group_best) {
+    const int experts = logits.shape(1);
+    const Route op{rows.data(), as_rows(weights), as_rows(logits, weights.shape(0), experts), order.data(), starts.data(),
+                   reinterpret_cast<int32_t*>(shared.data()), optional_vector(bias, experts), sigmoid, normalize, scale,
+                   groups, top_groups, group_best};
+    require(order.size() >= weights.size() && int(starts.size()) > experts, "the routes have the wrong size");
+    require(op.weights.width <= experts && groups > 0 && experts % groups == 0 && group_best <= experts / groups,
+            "the experts do not divide into these groups and choices");
+    require(shared.size() >= weights.size() * sizeof(int32_t), "the shared scratch is too small");
+    require_scratch(op.scratch_bytes());
+    ops.push_back(op);
+  }
+
+  void mix(Ints rows, Matrix out, Matrix parts, Matrix weights, Update update) {
+    const Rows to = as_rows(out), shares = as_rows(weights, out.shape(0), weights.shape(1));
+    ops.push_back(Mix{rows.data(), to, as_rows(parts, out.shape(0), to.width, shares.width), shares, update});
+  }
+
+  void recur(Matrix out, Matrix qkv, std::vector<float> decays, Table<uint8_t> pages, int first_head, size_t head_bytes,
+             Ints span_count, Ints spans, Ints slots) {
+    const int heads = decays.size(), size = as_rows(out).width, page_heads = pages.shape(1) / head_bytes;
+    require(head_bytes >= size * round_up(size, kBlock) * sizeof(float) && slots.ndim() == 2 &&
+                int(slots.shape(1)) * page_heads >= first_head + heads && slots.shape(0) * 3 == spans.size(),
+            "the state's pages have the wrong size");
+    ops.push_back(Recur{as_rows(out, 0, size, heads), as_rows(qkv, out.shape(0), 3 * size, heads), std::move(decays),
+                        reinterpret_cast<std::byte*>(pages.data()), pages.stride(0), ptrdiff_t(head_bytes), page_heads,
+                        first_head, int(slots.shape(1)), span_count.data(), reinterpret_cast<const Span*>(spans.data()),
+                        slots.data()});
   }
 
   void embed(Ints rows, Matrix out, Ints tokens, const Packed& table) {
     ops.push_back(Embed{rows.data(), as_rows(out, tokens.size(), table.inputs), tokens.data(), table});
   }
 
-  void angles(Ints rows, Matrix out, Ints positions, std::vector<float> frequencies, float amplitude) {
+  void angles(Ints rows, Matrix out, Ints positions, Ints lengths, std::vector<float> frequencies,
+              std::vector<float> long_frequencies, int short_tokens, float amplitude) {
     const Rows table = as_rows(out, positions.size(), 2 * frequencies.size());
-    ops.push_back(Angles{rows.data(), table, positions.data(), std::move(frequencies), amplitude});
+    require(lengths.size() == positions.size() && (long_frequencies.empty() || long_frequencies.size() == frequencies.size()),
+            "the lengths or the long frequencies have the wrong size");
+    ops.push_back(Angles{rows.data(), table, positions.data(), lengths.data(), std::move(frequencies),
+                         std::move(long_frequencies), short_tokens, amplitude});
   }
 
-  void rotate_and_store(Matrix queries, Matrix keys, Matrix values, Matrix angles, bool interleaved, const Cache& cache) {
+  void rotate_and_store(Matrix queries, Matrix keys, std::optional<Matrix> values, Matrix angles, bool interleaved,
+                        const Cache& cache) {
     const int rows = queries.shape(0), width = cache.heads * cache.head_dim;
-    require(queries.shape(1) % width == 0 && int(angles.shape(1)) <= cache.head_dim, "the heads have the wrong shape");
-    ops.push_back(RotateAndStore{as_rows(queries), as_rows(keys, rows, width), as_rows(values, rows, width),
+    require(queries.shape(1) % width == 0 && int(angles.shape(1)) <= cache.head_dim - cache.latent &&
+                values.has_value() == !cache.latent,
+            "the heads have the wrong shape");
+    ops.push_back(RotateAndStore{as_rows(queries), as_rows(keys, rows, width), as_rows(values.value_or(keys), rows, width),
                                  as_rows(angles, rows, angles.shape(1)), interleaved, cache});
   }
 
-  void attend(Matrix out, Matrix log_sums, Matrix queries, const Cache& cache, float scale, int window, bool merge) {
-    const int rows = queries.shape(0), width = queries.shape(1);
+  void attend(Matrix out, Matrix log_sums, Matrix queries, const Cache& cache, float scale, float cap, int window,
+              bool merge) {
+    const int rows = queries.shape(0), width = queries.shape(1), heads = width / cache.head_dim;
     require(width % (cache.heads * cache.head_dim) == 0, "the heads have the wrong shape");
-    const Attend op{as_rows(out, rows, width), as_rows(log_sums, rows, width / cache.head_dim), as_rows(queries),
-                    cache, scale, window, merge, shared};
+    const Attend op{as_rows(out, rows, heads * cache.value_dim()), as_rows(log_sums, rows, heads), as_rows(queries),
+                    cache, scale, cap, window, merge, shared};
     require_scratch(op.scratch_bytes());
     ops.push_back(op);
   }
@@ -121,8 +188,43 @@ void pack_rows(Team& team, const Packed& to, int first_output, Bytes from, Forma
   const size_t row_bytes = size_t(to.inputs) * value_bytes(format), rows = from.size() / row_bytes;
   require(value_bytes(format) > 1 && from.size() % row_bytes == 0, "the source is not whole rows of floats");
   require(first_output >= 0 && first_output + rows <= size_t(to.outputs), "the rows lie outside the matrix");
+  require(to.codes == Codes::none || (to.codes != Codes::fp8 && to.group_blocks * kBlock <= kMostFittedSteps),
+          "floats cannot be quantized to this format");
   const nb::gil_scoped_release release;
-  team.run([&](Worker& worker) { pack(worker, to, first_output, as_bytes(from).data(), format, rows); });
+  team.run([&](Worker& worker) { pack_floats(worker, to, first_output, as_bytes(from).data(), format, rows); });
+}
+
+template <class T>
+Piece<T> as_piece(const Table<const T>& table, const Packed& to, int first_row, int first_column, int columns) {
+  const Piece<T> piece{table.data(), table.stride(0), table.stride(1), first_row, int(table.shape(0)), first_column,
+                       int(table.shape(1))};
+  require(to.codes != Codes::none && first_row >= 0 && first_row + piece.rows <= to.outputs && first_column >= 0 &&
+              first_column + piece.columns <= columns,
+          "the piece lies outside the quantized matrix");
+  return piece;
+}
+
+void pack_words(Team& team, const Packed& to, int first_row, int first_word, Table<const uint32_t> words) {
+  const auto piece = as_piece(words, to, first_row, first_word, to.blocks() * kBlock / word_codes(to.codes));
+  const nb::gil_scoped_release release;
+  team.run([&](Worker& worker) { pack_codes(worker, to, piece); });
+}
+
+void pack_headers(Team& team, const Packed& to, int first_row, int first_group, Table<const float> scales,
+                  std::optional<Table<const float>> zeros) {
+  const auto piece = as_piece(scales, to, first_row, first_group, to.groups());
+  const auto points = as_piece(zeros.value_or(scales), to, first_row, first_group, to.groups());
+  require(zeros.has_value() == to.zero_points && points.rows == piece.rows && points.columns == piece.columns,
+          "the zero points do not match the scales");
+  const nb::gil_scoped_release release;
+  team.run([&](Worker& worker) { pack_scales(worker, to, piece, zeros ? &points : nullptr); });
+}
+
+void sort_columns(Team& team, const Packed& matrix) {
+  require(matrix.order && (matrix.codes == Codes::int4 || matrix.codes == Codes::int8), "only integer codes are sorted");
+  require(size_t(matrix.blocks()) * matrix.block_size() <= team.scratch_bytes(), "the threads' scratch is too small");
+  const nb::gil_scoped_release release;
+  team.run([&](Worker& worker) { sort_steps(worker, matrix); });
 }
 
 using DrawFields = std::tuple<int, int, float, float, int, float, float, float, float, float, std::optional<Ints>,
@@ -164,7 +266,9 @@ std::vector<std::string> runnable_builds() {
   const bool avx2 = HAS("avx2") && HAS("fma");
   const bool avx512 = avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
   if (avx512 && HAS("avx512bf16") && HAS("avx512vnni")) builds.push_back("avx512_bf16");
+  if (avx512 && HAS("avx512vnni")) builds.push_back("avx512_vnni");
   if (avx512) builds.push_back("avx512");
+  if (avx2 && HAS("avxvnni")) builds.push_back("avx2_vnni");
   if (avx2) builds.push_back("avx2");
 #endif
   builds.push_back("portable");
@@ -183,15 +287,23 @@ void define(nb::module_& module) {
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::none)
       .value("silu", Activation::silu)
-      .value("gelu_tanh", Activation::gelu_tanh);
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("sigmoid", Activation::sigmoid);
+  nb::enum_<Codes>(module, "Codes")
+      .value("none", Codes::none)
+      .value("int4", Codes::int4)
+      .value("int8", Codes::int8)
+      .value("fp8", Codes::fp8);
+  nb::enum_<Update>(module, "Update").value("set", Update::set).value("add", Update::add).value("multiply", Update::multiply);
 
   // An implicit conversion would hand a kernel the address of a temporary copy.
   const auto buffer = nb::arg().noconvert();
   const auto maybe_buffer = nb::arg().noconvert().none();
   const nb::arg value;
-  nb::class_<Packed>(module, "Packed").def("__init__", make_packed, buffer, value, value, value, value);
+  nb::class_<Packed>(module, "Packed")
+      .def("__init__", make_packed, buffer, value, value, value, value, value, value, value, value, maybe_buffer);
   nb::class_<Cache>(module, "Cache")
-      .def("__init__", make_cache, buffer, value, value, value, buffer, buffer, buffer, buffer);
+      .def("__init__", make_cache, buffer, value, value, value, value, buffer, buffer, buffer, buffer);
   nb::class_<Team>(module, "Team")
       .def(
           "__init__",
@@ -201,18 +313,26 @@ void define(nb::module_& module) {
           },
           value, buffer, nb::keep_alive<1, 3>())
       .def("pack", pack_rows, value, value, buffer, value)
+      .def("pack_codes", pack_words, value, value, value, buffer)
+      .def("pack_scales", pack_headers, value, value, value, buffer, maybe_buffer)
+      .def("sort_columns", sort_columns)
       .def("sample", sample_rows, buffer, value);
   nb::class_<Program>(module, "Program")
       .def(
           "__init__", [](Program* self, Team& team, Bytes shared) { new (self) Program{team, as_bytes(shared)}; },
           value, buffer, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def("__len__", [](const Program& self) { return self.ops.size(); })
-      .def("linear", &Program::linear, buffer, buffer, buffer, maybe_buffer, maybe_buffer, value, value, maybe_buffer,
+      .def("linear", &Program::linear, buffer, buffer, buffer, maybe_buffer, maybe_buffer, maybe_buffer, maybe_buffer,
+           value, value, maybe_buffer, value, value, value)
+      .def("blend", &Program::blend, buffer, buffer, buffer, maybe_buffer, value, value, value)
+      .def("route", &Program::route, buffer, buffer, buffer, buffer, buffer, maybe_buffer, value, value, value, value,
            value, value)
+      .def("mix", &Program::mix, buffer, buffer, buffer, buffer, value)
+      .def("recur", &Program::recur, buffer, buffer, value, buffer, value, value, buffer, buffer, buffer)
       .def("embed", &Program::embed, buffer, buffer, buffer, value)
-      .def("angles", &Program::angles, buffer, buffer, buffer, value, value)
-      .def("rotate_and_store", &Program::rotate_and_store, buffer, buffer, buffer, buffer, value, value)
-      .def("attend", &Program::attend, buffer, buffer, buffer, value, value, value, value)
+      .def("angles", &Program::angles, buffer, buffer, buffer, buffer, value, value, value, value)
+      .def("rotate_and_store", &Program::rotate_and_store, buffer, buffer, maybe_buffer, buffer, value, value)
+      .def("attend", &Program::attend, buffer, buffer, buffer, value, value, value, value, value)
       .def("run", &Program::run, nb::call_guard<nb::gil_scoped_release>());
 }
 

@@ -2,43 +2,34 @@
 // page tables) is read from the step's buffers when it runs. tonnage/kernels/interface.py says what each computes.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
-#include "formats.h"
+#include "packed.h"
 #include "team.h"
 
 namespace TONNAGE_BUILD {
 
-// Activations: fp32, a row for each token.
+// Activations: fp32, a row for each token. A row may be cut into heads, or into a token's choices of experts.
 struct Rows {
   float* data;
   ptrdiff_t stride;
-  int width;
+  int width;  // of a head
+  int heads = 1;
+  ptrdiff_t head_stride = 0;
 
   float* operator[](ptrdiff_t row) const { return data + row * stride; }
+  float* at(ptrdiff_t row, int head) const { return data + row * stride + head * head_stride; }
 };
 
-// A matrix in panels of 32 outputs; a panel is a run of blocks. In a gated matrix a panel holds 16 gate outputs and
-// the 16 that they gate.
-struct Packed {
-  std::byte* data;
-  Format format;
-  int outputs, inputs;
-  bool gated;
+enum class Update { set, add, multiply };
 
-  int blocks() const { return ceil_div(inputs, kBlock); }
-  int panels() const { return gated ? ceil_div(outputs / 2, kBlock / 2) : ceil_div(outputs, kBlock); }
-  size_t panel_bytes() const { return size_t(blocks()) * block_bytes(format); }
-  std::byte* panel(int index) const { return data + index * panel_bytes(); }
-
-  // 32 * panel + column
-  int slot(int output) const {
-    if (!gated) return output;
-    const int up = output >= outputs / 2, within = output - up * (outputs / 2);
-    return within / (kBlock / 2) * kBlock + up * (kBlock / 2) + within % (kBlock / 2);
-  }
-};
+TONNAGE_INLINE void update_some(Update update, float* to, Vec values, int count) {
+  if (update == Update::add) values += load_some(to, count);
+  if (update == Update::multiply) values *= load_some(to, count);
+  store_some(to, values, count);
+}
 
 struct Norm {
   const float* weight = nullptr;  // none: the rows pass unchanged
@@ -67,36 +58,87 @@ struct PageRange {
 
 // One layer's share of the pages. For each head, a page holds the keys as blocks whose columns are its 32 tokens, then
 // the values as blocks whose steps are the tokens. In int8, a scale for each key and each value follows.
+// A latent cache has no values: the first `latent` steps of a key serve as its value.
 struct Cache {
   std::byte* data;
   ptrdiff_t page_stride;
   Format format;
-  int heads, head_dim;
+  int heads, head_dim, latent;
   const int32_t* span_count;
   const Span* spans;
   const PageRange* ranges;  // one for each span
   const int32_t* slots;
 
   int blocks() const { return ceil_div(head_dim, kBlock); }
+  int value_dim() const { return latent ? latent : head_dim; }
+  int vectors() const { return latent ? 1 : 2; }
   size_t values_offset() const { return size_t(blocks()) * block_bytes(format); }
-  size_t scales_offset() const { return 2 * values_offset(); }
-  size_t head_bytes() const { return scales_offset() + (format == Format::int8 ? 2 * kBlock * sizeof(float) : 0); }
+  size_t scales_offset() const { return vectors() * values_offset(); }
+  size_t head_bytes() const {
+    return scales_offset() + (format == Format::int8 ? vectors() * kBlock * sizeof(float) : 0);
+  }
 };
 
-enum class Activation { none, silu, gelu_tanh };
+enum class Activation { none, silu, gelu_tanh, sigmoid };
 
 struct Linear {
   const int32_t* rows;
   Rows out, in;
-  const int32_t* select;  // rows of `in` to take; none: the first ones
+  const int32_t* select;         // rows of `in` to take; none: the first ones
+  const int32_t *order, *starts;  // the routes through a stack; none: a member for each head
   Norm norm;
   Packed weight;
   const float* bias;
   Activation activation;
-  bool accumulate;
+  float cap;  // 0: none
+  Update update;
   std::byte* shared;  // scratch for the packed rows
 
   static size_t scratch_bytes();
+  void operator()(Worker& worker) const;
+};
+
+struct Blend {
+  const int32_t* rows;
+  Rows out, in;
+  Norm norm;
+  float scale, keep;
+
+  void operator()(Worker& worker) const;
+};
+
+struct Route {
+  const int32_t* rows;
+  Rows weights, logits;
+  int32_t *order, *starts;
+  int32_t* chosen;  // scratch for each choice's expert
+  const float* bias;
+  bool sigmoid, normalize;
+  float scale;
+  int groups, top_groups, group_best;
+
+  size_t scratch_bytes() const;
+  void operator()(Worker& worker) const;
+};
+
+struct Mix {
+  const int32_t* rows;
+  Rows out, parts, weights;
+  Update update;
+
+  void operator()(Worker& worker) const;
+};
+
+struct Recur {
+  Rows out, qkv;
+  std::vector<float> decays;
+  std::byte* pages;
+  ptrdiff_t page_stride, head_bytes;
+  int page_heads, first_head, sequence_pages;
+  const int32_t* span_count;
+  const Span* spans;
+  const int32_t* slots;
+
   void operator()(Worker& worker) const;
 };
 
@@ -112,8 +154,9 @@ struct Embed {
 struct Angles {
   const int32_t* rows;
   Rows out;  // the cosines, then the sines
-  const int32_t* positions;
-  std::vector<float> frequencies;
+  const int32_t *positions, *lengths;
+  std::vector<float> frequencies, long_frequencies;
+  int short_tokens;
   float amplitude;
 
   void operator()(Worker& worker) const;
@@ -130,16 +173,13 @@ struct RotateAndStore {
 struct Attend {
   Rows out, log_sums, queries;
   Cache cache;
-  float scale;
-  int window;  // 0: none
+  float scale, cap;  // cap and window: 0 is none
+  int window;
   bool merge;
   std::span<std::byte> shared;  // scratch for the partial results of a split
 
   size_t scratch_bytes() const;
   void operator()(Worker& worker) const;
 };
-
-// Copies `rows` rows of a checkpoint's matrix to outputs first_output... of `to`, whose padding is already zero.
-void pack(Worker& worker, const Packed& to, int first_output, const std::byte* from, Format format, int rows);
 
 }  // namespace TONNAGE_BUILD

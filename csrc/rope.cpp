@@ -31,12 +31,13 @@ void store_token(const Cache& cache, std::byte* head, int token, const float* ke
   if constexpr (F == Format::int8) {
     float* scales = reinterpret_cast<float*>(head + cache.scales_offset());
     key_factor = choose_scale(key, cache.head_dim, scales[token]);
-    value_factor = choose_scale(value, cache.head_dim, scales[kBlock + token]);
+    if (value) value_factor = choose_scale(value, cache.head_dim, scales[kBlock + token]);
   }
   Bits<F>* keys = reinterpret_cast<Bits<F>*>(head);
   Bits<F>* values = reinterpret_cast<Bits<F>*>(head + cache.values_offset());
-  for (unsigned i = 0; i < unsigned(cache.head_dim); ++i) {
-    keys[place<F>(i, token)] = encode<F>(key[i] * key_factor);
+  const unsigned size = cache.head_dim;
+  for (unsigned i = 0; i < size; ++i) keys[place<F>(i, token)] = encode<F>(key[i] * key_factor);
+  for (unsigned i = 0; value && i < size; ++i) {
     values[place<F>(i / kBlock * kBlock + token, i % kBlock)] = encode<F>(value[i] * value_factor);
   }
 }
@@ -50,16 +51,16 @@ void rotate_and_store(const RotateAndStore& op, int sequence, int head) {
   for (int i = 0; i < span.rows; ++i) {
     const int row = span.first_row + i, position = span.first_position + i, token = position % kBlock;
     float* key = op.keys[row] + head * size;
-    rotate(key, op.angles[row], pairs, op.interleaved);
+    rotate(key + cache.latent, op.angles[row], pairs, op.interleaved);
     for (int query = head * group; query < (head + 1) * group; ++query) {
-      rotate(op.queries[row] + query * size, op.angles[row], pairs, op.interleaved);
+      rotate(op.queries[row] + query * size + cache.latent, op.angles[row], pairs, op.interleaved);
     }
     const int slot = cache.slots[range.offset + position / kBlock - range.first_page];
     std::byte* page = cache.data + slot * cache.page_stride + head * cache.head_bytes();
     // Unused places are multiplied by zero, so they must not keep another request's infinities.
     if (token == 0) std::memset(page, 0, cache.head_bytes());
     with_format(cache.format, [&](auto constant) {
-      store_token<constant()>(cache, page, token, key, op.values[row] + head * size);
+      store_token<constant()>(cache, page, token, key, cache.latent ? nullptr : op.values[row] + head * size);
     });
   }
 }
@@ -68,8 +69,9 @@ void rotate_and_store(const RotateAndStore& op, int sequence, int head) {
 
 void Angles::operator()(Worker& worker) const {
   worker.share(*rows, [&](int row) {
+    const auto& speeds = !long_frequencies.empty() && lengths[row] > short_tokens ? long_frequencies : frequencies;
     for (size_t pair = 0; pair < frequencies.size(); ++pair) {
-      const float angle = float(positions[row]) * frequencies[pair];  // in fp32, as the models were trained
+      const float angle = float(positions[row]) * speeds[pair];  // in fp32, as the models were trained
       out[row][pair] = std::cos(angle) * amplitude;
       out[row][frequencies.size() + pair] = std::sin(angle) * amplitude;
     }

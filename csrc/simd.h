@@ -20,12 +20,20 @@
 #endif
 
 #define TONNAGE_INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+// The emulated build has the shapes and the rounding of the widest one, in plain code, so any machine can test them.
+#if defined(__AVX512F__) && !defined(TONNAGE_EMULATE)
+#define TONNAGE_AVX512
+#elif defined(__AVX2__) && !defined(TONNAGE_EMULATE)
+#define TONNAGE_AVX2
+#endif
 
 namespace TONNAGE_BUILD {
 
-#if defined(__AVX512F__)
+#if defined(TONNAGE_AVX512) || defined(TONNAGE_EMULATE)
 constexpr int kLanes = 16;
-#elif defined(__AVX2__)
+#elif defined(TONNAGE_AVX2)
 constexpr int kLanes = 8;
 #else
 constexpr int kLanes = 4;
@@ -34,6 +42,7 @@ constexpr int kLanes = 4;
 using Vec = float __attribute__((vector_size(kLanes * 4)));
 using IntVec = int32_t __attribute__((vector_size(kLanes * 4)));
 using BitVec = uint32_t __attribute__((vector_size(kLanes * 4)));
+using ShortVec = uint16_t __attribute__((vector_size(kLanes * 4)));
 using HalfVec = uint16_t __attribute__((vector_size(kLanes * 2)));
 
 constexpr float kInfinity = __builtin_inff();
@@ -71,9 +80,9 @@ TONNAGE_INLINE void store_some(float* to, Vec value, int count) {
 
 // Both return `b` where `a` is NaN.
 TONNAGE_INLINE Vec max(Vec a, Vec b) {
-#if defined(__AVX512F__)
+#if defined(TONNAGE_AVX512)
   return _mm512_max_ps(a, b);
-#elif defined(__AVX2__)
+#elif defined(TONNAGE_AVX2)
   return _mm256_max_ps(a, b);
 #else
   return a > b ? a : b;
@@ -81,6 +90,9 @@ TONNAGE_INLINE Vec max(Vec a, Vec b) {
 }
 
 TONNAGE_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+
+// To the nearest integer, for values below 2^22 in size.
+TONNAGE_INLINE Vec round(Vec value) { return value + 0x1.8p23f - 0x1.8p23f; }
 
 template <class Combine>
 TONNAGE_INLINE float reduce(Vec value, Combine combine) {
@@ -117,9 +129,9 @@ TONNAGE_INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp2(min(splat(126), x
 TONNAGE_INLINE Vec tanh(Vec x) { return 2.0f * sigmoid(x + x) - 1.0f; }
 
 TONNAGE_INLINE Vec from_fp16(HalfVec halves) {
-#if defined(__AVX512F__)
+#if defined(TONNAGE_AVX512)
   return _mm512_cvtph_ps((__m256i)halves);
-#elif defined(__AVX2__)
+#elif defined(TONNAGE_AVX2)
   return _mm256_cvtph_ps((__m128i)halves);
 #else
   // Moves the bits into place, and lets a product fix the exponent's bias; that handles subnormals too.
@@ -130,9 +142,9 @@ TONNAGE_INLINE Vec from_fp16(HalfVec halves) {
 
 // kLanes signed bytes, widened.
 TONNAGE_INLINE IntVec bytes_to_ints(const void* from) {
-#if defined(__AVX512F__)
+#if defined(TONNAGE_AVX512)
   return (IntVec)_mm512_cvtepi8_epi32(load<__m128i>(from));
-#elif defined(__AVX2__)
+#elif defined(TONNAGE_AVX2)
   return (IntVec)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
 #else
   using ByteVec = int8_t __attribute__((vector_size(kLanes)));
@@ -141,9 +153,9 @@ TONNAGE_INLINE IntVec bytes_to_ints(const void* from) {
 }
 
 TONNAGE_INLINE HalfVec bytes_to_halves(const void* from) {
-#if defined(__AVX512F__)
+#if defined(TONNAGE_AVX512)
   return (HalfVec)_mm256_cvtepi8_epi16(load<__m128i>(from));
-#elif defined(__AVX2__)
+#elif defined(TONNAGE_AVX2)
   return (HalfVec)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(from)));
 #else
   return __builtin_convertvector(bytes_to_ints(from), HalfVec);
@@ -176,6 +188,67 @@ TONNAGE_INLINE Vec add_pair_product(Vec sum, BitVec a, BitVec b) {
   return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 #else
   return sum + second_of_pair(a) * second_of_pair(b) + first_of_pair(a) * first_of_pair(b);
+#endif
+}
+
+// kLanes integers that fit in T.
+template <class T>
+TONNAGE_INLINE void store_narrow(T* to, IntVec values) {
+#if defined(TONNAGE_AVX2)
+  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)values), _mm256_extracti128_si256((__m256i)values, 1));
+  if constexpr (sizeof(T) == 2) store(to, shorts);
+  else store(to, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
+#else
+  typedef T Narrow __attribute__((vector_size(kLanes * sizeof(T))));
+  store(to, __builtin_convertvector(values, Narrow));
+#endif
+}
+
+// sum + the dot product of each lane's two signed 16-bit integers.
+TONNAGE_INLINE IntVec add_short_products(IntVec sum, BitVec a, BitVec b) {
+#if defined(TONNAGE_AVX512) && defined(__AVX512VNNI__)
+  return (IntVec)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+#elif defined(TONNAGE_AVX512)
+  return sum + (IntVec)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#elif defined(TONNAGE_AVX2) && defined(__AVXVNNI__)
+  return (IntVec)_mm256_dpwssd_avx_epi32((__m256i)sum, (__m256i)a, (__m256i)b);
+#elif defined(TONNAGE_AVX2)
+  return sum + (IntVec)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#else
+  return sum + ((IntVec)(a << 16) >> 16) * ((IntVec)(b << 16) >> 16) + ((IntVec)a >> 16) * ((IntVec)b >> 16);
+#endif
+}
+
+// Adds the dot product of each lane's four nibbles, one to a byte, and four signed bytes. Without VNNI, a lane holds two
+// 16-bit sums, which have room for eight such calls; nibble_total() gives the lane's sum either way.
+TONNAGE_INLINE IntVec add_nibble_products(IntVec sum, BitVec nibbles, BitVec bytes) {
+#if defined(TONNAGE_AVX512) && defined(__AVX512VNNI__)
+  return (IntVec)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)nibbles, (__m512i)bytes);
+#elif defined(TONNAGE_AVX512)
+  return (IntVec)((ShortVec)sum + (ShortVec)_mm512_maddubs_epi16((__m512i)nibbles, (__m512i)bytes));
+#elif defined(TONNAGE_AVX2) && defined(__AVXVNNI__)
+  return (IntVec)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)nibbles, (__m256i)bytes);
+#elif defined(TONNAGE_AVX2)
+  return (IntVec)((ShortVec)sum + (ShortVec)_mm256_maddubs_epi16((__m256i)nibbles, (__m256i)bytes));
+#else
+  using Signed = int16_t __attribute__((vector_size(kLanes * 4)));
+  const ShortVec a = (ShortVec)nibbles, low = (ShortVec)((Signed)((ShortVec)bytes << 8) >> 8);
+  return (IntVec)((ShortVec)sum + (a & 0xff) * low + (a >> 8) * (ShortVec)((Signed)bytes >> 8));
+#endif
+}
+
+TONNAGE_INLINE IntVec nibble_total(IntVec sum) {
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+  return sum;
+#else
+  return add_short_products(IntVec{}, (BitVec)sum, 0x00010001 - BitVec{});
+#endif
+}
+
+// The compiler may regroup integer sums, and would then hold more products than there are registers.
+TONNAGE_INLINE void keep_in_order([[maybe_unused]] IntVec& sum) {
+#if defined(TONNAGE_AVX512) || defined(TONNAGE_AVX2)
+  asm("" : "+v"(sum));
 #endif
 }
 

@@ -6,8 +6,6 @@
 namespace TONNAGE_BUILD {
 namespace {
 
-#define UNROLL _Pragma("GCC unroll 16")
-
 // Sums `Vectors` vectors of columns from `column` on. Every sum runs through the steps in order, whatever the tile's
 // shape, so a row's result does not depend on the rows beside it.
 template <Format F, int Rows, int Vectors>

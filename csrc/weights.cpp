@@ -1,5 +1,7 @@
-// Rows into and out of a packed matrix: packing while loading, and embedding look-ups.
+#include "weights.h"
+
 #include "ops.h"
+#include "quantize.h"
 
 namespace TONNAGE_BUILD {
 namespace {
@@ -7,14 +9,48 @@ namespace {
 // Sixteen outputs fill whole cache lines of a block, so no two threads write the same line.
 constexpr int kPackRows = 16;
 
+// One output of a quantized matrix.
+class Column {
+ public:
+  Column() = default;
+  Column(const Packed& matrix, int output)
+      : panel_(matrix.panel(matrix.slot(output) / kBlock)), index_(matrix.slot(output) % kBlock) {}
+
+  uint32_t* words(size_t block_offset) const { return reinterpret_cast<uint32_t*>(panel_ + block_offset) + index_; }
+  uint8_t* bytes(size_t block_offset) const { return reinterpret_cast<uint8_t*>(panel_ + block_offset) + index_; }
+  uint16_t* header(size_t header_offset) const { return reinterpret_cast<uint16_t*>(panel_ + header_offset) + index_; }
+
+ private:
+  std::byte* panel_ = nullptr;
+  int index_ = 0;
+};
+
+// From the codes in order to their places in code_shift().
+template <Codes C, class Word>
+TONNAGE_INLINE Word arrange(Word word) {
+  const auto exchange = [&](int distance, uint32_t mask) {
+    const Word differing = (word ^ word >> distance) & mask;
+    word ^= differing | differing << distance;
+  };
+  exchange(8, 0x0000ff00);
+  if constexpr (C == Codes::int4) exchange(4, 0x00f000f0);
+  return word;
+}
+
+template <class Body>
+void share_rows(Worker& worker, int rows, Body body) {
+  worker.share(ceil_div(rows, kPackRows),
+               [&](int item) { body(item * kPackRows, std::min(kPackRows, rows - item * kPackRows)); });
+}
+
 template <Format To, Format From>
-void pack_rows(const Packed& to, int first_output, const std::byte* from, int rows) {
+void copy_rows(const Packed& to, int first_output, const Bits<From>* from, int rows) {
   for (int first = 0; first < to.inputs; first += kBlock) {  // a block at a time, which stays in L1
     const int last = std::min(first + kBlock, to.inputs);
     for (int row = 0; row < rows; ++row) {
       const int slot = to.slot(first_output + row);
       Bits<To>* out = reinterpret_cast<Bits<To>*>(to.panel(slot / kBlock)) + place<To>(0, slot % kBlock);
-      const Bits<From>* in = reinterpret_cast<const Bits<From>*>(from) + size_t(row) * to.inputs;
+      const Bits<From>* in = from + size_t(row) * to.inputs;
       int step = first;
       if constexpr (To == Format::bf16 && From == To) {
         for (; step + 1 < last; step += 2) store(out + place<To>(step, 0), load<uint32_t>(in + step));
@@ -27,26 +63,155 @@ void pack_rows(const Packed& to, int first_output, const std::byte* from, int ro
   }
 }
 
+// A vector holds one step of kLanes outputs, which are fitted side by side.
+template <Codes C, Format From>
+void quantize_rows(const Packed& to, int first_output, const Bits<From>* from, int rows) {
+  Column columns[kLanes];
+  for (int row = 0; row < rows; ++row) columns[row] = Column(to, first_output + row);
+  for (int group = 0; group < to.groups(); ++group) {
+    const int first = group * to.group_blocks * kBlock, count = std::min(to.group_blocks * kBlock, to.inputs - first);
+    Vec values[kMostFittedSteps];
+    std::fill_n(values, round_up(count, kBlock), Vec{});
+    for (int row = 0; row < rows; ++row) {
+      const Bits<From>* in = from + size_t(row) * to.inputs + first;
+      for (int step = 0; step < count; ++step) values[step][row] = decode<From>(in[step]);
+    }
+    const Grid grid = fit_grid(C, to.zero_points, {values, size_t(count)});
+    for (int row = 0; row < rows; ++row) {
+      uint16_t* header = columns[row].header(to.header_offset(group));
+      header[0] = encode<Format::fp16>(grid.scale[row] * kScaleGain);
+      if (to.zero_points) header[kBlock] = encode<Format::fp16>(grid.zero[row]);
+    }
+    const size_t offset = to.header_offset(group) + to.header_bytes();
+    for (int word = 0; word * word_codes(C) < count; ++word) {
+      BitVec words{};
+      for (int i = 0; i < word_codes(C); ++i) {
+        words |= (BitVec) __builtin_convertvector(grid.code(values[word * word_codes(C) + i]), IntVec) << code_shift(C, i);
+      }
+      for (int row = 0; row < rows; ++row) columns[row].words(offset)[word * kBlock] = words[row];
+    }
+  }
+}
+
+template <Codes C>
+void copy_words(const Packed& to, const Piece<uint32_t>& words, int first, int rows) {
+  constexpr int kBlockWords = kBlock / word_codes(C);
+  Column columns[kPackRows];
+  for (int row = 0; row < rows; ++row) columns[row] = Column(to, words.first_row + first + row);
+  const bool adjacent = rows == kPackRows && columns[kPackRows - 1].words(0) == columns[0].words(0) + kPackRows - 1;
+  for (int i = 0; i < words.columns; ++i) {
+    const int word = words.first_column + i;
+    const size_t offset = to.block_offset(word / kBlockWords) + word % kBlockWords * kBlock * sizeof(uint32_t);
+    uint32_t line[kPackRows] = {};
+    if (rows == kPackRows && words.row_stride == 1) std::memcpy(line, &words.data[first + i * words.column_stride], 64);
+    else for (int row = 0; row < rows; ++row) line[row] = words(first + row, i);
+    if constexpr (C == Codes::fp8) {
+      for (int step = 0; step < 4; ++step) {
+        for (int row = 0; row < rows; ++row) columns[row].bytes(offset)[step * kBlock] = line[row] >> 8 * step;
+      }
+    } else if (adjacent) {
+      for (int row = 0; row < kPackRows; row += kLanes) {
+        store(columns[0].words(offset) + row, arrange<C>(load<BitVec>(line + row)));
+      }
+    } else {
+      for (int row = 0; row < rows; ++row) *columns[row].words(offset) = arrange<C>(line[row]);
+    }
+  }
+}
+
+template <Codes C>
+void sort_panel(const Packed& matrix, std::byte* panel, uint32_t* unsorted) {
+  constexpr int kCodes = word_codes(C), kBlockWords = kBlock / kCodes;
+  for (int block = 0; block < matrix.blocks(); ++block) {
+    std::memcpy(unsorted + block * kBlockWords * kBlock, panel + matrix.block_offset(block), block_bytes(C));
+  }
+  for (int word = 0; word * kCodes < matrix.inputs; ++word) {
+    BitVec sorted[kBlock / kLanes] = {};
+    for (int i = 0; i < std::min(kCodes, matrix.inputs - word * kCodes); ++i) {
+      const unsigned step = std::min<unsigned>(matrix.order[word * kCodes + i], matrix.inputs - 1);
+      for (int v = 0; v < kBlock / kLanes; ++v) {
+        const BitVec words = load<BitVec>(unsorted + step / kCodes * kBlock + v * kLanes);
+        sorted[v] |= (words >> code_shift(C, step % kCodes) & ((1 << code_bits(C)) - 1)) << code_shift(C, i);
+      }
+    }
+    std::memcpy(panel + matrix.block_offset(word / kBlockWords) + word % kBlockWords * sizeof sorted, sorted,
+                sizeof sorted);
+  }
+}
+
+template <Codes C>
+void look_up(const Packed& table, int token, float* out) {
+  const Column column(table, token);
+  for (int block = 0; block < table.blocks(); ++block) {
+    const uint16_t* header = column.header(table.header_offset(block / table.group_blocks));
+    const float scale = decode<Format::fp16>(header[0]) / kScaleGain;
+    const float zero = table.zero_points ? decode<Format::fp16>(header[kBlock]) : middle_code(C);
+    const size_t offset = table.block_offset(block);
+    for (int i = 0; i < std::min(kBlock, table.inputs - block * kBlock); ++i) {
+      const float code = C == Codes::fp8 ? decode<Format::fp8_e4m3>(column.bytes(offset)[i * kBlock])
+                                         : column.words(offset)[i / word_codes(C) * kBlock] >> code_shift(C, i) &
+                                               ((1 << code_bits(C)) - 1);
+      out[table.order ? table.order[block * kBlock + i] : block * kBlock + i] = scale * (code - zero);
+    }
+  }
+}
+
 }  // namespace
 
-void pack(Worker& worker, const Packed& to, int first_output, const std::byte* from, Format format, int rows) {
-  worker.share(ceil_div(rows, kPackRows), [&](int item) {
-    const int first = item * kPackRows, count = std::min(kPackRows, rows - first);
-    const std::byte* source = from + size_t(first) * to.inputs * value_bytes(format);
-    with_format(to.format, [&](auto target) {
-      with_format(format, [&](auto origin) {
-        constexpr Format kTo = decltype(target)::value, kFrom = decltype(origin)::value;
-        if constexpr (value_bytes(kTo) > 1 && value_bytes(kFrom) > 1) {
-          pack_rows<kTo, kFrom>(to, first_output + first, source, count);
+void pack_floats(Worker& worker, const Packed& to, int first_output, const std::byte* from, Format format, int rows) {
+  share_rows(worker, rows, [&](int first, int count) {
+    with_format(format, [&](auto origin) {
+      constexpr Format kFrom = decltype(origin)::value;
+      if constexpr (value_bytes(kFrom) > 1) {
+        const auto* source = reinterpret_cast<const Bits<kFrom>*>(from) + size_t(first) * to.inputs;
+        if (to.codes == Codes::none) {
+          return with_format(to.format, [&](auto target) {
+            constexpr Format kTo = decltype(target)::value;
+            if constexpr (value_bytes(kTo) > 1) copy_rows<kTo, kFrom>(to, first_output + first, source, count);
+          });
         }
-      });
+        const auto quantize =
+            to.codes == Codes::int4 ? quantize_rows<Codes::int4, kFrom> : quantize_rows<Codes::int8, kFrom>;
+        for (int row = 0; row < count; row += kLanes) {
+          quantize(to, first_output + first + row, source + size_t(row) * to.inputs, std::min(kLanes, count - row));
+        }
+      }
     });
   });
+}
+
+void pack_codes(Worker& worker, const Packed& to, const Piece<uint32_t>& words) {
+  share_rows(worker, words.rows, [&](int first, int rows) {
+    with_codes(to.codes, [&](auto constant) { copy_words<constant()>(to, words, first, rows); });
+  });
+}
+
+void pack_scales(Worker& worker, const Packed& to, const Piece<float>& scales, const Piece<float>* zeros) {
+  share_rows(worker, scales.rows, [&](int first, int rows) {
+    Column columns[kPackRows];
+    for (int row = 0; row < rows; ++row) columns[row] = Column(to, scales.first_row + first + row);
+    for (int i = 0; i < scales.columns; ++i) {
+      const size_t offset = to.header_offset(scales.first_column + i);
+      for (int row = 0; row < rows; ++row) {
+        columns[row].header(offset)[0] = encode<Format::fp16>(scales(first + row, i) * kScaleGain);
+        if (zeros) columns[row].header(offset)[kBlock] = encode<Format::fp16>((*zeros)(first + row, i));
+      }
+    }
+  });
+}
+
+void sort_steps(Worker& worker, const Packed& matrix) {
+  const auto sort = matrix.codes == Codes::int4 ? sort_panel<Codes::int4> : sort_panel<Codes::int8>;
+  worker.share(matrix.panels(),
+               [&](int panel) { sort(matrix, matrix.panel(panel), reinterpret_cast<uint32_t*>(worker.scratch)); });
 }
 
 void Embed::operator()(Worker& worker) const {
   worker.share(*rows, [&](int row) {
     const int token = std::clamp(tokens[row], 0, table.outputs - 1);
+    if (table.codes != Codes::none) {
+      return with_codes(table.codes, [&](auto constant) { look_up<constant()>(table, token, out[row]); });
+    }
     with_format(table.format, [&](auto constant) {
       constexpr Format F = constant();
       const auto* panel = reinterpret_cast<const Bits<F>*>(table.panel(token / kBlock));

@@ -14,11 +14,15 @@ from numpy.typing import NDArray
 from tonnage.core.jobs import TokenLogprobs
 from tonnage.core.options import FloatType, KvType
 from tonnage.models.rope import Rope
-from tonnage.models.spec import Activation, Matrix
+from tonnage.models.spec import Activation, Routing
+from tonnage.models.weights import Matrix
+from tonnage.planner.cache import HeadShape
 
 # A back end's own array. The layers above only slice it, reshape it and assign one slice to another.
 Tensor = Any
 HostBytes = NDArray[np.uint8]
+# How a result y reaches `out`: out = y, out += y, or out *= y.
+Update = Literal["set", "add", "multiply"]
 
 
 @dataclass(frozen=True)
@@ -31,10 +35,13 @@ class Mirror:
 
 @dataclass(frozen=True)
 class PackedMatrix:
+    """One piece of a matrix, or a stack of them."""
+
     spec: Matrix
-    dtype: FloatType
-    data: Tensor  # bytes
-    bias: Tensor | None  # fp32
+    dtype: FloatType  # unless it is quantized
+    data: Tensor  # [member, bytes]
+    bias: Tensor | None  # [member, output], fp32
+    order: Tensor | None  # [member, input], int32: packed column i is the checkpoint's column order[i]
 
 
 class NormWeight(NamedTuple):
@@ -48,12 +55,31 @@ class PagedCache:
 
     pages: Tensor  # [slot, bytes]
     dtype: KvType
-    heads: int
-    head_dim: int
+    shape: HeadShape
     span_count: Tensor  # [1]
     spans: Tensor  # [sequence, (first row, rows, position of the first row)]
     ranges: Tensor  # [sequence, (offset in `slots`, number of the first page, pages)]
     slots: Tensor  # a negative slot is a page that is elsewhere; attention leaves it out
+
+
+@dataclass(frozen=True)
+class PagedState:
+    """One layer's linear-attention state. A sequence's pages hold the heads of all such layers, in order."""
+
+    pages: Tensor  # [slot, bytes]
+    first_head: int
+    head_bytes: int
+    span_count: Tensor
+    spans: Tensor
+    slots: Tensor  # [sequence, page]
+
+
+class Routes(NamedTuple):
+    """Where each row goes. Choice j of row i has the number i * top_k + j."""
+
+    weights: Tensor  # [row, choice], fp32
+    order: Tensor  # int32: the choices' numbers, sorted by expert
+    starts: Tensor  # int32 [experts + 1]: where each expert's begin in `order`
 
 
 class Draw(NamedTuple):
@@ -96,22 +122,43 @@ class Recording(Protocol):
         weight: PackedMatrix,
         *,
         select: Tensor | None = None,
+        routes: Routes | None = None,
         norm: NormWeight | None = None,
         activation: Activation | None = None,
-        accumulate: bool = False,
+        cap: float | None = None,
+        update: Update = "set",
     ) -> None:
-        """out = y, or out += y, where y = activation(W norm(x[select]) + b).
+        """Update `out` with y = activation(W norm(x[select]) + b), or with cap * tanh(y / cap).
 
         If the matrix is gated, only the first half of y is activated, and is then multiplied by the second.
+        If `out` is [row, choice, output], W is a stack: the member is the one that `routes` gives for that choice, or,
+        without routes, the one of that index. x then has either a vector for each choice, or one for each row.
         """
 
-    def angles(self, rows: Tensor, out: Tensor, positions: Tensor, rope: Rope) -> None:
-        """out[i] = the cosines, then the sines, of each pair's angle at positions[i]"""
+    def blend(
+        self, rows: Tensor, out: Tensor, x: Tensor, *, norm: NormWeight | None = None, scale: float = 1, keep: float = 0
+    ) -> None:
+        """out = keep * out + scale * norm(x), over the last axis of [row, value] or [row, head, value]. x may be out."""
+
+    def route(self, rows: Tensor, routes: Routes, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
+        """Choose each row's experts. Of equal scores, the lower index wins."""
+
+    def mix(self, rows: Tensor, out: Tensor, parts: Tensor, routes: Routes, update: Update) -> None:
+        """Update out[i] with the sum over j of routes.weights[i, j] * parts[i, j]."""
+
+    def angles(self, rows: Tensor, out: Tensor, positions: Tensor, lengths: Tensor, rope: Rope) -> None:
+        """out[i] = the cosines, then the sines, of each pair's angle at positions[i] of a sequence of lengths[i]"""
 
     def rotate_and_store(
-        self, queries: Tensor, keys: Tensor, values: Tensor, angles: Tensor, rope: Rope, cache: PagedCache
+        self, queries: Tensor, keys: Tensor, values: Tensor | None, angles: Tensor, rope: Rope, cache: PagedCache
     ) -> None:
-        """Rotate the queries and keys in place, and write the keys and values to their pages."""
+        """Rotate the queries and keys in place, and write the keys and values to their pages.
+
+        With a latent cache there are no values, and the part of a head that turns comes after the latent.
+        """
+
+    def recur(self, out: Tensor, qkv: Tensor, state: PagedState, decays: Sequence[float]) -> None:
+        """Linear attention, row after row: S = decay * S + k^T v; out = q S. At position 0, S starts from zero."""
 
     def attend(
         self,
@@ -122,6 +169,7 @@ class Recording(Protocol):
         *,
         scale: float,
         window: int | None,
+        cap: float | None = None,
         merge: bool = False,
     ) -> None:
         """Causal attention over the listed pages, and the log-sum-exp of each head's scores.
@@ -148,10 +196,29 @@ class Backend(Protocol):
 
     def view(self, buffer: Tensor, dtype: Literal["float32", "int32"]) -> Tensor: ...
 
-    def write(self, tensor: Tensor, values: NDArray[np.float32]) -> None: ...
+    def write(self, tensor: Tensor, values: NDArray[np.float32] | NDArray[np.int32]) -> None: ...
 
     def pack(self, matrix: PackedMatrix, first_row: int, rows: HostBytes, dtype: FloatType) -> None:
-        """Put whole rows of a checkpoint's matrix in their place. The matrix's buffer started out zeroed."""
+        """Put whole rows of floats in their place, quantized if the matrix is.
+
+        This and the next three fill a matrix that is no stack, and whose buffer started out zeroed.
+        """
+
+    def pack_codes(self, matrix: PackedMatrix, first_row: int, first_word: int, words: NDArray[np.uint32]) -> None:
+        """A rectangle of [row, word], with any strides. A word holds the codes of adjacent columns, first lowest."""
+
+    def pack_scales(
+        self,
+        matrix: PackedMatrix,
+        first_row: int,
+        first_group: int,
+        scales: NDArray[np.float32],
+        zeros: NDArray[np.float32] | None,
+    ) -> None:
+        """A rectangle of [row, group]."""
+
+    def sort_columns(self, matrix: PackedMatrix) -> None:
+        """Once all codes are packed in the checkpoint's order, move them to `matrix.order`."""
 
     def record(self) -> Recording: ...
 

@@ -3,18 +3,33 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from tonnage.kernels.interface import Backend, NormWeight, PackedMatrix, PagedCache, Recording, Tensor
+from tonnage.kernels.interface import (
+    Backend,
+    NormWeight,
+    PackedMatrix,
+    PagedCache,
+    PagedState,
+    Recording,
+    Routes,
+    Tensor,
+    Update,
+)
 from tonnage.models.rope import Rope
-from tonnage.models.spec import Activation, Attention, Matrix, Norm
+from tonnage.models.spec import Activation, Attention, LinearAttention, PagedMixer
+from tonnage.models.weights import Matrix, Norm, Vector
+from tonnage.planner.cache import head_shape
 from tonnage.planner.plan import Plan
 
 
 @dataclass(frozen=True)
 class Weights:
-    matrices: dict[Matrix, PackedMatrix]
-    norms: dict[Norm, NormWeight]
+    matrices: dict[Matrix, PackedMatrix]  # by piece
+    vectors: dict[Vector, Tensor]
+
+    def norm(self, norm: Norm | None) -> NormWeight | None:
+        return norm and NormWeight(self.vectors[norm.scale], norm.eps)
 
 
 @dataclass(frozen=True)
@@ -36,6 +51,15 @@ class Memory:
     staged: Staged | None
 
 
+class Flow(NamedTuple):
+    """A branch's body reads norm(x), and updates `out`. That may be x itself, so it is written last."""
+
+    x: Tensor
+    norm: Norm | None
+    out: Tensor
+    update: Update
+
+
 class WeightsNeeded(NamedTuple):
     """At this position in the recording, a streamed layer's weights must have arrived."""
 
@@ -52,6 +76,10 @@ class SpilledPagesNeeded(NamedTuple):
     merge: Recording
 
 
+def by_head(x: Tensor, heads: int) -> Tensor:
+    return x.reshape(len(x), heads, -1)
+
+
 class Frame:
     def __init__(self, backend: Backend, plan: Plan, weights: Weights, memory: Memory) -> None:
         self.kernels = backend.record()
@@ -61,13 +89,16 @@ class Frame:
         self.pauses: list[WeightsNeeded | SpilledPagesNeeded] = []
         self._backend, self._plan, self._memory = backend, plan, memory
         self._buffers: dict[str, Tensor] = {}
+        self._state_heads = 0
 
-    def buffer(self, name: str, width: int, rows: int | None = None) -> Tensor:
-        """The plan's buffer of that name, as fp32 rows."""
+    def buffer(self, name: str, *widths: int) -> Tensor:
+        """The plan's buffer of that name, as fp32, with a row for each token of a step."""
+        return self.array(name, "float32", self._plan.step.rows, *widths)
+
+    def array(self, name: str, dtype: Literal["float32", "int32"], *shape: int) -> Tensor:
         if name not in self._buffers:
-            self._buffers[name] = self._backend.view(self._backend.allocate(self._plan.buffers[name]), "float32")
-        shape = (rows or self._plan.step.rows, width)
-        return self._buffers[name][: math.prod(shape)].reshape(shape)
+            self._buffers[name] = self._backend.allocate(self._plan.buffers[name])
+        return self._backend.view(self._buffers[name], dtype)[: math.prod(shape)].reshape(shape)
 
     def linear(
         self,
@@ -76,28 +107,46 @@ class Frame:
         matrix: Matrix,
         *,
         norm: Norm | None = None,
+        routes: Routes | None = None,
         activation: Activation | None = None,
-        accumulate: bool = False,
+        update: Update = "set",
     ) -> None:
-        weight, scale = self.weights.matrices[matrix], self.weights.norms[norm] if norm else None
-        self.kernels.linear(self.rows, out, x, weight, norm=scale, activation=activation, accumulate=accumulate)
+        scale, start = self.weights.norm(norm), 0
+        for piece in matrix.pieces:
+            weight = self.weights.matrices[piece]
+            target = out if matrix.gated else out[..., start : (start := start + piece.outputs)]
+            self.kernels.linear(
+                self.rows, target, x, weight, routes=routes, norm=scale, activation=activation, update=update
+            )
+            if matrix.gated:
+                activation, update = None, "multiply"
 
-    def cache(self, layer: int, spec: Attention) -> PagedCache:
+    def blend(self, out: Tensor, x: Tensor, *, norm: Norm | None = None, scale: float = 1, keep: float = 0) -> None:
+        self.kernels.blend(self.rows, out, x, norm=self.weights.norm(norm), scale=scale, keep=keep)
+
+    def cache(self, layer: int, spec: PagedMixer) -> PagedCache:
         group, place = self._place(layer)
         size, step = self._plan.cache.groups[group].layer_bytes, self._memory.step
         pages = self._memory.pool[:, place * size : (place + 1) * size]
         tables = (step["span_count"], step["spans"], step["ranges"][group], step["slots"][group])
-        return PagedCache(pages, self._plan.cache.dtype, spec.kv_heads, spec.head_dim, *tables)
+        return PagedCache(pages, self._plan.cache.dtype, head_shape(spec), *tables)
 
-    def attend(self, out: Tensor, queries: Tensor, layer: int, spec: Attention) -> None:
+    def next_state(self, spec: LinearAttention) -> PagedState:
+        first, step = self._state_heads, self._memory.step
+        self._state_heads += spec.heads
+        tables = (step["span_count"], step["spans"], step["state_slots"])
+        return PagedState(self._memory.pool, first, self._plan.cache.state_head_bytes, *tables)
+
+    def attend(self, out: Tensor, queries: Tensor, layer: int, spec: PagedMixer) -> None:
         """Attention over the layer's pages in every tier."""
         log_sums, cache = self.buffer("log_sums", spec.heads), self.cache(layer, spec)
-        self.kernels.attend(out, log_sums, queries, cache, scale=spec.scale, window=spec.window)
+        window, cap = (spec.window, spec.score_cap) if isinstance(spec, Attention) else (None, None)
+        self.kernels.attend(out, log_sums, queries, cache, scale=spec.scale, window=window, cap=cap)
         if staged := self._memory.staged:
             pages = staged.pages[:, : cache.pages.shape[1]]
             cache = replace(cache, pages=pages, spans=cache.spans[:1], ranges=staged.ranges, slots=staged.slots)
             merge = self._backend.record()
-            merge.attend(out, log_sums, queries, cache, scale=spec.scale, window=spec.window, merge=True)
+            merge.attend(out, log_sums, queries, cache, scale=spec.scale, window=window, cap=cap, merge=True)
             self.pauses.append(SpilledPagesNeeded(len(self.kernels), *self._place(layer), merge))
 
     def _place(self, layer: int) -> tuple[int, int]:

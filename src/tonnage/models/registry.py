@@ -9,7 +9,7 @@ from tonnage.core.options import FloatType, Options
 from tonnage.models import llama, mistral
 from tonnage.models.config import Config, load_config
 from tonnage.models.safetensors_header import FLOAT_TYPES, read_header
-from tonnage.models.spec import ModelSpec
+from tonnage.models.spec import Attention, ModelSpec
 
 Family = Callable[[Config, str, FloatType], ModelSpec]
 
@@ -30,7 +30,8 @@ def load_spec(files: ModelFiles, options: Options) -> ModelSpec:
         config.section("quantization_config").refuse("quant_method", "Tonnage reads only unquantized checkpoints")
     spec = FAMILIES[architecture][1](config, architecture, options.dtype or _stored_dtype(config, files))
     if options.disable_sliding_window:  # as in vLLM: the context shrinks to where the window hides nothing
-        windows = [layer.mixer.window for layer in spec.layers if layer.mixer and layer.mixer.window]
+        mixers = (layer.mixer for layer in spec.layers)
+        windows = [mixer.window for mixer in mixers if isinstance(mixer, Attention) and mixer.window]
         spec = replace(spec, max_context=min([spec.max_context, *windows]))
     return spec
 

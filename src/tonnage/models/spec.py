@@ -126,6 +126,11 @@ class Branch:
     residual_scale: float = 1.0
     output_scale: float = 1.0
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the body can add its output straight to x. A projection would still be reading x."""
+        return self == Branch(self.norm, self.body) and not isinstance(self.body, Projection)
+
 
 @dataclass(frozen=True)
 class Layer:

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tonnage.core.sizes import KIB, round_up
-from tonnage.models.spec import Attention, Matrix, Mixer, Mlp, ModelSpec
+from tonnage.models.spec import Attention, Branch, DenseMlp, LatentAttention, LinearAttention, ModelSpec, Moe
+from tonnage.models.weights import Matrix
+from tonnage.planner.cache import KV_VALUE_BYTES, CacheLayout, HeadShape, head_shape
 from tonnage.planner.weights import BLOCK
 
 # Logits exist for this many rows at a time. At 32 rows the product already waits on arithmetic, not on its weights.
@@ -19,6 +21,7 @@ class StepShape:
     sequences: int
     groups: int
     table_slots: int  # of one group, over all its sequences
+    state_pages: int  # of one sequence
 
     @property
     def logit_rows(self) -> int:
@@ -31,41 +34,79 @@ class StepShape:
             "span_count": (1,),
             "tokens": (self.rows,),
             "positions": (self.rows,),
+            "lengths": (self.rows,),  # of each row's sequence, as far as it is known
             "spans": (self.sequences, 3),
             "ranges": (self.groups, self.sequences, 3),
+            "state_slots": (self.sequences, self.state_pages),
             "slots": (self.groups, self.table_slots),
         }
 
 
-def activation_bytes(spec: ModelSpec, shape: StepShape, threads: int) -> dict[str, int]:
-    widths = {"hidden": spec.hidden_size}
-    for layer in spec.layers:
-        for branch in layer.branches:
-            for name, width in _row_widths(branch.body):
-                widths[name] = max(widths.get(name, 0), width)
-    ropes = {layer.mixer.rope for layer in spec.layers if layer.mixer}
-    widths["angles"] = sum(2 * len(rope.frequencies) for rope in ropes)
-    # The left operand of a product, in the order in which the kernel reads it.
-    widths["shared_scratch"] = max(round_up(w.columns, BLOCK) for w in spec.weights() if isinstance(w, Matrix))
-    sizes = {name: 4 * shape.rows * width for name, width in widths.items()}
-    sizes["logits"] = 4 * shape.logit_rows * spec.vocab_size
-    sizes["thread_scratch"] = threads * _thread_scratch_bytes(spec)
-    return sizes
+class Activations:
+    """What a model needs, whatever the size of its steps."""
+
+    def __init__(self, spec: ModelSpec, cache: CacheLayout) -> None:
+        self._vocab_size = spec.vocab_size
+        self._widths = {
+            "hidden": spec.hidden_size,
+            "angles": sum(2 * len(rope.frequencies) for rope in spec.ropes),
+            # The left operand of a product, in the order in which the kernel reads it.
+            "shared_scratch": max(round_up(w.inputs, BLOCK) for w in spec.weights if isinstance(w, Matrix)),
+        }
+        self._experts = 0
+        for branch in (branch for layer in spec.layers for branch in layer.branches):
+            for name, width in _row_widths(branch, spec.hidden_size):
+                self._widths[name] = max(self._widths.get(name, 0), width)
+            if isinstance(branch.body, Moe):
+                self._experts = max(self._experts, branch.body.router.rows)
+        self._thread_bytes = _thread_scratch_bytes(spec, cache)
+
+    def sizes(self, shape: StepShape, threads: int) -> dict[str, int]:
+        sizes = {name: 4 * shape.rows * width for name, width in self._widths.items() if width}
+        sizes["logits"] = 4 * shape.logit_rows * self._vocab_size
+        sizes["thread_scratch"] = threads * self._thread_bytes
+        if self._experts:
+            sizes["expert_starts"] = 4 * (self._experts + 1)
+        return sizes
 
 
-def _row_widths(body: Mixer | Mlp) -> Iterator[tuple[str, int]]:
+def _row_widths(branch: Branch, hidden: int) -> Iterator[tuple[str, int]]:
     """Values per row. Branches run one after another, so they share buffers by name."""
-    if isinstance(body, Attention):
-        yield from (("wide", body.qkv.rows), ("mixed", body.out.columns), ("log_sums", body.heads))
-    else:
-        yield "wide", body.down.columns
+    if not branch.is_plain:
+        yield "branch", hidden
+    match body := branch.body:
+        case Attention():
+            yield from (("wide", body.qkv.rows), ("mixed", body.out.columns), ("log_sums", body.heads))
+        case LatentAttention():
+            latent, rank = body.latent.rows, body.expand_values.columns
+            yield "narrow", max(latent, body.query_down.rows if body.query_down else 0)
+            yield from (("wide", body.heads * latent), ("parts", body.heads * rank), ("log_sums", body.heads))
+            yield "mixed", max(body.query.rows, body.out.columns)
+            yield "shared_scratch", body.heads * round_up(max(rank, body.expand_keys.inputs), BLOCK)
+        case LinearAttention():
+            yield from (("wide", body.qkv.rows), ("mixed", body.out.columns))
+        case DenseMlp():
+            yield "wide", body.down.columns
+        case Moe():
+            top_k, inner = body.routing.top_k, body.experts.down.columns
+            yield from (("narrow", body.router.rows), ("expert_weights", top_k), ("expert_order", top_k))
+            yield from (("wide", top_k * inner), ("parts", top_k * hidden))
+            yield "shared_scratch", top_k * round_up(max(hidden, inner), BLOCK)
+            yield "wide", body.shared.down.columns if body.shared else 0
 
 
-def _thread_scratch_bytes(spec: ModelSpec) -> int:
-    """The largest need of a product's partial sums, of attention's band of rows, and of the sampler."""
+def _thread_scratch_bytes(spec: ModelSpec, cache: CacheLayout) -> int:
+    """The largest need of a product's partial sums, of the sampler, of sorting a panel's columns, and of attention."""
     needs = [192 * KIB, 8 * round_up(spec.vocab_size, 16)]
-    for layer in spec.layers:
-        if mixer := layer.mixer:
-            band_rows = max(96, mixer.heads // mixer.kv_heads) + 1
-            needs.append(band_rows * (8 * round_up(mixer.head_dim, BLOCK) + 68) + 20 * KIB)
+    matrices = (weight for weight in spec.weights if isinstance(weight, Matrix))
+    needs += [BLOCK * round_up(m.inputs, BLOCK) for m in matrices if m.quantized and m.quantized.permuted]
+    for mixer in (layer.mixer for layer in spec.layers):
+        if isinstance(mixer, Attention | LatentAttention):
+            needs.append(_attention_scratch_bytes(head_shape(mixer), mixer.heads, KV_VALUE_BYTES[cache.dtype]))
     return round_up(max(needs), 4 * KIB)
+
+
+def _attention_scratch_bytes(shape: HeadShape, query_heads: int, value_bytes: int) -> int:
+    """A band of queries and their sums; for a latent cache, also eight pages turned into values."""
+    band_rows, size = max(96, query_heads // shape.heads) + 1, round_up(shape.size, BLOCK)
+    return band_rows * (8 * size + 68) + 20 * KIB + (8 * BLOCK * size * value_bytes if shape.latent else 0)

@@ -2,20 +2,24 @@
 
 All pages of the pool have one size. A page holds 32 tokens for a group of like layers, and a sequence has a page table
 for each group, so a sliding window frees pages that full attention keeps. Most models have one group.
+Linear attention has no table: a running sequence holds its state in a fixed number of pages from the same pool.
 """
 
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
+from tonnage.core.errors import InputError
 from tonnage.core.options import KvType
 from tonnage.core.sizes import ceil_div, round_up
-from tonnage.models.spec import FLOAT_BYTES, Attention, ModelSpec
+from tonnage.models.spec import Attention, LinearAttention, ModelSpec, PagedMixer
+from tonnage.models.weights import FLOAT_BYTES
 from tonnage.planner.weights import BLOCK, DISK_ALIGN_BYTES
 
 PAGE_TOKENS = BLOCK
 
-_VALUE_BYTES: dict[str, int] = {**FLOAT_BYTES, "fp8_e4m3": 1, "fp8_e5m2": 1, "int8": 1}  # type: ignore[dict-item]
+KV_VALUE_BYTES: dict[str, int] = {**FLOAT_BYTES, "fp8_e4m3": 1, "fp8_e5m2": 1, "int8": 1}  # type: ignore[dict-item]
 
 
 def pages_at_most(window: int | None, tokens: int, chunk_tokens: int) -> int:
@@ -24,6 +28,23 @@ def pages_at_most(window: int | None, tokens: int, chunk_tokens: int) -> int:
     if window is None:
         return pages
     return min(pages, ceil_div(window - 1, PAGE_TOKENS) + ceil_div(chunk_tokens - 1, PAGE_TOKENS) + 1)
+
+
+class HeadShape(NamedTuple):
+    """What a token caches: a key and a value of `size` for each head.
+
+    With a `latent`, it caches only the key, and that many of the key's first values serve as the value.
+    """
+
+    heads: int
+    size: int
+    latent: int = 0
+
+
+def head_shape(mixer: PagedMixer) -> HeadShape:
+    if isinstance(mixer, Attention):
+        return HeadShape(mixer.kv_heads, mixer.head_dim)
+    return HeadShape(1, mixer.latent.rows, mixer.latent_norm.size)
 
 
 @dataclass(frozen=True)
@@ -37,10 +58,16 @@ class CacheGroup:
 class CacheLayout:
     dtype: KvType
     groups: tuple[CacheGroup, ...]
+    state_heads: int = 0  # of all the linear layers; they fill the state pages in order
+    state_head_bytes: int = 0
 
     @cached_property
     def page_bytes(self) -> int:
-        return max(len(group.layers) * group.layer_bytes for group in self.groups)
+        return max(self.state_head_bytes, *(len(group.layers) * group.layer_bytes for group in self.groups))
+
+    @cached_property
+    def state_pages(self) -> int:
+        return self.state_heads and ceil_div(self.state_heads, self.page_bytes // self.state_head_bytes)
 
     @cached_property
     def spilled_layer_bytes(self) -> int:
@@ -52,27 +79,34 @@ class CacheLayout:
         return max(len(group.layers) for group in self.groups) * self.spilled_layer_bytes
 
     def pages_for(self, tokens: int, chunk_tokens: int) -> int:
-        return sum(pages_at_most(group.window, tokens, chunk_tokens) for group in self.groups)
+        return self.state_pages + sum(pages_at_most(group.window, tokens, chunk_tokens) for group in self.groups)
 
 
-def layer_page_bytes(attention: Attention, dtype: KvType) -> int:
-    """Keys and values; int8 adds an fp32 scale for each."""
-    vector = round_up(attention.head_dim, BLOCK) * _VALUE_BYTES[dtype] + (4 if dtype == "int8" else 0)
-    return PAGE_TOKENS * attention.kv_heads * 2 * vector
+def layer_page_bytes(shape: HeadShape, dtype: KvType) -> int:
+    """int8 adds an fp32 scale for each key and value."""
+    vector = round_up(shape.size, BLOCK) * KV_VALUE_BYTES[dtype] + (4 if dtype == "int8" else 0)
+    return PAGE_TOKENS * shape.heads * (1 if shape.latent else 2) * vector
 
 
 def lay_out_cache(spec: ModelSpec, dtype: KvType) -> CacheLayout:
     kinds: dict[tuple[int | None, int], list[int]] = defaultdict(list)
-    for index, layer in enumerate(spec.layers):
-        if layer.mixer is not None:
-            kinds[layer.mixer.window, layer_page_bytes(layer.mixer, dtype)].append(index)
+    state_heads = state_head_bytes = 0
+    for index, mixer in enumerate(layer.mixer for layer in spec.layers):
+        if isinstance(mixer, LinearAttention):
+            state_heads += mixer.heads
+            state_head_bytes = 4 * mixer.head_dim * round_up(mixer.head_dim, BLOCK)  # fp32: it sums a whole context
+        elif mixer is not None:
+            window = mixer.window if isinstance(mixer, Attention) else None
+            kinds[window, layer_page_bytes(head_shape(mixer), dtype)].append(index)
+    if not kinds:
+        raise InputError("the model's config lists no layer with softmax attention, and Tonnage needs one")
 
     def grouped(page_bytes: int) -> CacheLayout:
         groups: list[CacheGroup] = []
         for (window, size), layers in kinds.items():
             step = max(1, page_bytes // size)
             groups += [CacheGroup(window, tuple(layers[i : i + step]), size) for i in range(0, len(layers), step)]
-        return CacheLayout(dtype, tuple(groups))
+        return CacheLayout(dtype, tuple(groups), state_heads, state_head_bytes)
 
     def waste(layout: CacheLayout) -> float:
         used = sum(len(group.layers) * group.layer_bytes for group in layout.groups)

@@ -7,6 +7,7 @@ from tonnage.core.errors import InputError
 from tonnage.core.options import Options
 from tonnage.core.sizes import format_bytes
 from tonnage.models.spec import ModelSpec
+from tonnage.models.weights import FLOAT_BYTES
 from tonnage.planner.cache import PAGE_TOKENS
 from tonnage.planner.hardware import Hardware
 from tonnage.planner.ledger import MIN_POOL_TOKENS, Ledger, Problem
@@ -155,12 +156,13 @@ def _decisions(ledger: Ledger) -> tuple[Decision, ...]:
 def _written(ledger: Ledger) -> Plan:
     problem, spec, cache = ledger.problem, ledger.problem.spec, ledger.problem.cache
     kv_bytes = ledger.context_pages * cache.page_bytes
+    weight_bytes = problem.weight_bytes + spec.tower_parameters * FLOAT_BYTES[spec.dtype]
     buffers = {"weights": ledger.weight_bytes, "kv_cache": ledger.items["kv_cache"]}
     if ledger.host_pages:
         buffers["kv_host"] = ledger.host_tier_bytes
     return Plan(
         refusal=_refusal(ledger),
-        model=ModelSummary(spec.architecture, spec.parameters, problem.weight_bytes, kv_bytes, spec.dtype),
+        model=ModelSummary(spec.architecture, spec.parameters, weight_bytes, kv_bytes, spec.dtype),
         max_model_len=ledger.context,
         resident_tokens=ledger.resident_tokens,
         devices=(Device("cpu", problem.budget_bytes, ledger.items),),

@@ -7,8 +7,9 @@ from functools import cached_property
 
 from tonnage.core.options import Options
 from tonnage.core.sizes import KIB, MIB, ceil_div
-from tonnage.models.spec import Matrix, ModelSpec
-from tonnage.planner.activations import StepShape, activation_bytes
+from tonnage.models.spec import ModelSpec
+from tonnage.models.weights import Matrix
+from tonnage.planner.activations import Activations, StepShape
 from tonnage.planner.cache import PAGE_TOKENS, CacheLayout, lay_out_cache
 from tonnage.planner.hardware import Hardware
 from tonnage.planner.weights import bundle_bytes
@@ -29,17 +30,23 @@ _TOKENIZER_BYTES_PER_TOKEN = 512
 _STILL_TO_START_BYTES = 44 * MIB
 
 
+def least_pool_pages(cache: CacheLayout) -> int:
+    """The smallest pool that can serve any context by spilling."""
+    return cache.state_pages + len(cache.groups) * MIN_POOL_TOKENS // PAGE_TOKENS
+
+
 class Problem:
     """What is to be fitted, and the sizes that no choice changes."""
 
     def __init__(self, spec: ModelSpec, hardware: Hardware, options: Options) -> None:
         self.spec, self.hardware, self.options = spec, hardware, options
         self.cache: CacheLayout = lay_out_cache(spec, options.kv_cache_dtype or spec.dtype)
-        self.layer_bytes = [bundle_bytes(layer.weights(), spec.dtype) for layer in spec.layers]
+        self.activations = Activations(spec, self.cache)
+        self.layer_bytes = [bundle_bytes(layer.weights, spec.dtype) for layer in spec.layers]
         self.embedding_bytes = 0 if spec.tied else bundle_bytes([spec.embedding], spec.dtype)
-        self.head_bytes = bundle_bytes([spec.final_norm, spec.head], spec.dtype)
+        self.head_bytes = bundle_bytes([spec.final_norm.scale, spec.head], spec.dtype)
         self.weight_bytes = self.embedding_bytes + sum(self.layer_bytes) + self.head_bytes
-        widest_row_bytes = max(4 * weight.columns for weight in spec.weights() if isinstance(weight, Matrix))
+        widest_row_bytes = max(4 * max(w.columns, w.rows if w.quantized else 0) for w in spec.weights if isinstance(w, Matrix))
         self.load_buffer_bytes = max(_LOAD_BUFFER_BYTES, widest_row_bytes)
 
         share = options.gpu_memory_utilization
@@ -75,7 +82,7 @@ class Ledger:
 
     @cached_property
     def least_pool_pages(self) -> int:
-        return len(self.problem.cache.groups) * MIN_POOL_TOKENS // PAGE_TOKENS
+        return least_pool_pages(self.problem.cache)
 
     @cached_property
     def staging_pages(self) -> int:
@@ -106,11 +113,12 @@ class Ledger:
         table_pages = ceil_div(self.context, PAGE_TOKENS)
         # Sequences that share a prefix list the same pages, but each of a batch fits in the pool.
         batch_slots = sequences * min(table_pages, self.problem.budget_bytes // cache.page_bytes)
-        return StepShape(self.chunk_tokens, sequences, len(cache.groups), max(table_pages, batch_slots))
+        slots = max(table_pages, batch_slots)
+        return StepShape(self.chunk_tokens, sequences, len(cache.groups), slots, cache.state_pages)
 
     @cached_property
     def activations(self) -> dict[str, int]:
-        sizes = activation_bytes(self.problem.spec, self.step, self.problem.hardware.threads)
+        sizes = self.problem.activations.sizes(self.step, self.problem.hardware.threads)
         sizes["step"] = 4 * sum(math.prod(shape) for shape in self.step.fields().values())
         sizes["selection"] = 4 * (1 + self.step.logit_rows)
         sizes["load"] = self.problem.load_buffer_bytes

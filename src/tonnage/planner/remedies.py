@@ -8,7 +8,7 @@ from typing import Any
 from tonnage.core.options import Options
 from tonnage.core.sizes import MIB, parse_size, size_flag
 from tonnage.planner.hardware import Hardware
-from tonnage.planner.ledger import MIN_POOL_TOKENS
+from tonnage.planner.ledger import MIN_POOL_TOKENS, least_pool_pages
 from tonnage.planner.plan import Option, Plan
 
 Planner = Callable[[Options], Plan]
@@ -41,7 +41,7 @@ def _changes(plan: Plan, options: Options, hardware: Hardware, plan_with: Planne
     if options.kv_cache_memory_bytes is not None:
         yield {"kv_cache_memory_bytes": _as_written(plan.model.kv_bytes)}
         if not plan.fits:
-            least = _as_written(len(plan.cache.groups) * MIN_POOL_TOKENS // plan.page_tokens * plan.cache.page_bytes)
+            least = _as_written(least_pool_pages(plan.cache) * plan.cache.page_bytes)
             yield {"kv_cache_memory_bytes": least}
     if options.gpu_memory_utilization is not None:
         yield {"gpu_memory_utilization": 1.0}

@@ -13,7 +13,8 @@ from tonnage.core.errors import InputError
 from tonnage.core.options import FloatType
 from tonnage.kernels.interface import HostBytes
 from tonnage.models.safetensors_header import FLOAT_TYPES, StoredTensor, read_header
-from tonnage.models.spec import Matrix, ModelSpec
+from tonnage.models.spec import ModelSpec
+from tonnage.models.weights import Matrix
 
 # What checkpoints carry besides their weights: derived tables, and a tied head's copy of the embedding.
 _REDUNDANT = re.compile(r".*rotary_emb\.(inv_freq|cos_cached|sin_cached)|lm_head\.weight")
@@ -34,7 +35,7 @@ class Checkpoint:
     def __init__(self, name: str, paths: Sequence[Path], spec: ModelSpec) -> None:
         self._tensors: dict[str, StoredTensor] = {}
         for path in paths:
-            self._tensors |= read_header(path)
+            self._tensors |= {k: v for k, v in read_header(path).items() if not k.startswith(spec.unused_prefixes)}
         if spec.tied and "lm_head.weight" in self._tensors:  # some tools keep the head's name for the shared table
             self._tensors.setdefault(f"{spec.embedding.parts[0].module}.weight", self._tensors["lm_head.weight"])
         _check(name, self._tensors, dict(_expected_shapes(spec)))
@@ -75,6 +76,22 @@ class RandomWeights:
         """It holds no file."""
 
 
+def read_rows(
+    source: TensorSource, name: str, rows: range, within: range, row_bytes: int, buffer: HostBytes
+) -> Iterator[tuple[int, HostBytes]]:
+    """The bytes `within` each of a tensor's `rows`, as many rows at a time as the buffer holds, and their first index."""
+    step = len(buffer) // len(within)
+    for first in range(0, len(rows), step):
+        some = rows[first : first + step]
+        piece = buffer[: len(some) * len(within)].reshape(len(some), -1)
+        if len(within) == row_bytes:
+            source.read(name, some.start * row_bytes, piece.ravel())
+        else:
+            for row, into in zip(some, piece, strict=True):
+                source.read(name, row * row_bytes + within.start, into)
+        yield first, piece
+
+
 def as_float32(data: HostBytes, dtype: FloatType) -> NDArray[np.float32]:
     if dtype == "bf16":
         return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
@@ -82,14 +99,14 @@ def as_float32(data: HostBytes, dtype: FloatType) -> NDArray[np.float32]:
 
 
 def _expected_shapes(spec: ModelSpec) -> Iterator[tuple[str, tuple[int, ...]]]:
-    for weight in spec.weights():
+    for weight in spec.weights:
         if not isinstance(weight, Matrix):
-            yield f"{weight.module}.weight", (weight.size,)
+            yield weight.name, (weight.size,)
             continue
-        for part in weight.parts:
-            yield f"{part.module}.weight", (part.rows, weight.columns)
+        for part in (part for index in range(weight.count) for part in weight.member(index).parts):
+            yield f"{part.module}.weight", (part.module_rows, weight.module_columns)
             if weight.bias:
-                yield f"{part.module}.bias", (part.rows,)
+                yield f"{part.module}.bias", (part.module_rows,)
 
 
 def _check(model: str, tensors: dict[str, StoredTensor], expected: dict[str, tuple[int, ...]]) -> None:

@@ -22,16 +22,21 @@ class Descriptor:
         """Returns the step's tokens."""
         tokens: list[int] = []
         positions: list[int] = []
+        lengths: list[int] = []
         spans = []
         for request, start, rows in work:
             spans.append((len(tokens), rows, start))
             tokens += request.tokens[start : start + rows]
             positions += range(start, start + rows)
+            lengths += [len(request.tokens)] * rows
         host = self._host
         host["rows"][0], host["span_count"][0] = len(tokens), len(work)
         host["tokens"][: len(tokens)] = tokens
         host["positions"][: len(tokens)] = positions
+        host["lengths"][: len(tokens)] = lengths
         host["spans"][: len(work)] = spans
+        if host["state_slots"].size:
+            host["state_slots"][: len(work)] = [[page.slot for page in item.request.state] for item in work]
 
         for group, (ranges, slots) in enumerate(zip(host["ranges"], host["slots"], strict=True)):
             offset = 0

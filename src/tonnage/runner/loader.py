@@ -1,17 +1,19 @@
 """Streams weights from a checkpoint into their final, packed places. There are never two copies."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tonnage.kernels.host_memory import allocate_host
-from tonnage.kernels.interface import Backend, NormWeight, PackedMatrix, Tensor
+from tonnage.kernels.interface import Backend, PackedMatrix, Tensor
 from tonnage.layers.frame import Weights
-from tonnage.models.spec import FLOAT_BYTES, Matrix, ModelSpec, Weight
+from tonnage.models.spec import ModelSpec
+from tonnage.models.weights import FLOAT_BYTES, Matrix, Part, Weight
 from tonnage.planner.plan import Plan
-from tonnage.planner.weights import bundle_bytes, packed_bytes, weight_bytes
-from tonnage.runner.checkpoint import TensorSource, as_float32
+from tonnage.planner.weights import bundle_bytes, float_type, matrix_sections, weight_bytes
+from tonnage.runner.checkpoint import TensorSource, as_float32, read_rows
 from tonnage.runner.weight_stream import WeightStream
 
 
@@ -24,10 +26,10 @@ class Loader:
     def load(self, stream: WeightStream | None, advance: Callable[[int], None]) -> Weights:
         """Reports the bytes of each bundle to `advance` when it is in place."""
         spec = self._spec
-        bundles: list[tuple[int | None, list[Weight]]] = [(None, [spec.final_norm, spec.head])]
+        bundles: list[tuple[int | None, list[Weight]]] = [(None, [spec.final_norm.scale, spec.head])]
         if self._plan.embedding_resident and not spec.tied:
             bundles.append((None, [spec.embedding]))
-        bundles += [(index, list(layer.weights())) for index, layer in enumerate(spec.layers)]
+        bundles += [(index, list(layer.weights)) for index, layer in enumerate(spec.layers)]
 
         memory, offset = self._backend.allocate(self._plan.buffers["weights"]), 0
         for layer, weights in bundles:
@@ -56,34 +58,48 @@ class Loader:
             if isinstance(weight, Matrix):
                 self._weights.matrices[weight] = self._load_matrix(weight, place)
             else:
-                scale = self._read_vector(f"{weight.module}.weight", weight.size) + np.float32(weight.offset)
-                self._weights.norms[weight] = NormWeight(self._place_vector(place, scale), weight.eps)
+                vector = self._weights.vectors[weight] = self._backend.view(place, "float32")[: weight.size]
+                self._backend.write(vector, self._read_vector(weight.name, 0, weight.size) + np.float32(weight.offset))
 
     def _load_matrix(self, matrix: Matrix, place: Tensor) -> PackedMatrix:
-        size, bias = packed_bytes(matrix, self._spec.dtype), None
-        if matrix.bias:
-            values = np.concatenate([self._read_vector(f"{part.module}.bias", part.rows) for part in matrix.parts])
-            bias = self._place_vector(place[size:], values)
-        packed, first_row = PackedMatrix(matrix, self._spec.dtype, place[:size], bias), 0
-        for part in matrix.parts:
-            name = f"{part.module}.weight"
-            dtype = self._source.dtype(name)
-            row_bytes = matrix.columns * FLOAT_BYTES[dtype]
-            piece_rows = len(self._buffer) // row_bytes
-            for row in range(0, part.rows, piece_rows):
-                piece = self._buffer[: min(piece_rows, part.rows - row) * row_bytes]
-                self._source.read(name, row * row_bytes, piece)
-                self._backend.pack(packed, first_row + row, piece, dtype)
-            first_row += part.rows
-        return packed
+        data_bytes, bias_bytes, order_bytes = matrix_sections(matrix, self._spec.dtype)
+        bias = order = None
+        if bias_bytes:
+            bias = self._backend.view(place[data_bytes:], "float32")[: matrix.count * matrix.outputs]
+        if order_bytes:
+            order = self._backend.view(place[-order_bytes:], "int32")[: matrix.count * matrix.inputs]
+        tensors = [t if t is None else t.reshape(matrix.count, -1) for t in (place[:data_bytes], bias, order)]
+        stack = PackedMatrix(matrix, float_type(matrix, self._spec.dtype), *tensors)
+        for index in range(matrix.count):
+            data, bias, order = (t if t is None else t[index : index + 1] for t in tensors)
+            self._load_member(replace(stack, spec=matrix.member(index), data=data, bias=bias, order=order))
+        return stack
 
-    def _read_vector(self, name: str, size: int) -> NDArray[np.float32]:
+    def _load_member(self, packed: PackedMatrix) -> None:
+        first_row = 0
+        for part in packed.spec.parts:
+            if packed.bias is not None:
+                values = self._read_vector(f"{part.module}.bias", part.start, part.rows)
+                self._backend.write(packed.bias[0, first_row : first_row + part.rows], values)
+            self._load_floats(packed, part, first_row)
+            first_row += part.rows
+
+    def _load_floats(self, packed: PackedMatrix, part: Part, first_row: int) -> None:
+        matrix, name = packed.spec, f"{part.module}.weight"
+        dtype = self._source.dtype(name)
+        size = FLOAT_BYTES[dtype]
+        rows = range(part.start, part.start + part.rows)
+        row_bytes = range(matrix.first_column * size, (matrix.first_column + matrix.columns) * size)
+        pieces = read_rows(self._source, name, rows, row_bytes, matrix.module_columns * size, self._buffer)
+        if matrix.transposed:  # one head's share, which is small
+            values = np.concatenate([as_float32(piece, dtype) for _, piece in pieces])
+            self._backend.pack(packed, 0, values.T.ravel().view(np.uint8), "fp32")
+            return
+        for row, piece in pieces:
+            self._backend.pack(packed, first_row + row, piece.ravel(), dtype)
+
+    def _read_vector(self, name: str, start: int, size: int) -> NDArray[np.float32]:
         dtype = self._source.dtype(name)
         data = np.empty(size * FLOAT_BYTES[dtype], np.uint8)
-        self._source.read(name, 0, data)
+        self._source.read(name, start * FLOAT_BYTES[dtype], data)
         return as_float32(data, dtype)
-
-    def _place_vector(self, place: Tensor, values: NDArray[np.float32]) -> Tensor:
-        vector = self._backend.view(place, "float32")[: len(values)]
-        self._backend.write(vector, values)
-        return vector

@@ -11,9 +11,21 @@ from tonnage.core.jobs import TokenLogprobs
 from tonnage.core.options import FloatType
 from tonnage.kernels.cpu.builds import choose_build, load_build
 from tonnage.kernels.host_memory import allocate_host
-from tonnage.kernels.interface import Draw, HostBytes, Mirror, NormWeight, PackedMatrix, PagedCache, Tensor
+from tonnage.kernels.interface import (
+    Draw,
+    HostBytes,
+    Mirror,
+    NormWeight,
+    PackedMatrix,
+    PagedCache,
+    PagedState,
+    Routes,
+    Tensor,
+    Update,
+)
 from tonnage.models.rope import Rope
-from tonnage.models.spec import Activation
+from tonnage.models.spec import Activation, Routing
+from tonnage.planner.weights import group_columns
 
 
 class CpuBackend:
@@ -39,11 +51,27 @@ class CpuBackend:
     def view(self, buffer: Tensor, dtype: Literal["float32", "int32"]) -> Tensor:
         return buffer.view(dtype)
 
-    def write(self, tensor: Tensor, values: NDArray[np.float32]) -> None:
+    def write(self, tensor: Tensor, values: NDArray[np.float32] | NDArray[np.int32]) -> None:
         tensor[...] = values
 
     def pack(self, matrix: PackedMatrix, first_row: int, rows: HostBytes, dtype: FloatType) -> None:
         self._team.pack(_packed(self._native, matrix), first_row, rows, self._native.Format[dtype])
+
+    def pack_codes(self, matrix: PackedMatrix, first_row: int, first_word: int, words: NDArray[np.uint32]) -> None:
+        self._team.pack_codes(_packed(self._native, matrix), first_row, first_word, words)
+
+    def pack_scales(
+        self,
+        matrix: PackedMatrix,
+        first_row: int,
+        first_group: int,
+        scales: NDArray[np.float32],
+        zeros: NDArray[np.float32] | None,
+    ) -> None:
+        self._team.pack_scales(_packed(self._native, matrix), first_row, first_group, scales, zeros)
+
+    def sort_columns(self, matrix: PackedMatrix) -> None:
+        self._team.sort_columns(_packed(self._native, matrix))
 
     def record(self) -> "CpuRecording":
         return CpuRecording(self._native, self._native.Program(self._team, self._shared_scratch))
@@ -74,21 +102,42 @@ class CpuRecording:
         weight: PackedMatrix,
         *,
         select: Tensor | None = None,
+        routes: Routes | None = None,
         norm: NormWeight | None = None,
         activation: Activation | None = None,
-        accumulate: bool = False,
+        cap: float | None = None,
+        update: Update = "set",
     ) -> None:
-        scale, eps = norm or (None, 0.0)
-        function = self._native.Activation[activation or "none"]
-        self._add("linear", rows, out, x, select, scale, eps, weight, weight.bias, function, accumulate)
+        before = (select, *(routes[1:] if routes else (None, None)), *(norm or (None, 0.0)))
+        after = (weight.bias, self._native.Activation[activation or "none"], cap or 0.0, self._native.Update[update])
+        self._add("linear", rows, out, x, *before, weight, *after)
 
-    def angles(self, rows: Tensor, out: Tensor, positions: Tensor, rope: Rope) -> None:
-        self._add("angles", rows, out, positions, rope.frequencies, rope.amplitude)
+    def blend(
+        self, rows: Tensor, out: Tensor, x: Tensor, *, norm: NormWeight | None = None, scale: float = 1, keep: float = 0
+    ) -> None:
+        self._add("blend", rows, out, x, *(norm or (None, 0.0)), scale, keep)
+
+    def route(self, rows: Tensor, routes: Routes, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
+        weighing = (routing.score == "sigmoid", routing.normalize, routing.scale)
+        grouping = (routing.groups, routing.top_groups, routing.group_best)
+        self._add("route", rows, *routes, logits, bias, *weighing, *grouping)
+
+    def mix(self, rows: Tensor, out: Tensor, parts: Tensor, routes: Routes, update: Update) -> None:
+        self._add("mix", rows, out, parts, routes.weights, self._native.Update[update])
+
+    def angles(self, rows: Tensor, out: Tensor, positions: Tensor, lengths: Tensor, rope: Rope) -> None:
+        speeds = (rope.frequencies, rope.long_frequencies, rope.short_tokens)
+        self._add("angles", rows, out, positions, lengths, *speeds, rope.amplitude)
 
     def rotate_and_store(
-        self, queries: Tensor, keys: Tensor, values: Tensor, angles: Tensor, rope: Rope, cache: PagedCache
+        self, queries: Tensor, keys: Tensor, values: Tensor | None, angles: Tensor, rope: Rope, cache: PagedCache
     ) -> None:
         self._add("rotate_and_store", queries, keys, values, angles, rope.interleaved, cache)
+
+    def recur(self, out: Tensor, qkv: Tensor, state: PagedState, decays: Sequence[float]) -> None:
+        out, qkv = (rows.reshape(len(rows), len(decays), -1) for rows in (out, qkv))
+        tables = (state.span_count, state.spans, state.slots)
+        self._add("recur", out, qkv, decays, state.pages, state.first_head, state.head_bytes, *tables)
 
     def attend(
         self,
@@ -99,9 +148,10 @@ class CpuRecording:
         *,
         scale: float,
         window: int | None,
+        cap: float | None = None,
         merge: bool = False,
     ) -> None:
-        self._add("attend", out, log_sums, queries, cache, scale, window or 0, merge)
+        self._add("attend", out, log_sums, queries, cache, scale, cap or 0.0, window or 0, merge)
 
     def _add(self, operation: str, *arguments: object) -> None:
         getattr(self._program, operation)(*map(self._converted, arguments))
@@ -113,10 +163,13 @@ class CpuRecording:
             return _packed(native, value)
         if isinstance(value, PagedCache):
             tables = (value.span_count, value.spans, value.ranges, value.slots)
-            return native.Cache(value.pages, native.Format[value.dtype], value.heads, value.head_dim, *tables)
+            return native.Cache(value.pages, native.Format[value.dtype], *value.shape, *tables)
         return value
 
 
 def _packed(native: ModuleType, matrix: PackedMatrix) -> object:
-    spec = matrix.spec
-    return native.Packed(matrix.data, native.Format[matrix.dtype], spec.rows, spec.columns, spec.gated)
+    spec, quantized = matrix.spec, matrix.spec.quantized
+    shape = (spec.outputs, spec.inputs, spec.gated, len(matrix.data))
+    codes, zero_points = (quantized.number, quantized.zero_points) if quantized else ("none", False)
+    grouping = (native.Codes[codes], group_columns(spec), zero_points, matrix.order)
+    return native.Packed(matrix.data, native.Format[matrix.dtype], *shape, *grouping)

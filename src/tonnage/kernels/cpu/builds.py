@@ -15,7 +15,7 @@ def runnable_builds() -> list[str]:
 
 
 def choose_build() -> str:
-    """`avx512` means the best AVX-512 build; `avx512_bf16` demands that one."""
+    """`avx512` and `avx2` mean the best build of that width; a full name such as `avx512_bf16` demands that one."""
     runnable = runnable_builds()
     asked = os.environ.get(_VARIABLE, "").strip().lower()
     for name in runnable:

@@ -8,14 +8,13 @@ import torch
 from numpy.typing import NDArray
 
 from tonnage.core.jobs import TokenLogprobs
-from tonnage.core.options import FloatType
 from tonnage.kernels.host_memory import allocate_host
-from tonnage.kernels.interface import Draw, HostBytes, Mirror, PackedMatrix, Tensor
+from tonnage.kernels.interface import Draw, Mirror, Tensor
 from tonnage.kernels.reference.recording import ReferenceRecording
-from tonnage.kernels.reference.storage import TORCH_TYPES, weights_of
+from tonnage.kernels.torch_weights import TorchPacker
 
 
-class ReferenceBackend:
+class ReferenceBackend(TorchPacker):
     name = f"reference, torch {torch.__version__}"
 
     def allocate(self, size_bytes: int) -> Tensor:
@@ -33,12 +32,8 @@ class ReferenceBackend:
     def view(self, buffer: Tensor, dtype: Literal["float32", "int32"]) -> Tensor:
         return buffer.view(getattr(torch, dtype))
 
-    def write(self, tensor: Tensor, values: NDArray[np.float32]) -> None:
+    def write(self, tensor: Tensor, values: NDArray[np.float32] | NDArray[np.int32]) -> None:
         tensor[...] = torch.from_numpy(values)
-
-    def pack(self, matrix: PackedMatrix, first_row: int, rows: HostBytes, dtype: FloatType) -> None:
-        values = torch.from_numpy(rows).view(TORCH_TYPES[dtype]).reshape(-1, matrix.spec.columns)
-        weights_of(matrix)[first_row : first_row + len(values)] = values
 
     def record(self) -> ReferenceRecording:
         return ReferenceRecording()

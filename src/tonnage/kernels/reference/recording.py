@@ -1,16 +1,17 @@
 """Each operation as its equation, in fp32."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Concatenate, ParamSpec
 
 import torch
 from torch.nn import functional
 
-from tonnage.kernels.interface import NormWeight, PackedMatrix, PagedCache, Tensor
-from tonnage.kernels.reference.storage import read_page, weights_of, write_token
+from tonnage.kernels.interface import NormWeight, PackedMatrix, PagedCache, PagedState, Routes, Tensor, Update
+from tonnage.kernels.reference.storage import read_page, write_token
+from tonnage.kernels.torch_weights import weights_of
 from tonnage.models.rope import Rope
-from tonnage.models.spec import Activation
+from tonnage.models.spec import Activation, Routing
 from tonnage.planner.cache import PAGE_TOKENS
 
 _P = ParamSpec("_P")
@@ -19,6 +20,7 @@ _ACTIVATIONS: dict[Activation | None, Callable[[torch.Tensor], torch.Tensor]] = 
     None: lambda x: x,
     "silu": functional.silu,
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
 }
 
 
@@ -55,41 +57,90 @@ class ReferenceRecording:
         weight: PackedMatrix,
         *,
         select: Tensor | None = None,
+        routes: Routes | None = None,
         norm: NormWeight | None = None,
         activation: Activation | None = None,
-        accumulate: bool = False,
+        cap: float | None = None,
+        update: Update = "set",
     ) -> None:
-        count = int(rows)
-        x = x[:count] if select is None else x[select[:count]]
-        if norm is not None:
-            x = functional.rms_norm(x, x.shape[-1:], norm.scale, norm.eps)
-        y = functional.linear(x, weights_of(weight).float(), weight.bias)
+        count, members = int(rows), len(weight.data)
+        x = _normalized(x[:count] if select is None else x[select[:count]], norm)
+        choices = out.shape[1] if out.ndim == 3 else 1
+        x = x.reshape(count, -1, x.shape[-1]).expand(-1, choices, -1).flatten(0, 1)
+        y = torch.empty(len(x), weight.spec.outputs)
+        for member in range(members):
+            own = routes.order[routes.starts[member] : routes.starts[member + 1]] if routes else slice(member, None, members)
+            bias = None if weight.bias is None else weight.bias[member]
+            y[own] = functional.linear(x[own], weights_of(weight, member), bias)
         if weight.spec.gated:
             gate, up = y.chunk(2, dim=-1)
             y = _ACTIVATIONS[activation](gate) * up
         else:
             y = _ACTIVATIONS[activation](y)
-        out[:count] = out[:count] + y if accumulate else y
+        _update(out[:count], (cap * (y / cap).tanh() if cap else y).view_as(out[:count]), update)
 
     @_recorded
-    def angles(self, rows: Tensor, out: Tensor, positions: Tensor, rope: Rope) -> None:
-        angles = torch.outer(positions[: int(rows)].float(), torch.tensor(rope.frequencies))
+    def blend(
+        self, rows: Tensor, out: Tensor, x: Tensor, *, norm: NormWeight | None = None, scale: float = 1, keep: float = 0
+    ) -> None:
+        y = scale * _normalized(x[: int(rows)], norm)
+        out[: int(rows)] = keep * out[: int(rows)] + y if keep else y
+
+    @_recorded
+    def route(self, rows: Tensor, routes: Routes, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
+        logits = logits[: int(rows)]
+        scores = logits.sigmoid() if routing.score == "sigmoid" else logits.softmax(-1)
+        ranks = (scores if bias is None else scores + bias).unflatten(1, (routing.groups, -1))
+        group_order = _best_first(ranks.topk(routing.group_best).values.sum(-1))
+        kept = group_order.argsort() < routing.top_groups
+        experts = _best_first((ranks * kept[..., None]).flatten(1))[:, : routing.top_k]
+        weights = scores.gather(1, experts)
+        if routing.normalize:
+            weights = weights / weights.sum(-1, keepdim=True)
+        routes.weights[: len(weights)] = weights * routing.scale
+        routes.order[: experts.numel()] = experts.flatten().argsort(stable=True)
+        routes.starts[:] = (experts.flatten() < torch.arange(len(routes.starts))[:, None]).sum(-1)
+
+    @_recorded
+    def mix(self, rows: Tensor, out: Tensor, parts: Tensor, routes: Routes, update: Update) -> None:
+        count = int(rows)
+        _update(out[:count], torch.einsum("rc,rcv->rv", routes.weights[:count], parts[:count]), update)
+
+    @_recorded
+    def angles(self, rows: Tensor, out: Tensor, positions: Tensor, lengths: Tensor, rope: Rope) -> None:
+        short, long = torch.tensor(rope.frequencies), torch.tensor(rope.long_frequencies or rope.frequencies)
+        angles = positions[: int(rows), None] * torch.where(lengths[: int(rows), None] > rope.short_tokens, long, short)
         out[: int(rows)] = torch.cat([angles.cos(), angles.sin()], dim=-1) * rope.amplitude
 
     @_recorded
     def rotate_and_store(
-        self, queries: Tensor, keys: Tensor, values: Tensor, angles: Tensor, rope: Rope, cache: PagedCache
+        self, queries: Tensor, keys: Tensor, values: Tensor | None, angles: Tensor, rope: Rope, cache: PagedCache
     ) -> None:
-        pairs = torch.arange(len(rope.frequencies))
+        pairs, still = torch.arange(len(rope.frequencies)), cache.shape.latent
         first, second = (2 * pairs, 2 * pairs + 1) if rope.interleaved else (pairs, pairs + len(pairs))
         for rows, positions, slots in _sequences(cache):
             cos, sin = angles[rows, None].chunk(2, dim=-1)
-            q, k, v = (part[rows].unflatten(1, (-1, cache.head_dim)) for part in (queries, keys, values))
-            for heads in (q, k):
+            q, *stored = (p[rows].unflatten(1, (-1, cache.shape.size)) for p in (queries, keys, values) if p is not None)
+            for heads in (q[..., still:], stored[0][..., still:]):
                 a, b = heads[..., first], heads[..., second]
                 heads[..., first], heads[..., second] = a * cos - b * sin, b * cos + a * sin
-            for position, pair in zip(positions.tolist(), torch.stack([k, v], dim=1), strict=True):
+            for position, pair in zip(positions.tolist(), torch.stack(stored, dim=1), strict=True):
                 write_token(cache, slots[position // PAGE_TOKENS], position % PAGE_TOKENS, pair)
+
+    @_recorded
+    def recur(self, out: Tensor, qkv: Tensor, state: PagedState, decays: Sequence[float]) -> None:
+        size, page_heads = out.shape[1] // len(decays), state.pages.shape[1] // state.head_bytes
+        for (first_row, rows, position), slots in zip(state.spans[: int(state.span_count)], state.slots, strict=False):
+            for head, decay in enumerate(decays):
+                page, place = divmod(state.first_head + head, page_heads)
+                memory = state.pages[slots[page], place * state.head_bytes :][: 4 * size * size]
+                s = memory.view(torch.float32).view(size, size)
+                if position == 0:
+                    s[:] = 0
+                for row in range(first_row, first_row + rows):
+                    q, k, v = qkv[row].view(-1, 3, size)[head]
+                    s[:] = decay * s + torch.outer(k, v)
+                    out[row].view(-1, size)[head] = q @ s
 
     @_recorded
     def attend(
@@ -101,17 +152,21 @@ class ReferenceRecording:
         *,
         scale: float,
         window: int | None,
+        cap: float | None = None,
         merge: bool = False,
     ) -> None:
+        heads, size, latent = cache.shape
         for rows, positions, slots in _sequences(cache):
-            q = queries[rows].unflatten(1, (-1, cache.head_dim))
-            stored = [torch.empty(0, 2, cache.heads, cache.head_dim), *(read_page(cache, s) for s in slots.values())]
+            q = queries[rows].unflatten(1, (-1, size))
+            stored = [torch.empty(0, 1 if latent else 2, heads, size), *(read_page(cache, s) for s in slots.values())]
             at = torch.tensor([n * PAGE_TOKENS + i for n in slots for i in range(PAGE_TOKENS)], dtype=torch.int64)
             written = at <= positions[-1]
-            k, v = torch.cat(stored)[written].repeat_interleave(q.shape[1] // cache.heads, dim=2).unbind(1)
+            pairs = torch.cat(stored)[written].repeat_interleave(q.shape[1] // heads, dim=2)
+            k, v = pairs[:, 0], pairs[:, 0, :, :latent] if latent else pairs[:, 1]
             age = positions[:, None, None] - at[written]
             hidden = (age < 0) | (age >= window) if window else age < 0
-            scores = (torch.einsum("qhd,khd->qhk", q, k) * scale).masked_fill(hidden, -torch.inf)
+            scores = torch.einsum("qhd,khd->qhk", q, k) * scale
+            scores = (cap * (scores / cap).tanh() if cap else scores).masked_fill(hidden, -torch.inf)
             result = torch.einsum("qhk,khd->qhd", scores.softmax(-1).nan_to_num(), v)
             log_sum = scores.logsumexp(-1)
             if merge:
@@ -120,6 +175,18 @@ class ReferenceRecording:
                 result = old_share * out[rows].view_as(result) + new_share * result
                 log_sum = both.logsumexp(0)
             out[rows], log_sums[rows] = result.flatten(1), log_sum
+
+
+def _normalized(x: torch.Tensor, norm: NormWeight | None) -> torch.Tensor:
+    return functional.rms_norm(x, x.shape[-1:], norm.scale, norm.eps) if norm else x
+
+
+def _update(out: torch.Tensor, y: torch.Tensor, update: Update) -> None:
+    out[:] = y if update == "set" else out + y if update == "add" else out * y
+
+
+def _best_first(scores: torch.Tensor) -> torch.Tensor:
+    return scores.argsort(dim=-1, descending=True, stable=True)
 
 
 def _sequences(cache: PagedCache) -> Iterator[tuple[slice, torch.Tensor, dict[int, int]]]:

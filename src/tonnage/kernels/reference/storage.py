@@ -1,28 +1,16 @@
-"""How the reference keeps weights and pages: row by row, and token by token."""
+"""How the reference keeps pages: token by token."""
+
+import math
 
 import torch
 
-from tonnage.kernels.interface import PackedMatrix, PagedCache
+from tonnage.kernels.interface import PagedCache
+from tonnage.kernels.torch_weights import TORCH_TYPES
 from tonnage.planner.cache import PAGE_TOKENS
-
-TORCH_TYPES = {
-    "bf16": torch.bfloat16,
-    "fp16": torch.float16,
-    "fp32": torch.float32,
-    "fp8_e4m3": torch.float8_e4m3fn,
-    "fp8_e5m2": torch.float8_e5m2,
-    "int8": torch.int8,
-}
-
-
-def weights_of(matrix: PackedMatrix) -> torch.Tensor:
-    rows, columns = matrix.spec.rows, matrix.spec.columns
-    values: torch.Tensor = matrix.data.view(TORCH_TYPES[matrix.dtype])
-    return values[: rows * columns].reshape(rows, columns)
 
 
 def write_token(cache: PagedCache, slot: int, token: int, pair: torch.Tensor) -> None:
-    """`pair` is [key or value, head, head_dim]."""
+    """`pair` is [key or value, head, head_dim]. A latent cache has only keys."""
     values, scales = _page(cache, slot)
     if cache.dtype == "int8":
         scales[token] = pair.abs().amax(-1, keepdim=True) / 127
@@ -39,7 +27,8 @@ def read_page(cache: PagedCache, slot: int) -> torch.Tensor:
 
 
 def _page(cache: PagedCache, slot: int) -> tuple[torch.Tensor, torch.Tensor]:
-    page, vectors = cache.pages[slot], PAGE_TOKENS * 2 * cache.heads
-    values = page.view(TORCH_TYPES[cache.dtype])[: vectors * cache.head_dim]
+    page, shape = cache.pages[slot], (PAGE_TOKENS, 1 if cache.shape.latent else 2, cache.shape.heads)
+    vectors = math.prod(shape)
+    values = page.view(TORCH_TYPES[cache.dtype])[: vectors * cache.shape.size]
     scales = page[-4 * vectors :].view(torch.float32)  # used in int8 only
-    return values.view(PAGE_TOKENS, 2, cache.heads, -1), scales.view(PAGE_TOKENS, 2, cache.heads, 1)
+    return values.view(*shape, -1), scales.view(*shape, 1)

@@ -1,0 +1,109 @@
+#include "code_tile.h"
+
+#include <array>
+#include <utility>
+
+namespace TONNAGE_BUILD {
+namespace {
+
+// Calls emit(r, v, dot) with the dot products of one block's codes, from `column` on, and each row's operands.
+template <Codes C, int Rows, int Vectors, class Emit>
+TONNAGE_INLINE void multiply_block(const Operands<C>* rows, const std::byte* block, int column, Emit emit) {
+  if constexpr (C == Codes::fp8) {
+    Vec dots[Rows][Vectors] = {};
+    _Pragma("GCC unroll 2") for (int step = 0; step < kBlock; ++step) {
+      Vec values[Vectors];
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        values[v] = widen<Format::fp8_e4m3>(block + step * kBlock + column + v * kLanes);
+      }
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        UNROLL for (int v = 0; v < Vectors; ++v) dots[r][v] += values[v] * splat(rows[r].values[step]);
+      }
+    }
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int v = 0; v < Vectors; ++v) emit(r, v, dots[r][v]);
+    }
+  } else {
+    constexpr int kHalves = 2 * kBlock / word_codes(C);
+    IntVec dots[Rows][Vectors] = {};
+    UNROLL for (int half = 0; half < kHalves; ++half) {
+      BitVec codes[Vectors];
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        const BitVec words = load<BitVec>(block + (half / 2 * kBlock + column + v * kLanes) * sizeof(uint32_t));
+        if constexpr (C == Codes::int4) codes[v] = (half % 2 ? words >> 4 : words) & 0x0f0f0f0f;
+        else codes[v] = half % 2 ? (BitVec)((ShortVec)words >> 8) : words & 0x00ff00ff;
+      }
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        const BitVec operand = load<uint32_t>(rows[r].values + half * word_codes(C) / 2) - BitVec{};
+        UNROLL for (int v = 0; v < Vectors; ++v) {
+          if constexpr (C == Codes::int4) dots[r][v] = add_nibble_products(dots[r][v], codes[v], operand);
+          else dots[r][v] = add_short_products(dots[r][v], codes[v], operand);
+          keep_in_order(dots[r][v]);
+        }
+      }
+      asm volatile("" : "+r"(block));  // reload the words: keeping them would push a sum out of its register
+    }
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        emit(r, v, __builtin_convertvector(C == Codes::int4 ? nibble_total(dots[r][v]) : dots[r][v], Vec));
+      }
+    }
+  }
+}
+
+// The registers hold a block's dot products, so the scaled sums stay in L1.
+template <Codes C, int Rows>
+void multiply(const CodeTile& tile) {
+  constexpr int kVectors = std::min(kBlock / kLanes, Rows <= 2 ? 4 : 2);
+  const Packed& weight = tile.weight;
+  const int header_bytes = weight.header_bytes(), group_blocks = weight.group_blocks;
+  const bool zero_points = weight.zero_points;
+  const std::byte* header = tile.panel + weight.header_offset(tile.first_block / group_blocks);
+  const std::byte* block = tile.panel + weight.block_offset(tile.first_block);
+  int left = group_blocks - tile.first_block % group_blocks;
+
+  const int share_bytes = ceil_div(block_bytes(C) + ceil_div(header_bytes, group_blocks), tile.shares);
+  const ptrdiff_t ahead = tile.ahead - block + tile.share * share_bytes;
+  const auto* rows = reinterpret_cast<const Operands<C>*>(tile.operands);
+  float* const sums = tile.sums;
+  if (!tile.resume) std::fill_n(sums, Rows * kBlock, 0.0f);
+
+  for (int count = tile.count; count > 0; --count, rows += Rows) {
+    for (int line = 0; line < share_bytes; line += 64) prefetch(block + ahead + line);
+    _Pragma("GCC unroll 1") for (int column = 0; column < kBlock; column += kVectors * kLanes) {
+      Vec scales[kVectors], zeros[kVectors];
+      multiply_block<C, Rows, kVectors>(rows, block, column, [&](int r, int v, Vec dot) {
+        if (r == 0) {
+          const std::byte* scale = header + (column + v * kLanes) * sizeof(uint16_t);
+          scales[v] = widen<Format::fp16>(scale);
+          zeros[v] = zero_points ? widen<Format::fp16>(scale + kScalesBytes) : splat(middle_code(C));
+        }
+        if constexpr (C != Codes::fp8) dot = (dot - zeros[v] * rows[r].sum) * rows[r].scale;
+        float* sum = sums + r * kBlock + column + v * kLanes;
+        store(sum, load(sum) + dot * scales[v]);
+      });
+    }
+    block += block_bytes(C);
+    if (--left == 0) {
+      header = block;
+      block += header_bytes;
+      left = group_blocks;
+    }
+  }
+}
+
+template <Codes C, int... Rows>
+constexpr std::array<CodeTileKernel, kTileRows> kernels(std::integer_sequence<int, Rows...>) {
+  return {multiply<C, Rows + 1>...};
+}
+
+}  // namespace
+
+CodeTileKernel code_tile_kernel(Codes codes, int rows) {
+  return with_codes(codes, [rows](auto constant) {
+    static constexpr auto table = kernels<constant()>(std::make_integer_sequence<int, kTileRows>{});
+    return table[rows - 1];
+  });
+}
+
+}  // namespace TONNAGE_BUILD

@@ -1,0 +1,57 @@
+// The inner loop for quantized weights: a few rows times a run of blocks of codes.
+//
+// Integer codes meet integer operands, each row's scaled block by block: 8 bits wide for int4, and 16 for int8, where
+// that costs nothing without VNNI and loses next to nothing. fp8 codes are widened, and meet the rows as they are.
+#pragma once
+
+#include "packed.h"
+#include "tile.h"
+
+namespace TONNAGE_BUILD {
+
+// A row's 32 steps.
+template <Codes C>
+struct Operands {
+  std::conditional_t<C == Codes::int4, int8_t, int16_t> values[kBlock];
+  float scale, sum;  // the sum of the values, for the zero points
+};
+
+template <>
+struct Operands<Codes::fp8> {
+  float values[kBlock];
+};
+
+struct CodeTile {
+  const std::byte* operands;  // [block][row], as put_code_operands() writes them
+  const Packed& weight;
+  const std::byte* panel;
+  int first_block, count;
+  float* sums;  // these and the rest: as in Tile
+  bool resume;
+  const std::byte* ahead;
+  int share, shares;
+};
+
+using CodeTileKernel = void (*)(const CodeTile&);
+CodeTileKernel code_tile_kernel(Codes codes, int rows);
+
+template <Codes C>
+TONNAGE_INLINE void put_code_operands(Operands<C>& to, const Vec (&values)[kBlock / kLanes]) {
+  if constexpr (C == Codes::fp8) {
+    std::memcpy(to.values, values, sizeof values);
+  } else {
+    constexpr float kLargest = C == Codes::int4 ? 127 : 32767;
+    Vec peak = splat(1e-30f), sum{};
+    for (const Vec value : values) peak = max(max(value, -value), peak);
+    const float size = max_of(peak), factor = kLargest / size;
+    for (int v = 0; v < kBlock / kLanes; ++v) {
+      const Vec rounded = round(values[v] * factor);
+      store_narrow(to.values + v * kLanes, __builtin_convertvector(rounded, IntVec));
+      sum += rounded;
+    }
+    to.scale = size * (1 / (kLargest * kScaleGain));
+    to.sum = sum_of(sum);
+  }
+}
+
+}  // namespace TONNAGE_BUILD

@@ -1,0 +1,80 @@
+// A matrix in memory: panels of 32 outputs, each a run of blocks that a thread reads as one stream.
+//
+// In a quantized matrix, a header comes before each group of blocks: an fp16 scale for each output, then perhaps an fp16
+// zero point for each. A block of integer codes is [word][32 columns], where a 32-bit word holds a column's codes for 4
+// or 8 adjacent steps. A block of fp8 codes is like any block of that format.
+#pragma once
+
+#include "formats.h"
+
+namespace TONNAGE_BUILD {
+
+enum class Codes { none, int4, int8, fp8 };
+
+// Scales are stored times this, which makes every scale from 2e-7 up a normal fp16, and undoes fp8's widening.
+constexpr float kScaleGain = widening_scale(Format::fp8_e4m3);
+constexpr int kScalesBytes = kBlock * sizeof(uint16_t);
+
+constexpr int code_bits(Codes codes) { return codes == Codes::int4 ? 4 : 8; }
+constexpr int word_codes(Codes codes) { return 32 / code_bits(codes); }
+constexpr int block_bytes(Codes codes) { return kBlock * kBlock * code_bits(codes) / 8; }
+constexpr float middle_code(Codes codes) { return codes == Codes::fp8 ? 0 : 1 << (code_bits(codes) - 1); }
+
+// Where a step's code lies in its word. The two halves of the steps alternate, so a mask leaves the first half in
+// order, each code at twice its width, and a shift and a mask leave the second.
+constexpr int code_shift(Codes codes, int step) {
+  const int half = word_codes(codes) / 2;
+  return (step % half * 2 + step / half % 2) * code_bits(codes);
+}
+
+// Calls body(constant), where `constant()` is the kind of codes at compile time.
+template <class Body>
+TONNAGE_INLINE auto with_codes(Codes codes, Body body) {
+  switch (codes) {
+    case Codes::int4: return body(std::integral_constant<Codes, Codes::int4>{});
+    case Codes::int8: return body(std::integral_constant<Codes, Codes::int8>{});
+    default: return body(std::integral_constant<Codes, Codes::fp8>{});
+  }
+}
+
+// In a gated matrix, a panel holds 16 gate outputs and the 16 that they gate.
+struct Packed {
+  std::byte* data;
+  Format format;  // unless it has codes
+  int outputs, inputs;
+  bool gated;
+  int members;  // of a stack; they lie one after another
+  Codes codes;
+  int group_blocks;
+  bool zero_points;
+  const int32_t* order;  // step i multiplies input order[i]; none: input i
+
+  int blocks() const { return ceil_div(inputs, kBlock); }
+  int groups() const { return ceil_div(blocks(), group_blocks); }
+  int panels() const { return gated ? ceil_div(outputs / 2, kBlock / 2) : ceil_div(outputs, kBlock); }
+  int header_bytes() const { return codes == Codes::none ? 0 : kScalesBytes << zero_points; }
+  int block_size() const { return codes == Codes::none ? block_bytes(format) : block_bytes(codes); }
+  size_t panel_bytes() const { return size_t(blocks()) * block_size() + groups() * header_bytes(); }
+
+  std::byte* panel(int index) const { return data + index * panel_bytes(); }
+  size_t header_offset(int group) const { return group * (header_bytes() + size_t(group_blocks) * block_size()); }
+  size_t block_offset(int block) const {
+    return size_t(block) * block_size() + (block / group_blocks + 1) * header_bytes();
+  }
+
+  Packed member(int index) const {
+    Packed one = *this;
+    one.data = panel(index * panels());
+    one.order = order ? order + size_t(index) * inputs : nullptr;
+    return one;
+  }
+
+  // 32 * panel + column
+  int slot(int output) const {
+    if (!gated) return output;
+    const int up = output >= outputs / 2, within = output - up * (outputs / 2);
+    return within / (kBlock / 2) * kBlock + up * (kBlock / 2) + within % (kBlock / 2);
+  }
+};
+
+}  // namespace TONNAGE_BUILD
