@@ -138,7 +138,7 @@ class Recording(Protocol):
     def blend(
         self, rows: Tensor, out: Tensor, x: Tensor, *, norm: NormWeight | None = None, scale: float = 1, keep: float = 0
     ) -> None:
-        """out = keep * out + scale * norm(x), over the last axis of [row, value] or [row, head, value]. x may be out."""
+        """out = keep * out + scale * norm(x), along each row, or each head of [row, head, value]. x may be out."""
 
     def route(self, rows: Tensor, routes: Routes, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
         """Choose each row's experts. Of equal scores, the lower index wins."""

@@ -1,4 +1,4 @@
-"""Weights as the torch back ends keep them: row by row, and if quantized, the codes, then the scales, then the zeros."""
+"""Weights as the torch back ends keep them: row by row; if quantized, the codes, the scales, then the zeros."""
 
 from typing import NamedTuple
 
@@ -78,9 +78,15 @@ class TorchPacker:
             return
         quantized, group, codes, scales, zeros = quantized_views(matrix)
         whole = values.shape[1] // group * group
-        parts = (values[:, :whole].reshape(len(values), -1, group), values[:, None, whole:]) if whole else (values[:, None],)
+        parts = (
+            (values[:, :whole].reshape(len(values), -1, group), values[:, None, whole:])
+            if whole
+            else (values[:, None],)
+        )
         fitted = [_quantize(part.float(), quantized) for part in parts if part.numel()]
-        new_codes, new_scales, new_zeros = (torch.cat([t.flatten(1) for t in ts], 1) for ts in zip(*fitted, strict=True))
+        new_codes, new_scales, new_zeros = (
+            torch.cat([t.flatten(1) for t in ts], 1) for ts in zip(*fitted, strict=True)
+        )
         padded = torch.nn.functional.pad(new_codes, (0, -new_codes.shape[1] % BLOCK))
         codes[place], scales[place] = _packed(padded, quantized.bits), new_scales * SCALE_GAIN
         if zeros is not None:
@@ -105,7 +111,7 @@ class TorchPacker:
     def sort_columns(self, matrix: PackedMatrix) -> None:
         quantized, _, codes, _, _ = quantized_views(matrix)
         assert matrix.order is not None
-        for rows in codes[0].split(BLOCK * BLOCK):
+        for rows in torch.split(codes[0], BLOCK * BLOCK):
             values = _unpacked(rows, quantized.bits).clone()
             values[:, : matrix.spec.inputs] = values[:, matrix.order[0]]
             rows[:] = _packed(values, quantized.bits)

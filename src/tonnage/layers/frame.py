@@ -29,7 +29,7 @@ class Weights:
     vectors: dict[Vector, Tensor]
 
     def norm(self, norm: Norm | None) -> NormWeight | None:
-        return norm and NormWeight(self.vectors[norm.scale], norm.eps)
+        return NormWeight(self.vectors[norm.scale], norm.eps) if norm else None
 
 
 @dataclass(frozen=True)

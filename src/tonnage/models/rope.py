@@ -26,7 +26,9 @@ def rope_settings(config: Config) -> Config:
     """
     settings = {"rope_theta": 10000.0, **config.section("rope_parameters").values}
     if config.has("rope_scaling"):
-        kept = {key: settings[key] for key in ("rope_theta", "partial_rotary_factor") if key in settings}
+        kept: dict[str, object] = {
+            key: settings[key] for key in ("rope_theta", "partial_rotary_factor") if key in settings
+        }
         settings = {**kept, **config.section("rope_scaling").values}
     for key in ("rope_theta", "partial_rotary_factor"):
         if config.has(key):

@@ -46,11 +46,13 @@ class Problem:
         self.embedding_bytes = 0 if spec.tied else bundle_bytes([spec.embedding], spec.dtype)
         self.head_bytes = bundle_bytes([spec.final_norm.scale, spec.head], spec.dtype)
         self.weight_bytes = self.embedding_bytes + sum(self.layer_bytes) + self.head_bytes
-        widest_row_bytes = max(4 * max(w.columns, w.rows if w.quantized else 0) for w in spec.weights if isinstance(w, Matrix))
+        widest_row_bytes = max(
+            4 * max(w.columns, w.rows if w.quantized else 0) for w in spec.weights if isinstance(w, Matrix)
+        )
         self.load_buffer_bytes = max(_LOAD_BUFFER_BYTES, widest_row_bytes)
 
         share = options.gpu_memory_utilization
-        limits = (hardware.available_bytes, options.memory_limit, share and int(share * hardware.total_bytes))
+        limits = (hardware.available_bytes, options.memory_limit, int(share * hardware.total_bytes) if share else None)
         self.budget_bytes = min(limit for limit in limits if limit is not None)
         interpreter = max(_RUNTIME_BYTES[options.backend], hardware.process_bytes + _STILL_TO_START_BYTES)
         self.runtime_bytes = interpreter + _TOKENIZER_BYTES_PER_TOKEN * spec.vocab_size + 128 * KIB * hardware.threads

@@ -79,7 +79,7 @@ class RandomWeights:
 def read_rows(
     source: TensorSource, name: str, rows: range, within: range, row_bytes: int, buffer: HostBytes
 ) -> Iterator[tuple[int, HostBytes]]:
-    """The bytes `within` each of a tensor's `rows`, as many rows at a time as the buffer holds, and their first index."""
+    """The bytes `within` each of a tensor's `rows`, in pieces that fill the buffer, each with its first index."""
     step = len(buffer) // len(within)
     for first in range(0, len(rows), step):
         some = rows[first : first + step]

@@ -69,7 +69,11 @@ class ReferenceRecording:
         x = x.reshape(count, -1, x.shape[-1]).expand(-1, choices, -1).flatten(0, 1)
         y = torch.empty(len(x), weight.spec.outputs)
         for member in range(members):
-            own = routes.order[routes.starts[member] : routes.starts[member + 1]] if routes else slice(member, None, members)
+            own = (
+                routes.order[routes.starts[member] : routes.starts[member + 1]]
+                if routes
+                else slice(member, None, members)
+            )
             bias = None if weight.bias is None else weight.bias[member]
             y[own] = functional.linear(x[own], weights_of(weight, member), bias)
         if weight.spec.gated:
@@ -120,7 +124,9 @@ class ReferenceRecording:
         first, second = (2 * pairs, 2 * pairs + 1) if rope.interleaved else (pairs, pairs + len(pairs))
         for rows, positions, slots in _sequences(cache):
             cos, sin = angles[rows, None].chunk(2, dim=-1)
-            q, *stored = (p[rows].unflatten(1, (-1, cache.shape.size)) for p in (queries, keys, values) if p is not None)
+            q, *stored = (
+                p[rows].unflatten(1, (-1, cache.shape.size)) for p in (queries, keys, values) if p is not None
+            )
             for heads in (q[..., still:], stored[0][..., still:]):
                 a, b = heads[..., first], heads[..., second]
                 heads[..., first], heads[..., second] = a * cos - b * sin, b * cos + a * sin

@@ -1,0 +1,122 @@
+import numpy as np
+import pytest
+
+from tests.support.kernel_rig import Rig, both, relative_error
+from tonnage.kernels.interface import PagedState
+from tonnage.models.rope import Rope
+from tonnage.planner.cache import PAGE_TOKENS, HeadShape
+
+GROUPED, LATENT = HeadShape(2, 40), HeadShape(1, 56, latent=40)
+ROPE = Rope(tuple(0.7**i for i in range(8)), amplitude=1.1)
+
+
+class Sequences:
+    """Sequences that grow step by step, in scattered pages."""
+
+    def __init__(self, rig, shape, dtype, count, query_heads=6, rope=ROPE):
+        self.rig, self.shape, self.dtype, self.query_heads, self.rope = rig, shape, dtype, query_heads, rope
+        self.lengths, self.slots, self.pages = [0] * count, rig.random.permutation(count * 24).tolist(), None
+
+    def step(self, counts, *, tiers=1, **attention):
+        """With several tiers, each holds some of the pages, and the results are merged."""
+        rig, shape, total = self.rig, self.shape, sum(counts)
+        spans = [(sum(counts[:i]), count, self.lengths[i]) for i, count in enumerate(counts)]
+        positions = [start + i for _, count, start in spans for i in range(count)]
+        lengths = [start + count for _, count, start in spans for _ in range(count)]
+        self.lengths = [start + count for _, count, start in spans]
+        ranges = [(24 * i, 0, -(-length // PAGE_TOKENS)) for i, length in enumerate(self.lengths)]
+        cache = rig.cache(shape, self.dtype, spans, ranges, self.slots, self.pages)
+        self.pages = cache.pages
+
+        queries, angles = rig.normal(total, self.query_heads * shape.size), rig.normal(total, 16)
+        keys, values = rig.normal(2, total, shape.heads * shape.size)
+        out = rig.normal(total, self.query_heads * (shape.latent or shape.size))
+        log_sums = rig.normal(total, self.query_heads)
+        rig.calls.angles(rig.tensor([total]), angles, rig.tensor(positions), rig.tensor(lengths), self.rope)
+        rig.calls.rotate_and_store(queries, keys, None if shape.latent else values, angles, self.rope, cache)
+        for tier in range(tiers):
+            slots = [slot if slot % tiers == tier else -1 for slot in self.slots]
+            part = rig.cache(shape, self.dtype, spans, ranges, slots, self.pages)
+            rig.calls.attend(
+                out, log_sums, queries, part, **{"scale": 0.25, "window": None, **attention}, merge=tier > 0
+            )
+        return rig.run(out, log_sums)
+
+
+def prefill_then_decode(shape, dtype, rope=ROPE, **attention):
+    def scenario(rig):
+        sequences = Sequences(rig, shape, dtype, 3, rope=rope)
+        steps = ([330, 1, 31], [70, 33, 1], [1, 1, 1], [1])
+        return [result for counts in steps for result in sequences.step(counts, **attention)]
+
+    return scenario
+
+
+def assert_close(build, dtype, scenario):
+    # A key that lies on the edge between two stored values may round either way.
+    most = {"fp32": 1e-4, "fp16": 1e-3, "bf16": 2e-2 if Rig(build).rounds_to_bf16 else 4e-3}.get(dtype, 3e-2)
+    for actual, expected in zip(*both(build, scenario), strict=True):
+        assert relative_error(actual, expected) < most
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32", "fp8_e4m3", "fp8_e5m2", "int8"])
+@pytest.mark.parametrize("shape", [GROUPED, LATENT], ids=["grouped", "latent"])
+def test_prefill_and_split_decode_match_the_reference(build, shape, dtype):
+    assert_close(build, dtype, prefill_then_decode(shape, dtype))
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        {"window": 1},
+        {"window": 45},
+        {"cap": 1.5},
+        {"tiers": 3},
+        {"tiers": 2, "window": 20},
+        {"rope": Rope(ROPE.frequencies, interleaved=True)},
+        {"rope": Rope(ROPE.frequencies, long_frequencies=tuple(f / 3 for f in ROPE.frequencies), short_tokens=32)},
+    ],
+    ids=["window 1", "window", "soft cap", "merged tiers", "merged window", "interleaved", "long rope"],
+)
+def test_variants_match_the_reference(build, variant):
+    assert_close(build, "fp32", prefill_then_decode(GROUPED, "fp32", **variant))
+
+
+def test_more_heads_on_one_key_than_a_band_holds(build):
+    assert_close(build, "fp32", lambda rig: Sequences(rig, LATENT, "fp32", 1, query_heads=128).step([35]))
+
+
+def test_the_reference_is_textbook_attention():
+    rig = Rig("reference")
+    q, k, v = rig.random.normal(size=(3, 50, 8)).astype(np.float32)
+    cache = rig.cache(HeadShape(1, 8), "fp32", [(0, 50, 0)], [(0, 0, 2)], [1, 0])
+    out, log_sums, queries = rig.normal(50, 8), rig.normal(50, 1), rig.tensor(q)
+    rig.calls.rotate_and_store(queries, rig.tensor(k), rig.tensor(v), rig.tensor([[1.0, 0.0]] * 50), Rope((0,)), cache)
+    rig.calls.attend(out, log_sums, queries, cache, scale=0.3, window=None)
+    out, log_sums = rig.run(out, log_sums)
+    weights = np.tril(np.exp(q @ k.T * 0.3))
+    np.testing.assert_allclose(out, weights @ v / weights.sum(1, keepdims=True), atol=1e-5)
+    np.testing.assert_allclose(log_sums[:, 0], np.log(weights.sum(1)), atol=1e-5)
+
+
+def test_a_reused_page_does_not_leak_infinities(build):
+    rig = Rig(build)
+    sequences = Sequences(rig, GROUPED, "fp16", 1)
+    sequences.step([1])
+    sequences.pages[:], sequences.lengths = 0xFF, [0]
+    assert all(np.isfinite(result).all() for result in sequences.step([3]))
+
+
+def test_linear_attention_carries_its_state_between_steps(build):
+    def scenario(rig):
+        head_bytes, results = 4 * 40 * 64, []
+        pages = rig.backend.allocate(6 * 2 * head_bytes).reshape(6, -1)
+        pages[:] = 0x7F  # what an earlier request left
+        for spans in ([(0, 9, 0), (9, 1, 0)], [(0, 1, 9), (1, 4, 1)]):
+            state = PagedState(pages, 1, head_bytes, rig.tensor([2]), rig.tensor(spans), rig.tensor([[5, 0], [2, 3]]))
+            results.append(rig.normal(10, 3 * 40))
+            rig.calls.recur(results[-1], rig.normal(10, 9 * 40), state, (0.5, 0.9, 0.999))
+        return rig.run(*results)
+
+    for actual, expected in zip(*both(build, scenario), strict=True):
+        assert relative_error(actual, expected) < 1e-5

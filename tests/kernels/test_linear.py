@@ -1,0 +1,186 @@
+import numpy as np
+import pytest
+import torch
+
+from tests.support.kernel_rig import Rig, as_bytes, both, matrix_of, relative_error
+from tonnage.kernels.interface import Routes
+from tonnage.models.spec import Routing
+from tonnage.models.weights import Quantized
+
+FORMATS = {
+    "bf16": None,
+    "fp16": None,
+    "fp32": None,
+    "int4": Quantized("int4", 64, "gptq"),
+    "int4 with zeros and act-order": Quantized("int4", 32, "gptq", zero_points=True, permuted=True),
+    "int8 by row": Quantized("int8", None, "unpacked"),
+    "int8 with zeros and act-order": Quantized("int8", 128, "gptq", zero_points=True, permuted=True),
+    "fp8": Quantized("fp8", 128, "unpacked"),
+}
+
+
+def weight(rig, form, outputs, inputs, **fields):
+    return rig.matrix(matrix_of(outputs, inputs, FORMATS[form], **fields), "bf16" if FORMATS[form] else form)
+
+
+def tolerance(build, form):
+    """Rows are rounded to 8 bits for int4, to 16 for int8, and to bf16 where the processor multiplies that."""
+    if form == "bf16" and Rig(build).rounds_to_bf16:
+        return 1e-2
+    return {"int4": 2e-2, "int8": 1e-4}.get(form.split()[0], 1e-5)
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_products_of_every_height_match_the_reference(build, form):
+    def scenario(rig):
+        matrix, results = weight(rig, form, 77, 200, bias=True), []
+        for count in (*range(1, 14), 25, 210):
+            results.append(rig.normal(count + 1, 77))
+            rig.calls.linear(rig.tensor([count]), results[-1], rig.normal(count + 1, 200), matrix, update="add")
+        return rig.run(*results)
+
+    for actual, expected in zip(*both(build, scenario), strict=True):
+        assert relative_error(actual, expected) < tolerance(build, form)
+        assert (actual[-1] == expected[-1]).all(), "the row past the count was touched"
+
+
+@pytest.mark.parametrize("form", ["bf16", "int4", "int8 with zeros and act-order", "fp8"])
+def test_wide_rows_are_summed_in_runs(build, form):
+    def scenario(rig):
+        out = rig.normal(100, 300)
+        rig.calls.linear(rig.tensor([100]), out, rig.normal(100, 4200), weight(rig, form, 300, 4200))
+        return rig.run(out)[0]
+
+    assert relative_error(*both(build, scenario)) < tolerance(build, form)
+
+
+@pytest.mark.parametrize("form", ["fp32", "int8 with zeros and act-order"])
+@pytest.mark.parametrize(
+    "fused",
+    [
+        {"activation": "silu"},
+        {"activation": "gelu_tanh"},
+        {"activation": "sigmoid", "update": "multiply"},
+        {"cap": 0.7},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("gated", [False, True])
+def test_norm_selection_gate_and_activation_are_fused(build, form, fused, gated):
+    def scenario(rig):
+        out, matrix = rig.normal(5, 43), weight(rig, form, 86 if gated else 43, 72, bias=True, gated=gated)
+        select = rig.tensor([8, 0, 3, 3, 1])
+        rig.calls.linear(rig.tensor([5]), out, rig.normal(9, 72), matrix, select=select, norm=rig.norm(72), **fused)
+        return rig.run(out)[0]
+
+    assert relative_error(*both(build, scenario)) < 5 * tolerance(build, form)
+
+
+@pytest.mark.parametrize("form", ["bf16", "int4", "int8 by row"])
+def test_a_row_does_not_depend_on_its_neighbours(build, form):
+    rig = Rig(build)
+    matrix, x, together, alone = weight(rig, form, 64, 2400), rig.normal(130, 2400), *rig.normal(2, 130, 64)
+    rig.calls.linear(rig.tensor([130]), together, x, matrix)
+    rig.calls.linear(rig.tensor([1]), alone[77:], x[77:], matrix)
+    together, alone = rig.run(together, alone)
+    assert (together[77] == alone[77]).all()
+
+
+@pytest.mark.parametrize("form", ["fp32", "int4 with zeros and act-order", "fp8"])
+@pytest.mark.parametrize("count", [1, 40])
+@pytest.mark.parametrize(
+    "routing",
+    [
+        Routing(2),
+        Routing(3, normalize=False, scale=16, groups=4, top_groups=2),
+        Routing(4, "sigmoid", scale=2.5, groups=4, top_groups=2, group_best=2),
+    ],
+    ids=["plain", "grouped", "sigmoid"],
+)
+def test_experts_run_as_grouped_products(build, form, count, routing):
+    def scenario(rig):
+        rows, top_k = rig.tensor([count]), routing.top_k
+        routes = Routes(rig.normal(41, top_k), rig.tensor([0] * 41 * top_k), rig.tensor([0] * 21))
+        bias = rig.tensor(rig.random.uniform(0, 0.2, 20)) if routing.score == "sigmoid" else None
+        inner, parts, out = rig.normal(41, top_k, 40), rig.normal(41, top_k, 72), rig.normal(41, 72)
+        rig.calls.route(rows, routes, rig.normal(41, 20), bias, routing)
+        gate_up = weight(rig, form, 80, 72, gated=True, count=20)
+        rig.calls.linear(rows, inner, out, gate_up, routes=routes, norm=rig.norm(72), activation="silu")
+        rig.calls.linear(rows, parts, inner, weight(rig, form, 72, 40, count=20, bias=True), routes=routes)
+        rig.calls.mix(rows, out, parts, routes, "add")
+        return rig.run(out)[0]
+
+    assert relative_error(*both(build, scenario)) < 2 * tolerance(build, form)
+
+
+def test_a_stack_without_routes_multiplies_each_head_by_its_own_member(build):
+    def scenario(rig):
+        out = rig.normal(9, 5, 50)
+        matrix = weight(rig, "fp16", 40, 24, count=5)
+        rig.calls.linear(rig.tensor([8]), out[..., :40], rig.normal(9, 5, 32)[..., :24], matrix)
+        return rig.run(out)[0]
+
+    assert relative_error(*both(build, scenario)) < 1e-5
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_embedding_rows_are_read_back_exactly(build, form):
+    def scenario(rig):
+        out = rig.normal(4, 200)
+        rig.calls.embed(rig.tensor([4]), out, rig.tensor([0, 69, 33, 33]), weight(rig, form, 70, 200))
+        return rig.run(out)[0]
+
+    assert relative_error(*both(build, scenario)) < 1e-7
+
+
+@pytest.mark.parametrize(("source", "target"), [("fp32", "bf16"), ("fp32", "fp16"), ("bf16", "fp16"), ("fp16", "fp32")])
+def test_weights_are_converted_as_torch_rounds_them(build, source, target):
+    def scenario(rig):
+        matrix, out = rig.blank_matrix(matrix_of(8, 33), target), rig.normal(8, 33)
+        values = rig.random.normal(size=(8, 33)) * 10.0 ** np.arange(-7, 1)[:, None]
+        rig.backend.pack(matrix, 0, as_bytes(values, source), source)
+        rig.calls.embed(rig.tensor([8]), out, rig.tensor(range(8)), matrix)
+        return rig.run(out)[0]
+
+    np.testing.assert_array_equal(*both(build, scenario))
+
+
+@pytest.mark.parametrize(
+    ("quantized", "most"), [(Quantized("int8", 64, None), 0.0065), (Quantized("int4", 64, None, True), 0.088)]
+)
+def test_quantizing_loses_little_and_keeps_zeros(build, quantized, most):
+    values = np.random.default_rng(1).normal(0, 0.03, (45, 200)).astype(np.float32)
+    values[7] = 0
+
+    def scenario(rig):
+        matrix, out = rig.blank_matrix(matrix_of(45, 200, quantized)), rig.normal(45, 200)
+        rig.backend.pack(matrix, 0, as_bytes(values, "fp32"), "fp32")
+        rig.calls.embed(rig.tensor([45]), out, rig.tensor(range(45)), matrix)
+        return rig.run(out)[0]
+
+    actual, expected = both(build, scenario)
+    assert not actual[7].any() and np.std(actual - values) < most * np.std(values)
+    assert np.mean(np.isclose(actual, expected, atol=1e-4)) > 0.98
+
+
+@pytest.mark.parametrize("keep", [0, 3.5])
+def test_blend_normalizes_each_head(build, keep):
+    def scenario(rig):
+        out, heads = rig.normal(4, 50), rig.normal(4, 3, 21)
+        rig.calls.blend(rig.tensor([3]), out, rig.normal(4, 50), scale=0.5, keep=keep)
+        rig.calls.blend(rig.tensor([3]), heads, heads, norm=rig.norm(21), keep=keep)
+        return rig.run(out, heads)
+
+    for actual, expected in zip(*both(build, scenario), strict=True):
+        assert relative_error(actual, expected) < 1e-6
+
+
+def test_buffers_of_the_wrong_shape_or_type_are_refused():
+    rig = Rig("portable")
+    matrix, rows = weight(rig, "bf16", 32, 64), rig.tensor([1])
+    with pytest.raises(ValueError, match="wrong shape"):
+        rig.calls.linear(rows, rig.normal(2, 32), rig.normal(2, 63), matrix)
+    with pytest.raises(TypeError):
+        rig.calls.linear(rows, rig.normal(2, 32), torch.zeros(2, 64).double().numpy(), matrix)
+    with pytest.raises(ValueError, match="outside"):
+        rig.backend.pack(matrix, 31, as_bytes(np.zeros((2, 64)), "bf16"), "bf16")

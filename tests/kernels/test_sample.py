@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+
+from tests.support.kernel_rig import Rig, both
+from tonnage.kernels.interface import Draw
+
+VOCABULARY = 1003
+
+
+def ints(values):
+    return np.array(values, np.int32)
+
+
+SETTINGS = {
+    "greedy": {},
+    "plain": {"temperature": 1.0},
+    "hot top-k": {"temperature": 2.0, "top_k": 7},
+    "top-p": {"temperature": 1.3, "top_p": 0.8},
+    "min-p": {"temperature": 1.5, "min_p": 0.05},
+    "all filters": {"temperature": 1.7, "top_k": 300, "top_p": 0.9, "min_p": 0.001},
+    "penalties": {
+        "presence_penalty": 0.5,
+        "frequency_penalty": 1.1,
+        "repetition_penalty": 1.6,
+        "history": ints([*range(900), *range(0, 900, 3), *range(0, 900, 2)]),
+        "prompt_tokens": 700,
+    },
+    "allowed and biased": {
+        "temperature": 1.0,
+        "allowed": ints([3, 500, 501, 1002]),
+        "bias_tokens": ints([3, 1002, 7]),
+        "bias_values": np.array([-np.inf, 2, 100], np.float32),
+    },
+    "scoring": {"target": 17},
+}
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_draws_match_the_reference(build, name):
+    def scenario(rig):
+        logits = rig.tensor(rig.random.normal(0, 3, (60, VOCABULARY)))
+        return rig.backend.sample(logits, [Draw(top_count=5, uniform=i / 60, **SETTINGS[name]) for i in range(60)])
+
+    for actual, expected in zip(*both(build, scenario), strict=True):
+        assert (actual.token, actual.rank, actual.top_tokens) == (expected.token, expected.rank, expected.top_tokens)
+        assert [actual.logprob, *actual.top_logprobs] == pytest.approx(
+            [expected.logprob, *expected.top_logprobs], abs=1e-4
+        )
+
+
+def test_even_draws_follow_the_distribution(build):
+    rig, shares = Rig(build), np.array([0.5, 0.05, 0.3, 0.15])
+    logits = rig.tensor(np.tile(np.log(shares), (200, 1)))
+    drawn = rig.backend.sample(logits, [Draw(uniform=(i + 0.5) / 200, temperature=1.0) for i in range(200)])
+    assert (np.bincount([result.token for result in drawn]) == np.round(shares * 200)).all()
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_broken_logits_still_give_a_token(build, value):
+    rig = Rig(build)
+    draws = [Draw(top_count=3, uniform=0.5, **SETTINGS[name]) for name in ("greedy", "all filters")]
+    drawn = rig.backend.sample(rig.tensor(np.full((2, VOCABULARY), value)), draws)
+    assert all(0 <= token < VOCABULARY for result in drawn for token in (result.token, *result.top_tokens))

@@ -1,0 +1,107 @@
+"""Runs the same calls on a fast back end and on the reference, from NumPy inputs."""
+
+import numpy as np
+import torch
+
+from tonnage.kernels.cpu.backend import CpuBackend
+from tonnage.kernels.cpu.builds import runnable_builds
+from tonnage.kernels.interface import NormWeight, PackedMatrix, PagedCache
+from tonnage.kernels.reference.backend import ReferenceBackend
+from tonnage.kernels.torch_weights import TORCH_TYPES
+from tonnage.models.weights import Matrix, Part
+from tonnage.planner.cache import layer_page_bytes
+from tonnage.planner.weights import group_columns, packed_bytes
+
+BUILDS = [*runnable_builds(), "emulated"]
+_BUFFERS = {"thread_scratch": 3 << 20, "shared_scratch": 16 << 20}
+
+
+def as_bytes(values, dtype):
+    return torch.tensor(values).to(TORCH_TYPES[dtype]).flatten().view(torch.uint8).numpy()
+
+
+def matrix_of(outputs, inputs, quantized=None, **fields):
+    return Matrix((Part("m", outputs, quantized=quantized),), inputs, **fields)
+
+
+def relative_error(actual, expected):
+    assert np.isfinite(actual).all() and expected.any()
+    return np.abs(actual - expected).max() / np.abs(expected).max()
+
+
+class Rig:
+    """Rigs with the same seed draw the same random inputs."""
+
+    def __init__(self, build, seed=0):
+        # Three threads, as work that divides by two hides mistakes.
+        self.backend = ReferenceBackend() if build == "reference" else CpuBackend(_BUFFERS, 3, build)
+        self.rounds_to_bf16 = build in ("avx512_bf16", "emulated")
+        self.random = np.random.default_rng(seed)
+        self.calls = self.backend.record()
+
+    def tensor(self, values):
+        values = np.asarray(values)
+        dtype = "float32" if values.dtype.kind == "f" else "int32"
+        tensor = self.backend.view(self.backend.allocate(4 * values.size), dtype).reshape(values.shape)
+        self.backend.write(tensor, values.astype(dtype))
+        return tensor
+
+    def normal(self, *shape):
+        return self.tensor(self.random.normal(size=shape))
+
+    def norm(self, size):
+        return NormWeight(self.tensor(1 + 0.3 * self.random.normal(size=size)), 1e-3)
+
+    def run(self, *results):
+        self.calls.run(0, len(self.calls))
+        self.calls = self.backend.record()
+        return [torch.as_tensor(result).cpu().numpy().copy() for result in results]
+
+    def blank_matrix(self, spec, dtype="bf16"):
+        data = self.backend.allocate(spec.count * packed_bytes(spec, dtype)).reshape(spec.count, -1)
+        bias = self.normal(spec.count, spec.outputs) if spec.bias else None
+        order = None
+        if spec.quantized and spec.quantized.permuted:
+            order = self.tensor([self.random.permutation(spec.inputs) for _ in range(spec.count)])
+        return PackedMatrix(spec, dtype, data, bias, order)
+
+    def matrix(self, spec, dtype="bf16"):
+        """Random weights, packed in two uneven pieces."""
+        stack = self.blank_matrix(spec, dtype)
+        for index in range(spec.count):
+            order = None if stack.order is None else stack.order[index : index + 1]
+            member = PackedMatrix(spec.member(index), dtype, stack.data[index : index + 1], None, order)
+            for rows in (range(spec.outputs // 3), range(spec.outputs // 3, spec.outputs)):
+                if spec.quantized:
+                    self._pack_codes(member, rows)
+                else:
+                    values = self.random.normal(0, spec.inputs**-0.5, (len(rows), spec.inputs))
+                    self.backend.pack(member, rows.start, as_bytes(values, dtype), dtype)
+            if order is not None:
+                self.backend.sort_columns(member)
+        return stack
+
+    def cache(self, shape, dtype, spans, ranges, slots, pages=None):
+        if pages is None:
+            size = layer_page_bytes(shape, dtype)
+            pages = self.backend.allocate((max(slots) + 1) * (size + 128)).reshape(-1, size + 128)[:, 64 : 64 + size]
+        tables = (self.tensor(table) for table in ([len(spans)], spans, ranges, slots))
+        return PagedCache(pages, dtype, shape, *tables)
+
+    def _pack_codes(self, matrix, rows):
+        spec, quantized = matrix.spec, matrix.spec.quantized
+        codes = self.random.integers(0, 256, (len(rows), spec.inputs * quantized.bits // 8), np.uint8)
+        if quantized.number == "fp8":
+            codes[codes & 0x7F == 0x7F] = 0  # NaN
+        words = codes.view(np.uint32)
+        self.backend.pack_codes(matrix, rows.start, 0, words[:, :3])
+        self.backend.pack_codes(matrix, rows.start, 3, np.asfortranarray(words[:, 3:]))
+        shape = (len(rows), -(-spec.inputs // group_columns(spec)))
+        scales = self.random.uniform(1, 3, shape) * spec.inputs**-0.5 / 2**quantized.bits
+        zeros = self.random.integers(0, 2**quantized.bits, shape).astype(np.float32) if quantized.zero_points else None
+        self.backend.pack_scales(matrix, rows.start, 0, scales.astype(np.float32), zeros)
+
+
+def both(build, scenario, seed=0):
+    """What `scenario(rig)` returns on a build, and on the reference."""
+    return scenario(Rig(build, seed)), scenario(Rig("reference", seed))
