@@ -36,6 +36,7 @@ class EngineCore:
                 chunk_tokens=plan.step.rows,
                 max_sequences=plan.step.sequences,
                 prefix_caching=options.enable_prefix_caching,
+                state_pages=plan.cache.state_pages,
                 speculation=options.speculation,
             )
         )
