@@ -6,6 +6,7 @@ import pytest
 from huggingface_hub import errors
 
 from tonnage.core.errors import InputError
+from tonnage.core.hub import HubRepo
 from tonnage.core.model_files import ModelFiles
 
 COMMIT = "a" * 40
@@ -133,6 +134,14 @@ def test_the_first_file_asked_for_may_be_absent(monkeypatch, tmp_path):
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     assert ModelFiles.open("org/name", download_dir=str(tmp_path)).path("config.json") is None
+
+
+def test_cached_files_are_listed_when_the_hub_lists_none(monkeypatch, cache):
+    def refuse(*_, **__):
+        raise ConnectionError
+
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", refuse)
+    assert HubRepo("org/name", None, cache, None).filenames() == ["config.json"]
 
 
 def test_offline_optional_files_are_absent_and_weights_are_explained(hub, cache):

@@ -28,6 +28,12 @@ def test_neutral_defaults_keep_the_eos_and_an_override_caps_the_length(load):
     assert (generation.eos_token_ids, generation.max_tokens_cap) == ({3, 4, 5, 6, 7}, 7)
 
 
+def test_numbers_may_be_quoted_or_have_a_point(load):
+    generation = load(override_generation_config={"temperature": "0.2", "top_k": 20.0, "max_new_tokens": "7"})
+    assert generation.defaults == {"temperature": 0.2, "top_p": 0.9, "top_k": 20, "max_tokens": 7}
+    assert generation.max_tokens_cap == 7
+
+
 def test_mistakes_are_found_at_the_start(load):
     with pytest.raises(InputError, match="generation config, top_p"):
         load(override_generation_config={"top_p": 2})

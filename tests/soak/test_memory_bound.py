@@ -33,6 +33,21 @@ def test_the_plan_is_a_tight_bound_once_the_pool_is_full():
         assert 0.9 * planned_bytes <= server.peak_bytes() <= min(1.1 * planned_bytes, host["peak_bytes"])
 
 
+def test_a_flood_past_the_reserve_gets_429_and_stays_within_the_memory_limit(tmp_path):
+    bodies = [
+        ("/v1/completions", {"prompt": [[7] * 500] * 12, "max_tokens": 1, "prompt_logprobs": 1}),
+        ("/v1/completions", {"prompt": "word 🙂 " * 30000, "max_tokens": 1, "truncate_prompt_tokens": 500}),
+        ("/v1/completions", {"prompt": [8] * 100, "max_tokens": 4, "n": 64, "logprobs": 20}),
+        ("/tokenize", {"prompt": "1234 " * 4000}),
+    ]
+    with ServerProcess(write_tiny_llama(tmp_path), "--memory-limit", "140MiB") as server:
+        client = server.client()
+        with ThreadPoolExecutor(96) as pool:
+            replies = list(pool.map(lambda request: client.request(*request), bodies * 40))
+        assert {(reply.status, reply.headers["Retry-After"]) for reply in replies} == {(200, None), (429, "1")}
+        assert server.peak_bytes() <= client.json("/memory")["plan"]["host"]["peak_bytes"] <= 140 * MIB
+
+
 def test_the_plan_counts_mistrals_library(tmp_path):
     (write_tiny_llama(tmp_path) / "tokenizer.json").unlink()
     shutil.copy(files("mistral_common") / "data/tekken_240718.json", tmp_path / "tekken.json")

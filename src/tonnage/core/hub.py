@@ -37,13 +37,14 @@ class HubRepo:
         return self._download(filename) if self.is_reachable else None
 
     def filenames(self) -> list[str]:
-        """What the repository holds, as far as can be told. Only error messages need it."""
+        """What the repository holds, or what is cached of it if the Hub does not say."""
         from huggingface_hub import list_repo_files
 
         try:
             return list_repo_files(self._repo_id, revision=self._commit or self._revision, token=self._token)
         except Exception:
-            return []
+            snapshot = self._home / "snapshots" / (self._commit or self._revision)
+            return sorted(path.name for path in snapshot.glob("*"))
 
     def _cached_commit(self) -> str | None:
         if re.fullmatch(r"[0-9a-f]{40}", self._revision):

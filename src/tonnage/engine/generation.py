@@ -26,7 +26,7 @@ def load_generation(args: EngineArgs, files: ModelFiles, config: Mapping[str, An
     own = files.json(_FILENAME) or {}
     operators = _read_folder(args.generation_config) | (args.override_generation_config or {})
     values = (own if args.generation_config == "auto" else {}) | operators
-    defaults = {name.replace("_new", ""): values[name] for name in _DEFAULTS if values.get(name) is not None}
+    defaults = {name.replace("_new", ""): _number(values[name]) for name in _DEFAULTS if values.get(name) is not None}
     try:
         SamplingParams(**defaults)
     except InputError as error:
@@ -35,13 +35,22 @@ def load_generation(args: EngineArgs, files: ModelFiles, config: Mapping[str, An
     listed = [eos_id, *(source.get("eos_token_id") for source in sources if isinstance(source, Mapping))]
     flat = (token for each in listed for token in (each if isinstance(each, list) else [each]))
     eos_token_ids = frozenset(_eos_id(token, files.name) for token in flat if token is not None)
-    return Generation(defaults, eos_token_ids, operators.get("max_new_tokens"))
+    return Generation(defaults, eos_token_ids, _number(operators.get("max_new_tokens")))
+
+
+def _number(value: Any) -> Any:
+    """People quote numbers, and programs write 20 as 20.0. Anything else is left for its check to refuse."""
+    try:
+        number = float(value) if isinstance(value, str) else value
+    except ValueError:
+        return value
+    return int(number) if isinstance(number, float) and number.is_integer() else number
 
 
 def _eos_id(value: object, model: str) -> int:
-    if not isinstance(value, int | float) or value % 1 != 0:
+    if not isinstance(token := _number(value), int):
         raise InputError(f"{model}: eos_token_id should hold token ids, not {value!r}")
-    return int(value)
+    return token
 
 
 def _read_folder(choice: str) -> dict[str, Any]:
