@@ -3,15 +3,17 @@
 import os
 import re
 from pathlib import Path, PurePosixPath
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from tonnage.core.errors import InputError
 from tonnage.core.hub import HubRepo
 from tonnage.core.text_files import read_json_object, read_text, reject_lfs_pointer
 
 _REPO_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
-_INDEX = "model.safetensors.index.json"
 _OTHER_FORMATS = {".gguf": "GGUF", ".bin": "PyTorch pickle", ".pt": "PyTorch pickle", ".pth": "PyTorch pickle"}
+
+# How the weight files' names begin, in the Hugging Face format and in Mistral's. A model may come in both.
+WeightStem = Literal["model", "consolidated"]
 
 
 class _Folder:
@@ -60,7 +62,7 @@ class ModelFiles:
     def path(self, filename: str) -> Path | None:
         """Where the file is, downloaded if need be; None if the model has no such file."""
         found = self._source.fetch(filename)
-        if found is None and filename == "config.json":
+        if found is None and filename in ("config.json", "params.json"):
             self._require_hub(filename)
         return found
 
@@ -72,9 +74,15 @@ class ModelFiles:
         path = self.path(filename)
         return None if path is None else read_json_object(path)
 
-    def weight_paths(self) -> list[Path]:
+    def has_weights(self, stem: WeightStem) -> bool:
+        """Downloads none of them."""
+        if self.path(f"{stem}.safetensors.index.json") is not None:
+            return True
+        return any(_stem_of(name) == stem for name in self._source.filenames())
+
+    def weight_paths(self, stem: WeightStem = "model") -> list[Path]:
         paths = []
-        for filename in self._weight_filenames():
+        for filename in self._weight_filenames(stem):
             path = self.path(filename)
             if path is None:
                 self._require_hub(filename)
@@ -87,18 +95,23 @@ class ModelFiles:
             paths.append(path)
         return paths
 
-    def _weight_filenames(self) -> list[str]:
-        if (index := self.json(_INDEX)) is not None:
+    def _weight_filenames(self, stem: WeightStem) -> list[str]:
+        whole, index_name = f"{stem}.safetensors", f"{stem}.safetensors.index.json"
+        if (index := self.json(index_name)) is not None:
             shards = index.get("weight_map")
             if not isinstance(shards, dict) or not shards or not all(map(_is_inside, shards.values())):
-                raise InputError(f"{self.path(_INDEX)}: weight_map should map each tensor to a file of this model")
+                raise InputError(f"{self.path(index_name)}: weight_map should map each tensor to a file of this model")
             return sorted(set(shards.values()))
-        if self.path("model.safetensors") is not None:
-            return ["model.safetensors"]
-        self._require_hub("model.safetensors")
+        if self.path(whole) is not None:
+            return [whole]
+        self._require_hub(whole)
         present = [name for name in self._source.filenames() if "/" not in name]
-        if found := [name for name in present if name.endswith(".safetensors")]:
+        if found := [name for name in present if _stem_of(name) == stem]:
             return found
+        if stem == "consolidated" and self.has_weights("model"):
+            raise InputError(f"{self.name} has no {whole}: leave out --load-format mistral", "load_format")
+        if self.has_weights("consolidated"):
+            raise InputError(f"{self.name} has only consolidated*.safetensors, which Tonnage reads for Mistral models")
         for suffix, kind in _OTHER_FORMATS.items():
             if any(name.endswith(suffix) for name in present):
                 raise InputError(
@@ -112,6 +125,12 @@ class ModelFiles:
                 f"{self.name} is not a folder, its {filename} is not cached, and the Hugging Face Hub cannot be "
                 "reached: check the name, the connection and HF_HUB_OFFLINE"
             )
+
+
+def _stem_of(filename: str) -> WeightStem | None:
+    if "/" in filename or not filename.endswith(".safetensors"):
+        return None
+    return "consolidated" if filename.startswith("consolidated") else "model"
 
 
 def _is_inside(filename: object) -> bool:

@@ -10,7 +10,7 @@ from tonnage.engine.generation import load_generation
 from tonnage.engine.preflight import plan_here, preflight
 from tonnage.engine.reserve import return_free_memory
 from tonnage.engine.served_model import Core, ModelConfig, ServedModel
-from tonnage.models.config import load_config
+from tonnage.models.config_files import load_config
 from tonnage.planner.plan import Plan
 from tonnage.planner.report import render_plan
 from tonnage.text.chat_template import Chat, ChatTemplate

@@ -1,4 +1,4 @@
-"""config.json, with the user's overrides, read through accessors that name the key when a value is wrong."""
+"""A model's config, read through accessors that name the key when a value is wrong."""
 
 import math
 from collections.abc import Mapping
@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from tonnage.core.errors import InputError
-from tonnage.core.model_files import ModelFiles
-from tonnage.core.options import Options
 
 
 @dataclass(frozen=True)
@@ -56,6 +54,35 @@ class Config:
             self.refuse(key, "should be an object")
         return Config(value, f"{self.origin}, {key}")
 
+    def entries(self, key: str, length: int | None = None) -> "Config":
+        """A list, as an object whose keys are `key[0]`, `key[1]` and so on. An absent list is empty."""
+        value = self._get(key, None if length else [])
+        if not isinstance(value, list | tuple) or length not in (None, len(value)):
+            self.refuse(key, "should be a list" + (f" of {length} entries" if length else ""))
+        return Config({f"{key}[{index}]": entry for index, entry in enumerate(value)}, self.origin)
+
+    def spelling(self, *keys: str) -> str:
+        """The first of a setting's names that is present; the last if none is."""
+        return next((key for key in keys if self.has(key)), keys[-1])
+
+    def assuming(self, **defaults: Any) -> "Config":
+        """With values for the keys that are left out. A stated null stays, since it turns a feature off."""
+        return Config({**defaults, **self.values}, self.origin)
+
+    def overriding(self, **values: Any) -> "Config":
+        return Config({**self.values, **values}, self.origin)
+
+    def require_unset(self, *keys: str) -> None:
+        """For features that would change the results, and that Tonnage lacks."""
+        for key in keys:
+            if self.values.get(key):
+                self.refuse(key, "Tonnage does not implement it, and results would be wrong without it")
+
+    def require_on(self, *keys: str) -> None:
+        for key in keys:
+            if not self.flag(key, True):
+                self.refuse(key, "Tonnage implements only models that have it on")
+
     def refuse(self, key: str, reason: str) -> NoReturn:
         raise InputError(f"{self.origin}: {key} is {self.values.get(key)!r:.200}; {reason}", key)
 
@@ -65,19 +92,3 @@ class Config:
         if default is None:
             raise InputError(f"{self.origin} lacks {key}; add it there, or with --hf-overrides", key)
         return default
-
-
-def load_config(files: ModelFiles, options: Options) -> Config:
-    values = files.json("config.json")
-    if values is None:
-        raise InputError(f"{files.name} has no config.json, so it is not a model in the Hugging Face format", "model")
-    return Config(_merged(values, options.hf_overrides), f"config.json of {files.name}")
-
-
-def _merged(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """As in vLLM, an override replaces its key's whole value, but reaches into a nested config."""
-    merged = dict(values)
-    for key, value in overrides.items():
-        nested = key.endswith("_config") and isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
-        merged[key] = _merged(merged[key], value) if nested else value
-    return merged

@@ -1,12 +1,9 @@
 """Mistral: Llama with a sliding window, which later versions set to null."""
 
-from tonnage.core.options import FloatType
-from tonnage.models import llama
-from tonnage.models.config import Config
+from tonnage.models.blueprint import Blueprint
 from tonnage.models.spec import ModelSpec
 
 
-def describe(config: Config, architecture: str, dtype: FloatType) -> ModelSpec:
-    config = Config({"sliding_window": 4096, "num_key_value_heads": 8, **config.values}, config.origin)
-    window = config.count("sliding_window") if config.has("sliding_window") else None
-    return llama.describe(config, architecture, dtype, window)
+def describe(b: Blueprint) -> ModelSpec:
+    b = b.assuming(sliding_window=4096, num_key_value_heads=8, max_position_embeddings=131072)
+    return b.model(b.layer(i, b.attention(i, slides=True), b.mlp(i)) for i in b.indices)

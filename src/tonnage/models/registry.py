@@ -1,24 +1,18 @@
 """From a model's files to its description."""
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import replace
 
+from tonnage.core.errors import InputError
 from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import FloatType, Options
-from tonnage.models import llama, mistral
-from tonnage.models.config import Config, load_config
+from tonnage.models import mistral_format
+from tonnage.models.blueprint import Blueprint, Layout
+from tonnage.models.config import Config
+from tonnage.models.config_files import config_filename, load_config
+from tonnage.models.families import FAMILIES
 from tonnage.models.safetensors_header import FLOAT_TYPES, read_header
-from tonnage.models.spec import Attention, ModelSpec
-
-Family = Callable[[Config, str, FloatType], ModelSpec]
-
-# architecture: (model_type, family)
-FAMILIES: dict[str, tuple[str, Family]] = {
-    "LlamaForCausalLM": ("llama", llama.describe),
-    "LLaMAForCausalLM": ("llama", llama.describe),
-    "MistralForCausalLM": ("mistral", mistral.describe),
-}
+from tonnage.models.spec import Attention, Branch, Layer, ModelSpec
 
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
@@ -28,17 +22,12 @@ def load_spec(files: ModelFiles, options: Options) -> ModelSpec:
     architecture = _architecture(config)
     if config.has("quantization_config"):
         config.section("quantization_config").refuse("quant_method", "Tonnage reads only unquantized checkpoints")
-    spec = FAMILIES[architecture][1](config, architecture, options.dtype or _stored_dtype(config, files))
-    if options.disable_sliding_window:  # as in vLLM: the context shrinks to where the window hides nothing
-        mixers = (layer.mixer for layer in spec.layers)
-        windows = [mixer.window for mixer in mixers if isinstance(mixer, Attention) and mixer.window]
-        spec = replace(spec, max_context=min([spec.max_context, *windows]))
-    return spec
+    return _fit_windows(_described(files, options, config, architecture), options.disable_sliding_window)
 
 
 def _architecture(config: Config) -> str:
     if not config.values.get("architectures"):
-        by_type = {model_type: name for name, (model_type, _) in reversed(FAMILIES.items())}
+        by_type = {family.model_type: name for name, family in reversed(FAMILIES.items())}
         return str(config.choice("model_type", by_type))
     names = config.values["architectures"]
     for name in names if isinstance(names, list) else [names]:
@@ -47,16 +36,53 @@ def _architecture(config: Config) -> str:
     config.refuse("architectures", f"Tonnage supports {', '.join(FAMILIES)}")
 
 
-def _stored_dtype(config: Config, files: ModelFiles) -> FloatType:
-    """The type that the config states; else that of the weights at hand; else fp32, which loses nothing."""
-    for key in ("dtype", "torch_dtype"):
-        if config.has(key):
-            stated: FloatType = config.choice(key, _DTYPES)
+def _described(files: ModelFiles, options: Options, config: Config, architecture: str) -> ModelSpec:
+    family = FAMILIES[architecture]
+    if options.load_format == "mistral" and not family.has_mistral_format:
+        raise InputError(f"--load-format mistral is for Mistral's models, not {architecture}: leave it out")
+    layout = mistral_format.LAYOUT if family.has_mistral_format and _reads_consolidated(files, options) else Layout()
+    dtype = options.dtype or _stated_dtype(config) or _stored_dtype(files, options) or family.usual_dtype
+    return family.describe(Blueprint(config, architecture, dtype, layout))
+
+
+def _reads_consolidated(files: ModelFiles, options: Options) -> bool:
+    """Unless the user chose, the weights are those in the config's format; the others only if they alone are there."""
+    if options.load_format == "mistral":
+        return True
+    if options.load_format == "auto" and config_filename(files, options) == "params.json":
+        return files.has_weights("consolidated") or not files.has_weights("model")
+    return not files.has_weights("model") and files.has_weights("consolidated")
+
+
+def _stated_dtype(config: Config) -> FloatType | None:
+    for section in (config, config.section("text_config")):
+        if section.has(key := section.spelling("dtype", "torch_dtype")):
+            stated: FloatType = section.choice(key, _DTYPES)
             return stated
+    return None
+
+
+def _stored_dtype(files: ModelFiles, options: Options) -> FloatType | None:
+    """That of most of the weights at hand."""
     sizes = Counter[FloatType]()
-    if config_path := files.path("config.json"):
+    if config_path := files.path(config_filename(files, options)):
         for path in config_path.parent.glob("[!.]*.safetensors"):
             for tensor in read_header(path).values():
                 if tensor.dtype in FLOAT_TYPES:
                     sizes[FLOAT_TYPES[tensor.dtype]] += tensor.size_bytes
-    return max(sizes, key=sizes.__getitem__, default="fp32")
+    return max(sizes, key=sizes.__getitem__, default=None)
+
+
+def _fit_windows(spec: ModelSpec, disabled: bool) -> ModelSpec:
+    """A window that holds the whole context is no window. As in vLLM, disabling them shrinks the context to fit."""
+    mixers = (layer.mixer for layer in spec.layers)
+    windows = [mixer.window for mixer in mixers if isinstance(mixer, Attention) and mixer.window]
+    context = min([spec.max_context, *windows]) if disabled else spec.max_context
+
+    def fitted(branch: Branch) -> Branch:
+        if isinstance(branch.body, Attention) and (branch.body.window or 0) >= context:
+            return replace(branch, body=replace(branch.body, window=None))
+        return branch
+
+    layers = tuple(Layer(tuple(map(fitted, layer.branches))) for layer in spec.layers)
+    return replace(spec, layers=layers, max_context=context)

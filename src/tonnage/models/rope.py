@@ -2,9 +2,19 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tonnage.models.config import Config
+
+# The last two hold settings by kind of layer. A family that has them takes them apart first.
+_UNIMPLEMENTED = (
+    "mrope_section",
+    "llama_4_scaling_beta",
+    "long_mscale",
+    "short_mscale",
+    "full_attention",
+    "sliding_attention",
+)
 
 
 @dataclass(frozen=True)
@@ -30,17 +40,25 @@ def rope_settings(config: Config) -> Config:
             key: settings[key] for key in ("rope_theta", "partial_rotary_factor") if key in settings
         }
         settings = {**kept, **config.section("rope_scaling").values}
-    for key in ("rope_theta", "partial_rotary_factor"):
+    for key in ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings", "max_position_embeddings"):
         if config.has(key):
             settings[key] = config.values[key]
     settings["rope_type"] = settings.get("rope_type") or settings.get("type") or "default"
+    if settings["rope_type"] == "yarn" and "short_factor" in settings:  # what the first Phi-3 configs called it
+        settings["rope_type"] = "longrope"
     if settings.get("original_max_position_embeddings") is None:
         settings["original_max_position_embeddings"] = config.values.get("max_position_embeddings")
     return Config(settings, f"{config.origin}, RoPE settings")
 
 
-def read_rope(config: Config, head_dim: int) -> Rope:
+def assuming_rope(config: Config, **defaults: float) -> Config:
+    """With a family's own defaults, which either spelling of a setting overrules."""
+    return config.overriding(rope_parameters=config.section("rope_parameters").assuming(**defaults).values)
+
+
+def read_rope(config: Config, head_dim: int, interleaved: bool = False) -> Rope:
     settings = rope_settings(config)
+    settings.require_unset(*_UNIMPLEMENTED)
     size = int(head_dim * settings.number("partial_rotary_factor", 1.0))
     if size % 2 or not 0 < size <= head_dim:
         settings.refuse("partial_rotary_factor", f"RoPE cannot turn {size} of a head's {head_dim} values in pairs")
@@ -48,7 +66,7 @@ def read_rope(config: Config, head_dim: int) -> Rope:
     if theta <= 1:
         settings.refuse("rope_theta", "should be above 1")
     scale: Callable[[Config, list[float]], Rope] = settings.choice("rope_type", _SCALINGS)
-    return scale(settings, [theta ** (-i / size) for i in range(0, size, 2)])
+    return replace(scale(settings, [theta ** (-i / size) for i in range(0, size, 2)]), interleaved=interleaved)
 
 
 def read_context(config: Config) -> int:
@@ -87,6 +105,9 @@ def _yarn(settings: Config, frequencies: list[float]) -> Rope:
     """The same idea with a ramp over the pairs' indices, and a temperature for the longer context."""
     factor, pairs = settings.number("factor"), len(frequencies)
     trained = settings.count("original_max_position_embeddings")
+    settings.require_on("apply_yarn_scaling")
+    if settings.number("extrapolation_factor", 1) != 1:
+        settings.refuse("extrapolation_factor", "Tonnage supports only 1")
 
     def pair_that_turns(times: float) -> float:
         return pairs * math.log(trained / (times * math.tau)) / math.log(settings.number("rope_theta"))
@@ -101,7 +122,7 @@ def _yarn(settings: Config, frequencies: list[float]) -> Rope:
     amplitude = yarn_gain(factor, mscale) / yarn_gain(factor, all_dim) if mscale and all_dim else yarn_gain(factor, 1)
     return Rope(
         tuple(_blend(frequency, factor, 1 - (i - low) / ramp) for i, frequency in enumerate(frequencies)),
-        settings.number("attention_factor", amplitude),
+        settings.number("attention_factor", amplitude * settings.number("attn_factor", 1)),
     )
 
 
@@ -109,4 +130,24 @@ def yarn_gain(factor: float, strength: float) -> float:
     return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 
-_SCALINGS = {"default": _unscaled, "linear": _linear, "llama3": _llama3, "yarn": _yarn}
+def _longrope(settings: Config, frequencies: list[float]) -> Rope:
+    """Each pair has a divisor for sequences within the training length, and another for longer ones."""
+
+    def slowed(key: str) -> tuple[float, ...]:
+        factors = settings.entries(key, len(frequencies))
+        return tuple(f / factors.number(entry) for f, entry in zip(frequencies, factors.values, strict=True))
+
+    trained = settings.count("original_max_position_embeddings", least=2)
+    stretch = settings.number("factor", settings.count("max_position_embeddings") / trained)
+    amplitude = settings.number("attention_factor", math.sqrt(1 + math.log(max(stretch, 1), trained)))
+    return Rope(slowed("short_factor"), amplitude, long_frequencies=slowed("long_factor"), short_tokens=trained)
+
+
+_SCALINGS = {
+    "default": _unscaled,
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+    "su": _longrope,
+}

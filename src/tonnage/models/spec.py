@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, TypeVar, cast
 
+from tonnage.core.model_files import WeightStem
 from tonnage.core.options import FloatType
 from tonnage.models.rope import Rope
 from tonnage.models.weights import Matrix, Norm, Vector, Weight
@@ -160,6 +161,8 @@ class ModelSpec:
     logit_cap: float | None = None  # logits become cap * tanh(logit / cap)
     tower_parameters: int = 0  # of an image encoder and its projector, which text does not use
     unused_prefixes: tuple[str, ...] = ()  # of the checkpoint's tensors that are left unread: towers, draft layers
+    prefix_aliases: tuple[tuple[str, str], ...] = ()  # (stored, ours); the first that fits renames a tensor
+    weight_stem: WeightStem = "model"  # the files that use these names
 
     @property
     def vocab_size(self) -> int:

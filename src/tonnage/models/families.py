@@ -1,0 +1,61 @@
+"""The architectures that Tonnage runs."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tonnage.core.options import FloatType
+from tonnage.models import (
+    chatglm,
+    deepseek,
+    gemma2,
+    gemma3,
+    glm,
+    llama,
+    minimax,
+    mistral,
+    mistral3,
+    mixtral,
+    nemotron_nas,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_moe,
+)
+from tonnage.models.blueprint import Blueprint
+from tonnage.models.spec import ModelSpec
+
+
+class Family(NamedTuple):
+    model_type: str
+    describe: Callable[[Blueprint], ModelSpec]
+    # For a config that states none, when no weights are at hand. Where it is not known, fp32 loses nothing.
+    usual_dtype: FloatType = "fp32"
+    has_mistral_format: bool = False
+
+
+FAMILIES = {
+    "LlamaForCausalLM": Family("llama", llama.describe),
+    "LLaMAForCausalLM": Family("llama", llama.describe),
+    "MistralForCausalLM": Family("mistral", mistral.describe, "bf16", has_mistral_format=True),
+    "MinistralForCausalLM": Family("ministral", mistral.describe, "bf16", has_mistral_format=True),
+    "Mistral3ForConditionalGeneration": Family("mistral3", mistral3.describe, "bf16", has_mistral_format=True),
+    "MixtralForCausalLM": Family("mixtral", mixtral.describe, "bf16", has_mistral_format=True),
+    "Qwen2ForCausalLM": Family("qwen2", qwen2.describe),
+    "Qwen3ForCausalLM": Family("qwen3", qwen3.describe),
+    "Qwen3MoeForCausalLM": Family("qwen3_moe", qwen3_moe.describe),
+    "Gemma2ForCausalLM": Family("gemma2", gemma2.describe),
+    "Gemma3ForCausalLM": Family("gemma3_text", gemma3.describe),
+    "Gemma3ForConditionalGeneration": Family("gemma3", gemma3.describe_with_tower),
+    "Phi3ForCausalLM": Family("phi3", phi3.describe),
+    "Phi3VForCausalLM": Family("phi3_v", phi3.describe_with_tower),
+    "GlmForCausalLM": Family("glm", glm.describe),
+    "Glm4ForCausalLM": Family("glm4", glm.describe_0414),
+    "ChatGLMModel": Family("chatglm", chatglm.describe),
+    "ChatGLMForConditionalGeneration": Family("chatglm", chatglm.describe),
+    "DeciLMForCausalLM": Family("nemotron-nas", nemotron_nas.describe),
+    "DeepseekV2ForCausalLM": Family("deepseek_v2", deepseek.describe_v2),
+    "DeepseekV3ForCausalLM": Family("deepseek_v3", deepseek.describe_v3),
+    "MiniMaxForCausalLM": Family("minimax", minimax.describe, "bf16"),
+    "MiniMaxText01ForCausalLM": Family("minimax_text_01", minimax.describe_original, "bf16"),
+    "MiniMaxM1ForCausalLM": Family("minimax_m1", minimax.describe_original, "bf16"),
+}

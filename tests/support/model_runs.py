@@ -1,0 +1,85 @@
+"""Drives a tiny model through the engine's loop, and measures how far its logprobs are from the reference's.
+
+model = build("mixtral", tmp_path)
+assert largest_error(model, generate(model.folder, backend="reference").sequences) < TOLERANCE
+"""
+
+import random
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tonnage.core.jobs import EngineStats, Job, Sampling
+from tonnage.core.model_files import ModelFiles
+from tonnage.core.options import Options
+from tonnage.engine.core import EngineCore
+from tonnage.models.registry import load_spec
+from tonnage.planner.hardware import detect_hardware
+from tonnage.planner.ladder import make_plan
+
+TOLERANCE = 1e-3  # of a logprob, with fp32 weights and cache
+CHUNK_TOKENS = 48  # not a multiple of a page
+# The second crosses LongRoPE's boundary while it decodes. The last outgrows the smallest pool.
+PROMPT_LENGTHS = (1, 61, 33, 400)
+NEW_TOKENS = 6
+
+
+@dataclass
+class Sequence:
+    prompt: list[int]
+    scores: list = field(default_factory=list)  # TokenLogprobs, for every token after the first
+
+
+class Run(NamedTuple):
+    sequences: list[Sequence]
+    stats: EngineStats
+
+
+def prepare(folder, **options):
+    """What EngineCore takes."""
+    options = Options(**{"max_num_batched_tokens": CHUNK_TOKENS, "max_num_seqs": 4, **options})
+    files = ModelFiles.open(str(folder))
+    spec = load_spec(files, options)
+    return files, spec, make_plan(spec, detect_hardware(options), options), options
+
+
+def spilling(folder, **options):
+    """`options`, with a pool of 256 tokens and a tier in RAM behind it."""
+    cache = prepare(folder, **options)[2].cache
+    pool_bytes = cache.page_bytes * cache.pages_for(256, 256)
+    return {"kv_cache_memory_bytes": pool_bytes, "kv_host_bytes": 16 * pool_bytes, "kv_disk_bytes": 0, **options}
+
+
+def generate(folder, lengths=PROMPT_LENGTHS, **options):
+    files, spec, plan, options = prepare(folder, **options)
+    with closing(EngineCore(files, spec, plan, options)) as core:
+        return run_batch(core, spec.vocab_size, lengths)
+
+
+def run_batch(core, vocabulary, lengths=PROMPT_LENGTHS):
+    """Random prompts, all at once, so that steps mix prefill and decode."""
+    draw, sampling = random.Random(0), Sampling(logprobs=5, prompt_logprobs=5)
+    prompts = [draw.choices(range(vocabulary), k=length) for length in lengths]
+    sequences = {Job(prompt, NEW_TOKENS, sampling): Sequence(prompt) for prompt in prompts}
+    for job in sequences:
+        core.add(job)
+    while core.has_work():
+        for update in core.step():
+            assert update.error is None
+            sequences[update.job].scores += [*update.prompt_logprobs, *filter(None, [update.logprobs])]
+    return Run(list(sequences.values()), core.stats())
+
+
+def largest_error(model, sequences):
+    """Over every prompt position and new token: of the token itself, and of the five likeliest."""
+    errors = []
+    for sequence in sequences:
+        prompt, scores = sequence.prompt, sequence.scores
+        tokens = [prompt[0], *(score.token for score in scores)]
+        assert tokens[: len(prompt)] == prompt and len(tokens) == len(prompt) + NEW_TOKENS
+        for row, score in zip(model.logprobs(tokens[:-1], len(prompt)).tolist(), scores, strict=True):
+            pairs = [(score.token, score.logprob), *zip(score.top_tokens, score.top_logprobs, strict=True)]
+            errors += [abs(row[token] - logprob) for token, logprob in pairs]
+            errors.append(abs(max(row) - score.top_logprobs[0]))
+    assert all(error == error for error in errors), "a logprob is NaN"
+    return max(errors)
