@@ -16,6 +16,7 @@ from tonnage.engine.core import EngineCore
 from tonnage.models.registry import load_spec
 from tonnage.planner.hardware import detect_hardware
 from tonnage.planner.ladder import make_plan
+from tonnage.planner.ledger import least_pool_pages
 
 TOLERANCE = 1e-3  # of a logprob, with fp32 weights and cache
 CHUNK_TOKENS = 48  # not a multiple of a page
@@ -44,9 +45,9 @@ def prepare(folder, **options):
 
 
 def spilling(folder, **options):
-    """`options`, with a pool of 256 tokens and a tier in RAM behind it."""
+    """`options`, with the smallest pool and a tier in RAM behind it."""
     cache = prepare(folder, **options)[2].cache
-    pool_bytes = cache.page_bytes * cache.pages_for(256, 256)
+    pool_bytes = cache.page_bytes * least_pool_pages(cache)
     return {"kv_cache_memory_bytes": pool_bytes, "kv_host_bytes": 16 * pool_bytes, "kv_disk_bytes": 0, **options}
 
 

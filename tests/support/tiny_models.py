@@ -16,6 +16,8 @@ from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP
 
 from tests.support.tiny_tokenizer import save_tokenizer
 
+torch.set_num_threads(1)  # at these sizes, more threads only wait for each other
+
 VOCABULARY, CONTEXT, SHORT_TOKENS = 384, 512, 64
 
 _SIZES = {

@@ -1,0 +1,110 @@
+"""What Tonnage cannot run correctly is refused by name."""
+
+import contextlib
+import copy
+import json
+import re
+
+import pytest
+import torch
+
+from tests.support.model_runs import generate
+from tests.support.tiny_models import NAMES, build
+from tonnage.core.errors import InputError
+
+
+def config_of(model):
+    path = next(path for name in ("config.json", "params.json") if (path := model.folder / name).exists())
+    return json.loads(path.read_text()), path.name
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("llama", {"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM.*supports LlamaForCausalLM"),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type is 'dynamic'.*supports default"),
+        ("llama", {"rope_scaling": {"mrope_section": [4, 6, 6]}}, "mrope_section"),
+        ("llama", {"hidden_act": "relu2"}, "hidden_act is 'relu2'"),
+        ("llama", {"num_key_value_heads": 3}, "num_key_value_heads is 3; should divide"),
+        ("llama", {"hidden_size": None}, "lacks hidden_size"),
+        ("qwen2", {"layer_types": ["full_attention", "chunked_attention"]}, r"layer_types\[1\] is 'chunked"),
+        ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 64}}, "dual_chunk_attention_config"),
+        ("mixtral", {"num_experts_per_tok": 5}, "num_experts_per_tok is 5"),
+        ("mistral3", {"text_config": {"model_type": "mistral4"}}, "model_type is 'mistral4'"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("phi3", {"rope_scaling": {"type": "su", "short_factor": [1.0]}}, "short_factor.*list of 9"),
+        ("chatglm", {"multi_query_attention": False}, "multi_query_attention"),
+        ("chatglm", {"pre_seq_len": 128}, "pre_seq_len"),
+        ("nemotron_nas", {"block_configs": [{"attention": {"num_sink_tokens": 4}}] * 6}, "num_sink_tokens"),
+        ("nemotron_nas", {"num_hidden_layers": 5}, "block_configs.*list of 5"),
+        ("deepseek_v3", {"topk_method": "sinkhorn"}, "topk_method is 'sinkhorn'"),
+        ("deepseek_v3", {"n_group": 5}, "n_group is 5"),
+        ("deepseek_v3", {"topk_group": 1, "num_experts_per_tok": 4}, "topk_group is 1"),
+        ("minimax_m1", {"shared_intermediate_size": 64}, "shared_intermediate_size"),
+        ("mixtral_consolidated", {"llama_4_scaling": {"beta": 0.1}}, "params.json.*llama_4_scaling"),
+        ("mixtral_consolidated", {"quantization": {"qformat_weight": "fp8_e4m3"}}, "quantization"),
+        ("mixtral_consolidated", {"dim": "wide"}, "params.json.*dim is 'wide'"),
+    ],
+)
+def test_a_setting_that_cannot_be_honoured(tiny, spec_of, name, change, message):
+    config, filename = config_of(tiny(name))
+    with pytest.raises(InputError, match=message):
+        spec_of(config | change, filename)
+
+
+def corruptions(node, junk):
+    """Copies with one value replaced, at any depth. Of a list, only the first entry is tried."""
+    keys = node if isinstance(node, dict) else range(len(node))[:1] if isinstance(node, list) else ()
+    for key in keys:
+        for value in (junk, *corruptions(node[key], junk)):
+            changed = copy.copy(node)
+            changed[key] = value
+            yield changed
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_no_value_anywhere_gives_a_traceback(tiny, spec_of, name):
+    config, filename = config_of(tiny(name))
+    for junk in (None, 0, 1e300, "x", [[]]):
+        for corrupt in corruptions(config, junk):
+            with contextlib.suppress(InputError):
+                assert spec_of(corrupt, filename).parameters > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor"),
+    [
+        ("llama", "model.layers.1.mlp.up_proj.weight"),
+        ("qwen2", "model.layers.0.self_attn.k_proj.bias"),
+        ("phi3", "model.layers.1.self_attn.qkv_proj.weight"),
+        ("mixtral", "model.layers.1.block_sparse_moe.experts.3.w2.weight"),
+        ("deepseek_v3", "model.layers.0.self_attn.kv_b_proj.weight"),
+        ("deepseek_v3", "model.layers.2.mlp.gate.e_score_correction_bias"),
+    ],
+)
+def test_a_tensor_that_is_missing_misshapen_or_unknown(tmp_path, name, tensor):
+    model = build(name, tmp_path)
+    others = {key: value.clone() for key, value in model.tensors.items()}
+    right = others.pop(tensor)
+    for added, message in [
+        ({}, f"lacks.*{re.escape(tensor)}"),
+        ({tensor: torch.cat([right, right])}, f"{re.escape(tensor)} has shape"),
+        ({tensor: right, "model.extra.weight": right}, r"model\.extra\.weight.*does not use"),
+    ]:
+        model.rewrite(tensors=others | added)
+        with pytest.raises(InputError, match=message):
+            generate(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("llama", {"load_format": "mistral"}, "not LlamaForCausalLM"),
+        ("mistral", {"load_format": "mistral"}, "no consolidated.safetensors: leave out --load-format"),
+        ("mistral", {"config_format": "mistral"}, "no params.json.*leave out --config-format"),
+        ("mixtral_consolidated", {"config_format": "hf"}, "no config.json.*leave out --config-format"),
+    ],
+)
+def test_a_format_that_the_model_lacks(tiny, name, options, message):
+    with pytest.raises(InputError, match=message):
+        generate(tiny(name).folder, **options)
