@@ -158,6 +158,9 @@ class Blueprint:
         config.require_on("is_causal")
         vocab, tied = config.count("vocab_size"), config.flag("tie_word_embeddings", False)
         embedding = linear(layout.prefix + layout.embedding, vocab, self.hidden)
+        head = layout.prefix + layout.head
+        if tied and head != "lm_head":  # a copy of the embedding; the loader knows the one with the usual name
+            unused = (*unused, f"{head}.")
         return ModelSpec(
             self.architecture,
             self.dtype,
@@ -165,8 +168,8 @@ class Blueprint:
             embedding=embedding,
             layers=tuple(layers),
             final_norm=self.norm(layout.prefix + layout.final_norm),
-            head=embedding if tied else linear(layout.prefix + layout.head, vocab, self.hidden),
-            unused_prefixes=(*unused, *([f"{layout.prefix}{layout.head}."] if tied else [])),
+            head=embedding if tied else linear(head, vocab, self.hidden),
+            unused_prefixes=tuple(unused),
             weight_stem=layout.stem,
         )
 

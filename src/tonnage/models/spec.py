@@ -186,6 +186,13 @@ class ModelSpec:
     def parameters(self) -> int:
         return self.tower_parameters + sum(weight.parameters for weight in self.weights)
 
+    def tensor_name(self, stored: str) -> str:
+        """What this description calls a tensor of the checkpoint."""
+        fitting = (
+            ours + stored.removeprefix(theirs) for theirs, ours in self.prefix_aliases if stored.startswith(theirs)
+        )
+        return next(fitting, stored)
+
     @cached_property
     def ropes(self) -> tuple[Rope, ...]:
         """The distinct ones."""

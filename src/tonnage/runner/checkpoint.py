@@ -35,7 +35,8 @@ class Checkpoint:
     def __init__(self, name: str, paths: Sequence[Path], spec: ModelSpec) -> None:
         self._tensors: dict[str, StoredTensor] = {}
         for path in paths:
-            self._tensors |= {k: v for k, v in read_header(path).items() if not k.startswith(spec.unused_prefixes)}
+            named = ((spec.tensor_name(stored), tensor) for stored, tensor in read_header(path).items())
+            self._tensors |= {key: tensor for key, tensor in named if not key.startswith(spec.unused_prefixes)}
         if spec.tied and "lm_head.weight" in self._tensors:  # some tools keep the head's name for the shared table
             self._tensors.setdefault(f"{spec.embedding.parts[0].module}.weight", self._tensors["lm_head.weight"])
         _check(name, self._tensors, dict(_expected_shapes(spec)))

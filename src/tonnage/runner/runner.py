@@ -39,7 +39,9 @@ class Runner:
         logger.info("Kernels: %s", backend.name)
         with contextlib.ExitStack() as resources:
             source: TensorSource = (
-                RandomWeights() if options.dummy_weights else Checkpoint(files.name, files.weight_paths(), spec)
+                RandomWeights()
+                if options.dummy_weights
+                else Checkpoint(files.name, files.weight_paths(spec.weight_stem), spec)
             )
             resources.callback(source.close)
             pool = backend.allocate(plan.buffers["kv_cache"]).reshape(plan.pool_pages, plan.cache.page_bytes)
