@@ -21,7 +21,7 @@ from tonnage.planner.ledger import least_pool_pages
 TOLERANCE = 1e-3  # of a logprob, with fp32 weights and cache
 CHUNK_TOKENS = 48  # not a multiple of a page
 # The second crosses LongRoPE's boundary while it decodes. The last outgrows the smallest pool.
-PROMPT_LENGTHS = (1, 61, 33, 400)
+PROMPT_LENGTHS = (1, 61, 33, 600)
 NEW_TOKENS = 6
 
 

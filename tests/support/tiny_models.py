@@ -18,7 +18,7 @@ from tests.support.tiny_tokenizer import save_tokenizer
 
 torch.set_num_threads(1)  # at these sizes, more threads only wait for each other
 
-VOCABULARY, CONTEXT, SHORT_TOKENS = 384, 512, 64
+VOCABULARY, CONTEXT, SHORT_TOKENS = 384, 1024, 64
 
 _SIZES = {
     "vocab_size": VOCABULARY,
