@@ -32,6 +32,8 @@ class Config:
             number = math.nan
         if not math.isfinite(number) or (positive and number <= 0):
             self.refuse(key, "should be a number above zero" if positive else "should be a number")
+        if number and not 1e-30 < abs(number) < 1e30:
+            self.refuse(key, "is out of range for 32-bit arithmetic")
         return number
 
     def flag(self, key: str, default: bool) -> bool:
