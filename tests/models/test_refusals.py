@@ -24,6 +24,7 @@ def config_of(model):
         ("llama", {"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM.*supports LlamaForCausalLM"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type is 'dynamic'.*supports default"),
         ("llama", {"rope_scaling": {"mrope_section": [4, 6, 6]}}, "mrope_section"),
+        ("llama", {"rope_scaling": {"factor": 2}}, "lacks rope_type"),
         ("llama", {"hidden_act": "relu2"}, "hidden_act is 'relu2'"),
         ("llama", {"num_key_value_heads": 3}, "num_key_value_heads is 3; should divide"),
         ("llama", {"hidden_size": None}, "lacks hidden_size"),

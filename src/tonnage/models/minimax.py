@@ -22,7 +22,7 @@ def describe_original(b: Blueprint) -> ModelSpec:
 def describe(b: Blueprint) -> ModelSpec:
     b = mixtral.adapted(b)
     config = b.config
-    if config.values.get("shared_intermediate_size") != [0]:
+    if config.values.get("shared_intermediate_size") != [0] and config.count("shared_intermediate_size", 0, least=0):
         config.require_unset("shared_intermediate_size")
     if config.has("rotary_dim"):
         # RoPE rounds the share down, and the half keeps that from losing a value.

@@ -43,7 +43,9 @@ def rope_settings(config: Config) -> Config:
     for key in ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings", "max_position_embeddings"):
         if config.has(key):
             settings[key] = config.values[key]
-    settings["rope_type"] = settings.get("rope_type") or settings.get("type") or "default"
+    # A factor with no type is left without one, to be refused.
+    untyped = None if settings.keys() & {"factor", "long_factor"} else "default"
+    settings["rope_type"] = settings.get("rope_type") or settings.get("type") or untyped
     if settings["rope_type"] == "yarn" and "short_factor" in settings:  # what the first Phi-3 configs called it
         settings["rope_type"] = "longrope"
     if settings.get("original_max_position_embeddings") is None:
