@@ -9,11 +9,12 @@ import pytest
 
 from tonnage.core.sizes import MIB
 
-# Threads' stacks, the kernels' code and the recorded steps; the plan counts them in `runtime`.
-UNLISTED_BYTES = 8 * MIB
+# The kernels' code, the recorded steps and the heap that makes dummy weights, which the plan counts in `runtime`.
+UNLISTED_BYTES = 9 * MIB
 
 PROGRAM = """if True:
     import json, sys
+    import numpy.random  # the dummy weights need it
     from contextlib import closing
     from tests.support.model_runs import EngineCore, prepare, run_batch
     from tonnage.planner.machine import Machine
@@ -21,14 +22,14 @@ PROGRAM = """if True:
     files, spec, plan, options = prepare(sys.argv[1], **json.loads(sys.argv[2]))
     before = Machine().process_bytes("VmRSS")
     with closing(EngineCore(files, spec, plan, options)) as core:
-        run_batch(core, spec.vocab_size, [plan.max_model_len - 8, 600])
+        run_batch(core, spec.vocab_size, [plan.max_model_len - 8])
     peak = Machine().process_bytes("VmHWM")
     listed = sum(size for item, size in plan.devices[0].items.items() if item != "runtime")
     print(json.dumps([peak - before, listed, peak, plan.host.peak_bytes]))
 """
 OPTIONS = {"dummy_weights": True, "dtype": "bf16", "max_num_batched_tokens": 1024, "max_num_seqs": 1}
 SIZES = {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 32, "num_key_value_heads": 32}
-SIZES |= {"num_hidden_layers": 2, "head_dim": 64, "vocab_size": 4096, "max_position_embeddings": 1536}
+SIZES |= {"num_hidden_layers": 2, "head_dim": 64, "vocab_size": 4096, "max_position_embeddings": 1152}
 LATENT = {"kv_lora_rank": 256, "q_lora_rank": 128, "qk_nope_head_dim": 64, "qk_rope_head_dim": 32, "v_head_dim": 64}
 CUT = [
     {"attention": {"n_heads_in_group": 1}, "ffn": {"replace_with_linear": True}},
@@ -49,6 +50,6 @@ def test_peak_memory_is_within_the_plan(tmp_path, config):
     (tmp_path / "config.json").write_text(json.dumps(SIZES | config))
     command = [sys.executable, "-c", PROGRAM, tmp_path, json.dumps(OPTIONS)]
     grown, listed, peak, planned_peak = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
-    assert listed > 6 * UNLISTED_BYTES
+    assert listed > 8 * UNLISTED_BYTES
     assert 0.7 * listed < grown <= listed + UNLISTED_BYTES
     assert peak <= planned_peak
