@@ -11,6 +11,7 @@ from tonnage.models.blueprint import Blueprint, Layout
 from tonnage.models.config import Config
 from tonnage.models.config_files import config_filename, load_config
 from tonnage.models.families import FAMILIES
+from tonnage.models.quantization import with_quantization
 from tonnage.models.safetensors_header import FLOAT_TYPES, read_header
 from tonnage.models.spec import Attention, Branch, Layer, ModelSpec
 
@@ -20,9 +21,8 @@ _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 def load_spec(files: ModelFiles, options: Options) -> ModelSpec:
     config = load_config(files, options)
     architecture = _architecture(config)
-    if config.has("quantization_config"):
-        config.section("quantization_config").refuse("quant_method", "Tonnage reads only unquantized checkpoints")
-    return _fit_windows(_described(files, options, config, architecture), options.disable_sliding_window)
+    spec = with_quantization(_described(files, options, config, architecture), config, files, options.quantization)
+    return _fit_windows(spec, options.disable_sliding_window)
 
 
 def _architecture(config: Config) -> str:
