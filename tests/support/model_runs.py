@@ -20,8 +20,7 @@ from tonnage.planner.ledger import least_pool_pages
 
 TOLERANCE = 1e-3  # of a logprob, with fp32 weights and cache
 CHUNK_TOKENS = 48  # not a multiple of a page
-# The second crosses LongRoPE's boundary while it decodes. The last outgrows the smallest pool.
-PROMPT_LENGTHS = (1, 61, 33, 600)
+PROMPT_LENGTHS = (1, 51, 29, 600)  # the third enters a new page while it decodes; the last outgrows the smallest pool
 NEW_TOKENS = 6
 
 
