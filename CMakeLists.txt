@@ -16,9 +16,12 @@ function(add_build name)
   nanobind_add_module(_${name} NOMINSIZE ${sources})
   target_compile_definitions(_${name} PRIVATE TONNAGE_BUILD=build_${name} TONNAGE_MODULE=_${name})
   target_compile_options(_${name} PRIVATE -O3 -fno-math-errno -ffp-contract=fast -Wall -Wextra ${ARGN})
+  target_precompile_headers(_${name} PRIVATE csrc/simd.h <functional> <optional> <thread> <vector>)
   target_link_libraries(_${name} PRIVATE Threads::Threads)
   install(TARGETS _${name} LIBRARY DESTINATION tonnage/kernels/cpu)
 endfunction()
+
+set_source_files_properties(csrc/bindings.cpp PROPERTIES COMPILE_OPTIONS -O1)
 
 add_build(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

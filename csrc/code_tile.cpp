@@ -26,7 +26,7 @@ TONNAGE_INLINE void multiply_block(const Operands<C>* rows, const std::byte* blo
   } else {
     constexpr int kHalves = 2 * kBlock / word_codes(C);
     IntVec dots[Rows][Vectors] = {};
-    UNROLL for (int half = 0; half < kHalves; ++half) {
+    _Pragma("GCC unroll 4") for (int half = 0; half < kHalves; ++half) {
       BitVec codes[Vectors];
       UNROLL for (int v = 0; v < Vectors; ++v) {
         const BitVec words = load<BitVec>(block + (half / 2 * kBlock + column + v * kLanes) * sizeof(uint32_t));

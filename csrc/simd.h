@@ -19,10 +19,15 @@
 #pragma GCC diagnostic pop
 #endif
 
+// The emulated build has the shapes and the rounding of the widest one, in plain code, so any machine can test them.
+#if defined(TONNAGE_EMULATE)
+#define TONNAGE_INLINE inline
+#define UNROLL
+#else
 #define TONNAGE_INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 
-// The emulated build has the shapes and the rounding of the widest one, in plain code, so any machine can test them.
 #if defined(__AVX512F__) && !defined(TONNAGE_EMULATE)
 #define TONNAGE_AVX512
 #elif defined(__AVX2__) && !defined(TONNAGE_EMULATE)
