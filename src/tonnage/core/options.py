@@ -40,10 +40,14 @@ class Options:
 
     memory_limit: int | None = None
     gpu_memory_utilization: float | None = None  # on a CPU host, a share of its RAM, as in vLLM
+    gpu_memory_limit: int | None = None
     kv_cache_memory_bytes: int | None = None
     kv_host_bytes: int | None = None
     kv_disk_bytes: int | None = None
     kv_disk_dir: str | None = None
     offload_weight_bytes: int = 0
 
+    tensor_parallel_size: int | None = None
+    pipeline_parallel_size: int | None = None
+    enforce_eager: bool = False
     backend: Literal["cpu", "reference"] = "cpu"

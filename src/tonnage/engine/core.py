@@ -25,14 +25,14 @@ class EngineCore:
     def __init__(self, files: ModelFiles, spec: ModelSpec, plan: Plan, options: Options) -> None:
         if plan.refusal:
             raise DoesNotFitError(plan.refusal)
-        self._plan = plan
-        self._runner = Runner(files, spec, plan, options)
+        self._plan, stage = plan, plan.stages[0]
+        self._runner = Runner(files, spec, stage, options)
         self._scheduler = Scheduler(
             Limits(
                 windows=[group.window for group in plan.cache.groups],
                 device_pages=plan.pool_pages,
-                host_pages=plan.host_pages,
-                disk_pages=plan.disk_pages,
+                host_pages=stage.host_pages,
+                disk_pages=stage.disk_pages,
                 chunk_tokens=plan.step.rows,
                 max_sequences=plan.step.sequences,
                 prefix_caching=options.enable_prefix_caching,

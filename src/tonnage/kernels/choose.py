@@ -4,10 +4,10 @@ from tonnage.core.errors import TonnageError
 from tonnage.core.options import Options
 from tonnage.kernels.cpu.backend import CpuBackend
 from tonnage.kernels.interface import Backend
-from tonnage.planner.plan import Plan
+from tonnage.planner.plan import RankPlan
 
 
-def choose_backend(plan: Plan, options: Options) -> Backend:
+def choose_backend(plan: RankPlan, options: Options) -> Backend:
     if options.backend == "cpu":
         return CpuBackend(plan.buffers, plan.threads)
     try:

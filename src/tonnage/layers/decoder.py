@@ -15,7 +15,7 @@ from tonnage.models.spec import (
     Moe,
     Projection,
 )
-from tonnage.planner.plan import Plan
+from tonnage.planner.plan import RankPlan
 
 
 class Decoder:
@@ -24,7 +24,7 @@ class Decoder:
     If the embedding table is not resident, the runner writes the tokens' rows to `hidden` first.
     """
 
-    def __init__(self, spec: ModelSpec, plan: Plan, backend: Backend, weights: Weights, memory: Memory) -> None:
+    def __init__(self, spec: ModelSpec, plan: RankPlan, backend: Backend, weights: Weights, memory: Memory) -> None:
         frame = Frame(backend, plan, weights, memory)
         self.body, self.pauses = frame.kernels, frame.pauses
         self.hidden = x = frame.buffer("hidden", spec.hidden_size)

@@ -20,7 +20,7 @@ from tonnage.models.rope import Rope
 from tonnage.models.spec import Activation, Attention, LinearAttention, PagedMixer
 from tonnage.models.weights import Matrix, Norm, Vector
 from tonnage.planner.cache import head_shape
-from tonnage.planner.plan import Plan
+from tonnage.planner.plan import RankPlan
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def by_head(x: Tensor, heads: int) -> Tensor:
 
 
 class Frame:
-    def __init__(self, backend: Backend, plan: Plan, weights: Weights, memory: Memory) -> None:
+    def __init__(self, backend: Backend, plan: RankPlan, weights: Weights, memory: Memory) -> None:
         self.kernels = backend.record()
         self.weights = weights
         self.rows = memory.step["rows"]

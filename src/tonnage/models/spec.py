@@ -166,7 +166,7 @@ class ModelSpec:
 
     @property
     def vocab_size(self) -> int:
-        return self.embedding.rows
+        return self.embedding.parts[0].module_rows
 
     @property
     def hidden_size(self) -> int:

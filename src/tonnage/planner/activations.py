@@ -3,14 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tonnage.core.options import KvType
 from tonnage.core.sizes import KIB, round_up
 from tonnage.models.spec import Attention, Branch, DenseMlp, LatentAttention, LinearAttention, ModelSpec, Moe
 from tonnage.models.weights import Matrix
-from tonnage.planner.cache import KV_VALUE_BYTES, CacheLayout, HeadShape, head_shape
+from tonnage.planner.cache import KV_VALUE_BYTES, HeadShape, head_shape
 from tonnage.planner.weights import BLOCK
 
-# Logits exist for this many rows at a time. At 32 rows the product already waits on arithmetic, not on its weights.
-LOGIT_ROWS = 32
+# Logits exist for this many rows at a time, on a CPU and on a GPU. From there on, the product waits on arithmetic, not
+# on its weights.
+_LOGIT_ROWS = {False: 32, True: 128}
 
 
 @dataclass(frozen=True)
@@ -22,10 +24,11 @@ class StepShape:
     groups: int
     table_slots: int  # of one group, over all its sequences
     state_pages: int  # of one sequence
+    on_gpu: bool
 
     @property
     def logit_rows(self) -> int:
-        return min(LOGIT_ROWS, self.rows)
+        return min(_LOGIT_ROWS[self.on_gpu], self.rows)
 
     def fields(self) -> dict[str, tuple[int, ...]]:
         """The step descriptor: int32 arrays that a recording reads, by name and shape."""
@@ -45,10 +48,12 @@ class StepShape:
 class Activations:
     """What a model needs, whatever the size of its steps."""
 
-    def __init__(self, spec: ModelSpec, cache: CacheLayout) -> None:
+    def __init__(self, spec: ModelSpec, kv_dtype: KvType, *, summed: bool) -> None:
+        """With `summed`, the spec is one of several shares, whose outputs are added up."""
         self._vocab_size = spec.vocab_size
         self._widths = {
             "hidden": spec.hidden_size,
+            "branch": spec.hidden_size if summed else 0,
             "angles": sum(2 * len(rope.frequencies) for rope in spec.ropes),
             # The left operand of a product, in the order in which the kernel reads it.
             "shared_scratch": max(round_up(w.inputs, BLOCK) for w in spec.weights if isinstance(w, Matrix)),
@@ -59,12 +64,13 @@ class Activations:
                 self._widths[name] = max(self._widths.get(name, 0), width)
             if isinstance(branch.body, Moe):
                 self._experts = max(self._experts, branch.body.router.rows)
-        self._thread_bytes = _thread_scratch_bytes(spec, cache)
+        self._thread_bytes = _thread_scratch_bytes(spec, kv_dtype)
 
     def sizes(self, shape: StepShape, threads: int) -> dict[str, int]:
         sizes = {name: 4 * shape.rows * width for name, width in self._widths.items() if width}
         sizes["logits"] = 4 * shape.logit_rows * self._vocab_size
-        sizes["thread_scratch"] = threads * self._thread_bytes
+        if not shape.on_gpu:
+            sizes["thread_scratch"] = threads * self._thread_bytes
         if self._experts:
             sizes["expert_starts"] = 4 * (self._experts + 1)
         return sizes
@@ -84,7 +90,7 @@ def _row_widths(branch: Branch, hidden: int) -> Iterator[tuple[str, int]]:
             yield "mixed", max(body.query.rows, body.out.columns)
             yield "shared_scratch", body.heads * round_up(max(rank, body.expand_keys.inputs), BLOCK)
         case LinearAttention():
-            yield from (("wide", body.qkv.rows), ("mixed", body.out.columns))
+            yield from (("wide", body.qkv.rows), ("mixed", body.norm.size))
         case DenseMlp():
             yield "wide", body.down.columns
         case Moe():
@@ -95,14 +101,14 @@ def _row_widths(branch: Branch, hidden: int) -> Iterator[tuple[str, int]]:
             yield "wide", body.shared.down.columns if body.shared else 0
 
 
-def _thread_scratch_bytes(spec: ModelSpec, cache: CacheLayout) -> int:
+def _thread_scratch_bytes(spec: ModelSpec, kv_dtype: KvType) -> int:
     """The largest need of a product's partial sums, of the sampler, of sorting a panel's columns, and of attention."""
     needs = [192 * KIB, 8 * round_up(spec.vocab_size, 16)]
     matrices = (weight for weight in spec.weights if isinstance(weight, Matrix))
     needs += [BLOCK * round_up(m.inputs, BLOCK) for m in matrices if m.quantized and m.quantized.permuted]
     for mixer in (layer.mixer for layer in spec.layers):
         if isinstance(mixer, Attention | LatentAttention):
-            needs.append(_attention_scratch_bytes(head_shape(mixer), mixer.heads, KV_VALUE_BYTES[cache.dtype]))
+            needs.append(_attention_scratch_bytes(head_shape(mixer), mixer.heads, KV_VALUE_BYTES[kv_dtype]))
     return round_up(max(needs), 4 * KIB)
 
 

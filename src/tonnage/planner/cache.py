@@ -6,7 +6,7 @@ Linear attention has no table: a running sequence holds its state in a fixed num
 """
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -58,16 +58,12 @@ class CacheGroup:
 class CacheLayout:
     dtype: KvType
     groups: tuple[CacheGroup, ...]
-    state_heads: int = 0  # of all the linear layers; they fill the state pages in order
     state_head_bytes: int = 0
+    state_pages: int = 0  # of one sequence; the heads of the linear layers fill them in order
 
     @cached_property
     def page_bytes(self) -> int:
         return max(self.state_head_bytes, *(len(group.layers) * group.layer_bytes for group in self.groups))
-
-    @cached_property
-    def state_pages(self) -> int:
-        return self.state_heads and ceil_div(self.state_heads, self.page_bytes // self.state_head_bytes)
 
     @cached_property
     def spilled_layer_bytes(self) -> int:
@@ -81,6 +77,38 @@ class CacheLayout:
     def pages_for(self, tokens: int, chunk_tokens: int) -> int:
         return self.state_pages + sum(pages_at_most(group.window, tokens, chunk_tokens) for group in self.groups)
 
+    def share(self, spec: ModelSpec, layers: range) -> "CacheLayout":
+        """What a rank with this share of the model holds of each page."""
+        groups = tuple(
+            CacheGroup(g.window, tuple(i for i in g.layers if i in layers), _layer_bytes(spec, g.layers[0], self.dtype))
+            for g in self.groups
+        )
+        linear = [mixer for i in layers if isinstance(mixer := spec.layers[i].mixer, LinearAttention)]
+        if not linear:
+            return CacheLayout(self.dtype, groups)
+        layout = CacheLayout(self.dtype, groups, _state_head_bytes(linear[0]))
+        page_heads = layout.page_bytes // layout.state_head_bytes
+        return replace(layout, state_pages=ceil_div(sum(mixer.heads for mixer in linear), page_heads))
+
+    def bytes_by_layer(self, spec: ModelSpec, tokens: int, chunk_tokens: int) -> list[int]:
+        """What each layer of a rank's share holds for one sequence."""
+        mixers = (layer.mixer for layer in spec.layers)
+        sizes = [m.heads * _state_head_bytes(m) if isinstance(m, LinearAttention) else 0 for m in mixers]
+        for group in self.share(spec, range(len(sizes))).groups:
+            for layer in group.layers:
+                sizes[layer] = pages_at_most(group.window, tokens, chunk_tokens) * group.layer_bytes
+        return sizes
+
+
+def _state_head_bytes(mixer: LinearAttention) -> int:
+    """In fp32, as it sums a whole context."""
+    return 4 * mixer.head_dim * round_up(mixer.head_dim, BLOCK)
+
+
+def _layer_bytes(spec: ModelSpec, layer: int, dtype: KvType) -> int:
+    mixer = spec.layers[layer].mixer
+    return layer_page_bytes(head_shape(mixer), dtype) if isinstance(mixer, PagedMixer) else 0
+
 
 def layer_page_bytes(shape: HeadShape, dtype: KvType) -> int:
     """int8 adds an fp32 scale for each key and value."""
@@ -90,23 +118,19 @@ def layer_page_bytes(shape: HeadShape, dtype: KvType) -> int:
 
 def lay_out_cache(spec: ModelSpec, dtype: KvType) -> CacheLayout:
     kinds: dict[tuple[int | None, int], list[int]] = defaultdict(list)
-    state_heads = state_head_bytes = 0
     for index, mixer in enumerate(layer.mixer for layer in spec.layers):
-        if isinstance(mixer, LinearAttention):
-            state_heads += mixer.heads
-            state_head_bytes = 4 * mixer.head_dim * round_up(mixer.head_dim, BLOCK)  # fp32: it sums a whole context
-        elif mixer is not None:
-            window = mixer.window if isinstance(mixer, Attention) else None
-            kinds[window, layer_page_bytes(head_shape(mixer), dtype)].append(index)
+        if size := _layer_bytes(spec, index, dtype):
+            kinds[mixer.window if isinstance(mixer, Attention) else None, size].append(index)
     if not kinds:
         raise InputError("the model's config lists no layer with softmax attention, and Tonnage needs one")
 
     def grouped(page_bytes: int) -> CacheLayout:
         groups: list[CacheGroup] = []
         for (window, size), layers in kinds.items():
-            step = max(1, page_bytes // size)
-            groups += [CacheGroup(window, tuple(layers[i : i + step]), size) for i in range(0, len(layers), step)]
-        return CacheLayout(dtype, tuple(groups), state_heads, state_head_bytes)
+            # Dealt out in turn, so that each pipeline stage holds about as much of every group.
+            count = ceil_div(len(layers), max(1, page_bytes // size))
+            groups += [CacheGroup(window, tuple(layers[i::count]), size) for i in range(count)]
+        return CacheLayout(dtype, tuple(groups))
 
     def waste(layout: CacheLayout) -> float:
         used = sum(len(group.layers) * group.layer_bytes for group in layout.groups)
@@ -114,4 +138,5 @@ def lay_out_cache(spec: ModelSpec, dtype: KvType) -> CacheLayout:
 
     # Each group is a table to keep up, so take the fewest that leave pages nearly full.
     sizes = {count * size for (_, size), layers in kinds.items() for count in range(1, len(layers) + 1)}
-    return min(map(grouped, sorted(sizes)), key=lambda layout: (max(waste(layout), 0.05), len(layout.groups)))
+    best = min(map(grouped, sorted(sizes)), key=lambda layout: (max(waste(layout), 0.05), len(layout.groups)))
+    return best.share(spec, range(len(spec.layers)))

@@ -21,12 +21,27 @@ class Disk:
 
 
 @dataclass(frozen=True)
+class Gpu:
+    name: str
+    total_bytes: int
+    free_bytes: int  # before a CUDA context of ours exists
+    capability: tuple[int, int] | None = None
+    bandwidth_gb_s: float | None = None
+    context_bytes: int = 0  # our CUDA context and the libraries' workspaces, where they were measured
+
+
+@dataclass(frozen=True)
 class Hardware:
+    """With several machines, the host's figures are those of the smallest."""
+
     threads: int
     total_bytes: int
     available_bytes: int  # what this process may hold at its peak, a margin already taken off
     process_bytes: int  # what it holds now
     disk: Disk
+    gpus: tuple[Gpu, ...] = ()  # in the order in which ranks take them; none runs the model on the CPU
+    nodes: int = 1
+    most_ranks_on_node: int | None = None
 
 
 def detect_hardware(options: Options, machine: Machine = Machine()) -> Hardware:  # noqa: B008 (it is frozen)

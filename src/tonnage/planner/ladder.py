@@ -1,184 +1,137 @@
 """The fit ladder: lossless rungs, cheapest first, each taken only as far as needed."""
 
+import functools
 from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import replace
 
 from tonnage.core.errors import InputError
-from tonnage.core.options import Options
-from tonnage.core.sizes import format_bytes
+from tonnage.core.options import KvType, Options
+from tonnage.models.sharding import CannotShardError
 from tonnage.models.spec import ModelSpec
-from tonnage.models.weights import FLOAT_BYTES
-from tonnage.planner.cache import PAGE_TOKENS
 from tonnage.planner.hardware import Hardware
-from tonnage.planner.ledger import MIN_POOL_TOKENS, Ledger, Problem
-from tonnage.planner.plan import Decision, Device, Host, ModelSummary, Plan, Spill
+from tonnage.planner.ledger import MIN_POOL_TOKENS, Ledger
+from tonnage.planner.plan import Parallel, Plan
+from tonnage.planner.problem import Problem, Share
 from tonnage.planner.remedies import find_options
+from tonnage.planner.written import write_plan
 
-# On a CPU, prefill is no faster with longer chunks, and running requests wait for a whole chunk.
-_CHUNK_TOKENS = 512
-# Below this, a chunk no longer hides the reading of streamed weights and spilled pages.
-_LEAST_CHUNK_TOKENS = 256
+# (first try, floor) on a CPU and on a GPU. Prefill is no faster with longer chunks, and running requests wait for a
+# whole chunk. Below the floor, a chunk no longer hides the reading of weights and spilled pages.
+_CHUNK_TOKENS = {False: (512, 256), True: (2048, 512)}
+# Larger decode steps are long enough to hide the launching of their kernels.
+_GRAPH_ROWS = (256, 32)
+
+Shares = Callable[[int, KvType | None], Share]
 
 
 def make_plan(spec: ModelSpec, hardware: Hardware, options: Options) -> Plan:
     """A pure function. A plan that does not fit is returned too, with the reason and the flags that would work."""
+    shares = functools.cache(lambda tensor, kv_dtype: Share(spec, tensor, kv_dtype or spec.dtype))
 
     def plan_with(changed: Options) -> Plan:
-        problem = Problem(spec, hardware, changed)
-        return _written(_climb(problem, _context(problem)))
+        ladder = _Ladder(spec, shares, hardware, changed)
+        ledger = ladder.climb(ladder.context())
+        return write_plan(ledger, _first_try(ledger.problem, ledger.context), spec, shares(1, changed.kv_cache_dtype))
 
     plan = plan_with(options)
     return replace(plan, options=find_options(plan, options, hardware, plan_with))
 
 
-def _context(problem: Problem) -> int:
-    asked, most = problem.options.max_model_len, problem.spec.max_context
-    if asked is None:
-        return most
-    if asked == "auto":
-        too_long = bisect_left(range(1, most + 1), True, key=lambda tokens: not _climb(problem, tokens).holds_context)
-        return too_long or min(most, MIN_POOL_TOKENS)
-    if asked > most and not problem.options.allow_long_max_model_len:
+class _Ladder:
+    def __init__(self, spec: ModelSpec, shares: Shares, hardware: Hardware, options: Options) -> None:
+        self._spec, self._shares, self._hardware, self._options = spec, shares, hardware, options
+
+    def context(self) -> int:
+        asked, most = self._options.max_model_len, self._spec.max_context
+        if asked is None:
+            return most
+        if asked == "auto":
+            too_long = bisect_left(range(1, most + 1), True, key=lambda tokens: not self.climb(tokens).holds_context)
+            return too_long or min(most, MIN_POOL_TOKENS)
+        if asked > most and not self._options.allow_long_max_model_len:
+            raise InputError(
+                f"--max-model-len {asked} is more than the {most} tokens that the model's config allows; lower it, add "
+                "RoPE scaling with --hf-overrides, or set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 and expect worse output there",
+                "max_model_len",
+            )
+        return asked
+
+    def climb(self, context: int) -> Ledger:
+        options, gpus = self._options, len(self._hardware.gpus)
+        ledger = _make_room(_first_try(self._problem(self._asked_layout()), context))
+        if not ledger.holds_context and gpus > 1 and not (options.tensor_parallel_size or options.pipeline_parallel_size):
+            ledger = _make_room(_first_try(self._problem(self._layout_over(gpus)), context))
+        if ledger.pool_pages < ledger.context_pages and ledger.context_pages > ledger.least_pool_pages:
+            spilling = _make_room(replace(ledger, spills=True))
+            if spilling.host_pages + spilling.disk_pages > 0:
+                ledger = spilling
+        return replace(ledger, least_pool=True) if ledger.shortfall_bytes else ledger
+
+    def _problem(self, parallel: Parallel) -> Problem:
+        share = self._shares(parallel.tensor, self._options.kv_cache_dtype)
+        return Problem(share, self._hardware, self._options, parallel)
+
+    def _asked_layout(self) -> Parallel:
+        asked = Parallel(self._options.tensor_parallel_size or 1, self._options.pipeline_parallel_size or 1)
+        gpus, layers = len(self._hardware.gpus), len(self._spec.layers)
+        if gpus and asked.ranks > gpus:
+            problem, ranks = f"that takes {asked.ranks} GPUs, and there {'is 1' if gpus == 1 else f'are {gpus}'}", gpus
+        elif asked.pipeline > layers:
+            problem, ranks = f"the model has only {layers} layers", asked.ranks
+        elif reason := self._cannot_shard(asked.tensor):
+            problem, ranks = reason, asked.ranks
+        else:
+            return asked
         raise InputError(
-            f"--max-model-len {asked} is more than the {most} tokens that the model's config allows; lower it, add "
-            "RoPE scaling with --hf-overrides, or set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 and expect worse output there",
-            "max_model_len",
+            f"the model cannot run with {' '.join(asked.flags)}, as {problem}; "
+            f"use {' '.join(self._layout_over(ranks).flags)}",
+            "tensor_parallel_size" if asked.tensor > 1 else "pipeline_parallel_size",
         )
-    return asked
+
+    def _layout_over(self, ranks: int) -> Parallel:
+        """The largest valid tensor size that divides their count and stays within a machine; stages for the rest."""
+        most = min(ranks, self._hardware.most_ranks_on_node or ranks)
+        tensor = next(size for size in range(most, 0, -1) if ranks % size == 0 and not self._cannot_shard(size))
+        return Parallel(tensor, min(ranks // tensor, len(self._spec.layers)))
+
+    def _cannot_shard(self, tensor: int) -> str | None:
+        try:
+            self._shares(tensor, self._options.kv_cache_dtype)
+        except CannotShardError as error:
+            return str(error)
+        return None
 
 
 def _first_try(problem: Problem, context: int) -> Ledger:
     """The layout that the user asked for, before any rung."""
     options = problem.options
-    ledger = Ledger(
+    chunk_tokens = options.max_num_batched_tokens or _CHUNK_TOKENS[problem.on_gpu][0]
+    return Ledger(
         problem,
         context,
-        chunk_tokens=min(options.max_num_batched_tokens or _CHUNK_TOKENS, context * options.max_num_seqs),
+        chunk_tokens=min(chunk_tokens, context * options.max_num_seqs),
+        graph_rows=_GRAPH_ROWS[0] if problem.on_gpu and not options.enforce_eager else 0,
         # Tiers that the user sized are there even if the context fits, to hold the prefix cache.
-        spills=bool(options.kv_disk_bytes or (options.kv_host_bytes and options.kv_cache_memory_bytes)),
+        spills=bool(options.kv_disk_bytes or (options.kv_host_bytes and (problem.on_gpu or options.kv_cache_memory_bytes))),
     )
-    while ledger.streamed_bytes < options.offload_weight_bytes and ledger.streamed_count < len(problem.layer_bytes):
-        ledger = replace(ledger, streamed_count=ledger.streamed_count + 1)
-    return ledger
 
 
-def _climb(problem: Problem, context: int) -> Ledger:
-    options = problem.options
-    ledger = _first_try(problem, context)
+def _make_room(ledger: Ledger) -> Ledger:
+    """The rungs that free memory on the devices at hand."""
+    problem, least_chunk = ledger.problem, _CHUNK_TOKENS[ledger.problem.on_gpu][1]
 
     def needs_room() -> bool:
         """With a pool of fixed size, freeing memory helps only while the whole is over the budget."""
-        return ledger.shortfall_bytes > 0 if options.kv_cache_memory_bytes is not None else not ledger.holds_context
+        fixed = problem.options.kv_cache_memory_bytes is not None
+        return ledger.shortfall_bytes > 0 if fixed else not ledger.holds_context
 
-    def make_room() -> None:
-        nonlocal ledger
-        if needs_room() and not problem.spec.tied:
-            ledger = replace(ledger, embedding_resident=False)
-        while needs_room() and ledger.chunk_tokens > _LEAST_CHUNK_TOKENS:
-            ledger = replace(ledger, chunk_tokens=max(_LEAST_CHUNK_TOKENS, ledger.chunk_tokens // 2))
-
-    make_room()
-    if ledger.pool_pages < ledger.context_pages and ledger.context_pages > ledger.least_pool_pages:
-        spilling = replace(ledger, spills=True)
-        if spilling.host_pages + spilling.disk_pages > 0:
-            ledger = spilling
-            make_room()
-    if ledger.shortfall_bytes:
-        counts = range(ledger.streamed_count, len(problem.layer_bytes) + 1)
-        streaming = [replace(ledger, streamed_count=count, least_pool=True) for count in counts]
-        ledger = min(streaming, key=lambda candidate: candidate.shortfall_bytes)  # the first that has none
+    if needs_room() and problem.on_gpu:
+        ledger = replace(ledger, raised=True)
+    if needs_room() and not problem.share.spec.tied and not problem.share.spec.embedding.quantized:
+        ledger = replace(ledger, embedding_resident=False)
+    while needs_room() and ledger.chunk_tokens > least_chunk:
+        ledger = replace(ledger, chunk_tokens=max(least_chunk, ledger.chunk_tokens // 2))
+    if needs_room():
+        ledger = replace(ledger, graph_rows=min(ledger.graph_rows, _GRAPH_ROWS[1]))
     return ledger
-
-
-def _refusal(ledger: Ledger) -> str | None:
-    problem, cache, disk = ledger.problem, ledger.problem.cache, ledger.problem.hardware.disk
-    pool = format_bytes(ledger.pool_pages * cache.page_bytes)
-    if ledger.shortfall_bytes:
-        fixed_pool = problem.options.kv_cache_memory_bytes is not None
-        return (
-            f"even with its weights streamed from disk it needs "
-            f"{format_bytes(problem.budget_bytes + ledger.shortfall_bytes)} of memory"
-            f"{f', with a KV pool of {pool}' if fixed_pool else ''}; "
-            f"the budget is {format_bytes(problem.budget_bytes)}, {format_bytes(ledger.shortfall_bytes)} short"
-        )
-    lacking = f"{disk.folder} {disk.problem or f'has {format_bytes(disk.free_bytes)} free'} (see --kv-disk-dir)"
-    if ledger.streamed_bytes > disk.free_bytes:
-        return f"{format_bytes(ledger.streamed_bytes)} of its weights must stream from disk, but {lacking}"
-    if ledger.holds_context:
-        return None
-
-    lower_pages = ledger.host_pages + ledger.disk_pages
-    if ledger.pool_pages < ledger.least_pool_pages:
-        reason = f"spilling needs a pool of {format_bytes(ledger.least_pool_pages * cache.page_bytes)}"
-    elif ledger.pool_pages + lower_pages > ledger.context_pages:  # one page must be free, to exchange two
-        return None
-    elif problem.options.kv_disk_bytes is None or problem.options.kv_disk_bytes > disk.free_bytes:
-        reason = lacking
-    elif lower_pages:
-        reason = f"the spill tiers hold only {format_bytes(lower_pages * cache.page_bytes)} more"
-    else:
-        reason = "spilling is off"
-    need = format_bytes(ledger.context_pages * cache.page_bytes)
-    return f"{ledger.context:,} tokens need {need} of KV cache; memory has {pool} for it, and {reason}"
-
-
-def _decisions(ledger: Ledger) -> tuple[Decision, ...]:
-    problem, cache = ledger.problem, ledger.problem.cache
-    first = _first_try(problem, ledger.context)
-    need = f"{ledger.context:,} tokens need {format_bytes(ledger.context_pages * cache.page_bytes)} of KV cache"
-    decisions = []
-    if not ledger.embedding_resident:
-        why = f"memory is short, and the {format_bytes(problem.embedding_bytes)} embedding table is only indexed"
-        decisions.append(Decision("embedding_off_device", why, "one small read of the checkpoint for each token"))
-    if ledger.chunk_tokens < first.chunk_tokens:
-        freed = format_bytes(first.fixed_items["activations"] - ledger.fixed_items["activations"])
-        why = f"memory is short, and chunks of {ledger.chunk_tokens} tokens, not {first.chunk_tokens}, free {freed}"
-        decisions.append(Decision("shrink_chunk", why, "long prompts take more steps, at nearly the same speed"))
-    if ledger.spills and not ledger.holds_context:
-        token_bytes = cache.page_bytes * len(cache.groups) // PAGE_TOKENS
-        why = f"{need}, and the pool has {format_bytes(ledger.items['kv_cache'])}"
-        cost = (
-            f"past {ledger.resident_tokens:,} tokens, each step reads up to {format_bytes(token_bytes)} for each "
-            f"further token from {'disk' if ledger.disk_pages else 'the host tier'}; results are the same"
-        )
-        decisions.append(Decision("spill_kv", why, cost))
-    if ledger.streamed_layers:
-        weights, budget = format_bytes(problem.weight_bytes), format_bytes(problem.budget_bytes)
-        why = f"{weights} of weights and the smallest pool do not fit in {budget}"
-        cost = (
-            f"each step reads {ledger.streamed_count} of {len(problem.layer_bytes)} layers "
-            f"({format_bytes(ledger.streamed_bytes)}) from disk; results are the same"
-        )
-        decisions.append(Decision("stream_weights", why if ledger.least_pool else "--cpu-offload-gb asks for it", cost))
-    return tuple(decisions)
-
-
-def _written(ledger: Ledger) -> Plan:
-    problem, spec, cache = ledger.problem, ledger.problem.spec, ledger.problem.cache
-    kv_bytes = ledger.context_pages * cache.page_bytes
-    weight_bytes = problem.weight_bytes + spec.tower_parameters * FLOAT_BYTES[spec.dtype]
-    buffers = {"weights": ledger.weight_bytes, "kv_cache": ledger.items["kv_cache"]}
-    if ledger.host_pages:
-        buffers["kv_host"] = ledger.host_tier_bytes
-    return Plan(
-        refusal=_refusal(ledger),
-        model=ModelSummary(spec.architecture, spec.parameters, weight_bytes, kv_bytes, spec.dtype),
-        max_model_len=ledger.context,
-        resident_tokens=ledger.resident_tokens,
-        devices=(Device("cpu", problem.budget_bytes, ledger.items),),
-        host=Host(problem.budget_bytes, ledger.peak_bytes, ledger.reserve_bytes),
-        spill=Spill(ledger.host_tier_bytes, ledger.disk_pages * cache.spilled_page_bytes, ledger.streamed_bytes),
-        decisions=_decisions(ledger),
-        options=(),
-        threads=problem.hardware.threads,
-        step=ledger.step,
-        buffers=buffers | ledger.activations | ledger.staging,
-        cache=cache,
-        pool_pages=ledger.pool_pages,
-        host_pages=ledger.host_pages,
-        disk_pages=ledger.disk_pages,
-        staging_pages=ledger.staging_pages,
-        disk_folder=problem.hardware.disk.folder,
-        embedding_resident=ledger.embedding_resident,
-        streamed_layers=ledger.streamed_layers,
-    )

@@ -1,33 +1,27 @@
-"""The arithmetic of one candidate layout: what each choice costs, and what that leaves for the KV pool."""
+"""The arithmetic of one candidate layout: what each choice costs, and what that leaves for the KV pool.
+
+The scheduler has one set of page tables, so every rank has as many pages; each holds its own layers' share of them.
+"""
 
 import math
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tonnage.core.options import Options
 from tonnage.core.sizes import KIB, MIB, ceil_div
-from tonnage.models.spec import ModelSpec
-from tonnage.models.weights import Matrix
-from tonnage.planner.activations import Activations, StepShape
-from tonnage.planner.cache import PAGE_TOKENS, CacheLayout, lay_out_cache
-from tonnage.planner.hardware import Hardware
-from tonnage.planner.weights import bundle_bytes
+from tonnage.planner.activations import StepShape
+from tonnage.planner.cache import PAGE_TOKENS, CacheLayout
+from tonnage.planner.problem import Problem
+from tonnage.planner.stages import Stage, balance, end_bytes
 
 MIN_POOL_TOKENS = 256
 # Reads run this many buffers ahead of attention. Together they hold more than a fast disk delivers during the rest of
 # a layer, so it never idles; each is a read long enough to reach the disk's full speed.
 STAGING_BUFFERS = 8
 _STAGING_BUFFER_BYTES = 2 * MIB
-_LOAD_BUFFER_BYTES = 4 * MIB
 _PAGE_RECORD_BYTES = 320  # a page's entry in the scheduler and the prefix index
-
-# Allowances, measured on a server under load: the interpreter with its libraries, and the tokenizer's tables. Those
-# take more while they load, but less than the weights, which are not there yet.
-_RUNTIME_BYTES = {"cpu": 80 * MIB, "reference": 640 * MIB}
-_TOKENIZER_BYTES_PER_TOKEN = 512
-# What a process that has made its plan still has to import and start.
-_STILL_TO_START_BYTES = 44 * MIB
+# An allowance. All buffers are fixed, so a graph owns no activations: only its launches, and a block of the driver's.
+_GRAPH_BYTES, _GRAPH_LAYER_BYTES = 2 * MIB, 128 * KIB
 
 
 def least_pool_pages(cache: CacheLayout) -> int:
@@ -35,48 +29,54 @@ def least_pool_pages(cache: CacheLayout) -> int:
     return cache.state_pages + len(cache.groups) * MIN_POOL_TOKENS // PAGE_TOKENS
 
 
-class Problem:
-    """What is to be fitted, and the sizes that no choice changes."""
-
-    def __init__(self, spec: ModelSpec, hardware: Hardware, options: Options) -> None:
-        self.spec, self.hardware, self.options = spec, hardware, options
-        self.cache: CacheLayout = lay_out_cache(spec, options.kv_cache_dtype or spec.dtype)
-        self.activations = Activations(spec, self.cache)
-        self.layer_bytes = [bundle_bytes(layer.weights, spec.dtype) for layer in spec.layers]
-        self.embedding_bytes = 0 if spec.tied else bundle_bytes([spec.embedding], spec.dtype)
-        self.head_bytes = bundle_bytes([spec.final_norm.scale, spec.head], spec.dtype)
-        self.weight_bytes = self.embedding_bytes + sum(self.layer_bytes) + self.head_bytes
-        widest_row_bytes = max(
-            4 * max(w.columns, w.rows if w.quantized else 0) for w in spec.weights if isinstance(w, Matrix)
-        )
-        self.load_buffer_bytes = max(_LOAD_BUFFER_BYTES, widest_row_bytes)
-
-        share = options.gpu_memory_utilization
-        limits = (hardware.available_bytes, options.memory_limit, int(share * hardware.total_bytes) if share else None)
-        self.budget_bytes = min(limit for limit in limits if limit is not None)
-        interpreter = max(_RUNTIME_BYTES[options.backend], hardware.process_bytes + _STILL_TO_START_BYTES)
-        self.runtime_bytes = interpreter + _TOKENIZER_BYTES_PER_TOKEN * spec.vocab_size + 128 * KIB * hardware.threads
-
-
 @dataclass(frozen=True)
 class Ledger:
     problem: Problem
     context: int
     chunk_tokens: int
+    graph_rows: int  # the largest decode step that is captured
+    raised: bool = False  # a GPU's budget may grow to its ceiling
     embedding_resident: bool = True
-    streamed_count: int = 0
     spills: bool = False
     least_pool: bool = False  # weights stream for want of room, so the pool takes no more than it must
 
-    @cached_property
-    def streamed_layers(self) -> tuple[int, ...]:
-        """Evenly spaced, so that each is read while the resident ones before it run."""
-        layers, count = len(self.problem.layer_bytes), self.streamed_count
-        return tuple((i + 1) * layers // count - 1 for i in range(count))
+    # The stages' layers, and their shares of the pages.
 
     @cached_property
-    def streamed_bytes(self) -> int:
-        return sum(self.problem.layer_bytes[layer] for layer in self.streamed_layers)
+    def layer_runs(self) -> list[range]:
+        problem, share, count = self.problem, self.problem.share, self.problem.parallel.pipeline
+        if count == 1:
+            return [range(len(share.layer_bytes))]
+        rooms = [problem.stage_room(index) for index in range(count)]
+        free = [
+            room.ceiling_bytes - room.runtime_bytes - end_bytes(share, i == 0, i == count - 1, self.embedding_resident)
+            for i, room in enumerate(rooms)
+        ]
+        cached = share.whole_cache.bytes_by_layer(share.spec, self.context, self.chunk_tokens)
+        # Where the context cannot be resident, only the part that can counts.
+        part = min(1, max(0, sum(free) - sum(share.layer_bytes)) / sum(cached))
+        return balance([size + int(part * kv) for size, kv in zip(share.layer_bytes, cached, strict=True)], free)
+
+    @cached_property
+    def _shares_of_cache(self) -> list[CacheLayout]:
+        share = self.problem.share
+        return [share.whole_cache.share(share.spec, layers) for layers in self.layer_runs]
+
+    @cached_property
+    def cache(self) -> CacheLayout:
+        """Of the whole model."""
+        state_pages = max(share.state_pages for share in self._shares_of_cache)
+        return replace(self.problem.share.whole_cache, state_pages=state_pages)
+
+    @cached_property
+    def page_bytes(self) -> int:
+        """A page on the device that holds most of it."""
+        return max(share.page_bytes for share in self._shares_of_cache)
+
+    @cached_property
+    def spilled_page_bytes(self) -> int:
+        """A page in a lower tier, over all ranks."""
+        return self.problem.parallel.tensor * sum(share.spilled_page_bytes for share in self._shares_of_cache)
 
     @cached_property
     def context_pages(self) -> int:
@@ -84,116 +84,119 @@ class Ledger:
 
     @cached_property
     def least_pool_pages(self) -> int:
-        return least_pool_pages(self.problem.cache)
+        return least_pool_pages(self.cache)
 
-    @cached_property
-    def staging_pages(self) -> int:
-        pages = max(1, _STAGING_BUFFER_BYTES // self.problem.cache.spilled_layer_bytes)
-        return min(pages, ceil_div(self.context, PAGE_TOKENS)) if self.spills else 0
+    def pages_for(self, tokens: int) -> int:
+        return self.cache.pages_for(tokens, self.chunk_tokens)
 
-    @cached_property
-    def host_pages(self) -> int:
-        """The device is RAM already, so a tier in RAM makes sense only behind a pool of fixed size."""
-        options = self.problem.options
-        if not self.spills or options.kv_cache_memory_bytes is None:
-            return 0
-        return self._tier_pages(options.kv_host_bytes or 0)
-
-    @cached_property
-    def disk_pages(self) -> int:
-        """By default the lower tiers hold a whole context, so a spilled request can leave the pool to the others."""
-        if not self.spills:
-            return 0
-        size = self.problem.options.kv_disk_bytes
-        if size is None:
-            size = max(0, self.context_pages + 1 - self.host_pages) * self.problem.cache.spilled_page_bytes
-        return self._tier_pages(min(size, max(0, self.problem.hardware.disk.free_bytes - self.streamed_bytes)))
+    # What every rank allocates.
 
     @cached_property
     def step(self) -> StepShape:
-        cache, sequences = self.problem.cache, min(self.problem.options.max_num_seqs, self.chunk_tokens)
-        table_pages = ceil_div(self.context, PAGE_TOKENS)
+        problem, cache = self.problem, self.cache
+        sequences, table_pages = min(problem.options.max_num_seqs, self.chunk_tokens), ceil_div(self.context, PAGE_TOKENS)
         # Sequences that share a prefix list the same pages, but each of a batch fits in the pool.
-        batch_slots = sequences * min(table_pages, self.problem.budget_bytes // cache.page_bytes)
-        slots = max(table_pages, batch_slots)
-        return StepShape(self.chunk_tokens, sequences, len(cache.groups), slots, cache.state_pages)
+        most_pages = max(room.ceiling_bytes for room in problem.rooms) // self.page_bytes
+        slots = max(table_pages, sequences * min(table_pages, most_pages))
+        return StepShape(self.chunk_tokens, sequences, len(cache.groups), slots, cache.state_pages, problem.on_gpu)
+
+    @cached_property
+    def graph_sizes(self) -> tuple[int, ...]:
+        most = min(self.graph_rows, self.step.sequences)
+        return tuple(sorted({min(most, 1 << power) for power in range(most.bit_length() + 1)} - {0}))
 
     @cached_property
     def activations(self) -> dict[str, int]:
-        sizes = self.problem.activations.sizes(self.step, self.problem.hardware.threads)
+        sizes = self.problem.share.activations.sizes(self.step, self.problem.threads)
         sizes["step"] = 4 * sum(math.prod(shape) for shape in self.step.fields().values())
         sizes["selection"] = 4 * (1 + self.step.logit_rows)
-        sizes["load"] = self.problem.load_buffer_bytes
+        sizes["load"] = self.problem.share.load_buffer_bytes
         return sizes
+
+    @cached_property
+    def staging_pages(self) -> int:
+        pages = max(1, _STAGING_BUFFER_BYTES // self._shares_of_cache[0].spilled_layer_bytes)
+        return min(pages, ceil_div(self.context, PAGE_TOKENS)) if self.spills else 0
 
     @cached_property
     def staging(self) -> dict[str, int]:
-        sizes = {}
-        if self.spills:
-            sizes["kv_staging"] = STAGING_BUFFERS * self.staging_pages * self.problem.cache.spilled_layer_bytes
-            sizes["staged_table"] = 4 * (3 + ceil_div(self.context, PAGE_TOKENS))
-        if self.streamed_layers:
-            sizes["layer_staging"] = 2 * max(self.problem.layer_bytes[layer] for layer in self.streamed_layers)
-        return sizes
+        if not self.spills:
+            return {}
+        ring = STAGING_BUFFERS * self.staging_pages * self._shares_of_cache[0].spilled_layer_bytes
+        return {"kv_staging": ring, "staged_table": 4 * (3 + ceil_div(self.context, PAGE_TOKENS))}
+
+    # The devices.
 
     @cached_property
-    def weight_bytes(self) -> int:
-        absent = self.streamed_bytes + (0 if self.embedding_resident else self.problem.embedding_bytes)
-        return self.problem.weight_bytes - absent
+    def stages(self) -> list[Stage]:
+        problem, stages = self.problem, []
+        for index, (layers, cache) in enumerate(zip(self.layer_runs, self._shares_of_cache, strict=True)):
+            room = problem.stage_room(index)
+            items = {
+                "runtime": room.runtime_bytes,
+                "activations": sum(self.activations.values()),
+                "graphs": len(self.graph_sizes) * (_GRAPH_BYTES + len(layers) * _GRAPH_LAYER_BYTES),
+                "staging": sum(self.staging.values()),
+            }
+            stages.append(self._streaming(Stage(problem.share, room, layers, cache, self.embedding_resident, items)))
+        return stages
+
+    def _streaming(self, stage: Stage) -> Stage:
+        """With the layers streamed that the user asked for, and on the last rung, as many more as it must."""
+        while stage.streamed_bytes < self.problem.options.offload_weight_bytes and stage.streamed_count < len(stage.layers):
+            stage = replace(stage, streamed_count=stage.streamed_count + 1)
+        if not self.least_pool:
+            return stage
+        counts = range(stage.streamed_count, len(stage.layers) + 1)
+        return min((replace(stage, streamed_count=count) for count in counts), key=self._shortfall)  # the first best
 
     @cached_property
-    def reserve_bytes(self) -> int:
-        """At least one request of the whole context, with logprobs; more for a larger server, if it has room."""
-        least = 32 * MIB + self.context * KIB
-        return max(least, min(self.problem.budget_bytes // 16, 112 * MIB + self.problem.weight_bytes // 16))
+    def streamed_bytes(self) -> int:
+        return self.problem.parallel.tensor * sum(stage.streamed_bytes for stage in self.stages)
 
-    @cached_property
-    def fixed_items(self) -> dict[str, int]:
-        """Everything on the device but the pool."""
-        return {
-            "runtime": self.problem.runtime_bytes + (self.host_pages + self.disk_pages) * _PAGE_RECORD_BYTES,
-            "weights": self.weight_bytes,
-            "activations": sum(self.activations.values()),
-            "graphs": 0,
-            "staging": sum(self.staging.values()),
-        }
+    def _page_cost(self, stage: Stage) -> int:
+        return stage.cache.page_bytes + (0 if self.problem.on_gpu else _PAGE_RECORD_BYTES)
 
-    @cached_property
-    def host_tier_bytes(self) -> int:
-        return self.host_pages * self.problem.cache.spilled_page_bytes
-
-    @cached_property
-    def room_bytes(self) -> int:
+    def _room_bytes(self, stage: Stage, *, raised: bool) -> int:
         """What the budget leaves for the pool; negative if the rest is over it."""
-        return self.problem.budget_bytes - sum(self.fixed_items.values()) - self.host_tier_bytes - self.reserve_bytes
+        room = (stage.room.ceiling_bytes if raised else stage.room.budget_bytes) - stage.fixed_bytes
+        if self.problem.on_gpu:
+            return room
+        records = (self.host_pages + self._wanted_disk_pages) * _PAGE_RECORD_BYTES
+        return room - ceil_div(records + self.host_tier_bytes + self.reserve_bytes, self.problem.ranks_on_host)
+
+    def _pages_within(self, *, raised: bool) -> int:
+        costs = ((self._room_bytes(stage, raised=raised), self._page_cost(stage)) for stage in self.stages)
+        return max(0, min(room // cost for room, cost in costs if cost))
+
+    @cached_property
+    def _fixed_pool_pages(self) -> int | None:
+        size = self.problem.options.kv_cache_memory_bytes
+        return None if size is None else size // self.page_bytes
 
     @cached_property
     def pool_pages(self) -> int:
-        options, page_bytes = self.problem.options, self.problem.cache.page_bytes
-        if options.kv_cache_memory_bytes is not None:
-            return options.kv_cache_memory_bytes // page_bytes
-        most = self.least_pool_pages if self.least_pool else options.max_num_seqs * self.context_pages
+        if self._fixed_pool_pages is not None:
+            return self._fixed_pool_pages
+        most = self.least_pool_pages if self.least_pool else self.problem.options.max_num_seqs * self.context_pages
         if self.spills:
             most = max(most, self.least_pool_pages)
-        return max(0, min(most, self.room_bytes // (page_bytes + _PAGE_RECORD_BYTES)))
+        for_context = min(self.context_pages, self._pages_within(raised=self.raised))
+        return min(most, max(for_context, self._pages_within(raised=False)))
 
-    @cached_property
-    def items(self) -> dict[str, int]:
-        items = {**self.fixed_items, "kv_cache": self.pool_pages * self.problem.cache.page_bytes}
-        items["runtime"] += self.pool_pages * _PAGE_RECORD_BYTES
-        return items
-
-    @cached_property
-    def peak_bytes(self) -> int:
-        return sum(self.items.values()) + self.host_tier_bytes + self.reserve_bytes
+    def _shortfall(self, stage: Stage) -> int:
+        pages = self._fixed_pool_pages
+        if pages is None:
+            pages = self.least_pool_pages if self.spills else min(self.least_pool_pages, self.context_pages)
+        return max(0, pages * self._page_cost(stage) - self._room_bytes(stage, raised=self.raised))
 
     @cached_property
     def shortfall_bytes(self) -> int:
-        """What the budget lacks for the weights and the smallest pool that works."""
-        pages = self.pool_pages
-        if self.problem.options.kv_cache_memory_bytes is None:
-            pages = self.least_pool_pages if self.spills else min(self.least_pool_pages, self.context_pages)
-        return max(0, pages * (self.problem.cache.page_bytes + _PAGE_RECORD_BYTES) - self.room_bytes)
+        """What the fullest device lacks for its weights and the smallest pool that works."""
+        return max(map(self._shortfall, self.stages))
+
+    def items(self, stage: Stage) -> dict[str, int]:
+        return {**stage.fixed_items, "kv_cache": self.pool_pages * stage.cache.page_bytes}
 
     @cached_property
     def holds_context(self) -> bool:
@@ -206,8 +209,77 @@ class Ledger:
             return 0
         return bisect_right(range(1, self.context + 1), self.pool_pages, key=self.pages_for)
 
-    def pages_for(self, tokens: int) -> int:
-        return self.problem.cache.pages_for(tokens, self.chunk_tokens)
+    # The host and the disk.
 
-    def _tier_pages(self, size_bytes: int) -> int:
-        return size_bytes // self.problem.cache.spilled_page_bytes
+    @cached_property
+    def reserve_bytes(self) -> int:
+        """At least one request of the whole context, with logprobs; more for a larger server, if it has room."""
+        least = 32 * MIB + min(self.context * KIB, 256 * MIB + self.context * 64)
+        return max(least, min(self.problem.host_budget_bytes // 16, 112 * MIB + self.problem.share.weight_bytes // 16))
+
+    def _on_host(self, size_bytes: int) -> int:
+        """The part of something spread over all ranks that the fullest machine holds."""
+        return ceil_div(size_bytes * self.problem.ranks_on_host, self.problem.parallel.ranks)
+
+    @cached_property
+    def _host_base_bytes(self) -> int:
+        """All that the host holds but the KV tier and streamed weights."""
+        problem = self.problem
+        if problem.on_gpu:
+            mirrors = self.activations["step"] + self.activations["load"] + sum(self.staging.values())
+            ranks = [problem.rank_process_bytes + mirrors + stage.layer_staging_bytes for stage in self.stages]
+        else:
+            ranks = [sum(self.items(stage).values()) for stage in self.stages]
+        fullest = sorted(ranks * problem.parallel.tensor)[-problem.ranks_on_host :]
+        return problem.server_bytes + sum(fullest) + self.reserve_bytes + self.pool_pages * _PAGE_RECORD_BYTES
+
+    @cached_property
+    def _host_room_bytes(self) -> int:
+        """Behind GPUs: what the host has for streamed weights and the KV tier."""
+        return self.problem.host_budget_bytes - self._host_base_bytes - self._spilling_pages * _PAGE_RECORD_BYTES
+
+    @cached_property
+    def weights_on_host(self) -> bool:
+        """Whether streamed weights come from RAM. They are read in every step, so they go before the KV tier."""
+        return self.problem.on_gpu and self._on_host(self.streamed_bytes) <= self._host_room_bytes
+
+    @cached_property
+    def _spilling_pages(self) -> int:
+        """By default the lower tiers hold a whole context, so a spilled request can leave the pool to the others."""
+        return self.context_pages + 1 if self.spills else 0
+
+    @cached_property
+    def host_pages(self) -> int:
+        problem, size = self.problem, self.problem.options.kv_host_bytes
+        if not self.spills or not (problem.on_gpu or self._fixed_pool_pages is not None):
+            return 0  # where the device is RAM already, a tier in RAM makes sense only behind a pool of fixed size
+        if not problem.on_gpu:
+            return (size or 0) // self.spilled_page_bytes
+        wanted = self._spilling_pages if size is None else size // self.spilled_page_bytes
+        room = self._host_room_bytes - self.weights_on_host * self._on_host(self.streamed_bytes)
+        return max(0, min(wanted, room // (self._on_host(self.spilled_page_bytes) + _PAGE_RECORD_BYTES)))
+
+    @cached_property
+    def host_tier_bytes(self) -> int:
+        return self.host_pages * self.spilled_page_bytes
+
+    @cached_property
+    def _wanted_disk_pages(self) -> int:
+        size = self.problem.options.kv_disk_bytes
+        if size is None or not self.spills:
+            return max(0, self._spilling_pages - self.host_pages)
+        return min(size, self.problem.hardware.disk.free_bytes) // self.spilled_page_bytes
+
+    @cached_property
+    def disk_weight_bytes(self) -> int:
+        return 0 if self.weights_on_host else self.streamed_bytes
+
+    @cached_property
+    def disk_pages(self) -> int:
+        free = max(0, self.problem.hardware.disk.free_bytes - self.disk_weight_bytes)
+        return min(self._wanted_disk_pages, free // self.spilled_page_bytes)
+
+    @cached_property
+    def host_peak_bytes(self) -> int:
+        tiers = self._on_host(self.host_tier_bytes + self.weights_on_host * self.streamed_bytes)
+        return self._host_base_bytes + tiers + (self.host_pages + self.disk_pages) * _PAGE_RECORD_BYTES

@@ -57,22 +57,31 @@ class Option:
 
 
 @dataclass(frozen=True)
-class Plan:
-    refusal: str | None  # why it does not fit
-    model: ModelSummary
-    max_model_len: int
-    resident_tokens: int
-    devices: tuple[Device, ...]
-    host: Host
-    spill: Spill
-    decisions: tuple[Decision, ...]
-    options: tuple[Option, ...]
+class Parallel:
+    """Rank r is share r % tensor of stage r // tensor."""
 
-    # What the runner and the scheduler build from.
+    tensor: int = 1
+    pipeline: int = 1
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor * self.pipeline
+
+    @property
+    def flags(self) -> list[str]:
+        return ["--tensor-parallel-size", str(self.tensor), "--pipeline-parallel-size", str(self.pipeline)]
+
+
+@dataclass(frozen=True)
+class RankPlan:
+    """What each rank of one stage allocates. The step's shape and the counts of pages are the same in all stages."""
+
+    layers: range
     threads: int
     step: StepShape
+    graph_sizes: tuple[int, ...]  # the rows of the decode steps that are captured
     buffers: Mapping[str, int]  # bytes by name
-    cache: CacheLayout
+    cache: CacheLayout  # this rank's share of each page
     pool_pages: int
     host_pages: int
     disk_pages: int
@@ -80,8 +89,35 @@ class Plan:
     disk_folder: Path
     embedding_resident: bool
     streamed_layers: tuple[int, ...]
+    streamed_bytes: int
+    weights_on_host: bool  # the streamed ones, or else on disk
+
+
+@dataclass(frozen=True)
+class Plan:
+    refusal: str | None  # why it does not fit
+    model: ModelSummary
+    max_model_len: int
+    resident_tokens: int
+    parallel: Parallel
+    devices: tuple[Device, ...]  # by rank
+    idle_gpus: int
+    host: Host
+    spill: Spill
+    decisions: tuple[Decision, ...]
+    options: tuple[Option, ...]
+    cache: CacheLayout  # of the whole model
+    stages: tuple[RankPlan, ...]
 
     page_tokens = PAGE_TOKENS
+
+    @property
+    def pool_pages(self) -> int:
+        return self.stages[0].pool_pages
+
+    @property
+    def step(self) -> StepShape:
+        return self.stages[0].step
 
     @property
     def fits(self) -> bool:
@@ -95,8 +131,9 @@ class Plan:
             "model": asdict(self.model),
             "max_model_len": self.max_model_len,
             "resident_tokens": self.resident_tokens,
-            "parallel": {"tensor": 1, "pipeline": 1},
+            "parallel": asdict(self.parallel),
             "devices": [asdict(device) for device in self.devices],
+            "idle_gpus": self.idle_gpus,
             "host": asdict(self.host),
             "spill": asdict(self.spill),
             "decisions": [asdict(decision) for decision in self.decisions],
@@ -108,5 +145,5 @@ class Plan:
                 "page_bytes": self.cache.page_bytes,
                 "pages": self.pool_pages,
             },
-            "buffers": dict(self.buffers),
+            "stages": [{"layers": len(stage.layers), "buffers": dict(stage.buffers)} for stage in self.stages],
         }

@@ -34,18 +34,20 @@ def find_options(plan: Plan, options: Options, hardware: Hardware, plan_with: Pl
 
 
 def _is_resident(plan: Plan) -> bool:
-    return plan.fits and plan.resident_tokens == plan.max_model_len and not plan.streamed_layers
+    return plan.fits and plan.resident_tokens == plan.max_model_len and not plan.spill.weight_bytes
 
 
 def _changes(plan: Plan, options: Options, hardware: Hardware, plan_with: Planner) -> Iterator[Change]:
     if options.kv_cache_memory_bytes is not None:
-        yield {"kv_cache_memory_bytes": _as_written(plan.model.kv_bytes)}
-        if not plan.fits:
-            least = _as_written(least_pool_pages(plan.cache) * plan.cache.page_bytes)
-            yield {"kv_cache_memory_bytes": least}
+        page_bytes = max(stage.cache.page_bytes for stage in plan.stages)
+        context_pages = plan.cache.pages_for(plan.max_model_len, plan.step.rows)
+        for pages in (context_pages,) if plan.fits else (context_pages, least_pool_pages(plan.cache)):
+            yield {"kv_cache_memory_bytes": _as_written(pages * page_bytes)}
     if options.gpu_memory_utilization is not None:
         yield {"gpu_memory_utilization": 1.0}
-    if options.memory_limit is not None:
+    if options.gpu_memory_limit is not None and hardware.gpus:
+        yield {"gpu_memory_limit": _as_written(max(gpu.total_bytes for gpu in hardware.gpus))}
+    if options.memory_limit is not None and not (hardware.gpus and plan.fits):
         limits = range(options.memory_limit // MIB + 1, hardware.available_bytes // MIB + 1)
         for enough in (_is_resident,) if plan.fits else (_is_resident, lambda other: other.fits):
             least = bisect_left(
@@ -53,6 +55,8 @@ def _changes(plan: Plan, options: Options, hardware: Hardware, plan_with: Planne
             )
             if least < len(limits):
                 yield {"memory_limit": _as_written(limits[least] * MIB)}
+    if options.kv_host_bytes is not None and hardware.gpus and not plan.fits:
+        yield {"kv_host_bytes": _as_written(plan_with(replace(options, kv_host_bytes=None)).spill.host_bytes)}
     if options.kv_disk_bytes is not None and not plan.fits:
         spilling = plan_with(replace(options, kv_disk_bytes=None))
         yield {"kv_disk_bytes": _as_written(spilling.spill.disk_bytes)}
@@ -77,8 +81,8 @@ def _flag(name: str, value: Any) -> tuple[str, str]:
 def _effect(plan: Plan, change: Change) -> str:
     losses = [loss for name, loss in _LOSSES.items() if name in change]
     notes = losses if "max_model_len" in change else ["full context", *(losses or ["same results"])]
-    if plan.streamed_layers:
-        return f"{', '.join(notes)}; slow, as weights stream from disk"
+    if plan.spill.weight_bytes:
+        return f"{', '.join(notes)}; slow, as weights stream"
     if plan.resident_tokens < plan.max_model_len:
         return f"{', '.join(notes)}; slower past {plan.resident_tokens:,} tokens"
     return f"{', '.join(notes)}; all in memory"

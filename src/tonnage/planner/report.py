@@ -34,8 +34,8 @@ def _rows(plan: Plan) -> list[tuple[str, int, str]]:
         ("KV host tier", plan.spill.host_bytes, ""),
         ("reserve", plan.host.reserve_bytes, "queued requests and unsent output"),
         ("peak", plan.host.peak_bytes, f"of a budget of {format_bytes(plan.host.budget_bytes)}"),
-        ("KV on disk", plan.spill.disk_bytes, f"at most, in {plan.disk_folder}"),
-        ("weights on disk", plan.spill.weight_bytes, f"in {plan.disk_folder}"),
+        ("KV on disk", plan.spill.disk_bytes, f"at most, in {plan.stages[0].disk_folder}"),
+        ("weights on disk", plan.spill.weight_bytes, f"in {plan.stages[0].disk_folder}"),
     ]
 
 

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from tonnage.kernels.interface import Backend, Tensor
-from tonnage.planner.plan import Plan
+from tonnage.planner.plan import RankPlan
 from tonnage.scheduler.pages import DEVICE
 from tonnage.scheduler.scheduler import Work
 
 
 class Descriptor:
-    def __init__(self, plan: Plan, backend: Backend) -> None:
+    def __init__(self, plan: RankPlan, backend: Backend) -> None:
         self._backend = backend
         self._mirror = backend.mirror(plan.buffers["step"])
         self._host = _carve(self._mirror.host.view(np.int32), plan)
@@ -50,7 +50,7 @@ class Descriptor:
         return tokens
 
 
-def _carve(values: Tensor, plan: Plan) -> dict[str, Tensor]:
+def _carve(values: Tensor, plan: RankPlan) -> dict[str, Tensor]:
     fields, offset = {}, 0
     for name, shape in plan.step.fields().items():
         fields[name] = values[offset : (offset := offset + math.prod(shape))].reshape(shape)

@@ -11,14 +11,14 @@ from tonnage.kernels.interface import Backend, PackedMatrix, Tensor
 from tonnage.layers.frame import Weights
 from tonnage.models.spec import ModelSpec
 from tonnage.models.weights import FLOAT_BYTES, Matrix, Part, Weight
-from tonnage.planner.plan import Plan
+from tonnage.planner.plan import RankPlan
 from tonnage.planner.weights import bundle_bytes, float_type, matrix_sections, weight_bytes
 from tonnage.runner.checkpoint import TensorSource, as_float32, read_rows
 from tonnage.runner.weight_stream import WeightStream
 
 
 class Loader:
-    def __init__(self, spec: ModelSpec, plan: Plan, backend: Backend, source: TensorSource) -> None:
+    def __init__(self, spec: ModelSpec, plan: RankPlan, backend: Backend, source: TensorSource) -> None:
         self._spec, self._plan, self._backend, self._source = spec, plan, backend, source
         self._buffer = allocate_host(plan.buffers["load"])
         self._weights = Weights({}, {})

@@ -18,7 +18,7 @@ from tonnage.kernels.interface import Draw
 from tonnage.layers.decoder import Decoder
 from tonnage.layers.frame import Memory, SpilledPagesNeeded, WeightsNeeded
 from tonnage.models.spec import ModelSpec
-from tonnage.planner.plan import Plan
+from tonnage.planner.plan import RankPlan
 from tonnage.runner.checkpoint import Checkpoint, RandomWeights, TensorSource
 from tonnage.runner.descriptor import Descriptor
 from tonnage.runner.draws import next_draw
@@ -33,7 +33,7 @@ logger = logging.getLogger("tonnage")
 
 
 class Runner:
-    def __init__(self, files: ModelFiles, spec: ModelSpec, plan: Plan, options: Options) -> None:
+    def __init__(self, files: ModelFiles, spec: ModelSpec, plan: RankPlan, options: Options) -> None:
         self._plan, self._vocab_size = plan, spec.vocab_size
         self._backend = backend = choose_backend(plan, options)
         logger.info("Kernels: %s", backend.name)
@@ -51,7 +51,7 @@ class Runner:
             if plan.streamed_layers:
                 self.stream = resources.enter_context(contextlib.closing(WeightStream(plan, backend)))
 
-            started, total_bytes = time.monotonic(), plan.buffers["weights"] + plan.spill.weight_bytes
+            started, total_bytes = time.monotonic(), plan.buffers["weights"] + plan.streamed_bytes
             self._loader = Loader(spec, plan, backend, source)
             with loading_progress(total_bytes) as advance:
                 weights = self._loader.load(self.stream, advance)

@@ -17,7 +17,7 @@ from tonnage.core.errors import SpillError
 from tonnage.kernels.interface import Backend, Tensor
 from tonnage.layers.frame import SpilledPagesNeeded, Staged
 from tonnage.planner.ledger import STAGING_BUFFERS
-from tonnage.planner.plan import Plan
+from tonnage.planner.plan import RankPlan
 from tonnage.runner.spill_file import HostStore, SpillFile, Store
 from tonnage.scheduler.pages import DEVICE, DISK, HOST, Move, Page
 from tonnage.scheduler.request import Table
@@ -43,7 +43,7 @@ class Piece:
 
 
 class Tiers:
-    def __init__(self, plan: Plan, backend: Backend, pool: Tensor) -> None:
+    def __init__(self, plan: RankPlan, backend: Backend, pool: Tensor) -> None:
         self.written_bytes = self.read_bytes = 0
         self._backend, self._pool, self._groups = backend, pool, plan.cache.groups
         self._stride, self._piece_pages = plan.cache.spilled_layer_bytes, plan.staging_pages

@@ -3,12 +3,12 @@
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from tonnage.kernels.interface import Backend, Tensor
-from tonnage.planner.plan import Plan
+from tonnage.planner.plan import RankPlan
 from tonnage.runner.spill_file import SpillFile
 
 
 class WeightStream:
-    def __init__(self, plan: Plan, backend: Backend) -> None:
+    def __init__(self, plan: RankPlan, backend: Backend) -> None:
         self.read_bytes = 0
         self._backend = backend
         self._layers = plan.streamed_layers

@@ -1,0 +1,73 @@
+"""One pipeline stage's layers and what its device holds for them. Most plans have a single stage."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+from tonnage.planner.cache import CacheLayout
+from tonnage.planner.problem import Room, Share
+
+
+@dataclass(frozen=True)
+class Stage:
+    share: Share
+    room: Room
+    layers: range
+    cache: CacheLayout  # this stage's share of each page
+    embedding_resident: bool
+    other_items: Mapping[str, int]  # all but the weights, their staging and the pool
+    streamed_count: int = 0
+
+    @cached_property
+    def streamed_layers(self) -> tuple[int, ...]:
+        """Evenly spaced, so that each is read while the resident ones before it run."""
+        layers, count = self.layers, self.streamed_count
+        return tuple(layers[(i + 1) * len(layers) // count - 1] for i in range(count))
+
+    @cached_property
+    def streamed_bytes(self) -> int:
+        return sum(self.share.layer_bytes[layer] for layer in self.streamed_layers)
+
+    @cached_property
+    def layer_staging_bytes(self) -> int:
+        return 2 * max((self.share.layer_bytes[layer] for layer in self.streamed_layers), default=0)
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        share, layers = self.share, self.layers
+        ends = end_bytes(share, layers.start == 0, layers.stop == len(share.layer_bytes), self.embedding_resident)
+        return ends + sum(share.layer_bytes[layers.start : layers.stop]) - self.streamed_bytes
+
+    @cached_property
+    def fixed_items(self) -> dict[str, int]:
+        """Everything on the device but the pool."""
+        items = {"runtime": 0, "weights": self.weight_bytes, **self.other_items}
+        items["staging"] += self.layer_staging_bytes
+        return items
+
+    @cached_property
+    def fixed_bytes(self) -> int:
+        return sum(self.fixed_items.values())
+
+
+def end_bytes(share: Share, first: bool, last: bool, embedding_resident: bool) -> int:
+    """The first stage holds the embedding and the last the head; tied, and in one stage, they are one table."""
+    own_table = first and embedding_resident and not (last and share.spec.tied)
+    return own_table * share.embedding_bytes + last * share.head_bytes
+
+
+def balance(layer_bytes: Sequence[int], rooms_bytes: Sequence[int]) -> list[range]:
+    """Cut the layers into one run for each room, so that the fullest room is as empty as it can be."""
+    ends = [0, *accumulate(layer_bytes)]
+
+    def cut(permille: int) -> list[range]:
+        runs = [range(0)]
+        for index, room in enumerate(rooms_bytes, 1):
+            start, most = runs[-1].stop, len(layer_bytes) - (len(rooms_bytes) - index)
+            stop = bisect_right(ends, ends[start] + max(1, room) * permille // 1000) - 1
+            runs.append(range(start, min(most, max(start + 1, stop))))
+        return runs[1:]
+
+    return cut(bisect_left(range(1000 * ends[-1] + 1), True, key=lambda n: cut(n)[-1].stop == len(layer_bytes)))
