@@ -52,7 +52,7 @@ class _Ladder:
         if asked > most and not self._options.allow_long_max_model_len:
             raise InputError(
                 f"--max-model-len {asked} is more than the {most} tokens that the model's config allows; lower it, add "
-                "RoPE scaling with --hf-overrides, or set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 and expect worse output there",
+                "RoPE scaling with --hf-overrides, or set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 and expect worse output",
                 "max_model_len",
             )
         return asked
@@ -60,7 +60,11 @@ class _Ladder:
     def climb(self, context: int) -> Ledger:
         options, gpus = self._options, len(self._hardware.gpus)
         ledger = _make_room(_first_try(self._problem(self._asked_layout()), context))
-        if not ledger.holds_context and gpus > 1 and not (options.tensor_parallel_size or options.pipeline_parallel_size):
+        if (
+            not ledger.holds_context
+            and gpus > 1
+            and not (options.tensor_parallel_size or options.pipeline_parallel_size)
+        ):
             ledger = _make_room(_first_try(self._problem(self._layout_over(gpus)), context))
         if ledger.pool_pages < ledger.context_pages and ledger.context_pages > ledger.least_pool_pages:
             spilling = _make_room(replace(ledger, spills=True))
@@ -113,7 +117,9 @@ def _first_try(problem: Problem, context: int) -> Ledger:
         chunk_tokens=min(chunk_tokens, context * options.max_num_seqs),
         graph_rows=_GRAPH_ROWS[0] if problem.on_gpu and not options.enforce_eager else 0,
         # Tiers that the user sized are there even if the context fits, to hold the prefix cache.
-        spills=bool(options.kv_disk_bytes or (options.kv_host_bytes and (problem.on_gpu or options.kv_cache_memory_bytes))),
+        spills=bool(
+            options.kv_disk_bytes or (options.kv_host_bytes and (problem.on_gpu or options.kv_cache_memory_bytes))
+        ),
     )
 
 

@@ -94,7 +94,10 @@ class Ledger:
     @cached_property
     def step(self) -> StepShape:
         problem, cache = self.problem, self.cache
-        sequences, table_pages = min(problem.options.max_num_seqs, self.chunk_tokens), ceil_div(self.context, PAGE_TOKENS)
+        sequences, table_pages = (
+            min(problem.options.max_num_seqs, self.chunk_tokens),
+            ceil_div(self.context, PAGE_TOKENS),
+        )
         # Sequences that share a prefix list the same pages, but each of a batch fits in the pool.
         most_pages = max(room.ceiling_bytes for room in problem.rooms) // self.page_bytes
         slots = max(table_pages, sequences * min(table_pages, most_pages))
@@ -143,7 +146,9 @@ class Ledger:
 
     def _streaming(self, stage: Stage) -> Stage:
         """With the layers streamed that the user asked for, and on the last rung, as many more as it must."""
-        while stage.streamed_bytes < self.problem.options.offload_weight_bytes and stage.streamed_count < len(stage.layers):
+        while stage.streamed_bytes < self.problem.options.offload_weight_bytes and stage.streamed_count < len(
+            stage.layers
+        ):
             stage = replace(stage, streamed_count=stage.streamed_count + 1)
         if not self.least_pool:
             return stage
@@ -215,7 +220,8 @@ class Ledger:
     def reserve_bytes(self) -> int:
         """At least one request of the whole context, with logprobs; more for a larger server, if it has room."""
         least = 32 * MIB + min(self.context * KIB, 256 * MIB + self.context * 64)
-        return max(least, min(self.problem.host_budget_bytes // 16, 112 * MIB + self.problem.share.weight_bytes // 16))
+        wanted = 112 * MIB + min(400 * MIB, self.problem.share.weight_bytes // 16)
+        return max(least, min(self.problem.host_budget_bytes // 16, wanted))
 
     def _on_host(self, size_bytes: int) -> int:
         """The part of something spread over all ranks that the fullest machine holds."""
