@@ -75,7 +75,8 @@ def engine(tmp_path_factory):
         options = Options(**{"max_num_seqs": 4, "kv_disk_dir": str(folder)} | settings)
         spec = load_spec(files, options)
         plan = make_plan(spec, replace(detect_hardware(options), threads=1), options)
-        return closing(EngineCore(files, spec, replace(plan, embedding_resident=embedding_resident), options))
+        plan = replace(plan, stages=(replace(plan.stages[0], embedding_resident=embedding_resident),))
+        return closing(EngineCore(files, spec, plan, options))
 
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # on a busy machine its threads wait for each other, ten times as long as they work

@@ -37,6 +37,7 @@ class EngineCore:
                 max_sequences=plan.step.sequences,
                 prefix_caching=options.enable_prefix_caching,
                 state_pages=plan.cache.state_pages,
+                short_tokens=max(rope.short_tokens for rope in spec.ropes),
                 speculation=options.speculation,
             )
         )

@@ -16,4 +16,5 @@ class Limits:
     max_sequences: int
     prefix_caching: bool = True
     state_pages: int = 0  # that each request holds for its linear-attention layers
+    short_tokens: int = 0  # LongRoPE: a sequence that grows past this is computed again, as all its angles change
     speculation: Speculation | None = None

@@ -53,6 +53,7 @@ class Request:
         self.state: list[Page] = []  # of its linear-attention layers; on the device for as long as it has tables
         self.spilled = False
         self.pages_needed = 0  # to run from the device, as of when it last joined the queue
+        self.is_long = False  # see Limits.short_tokens
         self._digests = [blake2b(salt, digest_size=16).digest()]
 
     @property
@@ -74,6 +75,10 @@ class Request:
             self.drafts -= 1
             accepted += 1
         return accepted
+
+    def become_long(self) -> None:
+        """Its pages will differ from those of a short sequence with the same tokens."""
+        self.is_long, self._digests = True, [blake2b(self._digests[0], digest_size=16, person=b"long").digest()]
 
     def key(self, group: int, number: int) -> bytes:
         """Names a full page by the salt and all the tokens up to its end."""

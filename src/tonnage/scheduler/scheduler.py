@@ -75,6 +75,10 @@ class Scheduler:
 
     def schedule(self) -> Step:
         """The step must be committed or abandoned before anything else is called."""
+        for request in (*self.running, *self.spilled) if self.limits.short_tokens else ():
+            if self._has_grown_long(request):
+                self.finish(request)
+                self._enqueue(request)
         self._admit_spilled()
         if not self.spilled or self._earned_ns < self._spilled_step_ns:
             work = self._resident_work(self._room(self.spilled))
@@ -179,6 +183,8 @@ class Scheduler:
     def _draft(self, request: Request, step_rows: int, most: int) -> int:
         """Put guesses after the tokens of a request that is decoding. Returns how many."""
         if self._drafter and len(request.job.prompt) <= request.computed == len(request.tokens) - 1:
+            if self.limits.short_tokens and not request.is_long:
+                most = min(most, self.limits.short_tokens - len(request.tokens))
             drafts = self._drafter.guess(request, step_rows)[:most]
             request.tokens.extend(drafts)
             request.drafts = len(drafts)
@@ -239,7 +245,12 @@ class Scheduler:
         self._enqueue(request)
         self.preemptions += 1
 
+    def _has_grown_long(self, request: Request) -> bool:
+        return not request.is_long and 0 < self.limits.short_tokens < len(request.tokens)
+
     def _enqueue(self, request: Request) -> None:
+        if self._has_grown_long(request):
+            request.become_long()
         request.pages_needed = self._tables.pages_for(len(request.tokens))
         insort(self.waiting, request, key=_by_order)
 
