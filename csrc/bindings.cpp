@@ -143,8 +143,8 @@ struct Program {
                         slots.data()});
   }
 
-  void embed(Ints rows, Matrix out, Ints tokens, const Packed& table) {
-    ops.push_back(Embed{rows.data(), as_rows(out, tokens.size(), table.inputs), tokens.data(), table});
+  void embed(Ints rows, Matrix out, Ints tokens, const Packed& table, int first_token) {
+    ops.push_back(Embed{rows.data(), as_rows(out, tokens.size(), table.inputs), tokens.data(), table, first_token});
   }
 
   void angles(Ints rows, Matrix out, Ints positions, Ints lengths, std::vector<float> frequencies,
@@ -329,7 +329,7 @@ void define(nb::module_& module) {
            value, value)
       .def("mix", &Program::mix, buffer, buffer, buffer, buffer, value)
       .def("recur", &Program::recur, buffer, buffer, value, buffer, value, value, buffer, buffer, buffer)
-      .def("embed", &Program::embed, buffer, buffer, buffer, value)
+      .def("embed", &Program::embed, buffer, buffer, buffer, value, value)
       .def("angles", &Program::angles, buffer, buffer, buffer, buffer, value, value, value, value)
       .def("rotate_and_store", &Program::rotate_and_store, buffer, buffer, maybe_buffer, buffer, value, value)
       .def("attend", &Program::attend, buffer, buffer, buffer, value, value, value, value, value)

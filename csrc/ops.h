@@ -147,6 +147,7 @@ struct Embed {
   Rows out;
   const int32_t* tokens;
   Packed table;
+  int first_token;
 
   void operator()(Worker& worker) const;
 };

@@ -208,7 +208,8 @@ void sort_steps(Worker& worker, const Packed& matrix) {
 
 void Embed::operator()(Worker& worker) const {
   worker.share(*rows, [&](int row) {
-    const int token = std::clamp(tokens[row], 0, table.outputs - 1);
+    const int token = tokens[row] - first_token;
+    if (token < 0 || token >= table.outputs) return void(std::fill_n(out[row], table.inputs, 0.0f));
     if (table.codes != Codes::none) {
       return with_codes(table.codes, [&](auto constant) { look_up<constant()>(table, token, out[row]); });
     }

@@ -92,7 +92,7 @@ class CpuRecording:
         self._program.run(first, last)
 
     def embed(self, rows: Tensor, out: Tensor, tokens: Tensor, table: PackedMatrix) -> None:
-        self._add("embed", rows, out, tokens, table)
+        self._add("embed", rows, out, tokens, table, table.spec.parts[0].start)
 
     def linear(
         self,
