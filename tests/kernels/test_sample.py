@@ -39,7 +39,7 @@ SETTINGS = {
 def test_draws_match_the_reference(build, name):
     def scenario(rig):
         logits = rig.tensor(rig.random.normal(0, 3, (60, VOCABULARY)))
-        return rig.backend.sample(logits, [Draw(top_count=5, uniform=i / 60, **SETTINGS[name]) for i in range(60)])
+        return rig.sample(logits, [Draw(top_count=5, uniform=i / 60, **SETTINGS[name]) for i in range(60)])
 
     for actual, expected in zip(*both(build, scenario), strict=True):
         assert (actual.token, actual.rank, actual.top_tokens) == (expected.token, expected.rank, expected.top_tokens)
@@ -51,7 +51,7 @@ def test_draws_match_the_reference(build, name):
 def test_even_draws_follow_the_distribution(build):
     rig, shares = Rig(build), np.array([0.5, 0.05, 0.3, 0.15])
     logits = rig.tensor(np.tile(np.log(shares), (200, 1)))
-    drawn = rig.backend.sample(logits, [Draw(uniform=(i + 0.5) / 200, temperature=1.0) for i in range(200)])
+    drawn = rig.sample(logits, [Draw(uniform=(i + 0.5) / 200, temperature=1.0) for i in range(200)])
     assert (np.bincount([result.token for result in drawn]) == np.round(shares * 200)).all()
 
 
@@ -59,5 +59,15 @@ def test_even_draws_follow_the_distribution(build):
 def test_broken_logits_still_give_a_token(build, value):
     rig = Rig(build)
     draws = [Draw(top_count=3, uniform=0.5, **SETTINGS[name]) for name in ("greedy", "all filters")]
-    drawn = rig.backend.sample(rig.tensor(np.full((2, VOCABULARY), value)), draws)
+    drawn = rig.sample(rig.tensor(np.full((2, VOCABULARY), value)), draws)
     assert all(0 <= token < VOCABULARY for result in drawn for token in (result.token, *result.top_tokens))
+
+
+def test_drawn_tokens_feed_the_next_step(build):
+    def scenario(rig):
+        drawn, tokens = rig.tensor([0, 0, 0]), rig.tensor([5, -3, 0, -1])
+        rig.backend.sample(rig.tensor(np.eye(VOCABULARY)[[70, 80, 90]]), [Draw()] * 3, drawn)
+        rig.backend.feed(tokens, drawn)
+        return rig.run(tokens)[0].tolist()
+
+    assert both(build, scenario) == ([5, 90, 0, 70],) * 2

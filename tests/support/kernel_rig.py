@@ -57,6 +57,9 @@ class Rig:
         self.calls = self.backend.record()
         return [torch.as_tensor(result).cpu().numpy().copy() for result in results]
 
+    def sample(self, logits, draws):
+        return self.backend.sample(logits, draws, self.tensor([0] * len(draws)))()
+
     def blank_matrix(self, spec, dtype="bf16"):
         data = self.backend.allocate(spec.count * packed_bytes(spec, dtype)).reshape(spec.count, -1)
         bias = self.normal(spec.count, spec.outputs) if spec.bias else None

@@ -4,7 +4,7 @@ Back ends allocate nothing that grows: they are handed buffers whose sizes the p
 weights and pages are laid out inside those buffers is each back end's own affair.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -102,6 +102,15 @@ class Draw(NamedTuple):
     bias_values: NDArray[np.float32] | None = None
 
 
+class StepSize(NamedTuple):
+    """What the host knows of a pass, for launch grids and the choice of a captured graph."""
+
+    rows: int
+    sequences: int = 0  # this and the rest are 0 for the head, which reads no page
+    longest_span: int = 0  # the most rows of one sequence
+    most_pages: int = 0  # in one sequence's table, in any tier
+
+
 class Recording(Protocol):
     """Calls are recorded once and run many times. `rows` is an int32 tensor that holds the row count at that time."""
 
@@ -112,7 +121,14 @@ class Recording(Protocol):
         """Run the calls between two positions."""
 
     def embed(self, rows: Tensor, out: Tensor, tokens: Tensor, table: PackedMatrix) -> None:
-        """out[i] = table[tokens[i]]"""
+        """out[i] = table[tokens[i] - start], where start = table.spec.parts[0].start; zeros if it has no such row."""
+
+    def exchange(self, rows: Tensor, collective: Callable[[int], None]) -> None:
+        """Call `collective` with the row count, or with the size of the graph that stands in for it.
+
+        It trades rows with other ranks, so every rank must run it equally often. On a GPU it only launches work on the
+        current stream, and can be captured.
+        """
 
     def linear(
         self,
@@ -189,7 +205,10 @@ class Backend(Protocol):
         """Its host side is aligned for direct I/O."""
 
     def send(self, mirror: Mirror, start: int, stop: int) -> None:
-        """Make these bytes of the device side equal the host side. The host side is free again on return."""
+        """Make these bytes of the device side equal the host side. The host side is free again on return.
+
+        A small copy does not wait for the device, which may still be running the previous step.
+        """
 
     def fetch(self, mirror: Mirror, start: int, stop: int) -> None:
         """The reverse."""
@@ -222,5 +241,15 @@ class Backend(Protocol):
 
     def record(self) -> Recording: ...
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[TokenLogprobs]:
-        """One result for each draw, from the row of the same index."""
+    def expect(self, size: StepSize) -> None:
+        """Comes before each step's body and each pass of the head, and holds for all that runs until the next."""
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw], drawn: Tensor) -> Callable[[], list[TokenLogprobs]]:
+        """Start each draw on the row of the same index, and put its token in that place of the int32 `drawn`.
+
+        Only the function that it returns waits for the device, and only for these results. It is called at most once,
+        perhaps after later steps and samples have started, which may overwrite `logits` and `drawn`.
+        """
+
+    def feed(self, tokens: Tensor, drawn: Tensor) -> None:
+        """On the device, replace each negative token t with drawn[-1 - t]."""

@@ -113,6 +113,7 @@ class Ledger:
         sizes = self.problem.share.activations.sizes(self.step, self.problem.threads)
         sizes["step"] = 4 * sum(math.prod(shape) for shape in self.step.fields().values())
         sizes["selection"] = 4 * (1 + self.step.logit_rows)
+        sizes["drawn"] = 4 * self.step.rows
         sizes["load"] = self.problem.share.load_buffer_bytes
         return sizes
 

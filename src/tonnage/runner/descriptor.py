@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tonnage.kernels.interface import Backend, Tensor
+from tonnage.kernels.interface import Backend, StepSize, Tensor
 from tonnage.planner.plan import RankPlan
 from tonnage.scheduler.pages import DEVICE
 from tonnage.scheduler.scheduler import Work
@@ -47,6 +47,8 @@ class Descriptor:
                 slots[offset : offset + count] = [page.slot if page.tier == DEVICE else -1 for page in table.pages]
                 offset += count
         self._backend.send(self._mirror, 0, len(self._mirror.host))
+        most_pages = int(host["ranges"][:, : len(work), 2].max())
+        self._backend.expect(StepSize(len(tokens), len(work), max(item.rows for item in work), most_pages))
         return tokens
 
 

@@ -14,7 +14,7 @@ from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.core.sizes import format_bytes
 from tonnage.kernels.choose import choose_backend
-from tonnage.kernels.interface import Draw
+from tonnage.kernels.interface import Draw, StepSize
 from tonnage.layers.decoder import Decoder
 from tonnage.layers.frame import Memory, SpilledPagesNeeded, WeightsNeeded
 from tonnage.models.spec import ModelSpec
@@ -60,6 +60,7 @@ class Runner:
             self._descriptor = Descriptor(plan, backend)
             self._selection = backend.mirror(plan.buffers["selection"])
             selection = backend.view(self._selection.device, "int32")
+            self._drawn = backend.view(backend.allocate(plan.buffers["drawn"]), "int32")
             memory = Memory(pool, self._descriptor.fields, selection, self.tiers.staged if self.tiers else None)
             self._decoder = Decoder(spec, plan, backend, weights, memory)
             self._resources = resources.pop_all()
@@ -83,8 +84,10 @@ class Runner:
             owners, rows, draws = zip(*some, strict=True)
             selection[: 1 + len(rows)] = len(rows), *rows
             self._backend.send(self._selection, 0, len(self._selection.host))
+            self._backend.expect(StepSize(len(rows)))
             head.run(0, len(head))
-            for owner, result in zip(owners, self._backend.sample(self._decoder.logits, draws), strict=True):
+            read = self._backend.sample(self._decoder.logits, draws, self._drawn)
+            for owner, result in zip(owners, read(), strict=True):
                 results[owner].append(result)
         return results
 

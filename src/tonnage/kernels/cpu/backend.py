@@ -1,6 +1,7 @@
 """The kernel interface on the native module. Tensors are NumPy arrays, so serving on a CPU never imports torch."""
 
-from collections.abc import Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any, Literal
 
@@ -20,6 +21,7 @@ from tonnage.kernels.interface import (
     PagedCache,
     PagedState,
     Routes,
+    StepSize,
     Tensor,
     Update,
 )
@@ -76,20 +78,40 @@ class CpuBackend:
     def record(self) -> "CpuRecording":
         return CpuRecording(self._native, self._native.Program(self._team, self._shared_scratch))
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[TokenLogprobs]:
-        return list(map(TokenLogprobs._make, self._team.sample(logits, draws)))
+    def expect(self, size: StepSize) -> None:
+        """The kernels read their sizes from the descriptor."""
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw], drawn: Tensor) -> Callable[[], list[TokenLogprobs]]:
+        results = list(map(TokenLogprobs._make, self._team.sample(logits, draws)))
+        drawn[: len(results)] = [result.token for result in results]
+        return lambda: results
+
+    def feed(self, tokens: Tensor, drawn: Tensor) -> None:
+        tokens[tokens < 0] = drawn[-1 - tokens[tokens < 0]]
 
 
 class CpuRecording:
     def __init__(self, native: ModuleType, program: Any) -> None:
         self._native, self._program = native, program
         self._in_use: list[object] = []  # the program holds bare addresses
+        # The program pauses before the native call of each number. An exchange also takes up a position.
+        self._exchanges: list[tuple[int, Tensor, Callable[[int], None]]] = []
+        self._exchange_positions: list[int] = []
 
     def __len__(self) -> int:
-        return len(self._program)
+        return len(self._program) + len(self._exchanges)
 
     def run(self, first: int, last: int) -> None:
-        self._program.run(first, last)
+        before, until = bisect_left(self._exchange_positions, first), bisect_left(self._exchange_positions, last)
+        first -= before
+        for call, rows, collective in self._exchanges[before:until]:
+            self._program.run(first, first := call)
+            collective(int(rows[0]))
+        self._program.run(first, last - until)
+
+    def exchange(self, rows: Tensor, collective: Callable[[int], None]) -> None:
+        self._exchange_positions.append(len(self))
+        self._exchanges.append((len(self._program), rows, collective))
 
     def embed(self, rows: Tensor, out: Tensor, tokens: Tensor, table: PackedMatrix) -> None:
         self._add("embed", rows, out, tokens, table, table.spec.parts[0].start)

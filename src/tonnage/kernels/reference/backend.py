@@ -1,6 +1,6 @@
 """The reference back end's memory and sampling. Its mirrors are two buffers, as on a GPU, so a missing copy shows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tonnage.core.jobs import TokenLogprobs
 from tonnage.kernels.host_memory import allocate_host
-from tonnage.kernels.interface import Draw, Mirror, Tensor
+from tonnage.kernels.interface import Draw, Mirror, StepSize, Tensor
 from tonnage.kernels.reference.recording import ReferenceRecording
 from tonnage.kernels.torch_weights import TorchPacker
 
@@ -38,11 +38,19 @@ class ReferenceBackend(TorchPacker):
     def record(self) -> ReferenceRecording:
         return ReferenceRecording()
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[TokenLogprobs]:
-        return [
+    def expect(self, size: StepSize) -> None:
+        """Each operation reads its sizes from the descriptor."""
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw], drawn: Tensor) -> Callable[[], list[TokenLogprobs]]:
+        results = [
             _report(row, draw.target if draw.target >= 0 else _choose(row, draw), draw)
             for row, draw in zip(logits, draws, strict=False)
         ]
+        drawn[: len(results)] = torch.tensor([result.token for result in results])
+        return lambda: results
+
+    def feed(self, tokens: Tensor, drawn: Tensor) -> None:
+        tokens[tokens < 0] = drawn[-1 - tokens[tokens < 0]]
 
 
 def _adjusted(logits: torch.Tensor, draw: Draw) -> torch.Tensor:

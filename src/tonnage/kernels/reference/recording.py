@@ -46,7 +46,13 @@ class ReferenceRecording:
 
     @_recorded
     def embed(self, rows: Tensor, out: Tensor, tokens: Tensor, table: PackedMatrix) -> None:
-        out[: int(rows)] = weights_of(table)[tokens[: int(rows)]]
+        vectors, places = weights_of(table), tokens[: int(rows)] - table.spec.parts[0].start
+        here = (places >= 0) & (places < len(vectors))
+        out[: int(rows)] = torch.where(here[:, None], vectors[places * here], 0)
+
+    @_recorded
+    def exchange(self, rows: Tensor, collective: Callable[[int], None]) -> None:
+        collective(int(rows))
 
     @_recorded
     def linear(
