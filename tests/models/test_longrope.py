@@ -9,8 +9,6 @@ from tests.support.tiny_models import SHORT_TOKENS
 from tonnage.core.jobs import Job, Sampling
 from tonnage.engine.core import EngineCore
 
-pytestmark = pytest.mark.xfail(reason="the scheduler does not yet tell short sequences from long ones")
-
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 def test_a_sequence_is_recomputed_when_it_crosses_the_boundary(tiny, backend):
