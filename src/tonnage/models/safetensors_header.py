@@ -12,9 +12,9 @@ from pathlib import Path
 
 from tonnage.core.errors import InputError
 from tonnage.core.options import FloatType
-from tonnage.models.weights import FLOAT_BYTES
 
 FLOAT_TYPES: dict[str, FloatType] = {"BF16": "bf16", "F16": "fp16", "F32": "fp32"}
+VALUE_BYTES = {"F8_E4M3": 1, "I8": 1, "U8": 1, "BF16": 2, "F16": 2, "F32": 4, "I32": 4, "I64": 8}
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
@@ -53,7 +53,7 @@ def _tensor(path: Path, start: int, dtype: str, shape: list[int], data_offsets: 
     begin, end = data_offsets
     if not all(isinstance(value, int) and value >= 0 for value in (*shape, begin, end - begin)):
         raise ValueError
-    if dtype in FLOAT_TYPES and end - begin != math.prod(shape) * FLOAT_BYTES[FLOAT_TYPES[dtype]]:
+    if dtype in VALUE_BYTES and end - begin != math.prod(shape) * VALUE_BYTES[dtype]:
         raise ValueError
     return StoredTensor(path, dtype, tuple(shape), start + begin, end - begin)
 

@@ -1,23 +1,29 @@
-"""Reads tensors from safetensors files, a piece at a time, into the caller's buffer."""
+"""Where weights come from: a checkpoint, checked against the model's description, or random numbers."""
 
-import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tonnage.core.errors import InputError
 from tonnage.core.options import FloatType
 from tonnage.kernels.interface import HostBytes
 from tonnage.models.safetensors_header import FLOAT_TYPES, StoredTensor, read_header
 from tonnage.models.spec import ModelSpec
-from tonnage.models.weights import Matrix
+from tonnage.models.weights import Matrix, Part
+from tonnage.runner.packings import PACKINGS, Expected, StoredModule
+from tonnage.runner.quantized_module import CodeTile, QuantizedModule, ScaleTile, batches
+from tonnage.runner.tensor_files import TensorFiles
 
-# What checkpoints carry besides their weights: derived tables, and a tied head's copy of the embedding.
-_REDUNDANT = re.compile(r".*rotary_emb\.(inv_freq|cos_cached|sin_cached)|lm_head\.weight")
+# What checkpoints carry besides their weights: derived tables, a tied head's copy of the embedding, and scales for
+# rounding activations and the KV cache, which we keep finer.
+_REDUNDANT = re.compile(
+    r".*rotary_emb\.(inv_freq|cos_cached|sin_cached)|lm_head\.weight"
+    r"|.*\.(input|output|activation|q|k|v|kv|prob)_(scale|zero_point)"
+)
+_ADVICE = "check that config.json belongs to these weights"
 
 
 class TensorSource(Protocol):
@@ -26,39 +32,93 @@ class TensorSource(Protocol):
     def read(self, name: str, offset: int, into: HostBytes) -> None:
         """Fill `into` with the tensor's bytes from `offset` on."""
 
+    def quantized(self, matrix: Matrix, part: Part) -> QuantizedModule | None:
+        """The part's module, unless it is to be read as floats."""
+
     def close(self) -> None: ...
 
 
-class Checkpoint:
+class Checkpoint(TensorFiles):
     """Checks every name, shape and type against the model's description when it opens."""
 
     def __init__(self, name: str, paths: Sequence[Path], spec: ModelSpec) -> None:
-        self._tensors: dict[str, StoredTensor] = {}
+        tensors: dict[str, StoredTensor] = {}
         for path in paths:
             named = ((spec.tensor_name(stored), tensor) for stored, tensor in read_header(path).items())
-            self._tensors |= {key: tensor for key, tensor in named if not key.startswith(spec.unused_prefixes)}
-        if spec.tied and "lm_head.weight" in self._tensors:  # some tools keep the head's name for the shared table
-            self._tensors.setdefault(f"{spec.embedding.parts[0].module}.weight", self._tensors["lm_head.weight"])
-        _check(name, self._tensors, dict(_expected_shapes(spec)))
-        self._files = {path: path.open("rb", buffering=0) for path in paths}
+            tensors |= {key: tensor for key, tensor in named if not key.startswith(spec.unused_prefixes)}
+        if spec.tied and "lm_head.weight" in tensors:  # some tools keep the head's name for the shared table
+            tensors.setdefault(f"{spec.embedding.parts[0].module}.weight", tensors["lm_head.weight"])
+        super().__init__(name, tensors)
+        try:
+            self._check({tensor.name: tensor for tensor in self._expected(spec)})
+        except InputError:
+            self.close()
+            raise
 
     def dtype(self, name: str) -> FloatType:
-        return FLOAT_TYPES[self._tensors[name].dtype]
+        return FLOAT_TYPES[self.tensors[name].dtype]
 
-    def read(self, name: str, offset: int, into: HostBytes) -> None:
-        tensor, done = self._tensors[name], 0
-        while done < len(into):
-            try:
-                count = os.preadv(self._files[tensor.path].fileno(), [into[done:].data], tensor.offset + offset + done)
-            except OSError as error:
-                raise InputError(f"cannot read {tensor.path}: {error.strerror}") from None
-            if count == 0:
-                raise InputError(f"{tensor.path} was cut short while it was in use: download it again")
-            done += count
+    def quantized(self, matrix: Matrix, part: Part) -> StoredModule | None:
+        if not (part.quantized and part.quantized.packing):
+            return None
+        packing = PACKINGS[part.quantized.packing]
+        module = packing(part.module, part.quantized, part.module_rows, matrix.module_columns, self)
+        # Settings seldom say whether routers were quantized. What we keep as floats takes the same room either way.
+        return module if matrix.quantized or module.is_present else None
 
-    def close(self) -> None:
-        for file in self._files.values():
-            file.close()
+    def _expected(self, spec: ModelSpec) -> Iterator[Expected]:
+        for weight in spec.weights:
+            if not isinstance(weight, Matrix):
+                yield Expected(weight.name, FLOAT_TYPES, (weight.size,))
+                continue
+            for part in {p.module: p for index in range(weight.count) for p in weight.member(index).parts}.values():
+                if module := self.quantized(weight, part):
+                    if not module.is_present and self._holds_floats(part.module):
+                        self._refuse_mismatch(part.module, "floats", "quantized")
+                    yield from module.expected()
+                else:
+                    if self._holds_codes(part.module):
+                        self._refuse_mismatch(part.module, "quantized", "floats")
+                    yield Expected(f"{part.module}.weight", FLOAT_TYPES, (part.module_rows, weight.module_columns))
+                if weight.bias or module:  # old GPTQ packers give every module a bias
+                    bias = f"{part.module}.bias"
+                    yield Expected(bias, FLOAT_TYPES, (part.module_rows,), "required" if weight.bias else "zeros")
+
+    def _holds_floats(self, module: str) -> bool:
+        weight = self.tensors.get(f"{module}.weight")
+        return weight is not None and weight.dtype in FLOAT_TYPES
+
+    def _holds_codes(self, module: str) -> bool:
+        marks = ("qweight", "weight_scale", "weight_scale_inv")
+        return not self._holds_floats(module) and any(f"{module}.{mark}" in self.tensors for mark in marks)
+
+    def _refuse_mismatch(self, module: str, held: str, described: str) -> None:
+        raise InputError(
+            f"{self.model} holds {module} as {held}, but its config describes it as {described}: "
+            "correct quantization_config in config.json, or with --hf-overrides"
+        )
+
+    def _check(self, expected: dict[str, Expected]) -> None:
+        model, tensors = self.model, self.tensors
+        if missing := [name for name, e in expected.items() if e.presence == "required" and name not in tensors]:
+            raise InputError(f"{model} lacks the tensor {_some(missing)}: {_ADVICE}, and that no shard is missing")
+        for name, types, shape, presence in (tensor for tensor in expected.values() if tensor.name in tensors):
+            tensor = tensors[name]
+            if tensor.dtype not in types:
+                raise InputError(f"{model}: {name} is {tensor.dtype!r:.40}; it should be {', '.join(types)}")
+            if tensor.shape != shape and _squeezed(tensor.shape) != _squeezed(shape):
+                raise InputError(f"{model}: {name} has shape {list(tensor.shape)}, not {list(shape)}: {_ADVICE}")
+            if presence == "zeros" and not self._is_zero(name):
+                raise InputError(f"{model}: {name} is not all zeros, and its config has no use for it: {_ADVICE}")
+        if unused := [name for name in tensors if name not in expected and not _REDUNDANT.fullmatch(name)]:
+            raise InputError(f"{model} has the tensor {_some(unused)}, which its architecture does not use: {_ADVICE}")
+
+    def _is_zero(self, name: str) -> bool:
+        for offset, some in batches(range(self.tensors[name].size_bytes), 1):
+            self.read(name, offset, data := np.empty(len(some), np.uint8))
+            if data.any():
+                return False
+        return True
 
 
 class RandomWeights:
@@ -73,54 +133,34 @@ class RandomWeights:
     def read(self, name: str, offset: int, into: HostBytes) -> None:
         into.view(np.float16)[:] = np.resize(np.roll(self._values, -(offset // 2)), len(into) // 2)
 
+    def quantized(self, matrix: Matrix, part: Part) -> QuantizedModule | None:
+        if not (matrix.quantized and matrix.quantized.packing):
+            return None
+        return _RandomModule(part.module, matrix.quantized, part.module_rows, matrix.module_columns)
+
     def close(self) -> None:
         """It holds no file."""
 
 
-def read_rows(
-    source: TensorSource, name: str, rows: range, within: range, row_bytes: int, buffer: HostBytes
-) -> Iterator[tuple[int, HostBytes]]:
-    """The bytes `within` each of a tensor's `rows`, in pieces that fill the buffer, each with its first index."""
-    step = len(buffer) // len(within)
-    for first in range(0, len(rows), step):
-        some = rows[first : first + step]
-        piece = buffer[: len(some) * len(within)].reshape(len(some), -1)
-        if len(within) == row_bytes:
-            source.read(name, some.start * row_bytes, piece.ravel())
-        else:
-            for row, into in zip(some, piece, strict=True):
-                source.read(name, row * row_bytes + within.start, into)
-        yield first, piece
+class _RandomModule(QuantizedModule):
+    def codes(self, rows: range, words: range, buffer: HostBytes) -> Iterator[CodeTile]:
+        random = np.random.default_rng([rows.start, *self.name.encode()])
+        for first, some in batches(rows, 4 * len(words)):
+            tile = random.integers(2**32, size=(len(some), len(words)), dtype=np.uint32)
+            if self.format.number == "fp8":
+                tile &= 0xBFBFBFBF  # below 2 in size, and so never the code for NaN
+            yield first, 0, tile
+
+    def scales(self, rows: range, groups: range, buffer: HostBytes) -> Iterator[ScaleTile]:
+        scale = 0.03 if self.format.number == "fp8" else 0.03 / self.middle
+        for first, some in batches(rows, 4 * len(groups)):
+            scales = np.full((len(some), len(groups)), scale, np.float32)
+            yield first, 0, scales, np.full_like(scales, self.middle) if self.format.zero_points else None
 
 
-def as_float32(data: HostBytes, dtype: FloatType) -> NDArray[np.float32]:
-    if dtype == "bf16":
-        return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-    return data.view(np.float16 if dtype == "fp16" else np.float32).astype(np.float32)
-
-
-def _expected_shapes(spec: ModelSpec) -> Iterator[tuple[str, tuple[int, ...]]]:
-    for weight in spec.weights:
-        if not isinstance(weight, Matrix):
-            yield weight.name, (weight.size,)
-            continue
-        for part in (part for index in range(weight.count) for part in weight.member(index).parts):
-            yield f"{part.module}.weight", (part.module_rows, weight.module_columns)
-            if weight.bias:
-                yield f"{part.module}.bias", (part.module_rows,)
-
-
-def _check(model: str, tensors: dict[str, StoredTensor], expected: dict[str, tuple[int, ...]]) -> None:
-    advice = "check that config.json belongs to these weights"
-    if missing := [name for name in expected if name not in tensors]:
-        raise InputError(f"{model} lacks the tensor {_some(missing)}: {advice}, and that no shard is missing")
-    for name, shape in expected.items():
-        if tensors[name].dtype not in FLOAT_TYPES:
-            raise InputError(f"{model}: {name} is {tensors[name].dtype!r:.40}; it should be {', '.join(FLOAT_TYPES)}")
-        if tensors[name].shape != shape:
-            raise InputError(f"{model}: {name} has shape {list(tensors[name].shape)}, not {list(shape)}: {advice}")
-    if unused := [name for name in tensors if name not in expected and not _REDUNDANT.fullmatch(name)]:
-        raise InputError(f"{model} has the tensor {_some(unused)}, which its architecture does not use: {advice}")
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    """Tools differ in whether a single scale, or a column of them, has axes of length 1."""
+    return [size for size in shape if size != 1]
 
 
 def _some(names: list[str]) -> str:

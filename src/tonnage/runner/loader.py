@@ -1,19 +1,22 @@
 """Streams weights from a checkpoint into their final, packed places. There are never two copies."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tonnage.core.options import FloatType
 from tonnage.kernels.host_memory import allocate_host
-from tonnage.kernels.interface import Backend, PackedMatrix, Tensor
+from tonnage.kernels.interface import Backend, HostBytes, PackedMatrix, Tensor
 from tonnage.layers.frame import Weights
 from tonnage.models.spec import ModelSpec
 from tonnage.models.weights import FLOAT_BYTES, Matrix, Part, Weight
 from tonnage.planner.plan import RankPlan
 from tonnage.planner.weights import bundle_bytes, float_type, matrix_sections, weight_bytes
-from tonnage.runner.checkpoint import TensorSource, as_float32, read_rows
+from tonnage.runner.checkpoint import TensorSource
+from tonnage.runner.quantized_module import QuantizedModule, covering
+from tonnage.runner.tensor_files import as_float32, read_rows
 from tonnage.runner.weight_stream import WeightStream
 
 
@@ -44,12 +47,10 @@ class Loader:
 
     def embed(self, tokens: Sequence[int], out: Tensor) -> None:
         """Look tokens up in the checkpoint itself, for a table that is not resident."""
-        name = f"{self._spec.embedding.parts[0].module}.weight"
-        dtype = self._source.dtype(name)
-        row = self._buffer[: self._spec.hidden_size * FLOAT_BYTES[dtype]]
+        table = self._spec.embedding
         for index, token in enumerate(tokens):
-            self._source.read(name, token * len(row), row)
-            self._backend.write(out[index], as_float32(row, dtype))
+            for _, row, dtype in self._read_floats(table, table.parts[0], range(token, token + 1)):
+                self._backend.write(out[index], as_float32(row[0], dtype))
 
     def _load_bundle(self, weights: Iterable[Weight], memory: Tensor) -> None:
         offset = 0
@@ -76,30 +77,58 @@ class Loader:
         return stack
 
     def _load_member(self, packed: PackedMatrix) -> None:
-        first_row = 0
-        for part in packed.spec.parts:
+        matrix, first_row = packed.spec, 0
+        for part in matrix.parts:
+            rows = range(part.start, part.start + part.rows)
             if packed.bias is not None:
                 values = self._read_vector(f"{part.module}.bias", part.start, part.rows)
                 self._backend.write(packed.bias[0, first_row : first_row + part.rows], values)
-            self._load_floats(packed, part, first_row)
+            if matrix.quantized and (module := self._source.quantized(matrix, part)):
+                self._load_codes(packed, first_row, module, rows)
+            else:
+                self._load_floats(packed, first_row, part, rows)
             first_row += part.rows
+        if packed.order is not None:
+            self._backend.sort_columns(packed)
 
-    def _load_floats(self, packed: PackedMatrix, part: Part, first_row: int) -> None:
-        matrix, name = packed.spec, f"{part.module}.weight"
-        dtype = self._source.dtype(name)
-        size = FLOAT_BYTES[dtype]
-        rows = range(part.start, part.start + part.rows)
-        row_bytes = range(matrix.first_column * size, (matrix.first_column + matrix.columns) * size)
-        pieces = read_rows(self._source, name, rows, row_bytes, matrix.module_columns * size, self._buffer)
-        if matrix.transposed:  # one head's share, which is small
-            values = np.concatenate([as_float32(piece, dtype) for _, piece in pieces])
+    def _load_codes(self, packed: PackedMatrix, first_row: int, module: QuantizedModule, rows: range) -> None:
+        columns, group_of_column = _columns(packed.spec), module.group_of_column()
+        assert columns.start % module.word_codes == 0, "a rank's share starts inside a word"
+        if packed.order is not None:
+            self._backend.write(packed.order[0], group_of_column.argsort(kind="stable").astype(np.int32))
+        for row, word, codes in module.codes(rows, covering(columns, module.word_codes), self._buffer):
+            self._backend.pack_codes(packed, first_row + row, word, codes)
+        for row, group, scales, zeros in module.scales(rows, covering(columns, module.group_columns), self._buffer):
+            self._backend.pack_scales(packed, first_row + row, group, scales, zeros)
+
+    def _load_floats(self, packed: PackedMatrix, first_row: int, part: Part, rows: range) -> None:
+        pieces = self._read_floats(packed.spec, part, rows)
+        if packed.spec.transposed:  # one head's share, which is small
+            values = np.concatenate([as_float32(piece, dtype) for _, piece, dtype in pieces])
             self._backend.pack(packed, 0, values.T.ravel().view(np.uint8), "fp32")
             return
-        for row, piece in pieces:
+        for row, piece, dtype in pieces:
             self._backend.pack(packed, first_row + row, piece.ravel(), dtype)
+
+    def _read_floats(self, matrix: Matrix, part: Part, rows: range) -> Iterator[tuple[int, HostBytes, FloatType]]:
+        """Pieces of [row, byte], each with its first index and its type."""
+        columns, name = _columns(matrix), f"{part.module}.weight"
+        if module := self._source.quantized(matrix, part):
+            for row, values in module.floats(rows, columns, self._buffer):
+                yield row, values.view(np.uint8), "fp32"
+            return
+        dtype = self._source.dtype(name)
+        size = FLOAT_BYTES[dtype]
+        within, row_bytes = range(columns.start * size, columns.stop * size), matrix.module_columns * size
+        for row, piece in read_rows(self._source.read, name, rows, within, row_bytes, self._buffer):
+            yield row, piece, dtype
 
     def _read_vector(self, name: str, start: int, size: int) -> NDArray[np.float32]:
         dtype = self._source.dtype(name)
         data = np.empty(size * FLOAT_BYTES[dtype], np.uint8)
         self._source.read(name, start * FLOAT_BYTES[dtype], data)
         return as_float32(data, dtype)
+
+
+def _columns(matrix: Matrix) -> range:
+    return range(matrix.first_column, matrix.first_column + matrix.columns)
