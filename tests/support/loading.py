@@ -1,0 +1,52 @@
+"""Loads a checkpoint's weights without running them, and reads them back."""
+
+from contextlib import closing
+from types import SimpleNamespace
+
+import torch
+
+from tests.support.kernel_rig import Rig
+from tonnage.core.model_files import ModelFiles
+from tonnage.core.options import Options
+from tonnage.kernels.interface import PackedMatrix
+from tonnage.kernels.torch_weights import weights_of
+from tonnage.models.registry import load_spec
+from tonnage.models.sharding import shard
+from tonnage.planner.weights import bundle_bytes
+from tonnage.runner.checkpoint import Checkpoint
+from tonnage.runner.loader import Loader
+
+
+def loaded(folder, build="reference", share=(0, 1), buffer_bytes=1 << 20):
+    """{matrix: [member, output, input]}. A CPU build gives its quantized matrices only."""
+    files, rig = ModelFiles.open(str(folder)), Rig(build)
+    whole = load_spec(files, Options())
+    spec = shard(whole, *share)
+    buffers = {"load": buffer_bytes, "weights": sum(bundle_bytes([weight], spec.dtype) for weight in spec.weights)}
+    plan = SimpleNamespace(buffers=buffers, embedding_resident=True, streamed_layers=())
+    with closing(Checkpoint(files.name, files.weight_paths(), whole)) as source:
+        matrices = Loader(spec, plan, rig.backend, source).load(None, lambda _: None).matrices
+    if build == "reference":
+        return {m: torch.stack([weights_of(packed, i) for i in range(m.count)]) for m, packed in matrices.items()}
+    return {m: torch.stack([_rows(rig, p, i) for i in range(m.count)]) for m, p in matrices.items() if m.quantized}
+
+
+def _rows(rig, stack, index):
+    spec, order = stack.spec.member(index), None if stack.order is None else stack.order[index : index + 1]
+    member, out = (
+        PackedMatrix(spec, stack.dtype, stack.data[index : index + 1], None, order),
+        rig.normal(spec.rows, spec.columns),
+    )
+    rig.calls.embed(rig.tensor([spec.rows]), out, rig.tensor(range(spec.rows)), member)
+    return torch.from_numpy(rig.run(out)[0])
+
+
+def assert_equal(matrices, floats):
+    """Each holds its cut of these tensors, exactly."""
+    assert any(matrix.quantized for matrix in matrices)
+    for matrix, values in matrices.items():
+        for index in range(matrix.count):
+            parts = matrix.member(index).parts
+            rows = torch.cat([floats[f"{part.module}.weight"][part.start : part.start + part.rows] for part in parts])
+            expected = rows[:, matrix.first_column : matrix.first_column + matrix.columns]
+            assert torch.equal(values[index], expected.T if matrix.transposed else expected), parts
