@@ -53,11 +53,12 @@ def test_a_real_bias_is_added_and_a_zero_one_passed_over(plain, tmp_path):
 def test_streamed_layers_and_an_embedding_left_in_the_checkpoint(quantized, tmp_path, kind):
     model = quantized("deepseek_v3", kind)
     options = {"backend": "reference", "kv_disk_dir": str(tmp_path)}
-    _, spec, resident, _ = prepare(model.folder, **options)
+    spec = prepare(model.folder, **options)[1]
     every_layer = sum(bundle_bytes(layer.weights, spec.dtype) for layer in spec.layers)
     files, spec, plan, options = prepare(model.folder, offload_weight_bytes=every_layer, **options)
-    assert len(plan.streamed_layers) == 3 and resident.embedding_resident
-    with closing(EngineCore(files, spec, replace(plan, embedding_resident=False), options)) as core:
+    stage = replace(plan.stages[0], embedding_resident=False)
+    assert len(stage.streamed_layers) == 3
+    with closing(EngineCore(files, spec, replace(plan, stages=(stage,)), options)) as core:
         assert largest_error(model.dequantized, run_batch(core, spec.vocab_size, LENGTHS).sequences) < TOLERANCE
 
 
