@@ -2,19 +2,21 @@
 
 import functools
 from bisect import bisect_left
-from collections.abc import Callable
 from dataclasses import replace
 
 from tonnage.core.errors import InputError
-from tonnage.core.options import KvType, Options
+from tonnage.core.options import FloatType, KvType, Options
 from tonnage.models.sharding import CannotShardError
 from tonnage.models.spec import ModelSpec
+from tonnage.models.quantization import quantized_while_loading
+from tonnage.models.weights import Matrix
+from tonnage.planner.estimates import concurrency, decode_speeds
 from tonnage.planner.hardware import Hardware
 from tonnage.planner.ledger import MIN_POOL_TOKENS, Ledger
-from tonnage.planner.plan import Parallel, Plan
+from tonnage.planner.plan import ModelSummary, Parallel, Plan
 from tonnage.planner.problem import Problem, Share
-from tonnage.planner.remedies import find_options
-from tonnage.planner.written import write_plan
+from tonnage.planner.remedies import Remedies
+from tonnage.planner.written import summarize, write_plan
 
 # (first try, floor) on a CPU and on a GPU. Prefill is no faster with longer chunks, and running requests wait for a
 # whole chunk. Below the floor, a chunk no longer hides the reading of weights and spilled pages.
@@ -22,32 +24,89 @@ _CHUNK_TOKENS = {False: (512, 256), True: (2048, 512)}
 # Larger decode steps are long enough to hide the launching of their kernels.
 _GRAPH_ROWS = (256, 32)
 
-Shares = Callable[[int, KvType | None], Share]
-
 
 def make_plan(spec: ModelSpec, hardware: Hardware, options: Options) -> Plan:
     """A pure function. A plan that does not fit is returned too, with the reason and the flags that would work."""
-    shares = functools.cache(lambda tensor, kv_dtype: Share(spec, tensor, kv_dtype or spec.dtype))
+    return Planner(spec, options).plan_with_options(hardware)
 
-    def plan_with(changed: Options) -> Plan:
-        ladder = _Ladder(spec, shares, hardware, changed)
+
+class _Model:
+    """A spec and its sizes, each worked out once."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec = spec
+        self.share = functools.cache(self._share)
+
+    def _share(self, tensor: int, kv_dtype: KvType | None) -> Share:
+        return Share(self.spec, tensor, kv_dtype or self.spec.dtype)
+
+    @functools.cached_property
+    def summary(self) -> ModelSummary:
+        return summarize(self.share(1, None))
+
+
+class Planner:
+    """Plans one model many times over. `options` are those that the spec was read with."""
+
+    def __init__(self, spec: ModelSpec, options: Options) -> None:
+        self._spec, self._options = spec, options
+        self._models: dict[tuple[FloatType | None, str | None], _Model] = {}
+
+    def plan_with_options(self, hardware: Hardware) -> Plan:
+        def plan_with(options: Options) -> Plan:
+            ladder = _Ladder(self._model(options), hardware, options)
+            return ladder.write(ladder.climb(ladder.context()))
+
+        ladder = _Ladder(self._model(self._options), hardware, self._options)
         ledger = ladder.climb(ladder.context())
-        return write_plan(ledger, _first_try(ledger.problem, ledger.context), spec, shares(1, changed.kv_cache_dtype))
+        plan = _with_estimates(ladder.write(ledger), ledger)
+        formats = (weight.quantized for weight in self._spec.weights if isinstance(weight, Matrix))
+        quantizable = not any(each and each.packing for each in formats)
+        return replace(plan, options=Remedies(plan, self._options, hardware, plan_with, quantizable).find())
 
-    plan = plan_with(options)
-    return replace(plan, options=find_options(plan, options, hardware, plan_with))
+    def resident_plan(self, hardware: Hardware, options: Options) -> Plan | None:
+        """Quick to say no."""
+        ladder = _Ladder(self._model(options), hardware, options)
+        ledger = ladder.climb_devices(ladder.context())
+        plan = ladder.write(ledger) if ledger.holds_context else None
+        return _with_estimates(plan, ledger) if plan and plan.is_resident else None
+
+    def least_bytes(self, options: Options) -> int:
+        """The devices of a resident plan hold at least this much between them."""
+        whole = self._model(options).share(1, options.kv_cache_dtype)
+        context = options.max_model_len if isinstance(options.max_model_len, int) else self._spec.max_context
+        return sum(whole.layer_bytes) + sum(whole.whole_cache.bytes_by_layer(whole.spec, context, 1))
+
+    def _model(self, options: Options) -> _Model:
+        """As it would be read with these options."""
+        key = (options.dtype, options.quantization)
+        if key not in self._models:
+            spec = self._spec
+            if options.dtype and options.dtype != self._options.dtype:
+                spec = replace(spec, dtype=options.dtype)
+            if options.quantization and options.quantization != self._options.quantization:
+                spec = quantized_while_loading(spec, options.quantization)
+            self._models[key] = _Model(spec)
+        return self._models[key]
+
+
+def _with_estimates(plan: Plan, ledger: Ledger) -> Plan:
+    return replace(plan, concurrency=concurrency(ledger), decode=decode_speeds(ledger)) if plan.fits else plan
 
 
 class _Ladder:
-    def __init__(self, spec: ModelSpec, shares: Shares, hardware: Hardware, options: Options) -> None:
-        self._spec, self._shares, self._hardware, self._options = spec, shares, hardware, options
+    def __init__(self, model: _Model, hardware: Hardware, options: Options) -> None:
+        self._model, self._spec, self._hardware, self._options = model, model.spec, hardware, options
+
+    def write(self, ledger: Ledger) -> Plan:
+        return write_plan(ledger, _first_try(ledger.problem, ledger.context), self._model.summary)
 
     def context(self) -> int:
         asked, most = self._options.max_model_len, self._spec.max_context
         if asked is None:
             return most
         if asked == "auto":
-            too_long = bisect_left(range(1, most + 1), True, key=lambda tokens: not self.climb(tokens).holds_context)
+            too_long = bisect_left(range(1, most + 1), True, key=lambda tokens: not self.climb_devices(tokens).holds_context)
             return too_long or min(most, MIN_POOL_TOKENS)
         if asked > most and not self._options.allow_long_max_model_len:
             raise InputError(
@@ -57,7 +116,8 @@ class _Ladder:
             )
         return asked
 
-    def climb(self, context: int) -> Ledger:
+    def climb_devices(self, context: int) -> Ledger:
+        """The rungs that leave everything in the devices' own memory."""
         options, gpus = self._options, len(self._hardware.gpus)
         ledger = _make_room(_first_try(self._problem(self._asked_layout()), context))
         if (
@@ -66,6 +126,10 @@ class _Ladder:
             and not (options.tensor_parallel_size or options.pipeline_parallel_size)
         ):
             ledger = _make_room(_first_try(self._problem(self._layout_over(gpus)), context))
+        return ledger
+
+    def climb(self, context: int) -> Ledger:
+        ledger = self.climb_devices(context)
         if ledger.pool_pages < ledger.context_pages and ledger.context_pages > ledger.least_pool_pages:
             spilling = _make_room(replace(ledger, spills=True))
             if spilling.host_pages + spilling.disk_pages > 0:
@@ -73,7 +137,7 @@ class _Ladder:
         return replace(ledger, least_pool=True) if ledger.shortfall_bytes else ledger
 
     def _problem(self, parallel: Parallel) -> Problem:
-        share = self._shares(parallel.tensor, self._options.kv_cache_dtype)
+        share = self._model.share(parallel.tensor, self._options.kv_cache_dtype)
         return Problem(share, self._hardware, self._options, parallel)
 
     def _asked_layout(self) -> Parallel:
@@ -101,7 +165,7 @@ class _Ladder:
 
     def _cannot_shard(self, tensor: int) -> str | None:
         try:
-            self._shares(tensor, self._options.kv_cache_dtype)
+            self._model.share(tensor, self._options.kv_cache_dtype)
         except CannotShardError as error:
             return str(error)
         return None

@@ -8,6 +8,8 @@ from typing import Any
 from tonnage.planner.activations import StepShape
 from tonnage.planner.cache import PAGE_TOKENS, CacheLayout
 
+AMPLE_BYTES = 2**46  # the RAM and the disk of a machine that is only described
+
 
 @dataclass(frozen=True)
 class ModelSummary:
@@ -16,11 +18,13 @@ class ModelSummary:
     weight_bytes: int
     kv_bytes: int  # one sequence of max_model_len
     dtype: str
+    quantization: str | None  # the numbers of most quantized weights
 
 
 @dataclass(frozen=True)
 class Device:
     name: str
+    total_bytes: int  # on a CPU, the budget
     budget_bytes: int
     items: dict[str, int]
 
@@ -54,6 +58,21 @@ class Option:
     lossy: bool
     resident_tokens: int
     effect: str
+
+
+@dataclass(frozen=True)
+class Concurrency:
+    tokens: int
+    requests: int
+
+
+@dataclass(frozen=True)
+class DecodeSpeed:
+    """An estimate, for one request of this length."""
+
+    tokens: int
+    tokens_per_second: float
+    spills: bool
 
 
 @dataclass(frozen=True)
@@ -108,6 +127,8 @@ class Plan:
     options: tuple[Option, ...]
     cache: CacheLayout  # of the whole model
     stages: tuple[RankPlan, ...]
+    concurrency: tuple[Concurrency, ...] = ()
+    decode: tuple[DecodeSpeed, ...] = ()
 
     page_tokens = PAGE_TOKENS
 
@@ -122,6 +143,23 @@ class Plan:
     @property
     def fits(self) -> bool:
         return self.refusal is None
+
+    @property
+    def on_cpu(self) -> bool:
+        return not self.step.on_gpu
+
+    @property
+    def pool_tokens(self) -> int:
+        return self.pool_pages * self.page_tokens // len(self.cache.groups)
+
+    @property
+    def is_resident(self) -> bool:
+        return self.fits and self.resident_tokens == self.max_model_len and not self.spill.weight_bytes
+
+    @property
+    def merit(self) -> tuple[bool, int, int]:
+        """Orders the plans for one model and context."""
+        return self.fits, -self.spill.weight_bytes, self.resident_tokens
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -138,6 +176,8 @@ class Plan:
             "spill": asdict(self.spill),
             "decisions": [asdict(decision) for decision in self.decisions],
             "options": [asdict(option) for option in self.options],
+            "concurrency": [asdict(each) for each in self.concurrency],
+            "decode_estimate": [asdict(each) for each in self.decode],
             "chunk_tokens": self.step.rows,
             "kv_cache": {
                 "dtype": self.cache.dtype,

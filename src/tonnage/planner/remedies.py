@@ -1,71 +1,140 @@
-"""Flags that would make a plan fit, or spill less. Each is offered only after a plan was made with it."""
+"""Flags that would make a plan fit, spill less, or use idle GPUs. Each is offered only after a plan was made with it."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+from tonnage.core.errors import InputError
 from tonnage.core.options import Options
 from tonnage.core.sizes import MIB, parse_size, size_flag
 from tonnage.planner.hardware import Hardware
 from tonnage.planner.ledger import MIN_POOL_TOKENS, least_pool_pages
-from tonnage.planner.plan import Option, Plan
+from tonnage.planner.plan import Option, Parallel, Plan
 
-Planner = Callable[[Options], Plan]
 Change = dict[str, Any]  # fields of Options, which are named as their flags are
 
-_LOSSES = {"kv_cache_dtype": "slightly different results", "max_model_len": "shorter context"}
+_SPELLINGS = {"fp8_e4m3": "fp8", "bf16": "bfloat16", "fp16": "float16"}
+_LOSSES = {
+    "dtype": "slightly different results",
+    "kv_cache_dtype": "slightly different results",
+    "quantization": "slightly different results",
+    "max_model_len": "shorter context",
+}
 
 
-def find_options(plan: Plan, options: Options, hardware: Hardware, plan_with: Planner) -> tuple[Option, ...]:
-    """Lossless ones first."""
-    if _is_resident(plan):
-        return ()
-    found = []
-    for change in _changes(plan, options, hardware, plan_with):
-        other = plan_with(replace(options, **change))
+@dataclass(frozen=True)
+class Remedies:
+    plan: Plan
+    options: Options
+    hardware: Hardware
+    plan_with: Callable[[Options], Plan]
+    quantizable: bool  # the checkpoint holds floats
+
+    def find(self) -> tuple[Option, ...]:
+        """Lossless ones first, and the others by how much they lose."""
+        if self.plan.is_resident:
+            return tuple(self._for_idle_gpus())
+        lossless = [option for change in self._lossless_changes() if (option := self._option(change))]
+        return (*sorted(lossless, key=lambda option: -option.resident_tokens), *self._lossy_options())
+
+    def _with(self, change: Change) -> Plan:
+        return self.plan_with(replace(self.options, **change))
+
+    def _option(self, change: Change, other: Plan | None = None) -> Option | None:
+        plan, other = self.plan, other or self._with(change)
         gains = other.resident_tokens > plan.resident_tokens or other.spill.weight_bytes < plan.spill.weight_bytes
-        if other.fits and (not plan.fits or gains or _is_resident(other)):
-            flags = [word for name, value in change.items() for word in _flag(name, value)]
-            found.append(
-                Option(flags, not _LOSSES.keys().isdisjoint(change), other.resident_tokens, _effect(other, change))
-            )
-    return tuple(found)
+        if not other.fits or (plan.fits and not gains and not other.is_resident):
+            return None
+        flags = [word for name, value in change.items() for word in _flag(name, value)]
+        return Option(flags, not _LOSSES.keys().isdisjoint(change), other.resident_tokens, _effect(other, change))
+
+    def _layouts(self) -> Iterator[tuple[Change, Plan]]:
+        """The other ways to use all the GPUs, the largest tensor size first."""
+        count = len(self.hardware.gpus)
+        for tensor in range(min(count, self.hardware.most_ranks_on_node or count), 0, -1):
+            if count % tensor == 0 and Parallel(tensor, count // tensor) != self.plan.parallel:
+                change = {"tensor_parallel_size": tensor, "pipeline_parallel_size": count // tensor}
+                try:
+                    yield change, self._with(change)
+                except InputError:  # the model cannot be cut that way
+                    continue
+
+    def _for_idle_gpus(self) -> Iterator[Option]:
+        for change, other in self._layouts() if self.plan.idle_gpus else ():
+            if other.is_resident:
+                effect = (
+                    f"uses all {len(other.devices)} GPUs; the KV cache holds {other.pool_tokens:,} tokens, "
+                    f"not {self.plan.pool_tokens:,}"
+                )
+                yield Option(other.parallel.flags, False, other.resident_tokens, effect)
+                return
+
+    def _least(self, name: str, values: Sequence[Any], enough: Callable[[Plan], bool]) -> Iterator[Change]:
+        if values and enough(self._with({name: values[-1]})):
+            yield {name: values[bisect_left(values, True, key=lambda value: enough(self._with({name: value})))]}
+
+    def _lossless_changes(self) -> Iterator[Change]:
+        plan, options, hardware = self.plan, self.options, self.hardware
+        if options.kv_cache_memory_bytes is not None:
+            page_bytes = max(stage.cache.page_bytes for stage in plan.stages)
+            context_pages = plan.cache.pages_for(plan.max_model_len, plan.step.rows)
+            for pages in (context_pages,) if plan.fits else (context_pages, least_pool_pages(plan.cache)):
+                yield {"kv_cache_memory_bytes": _as_written(pages * page_bytes)}
+        if options.offload_weight_bytes:
+            yield {"offload_weight_bytes": 0}
+        if (share := options.gpu_memory_utilization) is not None:
+            shares = [percent / 100 for percent in range(1, 101) if percent / 100 > share]
+            yield next(self._least("gpu_memory_utilization", shares, _is_resident), {"gpu_memory_utilization": 1.0})
+        if options.gpu_memory_limit is not None and hardware.gpus:
+            most = _as_written(max(gpu.total_bytes for gpu in hardware.gpus))
+            yield next(self._least_size("gpu_memory_limit", most, _is_resident), {"gpu_memory_limit": most})
+        if options.memory_limit is not None and not (hardware.gpus and plan.fits):
+            for enough in (_is_resident,) if plan.fits else (_is_resident, lambda other: other.fits):
+                yield from self._least_size("memory_limit", hardware.available_bytes, enough)
+        if options.kv_host_bytes is not None and hardware.gpus and not plan.fits:
+            yield {"kv_host_bytes": _as_written(self._with({"kv_host_bytes": None}).spill.host_bytes)}
+        if options.kv_disk_bytes is not None and not plan.fits:
+            yield {"kv_disk_bytes": _as_written(self._with({"kv_disk_bytes": None}).spill.disk_bytes)}
+        if layouts := list(self._layouts()):
+            yield max(layouts, key=lambda layout: layout[1].merit)[0]
+
+    def _least_size(self, name: str, most_bytes: int, enough: Callable[[Plan], bool]) -> Iterator[Change]:
+        sizes = range((getattr(self.options, name) // MIB + 1) * MIB, most_bytes + 1, MIB)
+        return ({name: _as_written(change[name])} for change in self._least(name, sizes, enough))
+
+    def _lossy_options(self) -> Iterator[Option]:
+        """Narrower numbers, until one choice holds the whole context; then a shorter context."""
+        plan, narrow_kv = self.plan, {"kv_cache_dtype": "fp8_e4m3"}
+        wide_kv = plan.cache.dtype in ("bf16", "fp16", "fp32")
+        changes: list[Change] = [narrow_kv] if wide_kv else []
+        if plan.model.dtype == "fp32":
+            has_bf16 = all(gpu.capability is None or gpu.capability >= (8, 0) for gpu in self.hardware.gpus)
+            changes.insert(0, {"dtype": "bf16" if has_bf16 else "fp16"})
+        kinds = {None: ["int8", "int4"], "int4": []}.get(self.options.quantization, ["int4"]) * self.quantizable
+        solved = False
+        for change in [*changes, *({"quantization": kind} for kind in kinds)]:
+            try:
+                other = self._with(change)
+            except InputError:  # its groups cannot be cut as the user's parallel sizes ask
+                continue
+            if option := self._option(change, other):
+                yield option
+            solved |= other.is_resident
+            if other.is_resident and "quantization" in change:
+                break
+            if change.get("quantization") == "int4" and wide_kv and not solved:
+                both = self._with(change | narrow_kv)
+                if both.merit > other.merit and (option := self._option(change | narrow_kv, both)):
+                    yield option
+        # A shorter context also needs a smaller reserve, so it may fit where nothing is resident now.
+        shorter = plan.resident_tokens or MIN_POOL_TOKENS
+        if shorter < plan.max_model_len and (option := self._option({"max_model_len": shorter})):
+            yield option
 
 
 def _is_resident(plan: Plan) -> bool:
-    return plan.fits and plan.resident_tokens == plan.max_model_len and not plan.spill.weight_bytes
-
-
-def _changes(plan: Plan, options: Options, hardware: Hardware, plan_with: Planner) -> Iterator[Change]:
-    if options.kv_cache_memory_bytes is not None:
-        page_bytes = max(stage.cache.page_bytes for stage in plan.stages)
-        context_pages = plan.cache.pages_for(plan.max_model_len, plan.step.rows)
-        for pages in (context_pages,) if plan.fits else (context_pages, least_pool_pages(plan.cache)):
-            yield {"kv_cache_memory_bytes": _as_written(pages * page_bytes)}
-    if options.gpu_memory_utilization is not None:
-        yield {"gpu_memory_utilization": 1.0}
-    if options.gpu_memory_limit is not None and hardware.gpus:
-        yield {"gpu_memory_limit": _as_written(max(gpu.total_bytes for gpu in hardware.gpus))}
-    if options.memory_limit is not None and not (hardware.gpus and plan.fits):
-        limits = range(options.memory_limit // MIB + 1, hardware.available_bytes // MIB + 1)
-        for enough in (_is_resident,) if plan.fits else (_is_resident, lambda other: other.fits):
-            least = bisect_left(
-                limits, True, key=lambda mib: enough(plan_with(replace(options, memory_limit=mib * MIB)))
-            )
-            if least < len(limits):
-                yield {"memory_limit": _as_written(limits[least] * MIB)}
-    if options.kv_host_bytes is not None and hardware.gpus and not plan.fits:
-        yield {"kv_host_bytes": _as_written(plan_with(replace(options, kv_host_bytes=None)).spill.host_bytes)}
-    if options.kv_disk_bytes is not None and not plan.fits:
-        spilling = plan_with(replace(options, kv_disk_bytes=None))
-        yield {"kv_disk_bytes": _as_written(spilling.spill.disk_bytes)}
-    if plan.cache.dtype in ("bf16", "fp16", "fp32"):
-        yield {"kv_cache_dtype": "fp8_e4m3"}
-    # A shorter context also needs a smaller reserve, so it may fit where nothing is resident now.
-    shorter = plan.resident_tokens or MIN_POOL_TOKENS
-    if shorter < plan.max_model_len:
-        yield {"max_model_len": shorter}
+    return plan.is_resident
 
 
 def _as_written(size_bytes: int) -> int:
@@ -75,11 +144,14 @@ def _as_written(size_bytes: int) -> int:
 def _flag(name: str, value: Any) -> tuple[str, str]:
     if name.endswith(("_bytes", "_limit")):
         value = size_flag(value - 1) if value else 0  # less one, as a tenth of a GiB is no whole number of bytes
-    return "--" + name.replace("_", "-"), "fp8" if value == "fp8_e4m3" else str(value)
+    name = "cpu_offload_gb" if name == "offload_weight_bytes" else name
+    return "--" + name.replace("_", "-"), _SPELLINGS.get(value, str(value))
 
 
 def _effect(plan: Plan, change: Change) -> str:
-    losses = [loss for name, loss in _LOSSES.items() if name in change]
+    losses = [loss for name, loss in _LOSSES.items() if name in change][:1]
+    if change.get("quantization") == "int4":
+        losses = ["less exact results"]
     notes = losses if "max_model_len" in change else ["full context", *(losses or ["same results"])]
     if plan.spill.weight_bytes:
         return f"{', '.join(notes)}; slow, as weights stream"

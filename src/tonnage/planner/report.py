@@ -1,45 +1,160 @@
-"""The plan as text, for a terminal or a log."""
+"""Plans as text of 80 columns, for a terminal or a log. It reads the same without colour."""
 
-from tonnage.core.sizes import format_bytes
-from tonnage.planner.plan import Plan
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, groupby, pairwise
+
+from tonnage.core.shown import wrapped
+from tonnage.core.sizes import GIB, format_bytes
+from tonnage.planner.plan import AMPLE_BYTES, Device, ModelSummary, Plan
+from tonnage.planner.sizing import GPUS_PER_MACHINE, MOST_GPUS, Row
+
+GLYPHS = {"runtime": "░", "weights": "█", "activations": "▓", "graphs": "▪", "staging": "▫", "kv_cache": "▒"}
+FREE_GLYPH = "·"
+_BAR_CELLS = 48
+_FLAG_COLUMNS = 30
+_FORMATS = {"kv": "KV", "gpu": "GPU", "gpus": "GPUs"}
 
 
 def render_plan(plan: Plan, name: str) -> str:
     """The table of a plan that fits; the refusal of one that does not."""
     if not plan.fits:
-        return "\n".join([f"{name} does not fit: {plan.refusal}.", *_option_lines(plan)])
-    model = plan.model
-    served = "all" if plan.resident_tokens == plan.max_model_len else f"the first {plan.resident_tokens:,}"
+        return "\n".join([*wrapped(f"{name} does not fit: {plan.refusal}."), *_option_lines(plan)])
+    sections = [
+        [*_title(plan.model, name), *wrapped(_verdict(plan))],
+        [*_bars(plan), *_rows(plan)],
+        [*_service(plan)],
+        ["How it fits:", *_decision_lines(plan)] if plan.decisions else [],
+        ["Options:", *_option_lines(plan)] if plan.options else [],
+    ]
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def render_sizing(rows: Sequence[Row], model: ModelSummary, context: int, name: str, unsupported: set[str]) -> str:
     lines = [
-        f"{name}: {model.architecture}, {model.parameters / 1e9:.3g}B parameters, {model.dtype}",
-        f"Context: {plan.max_model_len:,} tokens, {served} in memory",
-        *(f"  {label:<16}{format_bytes(size):>11}  {note}".rstrip() for label, size, note in _rows(plan) if size),
+        *_title(model, name),
+        f"The fewest GPUs that hold it and {context:,} tokens without spilling:",
+        "",
+        f"{'GPU':<24}{'GiB':>6}{'count':>7}  {'layout':<15}{'KV tokens':>11}{'tokens/s':>10}",
     ]
+    for gpu, plan in rows:
+        line = f"{gpu.name + ' *' * (gpu.name in unsupported):<24}{gpu.total_bytes / GIB:>6.1f}"
+        if plan is None:
+            lines.append(f"{line}{'-':>7}")
+            continue
+        sizes = (("TP", plan.parallel.tensor), ("PP", plan.parallel.pipeline))
+        layout = " x ".join(f"{kind} {size}" for kind, size in sizes if size > 1)
+        speed = _rate(plan.decode[0].tokens_per_second) if plan.decode else "-"
+        lines.append(f"{line}{len(plan.devices):>7}  {layout:<15}{plan.pool_tokens:>11,}{speed:>10}")
+    notes = ["tokens/s is an estimate: the most that memory bandwidth allows one short request."]
+    if any(plan is None for _, plan in rows):
+        notes.append(f"A count of - means that no number up to {MOST_GPUS} will do.")
+    if any(plan and len(plan.devices) > GPUS_PER_MACHINE for _, plan in rows):
+        notes.append(f"A machine is taken to hold {GPUS_PER_MACHINE} GPUs.")
+    return "\n".join([*lines, "", *wrapped(" ".join([*notes, "Tonnage does not run on a GPU marked *."]))])
+
+
+def _title(model: ModelSummary, name: str) -> list[str]:
+    count = f"{model.parameters / 1e9:,.1f}B" if model.parameters >= 1e9 else f"{model.parameters / 1e6:.3g}M"
+    numbers = f"{model.quantization} and {model.dtype}" if model.quantization else model.dtype
+    return wrapped(f"{name}: {model.architecture}, {count} parameters, {numbers}", rest="  ")
+
+
+def _verdict(plan: Plan) -> str:
+    cards = [(name, len(list(run))) for name, run in groupby(device.name for device in plan.devices)]
+    place = "in RAM" if plan.on_cpu else "on " + " and ".join(f"{count} x {name}" for name, count in cards)
+    if plan.spill.weight_bytes:
+        return f"Fits {place}: {plan.max_model_len:,} tokens of context, but slowly, as weights stream."
+    if plan.is_resident:
+        return f"Fits {place}: all {plan.max_model_len:,} tokens of context at full speed."
+    return f"Fits {place}: {plan.max_model_len:,} tokens of context, the first {plan.resident_tokens:,} at full speed."
+
+
+def _bars(plan: Plan) -> Iterator[str]:
+    """One for each device; beyond a machine's worth, one for each run of like devices."""
+    many, kind = len(plan.devices) > GPUS_PER_MACHINE, "Rank" if plan.on_cpu else "GPU"
+    for _, run in groupby(enumerate(plan.devices), lambda pair: _bar(pair[1]) if many else pair[0]):
+        ranks, devices = zip(*run, strict=True)
+        label = "RAM" if plan.on_cpu and len(plan.devices) == 1 else _span(kind, ranks[0], ranks[-1])
+        yield f"{label:<10} {_bar(devices[0])}"
+    if plan.idle_gpus:
+        yield f"{_span(kind, len(plan.devices), len(plan.devices) + plan.idle_gpus - 1):<10} idle"
+
+
+def _span(kind: str, first: int, last: int) -> str:
+    return f"{kind} {first}" if first == last else f"{kind} {first}-{last}"
+
+
+def _bar(device: Device) -> str:
+    """An item that rounds to no cell still gets one, at the cost of the largest."""
+    sizes = {glyph: device.items[name] for name, glyph in GLYPHS.items() if device.items.get(name)}
+    ends = [0, *(round(end * _BAR_CELLS / device.total_bytes) for end in accumulate(sizes.values()))]
+    cells = [max(1, stop - start) for start, stop in pairwise(ends)]
+    cells[cells.index(max(cells))] -= max(0, min(max(cells) - 1, sum(cells) - ends[-1]))
+    bar = "".join(glyph * count for glyph, count in zip(sizes, cells, strict=True))
+    return f"{bar:{FREE_GLYPH}<{_BAR_CELLS}} {sum(sizes.values()) / GIB:.2f} of {device.total_bytes / GIB:.2f} GiB"
+
+
+def _rows(plan: Plan) -> Iterator[str]:
+    rank = max(range(len(plan.devices)), key=lambda rank: sum(plan.devices[rank].items.values()))
+    items, spill, host, first = plan.devices[rank].items, plan.spill, plan.host, plan.stages[0]
+    whose = f"on rank {rank}, the fullest" if len(plan.stages) > 1 else "on each" if len(plan.devices) > 1 else ""
+    notes = {
+        "runtime": "interpreter, libraries, tokenizer" if plan.on_cpu else "CUDA context and libraries",
+        "weights": whose,
+        "activations": f"steps of up to {plan.step.rows:,} tokens",
+        "graphs": f"decode steps of up to {max(first.graph_sizes, default=0)} requests",
+        "staging": "for reading the lower tiers",
+        "kv_cache": f"{plan.pool_tokens:,} tokens in {plan.cache.dtype}",
+    }
+    rows = [(f"  {glyph} {_words(name)}", items.get(name, 0), notes[name]) for name, glyph in GLYPHS.items()]
+    budget = "needed" if host.budget_bytes == AMPLE_BYTES else f"of a budget of {format_bytes(host.budget_bytes)}"
+    rows += [
+        ("Host RAM", host.peak_bytes, f"{budget}; {format_bytes(host.reserve_bytes)} for requests"),
+        ("  KV tier", spill.host_bytes, "of that"),
+        ("  weights", spill.weight_bytes * first.weights_on_host, "streamed to the GPU in each step"),
+        ("KV on disk", spill.disk_bytes, f"at most, in {first.disk_folder}"),
+        ("Weights on disk", spill.weight_bytes * (not first.weights_on_host), f"in {first.disk_folder}"),
+    ]
+    for label, size, note in rows:
+        if size:
+            start = f"{label:<16}{format_bytes(size):>11}  "
+            yield from wrapped(note, start) or [start.rstrip()]
+
+
+def _words(name: str) -> str:
+    return " ".join(_FORMATS.get(word, word) for word in name.split("_"))
+
+
+def _service(plan: Plan) -> Iterator[str]:
+    counts = (f"{each.requests} of {_tokens(each.tokens)}" for each in plan.concurrency if each.requests)
+    if text := ", ".join(counts):
+        yield from wrapped(f"{text} tokens", "Requests at once:   ")
+    speeds = [
+        f"{_rate(each.tokens_per_second)}{' tokens/s' * (not index)} at {_tokens(each.tokens)}"
+        + " (spilled)" * each.spills
+        for index, each in enumerate(plan.decode)
+    ]
+    if speeds:
+        yield from wrapped(f"up to {', '.join(speeds)}", "Decode (estimate):  ")
+
+
+def _tokens(count: int) -> str:
+    return f"{count:,}" if count % 4096 else f"{count // 1024}K"
+
+
+def _rate(tokens_per_second: float) -> str:
+    return f"{tokens_per_second:,.0f}" if tokens_per_second >= 10 else f"{tokens_per_second:.2g}"
+
+
+def _decision_lines(plan: Plan) -> Iterator[str]:
     for decision in plan.decisions:
-        lines += [f"{decision.rung.replace('_', ' ')}: {decision.why}", f"  cost: {decision.cost}"]
-    if plan.options:
-        lines += ["Options:", *_option_lines(plan)]
-    return "\n".join(lines)
+        yield from wrapped(f"{_words(decision.rung)}: {decision.why}. Cost: {decision.cost}.", "  - ")
 
 
-def _rows(plan: Plan) -> list[tuple[str, int, str]]:
-    items = plan.devices[0].items
-    pool_tokens = plan.pool_pages * plan.page_tokens // len(plan.cache.groups)
-    return [
-        ("runtime", items["runtime"], "interpreter, libraries, tokenizer"),
-        ("weights", items["weights"], ""),
-        ("activations", items["activations"], f"steps of up to {plan.step.rows:,} tokens"),
-        ("staging", items["staging"], "for reading the lower tiers"),
-        ("KV cache", items["kv_cache"], f"{pool_tokens:,} tokens in {plan.cache.dtype}, touched as they are used"),
-        ("KV host tier", plan.spill.host_bytes, ""),
-        ("reserve", plan.host.reserve_bytes, "queued requests and unsent output"),
-        ("peak", plan.host.peak_bytes, f"of a budget of {format_bytes(plan.host.budget_bytes)}"),
-        ("KV on disk", plan.spill.disk_bytes, f"at most, in {plan.stages[0].disk_folder}"),
-        ("weights on disk", plan.spill.weight_bytes, f"in {plan.stages[0].disk_folder}"),
-    ]
-
-
-def _option_lines(plan: Plan) -> list[str]:
+def _option_lines(plan: Plan) -> Iterator[str]:
     commands = [" ".join(option.flags) for option in plan.options]
-    width = max(map(len, commands), default=0)
-    return [f"  {command:<{width}}    {option.effect}" for command, option in zip(commands, plan.options, strict=True)]
+    width = max((len(command) for command in commands if len(command) <= _FLAG_COLUMNS), default=4)
+    for command, option in zip(commands, plan.options, strict=True):
+        if len(command) > width:
+            yield f"  {command}"
+        yield from wrapped(option.effect, f"  {command if len(command) <= width else '':<{width}}  ")

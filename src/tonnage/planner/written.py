@@ -1,10 +1,11 @@
 """From the ledger that the ladder settled on to the plan: its figures, each rung's reason and cost, or the refusal."""
 
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tonnage.core.sizes import format_bytes
-from tonnage.models.spec import ModelSpec
-from tonnage.models.weights import FLOAT_BYTES
+from tonnage.models.weights import FLOAT_BYTES, Matrix
 from tonnage.planner.cache import PAGE_TOKENS
 from tonnage.planner.ledger import Ledger
 from tonnage.planner.plan import Decision, Device, Host, ModelSummary, Plan, RankPlan, Spill
@@ -12,18 +13,28 @@ from tonnage.planner.problem import DEFAULT_GPU_SHARE, Share
 from tonnage.planner.stages import Stage
 
 
-def write_plan(ledger: Ledger, first_try: Ledger, spec: ModelSpec, whole: Share) -> Plan:
-    problem = ledger.problem
+def summarize(whole: Share) -> ModelSummary:
+    """All but the KV cache, which depends on the context."""
+    spec, numbers = whole.spec, Counter[str]()
+    for matrix in (weight for weight in spec.weights if isinstance(weight, Matrix)):
+        if matrix.quantized:
+            numbers[matrix.quantized.number] += matrix.parameters
     weight_bytes = whole.weight_bytes + spec.tower_parameters * FLOAT_BYTES[spec.dtype]
-    kv_bytes = whole.whole_cache.pages_for(ledger.context, ledger.chunk_tokens) * whole.whole_cache.page_bytes
+    quantization = max(numbers, key=numbers.__getitem__, default=None)
+    return ModelSummary(spec.architecture, spec.parameters, weight_bytes, 0, spec.dtype, quantization)
+
+
+def write_plan(ledger: Ledger, first_try: Ledger, model: ModelSummary) -> Plan:
+    problem, whole_cache = ledger.problem, ledger.problem.share.whole_cache
     devices = []
     for rank, room in enumerate(problem.rooms):
         items = ledger.items(ledger.stages[rank // problem.parallel.tensor])
         budget = min(room.ceiling_bytes, max(room.budget_bytes, sum(items.values())))
-        devices.append(Device(room.name, budget, items))
+        total = problem.hardware.gpus[rank].total_bytes if problem.on_gpu else budget
+        devices.append(Device(room.name, total, budget, items))
     return Plan(
         refusal=_refusal(ledger),
-        model=ModelSummary(spec.architecture, spec.parameters, weight_bytes, kv_bytes, spec.dtype),
+        model=replace(model, kv_bytes=whole_cache.pages_for(ledger.context, ledger.chunk_tokens) * whole_cache.page_bytes),
         max_model_len=ledger.context,
         resident_tokens=ledger.resident_tokens,
         parallel=problem.parallel,

@@ -1,0 +1,51 @@
+"""What a layout can serve: how many requests at once, and how fast memory lets one of them decode."""
+
+from tonnage.core.sizes import KIB
+from tonnage.models.spec import Layer, Moe
+from tonnage.planner.catalogue import recognize_gpu
+from tonnage.planner.ledger import Ledger
+from tonnage.planner.plan import Concurrency, DecodeSpeed
+from tonnage.planner.weights import weight_bytes
+
+_LENGTHS = (4 * KIB, 32 * KIB)
+# Bytes a second: what PCIe 4.0 x16 delivers to each GPU, and what an NVMe disk delivers to all.
+_HOST_RATE, _DISK_RATE = 25e9, 3e9
+
+
+def concurrency(ledger: Ledger) -> tuple[Concurrency, ...]:
+    """Of requests that lie wholly in the pool, and share no prefix."""
+    lengths = [*(tokens for tokens in _LENGTHS if tokens < ledger.context), ledger.context]
+    most = 0 if ledger.shortfall_bytes else ledger.step.sequences
+    return tuple(Concurrency(tokens, min(most, ledger.pool_pages // ledger.pages_for(tokens))) for tokens in lengths)
+
+
+def decode_speeds(ledger: Ledger) -> tuple[DecodeSpeed, ...]:
+    """A step of one request reads the weights that its token uses, and its whole cache. Nothing else is counted."""
+    problem = ledger.problem
+    cards = problem.hardware.gpus[: problem.parallel.ranks]
+    rates = [gpu.bandwidth_gb_s or (recognize_gpu(gpu.name) or gpu).bandwidth_gb_s or 0 for gpu in cards]
+    if ledger.shortfall_bytes or not (device_rate := 1e9 * min(rates, default=0)):
+        return ()
+    share, tensor = problem.share, problem.parallel.tensor
+    used_bytes = share.head_bytes + sum(share.layer_bytes) - sum(_idle_bytes(ledger, x) for x in share.spec.layers)
+    streaming = ledger.streamed_bytes / (tensor * _HOST_RATE if ledger.weights_on_host else _DISK_RATE)
+
+    def speed(tokens: int) -> DecodeSpeed:
+        cached_bytes = sum(share.whole_cache.bytes_by_layer(share.spec, tokens, 1))
+        spilled = max(0, ledger.pages_for(tokens) - ledger.pool_pages)
+        on_host = min(spilled, ledger.host_pages)
+        spilling = ledger.spilled_page_bytes * (on_host / (tensor * _HOST_RATE) + (spilled - on_host) / _DISK_RATE)
+        seconds = (used_bytes + cached_bytes) / device_rate + streaming + spilling
+        return DecodeSpeed(tokens, float(f"{1 / seconds:.3g}"), spills=spilled > 0)
+
+    lengths = {min(_LENGTHS[0], ledger.resident_tokens), ledger.resident_tokens, ledger.context} - {0}
+    return tuple(map(speed, sorted(lengths)))
+
+
+def _idle_bytes(ledger: Ledger, layer: Layer) -> int:
+    """Of the experts that a token does not choose."""
+    dtype, idle = ledger.problem.share.spec.dtype, 0
+    for moe in (branch.body for branch in layer.branches if isinstance(branch.body, Moe)):
+        size = sum(weight_bytes(piece, dtype) for m in (moe.experts.gate_up, moe.experts.down) for piece in m.pieces)
+        idle += size * (moe.router.rows - moe.routing.top_k) // moe.router.rows
+    return idle

@@ -1,0 +1,78 @@
+"""Plans for GPUs that are described, not present, and how many of them a model needs."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from tonnage.core.errors import InputError
+from tonnage.core.options import Options
+from tonnage.core.sizes import ceil_div
+from tonnage.models.spec import ModelSpec
+from tonnage.planner.catalogue import CATALOGUE
+from tonnage.planner.hardware import Disk, Gpu, Hardware
+from tonnage.planner.ladder import Planner
+from tonnage.planner.plan import AMPLE_BYTES, Option, Plan
+
+MOST_GPUS = 128
+GPUS_PER_MACHINE = 8
+
+
+class Row(NamedTuple):
+    """The fewest GPUs of one kind that hold the model and its context."""
+
+    gpu: Gpu
+    plan: Plan | None
+
+
+def plan_for_gpus(spec: ModelSpec, gpu: Gpu, count: int, options: Options) -> Plan:
+    if gpu.capability and gpu.capability < (8, 0) and spec.dtype == "bf16":
+        spec = replace(spec, dtype="fp16")
+    planner = Planner(spec, options)
+    plan = planner.plan_with_options(_machines(gpu, count, options))
+    if plan.is_resident or options.max_model_len == "auto":
+        return plan
+    free = replace(options, tensor_parallel_size=None, pipeline_parallel_size=None)
+    if not (larger := _fewest(planner, gpu, free, count + 1)):
+        return plan
+    flags = ["--gpu-count", str(len(larger.devices)), *(larger.parallel.flags if free != options else ())]
+    more = Option(flags, False, larger.resident_tokens, "full context, same results; all in memory")
+    lossless = sum(not option.lossy for option in plan.options)
+    return replace(plan, options=(*plan.options[:lossless], more, *plan.options[lossless:]))
+
+
+def size_every_gpu(spec: ModelSpec, options: Options) -> list[Row]:
+    if options.tensor_parallel_size or options.pipeline_parallel_size or options.max_model_len == "auto":
+        raise InputError(
+            "--gpu all finds the parallel sizes that hold a given context: leave out --tensor-parallel-size, "
+            "--pipeline-parallel-size and --max-model-len auto",
+            "gpu",
+        )
+    planner, rows, least = Planner(spec, options), [], 1
+    for gpu in sorted(CATALOGUE.values(), key=lambda gpu: -gpu.total_bytes):  # a smaller card never needs fewer
+        plan = _fewest(planner, gpu, options, least)
+        rows.append(Row(gpu, plan))
+        least = len(plan.devices) if plan else MOST_GPUS + 1
+    return rows[::-1]
+
+
+def _fewest(planner: Planner, gpu: Gpu, options: Options, least: int) -> Plan | None:
+    for count in range(max(least, planner.least_bytes(options) // gpu.total_bytes), MOST_GPUS + 1):
+        if plan := planner.resident_plan(_machines(gpu, count, options), options):
+            return plan if len(plan.devices) == count else None  # fewer would do, but for the user's own flags
+    return None
+
+
+def _machines(gpu: Gpu, count: int, options: Options) -> Hardware:
+    """Their RAM and disks are ample; only flags limit them."""
+    disk = Disk(Path(options.kv_disk_dir or "~/.cache/tonnage"), AMPLE_BYTES)
+    nodes = ceil_div(count, GPUS_PER_MACHINE)
+    return Hardware(
+        threads=16,
+        total_bytes=AMPLE_BYTES,
+        available_bytes=AMPLE_BYTES,
+        process_bytes=0,
+        disk=disk,
+        gpus=(gpu,) * count,
+        nodes=nodes,
+        most_ranks_on_node=GPUS_PER_MACHINE if nodes > 1 else None,
+    )
