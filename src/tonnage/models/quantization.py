@@ -28,7 +28,7 @@ def with_quantization(spec: ModelSpec, config: Config, files: ModelFiles, asked:
     scheme = read_scheme(config, files)
     asked = asked and asked.lower()
     if scheme is None:
-        return _quantized_while_loading(spec, asked) if asked else spec
+        return quantized_while_loading(spec, asked) if asked else spec
     if asked and asked not in _FLAG_VALUES[scheme.method]:
         trouble = "cannot be quantized again" if asked in _WHILE_LOADING else "is read as that"
         raise InputError(
@@ -39,7 +39,7 @@ def with_quantization(spec: ModelSpec, config: Config, files: ModelFiles, asked:
     return _with_formats(spec, lambda matrix, part: _stored_format(spec, scheme, matrix, part))
 
 
-def _quantized_while_loading(spec: ModelSpec, asked: str) -> ModelSpec:
+def quantized_while_loading(spec: ModelSpec, asked: str) -> ModelSpec:
     if asked not in _WHILE_LOADING:
         raise InputError(
             f"--quantization is {asked!r:.200}, but the checkpoint is not quantized: "

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from tonnage.core.errors import InputError
 from tonnage.core.options import FloatType, KvType, Options
+from tonnage.models.quantization import quantized_while_loading
 from tonnage.models.sharding import CannotShardError
 from tonnage.models.spec import ModelSpec
-from tonnage.models.quantization import quantized_while_loading
 from tonnage.models.weights import Matrix
 from tonnage.planner.estimates import concurrency, decode_speeds
 from tonnage.planner.hardware import Hardware
@@ -106,7 +106,9 @@ class _Ladder:
         if asked is None:
             return most
         if asked == "auto":
-            too_long = bisect_left(range(1, most + 1), True, key=lambda tokens: not self.climb_devices(tokens).holds_context)
+            too_long = bisect_left(
+                range(1, most + 1), True, key=lambda tokens: not self.climb_devices(tokens).holds_context
+            )
             return too_long or min(most, MIN_POOL_TOKENS)
         if asked > most and not self._options.allow_long_max_model_len:
             raise InputError(

@@ -34,7 +34,9 @@ def write_plan(ledger: Ledger, first_try: Ledger, model: ModelSummary) -> Plan:
         devices.append(Device(room.name, total, budget, items))
     return Plan(
         refusal=_refusal(ledger),
-        model=replace(model, kv_bytes=whole_cache.pages_for(ledger.context, ledger.chunk_tokens) * whole_cache.page_bytes),
+        model=replace(
+            model, kv_bytes=whole_cache.pages_for(ledger.context, ledger.chunk_tokens) * whole_cache.page_bytes
+        ),
         max_model_len=ledger.context,
         resident_tokens=ledger.resident_tokens,
         parallel=problem.parallel,
