@@ -7,27 +7,32 @@ from tonnage.planner.cache import PAGE_TOKENS
 from tonnage.scheduler.pages import DEVICE
 
 
-def audit(scheduler, step=None):
-    """Between steps, or with the step that is open."""
+def audit(scheduler):
     store, limits = scheduler.store, scheduler.limits
     started = [*scheduler.running, *scheduler.spilled]
     assert len({*started, *scheduler.waiting}) == len(started) + len(scheduler.waiting)
     assert len(started) <= limits.max_sequences
     for queue in (scheduler.waiting, scheduler.running):
         assert queue == sorted(queue, key=lambda request: request.order)
-    assert not any(request.tables or request.state or request.computed for request in scheduler.waiting)
+    assert not any(
+        request.tables or request.state or request.scheduled or request.drafts for request in scheduler.waiting
+    )
 
-    holders, pins = Counter(), Counter(step.pinned if step else ())
-    rows = {work.request: work.rows for work in step.work} if step else {}
+    assert len(scheduler.open) <= limits.open_steps
+    holders, pins, rows = Counter(), Counter(), Counter()
+    for request, start, count in (work for step in scheduler.open for work in step.live_work):
+        assert request in started and start == request.computed + rows[request]
+        rows[request] += count
     for request in started:
         assert request.spilled == (request in scheduler.spilled)
         assert len(request.state) == limits.state_pages
         assert all(page.holders == 1 and page.key is None for page in request.state)
         assert request in rows or not request.drafts
+        assert request.scheduled == request.computed + rows[request]
         holders.update(request.pages() + request.state)
         pins.update(request.state if request.spilled else request.pages() + request.state)
         for group, table in enumerate(request.tables):
-            assert table.end == ceil_div(request.computed + rows.get(request, 0), PAGE_TOKENS)
+            assert table.end == ceil_div(request.scheduled, PAGE_TOKENS)
             for number, page in enumerate(table.pages, table.first):
                 assert page.group == group
                 if page.key is None:

@@ -4,14 +4,16 @@ Every move is made and every step checks all that it reads, so a page in the wro
 """
 
 import zlib
-from collections import Counter
+from collections import Counter, deque
 
 from tests.scheduler.audit import audit
 from tonnage.core.jobs import Job, Sampling
 from tonnage.planner.cache import PAGE_TOKENS
 from tonnage.scheduler.limits import Limits
 from tonnage.scheduler.pages import DEVICE
-from tonnage.scheduler.scheduler import Scheduler
+from tonnage.scheduler.scheduler import Scheduler, Step
+
+GARBAGE = object()
 
 
 def text(length, topic=0):
@@ -38,12 +40,15 @@ class Simulation:
         self.failed = []
         self.rows = Counter()  # computed for each request
         self.moves = []
+        self.most_open = 0
         self._model = model
+        self._outcomes = deque()  # of the open steps, which run as soon as they open
         self._memory = {}  # by (tier, slot)
         self._truth = {}  # for each request, the tokens that it must end with and their digests
 
-    def add(self, prompt, max_tokens=1, *, scored=False, **settings):
-        job = Job(prompt, max_tokens, Sampling(prompt_logprobs=0 if scored else None), **settings)
+    def add(self, prompt, max_tokens=1, *, scored=False, penalty=0.0, **settings):
+        sampling = Sampling(prompt_logprobs=0 if scored else None, presence_penalty=penalty)
+        job = Job(prompt, max_tokens, sampling, **settings)
         request = self.scheduler.add(job)
         shares = self.limits.prefix_caching and not self.limits.state_pages
         tokens = list(prompt)
@@ -62,39 +67,51 @@ class Simulation:
         audit(self.scheduler)
 
     def step(self, *, loses=lambda move: False, breaks=False, nanoseconds=lambda step: 1000):
-        """`loses` picks the moves that fail. With `breaks`, the pass fails after it has begun to write."""
-        scheduler, preemptions = self.scheduler, self.scheduler.preemptions
-        step = scheduler.schedule()
-        audit(scheduler, step)
-        assert step.work or not self.live or scheduler.preemptions > preemptions, "nothing can run"
-        assert sum(work.rows for work in step.work) <= self.limits.chunk_tokens
-        assert all(work.rows > 0 and work.request.spilled == step.spilled for work in step.work)
-        assert len(step.work) == 1 or not step.spilled
+        """Opens all the steps that it can, and ends the oldest, which it returns.
 
-        if lost := self._move(step.moves, loses):
-            self._fail(scheduler.abandon(step, lost))
-            return step
-        drawn = {work.request: self._compute(*work) for work in step.work}
-        if breaks:
-            suspect = {page for request in drawn for page in request.pages() if page.tier != DEVICE}
-            self._fail(dict.fromkeys([*drawn, *scheduler.abandon(step, suspect)]))
-            return step
-        accepted = {request: request.accept(tokens) for request, tokens in drawn.items()}
-        scheduler.commit(step, nanoseconds(step))
-        audit(scheduler)
-        for request, tokens in drawn.items():
-            if tokens:
+        `loses` picks the moves that fail. With `breaks`, the passes fail, and leave garbage in what they write.
+        """
+        scheduler, preemptions = self.scheduler, self.scheduler.preemptions
+        while step := scheduler.schedule():
+            audit(scheduler)
+            assert 0 < sum(work.rows for work in step.work) <= self.limits.chunk_tokens
+            assert all(work.rows > 0 and work.request.spilled == step.spilled for work in step.work)
+            assert len(step.work) == 1 or not step.spilled
+            lost = self._move(step.moves, loses)
+            self._outcomes.append((lost, breaks, {work.request: self._compute(*work, breaks) for work in step.work}))
+        self.most_open = max(self.most_open, len(scheduler.open))
+        if not scheduler.open:
+            assert not self.live or scheduler.preemptions > preemptions, "nothing can run"
+            return Step([], [])
+        step = scheduler.open[0]
+        self._end(step, *self._outcomes.popleft(), nanoseconds(step))
+        return step
+
+    def _end(self, step, lost, broken, drawn, elapsed_ns):
+        scheduler = self.scheduler
+        failed = [work.request for work in step.live_work] if broken else []
+        suspect = {page for request in failed for page in request.pages() if page.tier != DEVICE}
+        self._fail(dict.fromkeys([*failed, *scheduler.lose(lost | suspect)]))
+        live = step.live_work
+        assert all(drawn[work.request] is not GARBAGE for work in live), "a result rests on a lost page"
+        accepted = {request: request.accept(drawn[request]) for request, _, _ in live}
+        scheduler.commit(elapsed_ns)
+        for request, start, rows in live:
+            if request.unscored:
+                assert start <= request.unscored.start, "the cache stood in for a position whose logits are wanted"
+                request.unscored = request.unscored[max(0, start + rows - request.unscored.start) :]
+            if tokens := drawn[request]:
                 request.tokens.append(tokens[accepted[request]])
             assert request.tokens.tolist() == self._truth[request][0][: len(request.tokens)]
             if len(request.tokens) == request.max_length and (tokens or request.computed == request.max_length):
                 assert not request.unscored
                 self.finish(request)
-        return step
+        audit(scheduler)
 
     def run(self, **faults):
         """To the end. Returns the steps."""
-        steps, most = [], 3 * sum(request.max_length for request in self.live)
-        while self.live:
+        steps, most = [], self.limits.open_steps + 3 * sum(request.max_length for request in self.live)
+        while self.live or self.scheduler.open:
             steps.append(self.step(**faults))
             assert len(steps) <= most, "it goes round in circles"
         assert not any(tier.held for tier in self.scheduler.store.tiers)
@@ -109,38 +126,46 @@ class Simulation:
         for move in moves:
             device, lower = (DEVICE, move.device_slot), (move.tier, move.tier_slot)
             source, target = (lower, device) if move.inward else (device, lower)
-            self._memory[target] = list(self._memory[source])
+            self._memory[target] = self._memory[source]
             if loses(move):
-                self._memory[target] = []
+                self._memory[target] = GARBAGE
                 lost.add(move.page)
         self.moves += moves
         return lost
 
-    def _compute(self, request, start, rows):
-        """Returns the tokens drawn: one for each draft, and one more."""
-        end, marks = start + rows, self._truth[request][1]
-        assert start == request.computed and end <= len(request.tokens) <= request.max_length
-        marks = marks[:start] + digests(request.tokens[start:end], marks[start - 1]) if start else marks[:end]
+    def _compute(self, request, start, rows, breaks):
+        """Returns the tokens drawn: one for each draft, and one more. Garbage that it reads spreads to all it gives."""
+        end, (truth, marks), tokens = start + rows, self._truth[request], request.tokens.tolist()
+        if end > len(tokens):
+            assert self.limits.feeds and not request.job.sampling.reads_output
+            assert request in self._outcomes[-1][2] and (start, rows) == (len(tokens), 1)
+            tokens.append(truth[start])
+        assert end <= len(tokens) <= request.max_length - bool(request.job.max_tokens)
+        marks = marks[:start] + digests(tokens[start:end], marks[start - 1]) if start else marks[:end]
         self.rows[request] += rows
 
+        reads, writes = [], {}
         for index, page in enumerate(request.state):
-            assert not start or self._memory[page.tier, page.slot] == [index, marks[start - 1]]
-            self._memory[page.tier, page.slot] = [index, marks[-1]]
+            reads += [(page, [index, marks[start - 1]])] if start else []
+            writes[page] = [index, marks[-1]]
         for group, (window, table) in enumerate(zip(self.limits.windows, request.tables, strict=True)):
             assert table.first * PAGE_TOKENS <= (max(0, start - window + 1) if window else 0)
             for number, page in enumerate(table.pages, table.first):
                 first = number * PAGE_TOKENS
                 wanted = [group, *marks[first : first + PAGE_TOKENS]]
                 if first < start:
-                    known = 1 + min(start - first, PAGE_TOKENS)
-                    assert self._memory[page.tier, page.slot][:known] == wanted[:known]
+                    reads.append((page, wanted[: 1 + start - first]))
                 if first + PAGE_TOKENS > start:
                     assert page.tier == DEVICE and page.holders == 1 and page.key is None
-                    self._memory[page.tier, page.slot] = wanted
+                    writes[page] = wanted
+        for page, wanted in reads:
+            held = self._memory[page.tier, page.slot]
+            assert held is GARBAGE or held[: len(wanted)] == wanted
+            breaks |= held is GARBAGE
+        self._memory |= {(page.tier, page.slot): GARBAGE if breaks else wanted for page, wanted in writes.items()}
 
-        if request.unscored:
-            assert start <= request.unscored.start, "the cache stood in for a position whose logits are wanted"
-            request.unscored = request.unscored[max(0, end - request.unscored.start) :]
-        if end < len(request.tokens) or not request.job.max_tokens:
+        if breaks:
+            return GARBAGE
+        if end < len(tokens) or not request.job.max_tokens:
             return []
         return [self._model(length, marks[length - 1]) for length in range(end - request.drafts, end + 1)]

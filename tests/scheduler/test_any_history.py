@@ -35,6 +35,9 @@ def simulations(draw):
         prefix_caching=draw(st.sampled_from([True, True, False])),
         state_pages=state,
         speculation=draw(st.sampled_from([None, Speculation(3, 2, 1), Speculation(40, 4, 2)])),
+        **draw(
+            st.sampled_from([{}, {"overlaps": True, "feeds": True}, {"overlaps": True}, {"stages": 2}, {"stages": 4}])
+        ),
     )
 
 
@@ -56,12 +59,13 @@ class Histories(RuleBasedStateMachine):
         scored=st.sampled_from([False, False, True]),
         priority=st.sampled_from([0, 0, -1, 1]),
         salt=st.sampled_from([None, None, "a"]),
+        penalty=st.sampled_from([0, 0, 0, 1]),
         copies=st.integers(1, 3),
     )
-    def add(self, length, shared, topic, max_tokens, scored, priority, salt, copies):
+    def add(self, length, shared, topic, max_tokens, scored, priority, salt, penalty, copies):
         prompt = text(min(shared, length)) + text(length, topic)[shared:]
         for _ in range(copies):
-            settings = {"scored": scored, "priority": priority, "cache_salt": salt}
+            settings = {"scored": scored, "priority": priority, "cache_salt": salt, "penalty": penalty}
             self.added.append(self.simulation.add(prompt, min(max_tokens, CONTEXT - length), **settings))
 
     @precondition(lambda self: self.added)
@@ -91,6 +95,8 @@ class Histories(RuleBasedStateMachine):
 
     def teardown(self):
         if self.simulation:
+            for _ in range(self.simulation.limits.open_steps):  # the faults that are still on their way
+                self.simulation.step()
             failed = list(self.simulation.failed)
             self.simulation.run()
             assert self.simulation.failed == failed
@@ -98,7 +104,7 @@ class Histories(RuleBasedStateMachine):
 
 TestHistories = Histories.TestCase
 TestHistories.settings = settings(
-    max_examples=HISTORIES or 120,
+    max_examples=HISTORIES or 200,
     stateful_step_count=30,
     derandomize=not HISTORIES,
     database=None,

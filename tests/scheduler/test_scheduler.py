@@ -238,5 +238,5 @@ def test_a_cached_page_that_cannot_be_read_is_computed_again():
     for prompt in (text(200), text(256, topic=1), text(210)):
         request = simulation.add(prompt)
         simulation.run(loses=lambda move: move.inward)
-    assert not simulation.failed and simulation.rows[request] == 210
+    assert not simulation.failed and simulation.rows[request] == 18 + 210
     assert request.cached_tokens == 0

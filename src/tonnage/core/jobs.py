@@ -25,6 +25,15 @@ class Sampling:
     logprobs: int | None = None  # alternatives to report beside each new token
     prompt_logprobs: int | None = None
 
+    @property
+    def penalizes(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty) or self.repetition_penalty != 1
+
+    @property
+    def reads_output(self) -> bool:
+        """Whether the host must know the tokens so far to set up a draw."""
+        return self.penalizes or bool(self.bad_words)
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Job:
@@ -86,3 +95,6 @@ class EngineStats:
     spill_read_bytes_total: int
     weight_read_bytes_total: int
     last_step_tokens: int
+    # The resident memory of the ranks that run outside this process, on the machine where they hold most.
+    rank_host_bytes: int = 0
+    rank_peak_host_bytes: int = 0

@@ -1,18 +1,21 @@
-"""The loop: schedule, run, commit. It deals in token ids, and is used from one thread at a time."""
+"""The loop: schedule, launch, commit. It deals in token ids, and is used from one thread at a time."""
 
 import logging
 import time
-from typing import Literal
+from collections import deque
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
-from tonnage.core.errors import DoesNotFitError, SpillError, TonnageError
+from tonnage.core.errors import DoesNotFitError, EngineDeadError, SpillError
 from tonnage.core.jobs import EngineStats, Job, TierUse, TokenLogprobs, Update
 from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.models.spec import ModelSpec
+from tonnage.parallel.start import start_ranks
 from tonnage.planner.plan import Plan
-from tonnage.runner.runner import Runner
+from tonnage.runner.batch import Outcome, write_batch
 from tonnage.scheduler.limits import Limits
-from tonnage.scheduler.pages import DEVICE, Page
+from tonnage.scheduler.pages import DEVICE
 from tonnage.scheduler.request import Request
 from tonnage.scheduler.scheduler import Scheduler, Step, Work
 
@@ -21,27 +24,24 @@ logger = logging.getLogger("tonnage")
 _TIER_NAMES: tuple[Literal["device", "host", "disk"], ...] = ("device", "host", "disk")
 
 
+class _Flight(NamedTuple):
+    """An open step."""
+
+    step: Step
+    shares: list[slice]  # of the results, for each piece of work
+    wait: Callable[[], Outcome]
+
+
 class EngineCore:
     def __init__(self, files: ModelFiles, spec: ModelSpec, plan: Plan, options: Options) -> None:
         if plan.refusal:
             raise DoesNotFitError(plan.refusal)
-        self._plan, stage = plan, plan.stages[0]
-        self._runner = Runner(files, spec, stage, options)
-        self._scheduler = Scheduler(
-            Limits(
-                windows=[group.window for group in plan.cache.groups],
-                device_pages=plan.pool_pages,
-                host_pages=stage.host_pages,
-                disk_pages=stage.disk_pages,
-                chunk_tokens=plan.step.rows,
-                max_sequences=plan.step.sequences,
-                prefix_caching=options.enable_prefix_caching,
-                state_pages=plan.cache.state_pages,
-                short_tokens=max(rope.short_tokens for rope in spec.ropes),
-                speculation=options.speculation,
-            )
-        )
+        self._plan, self._vocab_size = plan, spec.vocab_size
+        self._scheduler = Scheduler(_limits(spec, plan, options))
+        self._ranks = start_ranks(files, spec, plan, options)
         self._requests: dict[Job, Request] = {}
+        self._flights: deque[_Flight] = deque()
+        self._page_sizes = _page_sizes(plan)
         self._last_step_tokens = 0
         self._last_failure = ""
 
@@ -55,45 +55,63 @@ class EngineCore:
             self._scheduler.finish(request)
 
     def has_work(self) -> bool:
-        return bool(self._requests)
+        """A rank's failure counts, so that the next step reports it."""
+        return bool(self._requests or self._flights or self._ranks.failure)
 
     def step(self) -> list[Update]:
+        """Launch as many steps as may be open, and end the oldest."""
+        if self._ranks.failure:
+            raise EngineDeadError(self._ranks.failure)
         started_ns = time.perf_counter_ns()
-        step = self._scheduler.schedule()
-        if lost := self._runner.move(step.moves):
-            return self._fail(self._scheduler.abandon(step, lost), next(iter(lost.values())))
-        try:
-            results = self._runner.run(step) if step.work else []
-        except TonnageError as error:
-            return self._fail_step(step, error)
-        outcomes = [_verify(work, result) for work, result in zip(step.work, results, strict=True)]
-        self._scheduler.commit(step, time.perf_counter_ns() - started_ns)
+        while step := self._scheduler.schedule():
+            batch, shares = write_batch(step, self._last_draws(), self._vocab_size)
+            self._flights.append(_Flight(step, shares, self._ranks.launch(batch)))
+        if not self._flights:
+            return []
+        step, shares, wait = self._flights.popleft()
+        outcome = wait()
+        updates = self._fail(step, outcome) if outcome.lost or outcome.error else []
+        verified = [
+            _verify(work, outcome.results[share])
+            for work, share in zip(step.work, shares, strict=True)
+            if work.request not in step.dropped
+        ]
+        self._scheduler.commit(time.perf_counter_ns() - started_ns)
         self._last_step_tokens = sum(work.rows for work in step.work)
-        return [update for outcome in outcomes for update in self._updates(*outcome)]
+        return updates + [update for each in verified for update in self._updates(*each)]
 
     def stats(self) -> EngineStats:
-        scheduler, cache, tiers, stream = self._scheduler, self._plan.cache, self._runner.tiers, self._runner.stream
-        sizes = (cache.page_bytes, cache.spilled_page_bytes, cache.spilled_page_bytes)
+        scheduler, usage = self._scheduler, self._ranks.usage()
         return EngineStats(
             running=len(scheduler.running) + len(scheduler.spilled),
             waiting=len(scheduler.waiting),
             spilled=len(scheduler.spilled),
             tiers=tuple(
                 TierUse(name, tier.capacity * size, tier.held * size, len(tier.idle) * size)
-                for name, tier, size in zip(_TIER_NAMES, scheduler.store.tiers, sizes, strict=True)
+                for name, tier, size in zip(_TIER_NAMES, scheduler.store.tiers, self._page_sizes, strict=True)
                 if tier.capacity
             ),
             preemptions_total=scheduler.preemptions,
             prefix_queried_tokens_total=scheduler.queried_tokens,
             prefix_hit_tokens_total=scheduler.hit_tokens,
-            spill_written_bytes_total=tiers.written_bytes if tiers else 0,
-            spill_read_bytes_total=tiers.read_bytes if tiers else 0,
-            weight_read_bytes_total=stream.read_bytes if stream else 0,
+            spill_written_bytes_total=usage.spill_written,
+            spill_read_bytes_total=usage.spill_read,
+            weight_read_bytes_total=usage.weight_read,
             last_step_tokens=self._last_step_tokens,
+            rank_host_bytes=usage.host,
+            rank_peak_host_bytes=usage.peak_host,
         )
 
     def close(self) -> None:
-        self._runner.close()
+        self._flights.clear()
+        self._ranks.close()
+
+    def _last_draws(self) -> dict[Request, int]:
+        """Where each request's token will be, among the draws of the latest open step."""
+        if not self._flights:
+            return {}
+        step, shares, _ = self._flights[-1]
+        return {work.request: share.stop - 1 for work, share in zip(step.work, shares, strict=True)}
 
     def _updates(self, request: Request, scored: list[TokenLogprobs], drawn: list[TokenLogprobs]) -> list[Update]:
         job, cached_tokens = request.job, request.cached_tokens or 0
@@ -116,14 +134,13 @@ class EngineCore:
             self.abort(job)
         return updates
 
-    def _fail_step(self, step: Step, error: TonnageError) -> list[Update]:
-        """A read failed in the middle of the pass. What the step's requests had in the lower tiers is not trusted."""
-        requests = [work.request for work in step.work]
-        suspect: set[Page] = {page for request in requests for page in request.pages() if page.tier != DEVICE}
-        harmed = self._scheduler.abandon(step, suspect)
-        return self._fail(list(dict.fromkeys([*requests, *harmed])), SpillError(str(error)))
-
-    def _fail(self, requests: list[Request], error: SpillError) -> list[Update]:
+    def _fail(self, step: Step, outcome: Outcome) -> list[Update]:
+        """After a failed pass, what its requests had in the lower tiers is not trusted either."""
+        requests = [work.request for work in step.live_work] if outcome.error else []
+        lost = {step.moves[index].page for index, _ in outcome.lost}
+        lost |= {page for request in requests for page in request.pages() if page.tier != DEVICE}
+        requests = list(dict.fromkeys([*requests, *self._scheduler.lose(lost)]))
+        error = SpillError(outcome.lost[0][1] if outcome.lost else outcome.error)
         if requests or str(error) != self._last_failure:  # a full disk loses a cached page in step after step
             logger.warning("%s (%d requests failed)", error, len(requests))
         self._last_failure = str(error)
@@ -139,3 +156,31 @@ def _verify(work: Work, results: list[TokenLogprobs]) -> tuple[Request, list[Tok
         return request, results, []
     scored, drawn = results[: -1 - request.drafts], results[-1 - request.drafts :]
     return request, scored, drawn[: 1 + request.accept([result.token for result in drawn])]
+
+
+def _limits(spec: ModelSpec, plan: Plan, options: Options) -> Limits:
+    """The reference back end runs ahead as a GPU does, so that this can be tested without one."""
+    stage = plan.stages[0]
+    overlaps = len(plan.stages) == 1 and (plan.step.on_gpu or options.backend == "reference")
+    return Limits(
+        windows=[group.window for group in plan.cache.groups],
+        device_pages=plan.pool_pages,
+        host_pages=stage.host_pages,
+        disk_pages=stage.disk_pages,
+        chunk_tokens=plan.step.rows,
+        max_sequences=plan.step.sequences,
+        prefix_caching=options.enable_prefix_caching,
+        state_pages=plan.cache.state_pages,
+        short_tokens=max(rope.short_tokens for rope in spec.ropes),
+        speculation=options.speculation,
+        stages=len(plan.stages),
+        overlaps=overlaps,
+        feeds=overlaps and stage.embedding_resident,
+    )
+
+
+def _page_sizes(plan: Plan) -> tuple[int, int, int]:
+    """In each tier, over all ranks."""
+    caches = [stage.cache for stage in plan.stages] * plan.parallel.tensor
+    spilled = sum(cache.spilled_page_bytes for cache in caches)
+    return sum(cache.page_bytes for cache in caches), spilled, spilled

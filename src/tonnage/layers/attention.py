@@ -45,9 +45,12 @@ def add_latent_attention(frame: Frame, flow: Flow, spec: LatentAttention, layer:
 
 def add_linear_attention(frame: Frame, flow: Flow, spec: LinearAttention) -> None:
     """out(sigmoid(gate h) * norm(q S)), where S = decay * S + k^T v, and q, k, v = activation(qkv h)"""
-    qkv, mixed = frame.buffer("wide", spec.qkv.rows), frame.buffer("mixed", spec.out.columns)
+    qkv, all_heads = frame.buffer("wide", spec.qkv.rows), frame.buffer("mixed", spec.norm.size)
+    own = slice(spec.out.first_column, spec.out.first_column + spec.out.columns)
+    mixed = all_heads[:, own]
     frame.linear(qkv, flow.x, spec.qkv, norm=flow.norm, activation=spec.activation)
     frame.kernels.recur(mixed, qkv, frame.next_state(spec), spec.decays)
-    frame.blend(mixed, mixed, norm=spec.norm)
+    frame.add_up(all_heads, own)
+    frame.blend(all_heads, all_heads, norm=spec.norm)
     frame.linear(mixed, flow.x, spec.gate, norm=flow.norm, activation="sigmoid", update="multiply")
     frame.linear(flow.out, mixed, spec.out, update=flow.update)

@@ -4,6 +4,7 @@ from tonnage.kernels.interface import Backend, Tensor
 from tonnage.layers.attention import add_attention, add_latent_attention, add_linear_attention
 from tonnage.layers.frame import Flow, Frame, Memory, Weights, WeightsNeeded
 from tonnage.layers.mlp import add_dense_mlp, add_moe
+from tonnage.layers.peers import Peers
 from tonnage.models.spec import (
     Attention,
     Body,
@@ -19,42 +20,41 @@ from tonnage.planner.plan import RankPlan
 
 
 class Decoder:
-    """`body` takes the step's tokens to `hidden`; `head` takes the selected rows of that to `logits`.
+    """`body` takes `hidden` through the stage's layers. In the first stage, it starts from the step's tokens.
 
     If the embedding table is not resident, the runner writes the tokens' rows to `hidden` first.
     """
 
-    def __init__(self, spec: ModelSpec, plan: RankPlan, backend: Backend, weights: Weights, memory: Memory) -> None:
-        frame = Frame(backend, plan, weights, memory)
-        self.body, self.pauses = frame.kernels, frame.pauses
+    def __init__(
+        self, spec: ModelSpec, plan: RankPlan, backend: Backend, weights: Weights, memory: Memory, peers: Peers | None
+    ) -> None:
+        frame = Frame(backend, plan, weights, memory, peers)
+        self.body, self.pauses, self.exchanges = frame.kernels, frame.pauses, frame.exchanges
         self.hidden = x = frame.buffer("hidden", spec.hidden_size)
-        if plan.embedding_resident:
+        if plan.layers.start == 0 and plan.embedding_resident:
             self.body.embed(frame.rows, x, memory.step["tokens"], weights.matrices[spec.embedding])
-        if spec.embedding_scale != 1:
+            frame.add_up(x)
+        if plan.layers.start == 0 and spec.embedding_scale != 1:
             frame.blend(x, x, scale=spec.embedding_scale)
         _record_angles(frame, spec, memory)
 
-        for index, layer in enumerate(spec.layers):
+        for index in plan.layers:
             if index in plan.streamed_layers:
                 self.pauses.append(WeightsNeeded(len(self.body), index))
-            for branch in layer.branches:
+            for branch in spec.layers[index].branches:
                 _add_branch(frame, x, branch, index)
-
-        self.logits = frame.array("logits", "float32", plan.step.logit_rows, spec.vocab_size)
-        self.head = backend.record()
-        count, rows = memory.selection[:1], memory.selection[1:]
-        head, norm = weights.matrices[spec.head], weights.norm(spec.final_norm)
-        self.head.linear(count, self.logits, x, head, select=rows, norm=norm, cap=spec.logit_cap)
 
 
 def _add_branch(frame: Frame, x: Tensor, branch: Branch, layer: int) -> None:
-    if branch.is_plain:
+    if branch.is_plain and not frame.peers:
         _add_body(frame, Flow(x, branch.norm, x, "add"), branch.body, layer)
         return
     if branch.normalized_residual:
         frame.blend(x, x, norm=branch.norm)
     out = frame.buffer("branch", x.shape[1])
     _add_body(frame, Flow(x, None if branch.normalized_residual else branch.norm, out, "set"), branch.body, layer)
+    if not isinstance(branch.body, Projection):  # which every rank computes whole
+        frame.add_up(out)
     frame.blend(x, out, norm=branch.output_norm, scale=branch.output_scale, keep=branch.residual_scale)
 
 

@@ -16,6 +16,7 @@ from tonnage.kernels.interface import (
     Tensor,
     Update,
 )
+from tonnage.layers.peers import Peers
 from tonnage.models.rope import Rope
 from tonnage.models.spec import Activation, Attention, LinearAttention, PagedMixer
 from tonnage.models.weights import Matrix, Norm, Vector
@@ -47,7 +48,6 @@ class Memory:
 
     pool: Tensor  # [slot, bytes]
     step: Mapping[str, Tensor]  # see StepShape.fields
-    selection: Tensor  # a count, then the rows that get logits
     staged: Staged | None
 
 
@@ -81,12 +81,14 @@ def by_head(x: Tensor, heads: int) -> Tensor:
 
 
 class Frame:
-    def __init__(self, backend: Backend, plan: RankPlan, weights: Weights, memory: Memory) -> None:
+    def __init__(self, backend: Backend, plan: RankPlan, weights: Weights, memory: Memory, peers: Peers | None) -> None:
+        """`peers` is None unless the stage has several ranks."""
         self.kernels = backend.record()
-        self.weights = weights
+        self.weights, self.peers = weights, peers
         self.rows = memory.step["rows"]
         self.angles: dict[Rope, Tensor] = {}
         self.pauses: list[WeightsNeeded | SpilledPagesNeeded] = []
+        self.exchanges: list[int] = []  # their positions in the recording
         self._backend, self._plan, self._memory = backend, plan, memory
         self._buffers: dict[str, Tensor] = {}
         self._state_heads = 0
@@ -123,6 +125,22 @@ class Frame:
 
     def blend(self, out: Tensor, x: Tensor, *, norm: Norm | None = None, scale: float = 1, keep: float = 0) -> None:
         self.kernels.blend(self.rows, out, x, norm=self.weights.norm(norm), scale=scale, keep=keep)
+
+    def add_up(self, x: Tensor, own: slice | None = None) -> None:
+        """Sum x over the stage's ranks. With `own`, each gives only those columns, so this gathers them."""
+        if not self.peers:
+            return
+        links, graph_sizes = self.peers.links, self._plan.graph_sizes
+
+        def collective(rows: int) -> None:
+            # One rank may replay a padded graph while another, whose capture failed, does not.
+            some = x[: next((size for size in graph_sizes if size >= rows), rows)]
+            if own:
+                some[:, : own.start] = some[:, own.stop :] = 0
+            links.add_up(some)
+
+        self.exchanges.append(len(self.kernels))
+        self.kernels.exchange(self.rows, collective)
 
     def cache(self, layer: int, spec: PagedMixer) -> PagedCache:
         group, place = self._place(layer)

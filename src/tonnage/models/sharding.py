@@ -22,8 +22,13 @@ def shard(spec: ModelSpec, rank: int, size: int) -> ModelSpec:
         return spec
     cutter = _Cutter(rank, size)
     layers = (Layer(tuple(replace(b, body=cutter.body(b.body)) for b in layer.branches)) for layer in spec.layers)
-    tokens = cutter.units(spec.vocab_size, _row_unit(spec.head), "vocabulary")
+    tokens = vocabulary_share(spec, rank, size)
     return replace(spec, embedding=_rows(spec.embedding, tokens), layers=tuple(layers), head=_rows(spec.head, tokens))
+
+
+def vocabulary_share(spec: ModelSpec, rank: int, size: int) -> range:
+    """The tokens whose embeddings and logits the rank has. `spec` may be any share of the model."""
+    return _Cutter(rank, size).units(spec.vocab_size, _row_unit(spec.head), "vocabulary")
 
 
 class _Cutter:

@@ -50,7 +50,7 @@ class Activations:
 
     def __init__(self, spec: ModelSpec, kv_dtype: KvType, *, summed: bool) -> None:
         """With `summed`, the spec is one of several shares, whose outputs are added up."""
-        self._vocab_size = spec.vocab_size
+        self._vocab_size, self._share_tokens = spec.vocab_size, spec.head.rows if summed else 0
         self._widths = {
             "hidden": spec.hidden_size,
             "branch": spec.hidden_size if summed else 0,
@@ -69,6 +69,8 @@ class Activations:
     def sizes(self, shape: StepShape, threads: int) -> dict[str, int]:
         sizes = {name: 4 * shape.rows * width for name, width in self._widths.items() if width}
         sizes["logits"] = 4 * shape.logit_rows * self._vocab_size
+        if self._share_tokens:
+            sizes["logit_share"] = 4 * shape.logit_rows * self._share_tokens
         if not shape.on_gpu:
             sizes["thread_scratch"] = threads * self._thread_bytes
         if self._experts:

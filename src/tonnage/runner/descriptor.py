@@ -1,14 +1,12 @@
 """The step descriptor: the one buffer through which a recording learns what a step holds."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
 from tonnage.kernels.interface import Backend, StepSize, Tensor
 from tonnage.planner.plan import RankPlan
-from tonnage.scheduler.pages import DEVICE
-from tonnage.scheduler.scheduler import Work
+from tonnage.runner.batch import Batch
 
 
 class Descriptor:
@@ -18,38 +16,30 @@ class Descriptor:
         self._host = _carve(self._mirror.host.view(np.int32), plan)
         self.fields = _carve(backend.view(self._mirror.device, "int32"), plan)
 
-    def write(self, work: Sequence[Work]) -> list[int]:
-        """Returns the step's tokens."""
-        tokens: list[int] = []
+    def write(self, batch: Batch) -> None:
         positions: list[int] = []
         lengths: list[int] = []
-        spans = []
-        for request, start, rows in work:
-            spans.append((len(tokens), rows, start))
-            tokens += request.tokens[start : start + rows]
-            positions += range(start, start + rows)
-            lengths += [len(request.tokens)] * rows
-        host = self._host
-        host["rows"][0], host["span_count"][0] = len(tokens), len(work)
-        host["tokens"][: len(tokens)] = tokens
-        host["positions"][: len(tokens)] = positions
-        host["lengths"][: len(tokens)] = lengths
-        host["spans"][: len(work)] = spans
+        for (_, count, start), length in zip(batch.spans, batch.lengths, strict=True):
+            positions += range(start, start + count)
+            lengths += [length] * count
+        host, rows, sequences = self._host, len(batch.tokens), len(batch.spans)
+        host["rows"][0], host["span_count"][0] = rows, sequences
+        host["tokens"][:rows] = batch.tokens
+        host["positions"][:rows] = positions
+        host["lengths"][:rows] = lengths
+        host["spans"][:sequences] = batch.spans
+        host["ranges"][:, :sequences] = batch.ranges
         if host["state_slots"].size:
-            host["state_slots"][: len(work)] = [[page.slot for page in item.request.state] for item in work]
+            host["state_slots"][:sequences] = batch.state_slots
 
-        for group, (ranges, slots) in enumerate(zip(host["ranges"], host["slots"], strict=True)):
-            offset = 0
-            for index, item in enumerate(work):
-                table = item.request.tables[group]
-                count = len(table.pages)
-                ranges[index] = offset, table.first, count
-                slots[offset : offset + count] = [page.slot if page.tier == DEVICE else -1 for page in table.pages]
-                offset += count
-        self._backend.send(self._mirror, 0, len(self._mirror.host))
-        most_pages = int(host["ranges"][:, : len(work), 2].max())
-        self._backend.expect(StepSize(len(tokens), len(work), max(item.rows for item in work), most_pages))
-        return tokens
+        # The slots come last, and most of their room is unused, so each group's is left out of the copy.
+        first_byte, stop_byte = 0, len(self._mirror.host) - host["slots"].nbytes
+        for place, slots in zip(host["slots"], batch.slots, strict=True):
+            place[: len(slots)] = slots
+            self._backend.send(self._mirror, first_byte, stop_byte + 4 * len(slots))
+            first_byte = stop_byte = stop_byte + place.nbytes
+        most_pages = max(pages for ranges in batch.ranges for _, _, pages in ranges)
+        self._backend.expect(StepSize(rows, sequences, max(count for _, count, _ in batch.spans), most_pages))
 
 
 def _carve(values: Tensor, plan: RankPlan) -> dict[str, Tensor]:

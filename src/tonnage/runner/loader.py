@@ -28,11 +28,12 @@ class Loader:
 
     def load(self, stream: WeightStream | None, advance: Callable[[int], None]) -> Weights:
         """Reports the bytes of each bundle to `advance` when it is in place."""
-        spec = self._spec
-        bundles: list[tuple[int | None, list[Weight]]] = [(None, [spec.final_norm.scale, spec.head])]
-        if self._plan.embedding_resident and not spec.tied:
+        spec, layers = self._spec, self._plan.layers
+        last = layers.stop == len(spec.layers)
+        bundles: list[tuple[int | None, list[Weight]]] = [(None, [spec.final_norm.scale, spec.head])] if last else []
+        if layers.start == 0 and self._plan.embedding_resident and not (last and spec.tied):
             bundles.append((None, [spec.embedding]))
-        bundles += [(index, list(layer.weights)) for index, layer in enumerate(spec.layers)]
+        bundles += [(index, list(spec.layers[index].weights)) for index in layers]
 
         memory, offset = self._backend.allocate(self._plan.buffers["weights"]), 0
         for layer, weights in bundles:

@@ -2,131 +2,146 @@
 
 import contextlib
 import itertools
-import logging
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable
+from typing import NamedTuple
 
-import numpy as np
-
-from tonnage.core.errors import SpillError
-from tonnage.core.jobs import TokenLogprobs
+from tonnage.core.errors import TonnageError
 from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options
-from tonnage.core.sizes import format_bytes
 from tonnage.kernels.choose import choose_backend
-from tonnage.kernels.interface import Draw, StepSize
 from tonnage.layers.decoder import Decoder
 from tonnage.layers.frame import Memory, SpilledPagesNeeded, WeightsNeeded
+from tonnage.layers.peers import Peers
+from tonnage.models.sharding import shard
 from tonnage.models.spec import ModelSpec
 from tonnage.planner.plan import RankPlan
+from tonnage.runner.batch import Batch, Outcome
 from tonnage.runner.checkpoint import Checkpoint, RandomWeights, TensorSource
 from tonnage.runner.descriptor import Descriptor
-from tonnage.runner.draws import next_draw
+from tonnage.runner.head import Head
 from tonnage.runner.loader import Loader
-from tonnage.runner.progress import loading_progress
 from tonnage.runner.tiers import Tiers
 from tonnage.runner.weight_stream import WeightStream
 from tonnage.scheduler.pages import Move, Page
-from tonnage.scheduler.scheduler import Step, Work
+from tonnage.scheduler.request import Table
 
-logger = logging.getLogger("tonnage")
+
+class Usage(NamedTuple):
+    """In bytes. Traffic is since the start; memory counts only processes besides the engine's own."""
+
+    spill_written: int = 0
+    spill_read: int = 0
+    weight_read: int = 0
+    host: int = 0
+    peak_host: int = 0
+
+
+def open_weights(files: ModelFiles, whole: ModelSpec, options: Options) -> TensorSource:
+    if options.dummy_weights:
+        return RandomWeights()
+    return Checkpoint(files.name, files.weight_paths(whole.weight_stem), whole)
 
 
 class Runner:
-    def __init__(self, files: ModelFiles, spec: ModelSpec, plan: RankPlan, options: Options) -> None:
-        self._plan, self._vocab_size = plan, spec.vocab_size
-        self._backend = backend = choose_backend(plan, options)
-        logger.info("Kernels: %s", backend.name)
-        with contextlib.ExitStack() as resources:
-            source: TensorSource = (
-                RandomWeights()
-                if options.dummy_weights
-                else Checkpoint(files.name, files.weight_paths(spec.weight_stem), spec)
-            )
-            resources.callback(source.close)
-            pool = backend.allocate(plan.buffers["kv_cache"]).reshape(plan.pool_pages, plan.cache.page_bytes)
-            self.tiers = self.stream = None
-            if plan.staging_pages:
-                self.tiers = resources.enter_context(contextlib.closing(Tiers(plan, backend, pool)))
-            if plan.streamed_layers:
-                self.stream = resources.enter_context(contextlib.closing(WeightStream(plan, backend)))
+    failure = None  # it cannot fail between steps, as ranks in other processes can
 
-            started, total_bytes = time.monotonic(), plan.buffers["weights"] + plan.streamed_bytes
+    def __init__(
+        self,
+        source: TensorSource,
+        whole: ModelSpec,
+        plan: RankPlan,
+        options: Options,
+        advance: Callable[[int], None],
+        peers: Peers | None = None,
+    ) -> None:
+        """It takes `source` over, and reports each further count of loaded bytes to `advance`."""
+        with contextlib.ExitStack() as resources:
+            resources.callback(source.close)
+            spec = shard(whole, peers.share, peers.shares) if peers else whole
+            sharers = peers if peers and peers.shares > 1 else None
+            self._plan, self._peers = plan, peers
+            backend = choose_backend(plan, options)
+            self.kernels = backend.name
+            pool = backend.allocate(plan.buffers["kv_cache"]).reshape(plan.pool_pages, plan.cache.page_bytes)
+            self._tiers = self._stream = self._head = None
+            if plan.staging_pages:
+                self._tiers = resources.enter_context(contextlib.closing(Tiers(plan, backend, pool)))
+            if plan.streamed_layers:
+                self._stream = resources.enter_context(contextlib.closing(WeightStream(plan, backend)))
             self._loader = Loader(spec, plan, backend, source)
-            with loading_progress(total_bytes) as advance:
-                weights = self._loader.load(self.stream, advance)
-            logger.info("Loaded %s of weights in %.1f s", format_bytes(total_bytes), time.monotonic() - started)
+            weights = self._loader.load(self._stream, advance)
 
             self._descriptor = Descriptor(plan, backend)
-            self._selection = backend.mirror(plan.buffers["selection"])
-            selection = backend.view(self._selection.device, "int32")
-            self._drawn = backend.view(backend.allocate(plan.buffers["drawn"]), "int32")
-            memory = Memory(pool, self._descriptor.fields, selection, self.tiers.staged if self.tiers else None)
-            self._decoder = Decoder(spec, plan, backend, weights, memory)
+            memory = Memory(pool, self._descriptor.fields, self._tiers.staged if self._tiers else None)
+            self._decoder = Decoder(spec, plan, backend, weights, memory, sharers)
+            if plan.layers.stop == len(spec.layers):
+                self._head = Head(spec, plan, backend, weights, self._decoder.hidden, sharers)
             self._resources = resources.pop_all()
         self._weight_pauses = [pause for pause in self._decoder.pauses if isinstance(pause, WeightsNeeded)]
         self._spill_pauses = [pause for pause in self._decoder.pauses if isinstance(pause, SpilledPagesNeeded)]
 
-    def move(self, moves: Sequence[Move]) -> dict[Page, SpillError]:
-        """Returns the pages that were lost on the way."""
-        return self.tiers.move(moves) if self.tiers and moves else {}
+    def launch(self, batch: Batch) -> Callable[[], Outcome]:
+        """Returns a function that waits for the outcome. Even if a read fails, the peers are not left waiting."""
+        lost, peers, hidden = self._move(batch), self._peers, self._decoder.hidden[: len(batch.tokens)]
+        self._descriptor.write(batch)
+        if self._head and min(batch.tokens) < 0:
+            self._head.feed(self._descriptor.fields["tokens"][: len(batch.tokens)])
+        if peers and self._plan.layers.start:
+            peers.links.receive(hidden, peers.rank - peers.shares)
+        error = self._forward(batch)
+        if peers and not self._head:
+            peers.links.send(hidden, peers.rank + peers.shares)
+        reads = self._head.launch(batch) if self._head else []
+        return lambda: Outcome([result for read in reads for result in read()], lost, error)
 
-    def run(self, step: Step) -> list[list[TokenLogprobs]]:
-        """For each piece of work: its newly scored prompt tokens, then a token for each draft and one more."""
-        tokens = self._descriptor.write(step.work)
-        if not self._plan.embedding_resident:
-            self._loader.embed(tokens, self._decoder.hidden)
-        self._forward(step)
-
-        results: list[list[TokenLogprobs]] = [[] for _ in step.work]
-        wanted, head, selection = self._draws(step.work), self._decoder.head, self._selection.host.view(np.int32)
-        while some := list(itertools.islice(wanted, self._plan.step.logit_rows)):
-            owners, rows, draws = zip(*some, strict=True)
-            selection[: 1 + len(rows)] = len(rows), *rows
-            self._backend.send(self._selection, 0, len(self._selection.host))
-            self._backend.expect(StepSize(len(rows)))
-            head.run(0, len(head))
-            read = self._backend.sample(self._decoder.logits, draws, self._drawn)
-            for owner, result in zip(owners, read(), strict=True):
-                results[owner].append(result)
-        return results
+    def usage(self) -> Usage:
+        spilled = (self._tiers.written_bytes, self._tiers.read_bytes) if self._tiers else (0, 0)
+        return Usage(*spilled, self._stream.read_bytes if self._stream else 0)
 
     def close(self) -> None:
         """Gives the memory back at once, even if something still refers to the runner."""
         self._resources.close()
         vars(self).clear()
-        self.tiers = self.stream = None
+        self._tiers = self._stream = None
         self._resources = contextlib.ExitStack()
 
-    def _forward(self, step: Step) -> None:
-        """One native call, unless the host has to fetch something on the way."""
+    def _move(self, batch: Batch) -> list[tuple[int, str]]:
+        if not (self._tiers and batch.moves):
+            return []
+        moves = [Move(Page(move[0], move[1]), *move[1:]) for move in batch.moves]
+        lost = self._tiers.move(moves)
+        return [(index, str(lost[move.page])) for index, move in enumerate(moves) if move.page in lost]
+
+    def _forward(self, batch: Batch) -> str | None:
+        """One native call, unless the host has to fetch something on the way. Returns why that failed, if it did."""
         body, position = self._decoder.body, 0
-        tiers = self.tiers if step.spilled else None
+        tiers = self._tiers if batch.spilled else None
         try:
+            if not (self._plan.embedding_resident or self._plan.layers.start):
+                self._loader.embed(batch.tokens, self._decoder.hidden)
             if tiers:
-                tiers.begin(step.work[0].request.tables, self._spill_pauses)
+                tiers.begin(_spilled_tables(batch), self._spill_pauses)
             for pause in self._decoder.pauses if tiers else self._weight_pauses:
                 body.run(position, position := pause.position)
-                if isinstance(pause, WeightsNeeded) and self.stream:
-                    self.stream.bring(pause.layer)
+                if isinstance(pause, WeightsNeeded) and self._stream:
+                    self._stream.bring(pause.layer)
                 elif isinstance(pause, SpilledPagesNeeded) and tiers:
                     tiers.attend(pause)
             body.run(position, len(body))
+        except TonnageError as error:
+            for exchange in itertools.dropwhile(lambda at: at < position, self._decoder.exchanges):
+                body.run(exchange, exchange + 1)
+            return str(error)
         finally:
             if tiers:
                 tiers.end()
-            if self.stream:
-                self.stream.rewind()
+            if self._stream:
+                self._stream.rewind()
+        return None
 
-    def _draws(self, work: Sequence[Work]) -> Iterator[tuple[int, int, Draw]]:
-        """(index in `work`, row of the step, draw) for each row that needs logits."""
-        first_row = 0
-        for index, (request, start, rows) in enumerate(work):
-            end, job = start + rows, request.job
-            for position in range(max(start, request.unscored.start), min(end, request.unscored.stop)):
-                top_count = min(job.sampling.prompt_logprobs or 0, self._vocab_size)
-                yield index, first_row + position - start, Draw(request.tokens[position + 1], top_count)
-            if end == len(request.tokens) and job.max_tokens:
-                for length in range(end - request.drafts, end + 1):
-                    yield index, first_row + length - 1 - start, next_draw(request, length, self._vocab_size)
-            first_row += rows
+
+def _spilled_tables(batch: Batch) -> list[Table]:
+    return [
+        Table(batch.ranges[group][0][1], [Page(group, slot, tier) for tier, slot in places])
+        for group, places in enumerate(batch.spilled)
+    ]

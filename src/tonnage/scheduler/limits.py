@@ -18,3 +18,10 @@ class Limits:
     state_pages: int = 0  # that each request holds for its linear-attention layers
     short_tokens: int = 0  # LongRoPE: a sequence that grows past this is computed again, as all its angles change
     speculation: Speculation | None = None
+    stages: int = 1  # of the pipeline; each can work on a step of its own
+    overlaps: bool = False  # a single stage takes the next step while it runs this one
+    feeds: bool = False  # and can give it the tokens that this one draws, before the host has seen them
+
+    @property
+    def open_steps(self) -> int:
+        return self.stages + self.overlaps

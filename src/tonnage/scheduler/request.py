@@ -46,6 +46,7 @@ class Request:
         self.drafts = 0  # while a step is open, this many of the last tokens are guesses
         self.echo = Echo()
         self.computed = 0  # tokens whose keys and values are in the tables
+        self.scheduled = 0  # those, and the ones that open steps are computing
         self.cached_tokens: int | None = None  # of the prompt: those that it has never had to compute
         # Prompt positions whose logits must still be reported; the cache cannot stand in for them.
         self.unscored = range(len(job.prompt) - 1 if job.sampling.prompt_logprobs is not None else 0)
@@ -65,6 +66,11 @@ class Request:
         """The last token is always computed, for its logits."""
         return (self.unscored.start if self.unscored else len(self.tokens) - 1) // PAGE_TOKENS
 
+    @property
+    def awaits_token(self) -> bool:
+        """Whether an open step draws a token for it, which may not be its last."""
+        return self.scheduled == len(self.tokens) and len(self.tokens) - self.drafts + 1 < self.max_length
+
     def pages(self) -> list[Page]:
         return [page for table in self.tables for page in table.pages]
 
@@ -75,6 +81,10 @@ class Request:
             self.drafts -= 1
             accepted += 1
         return accepted
+
+    def drop_drafts(self) -> None:
+        del self.tokens[len(self.tokens) - self.drafts :]
+        self.scheduled, self.drafts = self.scheduled - self.drafts, 0
 
     def become_long(self) -> None:
         """Its pages will differ from those of a short sequence with the same tokens."""

@@ -3,17 +3,21 @@
 A request that fits in the pool is resident: those run together, and when the pool is full the last to arrive is
 preempted. A longer one is spilled, and runs in steps of its own. It is admitted only when the tiers can hold all that
 it may grow to, so it is never preempted and always finishes.
+
+Several steps can be open. Every rank takes them in order, so a later step may move or reuse any page of an earlier one.
+What a step computed is shared only once it is committed, so a request can leave at any time: its open work is dropped.
 """
 
 import itertools
 from bisect import insort
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
 from tonnage.core.jobs import Job
+from tonnage.core.sizes import ceil_div
 from tonnage.planner.cache import PAGE_TOKENS
 from tonnage.scheduler.drafts import Drafter
 from tonnage.scheduler.limits import Limits
@@ -34,7 +38,7 @@ _by_order = attrgetter("order")
 class Work(NamedTuple):
     request: Request
     start: int
-    rows: int  # with the request's drafts
+    rows: int  # with the request's drafts, or the token that the step before this one draws
 
 
 @dataclass
@@ -42,7 +46,11 @@ class Step:
     work: list[Work]
     moves: list[Move]
     spilled: bool = False
-    pinned: list[Page] = field(default_factory=list)  # for this step alone
+    dropped: set[Request] = field(default_factory=set)  # they have finished or been preempted since it opened
+
+    @property
+    def live_work(self) -> list[Work]:
+        return [work for work in self.work if work.request not in self.dropped] if self.dropped else self.work
 
 
 class Scheduler:
@@ -52,6 +60,7 @@ class Scheduler:
         self.waiting: list[Request] = []
         self.running: list[Request] = []
         self.spilled: deque[Request] = deque()
+        self.open: deque[Step] = deque()  # oldest first
         self.preemptions = self.queried_tokens = self.hit_tokens = 0
         self._tables = Tables(self.store, limits)
         # A state cannot be wound back past a rejected draft.
@@ -71,53 +80,70 @@ class Scheduler:
 
     def finish(self, request: Request) -> None:
         (self.spilled if request.spilled else self.running if request.tables else self.waiting).remove(request)
-        self._tables.detach(request, resumes=False)
+        self._detach(request, resumes=False)
 
-    def schedule(self) -> Step:
-        """The step must be committed or abandoned before anything else is called."""
+    def schedule(self) -> Step | None:
+        """Opens a step, unless an open one must end first. Read its requests' tables before calling anything else."""
+        if self.open and not self._may_run_ahead():
+            return None
         for request in (*self.running, *self.spilled) if self.limits.short_tokens else ():
             if self._has_grown_long(request):
                 self.finish(request)
                 self._enqueue(request)
         self._admit_spilled()
-        if not self.spilled or self._earned_ns < self._spilled_step_ns:
-            work = self._resident_work(self._room(self.spilled))
-            if work or not self.spilled:
-                return Step(work, self.store.take_moves())
-        return self._spilled_step()
+        step = self._next_step()
+        if step:
+            self.open.append(step)
+        return step
 
-    def commit(self, step: Step, elapsed_ns: int) -> None:
-        """Drafts that have not been accepted by now are dropped."""
-        self.store.unpin(step.pinned)
-        for request, _, rows in step.work:
-            self._tables.advance(request, rows - request.drafts)
-        if step.spilled:
-            had_earned = self._earned_ns >= self._spilled_step_ns  # or else it ran because no other could
-            self._earned_ns = min(0, self._earned_ns - elapsed_ns) if had_earned else 0
-            self._spilled_step_ns = max(1, elapsed_ns)
-            self.spilled.rotate(-1)
-        elif self.spilled:
-            self._earned_ns += elapsed_ns
-        else:
-            self._earned_ns, self._spilled_step_ns = 0, 1
+    def lose(self, pages: Collection[Page]) -> list[Request]:
+        """These pages hold garbage. Returns the requests that cannot go on, which the caller must finish.
 
-    def abandon(self, step: Step, lost: Collection[Page]) -> list[Request]:
-        """The step did not run, and `lost` pages hold garbage. Returns the requests that cannot go on.
-
-        A resident request computes its lost pages again. A spilled one would only lose them again. If the step had
-        begun, its requests' states are half updated, and the caller must finish them.
+        A resident request computes its lost pages again. A spilled one would only lose them again.
         """
-        self.store.unpin(step.pinned)
-        for work in step.work:
-            self._tables.advance(work.request, 0)
-        for page in lost:
+        for page in pages:
             self.store.forget(page)
-        harmed = [r for r in (*self.running, *self.spilled) if any(page in lost for page in r.pages())]
+        harmed = [r for r in (*self.running, *self.spilled) if any(page in pages for page in r.pages())]
         failed = [request for request in harmed if request.spilled]
         for request in harmed:
             if not request.spilled:
                 self._preempt(request)
         return failed
+
+    def commit(self, elapsed_ns: int) -> None:
+        """Close the oldest step. Drafts that have not been accepted by now are dropped."""
+        step = self.open.popleft()
+        for request, _, rows in step.live_work:
+            self._tables.advance(request, rows - request.drafts)
+        if step.spilled:
+            had_earned = self._earned_ns >= self._spilled_step_ns  # or else it ran because no other could
+            self._earned_ns = min(0, self._earned_ns - elapsed_ns) if had_earned else 0
+            self._spilled_step_ns = max(1, elapsed_ns)
+        elif self.spilled:
+            self._earned_ns += elapsed_ns
+        else:
+            self._earned_ns, self._spilled_step_ns = 0, 1
+
+    def _may_run_ahead(self) -> bool:
+        """A single stage leaves no request out to get ahead: two half batches take twice as long as a whole one."""
+        if len(self.open) == self.limits.open_steps:
+            return False
+        return self.limits.stages > 1 or all(self._is_fed(r) for r in self.running if r.awaits_token)
+
+    def _is_fed(self, request: Request) -> bool:
+        """Whether its next step can do without the host knowing the token that it awaits."""
+        limits = self.limits
+        turns_long = len(request.tokens) == limits.short_tokens
+        return limits.feeds and not (self._drafter or request.job.sampling.reads_output or turns_long)
+
+    def _next_step(self) -> Step | None:
+        if self._earned_ns >= self._spilled_step_ns * (1 + sum(step.spilled for step in self.open)) and (
+            step := self._spilled_step()
+        ):
+            return step
+        if work := self._resident_work(self._room(self.spilled)):
+            return Step(work, self.store.take_moves())
+        return None if self.running else self._spilled_step()
 
     def _room(self, spilled: Collection[Request]) -> int:
         """The device pages that these spilled requests leave to resident ones. One page stays free, to exchange two."""
@@ -152,17 +178,25 @@ class Scheduler:
 
     def _resident_work(self, room: int) -> list[Work]:
         work: list[Work] = []
-        budget, preemptions = self.limits.chunk_tokens, self.preemptions
-        while len(work) < len(self.running) and budget:
-            request = self.running[len(work)]
-            rows = min(len(request.tokens) - request.computed, budget)
-            if missing := self._tables.missing(request, rows):
-                if self._resident_pages + missing > room:
+        budget, preemptions, index = self.limits.chunk_tokens, self.preemptions, 0
+        # Decoding requests are dealt out among the stages, unless spilled steps take every other turn.
+        seats = ceil_div(len(self.running), 1 if self.spilled else self.limits.stages)
+        while index < len(self.running) and budget:
+            request = self.running[index]
+            rows = min(len(request.tokens) - request.scheduled, budget)
+            rows = rows or int(request.awaits_token and self._is_fed(request))
+            decoding = request.scheduled >= len(request.tokens) - 1
+            if rows and (seats or not decoding):
+                missing = self._tables.missing(request, rows)
+                if missing and self._resident_pages + missing > room:
+                    if request.scheduled > request.computed:  # when its step ends, it may finish, or free some pages
+                        return work
                     self._preempt(self.running[-1])
                     continue
+                work.append(Work(request, request.scheduled, rows))
                 self._tables.grow(request, rows)
-            work.append(Work(request, request.computed, rows))
-            budget -= rows
+                budget, seats = budget - rows, seats - decoding
+            index += 1
         if self.waiting and self.preemptions == preemptions:
             self._admit_resident(work, budget, room)
         if self._drafter:
@@ -176,7 +210,7 @@ class Scheduler:
             end = request.tables[0].end + (room - self._resident_pages) // len(request.tables)
             most = min(self.limits.chunk_tokens - step_rows, end * PAGE_TOKENS - start - rows)
             if drafts := self._draft(request, step_rows, most):
-                self._tables.grow(request, rows + drafts)
+                self._tables.grow(request, drafts)
                 work[index] = Work(request, start, rows + drafts)
                 step_rows += drafts
 
@@ -203,7 +237,8 @@ class Scheduler:
             headroom = min(len(self.running) * len(prefix), room // 16)
             if self._resident_pages + request.pages_needed - shared + headroom > room:
                 return
-            if self._tables.caching and _is_being_computed(request, prefix[0].end, work):
+            under_way = itertools.chain(work, *(step.live_work for step in self.open))
+            if self._tables.caching and _is_being_computed(request, prefix[0].end, under_way):
                 return
             self._start(request, prefix, spilled=False)
             insort(self.running, request, key=_by_order)
@@ -212,9 +247,13 @@ class Scheduler:
             work.append(Work(request, request.computed, rows))
             budget -= rows
 
-    def _spilled_step(self) -> Step:
-        request, store = self.spilled[0], self.store
-        start = request.computed
+    def _spilled_step(self) -> Step | None:
+        request, store = next(filter(self._can_go_on, self.spilled), None), self.store
+        if request is None:
+            return None
+        self.spilled.remove(request)
+        self.spilled.append(request)
+        start = request.scheduled
         writable = (self.limits.device_pages - store.pinned) // len(request.tables) * PAGE_TOKENS - start % PAGE_TOKENS
         chunk = min(self.limits.chunk_tokens, _POLITE_CHUNK_TOKENS) if self.running else self.limits.chunk_tokens
         decoding = start == len(request.tokens) - 1
@@ -228,7 +267,16 @@ class Scheduler:
             recalled = [page for page in request.pages() if page.tier != DEVICE][-min(spare, _RECALL_PAGES) :]
             store.pin(recalled)
             pinned += recalled
-        return Step([Work(request, start, rows)], store.take_moves(), spilled=True, pinned=pinned)
+        store.unpin(pinned)  # only a later step can move them
+        return Step([Work(request, start, rows)], store.take_moves(), spilled=True)
+
+    def _can_go_on(self, request: Request) -> bool:
+        """Windows let go of pages when a step ends, so a spilled request may have to wait to stay within its room."""
+        if request.scheduled == request.computed:
+            return True
+        rows = min(len(request.tokens) - request.scheduled, self.limits.chunk_tokens)
+        pages = len(request.state) + len(request.pages()) + self._tables.missing(request, rows)
+        return rows > 0 and pages <= self._tables.pages_for(request.max_length)
 
     def _start(self, request: Request, prefix: list[Table], *, spilled: bool) -> None:
         self.waiting.remove(request)
@@ -241,9 +289,14 @@ class Scheduler:
 
     def _preempt(self, request: Request) -> None:
         self.running.remove(request)
-        self._tables.detach(request, resumes=True)
+        self._detach(request, resumes=True)
         self._enqueue(request)
         self.preemptions += 1
+
+    def _detach(self, request: Request, *, resumes: bool) -> None:
+        for step in self.open:
+            step.dropped.add(request)
+        self._tables.detach(request, resumes=resumes)
 
     def _has_grown_long(self, request: Request) -> bool:
         return not request.is_long and 0 < self.limits.short_tokens < len(request.tokens)
@@ -255,9 +308,10 @@ class Scheduler:
         insort(self.waiting, request, key=_by_order)
 
 
-def _is_being_computed(request: Request, page: int, work: list[Work]) -> bool:
-    """Whether this step fills the request's next page for another, so that one step's wait saves computing it."""
+def _is_being_computed(request: Request, page: int, work: Iterable[Work]) -> bool:
+    """Whether this work fills the request's next page for another, so that a short wait saves computing it."""
     return page < request.reusable_pages and any(
-        start // PAGE_TOKENS <= page < (start + rows) // PAGE_TOKENS and other.key(0, page) == request.key(0, page)
+        start // PAGE_TOKENS <= page < min(start + rows, len(other.tokens) - other.drafts) // PAGE_TOKENS
+        and other.key(0, page) == request.key(0, page)
         for other, start, rows in work
     )

@@ -41,7 +41,7 @@ class Tables:
 
     def attach(self, request: Request, prefix: list[Table], *, spilled: bool) -> None:
         request.tables, request.spilled = prefix, spilled
-        request.computed = prefix[0].end * PAGE_TOKENS
+        request.scheduled = request.computed = prefix[0].end * PAGE_TOKENS
         for page in request.pages():
             self.store.hold(page)
         if not spilled:
@@ -50,12 +50,13 @@ class Tables:
 
     def missing(self, request: Request, count: int) -> int:
         """The new pages that `count` more tokens take."""
-        end = ceil_div(request.computed + count, PAGE_TOKENS)
+        end = ceil_div(request.scheduled + count, PAGE_TOKENS)
         return sum(max(0, end - table.end) for table in request.tables)
 
     def grow(self, request: Request, count: int) -> list[Page]:
-        """Returns the new pages, which are pinned."""
-        end, added = ceil_div(request.computed + count, PAGE_TOKENS), []
+        """Schedule `count` more tokens. Returns the new pages, which are pinned."""
+        request.scheduled += count
+        end, added = ceil_div(request.scheduled, PAGE_TOKENS), []
         for group, table in enumerate(request.tables):
             if end > table.end:
                 pages = self.store.allocate(group, end - table.end)
@@ -68,10 +69,10 @@ class Tables:
 
         Pages that have filled are published. Those that have left their window, or got no real token, are let go.
         """
-        del request.tokens[len(request.tokens) - request.drafts :]
+        request.drop_drafts()
         filled = range(request.computed // PAGE_TOKENS, (request.computed + count) // PAGE_TOKENS)
-        request.computed, request.drafts = request.computed + count, 0
-        end = ceil_div(request.computed, PAGE_TOKENS)
+        request.computed += count
+        end = ceil_div(request.scheduled, PAGE_TOKENS)
         if not filled and request.tables[0].end == end:
             return
         for group, table in enumerate(request.tables):
@@ -95,7 +96,9 @@ class Tables:
         self.store.unpin(request.state)
         for page in request.state:
             self.store.release(page, cache=False)
-        request.tables, request.state, request.computed, request.spilled = [], [], 0, False
+        request.drop_drafts()
+        request.tables, request.state, request.spilled = [], [], False
+        request.scheduled = request.computed = 0
 
     def _release(self, request: Request, pages: list[Page], *, cache: bool) -> None:
         if not request.spilled:
