@@ -3,6 +3,7 @@
 from contextlib import closing
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 
 from tests.support.kernel_rig import Rig
@@ -37,7 +38,7 @@ def _rows(rig, stack, index):
         PackedMatrix(spec, stack.dtype, stack.data[index : index + 1], None, order),
         rig.normal(spec.rows, spec.columns),
     )
-    rig.calls.embed(rig.tensor([spec.rows]), out, rig.tensor(range(spec.rows)), member)
+    rig.calls.embed(rig.tensor([spec.rows]), out, rig.tensor(spec.parts[0].start + np.arange(spec.rows)), member)
     return torch.from_numpy(rig.run(out)[0])
 
 
