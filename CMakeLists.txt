@@ -27,6 +27,8 @@ add_build(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+  # GCC 12 warns about the deliberately undefined operands inside its own AVX-512 header.
+  list(APPEND avx512 -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
   add_build(avx2 ${avx2})
   add_build(avx2_vnni ${avx2} -mavxvnni)
   add_build(avx512 ${avx512})

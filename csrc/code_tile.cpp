@@ -17,8 +17,10 @@ TONNAGE_INLINE void multiply_block(const Operands<C>* rows, const std::byte* blo
         values[v] = widen<Format::fp8_e4m3>(block + step * kBlock + column + v * kLanes);
       }
       UNROLL for (int r = 0; r < Rows; ++r) {
-        UNROLL for (int v = 0; v < Vectors; ++v) dots[r][v] += values[v] * splat(rows[r].values[step]);
+        const Vec operand = splat(rows[r].values[step]);
+        UNROLL for (int v = 0; v < Vectors; ++v) dots[r][v] = add_product(dots[r][v], values[v], operand);
       }
+      asm volatile("" : "+r"(block), "+r"(rows));
     }
     UNROLL for (int r = 0; r < Rows; ++r) {
       UNROLL for (int v = 0; v < Vectors; ++v) emit(r, v, dots[r][v]);
@@ -26,7 +28,7 @@ TONNAGE_INLINE void multiply_block(const Operands<C>* rows, const std::byte* blo
   } else {
     constexpr int kHalves = 2 * kBlock / word_codes(C);
     IntVec dots[Rows][Vectors] = {};
-    _Pragma("GCC unroll 4") for (int half = 0; half < kHalves; ++half) {
+    _Pragma("GCC unroll 16") for (int half = 0; half < kHalves; ++half) {
       BitVec codes[Vectors];
       UNROLL for (int v = 0; v < Vectors; ++v) {
         const BitVec words = load<BitVec>(block + (half / 2 * kBlock + column + v * kLanes) * sizeof(uint32_t));
@@ -38,10 +40,9 @@ TONNAGE_INLINE void multiply_block(const Operands<C>* rows, const std::byte* blo
         UNROLL for (int v = 0; v < Vectors; ++v) {
           if constexpr (C == Codes::int4) dots[r][v] = add_nibble_products(dots[r][v], codes[v], operand);
           else dots[r][v] = add_short_products(dots[r][v], codes[v], operand);
-          keep_in_order(dots[r][v]);
         }
       }
-      asm volatile("" : "+r"(block));  // reload the words: keeping them would push a sum out of its register
+      asm volatile("" : "+r"(block), "+r"(rows));  // load late: an early load would push a sum out of its register
     }
     UNROLL for (int r = 0; r < Rows; ++r) {
       UNROLL for (int v = 0; v < Vectors; ++v) {
@@ -53,25 +54,26 @@ TONNAGE_INLINE void multiply_block(const Operands<C>* rows, const std::byte* blo
 
 // The registers hold a block's dot products, so the scaled sums stay in L1.
 template <Codes C, int Rows>
-void multiply(const CodeTile& tile) {
+void multiply(const Tile& tile, const Packed& weight, int first_block) {
   constexpr int kVectors = std::min(kBlock / kLanes, Rows <= 2 ? 4 : 2);
-  const Packed& weight = tile.weight;
   const int header_bytes = weight.header_bytes(), group_blocks = weight.group_blocks;
   const bool zero_points = weight.zero_points;
-  const std::byte* header = tile.panel + weight.header_offset(tile.first_block / group_blocks);
-  const std::byte* block = tile.panel + weight.block_offset(tile.first_block);
-  int left = group_blocks - tile.first_block % group_blocks;
+  const std::byte* block = tile.blocks.base;
+  const std::byte* header = block - first_block % group_blocks * block_bytes(C) - header_bytes;
+  int left = group_blocks - first_block % group_blocks;
 
   const int share_bytes = ceil_div(block_bytes(C) + ceil_div(header_bytes, group_blocks), tile.shares);
-  const ptrdiff_t ahead = tile.ahead - block + tile.share * share_bytes;
+  const std::byte* ahead = tile.ahead.base + tile.share * share_bytes * tile.count;
   const auto* rows = reinterpret_cast<const Operands<C>*>(tile.operands);
   float* const sums = tile.sums;
   if (!tile.resume) std::fill_n(sums, Rows * kBlock, 0.0f);
 
   for (int count = tile.count; count > 0; --count, rows += Rows) {
-    for (int line = 0; line < share_bytes; line += 64) prefetch(block + ahead + line);
+    for (int line = 0; line < share_bytes; line += 64) prefetch(ahead + line);
+    ahead += share_bytes;
     _Pragma("GCC unroll 1") for (int column = 0; column < kBlock; column += kVectors * kLanes) {
       Vec scales[kVectors], zeros[kVectors];
+      asm volatile("" : "+r"(rows));  // the rows' scales have no registers to wait in
       multiply_block<C, Rows, kVectors>(rows, block, column, [&](int r, int v, Vec dot) {
         if (r == 0) {
           const std::byte* scale = header + (column + v * kLanes) * sizeof(uint16_t);

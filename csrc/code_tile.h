@@ -21,18 +21,9 @@ struct Operands<Codes::fp8> {
   float values[kBlock];
 };
 
-struct CodeTile {
-  const std::byte* operands;  // [block][row], as put_code_operands() writes them
-  const Packed& weight;
-  const std::byte* panel;
-  int first_block, count;
-  float* sums;  // these and the rest: as in Tile
-  bool resume;
-  const std::byte* ahead;
-  int share, shares;
-};
-
-using CodeTileKernel = void (*)(const CodeTile&);
+// The tile's operands are [block][row], as put_code_operands() writes them, and its blocks are adjacent in a panel of
+// `weight`, from number `first_block` on.
+using CodeTileKernel = void (*)(const Tile& tile, const Packed& weight, int first_block);
 CodeTileKernel code_tile_kernel(Codes codes, int rows);
 
 template <Codes C>

@@ -6,15 +6,15 @@
 namespace TONNAGE_BUILD {
 namespace {
 
-// A band of packed rows stays in L2 while the weights stream past it. This leaves room for them in a cache of 512 KiB
-// or more.
-constexpr int kBandBytes = 400 << 10;
+// A band of packed rows stays in L2 while the weights stream past it, and leaves them more than half of it. Processors
+// with AVX-512 have 1 MiB or more, and others may have 512 KiB.
+constexpr int kBandBytes = (kLanes == 16 ? 400 : 200) << 10;
 // A band this high uses each weight often enough to hide its fetch; higher ones would shorten the runs of steps.
-constexpr int kBandRows = 96;
+constexpr int kBandRows = 8 * kTileRows;
 // When the steps are cut into runs, a band's run is used for this many panels before the next run replaces it.
 constexpr int kGroupPanels = 8;
-// With one tile the product waits on memory, and prefetches this far down its own stream.
-constexpr int kPrefetchBytes = 4096;
+// With one pass the product waits on memory, and prefetches this far down its own stream.
+constexpr int kPrefetchBytes = 8192;
 
 // The bytes of one row's operands for one block.
 int operand_size(const Packed& weight) {
@@ -58,28 +58,34 @@ void pack_row(const Linear& op, int place) {
   std::byte* operands = batch.operands(first);
   const float* in = op.select ? op.in[op.select[row]] : batch.find(op.in, row);
   const float factor = op.norm.weight ? op.norm.factor(in, width) : 1;
-  const auto fetch = [&](const float* from, int step) {
-    if (!weight.order) return load_some(from + step, width - step);
-    Vec values{};
-    for (int lane = 0; lane < std::min(kLanes, width - step); ++lane) values[lane] = from[weight.order[step + lane]];
-    return values;
-  };
-  const auto input = [&](int step) {
-    return op.norm.weight ? fetch(in, step) * factor * fetch(op.norm.weight, step) : fetch(in, step);
-  };
-  if (weight.codes == Codes::none) {
-    for (int step = 0; step < weight.blocks() * kBlock; step += kLanes) {
-      put_operands(weight.format, operands, rows, row - first, step, input(step));
+  const auto lay_out = [&, scale = op.norm.weight](int block, auto fetch) {
+    Vec values[kBlock / kLanes];
+    UNROLL for (int v = 0; v < kBlock / kLanes; ++v) {
+      const int step = block * kBlock + v * kLanes;
+      values[v] = scale ? fetch(in, step) * factor * fetch(scale, step) : fetch(in, step);
     }
-    return;
-  }
-  with_codes(weight.codes, [&](auto constant) {
-    for (int block = 0; block < weight.blocks(); ++block) {
-      Vec values[kBlock / kLanes];
-      for (int v = 0; v < kBlock / kLanes; ++v) values[v] = input(block * kBlock + v * kLanes);
+    if (weight.codes == Codes::none) {
+      UNROLL for (int v = 0; v < kBlock / kLanes; ++v) {
+        put_operands(weight.format, operands, rows, row - first, block * kBlock + v * kLanes, values[v]);
+      }
+      return;
+    }
+    with_codes(weight.codes, [&](auto constant) {
       put_code_operands(reinterpret_cast<Operands<constant()>*>(operands)[block * rows + row - first], values);
-    }
-  });
+    });
+  };
+
+  const int plain_blocks = weight.order ? 0 : width / kBlock;
+  for (int block = 0; block < plain_blocks; ++block) {
+    lay_out(block, [](const float* from, int step) { return load(from + step); });
+  }
+  for (int block = plain_blocks; block < weight.blocks(); ++block) {
+    lay_out(block, [&](const float* from, int step) {
+      float values[kLanes] = {};
+      for (int i = step; i < std::min(step + kLanes, width); ++i) values[i - step] = from[weight.order ? weight.order[i] : i];
+      return load(values);
+    });
+  }
 }
 
 TONNAGE_INLINE Vec activate(Activation activation, Vec x) {
@@ -92,16 +98,20 @@ int panel_outputs(const Linear& op) { return op.weight.gated ? kBlock / 2 : kBlo
 
 void finish(const Linear& op, const float* biases, const float* sums, int panel, std::span<float* const> outs) {
   const int first = panel * panel_outputs(op), last = std::min(first + panel_outputs(op), op.out.width);
+  const Activation activation = op.activation;
+  const Update update = op.update;
+  const bool gated = op.weight.gated;
+  const float cap = op.cap;
   for (int column = first; column < last; column += kLanes, sums += kLanes) {
     const int left = last - column;
     const Vec bias = biases ? load_some(biases + column, left) : Vec{};
-    const Vec up_bias = biases && op.weight.gated ? load_some(biases + op.out.width + column, left) : Vec{};
+    const Vec up_bias = biases && gated ? load_some(biases + op.out.width + column, left) : Vec{};
     for (size_t row = 0; row < outs.size(); ++row) {
       Vec values = load(sums + row * kBlock) + bias;
-      if (op.activation != Activation::none) values = activate(op.activation, values);
-      if (op.weight.gated) values *= load(sums + row * kBlock + kBlock / 2) + up_bias;
-      if (op.cap) values = op.cap * tanh(values / op.cap);
-      update_some(op.update, outs[row] + column, values, left);
+      if (activation != Activation::none) values = activate(activation, values);
+      if (gated) values *= load(sums + row * kBlock + kBlock / 2) + up_bias;
+      if (cap) values = cap * tanh(values / cap);
+      update_some(update, outs[row] + column, values, left);
     }
   }
 }
@@ -111,6 +121,7 @@ void finish(const Linear& op, const float* biases, const float* sums, int panel,
 struct Cuts {
   Tiling tiling;
   int bands, band_tiles, run_blocks, group_panels, groups;
+  bool one_pass;  // over each panel, from its start to its end
 
   Cuts(const Packed& weight, int rows) : tiling(rows) {
     const int band_rows = operand_size(weight) < kBlock * int(sizeof(float)) ? 2 * kBandRows : kBandRows;
@@ -120,6 +131,7 @@ struct Cuts {
     run_blocks = ceil_div(weight.blocks(), runs);
     group_panels = runs > 1 ? kGroupPanels : 1;
     groups = ceil_div(weight.panels(), group_panels);
+    one_pass = tiling.tiles == 1 && runs == 1 && (weight.codes != Codes::none || tile_vectors(rows) * kLanes == kBlock);
   }
 
   int items() const { return bands * groups; }
@@ -148,48 +160,54 @@ class Product {
 
     for (int block = 0; block < weight_.blocks(); block += cuts_.run_blocks) {
       const int count = std::min(cuts_.run_blocks, weight_.blocks() - block);
+      const size_t offset = weight_.block_offset(block);
       for (int panel = first_panel; panel < last_panel; ++panel) {
-        const std::byte* ahead = tiles == 1 && cuts_.group_panels == 1 ? run_at(panel, 0) + kPrefetchBytes
-                                 : panel + 1 < last_panel              ? run_at(panel + 1, block)
-                                 : block + count == weight_.blocks()   ? run_at(last_panel % weight_.panels(), 0)
-                                                                       : run_at(first_panel, block + count);
+        const std::byte* blocks = panel_at(panel) + offset;
+        const std::byte* ahead = cuts_.one_pass                      ? blocks + kPrefetchBytes
+                                 : panel + 1 < last_panel            ? blocks + panel_bytes_
+                                 : block + count < weight_.blocks() ? panel_at(first_panel) + weight_.block_offset(block + count)
+                                 : last_panel < weight_.panels()     ? panel_at(last_panel)
+                                                                     : panel_at(0);
         for (int tile = 0; tile < tiles; ++tile) {
           const int place = cuts_.group_panels > 1 ? (panel - first_panel) * tiles + tile : 0;
           float* sums = scratch + place * cuts_.tiling.height * kBlock;
-          multiply_tile(first_tile + tile, panel, block, count, sums, ahead, tile, tiles);
+          multiply_tile(first_tile + tile, panel, block, {nullptr, {blocks}, count, sums, block > 0, {ahead}, tile, tiles});
         }
       }
     }
   }
 
- private:
-  const std::byte* run_at(int panel, int block) const { return weight_.panel(panel) + weight_.block_offset(block); }
+  // Starts fetching what this thread will multiply first, while the rows are being packed.
+  void warm_up(int thread, int threads) const {
+    const std::byte* start = panel_at(cuts_.groups * thread / threads * cuts_.group_panels);
+    for (int offset = 0; cuts_.bands == 1 && offset < kPrefetchBytes; offset += 64) prefetch(start + offset);
+  }
 
-  void multiply_tile(int tile, int panel, int block, int count, float* sums, const std::byte* ahead, int share,
-                     int shares) const {
-    const int first_row = cuts_.tiling.first_row(tile), rows = cuts_.tiling.rows_of(tile);
-    const bool last_run = block + count == weight_.blocks();
+ private:
+  const std::byte* panel_at(int panel) const { return weight_.data + panel * panel_bytes_; }
+
+  void multiply_tile(int index, int panel, int block, Tile tile) const {
+    const int first_row = cuts_.tiling.first_row(index), rows = cuts_.tiling.rows_of(index);
+    const bool last_run = block + tile.count == weight_.blocks();
     float* outs[kTileRows];
     for (int row = 0; last_run && row < rows; ++row) {
       outs[row] = batch_.find(op_.out, first_row + row);
       for (int i = 0; i < panel_outputs(op_); i += 16) prefetch(outs[row] + panel * panel_outputs(op_) + i);
     }
-    const std::byte* operands = batch_.operands(first_row) + block * rows * operand_size(weight_);
-    if (weight_.codes == Codes::none) {
-      tile_kernel(weight_.format, rows)({operands, {run_at(panel, block)}, count, sums, block > 0, {ahead}, share, shares});
-    } else {
-      code_tile_kernel(weight_.codes, rows)(
-          {operands, weight_, weight_.panel(panel), block, count, sums, block > 0, ahead, share, shares});
-    }
+    tile.operands = operands_ + (size_t(first_row) * weight_.blocks() + block * rows) * operand_size_;
+    if (weight_.codes == Codes::none) tile_kernel(weight_.format, rows)(tile);
+    else code_tile_kernel(weight_.codes, rows)(tile, weight_, block);
     const float* biases = op_.bias ? op_.bias + size_t(batch_.member) * weight_.outputs : nullptr;
-    if (last_run) finish(op_, biases, sums, panel, {outs, size_t(rows)});
+    if (last_run) finish(op_, biases, tile.sums, panel, {outs, size_t(rows)});
   }
 
   const Linear& op_;
   const Batch batch_;
   const Packed weight_;
   const Cuts cuts_;
-  const int first_item_;
+  const int first_item_, operand_size_ = operand_size(weight_);
+  const size_t panel_bytes_ = weight_.panel_bytes();
+  const std::byte* const operands_ = batch_.operands(0);
 };
 
 }  // namespace
@@ -198,6 +216,7 @@ size_t Linear::scratch_bytes() { return 2 * kBandRows * kGroupPanels * kBlock * 
 
 void Linear::operator()(Worker& worker) const {
   if (*rows == 0) return;
+  if (weight.members == 1) Product({*this, 0}, 0).warm_up(worker.index, worker.team->size());
   worker.share(*rows * out.heads, [&](int place) { pack_row(*this, place); });
 
   int items = 0;

@@ -42,25 +42,21 @@ void store_token(const Cache& cache, std::byte* head, int token, const float* ke
   }
 }
 
-// One key-value head of one sequence, with its queries.
-void rotate_and_store(const RotateAndStore& op, int sequence, int head) {
+// Rows of one sequence that lie in one page.
+void rotate_and_store(const RotateAndStore& op, std::byte* page, int first_row, int first_token, int rows) {
   const Cache& cache = op.cache;
-  const Span& span = cache.spans[sequence];
-  const PageRange& range = cache.ranges[sequence];
-  const int size = cache.head_dim, group = op.queries.width / size / cache.heads, pairs = op.angles.width / 2;
-  for (int i = 0; i < span.rows; ++i) {
-    const int row = span.first_row + i, position = span.first_position + i, token = position % kBlock;
-    float* key = op.keys[row] + head * size;
-    rotate(key + cache.latent, op.angles[row], pairs, op.interleaved);
-    for (int query = head * group; query < (head + 1) * group; ++query) {
-      rotate(op.queries[row] + query * size + cache.latent, op.angles[row], pairs, op.interleaved);
+  const int size = cache.head_dim, pairs = op.angles.width / 2;
+  // Unused places are multiplied by zero, so they must not keep another request's infinities.
+  if (first_token == 0) std::memset(page, 0, cache.heads * cache.head_bytes());
+  for (int row = first_row; row < first_row + rows; ++row) {
+    for (const Rows& heads : {op.queries, op.keys}) {
+      for (int i = cache.latent; i < heads.width; i += size) rotate(heads[row] + i, op.angles[row], pairs, op.interleaved);
     }
-    const int slot = cache.slots[range.offset + position / kBlock - range.first_page];
-    std::byte* page = cache.data + slot * cache.page_stride + head * cache.head_bytes();
-    // Unused places are multiplied by zero, so they must not keep another request's infinities.
-    if (token == 0) std::memset(page, 0, cache.head_bytes());
     with_format(cache.format, [&](auto constant) {
-      store_token<constant()>(cache, page, token, key, cache.latent ? nullptr : op.values[row] + head * size);
+      for (int head = 0; head < cache.heads; ++head) {
+        store_token<constant()>(cache, page + head * cache.head_bytes(), first_token + row - first_row,
+                                op.keys[row] + head * size, cache.latent ? nullptr : op.values[row] + head * size);
+      }
     });
   }
 }
@@ -79,8 +75,18 @@ void Angles::operator()(Worker& worker) const {
 }
 
 void RotateAndStore::operator()(Worker& worker) const {
-  worker.share(*cache.span_count * cache.heads,
-               [&](int item) { rotate_and_store(*this, item / cache.heads, item % cache.heads); });
+  if (*cache.span_count == 0) return;
+  const std::span spans(cache.spans, *cache.span_count);
+  // The first of a page's rows does the work of them all.
+  worker.share(spans.back().first_row + spans.back().rows, [&](int row) {
+    const int sequence = std::ranges::upper_bound(spans, row, {}, &Span::first_row) - spans.begin() - 1;
+    const Span& span = spans[sequence];
+    const PageRange& range = cache.ranges[sequence];
+    const int done = row - span.first_row, position = span.first_position + done, token = position % kBlock;
+    if (done > 0 && token > 0) return;
+    std::byte* page = cache.data + cache.slots[range.offset + position / kBlock - range.first_page] * cache.page_stride;
+    rotate_and_store(*this, page, row, token, std::min(kBlock - token, span.rows - done));
+  });
 }
 
 }  // namespace TONNAGE_BUILD

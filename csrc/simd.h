@@ -9,14 +9,7 @@
 #include <cstring>
 
 #if defined(__x86_64__)
-// GCC 12 warns about the deliberately undefined operands inside its own AVX-512 header.
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#if !defined(__clang__)
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
 #include <immintrin.h>
-#pragma GCC diagnostic pop
 #endif
 
 // The emulated build has the shapes and the rounding of the widest one, in plain code, so any machine can test them.
@@ -187,13 +180,37 @@ constexpr bool kHasPairProduct = true;
 constexpr bool kHasPairProduct = false;
 #endif
 
+// The inner loops' sums fill the registers. Written as assembly, each sum stays in its own; left to itself, the compiler
+// moves them about, regroups them, and ends up with some on the stack.
+#define TONNAGE_IN_PLACE(code) asm(code " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#define TONNAGE_IN_TWO_STEPS(multiply, add) \
+  IntVec product;                           \
+  asm(multiply " %3, %2, %1; " add " %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(a), "v"(b))
+
+#if defined(__AVX512VNNI__)
+#define TONNAGE_VNNI ""
+#elif defined(__AVXVNNI__)
+#define TONNAGE_VNNI "%{vex%} "
+#endif
+
+// sum + a * b
+TONNAGE_INLINE Vec add_product(Vec sum, Vec a, Vec b) {
+#if defined(TONNAGE_AVX512) || defined(TONNAGE_AVX2)
+  TONNAGE_IN_PLACE("vfmadd231ps");
+#else
+  sum += a * b;
+#endif
+  return sum;
+}
+
 // sum + the dot product of each lane's two pairs.
 TONNAGE_INLINE Vec add_pair_product(Vec sum, BitVec a, BitVec b) {
 #if defined(__AVX512BF16__)
-  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+  TONNAGE_IN_PLACE("vdpbf16ps");
 #else
-  return sum + second_of_pair(a) * second_of_pair(b) + first_of_pair(a) * first_of_pair(b);
+  sum += second_of_pair(a) * second_of_pair(b) + first_of_pair(a) * first_of_pair(b);
 #endif
+  return sum;
 }
 
 // kLanes integers that fit in T.
@@ -211,49 +228,36 @@ TONNAGE_INLINE void store_narrow(T* to, IntVec values) {
 
 // sum + the dot product of each lane's two signed 16-bit integers.
 TONNAGE_INLINE IntVec add_short_products(IntVec sum, BitVec a, BitVec b) {
-#if defined(TONNAGE_AVX512) && defined(__AVX512VNNI__)
-  return (IntVec)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
-#elif defined(TONNAGE_AVX512)
-  return sum + (IntVec)_mm512_madd_epi16((__m512i)a, (__m512i)b);
-#elif defined(TONNAGE_AVX2) && defined(__AVXVNNI__)
-  return (IntVec)_mm256_dpwssd_avx_epi32((__m256i)sum, (__m256i)a, (__m256i)b);
-#elif defined(TONNAGE_AVX2)
-  return sum + (IntVec)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#if defined(TONNAGE_VNNI)
+  TONNAGE_IN_PLACE(TONNAGE_VNNI "vpdpwssd");
+#elif defined(TONNAGE_AVX512) || defined(TONNAGE_AVX2)
+  TONNAGE_IN_TWO_STEPS("vpmaddwd", "vpaddd");
 #else
-  return sum + ((IntVec)(a << 16) >> 16) * ((IntVec)(b << 16) >> 16) + ((IntVec)a >> 16) * ((IntVec)b >> 16);
+  sum += ((IntVec)(a << 16) >> 16) * ((IntVec)(b << 16) >> 16) + ((IntVec)a >> 16) * ((IntVec)b >> 16);
 #endif
+  return sum;
 }
 
-// Adds the dot product of each lane's four nibbles, one to a byte, and four signed bytes. Without VNNI, a lane holds two
-// 16-bit sums, which have room for eight such calls; nibble_total() gives the lane's sum either way.
-TONNAGE_INLINE IntVec add_nibble_products(IntVec sum, BitVec nibbles, BitVec bytes) {
-#if defined(TONNAGE_AVX512) && defined(__AVX512VNNI__)
-  return (IntVec)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)nibbles, (__m512i)bytes);
-#elif defined(TONNAGE_AVX512)
-  return (IntVec)((ShortVec)sum + (ShortVec)_mm512_maddubs_epi16((__m512i)nibbles, (__m512i)bytes));
-#elif defined(TONNAGE_AVX2) && defined(__AVXVNNI__)
-  return (IntVec)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)nibbles, (__m256i)bytes);
-#elif defined(TONNAGE_AVX2)
-  return (IntVec)((ShortVec)sum + (ShortVec)_mm256_maddubs_epi16((__m256i)nibbles, (__m256i)bytes));
+// Adds the dot product of each lane's four nibbles in `a`, one to a byte, and four signed bytes in `b`. Without VNNI, a
+// lane holds two 16-bit sums, which have room for eight such calls; nibble_total() gives the lane's sum either way.
+TONNAGE_INLINE IntVec add_nibble_products(IntVec sum, BitVec a, BitVec b) {
+#if defined(TONNAGE_VNNI)
+  TONNAGE_IN_PLACE(TONNAGE_VNNI "vpdpbusd");
+#elif defined(TONNAGE_AVX512) || defined(TONNAGE_AVX2)
+  TONNAGE_IN_TWO_STEPS("vpmaddubsw", "vpaddw");
 #else
   using Signed = int16_t __attribute__((vector_size(kLanes * 4)));
-  const ShortVec a = (ShortVec)nibbles, low = (ShortVec)((Signed)((ShortVec)bytes << 8) >> 8);
-  return (IntVec)((ShortVec)sum + (a & 0xff) * low + (a >> 8) * (ShortVec)((Signed)bytes >> 8));
+  const ShortVec low = (ShortVec)((Signed)((ShortVec)b << 8) >> 8), high = (ShortVec)((Signed)b >> 8);
+  sum = (IntVec)((ShortVec)sum + ((ShortVec)a & 0xff) * low + ((ShortVec)a >> 8) * high);
 #endif
+  return sum;
 }
 
 TONNAGE_INLINE IntVec nibble_total(IntVec sum) {
-#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+#if defined(TONNAGE_VNNI)
   return sum;
 #else
   return add_short_products(IntVec{}, (BitVec)sum, 0x00010001 - BitVec{});
-#endif
-}
-
-// The compiler may regroup integer sums, and would then hold more products than there are registers.
-TONNAGE_INLINE void keep_in_order([[maybe_unused]] IntVec& sum) {
-#if defined(TONNAGE_AVX512) || defined(TONNAGE_AVX2)
-  asm("" : "+v"(sum));
 #endif
 }
 

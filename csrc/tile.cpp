@@ -21,12 +21,15 @@ TONNAGE_INLINE void multiply_columns(const Tile& tile, int column) {
   }
 
   const int shares = tile.shares * kPasses, share = tile.share * kPasses + column / (Vectors * kLanes);
-  const int ahead_step = ceil_div(2 * kStepBytes, shares), ahead_start = block_bytes(F) * share / shares;
+  // A share of scattered blocks is a part of each; a share of adjacent ones is one stretch, which memory serves faster.
+  const int ahead_step = ceil_div(2 * kStepBytes, shares), share_bytes = ahead_step * (kBlock / 2);
+  const std::byte* ahead = tile.ahead.base + share * share_bytes * (tile.ahead.offsets ? 1 : tile.count);
+  const std::byte* const first_ahead = ahead;
   const std::byte* operands = tile.operands;
   for (int i = 0; i < tile.count; ++i, operands += (Rows - 1) * kRowBytes) {
-    const auto locate = [i](Blocks run) { return run.base + (run.offsets ? run.offsets[i] : i * block_bytes(F)); };
-    const std::byte* block = locate(tile.blocks) + place<F>(0, column) * value_bytes(F);
-    const std::byte* ahead = locate(tile.ahead) + ahead_start;
+    const ptrdiff_t offset = tile.blocks.offsets ? tile.blocks.offsets[i] : i * block_bytes(F);
+    const std::byte* block = tile.blocks.base + offset + place<F>(0, column) * value_bytes(F);
+    if (tile.ahead.offsets) ahead = first_ahead + tile.ahead.offsets[i];
 
     _Pragma("GCC unroll 2") for (int step = 0; step < kBlock; step += 2) {
       UNROLL for (int line = 0; line < kPrefetches; ++line) prefetch(ahead + line * 64);
@@ -50,7 +53,7 @@ TONNAGE_INLINE void multiply_columns(const Tile& tile, int column) {
           }
           UNROLL for (int r = 0; r < Rows; ++r) {
             const Vec operand = splat(load<float>(operands + r * kRowBytes + half * 4));
-            UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] += values[v] * operand;
+            UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = add_product(sums[r][v], values[v], operand);
           }
           asm volatile("" : "+r"(block));  // reload the pairs: keeping them would push a sum out of its register
         }
@@ -68,8 +71,7 @@ TONNAGE_INLINE void multiply_columns(const Tile& tile, int column) {
 
 template <Format F, int Rows>
 void multiply(const Tile& tile) {
-  // With few rows there are registers for more columns, and the blocks are read in fewer passes.
-  constexpr int kVectors = std::min(kBlock / kLanes, Rows == 1 ? 8 : Rows == 2 ? 4 : 2);
+  constexpr int kVectors = tile_vectors(Rows);
   for (int column = 0; column < kBlock; column += kVectors * kLanes) multiply_columns<F, Rows, kVectors>(tile, column);
 }
 

@@ -9,6 +9,9 @@ namespace TONNAGE_BUILD {
 // have 16, of which 12 are sums.
 constexpr int kTileRows = kLanes == 16 ? 12 : 6;
 
+// With few rows there are registers for more columns, and the blocks are read in fewer passes.
+constexpr int tile_vectors(int rows) { return std::min(kBlock / kLanes, rows == 1 ? 8 : rows == 2 ? 4 : 2); }
+
 // Block i lies at base + offsets[i]; without offsets, the blocks are adjacent.
 struct Blocks {
   const std::byte* base;

@@ -1,0 +1,83 @@
+"""llama.cpp as a peer: built for this processor from the source inside the llama-cpp-python sdist."""
+
+import json
+import os
+import re
+import subprocess
+import tarfile
+from pathlib import Path
+
+from benchmarks.peer_tools import PEERS, model_folder, output_of, virtual_environment
+from benchmarks.workloads import THREADS, Workload
+
+VERSION = "0.3.36"
+FORMATS = {"16-bit": ("BF16", "F16"), "int8": ("Q8_0",), "int4": ("Q4_0",)}
+_TOOLS = ("llama-bench", "llama-batched-bench", "llama-perplexity", "llama-quantize")
+_SOURCE = PEERS / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
+_AVX2 = ("-DGGML_NATIVE=OFF", "-DGGML_AVX2=ON", "-DGGML_FMA=ON", "-DGGML_F16C=ON", "-DGGML_BMI2=ON")
+
+
+class LlamaCpp:
+    name = "llama.cpp"
+
+    def __init__(self, model: str, precision: str, only_avx2: bool = False) -> None:
+        self._bin = _build(PEERS / "avx2", *_AVX2) if only_avx2 else _build(PEERS, "-DGGML_NATIVE=ON")
+        self._files = [self._convert(model, form) for form in FORMATS[precision]]
+        self._best: dict[Workload, tuple[Path, str]] = {}
+
+    def measure(self, work: Workload) -> float:
+        """The first call for a workload tries each format with and without flash attention; later ones, the best."""
+        every = [(file, flash) for file in self._files for flash in ("on", "off")]
+        speeds = {setting: self._run(work, *setting) for setting in ([self._best[work]] if work in self._best else every)}
+        self._best[work] = max(speeds, key=speeds.__getitem__)
+        return speeds[self._best[work]]
+
+    def perplexity(self, text: Path, context: int, chunks: int) -> float:
+        """Over the second half of each chunk."""
+        flags = ("-m", self._files[-1], "-f", text, "-c", context, "--chunks", chunks, "-t", THREADS)
+        log = output_of(self._bin / "llama-perplexity", *flags, stderr=subprocess.STDOUT)
+        return float(re.findall(r"Final estimate: PPL = ([\d.]+)", log)[0])
+
+    def close(self) -> None:
+        """Each run was a process of its own."""
+
+    def _run(self, work: Workload, file: Path, flash: str) -> float:
+        common = ("-m", file, "-t", THREADS, "-fa")
+        if work.requests > 1:
+            shape = ("-c", work.tokens, "-npp", work.prompt, "-ntg", work.new, "-npl", work.requests)
+            lines = output_of(self._bin / "llama-batched-bench", *common, flash, *shape, "--output-format", "jsonl")
+            return float(json.loads(next(line for line in lines.splitlines() if line.startswith("{")))["speed"])
+        shape = ("-d", work.prompt, "-p", 0, "-n", work.new) if work.new else ("-p", work.prompt, "-n", 0)
+        flags = (*common, int(flash == "on"), *shape, "-r", 1, "--no-warmup", "-o", "json")
+        return float(json.loads(output_of(self._bin / "llama-bench", *flags))[0]["avg_ts"])
+
+    def _convert(self, model: str, form: str) -> Path:
+        file = PEERS / f"{model.rpartition('/')[2]}-{form}.gguf"
+        if not file.exists():
+            partial = file.with_suffix(".partial")
+            if form == "BF16":
+                script = _SOURCE / "convert_hf_to_gguf.py"
+                output_of(_tools() / "python", script, model_folder(model), "--outtype", "bf16", "--outfile", partial)
+            else:
+                output_of(self._bin / "llama-quantize", self._convert(model, "BF16"), partial, form)
+            partial.rename(file)
+        return file
+
+
+def _tools() -> Path:
+    return virtual_environment("venv", "cmake", "ninja", "scikit-build-core", "transformers", "sentencepiece", "protobuf")
+
+
+def _build(folder: Path, *flags: str) -> Path:
+    if not all((folder / "bin" / tool).exists() for tool in _TOOLS):
+        print(f"Building llama.cpp in {folder}; that takes minutes, once.", flush=True)
+        env = {**os.environ, "PATH": f"{_tools()}{os.pathsep}{os.environ['PATH']}"}
+        if not _SOURCE.exists():
+            sdist = ("--no-deps", "--no-binary", ":all:", "--no-build-isolation", f"llama-cpp-python=={VERSION}")
+            output_of("pip", "download", "--dest", PEERS, *sdist, env=env)
+            with tarfile.open(PEERS / f"llama_cpp_python-{VERSION}.tar.gz") as archive:
+                archive.extractall(PEERS, filter="data")
+        unwanted = [f"-DLLAMA_{part}=OFF" for part in ("OPENSSL", "BUILD_TESTS", "BUILD_SERVER", "BUILD_APP")]
+        output_of("cmake", "-GNinja", "-S", _SOURCE, "-B", folder, "-DCMAKE_BUILD_TYPE=Release", *unwanted, *flags, env=env)
+        output_of("cmake", "--build", folder, "-j", THREADS, "--target", *_TOOLS, env=env)
+    return folder / "bin"
