@@ -58,7 +58,7 @@ def compare_spilled(length: int = 8000) -> None:
     def distributions(*flags: object) -> list[dict[str, float]]:
         with closing(Served(smol("135M"), *flags)) as served:
             choice = served.complete(tokens_of(served, length), 1, prompt_logprobs=TOP)
-            assert not flags or served.metric("tonnage:kv_spill_read_bytes_total") > 0, "nothing was spilled"
+            assert not flags or served.metric("tonnage:spill_read_bytes_total") > 0, "nothing was spilled"
             rows = choice["prompt_logprobs"][1:]
             return [{token: math.exp(entry["logprob"]) for token, entry in row.items()} for row in rows]
 
