@@ -54,7 +54,7 @@ def test_the_last_of_a_repeated_flag_wins_with_a_warning(caplog):
         ("m --max-model-len", "expected one argument"),
         ("m --enforce-eager=maybe", "takes true or false"),
         ("m --hf-overrides.a", "needs a value"),
-        ("m -tp 2", "--tensor-parallel-size '2' is not supported"),
+        ("m -dp 2", "--data-parallel-size '2' is not supported"),
         ("m --enable-lora --lora-modules a=b c=d", "--enable-lora is not supported"),
         ("m --port http", "--port: invalid int"),
         ("m --config nowhere.yaml", "cannot read nowhere.yaml"),

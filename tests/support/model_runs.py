@@ -45,9 +45,9 @@ def prepare(folder, **options):
 
 def spilling(folder, **options):
     """`options`, with the smallest pool and a tier in RAM behind it."""
-    cache = prepare(folder, **options)[2].cache
-    pool_bytes = cache.page_bytes * least_pool_pages(cache)
-    return {"kv_cache_memory_bytes": pool_bytes, "kv_host_bytes": 16 * pool_bytes, "kv_disk_bytes": 0, **options}
+    plan = prepare(folder, **options)[2]
+    pool_bytes = max(stage.cache.page_bytes for stage in plan.stages) * least_pool_pages(plan.cache)
+    return {"kv_cache_memory_bytes": pool_bytes, "kv_host_bytes": 16 * plan.parallel.ranks * pool_bytes, "kv_disk_bytes": 0, **options}
 
 
 def generate(folder, lengths=PROMPT_LENGTHS, **options):
@@ -83,3 +83,13 @@ def largest_error(model, sequences):
             errors.append(abs(max(row) - score.top_logprobs[0]))
     assert all(error == error for error in errors), "a logprob is NaN"
     return max(errors)
+
+
+def assert_same_scores(run, expected, tolerance=TOLERANCE):
+    for sequence, other in zip(run.sequences, expected.sequences, strict=True):
+        assert [score.token for score in sequence.scores] == [score.token for score in other.scores]
+        assert all(abs(a.logprob - b.logprob) < tolerance for a, b in zip(sequence.scores, other.scores, strict=True))
+
+
+def layout(tensor, pipeline):
+    return {"tensor_parallel_size": tensor, "pipeline_parallel_size": pipeline}

@@ -49,5 +49,6 @@ class Options:
 
     tensor_parallel_size: int | None = None
     pipeline_parallel_size: int | None = None
+    on_ray: bool = False  # the ranks run on a Ray cluster, not in child processes
     enforce_eager: bool = False
     backend: Literal["cpu", "reference"] = "cpu"

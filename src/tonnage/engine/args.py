@@ -79,6 +79,12 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
     cpu_offload_gb: float = flag(read.number, 0, "GiB of weights to stream from the next tier")
     enable_prefix_caching: bool = flag(read.switch, True, "reuse the KV of prompts that begin alike")
 
+    tensor_parallel_size: int | None = flag(read.positive_size, None, "devices that share each layer", "-tp")
+    pipeline_parallel_size: int | None = flag(read.positive_size, None, "stages that the layers are cut into", "-pp")
+    distributed_executor_backend: str = flag(
+        read.one_of("mp", "uni", "ray"), "mp", "mp runs ranks as child processes, and ray on an existing Ray cluster"
+    )
+
     max_num_seqs: int = flag(read.positive_size, 256, "most sequences in one step; it reserves nothing")
     max_num_batched_tokens: int | None = flag(read.positive_size, None, "most tokens in one step")
     max_num_queued_reqs: int = flag(read.positive_size, 4096, "most sequences waiting or running")
@@ -147,6 +153,9 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
             kv_disk_bytes=checked.kv_disk_bytes,
             kv_disk_dir=self.kv_disk_dir and os.path.expanduser(self.kv_disk_dir),
             offload_weight_bytes=int(self.cpu_offload_gb * GIB),
+            tensor_parallel_size=self.tensor_parallel_size,
+            pipeline_parallel_size=self.pipeline_parallel_size,
+            on_ray=self.distributed_executor_backend == "ray",
             backend=_from_environment("TONNAGE_BACKEND", read.one_of("cpu", "reference")) or "cpu",
         )
 

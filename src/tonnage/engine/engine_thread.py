@@ -21,6 +21,8 @@ logger = logging.getLogger("tonnage")
 
 Command = Literal["add", "abort", "close"]
 
+_IDLE_SECONDS = 1  # how often an idle engine looks whether a rank has died
+
 
 class EngineThread:
     stats: EngineStats  # replaced after every step and command
@@ -75,6 +77,9 @@ class EngineThread:
         try:
             self._serve(loop)
             death = "the engine has been shut down"
+        except EngineDeadError as error:
+            logger.error("The engine has stopped: %s", error)
+            death = f"the engine has stopped: {error}"
         except BaseException as error:
             logger.exception("The engine has stopped")
             death = f"the engine has stopped: {type(error).__name__}: {error}"
@@ -104,7 +109,11 @@ class EngineThread:
         ended = []
         try:
             for _ in range(count):
-                if (message := self._inbox.get()) is None:
+                try:
+                    message = self._inbox.get(timeout=_IDLE_SECONDS)
+                except queue.Empty:
+                    break
+                if message is None:
                     return False
                 command, request = message
                 if command == "add":

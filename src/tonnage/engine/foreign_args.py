@@ -7,7 +7,6 @@ from typing import Any
 
 from tonnage.engine.flag_table import ignored, refused
 
-_ONE_DEVICE = "Tonnage runs on one device"
 _LORA = "Tonnage does not load adapters; merge the adapter into the model"
 _TOOLS = "Tonnage does not parse tool calls"
 _GENERATE = "Tonnage only generates text"
@@ -18,9 +17,9 @@ class RefusedArgs:
     """Ignoring one of these would change the results."""
 
     device: Any = refused("Tonnage runs on the CPU", harmless=("auto", "cpu"))
-    tensor_parallel_size: Any = refused(_ONE_DEVICE, "-tp", harmless=("1",))
-    pipeline_parallel_size: Any = refused(_ONE_DEVICE, "-pp", harmless=("1",))
-    data_parallel_size: Any = refused(_ONE_DEVICE, "-dp", harmless=("1",))
+    data_parallel_size: Any = refused(
+        "start one server for each replica, behind a load balancer", "-dp", harmless=("1",)
+    )
     logprobs_mode: Any = refused("logprobs are the model's own, before sampling", harmless=("raw_logprobs",))
     logits_processors: Any = refused("use logit_bias, allowed_token_ids or bad_words", takes="several")
     logits_processor_pattern: Any = refused("use logit_bias, allowed_token_ids or bad_words")
@@ -54,7 +53,6 @@ class IgnoredArgs:
     optimization_level: Any = ignored("-O")
     attention_backend: Any = ignored()
     attention_config: Any = ignored()
-    distributed_executor_backend: Any = ignored()
     model_impl: Any = ignored()
     code_revision: Any = ignored()
     max_parallel_loading_workers: Any = ignored()

@@ -27,5 +27,9 @@ def preflight(args: EngineArgs) -> Preflight:
 
 
 def plan_here(spec: ModelSpec, options: Options) -> Plan:
-    """For this machine, counting what this process holds now."""
+    """For this machine or its cluster, counting what this process holds now."""
+    if options.on_ray:
+        from tonnage.parallel.cluster import cluster_hardware  # imports Ray
+
+        return make_plan(spec, cluster_hardware(options), options)
     return make_plan(spec, detect_hardware(options), options)

@@ -7,6 +7,10 @@ from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.core.sizes import format_bytes
 from tonnage.models.spec import ModelSpec
+from tonnage.parallel.children import start_children
+from tonnage.parallel.rank import Setup
+from tonnage.parallel.ranks import Ranks
+from tonnage.parallel.roster import Member, timeout_seconds
 from tonnage.planner.plan import Plan
 from tonnage.runner.progress import loading_progress
 from tonnage.runner.runner import Runner, open_weights
@@ -14,11 +18,26 @@ from tonnage.runner.runner import Runner, open_weights
 logger = logging.getLogger("tonnage")
 
 
-def start_ranks(files: ModelFiles, spec: ModelSpec, plan: Plan, options: Options) -> Runner:
+def start_ranks(files: ModelFiles, spec: ModelSpec, plan: Plan, options: Options) -> Runner | Ranks:
+    """Opening the weights checks them all, so a fault there is found before any rank starts."""
     source, started = open_weights(files, spec, options), time.monotonic()
     total_bytes = plan.parallel.tensor * sum(stage.buffers["weights"] + stage.streamed_bytes for stage in plan.stages)
     with loading_progress(total_bytes) as advance:
-        ranks = Runner(source, spec, plan.stages[0], options, advance)
+        ranks: Runner | Ranks
+        if plan.parallel.ranks == 1 and not options.on_ray:
+            ranks = Runner(source, spec, plan.stages[0], options, advance)
+        else:
+            source.close()
+            timeout = timeout_seconds()
+            ranks = Ranks(_place(Setup(files, spec, plan, options)), plan.parallel, timeout, advance)
     logger.info("Kernels: %s", ranks.kernels)
     logger.info("Loaded %s of weights in %.1f s", format_bytes(total_bytes), time.monotonic() - started)
     return ranks
+
+
+def _place(setup: Setup) -> list[Member]:
+    if not setup.options.on_ray:
+        return start_children(setup)
+    from tonnage.parallel.actors import start_actors  # imports Ray
+
+    return start_actors(setup)

@@ -26,6 +26,8 @@ _TOKENIZER_BYTES_PER_TOKEN = 512
 _STILL_TO_START_BYTES = 44 * MIB
 # What torch adds to a process on a CPU, where only the reference back end and several ranks need it.
 _TORCH_BYTES = 560 * MIB
+# What Ray adds to each rank's. Its own services are not ours to count.
+_RAY_BYTES = 100 * MIB
 # Not measured, but taken from public logs: what torch, Triton and the CUDA libraries hold on the host; the CUDA context
 # with the libraries' workspaces; and NCCL's buffers. What is measured at start may raise the second.
 _CUDA_HOST_BYTES = 2 * GIB
@@ -68,9 +70,10 @@ class Problem:
         limits = (options.memory_limit, int(ram_share * hardware.total_bytes) if ram_share else None)
         self.host_budget_bytes = min([hardware.available_bytes, *(limit for limit in limits if limit is not None)])
 
-        needs_torch = options.backend == "reference" or parallel.ranks > 1
+        alone = parallel.ranks == 1 and not options.on_ray  # then the rank runs in the server's own process
+        needs_torch = options.backend == "reference" or not alone
         libraries = _CUDA_HOST_BYTES if self.on_gpu else _TORCH_BYTES if needs_torch else 0
-        alone = parallel.ranks == 1  # then the rank runs in the server's own process
+        libraries += _RAY_BYTES * options.on_ray
         server = max(_INTERPRETER_BYTES + alone * libraries, hardware.process_bytes + _STILL_TO_START_BYTES)
         server += _TOKENIZER_BYTES_PER_TOKEN * share.spec.vocab_size
         self.server_bytes = 0 if alone else server

@@ -15,12 +15,12 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
 from tonnage import __version__
+from tonnage.core.resident import resident_bytes
 from tonnage.engine.async_engine import AsyncLLMEngine
 from tonnage.server.body import body_limit_bytes
 from tonnage.server.inference import Inference
 from tonnage.server.metrics import Metrics
 from tonnage.server.middleware import wants_page
-from tonnage.server.resident import resident_bytes
 
 LISTED_REQUESTS = 50
 
@@ -75,7 +75,10 @@ class Status:
         return {
             "model": self._inference.model_names[0],
             "plan": engine.plan.to_json(),
-            "measured": {"peak_host_bytes": resident.peak, "host_bytes": resident.now},
+            "measured": {
+                "peak_host_bytes": resident.peak + stats.rank_peak_host_bytes,
+                "host_bytes": resident.now + stats.rank_host_bytes,
+            },
             "tiers": [dataclasses.asdict(tier) for tier in stats.tiers],
             "reserve": {
                 "capacity_bytes": engine.reserve.capacity_bytes,

@@ -1,0 +1,81 @@
+"""Ranks as Ray actors. Ray only places and starts them; steps go over a connection of our own."""
+
+import contextlib
+import functools
+import hmac
+import secrets
+import socket
+from typing import Any
+
+import ray
+
+from tonnage.core.errors import TonnageError
+from tonnage.parallel.cluster import Node, nodes_of_ranks
+from tonnage.parallel.rank import Rank, Setup
+from tonnage.parallel.roster import Member
+
+_GREETING_SECONDS = 10
+
+
+class _Actor:
+    def listen(self, host: str) -> int:
+        self._listener = socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0])
+        return int(self._listener.getsockname()[1])
+
+    def serve(self, setup: Setup, rank: int, secret: bytes) -> None:
+        with self._listener as listener:
+            host, connection = listener.getsockname()[0], accept_engine(listener, secret)
+        Rank(_prompt(connection), rank, host, 0 if setup.plan.step.on_gpu else None).serve(setup)
+
+
+def accept_engine(listener: socket.socket, secret: bytes) -> socket.socket:
+    """The first connection that opens with the secret."""
+    while True:
+        connection, _ = listener.accept()
+        connection.settimeout(_GREETING_SECONDS)
+        with contextlib.suppress(OSError), connection.makefile("rb", buffering=0) as reader:
+            if hmac.compare_digest(b"".join(reader.read(1) for _ in secret), secret):
+                return connection
+        connection.close()
+
+
+def start_actors(setup: Setup) -> list[Member]:
+    on_gpu, secret = setup.plan.step.on_gpu, secrets.token_bytes(32)
+    nodes = nodes_of_ranks(setup.plan.parallel.ranks, on_gpu=on_gpu)
+    actors = [node.place(_Actor, int(on_gpu)).remote() for node in nodes]
+    ports = [actor.listen.remote(node.address) for node, actor in zip(nodes, actors, strict=True)]
+    members = []
+    with contextlib.ExitStack() as undo:
+        for actor in actors:
+            undo.callback(_stop, actor)
+        for rank, (node, actor, port) in enumerate(zip(nodes, actors, ports, strict=True)):
+            connection = undo.enter_context(_call(node, node.wait_for(port), secret))
+            actor.serve.remote(setup, rank, secret)
+            members.append(Member(connection, node.id, f"on {node.address}", functools.partial(_stop, actor)))
+        undo.pop_all()
+    return members
+
+
+def _call(node: Node, port: int, secret: bytes) -> socket.socket:
+    try:
+        connection = socket.create_connection((node.address, port), _GREETING_SECONDS)
+        connection.sendall(secret)
+    except OSError as error:
+        raise TonnageError(
+            f"cannot reach port {port} of the Ray node at {node.address} ({error}): let the nodes reach all of each "
+            "other's ports"
+        ) from None
+    return _prompt(connection)
+
+
+def _prompt(connection: socket.socket) -> socket.socket:
+    connection.settimeout(None)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return connection
+
+
+def _stop(actor: Any) -> str:
+    if ray.is_initialized():  # at exit it may have gone first, and taken its actors along
+        with contextlib.suppress(ray.exceptions.RayError, ValueError):
+            ray.kill(actor)
+    return "has died; Ray's logs on that node say why"

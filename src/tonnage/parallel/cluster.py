@@ -1,0 +1,131 @@
+"""A Ray cluster, as hardware to plan for. Its nodes are taken in a fixed order, this machine first."""
+
+import concurrent.futures
+import logging
+import os
+import socket
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from tonnage import __version__
+from tonnage.core.errors import InputError, TonnageError
+from tonnage.core.options import Options
+from tonnage.core.resident import resident_bytes
+from tonnage.core.sizes import ceil_div
+from tonnage.planner.hardware import Hardware, detect_hardware
+
+try:
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+except ImportError:
+    raise InputError("--distributed-executor-backend ray needs Ray: pip install 'tonnage[ray]'") from None
+
+_CONNECT_SECONDS = 30  # Ray itself would go on trying for many minutes
+_ANSWER_SECONDS = 120
+
+
+class Node(NamedTuple):
+    id: str
+    address: str
+    gpus: int
+
+    def place(self, target: Any, gpus: int, **settings: Any) -> Any:
+        """A function or a class, ready to run here with that many of the GPUs."""
+        settings["scheduling_strategy"] = NodeAffinitySchedulingStrategy(self.id, soft=False)
+        return ray.remote(num_cpus=0, num_gpus=gpus, **settings)(target)
+
+    def wait_for(self, reference: Any) -> Any:
+        try:
+            return ray.get(reference, timeout=_ANSWER_SECONDS)
+        except ray.exceptions.GetTimeoutError:
+            problem = f"has not answered in {_ANSWER_SECONDS} s; see with `ray status` whether its GPUs are taken"
+        except ray.exceptions.RayError as error:
+            if isinstance(cause := getattr(error, "cause", None), TonnageError):
+                raise type(cause)(f"on the Ray node at {self.address}: {cause}") from None
+            reason = str(cause or error).strip().splitlines()[-1]
+            problem = f"cannot run Tonnage ({reason}); install tonnage {__version__} in the Python that started it"
+        raise TonnageError(f"the Ray node at {self.address} {problem}")
+
+
+def cluster_hardware(options: Options) -> Hardware:
+    nodes = _nodes()
+    with_gpus = [node for node in nodes if node.gpus]
+    found = _survey(with_gpus or nodes, options)
+    # Ray chooses which of a node's GPUs a rank gets, so each counts as the smallest.
+    gpus = [min(each.gpus, key=lambda gpu: gpu.free_bytes) for each in found for _ in each.gpus]
+    if with_gpus and not gpus:
+        found = _survey(nodes, options)
+    ranks = (options.tensor_parallel_size or 1) * (options.pipeline_parallel_size or 1)
+    found = found if gpus else found[:ranks]
+    return replace(
+        min(found, key=lambda each: each.available_bytes),
+        threads=min(each.threads for each in found),
+        process_bytes=resident_bytes().now,
+        disk=min((each.disk for each in found), key=lambda disk: disk.free_bytes),
+        gpus=tuple(gpus),
+        nodes=len(found),
+        most_ranks_on_node=max(len(each.gpus) for each in found) or ceil_div(ranks, len(found)),
+    )
+
+
+def nodes_of_ranks(ranks: int, *, on_gpu: bool) -> list[Node]:
+    """GPUs fill one node after another. CPU ranks are spread evenly."""
+    nodes = _nodes()
+    if not on_gpu:
+        return [nodes[rank * min(len(nodes), ranks) // ranks] for rank in range(ranks)]
+    seats = [node for node in nodes for _ in range(node.gpus)]
+    if len(seats) < ranks:
+        raise TonnageError(f"the plan takes {ranks} GPUs, and the Ray cluster now has {len(seats)}: see `ray status`")
+    return seats[:ranks]
+
+
+def _survey(nodes: Sequence[Node], options: Options) -> list[Hardware]:
+    asked = [node.place(_look_around, node.gpus, max_calls=1).remote(options, __version__) for node in nodes]
+    return [node.wait_for(reference) for node, reference in zip(nodes, asked, strict=True)]
+
+
+def _look_around(options: Options, version: str) -> Hardware:
+    if version != __version__:
+        raise TonnageError(f"Tonnage is at version {__version__}, and here at {version}: install the same on both")
+    return detect_hardware(options)
+
+
+def _nodes() -> list[Node]:
+    """Those that offer to work."""
+    if not ray.is_initialized():
+        _connect()
+    nodes = [
+        Node(node["NodeID"], node["NodeManagerAddress"], int(node["Resources"].get("GPU", 0)))
+        for node in ray.nodes()  # type: ignore[no-untyped-call]
+        if node["Alive"] and node["Resources"].keys() & {"CPU", "GPU"}
+    ]
+    if not nodes:
+        raise TonnageError("no node of the Ray cluster has a CPU or a GPU: add one with `ray start --address`")
+    here = ray.get_runtime_context().get_node_id()
+    return sorted(nodes, key=lambda node: (node.id != here, node))
+
+
+def _connect() -> None:
+    """On a thread, so that it can be given up on, and so that Ray leaves the program's signal handlers alone."""
+    address, done = os.environ.get("RAY_ADDRESS") or "auto", concurrent.futures.Future[object]()
+
+    def connect() -> None:
+        try:
+            host, _, port = address.rpartition(":")
+            if port.isdecimal() and "/" not in host:
+                socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+            done.set_result(ray.init(address, log_to_driver=False, logging_level=logging.ERROR))
+        except Exception as error:
+            done.set_exception(error)
+
+    threading.Thread(target=connect, name="tonnage-ray", daemon=True).start()
+    try:
+        done.result(_CONNECT_SECONDS)
+    except Exception as error:
+        where, reason = "on this machine" if address == "auto" else f"at {address}", str(error).split(". ")[0]
+        raise TonnageError(
+            f"cannot join a Ray cluster {where} ({reason or 'it does not answer'}): start one with "
+            "`ray start --head`, or set RAY_ADDRESS to the head of one that this machine has joined"
+        ) from None

@@ -1,0 +1,103 @@
+"""A rank in a process of its own. It obeys the engine's messages, and ends the moment that the engine hangs up."""
+
+import os
+import queue
+import socket
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from tonnage.core.errors import TonnageError
+from tonnage.core.model_files import ModelFiles
+from tonnage.core.options import Options
+from tonnage.core.resident import resident_bytes
+from tonnage.kernels.interface import Draw
+from tonnage.layers.peers import Peers
+from tonnage.models.spec import ModelSpec
+from tonnage.parallel.channel import Channel, encode
+from tonnage.planner.plan import Plan
+from tonnage.runner.batch import Batch, Outcome
+from tonnage.runner.runner import Runner, Usage, open_weights
+
+PULSE_SECONDS = 0.25
+# A rank whose peer has died fails too. It waits this long to say so, for the engine to name the peer.
+_DEFERENCE_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class Setup:
+    files: ModelFiles
+    spec: ModelSpec  # of the whole model
+    plan: Plan
+    options: Options
+
+
+class Rank:
+    def __init__(self, connection: socket.socket, rank: int, host: str, gpu: int | None) -> None:
+        """The other ranks reach it at `host`. `gpu` counts among the visible ones."""
+        self._channel, self._rank, self._host, self._gpu = Channel(connection), rank, host, gpu
+        self._inbox: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+        self._loaded_bytes = 0
+
+    def serve(self, setup: Setup) -> NoReturn:
+        work_clock = time.pthread_getcpuclockid(threading.get_ident())
+        threading.Thread(target=self._listen, daemon=True).start()
+        threading.Thread(target=self._pulse, args=(work_clock, os.getppid()), daemon=True).start()
+        try:
+            self._obey(self._start(setup))
+        except TonnageError as error:
+            self._channel.send(encode("failed", [error.exit_status, str(error)]))
+        except Exception as error:
+            time.sleep(_DEFERENCE_SECONDS)
+            traceback.print_exc()
+            self._channel.send(encode("failed", [1, f"{type(error).__name__}: {error}".splitlines()[0]]))
+        while True:  # leaving now would make its peers fail as well
+            self._inbox.get()
+
+    def _start(self, setup: Setup) -> Runner:
+        from tonnage.parallel.links import TorchLinks, meet  # takes seconds, so the pulse starts first
+
+        listener = None
+        if self._rank == 0:
+            listener = socket.create_server((self._host, 0), family=socket.getaddrinfo(self._host, 0)[0][0])
+            self._channel.send(encode("address", listener.getsockname()[:2]))
+        (host, port), parallel = self._inbox.get()[1], setup.plan.parallel
+        links = TorchLinks(meet(host, port, listener), self._rank, parallel, self._host, self._gpu)
+        source, stage = open_weights(setup.files, setup.spec, setup.options), self._rank // parallel.tensor
+        peers = Peers(self._rank, parallel.tensor, links)
+        runner = Runner(source, setup.spec, setup.plan.stages[stage], setup.options, self._advance, peers)
+        self._channel.send(encode("ready", [runner.kernels, _usage(runner)]))
+        return runner
+
+    def _obey(self, runner: Runner) -> NoReturn:
+        unread: deque[Callable[[], Outcome]] = deque()
+        while True:
+            kind, content = self._inbox.get()
+            if kind == "launch":
+                batch = Batch(*content)
+                unread.append(runner.launch(batch._replace(draws=map(Draw._make, batch.draws))))
+            else:
+                self._channel.send(encode("outcome", [unread.popleft()(), _usage(runner)]))
+
+    def _advance(self, size_bytes: int) -> None:
+        self._loaded_bytes += size_bytes
+
+    def _listen(self) -> None:
+        while message := self._channel.receive():
+            self._inbox.put(message)
+        os._exit(0)
+
+    def _pulse(self, work_clock: int, parent: int) -> None:
+        while os.getppid() == parent:  # a fork of the engine may hold the socket open after its death
+            self._channel.send(encode("pulse", [time.clock_gettime_ns(work_clock), self._loaded_bytes]))
+            time.sleep(PULSE_SECONDS)
+        os._exit(0)
+
+
+def _usage(runner: Runner) -> Usage:
+    resident = resident_bytes()
+    return runner.usage()._replace(host=resident.now, peak_host=resident.peak)

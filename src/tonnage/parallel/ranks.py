@@ -1,0 +1,76 @@
+"""Ranks in other processes, which the engine drives as it would one runner."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from tonnage.core.jobs import TokenLogprobs
+from tonnage.parallel.channel import encode
+from tonnage.parallel.roster import Member, Roster
+from tonnage.planner.plan import Parallel
+from tonnage.runner.batch import Batch, Outcome
+from tonnage.runner.runner import Usage
+
+_READ = encode("read")
+
+
+class Ranks:
+    def __init__(
+        self, members: Sequence[Member], parallel: Parallel, timeout: int, advance: Callable[[int], None]
+    ) -> None:
+        """Returns once all have loaded their weights."""
+        self._ranks, self._machines = range(parallel.ranks), [member.machine for member in members]
+        self._sampler, self._pipelined = parallel.ranks - parallel.tensor, parallel.pipeline > 1
+        self._roster = roster = Roster(members, timeout, advance)
+        self.close = weakref.finalize(self, roster.stop)
+        try:
+            self._tell_all(encode("address", roster.hear(0)))
+            kernels, usages = zip(*map(roster.hear, self._ranks), strict=True)
+        except BaseException:
+            self.close()
+            raise
+        roster.started = True
+        self.kernels = f"{kernels[0]}, in each of {parallel.ranks} ranks"
+        self._usages = [Usage(*usage) for usage in usages]
+
+    @property
+    def failure(self) -> str | None:
+        return str(self._roster.failure) if self._roster.failure else None
+
+    def launch(self, batch: Batch) -> Callable[[], Outcome]:
+        """The outcomes must be waited for in order."""
+        plain = encode("launch", batch._replace(draws=[]))
+        for rank in self._ranks:
+            draws = rank == self._sampler
+            self._roster.tell(rank, encode("launch", batch._replace(draws=[*batch.draws])) if draws else plain)
+        if self._pipelined:  # the last stage answers before it waits for the next batch to reach it
+            self._tell_all(_READ)
+        return self._wait
+
+    def usage(self) -> Usage:
+        """Traffic is summed over all ranks, and memory over those of the fullest machine."""
+        by_machine = defaultdict(list)
+        for machine, usage in zip(self._machines, self._usages, strict=True):
+            by_machine[machine].append(usage)
+        fullest = max(map(_total, by_machine.values()), key=lambda usage: usage.peak_host)
+        return _total(self._usages)._replace(host=fullest.host, peak_host=fullest.peak_host)
+
+    def _wait(self) -> Outcome:
+        if not self._pipelined:  # only now, so that a GPU has been given its next step before its rank waits
+            self._tell_all(_READ)
+        answers = [self._roster.hear(rank) for rank in self._ranks]
+        outcomes = [Outcome(*outcome) for outcome, _ in answers]
+        self._usages = [Usage(*usage) for _, usage in answers]
+        return Outcome(
+            results=list(map(TokenLogprobs._make, outcomes[self._sampler].results)),
+            lost=[move for outcome in outcomes for move in outcome.lost],
+            error=next(filter(None, (outcome.error for outcome in outcomes)), None),
+        )
+
+    def _tell_all(self, message: bytes) -> None:
+        for rank in self._ranks:
+            self._roster.tell(rank, message)
+
+
+def _total(usages: Sequence[Usage]) -> Usage:
+    return Usage(*map(sum, zip(*usages, strict=True)))
