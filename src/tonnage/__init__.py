@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from tonnage.core.sampling_params import RequestOutputKind, SamplingParams
     from tonnage.engine.args import AsyncEngineArgs, EngineArgs
     from tonnage.engine.async_engine import AsyncLLMEngine
+    from tonnage.engine.forecast import plan
     from tonnage.engine.llm import LLM
     from tonnage.engine.llm_engine import LLMEngine
 
@@ -35,6 +36,7 @@ __all__ = [
     "TokensPrompt",
     "TonnageError",
     "__version__",
+    "plan",
 ]
 
 _HOMES = {
@@ -45,6 +47,7 @@ _HOMES = {
     "core.sampling_params": ("RequestOutputKind", "SamplingParams"),
     "engine.args": ("AsyncEngineArgs", "EngineArgs"),
     "engine.async_engine": ("AsyncLLMEngine",),
+    "engine.forecast": ("plan",),
     "engine.llm": ("LLM",),
     "engine.llm_engine": ("LLMEngine",),
 }

@@ -6,15 +6,23 @@ from collections.abc import Sequence
 
 from tonnage.cli.command_line import read_command_line
 from tonnage.cli.flags import FlagParser
+from tonnage.cli.terminal import show
 from tonnage.core.errors import DoesNotFitError
-from tonnage.engine.preflight import preflight
-from tonnage.planner.report import render_plan
+from tonnage.engine.forecast import forecast
+
+_NOT_FOR_SERVE = ("model", "model_name", "config", "gpu", "gpu_count", "json")
 
 
 def run(words: Sequence[str]) -> int:
-    parser = FlagParser("plan", "Show what `tonnage serve` would allocate with these flags. Only config.json is read.")
+    parser = FlagParser("plan", "Show what `tonnage serve` would allocate with these flags. No weight is read.")
+    parser.add_argument("--gpu", metavar="NAME", help="plan for this GPU (4090, H100-80GB, 24GiB), or for `all`")
+    parser.add_argument("--gpu-count", metavar="N", help="how many of them there are (1)")
     parser.add_argument("--json", action=argparse.BooleanOptionalAction, help="print the plan as JSON")
-    command = read_command_line(parser, words)
-    files, _, plan, _ = preflight(command.engine)
-    print(json.dumps(plan.to_json()) if command.flags.json else render_plan(plan, files.name))
-    return 0 if plan.fits else DoesNotFitError.exit_status
+    flags, engine, _ = read_command_line(parser, words)
+    given = {name: value for name, value in vars(flags).items() if name not in _NOT_FOR_SERVE}
+    result = forecast(engine, flags.gpu, flags.gpu_count, given)
+    if flags.json:
+        print(json.dumps(result.to_json()))
+    else:
+        show(result.to_text())
+    return 0 if result.answer.fits else DoesNotFitError.exit_status

@@ -29,12 +29,35 @@ class HubRepo:
     def fetch(self, filename: str) -> Path | None:
         """The file, or None if the repository lacks it, or if it is not cached and the Hub is out of reach."""
         if self._commit is not None:
-            cached = self._home / "snapshots" / self._commit / filename
-            if cached.is_file():
+            if cached := self.cached(filename):
                 return cached
             if self._absence_mark(self._commit, filename).is_file():
                 return None
         return self._download(filename) if self.is_reachable else None
+
+    def cached(self, filename: str) -> Path | None:
+        path = self._home / "snapshots" / (self._commit or self._revision) / filename
+        return path if path.is_file() else None
+
+    def read_start(self, filename: str, count: int) -> bytes | None:
+        """A file's first bytes, or None if they cannot be had. No more is read even if a mirror ignores the range."""
+        from huggingface_hub import constants, get_session, hf_hub_url
+        from huggingface_hub.utils._headers import build_hf_headers
+
+        url = hf_hub_url(self._repo_id, filename, revision=self._commit or self._revision)
+        headers = {**build_hf_headers(token=self._token), "Range": f"bytes=0-{count - 1}"}
+        data = bytearray()
+        try:
+            with get_session().stream(
+                "GET", url, headers=headers, follow_redirects=True, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
+            ) as answer:
+                for piece in answer.raise_for_status().iter_bytes():
+                    data += piece
+                    if len(data) >= count:
+                        break
+        except Exception:  # no such file, no access, no network
+            return None
+        return bytes(data[:count])
 
     def filenames(self) -> list[str]:
         """What the repository holds, or what is cached of it if the Hub does not say."""

@@ -2,8 +2,10 @@
 
 import os
 import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from tonnage.core.errors import InputError
 from tonnage.core.hub import HubRepo
@@ -16,6 +18,11 @@ _OTHER_FORMATS = {".gguf": "GGUF", ".bin": "PyTorch pickle", ".pt": "PyTorch pic
 WeightStem = Literal["model", "consolidated"]
 
 
+class RemoteFile(NamedTuple):
+    name: str
+    read_start: Callable[[int], bytes | None]
+
+
 class _Folder:
     is_reachable = True
 
@@ -25,6 +32,8 @@ class _Folder:
     def fetch(self, filename: str) -> Path | None:
         path = self._path / filename
         return path if os.path.isfile(path) else None
+
+    cached = fetch
 
     def filenames(self) -> list[str]:
         return sorted(path.name for path in self._path.glob("[!.]*"))
@@ -80,6 +89,16 @@ class ModelFiles:
             return True
         return any(_stem_of(name) == stem for name in self._source.filenames())
 
+    def weight_sources(self, stem: WeightStem) -> list[Path | RemoteFile]:
+        """The weight files where they are now, downloading none; an empty list unless all of them are there."""
+        source = self._source
+        names = self._indexed_filenames(stem) or [name for name in source.filenames() if _stem_of(name) == stem]
+        if isinstance(source, HubRepo) and source.is_reachable:
+            names = names or [f"{stem}.safetensors"]  # a mirror may not list its files
+            return [source.cached(name) or RemoteFile(name, partial(source.read_start, name)) for name in names]
+        paths: list[Path | RemoteFile] = [path for name in names if (path := source.cached(name))]
+        return paths if len(paths) == len(names) else []
+
     def weight_paths(self, stem: WeightStem = "model") -> list[Path]:
         paths = []
         for filename in self._weight_filenames(stem):
@@ -95,13 +114,19 @@ class ModelFiles:
             paths.append(path)
         return paths
 
+    def _indexed_filenames(self, stem: WeightStem) -> list[str]:
+        index_name = f"{stem}.safetensors.index.json"
+        if (index := self.json(index_name)) is None:
+            return []
+        shards = index.get("weight_map")
+        if not isinstance(shards, dict) or not shards or not all(map(_is_inside, shards.values())):
+            raise InputError(f"{self.path(index_name)}: weight_map should map each tensor to a file of this model")
+        return sorted(set(shards.values()))
+
     def _weight_filenames(self, stem: WeightStem) -> list[str]:
-        whole, index_name = f"{stem}.safetensors", f"{stem}.safetensors.index.json"
-        if (index := self.json(index_name)) is not None:
-            shards = index.get("weight_map")
-            if not isinstance(shards, dict) or not shards or not all(map(_is_inside, shards.values())):
-                raise InputError(f"{self.path(index_name)}: weight_map should map each tensor to a file of this model")
-            return sorted(set(shards.values()))
+        whole = f"{stem}.safetensors"
+        if shards := self._indexed_filenames(stem):
+            return shards
         if self.path(whole) is not None:
             return [whole]
         self._require_hub(whole)

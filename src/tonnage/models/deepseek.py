@@ -40,11 +40,11 @@ def _describe(b: Blueprint) -> ModelSpec:
     b = b.assuming(**_SIZES).overriding(head_dim=config.count("qk_rope_head_dim", most=4096))
     b = b.laid_out(interleaved_rope=config.flag("rope_interleave", True))
     drafts = config.count(config.spelling("num_nextn_predict_layers", "num_mtp_layers"), 1, least=0, most=4096)
-    layers = (b.layer(i, _attention(b, i), _mlp(b, i)) for i in b.indices)
+    layers = (b.layer(i, latent_attention(b, i), _mlp(b, i)) for i in b.indices)
     return b.model(layers, unused=(b.at(len(b.indices) + i, "") for i in range(drafts)))
 
 
-def _attention(b: Blueprint, index: int) -> LatentAttention:
+def latent_attention(b: Blueprint, index: int) -> LatentAttention:
     config, at, heads, turning = b.config, b.at(index, "self_attn"), b.heads, b.head_dim
     rank, still, value = (config.count(key, most=65536) for key in ("kv_lora_rank", "qk_nope_head_dim", "v_head_dim"))
     bias = config.flag("attention_bias", False)

@@ -12,7 +12,7 @@ from tonnage.models.config import Config
 from tonnage.models.config_files import config_filename, load_config
 from tonnage.models.families import FAMILIES
 from tonnage.models.quantization import with_quantization
-from tonnage.models.safetensors_header import FLOAT_TYPES, read_header
+from tonnage.models.safetensors_header import FLOAT_TYPES, stored_tensors
 from tonnage.models.spec import Attention, Branch, Layer, ModelSpec
 
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
@@ -22,7 +22,7 @@ def load_spec(files: ModelFiles, options: Options) -> ModelSpec:
     config = load_config(files, options)
     architecture = _architecture(config)
     spec = with_quantization(_described(files, options, config, architecture), config, files, options.quantization)
-    return _fit_windows(spec, options.disable_sliding_window)
+    return fit_windows(spec, options.disable_sliding_window)
 
 
 def _architecture(config: Config) -> str:
@@ -41,7 +41,7 @@ def _described(files: ModelFiles, options: Options, config: Config, architecture
     if options.load_format == "mistral" and not family.has_mistral_format:
         raise InputError(f"--load-format mistral is for Mistral's models, not {architecture}: leave it out")
     layout = mistral_format.LAYOUT if family.has_mistral_format and _reads_consolidated(files, options) else Layout()
-    dtype = options.dtype or _stated_dtype(config) or _stored_dtype(files, options) or family.usual_dtype
+    dtype = options.dtype or stated_dtype(config) or _stored_dtype(files) or family.usual_dtype
     return family.describe(Blueprint(config, architecture, dtype, layout))
 
 
@@ -54,7 +54,7 @@ def _reads_consolidated(files: ModelFiles, options: Options) -> bool:
     return not files.has_weights("model") and files.has_weights("consolidated")
 
 
-def _stated_dtype(config: Config) -> FloatType | None:
+def stated_dtype(config: Config) -> FloatType | None:
     for section in (config, config.section("text_config")):
         if section.has(key := section.spelling("dtype", "torch_dtype")):
             stated: FloatType = section.choice(key, _DTYPES)
@@ -62,18 +62,16 @@ def _stated_dtype(config: Config) -> FloatType | None:
     return None
 
 
-def _stored_dtype(files: ModelFiles, options: Options) -> FloatType | None:
-    """That of most of the weights at hand."""
+def _stored_dtype(files: ModelFiles) -> FloatType | None:
+    """That of most of the weights."""
     sizes = Counter[FloatType]()
-    if config_path := files.path(config_filename(files, options)):
-        for path in config_path.parent.glob("[!.]*.safetensors"):
-            for tensor in read_header(path).values():
-                if tensor.dtype in FLOAT_TYPES:
-                    sizes[FLOAT_TYPES[tensor.dtype]] += tensor.size_bytes
+    for tensor in stored_tensors(files).values():
+        if tensor.dtype in FLOAT_TYPES:
+            sizes[FLOAT_TYPES[tensor.dtype]] += tensor.size_bytes
     return max(sizes, key=sizes.__getitem__, default=None)
 
 
-def _fit_windows(spec: ModelSpec, disabled: bool) -> ModelSpec:
+def fit_windows(spec: ModelSpec, disabled: bool) -> ModelSpec:
     """A window that holds the whole context is no window. As in vLLM, disabling them shrinks the context to fit."""
     mixers = (layer.mixer for layer in spec.layers)
     windows = [mixer.window for mixer in mixers if isinstance(mixer, Attention) and mixer.window]

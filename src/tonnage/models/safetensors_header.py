@@ -11,12 +11,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tonnage.core.errors import InputError
+from tonnage.core.model_files import ModelFiles, RemoteFile
 from tonnage.core.options import FloatType
 
 FLOAT_TYPES: dict[str, FloatType] = {"BF16": "bf16", "F16": "fp16", "F32": "fp32"}
 VALUE_BYTES = {"F8_E4M3": 1, "I8": 1, "U8": 1, "BF16": 2, "F16": 2, "F32": 4, "I32": 4, "I64": 8}
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_USUAL_HEADER_BYTES = 100_000  # one request covers most headers
+_PARALLEL_REQUESTS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,19 +37,48 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
             file_bytes = os.fstat(file.fileno()).st_size
             header_bytes = int.from_bytes(file.read(8), "little")
             if header_bytes > _MAX_HEADER_BYTES:
-                raise ValueError
+                raise _invalid(path)
             _require_length(path, file_bytes, 8 + header_bytes)
-            entries = json.loads(file.read(header_bytes))
-        entries.pop("__metadata__", None)
-        tensors = {name: _tensor(path, 8 + header_bytes, **entry) for name, entry in entries.items()}
-    except InputError:
-        raise
+            tensors = _parse(path, file.read(header_bytes))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, TypeError, AttributeError, RecursionError):
-        raise InputError(f"{path} is not a valid safetensors file: download it again") from None
     _require_length(path, file_bytes, max((t.offset + t.size_bytes for t in tensors.values()), default=0))
     return tensors
+
+
+def stored_tensors(files: ModelFiles) -> dict[str, StoredTensor]:
+    """Of all the weight files, from their headers alone; none unless every header can be had."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    for stem in ("model", "consolidated"):
+        with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+            headers = list(pool.map(_header_of, files.weight_sources(stem)))
+        if headers and all(headers):
+            return {name: tensor for header in headers for name, tensor in header.items()}
+    return {}
+
+
+def _header_of(source: Path | RemoteFile) -> dict[str, StoredTensor]:
+    if isinstance(source, Path):
+        return read_header(source)
+    start = source.read_start(_USUAL_HEADER_BYTES) or b""
+    end = 8 + int.from_bytes(start[:8], "little")
+    if start and len(start) < end <= _MAX_HEADER_BYTES:
+        start = source.read_start(end) or b""
+    return _parse(Path(source.name), start[8:end]) if len(start) >= end else {}
+
+
+def _parse(path: Path, header: bytes) -> dict[str, StoredTensor]:
+    try:
+        entries = json.loads(header)
+        entries.pop("__metadata__", None)
+        return {name: _tensor(path, 8 + len(header), **entry) for name, entry in entries.items()}
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        raise _invalid(path) from None
+
+
+def _invalid(path: Path) -> InputError:
+    return InputError(f"{path} is not a valid safetensors file: download it again")
 
 
 def _tensor(path: Path, start: int, dtype: str, shape: list[int], data_offsets: list[int], **_: object) -> StoredTensor:

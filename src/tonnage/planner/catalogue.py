@@ -99,15 +99,9 @@ def _matches(typed: str) -> list[str]:
     """An exact name wins over a part of one: `L40` is not the L40S, and `H100` not the H100 NVL."""
     model, size = _model(typed), _SIZE.search(_spaced(typed))
     sized = [name for name, card in _CARDS.items() if not size or card[1] == int(size[1])]
-    if exact := [name for name in sized if model in (_model(name), _model(name) + f"{_CARDS[name][1]}gb")]:
-        return exact
-    words = set(re.findall(r"[a-z]+|\d+", model))
-    return [name for name in sized if any(map(str.isdigit, words)) and words <= set(_words(name, model.isdigit()))]
-
-
-def _words(name: str, numbers_alone: bool) -> list[str]:
-    """With `numbers_alone`, `6000` is a word of A6000 too."""
-    return re.findall(r"\d{4}" if numbers_alone else r"\w+", _SIZE.sub("", name.lower()))
+    exact = [name for name in sized if re.fullmatch(f"{_model(name)}({_CARDS[name][1]}(gb?)?)?", model)]
+    partial = [name for name in sized if re.search(rf"{model}(?!\d)", _model(name))]
+    return exact or (partial if re.search(r"\d{3}", model) else [])
 
 
 def _variant(name: str, typed: str) -> Gpu:

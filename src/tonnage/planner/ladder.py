@@ -2,6 +2,7 @@
 
 import functools
 from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import replace
 
 from tonnage.core.errors import InputError
@@ -52,11 +53,12 @@ class Planner:
         self._spec, self._options = spec, options
         self._models: dict[tuple[FloatType | None, str | None], _Model] = {}
 
-    def plan_with_options(self, hardware: Hardware) -> Plan:
-        def plan_with(options: Options) -> Plan:
-            ladder = _Ladder(self._model(options), hardware, options)
-            return ladder.write(ladder.climb(ladder.context()))
+    def plan(self, hardware: Hardware, options: Options) -> Plan:
+        ladder = _Ladder(self._model(options), hardware, options)
+        return ladder.write(ladder.climb(ladder.context()))
 
+    def plan_with_options(self, hardware: Hardware) -> Plan:
+        plan_with = functools.partial(self.plan, hardware)
         ladder = _Ladder(self._model(self._options), hardware, self._options)
         ledger = ladder.climb(ladder.context())
         plan = _with_estimates(ladder.write(ledger), ledger)
@@ -67,9 +69,9 @@ class Planner:
     def resident_plan(self, hardware: Hardware, options: Options) -> Plan | None:
         """Quick to say no."""
         ladder = _Ladder(self._model(options), hardware, options)
-        ledger = ladder.climb_devices(ladder.context())
-        plan = ladder.write(ledger) if ledger.holds_context else None
-        return _with_estimates(plan, ledger) if plan and plan.is_resident else None
+        if (ledger := ladder.holding(ladder.context())) and (plan := ladder.write(ledger)).is_resident:
+            return _with_estimates(plan, ledger)
+        return None
 
     def least_bytes(self, options: Options) -> int:
         """The devices of a resident plan hold at least this much between them."""
@@ -106,9 +108,7 @@ class _Ladder:
         if asked is None:
             return most
         if asked == "auto":
-            too_long = bisect_left(
-                range(1, most + 1), True, key=lambda tokens: not self.climb_devices(tokens).holds_context
-            )
+            too_long = bisect_left(range(1, most + 1), True, key=lambda tokens: not self.holding(tokens))
             return too_long or min(most, MIN_POOL_TOKENS)
         if asked > most and not self._options.allow_long_max_model_len:
             raise InputError(
@@ -118,25 +118,24 @@ class _Ladder:
             )
         return asked
 
-    def climb_devices(self, context: int) -> Ledger:
-        """The rungs that leave everything in the devices' own memory."""
-        options, gpus = self._options, len(self._hardware.gpus)
-        ledger = _make_room(_first_try(self._problem(self._asked_layout()), context))
-        if (
-            not ledger.holds_context
-            and gpus > 1
-            and not (options.tensor_parallel_size or options.pipeline_parallel_size)
-        ):
-            ledger = _make_room(_first_try(self._problem(self._layout_over(gpus)), context))
-        return ledger
+    def holding(self, context: int) -> Ledger | None:
+        """The first layout whose devices hold the context by themselves."""
+        return next((ledger for ledger in self._layouts(context) if ledger.holds_context), None)
 
     def climb(self, context: int) -> Ledger:
-        ledger = self.climb_devices(context)
-        if ledger.pool_pages < ledger.context_pages and ledger.context_pages > ledger.least_pool_pages:
-            spilling = _make_room(replace(ledger, spills=True))
-            if spilling.host_pages + spilling.disk_pages > 0:
-                ledger = spilling
-        return replace(ledger, least_pool=True) if ledger.shortfall_bytes else ledger
+        tried = []
+        for ledger in self._layouts(context):
+            if ledger.holds_context:
+                return ledger
+            tried.append(_use_lower_tiers(ledger))
+        # A small card among the others can make all the GPUs worse than the first alone.
+        return max(reversed(tried), key=lambda ledger: self.write(ledger).merit) if tried[1:] else tried[0]
+
+    def _layouts(self, context: int) -> Iterator[Ledger]:
+        options, gpus = self._options, len(self._hardware.gpus)
+        yield _make_room(_first_try(self._problem(self._asked_layout()), context))
+        if gpus > 1 and not (options.tensor_parallel_size or options.pipeline_parallel_size):
+            yield _make_room(_first_try(self._problem(self._layout_over(gpus)), context))
 
     def _problem(self, parallel: Parallel) -> Problem:
         share = self._model.share(parallel.tensor, self._options.kv_cache_dtype)
@@ -207,3 +206,12 @@ def _make_room(ledger: Ledger) -> Ledger:
     if needs_room():
         ledger = replace(ledger, graph_rows=min(ledger.graph_rows, _GRAPH_ROWS[1]))
     return ledger
+
+
+def _use_lower_tiers(ledger: Ledger) -> Ledger:
+    """The last rungs: spill KV, and stream weights."""
+    if ledger.pool_pages < ledger.context_pages and ledger.context_pages > ledger.least_pool_pages:
+        spilling = _make_room(replace(ledger, spills=True))
+        if spilling.host_pages + spilling.disk_pages > 0:
+            ledger = spilling
+    return replace(ledger, least_pool=True) if ledger.shortfall_bytes else ledger

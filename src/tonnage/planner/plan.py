@@ -159,7 +159,7 @@ class Plan:
     @property
     def merit(self) -> tuple[bool, int, int]:
         """Orders the plans for one model and context."""
-        return self.fits, -self.spill.weight_bytes, self.resident_tokens
+        return self.fits, self.resident_tokens, -self.spill.weight_bytes
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -1,4 +1,4 @@
-"""Flags that would make a plan fit, spill less, or use idle GPUs. Each is offered only after a plan was made with it."""
+"""Flags that would make a plan fit, spill less, or use idle GPUs. None is offered without a plan made with it."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
@@ -61,7 +61,7 @@ class Remedies:
                     continue
 
     def _for_idle_gpus(self) -> Iterator[Option]:
-        for change, other in self._layouts() if self.plan.idle_gpus else ():
+        for _, other in self._layouts() if self.plan.idle_gpus else ():
             if other.is_resident:
                 effect = (
                     f"uses all {len(other.devices)} GPUs; the KV cache holds {other.pool_tokens:,} tokens, "
@@ -149,12 +149,11 @@ def _flag(name: str, value: Any) -> tuple[str, str]:
 
 
 def _effect(plan: Plan, change: Change) -> str:
-    losses = [loss for name, loss in _LOSSES.items() if name in change][:1]
+    loss = next((loss for name, loss in _LOSSES.items() if name in change), "same results")
     if change.get("quantization") == "int4":
-        losses = ["less exact results"]
-    notes = losses if "max_model_len" in change else ["full context", *(losses or ["same results"])]
+        loss = "less exact results"
     if plan.spill.weight_bytes:
-        return f"{', '.join(notes)}; slow, as weights stream"
+        return f"{loss}; slow, as weights stream"
     if plan.resident_tokens < plan.max_model_len:
-        return f"{', '.join(notes)}; slower past {plan.resident_tokens:,} tokens"
-    return f"{', '.join(notes)}; all in memory"
+        return f"{loss}; slower past {plan.resident_tokens:,} tokens"
+    return f"{loss}; all at full speed"

@@ -1,12 +1,13 @@
 """Plans as text of 80 columns, for a terminal or a log. It reads the same without colour."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import accumulate, groupby, pairwise
 
 from tonnage.core.shown import wrapped
 from tonnage.core.sizes import GIB, format_bytes
+from tonnage.planner.catalogue import why_unsupported
 from tonnage.planner.plan import AMPLE_BYTES, Device, ModelSummary, Plan
-from tonnage.planner.sizing import GPUS_PER_MACHINE, MOST_GPUS, Row
+from tonnage.planner.sizing import GPUS_PER_MACHINE, MOST_GPUS, Sizing
 
 GLYPHS = {"runtime": "░", "weights": "█", "activations": "▓", "graphs": "▪", "staging": "▫", "kv_cache": "▒"}
 FREE_GLYPH = "·"
@@ -29,7 +30,8 @@ def render_plan(plan: Plan, name: str) -> str:
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
-def render_sizing(rows: Sequence[Row], model: ModelSummary, context: int, name: str, unsupported: set[str]) -> str:
+def render_sizing(sizing: Sizing, name: str) -> str:
+    model, context, rows = sizing
     lines = [
         *_title(model, name),
         f"The fewest GPUs that hold it and {context:,} tokens without spilling:",
@@ -37,7 +39,7 @@ def render_sizing(rows: Sequence[Row], model: ModelSummary, context: int, name: 
         f"{'GPU':<24}{'GiB':>6}{'count':>7}  {'layout':<15}{'KV tokens':>11}{'tokens/s':>10}",
     ]
     for gpu, plan in rows:
-        line = f"{gpu.name + ' *' * (gpu.name in unsupported):<24}{gpu.total_bytes / GIB:>6.1f}"
+        line = f"{gpu.name + ' *' * bool(why_unsupported(gpu)):<24}{gpu.total_bytes / GIB:>6.1f}"
         if plan is None:
             lines.append(f"{line}{'-':>7}")
             continue
@@ -45,12 +47,12 @@ def render_sizing(rows: Sequence[Row], model: ModelSummary, context: int, name: 
         layout = " x ".join(f"{kind} {size}" for kind, size in sizes if size > 1)
         speed = _rate(plan.decode[0].tokens_per_second) if plan.decode else "-"
         lines.append(f"{line}{len(plan.devices):>7}  {layout:<15}{plan.pool_tokens:>11,}{speed:>10}")
-    notes = ["tokens/s is an estimate: the most that memory bandwidth allows one short request."]
+    notes = ["tokens/s: an estimate of the most that bandwidth allows one short request"]
     if any(plan is None for _, plan in rows):
-        notes.append(f"A count of - means that no number up to {MOST_GPUS} will do.")
+        notes.append(f"-: no count up to {MOST_GPUS} will do")
     if any(plan and len(plan.devices) > GPUS_PER_MACHINE for _, plan in rows):
-        notes.append(f"A machine is taken to hold {GPUS_PER_MACHINE} GPUs.")
-    return "\n".join([*lines, "", *wrapped(" ".join([*notes, "Tonnage does not run on a GPU marked *."]))])
+        notes.append(f"count: over {GPUS_PER_MACHINE} takes several machines")
+    return "\n".join([*lines, "", *notes, "*: Tonnage does not run on this GPU"])
 
 
 def _title(model: ModelSummary, name: str) -> list[str]:
@@ -63,10 +65,10 @@ def _verdict(plan: Plan) -> str:
     cards = [(name, len(list(run))) for name, run in groupby(device.name for device in plan.devices)]
     place = "in RAM" if plan.on_cpu else "on " + " and ".join(f"{count} x {name}" for name, count in cards)
     if plan.spill.weight_bytes:
-        return f"Fits {place}: {plan.max_model_len:,} tokens of context, but slowly, as weights stream."
+        return f"Fits {place}: {plan.max_model_len:,} tokens, but slowly, as weights stream."
     if plan.is_resident:
         return f"Fits {place}: all {plan.max_model_len:,} tokens of context at full speed."
-    return f"Fits {place}: {plan.max_model_len:,} tokens of context, the first {plan.resident_tokens:,} at full speed."
+    return f"Fits {place}: {plan.max_model_len:,} tokens, the first {plan.resident_tokens:,} at full speed."
 
 
 def _bars(plan: Plan) -> Iterator[str]:

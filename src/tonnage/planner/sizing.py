@@ -1,17 +1,17 @@
 """Plans for GPUs that are described, not present, and how many of them a model needs."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tonnage.core.errors import InputError
 from tonnage.core.options import Options
 from tonnage.core.sizes import ceil_div
 from tonnage.models.spec import ModelSpec
-from tonnage.planner.catalogue import CATALOGUE
+from tonnage.planner.catalogue import CATALOGUE, why_unsupported
 from tonnage.planner.hardware import Disk, Gpu, Hardware
 from tonnage.planner.ladder import Planner
-from tonnage.planner.plan import AMPLE_BYTES, Option, Plan
+from tonnage.planner.plan import AMPLE_BYTES, ModelSummary, Option, Plan
 
 MOST_GPUS = 128
 GPUS_PER_MACHINE = 8
@@ -22,6 +22,37 @@ class Row(NamedTuple):
 
     gpu: Gpu
     plan: Plan | None
+
+    def to_json(self) -> dict[str, Any]:
+        plan = self.plan
+        return {
+            "name": self.gpu.name,
+            "total_bytes": self.gpu.total_bytes,
+            "supported": why_unsupported(self.gpu) is None,
+            "count": plan and len(plan.devices),
+            "parallel": plan and asdict(plan.parallel),
+            "pool_tokens": plan and plan.pool_tokens,
+            "decode_estimate": [asdict(speed) for speed in plan.decode] if plan else [],
+        }
+
+
+class Sizing(NamedTuple):
+    model: ModelSummary
+    max_model_len: int
+    rows: list[Row]
+
+    @property
+    def fits(self) -> bool:
+        return any(row.plan for row in self.rows)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "schema": 1,
+            "fits": self.fits,
+            "model": asdict(self.model),
+            "max_model_len": self.max_model_len,
+            "gpus": [row.to_json() for row in self.rows],
+        }
 
 
 def plan_for_gpus(spec: ModelSpec, gpu: Gpu, count: int, options: Options) -> Plan:
@@ -35,12 +66,12 @@ def plan_for_gpus(spec: ModelSpec, gpu: Gpu, count: int, options: Options) -> Pl
     if not (larger := _fewest(planner, gpu, free, count + 1)):
         return plan
     flags = ["--gpu-count", str(len(larger.devices)), *(larger.parallel.flags if free != options else ())]
-    more = Option(flags, False, larger.resident_tokens, "full context, same results; all in memory")
+    more = Option(flags, False, larger.resident_tokens, "same results; all at full speed")
     lossless = sum(not option.lossy for option in plan.options)
     return replace(plan, options=(*plan.options[:lossless], more, *plan.options[lossless:]))
 
 
-def size_every_gpu(spec: ModelSpec, options: Options) -> list[Row]:
+def size_every_gpu(spec: ModelSpec, options: Options) -> Sizing:
     if options.tensor_parallel_size or options.pipeline_parallel_size or options.max_model_len == "auto":
         raise InputError(
             "--gpu all finds the parallel sizes that hold a given context: leave out --tensor-parallel-size, "
@@ -52,7 +83,8 @@ def size_every_gpu(spec: ModelSpec, options: Options) -> list[Row]:
         plan = _fewest(planner, gpu, options, least)
         rows.append(Row(gpu, plan))
         least = len(plan.devices) if plan else MOST_GPUS + 1
-    return rows[::-1]
+    some = rows[0].plan or planner.plan(_machines(rows[0].gpu, 1, options), options)
+    return Sizing(some.model, some.max_model_len, rows[::-1])
 
 
 def _fewest(planner: Planner, gpu: Gpu, options: Options, least: int) -> Plan | None:

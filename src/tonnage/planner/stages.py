@@ -70,4 +70,5 @@ def balance(layer_bytes: Sequence[int], rooms_bytes: Sequence[int]) -> list[rang
             runs.append(range(start, min(most, max(start + 1, stop))))
         return runs[1:]
 
-    return cut(bisect_left(range(1000 * ends[-1] + 1), True, key=lambda n: cut(n)[-1].stop == len(layer_bytes)))
+    enough = 1000 * ends[-1] // max(1, min(rooms_bytes)) + 1
+    return cut(bisect_left(range(enough), True, key=lambda n: cut(n)[-1].stop == len(layer_bytes)))

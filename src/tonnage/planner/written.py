@@ -26,6 +26,7 @@ def summarize(whole: Share) -> ModelSummary:
 
 def write_plan(ledger: Ledger, first_try: Ledger, model: ModelSummary) -> Plan:
     problem, whole_cache = ledger.problem, ledger.problem.share.whole_cache
+    kv_bytes = whole_cache.pages_for(ledger.context, ledger.chunk_tokens) * whole_cache.page_bytes
     devices = []
     for rank, room in enumerate(problem.rooms):
         items = ledger.items(ledger.stages[rank // problem.parallel.tensor])
@@ -34,9 +35,7 @@ def write_plan(ledger: Ledger, first_try: Ledger, model: ModelSummary) -> Plan:
         devices.append(Device(room.name, total, budget, items))
     return Plan(
         refusal=_refusal(ledger),
-        model=replace(
-            model, kv_bytes=whole_cache.pages_for(ledger.context, ledger.chunk_tokens) * whole_cache.page_bytes
-        ),
+        model=replace(model, kv_bytes=kv_bytes),
         max_model_len=ledger.context,
         resident_tokens=ledger.resident_tokens,
         parallel=problem.parallel,

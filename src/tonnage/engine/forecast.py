@@ -1,0 +1,102 @@
+"""What `serve` would do with some flags, on this machine or on GPUs that are only named."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tonnage.core.errors import InputError
+from tonnage.core.model_files import ModelFiles
+from tonnage.core.shown import command_lines, model_word, shell_word, wrapped
+from tonnage.engine import flag_values as read
+from tonnage.engine.args import EngineArgs
+from tonnage.engine.flag_table import Flag, spelling
+from tonnage.engine.preflight import plan_here
+from tonnage.models.ordinary import Described, describe_for_planning
+from tonnage.planner.catalogue import find_gpu, why_unsupported
+from tonnage.planner.plan import Plan
+from tonnage.planner.report import render_plan, render_sizing
+from tonnage.planner.sizing import MOST_GPUS, Sizing, plan_for_gpus, size_every_gpu
+
+# A secret is never shown. The shell stops with an error if its variable is unset.
+_SECRETS = {"hf_token": '"${HF_TOKEN:?}"', "api_key": '"${VLLM_API_KEY:?}"'}
+
+
+def plan(model: str, *, gpu: str | None = None, gpu_count: int | None = None, **flags: Any) -> dict[str, Any]:
+    """What `tonnage plan --json` prints. The other keywords are those of `LLM`."""
+    return forecast(EngineArgs(model=model, **flags), gpu, gpu_count, flags).to_json()
+
+
+@dataclass(frozen=True)
+class Forecast:
+    name: str
+    answer: Plan | Sizing
+    notes: tuple[str, ...]
+    command: list[str] | None  # quoted for a shell; None if Tonnage cannot serve this
+
+    def to_json(self) -> dict[str, Any]:
+        return self.answer.to_json() | {"notes": list(self.notes), "command": self.command and " ".join(self.command)}
+
+    def to_text(self) -> str:
+        answer = self.answer
+        sections = [render_plan(answer, self.name) if isinstance(answer, Plan) else render_sizing(answer, self.name)]
+        if self.notes:
+            sections.append("\n".join(["Notes:", *(line for note in self.notes for line in wrapped(note, "  - "))]))
+        if self.command:
+            sections.append("\n".join(["Run:", *command_lines(self.command)]))
+        return "\n\n".join(sections)
+
+
+def forecast(args: EngineArgs, gpu: object, gpu_count: object, given: Mapping[str, Any]) -> Forecast:
+    """`given` holds the flags as the user wrote them, for the command."""
+    name, count = _asked_gpus(gpu, gpu_count)
+    card = find_gpu(name) if name and name != "all" else None
+    options = args.to_options()
+    files = ModelFiles.open(args.model, revision=args.revision, download_dir=args.download_dir, token=args.hf_token)
+    described = describe_for_planning(files, options)
+    spec, notes = described.spec, list(_model_notes(described))
+    if name == "all":
+        return Forecast(files.name, size_every_gpu(spec, options), tuple(notes), None)
+    answer = plan_for_gpus(spec, card, count, options) if card else plan_here(spec, options)
+    if reason := card and why_unsupported(card):
+        notes.append(f"Tonnage cannot run on this GPU, as {reason}; the plan shows what it would take.")
+    runs = answer.fits and not notes
+    if answer.model.dtype != spec.dtype:
+        notes.append("This GPU has no bf16 arithmetic, so the model runs in fp16.")
+    command = ["tonnage", "serve", model_word(args.model), *_flag_words(given)] if runs else None
+    return Forecast(files.name, answer, tuple(notes), command)
+
+
+def _asked_gpus(gpu: object, gpu_count: object) -> tuple[str | None, int]:
+    """A name may carry the count, as in `8xH100`."""
+    count = None if gpu_count is None else Flag(read.integer).check("gpu_count", gpu_count)
+    name = None if gpu is None else str(gpu).strip()
+    if name and (counted := re.fullmatch(r"(\d{1,3}) ?[x*\u00d7] ?(.+)", name, re.IGNORECASE)):
+        name, count = counted[2], int(counted[1]) if count is None else count
+    if name == "":
+        raise InputError("--gpu is empty: name a GPU, like 4090, or its memory, like 24GiB", "gpu")
+    every = name is not None and name.lower() == "all"
+    if count is not None and (name is None or every):
+        raise InputError("--gpu-count needs one kind of GPU: add --gpu NAME, or leave the count out", "gpu_count")
+    if count is not None and not 1 <= count <= MOST_GPUS:
+        raise InputError(f"--gpu-count is {count}; it should be from 1 to {MOST_GPUS}", "gpu_count")
+    return "all" if every else name, count or 1
+
+
+def _model_notes(described: Described) -> Iterator[str]:
+    if described.obstacle:
+        yield f"Tonnage cannot run this model, as {described.obstacle}."
+        yield f"The plan assumes that {'; '.join(described.assumptions)}."
+
+
+def _flag_words(given: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in given.items():
+        if isinstance(value, bool):
+            yield spelling(name if value else f"no_{name}")
+        elif name in _SECRETS and value is not None:
+            yield from (spelling(name), _SECRETS[name])
+        elif value is not None:
+            yield spelling(name)
+            for each in value if isinstance(value, list | tuple) else [value]:
+                yield shell_word(json.dumps(each, default=str) if isinstance(each, Mapping) else str(each))

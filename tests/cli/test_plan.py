@@ -1,0 +1,147 @@
+import io
+import json
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+import tonnage
+from tests.support.planning import save_config
+from tonnage.cli.main import main
+from tonnage.core.sizes import GIB
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_config(tmp_path / "llama", max_position_embeddings=131072)
+    return "llama"
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*words, status=0):
+        assert main(["plan", *map(str, words)]) == status
+        shown = capsys.readouterr()
+        return json.loads(shown.out) if "--json" in words else shown.out or shown.err
+
+    return run
+
+
+def test_python_returns_what_the_command_prints(model, run):
+    printed = run(model, "--gpu", "2x4090", "--max-model-len", "64K", "--json")
+    assert printed == tonnage.plan(model, gpu="rtx 4090", gpu_count=2, max_model_len="64K")
+    assert printed["command"] == "tonnage serve llama --max-model-len 64K" and printed["resident_tokens"] == 65536
+
+
+def test_the_report_has_a_bar_for_each_gpu_and_fits_80_columns(model, run):
+    text = run(model, "--gpu", "4090", "--gpu-count", 2)
+    assert re.findall(r"(?m)^GPU (\d) +░+█+▓▪▒+·* 1?\d+\.\d\d of 23.52 GiB$", text) == ["0", "1"]
+    assert max(map(len, text.splitlines())) <= 80 and "\x1b" not in text and "estimate" in text
+
+
+def test_idle_gpus_come_with_the_flags_that_use_them(model, run):
+    flags = [model, "--gpu", "3090", "--gpu-count", 3, "--max-model-len", 8192]
+    (option,) = run(*flags, "--json")["options"]
+    assert "GPU 1-2    idle" in run(*flags)
+    assert option["flags"] == ["--tensor-parallel-size", "1", "--pipeline-parallel-size", "3"]
+
+
+def test_options_are_ranked_by_loss_and_each_fits_as_stated(tmp_path, run):
+    flags = [save_config(tmp_path, torch_dtype="float32"), "--gpu", "A100-40GB", "--gpu-memory-utilization", 0.8]
+    options = run(*flags, "--json")["options"]
+    assert [option["flags"][0] for option in options] == [
+        *("--gpu-memory-utilization", "--gpu-count"),
+        *("--dtype", "--kv-cache-dtype", "--quantization", "--max-model-len"),
+    ]
+    for option in options:
+        assert run(*flags, *option["flags"], "--json")["resident_tokens"] == option["resident_tokens"]
+    share = float(options[0]["flags"][1])
+    assert run(*flags, "--gpu-memory-utilization", f"{share - 0.01:.2f}", "--json")["resident_tokens"] < 32768
+
+
+def test_requests_at_once_and_speeds_follow_from_the_sizes(model, run):
+    plan = run(model, "--gpu", "4090", "--json")
+    items, (short, resident, full) = plan["devices"][0]["items"], plan["decode_estimate"]
+    assert [each["requests"] for each in plan["concurrency"]] == [items["kv_cache"] // n for n in (2**29, 2**32, 2**34)]
+    assert short["tokens_per_second"] == pytest.approx(1008e9 / (items["weights"] + 2**29), rel=0.01)
+    assert full["spills"] and not resident["spills"] and full["tokens_per_second"] < resident["tokens_per_second"] / 5
+
+
+def test_a_token_reads_only_the_experts_that_it_chooses(tmp_path, run):
+    sparse = save_config(tmp_path / "a", "MixtralForCausalLM", num_local_experts=8, num_experts_per_tok=2)
+    dense = save_config(tmp_path / "b", intermediate_size=2 * 14336)
+    speeds = [run(m, "--gpu", "H200", "--json")["decode_estimate"][0]["tokens_per_second"] for m in (sparse, dense)]
+    assert speeds[0] == pytest.approx(speeds[1], rel=0.01)
+
+
+def test_all_gives_the_smallest_count_of_each_gpu(model, run):
+    rows = run(model, "--gpu", "all", "--json")["gpus"]
+    assert {row["count"] for row in rows} == {1, 2, 3} and "RTX 4090" in run(model, "--gpu", "ALL")
+    for row in rows[::3]:
+        for count in range(1, row["count"] + 1):
+            plan = tonnage.plan(model, gpu=row["name"], gpu_count=count)
+            assert (plan["resident_tokens"] == 131072) == (count == row["count"])
+
+
+def test_an_old_gpu_runs_fp16_and_an_unsupported_one_is_still_planned(model, run):
+    t4, v100, amd = (run(model, "--gpu", name, "--json") for name in ("T4", "V100-32GB", "MI300X"))
+    assert t4["model"]["dtype"] == t4["kv_cache"]["dtype"] == "fp16" and t4["command"] and "fp16" in t4["notes"][0]
+    assert all(plan["fits"] and "cannot run" in plan["notes"][0] and not plan["command"] for plan in (v100, amd))
+
+
+def test_the_host_is_ample_unless_a_flag_limits_it(model, run):
+    ample = run(model, "--gpu", "4090", "--json")
+    limited = run(model, "--gpu", "4090", "--memory-limit", "6GiB", "--json")
+    assert ample["spill"]["host_bytes"] >= 16 * GIB and not ample["spill"]["disk_bytes"]
+    assert limited["host"]["peak_bytes"] <= 6 * GIB and limited["spill"]["disk_bytes"] > 12 * GIB
+
+
+def test_the_command_quotes_names_and_hides_secrets(tmp_path, run):
+    folder = save_config(tmp_path / "it's $(here)")
+    flags = ["--hf-overrides", '{"rope_theta": 5}', "--no-enable-prefix-caching"]
+    words = shlex.split(run(folder, "--gpu", "h100", *flags, "--api-key", "sesame", "--json")["command"])
+    assert words == ["tonnage", "serve", folder, *flags, "--api-key", "${VLLM_API_KEY:?}"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--gpu-count", "2"], "add --gpu NAME"),
+        (["--gpu", "4090", "--gpu-count", "0"], "from 1 to 128"),
+        (["--gpu", "4090", "--gpu-count", "two"], "--gpu-count 'two'"),
+        (["--gpu", "all", "--max-model-len", "auto"], "leave out"),
+        (["--gpu", ""], "empty"),
+    ],
+)
+def test_bad_flags_are_named(model, run, words, message):
+    assert message in run(model, *words, status=2)
+
+
+class Stream(io.TextIOWrapper):
+    is_terminal = True
+
+    def isatty(self):
+        return self.is_terminal
+
+
+@pytest.mark.parametrize(
+    ("encoding", "terminal", "no_color"), [("utf-8", True, ""), ("utf-8", True, "1"), ("cp1252", False, "")]
+)
+def test_colour_and_blocks_only_where_they_show(model, monkeypatch, encoding, terminal, no_color):
+    stream = Stream(io.BytesIO(), encoding)
+    stream.is_terminal = terminal
+    monkeypatch.setattr(sys, "stdout", stream)
+    monkeypatch.setenv("NO_COLOR", no_color)
+    monkeypatch.setenv("TERM", "xterm")
+    assert main(["plan", model, "--gpu", "h100"]) == 0
+    shown = stream.buffer.getvalue().decode(encoding)
+    assert ("\x1b[" in shown) == (terminal and not no_color) and ("####" in shown) == (encoding == "cp1252")
+
+
+def test_nothing_heavy_is_imported(model):
+    script = "import sys, tonnage; tonnage.plan('llama', gpu='4090'); print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert "tonnage.planner.ladder" in loaded and not {"torch", "numpy", "huggingface_hub", "rich"} & set(loaded)

@@ -1,0 +1,123 @@
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import huggingface_hub
+import pytest
+import torch
+import transformers
+
+import tonnage
+from tests.support.planning import config, save_config
+from tonnage.cli.main import main
+from tonnage.core.model_files import ModelFiles
+from tonnage.models.safetensors_header import stored_tensors
+
+SIZES = {"hidden_size": 512, "num_hidden_layers": 4, "num_attention_heads": 8, "vocab_size": 1024}
+SIZES |= {"max_position_embeddings": 8192, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+GROUPED = {"num_key_value_heads": 2, "head_dim": 64, "intermediate_size": 1024}
+FAMILIES = {
+    "gpt_oss": GROUPED | {"num_local_experts": 8, "sliding_window": 128},
+    "qwen3_next": GROUPED | {"num_experts": 16, "moe_intermediate_size": 256, "linear_num_value_heads": 16},
+    "qwen2_moe": GROUPED | {"num_experts": 8, "moe_intermediate_size": 256},
+    "olmo2": GROUPED,
+    "starcoder2": GROUPED,
+    "gpt_neox": {"intermediate_size": 2048},
+}
+
+
+def build(model_type, folder):
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(model_type, **SIZES, **FAMILIES[model_type])
+        )
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_parameters_come_out_near_those_of_transformers(model_type, tmp_path):
+    parameters = build(model_type, tmp_path).num_parameters()
+    plan = tonnage.plan(str(tmp_path), gpu="4090")
+    assert plan["model"]["parameters"] == pytest.approx(parameters, rel=0.01)
+    assert "cannot run" in plan["notes"][0] and "assumes" in plan["notes"][1] and plan["command"] is None
+
+
+def test_headers_correct_what_the_config_leaves_unsaid(tmp_path):
+    model = build("starcoder2", tmp_path).to_empty(device="cpu")
+    model.tie_weights()
+    model.save_pretrained(tmp_path)
+    values = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(values | {"hidden_act": "silu", "tie_word_embeddings": False}))
+    plan = tonnage.plan(str(tmp_path), gpu="4090")
+    assert plan["model"]["parameters"] == pytest.approx(model.num_parameters(), rel=0.002)
+
+
+def test_only_layers_that_the_config_names_slide(tmp_path):
+    def kv_bytes(**changes):
+        folder = save_config(tmp_path, "NovelForCausalLM", sliding_window=128, **changes)
+        return tonnage.plan(folder, gpu="h100")["model"]["kv_bytes"]
+
+    assert kv_bytes() == 2**32 and 2**31 < kv_bytes(layer_types=["sliding_attention", "full_attention"] * 16) < 2.4e9
+
+
+def test_a_format_that_tonnage_does_not_read_is_sized_by_its_bits(tmp_path):
+    folder = save_config(tmp_path, quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
+    plan = tonnage.plan(folder, gpu="4090")
+    assert plan["model"]["weight_bytes"] == pytest.approx(6.98e9 * 4.25 / 8 + 4 * 32000 * 4096, rel=0.005)
+    assert plan["command"] is None and "4.25 bits" in plan["notes"][1]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes", "message"),
+    [
+        ("JambaForCausalLM", {"mamba_d_state": 16}, "mamba_d_state"),
+        ("NovelForMaskedLM", {}, "does not generate text"),
+        ("NovelForCausalLM", {"hidden_size": None}, "lacks hidden_size"),
+    ],
+)
+def test_an_unusual_config_is_refused(tmp_path, architecture, changes, message):
+    with pytest.raises(tonnage.InputError, match=message):
+        tonnage.plan(save_config(tmp_path, architecture, **changes), gpu="4090")
+
+
+def test_serve_refuses_what_plan_only_describes(tmp_path, capsys):
+    assert main(["serve", save_config(tmp_path, "NovelForCausalLM")]) == 2
+    assert "Tonnage supports" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("honours_ranges", [True, False])
+def test_headers_come_from_the_hub_without_the_weights(tmp_path, monkeypatch, honours_ranges):
+    entries = {f"t{i}": {"dtype": "F16", "shape": [2**20], "data_offsets": [i << 21, i + 1 << 21]} for i in range(2000)}
+    header = json.dumps(entries).encode()  # longer than the first request
+    start, ranges = len(header).to_bytes(8, "little") + header, []
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            if not self.path.endswith("/model.safetensors"):
+                return self.send_error(404)
+            ranges.append(int(self.headers["Range"].removeprefix("bytes=0-")) + 1)
+            self.send_response(206 if honours_ranges else 200)
+            # The weights never come, so a client that reads on for them fails.
+            self.send_header("Content-Length", ranges[-1] if honours_ranges else 2**32)
+            self.end_headers()
+            self.wfile.write(start[: ranges[-1]])
+
+        do_HEAD = do_GET
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        template = address + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: ["model.safetensors"])
+        snapshot = tmp_path / "models--org--name" / "snapshots" / ("a" * 40)
+        snapshot.mkdir(parents=True)
+        (snapshot / "config.json").write_text(json.dumps(config(torch_dtype=None)))
+        place = {"revision": "a" * 40, "download_dir": str(tmp_path)}
+        assert len(stored_tensors(ModelFiles.open("org/name", token=False, **place))) == 2000
+        assert ranges == [100_000, len(start)]
+        assert tonnage.plan("org/name", gpu="4090", hf_token=False, **place)["model"]["dtype"] == "fp16"
+        server.shutdown()
