@@ -48,7 +48,8 @@ _FLAGS = {
     "--max-model-len": ["auto"],
     "--cpu-offload-gb": [0.3],
     "--quantization": ["int8"],
-    # PARALLEL
+    "--tensor-parallel-size": [1, 2, 4],
+    "--pipeline-parallel-size": [2, 3],
 }
 flag_lists = st.lists(
     st.sampled_from([(k, v) for k in _FLAGS for v in _FLAGS[k]]), max_size=3, unique_by=lambda f: f[0]
