@@ -144,8 +144,8 @@ def main() -> int:
     if unknown := set(args.formats) - set(FORMATS):
         parser.error(f"unknown format {', '.join(sorted(unknown))}")
 
-    print("| Format | GiB | Read, s/GiB | Load, s/GiB | Load from RAM, s/GiB | Peak, MiB | Plan, MiB | Target |")
-    print("|---|---|---|---|---|---|---|---|")
+    print("| Format | GiB | Read, s/GiB | Load, s/GiB | Peak, MiB | Plan, MiB | Target |")
+    print("|---|---|---|---|---|---|---|")
     missed = False
     for name in args.formats or FORMATS:
         with tempfile.TemporaryDirectory(dir=args.folder) as folder:
@@ -154,10 +154,10 @@ def main() -> int:
             evict(path)
             read = read_seconds(path)
             evict(path)
-            cold, warm = (load_in_new_process(path.parent) for _ in range(2))
+            cold = load_in_new_process(path.parent)
         met = cold.seconds <= max(1.5 * read, 2 * gib) and cold.peak_bytes <= cold.planned_bytes
         missed |= not met
-        times = " | ".join(f"{seconds / gib:.2f}" for seconds in (read, cold.seconds, warm.seconds))
+        times = " | ".join(f"{seconds / gib:.2f}" for seconds in (read, cold.seconds))
         memory = f"{cold.peak_bytes / MIB:,.0f} | {cold.planned_bytes / MIB:,.0f}"
         print(f"| {name} | {gib:.2f} | {times} | {memory} | {'met' if met else 'MISSED'} |", flush=True)
     return int(missed)

@@ -34,8 +34,8 @@ def test_fused_modules_experts_and_matrices_kept_as_floats(quantized, family, ki
 @pytest.mark.parametrize("kind", ONE_OF_EACH_LAYOUT)
 @pytest.mark.parametrize("gap_bytes", [0, 1 << 20])
 def test_in_many_small_pieces(quantized, monkeypatch, kind, gap_bytes):
-    monkeypatch.setattr(quantized_module, "PIECE_BYTES", 1500)
-    monkeypatch.setattr(tensor_files, "PIECE_BYTES", 1500)
+    monkeypatch.setattr(quantized_module, "PIECE_BYTES", 700)
+    monkeypatch.setattr(tensor_files, "PIECE_BYTES", 700)
     monkeypatch.setattr(tensor_files, "_CHEAP_GAP_BYTES", gap_bytes)
     for family in ("phi3", "deepseek_v3"):
         model = quantized(family, kind)

@@ -26,6 +26,7 @@ from tonnage.runner.quantized_module import (
 from tonnage.runner.tensor_files import TensorFiles, as_float32, read_rows
 
 _LARGEST_SCALE = 255  # kernels keep 256 times a scale in fp16
+_TILE_PIECES = 4  # codes stay in the buffer, and each tile makes the kernels' threads meet, so tiles are larger
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of eight adjacent outputs lies
 
 
@@ -112,7 +113,7 @@ class _Gptq(StoredModule):
     zeros_advice = "set sym to false there, or correct checkpoint_format"
 
     def codes(self, rows: range, words: range, buffer: HostBytes) -> Iterator[CodeTile]:
-        for first, some in batches(words, 4 * len(rows)):
+        for first, some in batches(words, 4 * len(rows), _TILE_PIECES):
             yield 0, first, self._read("qweight", some, rows, self.rows, buffer).view(np.uint32).T
 
     def scales(self, rows: range, groups: range, buffer: HostBytes) -> Iterator[ScaleTile]:
@@ -152,10 +153,12 @@ class _Awq(_Gptq):
 
     def codes(self, rows: range, words: range, buffer: HostBytes) -> Iterator[CodeTile]:
         octets = covering(rows, 8)
-        for first, some in batches(words, 4 * len(rows)):
+        for first, some in batches(words, 4 * len(rows), _TILE_PIECES):
             columns = range(8 * some.start, 8 * some.stop)
-            squares = self._read("qweight", columns, octets, self._row_words, buffer).view(np.uint32)
-            tile = _transposed(squares.reshape(len(some), 8, -1))
+            data = np.ascontiguousarray(self._read("qweight", columns, octets, self._row_words, buffer))
+            tile = data.view(np.uint32).reshape(len(some), -1)
+            for _, few in batches(range(len(some)), 4 * len(rows)):
+                _transpose(tile[few.start : few.stop])
             yield 0, first, tile[:, rows.start % 8 :][:, : len(rows)].T
 
     @property
@@ -166,9 +169,9 @@ class _Awq(_Gptq):
         return unpack(words, 4).reshape(len(words), -1, 8).take(_AWQ_PLACES, 2).reshape(len(words), -1)
 
 
-def _transposed(squares: Words) -> Words:
-    """[word, column of it, eight rows] to [word, row]. Each 8 x 8 square of codes trades quarters, at three sizes."""
-    planes = squares.swapaxes(0, 1).copy()  # every operation then runs over long stretches
+def _transpose(words: Words) -> None:
+    """In place, from eight of AWQ's columns in a line to [word, row]. Each square trades quarters, at three sizes."""
+    planes = words.reshape(len(words), 8, -1).swapaxes(0, 1).copy()  # so that operations run over long stretches
     spare = np.empty(planes.size // 2, np.uint32)
     for distance, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):
         pairs = planes.reshape(4 // distance, 2, -1)
@@ -179,7 +182,7 @@ def _transposed(squares: Words) -> Words:
         high ^= differing
         differing <<= 4 * distance
         low ^= differing
-    return np.stack([planes[place] for place in _AWQ_PLACES], axis=-1).reshape(len(squares), -1)
+    np.stack([planes[place] for place in _AWQ_PLACES], axis=-1, out=words.reshape(len(words), -1, 8))
 
 
 class _Unpacked(StoredModule):
@@ -188,7 +191,7 @@ class _Unpacked(StoredModule):
     codes_name, groups_name, order_setting = "weight", "weight_g_idx", "actorder to group"
 
     def codes(self, rows: range, words: range, buffer: HostBytes) -> Iterator[CodeTile]:
-        for first, some in batches(rows, 4 * len(words)):
+        for first, some in batches(rows, 4 * len(words), _TILE_PIECES):
             data = self._read("weight", some, range(4 * words.start, 4 * words.stop), self.columns, buffer)
             if self.format.number == "int8":
                 data ^= 0x80
@@ -238,7 +241,7 @@ class _PackQuantized(_Unpacked):
     codes_name = "weight_packed"
 
     def codes(self, rows: range, words: range, buffer: HostBytes) -> Iterator[CodeTile]:
-        for first, some in batches(rows, 4 * len(words)):
+        for first, some in batches(rows, 4 * len(words), _TILE_PIECES):
             data = self._read("weight_packed", some, words, self.columns // self.word_codes, buffer)
             yield first, 0, data.view(np.uint32)
 

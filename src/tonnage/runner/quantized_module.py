@@ -84,9 +84,9 @@ def covering(items: range, size: int) -> range:
     return range(items.start // size, ceil_div(items.stop, size))
 
 
-def batches(items: range, item_bytes: int) -> Iterator[tuple[int, range]]:
-    """Runs of about a piece's size, each with the index of its first item."""
-    step = max(1, PIECE_BYTES // item_bytes)
+def batches(items: range, item_bytes: int, pieces: int = 1) -> Iterator[tuple[int, range]]:
+    """Runs of about the size of so many pieces, each with the index of its first item."""
+    step = max(1, pieces * PIECE_BYTES // item_bytes)
     return ((first, items[first : first + step]) for first in range(0, len(items), step))
 
 
