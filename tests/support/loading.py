@@ -1,17 +1,15 @@
 """Loads a checkpoint's weights without running them, and reads them back."""
 
 from contextlib import closing
-from types import SimpleNamespace
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from tests.support.kernel_rig import Rig
-from tonnage.core.model_files import ModelFiles
-from tonnage.core.options import Options
+from tests.support.model_runs import prepare
 from tonnage.kernels.interface import PackedMatrix
 from tonnage.kernels.torch_weights import weights_of
-from tonnage.models.registry import load_spec
 from tonnage.models.sharding import shard
 from tonnage.planner.weights import bundle_bytes
 from tonnage.runner.checkpoint import Checkpoint
@@ -20,13 +18,12 @@ from tonnage.runner.loader import Loader
 
 def loaded(folder, build="reference", share=(0, 1), buffer_bytes=1 << 20):
     """{matrix: [member, output, input]}. A CPU build gives its quantized matrices only."""
-    files, rig = ModelFiles.open(str(folder)), Rig(build)
-    whole = load_spec(files, Options())
-    spec = shard(whole, *share)
+    files, whole, plan, _ = prepare(folder)
+    spec, rig = shard(whole, *share), Rig(build)
     buffers = {"load": buffer_bytes, "weights": sum(bundle_bytes([weight], spec.dtype) for weight in spec.weights)}
-    plan = SimpleNamespace(buffers=buffers, embedding_resident=True, streamed_layers=())
+    stage = replace(plan.stages[0], buffers=buffers)
     with closing(Checkpoint(files.name, files.weight_paths(), whole)) as source:
-        matrices = Loader(spec, plan, rig.backend, source).load(None, lambda _: None).matrices
+        matrices = Loader(spec, stage, rig.backend, source).load(None, lambda _: None).matrices
     if build == "reference":
         return {m: torch.stack([weights_of(packed, i) for i in range(m.count)]) for m, packed in matrices.items()}
     return {m: torch.stack([_rows(rig, p, i) for i in range(m.count)]) for m, p in matrices.items() if m.quantized}
