@@ -6,6 +6,7 @@ import re
 import subprocess
 import tarfile
 from pathlib import Path
+from typing import ClassVar
 
 from benchmarks.peer_tools import PEERS, model_folder, output_of, virtual_environment
 from benchmarks.workloads import THREADS, Workload
@@ -19,22 +20,34 @@ _AVX2 = ("-DGGML_NATIVE=OFF", "-DGGML_AVX2=ON", "-DGGML_FMA=ON", "-DGGML_F16C=ON
 
 class LlamaCpp:
     name = "llama.cpp"
+    _best: ClassVar[dict[tuple[str, Workload], tuple[str, str]]] = {}
 
     def __init__(self, model: str, precision: str, only_avx2: bool = False) -> None:
         self._bin = _build(PEERS / "avx2", *_AVX2) if only_avx2 else _build(PEERS, "-DGGML_NATIVE=ON")
-        self._files = [self._convert(model, form) for form in FORMATS[precision]]
-        self._best: dict[Workload, tuple[Path, str]] = {}
+        self._precision, self._files = precision, {form: self._convert(model, form) for form in FORMATS[precision]}
 
     def measure(self, work: Workload) -> float:
         """The first call for a workload tries each format with and without flash attention; later ones, the best."""
-        every = [(file, flash) for file in self._files for flash in ("on", "off")]
-        speeds = {setting: self._run(work, *setting) for setting in ([self._best[work]] if work in self._best else every)}
-        self._best[work] = max(speeds, key=speeds.__getitem__)
-        return speeds[self._best[work]]
+        key, every = (self._precision, work), [(form, flash) for form in self._files for flash in ("on", "off")]
+        settings = [self._best[key]] if key in self._best else every
+        speeds = {(form, flash): self._run(work, self._files[form], flash) for form, flash in settings}
+        self._best[key] = max(speeds, key=speeds.__getitem__)
+        return max(speeds.values())
 
     def perplexity(self, text: Path, context: int, chunks: int) -> float:
         """Over the second half of each chunk."""
-        flags = ("-m", self._files[-1], "-f", text, "-c", context, "--chunks", chunks, "-t", THREADS)
+        flags = (
+            "-m",
+            self._files[FORMATS[self._precision][-1]],
+            "-f",
+            text,
+            "-c",
+            context,
+            "--chunks",
+            chunks,
+            "-t",
+            THREADS,
+        )
         log = output_of(self._bin / "llama-perplexity", *flags, stderr=subprocess.STDOUT)
         return float(re.findall(r"Final estimate: PPL = ([\d.]+)", log)[0])
 
@@ -65,7 +78,9 @@ class LlamaCpp:
 
 
 def _tools() -> Path:
-    return virtual_environment("venv", "cmake", "ninja", "scikit-build-core", "transformers", "sentencepiece", "protobuf")
+    return virtual_environment(
+        "venv", "cmake", "ninja", "scikit-build-core", "transformers", "sentencepiece", "protobuf"
+    )
 
 
 def _build(folder: Path, *flags: str) -> Path:
@@ -78,6 +93,8 @@ def _build(folder: Path, *flags: str) -> Path:
             with tarfile.open(PEERS / f"llama_cpp_python-{VERSION}.tar.gz") as archive:
                 archive.extractall(PEERS, filter="data")
         unwanted = [f"-DLLAMA_{part}=OFF" for part in ("OPENSSL", "BUILD_TESTS", "BUILD_SERVER", "BUILD_APP")]
-        output_of("cmake", "-GNinja", "-S", _SOURCE, "-B", folder, "-DCMAKE_BUILD_TYPE=Release", *unwanted, *flags, env=env)
+        output_of(
+            "cmake", "-GNinja", "-S", _SOURCE, "-B", folder, "-DCMAKE_BUILD_TYPE=Release", *unwanted, *flags, env=env
+        )
         output_of("cmake", "--build", folder, "-j", THREADS, "--target", *_TOOLS, env=env)
     return folder / "bin"

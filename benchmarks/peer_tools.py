@@ -26,6 +26,7 @@ def virtual_environment(name: str, *packages: str) -> Path:
     if not (folder / "installed").exists():
         output_of(sys.executable, "-m", "venv", folder)
         output_of(folder / "bin" / "pip", "install", "--constraint", _CONSTRAINTS, "torch", *packages)
+        output_of(folder / "bin" / "pip", "uninstall", "--yes", "torchvision")  # it fails to import beside a CPU torch
         (folder / "installed").touch()
     return folder / "bin"
 

@@ -1,0 +1,45 @@
+"""Tonnage against its peers: in turn, on the same model, precision and threads; the best of several runs each."""
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+
+from benchmarks.limits import Limits
+from benchmarks.llama_cpp import LlamaCpp
+from benchmarks.openvino import OpenVino
+from benchmarks.served import Served
+from benchmarks.workloads import WORKLOADS, Engine, Workload, smol
+from tonnage.kernels.cpu.builds import choose_build, runnable_builds
+
+_SHORT = ("decode", "prefill", "batch")
+ROWS = {("360M", "16-bit"): tuple(WORKLOADS), ("360M", "int8"): _SHORT, ("360M", "int4"): _SHORT}
+ROWS |= {("1.7B", "16-bit"): _SHORT, ("1.7B", "int8"): _SHORT[:2], ("1.7B", "int4"): _SHORT[:2]}
+
+
+def compare(size: str, precision: str, works: Sequence[str], peers: Sequence[str], runs: int) -> None:
+    """Forcing Tonnage's AVX2 build on a wider processor holds the peers and the limits to AVX2 too."""
+    model, only_avx2 = smol(size), choose_build().startswith("avx2") and runnable_builds()[0].startswith("avx512")
+    if only_avx2:
+        os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
+    with ExitStack() as stack:
+        engines: list[Engine] = []
+        if "llama.cpp" in peers:
+            engines.append(LlamaCpp(model, precision, only_avx2))
+        if "openvino" in peers:
+            engines.append(stack.enter_context(closing(OpenVino(model, precision))))
+        flags = () if precision == "16-bit" else ("--quantization", precision)
+        ours = stack.enter_context(closing(Served(model, *flags)))
+        ours.measure(Workload(8, 2))
+        limits = Limits.measure(only_avx2)
+
+        for name in works:
+            rounds = [[engine.measure(WORKLOADS[name]) for engine in (ours, *engines)] for _ in range(runs)]
+            speed, *others = map(max, zip(*rounds, strict=True))
+            ratios = (f"{speed / other:.2f}x {e.name} ({other:.1f})" for e, other in zip(engines, others, strict=True))
+            share = speed / limits.speed(model, precision, WORKLOADS[name])
+            print(
+                f"{size:<5}{precision:<7}{name:<13}{speed:7.1f} tokens/s",
+                *ratios,
+                f"{share:.0%} of the limit",
+                sep="   ",
+            )

@@ -1,0 +1,41 @@
+"""`make bench`. Run nothing else meanwhile. The first run builds the peers; all the rows take about an hour."""
+
+import argparse
+import sys
+
+from benchmarks import peers, speculation, spilling, startup
+from benchmarks.workloads import THREADS, WORKLOADS, smol
+from tonnage.kernels.cpu.builds import choose_build
+
+_CHOICES = {
+    "parts": ["peers", "startup", "spilling", "speculation"],
+    "sizes": ["360M", "1.7B"],
+    "precisions": ["16-bit", "int8", "int4"],
+    "works": list(WORKLOADS),
+    "peers": ["llama.cpp", "openvino"],
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name, choices in _CHOICES.items():
+        parser.add_argument(f"--{name}", nargs="+", choices=choices, default=choices)
+    parser.add_argument("--runs", type=int, default=3, help="each figure is the best of this many")
+    asked = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)
+    print(f"{choose_build()} build, {THREADS} threads")
+
+    for (size, precision), works in peers.ROWS.items() if "peers" in asked.parts else ():
+        works = [work for work in works if work in asked.works]
+        if works and size in asked.sizes and precision in asked.precisions:
+            peers.compare(size, precision, works, asked.peers, asked.runs)
+    if "startup" in asked.parts:
+        startup.measure(asked.runs)
+    if "spilling" in asked.parts:
+        spilling.measure(smol("360M"), asked.runs)
+    if "speculation" in asked.parts:
+        speculation.measure(smol("360M"), asked.runs)
+
+
+if __name__ == "__main__":
+    main()
