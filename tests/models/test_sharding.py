@@ -42,7 +42,9 @@ def test_two_shares_in_two_stages_match_transformers(cuttable, name):
 )
 def test_each_rank_spills_its_own_share(cuttable, tmp_path, name, tensor, pipeline, options):
     model = cuttable(name)
-    run = generate(model.folder, **spilling(model.folder, kv_disk_dir=str(tmp_path), **layout(tensor, pipeline), **options))
+    run = generate(
+        model.folder, **spilling(model.folder, kv_disk_dir=str(tmp_path), **layout(tensor, pipeline), **options)
+    )
     assert largest_error(model, run.sequences) < TOLERANCE and run.stats.spill_read_bytes_total
 
 

@@ -47,7 +47,12 @@ def spilling(folder, **options):
     """`options`, with the smallest pool and a tier in RAM behind it."""
     plan = prepare(folder, **options)[2]
     pool_bytes = max(stage.cache.page_bytes for stage in plan.stages) * least_pool_pages(plan.cache)
-    return {"kv_cache_memory_bytes": pool_bytes, "kv_host_bytes": 16 * plan.parallel.ranks * pool_bytes, "kv_disk_bytes": 0, **options}
+    return {
+        "kv_cache_memory_bytes": pool_bytes,
+        "kv_host_bytes": 16 * plan.parallel.ranks * pool_bytes,
+        "kv_disk_bytes": 0,
+        **options,
+    }
 
 
 def generate(folder, lengths=PROMPT_LENGTHS, **options):

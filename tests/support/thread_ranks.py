@@ -51,12 +51,17 @@ class ThreadRanks:
         self._threads = [ThreadPoolExecutor(1) for _ in ranks]
         self.runners = []
         for rank in ranks:
-            source, peers = open_weights(files, spec, options), Peers(rank, tensor, _Links(rank, tensor, self._mailboxes))
+            source, peers = (
+                open_weights(files, spec, options),
+                Peers(rank, tensor, _Links(rank, tensor, self._mailboxes)),
+            )
             self.runners.append(Runner(source, spec, plan.stages[rank // tensor], options, lambda _: None, peers))
 
     def launch(self, batch):
         batch = batch._replace(draws=[*batch.draws])
-        launches = [thread.submit(runner.launch, batch) for thread, runner in zip(self._threads, self.runners, strict=True)]
+        launches = [
+            thread.submit(runner.launch, batch) for thread, runner in zip(self._threads, self.runners, strict=True)
+        ]
 
         def wait():
             results, lost, errors = zip(*(launch.result()() for launch in launches), strict=True)
