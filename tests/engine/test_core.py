@@ -17,6 +17,7 @@ from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options, Speculation
 from tonnage.core.sizes import MIB
 from tonnage.engine.core import EngineCore
+from tonnage.kernels.reference.backend import ReferenceBackend
 from tonnage.models.registry import load_spec
 from tonnage.planner.hardware import detect_hardware
 from tonnage.planner.ladder import make_plan
@@ -260,3 +261,29 @@ def test_a_stop_token_among_accepted_drafts_ends_the_job_there(engine, monkeypat
     with engine(speculation=NGRAM) as core:
         (outcome,) = run(core, Job(prompt(30), 20, Sampling(stop_token_ids=frozenset({tokens[5]}))))
     assert (outcome.tokens, outcome.end, outcome.steps) == (tokens[:6], "stop", 2)
+
+
+def test_a_step_that_runs_ahead_is_fed_its_tokens_and_changes_none(engine, monkeypatch):
+    """The reference back end runs ahead as a GPU does. Requests stop, and one is preempted, with their steps open."""
+    stops = frozenset(range(0, VOCABULARY, 40))
+    samplings = [Sampling(temperature=1.0, seed=seed, stop_token_ids=stops, min_tokens=35) for seed in range(5)]
+    jobs = [Job(prompt(30 + 9 * seed, seed), 90, sampling) for seed, sampling in enumerate(samplings)]
+    with engine(dtype="fp32") as core:
+        expected = run(core, *jobs)
+    fed, feed = [], ReferenceBackend.feed
+    monkeypatch.setattr(ReferenceBackend, "feed", lambda *arguments: fed.append(feed(*arguments)))
+    with engine(backend="reference", dtype="fp32", kv_cache_memory_bytes=640 * KV_BYTES_PER_TOKEN) as core:
+        outcomes = run(core, *jobs)
+        assert core.stats().preemptions_total
+    assert_same(outcomes, expected)
+    assert "stop" in {outcome.end for outcome in outcomes} and len(fed) >= max(each.steps for each in outcomes)
+
+
+def test_an_aborted_job_gets_nothing_from_the_step_that_was_open(engine):
+    kept, aborted = Job(prompt(20), 10), Job(prompt(20, seed=1), 10)
+    with engine(backend="reference") as core:
+        (expected,) = run(core, kept)
+        core.add(aborted)
+        assert [update.job for update in core.step()] == [aborted]
+        core.abort(aborted)
+        assert_same(run(core, kept), [expected])

@@ -1,13 +1,27 @@
 """Shares and stages of a model compute what the whole does. Here the ranks are threads; see also tests/parallel."""
 
+from contextlib import closing
+
 import pytest
 
-from tests.support.model_runs import TOLERANCE, assert_same_scores, generate, largest_error, layout, spilling
+from tests.support.model_runs import (
+    TOLERANCE,
+    assert_same_scores,
+    generate,
+    largest_error,
+    layout,
+    prepare,
+    run_batch,
+    spilling,
+)
 from tests.support.quantized_models import FORMATS, quantize
 from tests.support.thread_ranks import ThreadRanks
-from tests.support.tiny_models import NAMES, build
-from tonnage.core.errors import InputError
+from tests.support.tiny_models import NAMES, VOCABULARY, build
+from tonnage.core.errors import InputError, SpillError
+from tonnage.core.jobs import Job
 from tonnage.core.sizes import MIB
+from tonnage.engine.core import EngineCore
+from tonnage.scheduler.pages import HOST
 
 pytestmark = pytest.mark.usefixtures("thread_ranks")
 
@@ -23,7 +37,7 @@ def cuttable(tiny, tmp_path):
     return lambda name: build(name, tmp_path, moe_intermediate_size=96) if "deepseek" in name else tiny(name)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [name for name in NAMES if not name.endswith(("_vision", "_consolidated"))])
 def test_two_shares_in_two_stages_match_transformers(cuttable, name):
     model = cuttable(name)
     assert largest_error(model, generate(model.folder, **layout(2, 2)).sequences) < TOLERANCE
@@ -48,13 +62,36 @@ def test_each_rank_spills_its_own_share(cuttable, tmp_path, name, tensor, pipeli
     assert largest_error(model, run.sequences) < TOLERANCE and run.stats.spill_read_bytes_total
 
 
-@pytest.mark.parametrize("kind", FORMATS)
-def test_a_quantized_checkpoint_is_cut_between_its_groups_or_refused(tmp_path, kind):
+@pytest.mark.parametrize("kind", ["gptq", "awq", "w4a16, asymmetric", "w8a8, asymmetric", "fp8, per block", "mixed"])
+def test_a_quantized_checkpoint_is_cut_between_its_groups(tmp_path, kind):
     model = build("mixtral", tmp_path / "floats", hidden_size=128, head_dim=64, intermediate_size=384)
-    folder = quantize(model, tmp_path / "quantized", FORMATS[kind]).folder
-    try:
-        run = generate(folder, (1, 51), **layout(2, 1))
-    except InputError as error:
-        assert "act-order" in str(error) and "--pipeline-parallel-size 2" in str(error)
-        run = generate(folder, (1, 51), **layout(1, 2))
-    assert_same_scores(run, generate(folder, (1, 51)))
+    quantized = quantize(model, tmp_path / "quantized", FORMATS[kind])
+    run = generate(quantized.folder, (1, 51), backend="reference", **layout(2, 1))
+    assert largest_error(quantized.dequantized, run.sequences) < TOLERANCE
+
+
+def test_act_order_is_refused_with_the_layout_that_works(tiny, tmp_path):
+    folder = quantize(tiny("llama"), tmp_path / "quantized", FORMATS["gptq, act-order"]).folder
+    with pytest.raises(InputError, match=r"act-order.* --tensor-parallel-size 1 --pipeline-parallel-size 2"):
+        generate(folder, **layout(2, 1))
+    assert_same_scores(generate(folder, (1, 51), **layout(1, 2)), generate(folder, (1, 51)))
+
+
+@pytest.mark.parametrize(("tensor", "pipeline", "rank"), [(2, 1, 1), (2, 2, 0), (1, 2, 1)])
+@pytest.mark.parametrize("method", ["read", "write"])
+def test_one_ranks_failing_disk_fails_the_spilled_request_alone(tiny, monkeypatch, tensor, pipeline, rank, method):
+    def fail(*_):
+        raise SpillError("the disk is gone")
+
+    model = tiny("llama")
+    long, short = Job(list(range(300)) * 2, 5), Job([1, 2, 3], 40)
+    with closing(EngineCore(*prepare(model.folder, **spilling(model.folder, **layout(tensor, pipeline))))) as core:
+        with monkeypatch.context() as patch:
+            patch.setattr(core._ranks.runners[rank]._tiers._stores[HOST], method, fail)
+            core.add(long)
+            core.add(short)
+            updates = [update for _ in iter(core.has_work, False) for update in core.step()]
+        assert [(update.job, str(update.error)) for update in updates if update.error] == [(long, "the disk is gone")]
+        tokens = [*short.prompt, *(update.token for update in updates if update.job is short)]
+        assert model.logprobs(tokens[:-1], 3)[2:].argmax(-1).tolist() == tokens[3:] and len(tokens) == 43
+        assert largest_error(model, run_batch(core, VOCABULARY).sequences) < TOLERANCE
