@@ -82,16 +82,16 @@ def test_items_stay_within_budgets_and_every_option_fits_as_stated(values, hardw
 
 
 @SEEDED
-@given(configs, sizes, st.floats(1, 1.5), st.integers(0, 4), flag_lists)
+@given(configs, sizes, st.sampled_from([1.002, 1.03, 1.2]), st.integers(0, 4), flag_lists)
 def test_more_memory_never_gives_less_context(values, size, factor, gpus, flags):
+    asked, rising = options(*flags), [size * factor**power for power in range(12)]
     try:
-        small, large = (
-            planned(values, machine(gpus_gib=[gib] * gpus) if gpus else machine(gib), flags)
-            for gib in (size, size * factor)
-        )
+        planner = Planner(spec_of(values, asked), asked)
+        plans = [planner.plan(machine(gpus_gib=[gib] * gpus) if gpus else machine(gib), asked) for gib in rising]
     except InputError:
         reject()
-    assert not small.fits or (large.fits and large.resident_tokens >= small.resident_tokens)
+    contexts = [plan.resident_tokens if plan.fits else -1 for plan in plans]
+    assert contexts == sorted(contexts)
 
 
 @SEEDED

@@ -1,7 +1,7 @@
 """Models and machines for planning, with no files behind them."""
 
+import functools
 import json
-from dataclasses import replace
 from pathlib import Path
 
 from tonnage.cli.command_line import read_command_line
@@ -53,8 +53,6 @@ def machine(ram_gib=256.0, gpus_gib=(), disk_gib=1000):
     return Hardware(4, int(ram_gib * GIB), int(ram_gib * GIB), 0, Disk(Path("/disk"), disk_gib * GIB), gpus)
 
 
+@functools.cache
 def options(*flags):
-    pairs = list(zip(flags[::2], flags[1::2], strict=True))
-    sizes = {name[2:].replace("-", "_"): int(value) for name, value in pairs if name.endswith("parallel-size")}
-    words = [str(word) for pair in pairs if not pair[0].endswith("parallel-size") for word in pair]
-    return replace(read_command_line(FlagParser("plan", ""), ["model", *words]).engine.to_options(), **sizes)
+    return read_command_line(FlagParser("plan", ""), ["model", *map(str, flags)]).engine.to_options()

@@ -13,6 +13,7 @@ from tonnage.core.log import show_log
 COMMANDS = {
     "serve": "serve a model on OpenAI's and vLLM's routes",
     "plan": "show where every byte would go, without loading the model",
+    "doctor": "say why vLLM ran out of memory, from its log",
     "chat": "talk to a model in the terminal",
 }
 INTERRUPTED = 130
@@ -52,5 +53,5 @@ def _run(words: list[str]) -> int:
 
 
 def _usage() -> str:
-    commands = "\n".join(f"  {name:<7}{meaning}" for name, meaning in COMMANDS.items())
-    return f"usage: tonnage COMMAND MODEL [flags]\n\n{commands}\n\nFlags are vLLM's: see `tonnage COMMAND --help`."
+    commands = "\n".join(f"  {name:<8}{meaning}" for name, meaning in COMMANDS.items())
+    return f"usage: tonnage COMMAND MODEL|LOG [flags]\n\n{commands}\n\nFlags are vLLM's: see `tonnage COMMAND --help`."

@@ -28,7 +28,7 @@ def read_bytes(path: Path) -> bytes:
 def read_text(path: Path) -> str:
     """The file's text, with `\\n` line ends and no byte-order mark."""
     data = read_bytes(path)
-    encoding = _encoding_of(data)
+    encoding = encoding_of(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -55,7 +55,7 @@ def reject_lfs_pointer(path: Path, head: bytes) -> None:
         raise InputError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull` in {path.parent}")
 
 
-def _encoding_of(data: bytes) -> str:
+def encoding_of(data: bytes) -> str:
     for mark, encoding in _MARKS:
         if data.startswith(mark):
             return encoding

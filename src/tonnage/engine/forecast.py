@@ -1,7 +1,6 @@
 """What `serve` would do with some flags, on this machine or on GPUs that are only named."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,10 +13,10 @@ from tonnage.engine.args import EngineArgs
 from tonnage.engine.flag_table import Flag, spelling
 from tonnage.engine.preflight import plan_here
 from tonnage.models.ordinary import Described, describe_for_planning
-from tonnage.planner.catalogue import find_gpu, why_unsupported
+from tonnage.planner.catalogue import find_gpu, split_count, why_unsupported
 from tonnage.planner.plan import Plan
 from tonnage.planner.report import render_plan, render_sizing
-from tonnage.planner.sizing import MOST_GPUS, Sizing, plan_for_gpus, size_every_gpu
+from tonnage.planner.sizing import Sizing, plan_for_gpus, size_every_gpu
 
 # A secret is never shown. The shell stops with an error if its variable is unset.
 _SECRETS = {"hf_token": '"${HF_TOKEN:?}"', "api_key": '"${VLLM_API_KEY:?}"'}
@@ -69,18 +68,11 @@ def forecast(args: EngineArgs, gpu: object, gpu_count: object, given: Mapping[st
 
 
 def _asked_gpus(gpu: object, gpu_count: object) -> tuple[str | None, int]:
-    """A name may carry the count, as in `8xH100`."""
     count = None if gpu_count is None else Flag(read.integer).check("gpu_count", gpu_count)
-    name = None if gpu is None else str(gpu).strip()
-    if name and (counted := re.fullmatch(r"(\d{1,3}) ?[x*\u00d7] ?(.+)", name, re.IGNORECASE)):
-        name, count = counted[2], int(counted[1]) if count is None else count
-    if name == "":
-        raise InputError("--gpu is empty: name a GPU, like 4090, or its memory, like 24GiB", "gpu")
+    name, count = split_count(None if gpu is None else str(gpu), count)
     every = name is not None and name.lower() == "all"
     if count is not None and (name is None or every):
         raise InputError("--gpu-count needs one kind of GPU: add --gpu NAME, or leave the count out", "gpu_count")
-    if count is not None and not 1 <= count <= MOST_GPUS:
-        raise InputError(f"--gpu-count is {count}; it should be from 1 to {MOST_GPUS}", "gpu_count")
     return "all" if every else name, count or 1
 
 

@@ -43,6 +43,7 @@ _PCIE_BANDWIDTHS = {"H100 80GB": 2000, "A100 80GB": 1935}
 _AMD = ("MI300X",)
 _LEAST_CAPABILITY = (7, 5)
 
+MOST_GPUS = 128
 CATALOGUE = {
     name: Gpu(name, int(gib * GIB), int(gib * GIB), capability, bandwidth)
     for name, (gib, _, capability, bandwidth) in _CARDS.items()
@@ -71,6 +72,18 @@ def find_gpu(typed: str) -> Gpu:
         f"{', '.join(close or _CARDS)}" + ("; --gpu all lists every one" if close else ""),
         "gpu",
     )
+
+
+def split_count(typed: str | None, count: int | None) -> tuple[str | None, int | None]:
+    """The values of --gpu and --gpu-count. A name may carry the count, as in `8xH100`."""
+    name = typed and typed.strip()
+    if name == "":
+        raise InputError("--gpu is empty: name a GPU, like 4090, or its memory, like 24GiB", "gpu")
+    if name and (counted := re.fullmatch(r"(\d{1,3}) ?[x*\u00d7] ?(.+)", name, re.IGNORECASE)):
+        name, count = counted[2], int(counted[1]) if count is None else count
+    if count is not None and not 1 <= count <= MOST_GPUS:
+        raise InputError(f"--gpu-count is {count}; it should be from 1 to {MOST_GPUS}", "gpu_count")
+    return name, count
 
 
 def recognize_gpu(reported: str) -> Gpu | None:

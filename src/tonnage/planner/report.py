@@ -5,9 +5,9 @@ from itertools import accumulate, groupby, pairwise
 
 from tonnage.core.shown import wrapped
 from tonnage.core.sizes import GIB, format_bytes
-from tonnage.planner.catalogue import why_unsupported
+from tonnage.planner.catalogue import MOST_GPUS, why_unsupported
 from tonnage.planner.plan import AMPLE_BYTES, Device, ModelSummary, Plan
-from tonnage.planner.sizing import GPUS_PER_MACHINE, MOST_GPUS, Sizing
+from tonnage.planner.sizing import GPUS_PER_MACHINE, Sizing
 
 GLYPHS = {"runtime": "░", "weights": "█", "activations": "▓", "graphs": "▪", "staging": "▫", "kv_cache": "▒"}
 FREE_GLYPH = "·"

@@ -8,12 +8,11 @@ from tonnage.core.errors import InputError
 from tonnage.core.options import Options
 from tonnage.core.sizes import ceil_div
 from tonnage.models.spec import ModelSpec
-from tonnage.planner.catalogue import CATALOGUE, why_unsupported
+from tonnage.planner.catalogue import CATALOGUE, MOST_GPUS, why_unsupported
 from tonnage.planner.hardware import Disk, Gpu, Hardware
 from tonnage.planner.ladder import Planner
 from tonnage.planner.plan import AMPLE_BYTES, ModelSummary, Option, Plan
 
-MOST_GPUS = 128
 GPUS_PER_MACHINE = 8
 
 

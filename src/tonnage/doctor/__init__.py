@@ -1,0 +1,1 @@
+"""From another engine's log to its facts, from those to the cause, and from that to the fixes."""

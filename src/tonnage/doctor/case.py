@@ -1,0 +1,249 @@
+"""All that is known about one failure: from its log, the user's flags and the model's config."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+from tonnage.core.errors import InputError
+from tonnage.core.sizes import GIB, parse_size
+from tonnage.doctor.forms import EARLIEST, LATEST, Version
+from tonnage.doctor.runs import Run
+from tonnage.models.ordinary import Described
+from tonnage.models.spec import Attention, LatentAttention, PagedMixer
+from tonnage.planner.hardware import Gpu
+
+_MULTIMODAL = re.compile(
+    r"vision|[-_.]vl\b|[-_.]vl[-_]|vlm|llava|pixtral|omni|internvl|paligemma|idefics|molmo|minicpm-[vo]|glm-?4v|"
+    r"gemma-3-(4|12|27)b|mistral-small-3\.[12]",
+    re.IGNORECASE,
+)
+_QUANTIZED = re.compile(r"gptq|awq|fp[48]|int[48]|[48]-?bit|w[48]a\d|bnb|gguf|gpt-oss", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Case:
+    """Sizes are in GiB, for one rank."""
+
+    run: Run
+    kind: str
+    stated: dict[str, float]  # by the failure's own message
+    engine: str | None
+    model: str | None
+    described: Described | None
+    gpu: Gpu | None
+    gpu_count: int | None
+
+    def figure(self, name: str) -> float | None:
+        if (value := self.stated.get(name, self.run.figures.get(name))) is not None:
+            return value
+        text = self.run.settings.get(name, "")
+        try:
+            return float(text) if re.fullmatch(r"\d{1,12}\.\d{1,12}", text) else parse_size(text)
+        except InputError:
+            return None
+
+    def count(self, name: str, default: int = 0) -> int:
+        return max(0, int(self.figure(name) or default))
+
+    def has(self, sign: str) -> bool:
+        return sign in self.run.signs
+
+    def is_on(self, setting: str) -> bool:
+        return self.run.settings.get(setting) == "True"
+
+    # vLLM's version, and what follows from it.
+
+    @cached_property
+    def versions(self) -> tuple[Version, Version]:
+        """The earliest that it can be, and the first that it cannot."""
+        numbers = re.match(r"(\d+)\.(\d+)(?:\.(\d+))?", self.run.settings.get("version", ""))
+        if numbers and (exact := tuple(int(part or 0) for part in numbers.groups())) >= (0, 2):  # 0.1.dev is any build
+            return exact, (*exact, 1)
+        since = max((form.since for form in self.run.forms), default=EARLIEST)
+        before = min((form.before for form in self.run.forms), default=LATEST)
+        return since, min(before, (0, 11) if self.has("v0") else LATEST) if since < before else LATEST
+
+    def may_have(self, since: Version) -> bool:
+        return self.versions[1] > since
+
+    def surely_has(self, since: Version) -> bool:
+        return self.versions[0] >= since
+
+    @property
+    def is_v0(self) -> bool:
+        return self.has("v0") or (not self.has("v1") and not self.may_have((0, 8)))
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.has("cpu") or self.run.settings.get("device") == "cpu"
+
+    @property
+    def takes_what_is_free(self) -> bool:
+        """From 0.35 the cache grows into whatever warm-up leaves."""
+        return self.has("extensible") or self.surely_has((0, 35))
+
+    @property
+    def utilization(self) -> float:
+        default = 1.0 if self.takes_what_is_free else 0.92 if self.surely_has((0, 20)) else 0.9
+        stated = self.figure("utilization")
+        return stated if stated and 0 < stated <= 1 else default
+
+    @property
+    def is_chunked(self) -> bool:
+        """V0 profiles a whole context in one piece, but from 0.5.3 not one of over 32K tokens of text."""
+        if not self.is_v0 or self.has("chunked") or self.is_on("chunked"):
+            return True
+        by_default = self.surely_has((0, 5, 3)) and self.context > 32768 and not self.is_multimodal
+        return by_default and "chunked" not in self.run.settings and not self.is_latent
+
+    @property
+    def sequences(self) -> int:
+        early_v1 = not self.is_v0 and not self.may_have((0, 9))
+        return self.count("max_num_seqs", 1024 if early_v1 else 256)
+
+    # The model.
+
+    @property
+    def context(self) -> int:
+        return self.count("max_model_len", self.described.spec.max_context if self.described else 0)
+
+    @property
+    def tensor(self) -> int:
+        return self.count("tensor", 1) or 1
+
+    @property
+    def pipeline(self) -> int:
+        return self.count("pipeline", 1) or 1
+
+    @property
+    def is_multimodal(self) -> bool:
+        if self.has("multimodal") or "image_input_type" in self.run.settings:
+            return True
+        return bool(self.described.spec.tower_parameters if self.described else _MULTIMODAL.search(self.model or ""))
+
+    @property
+    def is_quantized(self) -> bool:
+        if self.described and any(getattr(weight, "quantized", None) for weight in self.described.spec.weights):
+            return True
+        return "quantization" in self.run.settings or bool(_QUANTIZED.search(self.model or ""))
+
+    @cached_property
+    def _attention(self) -> PagedMixer | None:
+        mixers = (layer.mixer for layer in self.described.spec.layers) if self.described else ()
+        return next((mixer for mixer in mixers if isinstance(mixer, PagedMixer)), None)
+
+    @property
+    def is_latent(self) -> bool:
+        if self.described:
+            return isinstance(self._attention, LatentAttention)
+        return bool(re.search(r"deepseek-(coder-)?(v[23]|r1(?!-distill))", self.model or "", re.IGNORECASE))
+
+    @property
+    def kv_heads(self) -> int | None:
+        return self._attention.kv_heads if isinstance(self._attention, Attention) else None
+
+    def divides_heads(self, tensor: int) -> bool:
+        """Where the counts are not known, only sizes that nearly every model allows."""
+        heads = self.count("heads") or (self._attention.heads if self._attention else 0)
+        if not heads:
+            return tensor in (1, 2, 4)
+        if self.kv_heads:
+            return heads % tensor == 0 and 0 in (self.kv_heads % tensor, tensor % self.kv_heads)
+        return heads % tensor == 0 and tensor.bit_count() == 1
+
+    # The budget.
+
+    @property
+    def total_gib(self) -> float | None:
+        return self.figure("total_gpu_gib") or (self.gpu and self.gpu.total_bytes / GIB)
+
+    @cached_property
+    def weights_gib(self) -> float | None:
+        if (logged := self.figure("weights_gib")) or not self.described or self.is_quantized:
+            return logged
+        each = 4 if "float32" in self.run.settings.get("dtype", "") else 2
+        return self.described.spec.parameters * each / GIB / (self.tensor * self.pipeline)
+
+    @property
+    def activations_gib(self) -> float | None:
+        peak, weights = self.figure("peak_gib"), self.figure("weights_gib")
+        return peak - weights if peak and weights else self.figure("activations_gib")
+
+    def unstated_gib(self, total_gib: float) -> float:
+        """What the budget leaves once the weights, the cache and the graphs are taken off."""
+        stated = (self.weights_gib, self.kv_gib, self.figure("graphs_gib"))
+        return total_gib * self.utilization - sum(gib or 0 for gib in stated)
+
+    @property
+    def profile_gib(self) -> float | None:
+        """What the profiling run took; if no line states it, the runtime is taken to be 0.5 GiB."""
+        if self.activations_gib or not self.total_gib or not self.weights_gib or self.kv_gib is None:
+            return self.activations_gib
+        return max(0, self.unstated_gib(self.total_gib) - 0.5)
+
+    @property
+    def shortfall_gib(self) -> float | None:
+        known = self.kv_gib is not None and self.token_gib
+        return (self.token_gib or 0) * self.context - (self.kv_gib or 0) if known and self.context else None
+
+    @cached_property
+    def token_gib(self) -> float | None:
+        """What the cache takes for a token. V0's swap space shows it without the model's name."""
+        needed, available, tokens = self.figure("kv_needed_gib"), self.figure("kv_available_gib"), self._logged_tokens
+        block = self.count("block_size", 16) or 16
+        if needed and needed > 0 and self.context:
+            return needed / self.context
+        if available and tokens and available > 0:
+            return available / tokens
+        if (blocks := self.count("cpu_blocks")) and not self.on_cpu:
+            return (self.figure("swap_space") or 4) / (blocks * block)
+        if not self.described or not (kv_heads := self.kv_heads):
+            return None
+        mixers = (layer.mixer for layer in self.described.spec.layers)
+        values = sum(2 * mixer.head_dim for mixer in mixers if isinstance(mixer, Attention))
+        each = 1 if self.has_narrow_kv else 2
+        return values * max(1, kv_heads // self.tensor) * each / self.pipeline / GIB
+
+    @property
+    def has_narrow_kv(self) -> bool:
+        return not re.fullmatch("auto|.*float(16|32)", self.run.settings.get("kv_cache_dtype", "auto"))
+
+    @property
+    def _logged_tokens(self) -> int:
+        return self.count("kv_tokens") or self.count("gpu_blocks") * self.count("block_size", 16)
+
+    @property
+    def kv_gib(self) -> float | None:
+        if (logged := self.figure("kv_available_gib")) is not None:
+            return logged
+        return self._logged_tokens * self.token_gib if self._logged_tokens and self.token_gib else None
+
+    @property
+    def capacity(self) -> int:
+        """The longest context that the cache holds; 0 if there is none, or if the log does not show it."""
+        return self.count("estimated_len") or self._logged_tokens or self.tokens_with(0) or 0
+
+    def tokens_with(self, more_gib: float) -> int | None:
+        """The capacity if the cache had that much more, allowing for the log's rounding."""
+        if self.kv_gib is None or not self.token_gib:
+            return None
+        tokens = (self.kv_gib + more_gib - 0.01) / self.token_gib
+        if (estimate := self.count("estimated_len")) and tokens < self.context:  # windows make the need not linear
+            tokens = min(tokens, estimate + more_gib / self.token_gib)
+        return max(0, int(tokens) // 16 * 16)
+
+    @property
+    def least_total_gib(self) -> float | None:
+        """The GPU's size, or failing that, the least that it can be."""
+        if self.total_gib or self.weights_gib is None or self.kv_gib is None:
+            return self.total_gib
+        return (self.weights_gib + self.kv_gib) / self.utilization
+
+    @property
+    def others_gib(self) -> float:
+        """What other processes held when PyTorch ran out. A CUDA context and its libraries take up to 2 GiB."""
+        total, free = self.figure("total_gpu_gib"), self.figure("free_gib")
+        held = self.figure("reserved_gib") or self.figure("allocated_gib")
+        own = self.figure("process_gib") or (held and held + (self.figure("unallocated_gib") or 0) + 2)
+        others = total - free - own if total and free is not None and own else 0
+        return others if others >= 1 else 0

@@ -1,0 +1,135 @@
+"""From a log to its findings, the root cause first."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import IO
+
+from tonnage.core.shown import printable
+from tonnage.doctor.case import Case
+from tonnage.doctor.causes import budget, explain
+from tonnage.doctor.findings import Diagnosis, Finding
+from tonnage.doctor.forms import Phase
+from tonnage.doctor.lines import read_pieces
+from tonnage.doctor.named_model import describe, describe_if_at_hand, hub_name
+from tonnage.doctor.other_fixes import other_fixes
+from tonnage.doctor.runs import Run, read_runs
+from tonnage.doctor.tonnage_fix import tonnage_fix
+from tonnage.doctor.vllm_fixes import vllm_fixes
+from tonnage.planner.catalogue import find_gpu
+from tonnage.planner.hardware import Gpu
+
+# Of the failures of one start, the first here is the cause, and the others follow from it.
+_ROOTS = (
+    *("tp_heads_not_divisible", "max_len_over_model_limit", "free_memory_below_utilization", "profiling_disturbed"),
+    *("max_num_seqs_exceeds_state", "context_exceeds_kv", "no_memory_for_cache_blocks", "oom_loading_weights"),
+    *("oom_sampler_warmup", "oom_profiling", "oom_at_runtime", "oom", "shm_too_small", "host_oom_killed"),
+)
+# The innermost frames first: capturing and profiling also run the model, and a worker's set-up also loads it.
+_FRAMES = {
+    "in_sampler": "oom_sampler_warmup",
+    "in_capturing": "oom_cuda_graphs",
+    "in_profiling": "oom_profiling",
+    "in_allocating": "oom_allocating_kv",
+    "in_serving": "oom_at_runtime",
+    "in_loading": "oom_loading_weights",
+}
+_PHASES = {
+    Phase.LOADING: "oom_loading_weights",
+    Phase.PROFILING: "oom_profiling",
+    Phase.ALLOCATING: "oom_allocating_kv",
+    Phase.CAPTURING: "oom_cuda_graphs",
+    Phase.SERVING: "oom_at_runtime",
+}
+_FIGURES = (
+    *("max_model_len", "kv_tokens", "gpu_blocks", "cpu_blocks", "weights_gib", "kv_needed_gib", "kv_available_gib"),
+    *("total_gpu_gib", "free_gib", "utilization"),
+)
+_LINES = (
+    "`Initializing ... LLM engine ... with config`, `Model loading took` or `Loading model weights took`, and "
+    "`Available KV cache memory` or `# GPU blocks`"
+)
+
+
+def diagnose(log: IO[bytes], model: str | None = None, gpu: Gpu | None = None, count: int | None = None) -> Diagnosis:
+    """`model` and `gpu` overrule what the log says."""
+    given = describe(model) if model else None
+    look_up = functools.cache(describe_if_at_hand)
+    runs = read_runs(read_pieces(log))
+    cases: dict[str, Case] = {}
+    for run in reversed(runs):  # the latest start is the one that the user is asking about
+        name = model or _logged_model(run)
+        card = gpu or (find_gpu(run.settings["gpu"]) if "gpu" in run.settings else None)
+        for kind, stated in _failures(run):
+            if kind not in cases:
+                described = given or (look_up(name) if name and not cases else None)
+                cases[kind] = Case(run, kind, stated, _engine(run), name, described, card, count)
+    ordered = sorted(cases.values(), key=lambda case: case.kind == "prompt_too_long")
+    run = ordered[0].run if ordered else runs[-1]
+    findings, notes = [_finding(case) for case in ordered], list(_notes(ordered, runs[-1]))
+    return Diagnosis(_engine(run), run.settings.get("version"), model or _logged_model(run), findings, notes)
+
+
+def _logged_model(run: Run) -> str | None:
+    return hub_name(printable(run.settings["model"])) if "model" in run.settings else None
+
+
+def _engine(run: Run) -> str | None:
+    """SGLang and TGI use parts of vLLM, and Ollama uses llama.cpp."""
+    named = {form.engine for form in run.forms}
+    return next((engine for engine in ("sglang", "tgi", "ollama", "llama.cpp", "vllm") if engine in named), None)
+
+
+def _failures(run: Run) -> Iterator[tuple[str, dict[str, float]]]:
+    failures = dict(run.failures)
+    if {"small_shm", "nccl_error"} <= run.signs:  # neither proves it alone
+        failures.setdefault("shm_too_small", {})
+    if root := next((kind for kind in _ROOTS if kind in failures), None):
+        pytorch = failures.get("oom", {}) if root.startswith("oom") else {}
+        yield _kind_of_oom(run) if root == "oom" else root, pytorch | failures[root]
+    if "prompt_too_long" in failures:
+        yield "prompt_too_long", failures["prompt_too_long"]
+
+
+def _kind_of_oom(run: Run) -> str:
+    if framed := next((kind for sign, kind in _FRAMES.items() if sign in run.signs), None):
+        return framed
+    if run.phase:
+        return _PHASES[run.phase]
+    return "oom_loading_weights" if run.has_header or _engine(run) == "llama.cpp" else "oom_at_runtime"
+
+
+def _finding(case: Case) -> Finding:
+    run = case.run
+    if "oom" in run.failures and not (run.phase or run.has_header or _FRAMES.keys() & run.signs):
+        unknown = case.kind == "oom_at_runtime"
+        case = replace(case, run=replace(run, signs=run.signs | {"phase_unknown"})) if unknown else case
+    engine = case.engine or "vllm"
+    theirs = [*(vllm_fixes(case) if engine == "vllm" else ()), *other_fixes(case, engine)]
+    theirs.sort(key=lambda fix: fix.loss)
+    figures = {name: value for name in _FIGURES if (value := case.figure(name)) is not None}
+    title, cause = explain(case)
+    return Finding(case.kind, title, figures, cause, budget(case), [*theirs, *tonnage_fix(case)])
+
+
+def _notes(cases: list[Case], last: Run) -> Iterator[str]:
+    if not cases:
+        yield "This log shows no memory failure."
+        tokens, context = last.figures.get("kv_tokens"), last.figures.get("max_model_len")
+        if _engine(last) == "sglang" and tokens and context and tokens < context:
+            yield f"But its cache holds {tokens:,.0f} tokens, so no request can use the context of {context:,.0f}."
+        if not last.started and last.phase != Phase.SERVING:
+            yield (
+                "If the engine did fail, its last lines only say that a worker died. Look further up for the first "
+                f"`ValueError`, `out of memory` or `Killed`, and paste that with the lines that hold {_LINES}."
+            )
+        return
+    if last.started and not last.failures:
+        yield "A later start in this log succeeded."
+    first = cases[0]
+    if first.kind in _ROOTS[5:7] or first.kind.startswith("oom_"):
+        if not first.run.has_header and first.figure("weights_gib") is None and first.engine in ("vllm", None):
+            yield f"For exact figures, also paste the lines above the error that hold {_LINES}."
+        elif not first.described or not first.total_gib:
+            lacking = ["--model MODEL"] * (not first.described) + ["--gpu NAME"] * (not first.total_gib)
+            yield f"For more exact figures, add {' and '.join(lacking)}."

@@ -1,0 +1,83 @@
+"""What `doctor` answers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from enum import IntEnum
+from typing import Any
+
+from tonnage.core.shown import command_lines, shell_word, wrapped
+
+
+class Loss(IntEnum):
+    """What a fix costs. Fixes are listed in this order."""
+
+    NOTHING = 0
+    CONCURRENCY = 1
+    HARDWARE = 2
+    SPEED = 3
+    EXACTNESS = 4
+    CONTEXT = 5
+
+
+@dataclass(frozen=True)
+class Fix:
+    loss: Loss
+    flags: list[str]  # none, if the effect says what to do
+    effect: str
+    engine: str = "vllm"
+    environment: Mapping[str, str] = field(default_factory=dict)
+    command: Sequence[str] = ()  # quoted for a shell
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"loss": self.loss.name.lower(), "command": " ".join(self.command) or None}
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    title: str
+    figures: dict[str, float]
+    cause: str
+    budget: dict[str, float]  # where the GPU's memory went, in GiB
+    fixes: list[Fix]
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    engine: str | None
+    version: str | None
+    model: str | None
+    findings: list[Finding]
+    notes: list[str]
+
+    def to_json(self) -> dict[str, Any]:
+        findings = [asdict(each) | {"fixes": [fix.to_json() for fix in each.fixes]} for each in self.findings]
+        return {"schema": 1, **asdict(self), "findings": findings}
+
+    def to_text(self) -> str:
+        engine = " ".join(filter(None, (ENGINE_NAMES.get(self.engine or ""), self.version)))
+        sections = [wrapped(", ".join(filter(None, (engine, self.model))), rest="  ")]
+        for finding in self.findings:
+            sections += _sections(finding)
+        sections += map(wrapped, self.notes)
+        return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+ENGINE_NAMES = {"vllm": "vLLM", "sglang": "SGLang", "tgi": "TGI", "ollama": "Ollama", "llama.cpp": "llama.cpp"}
+
+
+def _sections(finding: Finding) -> list[list[str]]:
+    budget = [f"  {label:<44}{gib:>8.2f} GiB" for label, gib in finding.budget.items()]
+    theirs, ours = [], []
+    for number, fix in enumerate((fix for fix in finding.fixes if fix.engine != "tonnage"), 1):
+        words = [*(f"{name}={value}" for name, value in fix.environment.items()), *map(shell_word, fix.flags)]
+        theirs += [f"  {number}. {' '.join(words)}"] if words else []
+        theirs += wrapped(fix.effect, " " * 5 if words else f"  {number}. ")
+    for fix in (fix for fix in finding.fixes if fix.engine == "tonnage"):
+        ours += ["With Tonnage:", *command_lines(fix.command), *wrapped(fix.effect, " " * 5)]
+    return [
+        [f"Cause: {finding.title}", *wrapped(finding.cause, "  ")],
+        ["Where the memory went, on each GPU:", *budget] if budget else [],
+        ["Fixes, least loss first:", *theirs] if theirs else [],
+        ours,
+    ]

@@ -1,0 +1,44 @@
+"""The model that a log names, and its config, if that can be had quickly."""
+
+import contextlib
+import os
+import re
+import threading
+
+from tonnage.core.errors import TonnageError
+from tonnage.core.model_files import ModelFiles
+from tonnage.core.options import Options
+from tonnage.models.ordinary import Described, describe_for_planning
+
+_PATIENCE_SECONDS = 3
+
+
+def hub_name(logged: str) -> str:
+    """The path of a cached copy on the machine that failed tells the model's id."""
+    if os.path.isdir(logged):
+        return logged
+    if cached := re.search(r"models--([\w.-]+?)--([\w.-]+)", logged):
+        return f"{cached[1]}/{cached[2]}"
+    if scoped := re.search(r"modelscope[/\\].{0,200}?([\w.-]+)[/\\]([\w.-]+)[/\\]?$", logged):
+        return f"{scoped[1]}/{scoped[2].replace('___', '.')}"
+    return logged
+
+
+def describe(model: str) -> Described:
+    return describe_for_planning(ModelFiles.open(model), Options())
+
+
+def describe_if_at_hand(model: str) -> Described | None:
+    """A diagnosis does not wait for a slow network, and does without a config that is missing or gated."""
+    if not os.path.isdir(model) and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
+        return None
+    found: list[Described] = []
+
+    def look() -> None:
+        with contextlib.suppress(TonnageError):
+            found.append(describe(model))
+
+    thread = threading.Thread(target=look, daemon=True)
+    thread.start()
+    thread.join(_PATIENCE_SECONDS)
+    return found[0] if found else None

@@ -1,0 +1,57 @@
+"""The flags that an engine was started with, from the lines in which it repeats them."""
+
+import re
+
+# Ours, and the engines' own names for each.
+_NAMES = {
+    "model": ("model", "model_tag", "model_path"),
+    "max_model_len": ("max_seq_len", "max_model_len", "context_length"),
+    "tensor": ("tensor_parallel_size", "tp_size"),
+    "pipeline": ("pipeline_parallel_size", "pp_size"),
+    "utilization": ("gpu_memory_utilization", "mem_fraction_static"),
+    "max_num_seqs": ("max_num_seqs", "max_running_requests"),
+    "batched_tokens": ("max_num_batched_tokens", "chunked_prefill_size"),
+    "chunked": ("enable_chunked_prefill", "chunked_prefill_enabled"),
+    "enforce_eager": ("enforce_eager", "disable_cuda_graph"),
+    "kv_cache_memory_bytes": ("kv_cache_memory_bytes", "kv_cache_memory"),
+    "device": ("device_config",),
+    **{name: (name,) for name in ("dtype", "kv_cache_dtype", "quantization", "block_size", "swap_space")},
+    **{name: (name,) for name in ("cpu_offload_gb", "image_input_type")},
+}
+# Markdown eats underscores.
+_OURS = {theirs.replace("_", ""): ours for ours, names in _NAMES.items() for theirs in names}
+_PAIR = re.compile(r"""(?<![\w-])(\w{1,40})(?:=|['"]: ?)(?:'([^']{0,500})'|"([^"]{0,500})"|([\w.-]{1,40}))""")
+_FLAG = re.compile(r"(?<!\S)--([a-z][\w-]{1,40})(?:[ =]+(?!-)['\"]?([^\s'\"]{1,500}))?|(?<!\S)-(tp|pp)[ =](\d)")
+_SHORT = {"tp": "tensor", "pp": "pipeline"}
+_VERSION = re.compile(r"(?:engine\(v|serverversionv?)(\d{1,3}\.\d{1,3}(?:\.\d{1,3}|\.?(?:post|dev|rc)\d{1,9}){0,4})")
+
+# What is left of a setting after a line break within it.
+_CONTINUES = re.compile(r"\S*[=,'\")}]|\S+$")
+
+LOADING = re.compile(r"Starting to load model +([^\n]{1,500}?)\.\.\.")
+COMMAND = re.compile(r"vllm serve +|vllm\.entrypoints\.[\w.]{1,40}server +|sglang\.launch_server +")
+
+
+def read_settings(lines: list[str]) -> dict[str, str]:
+    """`lines` begin with a header, which may be wrapped. The first value counts, as nested configs reuse names."""
+    settings: dict[str, str] = {}
+    text = lines[0] + "".join(line if _CONTINUES.match(line) else f" {line}" for line in lines[1:])
+    if version := _VERSION.search(re.sub(r"\s", "", text[:400])):
+        settings["version"] = version[1]
+    for key, *values in _PAIR.findall(text):
+        value = "".join(values)
+        if (name := _OURS.get(key.replace("_", ""))) and value not in ("None", ""):
+            settings.setdefault(name, value)
+    return settings
+
+
+def read_command(lines: list[str]) -> dict[str, str]:
+    """`lines` begin with the words after the program's name."""
+    end = next((index for index, line in enumerate(lines) if not line.rstrip().endswith("\\")), len(lines))
+    text = " ".join(line.rstrip().removesuffix("\\") for line in lines[: end + 1])
+    first = re.match(r" *['\"]?([\w/~.][^\s'\"`]{0,500})", text)
+    settings = {"model": first[1]} if first else {}
+    for key, value, short, size in _FLAG.findall(text):
+        if name := _SHORT.get(short or key) or _OURS.get(re.sub("[-_]", "", key)):
+            settings[name] = size or value.rstrip("`") or "True"
+    return settings

@@ -1,0 +1,149 @@
+"""Logs in the forms that engines print, with made-up figures."""
+
+import io
+
+from tonnage.doctor.diagnose import diagnose
+
+
+def header(version, model="org/my_Model-7B", context=32768, **changes):
+    engine = "an" if version.startswith(("0.4", "0.5", "0.6")) else "a V0" if version.startswith("0.7") else "a V1"
+    settings = {"dtype": "torch.bfloat16", "max_seq_len": context, "tensor_parallel_size": 1, "quantization": None}
+    listed = ", ".join(f"{name}={value}" for name, value in (settings | changes | {"kv_cache_dtype": "auto"}).items())
+    return f"Initializing {engine} LLM engine (v{version}) with config: model='{model}', {listed}\n"
+
+
+def read(log, **given):
+    return diagnose(io.BytesIO(log if isinstance(log, bytes) else log.encode()), **given)
+
+
+def too_few_tokens(context, tokens):
+    return (
+        f"ValueError: The model's max seq len ({context}) is larger than the maximum number of tokens that can be "
+        f"stored in KV cache ({tokens}). Try increasing `gpu_memory_utilization` or decreasing `max_model_len`.\n"
+    )
+
+
+def too_few_gib(context, needed, available):
+    return (
+        f"ValueError: To serve at least one request with the model's max seq len ({context}), ({needed} GiB KV cache "
+        f"is needed, which is larger than the available KV cache memory ({available} GiB).\n"
+    )
+
+
+def frame(function):
+    return f'Traceback (most recent call last):\n  File "/opt/vllm/worker.py", line 7, in {function}\n'
+
+
+OOM = (
+    "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 896.00 MiB. GPU 0 has a total capacity of 23.64 GiB "
+    "of which 310.50 MiB is free. Process 41 has 23.30 GiB memory in use. Of the allocated memory 22.70 GiB is "
+    "allocated by PyTorch, and 90.00 MiB is reserved by PyTorch but unallocated.\n"
+)
+OLD_OOM = (
+    "RuntimeError: CUDA out of memory. Tried to allocate 1.50 GiB (GPU 0; 15.78 GiB total capacity; 14.00 GiB already "
+    "allocated; 512 bytes free; 14.20 GiB reserved in total by PyTorch)\n"
+)
+WEIGHTS = "Model loading took 13.5000 GiB memory and 4.2 seconds\n"
+BLOCKS = "Loading model weights took 13.5000 GB\n# GPU blocks: 1500, # CPU blocks: 2048\n"
+CACHE = WEIGHTS + "Available KV cache memory: 6.00 GiB\nGPU KV cache size: 49,152 tokens\n"
+HEALTHY = (
+    header("0.11.0")
+    + CACHE
+    + "Capturing CUDA graphs (decode, FULL): 100%\nIf out-of-memory error occurs during cudagraph capture, consider\n"
+    "CUDA graphs can take additional 1~3 GiB memory per GPU. If you are running out of memory, consider\n"
+    "Possibly too large swap space. 8.00 GiB out of the 15.00 GiB total CPU memory is allocated for the swap space.\n"
+    "The object store is using /tmp instead of /dev/shm because /dev/shm has only 67108864 bytes available.\n"
+    "Graph capturing finished in 9 secs, took 0.50 GiB\nFree memory on device (23.1/23.64 GiB) on startup. Desired GPU "
+    'memory utilization is (0.9, 21.28 GiB).\n"OOMKilled": false\nApplication startup complete.\n'
+)
+SGLANG = "server_args=ServerArgs(model_path='org/m', tp_size=1, mem_fraction_static=0.88)\n"
+
+# By name: the log, its kind, and some of its figures.
+FAILURES = {
+    "v0": (
+        header("0.6.3") + BLOCKS + frame("initialize_cache") + too_few_tokens(32768, 24000),
+        "context_exceeds_kv",
+        {"max_model_len": 32768, "kv_tokens": 24000, "gpu_blocks": 1500, "cpu_blocks": 2048, "weights_gib": 13.5},
+    ),
+    "v1": (
+        header("0.9.2") + WEIGHTS + too_few_gib(32768, "4.00", "3.10") + "Killed\n",
+        "context_exceeds_kv",
+        {"kv_needed_gib": 4, "kv_available_gib": 3.1},
+    ),
+    "no blocks": (
+        WEIGHTS + "Available KV cache memory: -0.75 GiB\nValueError: No available memory for the cache blocks.\n",
+        "no_memory_for_cache_blocks",
+        {"kv_available_gib": -0.75},
+    ),
+    "busy": (
+        "ValueError: Free memory on device cuda:1 (9.5/23.64 GiB) on startup is less than desired GPU memory "
+        "utilization (0.92, 21.75 GiB).\n",
+        "free_memory_below_utilization",
+        {"total_gpu_gib": 23.64, "free_gib": 9.5, "utilization": 0.92},
+    ),
+    "loading": (header("0.6.3") + frame("load_model") + OLD_OOM, "oom_loading_weights", {"total_gpu_gib": 15.78}),
+    "loading, said": ("Failed to load model - not enough GPU memory. " + OOM, "oom_loading_weights", {}),
+    "loading, wrapped": (
+        "Application startup complete.\n" + header("0.10.1") + OOM,
+        "oom_loading_weights",
+        {},
+    ),
+    "profiling": (header("0.6.3") + frame("profile_run") + OOM, "oom_profiling", {"total_gpu_gib": 23.64}),
+    "allocating": (header("0.10.1") + CACHE + frame("_allocate_kv_cache_tensors") + OOM, "oom_allocating_kv", {}),
+    "graphs": (
+        header("0.10.1") + CACHE + "Capturing CUDA graph shapes: 40%\nRuntimeError: CUDA error: out of memory\n",
+        "oom_cuda_graphs",
+        {},
+    ),
+    "sampler": (
+        OOM + "RuntimeError: CUDA out of memory occurred when warming up sampler with 1024 dummy requests.\n",
+        "oom_sampler_warmup",
+        {"total_gpu_gib": 23.64},
+    ),
+    "serving": (HEALTHY + "Added request cmpl-1.\n" + frame("execute_model") + OOM, "oom_at_runtime", {}),
+    "swap": ("RuntimeError: Aborted due to the lack of CPU swap space.\n", "oom_at_runtime", {}),
+    "disturbed": (
+        "AssertionError: Error in memory profiling. Initial free memory 9.1 GiB, current free memory 12.4 GiB.\n",
+        "profiling_disturbed",
+        {},
+    ),
+    "state": ("max_num_seqs (1024) exceeds available Mamba cache blocks (345).\n", "max_num_seqs_exceeds_state", {}),
+    "killed": (header("0.6.3") + "Killed\n", "host_oom_killed", {}),
+    "ray": ("Task was killed due to the node running low on memory\n", "host_oom_killed", {}),
+    "heads": (
+        "Value error, Total number of attention heads (28) must be divisible by tensor parallel size (8).\n",
+        "tp_heads_not_divisible",
+        {},
+    ),
+    "limit": (
+        "User-specified max_model_len (65536) is greater than the derived max_model_len (max_position_embeddings=40960 "
+        "or model_max_length=None in model's config.json).\n",
+        "max_len_over_model_limit",
+        {"max_model_len": 65536},
+    ),
+    "prompt": (
+        "This model's maximum context length is 8192 tokens. However, you requested 9000 tokens (7000 in the "
+        "messages, 2000 in the completion).\n",
+        "prompt_too_long",
+        {"max_model_len": 8192},
+    ),
+    "prompt, offline": (
+        "The decoder prompt (length 5000) is longer than the maximum model length of 4096.\n",
+        "prompt_too_long",
+        {"max_model_len": 4096},
+    ),
+    "shm": ("Error while creating shared memory segment /dev/shm/nccl-x (size 9637888)\n", "shm_too_small", {}),
+    "sglang": (
+        SGLANG + "RuntimeError: Not enough memory. Please try to increase --mem-fraction-static.\n",
+        "no_memory_for_cache_blocks",
+        {"utilization": 0.88},
+    ),
+    "sglang graphs": (SGLANG + "Exception: Capture cuda graph failed: " + OOM, "oom_cuda_graphs", {}),
+    "tgi": ("Not enough memory to handle 8192 prefill tokens. You need to decrease\n", "oom_profiling", {}),
+    "llama.cpp": (
+        "cudaMalloc failed: out of memory\nfailed to allocate buffer for kv cache\n",
+        "oom_allocating_kv",
+        {},
+    ),
+    "ollama": ("model requires more system memory (9.1 GiB) than is available (6.2 GiB)\n", "host_oom_killed", {}),
+}
