@@ -95,6 +95,7 @@ def test_the_latest_of_several_starts_comes_first():
         '    raise ValueError("No available memory for the cache blocks. "\n',
         "RuntimeError: Engine core initialization failed. See root cause above. Failed core proc(s): {}\n",
         "NCCL error: unhandled system error (run with NCCL_DEBUG=INFO for details)\nEOFError\n",
+        "ImportError: libgomp.so.1: cannot allocate memory in static TLS block\n",
         SGLANG + "Exception: Capture cuda graph failed: no kernel image is available\n",
     ],
 )
@@ -116,6 +117,11 @@ def test_a_symptom_alone_is_no_finding_and_is_told_what_to_look_for(log):
 )
 def test_the_model_is_found_wherever_it_is_named(line, model):
     assert read(line + too_few_tokens(9, 8)).model == model
+
+
+def test_prose_around_a_log_adds_no_finding():
+    log = FAILURES["v0"][0]
+    assert read(f"vllm serve dies: CUDA out of memory?\n{log}It also says Killed.") == read(log)
 
 
 def test_a_message_may_lie_across_two_pieces(monkeypatch):

@@ -40,7 +40,7 @@ OOM = (
     "allocated by PyTorch, and 90.00 MiB is reserved by PyTorch but unallocated.\n"
 )
 OLD_OOM = (
-    "RuntimeError: CUDA out of memory. Tried to allocate 1.50 GiB (GPU 0; 15.78 GiB total capacity; 14.00 GiB already "
+    "RuntimeError: CUDA out of memory. Tried to allocate 1.50 GiB (GPU 3; 15.78 GiB total capacity; 14.00 GiB already "
     "allocated; 512 bytes free; 14.20 GiB reserved in total by PyTorch)\n"
 )
 WEIGHTS = "Model loading took 13.5000 GiB memory and 4.2 seconds\n"
@@ -116,7 +116,7 @@ FAILURES = {
         {},
     ),
     "limit": (
-        "User-specified max_model_len (65536) is greater than the derived max_model_len (max_position_embeddings=40960 "
+        "User-specified max_model_len (65536) is greater than the derived max_model_len (max_position_embeddings=40960.0 "
         "or model_max_length=None in model's config.json).\n",
         "max_len_over_model_limit",
         {"max_model_len": 65536},

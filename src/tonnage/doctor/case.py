@@ -61,7 +61,8 @@ class Case:
             return exact, (*exact, 1)
         since = max((form.since for form in self.run.forms), default=EARLIEST)
         before = min((form.before for form in self.run.forms), default=LATEST)
-        return since, min(before, (0, 11) if self.has("v0") else LATEST) if since < before else LATEST
+        before = min(before, (0, 11) if self.has("v0") else LATEST)
+        return since if since < before else EARLIEST, before
 
     def may_have(self, since: Version) -> bool:
         return self.versions[1] > since
@@ -155,7 +156,7 @@ class Case:
 
     @property
     def total_gib(self) -> float | None:
-        return self.figure("total_gpu_gib") or (self.gpu and self.gpu.total_bytes / GIB)
+        return self.figure("total_gpu_gib") or (self.gpu.total_bytes / GIB if self.gpu else None)
 
     @cached_property
     def weights_gib(self) -> float | None:

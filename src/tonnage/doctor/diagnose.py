@@ -127,6 +127,8 @@ def _notes(cases: list[Case], last: Run) -> Iterator[str]:
     if last.started and not last.failures:
         yield "A later start in this log succeeded."
     first = cases[0]
+    if first.engine is None and first.kind.startswith("oom_"):
+        yield "The log does not name its engine, so the flags are vLLM's."
     if first.kind in _ROOTS[5:7] or first.kind.startswith("oom_"):
         if not first.run.has_header and first.figure("weights_gib") is None and first.engine in ("vllm", None):
             yield f"For exact figures, also paste the lines above the error that hold {_LINES}."

@@ -17,7 +17,7 @@ LATEST: Version = (99,)
 
 # Marks where a line break or a space stood between two numbers, which squeezing would run together.
 _BREAK, _GAP = "|", "~"
-_KEPT = (string.ascii_letters + string.digits + "()/=,.:-\n" + _BREAK + _GAP).encode()
+_KEPT = (string.ascii_letters + string.digits + "()/=,.:;-\n" + _BREAK + _GAP).encode()
 _DROPPED = bytes(set(range(256)) - set(_KEPT))
 _LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
 _WITHIN = r"-?\d[\d,.|~]{0,24}?"
@@ -53,6 +53,7 @@ class Form:
     since: Version = EARLIEST  # of vLLM, as far as sightings show
     before: Version = LATEST
     not_after: str = ""
+    not_before: str = ""
     opens: bool = False  # it begins a start, and settings follow it
 
     @cached_property
@@ -63,6 +64,7 @@ class Form:
     def pattern(self) -> re.Pattern[str]:
         parts = [part for part in re.split(r"(\{.*?\}|\[.*?\])", self.text) if part]
         source = "".join(_source(part, last=index == len(parts) - 1) for index, part in enumerate(parts))
+        source += f"(?!{re.escape(squeeze(self.not_before))})" if self.not_before else ""
         return re.compile(f"(?<!{re.escape(squeeze(self.not_after))}){source}" if self.not_after else source)
 
 
@@ -83,7 +85,7 @@ def read_figure(name: str, text: str) -> float | None:
     unit = next((unit for unit in _UNITS if text.endswith(unit)), "")
     digits = re.sub("[|~]", "", text.removesuffix(unit)).rstrip(".,")
     if not name.endswith(("gib", "utilization")):
-        return int(re.sub("[.,]", "", digits))
+        return int(re.sub(r"\.\d\d?$|[.,]", "", digits))  # a scaled context prints as 32768.0
     try:
         return float(digits.replace(",", "" if "." in digits else ".")) * _UNITS.get(unit, 1)
     except ValueError:
@@ -134,23 +136,22 @@ _ACCOUNTING = (
     Form("Starting profile run for multi-modal", sign="multimodal"),
     Form("[Memory after warmup|Extended KV cache to]", sign="extensible"),
     Form("/{total_gpu_gib} GiB) on startup. Desired GPU memory utilization is ({utilization},"),
+    Form("Actual usage is {weights_gib:size} for weight"),
     Form("Capturing [the model for CUDA|cuda]graph", phase=Phase.CAPTURING),
     Form("Graph capturing finished", phase=Phase.SERVING),
-    Form("[Added request|Avg prompt throughput]", phase=Phase.SERVING, sign="started"),
-    Form("Application startup complete", sign="listening", engine=None),
-    Form("completions HTTP/1.1 200", sign="listening", engine=None),
+    Form("[Added request|Received request|Avg prompt throughput]", phase=Phase.SERVING, sign="started"),
+    Form("[Application startup complete|completions HTTP/1.1]", phase=Phase.SERVING, sign="started", engine=None),
     Form("Possibly too large swap space. {swap_gib:size} out of the {host_gib:size}"),
     Form("/dev/shm has only", sign="small_shm", engine=None),
     Form("VLLM_CPU_KVCACHE_SPACE[ or| (GB) for CPU backend]", sign="cpu"),
     Form("Automatically detected platform cpu", sign="cpu"),
-    Form("site-packages/vllm/"),
-    Form("dist-packages/vllm/"),
-    Form("-packages/sglang/", engine="sglang"),
+    Form("/vllm/"),
     Form("/sglang/srt/", engine="sglang"),
     Form("Load weight begin. avail mem={free_at_start_gib:size}", phase=Phase.LOADING, engine="sglang"),
     Form("Load weight end", phase=Phase.PROFILING, engine="sglang"),
     Form("GB, mem usage={weights_gib:size}", engine="sglang"),
     Form("KV Cache is allocated", phase=Phase.ALLOCATING, engine="sglang"),
+    Form("allocated. #tokens: {kv_tokens},", engine="sglang"),
     Form("Capture cuda graph [begin|failed]", phase=Phase.CAPTURING, engine="sglang"),
     Form("max_total_num_tokens={kv_tokens},", phase=Phase.SERVING, engine="sglang"),
     Form(", context_len={max_model_len}", engine="sglang"),
@@ -248,7 +249,8 @@ _FAILURES = (
     ),
     Form("[due to the node running low on memory|killed due to memory pressure]", _KILLED, "ray", engine=None),
     Form("/ {host_gib:size} ({*}), which exceeds the memory usage threshold", _KILLED, "ray", engine=None),
-    Form("[Cannot|can't] allocate memory", _KILLED, engine=None),
+    Form("[Errno 12|:] Cannot allocate memory", _KILLED, engine=None, not_before="in static"),
+    Form("DefaultCPUAllocator: [can't allocate|not enough] memory", _KILLED, engine=None),
     Form("Error while creating shared memory segment", "shm_too_small", engine=None),
     Form("posix_fallocate failed : No space left", "shm_too_small", engine=None),
     Form("[Fatal Python error: Bus error|Bus error (core dumped)]", "shm_too_small", engine=None),

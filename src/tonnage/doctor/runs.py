@@ -46,7 +46,7 @@ class Run:
 
     @property
     def started(self) -> bool:
-        return self.phase == Phase.SERVING and not self.signs.isdisjoint(("listening", "started"))
+        return self.phase == Phase.SERVING and "started" in self.signs
 
     def is_over_at(self, form: Form) -> bool:
         if form.opens:
@@ -70,20 +70,16 @@ class Run:
             figures[name] = min(value, figures.get(name, value)) if name in _SMALLEST_COUNTS else value
         if form.phase:
             self._advance(form.phase)
-        if form.sign == "listening":
-            # A wrapper's own web server answers while the model loads.
-            if self.phase is None or self.phase >= Phase.ALLOCATING:
-                self._advance(Phase.SERVING)
-                self.signs.add(form.sign)
-        elif form.sign:
+        if form.sign:
             self.signs.add(form.sign)
 
     def _advance(self, phase: Phase) -> None:
+        was_a_wrapper = self.phase == Phase.SERVING and phase <= Phase.PROFILING  # its own web server starts first
         if self.failures:  # the log runs backwards, or other ranks went on
             self.phase = self.phase or phase
-        elif self.phase is None or phase > self.phase or (phase == Phase.LOADING and self.phase == Phase.SERVING):
+        elif self.phase is None or phase > self.phase or was_a_wrapper:
             self.phase = phase
-            self.signs = {sign for sign in self.signs if not sign.startswith(("in_", "listening"))}
+            self.signs = {sign for sign in self.signs if not sign.startswith(("in_", "started"))}
 
     def absorb(self, other: "Run") -> None:
         self.forms |= other.forms
@@ -104,6 +100,9 @@ def read_runs(pieces: Iterable[str]) -> list[Run]:
     if failed and not run.failures and not run.started and not failed[-1].has_header:
         failed[-1].absorb(run)  # the error was pasted first, or the log runs backwards
         return list(failed)
+    # Words before the first start, such as a title, are no start of their own.
+    if failed and not (failed[0].has_header or failed[0].phase) and (run.failures or len(failed) > 1):
+        failed.popleft()
     return [*failed, run]
 
 

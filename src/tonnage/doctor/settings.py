@@ -50,7 +50,8 @@ def read_command(lines: list[str]) -> dict[str, str]:
     end = next((index for index, line in enumerate(lines) if not line.rstrip().endswith("\\")), len(lines))
     text = " ".join(line.rstrip().removesuffix("\\") for line in lines[: end + 1])
     first = re.match(r" *['\"]?([\w/~.][^\s'\"`]{0,500})", text)
-    settings = {"model": first[1]} if first else {}
+    is_prose = first and "/" not in first[1] and re.match(r" +[^-\s]", text[first.end() :])
+    settings = {"model": first[1]} if first and not is_prose else {}
     for key, value, short, size in _FLAG.findall(text):
         if name := _SHORT.get(short or key) or _OURS.get(re.sub("[-_]", "", key)):
             settings[name] = size or value.rstrip("`") or "True"
