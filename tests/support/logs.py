@@ -116,8 +116,8 @@ FAILURES = {
         {},
     ),
     "limit": (
-        "User-specified max_model_len (65536) is greater than the derived max_model_len (max_position_embeddings=40960.0 "
-        "or model_max_length=None in model's config.json).\n",
+        "User-specified max_model_len (65536) is greater than the derived max_model_len "
+        "(max_position_embeddings=40960.0 or model_max_length=None in model's config.json).\n",
         "max_len_over_model_limit",
         {"max_model_len": 65536},
     ),

@@ -42,7 +42,7 @@ class Run:
 
     @property
     def has_header(self) -> bool:
-        return any(form.opens for form in self.forms)
+        return any(form.opens for form in self.forms - {_COMMAND_FORM})
 
     @property
     def started(self) -> bool:
