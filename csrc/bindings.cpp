@@ -292,6 +292,7 @@ void define(nb::module_& module) {
   nb::enum_<Codes>(module, "Codes")
       .value("none", Codes::none)
       .value("int4", Codes::int4)
+      .value("int4_a8", Codes::int4_a8)
       .value("int8", Codes::int8)
       .value("fp8", Codes::fp8);
   nb::enum_<Update>(module, "Update").value("set", Update::set).value("add", Update::add).value("multiply", Update::multiply);

@@ -26,27 +26,28 @@ TONNAGE_INLINE void multiply_block(const Operands<C>* rows, const std::byte* blo
       UNROLL for (int v = 0; v < Vectors; ++v) emit(r, v, dots[r][v]);
     }
   } else {
-    constexpr int kHalves = 2 * kBlock / word_codes(C);
+    constexpr bool kBytes = operand_bits(C) == 8;
+    constexpr uint32_t kMask = ((1 << code_bits(C)) - 1) * (kBytes ? 0x01010101 : 0x00010001);
     IntVec dots[Rows][Vectors] = {};
-    _Pragma("GCC unroll 16") for (int half = 0; half < kHalves; ++half) {
+    UNROLL for (int step = 0; step < kBlock; step += 32 / operand_bits(C)) {
+      const int shift = code_shift(C, step);
       BitVec codes[Vectors];
       UNROLL for (int v = 0; v < Vectors; ++v) {
-        const BitVec words = load<BitVec>(block + (half / 2 * kBlock + column + v * kLanes) * sizeof(uint32_t));
-        if constexpr (C == Codes::int4) codes[v] = (half % 2 ? words >> 4 : words) & 0x0f0f0f0f;
-        else codes[v] = half % 2 ? (BitVec)((ShortVec)words >> 8) : words & 0x00ff00ff;
+        const size_t word = step / word_codes(C) * kBlock + column + v * kLanes;
+        codes[v] = (BitVec)(load<ShortVec>(block + word * sizeof(uint32_t)) >> shift);
+        if (kBytes || shift + code_bits(C) < 16) codes[v] &= kMask;
       }
       UNROLL for (int r = 0; r < Rows; ++r) {
-        const BitVec operand = load<uint32_t>(rows[r].values + half * word_codes(C) / 2) - BitVec{};
+        const BitVec operand = load<uint32_t>(rows[r].values + step) - BitVec{};
         UNROLL for (int v = 0; v < Vectors; ++v) {
-          if constexpr (C == Codes::int4) dots[r][v] = add_nibble_products(dots[r][v], codes[v], operand);
-          else dots[r][v] = add_short_products(dots[r][v], codes[v], operand);
+          dots[r][v] = (kBytes ? add_nibble_products : add_short_products)(dots[r][v], codes[v], operand);
         }
       }
       asm volatile("" : "+r"(block), "+r"(rows));  // load late: an early load would push a sum out of its register
     }
     UNROLL for (int r = 0; r < Rows; ++r) {
       UNROLL for (int v = 0; v < Vectors; ++v) {
-        emit(r, v, __builtin_convertvector(C == Codes::int4 ? nibble_total(dots[r][v]) : dots[r][v], Vec));
+        emit(r, v, __builtin_convertvector(kBytes ? nibble_total(dots[r][v]) : dots[r][v], Vec));
       }
     }
   }

@@ -1,7 +1,7 @@
 // The inner loop for quantized weights: a few rows times a run of blocks of codes.
 //
-// Integer codes meet integer operands, each row's scaled block by block: 8 bits wide for int4, and 16 for int8, where
-// that costs nothing without VNNI and loses next to nothing. fp8 codes are widened, and meet the rows as they are.
+// Integer codes meet integer operands, each row's scaled block by block. fp8 codes are widened, and meet the rows as
+// they are.
 #pragma once
 
 #include "packed.h"
@@ -12,7 +12,7 @@ namespace TONNAGE_BUILD {
 // A row's 32 steps.
 template <Codes C>
 struct Operands {
-  std::conditional_t<C == Codes::int4, int8_t, int16_t> values[kBlock];
+  std::conditional_t<operand_bits(C) == 8, int8_t, int16_t> values[kBlock];
   float scale, sum;  // the sum of the values, for the zero points
 };
 
@@ -31,7 +31,7 @@ TONNAGE_INLINE void put_code_operands(Operands<C>& to, const Vec (&values)[kBloc
   if constexpr (C == Codes::fp8) {
     std::memcpy(to.values, values, sizeof values);
   } else {
-    constexpr float kLargest = C == Codes::int4 ? 127 : 32767;
+    constexpr float kLargest = (1 << (operand_bits(C) - 1)) - 1;
     Vec peak = splat(1e-30f), sum{};
     for (const Vec value : values) peak = max(max(value, -value), peak);
     const float size = max_of(peak), factor = kLargest / size;

@@ -9,22 +9,23 @@
 
 namespace TONNAGE_BUILD {
 
-enum class Codes { none, int4, int8, fp8 };
+// Integer codes multiply rows that are rounded to 16 bits; for int4_a8, which is faster, to 8.
+enum class Codes { none, int4, int4_a8, int8, fp8 };
 
 // Scales are stored times this, which makes every scale from 2e-7 up a normal fp16, and undoes fp8's widening.
 constexpr float kScaleGain = widening_scale(Format::fp8_e4m3);
 constexpr int kScalesBytes = kBlock * sizeof(uint16_t);
 
-constexpr int code_bits(Codes codes) { return codes == Codes::int4 ? 4 : 8; }
+constexpr int code_bits(Codes codes) { return codes == Codes::int4 || codes == Codes::int4_a8 ? 4 : 8; }
+constexpr int operand_bits(Codes codes) { return codes == Codes::int4_a8 ? 8 : 16; }
 constexpr int word_codes(Codes codes) { return 32 / code_bits(codes); }
 constexpr int block_bytes(Codes codes) { return kBlock * kBlock * code_bits(codes) / 8; }
 constexpr float middle_code(Codes codes) { return codes == Codes::fp8 ? 0 : 1 << (code_bits(codes) - 1); }
 
-// Where a step's code lies in its word. The two halves of the steps alternate, so a mask leaves the first half in
-// order, each code at twice its width, and a shift and a mask leave the second.
+// Where a step's code lies in its word: so that a shift and a mask leave adjacent steps, each as wide as an operand.
 constexpr int code_shift(Codes codes, int step) {
-  const int half = word_codes(codes) / 2;
-  return (step % half * 2 + step / half % 2) * code_bits(codes);
+  const int together = 32 / operand_bits(codes), within = step % word_codes(codes);
+  return within % together * operand_bits(codes) + within / together * code_bits(codes);
 }
 
 // Calls body(constant), where `constant()` is the kind of codes at compile time.
@@ -32,6 +33,7 @@ template <class Body>
 TONNAGE_INLINE auto with_codes(Codes codes, Body body) {
   switch (codes) {
     case Codes::int4: return body(std::integral_constant<Codes, Codes::int4>{});
+    case Codes::int4_a8: return body(std::integral_constant<Codes, Codes::int4_a8>{});
     case Codes::int8: return body(std::integral_constant<Codes, Codes::int8>{});
     default: return body(std::integral_constant<Codes, Codes::fp8>{});
   }

@@ -32,8 +32,9 @@ TONNAGE_INLINE Word arrange(Word word) {
     const Word differing = (word ^ word >> distance) & mask;
     word ^= differing | differing << distance;
   };
-  exchange(8, 0x0000ff00);
   if constexpr (C == Codes::int4) exchange(4, 0x00f000f0);
+  exchange(8, 0x0000ff00);
+  if constexpr (C == Codes::int4_a8) exchange(4, 0x00f000f0);
   return word;
 }
 
@@ -170,8 +171,9 @@ void pack_floats(Worker& worker, const Packed& to, int first_output, const std::
             if constexpr (value_bytes(kTo) > 1) copy_rows<kTo, kFrom>(to, first_output + first, source, count);
           });
         }
-        const auto quantize =
-            to.codes == Codes::int4 ? quantize_rows<Codes::int4, kFrom> : quantize_rows<Codes::int8, kFrom>;
+        const auto quantize = to.codes == Codes::int8   ? quantize_rows<Codes::int8, kFrom>
+                              : to.codes == Codes::int4 ? quantize_rows<Codes::int4, kFrom>
+                                                        : quantize_rows<Codes::int4_a8, kFrom>;
         for (int row = 0; row < count; row += kLanes) {
           quantize(to, first_output + first + row, source + size_t(row) * to.inputs, std::min(kLanes, count - row));
         }

@@ -12,6 +12,7 @@ FORMATS = {
     "fp16": None,
     "fp32": None,
     "int4": Quantized("int4", 64, "gptq"),
+    "int4_a8": Quantized("int4", 64, None, zero_points=True),
     "int4 with zeros and act-order": Quantized("int4", 32, "gptq", zero_points=True, permuted=True),
     "int8 by row": Quantized("int8", None, "unpacked"),
     "int8 with zeros and act-order": Quantized("int8", 128, "gptq", zero_points=True, permuted=True),
@@ -24,10 +25,10 @@ def weight(rig, form, outputs, inputs, **fields):
 
 
 def tolerance(build, form):
-    """Rows are rounded to 8 bits for int4, to 16 for int8, and to bf16 where the processor multiplies that."""
+    """Rows are rounded to 16 or 8 bits for integer codes, and to bf16 where the processor multiplies that."""
     if form == "bf16" and Rig(build).rounds_to_bf16:
         return 1e-2
-    return {"int4": 2e-2, "int8": 1e-4}.get(form.split()[0], 1e-5)
+    return {"int4_a8": 2e-2, "int4": 1e-4, "int8": 1e-4}.get(form.split()[0], 1e-5)
 
 
 @pytest.mark.parametrize("form", FORMATS)
@@ -44,7 +45,7 @@ def test_products_of_every_height_match_the_reference(build, form):
         assert (actual[-1] == expected[-1]).all(), "the row past the count was touched"
 
 
-@pytest.mark.parametrize("form", ["bf16", "int4", "int8 with zeros and act-order", "fp8"])
+@pytest.mark.parametrize("form", ["bf16", "int4_a8", "int8 with zeros and act-order", "fp8"])
 def test_wide_rows_are_summed_in_runs(build, form):
     def scenario(rig):
         out = rig.normal(100, 300)
@@ -76,7 +77,7 @@ def test_norm_selection_gate_and_activation_are_fused(build, form, fused, gated)
     assert relative_error(*both(build, scenario)) < 5 * tolerance(build, form)
 
 
-@pytest.mark.parametrize("form", ["bf16", "int4", "int8 by row"])
+@pytest.mark.parametrize("form", ["bf16", "int4_a8", "int8 by row"])
 def test_a_row_does_not_depend_on_its_neighbours(build, form):
     rig = Rig(build)
     matrix, x, together, alone = weight(rig, form, 64, 2400), rig.normal(130, 2400), *rig.normal(2, 130, 64)

@@ -15,8 +15,7 @@ from tonnage.planner.weights import bundle_bytes
 
 LENGTHS = (1, 20, 55)
 FAMILIES = ("llama", "phi3", "deepseek_v3")
-FOUR_BITS = ("gptq, act-order", "awq", "w4a16, asymmetric", "mixed")
-EIGHT_BITS = ("gptq v2, 8 bits, act-order", "w8a8", "fp8, per block")
+KINDS = ("gptq, act-order", "awq", "w4a16, asymmetric", "mixed", "gptq v2, 8 bits, act-order", "w8a8", "fp8, per block")
 
 
 def median_error(model, sequences):
@@ -30,16 +29,13 @@ def median_error(model, sequences):
     return statistics.median(errors)
 
 
-@pytest.mark.parametrize("kind", FOUR_BITS + EIGHT_BITS)
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logprobs_are_those_of_the_dequantized_model(quantized, family, kind):
     model = quantized(family, kind)
     reference, native = (generate(model.folder, LENGTHS, backend=name).sequences for name in ("reference", "cpu"))
     assert largest_error(model.dequantized, reference) < TOLERANCE
-    if kind in EIGHT_BITS:
-        assert largest_error(model.dequantized, native) < 10 * TOLERANCE
-    else:  # 4-bit kernels round their inputs, which now and then picks another expert in so sharp a model
-        assert median_error(model.dequantized, native) < 0.1 * median_error(model.stored, native)
+    assert largest_error(model.dequantized, native) < 10 * TOLERANCE
 
 
 def test_a_real_bias_is_added_and_a_zero_one_passed_over(plain, tmp_path):

@@ -192,6 +192,9 @@ class CpuRecording:
 def _packed(native: ModuleType, matrix: PackedMatrix) -> object:
     spec, quantized = matrix.spec, matrix.spec.quantized
     shape = (spec.outputs, spec.inputs, spec.gated, len(matrix.data))
+    codes: str
     codes, zero_points = (quantized.number, quantized.zero_points) if quantized else ("none", False)
+    if quantized and quantized.packing is None and codes == "int4":
+        codes = "int4_a8"  # the user asked for a loss; a checkpoint's 4-bit weights were made for 16-bit activations
     grouping = (native.Codes[codes], group_columns(spec), zero_points, matrix.order)
     return native.Packed(matrix.data, native.Format[matrix.dtype], *shape, *grouping)
