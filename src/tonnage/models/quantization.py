@@ -11,7 +11,7 @@ from tonnage.models.spec import ModelSpec, map_matrices
 from tonnage.models.weights import Matrix, Part, Quantized
 
 INT8 = Quantized("int8", 64, None)
-INT4 = Quantized("int4", 64, None, zero_points=True)
+INT4 = Quantized("int4", 32, None, zero_points=True)
 
 _WHILE_LOADING = {"int8": INT8, "int4": INT4, "fp8": INT8, "experts_int8": INT8}
 # vLLM names a format after the kernel that runs it.
