@@ -99,5 +99,5 @@ def test_a_broken_file_or_a_missing_library_is_explained(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="not one of Mistral's tokenizers"):
         load_text(ModelFiles.open(str(tmp_path)))
     monkeypatch.setitem(sys.modules, "mistral_common.tokens.tokenizers.mistral", None)
-    with pytest.raises(InputError, match=r"pip install 'tonnage\[mistral\]'"):
+    with pytest.raises(InputError, match=r"pip install mistral-common"):
         load_text(ModelFiles.open(str(tmp_path)))

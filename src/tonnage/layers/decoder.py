@@ -12,6 +12,7 @@ from tonnage.models.spec import (
     DenseMlp,
     LatentAttention,
     LinearAttention,
+    Mixer,
     ModelSpec,
     Moe,
     Projection,
@@ -22,7 +23,8 @@ from tonnage.planner.plan import RankPlan
 class Decoder:
     """`body` takes `hidden` through the stage's layers. In the first stage, it starts from the step's tokens.
 
-    If the embedding table is not resident, the runner writes the tokens' rows to `hidden` first.
+    If the embedding table is not resident, the runner writes the tokens' rows to `hidden` first. From position `tail`
+    on, nothing is cached and no row affects another, so only the rows that get logits need to run.
     """
 
     def __init__(
@@ -38,11 +40,15 @@ class Decoder:
             frame.blend(x, x, scale=spec.embedding_scale)
         _record_angles(frame, spec, memory)
 
+        self.tail = len(self.body)
         for index in plan.layers:
             if index in plan.streamed_layers:
                 self.pauses.append(WeightsNeeded(len(self.body), index))
+                self.tail = len(self.body)
             for branch in spec.layers[index].branches:
                 _add_branch(frame, x, branch, index)
+                if isinstance(branch.body, Mixer):
+                    self.tail = len(self.body)
 
 
 def _add_branch(frame: Frame, x: Tensor, branch: Branch, layer: int) -> None:

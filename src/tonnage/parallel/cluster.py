@@ -20,7 +20,7 @@ try:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 except ImportError:
-    raise InputError("--distributed-executor-backend ray needs Ray: pip install 'tonnage[ray]'") from None
+    raise InputError("--distributed-executor-backend ray needs Ray: pip install ray torch") from None
 
 _CONNECT_SECONDS = 30  # Ray itself would go on trying for many minutes
 _ANSWER_SECONDS = 120

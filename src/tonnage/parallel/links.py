@@ -17,7 +17,7 @@ try:
     from torch import distributed
     from torch.distributed import TCPStore  # type: ignore[attr-defined]
 except ImportError as error:
-    raise TonnageError(f"several ranks need torch ({error}): pip install 'tonnage[parallel]'") from None
+    raise TonnageError(f"several ranks need torch ({error}): pip install torch") from None
 
 _MEETING_TIMEOUT = timedelta(minutes=5)
 # The engine notices a CPU that has stopped working, so a slow one may take as long as it likes. The wait for a GPU

@@ -41,6 +41,12 @@ class Descriptor:
         most_pages = max(pages for ranges in batch.ranges for _, _, pages in ranges)
         self._backend.expect(StepSize(rows, sequences, max(count for _, count, _ in batch.spans), most_pages))
 
+    def keep_rows(self, count: int) -> None:
+        """For the rest of a pass, in which no call reads the spans."""
+        self._host["rows"][0] = count
+        self._backend.send(self._mirror, 0, 4)
+        self._backend.expect(StepSize(count))
+
 
 def _carve(values: Tensor, plan: RankPlan) -> dict[str, Tensor]:
     fields, offset = {}, 0

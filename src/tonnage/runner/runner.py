@@ -88,7 +88,11 @@ class Runner:
             self._head.feed(self._descriptor.fields["tokens"][: len(batch.tokens)])
         if peers and self._plan.layers.start:
             peers.links.receive(hidden, peers.rank - peers.shares)
-        error = self._forward(batch)
+        # On a GPU, the copies that narrowing takes would cost what it saves.
+        narrows = not (peers or self._plan.step.on_gpu) and len(batch.logit_rows) < len(batch.tokens)
+        error = self._forward(batch, narrows)
+        if narrows:
+            batch = batch._replace(logit_rows=list(range(len(batch.logit_rows))))
         if peers and not self._head:
             peers.links.send(hidden, peers.rank + peers.shares)
         reads = self._head.launch(batch) if self._head else []
@@ -112,7 +116,7 @@ class Runner:
         lost = self._tiers.move(moves)
         return [(index, str(lost[move.page])) for index, move in enumerate(moves) if move.page in lost]
 
-    def _forward(self, batch: Batch) -> str | None:
+    def _forward(self, batch: Batch, narrows: bool) -> str | None:
         """One native call, unless the host has to fetch something on the way. Returns why that failed, if it did."""
         body, position = self._decoder.body, 0
         tiers = self._tiers if batch.spilled else None
@@ -127,7 +131,11 @@ class Runner:
                     self._stream.bring(pause.layer)
                 elif isinstance(pause, SpilledPagesNeeded) and tiers:
                     tiers.attend(pause)
-            body.run(position, len(body))
+            if narrows:
+                body.run(position, position := self._decoder.tail)
+                self._narrow(batch.logit_rows)
+            if batch.logit_rows or not narrows:
+                body.run(position, len(body))
         except TonnageError as error:
             for exchange in itertools.dropwhile(lambda at: at < position, self._decoder.exchanges):
                 body.run(exchange, exchange + 1)
@@ -138,6 +146,13 @@ class Runner:
             if self._stream:
                 self._stream.rewind()
         return None
+
+    def _narrow(self, rows: list[int]) -> None:
+        """Go on with these rows alone, moved to the top."""
+        hidden = self._decoder.hidden
+        for place, row in enumerate(rows):
+            hidden[place] = hidden[row]
+        self._descriptor.keep_rows(len(rows))
 
 
 def _spilled_tables(batch: Batch) -> list[Table]:

@@ -122,7 +122,7 @@ def _load(path: Path) -> Any:
     try:
         from mistral_common.tokens.tokenizers.mistral import MistralTokenizer as Library
     except ImportError:
-        raise InputError(f"{path.name} is read by mistral-common: run `pip install 'tonnage[mistral]'`") from None
+        raise InputError(f"{path.name} is read by mistral-common: run `pip install mistral-common`") from None
     try:
         return Library.from_file(path)
     except Exception as error:  # it checks the file with assertions
