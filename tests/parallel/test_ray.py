@@ -76,7 +76,7 @@ def test_ranks_on_two_nodes_give_the_tokens_of_one_and_end_with_their_engine(clu
     expected = [
         output.outputs[0].token_ids for output in llm.generate([{"prompt_token_ids": p} for p in PROMPTS], params)
     ]
-    with ServerProcess(llama.folder, "-tp", 2, "-pp", 2, *RAY) as server:
+    with ServerProcess(llama.folder, "-tp", 2, "-pp", 2, "--max-num-seqs", 2, *RAY) as server:
         client = server.client()
         body = {"prompt": PROMPTS, "temperature": 0, "max_tokens": 20, "ignore_eos": True, "return_token_ids": True}
         assert [choice["token_ids"] for choice in client.json("/v1/completions", body)["choices"]] == expected

@@ -10,6 +10,7 @@ from typing import Any
 import ray
 
 from tonnage.core.errors import TonnageError
+from tonnage.parallel.channel import listen_at
 from tonnage.parallel.cluster import Node, nodes_of_ranks
 from tonnage.parallel.rank import Rank, Setup
 from tonnage.parallel.roster import Member
@@ -19,7 +20,7 @@ _GREETING_SECONDS = 10
 
 class _Actor:
     def listen(self, host: str) -> int:
-        self._listener = socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0])
+        self._listener = listen_at(host)
         return int(self._listener.getsockname()[1])
 
     def serve(self, setup: Setup, rank: int, secret: bytes) -> None:

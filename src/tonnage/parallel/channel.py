@@ -42,6 +42,11 @@ class Channel:
         self._socket.close()
 
 
+def listen_at(host: str) -> socket.socket:
+    """On a free port of that address alone."""
+    return socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+
+
 def encode(kind: str, content: object = None) -> bytes:
     data = json.dumps([kind, content], default=_write_array, separators=(",", ":")).encode()
     return _LENGTH.pack(len(data)) + data

@@ -66,6 +66,7 @@ def cluster_hardware(options: Options) -> Hardware:
         disk=min((each.disk for each in found), key=lambda disk: disk.free_bytes),
         gpus=tuple(gpus),
         nodes=len(found),
+        cpu_only_torch=all(each.cpu_only_torch for each in found),
         most_ranks_on_node=max(len(each.gpus) for each in found) or ceil_div(ranks, len(found)),
     )
 

@@ -45,6 +45,9 @@ class TorchLinks:
         backend, device = ("gloo", None) if gpu is None else ("nccl", torch.device("cuda", gpu))
         if device:
             torch.cuda.set_device(device)
+        else:  # gloo's threads inherit this. On busy cores, they then spend less time spinning for each other.
+            with contextlib.suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         timeout = _TIMEOUTS[backend]
         distributed.init_process_group(
             backend, store=store, rank=rank, world_size=parallel.ranks, timeout=timeout, device_id=device

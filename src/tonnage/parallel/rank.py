@@ -18,7 +18,7 @@ from tonnage.core.resident import resident_bytes
 from tonnage.kernels.interface import Draw
 from tonnage.layers.peers import Peers
 from tonnage.models.spec import ModelSpec
-from tonnage.parallel.channel import Channel, encode
+from tonnage.parallel.channel import Channel, encode, listen_at
 from tonnage.planner.plan import Plan
 from tonnage.runner.batch import Batch, Outcome
 from tonnage.runner.runner import Runner, Usage, open_weights
@@ -61,15 +61,13 @@ class Rank:
     def _start(self, setup: Setup) -> Runner:
         from tonnage.parallel.links import TorchLinks, meet  # takes seconds, so the pulse starts first
 
-        listener = None
-        if self._rank == 0:
-            listener = socket.create_server((self._host, 0), family=socket.getaddrinfo(self._host, 0)[0][0])
-            self._channel.send(encode("address", listener.getsockname()[:2]))
+        source = open_weights(setup.files, setup.spec, setup.options)  # on another machine, perhaps a long download
+        listener = listen_at(self._host) if self._rank == 0 else None
+        self._channel.send(encode("address", listener and listener.getsockname()[:2]))
         (host, port), parallel = self._inbox.get()[1], setup.plan.parallel
         links = TorchLinks(meet(host, port, listener), self._rank, parallel, self._host, self._gpu)
-        source, stage = open_weights(setup.files, setup.spec, setup.options), self._rank // parallel.tensor
-        peers = Peers(self._rank, parallel.tensor, links)
-        runner = Runner(source, setup.spec, setup.plan.stages[stage], setup.options, self._advance, peers)
+        stage, peers = setup.plan.stages[self._rank // parallel.tensor], Peers(self._rank, parallel.tensor, links)
+        runner = Runner(source, setup.spec, stage, setup.options, self._advance, peers)
         self._channel.send(encode("ready", [runner.kernels, _usage(runner)]))
         return runner
 

@@ -24,7 +24,8 @@ class Ranks:
         self._roster = roster = Roster(members, timeout, advance)
         self.close = weakref.finalize(self, roster.stop)
         try:
-            self._tell_all(encode("address", roster.hear(0)))
+            first_address, *_ = map(roster.hear, self._ranks)  # each answers when it is ready to meet the others
+            self._tell_all(encode("address", first_address))
             kernels, usages = zip(*map(roster.hear, self._ranks), strict=True)
         except BaseException:
             self.close()

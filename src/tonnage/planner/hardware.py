@@ -3,6 +3,7 @@
 import os
 import shutil
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 from tonnage.core.errors import InputError
@@ -42,6 +43,7 @@ class Hardware:
     gpus: tuple[Gpu, ...] = ()  # in the order in which ranks take them; none runs the model on the CPU
     nodes: int = 1
     most_ranks_on_node: int | None = None
+    cpu_only_torch: bool = False  # that build is much smaller than the usual one
 
 
 def detect_hardware(options: Options, machine: Machine = Machine()) -> Hardware:  # noqa: B008 (it is frozen)
@@ -59,7 +61,16 @@ def detect_hardware(options: Options, machine: Machine = Machine()) -> Hardware:
         available_bytes=available,
         process_bytes=machine.process_bytes("VmRSS"),
         disk=_disk(options.kv_disk_dir, machine),
+        cpu_only_torch=_has_cpu_only_torch(),
     )
+
+
+def _has_cpu_only_torch() -> bool:
+    torch = find_spec("torch")
+    libraries = (
+        [path.name for path in Path(torch.origin).parent.glob("lib/libtorch_*")] if torch and torch.origin else []
+    )
+    return bool(libraries) and not any(gpu in name for name in libraries for gpu in ("cuda", "hip", "xpu"))
 
 
 def _threads(machine: Machine) -> int:

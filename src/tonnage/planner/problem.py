@@ -24,8 +24,9 @@ _INTERPRETER_BYTES = 80 * MIB
 _TOKENIZER_BYTES_PER_TOKEN = 512
 # What a process that has made its plan still has to import and start.
 _STILL_TO_START_BYTES = 44 * MIB
-# What torch adds to a process on a CPU, where only the reference back end and several ranks need it.
-_TORCH_BYTES = 560 * MIB
+# What torch adds to a process on a CPU, where only the reference back end and several ranks need it. The first is
+# measured, for a rank with the CPU-only build; the second is an estimate for the usual build, with its CUDA libraries.
+_CPU_ONLY_TORCH_BYTES, _TORCH_BYTES = 200 * MIB, 560 * MIB
 # What Ray adds to each rank's. Its own services are not ours to count.
 _RAY_BYTES = 100 * MIB
 # Not measured, but taken from public logs: what torch, Triton and the CUDA libraries hold on the host; the CUDA context
@@ -72,7 +73,8 @@ class Problem:
 
         alone = parallel.ranks == 1 and not options.on_ray  # then the rank runs in the server's own process
         needs_torch = options.backend == "reference" or not alone
-        libraries = _CUDA_HOST_BYTES if self.on_gpu else _TORCH_BYTES if needs_torch else 0
+        torch_bytes = _CPU_ONLY_TORCH_BYTES if hardware.cpu_only_torch and options.backend == "cpu" else _TORCH_BYTES
+        libraries = _CUDA_HOST_BYTES if self.on_gpu else torch_bytes if needs_torch else 0
         libraries += _RAY_BYTES * options.on_ray
         server = max(_INTERPRETER_BYTES + alone * libraries, hardware.process_bytes + _STILL_TO_START_BYTES)
         server += _TOKENIZER_BYTES_PER_TOKEN * share.spec.vocab_size

@@ -1,6 +1,6 @@
 """A step as the ranks see it: plain numbers, which stay true however the scheduler's tables change afterwards."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from tonnage.core.jobs import TokenLogprobs
@@ -8,7 +8,7 @@ from tonnage.kernels.interface import Draw
 from tonnage.runner.draws import next_draw
 from tonnage.scheduler.pages import DEVICE
 from tonnage.scheduler.request import Request
-from tonnage.scheduler.scheduler import Step, Work
+from tonnage.scheduler.scheduler import Step
 
 
 class Batch(NamedTuple):
@@ -34,20 +34,20 @@ def write_batch(step: Step, fed: Mapping[Request, int], vocab_size: int) -> tupl
     """Also returns which of the draws belong to each piece of work. `fed` gives a request's draw in the last batch."""
     tokens: list[int] = []
     logit_rows: list[int] = []
-    spans, lengths, shares = [], [], []
-    for work in step.work:
-        (request, start, rows), first_row, first_draw = work, len(tokens), len(logit_rows)
-        spans.append((first_row, rows, start))
-        lengths.append(max(len(request.tokens), start + rows))
-        tokens += request.tokens[start : start + rows] or [-1 - fed[request]]
-        logit_rows += [first_row + position - start for some in _positions(work) for position in some]
-        shares.append(slice(first_draw, len(logit_rows)))
-
-    tables = list(zip(*(work.request.tables for work in step.work), strict=True))  # by group
+    wanted: list[tuple[Request, int]] = []  # with the position whose logits each draw takes
+    spans, lengths, shares, tables = [], [], [], step.work[0].request.tables
     ranges: list[list[tuple[int, int, int]]] = [[] for _ in tables]
     slots: list[list[int]] = [[] for _ in tables]
-    for group, alike in enumerate(tables):
-        for table in alike:
+    for request, start, rows in step.work:
+        first_row, first_draw, end = len(tokens), len(wanted), start + rows
+        spans.append((first_row, rows, start))
+        lengths.append(max(len(request.tokens), end))
+        tokens += request.tokens[start:end] or [-1 - fed[request]]
+        for position in _positions(request, start, end):
+            logit_rows.append(first_row + position - start)
+            wanted.append((request, position))
+        shares.append(slice(first_draw, len(wanted)))
+        for group, table in enumerate(request.tables):
             ranges[group].append((len(slots[group]), table.first, len(table.pages)))
             slots[group] += [page.slot if page.tier == DEVICE else -1 for page in table.pages]
     return Batch(
@@ -57,25 +57,21 @@ def write_batch(step: Step, fed: Mapping[Request, int], vocab_size: int) -> tupl
         lengths=lengths,
         ranges=ranges,
         slots=slots,
-        state_slots=[[page.slot for page in work.request.state] for work in step.work],
-        spilled=[[(page.tier, page.slot) for page in table.pages] for (table,) in tables] if step.spilled else [],
+        state_slots=[[page.slot for page in work.request.state] for work in step.work if work.request.state],
+        spilled=[[(page.tier, page.slot) for page in table.pages] for table in tables] if step.spilled else [],
         logit_rows=logit_rows,
-        draws=_draws(step.work, vocab_size),
+        draws=(_draw(request, position, vocab_size) for request, position in wanted),
     ), shares
 
 
-def _positions(work: Work) -> tuple[range, range]:
-    """Those whose logits score the prompt, and those that give a token: one for each draft, and one more."""
-    request, start, rows = work
-    end = start + rows
+def _positions(request: Request, start: int, end: int) -> Sequence[int]:
+    """Those whose logits score the prompt, then those that give a token: one for each draft, and one more."""
     draws = request.drafts + 1 if end >= len(request.tokens) and request.job.max_tokens else 0
-    return range(max(start, request.unscored.start), min(end, request.unscored.stop)), range(end - draws, end)
+    drawn, unscored = range(end - draws, end), request.unscored
+    return [*range(max(start, unscored.start), min(end, unscored.stop)), *drawn] if unscored else drawn
 
 
-def _draws(step_work: Sequence[Work], vocab_size: int) -> Iterator[Draw]:
-    for work in step_work:
-        request, (scored, drawn) = work.request, _positions(work)
-        for position in scored:
-            yield Draw(request.tokens[position + 1], min(request.job.sampling.prompt_logprobs or 0, vocab_size))
-        for position in drawn:
-            yield next_draw(request, position + 1, vocab_size)
+def _draw(request: Request, position: int, vocab_size: int) -> Draw:
+    if position in request.unscored:
+        return Draw(request.tokens[position + 1], min(request.job.sampling.prompt_logprobs or 0, vocab_size))
+    return next_draw(request, position + 1, vocab_size)

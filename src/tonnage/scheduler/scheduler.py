@@ -137,13 +137,14 @@ class Scheduler:
         return limits.feeds and not (self._drafter or request.job.sampling.reads_output or turns_long)
 
     def _next_step(self) -> Step | None:
-        if self._earned_ns >= self._spilled_step_ns * (1 + sum(step.spilled for step in self.open)) and (
-            step := self._spilled_step()
-        ):
+        if self.spilled and self._has_earned_a_turn() and (step := self._spilled_step()):
             return step
         if work := self._resident_work(self._room(self.spilled)):
             return Step(work, self.store.take_moves())
         return None if self.running else self._spilled_step()
+
+    def _has_earned_a_turn(self) -> bool:
+        return self._earned_ns >= self._spilled_step_ns * (1 + sum(step.spilled for step in self.open))
 
     def _room(self, spilled: Collection[Request]) -> int:
         """The device pages that these spilled requests leave to resident ones. One page stays free, to exchange two."""
