@@ -149,11 +149,12 @@ class Simulation:
             reads += [(page, [index, marks[start - 1]])] if start else []
             writes[page] = [index, marks[-1]]
         for group, (window, table) in enumerate(zip(self.limits.windows, request.tables, strict=True)):
-            assert table.first * PAGE_TOKENS <= (max(0, start - window + 1) if window else 0)
+            first_seen = max(0, start - window + 1) if window else 0
+            assert table.first * PAGE_TOKENS <= first_seen
             for number, page in enumerate(table.pages, table.first):
                 first = number * PAGE_TOKENS
                 wanted = [group, *marks[first : first + PAGE_TOKENS]]
-                if first < start:
+                if first < start and first + PAGE_TOKENS > first_seen:
                     reads.append((page, wanted[: 1 + start - first]))
                 if first + PAGE_TOKENS > start:
                     assert page.tier == DEVICE and page.holders == 1 and page.key is None
