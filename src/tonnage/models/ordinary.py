@@ -125,7 +125,7 @@ class _Reader:
         dtype = self._options.dtype or stated_dtype(self._whole) or stated_dtype(self._config) or "bf16"
         config = self._config
         activation = str(config.values.get("hidden_act") or ("gelu" if config.has("n_layer") else "silu"))
-        gated = re.search("silu|swish|glu", activation) or "gemma" in str(config.values.get("model_type"))
+        gated = not re.search("gelu|relu", activation.lower()) or "gemma" in self._name.lower()
         # Two matrices hold as much as three that are a third narrower.
         stretch *= 1 if gated else 2 / 3
         # What does not change a size is set to what the shared blocks accept.

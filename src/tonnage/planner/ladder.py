@@ -109,7 +109,8 @@ class _Ladder:
             return most
         if asked == "auto":
             too_long = bisect_left(range(1, most + 1), True, key=lambda tokens: not self.holding(tokens))
-            return too_long or min(most, MIN_POOL_TOKENS)
+            least = min(most, MIN_POOL_TOKENS)  # the smallest pool holds that many, unless its size is fixed
+            return too_long if too_long and self._options.kv_cache_memory_bytes else max(too_long, least)
         if asked > most and not self._options.allow_long_max_model_len:
             raise InputError(
                 f"--max-model-len {asked} is more than the {most} tokens that the model's config allows; lower it, add "
@@ -192,20 +193,21 @@ def _make_room(ledger: Ledger) -> Ledger:
     """The rungs that free memory on the devices at hand."""
     problem, least_chunk = ledger.problem, _CHUNK_TOKENS[ledger.problem.on_gpu][1]
 
-    def needs_room() -> bool:
+    def is_enough(ledger: Ledger) -> bool:
         """With a pool of fixed size, freeing memory helps only while the whole is over the budget."""
         fixed = problem.options.kv_cache_memory_bytes is not None
-        return ledger.shortfall_bytes > 0 if fixed else not ledger.holds_context
+        return ledger.shortfall_bytes == 0 if fixed else ledger.holds_context
 
-    if needs_room() and problem.on_gpu:
-        ledger = replace(ledger, raised=True)
-    if needs_room() and not problem.share.spec.tied and not problem.share.spec.embedding.quantized:
-        ledger = replace(ledger, embedding_resident=False)
-    while needs_room() and ledger.chunk_tokens > least_chunk:
-        ledger = replace(ledger, chunk_tokens=max(least_chunk, ledger.chunk_tokens // 2))
-    if needs_room():
-        ledger = replace(ledger, graph_rows=min(ledger.graph_rows, _GRAPH_ROWS[1]))
-    return ledger
+    rungs = [ledger]
+    if problem.on_gpu:
+        rungs.append(replace(rungs[-1], raised=True))
+    if not problem.share.spec.tied and not problem.share.spec.embedding.quantized:
+        rungs.append(replace(rungs[-1], embedding_resident=False))
+    while rungs[-1].chunk_tokens > least_chunk:
+        rungs.append(replace(rungs[-1], chunk_tokens=max(least_chunk, rungs[-1].chunk_tokens // 2)))
+    if ledger.graph_rows > _GRAPH_ROWS[1]:
+        rungs.append(replace(rungs[-1], graph_rows=_GRAPH_ROWS[1]))
+    return next(filter(is_enough, rungs)) if is_enough(rungs[-1]) else rungs[-1]
 
 
 def _use_lower_tiers(ledger: Ledger) -> Ledger:

@@ -12,7 +12,7 @@ from tonnage.core.sizes import KIB, MIB, ceil_div
 from tonnage.planner.activations import StepShape
 from tonnage.planner.cache import PAGE_TOKENS, CacheLayout
 from tonnage.planner.problem import Problem
-from tonnage.planner.stages import Stage, balance, end_bytes
+from tonnage.planner.stages import Stage, balance, cut_for_pool, end_bytes
 
 MIN_POOL_TOKENS = 256
 # Reads run this many buffers ahead of attention. Together they hold more than a fast disk delivers during the rest of
@@ -39,23 +39,35 @@ class Ledger:
     embedding_resident: bool = True
     spills: bool = False
     least_pool: bool = False  # weights stream for want of room, so the pool takes no more than it must
+    cut: tuple[range, ...] = ()  # each stage's layers, where they are given
 
     # The stages' layers, and their shares of the pages.
 
     @cached_property
     def layer_runs(self) -> list[range]:
+        """The cut that gives the largest pool, or else the one that shares the weights out evenly.
+
+        A state's pages depend on the cut, so no search for the largest pool is exact if the model has any. With an even
+        cut, more memory at least never gives less.
+        """
         problem, share, count = self.problem, self.problem.share, self.problem.parallel.pipeline
-        if count == 1:
-            return [range(len(share.layer_bytes))]
-        rooms = [problem.stage_room(index) for index in range(count)]
+        if self.cut or count == 1:
+            return list(self.cut) or [range(len(share.layer_bytes))]
+        rooms = [room.ceiling_bytes - room.runtime_bytes for room in map(problem.stage_room, range(count))]
+        sizes = list(share.layer_bytes)
+        sizes[0] += end_bytes(share, True, False, self.embedding_resident)
+        sizes[-1] += end_bytes(share, False, True, self.embedding_resident)
+        even = balance(sizes, rooms)
+        if self.least_pool or share.whole_cache.state_pages or sum(rooms) < sum(sizes):
+            return even
+        # What a stage holds besides its layers hardly depends on the cut, so any cut shows it.
+        trial = replace(self, cut=tuple(even))
+        costs = [size + len(trial.graph_sizes) * _GRAPH_LAYER_BYTES for size in share.layer_bytes]
         free = [
-            room.ceiling_bytes - room.runtime_bytes - end_bytes(share, i == 0, i == count - 1, self.embedding_resident)
-            for i, room in enumerate(rooms)
+            trial._room_bytes(stage, raised=self.raised) + sum(costs[stage.layers.start : stage.layers.stop])
+            for stage in trial.stages
         ]
-        cached = share.whole_cache.bytes_by_layer(share.spec, self.context, self.chunk_tokens)
-        # Where the context cannot be resident, only the part that can counts.
-        part = min(1, max(0, sum(free) - sum(share.layer_bytes)) / sum(cached))
-        return balance([size + int(part * kv) for size, kv in zip(share.layer_bytes, cached, strict=True)], free)
+        return cut_for_pool(share, costs, free) or even
 
     @cached_property
     def _shares_of_cache(self) -> list[CacheLayout]:

@@ -60,7 +60,8 @@ def end_bytes(share: Share, first: bool, last: bool, embedding_resident: bool) -
 
 def balance(layer_bytes: Sequence[int], rooms_bytes: Sequence[int]) -> list[range]:
     """Cut the layers into one run for each room, so that the fullest room is as empty as it can be."""
-    ends = [0, *accumulate(layer_bytes)]
+    ends, largest = [0, *accumulate(layer_bytes)], max(1, *rooms_bytes)
+    rooms_bytes = [max(1, room) * ends[-1] // largest for room in rooms_bytes]  # only their ratios count
 
     def cut(permille: int) -> list[range]:
         runs = [range(0)]
@@ -72,3 +73,27 @@ def balance(layer_bytes: Sequence[int], rooms_bytes: Sequence[int]) -> list[rang
 
     enough = 1000 * ends[-1] // max(1, min(rooms_bytes)) + 1
     return cut(bisect_left(range(enough), True, key=lambda n: cut(n)[-1].stop == len(layer_bytes)))
+
+
+def cut_for_pool(share: Share, layer_bytes: Sequence[int], rooms_bytes: Sequence[int]) -> list[range] | None:
+    """Cut the layers into one run for each room, so that as many pages as can be fit beside them in every room."""
+    count, cache = len(layer_bytes), share.whole_cache.share(share.spec, range(len(layer_bytes)))
+    ends = [0, *accumulate(layer_bytes)]
+    # A stage's share of a page is as large as that of the group of which it holds most.
+    groups = [[0, *accumulate(g.layer_bytes * (i in g.layers) for i in range(count))] for g in cache.groups]
+
+    def cut(pages: int) -> list[range] | None:
+        totals = [[end + pages * kv for end, kv in zip(ends, group, strict=True)] for group in groups]
+        runs, start = [], 0
+        for index, room in enumerate(rooms_bytes, 1):
+            fitting = min([bisect_right(total, total[start] + room) for total in totals]) - 1
+            stop = min(fitting, count - (len(rooms_bytes) - index))
+            if stop <= start:
+                return None
+            runs.append(range(start, stop))
+            start = stop
+        return runs if start == count else None
+
+    most = (sum(rooms_bytes) - ends[-1]) // max(group[-1] for group in groups)
+    too_many = bisect_left(range(most + 1), True, key=lambda pages: cut(pages) is None)
+    return cut(too_many - 1) if too_many else None
