@@ -113,6 +113,7 @@ def test_the_command_quotes_names_and_hides_secrets(tmp_path, run):
         (["--gpu", "4090", "--gpu-count", "0"], "from 1 to 128"),
         (["--gpu", "4090", "--gpu-count", "two"], "--gpu-count 'two'"),
         (["--gpu", "all", "--max-model-len", "auto"], "leave out"),
+        (["--gpu", "T4", "--dtype", "bfloat16"], "use --dtype float16"),
         (["--gpu", ""], "empty"),
     ],
 )

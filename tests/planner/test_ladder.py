@@ -61,13 +61,13 @@ def test_stages_are_balanced_by_bytes_over_unequal_cards():
 
 def test_a_little_more_memory_never_brings_a_worse_cut_into_stages():
     sizes = {"hidden_size": 1024, "intermediate_size": 1000, "num_hidden_layers": 5, "num_key_value_heads": 1}
-    spec = model("MixtralForCausalLM", **sizes, num_local_experts=4, max_position_embeddings=131072)
+    spec = model("MixtralForCausalLM", **sizes, num_local_experts=4, max_position_embeddings=2**20)
     plans = [
-        make_plan(spec, machine(gpus_gib=[1.6 + step / 100] * 3), Options(pipeline_parallel_size=3))
+        make_plan(spec, machine(gpus_gib=[1.57 + step / 100] * 3), Options(pipeline_parallel_size=3))
         for step in range(9)
     ]
     tokens = [plan.resident_tokens for plan in plans]
-    assert tokens == sorted(tokens) and 0 < tokens[0] < 131072
+    assert tokens == sorted(tokens) and tokens[0] < tokens[-1] < 2**20
 
 
 def test_a_tensor_size_that_cannot_work_is_refused_with_one_that_does():

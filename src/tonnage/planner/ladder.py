@@ -2,7 +2,7 @@
 
 import functools
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from tonnage.core.errors import InputError
@@ -12,7 +12,7 @@ from tonnage.models.sharding import CannotShardError
 from tonnage.models.spec import ModelSpec
 from tonnage.models.weights import Matrix
 from tonnage.planner.estimates import concurrency, decode_speeds
-from tonnage.planner.hardware import Hardware
+from tonnage.planner.hardware import Gpu, Hardware
 from tonnage.planner.ledger import MIN_POOL_TOKENS, Ledger
 from tonnage.planner.plan import ModelSummary, Parallel, Plan
 from tonnage.planner.problem import Problem, Share
@@ -28,7 +28,17 @@ _GRAPH_ROWS = (256, 32)
 
 def make_plan(spec: ModelSpec, hardware: Hardware, options: Options) -> Plan:
     """A pure function. A plan that does not fit is returned too, with the reason and the flags that would work."""
-    return Planner(spec, options).plan_with_options(hardware)
+    return Planner(as_run_on(spec, hardware.gpus, options), options).plan_with_options(hardware)
+
+
+def as_run_on(spec: ModelSpec, gpus: Iterable[Gpu], options: Options) -> ModelSpec:
+    """Below compute capability 8.0, a bf16 model runs in fp16."""
+    if not (lacking := next((gpu for gpu in gpus if gpu.capability and gpu.capability < (8, 0)), None)):
+        return spec
+    for name, asked in (("dtype", options.dtype), ("kv_cache_dtype", options.kv_cache_dtype)):
+        if asked == "bf16":
+            raise InputError(f"the {lacking.name} has no bfloat16: use --{name.replace('_', '-')} float16", name)
+    return replace(spec, dtype="fp16") if spec.dtype == "bf16" else spec
 
 
 class _Model:

@@ -10,7 +10,7 @@ from tonnage.core.sizes import ceil_div
 from tonnage.models.spec import ModelSpec
 from tonnage.planner.catalogue import CATALOGUE, MOST_GPUS, why_unsupported
 from tonnage.planner.hardware import Disk, Gpu, Hardware
-from tonnage.planner.ladder import Planner
+from tonnage.planner.ladder import Planner, as_run_on
 from tonnage.planner.plan import AMPLE_BYTES, ModelSummary, Option, Plan
 
 GPUS_PER_MACHINE = 8
@@ -55,9 +55,7 @@ class Sizing(NamedTuple):
 
 
 def plan_for_gpus(spec: ModelSpec, gpu: Gpu, count: int, options: Options) -> Plan:
-    if gpu.capability and gpu.capability < (8, 0) and spec.dtype == "bf16":
-        spec = replace(spec, dtype="fp16")
-    planner = Planner(spec, options)
+    planner = Planner(as_run_on(spec, [gpu], options), options)
     plan = planner.plan_with_options(_machines(gpu, count, options))
     if plan.is_resident or options.max_model_len == "auto":
         return plan
