@@ -93,10 +93,13 @@ class _Reader:
         spec, whole = self._spec(), self._whole
         notes = [_shape_in_words(spec)]
         if tensors := {} if whole.has("quantization_config") else stored_tensors(self._files):
-            spec = self._matched({name: math.prod(tensor.shape) for name, tensor in tensors.items()})
+            # Some checkpoints store causal masks, which have four dimensions.
+            spec = self._matched({name: math.prod(t.shape) for name, t in tensors.items() if len(t.shape) != 4})
             notes.append("the parameters are counted in the safetensors headers")
         elif whole.has("vision_config"):
             spec = replace(spec, tower_parameters=_tower_parameters(whole.section("vision_config"), spec.hidden_size))
+        if not (self._options.dtype or stated_dtype(whole) or stated_dtype(self._config)):
+            notes.append("it runs in 16 bits, as its config states no dtype")
         if spec.tower_parameters:
             notes.append("its image encoder counts in the parameters, but gets no memory")
         try:
