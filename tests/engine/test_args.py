@@ -58,8 +58,8 @@ def test_the_environment_counts_unless_a_flag_is_given(monkeypatch):
 
 def test_meaningless_flags_share_one_warning(caplog):
     harmless = {"tensor_parallel_size": 1, "enable_lora": False, "device": "cpu", "enable_sleep_mode": False}
-    EngineArgs("m", block_size=16, enforce_eager=True, trust_remote_code=True, **harmless).to_options()
-    assert caplog.messages == ["Ignoring flags that have no meaning in Tonnage: --block-size, --enforce-eager"]
+    EngineArgs("m", block_size=16, async_scheduling=True, trust_remote_code=True, **harmless).to_options()
+    assert caplog.messages == ["Ignoring flags that have no meaning in Tonnage: --block-size, --async-scheduling"]
 
 
 @pytest.mark.parametrize(

@@ -43,10 +43,9 @@ class Sequences:
         return rig.run(out, log_sums)
 
 
-def prefill_then_decode(shape, dtype, rope=ROPE, **attention):
+def prefill_then_decode(shape, dtype, rope=ROPE, steps=([330, 1, 31], [70, 33, 1], [1, 1, 1], [1]), **attention):
     def scenario(rig):
         sequences = Sequences(rig, shape, dtype, 3, rope=rope)
-        steps = ([330, 1, 31], [70, 33, 1], [1, 1, 1], [1])
         return [result for counts in steps for result in sequences.step(counts, **attention)]
 
     return scenario
@@ -55,6 +54,8 @@ def prefill_then_decode(shape, dtype, rope=ROPE, **attention):
 def assert_close(build, dtype, scenario):
     # A key that lies on the edge between two stored values may round either way.
     most = {"fp32": 1e-4, "fp16": 1e-3, "bf16": 2e-2 if Rig(build).rounds_to_bf16 else 4e-3}.get(dtype, 3e-2)
+    if (build, dtype) == ("triton", "fp16"):  # queries are rounded too
+        most = 3e-3
     for actual, expected in zip(*both(build, scenario), strict=True):
         assert relative_error(actual, expected) < most
 

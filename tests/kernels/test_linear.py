@@ -26,6 +26,8 @@ def weight(rig, form, outputs, inputs, **fields):
 
 def tolerance(build, form):
     """Rows are rounded to 16 or 8 bits for integer codes, and to bf16 where the processor multiplies that."""
+    if build == "triton":  # rows and unpacked weights are rounded to the model's type
+        return {"fp32": 1e-5, "fp16": 1e-3}.get(form, 1e-2)
     if form == "bf16" and Rig(build).rounds_to_bf16:
         return 1e-2
     return {"int4_a8": 2e-2, "int4": 1e-4, "int8": 1e-4}.get(form.split()[0], 1e-5)
@@ -121,7 +123,7 @@ def test_a_stack_without_routes_multiplies_each_head_by_its_own_member(build):
         rig.calls.linear(rig.tensor([8]), out[..., :40], rig.normal(9, 5, 32)[..., :24], matrix)
         return rig.run(out)[0]
 
-    assert relative_error(*both(build, scenario)) < 1e-5
+    assert relative_error(*both(build, scenario)) < tolerance(build, "fp16")
 
 
 @pytest.mark.parametrize("form", FORMATS)

@@ -36,10 +36,10 @@ SETTINGS = {
 
 
 @pytest.mark.parametrize("name", SETTINGS)
-def test_draws_match_the_reference(build, name):
+def test_draws_match_the_reference(build, name, rows=60):
     def scenario(rig):
-        logits = rig.tensor(rig.random.normal(0, 3, (60, VOCABULARY)))
-        return rig.sample(logits, [Draw(top_count=5, uniform=i / 60, **SETTINGS[name]) for i in range(60)])
+        logits = rig.tensor(rig.random.normal(0, 3, (rows, VOCABULARY)))
+        return rig.sample(logits, [Draw(top_count=5, uniform=i / rows, **SETTINGS[name]) for i in range(rows)])
 
     for actual, expected in zip(*both(build, scenario), strict=True):
         assert (actual.token, actual.rank, actual.top_tokens) == (expected.token, expected.rank, expected.top_tokens)

@@ -12,11 +12,12 @@ from tonnage.runner.weight_stream import WeightStream
 SIZES = {1: 8192, 3: 4096, 4: 12288, 6: 4096, 7: 8192}
 
 
-@pytest.fixture(params=[1, 2, 5])
+@pytest.fixture(params=[(1, False), (2, False), (5, False), (5, True)])
 def saved(request, tmp_path):
-    """A stream of that many layers, each filled with its number, and the place where each runs from."""
-    layers = tuple(SIZES)[: request.param]
-    plan = SimpleNamespace(streamed_layers=layers, buffers={"layer_staging": 2 * 12288}, disk_folder=tmp_path)
+    """A stream of that many layers, on disk or in RAM, each filled with its number, and the place where each runs from."""
+    layers = tuple(SIZES)[: request.param[0]]
+    tier = {"weights_on_host": request.param[1], "streamed_bytes": sum(SIZES.values()), "disk_folder": tmp_path}
+    plan = SimpleNamespace(streamed_layers=layers, buffers={"layer_staging": 2 * 12288}, **tier)
     with closing(WeightStream(plan, FarDevice())) as stream:
         places = {}
         for layer in layers:
@@ -49,6 +50,7 @@ def test_a_pass_that_stops_midway_does_not_upset_the_next(saved):
         run_pass(*saved, layers)
 
 
+@pytest.mark.parametrize("saved", [(1, False), (2, False), (5, False)], indirect=True)
 def test_a_fault_that_has_passed_fails_no_later_pass(saved, monkeypatch):
     def failing(*_):
         raise OSError(errno.EIO, "Input/output error")

@@ -1,20 +1,45 @@
-"""The memory side of a back end whose device is apart from the host, so that a missing send or fetch shows."""
+"""The memory side of a back end whose device is apart from the host, so that a missing copy shows."""
 
 import numpy as np
 
-from tonnage.kernels.host_memory import allocate_host
+from tonnage.kernels.host_memory import HostCopies, allocate_host
 from tonnage.kernels.interface import Mirror
 
 
-class FarDevice:
+class LateLane:
+    """Its copies are made as late as a GPU might make them, and it refuses one that could overtake the kernels."""
+
+    def __init__(self):
+        self._copies, self._follows = [], False
+
+    def upload(self, target, source):
+        assert self._follows, "kernels may still be using the buffer"
+        self._copies.append((target, source))
+
+    download = upload
+
+    def follow_kernels(self):
+        self._follows = True
+
+    def lead_kernels(self):
+        self.wait()
+        self._follows = False
+
+    def wait(self):
+        while self._copies:
+            target, source = self._copies.pop(0)
+            target[:] = source
+
+
+class FarDevice(HostCopies):
+    def lane(self):
+        return LateLane()
+
     def mirror(self, size_bytes):
         return Mirror(allocate_host(size_bytes), np.zeros(size_bytes, np.uint8))
 
     def send(self, mirror, start, stop):
         mirror.device[start:stop] = mirror.host[start:stop]
-
-    def fetch(self, mirror, start, stop):
-        mirror.host[start:stop] = mirror.device[start:stop]
 
     def view(self, buffer, dtype):
         return buffer.view(dtype)

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from tests.support.triton_rig import SizedCalls, triton_backend
 from tonnage.kernels.cpu.backend import CpuBackend
 from tonnage.kernels.cpu.builds import runnable_builds
 from tonnage.kernels.interface import NormWeight, PackedMatrix, PagedCache
@@ -33,11 +34,15 @@ class Rig:
     """Rigs with the same seed draw the same random inputs."""
 
     def __init__(self, build, seed=0):
-        # Three threads, as work that divides by two hides mistakes.
-        self.backend = ReferenceBackend() if build == "reference" else CpuBackend(_BUFFERS, 3, build)
-        self.rounds_to_bf16 = build in ("avx512_bf16", "emulated")
+        if build == "triton":
+            self.backend = triton_backend()
+            self._record = lambda: SizedCalls(self.backend)
+        else:  # three threads, as work that divides by two hides mistakes
+            self.backend = ReferenceBackend() if build == "reference" else CpuBackend(_BUFFERS, 3, build)
+            self._record = self.backend.record
+        self.rounds_to_bf16 = build in ("avx512_bf16", "emulated", "triton")
         self.random = np.random.default_rng(seed)
-        self.calls = self.backend.record()
+        self.calls = self._record()
 
     def tensor(self, values):
         values = np.asarray(values)
@@ -54,7 +59,7 @@ class Rig:
 
     def run(self, *results):
         self.calls.run(0, len(self.calls))
-        self.calls = self.backend.record()
+        self.calls = self._record()
         return [torch.as_tensor(result).cpu().numpy().copy() for result in results]
 
     def sample(self, logits, draws):

@@ -22,6 +22,7 @@ TOLERANCE = 1e-3  # of a logprob, with fp32 weights and cache
 CHUNK_TOKENS = 48  # not a multiple of a page
 PROMPT_LENGTHS = (1, 51, 29, 600)  # the third enters a new page while it decodes; the last outgrows the smallest pool
 NEW_TOKENS = 6
+SCORING = Sampling(logprobs=5, prompt_logprobs=5)
 
 
 @dataclass
@@ -55,15 +56,15 @@ def spilling(folder, **options):
     }
 
 
-def generate(folder, lengths=PROMPT_LENGTHS, **options):
+def generate(folder, lengths=PROMPT_LENGTHS, sampling=SCORING, **options):
     files, spec, plan, options = prepare(folder, **options)
     with closing(EngineCore(files, spec, plan, options)) as core:
-        return run_batch(core, spec.vocab_size, lengths)
+        return run_batch(core, spec.vocab_size, lengths, sampling)
 
 
-def run_batch(core, vocabulary, lengths=PROMPT_LENGTHS):
+def run_batch(core, vocabulary, lengths=PROMPT_LENGTHS, sampling=SCORING):
     """Random prompts, all at once, so that steps mix prefill and decode."""
-    draw, sampling = random.Random(0), Sampling(logprobs=5, prompt_logprobs=5)
+    draw = random.Random(0)
     prompts = [draw.choices(range(vocabulary), k=length) for length in lengths]
     sequences = {Job(prompt, NEW_TOKENS, sampling): Sequence(prompt) for prompt in prompts}
     for job in sequences:

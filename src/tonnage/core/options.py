@@ -51,4 +51,5 @@ class Options:
     pipeline_parallel_size: int | None = None
     on_ray: bool = False  # the ranks run on a Ray cluster, not in child processes
     enforce_eager: bool = False
+    device: Literal["auto", "cpu", "cuda"] = "auto"
     backend: Literal["cpu", "reference"] = "cpu"

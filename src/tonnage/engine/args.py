@@ -64,11 +64,17 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
     rope_theta: float | None = flag(read.number, None, "replace rope_theta in config.json")
     disable_sliding_window: bool = flag(read.switch, False, "cut the context to the model's sliding window")
 
+    device: Literal["auto", "cpu", "cuda"] = flag(
+        read.one_of("auto", "cpu", "cuda"), "auto", "cpu or cuda; auto takes an NVIDIA GPU if there is one"
+    )
+    enforce_eager: bool = flag(read.switch, False, "capture no CUDA graphs")
+
     max_model_len: int | str | None = flag(read.context_length, None, "prompt plus output; auto: what needs no spill")
     memory_limit: int | str | None = flag(read.size, None, "peak memory of the whole process, like 4GiB")
     gpu_memory_utilization: float | None = flag(
         read.share, None, "share of the device's memory to use; of RAM, on a CPU", "--device-memory-utilization"
     )
+    gpu_memory_limit: int | str | None = flag(read.size, None, "peak memory on each GPU, like 10GiB")
     kv_cache_memory_bytes: int | str | None = flag(read.size, None, "fix the size of the device's KV pool")
     kv_cache_dtype: str = flag(read.one_of("auto", *_KV_TYPES), "auto", "fp8, fp8_e5m2 and int8 halve the KV cache")
     kv_host_bytes: int | str | None = flag(read.size, None, "KV tier in host RAM, between the pool and the disk")
@@ -148,6 +154,7 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
             speculation=Speculation(**ngram) if ngram else None,
             memory_limit=checked.memory_limit,
             gpu_memory_utilization=self.gpu_memory_utilization,
+            gpu_memory_limit=checked.gpu_memory_limit,
             kv_cache_memory_bytes=_bytes_or_gib(checked.kv_cache_memory_bytes, pool_gib),
             kv_host_bytes=_bytes_or_gib(checked.kv_host_bytes, host_gib),
             kv_disk_bytes=checked.kv_disk_bytes,
@@ -156,6 +163,8 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
             tensor_parallel_size=self.tensor_parallel_size,
             pipeline_parallel_size=self.pipeline_parallel_size,
             on_ray=self.distributed_executor_backend == "ray",
+            enforce_eager=self.enforce_eager,
+            device=self.device,
             backend=_from_environment("TONNAGE_BACKEND", read.one_of("cpu", "reference")) or "cpu",
         )
 

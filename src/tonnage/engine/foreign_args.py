@@ -16,7 +16,6 @@ _GENERATE = "Tonnage only generates text"
 class RefusedArgs:
     """Ignoring one of these would change the results."""
 
-    device: Any = refused("Tonnage runs on the CPU", harmless=("auto", "cpu"))
     data_parallel_size: Any = refused(
         "start one server for each replica, behind a load balancer", "-dp", harmless=("1",)
     )
@@ -100,7 +99,6 @@ class IgnoredArgs:
     lora_extra_vocab_size: Any = ignored()
     otlp_traces_endpoint: Any = ignored()
     ignore_patterns: Any = ignored(takes="several")
-    enforce_eager: Any = ignored(takes="nothing")
     enable_chunked_prefill: Any = ignored(takes="nothing")
     async_scheduling: Any = ignored(takes="nothing")
     disable_custom_all_reduce: Any = ignored(takes="nothing")

@@ -24,11 +24,15 @@ logger = logging.getLogger("tonnage")
 
 def prepare_model(args: EngineArgs) -> ServedModel:
     show_log()
-    files, spec, plan, options = preflight(args)
+    files, spec, plan, options, gpus = preflight(args)
     _require_fit(plan, files)
     tokenizer, template = _load_text(args, files)
-    if isinstance(tokenizer, MistralTokenizer):  # its library is over the plan's allowance, and can now be measured
-        plan = plan_here(spec, options)
+    if gpus and not options.on_ray:
+        from tonnage.engine.gpu_context import with_measured_context
+
+        gpus = with_measured_context(gpus, here=plan.parallel.ranks == 1)
+    if (gpus and not options.on_ray) or isinstance(tokenizer, MistralTokenizer):  # their libraries may be over the plan's allowances
+        plan = plan_here(spec, options, gpus)
         _require_fit(plan, files)
     logger.info("%s", render_plan(plan, files.name))
 

@@ -1,4 +1,4 @@
-"""Large host buffers."""
+"""Large host buffers, and the copies of a device that is host memory too."""
 
 import contextlib
 import mmap
@@ -7,7 +7,7 @@ import numpy as np
 
 from tonnage.core.errors import DoesNotFitError
 from tonnage.core.sizes import format_bytes
-from tonnage.kernels.interface import HostBytes
+from tonnage.kernels.interface import HostBytes, Lane, Tensor
 
 
 def allocate_host(size_bytes: int) -> HostBytes:
@@ -22,3 +22,34 @@ def allocate_host(size_bytes: int) -> HostBytes:
     with contextlib.suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory, np.uint8, size_bytes)
+
+
+class HostLane:
+    """Its copies are done on return, so there is nothing to put in order."""
+
+    def upload(self, target: Tensor, source: Tensor) -> None:
+        np.copyto(np.asarray(target), np.asarray(source))  # which skips a copy of memory onto itself
+
+    download = upload
+
+    def wait(self) -> None: ...
+
+    follow_kernels = lead_kernels = wait
+
+
+class HostCopies:
+    """The part of a back end on a CPU that moves pages and layers."""
+
+    def allocate_pinned(self, size_bytes: int) -> HostBytes:
+        return allocate_host(size_bytes)
+
+    def lane(self) -> Lane:
+        return HostLane()
+
+    def copy_pages(self, pool: Tensor, slots: Tensor, staged: Tensor, *, inward: bool) -> None:
+        for slot, outside in zip(slots.tolist(), staged, strict=True):
+            target, source = (pool[slot], outside) if inward else (outside, pool[slot])
+            target[:] = source
+
+    def close(self) -> None:
+        """Nothing outlives its buffers."""

@@ -32,6 +32,9 @@ class Mirror:
     host: HostBytes
     device: Tensor
 
+    def part(self, start: int, size_bytes: int) -> "Mirror":
+        return Mirror(self.host[start : start + size_bytes], self.device[start : start + size_bytes])
+
 
 @dataclass(frozen=True)
 class PackedMatrix:
@@ -120,6 +123,12 @@ class Recording(Protocol):
     def run(self, first: int, last: int) -> None:
         """Run the calls between two positions."""
 
+    def prepare(self, pauses: Sequence[int], *, decodes: bool = False) -> None:
+        """Compile the runs between these positions before a request needs them; if it `decodes`, capture them too.
+
+        It may run them, exchanges included, so it comes while the descriptor is still blank.
+        """
+
     def embed(self, rows: Tensor, out: Tensor, tokens: Tensor, table: PackedMatrix) -> None:
         """out[i] = table[tokens[i] - start], where start = table.spec.parts[0].start; zeros if it has no such row."""
 
@@ -195,14 +204,37 @@ class Recording(Protocol):
         """
 
 
+class Lane(Protocol):
+    """Copies between the device and pinned memory. They run in order, beside the kernels and the other lanes.
+
+    Any one thread may start copies and wait for them. Only the kernels' thread puts them in order with those.
+    """
+
+    def upload(self, target: Tensor, source: HostBytes) -> None: ...
+
+    def download(self, target: HostBytes, source: Tensor) -> None: ...
+
+    def follow_kernels(self) -> None:
+        """Later copies wait for the kernels that have been started."""
+
+    def lead_kernels(self) -> None:
+        """Later kernels wait for the copies that have been started."""
+
+    def wait(self) -> None:
+        """Return when those copies are done."""
+
+
 class Backend(Protocol):
     name: str
 
     def allocate(self, size_bytes: int) -> Tensor:
         """Zeroed bytes on the device."""
 
+    def allocate_pinned(self, size_bytes: int) -> HostBytes:
+        """Host memory that a lane can copy, aligned for direct I/O."""
+
     def mirror(self, size_bytes: int) -> Mirror:
-        """Its host side is aligned for direct I/O."""
+        """Its host side is pinned."""
 
     def send(self, mirror: Mirror, start: int, stop: int) -> None:
         """Make these bytes of the device side equal the host side. The host side is free again on return.
@@ -210,8 +242,10 @@ class Backend(Protocol):
         A small copy does not wait for the device, which may still be running the previous step.
         """
 
-    def fetch(self, mirror: Mirror, start: int, stop: int) -> None:
-        """The reverse."""
+    def lane(self) -> Lane: ...
+
+    def copy_pages(self, pool: Tensor, slots: Tensor, staged: Tensor, *, inward: bool) -> None:
+        """staged[i] = pool[slots[i]], or `inward`, the reverse."""
 
     def view(self, buffer: Tensor, dtype: Literal["float32", "int32"]) -> Tensor: ...
 
@@ -253,3 +287,6 @@ class Backend(Protocol):
 
     def feed(self, tokens: Tensor, drawn: Tensor) -> None:
         """On the device, replace each negative token t with drawn[-1 - t]."""
+
+    def close(self) -> None:
+        """Give back what dropping its buffers does not."""

@@ -1,6 +1,6 @@
 """Weights as the torch back ends keep them: row by row; if quantized, the codes, the scales, then the zeros."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -70,8 +70,11 @@ def weights_of(matrix: PackedMatrix, member: int = 0) -> torch.Tensor:
 class TorchPacker:
     """The part of a back end that fills matrices."""
 
+    def on_device(self, values: NDArray[Any]) -> torch.Tensor:
+        return torch.from_numpy(np.array(values))
+
     def pack(self, matrix: PackedMatrix, first_row: int, rows: HostBytes, dtype: FloatType) -> None:
-        values = torch.from_numpy(rows).view(TORCH_TYPES[dtype]).view(-1, matrix.spec.inputs).to(matrix.data.device)
+        values = self.on_device(rows).view(TORCH_TYPES[dtype]).view(-1, matrix.spec.inputs)
         place = (0, slice(first_row, first_row + len(values)))
         if not matrix.spec.quantized:
             float_view(matrix)[place] = values
@@ -93,7 +96,7 @@ class TorchPacker:
             zeros[place] = new_zeros
 
     def pack_codes(self, matrix: PackedMatrix, first_row: int, first_word: int, words: NDArray[np.uint32]) -> None:
-        _put(quantized_views(matrix).codes.view(torch.int32), first_row, first_word, words.view(np.int32))
+        _put(quantized_views(matrix).codes.view(torch.int32), first_row, first_word, self.on_device(words.view(np.int32)))
 
     def pack_scales(
         self,
@@ -104,9 +107,9 @@ class TorchPacker:
         zeros: NDArray[np.float32] | None,
     ) -> None:
         views = quantized_views(matrix)
-        _put(views.scales, first_row, first_group, scales * np.float32(SCALE_GAIN))
+        _put(views.scales, first_row, first_group, self.on_device(scales * np.float32(SCALE_GAIN)))
         if views.zeros is not None and zeros is not None:
-            _put(views.zeros, first_row, first_group, zeros)
+            _put(views.zeros, first_row, first_group, self.on_device(zeros))
 
     def sort_columns(self, matrix: PackedMatrix) -> None:
         quantized, _, codes, _, _ = quantized_views(matrix)
@@ -117,8 +120,8 @@ class TorchPacker:
             rows[:] = _packed(values, quantized.bits)
 
 
-def _put(target: torch.Tensor, row: int, column: int, values: NDArray[np.int32] | NDArray[np.float32]) -> None:
-    target[0, row : row + values.shape[0], column : column + values.shape[1]] = torch.from_numpy(np.array(values))
+def _put(target: torch.Tensor, row: int, column: int, values: torch.Tensor) -> None:
+    target[0, row : row + values.shape[0], column : column + values.shape[1]] = values
 
 
 def _unpacked(codes: torch.Tensor, bits: int) -> torch.Tensor:

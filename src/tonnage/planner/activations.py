@@ -8,6 +8,7 @@ from tonnage.core.sizes import KIB, round_up
 from tonnage.models.spec import Attention, Branch, DenseMlp, LatentAttention, LinearAttention, ModelSpec, Moe
 from tonnage.models.weights import Matrix
 from tonnage.planner.cache import KV_VALUE_BYTES, HeadShape, head_shape
+from tonnage.planner.gpu_scratch import GpuScratch
 from tonnage.planner.weights import BLOCK
 
 # Logits exist for this many rows at a time, on a CPU and on a GPU. From there on, the product waits on arithmetic, not
@@ -65,13 +66,17 @@ class Activations:
             if isinstance(branch.body, Moe):
                 self._experts = max(self._experts, branch.body.router.rows)
         self._thread_bytes = _thread_scratch_bytes(spec, kv_dtype)
+        self._gpu_scratch = GpuScratch(spec)
 
     def sizes(self, shape: StepShape, threads: int) -> dict[str, int]:
         sizes = {name: 4 * shape.rows * width for name, width in self._widths.items() if width}
         sizes["logits"] = 4 * shape.logit_rows * self._vocab_size
         if self._share_tokens:
             sizes["logit_share"] = 4 * shape.logit_rows * self._share_tokens
-        if not shape.on_gpu:
+        if shape.on_gpu:
+            del sizes["shared_scratch"]
+            sizes |= self._gpu_scratch.sizes(shape.rows, shape.logit_rows)
+        else:
             sizes["thread_scratch"] = threads * self._thread_bytes
         if self._experts:
             sizes["expert_starts"] = 4 * (self._experts + 1)

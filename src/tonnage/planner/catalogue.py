@@ -7,6 +7,7 @@ from dataclasses import replace
 from tonnage.core.errors import InputError
 from tonnage.core.sizes import GIB, format_bytes, parse_size
 from tonnage.planner.hardware import Gpu
+from tonnage.planner.nvidia import LEAST_CAPABILITY
 
 # The total that CUDA reports, in GiB (the lowest reading in public logs); the size on the box, in GB; the compute
 # capability; and the nominal bandwidth, in GB/s.
@@ -41,7 +42,6 @@ _CARDS: dict[str, tuple[float, int, tuple[int, int] | None, int | None]] = {
 }
 _PCIE_BANDWIDTHS = {"H100 80GB": 2000, "A100 80GB": 1935}
 _AMD = ("MI300X",)
-_LEAST_CAPABILITY = (7, 5)
 
 MOST_GPUS = 128
 CATALOGUE = {
@@ -95,8 +95,8 @@ def recognize_gpu(reported: str) -> Gpu | None:
 def why_unsupported(gpu: Gpu) -> str | None:
     if gpu.name in _AMD:
         return "it runs only on NVIDIA's GPUs"
-    if gpu.capability and gpu.capability < _LEAST_CAPABILITY:
-        return "it needs compute capability {}.{}, and this GPU has {}.{}".format(*_LEAST_CAPABILITY, *gpu.capability)
+    if gpu.capability and gpu.capability < LEAST_CAPABILITY:
+        return "it needs compute capability {}.{}, and this GPU has {}.{}".format(*LEAST_CAPABILITY, *gpu.capability)
     return None
 
 

@@ -1,15 +1,19 @@
 """The hardware, as the planner takes it."""
 
+import functools
+import logging
 import os
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
 from tonnage.core.errors import InputError
-from tonnage.core.options import Options
-from tonnage.core.sizes import MIB
+from tonnage.core.options import FloatType, Options
+from tonnage.core.sizes import GIB, MIB
 from tonnage.planner.machine import Machine
+from tonnage.planner.nvidia import NoGpuError, visible_cards
 
 _IN_MEMORY_FILESYSTEMS = ("tmpfs", "ramfs", "devtmpfs", "hugetlbfs")
 
@@ -30,6 +34,10 @@ class Gpu:
     bandwidth_gb_s: float | None = None
     context_bytes: int = 0  # our CUDA context and the libraries' workspaces, where they were measured
 
+    @property
+    def has_bf16(self) -> bool:
+        return self.capability is None or self.capability >= (8, 0)
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -46,7 +54,11 @@ class Hardware:
     cpu_only_torch: bool = False  # that build is much smaller than the usual one
 
 
-def detect_hardware(options: Options, machine: Machine = Machine()) -> Hardware:  # noqa: B008 (it is frozen)
+def detect_hardware(
+    options: Options,
+    machine: Machine = Machine(),  # noqa: B008 (it is frozen)
+    gpus: tuple[Gpu, ...] | None = None,
+) -> Hardware:
     room = machine.memory_bytes("MemAvailable")
     if (cgroup_room := machine.cgroup_room_bytes()) is not None:
         room = min(room, cgroup_room)
@@ -61,6 +73,7 @@ def detect_hardware(options: Options, machine: Machine = Machine()) -> Hardware:
         available_bytes=available,
         process_bytes=machine.process_bytes("VmRSS"),
         disk=_disk(options.kv_disk_dir, machine),
+        gpus=detect_gpus(options) if gpus is None else gpus,
         cpu_only_torch=_has_cpu_only_torch(),
     )
 
@@ -71,6 +84,31 @@ def _has_cpu_only_torch() -> bool:
         [path.name for path in Path(torch.origin).parent.glob("lib/libtorch_*")] if torch and torch.origin else []
     )
     return bool(libraries) and not any(gpu in name for name in libraries for gpu in ("cuda", "hip", "xpu"))
+
+
+def detect_gpus(options: Options) -> tuple[Gpu, ...]:
+    if options.device == "cpu" or options.backend == "reference":
+        return ()
+    if options.device == "cuda" and os.environ.get("TRITON_INTERPRET") == "1":
+        return (Gpu("Triton's interpreter", 4 * GIB, 4 * GIB),)
+    try:
+        return tuple(Gpu(*card) for card in visible_cards())
+    except NoGpuError as reason:
+        if options.device == "cuda":
+            raise InputError(f"--device cuda needs a GPU, but {reason}; or use --device cpu", "device") from None
+        if reason.fault:
+            _warn_once(f"Using the CPU, not a GPU, as {reason}")
+        return ()
+
+
+_warn_once = functools.cache(logging.getLogger("tonnage").warning)
+
+
+def runnable_dtype(dtype: FloatType, gpus: Sequence[Gpu], options: Options) -> FloatType:
+    lacking = next((gpu for gpu in gpus if not gpu.has_bf16), None)
+    if lacking and options.kv_cache_dtype == "bf16":
+        raise InputError(f"the {lacking.name} has no bf16 arithmetic: use --kv-cache-dtype float16", "kv_cache_dtype")
+    return "fp16" if lacking and dtype == "bf16" else dtype
 
 
 def _threads(machine: Machine) -> int:

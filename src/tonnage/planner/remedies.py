@@ -109,7 +109,7 @@ class Remedies:
         wide_kv = plan.cache.dtype in ("bf16", "fp16", "fp32")
         changes: list[Change] = [narrow_kv] if wide_kv else []
         if plan.model.dtype == "fp32":
-            has_bf16 = all(gpu.capability is None or gpu.capability >= (8, 0) for gpu in self.hardware.gpus)
+            has_bf16 = all(gpu.has_bf16 for gpu in self.hardware.gpus)
             changes.insert(0, {"dtype": "bf16" if has_bf16 else "fp16"})
         kinds = {None: ["int8", "int4"], "int4": []}.get(self.options.quantization, ["int4"]) * self.quantizable
         solved = False

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tonnage.core.jobs import TokenLogprobs
-from tonnage.kernels.interface import Backend, StepSize, Tensor
+from tonnage.kernels.interface import Backend, Draw, StepSize, Tensor
 from tonnage.layers.frame import Weights
 from tonnage.layers.peers import Peers
 from tonnage.models.sharding import vocabulary_share
@@ -35,6 +35,8 @@ class Head:
         selection, self._product = backend.view(self._selection.device, "int32"), backend.record()
         matrix, norm = weights.matrices[spec.head], weights.norm(spec.final_norm)
         self._product.linear(selection[:1], out, hidden, matrix, select=selection[1:], norm=norm, cap=spec.logit_cap)
+        self._product.prepare([])
+        backend.sample(self._logits, [Draw()], self._drawn)()  # so that no request waits for it to compile
 
     def launch(self, batch: Batch) -> list[Callable[[], list[TokenLogprobs]]]:
         """Returns the functions that wait for the results, in order."""

@@ -49,9 +49,14 @@ class Loader:
     def embed(self, tokens: Sequence[int], out: Tensor) -> None:
         """Look tokens up in the checkpoint itself, for a table that is not resident."""
         table = self._spec.embedding
-        for index, token in enumerate(tokens):
-            for _, row, dtype in self._read_floats(table, table.parts[0], range(token, token + 1)):
-                self._backend.write(out[index], as_float32(row[0], dtype))
+        most = max(1, len(self._buffer) // (4 * table.columns))  # rows in a copy: all of a decode step's
+        for first in range(0, len(tokens), most):
+            rows = [
+                as_float32(row[0], dtype)
+                for token in tokens[first : first + most]
+                for _, row, dtype in self._read_floats(table, table.parts[0], range(token, token + 1))
+            ]
+            self._backend.write(out[first : first + len(rows)], np.stack(rows))
 
     def _load_bundle(self, weights: Iterable[Weight], memory: Tensor) -> None:
         offset = 0

@@ -61,6 +61,7 @@ class Runner:
             sharers = peers if peers and peers.shares > 1 else None
             self._plan, self._peers = plan, peers
             backend = choose_backend(plan, options)
+            resources.callback(backend.close)
             self.kernels = backend.name
             pool = backend.allocate(plan.buffers["kv_cache"]).reshape(plan.pool_pages, plan.cache.page_bytes)
             self._tiers = self._stream = self._head = None
@@ -76,9 +77,10 @@ class Runner:
             self._decoder = Decoder(spec, plan, backend, weights, memory, sharers)
             if plan.layers.stop == len(spec.layers):
                 self._head = Head(spec, plan, backend, weights, self._decoder.hidden, sharers)
+            self._weight_pauses = [pause for pause in self._decoder.pauses if isinstance(pause, WeightsNeeded)]
+            self._spill_pauses = [pause for pause in self._decoder.pauses if isinstance(pause, SpilledPagesNeeded)]
+            self._prepare()
             self._resources = resources.pop_all()
-        self._weight_pauses = [pause for pause in self._decoder.pauses if isinstance(pause, WeightsNeeded)]
-        self._spill_pauses = [pause for pause in self._decoder.pauses if isinstance(pause, SpilledPagesNeeded)]
 
     def launch(self, batch: Batch) -> Callable[[], Outcome]:
         """Returns a function that waits for the outcome. Even if a read fails, the peers are not left waiting."""
@@ -104,10 +106,17 @@ class Runner:
 
     def close(self) -> None:
         """Gives the memory back at once, even if something still refers to the runner."""
-        self._resources.close()
-        vars(self).clear()
-        self._tiers = self._stream = None
-        self._resources = contextlib.ExitStack()
+        with self._resources:
+            vars(self).clear()
+            self._tiers = self._stream = None
+            self._resources = contextlib.ExitStack()
+
+    def _prepare(self) -> None:
+        body = self._decoder.body
+        body.prepare([pause.position for pause in self._decoder.pauses])
+        for pause in self._spill_pauses:
+            pause.merge.prepare([])
+        body.prepare([pause.position for pause in self._weight_pauses], decodes=True)
 
     def _move(self, batch: Batch) -> list[tuple[int, str]]:
         if not (self._tiers and batch.moves):

@@ -9,32 +9,54 @@ from pathlib import Path
 from typing import Protocol
 
 from tonnage.core.errors import SpillError
-from tonnage.kernels.host_memory import allocate_host
-from tonnage.kernels.interface import HostBytes
+from tonnage.kernels.interface import HostBytes, Lane, Mirror
 
 
 class Store(Protocol):
-    """Offsets, lengths and addresses are multiples of DISK_ALIGN_BYTES. Failures raise SpillError."""
+    """Holds what the device side of a mirror held. Copies go through the lane, and may end after the call.
 
-    def read(self, offset: int, into: HostBytes) -> None: ...
+    Offsets, lengths and addresses are multiples of DISK_ALIGN_BYTES. Failures raise SpillError.
+    """
 
-    def write(self, offset: int, data: HostBytes) -> None: ...
+    def read(self, offset: int, into: Mirror, lane: Lane) -> None: ...
+
+    def write(self, offset: int, data: Mirror, lane: Lane) -> None: ...
 
     def close(self) -> None: ...
 
 
 class HostStore:
-    def __init__(self, size_bytes: int) -> None:
-        self._memory = allocate_host(size_bytes)
+    """Pinned, so the mirror's host side is not needed."""
 
-    def read(self, offset: int, into: HostBytes) -> None:
-        into[:] = self._memory[offset : offset + len(into)]
+    def __init__(self, memory: HostBytes) -> None:
+        self._memory = memory
 
-    def write(self, offset: int, data: HostBytes) -> None:
-        self._memory[offset : offset + len(data)] = data
+    def read(self, offset: int, into: Mirror, lane: Lane) -> None:
+        lane.upload(into.device, self._memory[offset : offset + len(into.host)])
+
+    def write(self, offset: int, data: Mirror, lane: Lane) -> None:
+        lane.download(self._memory[offset : offset + len(data.host)], data.device)
 
     def close(self) -> None:
         del self._memory
+
+
+class DiskStore:
+    def __init__(self, folder: Path) -> None:
+        self._file = SpillFile(folder)
+
+    def read(self, offset: int, into: Mirror, lane: Lane) -> None:
+        lane.wait()  # the last upload may still be reading the host side
+        self._file.read(offset, into.host)
+        lane.upload(into.device, into.host)
+
+    def write(self, offset: int, data: Mirror, lane: Lane) -> None:
+        lane.download(data.host, data.device)
+        lane.wait()
+        self._file.write(offset, data.host)
+
+    def close(self) -> None:
+        self._file.close()
 
 
 class SpillFile:

@@ -1,7 +1,7 @@
 """KV pages behind the device: moving them in and out, and streaming them through attention.
 
 A tier is laid out layer by layer, so one layer's share of neighbouring slots is one long run. Everything passes through
-a ring of staging buffers, which reader threads keep full while the kernels work.
+a ring of staging buffers, which reader threads keep full while the kernels work. Each buffer has a lane of its own.
 """
 
 import itertools
@@ -18,7 +18,7 @@ from tonnage.kernels.interface import Backend, Tensor
 from tonnage.layers.frame import SpilledPagesNeeded, Staged
 from tonnage.planner.ledger import STAGING_BUFFERS
 from tonnage.planner.plan import RankPlan
-from tonnage.runner.spill_file import HostStore, SpillFile, Store
+from tonnage.runner.spill_file import DiskStore, HostStore, Store
 from tonnage.scheduler.pages import DEVICE, DISK, HOST, Move, Page
 from tonnage.scheduler.request import Table
 
@@ -50,10 +50,11 @@ class Tiers:
         self._capacity = {HOST: plan.host_pages, DISK: plan.disk_pages}
         self._stores: dict[int, Store] = {}
         if plan.host_pages:
-            self._stores[HOST] = HostStore(plan.buffers["kv_host"])
+            self._stores[HOST] = HostStore(backend.allocate_pinned(plan.buffers["kv_host"]))
         if plan.disk_pages:
-            self._stores[DISK] = SpillFile(plan.disk_folder)
+            self._stores[DISK] = DiskStore(plan.disk_folder)
         self._ring = backend.mirror(plan.buffers["kv_staging"])
+        self._lanes = [backend.lane() for _ in range(STAGING_BUFFERS)]
         self._table = backend.mirror(plan.buffers["staged_table"])
         table = backend.view(self._table.device, "int32")
         self.staged = Staged(self._ring.device.reshape(-1, self._stride), table[:3].reshape(1, 3), table[3:])
@@ -94,15 +95,15 @@ class Tiers:
             table[3 : 3 + count] = -1
             table[3 - first + numbers] = np.arange(first_place, first_place + piece.pages)
             self._backend.send(self._table, 0, 4 * int(3 + count))
+            self._finish(buffer, read)
             read.result()
-            self._backend.send(self._ring, first_place * self._stride, (first_place + piece.pages) * self._stride)
             pause.merge.run(0, len(pause.merge))
             self._refill(buffer)
 
     def end(self) -> None:
         """After a failed pass, reads may still be on their way into the ring."""
-        wait([read for _, read in self._reads])
-        self._reads.clear()
+        while self._reads:
+            self._finish(*self._reads.popleft())
 
     def close(self) -> None:
         self._readers.shutdown()
@@ -118,31 +119,37 @@ class Tiers:
     def _refill(self, buffer: int) -> None:
         for piece, layer in itertools.islice(self._upcoming, 1):
             self.read_bytes += piece.pages * self._stride
-            self._reads.append((buffer, self._readers.submit(self._transfer, piece, layer, buffer, inward=True)))
+            self._reads.append((buffer, self._start(piece, layer, buffer, inward=True)))
 
-    def _transfer(self, piece: Piece, layer: int, buffer: int, *, inward: bool) -> None:
-        for tier, slot, place, pages in piece.runs:
-            start = (buffer * self._piece_pages + place) * self._stride
-            store, staged = self._stores[tier], self._ring.host[start : start + pages * self._stride]
-            (store.read if inward else store.write)((layer * self._capacity[tier] + slot) * self._stride, staged)
+    def _start(self, piece: Piece, layer: int, buffer: int, *, inward: bool) -> Future[None]:
+        """Copy between the tiers and a buffer, once the kernels so far are done with it."""
+        lane = self._lanes[buffer]
+
+        def transfer() -> None:
+            for tier, slot, place, pages in piece.runs:
+                staged = self._ring.part((buffer * self._piece_pages + place) * self._stride, pages * self._stride)
+                store, offset = self._stores[tier], (layer * self._capacity[tier] + slot) * self._stride
+                (store.read if inward else store.write)(offset, staged, lane)
+
+        lane.follow_kernels()
+        return self._readers.submit(transfer)
+
+    def _finish(self, buffer: int, transfer: Future[None]) -> None:
+        """Kernels from now on come after the transfer, even a failed one; so do the transfers that follow them."""
+        wait([transfer])
+        self._lanes[buffer].lead_kernels()
 
     def _copy(self, moves: list[Move], inward: bool) -> None:
         """Pages of one group and tier, a layer in each buffer of the ring."""
         group = self._groups[moves[0].page.group]
         piece, size = Piece.of([(move.tier, move.tier_slot) for move in moves]), group.layer_bytes
+        self._table.host.view(np.int32)[3 : 3 + piece.pages] = [move.device_slot for move in moves]
+        self._backend.send(self._table, 0, 4 * (3 + piece.pages))
 
         def exchange(buffer: int, layer: int) -> None:
-            first = buffer * self._piece_pages
-            extent = (first * self._stride, (first + piece.pages) * self._stride)
-            if inward:
-                self._backend.send(self._ring, *extent)
-            for place, move in enumerate(moves, first):
-                resident = self._pool[move.device_slot, layer * size : (layer + 1) * size]
-                staged = self.staged.pages[place, :size]
-                target, source = (resident, staged) if inward else (staged, resident)
-                target[:] = source
-            if not inward:
-                self._backend.fetch(self._ring, *extent)
+            resident = self._pool[:, layer * size : (layer + 1) * size]
+            staged = self.staged.pages[buffer * self._piece_pages :][: piece.pages, :size]
+            self._backend.copy_pages(resident, self.staged.slots[: piece.pages], staged, inward=inward)
 
         for first_layer in range(0, len(group.layers), STAGING_BUFFERS):
             layers = list(enumerate(range(first_layer, min(first_layer + STAGING_BUFFERS, len(group.layers)))))
@@ -150,8 +157,9 @@ class Tiers:
             for buffer, layer in layers:
                 if not inward:
                     exchange(buffer, layer)
-                transfers.append(self._readers.submit(self._transfer, piece, layer, buffer, inward=inward))
-            wait(transfers)
+                transfers.append(self._start(piece, layer, buffer, inward=inward))
+            for buffer, transfer in enumerate(transfers):
+                self._finish(buffer, transfer)
             for (buffer, layer), transfer in zip(layers, transfers, strict=True):
                 transfer.result()
                 if inward:

@@ -1,36 +1,41 @@
-"""Layers that live on disk. They are written there once, packed, and read back through two buffers in turn."""
+"""Layers that live in the next tier. They are written there once, packed, and read back through two buffers in turn."""
 
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
-from tonnage.kernels.interface import Backend, Tensor
+from tonnage.kernels.interface import Backend, Mirror, Tensor
 from tonnage.planner.plan import RankPlan
-from tonnage.runner.spill_file import SpillFile
+from tonnage.runner.spill_file import DiskStore, HostStore, Store
 
 
 class WeightStream:
     def __init__(self, plan: RankPlan, backend: Backend) -> None:
         self.read_bytes = 0
-        self._backend = backend
         self._layers = plan.streamed_layers
         self._buffers = backend.mirror(plan.buffers["layer_staging"])
         self._buffer_bytes = plan.buffers["layer_staging"] // 2
-        self._file = SpillFile(plan.disk_folder)
-        self._extents: list[tuple[int, int]] = []  # offset in the file and size, in the order of `_layers`
+        self._lanes = (backend.lane(), backend.lane())
+        self._store: Store = (
+            HostStore(backend.allocate_pinned(plan.streamed_bytes))
+            if plan.weights_on_host
+            else DiskStore(plan.disk_folder)
+        )
+        self._extents: list[tuple[int, int]] = []  # offset in the store and size, in the order of `_layers`
         self._reader = ThreadPoolExecutor(1, "tonnage-weights")
         self._reads: dict[int, Future[None]] = {}
 
     def blank_buffer(self, layer: int) -> Tensor:
         """Where the layer's weights will be whenever it runs."""
-        start = self._start(self._layers.index(layer))
-        buffer = self._buffers.device[start : start + self._buffer_bytes]
+        buffer = self._buffer(self._layers.index(layer), self._buffer_bytes).device
         buffer[:] = 0
         return buffer
 
     def save(self, layer: int, size_bytes: int) -> None:
         """Layers are saved in order."""
-        start, offset = self._start(self._layers.index(layer)), sum(size for _, size in self._extents)
-        self._backend.fetch(self._buffers, start, start + size_bytes)
-        self._file.write(offset, self._buffers.host[start : start + size_bytes])
+        turn, offset = self._layers.index(layer), sum(size for _, size in self._extents)
+        lane = self._lanes[turn % 2]
+        lane.follow_kernels()
+        self._store.write(offset, self._buffer(turn, size_bytes), lane)
+        lane.lead_kernels()
         self._extents.append((offset, size_bytes))
 
     def bring(self, layer: int) -> None:
@@ -41,9 +46,8 @@ class WeightStream:
         if self._reads.pop(turn).exception():  # it was read ahead, perhaps long ago; only a fault that lasts counts
             self._request(turn)
             self._reads.pop(turn).result()
-        start, size = self._start(turn), self._extents[turn][1]
-        self._backend.send(self._buffers, start, start + size)
-        self.read_bytes += size
+        self._lanes[turn % 2].lead_kernels()
+        self.read_bytes += self._extents[turn][1]
 
     def rewind(self) -> None:
         """After a pass, whole or failed: start on the next pass's first layers."""
@@ -54,12 +58,13 @@ class WeightStream:
 
     def close(self) -> None:
         self._reader.shutdown()
-        self._file.close()
+        self._store.close()
 
-    def _start(self, turn: int) -> int:
-        return turn % 2 * self._buffer_bytes
+    def _buffer(self, turn: int, size_bytes: int) -> Mirror:
+        return self._buffers.part(turn % 2 * self._buffer_bytes, size_bytes)
 
     def _request(self, turn: int) -> None:
         if turn < len(self._layers) and turn not in self._reads:
-            start, (offset, size) = self._start(turn), self._extents[turn]
-            self._reads[turn] = self._reader.submit(self._file.read, offset, self._buffers.host[start : start + size])
+            lane, (offset, size) = self._lanes[turn % 2], self._extents[turn]
+            lane.follow_kernels()
+            self._reads[turn] = self._reader.submit(self._store.read, offset, self._buffer(turn, size), lane)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tonnage.core.jobs import TokenLogprobs
 from tonnage.core.options import FloatType
 from tonnage.kernels.cpu.builds import choose_build, load_build
-from tonnage.kernels.host_memory import allocate_host
+from tonnage.kernels.host_memory import HostCopies, allocate_host
 from tonnage.kernels.interface import (
     Draw,
     HostBytes,
@@ -30,7 +30,7 @@ from tonnage.models.spec import Activation, Routing
 from tonnage.planner.weights import group_columns
 
 
-class CpuBackend:
+class CpuBackend(HostCopies):
     def __init__(self, buffers: Mapping[str, int], threads: int, build: str | None = None) -> None:
         build = build or choose_build()
         self.name = f"cpu, {build} build, {threads} thread{'s' * (threads > 1)}"
@@ -47,8 +47,6 @@ class CpuBackend:
 
     def send(self, mirror: Mirror, start: int, stop: int) -> None:
         """Both sides are the same memory."""
-
-    fetch = send
 
     def view(self, buffer: Tensor, dtype: Literal["float32", "int32"]) -> Tensor:
         return buffer.view(dtype)
@@ -108,6 +106,9 @@ class CpuRecording:
             self._program.run(first, first := call)
             collective(int(rows[0]))
         self._program.run(first, last - until)
+
+    def prepare(self, pauses: Sequence[int], *, decodes: bool = False) -> None:
+        """The kernels are compiled already."""
 
     def exchange(self, rows: Tensor, collective: Callable[[int], None]) -> None:
         self._exchange_positions.append(len(self))

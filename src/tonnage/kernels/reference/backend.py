@@ -8,13 +8,13 @@ import torch
 from numpy.typing import NDArray
 
 from tonnage.core.jobs import TokenLogprobs
-from tonnage.kernels.host_memory import allocate_host
+from tonnage.kernels.host_memory import HostCopies, allocate_host
 from tonnage.kernels.interface import Draw, Mirror, StepSize, Tensor
 from tonnage.kernels.reference.recording import ReferenceRecording
 from tonnage.kernels.torch_weights import TorchPacker
 
 
-class ReferenceBackend(TorchPacker):
+class ReferenceBackend(TorchPacker, HostCopies):
     name = f"reference, torch {torch.__version__}"
 
     def allocate(self, size_bytes: int) -> Tensor:
@@ -25,9 +25,6 @@ class ReferenceBackend(TorchPacker):
 
     def send(self, mirror: Mirror, start: int, stop: int) -> None:
         mirror.device[start:stop] = torch.from_numpy(mirror.host[start:stop])
-
-    def fetch(self, mirror: Mirror, start: int, stop: int) -> None:
-        mirror.host[start:stop] = mirror.device[start:stop].numpy()
 
     def view(self, buffer: Tensor, dtype: Literal["float32", "int32"]) -> Tensor:
         return buffer.view(getattr(torch, dtype))

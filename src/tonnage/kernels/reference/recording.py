@@ -44,6 +44,9 @@ class ReferenceRecording:
         for call in self.calls[first:last]:
             call()
 
+    def prepare(self, pauses: Sequence[int], *, decodes: bool = False) -> None:
+        """It compiles nothing."""
+
     @_recorded
     def embed(self, rows: Tensor, out: Tensor, tokens: Tensor, table: PackedMatrix) -> None:
         vectors, places = weights_of(table), tokens[: int(rows)] - table.spec.parts[0].start

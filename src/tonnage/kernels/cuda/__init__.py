@@ -1,0 +1,4 @@
+"""The back end for NVIDIA GPUs: Triton kernels, and cuBLAS for dense products.
+
+Only `device.py` calls CUDA. With TRITON_INTERPRET=1, all the rest runs on a CPU.
+"""

@@ -1,0 +1,84 @@
+"""The kernel interface on a GPU. Everything is started in order on one stream; only copies of pages and layers are not."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import triton
+from numpy.typing import NDArray
+
+from tonnage.core.jobs import TokenLogprobs
+from tonnage.kernels.cuda.device import Device
+from tonnage.kernels.cuda.launch import Scratch
+from tonnage.kernels.cuda.pages import PageCopier
+from tonnage.kernels.cuda.recording import CudaRecording, Sizes
+from tonnage.kernels.cuda.sampler import Sampler
+from tonnage.kernels.cuda.uploads import Uploads
+from tonnage.kernels.interface import Draw, HostBytes, Lane, Mirror, StepSize, Tensor
+from tonnage.kernels.torch_weights import TorchPacker
+
+
+class CudaBackend(TorchPacker):
+    def __init__(self, device: Device, buffers: Mapping[str, int], graph_rows: Sequence[int] = ()) -> None:
+        chip = device.chip
+        self.name = f"{chip.name}, sm_{chip.architecture}, Triton {triton.__version__}, torch {torch.__version__}"
+        self._device, self._sizes = device, Sizes(graph_rows)
+        self._scratch, self._uploads = Scratch(device, buffers), Uploads(device)
+        self._copier = PageCopier(device) if "kv_staging" in buffers else None
+
+    def allocate(self, size_bytes: int) -> Tensor:
+        return self._device.allocate(size_bytes)
+
+    def allocate_pinned(self, size_bytes: int) -> HostBytes:
+        return self._device.allocate_pinned(size_bytes)
+
+    def mirror(self, size_bytes: int) -> Mirror:
+        return Mirror(self.allocate_pinned(size_bytes), self.allocate(size_bytes))
+
+    def send(self, mirror: Mirror, start: int, stop: int) -> None:
+        self._uploads.send(mirror.device[start:stop], mirror.host[start:stop])
+
+    def lane(self) -> Lane:
+        return self._device.lane()
+
+    def copy_pages(self, pool: Tensor, slots: Tensor, staged: Tensor, *, inward: bool) -> None:
+        assert self._copier
+        self._copier.copy(pool, slots, staged, inward)
+
+    def view(self, buffer: Tensor, dtype: Literal["float32", "int32"]) -> Tensor:
+        return buffer.view(getattr(torch, dtype))
+
+    def write(self, tensor: Tensor, values: NDArray[np.float32] | NDArray[np.int32]) -> None:
+        self._uploads.send(tensor, values)
+
+    def on_device(self, values: NDArray[Any]) -> torch.Tensor:
+        """The packer's temporaries take the room of the activations, which are allocated after the weights."""
+        if values.ndim == 2 and values.strides[0] < values.strides[1]:  # the GPU transposes faster
+            return self.on_device(values.T).T
+        tensor = torch.empty(values.shape, dtype=getattr(torch, values.dtype.name), device=self._device.place)
+        self._uploads.send(tensor, values)
+        return tensor
+
+    def record(self) -> CudaRecording:
+        self._device.trim()
+        return CudaRecording(self._device, self._scratch, self._sizes)
+
+    def expect(self, size: StepSize) -> None:
+        self._sizes.expect(size)
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw], drawn: Tensor) -> Callable[[], list[TokenLogprobs]]:
+        return self._sampler.sample(logits, draws, drawn)
+
+    def feed(self, tokens: Tensor, drawn: Tensor) -> None:
+        self._sampler.feed(tokens, drawn)
+
+    def close(self) -> None:
+        device = self._device
+        vars(self).clear()
+        device.close()
+
+    @cached_property
+    def _sampler(self) -> Sampler:
+        return Sampler(self._device, self._scratch, self._uploads)

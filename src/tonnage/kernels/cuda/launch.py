@@ -1,0 +1,81 @@
+"""Kernels that are compiled and bound to their arguments, and the operations that are made of them."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from tonnage.kernels.cuda.device import Device, Grid
+from tonnage.kernels.interface import NormWeight, StepSize
+
+Work = Callable[[StepSize], None]
+
+
+class Kernel:
+    def __init__(self, device: Device, function: Any, *, warps: int = 4, stages: int = 1, **arguments: object) -> None:
+        self._arguments = tuple(arguments.pop(name) for name in function.arg_names)
+        assert not arguments, f"{function.__name__} takes no {list(arguments)}"
+        self._start = device.compile(function, self._arguments, warps, stages)
+
+    def start(self, grid: Grid, *leading: object) -> None:
+        """`leading` replaces the first arguments."""
+        if all(grid):
+            self._start(grid, leading + self._arguments[len(leading) :])
+
+    def over(self, grid: Callable[[StepSize], Grid]) -> Work:
+        return lambda size: self.start(grid(size))
+
+
+class Operand(NamedTuple):
+    """A product reads norm(x) from `buffer`, as [vector, value] in the type of its weights."""
+
+    x: torch.Tensor
+    norm: NormWeight | None
+    buffer: torch.Tensor
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A recorded call. One that ends with a product's x in its registers writes the operand too, and saves a pass."""
+
+    # From whether its own operand has been written, and the next one's if it is to write that.
+    bind: Callable[[bool, Operand | None], list[Work]]
+    takes: Operand | None = None
+    gives: torch.Tensor | None = None
+    gives_norms: bool = False
+
+    @classmethod
+    def of(cls, *works: Work) -> "Operation":
+        return cls(lambda _written, _following: list(works))
+
+    def operand_for(self, following: "Operation") -> Operand | None:
+        out, operand = self.gives, following.takes
+        if out is None or operand is None or (operand.norm and not self.gives_norms):
+            return None
+        same = (out.data_ptr(), out.shape, out.stride()) == (operand.x.data_ptr(), operand.x.shape, operand.x.stride())
+        return operand if same else None
+
+
+class Scratch:
+    """The plan's buffers that last for one operation."""
+
+    def __init__(self, device: Device, sizes: Mapping[str, int]) -> None:
+        self._device, self._sizes = device, sizes
+        self._buffers: dict[str, torch.Tensor] = {}
+
+    def capacity(self, name: str, dtype: torch.dtype) -> int:
+        return self._sizes[name] // dtype.itemsize
+
+    def take(self, name: str, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+        size_bytes = math.prod(shape) * dtype.itemsize
+        if size_bytes > self._sizes[name]:
+            raise ValueError(f"{name} has {self._sizes[name]} bytes, too few for {list(shape)} of {dtype}")
+        if name not in self._buffers:
+            self._buffers[name] = self._device.allocate(self._sizes[name])
+        return self._buffers[name][:size_bytes].view(dtype).view(shape)
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

@@ -1,0 +1,141 @@
+"""A product in three stages: write the operand, multiply, and finish the sums. Which kernels do it depends on the rows.
+
+Floats go to cuBLAS. Quantized matrices go to our kernel while reading them takes longer than multiplying; with more rows
+they are unpacked, a slab at a time, for cuBLAS. Stacks always go to our kernel.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from tonnage.core.sizes import ceil_div
+from tonnage.kernels.cuda.device import Device
+from tonnage.kernels.cuda.launch import Operand, Operation, Scratch, Work
+from tonnage.kernels.cuda.matrices import Unpacker, multiply
+from tonnage.kernels.cuda.rows import blend, by_vector, finish
+from tonnage.kernels.cuda.tiles import PROGRAMS_PER_PROCESSOR, Tile, has_tensor_cores, product_tiles
+from tonnage.kernels.interface import NormWeight, PackedMatrix, Routes, StepSize, Update
+from tonnage.kernels.torch_weights import TORCH_TYPES, float_view
+from tonnage.models.spec import Activation
+
+# Unpacking moves about 4.5 bytes for each weight, which takes an H100 as long as multiplying it by 450 rows. Our kernel
+# unpacks once for each tile of rows instead, and is taken to run at a third of cuBLAS's speed.
+_MOST_FUSED_ROWS = 256
+_SPLITS = (8, 4, 2)  # of the inputs, where the outputs alone give too few programs
+_LEAST_SPLIT_INPUTS = 512
+
+
+@dataclass(frozen=True)
+class Linear:
+    device: Device
+    scratch: Scratch
+    rows: torch.Tensor
+    out: torch.Tensor
+    x: torch.Tensor
+    weight: PackedMatrix
+    select: torch.Tensor | None
+    routes: Routes | None
+    norm: NormWeight | None
+    activation: Activation | None
+    cap: float | None
+    update: Update
+
+    def operation(self) -> Operation:
+        spec = self.weight.spec
+        if (self.x.shape[-1], self.out.shape[-1]) != (spec.inputs, spec.outputs // (1 + spec.gated)):
+            raise ValueError(f"wrong shape: {list(self.x.shape)} to {list(self.out.shape)} by {spec.parts[0].module}")
+        as_it_lies = self.select is None and self.weight.order is None
+        takes = Operand(self.x, self.norm, self._operand) if as_it_lies else None
+        return Operation(self._bind, takes, self.out, gives_norms=True)
+
+    @cached_property
+    def _operand(self) -> torch.Tensor:
+        choices = by_vector(self.x if self.weight.order is None else self.out).shape[1]
+        dtype = TORCH_TYPES[self.weight.dtype]
+        return self.scratch.take("operand", dtype, len(self.out), choices, self.weight.spec.inputs)
+
+    @property
+    def _is_stack(self) -> bool:
+        return self.out.ndim == 3
+
+    def _bind(self, written: bool, following: Operand | None) -> list[Work]:
+        ways = []
+        for most_rows, tile in self._tiles():
+            ways.append((most_rows, self._multiply_and_finish(min(most_rows, len(self.out)), tile, following)))
+            if most_rows >= len(self.out):
+                break
+
+        def run(size: StepSize) -> None:
+            for work in next(works for most_rows, works in ways if size.rows <= most_rows):
+                work(size)
+
+        if written:
+            return [run]
+        order = self.weight.order
+        options = {"select": self.select, "order": order, "routes": None if order is None else self.routes}
+        return [blend(self.device, self.rows, self._operand, self.x, norm=self.norm, **options), run]
+
+    def _tiles(self) -> Iterator[tuple[int, Tile | None]]:
+        """Each tile, or None for cuBLAS, with the most rows that it takes."""
+        chip, value_bytes, quantized = self.device.chip, self._operand.itemsize, bool(self.weight.spec.quantized)
+        tiles = product_tiles(chip, value_bytes, quantized=quantized)
+        if self._is_stack:
+            yield from ((tile.vectors * len(self.weight.data) // self.out.shape[1], tile) for tile in tiles[:-1])
+            yield len(self.out), tiles[-1]
+            return
+        if quantized:
+            yield tiles[0].vectors, tiles[0]
+            if has_tensor_cores(chip, value_bytes):
+                yield _MOST_FUSED_ROWS, tiles[1]
+        yield len(self.out), None
+
+    def _multiply_and_finish(self, most_rows: int, tile: Tile | None, following: Operand | None) -> list[Work]:
+        weight, out = self.weight, by_vector(self.out)
+        splits = self._splits(most_rows, tile) if tile and not self._is_stack else 1
+        in_place = splits == 1 and self.update == "set" and not weight.spec.gated
+        if in_place:
+            sums = out[None]
+        else:  # a gate's sums are the widest, and their product is about to be rounded anyway
+            dtype = self._operand.dtype if weight.spec.gated and splits == 1 else torch.float32
+            sums = self.scratch.take("sums", dtype, splits, most_rows, out.shape[1], weight.spec.outputs)
+
+        if tile:
+            works = [multiply(self.device, self.rows, sums, self._operand, weight, self.routes, tile)]
+        else:
+            works = [self._by_cublas(sums[0, :, 0], self._operand[:, 0])]
+        bias = None if len(weight.data) > 1 else weight.bias
+        if not in_place or bias is not None or self.activation or self.cap or following:
+            fused = {"bias": bias, "activation": self.activation, "cap": self.cap, "update": self.update}
+            works.append(finish(self.device, self.rows, out, sums, following, **fused))
+        return works
+
+    def _splits(self, most_rows: int, tile: Tile) -> int:
+        spec = self.weight.spec
+        most = min(
+            PROGRAMS_PER_PROCESSOR * self.device.chip.processors // ceil_div(spec.outputs, tile.outputs),
+            spec.inputs // _LEAST_SPLIT_INPUTS,
+            self.scratch.capacity("sums", torch.float32) // (most_rows * spec.outputs),
+        )
+        return next((splits for splits in _SPLITS if splits <= most), 1)
+
+    def _by_cublas(self, sums: torch.Tensor, operand: torch.Tensor) -> Work:
+        """It takes its row count from the host, so in a graph it also fills the rows of padding."""
+        device, spec = self.device, self.weight.spec
+        if not spec.quantized:
+            weights = float_view(self.weight)[0]
+            return lambda size: device.multiply(sums[: size.rows], operand[: size.rows], weights)
+
+        most = self.scratch.capacity("unpacked", operand.dtype) // spec.inputs
+        slab_rows = spec.outputs if spec.outputs <= most else 1 << (most.bit_length() - 1)  # whole tiles of cuBLAS
+        slab = self.scratch.take("unpacked", operand.dtype, slab_rows, spec.inputs)
+        unpacker = Unpacker(device, slab, self.weight)
+
+        def run(size: StepSize) -> None:
+            for first in range(0, spec.outputs, slab_rows):
+                count = min(slab_rows, spec.outputs - first)
+                unpacker.start(first, count)
+                device.multiply(sums[: size.rows, first : first + count], operand[: size.rows], slab[:count])
+
+        return run

@@ -1,0 +1,216 @@
+"""The kernels that read packed weights: looking rows up, and multiplying by quantized matrices and by stacks."""
+
+import math
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from tonnage.core.sizes import ceil_div
+from tonnage.kernels.cuda.device import Device, Grid
+from tonnage.kernels.cuda.launch import Kernel, Work, power_of_two
+from tonnage.kernels.cuda.numbers import NATIVE_FP8_ARCHITECTURE, find_owner, from_e4m3
+from tonnage.kernels.cuda.rows import tiling
+from tonnage.kernels.cuda.tiles import Tile
+from tonnage.kernels.interface import PackedMatrix, Routes, StepSize
+from tonnage.kernels.torch_weights import SCALE_GAIN, float_view, quantized_views
+
+_SCALE_LOSS = tl.constexpr(1 / SCALE_GAIN)
+
+
+@triton.jit
+def _load_codes(rows, first, live, row_stride, NUMBER: tl.constexpr, NATIVE_FP8: tl.constexpr, DEPTH: tl.constexpr):
+    """[row, DEPTH] from column `first` on, in fp32. An integer code comes out 2^bits too large.
+
+    A GPU converts integers to floats at an eighth of its speed, so the code is put under an exponent instead.
+    """
+    if NUMBER == "int4":
+        places = (tl.multiple_of(first // 2, DEPTH // 2) + tl.arange(0, DEPTH // 2))[None, :]
+        pairs = tl.load(rows[:, None] + places, live & (places < row_stride), 0).to(tl.int32)
+        bits = tl.interleave(pairs << 19 & 0x780000 | 0x41800000, pairs << 15 & 0x780000 | 0x41800000)
+        values = bits.to(tl.float32, bitcast=True)
+    else:
+        places = (first + tl.arange(0, DEPTH))[None, :]
+        codes = tl.load(rows[:, None] + places, live & (places < row_stride), 0)
+        if NUMBER == "int8":
+            values = (codes.to(tl.int32) << 15 | 0x43800000).to(tl.float32, bitcast=True)
+        else:
+            values = from_e4m3(codes, NATIVE_FP8).to(tl.float32)
+    return values
+
+
+@triton.jit
+def _load_line(scales, zeros, places, live, NUMBER: tl.constexpr):
+    """weight = slope * value + intercept, for what _load_codes gives."""
+    slope = tl.load(scales + places, live, 0.0).to(tl.float32) * _SCALE_LOSS
+    if NUMBER == "fp8":
+        intercept = tl.zeros_like(slope)
+    elif zeros is not None:
+        intercept = -slope * (tl.load(zeros + places, live, 0.0).to(tl.float32) + (16 if NUMBER == "int4" else 256))
+    else:
+        intercept = -slope * (16 + 8 if NUMBER == "int4" else 256 + 128)
+    return slope, intercept
+
+
+@triton.jit(do_not_specialize=["first_row", "count"])
+def _look_up(
+    first_row, count, rows, out, tokens, order, values, scales, zeros,
+    outputs, width, out_row, row_stride, groups, group,
+    NUMBER: tl.constexpr, NATIVE_FP8: tl.constexpr, VECTORS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    vector = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)
+    if tokens is not None:
+        live = vector < tl.load(rows)
+        row = tl.load(tokens + vector, live, 0) - first_row
+    else:
+        live = vector < count
+        row = first_row + vector
+    held = (live & (row >= 0) & (row < outputs))[:, None]
+    first = tl.program_id(1) * COLUMNS
+    columns = (first + tl.arange(0, COLUMNS))[None, :]
+    starts = values + row.to(tl.int64) * row_stride
+    if NUMBER == "":
+        weights = tl.load(starts[:, None] + columns, held & (columns < width), 0.0).to(tl.float32)
+    else:
+        # A group is a multiple of 32 columns.
+        blocks = (first + 32 * tl.arange(0, COLUMNS // 32))[None, :]
+        places = row[:, None] * groups + blocks // group
+        slope, intercept = _load_line(scales, zeros, places, held & (blocks < width), NUMBER)
+        codes = _load_codes(starts, first, held, row_stride, NUMBER, NATIVE_FP8, COLUMNS)
+        weights = codes.reshape(VECTORS, COLUMNS // 32, 32) * slope[:, :, None] + intercept[:, :, None]
+        weights = weights.reshape(VECTORS, COLUMNS)
+    inside = live[:, None] & (columns < width)
+    if order is not None:
+        columns = tl.load(order + columns, columns < width, 0)
+    tl.store(out + vector.to(tl.int64)[:, None] * out_row + columns, weights.to(out.dtype.element_ty), inside)
+
+
+@triton.jit
+def _multiply(
+    rows, sums, operand, bias, order, starts, values, scales, zeros,
+    choices, members, outputs, inputs, operand_row, operand_choice, sums_split, sums_row, sums_choice,
+    member_stride, member_scales, row_stride, groups, group,
+    NUMBER: tl.constexpr, NATIVE_FP8: tl.constexpr, MEMBERS: tl.constexpr,
+    VECTORS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """The weights are the left factor: that one may stay in registers, and the right one may be as thin as 8."""
+    if order is not None:
+        expert = tl.arange(0, MEMBERS)
+        counts = tl.load(starts + expert + 1, expert < members, 0) - tl.load(starts + expert, expert < members, 0)
+        member, tile = find_owner(tl.cdiv(counts, VECTORS), tl.program_id(0))
+        if member >= members:
+            return
+        place = tl.load(starts + member) + tile * VECTORS + tl.arange(0, VECTORS)
+        live = place < tl.load(starts + member + 1)
+        number = tl.load(order + place, live, 0)
+        row, choice = number // choices, number % choices
+    else:
+        member = tl.program_id(0) % members
+        row = tl.program_id(0) // members * VECTORS + tl.arange(0, VECTORS)
+        live = row < tl.load(rows)
+        choice = member + tl.zeros_like(row)
+    output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    read = tl.minimum(output, outputs - 1)
+    weight_rows = values + member.to(tl.int64) * member_stride + read.to(tl.int64) * row_stride
+    vectors = operand + row.to(tl.int64) * operand_row + choice * operand_choice
+
+    share = tl.cdiv(tl.cdiv(inputs, DEPTH), tl.num_programs(2))
+    first_block = tl.program_id(2) * share
+    if NUMBER != "":
+        lines = member.to(tl.int64) * member_scales + read * groups
+        start = first_block * DEPTH
+        slope, intercept = _load_line(scales, zeros, lines + start // group, start < inputs, NUMBER)
+    total = tl.zeros((OUTPUTS, VECTORS), tl.float32)
+    for block in range(first_block, tl.minimum(first_block + share, tl.cdiv(inputs, DEPTH))):
+        first = block * DEPTH
+        columns = first + tl.arange(0, DEPTH)
+        x = tl.load(vectors[None, :] + columns[:, None], live[None, :] & (columns < inputs)[:, None], 0.0)
+        if NUMBER == "":
+            weights = tl.load(weight_rows[:, None] + columns[None, :], (columns < inputs)[None, :], 0.0)
+        else:
+            codes = _load_codes(weight_rows, first, True, row_stride, NUMBER, NATIVE_FP8, DEPTH)
+            weights = (codes * slope[:, None] + intercept[:, None]).to(x.dtype)
+            # Triton does not read values this small ahead, so the next block's are asked for here.
+            start = first + DEPTH
+            slope, intercept = _load_line(scales, zeros, lines + start // group, start < inputs, NUMBER)
+        total = tl.dot(weights, x, total, input_precision="ieee")
+    if bias is not None:
+        total += tl.load(bias + member * outputs + read)[:, None]
+    target = sums + tl.program_id(2) * sums_split + row.to(tl.int64) * sums_row + choice * sums_choice
+    inside = live[None, :] & (output < outputs)[:, None]
+    tl.store(target[None, :] + output[:, None], total.to(sums.dtype.element_ty), inside)
+
+
+def _stored(device: Device, matrix: PackedMatrix) -> dict[str, Any]:
+    """The arguments that describe a matrix."""
+    if not matrix.spec.quantized:
+        values, scales, zeros, number, groups, group = float_view(matrix), None, None, "", 0, 0
+    else:
+        quantized, group, values, scales, zeros = quantized_views(matrix)
+        number, groups = quantized.number, scales.shape[-1]
+    return {
+        "values": values, "scales": scales, "zeros": zeros, "outputs": matrix.spec.outputs,
+        "row_stride": values.shape[-1], "groups": groups, "group": group,
+        "NUMBER": number, "NATIVE_FP8": number == "fp8" and device.chip.architecture >= NATIVE_FP8_ARCHITECTURE,
+    }  # fmt: skip
+
+
+def _look_up_tiling(out: torch.Tensor) -> tuple[dict[str, Any], Any]:
+    arguments, grid = tiling(out[:, None], whole_rows=False)
+    return arguments | {"COLUMNS": max(32, arguments["COLUMNS"]), "out": out, "out_row": out.stride(0)}, grid
+
+
+def embed(device: Device, rows: torch.Tensor, out: torch.Tensor, tokens: torch.Tensor, table: PackedMatrix) -> Work:
+    arguments, grid = _look_up_tiling(out)
+    return Kernel(
+        device, _look_up, **arguments, **_stored(device, table),
+        first_row=table.spec.parts[0].start, count=0, rows=rows, tokens=tokens, order=table.order,
+    ).over(grid)  # fmt: skip
+
+
+class Unpacker:
+    """Writes rows of a quantized matrix to a buffer as floats, with the columns in their packed order."""
+
+    def __init__(self, device: Device, out: torch.Tensor, matrix: PackedMatrix) -> None:
+        arguments, self._grid = _look_up_tiling(out)
+        self._kernel = Kernel(
+            device, _look_up, **arguments, **_stored(device, matrix),
+            first_row=0, count=0, rows=None, tokens=None, order=None,
+        )  # fmt: skip
+
+    def start(self, first_row: int, count: int) -> None:
+        self._kernel.start(self._grid(StepSize(count)), first_row, count)
+
+
+def multiply(
+    device: Device,
+    rows: torch.Tensor,
+    sums: torch.Tensor,
+    operand: torch.Tensor,
+    matrix: PackedMatrix,
+    routes: Routes | None,
+    tile: Tile,
+) -> Work:
+    """sums[split, row, choice] = W operand[row, choice], over that split's share of the inputs. A stack adds its bias."""
+    stored, members, (splits, _, choices, outputs) = _stored(device, matrix), len(matrix.data), sums.shape
+    depth = math.gcd(tile.depth, stored["group"]) if stored["groups"] > 1 else tile.depth  # within one group
+    operand, stack = operand.expand(-1, choices, -1), members > 1
+
+    def grid(size: StepSize) -> Grid:
+        tiles = members * ceil_div(size.rows, tile.vectors)
+        if routes:  # each expert that is chosen may end in a tile with one vector
+            chosen = min(members, size.rows * choices)
+            tiles = chosen + (size.rows * choices - chosen) // tile.vectors
+        return tiles, ceil_div(outputs, tile.outputs), splits
+
+    return Kernel(
+        device, _multiply, warps=tile.warps, stages=tile.stages, **stored,
+        rows=rows, sums=sums, operand=operand, bias=matrix.bias if stack else None,
+        order=routes and routes.order, starts=routes and routes.starts, choices=choices, members=members,
+        inputs=matrix.spec.inputs, operand_row=operand.stride(0), operand_choice=operand.stride(1),
+        sums_split=sums.stride(0) if splits > 1 else 0, sums_row=sums.stride(1), sums_choice=sums.stride(2),
+        member_stride=stored["values"].stride(0) if stack else 0,
+        member_scales=stored["scales"].stride(0) if stack and stored["NUMBER"] else 0,
+        MEMBERS=power_of_two(members) if routes else 1, VECTORS=tile.vectors, OUTPUTS=tile.outputs, DEPTH=depth,
+    ).over(grid)  # fmt: skip

@@ -1,0 +1,156 @@
+"""A recording is a list of operations. Each run of them between two pauses is fused and bound once, then replayed."""
+
+import functools
+import itertools
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tonnage.kernels.cuda import attention, matrices, pages, recurrence
+from tonnage.kernels.cuda.device import Device
+from tonnage.kernels.cuda.launch import Operation, Scratch, Work
+from tonnage.kernels.cuda.linear import Linear
+from tonnage.kernels.cuda.routing import route
+from tonnage.kernels.cuda.rows import blend, finish
+from tonnage.kernels.interface import (
+    NormWeight,
+    PackedMatrix,
+    PagedCache,
+    PagedState,
+    Routes,
+    StepSize,
+    Tensor,
+    Update,
+)
+from tonnage.models.rope import Rope
+from tonnage.models.spec import Activation, Routing
+
+logger = logging.getLogger("tonnage")
+
+
+@dataclass
+class Sizes:
+    """What a back end's recordings run at."""
+
+    graph_rows: Sequence[int]
+    now: StepSize = StepSize(0)  # noqa: RUF009 (it is a tuple)
+
+    def expect(self, size: StepSize) -> None:
+        """A decode step grows to the next graph's size even if that was not captured, so that all ranks agree."""
+        padded = (_decoding(rows) for rows in self.graph_rows if rows >= size.rows and size.longest_span == 1)
+        self.now = next(padded, size)
+
+
+class CudaRecording:
+    def __init__(self, device: Device, scratch: Scratch, sizes: Sizes) -> None:
+        self._device, self._scratch, self._sizes = device, scratch, sizes
+        self._operations: list[Operation] = []
+        self._runs: dict[tuple[int, int], list[Work]] = {}
+        self._graphs: dict[tuple[int, int, StepSize], Callable[[], None]] = {}
+
+    def __len__(self) -> int:
+        return len(self._operations)
+
+    def run(self, first: int, last: int) -> None:
+        size = self._sizes.now
+        if replay := self._graphs.get((first, last, size)):
+            replay()
+        else:
+            self._launch(first, last, size)
+
+    def prepare(self, pauses: Sequence[int], *, decodes: bool = False) -> None:
+        runs = [(first, last) for first, last in itertools.pairwise([0, *pauses, len(self)]) if self._bound(first, last)]
+        steps = [_decoding(rows) for rows in reversed(self._sizes.graph_rows)] if decodes else []
+        # Libraries set themselves up on first use, which a capture forbids. Every rank runs this, whatever follows.
+        for size, run in itertools.product(steps, runs):
+            self._launch(*run, size)
+        for size, run in itertools.product(steps, runs):
+            if not (replay := self._device.capture(functools.partial(self._launch, *run, size))):
+                logger.warning("CUDA graphs ran out of memory, so kernels are launched one by one; decoding is slower")
+                self._graphs.clear()
+                self._device.trim()
+                return
+            self._graphs[*run, size] = replay
+
+    def embed(self, rows: Tensor, out: Tensor, tokens: Tensor, table: PackedMatrix) -> None:
+        self._add(matrices.embed(self._device, rows, out, tokens, table))
+
+    def exchange(self, rows: Tensor, collective: Callable[[int], None]) -> None:
+        self._add(lambda size: collective(size.rows))
+
+    def linear(
+        self,
+        rows: Tensor,
+        out: Tensor,
+        x: Tensor,
+        weight: PackedMatrix,
+        *,
+        select: Tensor | None = None,
+        routes: Routes | None = None,
+        norm: NormWeight | None = None,
+        activation: Activation | None = None,
+        cap: float | None = None,
+        update: Update = "set",
+    ) -> None:
+        fused = (select, routes, norm, activation, cap, update)
+        self._operations.append(Linear(self._device, self._scratch, rows, out, x, weight, *fused).operation())
+
+    def blend(
+        self, rows: Tensor, out: Tensor, x: Tensor, *, norm: NormWeight | None = None, scale: float = 1, keep: float = 0
+    ) -> None:
+        self._add(blend(self._device, rows, out, x, norm=norm, scale=scale, keep=keep))
+
+    def route(self, rows: Tensor, routes: Routes, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
+        self._add(*route(self._device, self._scratch, rows, routes, logits, bias, routing))
+
+    def mix(self, rows: Tensor, out: Tensor, parts: Tensor, routes: Routes, update: Update) -> None:
+        terms = parts.transpose(0, 1)[:, :, None]
+        summing = functools.partial(finish, self._device, rows, out, terms, weights=routes.weights, update=update)
+        self._operations.append(Operation(lambda _, following: [summing(following)], gives=out, gives_norms=True))
+
+    def angles(self, rows: Tensor, out: Tensor, positions: Tensor, lengths: Tensor, rope: Rope) -> None:
+        self._add(pages.angles(self._device, rows, out, positions, lengths, rope))
+
+    def rotate_and_store(
+        self, queries: Tensor, keys: Tensor, values: Tensor | None, angles: Tensor, rope: Rope, cache: PagedCache
+    ) -> None:
+        self._add(pages.rotate_and_store(self._device, queries, keys, values, angles, rope, cache))
+
+    def recur(self, out: Tensor, qkv: Tensor, state: PagedState, decays: Sequence[float]) -> None:
+        self._add(recurrence.recur(self._device, out, qkv, state, decays))
+
+    def attend(
+        self,
+        out: Tensor,
+        log_sums: Tensor,
+        queries: Tensor,
+        cache: PagedCache,
+        *,
+        scale: float,
+        window: int | None,
+        cap: float | None = None,
+        merge: bool = False,
+    ) -> None:
+        settings = (scale, window, cap, merge)
+        self._operations.append(attention.attend(self._device, self._scratch, out, log_sums, queries, cache, *settings))
+
+    def _add(self, *works: Work) -> None:
+        self._operations.append(Operation.of(*works))
+
+    def _launch(self, first: int, last: int, size: StepSize) -> None:
+        for work in self._bound(first, last):
+            work(size)
+
+    def _bound(self, first: int, last: int) -> list[Work]:
+        """Nothing is fused across a pause, where the host may change any buffer."""
+        if (first, last) not in self._runs:
+            operations = self._operations[first:last]
+            passed = [None, *itertools.starmap(Operation.operand_for, itertools.pairwise(operations)), None]
+            self._runs[first, last] = [
+                work for i, each in enumerate(operations) for work in each.bind(passed[i] is not None, passed[i + 1])
+            ]
+        return self._runs[first, last]
+
+
+def _decoding(rows: int) -> StepSize:
+    return StepSize(rows, rows, 1)

@@ -1,0 +1,186 @@
+"""The kernels that go along rows: norms, activations, residuals and casts. They wait on memory, so each does a lot."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from tonnage.core.sizes import ceil_div
+from tonnage.kernels.cuda.device import Device, Grid
+from tonnage.kernels.cuda.launch import Kernel, Operand, Work, power_of_two
+from tonnage.kernels.cuda.numbers import sigmoid, soft_cap
+from tonnage.kernels.interface import NormWeight, Routes, StepSize, Update
+from tonnage.models.spec import Activation
+
+# Of a program: two 16-byte loads for each thread of eight warps, and few enough that one row spreads over the chip.
+TILE_VALUES = 2048
+
+
+@triton.jit
+def _normalized(x, scale, columns, width, eps):
+    """x is zero past the width."""
+    factor = tl.rsqrt(tl.sum(x * x, 1) / width + eps)
+    return x * factor[:, None] * tl.load(scale + columns, columns < width, 0.0)
+
+
+@triton.jit
+def _blend(
+    rows, out, x, select, norm, order, choices, starts,
+    heads, members, width, out_row, out_head, x_row, x_head, eps, scale, keep,
+    KEEPS: tl.constexpr, MEMBERS: tl.constexpr, VECTORS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    vector = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)
+    live = vector < tl.load(rows) * heads
+    member = vector % heads
+    if choices is not None:  # vectors are taken in the order of their experts
+        expert = tl.arange(0, MEMBERS)
+        ends = tl.load(starts + 1 + expert, expert < members, 0x7FFFFFFF)
+        member = tl.sum((ends[None, :] <= vector[:, None]).to(tl.int32), 1)
+        vector = tl.load(choices + vector, live, 0)
+    row, head = (vector // heads).to(tl.int64), vector % heads
+    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    inside = live[:, None] & (columns < width)
+
+    source_row, source_columns = row, columns
+    if select is not None:
+        source_row = tl.load(select + row, live, 0).to(tl.int64)
+    if order is not None:
+        source_columns = tl.load(order + member[:, None] * width + columns, inside, width)
+    y = tl.load(x + (source_row * x_row + head * x_head)[:, None] + source_columns, inside, 0.0)
+    if norm is not None:
+        y = _normalized(y, norm, source_columns, width, eps)
+    y *= scale
+    target = out + (row * out_row + head * out_head)[:, None] + columns
+    if KEEPS:
+        y += keep * tl.load(target, inside, 0.0)
+    tl.debug_barrier()  # x may be out, and a value may be read by more threads than the one that writes it
+    tl.store(target, y.to(out.dtype.element_ty), inside)
+
+
+@triton.jit
+def _sum_terms(first, inside, weights, live, term_stride, TERMS: tl.constexpr):
+    total = tl.zeros(inside.shape, tl.float32)
+    for term in tl.static_range(TERMS):
+        value = tl.load(first + term * term_stride, inside, 0.0).to(tl.float32)
+        if weights is not None:
+            value *= tl.load(weights + term, live, 0.0)[:, None]
+        total += value
+    return total
+
+
+@triton.jit
+def _finish(
+    rows, out, sums, weights, bias, operand, norm,
+    heads, width, out_row, out_head, sums_term, sums_row, sums_head, cap, eps,
+    TERMS: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr, UPDATE: tl.constexpr,
+    VECTORS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    vector = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)
+    live = vector < tl.load(rows) * heads
+    row, head = (vector // heads).to(tl.int64), vector % heads
+    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    inside = live[:, None] & (columns < width)
+
+    first = sums + (row * sums_row + head * sums_head)[:, None] + columns
+    if weights is not None:
+        y = _sum_terms(first, inside, weights + row * TERMS, live, sums_term, TERMS)
+    else:
+        y = _sum_terms(first, inside, None, live, sums_term, TERMS)
+    if bias is not None:
+        y += tl.load(bias + columns, columns < width, 0.0)
+    if ACTIVATION == "silu":
+        y *= sigmoid(y)
+    elif ACTIVATION == "gelu_tanh":
+        y *= sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))
+    elif ACTIVATION == "sigmoid":
+        y = sigmoid(y)
+    if GATED:
+        up = _sum_terms(first + width, inside, None, live, sums_term, TERMS)
+        if bias is not None:
+            up += tl.load(bias + width + columns, columns < width, 0.0)
+        y *= up
+    if cap is not None:
+        y = soft_cap(y, cap)
+
+    target = out + (row * out_row + head * out_head)[:, None] + columns
+    if UPDATE == "add":
+        y += tl.load(target, inside, 0.0)
+    elif UPDATE == "multiply":
+        y *= tl.load(target, inside, 0.0)
+    tl.debug_barrier()  # as in _blend
+    tl.store(target, y, inside)
+    if operand is not None:
+        if norm is not None:
+            y = _normalized(tl.where(inside, y, 0.0), norm, columns, width, eps)
+        tl.store(operand + vector.to(tl.int64)[:, None] * width + columns, y.to(operand.dtype.element_ty), inside)
+
+
+def by_vector(x: torch.Tensor) -> torch.Tensor:
+    """[row, head, value]"""
+    if x.stride(-1) != 1:
+        raise ValueError("the values of a row must be adjacent")
+    return x if x.ndim == 3 else x[:, None]
+
+
+def tiling(out: torch.Tensor, *, whole_rows: bool) -> tuple[dict[str, Any], Callable[[StepSize], Grid]]:
+    """The arguments that say how programs share [row, head, value], and their grid."""
+    _, heads, width = out.shape
+    columns = power_of_two(width if whole_rows else min(width, TILE_VALUES))
+    vectors = max(1, TILE_VALUES // columns)
+    arguments = {"warps": 8 if columns <= 4096 else 16, "width": width, "VECTORS": vectors, "COLUMNS": columns}
+    return arguments, lambda size: (ceil_div(size.rows * heads, vectors), ceil_div(width, columns), 1)
+
+
+def blend(
+    device: Device,
+    rows: torch.Tensor,
+    out: torch.Tensor,
+    x: torch.Tensor,
+    *,
+    norm: NormWeight | None = None,
+    scale: float = 1,
+    keep: float = 0,
+    select: torch.Tensor | None = None,
+    order: torch.Tensor | None = None,
+    routes: Routes | None = None,
+) -> Work:
+    """out = keep * out + scale * norm(x[select])[order]. Each head, or each expert of `routes`, has its own order."""
+    out = by_vector(out)
+    x = by_vector(x).expand(-1, *out.shape[1:])
+    arguments, grid = tiling(out, whole_rows=norm is not None)
+    members = len(routes.starts) - 1 if routes else 1
+    return Kernel(
+        device, _blend, **arguments, rows=rows, out=out, x=x, select=select, norm=norm and norm.scale, order=order,
+        choices=routes and routes.order, starts=routes and routes.starts, heads=out.shape[1], members=members,
+        out_row=out.stride(0), out_head=out.stride(1), x_row=x.stride(0), x_head=x.stride(1),
+        eps=float(norm.eps if norm else 0), scale=float(scale), keep=float(keep),
+        KEEPS=keep != 0, MEMBERS=power_of_two(members),
+    ).over(grid)  # fmt: skip
+
+
+def finish(
+    device: Device,
+    rows: torch.Tensor,
+    out: torch.Tensor,
+    sums: torch.Tensor,
+    following: Operand | None,
+    *,
+    weights: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    activation: Activation | None = None,
+    cap: float | None = None,
+    update: Update = "set",
+) -> Work:
+    """Update `out` from the sum over the terms of [term, row, head, value]. Twice its width is a gate and its values."""
+    out, norm = by_vector(out), following.norm if following else None
+    arguments, grid = tiling(out, whole_rows=norm is not None)
+    return Kernel(
+        device, _finish, **arguments, rows=rows, out=out, sums=sums, weights=weights, bias=bias,
+        operand=following and following.buffer, norm=norm and norm.scale, heads=out.shape[1],
+        out_row=out.stride(0), out_head=out.stride(1), sums_term=sums.stride(0) if len(sums) > 1 else 0,
+        sums_row=sums.stride(1), sums_head=sums.stride(2), cap=float(cap) if cap else None,
+        eps=float(norm.eps if norm else 0),
+        TERMS=len(sums), GATED=sums.shape[-1] > out.shape[-1], ACTIVATION=activation or "", UPDATE=update,
+    ).over(grid)  # fmt: skip

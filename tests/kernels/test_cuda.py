@@ -1,0 +1,164 @@
+"""The Triton kernels agree with the reference. The interpreter is slow, so it takes a choice of the shared cases.
+
+On a GPU, tests/gpu runs them all.
+"""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.kernels import test_attention as attention
+from tests.kernels import test_linear as linear
+from tests.kernels import test_sample as sample
+from tests.support.kernel_rig import Rig, both, relative_error
+from tests.support.triton_rig import triton_backend
+from tonnage.kernels.cuda import uploads
+from tonnage.kernels.interface import Draw
+from tonnage.models.rope import Rope
+from tonnage.models.spec import Routing
+from tonnage.models.weights import Matrix, Part
+from tonnage.planner.cache import HeadShape
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about the log of zero and masked lanes
+
+ACT_ORDER_4, ACT_ORDER_8 = "int4 with zeros and act-order", "int8 with zeros and act-order"
+SHORT_STEPS = ([67, 1], [1])  # both launches, with the keys whole; then keys that are split
+
+
+@pytest.mark.parametrize(
+    ("case", "arguments"),
+    [
+        (linear.test_norm_selection_gate_and_activation_are_fused, ("fp32", {"activation": "gelu_tanh"}, True)),
+        (linear.test_norm_selection_gate_and_activation_are_fused, ("fp32", {"cap": 0.7}, False)),
+        (linear.test_norm_selection_gate_and_activation_are_fused, (ACT_ORDER_8, {"activation": "silu"}, True)),
+        (
+            linear.test_norm_selection_gate_and_activation_are_fused,
+            (ACT_ORDER_8, {"activation": "sigmoid", "update": "multiply"}, False),
+        ),
+        (linear.test_experts_run_as_grouped_products, ("fp8", 40, Routing(2))),
+        (linear.test_experts_run_as_grouped_products, ("fp32", 1, Routing(3, "softmax", False, 16, 4, 2))),
+        (linear.test_experts_run_as_grouped_products, (ACT_ORDER_4, 1, Routing(4, "sigmoid", True, 2.5, 4, 2, 2))),
+        (linear.test_a_stack_without_routes_multiplies_each_head_by_its_own_member, ()),
+        *((linear.test_embedding_rows_are_read_back_exactly, (form,)) for form in linear.FORMATS),
+        (linear.test_blend_normalizes_each_head, (3.5,)),
+        (attention.test_a_reused_page_does_not_leak_infinities, ()),
+        (attention.test_linear_attention_carries_its_state_between_steps, ()),
+        *((sample.test_draws_match_the_reference, (name, 4)) for name in sample.SETTINGS),
+        *((sample.test_broken_logits_still_give_a_token, (value,)) for value in (np.nan, np.inf, -np.inf)),
+    ],
+    ids=lambda value: getattr(value, "__name__", None) or str(value)[:40],
+)
+def test_a_shared_case(case, arguments):
+    case("triton", *arguments)
+
+
+@pytest.mark.parametrize(
+    ("form", "rows", "inputs"),
+    [("fp16", 9, 200), ("int4", 3, 1096), ("int8 by row", 70, 200), (ACT_ORDER_4, 260, 2000), ("fp8", 260, 200)],
+    ids=["cuBLAS", "split inputs", "larger tiles", "unpacked in slabs", "unpacked whole"],
+)
+def test_each_way_to_multiply(form, rows, inputs):
+    def scenario(rig):
+        out, matrix = rig.normal(rows + 1, 45), linear.weight(rig, form, 45, inputs, bias=True)
+        rig.calls.linear(rig.tensor([rows]), out, rig.normal(rows + 1, inputs), matrix, update="add")
+        return rig.run(out)[0]
+
+    actual, expected = both("triton", scenario)
+    assert relative_error(actual, expected) < linear.tolerance("triton", form)
+    assert (actual[-1] == expected[-1]).all(), "the row past the count was touched"
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "variant"),
+    [
+        (attention.GROUPED, "bf16", {"steps": ([45, 1, 3], [1, 1, 1])}),
+        (attention.GROUPED, "fp16", {"window": 20, "tiers": 2}),
+        (attention.GROUPED, "int8", {"cap": 1.5, "rope": Rope(attention.ROPE.frequencies, interleaved=True)}),
+        (attention.GROUPED, "fp8_e5m2", {"steps": ([67], [9])}),
+        (attention.LATENT, "fp8_e4m3", {}),
+        (attention.LATENT, "int8", {"tiers": 2, "steps": ([67], [3])}),
+        (attention.LATENT, "fp32", {"steps": ([35], [1])}),
+    ],
+    ids=str,
+)
+def test_attention(shape, dtype, variant):
+    scenario = attention.prefill_then_decode(shape, dtype, **{"steps": SHORT_STEPS} | variant)
+    attention.assert_close("triton", dtype, scenario)
+
+
+def test_the_heads_of_one_decoding_token_may_fill_several_tiles():
+    def scenario(rig):
+        sequences = attention.Sequences(rig, attention.LATENT, "fp32", 1, query_heads=20)
+        return [*sequences.step([2]), *sequences.step([1])]
+
+    attention.assert_close("triton", "fp32", scenario)
+
+
+@pytest.mark.parametrize(("dtype", "stored"), [("fp8_e4m3", torch.float8_e4m3fn), ("fp8_e5m2", torch.float8_e5m2)])
+def test_keys_round_to_fp8_as_torch_rounds_them(dtype, stored):
+    """Every code, the ties between neighbours and what lies just beside those, and values out of range."""
+    codes = torch.arange(128, dtype=torch.uint8).view(stored).float()
+    codes = codes[codes.isfinite()]
+    ties = (codes[1:] + codes[:-1]) / 2
+    values = torch.cat([codes, ties, ties * 1.0001, -ties * 0.9999, torch.tensor([1e9, -1e9, 1e-30])])
+    values = torch.nn.functional.pad(values, (0, 512 - len(values)))
+    rig = Rig("triton")
+    cache = rig.cache(HeadShape(1, 512), dtype, [(0, 1, 0)], [(0, 0, 1)], [0])
+    rows = [rig.tensor(values[None].numpy()) for _ in range(3)]
+    rig.calls.rotate_and_store(*rows, rig.tensor([[1.0, 0.0]]), Rope((0,)), cache)
+    written = torch.from_numpy(rig.run(cache.pages)[0][0, :512]).view(stored)
+    assert torch.equal(written.float(), values.clamp(-codes[-1], codes[-1]).to(stored).float())
+
+
+def test_below_sm_89_fp8_is_decoded_from_bytes(monkeypatch):
+    device = triton_backend()._device
+    monkeypatch.setattr(device, "chip", device.chip._replace(architecture=75))
+    linear.test_embedding_rows_are_read_back_exactly("triton", "fp8")
+    test_each_way_to_multiply("fp8", 3, 200)
+    test_attention(attention.GROUPED, "fp8_e4m3", {"steps": ([3],)})
+
+
+def test_tokens_outside_a_share_of_the_table_are_zeros():
+    def scenario(rig):
+        out, share = rig.normal(4, 64), Matrix((Part("m", 40, 50, 200, quantized=linear.FORMATS["int4"]),), 64)
+        rig.calls.embed(rig.tensor([4]), out, rig.tensor([49, 50, 89, 90]), rig.matrix(share))
+        return rig.run(out)[0]
+
+    actual, expected = both("triton", scenario)
+    assert actual.any(axis=1).tolist() == [False, True, True, False] and relative_error(actual, expected) < 1e-6
+
+
+def test_results_keep_until_they_are_read():
+    """More batches are under way than there is room for, and one wants more alternatives than a result holds."""
+
+    def scenario(rig):
+        logits, drawn, reads = rig.normal(1, 50), rig.tensor([0, 0]), []
+        for count in (0, 1, 2, 1, 40, -1):
+            rig.backend.write(logits, rig.random.normal(size=(1, 50)).astype(np.float32))
+            reads.append(rig.backend.sample(logits, [Draw(top_count=count)], drawn[1:]))
+        tokens = rig.tensor([7, -2])
+        rig.backend.feed(tokens, drawn)
+        return rig.run(tokens)[0].tolist(), [(each.token, each.top_tokens) for read in reads for each in read()]
+
+    actual, expected = both("triton", scenario)
+    assert actual == expected
+
+
+def test_uploads_survive_a_device_that_runs_late(monkeypatch):
+    """Each copy is made only when the host waits for it, by which time its source has been overwritten."""
+    device, queue, done = triton_backend()._device, [], []
+
+    def mark():
+        count = len(queue)
+        return lambda: done.extend(torch.Tensor.__setitem__(to, ..., source) for to, source in queue[len(done) : count])
+
+    monkeypatch.setattr(uploads, "_HALF_BYTES", 256)
+    monkeypatch.setattr(device, "mark", mark)
+    monkeypatch.setattr(torch.Tensor, "copy_", lambda to, source, non_blocking: queue.append((to, source)))
+    sender, sizes = uploads.Uploads(device), (100, 1, 300, 256, 64, 64, 64, 65, 900)
+    targets, source = [device.allocate(size) for size in sizes], np.zeros(900, np.uint8)
+    for value, target in enumerate(targets, 1):
+        source[:] = value
+        sender.send(target, source[: len(target)])
+    mark()()
+    assert [target.unique().tolist() for target in targets] == [[value] for value in range(1, 10)]

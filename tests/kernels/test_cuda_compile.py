@@ -1,0 +1,40 @@
+"""What the runner launches at real models' shapes compiles for each architecture, within its shared memory."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tonnage.kernels import cuda
+
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227}
+
+
+def launched_kernels():
+    """Every Triton function that no other one calls."""
+    source = "".join(path.read_text() for path in Path(cuda.__file__).parent.glob("*.py"))
+    names = re.findall(r"^@triton\.jit.*\ndef (\w+)", source, re.MULTILINE)
+    return {name for name in names if len(re.findall(rf"\b{name}\(", source)) == 1}
+
+
+@pytest.fixture(scope="module")
+def compiled(request):
+    """In a process of its own, as Triton interprets or compiles for good once it is imported."""
+    command = [sys.executable, "-m", "tests.support.compile_kernels", *map(str, SHARED_KIB)]
+    environment = os.environ | {"TRITON_CACHE_DIR": str(request.config.cache.mkdir("triton"))}
+    run = subprocess.run(command, cwd=request.config.rootpath, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    return [json.loads(line) for line in run.stdout.splitlines()]
+
+
+@pytest.mark.parametrize("architecture", SHARED_KIB)
+def test_every_kernel_compiles_within_the_shared_memory(compiled, architecture):
+    kernels = [kernel for kernel in compiled if kernel["architecture"] == architecture]
+    assert {kernel["kernel"] for kernel in kernels} == launched_kernels()
+    for kernel in kernels:
+        assert kernel["binary_bytes"] and kernel["shared_bytes"] <= 1024 * SHARED_KIB[architecture], kernel
+        assert not kernel["stages_lost"], kernel

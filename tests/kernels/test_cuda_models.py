@@ -1,0 +1,77 @@
+"""Tiny models generate through the planner, the runner and the Triton kernels, and match the reference back end."""
+
+import logging
+
+import pytest
+import torch
+
+from tests.support.model_runs import TOLERANCE, generate, largest_error, spilling
+from tests.support.tiny_models import build
+from tests.support.triton_rig import mend_interpreter
+from tonnage.core.jobs import Sampling
+from tonnage.kernels.cuda.device import InterpretedDevice
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+ONE_LAYER = {"num_hidden_layers": 1, "num_key_value_heads": 1}
+
+
+@pytest.fixture(autouse=True)
+def interpreter():
+    mend_interpreter()
+
+
+def assert_matches(folder, lengths, most=TOLERANCE, sampling=Sampling(logprobs=0), **options):  # noqa: B008
+    """Returns the statistics of the run."""
+    run = generate(folder, lengths, sampling, device="cuda", **options)
+    shared = {name: options[name] for name in ("quantization",) if name in options}
+    expected = generate(folder, lengths, sampling, backend="reference", **shared)
+    for actual, wanted in zip(run.sequences, expected.sequences, strict=True):
+        assert [score.token for score in actual.scores] == [score.token for score in wanted.scores]
+        assert [s.logprob for s in actual.scores] == pytest.approx([s.logprob for s in wanted.scores], abs=most)
+    return run.stats
+
+
+def test_grouped_attention_matches_transformers_in_padded_graphs(tmp_path, monkeypatch):
+    replays = []
+
+    def capture(_, work):
+        return lambda: (replays.append(work.args[-1].rows), work())
+
+    monkeypatch.setattr(InterpretedDevice, "capture", capture)
+    model = build("qwen3", tmp_path, **ONE_LAYER)
+    assert largest_error(model, generate(model.folder, (1, 3, 2), device="cuda").sequences) < TOLERANCE
+    assert replays == [4] * 5  # for three requests
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("gemma2", ONE_LAYER | {"sliding_window": 5}),
+        ("deepseek_v3", {"num_hidden_layers": 1, "first_k_dense_replace": 0, "num_experts_per_tok": 2}),
+        ("minimax", ONE_LAYER | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}),
+    ],
+    ids=["sliding", "latent, with experts", "linear"],
+)
+def test_each_kind_of_mixer(tmp_path, name, settings):
+    assert_matches(build(name, tmp_path, **settings).folder, [19], enforce_eager=True)
+
+
+def test_a_quantized_model_in_sixteen_bits_with_drawn_tokens(tmp_path):
+    model, sampling = build("llama", tmp_path, torch.float16, **ONE_LAYER), Sampling(0.8, top_p=0.9, logprobs=0)
+    assert_matches(model.folder, [7], 0.03, sampling, quantization="int4", enforce_eager=True)
+
+
+def test_a_request_spills_while_its_weights_stream(tmp_path):
+    model = build("llama", tmp_path, **ONE_LAYER, num_attention_heads=1, head_dim=32)
+    options = spilling(model.folder, max_num_batched_tokens=256, offload_weight_bytes=1, enforce_eager=True)
+    stats = assert_matches(model.folder, [300], **options)
+    assert stats.spill_written_bytes_total and stats.spill_read_bytes_total and stats.weight_read_bytes_total
+
+
+def test_it_carries_on_without_graphs_if_their_capture_runs_out_of_memory(tmp_path, monkeypatch, caplog):
+    outcomes = iter([pytest.fail, None])  # the first graph is dropped too
+    monkeypatch.setattr(InterpretedDevice, "capture", lambda *_: next(outcomes))
+    with caplog.at_level(logging.WARNING, "tonnage"):
+        assert_matches(build("llama", tmp_path, **ONE_LAYER).folder, [2], max_num_seqs=2)
+    assert "CUDA graphs ran out of memory" in caplog.text

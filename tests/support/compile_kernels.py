@@ -1,0 +1,124 @@
+"""Compiles what the runner launches for models of real shapes, for a GPU that need not be there.
+
+python -m tests.support.compile_kernels [--all] ARCHITECTURE ...
+
+It prints a line of JSON for each kernel. Without --all, an architecture takes one variant of each kind, each another.
+"""
+
+import json
+import os
+import sys
+from collections import defaultdict
+from dataclasses import replace
+from unittest import mock
+
+os.environ["TRITON_INTERPRET"] = "0"
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from tests.support import planning
+from tonnage.core.options import Options
+from tonnage.core.sizes import KIB
+from tonnage.kernels.cuda import device
+from tonnage.planner.ladder import make_plan
+from tonnage.runner.checkpoint import RandomWeights
+from tonnage.runner.loader import Loader
+from tonnage.runner.runner import Runner
+
+# The processors, and the shared memory that one program may have, from NVIDIA's table of compute capabilities.
+CHIPS = {
+    75: device.Chip("T4", 75, 40, 64 * KIB),
+    80: device.Chip("A100", 80, 108, 163 * KIB),
+    86: device.Chip("RTX 3090", 86, 82, 99 * KIB),
+    89: device.Chip("L40S", 89, 142, 99 * KIB),
+    90: device.Chip("H100", 90, 132, 227 * KIB),
+}
+_ACT_ORDER = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": True, "sym": False}
+_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+_DEEPSEEK = {"hidden_size": 7168, "num_attention_heads": 128, "num_key_value_heads": 128, "q_lora_rank": 1536}
+_DEEPSEEK |= {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+_DEEPSEEK |= {"first_k_dense_replace": 0, "n_routed_experts": 256, "num_experts_per_tok": 8, "n_shared_experts": 1}
+_DEEPSEEK |= {"moe_intermediate_size": 2048, "n_group": 8, "topk_group": 4, "quantization_config": _FP8}
+_GEMMA = {"hidden_size": 3584, "num_attention_heads": 16, "head_dim": 256, "vocab_size": 256000}
+_MINIMAX = {"hidden_size": 6144, "num_attention_heads": 64, "head_dim": 128, "intermediate_size": 9216}
+_MINIMAX |= {"num_local_experts": 32, "num_experts_per_tok": 2, "num_hidden_layers": 2}
+_MINIMAX |= {"layer_types": ["linear_attention", "full_attention"]}
+_SPILLS = {"kv_host_bytes": 1 << 30}
+
+# One layer of each: the architecture, how its config differs from Mistral 7B's, and the options.
+MODELS = {
+    "Llama 3 8B": ("Llama", {"vocab_size": 128256}, {}),
+    "Mistral 7B, GPTQ, FP8 KV": ("Llama", {"quantization_config": _ACT_ORDER}, {"kv_cache_dtype": "fp8_e4m3"} | _SPILLS),
+    "DeepSeek V3, FP8": ("DeepseekV3", _DEEPSEEK, {}),
+    "Gemma 2 9B, int8": ("Gemma2", _GEMMA, {"quantization": "int8", "kv_cache_dtype": "int8"}),
+    "MiniMax Text 01": ("MiniMax", _MINIMAX, {"kv_cache_dtype": "fp8_e5m2"}),
+    "Llama 3 8B, fp32": ("Llama", {}, {"dtype": "fp32"}),
+}
+
+
+class AbsentDriver:
+    """All that Triton asks a driver while it compiles."""
+
+    def __init__(self, architecture):
+        self.get_current_device = lambda: architecture  # which keys its caches
+        self.get_current_stream = lambda _: None
+        self.get_current_target = lambda: GPUTarget("cuda", architecture, 32)
+
+
+class Collector(device.InterpretedDevice):
+    """It notes each kernel, and runs nothing. Its memory is never touched, and so takes no room."""
+
+    def __init__(self, chip):
+        self.chip, self.kernels = chip, []
+
+    def compile(self, *kernel):
+        self.kernels.append(kernel)
+        return lambda grid, values: None
+
+    def multiply(self, out, x, weights):
+        pass
+
+
+def kernels_of(model, chip):
+    architecture, changes, options = MODELS[model]
+    options = Options(max_model_len=4096, kv_cache_memory_bytes=1 << 28, enforce_eager=True, **options)
+    config = planning.config(f"{architecture}ForCausalLM", **{"num_hidden_layers": 1} | changes)
+    spec, collector = planning.spec_of(config, options), Collector(chip)
+    if chip.architecture < 80 and spec.dtype == "bf16":
+        spec = replace(spec, dtype="fp16")
+    plan = make_plan(spec, planning.machine(gpus_gib=[80]), options)
+    with mock.patch.object(device, "open_device", lambda: collector), mock.patch.object(Loader, "_load_member"):
+        Runner(RandomWeights(), spec, plan.stages[0], options, lambda _: None).close()
+    return collector.kernels
+
+
+def kind_of(function, arguments):
+    """The kernels that may run short of shared memory have a kind for each size of tile."""
+    named = dict(zip(function.arg_names, arguments, strict=True))
+    if function.__name__ == "_attend":
+        return function, named["DEPTH"], named["DECODES"]
+    if function.__name__ == "_multiply":
+        return function, named["VECTORS"], named["VECTORS"] == 16 and named["NUMBER"]
+    return function
+
+
+def main(words):
+    for chip in (CHIPS[int(word)] for word in words if word != "--all"):
+        triton.runtime.driver.set_active(AbsentDriver(chip.architecture))
+        kinds, turn, seen = defaultdict(list), list(CHIPS).index(chip.architecture), set()
+        for model in MODELS:
+            for kernel in kernels_of(model, chip):
+                kinds[kind_of(*kernel[:2])].append((model, kernel))
+        for variants in kinds.values():
+            for model, kernel in variants if "--all" in words else [variants[turn * len(variants) // len(CHIPS)]]:
+                compiled = device.compile_within(chip, *kernel)
+                if compiled.hash not in seen:
+                    seen.add(compiled.hash)
+                    facts = {"architecture": chip.architecture, "model": model, "kernel": compiled.name}
+                    facts |= {"shared_bytes": compiled.metadata.shared, "binary_bytes": len(compiled.kernel)}
+                    print(json.dumps(facts | {"stages_lost": kernel[-1] - compiled.metadata.num_stages}), flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
