@@ -71,7 +71,7 @@ def test_meaningless_flags_share_one_warning(caplog):
         ("data_parallel_size", 2),
         ("tensor_parallel_size", 0),
         ("distributed_executor_backend", "external_launcher"),
-        ("device", "cuda"),
+        ("device", "tpu"),
         ("load_format", "gguf"),
         ("gpu_memory_utilization", 90),
         ("gpu_memory_utilization", float("nan")),

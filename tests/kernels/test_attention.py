@@ -43,9 +43,11 @@ class Sequences:
         return rig.run(out, log_sums)
 
 
-def prefill_then_decode(shape, dtype, rope=ROPE, steps=([330, 1, 31], [70, 33, 1], [1, 1, 1], [1]), **attention):
+def prefill_then_decode(
+    shape, dtype, rope=ROPE, steps=([330, 1, 31], [70, 33, 1], [1, 1, 1], [1]), query_heads=6, **attention
+):
     def scenario(rig):
-        sequences = Sequences(rig, shape, dtype, 3, rope=rope)
+        sequences = Sequences(rig, shape, dtype, 3, query_heads, rope)
         return [result for counts in steps for result in sequences.step(counts, **attention)]
 
     return scenario

@@ -14,7 +14,7 @@ SIZES = {1: 8192, 3: 4096, 4: 12288, 6: 4096, 7: 8192}
 
 @pytest.fixture(params=[(1, False), (2, False), (5, False), (5, True)])
 def saved(request, tmp_path):
-    """A stream of that many layers, on disk or in RAM, each filled with its number, and the place where each runs from."""
+    """That many layers, on disk or in RAM, each filled with its number, and the place where each runs from."""
     layers = tuple(SIZES)[: request.param[0]]
     tier = {"weights_on_host": request.param[1], "streamed_bytes": sum(SIZES.values()), "disk_folder": tmp_path}
     plan = SimpleNamespace(streamed_layers=layers, buffers={"layer_staging": 2 * 12288}, **tier)

@@ -49,7 +49,11 @@ _SPILLS = {"kv_host_bytes": 1 << 30}
 # One layer of each: the architecture, how its config differs from Mistral 7B's, and the options.
 MODELS = {
     "Llama 3 8B": ("Llama", {"vocab_size": 128256}, {}),
-    "Mistral 7B, GPTQ, FP8 KV": ("Llama", {"quantization_config": _ACT_ORDER}, {"kv_cache_dtype": "fp8_e4m3"} | _SPILLS),
+    "Mistral 7B, GPTQ, FP8 KV": (
+        "Llama",
+        {"quantization_config": _ACT_ORDER},
+        {"kv_cache_dtype": "fp8_e4m3"} | _SPILLS,
+    ),
     "DeepSeek V3, FP8": ("DeepseekV3", _DEEPSEEK, {}),
     "Gemma 2 9B, int8": ("Gemma2", _GEMMA, {"quantization": "int8", "kv_cache_dtype": "int8"}),
     "MiniMax Text 01": ("MiniMax", _MINIMAX, {"kv_cache_dtype": "fp8_e5m2"}),

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from tests.support.triton_rig import SizedCalls, triton_backend
+from tests.support.triton_rig import ON_GPU, SizedCalls, triton_backend
 from tonnage.kernels.cpu.backend import CpuBackend
 from tonnage.kernels.cpu.builds import runnable_builds
 from tonnage.kernels.interface import NormWeight, PackedMatrix, PagedCache
@@ -13,7 +13,7 @@ from tonnage.models.weights import Matrix, Part
 from tonnage.planner.cache import layer_page_bytes
 from tonnage.planner.weights import group_columns, packed_bytes
 
-BUILDS = [*runnable_builds(), "emulated"]
+BUILDS = [] if ON_GPU else [*runnable_builds(), "emulated"]  # `make test-gpu` needs no C++ build
 _BUFFERS = {"thread_scratch": 3 << 20, "shared_scratch": 16 << 20}
 
 

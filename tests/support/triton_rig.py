@@ -9,9 +9,9 @@ import torch
 
 from tonnage.kernels.interface import PagedCache, PagedState, StepSize
 
-ON_GPU = os.environ.get("TRITON_INTERPRET", "0") == "0"
+ON_GPU = os.environ.get("TRITON_INTERPRET") == "0"
 _BUFFERS = {
-    "operand": 4 << 20,
+    "operand": 8 << 20,
     "sums": 16 << 20,
     "unpacked": 1 << 17,  # several slabs for the widest matrices
     "draws": 1 << 13,

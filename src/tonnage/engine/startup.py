@@ -31,7 +31,9 @@ def prepare_model(args: EngineArgs) -> ServedModel:
         from tonnage.engine.gpu_context import with_measured_context
 
         gpus = with_measured_context(gpus, here=plan.parallel.ranks == 1)
-    if (gpus and not options.on_ray) or isinstance(tokenizer, MistralTokenizer):  # their libraries may be over the plan's allowances
+    if (gpus and not options.on_ray) or isinstance(
+        tokenizer, MistralTokenizer
+    ):  # their libraries may be over the plan's allowances
         plan = plan_here(spec, options, gpus)
         _require_fit(plan, files)
     logger.info("%s", render_plan(plan, files.name))

@@ -96,7 +96,9 @@ class TorchPacker:
             zeros[place] = new_zeros
 
     def pack_codes(self, matrix: PackedMatrix, first_row: int, first_word: int, words: NDArray[np.uint32]) -> None:
-        _put(quantized_views(matrix).codes.view(torch.int32), first_row, first_word, self.on_device(words.view(np.int32)))
+        _put(
+            quantized_views(matrix).codes.view(torch.int32), first_row, first_word, self.on_device(words.view(np.int32))
+        )
 
     def pack_scales(
         self,

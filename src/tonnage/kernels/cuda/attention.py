@@ -19,7 +19,7 @@ from tonnage.kernels.cuda.tiles import attention_tile
 from tonnage.kernels.interface import PagedCache, StepSize
 
 _LOWEST = tl.constexpr(-1e30)  # stands for the peak of no scores, as infinities cannot be subtracted
-# Keys are split until a processor has this many programs. It runs one of prefill at a time, and two or three that decode.
+# Keys are split until a processor has this many programs. It runs one of prefill at once, or two or three that decode.
 _PROGRAMS = {False: 2, True: 6}
 _MERGED_VALUES = 16384  # in a program of the second kernel: 64 registers for each thread of eight warps
 

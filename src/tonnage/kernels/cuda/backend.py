@@ -1,4 +1,4 @@
-"""The kernel interface on a GPU. Everything is started in order on one stream; only copies of pages and layers are not."""
+"""The kernel interface on a GPU. All runs in order on one stream, but for the copies of pages and layers."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property

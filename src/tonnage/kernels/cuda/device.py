@@ -69,7 +69,7 @@ def open_device() -> Device:
     except (RuntimeError, AssertionError, subprocess.CalledProcessError) as error:
         cause = " ".join(str(error).split())[:300]
         raise TonnageError(
-            f"CUDA did not start ({cause}). It needs a driver for CUDA {torch.version.cuda}, about 1 GiB free on the GPU, "
+            f"CUDA did not start ({cause}). It needs a driver for CUDA {torch.version.cuda}, 1 GiB free on the GPU, "
             "and for Triton, a C compiler and Python's headers; or run on the CPU with --device cpu"
         ) from None
 
@@ -121,7 +121,9 @@ class CudaDevice:
             torch.mm(x, weights.T, out_dtype=out.dtype, out=out)
 
     def mark(self) -> Callable[[], None]:
-        return torch.cuda.current_stream(self.place).record_event().synchronize
+        event = torch.cuda.Event()
+        event.record(torch.cuda.current_stream(self.place))
+        return event.synchronize
 
     def lane(self) -> Lane:
         return _CudaLane(self.place)

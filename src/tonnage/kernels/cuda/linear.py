@@ -1,12 +1,13 @@
 """A product in three stages: write the operand, multiply, and finish the sums. Which kernels do it depends on the rows.
 
-Floats go to cuBLAS. Quantized matrices go to our kernel while reading them takes longer than multiplying; with more rows
-they are unpacked, a slab at a time, for cuBLAS. Stacks always go to our kernel.
+Floats go to cuBLAS. Quantized matrices go to our kernel while reading them takes longer than multiplying; with more
+rows they are unpacked, a slab at a time, for cuBLAS. Stacks always go to our kernel.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -74,7 +75,11 @@ class Linear:
         if written:
             return [run]
         order = self.weight.order
-        options = {"select": self.select, "order": order, "routes": None if order is None else self.routes}
+        options: dict[str, Any] = {
+            "select": self.select,
+            "order": order,
+            "routes": None if order is None else self.routes,
+        }
         return [blend(self.device, self.rows, self._operand, self.x, norm=self.norm, **options), run]
 
     def _tiles(self) -> Iterator[tuple[int, Tile | None]]:
@@ -107,8 +112,8 @@ class Linear:
             works = [self._by_cublas(sums[0, :, 0], self._operand[:, 0])]
         bias = None if len(weight.data) > 1 else weight.bias
         if not in_place or bias is not None or self.activation or self.cap or following:
-            fused = {"bias": bias, "activation": self.activation, "cap": self.cap, "update": self.update}
-            works.append(finish(self.device, self.rows, out, sums, following, **fused))
+            fused: dict[str, Any] = {"activation": self.activation, "cap": self.cap, "update": self.update}
+            works.append(finish(self.device, self.rows, out, sums, following, bias=bias, **fused))
         return works
 
     def _splits(self, most_rows: int, tile: Tile) -> int:

@@ -192,7 +192,7 @@ def multiply(
     routes: Routes | None,
     tile: Tile,
 ) -> Work:
-    """sums[split, row, choice] = W operand[row, choice], over that split's share of the inputs. A stack adds its bias."""
+    """sums[split, row, choice] = W operand[row, choice], over that split's inputs. A stack adds its bias."""
     stored, members, (splits, _, choices, outputs) = _stored(device, matrix), len(matrix.data), sums.shape
     depth = math.gcd(tile.depth, stored["group"]) if stored["groups"] > 1 else tile.depth  # within one group
     operand, stack = operand.expand(-1, choices, -1), members > 1

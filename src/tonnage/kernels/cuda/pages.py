@@ -52,7 +52,9 @@ def _store_vectors(x, pages, scales, slot, vector, live, columns, page_stride, p
         stored = tl.minimum(tl.maximum(x, -65504.0), 65504.0).to(tl.float16)
     else:
         stored = x.to(pages.dtype.element_ty)
-    tl.store(pages + (slot * page_stride + vector * STORED)[:, None] + columns, stored, live[:, None] & (columns < SIZE))
+    tl.store(
+        pages + (slot * page_stride + vector * STORED)[:, None] + columns, stored, live[:, None] & (columns < SIZE)
+    )
 
 
 @triton.jit

@@ -59,7 +59,9 @@ class CudaRecording:
             self._launch(first, last, size)
 
     def prepare(self, pauses: Sequence[int], *, decodes: bool = False) -> None:
-        runs = [(first, last) for first, last in itertools.pairwise([0, *pauses, len(self)]) if self._bound(first, last)]
+        runs = [
+            (first, last) for first, last in itertools.pairwise([0, *pauses, len(self)]) if self._bound(first, last)
+        ]
         steps = [_decoding(rows) for rows in reversed(self._sizes.graph_rows)] if decodes else []
         # Libraries set themselves up on first use, which a capture forbids. Every rank runs this, whatever follows.
         for size, run in itertools.product(steps, runs):

@@ -28,7 +28,9 @@ def _recur(
     first_row, rows, start = tl.load(spans + 3 * span), tl.load(spans + 3 * span + 1), tl.load(spans + 3 * span + 2)
     slot = tl.load(slots + span * slots_row + (first_head + head) // page_heads).to(tl.int64)
     depth, columns = tl.arange(0, DEPTH), (tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    memory = pages + slot * page_stride + (first_head + head) % page_heads * head_stride + depth[:, None] * SIZE + columns
+    memory = (
+        pages + slot * page_stride + (first_head + head) % page_heads * head_stride + depth[:, None] * SIZE + columns
+    )
     held = (depth < SIZE)[:, None] & (columns < SIZE)
     state = tl.load(memory, held & (start > 0), 0.0)
 

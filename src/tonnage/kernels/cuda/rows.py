@@ -173,7 +173,7 @@ def finish(
     cap: float | None = None,
     update: Update = "set",
 ) -> Work:
-    """Update `out` from the sum over the terms of [term, row, head, value]. Twice its width is a gate and its values."""
+    """Update `out` from the sum over the terms of [term, row, head, value]. If twice as wide, it has a gate first."""
     out, norm = by_vector(out), following.norm if following else None
     arguments, grid = tiling(out, whole_rows=norm is not None)
     return Kernel(

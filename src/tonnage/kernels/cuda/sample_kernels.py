@@ -29,7 +29,9 @@ def edit_logits(edited, logits, edits, vocabulary, logits_row, TOKENS: tl.conste
     source, target = logits + row.to(tl.int64) * logits_row, edited + row.to(tl.int64) * vocabulary
     for first in range(0, vocabulary, TOKENS):
         token = first + tl.arange(0, TOKENS)
-        tl.store(target + token, tl.load(source + token, (token < vocabulary) & (only == 0), -INFINITY), token < vocabulary)
+        tl.store(
+            target + token, tl.load(source + token, (token < vocabulary) & (only == 0), -INFINITY), token < vocabulary
+        )
     tl.debug_barrier()
     for first in range(0, count, TOKENS // 8):
         entry = first + tl.arange(0, TOKENS // 8)

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -44,7 +45,10 @@ class Sampler:
             self._uploads.send(self._edits[: len(words)], words)
             editing.start((count, 1, 1))
         settings = _table(
-            [(draw.target, min(draw.top_count, MOST_ALTERNATIVES, vocabulary), _edits(draw), draw.top_k) for draw in draws],
+            [
+                (draw.target, min(draw.top_count, MOST_ALTERNATIVES, vocabulary), _edits(draw), draw.top_k)
+                for draw in draws
+            ],
             [(draw.uniform, draw.temperature, draw.top_p, draw.min_p) for draw in draws],
         )
         self._uploads.send(self._draws[: settings.size], settings)
@@ -76,12 +80,12 @@ class Sampler:
     def _kernels_for(self, logits: torch.Tensor) -> tuple[Kernel, Kernel]:
         key = (logits.data_ptr(), logits.stride(0), *logits.shape)
         if key not in self._kernels:
-            shared = {
+            shared: dict[str, Any] = {
                 "warps": 16, "logits": logits, "edited": self._scratch.take("sums", torch.float32, *logits.shape),
                 "vocabulary": logits.shape[1], "logits_row": logits.stride(0),
                 "TOKENS": max(8, min(_TOKENS, power_of_two(logits.shape[1]) // 2)),
             }  # fmt: skip
-            buffers = {"drawn": self._draws, "results": self._results, "draws": self._draws}
+            buffers: dict[str, Any] = {"drawn": self._draws, "results": self._results, "draws": self._draws}
             self._kernels[key] = (
                 Kernel(self._device, edit_logits, **shared, edits=self._edits),
                 Kernel(self._device, sample_rows, **shared, **buffers),
@@ -115,7 +119,9 @@ def _table(integers: Sequence[tuple[int, ...]], reals: Sequence[tuple[float, ...
 def _entries(draw: Draw) -> Words:
     """(token, uses in the output or -1 if the history lacks it, bias) for each token that matters."""
     none = np.empty(0, np.int32)
-    history, biased, allowed = (none if part is None else part for part in (draw.history, draw.bias_tokens, draw.allowed))
+    history, biased, allowed = (
+        none if part is None else part for part in (draw.history, draw.bias_tokens, draw.allowed)
+    )
     named = np.concatenate([history, biased, allowed])
     size = int(named.max(initial=0)) + 1
     listed, uses, bias = np.zeros(size, bool), np.full(size, -1, np.int32), np.zeros(size, np.float32)
@@ -131,7 +137,10 @@ def _entries(draw: Draw) -> Words:
 def _with_headers(batch: Sequence[tuple[int, Draw, Words]]) -> Words:
     firsts = itertools.accumulate((entries.size for *_, entries in batch), initial=DRAW_WORDS * len(batch))
     headers = _table(
-        [(row, first, len(own), draw.allowed is not None) for (row, draw, own), first in zip(batch, firsts, strict=False)],
+        [
+            (row, first, len(own), draw.allowed is not None)
+            for (row, draw, own), first in zip(batch, firsts, strict=False)
+        ],
         [(draw.presence_penalty, draw.frequency_penalty, draw.repetition_penalty, 0) for _, draw, _ in batch],
     )
     return np.concatenate([headers.ravel(), *(entries.ravel() for *_, entries in batch)])

@@ -1,0 +1,38 @@
+"""Every shared case of tests/kernels, on the Triton back end."""
+
+# ruff: noqa: F401 (pytest collects what is imported)
+
+import pytest
+
+from tests.kernels.test_attention import (
+    test_a_reused_page_does_not_leak_infinities,
+    test_linear_attention_carries_its_state_between_steps,
+    test_more_heads_on_one_key_than_a_band_holds,
+    test_prefill_and_split_decode_match_the_reference,
+    test_variants_match_the_reference,
+)
+from tests.kernels.test_linear import (
+    test_a_stack_without_routes_multiplies_each_head_by_its_own_member,
+    test_blend_normalizes_each_head,
+    test_embedding_rows_are_read_back_exactly,
+    test_experts_run_as_grouped_products,
+    test_norm_selection_gate_and_activation_are_fused,
+    test_products_of_every_height_match_the_reference,
+    test_quantizing_loses_little_and_keeps_zeros,
+    test_weights_are_converted_as_torch_rounds_them,
+    test_wide_rows_are_summed_in_runs,
+)
+from tests.kernels.test_sample import (
+    test_broken_logits_still_give_a_token,
+    test_drawn_tokens_feed_the_next_step,
+    test_draws_match_the_reference,
+    test_even_draws_follow_the_distribution,
+)
+from tests.support.triton_rig import ON_GPU
+
+__test__ = ON_GPU  # tests/kernels/test_cuda.py has the interpreter's choice of them
+
+
+@pytest.fixture
+def build():
+    return "triton"

@@ -1,0 +1,48 @@
+"""What an engine takes, against its plan. On a GPU the model has Llama 8B's shapes."""
+
+import pytest
+
+from benchmarks.gpu import LLAMA_8B, Workload, run
+from tests.support.gpu_memory import measure_apart
+from tests.support.triton_rig import ON_GPU
+from tonnage.core.sizes import GIB, MIB
+
+TINY = {"num_hidden_layers": 1, "vocab_size": 200, "hidden_size": 64, "intermediate_size": 96}
+TINY = LLAMA_8B | TINY | {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 64}
+SETTINGS = {"int4": {"quantization": "int4"}, "16 bits": {}, "spilling": {"kv_cache_memory_bytes": 512 * MIB}}
+
+
+@pytest.fixture(scope="module", params=SETTINGS if ON_GPU else ["int4"])
+def measured(request):
+    if not ON_GPU:
+        return measure_apart(TINY, [2], max_num_seqs=1, **SETTINGS[request.param])
+    return measure_apart(LLAMA_8B, [3000, 12000, *[50] * 60], **SETTINGS[request.param])
+
+
+def test_the_buffers_are_those_of_the_plan(measured):
+    plan, figures = measured
+    items, unused = plan["devices"][0]["items"], plan["stages"][0]["buffers"]["load"]  # for the packer
+    planned = sum(items.values()) - items["runtime"] - items["graphs"]
+    assert figures["buffers"] == figures["buffers_at_start"] == pytest.approx(planned - unused, abs=4096)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="it asks the driver")
+def test_the_device_holds_no_more_than_was_planned(measured):
+    plan, figures = measured
+    planned = sum(plan["devices"][0]["items"].values())
+    print(f"planned {planned / MIB:,.0f} MiB, measured {figures['device'] / MIB:,.0f} MiB")
+    assert planned - 640 * MIB < figures["device"] <= planned
+    assert max(figures["torch_peak"], figures["torch_peak_in_load"]) <= figures["torch_at_start"] + 8 * MIB
+
+
+def test_a_load_takes_little_host_memory(measured):
+    plan, figures = measured
+    own_items = plan["spill"]["host_bytes"] + plan["spill"]["weight_bytes"]
+    assert figures["host_peak_in_load"] - figures["host_before_load"] - own_items < 2 * GIB
+    assert figures["host_peak"] <= plan["host"]["peak_bytes"]
+
+
+def test_the_benchmark_runs(capsys):
+    shares = run(TINY, Workload(decodes=[(2, 3)], prefills=[5], steps=1, repeats=1, copy_bytes=MIB))
+    assert len(shares) == 2 and all(0 < share < 1 for share in shares)
+    assert "| 2 | 3 |" in capsys.readouterr().out

@@ -1,0 +1,94 @@
+"""Whole models, and kernels at the shapes of real ones, against their references."""
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.gpu import first_gpu
+from tests.kernels.test_attention import assert_close, prefill_then_decode
+from tests.kernels.test_linear import tolerance, weight
+from tests.support.kernel_rig import both, relative_error
+from tests.support.model_runs import PROMPT_LENGTHS, TOLERANCE, generate, largest_error, spilling
+from tests.support.tiny_models import build
+from tests.support.triton_rig import ON_GPU
+from tonnage.kernels.interface import Draw
+from tonnage.planner.cache import HeadShape
+
+FAMILIES = ("llama", "qwen3_moe", "gemma2", "phi3", "deepseek_v3", "minimax")
+LENGTHS = PROMPT_LENGTHS if ON_GPU else (2,)
+SMALLER = {} if ON_GPU else {"num_hidden_layers": 1, "num_key_value_heads": 1}
+
+
+def cases(*values):
+    """The interpreter takes the first."""
+    return values if ON_GPU else values[:1]
+
+
+def error_of(model, **options):
+    return largest_error(model, generate(model.folder, LENGTHS, device="cuda", **options).sequences)
+
+
+@pytest.mark.parametrize("name", cases(*FAMILIES))
+@pytest.mark.parametrize("eager", cases(False, True))
+def test_a_family_matches_transformers(tmp_path, name, eager):
+    assert error_of(build(name, tmp_path, **SMALLER), enforce_eager=eager) < TOLERANCE
+
+
+@pytest.mark.parametrize(("dtype", "rounding"), cases((torch.float16, 0.06), (torch.bfloat16, 0.5)))
+def test_sixteen_bits_differ_only_by_rounding(tmp_path, dtype, rounding):
+    if dtype == torch.bfloat16 and not first_gpu().has_bf16:
+        pytest.skip("this GPU has no bf16")
+    assert error_of(build("llama", tmp_path, dtype, **SMALLER)) < rounding
+
+
+@pytest.mark.parametrize("name", cases("llama", "deepseek_v3"))
+@pytest.mark.parametrize("tier", cases("host", "disk"))
+def test_spilled_pages_and_streamed_weights_change_nothing(tmp_path, name, tier):
+    model = build(name, tmp_path / "model", **SMALLER)
+    options = spilling(model.folder, offload_weight_bytes=1 << 30)
+    if tier == "disk":
+        options |= {"kv_host_bytes": 0, "kv_disk_bytes": options["kv_host_bytes"]}
+    run = generate(model.folder, LENGTHS, device="cuda", **options)
+    assert run.stats.weight_read_bytes_total and (run.stats.spill_read_bytes_total or not ON_GPU)
+    assert largest_error(model, run.sequences) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("shape", "query_heads", "dtype"),
+    cases(
+        (HeadShape(2, 128), 8, "fp16"),
+        (HeadShape(8, 128), 32, "bf16"),
+        (HeadShape(4, 128), 28, "fp8_e4m3"),
+        (HeadShape(4, 96), 4, "bf16"),
+        (HeadShape(2, 256), 4, "int8"),
+        (HeadShape(1, 576, 512), 16, "bf16"),
+        (HeadShape(1, 576, 512), 48, "fp8_e4m3"),
+    ),
+    ids=str,
+)
+def test_attention_with_the_heads_of_real_models(shape, query_heads, dtype):
+    steps = ([700, 1, 31], [9, 133, 1], [1, 1, 1], [1]) if ON_GPU else ([3],)
+    assert_close("triton", dtype, prefill_then_decode(shape, dtype, steps=steps, query_heads=query_heads, scale=0.05))
+
+
+@pytest.mark.parametrize("form", cases("int4", "int4 with zeros and act-order", "int8 by row", "fp8", "bf16"))
+@pytest.mark.parametrize("rows", cases(1, 40, 300))
+def test_products_with_the_rows_of_real_models(form, rows):
+    size = 4096 if ON_GPU else 128
+
+    def scenario(rig):
+        out, matrix = rig.normal(rows, size), weight(rig, form, size, size)
+        rig.calls.linear(rig.tensor([rows]), out, rig.normal(rows, size), matrix, norm=rig.norm(size), update="add")
+        return rig.run(out)[0]
+
+    assert relative_error(*both("triton", scenario)) < tolerance("triton", form)
+
+
+def test_sampling_from_a_real_vocabulary():
+    def scenario(rig):
+        logits = rig.tensor(rig.random.normal(0, 4, (2, 128256 if ON_GPU else 300)))
+        draws = [Draw(-1, 3, 0.37, 0.8, top_p=0.9), Draw(-1, 3, 0.81, 1.0, 40, history=np.arange(200, dtype=np.int32))]
+        return [(result.token, result.rank, result.top_tokens) for result in rig.sample(logits, draws)]
+
+    actual, expected = both("triton", scenario)
+    assert actual == expected

@@ -1,0 +1,135 @@
+"""Finding GPUs, with NVML's own package over a made-up driver."""
+
+import logging
+from types import SimpleNamespace
+from unittest import mock
+
+import pynvml
+import pytest
+
+from tests.support.planning import save_config
+from tonnage.core.errors import InputError, TonnageError
+from tonnage.core.options import Options
+from tonnage.core.sizes import GIB, MIB
+from tonnage.engine import gpu_context
+from tonnage.engine.args import EngineArgs
+from tonnage.engine.preflight import preflight
+from tonnage.engine.startup import prepare_model
+from tonnage.kernels import choose
+from tonnage.planner import nvidia
+from tonnage.planner.hardware import detect_gpus
+
+
+def card(uuid, free_gib, name="NVIDIA A10", capability=(8, 6)):
+    return SimpleNamespace(uuid=uuid, free=free_gib * GIB, name=name, capability=capability)
+
+
+def unsupported(*_):
+    raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+
+@pytest.fixture
+def cards(monkeypatch):
+    """By bus. They are told apart by what they have free."""
+    cards = [card("GPU-aa10", 20), card("GPU-aa20", 21), card("GPU-bb30", 22)]
+    answers = {
+        "nvmlInit": lambda: None,
+        "nvmlShutdown": lambda: None,
+        "nvmlDeviceGetCount": lambda: len(cards),
+        "nvmlDeviceGetHandleByIndex": lambda index: cards[index],
+        "nvmlDeviceGetHandleByUUID": lambda uuid: next((c for c in cards if c.uuid == uuid), None) or unsupported(),
+        "nvmlDeviceGetUUID": lambda card: card.uuid,
+        "nvmlDeviceGetName": lambda card: card.name,
+        "nvmlDeviceGetCudaComputeCapability": lambda card: card.capability,
+        "nvmlDeviceGetMemoryInfo": lambda card, _: SimpleNamespace(total=24 * GIB, reserved=GIB, free=card.free),
+        "nvmlDeviceGetMaxClockInfo": lambda *_: 6250,
+        "nvmlDeviceGetMemoryBusWidth": lambda _: 384,
+        "nvmlDeviceGetMigMode": unsupported,
+        "nvmlDeviceGetDeviceHandleFromMigDeviceHandle": unsupported,
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(pynvml, name, mock.create_autospec(getattr(pynvml, name), side_effect=answer))
+    monkeypatch.setattr(nvidia, "_DRIVER_FILES", (__file__,))
+    for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "TRITON_INTERPRET"):
+        monkeypatch.delenv(name, raising=False)
+    return cards
+
+
+def found(**options):
+    return [gpu.free_bytes // GIB for gpu in detect_gpus(Options(**options))]
+
+
+def test_a_gpu_is_described_as_cuda_will_see_it(cards):
+    gpu = detect_gpus(Options())[0]
+    assert (gpu.name, gpu.total_bytes, gpu.capability, gpu.bandwidth_gb_s) == ("NVIDIA A10", 23 * GIB, (8, 6), 600)
+    assert found() == [20, 21, 22] and found(device="cpu") == found(backend="reference") == []
+
+
+@pytest.mark.parametrize(
+    ("visible", "expected"),
+    [
+        ("2,0", [22, 20]),
+        (" 1, 2", [21, 22]),
+        ("0,2,-1,1", [20, 22]),
+        ("1,7,0", [21]),
+        ("GPU-bb,GPU-aa10", [22, 20]),
+        ("GPU-aa", []),
+        ("1,1", []),
+        ("", []),
+        ("-1", []),
+    ],
+)
+def test_cuda_visible_devices_chooses_and_orders(cards, monkeypatch, visible, expected):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert found() == expected
+
+
+def test_cuda_orders_cards_that_differ(cards, monkeypatch):
+    cards[0].name, cards[2].uuid = "Tesla T4", "MIG-bb30"
+    monkeypatch.setattr(nvidia, "_ASK_CUDA", "print('aa20 bb30 aa10')")
+    assert found() == [21, 22, 20]
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    assert found() == [20, 21, 22]
+
+
+def test_a_gpu_that_cannot_serve_is_a_warning_unless_it_was_asked_for(cards, caplog):
+    cards[1].capability = (6, 1)
+    assert found() == [20]
+    del cards[0]
+    with caplog.at_level(logging.WARNING, "tonnage"):
+        assert found() == []
+    assert "Using the CPU" in caplog.text and "6.1" in caplog.text
+    with pytest.raises(InputError, match=r"has compute capability 6\.1, and Tonnage needs 7\.5"):
+        found(device="cuda")
+    pynvml.nvmlInit.side_effect = unsupported
+    with pytest.raises(InputError, match="the NVIDIA driver says 'Not Supported'"):
+        found(device="cuda")
+
+
+def test_a_t4_runs_a_bf16_model_in_fp16_and_says_so(cards, tmp_path, caplog):
+    cards[:] = [card("GPU-1", 15, "Tesla T4", (7, 5))]
+    with caplog.at_level(logging.WARNING, "tonnage"):
+        _, spec, plan, *_ = preflight(EngineArgs(save_config(tmp_path)))
+    assert spec.dtype == plan.model.dtype == plan.cache.dtype == "fp16" and "runs in fp16" in caplog.text
+    with pytest.raises(InputError, match="use --kv-cache-dtype float16"):
+        preflight(EngineArgs(str(tmp_path), kv_cache_dtype="bfloat16"))
+
+
+@pytest.mark.parametrize(("context_mib", "runtime_mib"), [(100, 560), (900, 1092)])
+def test_the_measured_context_can_only_raise_the_allowance(cards, tmp_path, monkeypatch, context_mib, runtime_mib):
+    monkeypatch.setattr(gpu_context, "_measure_here", lambda: cards[0].free - context_mib * MIB)
+    args = EngineArgs(save_config(tmp_path), skip_tokenizer_init=True, gpu_memory_limit="19GiB", enforce_eager=True)
+    (device,) = prepare_model(args).plan.devices
+    assert (device.items["runtime"], device.items["graphs"]) == (runtime_mib * MIB, 0)
+    assert 18.9 * GIB < sum(device.items.values()) <= 19 * GIB
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_an_install_without_cuda_says_what_to_install(cards, tmp_path, monkeypatch, ranks):
+    args = EngineArgs(save_config(tmp_path), skip_tokenizer_init=True, tensor_parallel_size=ranks)
+    if ranks == 1:
+        monkeypatch.setattr(choose, "find_spec", lambda name: None)
+    elif pytest.importorskip("torch").version.cuda:
+        pytest.skip("this torch has CUDA")
+    with pytest.raises(TonnageError, match=r"pip install 'tonnage\[cuda\]'.* --device cpu"):
+        prepare_model(args)
