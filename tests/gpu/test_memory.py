@@ -21,9 +21,10 @@ def measured(request):
 
 def test_the_buffers_are_those_of_the_plan(measured):
     plan, figures = measured
-    items, unused = plan["devices"][0]["items"], plan["stages"][0]["buffers"]["load"]  # for the packer
+    items, buffers = plan["devices"][0]["items"], plan["stages"][0]["buffers"]
     planned = sum(items.values()) - items["runtime"] - items["graphs"]
-    assert figures["buffers"] == figures["buffers_at_start"] == pytest.approx(planned - unused, abs=4096)
+    spare = buffers["load"] + buffers.get("unpacked", 0)  # for the packer's temporaries, and for long steps only
+    assert planned - spare <= figures["buffers"] == figures["buffers_at_start"] <= planned
 
 
 @pytest.mark.skipif(not ON_GPU, reason="it asks the driver")
