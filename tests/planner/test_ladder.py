@@ -29,7 +29,7 @@ FREEING = ["raise_gpu_share", "embedding_off_device", "shrink_chunk", "shrink_gr
         (machine(gpus_gib=[20]), FREEING[:1]),
         (machine(gpus_gib=[16, 16, 16]), ["use_all_gpus"]),
         (machine(gpus_gib=[16]), [*FREEING, "spill_kv"]),
-        (machine(gpus_gib=[8]), [*FREEING, "spill_kv", "stream_weights"]),
+        (machine(gpus_gib=[10]), [*FREEING, "spill_kv", "stream_weights"]),
     ],
 )
 def test_rungs_are_taken_in_order_and_only_as_needed(hardware, taken):
