@@ -17,22 +17,16 @@ _BUFFERS = {
     "draws": 1 << 13,
     "draw_results": 1 << 16,
     "logit_edits": 1 << 15,  # several batches of edits
-    "kv_staging": 0,
 }
 
 
-def triton_backend(buffers=_BUFFERS):
-    from tonnage.kernels.cuda.backend import CudaBackend
-
-    return CudaBackend(_device(), buffers)
-
-
 @functools.cache
-def _device():
+def triton_backend():
+    from tonnage.kernels.cuda.backend import CudaBackend
     from tonnage.kernels.cuda.device import open_device
 
     mend_interpreter()
-    return open_device()
+    return CudaBackend(open_device(), _BUFFERS)
 
 
 class SizedCalls:

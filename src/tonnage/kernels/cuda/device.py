@@ -2,6 +2,7 @@
 
 import gc
 import subprocess
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -83,6 +84,7 @@ class CudaDevice:
         shared_bytes = triton.runtime.driver.active.utils.get_device_properties(self.place.index)["max_shared_mem"]
         self.chip = Chip(gpu.name, 10 * gpu.major + gpu.minor, gpu.multi_processor_count, shared_bytes)
         self._pinned: list[HostBytes] = []  # they stay mapped for as long as the driver knows them
+        self._unpin = weakref.finalize(self, _unpin, self.place, self._pinned)
         self._capturing = torch.cuda.Stream(self.place)  # the default stream cannot be captured
         self._graph_pool = torch.cuda.graph_pool_handle()
         self._start_cublas()
@@ -149,10 +151,7 @@ class CudaDevice:
         torch.cuda.empty_cache()
 
     def close(self) -> None:
-        torch.cuda.synchronize(self.place)
-        while self._pinned:
-            torch.cuda.cudart().cudaHostUnregister(self._pinned[-1].ctypes.data)
-            self._pinned.pop()
+        self._unpin()
         gc.collect()
         self.trim()
 
@@ -164,6 +163,14 @@ class CudaDevice:
             with torch.cuda.stream(stream):
                 self.multiply(torch.empty_like(x, dtype=torch.float32), x, x)
         torch.cuda.synchronize(self.place)
+
+
+def _unpin(place: torch.device, pinned: list[HostBytes]) -> None:
+    if pinned:
+        torch.cuda.synchronize(place)
+    while pinned:
+        torch.cuda.cudart().cudaHostUnregister(pinned[-1].ctypes.data)
+        pinned.pop()
 
 
 class _CudaLane:

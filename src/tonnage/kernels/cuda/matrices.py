@@ -41,23 +41,42 @@ def _load_codes(rows, first, live, row_stride, NUMBER: tl.constexpr, NATIVE_FP8:
 
 
 @triton.jit
-def _load_line(scales, zeros, places, live, NUMBER: tl.constexpr):
-    """weight = slope * value + intercept, for what _load_codes gives."""
-    slope = tl.load(scales + places, live, 0.0).to(tl.float32) * _SCALE_LOSS
-    if NUMBER == "fp8":
-        intercept = tl.zeros_like(slope)
-    elif zeros is not None:
-        intercept = -slope * (tl.load(zeros + places, live, 0.0).to(tl.float32) + (16 if NUMBER == "int4" else 256))
+def _load_groups(table, rows, first, live, groups, GROUP: tl.constexpr, RUN: tl.constexpr, DEPTH: tl.constexpr):
+    """[row, run]: the scale or the zero of each RUN columns. Those lie within one group."""
+    group = ((first + RUN * tl.arange(0, DEPTH // RUN)) // GROUP)[None, :]
+    return tl.load(table + rows[:, None] + group, live & (group < groups), 0.0)
+
+
+@triton.jit
+def _spread(runs, RUN: tl.constexpr):
+    """From [row, run] to [row, column], or to what broadcasts to that."""
+    if runs.shape[1] > 1:
+        columns = runs[:, :, None].broadcast_to(runs.shape[0], runs.shape[1], RUN)
+        spread = columns.reshape(runs.shape[0], runs.shape[1] * RUN)
     else:
-        intercept = -slope * (16 + 8 if NUMBER == "int4" else 256 + 128)
-    return slope, intercept
+        spread = runs
+    return spread
+
+
+@triton.jit
+def _scaled(codes, scale, zero, NUMBER: tl.constexpr, RUN: tl.constexpr):
+    """One multiply-add for each weight."""
+    slope = scale.to(tl.float32) * _SCALE_LOSS
+    if NUMBER == "fp8":
+        weights = codes * _spread(slope, RUN)
+    else:
+        excess: tl.constexpr = 16 if NUMBER == "int4" else 256
+        intercept = -slope * (zero.to(tl.float32) + excess if zero is not None else excess * 1.5)
+        weights = codes * _spread(slope, RUN) + _spread(intercept, RUN)
+    return weights
 
 
 @triton.jit(do_not_specialize=["first_row", "count"])
 def _look_up(
     first_row, count, rows, out, tokens, order, values, scales, zeros,
-    outputs, width, out_row, row_stride, groups, group,
-    NUMBER: tl.constexpr, NATIVE_FP8: tl.constexpr, VECTORS: tl.constexpr, COLUMNS: tl.constexpr,
+    outputs, width, out_row, row_stride, groups,
+    NUMBER: tl.constexpr, NATIVE_FP8: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
+    VECTORS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     vector = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)
     if tokens is not None:
@@ -73,13 +92,12 @@ def _look_up(
     if NUMBER == "":
         weights = tl.load(starts[:, None] + columns, held & (columns < width), 0.0).to(tl.float32)
     else:
-        # A group is a multiple of 32 columns.
-        blocks = (first + 32 * tl.arange(0, COLUMNS // 32))[None, :]
-        places = row[:, None] * groups + blocks // group
-        slope, intercept = _load_line(scales, zeros, places, held & (blocks < width), NUMBER)
+        scale = _load_groups(scales, row * groups, first, held, groups, GROUP, RUN, COLUMNS)
+        zero = (
+            _load_groups(zeros, row * groups, first, held, groups, GROUP, RUN, COLUMNS) if zeros is not None else None
+        )
         codes = _load_codes(starts, first, held, row_stride, NUMBER, NATIVE_FP8, COLUMNS)
-        weights = codes.reshape(VECTORS, COLUMNS // 32, 32) * slope[:, :, None] + intercept[:, :, None]
-        weights = weights.reshape(VECTORS, COLUMNS)
+        weights = _scaled(codes, scale, zero, NUMBER, RUN)
     inside = live[:, None] & (columns < width)
     if order is not None:
         columns = tl.load(order + columns, columns < width, 0)
@@ -90,8 +108,8 @@ def _look_up(
 def _multiply(
     rows, sums, operand, bias, order, starts, values, scales, zeros,
     choices, members, outputs, inputs, operand_row, operand_choice, sums_split, sums_row, sums_choice,
-    member_stride, member_scales, row_stride, groups, group,
-    NUMBER: tl.constexpr, NATIVE_FP8: tl.constexpr, MEMBERS: tl.constexpr,
+    member_stride, member_scales, row_stride, groups,
+    NUMBER: tl.constexpr, NATIVE_FP8: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, MEMBERS: tl.constexpr,
     VECTORS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """The weights are the left factor: that one may stay in registers, and the right one may be as thin as 8."""
@@ -119,8 +137,9 @@ def _multiply(
     first_block = tl.program_id(2) * share
     if NUMBER != "":
         lines = member.to(tl.int64) * member_scales + read * groups
-        start = first_block * DEPTH
-        slope, intercept = _load_line(scales, zeros, lines + start // group, start < inputs, NUMBER)
+        scale = _load_groups(scales, lines, first_block * DEPTH, True, groups, GROUP, RUN, DEPTH)
+        if zeros is not None:
+            zero = _load_groups(zeros, lines, first_block * DEPTH, True, groups, GROUP, RUN, DEPTH)
     total = tl.zeros((OUTPUTS, VECTORS), tl.float32)
     for block in range(first_block, tl.minimum(first_block + share, tl.cdiv(inputs, DEPTH))):
         first = block * DEPTH
@@ -130,10 +149,11 @@ def _multiply(
             weights = tl.load(weight_rows[:, None] + columns[None, :], (columns < inputs)[None, :], 0.0)
         else:
             codes = _load_codes(weight_rows, first, True, row_stride, NUMBER, NATIVE_FP8, DEPTH)
-            weights = (codes * slope[:, None] + intercept[:, None]).to(x.dtype)
+            weights = _scaled(codes, scale, zero if zeros is not None else None, NUMBER, RUN).to(x.dtype)
             # Triton does not read values this small ahead, so the next block's are asked for here.
-            start = first + DEPTH
-            slope, intercept = _load_line(scales, zeros, lines + start // group, start < inputs, NUMBER)
+            scale = _load_groups(scales, lines, first + DEPTH, True, groups, GROUP, RUN, DEPTH)
+            if zeros is not None:
+                zero = _load_groups(zeros, lines, first + DEPTH, True, groups, GROUP, RUN, DEPTH)
         total = tl.dot(weights, x, total, input_precision="ieee")
     if bias is not None:
         total += tl.load(bias + member * outputs + read)[:, None]
@@ -142,29 +162,30 @@ def _multiply(
     tl.store(target[None, :] + output[:, None], total.to(sums.dtype.element_ty), inside)
 
 
-def _stored(device: Device, matrix: PackedMatrix) -> dict[str, Any]:
-    """The arguments that describe a matrix."""
+def _stored(device: Device, matrix: PackedMatrix, columns: int) -> dict[str, Any]:
+    """The arguments that describe a matrix, to a kernel that takes so many columns at a time."""
     if not matrix.spec.quantized:
         values, scales, zeros, number, groups, group = float_view(matrix), None, None, "", 0, 0
     else:
         quantized, group, values, scales, zeros = quantized_views(matrix)
         number, groups = quantized.number, scales.shape[-1]
+        group = group if groups > 1 else 1 << 30  # so that rows of any length share their kernels
     return {
         "values": values, "scales": scales, "zeros": zeros, "outputs": matrix.spec.outputs,
-        "row_stride": values.shape[-1], "groups": groups, "group": group,
+        "row_stride": values.shape[-1], "groups": groups, "GROUP": group, "RUN": math.gcd(group, columns),
         "NUMBER": number, "NATIVE_FP8": number == "fp8" and device.chip.architecture >= NATIVE_FP8_ARCHITECTURE,
     }  # fmt: skip
 
 
-def _look_up_tiling(out: torch.Tensor) -> tuple[dict[str, Any], Any]:
+def _look_up_tiling(device: Device, out: torch.Tensor, matrix: PackedMatrix) -> tuple[dict[str, Any], Any]:
     arguments, grid = tiling(out[:, None], whole_rows=False)
-    return arguments | {"COLUMNS": max(32, arguments["COLUMNS"]), "out": out, "out_row": out.stride(0)}, grid
+    return arguments | _stored(device, matrix, arguments["COLUMNS"]) | {"out": out, "out_row": out.stride(0)}, grid
 
 
 def embed(device: Device, rows: torch.Tensor, out: torch.Tensor, tokens: torch.Tensor, table: PackedMatrix) -> Work:
-    arguments, grid = _look_up_tiling(out)
+    arguments, grid = _look_up_tiling(device, out, table)
     return Kernel(
-        device, _look_up, **arguments, **_stored(device, table),
+        device, _look_up, **arguments,
         first_row=table.spec.parts[0].start, count=0, rows=rows, tokens=tokens, order=table.order,
     ).over(grid)  # fmt: skip
 
@@ -173,11 +194,8 @@ class Unpacker:
     """Writes rows of a quantized matrix to a buffer as floats, with the columns in their packed order."""
 
     def __init__(self, device: Device, out: torch.Tensor, matrix: PackedMatrix) -> None:
-        arguments, self._grid = _look_up_tiling(out)
-        self._kernel = Kernel(
-            device, _look_up, **arguments, **_stored(device, matrix),
-            first_row=0, count=0, rows=None, tokens=None, order=None,
-        )  # fmt: skip
+        arguments, self._grid = _look_up_tiling(device, out, matrix)
+        self._kernel = Kernel(device, _look_up, **arguments, first_row=0, count=0, rows=None, tokens=None, order=None)
 
     def start(self, first_row: int, count: int) -> None:
         self._kernel.start(self._grid(StepSize(count)), first_row, count)
@@ -193,8 +211,7 @@ def multiply(
     tile: Tile,
 ) -> Work:
     """sums[split, row, choice] = W operand[row, choice], over that split's inputs. A stack adds its bias."""
-    stored, members, (splits, _, choices, outputs) = _stored(device, matrix), len(matrix.data), sums.shape
-    depth = math.gcd(tile.depth, stored["group"]) if stored["groups"] > 1 else tile.depth  # within one group
+    stored, members, (splits, _, choices, outputs) = _stored(device, matrix, tile.depth), len(matrix.data), sums.shape
     operand, stack = operand.expand(-1, choices, -1), members > 1
 
     def grid(size: StepSize) -> Grid:
@@ -212,5 +229,5 @@ def multiply(
         sums_split=sums.stride(0) if splits > 1 else 0, sums_row=sums.stride(1), sums_choice=sums.stride(2),
         member_stride=stored["values"].stride(0) if stack else 0,
         member_scales=stored["scales"].stride(0) if stack and stored["NUMBER"] else 0,
-        MEMBERS=power_of_two(members) if routes else 1, VECTORS=tile.vectors, OUTPUTS=tile.outputs, DEPTH=depth,
+        MEMBERS=power_of_two(members) if routes else 1, VECTORS=tile.vectors, OUTPUTS=tile.outputs, DEPTH=tile.depth,
     ).over(grid)  # fmt: skip
