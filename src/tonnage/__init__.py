@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from tonnage.core.outputs import CompletionOutput, RequestOutput
     from tonnage.core.prompts import TextPrompt, TokensPrompt
     from tonnage.core.sampling_params import RequestOutputKind, SamplingParams
+    from tonnage.core.structured_outputs import GuidedDecodingParams, StructuredOutputsParams
     from tonnage.engine.args import AsyncEngineArgs, EngineArgs
     from tonnage.engine.async_engine import AsyncLLMEngine
     from tonnage.engine.forecast import plan
@@ -25,6 +26,7 @@ __all__ = [
     "DoesNotFitError",
     "EngineArgs",
     "EngineDeadError",
+    "GuidedDecodingParams",
     "InputError",
     "LLMEngine",
     "Logprob",
@@ -32,6 +34,7 @@ __all__ = [
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
+    "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
     "TonnageError",
@@ -45,6 +48,7 @@ _HOMES = {
     "core.outputs": ("CompletionOutput", "RequestOutput"),
     "core.prompts": ("TextPrompt", "TokensPrompt"),
     "core.sampling_params": ("RequestOutputKind", "SamplingParams"),
+    "core.structured_outputs": ("GuidedDecodingParams", "StructuredOutputsParams"),
     "engine.args": ("AsyncEngineArgs", "EngineArgs"),
     "engine.async_engine": ("AsyncLLMEngine",),
     "engine.forecast": ("plan",),

@@ -1,12 +1,15 @@
 """A vLLM user's script, on real weights."""
 
 import asyncio
+import json
 import subprocess
 import sys
 
+import jsonschema
 import pytest
 
-from tonnage import LLM, AsyncEngineArgs, AsyncLLMEngine, RequestOutputKind, SamplingParams
+from tests.support.schemas import SCHEMAS
+from tonnage import LLM, AsyncEngineArgs, AsyncLLMEngine, RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLAGS = {"max_model_len": 512, "kv_cache_memory_bytes": "64MiB"}
@@ -38,6 +41,18 @@ def test_chat_ends_at_the_models_own_end_of_turn(llm):
     (output,) = llm.chat([{"role": "user", "content": QUESTION}], SamplingParams(temperature=0, max_tokens=200))
     reply = output.outputs[0]
     assert "Paris" in reply.text and "<|" not in reply.text and reply.token_ids[-1] == llm.get_tokenizer().eos_token_id
+
+
+def test_constrained_replies_are_valid_and_leave_a_free_one_in_their_batch_alone(llm):
+    names = list(SCHEMAS)[:4]
+    free = SamplingParams(temperature=0, max_tokens=4)
+    bound = [
+        SamplingParams(seed=1, max_tokens=300, structured_outputs=StructuredOutputsParams(SCHEMAS[n])) for n in names
+    ]
+    *outputs, last = llm.generate([*(f"JSON for {name}: " for name in names), COUNTING], [*bound, free])
+    for name, output in zip(names, outputs, strict=True):
+        jsonschema.validate(json.loads(output.outputs[0].text), SCHEMAS[name])
+    assert last.outputs[0].text == " five, six,"
 
 
 def test_a_bad_word_is_not_said(llm):

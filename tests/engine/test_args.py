@@ -66,7 +66,7 @@ def test_meaningless_flags_share_one_warning(caplog):
     ("name", "value"),
     [
         ("enable_lora", True),
-        ("tool_call_parser", "hermes"),
+        ("reasoning_parser", "glm45"),
         ("runner", "pooling"),
         ("data_parallel_size", 2),
         ("tensor_parallel_size", 0),

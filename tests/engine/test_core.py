@@ -7,6 +7,7 @@ import random
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -54,6 +55,8 @@ def run(core, *jobs):
         for update in updates:
             outcome = outcomes[update.job]
             assert outcome.end is None
+            if update.token is not None and update.job.sampling.constraint:
+                update.job.sampling.constraint.accept(update.token)
             outcome.tokens += [] if update.token is None else [update.token]
             outcome.logprobs += [row.logprob for row in (*update.prompt_logprobs, update.logprobs) if row]
             outcome.cached_tokens, outcome.end = update.cached_tokens, update.error or update.finish_reason
@@ -277,6 +280,25 @@ def test_a_step_that_runs_ahead_is_fed_its_tokens_and_changes_none(engine, monke
         assert core.stats().preemptions_total
     assert_same(outcomes, expected)
     assert "stop" in {outcome.end for outcome in outcomes} and len(fed) >= max(each.steps for each in outcomes)
+
+
+class Round:
+    """Allows the tokens 0, 1, 2, 0 and so on, which a drafter would soon guess."""
+
+    next_token = 0
+
+    def allowed(self):
+        return np.array([self.next_token], np.int32)
+
+    def accept(self, token):
+        self.next_token = (token + 1) % 3
+
+
+@pytest.mark.parametrize("settings", [{"speculation": NGRAM}, {"backend": "reference"}], ids=["drafts", "runs ahead"])
+def test_a_constraint_knows_each_token_before_the_next_is_drawn(engine, settings):
+    with engine(**settings) as core:
+        outcome, _ = run(core, Job(prompt(20), 18, Sampling(constraint=Round())), Job(prompt(20, seed=1), 18))
+    assert outcome.tokens == [0, 1, 2] * 6
 
 
 def test_an_aborted_job_gets_nothing_from_the_step_that_was_open(engine):

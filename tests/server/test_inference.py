@@ -155,11 +155,21 @@ def test_every_served_name_is_answered_with_the_first(serve):
         (COMPLETIONS, {"suffix": "end"}, "suffix"),
         (COMPLETIONS, {"best_of": 2}, "best_of"),
         (COMPLETIONS, {"use_beam_search": True}, "use_beam_search"),
-        (COMPLETIONS, {"guided_json": {}}, "guided_json"),
-        (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
-        (CHAT, {"structured_outputs": {"regex": "a"}}, "structured_outputs"),
+        (COMPLETIONS, {"guided_json": "{"}, "guided_json"),
+        (COMPLETIONS, {"guided_regex": "(unclosed"}, "guided_regex"),
+        (COMPLETIONS, {"guided_choice": []}, "guided_choice"),
+        (COMPLETIONS, {"guided_regex": "a", "guided_grammar": "b"}, "guided_regex"),
+        (COMPLETIONS, {"guided_regex": "a", "bad_words": ["a"]}, "bad_words"),
+        (CHAT, {"response_format": {"type": "json_schema"}}, "response_format"),
+        (CHAT, {"response_format": {"type": "yaml"}}, "response_format"),
+        (CHAT, {"structured_outputs": {"regex": 5}}, "structured_outputs"),
+        (CHAT, {"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs"),
         (CHAT, {"tools": [TOOL]}, "tool_choice"),
-        (CHAT, {"tools": [TOOL], "tool_choice": TOOL}, "tool_choice"),
+        (CHAT, {"tools": [TOOL], "tool_choice": {"function": {"name": "other"}}}, "tool_choice"),
+        (CHAT, {"tools": [TOOL], "tool_choice": "any"}, "tool_choice"),
+        (CHAT, {"tools": [{"name": "flat"}], "tool_choice": "required"}, "tools"),
+        (CHAT, {"tools": [{"function": {"name": "f", "parameters": {"type": 1}}}], "tool_choice": "required"}, "tools"),
+        ("/invocations", {"prompt": None, "input": "one"}, "prompt"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": [{"content": "no role"}], "add_generation_prompt": False}, "messages"),
@@ -176,6 +186,22 @@ def test_a_bad_or_unsupported_field_gets_a_400_that_names_it(client, path, field
     assert reply.status == 400
     assert body["error"] == {"message": body["message"], "type": "BadRequestError", "param": param, "code": 400}
     assert body == {"error": body["error"], "object": "error", **body["error"]}
+
+
+@pytest.mark.parametrize(("path", "body"), [(CHAT, HELLO), (COMPLETIONS, ONE)])
+def test_invocations_takes_the_body_of_either_route(client, path, body):
+    body = {**body, "temperature": 0, "max_tokens": 3}
+    assert client.json("/invocations", body)["choices"] == client.json(path, body)["choices"]
+    assert client.stream("/invocations", body)[-1]["object"] == client.stream(path, body)[-1]["object"]
+
+
+@pytest.mark.parametrize(
+    ("path", "kind"),
+    [("/v1/embeddings", "embedding"), ("/v2/rerank", "cross-encoder"), ("/v1/audio/transcriptions", "speech")],
+)
+def test_a_route_for_another_kind_of_model_names_the_kind(client, path, kind):
+    reply = client.request(path, b"-" * 500_000, {"Content-Type": "multipart/form-data; boundary=x"})
+    assert reply.status == 400 and kind in reply.json()["message"]
 
 
 def test_unsupported_fields_that_ask_for_nothing_pass(client):

@@ -20,6 +20,7 @@ from tonnage.engine.async_engine import AsyncLLMEngine
 from tonnage.engine.generation import Generation
 from tonnage.engine.served_model import ModelConfig, ServedModel
 from tonnage.text.chat_template import ChatTemplate
+from tonnage.text.tokenizer import Tokenizer
 
 Script = Callable[[Job], Iterable[int | Exception]]  # a job's tokens; an exception fails that job alone
 
@@ -52,7 +53,10 @@ class _Progress:
 
 
 class FakeCore:
-    """Each step prefills `chunk_tokens` of, or adds one token to, each of the first `max_running` jobs."""
+    """Each step prefills `chunk_tokens` of, or adds one token to, each of the first `max_running` jobs.
+
+    Where a job's constraint does not allow the script's token, one that it allows is drawn by the job's seed.
+    """
 
     def __init__(
         self,
@@ -122,6 +126,8 @@ class FakeCore:
         if job.max_tokens:
             banned = sampling.stop_token_ids if progress.generated < sampling.min_tokens else ()
             token = next((token for token in progress.script if token not in banned), EOS)
+            if sampling.constraint and token not in (allowed := sampling.constraint.allowed()):
+                token = int(random.Random(f"{sampling.seed} {progress.generated}").choice(allowed))
             if isinstance(token, Exception):
                 update.error = token
                 return update
@@ -160,12 +166,13 @@ def fake_model(
     *,
     reserve_bytes: int = 128 * MIB,
     defaults: dict[str, Any] | None = None,
+    vocabulary: Tokenizer | None = None,
     **flags: Any,
 ) -> ServedModel:
     """A model named "fake", with 1,024 tokens of context. `defaults` stands for generation_config.json."""
     core = core or FakeCore()
     args = AsyncEngineArgs(**{"model": "fake", "max_model_len": 1024, **flags})
-    tokenizer = byte_level()
+    tokenizer = vocabulary or byte_level()
     name = (args.served_model_name or [args.model])[0]
     return ServedModel(
         args,

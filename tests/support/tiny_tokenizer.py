@@ -55,6 +55,14 @@ def sentencepiece() -> HfTokenizer:
     return HfTokenizer(_with_bos(backend), SPECIAL_TOKENS)
 
 
+@functools.cache
+def with_special(*markers: str) -> HfTokenizer:
+    """The byte-level tokenizer, with more special tokens at its end."""
+    backend = tokenizers.Tokenizer.from_str(byte_level().backend.to_str())
+    backend.add_special_tokens(list(markers))
+    return HfTokenizer(backend, SPECIAL_TOKENS)
+
+
 def tokens_of(text: str) -> list[int]:
     """The byte-level tokenizer's ids, with no BOS."""
     return byte_level().encode(text, add_special_tokens=False).tolist()

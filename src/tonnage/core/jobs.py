@@ -2,7 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+
+class Constraint(Protocol):
+    """Narrows each of one job's draws. Whoever drives the core gives it each new token before the next step."""
+
+    def allowed(self) -> "NDArray[np.int32]":
+        """The tokens that may come next: at least one. Asking changes nothing."""
+
+    def accept(self, token: int) -> bool:
+        """Returns whether the output is now complete. Raises InputError if the job cannot go on."""
+
+    def close(self) -> None:
+        """Free its memory."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +41,7 @@ class Sampling:
     min_tokens: int = 0  # no stop token is drawn before this many
     logprobs: int | None = None  # alternatives to report beside each new token
     prompt_logprobs: int | None = None
+    constraint: Constraint | None = None  # in place of allowed_token_ids; such a job takes no drafts
 
     @property
     def penalizes(self) -> bool:
@@ -32,7 +50,7 @@ class Sampling:
     @property
     def reads_output(self) -> bool:
         """Whether the host must know the tokens so far to set up a draw."""
-        return self.penalizes or bool(self.bad_words)
+        return self.penalizes or bool(self.bad_words) or self.constraint is not None
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -4,12 +4,14 @@ import copy
 import math
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from numbers import Integral, Real
 from typing import Any, Self
 
 from tonnage.core.errors import InputError
+from tonnage.core.reply_layout import ReplyLayout
+from tonnage.core.structured_outputs import StructuredOutputsParams
 
 # Stop strings and bad words are checked between steps, so their size delays every request in the batch.
 MAX_PHRASES = 256
@@ -17,7 +19,6 @@ MAX_PHRASE_CHARS = 1024
 
 _GREEDY_BELOW = 1e-5
 _INT64 = 2**63
-_UNSUPPORTED = ("structured_outputs", "guided_decoding", "logits_processors")
 
 
 class RequestOutputKind(Enum):
@@ -56,10 +57,11 @@ class SamplingParams:
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
-    structured_outputs: Any = None
-    guided_decoding: Any = None
+    structured_outputs: StructuredOutputsParams | None = None
+    guided_decoding: StructuredOutputsParams | None = None  # the older name; it is moved to the newer one
     logits_processors: Any = None
     extra_args: dict[str, Any] | None = None
+    reply_layout: ReplyLayout | None = field(default=None, repr=False)  # set by the chat route
 
     def __post_init__(self) -> None:
         self._check_numbers()
@@ -77,9 +79,13 @@ class SamplingParams:
             raise InputError("stop strings need detokenize=True", "stop")
         if not isinstance(self.output_kind, RequestOutputKind):
             raise _bad("output_kind", "a RequestOutputKind", self.output_kind)
-        for name in _UNSUPPORTED:
-            if getattr(self, name):
-                raise InputError(f"{name} is not supported", name)
+        if self.logits_processors:
+            raise InputError("logits_processors is not supported", "logits_processors")
+        self._check_structure()
+
+    @property
+    def is_constrained(self) -> bool:
+        return bool(self.structured_outputs or self.guided_decoding or (self.reply_layout and self.reply_layout.rules))
 
     @classmethod
     def from_optional(cls, **fields: Any) -> Self:
@@ -104,6 +110,18 @@ class SamplingParams:
         self.min_p = _number("min_p", self.min_p, 0, 1)
         if self.seed is not None:
             self.seed = None if self.seed == -1 else _integer("seed", self.seed, -_INT64, 2 * _INT64)
+
+    def _check_structure(self) -> None:
+        for name in ("structured_outputs", "guided_decoding"):
+            if not isinstance(value := getattr(self, name), StructuredOutputsParams | None):
+                raise _bad(name, "a StructuredOutputsParams", value)
+        if self.structured_outputs and self.guided_decoding:
+            raise InputError("give structured_outputs or guided_decoding, not both", "guided_decoding")
+        if given := self.structured_outputs or self.guided_decoding:
+            self.structured_outputs, self.guided_decoding = replace(given), None
+        for name in ("allowed_token_ids", "bad_words"):
+            if self.is_constrained and getattr(self, name):
+                raise InputError(f"{name} could leave a grammar no token to draw: leave one of them out", name)
 
     def _check_lengths(self) -> None:
         for name in ("logprobs", "prompt_logprobs", "truncate_prompt_tokens"):

@@ -9,10 +9,11 @@ import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from tonnage.core.errors import OverloadedError
+from tonnage.core.errors import InputError, OverloadedError
 from tonnage.core.logprobs import LogprobTable
 from tonnage.core.sampling_params import SamplingParams
 from tonnage.core.sizes import KIB
+from tonnage.engine.grammars import PARAM, Grammar
 from tonnage.engine.reserve import Lease, Ledger, Reserve
 from tonnage.text.long_text import PIECE_SCRATCH_BYTES
 
@@ -30,19 +31,24 @@ _PHRASE_CHAR_BYTES = 8  # a stop string's character may be held back twice in ea
 class Claim:
     """One request's leases."""
 
-    __slots__ = ("_body", "_jobs", "_output", "_output_bytes", "_prefill")
+    __slots__ = ("_body", "_jobs", "_output", "_output_bytes", "_prefill", "_room", "grammar")
 
-    def __init__(self, body: Lease, jobs: Lease, prefill: Lease, output: Lease, output_bytes: int) -> None:
+    def __init__(
+        self, body: Lease, grammar: Lease, jobs: Lease, prefill: Lease, room: Reserve, output_bytes: int
+    ) -> None:
+        self.grammar = grammar  # its jobs' constraints may enlarge it
         self._body = body
         self._jobs = jobs
         self._prefill = prefill
-        self._output = output
+        self._room = room
+        self._output = room.lease(0)
         self._output_bytes = output_bytes
 
     def try_start(self) -> bool:
         try:
-            self._output.resize(self._output_bytes)
-        except OverloadedError:
+            # The first grammar takes some of the room for good, which a request that waited may have counted on.
+            self._output.resize(min(self._output_bytes, self._room.capacity_bytes))
+        except (OverloadedError, InputError):
             return False
         return True
 
@@ -52,11 +58,12 @@ class Claim:
     def finished(self, output_tokens: int) -> None:
         """Keep only what the unread output takes."""
         self._jobs.release()
+        self.grammar.release()
         self._prefill.release()
         self._output.resize(min(self._output.amount, output_tokens * _OUTPUT_TOKEN_BYTES))
 
     def release(self) -> None:
-        for lease in (self._jobs, self._prefill, self._output, self._body):
+        for lease in (self._jobs, self._prefill, self._output, self.grammar, self._body):
             lease.release()
 
 
@@ -67,11 +74,18 @@ class Admission:
         self._jobs = Ledger(max_jobs, "sequences", "lower it, or raise --max-num-queued-reqs")
         self._prefill = Ledger(max_queued_tokens or sys.maxsize, "prompt tokens", "raise --max-num-queued-tokens")
 
-    def claim(self, text: str | None, prompt: Sequence[int], max_tokens: int, params: SamplingParams) -> Claim:
+    def claim(
+        self,
+        text: str | None,
+        prompt: Sequence[int],
+        max_tokens: int,
+        params: SamplingParams,
+        grammar: Grammar | None = None,
+    ) -> Claim:
         """Lease the request's worst case, or raise: OverloadedError for now, InputError for good."""
         costs = _costs_by_field(text, len(prompt), max_tokens, params)
         body_bytes, costliest = _REQUEST_BYTES + sum(costs.values()), max(costs, key=costs.__getitem__)
-        output_bytes = params.n * max_tokens * _OUTPUT_TOKEN_BYTES
+        output_bytes = params.n * (max_tokens * _OUTPUT_TOKEN_BYTES + (grammar.job_bytes(max_tokens) if grammar else 0))
         self._jobs.require_possible(params.n, "n")
         self.reserve.require_possible(body_bytes, costliest)
         self.output.require_possible(output_bytes, "max_tokens")
@@ -79,9 +93,10 @@ class Admission:
             jobs = undo.enter_context(self._jobs.lease(params.n))
             # A prompt longer than the whole bound is still served, when no other is waiting.
             prefill = undo.enter_context(self._prefill.lease(min(len(prompt), self._prefill.capacity)))
+            compiled = undo.enter_context(self.reserve.lease(grammar.kept_bytes if grammar else 0, PARAM))
             body = self.reserve.lease(body_bytes)
             undo.pop_all()
-        return Claim(body, jobs, prefill, self.output.lease(0), output_bytes)
+        return Claim(body, compiled, jobs, prefill, self.output, output_bytes)
 
 
 def _costs_by_field(text: str | None, prompt_tokens: int, max_tokens: int, params: SamplingParams) -> dict[str, int]:

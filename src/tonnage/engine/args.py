@@ -15,6 +15,7 @@ from tonnage.core.sizes import GIB
 from tonnage.engine import flag_values as read
 from tonnage.engine.flag_table import Flag, flag, spelling
 from tonnage.engine.foreign_args import IgnoredArgs, RefusedArgs
+from tonnage.text.reasoning import REASONING_PARSERS
 
 logger = logging.getLogger("tonnage")
 
@@ -107,6 +108,9 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
     chat_template: str | None = flag(read.text, None, "a Jinja file, or the template itself")
     chat_template_content_format: Literal["auto", "string", "openai"] = flag(
         read.one_of("auto", "string", "openai"), "auto", "give the template a string, or openai's list of parts"
+    )
+    reasoning_parser: str | None = flag(
+        read.optional_one_of(*REASONING_PARSERS), None, "deepseek_r1 or qwen3: set reasoning apart from the answer"
     )
 
     def __post_init__(self) -> None:

@@ -17,6 +17,7 @@ from tonnage.core.sampling_params import SamplingParams
 from tonnage.engine.args import EngineArgs
 from tonnage.engine.engine_thread import EngineThread
 from tonnage.engine.front import EngineFront, refuse_adapter
+from tonnage.engine.intake import Draft
 from tonnage.engine.prompt_encoder import Side
 from tonnage.engine.reader import Reader
 from tonnage.engine.served_model import ModelConfig, ServedModel
@@ -66,6 +67,8 @@ class AsyncLLMEngine(EngineFront):
         self._thread = EngineThread(model.load_core)
         # One thread for all text work: it keeps arrivals in order, and the tokenizer's scratch space single.
         self._text_worker = ThreadPoolExecutor(1, thread_name_prefix="tonnage-text")
+        self._grammar_worker = ThreadPoolExecutor(1, thread_name_prefix="tonnage-grammar")  # holds up no other request
+        self._compiling: dict[threading.Event, str] = {}  # request ids, each under an event that `abort` sets
         self._handles: weakref.WeakSet[RequestHandle] = weakref.WeakSet()
         self._handles_lock = threading.Lock()
         self._stopper = weakref.finalize(self, self._thread.stop)
@@ -89,25 +92,29 @@ class AsyncLLMEngine(EngineFront):
     ) -> RequestHandle:
         """Check, tokenize and admit a request. InputError and OverloadedError come from here, before any output."""
         arrival_time = time.time()
+        aborted = threading.Event()
 
-        def accept() -> RequestHandle:
-            draft = self._intake.draft(prompt, params, priority, add_special_tokens, truncation_side)
-            request = self._intake.admit(draft, request_id, arrival_time)
+        def make_draft() -> Draft:
+            return self._intake.draft(prompt, params, priority, add_special_tokens, truncation_side)
+
+        def accept(draft: Draft) -> RequestHandle:
+            request = self._intake.admit(self._intake.compile(draft), request_id, arrival_time)
             handle = RequestHandle(self, Reader(request, self.tokenizer))
             with self._handles_lock:
                 self._handles.add(handle)
-            self._thread.add(request)
+                self._thread.add(request)
+                if aborted.is_set():
+                    self._thread.abort(request)
             return handle
 
         await self.check_health()
-        accepted = self._text_worker.submit(accept)
+        if not (isinstance(params, SamplingParams) and params.is_constrained):
+            return await _handle_from(self._text_worker, lambda: accept(make_draft()))
+        self._compiling[aborted] = request_id
         try:
-            return await asyncio.wrap_future(accepted)
-        except asyncio.CancelledError:
-            accepted.add_done_callback(_close_unwanted)
-            raise
+            return await _handle_from(self._grammar_worker, functools.partial(accept, await self._off_loop(make_draft)))
         finally:
-            del accepted  # an error's traceback holds this frame, and the future holds the error
+            del self._compiling[aborted]
 
     async def generate(
         self,
@@ -132,6 +139,9 @@ class AsyncLLMEngine(EngineFront):
         wanted = {request_id} if isinstance(request_id, str) else set(request_id)
         await self._off_loop(lambda: None)  # a request that is still being tokenized gets its handle first
         with self._handles_lock:
+            for aborted, compiling_id in self._compiling.copy().items():
+                if compiling_id in wanted:
+                    aborted.set()
             handles = [handle for handle in self._handles if handle.request_id in wanted]
         for handle in handles:
             self._thread.abort(handle._request)
@@ -179,6 +189,17 @@ class AsyncLLMEngine(EngineFront):
 
     async def _off_loop(self, work: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._text_worker.submit(work))
+
+
+async def _handle_from(worker: ThreadPoolExecutor, accept: Callable[[], RequestHandle]) -> RequestHandle:
+    accepted = worker.submit(accept)
+    try:
+        return await asyncio.wrap_future(accepted)
+    except asyncio.CancelledError:
+        accepted.add_done_callback(_close_unwanted)
+        raise
+    finally:
+        del accepted  # an error's traceback holds this frame, and the future holds the error
 
 
 def _close_unwanted(accepted: Future[RequestHandle]) -> None:

@@ -34,6 +34,10 @@ def optional_word(value: object) -> str | None:
     return None if (word := text(value).strip().lower()) in ("", "none") else word
 
 
+def optional_one_of(*choices: str) -> Reader:
+    return lambda value: optional_word(value) and one_of(*choices)(value)
+
+
 def names(value: object) -> list[str]:
     return [text(each) for each in (value if isinstance(value, list | tuple) else [value])]
 

@@ -8,7 +8,6 @@ from typing import Any
 from tonnage.engine.flag_table import ignored, refused
 
 _LORA = "Tonnage does not load adapters; merge the adapter into the model"
-_TOOLS = "Tonnage does not parse tool calls"
 _GENERATE = "Tonnage only generates text"
 
 
@@ -30,10 +29,7 @@ class RefusedArgs:
     qlora_adapter_name_or_path: Any = refused(_LORA)
     enable_prompt_adapter: Any = refused(_LORA, takes="nothing")
     prompt_adapters: Any = refused(_LORA, takes="several")
-    enable_auto_tool_choice: Any = refused(_TOOLS, takes="nothing")
-    tool_call_parser: Any = refused(_TOOLS)
-    tool_parser_plugin: Any = refused(_TOOLS)
-    reasoning_parser: Any = refused("Tonnage does not split reasoning from the answer")
+    tool_parser_plugin: Any = refused("choose one of the built-in parsers with --tool-call-parser")
     task: Any = refused(_GENERATE, harmless=("auto", "generate"))
     runner: Any = refused(_GENERATE, harmless=("auto", "generate"))
     convert: Any = refused(_GENERATE, harmless=("auto",))

@@ -7,11 +7,15 @@ import random
 from tonnage.core.errors import InputError
 from tonnage.core.jobs import Job, Sampling
 from tonnage.core.prompts import Prompt
+from tonnage.core.reply_layout import ReplyLayout
 from tonnage.core.sampling_params import SamplingParams
 from tonnage.engine.admission import Admission
+from tonnage.engine.grammars import Grammar, GrammarCompiler, GrammarConstraint
 from tonnage.engine.prompt_encoder import EncodedPrompt, PromptEncoder, Side
 from tonnage.engine.request import Request
 from tonnage.engine.served_model import ServedModel
+from tonnage.text.lark import grammar_source, marks_of
+from tonnage.text.reasoning import thinking_after_prompt
 from tonnage.text.tokenizer import utf8_bytes
 
 
@@ -24,10 +28,11 @@ class Draft:
     sampling: Sampling
     max_tokens: int
     priority: int
+    grammar: Grammar | None = None
 
 
 class Intake:
-    """For one thread at a time."""
+    """One thread at a time may draft, and one compile."""
 
     def __init__(self, model: ServedModel) -> None:
         args, config = model.args, model.config
@@ -36,6 +41,9 @@ class Intake:
         self._eos_token_ids = frozenset(id_ for id_ in model.generation.eos_token_ids if 0 <= id_ < config.vocab_size)
         self.admission = Admission(model.plan.host.reserve_bytes, args.max_num_queued_reqs, args.max_num_queued_tokens)
         self.encoder = PromptEncoder(model.tokenizer, self.admission.reserve, config.vocab_size, config.max_model_len)
+        self._grammars = GrammarCompiler(
+            model.tokenizer, config.vocab_size, self._eos_token_ids, self.admission.reserve, self.admission.output
+        )
 
     def draft(
         self,
@@ -54,15 +62,33 @@ class Intake:
         max_tokens = self._max_tokens(len(encoded.tokens), params)
         return Draft(encoded, params, self._sampling(params, max_tokens), max_tokens, priority)
 
+    def compile(self, draft: Draft) -> Draft:
+        """Give the draft its grammar, if it asks for one. This can take seconds."""
+        params, tokenizer, parser = draft.params, self._model.tokenizer, self._model.args.reasoning_parser
+        if not params.is_constrained:
+            return draft
+        layout = params.reply_layout or ReplyLayout(
+            thinking_after_prompt(parser, draft.prompt.tokens, tokenizer) if parser else "over"
+        )
+        source = grammar_source(params.structured_outputs, layout.rules, layout.thinking, marks_of(tokenizer))
+        params = dataclasses.replace(
+            params, structured_outputs=None, reply_layout=dataclasses.replace(layout, rules=None)
+        )
+        sampling = dataclasses.replace(draft.sampling, min_tokens=0)  # the grammar says where the output may end
+        return dataclasses.replace(draft, params=params, sampling=sampling, grammar=self._grammars.compile(source))
+
     def admit(self, draft: Draft, request_id: str, arrival_time: float) -> Request:
         """Raises OverloadedError when there is no room; the same draft may be offered again."""
         (text, tokens, cache_salt), params = draft.prompt, draft.params
-        claim = self.admission.claim(text, tokens, draft.max_tokens, params)
+        claim = self.admission.claim(text, tokens, draft.max_tokens, params, draft.grammar)
         seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
         jobs = []
         for index in range(params.n):
             scores = params.prompt_logprobs if index == 0 else None
             sampling = dataclasses.replace(draft.sampling, seed=_job_seed(seed, index), prompt_logprobs=scores)
+            if draft.grammar:
+                constraint = GrammarConstraint(draft.grammar, sampling.stop_token_ids, claim.grammar)
+                sampling = dataclasses.replace(sampling, constraint=constraint)
             jobs.append(Job(tokens, draft.max_tokens, sampling, draft.priority, cache_salt))
         return Request(request_id, text, jobs, params, self._model.tokenizer, claim, arrival_time)
 

@@ -50,8 +50,8 @@ class LLMEngine(EngineFront):
     def draft(
         self, prompt: Prompt, params: SamplingParams, priority: int = 0, add_special_tokens: bool = True
     ) -> Draft:
-        """The first half of `add_request`: check and tokenize."""
-        return self._intake.draft(prompt, params, priority, add_special_tokens)
+        """The first half of `add_request`: check, tokenize, and compile a grammar."""
+        return self._intake.compile(self._intake.draft(prompt, params, priority, add_special_tokens))
 
     def add_draft(self, request_id: str, draft: Draft, arrival_time: float | None = None) -> None:
         """The second half: admit."""

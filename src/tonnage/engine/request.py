@@ -23,7 +23,10 @@ class ChoiceText:
     __slots__ = ("_detokenizer", "_hidden", "_until_stops_count", "stops")
 
     def __init__(self, tokenizer: Tokenizer, job: Job, params: SamplingParams) -> None:
-        self._detokenizer = Detokenizer(tokenizer, job.prompt, skip_special_tokens=params.skip_special_tokens)
+        markers = params.reply_layout.marker_ids if params.reply_layout else ()
+        self._detokenizer = Detokenizer(
+            tokenizer, job.prompt, skip_special_tokens=params.skip_special_tokens, never_skipped=markers
+        )
         self._hidden = frozenset() if params.include_stop_str_in_output else job.sampling.stop_token_ids
         self._until_stops_count = job.sampling.min_tokens
         self.stops = StopStrings(params.stop, include_match=params.include_stop_str_in_output) if params.stop else None
@@ -54,9 +57,14 @@ class Choice:
         self._text = ChoiceText(tokenizer, job, params) if params.stop else None  # only to find stop strings
 
     def record(self, update: Update, params: SamplingParams) -> str | None:
-        """Store the update's token. Returns why the choice must finish, if it must; the loop then publishes that."""
+        """Store the update's token. Returns why the choice must finish, if it must; the loop then publishes that.
+
+        Raises InputError if the job's constraint fails.
+        """
         finish_reason, token = update.finish_reason, update.token
         if token is not None:
+            if (constraint := self.job.sampling.constraint) and constraint.accept(token):
+                finish_reason = "stop"
             if self.logprobs is not None and update.logprobs is not None:
                 self.logprobs.append(update.logprobs)
             self.tokens.append(token)

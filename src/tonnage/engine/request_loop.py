@@ -6,7 +6,7 @@ import itertools
 import logging
 import time
 
-from tonnage.core.errors import EngineDeadError
+from tonnage.core.errors import EngineDeadError, InputError
 from tonnage.core.jobs import EngineStats, Job, Update
 from tonnage.engine.request import Choice, Request
 from tonnage.engine.served_model import Core
@@ -97,8 +97,13 @@ class RequestLoop:
             if metrics.first_token_time is None:
                 metrics.first_token_time = now
                 request.claim.prefilled()
-        if (finish_reason := choice.record(update, request.params)) is not None:
-            if update.finish_reason is None:  # a stop string, which the core cannot see
+        try:
+            finish_reason = choice.record(update, request.params)
+        except InputError as error:
+            self.abort(request, error.with_traceback(None))
+            return True
+        if finish_reason is not None:
+            if update.finish_reason is None:  # a stop string or the end of a grammar, which the core cannot see
                 self._core.abort(choice.job)
             self._finish(request, choice, finish_reason)
         return update.token is not None or finish_reason is not None
@@ -106,6 +111,8 @@ class RequestLoop:
     def _finish(self, request: Request, choice: Choice, reason: str) -> None:
         """The last finish reason is published after the times and leases are settled, since a reader may act on it."""
         self._owners.pop(choice.job, None)
+        if constraint := choice.job.sampling.constraint:
+            constraint.close()
         request.open_choices -= 1
         if not request.open_choices:
             request.claim.finished(sum(len(each.tokens) for each in request.choices))

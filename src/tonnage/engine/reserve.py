@@ -34,7 +34,7 @@ class Ledger:
 
     def _resize(self, lease: "Lease", amount: int) -> None:
         with self._lock:
-            if self.used + amount - lease.amount > self.capacity:
+            if amount > lease.amount and self.used + amount - lease.amount > self.capacity:
                 raise OverloadedError(
                     f"the queue is full: {self._show(self.used)} of {self._show(self.capacity)} {self._unit} "
                     "are in use; try again shortly"
@@ -59,6 +59,11 @@ class Reserve(Ledger):
     @property
     def used_bytes(self) -> int:
         return self.used
+
+    def set_aside(self, amount: int) -> None:
+        """Give up capacity for good. Fails as `lease` does."""
+        with self._lock, self.lease(amount):
+            self.capacity -= amount
 
     def _show(self, amount: int) -> str:
         return format_bytes(amount)

@@ -21,6 +21,7 @@ def next_draw(request: Request, length: int, vocab_size: int) -> Draw:
     for *start, last in sampling.bad_words:
         if len(start) <= generated and request.tokens[length - len(start) : length].tolist() == start:
             bias[last] = -math.inf
+    allowed = np.array(sampling.allowed_token_ids, np.int32) if sampling.allowed_token_ids else None
     return Draw(
         top_count=-1 if sampling.logprobs is None else min(sampling.logprobs, vocab_size),
         uniform=uniform(sampling.seed, generated) if sampling.temperature else 0.0,
@@ -33,7 +34,7 @@ def next_draw(request: Request, length: int, vocab_size: int) -> Draw:
         repetition_penalty=_representable(sampling.repetition_penalty),
         history=np.array(request.tokens, np.int32)[:length] if sampling.penalizes else None,
         prompt_tokens=prompt_tokens,
-        allowed=np.array(sampling.allowed_token_ids, np.int32) if sampling.allowed_token_ids else None,
+        allowed=sampling.constraint.allowed() if sampling.constraint else allowed,
         bias_tokens=np.fromiter(bias, np.int32) if bias else None,
         bias_values=np.fromiter(bias.values(), np.float32) if bias else None,
     )

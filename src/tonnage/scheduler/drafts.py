@@ -29,7 +29,7 @@ class Drafter:
 
     def guess(self, request: Request, step_rows: int) -> list[int]:
         """The next tokens that are likely enough to be worth a row each, in a step that has so many already."""
-        if step_rows >= _FULL_STEP_ROWS and not request.spilled:
+        if request.job.sampling.constraint or (step_rows >= _FULL_STEP_ROWS and not request.spilled):
             return []
         self._read(request)
         tokens, source = request.tokens, request.echo.source

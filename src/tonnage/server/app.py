@@ -19,6 +19,7 @@ from tonnage.server.inference import Inference
 from tonnage.server.metrics import Metrics
 from tonnage.server.middleware import RequireKey, SendRequestId
 from tonnage.server.options import ServerOptions
+from tonnage.server.other_models import NEEDED_MODELS, refuse
 from tonnage.server.protocol import Body, ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from tonnage.server.status import Status
 
@@ -41,6 +42,9 @@ class _App(FastAPI):
         for path, shape in _BODIES.items():
             content = {"application/json": {"schema": references[shape, "validation"]}}
             document["paths"][path]["post"]["requestBody"] = {"required": True, "content": content}
+        either = {"anyOf": [references[shape, "validation"] for shape in (ChatRequest, CompletionRequest)]}
+        content = {"application/json": {"schema": either}}
+        document["paths"]["/invocations"]["post"]["requestBody"] = {"required": True, "content": content}
         key = {"type": "http", "scheme": "bearer"}
         document["components"] = {"schemas": schemas["$defs"], "securitySchemes": {"key": key}}
         document["security"] = [{"key": []}, {}]
@@ -54,6 +58,7 @@ def create_app(engine: AsyncLLMEngine, options: ServerOptions) -> FastAPI:
     routes: list[tuple[str, str, Callable[..., Awaitable[Response]]]] = [
         ("POST", "/v1/chat/completions", inference.chat_completion),
         ("POST", "/v1/completions", inference.completion),
+        ("POST", "/invocations", inference.invocation),
         ("GET", "/v1/models", status.models),
         ("POST", "/tokenize", inference.tokenize),
         ("POST", "/detokenize", inference.detokenize),
@@ -75,6 +80,8 @@ def create_app(engine: AsyncLLMEngine, options: ServerOptions) -> FastAPI:
     app.root_path = options.root_path.rstrip("/")  # uvicorn's would double the prefix if the proxy left it on
     for method, path, endpoint in routes:
         app.add_api_route(path, endpoint, methods=[method])
+    for path in NEEDED_MODELS:
+        app.add_api_route(path, refuse, methods=["POST"], include_in_schema=False)
 
     # The last one added is the outermost: a browser's preflight request carries no key.
     if options.api_key:

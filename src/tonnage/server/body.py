@@ -56,6 +56,7 @@ def parse_body(raw: bytes, shape: type[B]) -> B:
         raise InputError(f"the body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise InputError("the body must be a JSON object, in braces")
+    shape = shape.shape_for(fields)
     try:
         return shape.model_validate({name: value for name, value in fields.items() if value is not None})
     except ValidationError as error:
@@ -96,7 +97,7 @@ def _first_mistake(error: ValidationError, shape: type[Body]) -> InputError:
         return InputError(str(cause), cause.param)
     name, *inside = map(str, mistake["loc"])
     if mistake["type"] == "missing":
-        return InputError(f"{name} is required", name)
+        return InputError(f"{'.'.join([name, *inside])} is required", name)
     if wanted := shape.model_fields[name].description:  # a union, of which pydantic blames every member in turn
         return InputError(f"{name} must be {wanted}", name)
     return InputError(f"{'.'.join([name, *inside])}: {mistake['msg']}", name)

@@ -9,6 +9,9 @@ from tonnage.server.logprobs import LogprobWriter, prompt_logprobs
 from tonnage.server.options import ServerOptions
 from tonnage.server.pieces import Rows
 from tonnage.server.protocol import ChatRequest, CompletionRequest, GenerationRequest
+from tonnage.server.tool_use import ReplyReading
+from tonnage.text.reply_parser import ReplyParser
+from tonnage.text.reply_parts import CallPart
 from tonnage.text.tokenizer import Tokenizer
 
 
@@ -23,23 +26,32 @@ class Form(Protocol):
 
 
 class ChatForm:
-    def __init__(self, body: ChatRequest, options: ServerOptions, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, body: ChatRequest, options: ServerOptions, tokenizer: Tokenizer, reading: ReplyReading | None
+    ) -> None:
         self.object_name = "chat.completion.chunk" if body.stream else "chat.completion"
         self.is_plain = not (body.logprobs or body.echo or body.return_token_ids)
         self.role = options.response_role if body.add_generation_prompt else str(body.messages[-1].get("role"))[:64]
         self._key = "delta" if body.stream else "message"
         self._with_token_ids = body.return_token_ids
         self._logprobs = _logprob_writer(body, body.top_logprobs, options, tokenizer)
+        self._reading = reading
+        self._parsers: dict[int, ReplyParser] = {}  # of the choices that have begun and not ended
 
     def choice(self, part: Part) -> dict[str, Any]:
-        message = (
-            {"role": self.role, "content": part.prompt.echo + part.text} if part.is_first else {"content": part.text}
-        )
+        message: dict[str, Any] = {"content": part.text}
+        finish_reason = part.finish_reason
+        if self._reading:
+            message, finish_reason = self._read(part, self._reading)
+        if part.is_first:
+            message["role"] = self.role
+            if part.prompt.echo:
+                message["content"] = part.prompt.echo + (message["content"] or "")
         choice = {
             "index": part.index,
             self._key: message,
             "logprobs": None if part.logprobs is None else self._logprobs.for_chat(part.logprobs),
-            "finish_reason": part.finish_reason,
+            "finish_reason": finish_reason,
             "stop_reason": part.stop_reason,
         }
         if self._with_token_ids:
@@ -48,6 +60,27 @@ class ChatForm:
 
     def extras(self, prompt: Submitted) -> dict[str, Any]:
         return _about_prompt(prompt, prompt.prompt_logprobs is not None, self._with_token_ids)
+
+    def _read(self, part: Part, reading: ReplyReading) -> tuple[dict[str, Any], str | None]:
+        parser, finish_reason = self._parsers.pop(part.index, None) or reading.new_parser(), part.finish_reason
+        new = parser.push(part.text, is_last=finish_reason is not None)
+        if finish_reason is None:
+            self._parsers[part.index] = parser
+        elif finish_reason == "stop" and parser.has_whole_calls:
+            finish_reason = "tool_calls"
+        message: dict[str, Any] = {}
+        if reading.shows_reasoning and (reasoning := "".join(new.reasoning)):
+            message |= {"reasoning": reasoning, "reasoning_content": reasoning}
+        if calls := [self._call(call, reading) for call in new.calls if reading.several_calls or call.index == 0]:
+            message["tool_calls"] = calls
+        return {"content": "".join(new.content) or (None if message else ""), **message}, finish_reason
+
+    def _call(self, call: CallPart, reading: ReplyReading) -> dict[str, Any]:
+        function = {"arguments": "".join(call.arguments)}
+        place = {"index": call.index} if self._key == "delta" else {}
+        if call.name is None:
+            return {**place, "function": function}
+        return {**place, "id": reading.new_call_id(), "type": "function", "function": {"name": call.name, **function}}
 
 
 class CompletionForm:

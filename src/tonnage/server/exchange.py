@@ -60,11 +60,14 @@ class Exchange:
         self.prompts.append(prompt := Submitted(handle, len(self.prompts) * self._n, ""))
         self._prompt_tokens += len(handle.prompt_token_ids)
         self._unfinished_choices += self._n
-        self._lease.resize(self._lease.amount + _PROMPT_BYTES, "prompt")
+        self.hold(_PROMPT_BYTES, "prompt")
         return prompt
 
+    def hold(self, more_bytes: int, param: str) -> None:
+        self._lease.resize(self._lease.amount + more_bytes, param)
+
     def set_echo(self, prompt: Submitted, text: str) -> None:
-        self._lease.resize(self._lease.amount + sys.getsizeof(text), "echo")
+        self.hold(sys.getsizeof(text), "echo")
         prompt.echo = text
 
     async def parts(self, prompt: Submitted) -> AsyncIterator[Part]:

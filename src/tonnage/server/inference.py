@@ -28,11 +28,13 @@ from tonnage.server.protocol import (
     Conversation,
     DetokenizeRequest,
     GenerationRequest,
+    Invocation,
     SamplingFields,
     StreamOptions,
     TokenizeRequest,
 )
 from tonnage.server.replies import Reply, WatchedResponse, json_response
+from tonnage.server.tool_use import ToolUse
 from tonnage.text.messages import normalize_messages
 
 logger = logging.getLogger(__name__)
@@ -47,44 +49,25 @@ class Inference:
         self._engine = engine
         self._options = options
         self._metrics = metrics
+        self._tool_use = ToolUse(options, engine.args.reasoning_parser, engine.tokenizer)
         self._bodies_total = 0
 
     async def chat_completion(self, request: Request) -> Response:
         """Answer a conversation, whole or as server-sent events."""
         async with self._read(request, ChatRequest) as body:
-            if body.top_logprobs > (most := self._engine.model_config.max_logprobs):
-                raise InputError(
-                    f"top_logprobs is {body.top_logprobs}, but --max-logprobs allows {most}", "top_logprobs"
-                )
-            chosen: dict[str, Any] = {"logprobs": body.top_logprobs if body.logprobs else None}
-            if body.max_completion_tokens is not None:
-                chosen["max_tokens"] = body.max_completion_tokens
-            params = self._params(body, None, chosen)
-            rendered = await self._render(body)
-            form = ChatForm(body, self._options, self._engine.tokenizer)
-            with self._exchange(request, body, "chatcmpl") as exchange:
-                prompt = await self._submit(exchange, body, rendered, params, body.add_special_tokens)
-                if body.echo and body.messages[-1]["role"] == form.role:
-                    exchange.set_echo(prompt, normalize_messages(body.messages[-1:], "string")[0]["content"])
-                return self._respond(exchange, body, form)
+            return await self._chat(request, body)
 
     async def completion(self, request: Request) -> Response:
         """Continue one prompt or several, each a text or token ids."""
         async with self._read(request, CompletionRequest) as body:
-            chosen: dict[str, Any] = {"logprobs": body.logprobs}
-            if body.echo and (body.logprobs is not None or body.max_tokens == 0):
-                counts = (body.logprobs or 0, body.prompt_logprobs or 0)
-                chosen["prompt_logprobs"] = -1 if -1 in counts else max(counts)
-            params = self._params(body, 16, chosen)
-            is_list = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
-            with self._exchange(request, body, "cmpl") as exchange:
-                for each in cast(list[str | list[int]], body.prompt if is_list else [body.prompt]):
-                    prompt = await self._submit(exchange, body, each, params, body.add_special_tokens)
-                    if body.echo:
-                        if not isinstance(each, str) or body.truncate_prompt_tokens is not None:
-                            each = await self._engine.detokenize(prompt.handle.prompt_token_ids)
-                        exchange.set_echo(prompt, each)
-                return self._respond(exchange, body, CompletionForm(body, self._options, self._engine.tokenizer))
+            return await self._complete(request, body)
+
+    async def invocation(self, request: Request) -> Response:
+        """SageMaker's one route: takes the body of a chat request or of a completion request."""
+        async with self._read(request, Invocation) as body:
+            if isinstance(body, ChatRequest):
+                return await self._chat(request, body)
+            return await self._complete(request, cast(CompletionRequest, body))
 
     async def tokenize(self, request: Request) -> Response:
         """The token ids of a prompt, or of messages after the chat template."""
@@ -107,6 +90,40 @@ class Inference:
         async with self._read(request, DetokenizeRequest) as body:
             text = await self._engine.detokenize(body.tokens)
             return json_response({"prompt": text}, self._engine.reserve.lease(sys.getsizeof(text), "tokens").release)
+
+    async def _chat(self, request: Request, body: ChatRequest) -> Response:
+        if body.top_logprobs > (most := self._engine.model_config.max_logprobs):
+            raise InputError(f"top_logprobs is {body.top_logprobs}, but --max-logprobs allows {most}", "top_logprobs")
+        chosen: dict[str, Any] = {"logprobs": body.top_logprobs if body.logprobs else None}
+        if body.max_completion_tokens is not None:
+            chosen["max_tokens"] = body.max_completion_tokens
+        chosen["stop_token_ids"] = [*(body.stop_token_ids or ()), *self._tool_use.stop_token_ids]
+        params = self._params(body, None, chosen)
+        rendered = await self._render(body)
+        params.reply_layout, reading = self._tool_use.plan(body, rendered, params.is_constrained)
+        form = ChatForm(body, self._options, self._engine.tokenizer, reading)
+        with self._exchange(request, body, "chatcmpl") as exchange:
+            exchange.hold(reading.held_bytes(body.n) if reading else 0, "n")
+            prompt = await self._submit(exchange, body, rendered, params, body.add_special_tokens)
+            if body.echo and body.messages[-1]["role"] == form.role:
+                exchange.set_echo(prompt, normalize_messages(body.messages[-1:], "string")[0]["content"])
+            return self._respond(exchange, body, form)
+
+    async def _complete(self, request: Request, body: CompletionRequest) -> Response:
+        chosen: dict[str, Any] = {"logprobs": body.logprobs}
+        if body.echo and (body.logprobs is not None or body.max_tokens == 0):
+            counts = (body.logprobs or 0, body.prompt_logprobs or 0)
+            chosen["prompt_logprobs"] = -1 if -1 in counts else max(counts)
+        params = self._params(body, 16, chosen)
+        is_list = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
+        with self._exchange(request, body, "cmpl") as exchange:
+            for each in cast(list[str | list[int]], body.prompt if is_list else [body.prompt]):
+                prompt = await self._submit(exchange, body, each, params, body.add_special_tokens)
+                if body.echo:
+                    if not isinstance(each, str) or body.truncate_prompt_tokens is not None:
+                        each = await self._engine.detokenize(prompt.handle.prompt_token_ids)
+                    exchange.set_echo(prompt, each)
+            return self._respond(exchange, body, CompletionForm(body, self._options, self._engine.tokenizer))
 
     @contextlib.asynccontextmanager
     async def _read(self, request: Request, shape: type[B]) -> AsyncIterator[B]:
@@ -131,6 +148,8 @@ class Inference:
     def _params(self, body: GenerationRequest, max_tokens: int | None, chosen: dict[str, Any]) -> SamplingParams:
         """The route's choices come first, then the request's fields, then the model's defaults."""
         given = {name: getattr(body, name) for name in _SAMPLING_FIELDS & body.model_fields_set}
+        if structure := body.structure():
+            given["structured_outputs"] = structure[1]
         defaults = self._engine.default_sampling_params
         limit: dict[str, Any] = {"max_tokens": max_tokens or defaults.get("max_tokens")}
         kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
@@ -177,9 +196,14 @@ class Inference:
         else:
             prompt = {"prompt_token_ids": given, "cache_salt": body.cache_salt}
         side = body.truncation_side
-        handle = await self._engine.submit(
-            prompt, params, exchange.id, body.priority, add_special_tokens=add_special_tokens, truncation_side=side
-        )
+        try:
+            handle = await self._engine.submit(
+                prompt, params, exchange.id, body.priority, add_special_tokens=add_special_tokens, truncation_side=side
+            )
+        except InputError as error:
+            if error.param == "structured_outputs":  # the engine's one name for every grammar
+                error.param = structure[0] if (structure := body.structure()) else "tools"
+            raise
         return exchange.add(handle)
 
     def _respond(self, exchange: Exchange, body: GenerationRequest, form: Form) -> Response:

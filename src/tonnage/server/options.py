@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, fields
 from typing import Self
 
 from tonnage.core.errors import InputError
+from tonnage.text.tool_formats import TOOL_FORMATS
 
 LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
 
@@ -37,6 +38,8 @@ class ServerOptions:
     response_role: str = "assistant"
     trust_request_chat_template: bool = False
     default_chat_template_kwargs: dict[str, object] = field(default_factory=dict)
+    enable_auto_tool_choice: bool = False
+    tool_call_parser: str | None = None
     enable_prompt_tokens_details: bool = False
     enable_force_include_usage: bool = False
     enable_request_id_headers: bool = False
@@ -60,9 +63,13 @@ class ServerOptions:
             ("client_timeout", 0 < self.client_timeout < math.inf, "more than 0 seconds"),
             ("drain_timeout", 0 <= self.drain_timeout < math.inf, "0 or more seconds"),
             ("max_log_len", (self.max_log_len or 0) >= 0, "0 or more"),
+            ("tool_call_parser", self.tool_call_parser in (None, *TOOL_FORMATS), f"one of {', '.join(TOOL_FORMATS)}"),
         ):
             if not valid:
                 raise InputError(f"--{name.replace('_', '-')} must be {wanted}, not {getattr(self, name)!r}", name)
+        if self.enable_auto_tool_choice and not self.tool_call_parser:
+            message = f"--enable-auto-tool-choice needs --tool-call-parser, one of {', '.join(TOOL_FORMATS)}"
+            raise InputError(message, "enable_auto_tool_choice")
         if not all(self.api_key):
             raise InputError("--api-key is empty: give a key, or leave the flag out to serve without one", "api_key")
         if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs or self.ssl_ciphers):
@@ -92,6 +99,8 @@ class ServerOptions:
         flag("--response-role", metavar="ROLE", help="the role of a chat reply (assistant)")
         switch("--trust-request-chat-template", "let a request bring its own chat_template")
         flag("--default-chat-template-kwargs", type=_json_object, metavar="JSON", help="variables for the template")
+        switch("--enable-auto-tool-choice", "let the model decide when to call a tool")
+        flag("--tool-call-parser", metavar="NAME", help=f"how the model writes calls: {', '.join(TOOL_FORMATS)}")
         switch("--enable-prompt-tokens-details", "report cached prompt tokens in usage")
         switch("--enable-force-include-usage", "end every stream with its usage")
         switch("--enable-request-id-headers", "send X-Request-Id with every reply")

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, StrictStr, model_validator
 
 from tonnage.core.errors import InputError
+from tonnage.core.structured_outputs import KINDS, StructuredOutputsParams
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]  # an error object per bad item would be a hundred times the body
@@ -18,17 +19,11 @@ UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
     "audio": (),
     "function_call": ("none",),
     "functions": ([],),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
     "kv_transfer_params": ({},),
     "logits_processors": ([],),
     "modalities": (["text"],),
     "prompt_embeds": (),
-    "response_format": ({"type": "text"},),
     "structural_tag": (),
-    "structured_outputs": ({},),
     "suffix": ("",),
     "thinking_token_budget": (),
     "use_beam_search": (False,),
@@ -43,6 +38,10 @@ class Body(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
 
     model: Name | None = None
+
+    @classmethod
+    def shape_for(cls, fields: Mapping[str, Any]) -> type[Self]:
+        return cls
 
 
 class Conversation(Body):
@@ -91,7 +90,54 @@ class SamplingFields(Body):
     spaces_between_special_tokens: bool = True
 
 
-class GenerationRequest(SamplingFields):
+class JsonSchemaFormat(BaseModel, defer_build=True):
+    json_schema: dict[str, Any] = Field({"type": "object"}, alias="schema")
+
+
+class ResponseFormat(BaseModel, defer_build=True):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchemaFormat | None = None
+
+
+class StructureFields(Body):
+    """The three generations of asking for structured output. A request uses at most one."""
+
+    response_format: ResponseFormat | None = None
+    structured_outputs: dict[str, Any] | None = None
+    guided_json: str | dict[str, Any] | None = Field(None, description="a JSON schema, or its text")
+    guided_regex: str | None = None
+    guided_choice: Items[str] | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
+
+    def structure(self) -> tuple[str, StructuredOutputsParams] | None:
+        """The field that asks, and what it asks for."""
+        asked: dict[str, dict[str, Any]] = {}
+        for kind in ("json", "regex", "choice", "grammar"):
+            if (value := getattr(self, f"guided_{kind}")) is not None:
+                asked[f"guided_{kind}"] = {kind: value}
+        if self.structured_outputs:
+            known = (*KINDS, "structural_tag", "whitespace_pattern", "disable_additional_properties")
+            asked["structured_outputs"] = {key: self.structured_outputs.get(key) for key in known}
+        if (wish := self.response_format) and wish.type == "json_object":
+            asked["response_format"] = {"json_object": True}
+        elif wish and wish.type == "json_schema":
+            if wish.json_schema is None:
+                raise InputError('response_format needs "json_schema": {"schema": {...}}', "response_format")
+            asked["response_format"] = {"json": wish.json_schema.json_schema}
+        if not asked:
+            return None
+        name, *others = asked
+        if others:
+            raise InputError(f"{name} and {others[0]} both constrain the output: give one of them", name)
+        asked[name].setdefault("whitespace_pattern", self.guided_whitespace_pattern)
+        try:
+            return name, StructuredOutputsParams(**asked[name])
+        except InputError as error:
+            raise InputError(str(error), name) from None
+
+
+class GenerationRequest(SamplingFields, StructureFields):
     stream: bool = False
     stream_options: StreamOptions | None = None
     echo: bool = False
@@ -134,15 +180,27 @@ class ChatRequest(Conversation, GenerationRequest):
     max_completion_tokens: int | None = Field(None, ge=1, lt=2**63)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=-1)
-    tool_choice: str | dict[str, Any] | None = Field(None, description='"none", or left out')
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = Field(
+        None, description='"none", "auto", "required", or {"type": "function", "function": {"name": ...}}'
+    )
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
 
     @model_validator(mode="after")
     def _check_chat(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise InputError("top_logprobs needs logprobs: true", "top_logprobs")
-        if self.tool_choice != "none" and (self.tools or self.tool_choice not in (None, "auto")):
-            raise InputError('tool calls are not supported: leave out tools, or set tool_choice: "none"', "tool_choice")
         return self
+
+
+class Invocation(GenerationRequest):
+    """A chat request if it has `messages`, and otherwise a completion request."""
+
+    @classmethod
+    def shape_for(cls, fields: Mapping[str, Any]) -> Any:
+        if fields.get("messages") is None and fields.get("prompt") is None:
+            raise InputError("give messages, as for /v1/chat/completions, or prompt, as for /v1/completions", "prompt")
+        return CompletionRequest if fields.get("messages") is None else ChatRequest
 
 
 class TokenizeRequest(Conversation):

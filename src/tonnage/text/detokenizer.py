@@ -1,6 +1,6 @@
 """Tokens to text, one at a time: never half a character, and never the start of a stop string."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tonnage.text.tokenizer import REPLACEMENT, Tokenizer
 
@@ -11,17 +11,25 @@ _MAX_UNDECIDED_TOKENS = 64  # a longer run that never ends on a whole character 
 class Detokenizer:
     """Decodes each new token together with the ones before it, which decide its leading space and its bytes."""
 
-    __slots__ = ("_context_tokens", "_decode", "_sent_chars", "_skipped", "_window")
+    __slots__ = ("_context_tokens", "_decode", "_never_skipped", "_sent_chars", "_skipped", "_window")
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = (), *, skip_special_tokens: bool = True) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int] = (),
+        *,
+        skip_special_tokens: bool = True,
+        never_skipped: Collection[int] = (),
+    ) -> None:
         self._decode = tokenizer.decode
+        self._never_skipped = never_skipped
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
         endings = (list(prompt[-count:]) for count in range(1, _CHARACTER_TOKENS + 1))
         self._restart(next((tokens for tokens in endings if REPLACEMENT not in self._decode(tokens)), []))
 
     def push(self, token: int) -> str:
         """The text that this token completes."""
-        if token in self._skipped:
+        if token in self._skipped and token not in self._never_skipped:
             return ""
         self._window.append(token)
         text = self._decode(self._window)
@@ -68,7 +76,7 @@ class StopStrings:
             end, start, self.match = found
             self._held = ""
             return text[: end if self._include_match else start]
-        undecided = min((_start_of_partial(text, stop) for stop in self._stops), default=len(text))
+        undecided = min((start_of_partial(text, stop) for stop in self._stops), default=len(text))
         self._held = text[undecided:]
         return text[:undecided]
 
@@ -82,9 +90,9 @@ class StopStrings:
         return min(((start + len(stop), start, stop) for start, stop in starts if start >= 0), default=None)
 
 
-def _start_of_partial(text: str, stop: str) -> int:
+def start_of_partial(text: str, stop: str, first: int = 0) -> int:
     """Where the text's longest ending that begins `stop` starts; the text's length if there is none."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    start = text.find(stop[0], max(first, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
     return len(text) if start < 0 else start

@@ -1,0 +1,38 @@
+"""Requests that schemathesis makes from /openapi.json, well formed or not, never get a 5xx."""
+
+import os
+
+import schemathesis
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from tests.support.fake_core import fake_engine
+from tests.support.http_client import wait_until
+
+EXAMPLES = int(os.environ.get("TONNAGE_FUZZ_EXAMPLES", 12))  # for each route that takes a body, valid and not
+TOOLS = [{"type": "function", "function": {"name": "f"}}]
+GOOD_REQUEST = {"messages": [{"role": "user", "content": "Hi"}], "prompt": "Hi", "tools": TOOLS, "max_tokens": 2}
+
+
+def test_no_generated_request_gets_a_server_error(serve):
+    engine = fake_engine(max_model_len=32, reasoning_parser="qwen3")
+    client = serve(engine, tool_call_parser="hermes", enable_auto_tool_choice=True)
+    schema = schemathesis.openapi.from_dict(client.json("/openapi.json"))
+    statuses = set()
+    for path in ("/v1/chat/completions", "/v1/completions", "/invocations", "/tokenize", "/detokenize"):
+        for mode in schemathesis.GenerationMode:
+
+            @settings(max_examples=EXAMPLES, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+            @given(schema[path]["POST"].as_strategy(generation_mode=mode), st.randoms())
+            def send(case, random):
+                bodies = [case.body]
+                if isinstance(case.body, dict):  # one bad field hides the others, so a few go into a good request
+                    bodies.append(GOOD_REQUEST | dict(random.sample([*case.body.items()], min(2, len(case.body)))))
+                for case.body in bodies:
+                    response = case.call(base_url=f"http://127.0.0.1:{client.port}")
+                    assert response.status_code < 500 and b"InternalServerError" not in response.content
+                    statuses.add(response.status_code)
+
+            send()
+    assert {200, 400} <= statuses
+    wait_until(client.is_idle)

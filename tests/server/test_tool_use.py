@@ -1,0 +1,174 @@
+"""Tool calls, reasoning and structured output through the routes, on a model that says what it is told to."""
+
+import itertools
+import json
+
+import jsonschema
+import openai
+import pytest
+
+from tests.support.fake_core import FakeCore, fake_engine
+from tests.support.tiny_tokenizer import CHAT_TEMPLATE, EOS, byte_level, with_special
+from tonnage import InputError
+from tonnage.server.options import ServerOptions
+from tonnage.text.tool_formats import TOOL_FORMATS
+
+CHAT = "/v1/chat/completions"
+CITY = {
+    "type": "object",
+    "properties": {"city": {"$ref": "#/$defs/name"}, "unit": {"enum": ["C", "F"]}},
+    "required": ["city", "unit"],
+    "additionalProperties": False,
+    "$defs": {"name": {"type": "string", "maxLength": 4}},
+}
+WEATHER = {"type": "function", "function": {"name": "weather", "parameters": CITY}}
+CLOCK = {"type": "function", "function": {"name": "clock"}}
+HELLO = {"messages": [{"role": "user", "content": "Hello"}], "seed": 1}
+ASK = {**HELLO, "tools": [WEATHER, CLOCK]}
+OSLO = '{"city": "Oslo", "unit": "C"}'
+TWO_CALLS = {
+    "hermes": f'<tool_call>\n{{"name": "weather", "arguments": {OSLO}}}\n</tool_call>\n'
+    '<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>',
+    "llama3_json": f'<|python_tag|>{{"name": "weather", "parameters": {OSLO}}}; '
+    '{"name": "clock", "parameters": {}}',
+    "mistral": f"[TOOL_CALLS]weather[ARGS]{OSLO}[TOOL_CALLS]clock[ARGS]{{}}",
+    "functionary_v2": f"weather\n<|content|>{OSLO}\n<|from|>assistant\n<|recipient|>clock\n<|content|>{{}}<|stop|>",
+}
+SPECIAL = with_special("<think>", "</think>", "<|stop|>", *(m for f in TOOL_FORMATS.values() for m in f.markers))
+
+
+@pytest.fixture
+def saying(serve):
+    def start(text, parser=None, tokenizer=SPECIAL, **engine_flags):
+        core = FakeCore(lambda job: itertools.cycle([*tokenizer.encode(text, add_special_tokens=False), EOS]))
+        engine = fake_engine(core, vocabulary=tokenizer, **engine_flags)
+        return serve(engine, tool_call_parser=parser, enable_auto_tool_choice=bool(parser))
+
+    return start
+
+
+def whole(client, body):
+    choice = client.json(CHAT, body)["choices"][0]
+    message = choice["message"]
+    calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls", [])]
+    return message.get("reasoning", ""), message["content"] or "", calls, choice["finish_reason"]
+
+
+def streamed(client, body):
+    choices = [event["choices"][0] for event in client.stream(CHAT, body)]
+    deltas, calls = [choice["delta"] for choice in choices], {}
+    for call in (call for delta in deltas for call in delta.get("tool_calls", [])):
+        assert ("id" in call) == ("name" in call["function"]) == (call["index"] not in calls)
+        name, arguments = calls.get(call["index"], (call["function"].get("name"), ""))
+        calls[call["index"]] = (name, arguments + call["function"]["arguments"])
+    reasoning, content = ("".join(delta.get(key) or "" for delta in deltas) for key in ("reasoning_content", "content"))
+    return reasoning, content, list(calls.values()), choices[-1]["finish_reason"]
+
+
+@pytest.mark.parametrize("parser", TWO_CALLS)
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_two_calls_after_reasoning_arrive_whole_and_streamed(saying, parser, choice):
+    """Under a grammar too: it must allow what the model would write by itself."""
+    client = saying(f"<think>\nHm.\n</think>\n\n{TWO_CALLS[parser]}", parser, reasoning_parser="qwen3")
+    body = {**ASK, "tool_choice": choice}
+    expected = ("Hm.", "", [("weather", OSLO), ("clock", "{}")], "tool_calls")
+    assert whole(client, body) == streamed(client, body) == expected
+    assert whole(client, {**body, "parallel_tool_calls": False, "include_reasoning": False}) == (
+        "",
+        "",
+        [("weather", OSLO)],
+        "tool_calls",
+    )
+
+
+def test_a_reply_cut_anywhere_streams_as_it_reads_whole_and_is_never_reported_as_calls(saying):
+    text = 'é</think>So [TOOL_CALLS]clock{"a":{"b":1}}'
+    client = saying(text, "mistral", reasoning_parser="deepseek_r1")
+    for max_tokens in range(1, len(SPECIAL.encode(text))):
+        body = {**ASK, "max_tokens": max_tokens, "stop": ["}}x"]}
+        assert whole(client, body) == (reply := streamed(client, body)) and reply[3] == "length"
+    assert reply[:3] == ("é", "So", [("clock", '{"a":{"b":1}}')])
+    assert whole(client, {**ASK, "stop": "1"}) == ("é", "So", [("clock", '{"a":{"b":')], "stop")
+
+
+@pytest.mark.parametrize("parser", [None, *TOOL_FORMATS])
+def test_a_model_that_would_not_call_is_made_to(saying, parser):
+    client = saying("I would rather not.", parser, byte_level())
+    _, content, [(name, arguments)], reason = streamed(client, {**ASK, "tool_choice": WEATHER})
+    assert (content, name, reason) == ("", "weather", "tool_calls")
+    jsonschema.validate(json.loads(arguments), CITY)
+
+
+def test_with_no_tool_on_offer_a_call_is_content_and_other_special_tokens_stay_hidden(saying):
+    client = saying(f"<|start|>{TWO_CALLS['hermes']}", "hermes", byte_level())
+    for body in (HELLO, {**ASK, "tool_choice": "none"}):
+        assert whole(client, body) == ("", TWO_CALLS["hermes"], [], "stop")
+    assert whole(client, ASK)[1] == ""
+
+
+def test_functionarys_heading_never_reaches_the_content(saying):
+    client = saying(" all\n<|content|> Hello<|stop|> world", "functionary_v2")
+    assert whole(client, HELLO) == streamed(client, ASK) == ("", "Hello", [], "stop")
+    assert whole(client, {**HELLO, "guided_choice": ["Hello", "Bye"]})[1] == "Hello"
+
+
+@pytest.mark.parametrize("tokenizer", [SPECIAL, byte_level()], ids=["special markers", "markers as text"])
+@pytest.mark.parametrize("parser", ["qwen3", "deepseek_r1"])
+def test_a_grammar_begins_after_the_reasoning_or_at_once_if_the_template_turns_that_off(saying, tokenizer, parser):
+    template = CHAT_TEMPLATE + "{% if enable_thinking is false %}<think></think>{% endif %}"
+    client = saying(
+        "<think>Any <b>words</think>\n\nmaybe", None, tokenizer, reasoning_parser=parser, chat_template=template
+    )
+    body = {**HELLO, "guided_choice": ["yes", "no"]}
+    for reasoning, variables in (("Any <b>words", {}), ("", {"enable_thinking": False})):
+        reply = streamed(client, {**body, "chat_template_kwargs": variables})
+        assert reply in [(reasoning, answer, [], "stop") for answer in ("yes", "no")]
+
+
+def test_a_continued_message_is_in_its_reasoning_only_if_it_left_that_open(saying):
+    client = saying("one</think>two", reasoning_parser="deepseek_r1")
+    for begun, expected in (("<think>So", ("one", "two")), ("<think></think>So", ("", "onetwo"))):
+        messages = [*HELLO["messages"], {"role": "assistant", "content": begun}]
+        body = {"messages": messages, "continue_final_message": True, "add_generation_prompt": False}
+        assert whole(client, body)[:2] == expected
+
+
+def test_with_a_response_format_the_model_may_still_call_a_tool(saying):
+    body = {**ASK, "response_format": {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}}
+    assert whole(saying(TWO_CALLS["hermes"], "hermes"), body)[2] == [("weather", OSLO), ("clock", "{}")]
+    assert whole(saying(OSLO, "hermes"), body) == ("", OSLO, [], "stop")
+
+
+def test_every_way_of_asking_constrains_every_choice(client):
+    def texts(**fields):
+        choices = client.json("/v1/completions", {"prompt": ["a", "b"], "n": 2, "max_tokens": 99, **fields})["choices"]
+        assert [choice["finish_reason"] for choice in choices] == ["stop"] * 4
+        return [choice["text"] for choice in choices]
+
+    for fields in (
+        {"guided_json": json.dumps(CITY)},
+        {"structured_outputs": {"json": CITY, "disable_fallback": True}},
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": CITY}}},
+    ):
+        for text in texts(**fields):
+            jsonschema.validate(json.loads(text), CITY)
+    assert set(texts(guided_grammar='root ::= "a" [0-1]')) <= {"a0", "a1"}
+    assert set(texts(guided_regex="x/?")) <= {"x", "x/"}
+    assert whole(client, {**HELLO, "response_format": {"type": "json_object"}, "max_tokens": 1})[1] == "{"
+
+
+def test_openais_client_gathers_the_calls_and_can_send_them_back(saying):
+    api = openai.OpenAI(base_url=f"http://127.0.0.1:{saying(TWO_CALLS['mistral'], 'mistral').port}/v1", api_key="-")
+    with api, api.chat.completions.stream(model="fake", **ASK) as stream:
+        message = stream.get_final_completion().choices[0].message
+        first, second = message.tool_calls
+        assert (first.function.arguments, second.function.name) == (OSLO, "clock")
+        assert first.id != second.id and len(first.id) == 9
+        history = [*ASK["messages"], message, {"role": "tool", "tool_call_id": first.id, "content": "4"}]
+        assert api.chat.completions.create(model="fake", messages=history, max_tokens=1).choices
+
+
+@pytest.mark.parametrize("flags", [{"enable_auto_tool_choice": True}, {"tool_call_parser": "pythonic"}])
+def test_a_missing_or_unknown_parser_lists_the_known_ones(flags):
+    with pytest.raises(InputError, match="hermes, llama3_json"):
+        ServerOptions(**flags)
