@@ -15,6 +15,7 @@ COMMANDS = {
     "plan": "show where every byte would go, without loading the model",
     "doctor": "say why vLLM ran out of memory, from its log",
     "chat": "talk to a model in the terminal",
+    "as-vllm": "run a program that was written for vLLM, on Tonnage",
 }
 INTERRUPTED = 130
 
@@ -48,10 +49,10 @@ def _run(words: list[str]) -> int:
         return 0 if words else InputError.exit_status
     if words[0] not in COMMANDS:
         raise InputError(f"there is no command {words[0]!r}: use {', '.join(COMMANDS)} or --version")
-    status: int = import_module(f"tonnage.cli.{words[0]}").run(words[1:])
+    status: int = import_module(f"tonnage.cli.{words[0].replace('-', '_')}").run(words[1:])
     return status
 
 
 def _usage() -> str:
-    commands = "\n".join(f"  {name:<8}{meaning}" for name, meaning in COMMANDS.items())
+    commands = "\n".join(f"  {name:<9}{meaning}" for name, meaning in COMMANDS.items())
     return f"usage: tonnage COMMAND MODEL|LOG [flags]\n\n{commands}\n\nFlags are vLLM's: see `tonnage COMMAND --help`."

@@ -69,10 +69,10 @@ class Logprobs(Sequence[dict[int, Logprob] | None]):
     @overload
     def __getitem__(self, index: int) -> dict[int, Logprob] | None: ...
     @overload
-    def __getitem__(self, index: slice) -> "Logprobs": ...
-    def __getitem__(self, index: int | slice) -> "dict[int, Logprob] | Logprobs | None":
-        if isinstance(index, slice):
-            return Logprobs(self._table, self._rows[index], self._token_text)
+    def __getitem__(self, index: slice) -> list[dict[int, Logprob] | None]: ...
+    def __getitem__(self, index: int | slice) -> dict[int, Logprob] | list[dict[int, Logprob] | None] | None:
+        if isinstance(index, slice):  # a real list, since ms-swift rewrites a slice's dicts in place
+            return list(Logprobs(self._table, self._rows[index], self._token_text))
         if (row := self.row(index)) is None:
             return None
         entries = {row.token: self._entry(row.token, row.logprob, row.rank)}

@@ -36,6 +36,8 @@ class Flag:
 
     def add_to(self, group: "argparse._ArgumentGroup", name: str) -> None:
         """Values stay as they were typed, since the dataclass reads them; a flag that is left out stays None."""
+        if spelling(name) in group._option_string_actions:  # a wrapper's parser may have one of vLLM's server flags
+            return
         shape: dict[str, Any] = {"metavar": _METAVARS.get(self.read, "VALUE")}
         if self.takes == "nothing":
             shape = {"action": argparse.BooleanOptionalAction}

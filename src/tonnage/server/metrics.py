@@ -43,7 +43,9 @@ class _Histogram:
 
 
 class Metrics:
-    def __init__(self, engine: AsyncLLMEngine) -> None:
+    def __init__(self, engine: AsyncLLMEngine, *, sees_requests: bool = True) -> None:
+        """Where requests reach the engine by another server, the series that count them are left out."""
+        self._sees_requests = sees_requests
         self._engine = engine
         self._labels = {"engine": "0", "model_name": engine.model_config.served_model_name}
         self._prompt_tokens = self._generation_tokens = 0
@@ -109,6 +111,16 @@ class Metrics:
                 ]
                 yield other
 
+    def _request_families(self) -> Iterator[Metric]:
+        counter = CounterMetricFamily
+        yield counter("vllm:prompt_tokens", "Prompt tokens processed.", self._prompt_tokens)
+        yield counter("vllm:generation_tokens", "Tokens generated.", self._generation_tokens)
+        endings = counter("vllm:request_success", "Sequences that ended.", labels=["finished_reason"])
+        for reason, count in self._endings.items():
+            endings.add_metric([reason], count)
+        yield endings
+        yield from map(_Histogram.family, self._histograms)
+
     def _families(self) -> Iterator[Metric]:
         engine, gauge, counter = self._engine, GaugeMetricFamily, CounterMetricFamily
         stats, plan = engine.stats(), engine.plan
@@ -123,13 +135,8 @@ class Metrics:
         yield counter("vllm:prefix_cache_queries", "Prompt tokens looked up in the prefix cache.", queried)
         yield counter("vllm:prefix_cache_hits", "Prompt tokens found in the prefix cache.", hits)
         yield counter("vllm:num_preemptions", "Sequences that gave up their place.", stats.preemptions_total)
-        yield counter("vllm:prompt_tokens", "Prompt tokens processed.", self._prompt_tokens)
-        yield counter("vllm:generation_tokens", "Tokens generated.", self._generation_tokens)
-        endings = counter("vllm:request_success", "Sequences that ended.", labels=["finished_reason"])
-        for reason, count in self._endings.items():
-            endings.add_metric([reason], count)
-        yield endings
-        yield from map(_Histogram.family, self._histograms)
+        if self._sees_requests:
+            yield from self._request_families()
         steps = _Histogram("iteration_tokens_total", "Tokens in a step.", [2**power for power in range(15)])
         for tokens, count in engine.step_sizes().items():
             steps.observe(tokens, count)

@@ -1,0 +1,170 @@
+"""What `import vllm` offers under `tonnage as-vllm`: the names, old and new, that programs built on vLLM use."""
+
+import itertools
+import logging
+import threading
+import time
+import uuid
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from pydantic import BaseModel, Field
+
+import tonnage
+from tonnage.core.errors import EngineDeadError, InputError
+from tonnage.engine import async_engine
+from tonnage.engine.served_model import ModelConfig, ServedModel
+
+VLLM_VERSION = "0.35.0"  # programs choose their calls, and the models that they offer, by it
+
+_engines: "weakref.WeakSet[AsyncLLMEngine]" = weakref.WeakSet()
+
+
+class AsyncLLMEngine(async_engine.AsyncLLMEngine):
+    """Known to `mount_metrics`, which programs call before they make an engine."""
+
+    def __init__(self, model: ServedModel) -> None:
+        super().__init__(model)
+        _engines.add(self)
+
+
+class _EngineMetrics:
+    def collect(self) -> Iterator[Any]:
+        from tonnage.server.metrics import Metrics
+
+        for engine in itertools.islice((each for each in list(_engines) if each.is_running), 1):
+            yield from Metrics(engine, sees_requests=False).collect()
+
+
+def mount_metrics(app: Any) -> None:
+    from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+    from starlette.responses import Response
+
+    async def metrics(request: object) -> Response:
+        return Response(generate_latest(_EngineMetrics()), media_type=CONTENT_TYPE_LATEST)
+
+    app.add_route("/metrics", metrics)
+
+
+def get_tokenizer(name: str, *, tokenizer_mode: str = "auto", download_dir: str | None = None, **options: Any) -> Any:
+    """Transformers' own, since callers use all of its interface."""
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(name, cache_dir=download_dir, **options)
+
+
+def get_lora_tokenizer(*_: object, **__: object) -> NoReturn:
+    raise InputError("Tonnage does not load adapters: merge the adapter into the model", "lora_request")
+
+
+def random_uuid() -> str:
+    return uuid.uuid4().hex
+
+
+class AtomicCounter:
+    def __init__(self, initial: int = 0) -> None:
+        self.value = initial
+        self._lock = threading.Lock()
+
+    def inc(self, num: int = 1) -> int:
+        with self._lock:
+            self.value += num
+            return self.value
+
+    def dec(self, num: int = 1) -> int:
+        return self.inc(-num)
+
+
+@dataclass
+class LoRARequest:
+    """It can be made and listed; the engine refuses a request that carries one."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: str = ""
+    base_model_name: str | None = None
+
+
+@dataclass
+class PoolingParams:
+    """Programs import it and read its signature; the engine refuses to start as a pooling model."""
+
+    task: str | None = None
+
+
+class ModelPermission(BaseModel):
+    id: str = Field(default_factory=lambda: f"modelperm-{random_uuid()}")
+    object: str = "model_permission"
+    allow_sampling: bool = True
+    allow_logprobs: bool = True
+
+
+class ModelCard(BaseModel):
+    id: str
+    object: str = "model"
+    created: int = Field(default_factory=lambda: int(time.time()))
+    owned_by: str = "vllm"
+    root: str | None = None
+    parent: str | None = None
+    max_model_len: int | None = None
+    permission: list[ModelPermission] = []
+
+
+class ModelList(BaseModel):
+    object: str = "list"
+    data: list[ModelCard] = []
+
+
+class UnloadLoraAdapterRequest(BaseModel):
+    lora_name: str
+
+
+class LoadLoraAdapterRequest(UnloadLoraAdapterRequest):
+    lora_path: str
+
+
+def _named(*members: Any, **renamed: Any) -> dict[str, Any]:
+    return {member.__name__: member for member in members} | renamed
+
+
+def _ours(*names: str) -> dict[str, Any]:
+    return {name: getattr(tonnage, name) for name in names}
+
+
+_ARGS = _ours("EngineArgs", "AsyncEngineArgs")
+_PROMPTS = _ours("TextPrompt", "TokensPrompt")
+_OUTPUTS = _ours("RequestOutput", "CompletionOutput")
+_VERSION = {"__version__": VLLM_VERSION}
+_TOKENIZERS = _named(get_tokenizer, get_lora_tokenizer)
+
+MODULES: dict[str, dict[str, Any]] = {
+    "vllm": _ours("LLM", "LLMEngine", "SamplingParams")
+    | _named(AsyncLLMEngine, PoolingParams)
+    | (_ARGS | _PROMPTS | _OUTPUTS | _VERSION),
+    "vllm.config": _named(ModelConfig),
+    "vllm.engine.arg_utils": _ARGS,
+    "vllm.engine.async_llm_engine": _named(AsyncLLMEngine, AsyncEngineDeadError=EngineDeadError),
+    "vllm.engine.llm_engine": _ours("LLMEngine"),
+    "vllm.entrypoints.llm": _ours("LLM"),
+    "vllm.entrypoints.openai.api_server": _named(mount_metrics),
+    "vllm.entrypoints.openai.protocol": _named(
+        ModelCard, ModelList, ModelPermission, LoadLoraAdapterRequest, UnloadLoraAdapterRequest
+    ),
+    "vllm.envs": {},
+    "vllm.inputs": _PROMPTS,
+    "vllm.logger": {"init_logger": logging.getLogger},
+    "vllm.logprobs": _ours("Logprob"),
+    "vllm.lora.request": _named(LoRARequest),
+    "vllm.outputs": _OUTPUTS,
+    "vllm.pooling_params": _named(PoolingParams),
+    "vllm.sampling_params": _ours(
+        "SamplingParams", "RequestOutputKind", "StructuredOutputsParams", "GuidedDecodingParams"
+    ),
+    "vllm.transformers_utils.tokenizer": _TOKENIZERS,
+    "vllm.utils": _named(AtomicCounter, random_uuid),
+    "vllm.v1.engine.async_llm": {"AsyncLLM": AsyncLLMEngine},
+    "vllm.v1.engine.exceptions": _named(EngineDeadError),
+    "vllm.version": _VERSION,
+}
