@@ -67,11 +67,11 @@ def test_a_missing_command_is_one_line(capsys, words, message):
     assert main(["as-vllm", *words]) == 2 and message in capsys.readouterr().err
 
 
-def test_the_log_is_shown_whatever_the_program_does_with_its_own(capsys, vllm, monkeypatch):
-    monkeypatch.setattr(logging.root, "handlers", [logging.NullHandler()])
-    logging.getLogger("tonnage").handlers[0].setStream(sys.stderr)
-    vllm.EngineArgs(model="fake", block_size=16).to_options()
-    assert "--block-size" in capsys.readouterr().err
+def test_the_log_is_shown_whatever_the_program_does_with_its_own():
+    program = "import logging, vllm; logging.basicConfig(handlers=[logging.NullHandler()])\n"
+    program += "vllm.EngineArgs(model='fake', block_size=16).to_options()"
+    done = subprocess.run([sys.executable, "-c", program], env={"PYTHONPATH": str(SHIM_FOLDER)}, capture_output=True)
+    assert b"Ignoring flags" in done.stderr
 
 
 def test_ms_swift(vllm):

@@ -93,8 +93,10 @@ def test_a_bad_or_oversized_grammar_is_refused_with_the_reason_and_holds_nothing
 def test_what_compiles_depends_on_the_reserve(engine):
     params = constrained(1, json={"properties": {f"field_{i}": {"type": "null"} for i in range(600)}, "type": "object"})
     assert run(engine, params).text == "{"
-    with pytest.raises(InputError, match="more than 2 MiB"):
+    with pytest.raises(InputError, match="more than 3 MiB"):
         run(LLMEngine(fake_model(reserve_bytes=40 * MIB)), params)
+    with pytest.raises(InputError, match="raise --memory-limit"):
+        run(LLMEngine(fake_model(reserve_bytes=32 * MIB)), params)
 
 
 def test_a_lexer_that_fills_up_is_renewed_and_if_need_be_grows_out_of_the_reserve(engine):

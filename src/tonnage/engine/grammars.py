@@ -81,7 +81,9 @@ class GrammarCompiler:
     def _verdict(self, source: GrammarSource) -> Verdict:
         key = hashlib.blake2b(json.dumps(source).encode(), digest_size=16).digest()
         if (verdict := self._verdicts.pop(key, None)) is None:
-            limit_bytes = min(_MOST_TRIAL_BYTES, max(2 * MIB, self._reserve.capacity_bytes // 2 - CHILD_BYTES))
+            limit_bytes = min(_MOST_TRIAL_BYTES, max(3 * MIB, self._reserve.capacity_bytes // 2 - CHILD_BYTES))
+            if CHILD_BYTES + limit_bytes > self._reserve.capacity_bytes:
+                raise _no_room(CHILD_BYTES + limit_bytes, "to compile a grammar")
             special = {token: self._tokenizer.token_name(token) for token in self._special_ids}
             with self._reserve.lease(CHILD_BYTES + limit_bytes, PARAM):
                 verdict = try_grammar(source, self._vocab_size, special, limit_bytes)
@@ -98,11 +100,7 @@ class GrammarCompiler:
         if not (is_sliced := table_bytes <= room_bytes // 2):
             table_bytes = _LIBRARY_BYTES + self._vocab_size * _TABLE_BYTES_PER_TOKEN
         if table_bytes > room_bytes * 3 // 4:
-            raise InputError(
-                f"structured output needs {format_bytes(table_bytes)} for this vocabulary, which the plan's reserve "
-                "cannot spare: raise --memory-limit",
-                PARAM,
-            )
+            raise _no_room(table_bytes, "for this vocabulary")
         self._output.set_aside(table_bytes)
         from llguidance import LLTokenizer, TokenizerWrapper
 
@@ -180,6 +178,11 @@ class GrammarConstraint:
 def _has_full_lexer(matcher: Any) -> bool:
     """If it fills up in the middle of a token that it had allowed, the token is blamed."""
     return any(words in matcher.get_error() for words in ("too many states", "fails parse"))
+
+
+def _no_room(size_bytes: int, purpose: str) -> InputError:
+    need = f"structured output needs {format_bytes(size_bytes)} {purpose}"
+    return InputError(f"{need}, which the plan's reserve cannot spare: raise --memory-limit", PARAM)
 
 
 def _refusal(error: str) -> InputError:

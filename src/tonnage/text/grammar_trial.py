@@ -12,7 +12,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-CHILD_BYTES = 12 << 20  # what the child holds before it compiles, less the libraries' pages that it shares with us
+CHILD_BYTES = 14 << 20  # what the child holds before it compiles, less the libraries' pages that it shares with us
 CPU_SECONDS = 3
 _WALL_SECONDS = 60
 _STACK_BYTES = 1 << 20  # half of the smallest stack that a thread of the engine may have
