@@ -11,7 +11,9 @@ namespace {
 constexpr int kBandBytes = (kLanes == 16 ? 400 : 200) << 10;
 // A band this high uses each weight often enough to hide its fetch; higher ones would shorten the runs of steps.
 constexpr int kBandRows = 8 * kTileRows;
-// When the steps are cut into runs, a band's run is used for this many panels before the next run replaces it.
+// A run of weights that several tiles pass over stays in L2 too, beside the next one.
+constexpr int kRunBytes = (kLanes == 16 ? 160 : 64) << 10;
+// If a whole band does not fit, a band's run is used for this many panels before the next run replaces it.
 constexpr int kGroupPanels = 8;
 // With one pass the product waits on memory, and prefetches this far down its own stream.
 constexpr int kPrefetchBytes = 8192;
@@ -127,11 +129,13 @@ struct Cuts {
     const int band_rows = operand_size(weight) < kBlock * int(sizeof(float)) ? 2 * kBandRows : kBandRows;
     bands = ceil_div(tiling.tiles, band_rows / tiling.height);
     band_tiles = ceil_div(tiling.tiles, bands);
-    const int runs = ceil_div(weight.blocks(), kBandBytes / (band_tiles * tiling.height * operand_size(weight)));
+    const int band_blocks = kBandBytes / (band_tiles * tiling.height * operand_size(weight));
+    const bool one_read = tiling.tiles == 1 && (weight.codes != Codes::none || tile_vectors(rows) * kLanes == kBlock);
+    const int runs = ceil_div(weight.blocks(), one_read ? band_blocks : std::min(band_blocks, kRunBytes / weight.block_size()));
     run_blocks = ceil_div(weight.blocks(), runs);
-    group_panels = runs > 1 ? kGroupPanels : 1;
+    group_panels = band_blocks < weight.blocks() ? kGroupPanels : 1;
     groups = ceil_div(weight.panels(), group_panels);
-    one_pass = tiling.tiles == 1 && runs == 1 && (weight.codes != Codes::none || tile_vectors(rows) * kLanes == kBlock);
+    one_pass = one_read && runs == 1;
   }
 
   int items() const { return bands * groups; }
@@ -169,7 +173,7 @@ class Product {
                                  : last_panel < weight_.panels()     ? panel_at(last_panel)
                                                                      : panel_at(0);
         for (int tile = 0; tile < tiles; ++tile) {
-          const int place = cuts_.group_panels > 1 ? (panel - first_panel) * tiles + tile : 0;
+          const int place = count < weight_.blocks() ? (panel - first_panel) * tiles + tile : 0;
           float* sums = scratch + place * cuts_.tiling.height * kBlock;
           multiply_tile(first_tile + tile, panel, block, {nullptr, {blocks}, count, sums, block > 0, {ahead}, tile, tiles});
         }
