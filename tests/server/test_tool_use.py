@@ -99,6 +99,13 @@ def test_a_model_that_would_not_call_is_made_to(saying, parser):
     jsonschema.validate(json.loads(arguments), CITY)
 
 
+def test_an_enforced_call_that_max_tokens_cuts_off_says_length(saying):
+    client = saying(TWO_CALLS["mistral"], "mistral")
+    limit = len(SPECIAL.encode('[TOOL_CALLS]weather[ARGS]{"city": "Os', add_special_tokens=False))
+    body = {**ASK, "tool_choice": "required", "max_tokens": limit}
+    assert whole(client, body) == streamed(client, body) == ("", "", [("weather", '{"city": "Os')], "length")
+
+
 def test_with_no_tool_on_offer_a_call_is_content_and_other_special_tokens_stay_hidden(saying):
     client = saying(f"<|start|>{TWO_CALLS['hermes']}", "hermes", byte_level())
     for body in (HELLO, {**ASK, "tool_choice": "none"}):

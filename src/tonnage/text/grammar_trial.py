@@ -63,7 +63,7 @@ def new_matcher(vocabulary: Any, text: str, lexer_states: int) -> Any:
 
 def try_grammar(source: Sequence[str], vocab_size: int, special: Mapping[int, str], limit_bytes: int) -> Verdict:
     """`special` has the names of the special tokens, which a grammar may refer to."""
-    task = json.dumps([source, vocab_size, list(special.items()), limit_bytes, sys.path]).encode()
+    task = json.dumps([source, vocab_size, list(special.items()), limit_bytes, list(map(str, sys.path))]).encode()
     command = [sys.executable, "-I", "-S", __file__]
     try:
         child = subprocess.run(command, input=task, capture_output=True, timeout=_WALL_SECONDS, check=False)
