@@ -12,7 +12,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,7 +32,8 @@ from tonnage.kernels.torch_weights import TORCH_TYPES
 from tonnage.models.registry import load_spec
 from tonnage.models.spec import ModelSpec
 from tonnage.models.weights import Matrix
-from tonnage.planner.hardware import Gpu, detect_gpus, runnable_dtype
+from tonnage.planner.hardware import Gpu, detect_gpus
+from tonnage.planner.ladder import as_run_on
 from tonnage.planner.plan import Plan
 from tonnage.planner.weights import bundle_bytes
 
@@ -73,7 +74,7 @@ def random_engine(config: dict[str, Any], gpu: Gpu, **settings: Any) -> Iterator
         Path(folder, "config.json").write_text(json.dumps(config))
         files, gpus = ModelFiles.open(folder), with_measured_context((gpu,), here=True)
         spec = load_spec(files, options)
-        spec = replace(spec, dtype=runnable_dtype(spec.dtype, gpus, options))
+        spec = as_run_on(spec, gpus, options)
         plan = plan_here(spec, options, gpus)
         with closing(EngineCore(files, spec, plan, options)) as core:
             yield Engine(core, spec, plan, gpus[0])

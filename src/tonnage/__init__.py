@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from tonnage.core.version import VERSION
+
 if TYPE_CHECKING:
     from tonnage.core.errors import DoesNotFitError, EngineDeadError, InputError, OverloadedError, TonnageError
     from tonnage.core.logprobs import Logprob
@@ -16,7 +18,7 @@ if TYPE_CHECKING:
     from tonnage.engine.llm import LLM
     from tonnage.engine.llm_engine import LLMEngine
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 __all__ = [
     "LLM",

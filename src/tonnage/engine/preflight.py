@@ -1,7 +1,6 @@
 """From flags to a plan. It reads the model's config and nothing else, and imports nothing heavy."""
 
 import logging
-from dataclasses import replace
 from typing import NamedTuple
 
 from tonnage.core.model_files import ModelFiles
@@ -9,8 +8,8 @@ from tonnage.core.options import Options
 from tonnage.engine.args import EngineArgs
 from tonnage.models.registry import load_spec
 from tonnage.models.spec import ModelSpec
-from tonnage.planner.hardware import Gpu, Hardware, detect_hardware, runnable_dtype
-from tonnage.planner.ladder import make_plan
+from tonnage.planner.hardware import Gpu, Hardware, detect_hardware
+from tonnage.planner.ladder import as_run_on, make_plan
 from tonnage.planner.plan import Plan
 
 logger = logging.getLogger("tonnage")
@@ -27,17 +26,15 @@ class Preflight(NamedTuple):
 def preflight(args: EngineArgs) -> Preflight:
     options = args.to_options()
     files = ModelFiles.open(args.model, revision=args.revision, download_dir=args.download_dir, token=args.hf_token)
-    spec, hardware = load_spec(files, options), _hardware(options)
-    if (dtype := runnable_dtype(spec.dtype, hardware.gpus, options)) != spec.dtype:
+    stored, hardware = load_spec(files, options), _hardware(options)
+    if (spec := as_run_on(stored, hardware.gpus, options)).dtype != stored.dtype:
         logger.warning("This GPU has no bf16 arithmetic, so the model runs in fp16")
-        spec = replace(spec, dtype=dtype)
     return Preflight(files, spec, make_plan(spec, hardware, options), options, hardware.gpus)
 
 
 def plan_here(spec: ModelSpec, options: Options, gpus: tuple[Gpu, ...] | None = None) -> Plan:
     """For this machine or its cluster, counting what this process holds now; with `gpus` as they were before it."""
-    hardware = _hardware(options, gpus)
-    return make_plan(replace(spec, dtype=runnable_dtype(spec.dtype, hardware.gpus, options)), hardware, options)
+    return make_plan(spec, _hardware(options, gpus), options)
 
 
 def _hardware(options: Options, gpus: tuple[Gpu, ...] | None = None) -> Hardware:

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tonnage import __version__
 from tonnage.core.errors import InputError, TonnageError
 from tonnage.core.options import Options
 from tonnage.core.resident import resident_bytes
 from tonnage.core.sizes import ceil_div
+from tonnage.core.version import VERSION
 from tonnage.planner.hardware import Hardware, detect_hardware
 
 try:
@@ -45,7 +45,7 @@ class Node(NamedTuple):
             if isinstance(cause := getattr(error, "cause", None), TonnageError):
                 raise type(cause)(f"on the Ray node at {self.address}: {cause}") from None
             reason = str(cause or error).strip().splitlines()[-1]
-            problem = f"cannot run Tonnage ({reason}); install tonnage {__version__} in the Python that started it"
+            problem = f"cannot run Tonnage ({reason}); install tonnage {VERSION} in the Python that started it"
         raise TonnageError(f"the Ray node at {self.address} {problem}")
 
 
@@ -83,13 +83,13 @@ def nodes_of_ranks(ranks: int, *, on_gpu: bool) -> list[Node]:
 
 
 def _survey(nodes: Sequence[Node], options: Options) -> list[Hardware]:
-    asked = [node.place(_look_around, node.gpus, max_calls=1).remote(options, __version__) for node in nodes]
+    asked = [node.place(_look_around, node.gpus, max_calls=1).remote(options, VERSION) for node in nodes]
     return [node.wait_for(reference) for node, reference in zip(nodes, asked, strict=True)]
 
 
 def _look_around(options: Options, version: str) -> Hardware:
-    if version != __version__:
-        raise TonnageError(f"Tonnage is at version {__version__}, and here at {version}: install the same on both")
+    if version != VERSION:
+        raise TonnageError(f"Tonnage is at version {VERSION}, and here at {version}: install the same on both")
     return detect_hardware(options)
 
 

@@ -4,13 +4,12 @@ import functools
 import logging
 import os
 import shutil
-from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
 from tonnage.core.errors import InputError
-from tonnage.core.options import FloatType, Options
+from tonnage.core.options import Options
 from tonnage.core.sizes import GIB, MIB
 from tonnage.planner.machine import Machine
 from tonnage.planner.nvidia import NoGpuError, visible_cards
@@ -102,13 +101,6 @@ def detect_gpus(options: Options) -> tuple[Gpu, ...]:
 
 
 _warn_once = functools.cache(logging.getLogger("tonnage").warning)
-
-
-def runnable_dtype(dtype: FloatType, gpus: Sequence[Gpu], options: Options) -> FloatType:
-    lacking = next((gpu for gpu in gpus if not gpu.has_bf16), None)
-    if lacking and options.kv_cache_dtype == "bf16":
-        raise InputError(f"the {lacking.name} has no bf16 arithmetic: use --kv-cache-dtype float16", "kv_cache_dtype")
-    return "fp16" if lacking and dtype == "bf16" else dtype
 
 
 def _threads(machine: Machine) -> int:

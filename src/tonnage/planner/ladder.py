@@ -33,7 +33,7 @@ def make_plan(spec: ModelSpec, hardware: Hardware, options: Options) -> Plan:
 
 def as_run_on(spec: ModelSpec, gpus: Iterable[Gpu], options: Options) -> ModelSpec:
     """Below compute capability 8.0, a bf16 model runs in fp16."""
-    if not (lacking := next((gpu for gpu in gpus if gpu.capability and gpu.capability < (8, 0)), None)):
+    if not (lacking := next((gpu for gpu in gpus if not gpu.has_bf16), None)):
         return spec
     for name, asked in (("dtype", options.dtype), ("kv_cache_dtype", options.kv_cache_dtype)):
         if asked == "bf16":

@@ -11,8 +11,8 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tonnage import __version__
 from tonnage.core.errors import TonnageError
+from tonnage.core.version import VERSION
 from tonnage.engine.async_engine import AsyncLLMEngine
 from tonnage.server.errors import error_response
 from tonnage.server.inference import Inference
@@ -72,7 +72,7 @@ def create_app(engine: AsyncLLMEngine, options: ServerOptions) -> FastAPI:
     ]
     app = _App(
         title="Tonnage",
-        version=__version__,
+        version=VERSION,
         openapi_url=None if options.disable_fastapi_docs else "/openapi.json",
         redoc_url=None,
         exception_handlers=dict.fromkeys((TonnageError, HTTPException, Exception), _answer_error),

@@ -14,8 +14,8 @@ from pydantic_core import to_json
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-from tonnage import __version__
 from tonnage.core.resident import resident_bytes
+from tonnage.core.version import VERSION
 from tonnage.engine.async_engine import AsyncLLMEngine
 from tonnage.server.body import body_limit_bytes
 from tonnage.server.inference import Inference
@@ -57,7 +57,7 @@ class Status:
         return _json({"server_load": len(self._inference.open_exchanges)})
 
     async def version(self) -> Response:
-        return _json({"version": __version__})
+        return _json({"version": VERSION})
 
     async def metrics(self) -> Response:
         """Prometheus metrics."""
