@@ -28,6 +28,6 @@ def choose_backend(plan: RankPlan, options: Options) -> Backend:
 def require_gpu_packages() -> None:
     if missing := [name for name in ("torch", "triton") if not find_spec(name)]:
         raise TonnageError(
-            f"running on the GPU needs {' and '.join(missing)}: pip install 'tonnage[cuda]', "
+            f"running on the GPU needs {' and '.join(missing)}: pip install torch triton, "
             "or run on the CPU with --device cpu"
         )

@@ -62,7 +62,7 @@ def open_device() -> Device:
         return InterpretedDevice()
     if not torch.version.cuda:
         raise TonnageError(
-            f"torch {torch.__version__} was built without CUDA: pip uninstall torch, then pip install 'tonnage[cuda]'; "
+            f"torch {torch.__version__} was built without CUDA: pip uninstall torch, then pip install torch; "
             "or run on the CPU with --device cpu"
         )
     try:
