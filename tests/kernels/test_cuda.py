@@ -13,7 +13,8 @@ from tests.kernels import test_sample as sample
 from tests.support.kernel_rig import Rig, both, relative_error
 from tests.support.triton_rig import triton_backend
 from tonnage.kernels.cuda import uploads
-from tonnage.kernels.interface import Draw
+from tonnage.kernels.cuda.backend import CudaBackend
+from tonnage.kernels.interface import Draw, StepSize
 from tonnage.models.rope import Rope
 from tonnage.models.spec import Routing
 from tonnage.models.weights import Matrix, Part
@@ -162,3 +163,13 @@ def test_uploads_survive_a_device_that_runs_late(monkeypatch):
         sender.send(target, source[: len(target)])
     mark()()
     assert [target.unique().tolist() for target in targets] == [[value] for value in range(1, 10)]
+
+
+def test_an_exchange_gets_the_size_of_the_graph_that_stands_in():
+    backend, counts = CudaBackend(triton_backend()._device, {}, graph_rows=(1, 4)), []
+    calls = backend.record()
+    calls.exchange(None, counts.append)
+    for size in (StepSize(3, 3, 1), StepSize(3, 2, 2), StepSize(5, 5, 1), StepSize(3)):
+        backend.expect(size)
+        calls.run(0, 1)
+    assert counts == [4, 3, 5, 3]

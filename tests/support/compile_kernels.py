@@ -21,7 +21,8 @@ from tests.support import planning
 from tonnage.core.options import Options
 from tonnage.core.sizes import KIB
 from tonnage.kernels.cuda import device
-from tonnage.planner.ladder import make_plan
+from tonnage.planner.hardware import Gpu
+from tonnage.planner.ladder import as_run_on, make_plan
 from tonnage.runner.checkpoint import RandomWeights
 from tonnage.runner.loader import Loader
 from tonnage.runner.runner import Runner
@@ -88,10 +89,9 @@ def kernels_of(model, chip):
     architecture, changes, options = MODELS[model]
     options = Options(max_model_len=4096, kv_cache_memory_bytes=1 << 28, enforce_eager=True, **options)
     config = planning.config(f"{architecture}ForCausalLM", **{"num_hidden_layers": 1} | changes)
-    spec, collector = planning.spec_of(config, options), Collector(chip)
-    if chip.architecture < 80 and spec.dtype == "bf16":
-        spec = replace(spec, dtype="fp16")
-    plan = make_plan(spec, planning.machine(gpus_gib=[80]), options)
+    gpus, collector = (Gpu(chip.name, 80 << 30, 80 << 30, divmod(chip.architecture, 10)),), Collector(chip)
+    spec = as_run_on(planning.spec_of(config, options), gpus, options)
+    plan = make_plan(spec, replace(planning.machine(), gpus=gpus), options)
     with mock.patch.object(device, "open_device", lambda: collector), mock.patch.object(Loader, "_load_member"):
         Runner(RandomWeights(), spec, plan.stages[0], options, lambda _: None).close()
     return collector.kernels

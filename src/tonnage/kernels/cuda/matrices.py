@@ -112,7 +112,10 @@ def _multiply(
     NUMBER: tl.constexpr, NATIVE_FP8: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, MEMBERS: tl.constexpr,
     VECTORS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """The weights are the left factor: that one may stay in registers, and the right one may be as thin as 8."""
+    """The weights are the left factor: that one may stay in registers, and the right one may be as thin as 8.
+
+    Triton unpacks codes straight into those registers only if all that goes into them is loaded in the same turn.
+    """
     if order is not None:
         expert = tl.arange(0, MEMBERS)
         counts = tl.load(starts + expert + 1, expert < members, 0) - tl.load(starts + expert, expert < members, 0)
@@ -135,11 +138,7 @@ def _multiply(
 
     share = tl.cdiv(tl.cdiv(inputs, DEPTH), tl.num_programs(2))
     first_block = tl.program_id(2) * share
-    if NUMBER != "":
-        lines = member.to(tl.int64) * member_scales + read * groups
-        scale = _load_groups(scales, lines, first_block * DEPTH, True, groups, GROUP, RUN, DEPTH)
-        if zeros is not None:
-            zero = _load_groups(zeros, lines, first_block * DEPTH, True, groups, GROUP, RUN, DEPTH)
+    lines = member.to(tl.int64) * member_scales + read * groups
     total = tl.zeros((OUTPUTS, VECTORS), tl.float32)
     for block in range(first_block, tl.minimum(first_block + share, tl.cdiv(inputs, DEPTH))):
         first = block * DEPTH
@@ -149,11 +148,9 @@ def _multiply(
             weights = tl.load(weight_rows[:, None] + columns[None, :], (columns < inputs)[None, :], 0.0)
         else:
             codes = _load_codes(weight_rows, first, True, row_stride, NUMBER, NATIVE_FP8, DEPTH)
-            weights = _scaled(codes, scale, zero if zeros is not None else None, NUMBER, RUN).to(x.dtype)
-            # Triton does not read values this small ahead, so the next block's are asked for here.
-            scale = _load_groups(scales, lines, first + DEPTH, True, groups, GROUP, RUN, DEPTH)
-            if zeros is not None:
-                zero = _load_groups(zeros, lines, first + DEPTH, True, groups, GROUP, RUN, DEPTH)
+            scale = _load_groups(scales, lines, first, True, groups, GROUP, RUN, DEPTH)
+            zero = _load_groups(zeros, lines, first, True, groups, GROUP, RUN, DEPTH) if zeros is not None else None
+            weights = _scaled(codes, scale, zero, NUMBER, RUN).to(x.dtype)
         total = tl.dot(weights, x, total, input_precision="ieee")
     if bias is not None:
         total += tl.load(bias + member * outputs + read)[:, None]

@@ -1,7 +1,7 @@
 """The tiles of the two kernels that use tensor cores. They are reasoned from each chip's limits, not tuned.
 
-Triton multiplies without tensor cores below sm_80, and in fp32. Each thread then holds its operands in registers, so
-those tiles are the smallest that work.
+Triton multiplies without tensor cores below sm_80, and in fp32. The operands then take four bytes a value in shared
+memory, and each thread holds whole rows of them in registers, so those tiles are small.
 """
 
 from typing import NamedTuple
@@ -39,7 +39,8 @@ def attention_tile(chip: Chip, value_bytes: int, values: int, rest: int, queries
     """`queries` share each key while decoding; None is prefill. A latent key has a `rest` after its `values`."""
     depth = max(16, power_of_two(values))
     if not has_tensor_cores(chip, value_bytes):
-        return Tile(16, 32 if depth <= 128 else 16, depth, 4 if depth <= 128 else 8, 1)
+        vectors = max(4, min(16, 2048 // depth, power_of_two(queries or 16)))
+        return Tile(vectors, 32 if depth <= 128 else 16, depth, 4 if depth <= 128 else 8, 1)
     vectors = max(16, min(128, _SUMS // depth, power_of_two(queries or 128)))
     warps = 8 if vectors * depth >= _SUMS // 2 else 4
     # The queries, and two blocks of keys and values: one in use, and one on its way. A third stage reads their slots.
