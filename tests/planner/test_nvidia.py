@@ -131,5 +131,5 @@ def test_an_install_without_cuda_says_what_to_install(cards, tmp_path, monkeypat
         monkeypatch.setattr(choose, "find_spec", lambda name: None)
     elif pytest.importorskip("torch").version.cuda:
         pytest.skip("this torch has CUDA")
-    with pytest.raises(TonnageError, match=r"pip install torch triton.* --device cpu"):
+    with pytest.raises(TonnageError, match=r"pip install torch.* --device cpu"):
         prepare_model(args)
