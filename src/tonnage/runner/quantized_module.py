@@ -98,7 +98,7 @@ def _fp8_values() -> Floats:
     """By code: a sign, four bits of exponent and three of mantissa. The last code of each sign is not a number."""
     exponent, mantissa = np.divmod(np.arange(127), 8)
     sizes = np.append(np.where(exponent, 8 + mantissa, 2 * mantissa) * 2.0 ** (exponent - 10), np.nan)
-    return np.concatenate([sizes, -sizes]).astype(np.float32)
+    return np.array([*sizes, *-sizes], np.float32)
 
 
 _FP8_VALUES = _fp8_values()

@@ -34,7 +34,7 @@ def body_limit_bytes(reserve: Reserve) -> int:
 def parsing_bytes(raw: bytes) -> int:
     """An upper bound, found without parsing. Punctuation inside strings costs nothing more than other text."""
     marks = np.frombuffer(raw.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
-    outside = marks[~np.logical_xor.accumulate(marks == ord('"'))].tobytes()
+    outside: bytes = marks[~np.logical_xor.accumulate(marks == ord('"'))].tobytes()
     separators, containers = outside.count(b",") + outside.count(b":"), outside.count(b"[") + outside.count(b"{")
     return _BYTES_PER_BYTE * len(raw) + _BYTES_PER_SEPARATOR * separators + _BYTES_PER_CONTAINER * containers
 
