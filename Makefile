@@ -24,7 +24,7 @@ serve: install
 	$(BIN)/tonnage serve $(MODEL) $(ARGS)
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-gpu:
 	$(ON_GPU) -m pytest -rP --show-capture=stdout tests/gpu tests/kernels/test_cuda.py $(ARGS)

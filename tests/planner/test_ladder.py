@@ -1,3 +1,4 @@
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -62,11 +63,9 @@ def test_stages_are_balanced_by_bytes_over_unequal_cards():
 def test_a_little_more_memory_never_brings_a_worse_cut_into_stages():
     sizes = {"hidden_size": 1024, "intermediate_size": 1000, "num_hidden_layers": 5, "num_key_value_heads": 1}
     spec = model("MixtralForCausalLM", **sizes, num_local_experts=4, max_position_embeddings=2**20)
-    plans = [
-        make_plan(spec, machine(gpus_gib=[1.57 + step / 100] * 3), Options(pipeline_parallel_size=3))
-        for step in range(9)
-    ]
-    tokens = [plan.resident_tokens for plan in plans]
+    machines = (machine(gpus_gib=[1.5 + step / 100] * 3) for step in range(100))
+    every = (make_plan(spec, each, Options(pipeline_parallel_size=3)).resident_tokens for each in machines)
+    tokens = list(itertools.islice(itertools.dropwhile(lambda count: count == 0, every), 12))
     assert tokens == sorted(tokens) and tokens[0] < tokens[-1] < 2**20
 
 

@@ -20,7 +20,6 @@ def test_mixed_load_on_a_small_pool_ends_correctly_within_the_plan(model: Path) 
 
 def test_sigkill_during_a_spilled_request_leaves_nothing(model: Path, request: pytest.FixtureRequest) -> None:
     spill_folder = request.config.cache.mkdir("spill")  # /tmp is often a tmpfs, which is no place to spill to
-    shared_memory = set(os.listdir("/dev/shm"))
     with ServerProcess(model, "--kv-cache-memory-bytes", TINY_POOL_BYTES, "--kv-disk-dir", spill_folder) as server:
         client = server.client()
         body = {"prompt": [9] * 2000, "max_tokens": 2000, "n": 8, "ignore_eos": True, "stream": True}
@@ -29,9 +28,11 @@ def test_sigkill_during_a_spilled_request_leaves_nothing(model: Path, request: p
         report = client.json("/memory")
         assert report["sequences"]["spilled"] > 0
         assert report["tiers"][-1]["name"] == "disk" and report["tiers"][-1]["used_bytes"] > 0
+        process = Path(f"/proc/{server.process.pid}")
+        held = (process / "maps").read_text() + "".join(str(fd.resolve()) for fd in (process / "fd").iterdir())
+        assert str(spill_folder) in held and "/dev/shm" not in held and "SYSV" not in held
 
         server.process.kill()
         wait_until(lambda: not server.pids())
         connection.close()
     assert os.listdir(spill_folder) == []
-    assert set(os.listdir("/dev/shm")) <= shared_memory

@@ -1,13 +1,19 @@
 """Large host buffers, and the copies of a device that is host memory too."""
 
 import contextlib
+import ctypes
 import mmap
+import threading
+from collections.abc import Iterator
 
 import numpy as np
 
 from tonnage.core.errors import DoesNotFitError
-from tonnage.core.sizes import format_bytes
+from tonnage.core.sizes import MIB, format_bytes
 from tonnage.kernels.interface import HostBytes, Lane, Tensor
+
+_MADV_POPULATE_WRITE = 23  # from Linux 5.14; older kernels refuse it, and pages then come when they are written
+_POPULATED_BYTES = 16 * MIB  # in one call
 
 
 def allocate_host(size_bytes: int) -> HostBytes:
@@ -53,3 +59,25 @@ class HostCopies:
 
     def close(self) -> None:
         """Nothing outlives its buffers."""
+
+
+@contextlib.contextmanager
+def populating(memory: HostBytes) -> Iterator[None]:
+    """Have another thread make the pages resident, in order, ahead of a caller that is about to fill them all."""
+    advise, done = ctypes.CDLL(None).madvise, threading.Event()  # unlike mmap's method, it releases the GIL
+
+    def populate() -> None:
+        for start in range(0, len(memory), _POPULATED_BYTES):
+            some = memory[start : start + _POPULATED_BYTES]
+            if done.is_set() or advise(
+                ctypes.c_void_p(some.ctypes.data), ctypes.c_size_t(len(some)), _MADV_POPULATE_WRITE
+            ):
+                return
+
+    thread = threading.Thread(target=populate, name="tonnage-populate")
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

@@ -1,5 +1,6 @@
 """Streams weights from a checkpoint into their final, packed places. There are never two copies."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tonnage.core.options import FloatType
-from tonnage.kernels.host_memory import allocate_host
+from tonnage.kernels.host_memory import allocate_host, populating
 from tonnage.kernels.interface import Backend, HostBytes, PackedMatrix, Tensor
 from tonnage.layers.frame import Weights
 from tonnage.models.spec import ModelSpec
@@ -36,14 +37,15 @@ class Loader:
         bundles += [(index, list(spec.layers[index].weights)) for index in layers]
 
         memory, offset = self._backend.allocate(self._plan.buffers["weights"]), 0
-        for layer, weights in bundles:
-            size = bundle_bytes(weights, spec.dtype)
-            if stream and layer is not None and layer in self._plan.streamed_layers:
-                self._load_bundle(weights, stream.blank_buffer(layer))
-                stream.save(layer, size)
-            else:
-                self._load_bundle(weights, memory[offset : (offset := offset + size)])
-            advance(size)
+        with populating(memory) if isinstance(memory, np.ndarray) else contextlib.nullcontext():
+            for layer, weights in bundles:
+                size = bundle_bytes(weights, spec.dtype)
+                if stream and layer is not None and layer in self._plan.streamed_layers:
+                    self._load_bundle(weights, stream.blank_buffer(layer))
+                    stream.save(layer, size)
+                else:
+                    self._load_bundle(weights, memory[offset : (offset := offset + size)])
+                advance(size)
         return self._weights
 
     def embed(self, tokens: Sequence[int], out: Tensor) -> None:
