@@ -19,7 +19,7 @@ _FORMATS = {"kv": "KV", "gpu": "GPU", "gpus": "GPUs"}
 def render_plan(plan: Plan, name: str) -> str:
     """The table of a plan that fits; the refusal of one that does not."""
     if not plan.fits:
-        return "\n".join([*wrapped(f"{name} does not fit: {plan.refusal}."), *_option_lines(plan)])
+        return "\n".join([f"{name} does not fit: {plan.refusal}.", *_option_lines(plan)])
     sections = [
         [*_title(plan.model, name), *wrapped(_verdict(plan))],
         [*_bars(plan), *_rows(plan)],
