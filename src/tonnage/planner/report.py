@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import accumulate, groupby, pairwise
 
-from tonnage.core.shown import wrapped
+from tonnage.core.shown import printable, wrapped
 from tonnage.core.sizes import GIB, format_bytes
 from tonnage.planner.catalogue import MOST_GPUS, why_unsupported
 from tonnage.planner.plan import AMPLE_BYTES, Device, ModelSummary, Plan
@@ -19,7 +19,7 @@ _FORMATS = {"kv": "KV", "gpu": "GPU", "gpus": "GPUs"}
 def render_plan(plan: Plan, name: str) -> str:
     """The table of a plan that fits; the refusal of one that does not."""
     if not plan.fits:
-        return "\n".join([f"{name} does not fit: {plan.refusal}.", *_option_lines(plan)])
+        return "\n".join([*wrapped(f"{plan.refusal}.", f"{printable(name)} does not fit: ", ""), *_option_lines(plan)])
     sections = [
         [*_title(plan.model, name), *wrapped(_verdict(plan))],
         [*_bars(plan), *_rows(plan)],
