@@ -53,15 +53,44 @@ class Sampling:
         return self.penalizes or bool(self.bad_words) or self.constraint is not None
 
 
+@dataclass(frozen=True, slots=True)
+class PlacedImage:
+    """Among the prompt's positions `start` to `stop`, those that hold the image token take its rows, in order."""
+
+    data: bytes = field(repr=False, compare=False)  # as its file holds it
+    digest: bytes  # of all that its rows depend on
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True, slots=True)
+class Adapter:
+    """A LoRA adapter that fits the model."""
+
+    folder: str
+    digest: bytes  # of its files, as they were when it was checked
+
+
+# Which of a prompt's final states a job wants: one, their mean, or all.
+Pooling = Literal["first", "last", "mean", "all"]
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Job:
-    """One sequence to generate. A request with n > 1 is n jobs, which share the prompt through the prefix cache."""
+    """One sequence to generate or to pool.
+
+    A request with n > 1 is n jobs, which share the prompt through the prefix cache.
+    """
 
     prompt: Sequence[int]  # not empty; len(prompt) + max_tokens <= max_model_len
-    max_tokens: int  # 0 only scores the prompt
+    max_tokens: int  # 0 only scores or pools the prompt
     sampling: Sampling = Sampling()
     priority: int = 0  # lower runs first; equal priorities run in order of arrival
     cache_salt: str | None = None
+    images: Sequence[PlacedImage] = ()  # in the prompt's order
+    adapter: Adapter | None = None
+    pooling: Pooling | None = None  # every job of a pooling model has one
+    second_text: int | None = None  # the position at which a pair's second text starts, for a model that tells them apart
 
 
 class TokenLogprobs(NamedTuple):
@@ -86,6 +115,7 @@ class Update:
     prompt_logprobs: Sequence[TokenLogprobs] = ()  # each prompt position from the second on comes once, in order
     token: int | None = None
     logprobs: TokenLogprobs | None = None
+    states: "NDArray[np.float32] | None" = None  # [row, hidden], after the final norm; with a pooling job's finish
     finish_reason: Literal["stop", "length"] | None = None
     error: Exception | None = None  # the job has ended with this; other jobs go on
 

@@ -7,15 +7,17 @@ from typing import Any, Literal, TypeVar, cast
 
 from tonnage.core.model_files import WeightStem
 from tonnage.core.options import FloatType
+from tonnage.models.image_tower import ImageTower
+from tonnage.models.pooler import Pooler
 from tonnage.models.rope import Rope
 from tonnage.models.weights import Matrix, Norm, Vector, Weight
 
-Activation = Literal["silu", "gelu_tanh", "sigmoid"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "sigmoid"]
 
 
 @dataclass(frozen=True)
 class Attention:
-    """Causal attention with grouped keys and values; with a `window`, a token sees that many, itself included."""
+    """Attention with grouped keys and values; with a `window`, a token sees that many, itself included."""
 
     qkv: Matrix  # three parts
     out: Matrix
@@ -28,6 +30,7 @@ class Attention:
     score_cap: float | None = None  # scores become cap * tanh(score / cap)
     query_norm: Norm | None = None  # of each head, before RoPE
     key_norm: Norm | None = None
+    causal: bool = True  # or else a token sees its whole prompt, which must then run in one step
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ class LinearAttention:
 
 @dataclass(frozen=True)
 class DenseMlp:
-    """down(activation(gate x) * up x). With stacks for matrices, it describes a layer's experts."""
+    """down(activation(gate x) * up x), or down(activation(up x)). With stacks, it describes a layer's experts."""
 
     gate_up: Matrix
     down: Matrix
@@ -156,7 +159,12 @@ class ModelSpec:
     embedding: Matrix
     layers: tuple[Layer, ...]
     final_norm: Norm
-    head: Matrix  # equal to `embedding` when the two are tied
+    head: Matrix  # equal to `embedding` when the two are tied, and in a pooling model, which has none
+    # Tables whose rows are added to the token's: by position, from the first row of the part on; and by text of a pair.
+    position_embedding: Matrix | None = None
+    text_embedding: Matrix | None = None
+    pooler: Pooler | None = None  # makes it a pooling model
+    tower: ImageTower | None = None  # if it is served images
     embedding_scale: float = 1.0
     logit_cap: float | None = None  # logits become cap * tanh(logit / cap)
     tower_parameters: int = 0  # of an image encoder and its projector, which text does not use
@@ -176,15 +184,25 @@ class ModelSpec:
     def tied(self) -> bool:
         return self.head == self.embedding
 
+    @property
+    def added_embeddings(self) -> tuple[Matrix, ...]:
+        return tuple(table for table in (self.position_embedding, self.text_embedding) if table)
+
+    @cached_property
+    def causal(self) -> bool:
+        return all(layer.mixer.causal for layer in self.layers if isinstance(layer.mixer, Attention))
+
     @cached_property
     def weights(self) -> tuple[Weight, ...]:
         """Every weight, once."""
         inner = (weight for layer in self.layers for weight in layer.weights)
-        return (self.embedding, *inner, self.final_norm.scale, *([] if self.tied else [self.head]))
+        head = () if self.tied else (self.head,)
+        return (self.embedding, *self.added_embeddings, *inner, *self.final_norm.vectors, *head)
 
     @cached_property
     def parameters(self) -> int:
-        return self.tower_parameters + sum(weight.parameters for weight in self.weights)
+        apart = self.tower_parameters + (self.pooler.parameters if self.pooler else 0)
+        return apart + sum(weight.parameters for weight in self.weights)
 
     def tensor_name(self, stored: str) -> str:
         """What this description calls a tensor of the checkpoint."""
@@ -216,8 +234,10 @@ def map_matrices(node: _Node, change: Callable[[Matrix], Matrix]) -> _Node:
 def _weights_in(node: object) -> Iterator[Weight]:
     if isinstance(node, Matrix):
         yield from node.pieces
-    elif isinstance(node, Norm | Vector):
-        yield node.scale if isinstance(node, Norm) else node
+    elif isinstance(node, Norm):
+        yield from node.vectors
+    elif isinstance(node, Vector):
+        yield node
     else:
         for child in node if isinstance(node, tuple) else (child for _, child in _children(node)):
             yield from _weights_in(child)
@@ -225,7 +245,7 @@ def _weights_in(node: object) -> Iterator[Weight]:
 
 def _children(node: object) -> Iterator[tuple[str, object]]:
     """The fields that may hold weights."""
-    if is_dataclass(node) and not isinstance(node, Rope):
+    if is_dataclass(node) and not isinstance(node, Rope | Pooler | ImageTower):
         for field in fields(node):
             if not isinstance(value := getattr(node, field.name), int | float | str | None):
                 yield field.name, value

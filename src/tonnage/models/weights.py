@@ -123,16 +123,25 @@ class Vector:
 
 @dataclass(frozen=True)
 class Norm:
-    """RMS normalization, scaled by `offset + module.weight`."""
+    """RMS normalization, scaled by `offset + module.weight`; if `centered`, layer normalization with `module.bias`."""
 
     module: str
     size: int
     eps: float
     offset: float = 0.0
+    centered: bool = False
 
     @property
     def scale(self) -> Vector:
         return Vector(f"{self.module}.weight", self.size, self.offset)
+
+    @property
+    def bias(self) -> Vector | None:
+        return Vector(f"{self.module}.bias", self.size) if self.centered else None
+
+    @property
+    def vectors(self) -> tuple[Vector, ...]:
+        return (self.scale, self.bias) if self.bias else (self.scale,)
 
 
 Weight = Matrix | Vector
