@@ -24,6 +24,7 @@ int band_tokens(const Attend& op) { return std::max(1, kBandRows / group_size(op
 struct Item {
   const PageRange* range;
   int head, first_row, tokens, first_position, first_page, last_page;
+  int span_end;  // the position after the span's last
 };
 
 // Pages that are in memory, as offsets from the cache's start.
@@ -141,6 +142,7 @@ class Band {
   }
 
   int first_visible(int position) const { return op_.window ? position - op_.window + 1 : 0; }
+  int last_visible(const Item& item, int position) const { return op_.causal ? position : item.span_end - 1; }
 
   // One tile of rows over one run of pages.
   void update(const Item& item, const Tiling& tiling, int tile, const std::byte* head, const Run& run, Blocks ahead) {
@@ -148,7 +150,7 @@ class Band {
     const int earliest = item.first_position + first_row / group_;
     const int latest = item.first_position + (first_row + rows - 1) / group_;
     int first = 0, last = run.count;
-    while (last > first && run.first_positions[last - 1] > latest) --last;
+    while (last > first && run.first_positions[last - 1] > last_visible(item, latest)) --last;
     while (first < last && run.first_positions[first] + kBlock <= first_visible(earliest)) ++first;
     if (first == last) return;
 
@@ -163,10 +165,10 @@ class Band {
         store(scores + i, op_.cap * kLog2E * tanh(load(scores + i) / (op_.cap * kLog2E)));
       }
       const int start = run.first_positions[page];
-      if (start + kBlock - 1 <= earliest && start >= first_visible(latest)) continue;
+      if (start + kBlock - 1 <= last_visible(item, earliest) && start >= first_visible(latest)) continue;
       for (int row = 0; row < rows; ++row) {
         const int position = item.first_position + (first_row + row) / group_;
-        hide(scores + row * kBlock, first_visible(position) - start, position - start);
+        hide(scores + row * kBlock, first_visible(position) - start, last_visible(item, position) - start);
       }
     }
 
@@ -267,9 +269,10 @@ class Items {
     const int skipped = (bands - 1 - (index - passed_) % bands) * band_tokens_;
     const int position = span.first_position + skipped, tokens = std::min(band_tokens_, span.rows - skipped);
     const int first = std::max(range.first_page, op_.window ? (position - op_.window + 1) / kBlock : 0);
-    const int pages = std::max(0, std::min(range.first_page + range.pages, ceil_div(position + tokens, kBlock)) - first);
+    const int span_end = span.first_position + span.rows, end = op_.causal ? position + tokens : span_end;
+    const int pages = std::max(0, std::min(range.first_page + range.pages, ceil_div(end, kBlock)) - first);
     return {&range, (index - passed_) / bands, span.first_row + skipped, tokens, position,
-            first + pages * part / parts, first + pages * (part + 1) / parts};
+            first + pages * part / parts, first + pages * (part + 1) / parts, span_end};
   }
 
   int count = 0, rows = 0, most_pages = 0;

@@ -105,10 +105,16 @@ struct Program {
                          optional_vector(bias, weight.members * weight.outputs), activation, cap, update, shared.data()});
   }
 
-  void blend(Ints rows, Matrix out, Matrix in, std::optional<Floats> norm, float eps, float scale, float keep) {
+  void blend(Ints rows, Matrix out, Matrix in, std::optional<Floats> norm, float eps, std::optional<Floats> bias,
+             float scale, float keep) {
     const Rows to = as_rows(out);
     ops.push_back(Blend{rows.data(), to, as_rows(in, out.shape(0), to.width, to.heads),
-                        {optional_vector(norm, to.width), eps}, scale, keep});
+                        {optional_vector(norm, to.width), eps}, optional_vector(bias, to.width), scale, keep});
+  }
+
+  void gate(Ints rows, Matrix out, Matrix in, Activation activation) {
+    const Rows to = as_rows(out, 0, as_rows(out).width);
+    ops.push_back(Gate{rows.data(), to, as_rows(in, out.shape(0), 2 * to.width), activation});
   }
 
   void route(Ints rows, Matrix weights, Array<int32_t> order, Array<int32_t> starts, Matrix logits,
@@ -143,8 +149,8 @@ struct Program {
                         slots.data()});
   }
 
-  void embed(Ints rows, Matrix out, Ints tokens, const Packed& table, int first_token) {
-    ops.push_back(Embed{rows.data(), as_rows(out, tokens.size(), table.inputs), tokens.data(), table, first_token});
+  void embed(Ints rows, Matrix out, Ints tokens, const Packed& table, int first_token, Update update) {
+    ops.push_back(Embed{rows.data(), as_rows(out, tokens.size(), table.inputs), tokens.data(), table, first_token, update});
   }
 
   void angles(Ints rows, Matrix out, Ints positions, Ints lengths, std::vector<float> frequencies,
@@ -156,22 +162,23 @@ struct Program {
                          std::move(long_frequencies), short_tokens, amplitude});
   }
 
-  void rotate_and_store(Matrix queries, Matrix keys, std::optional<Matrix> values, Matrix angles, bool interleaved,
-                        const Cache& cache) {
+  void rotate_and_store(Matrix queries, Matrix keys, std::optional<Matrix> values, std::optional<Matrix> angles,
+                        bool interleaved, const Cache& cache) {
     const int rows = queries.shape(0), width = cache.heads * cache.head_dim;
-    require(queries.shape(1) % width == 0 && int(angles.shape(1)) <= cache.head_dim - cache.latent &&
-                values.has_value() == !cache.latent,
+    const Rows turns = angles ? as_rows(*angles, rows, angles->shape(1)) : Rows{nullptr, 0, 0};
+    require(queries.shape(1) % width == 0 && turns.width <= cache.head_dim - cache.latent && values.has_value() == !cache.latent,
             "the heads have the wrong shape");
     ops.push_back(RotateAndStore{as_rows(queries), as_rows(keys, rows, width), as_rows(values.value_or(keys), rows, width),
-                                 as_rows(angles, rows, angles.shape(1)), interleaved, cache});
+                                 turns, interleaved, cache});
   }
 
   void attend(Matrix out, Matrix log_sums, Matrix queries, const Cache& cache, float scale, float cap, int window,
-              bool merge) {
+              bool merge, bool causal) {
     const int rows = queries.shape(0), width = queries.shape(1), heads = width / cache.head_dim;
     require(width % (cache.heads * cache.head_dim) == 0, "the heads have the wrong shape");
+    require(causal || !window, "only causal attention has a window");
     const Attend op{as_rows(out, rows, heads * cache.value_dim()), as_rows(log_sums, rows, heads), as_rows(queries),
-                    cache, scale, cap, window, merge, shared};
+                    cache, scale, cap, window, merge, causal, shared};
     require_scratch(op.scratch_bytes());
     ops.push_back(op);
   }
@@ -287,6 +294,7 @@ void define(nb::module_& module) {
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::none)
       .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("sigmoid", Activation::sigmoid);
   nb::enum_<Codes>(module, "Codes")
@@ -325,15 +333,16 @@ void define(nb::module_& module) {
       .def("__len__", [](const Program& self) { return self.ops.size(); })
       .def("linear", &Program::linear, buffer, buffer, buffer, maybe_buffer, maybe_buffer, maybe_buffer, maybe_buffer,
            value, value, maybe_buffer, value, value, value)
-      .def("blend", &Program::blend, buffer, buffer, buffer, maybe_buffer, value, value, value)
+      .def("blend", &Program::blend, buffer, buffer, buffer, maybe_buffer, value, maybe_buffer, value, value)
+      .def("gate", &Program::gate, buffer, buffer, buffer, value)
       .def("route", &Program::route, buffer, buffer, buffer, buffer, buffer, maybe_buffer, value, value, value, value,
            value, value)
       .def("mix", &Program::mix, buffer, buffer, buffer, buffer, value)
       .def("recur", &Program::recur, buffer, buffer, value, buffer, value, value, buffer, buffer, buffer)
-      .def("embed", &Program::embed, buffer, buffer, buffer, value, value)
+      .def("embed", &Program::embed, buffer, buffer, buffer, value, value, value)
       .def("angles", &Program::angles, buffer, buffer, buffer, buffer, value, value, value, value)
-      .def("rotate_and_store", &Program::rotate_and_store, buffer, buffer, maybe_buffer, buffer, value, value)
-      .def("attend", &Program::attend, buffer, buffer, buffer, value, value, value, value, value)
+      .def("rotate_and_store", &Program::rotate_and_store, buffer, buffer, maybe_buffer, maybe_buffer, value, value)
+      .def("attend", &Program::attend, buffer, buffer, buffer, value, value, value, value, value, value)
       .def("run", &Program::run, nb::call_guard<nb::gil_scoped_release>());
 }
 

@@ -1,19 +1,39 @@
-// The norms and residuals that no product can take along.
+// The norms, residuals and gates that no product can take along.
 #include "ops.h"
 
 namespace TONNAGE_BUILD {
+namespace {
+
+float mean_of(const float* row, int width) {
+  Vec total{};
+  for (int i = 0; i < width; i += kLanes) total += load_some(row + i, width - i);
+  return sum_of(total) / width;
+}
+
+}  // namespace
 
 void Blend::operator()(Worker& worker) const {
   worker.share(*rows, [&](int row) {
     for (int head = 0; head < out.heads; ++head) {
       const float* from = in.at(row, head);
       float* to = out.at(row, head);
-      const float factor = scale * (norm.weight ? norm.factor(from, in.width) : 1);
+      const float mean = bias ? mean_of(from, in.width) : 0;
+      const float factor = scale * (norm.weight ? norm.factor(from, in.width, mean) : 1);
       for (int i = 0, left = in.width; left > 0; i += kLanes, left -= kLanes) {
-        Vec values = load_some(from + i, left) * factor;
+        Vec values = (load_some(from + i, left) - mean) * factor;
         if (norm.weight) values *= load_some(norm.weight + i, left);
+        if (bias) values += scale * load_some(bias + i, left);
         store_some(to + i, keep ? values + keep * load_some(to + i, left) : values, left);
       }
+    }
+  });
+}
+
+void Gate::operator()(Worker& worker) const {
+  worker.share(*rows, [&](int row) {
+    const float *gates = in[row], *ups = gates + out.width;
+    for (int i = 0, left = out.width; left > 0; i += kLanes, left -= kLanes) {
+      store_some(out[row] + i, activate(activation, load_some(gates + i, left)) * load_some(ups + i, left), left);
     }
   });
 }

@@ -90,12 +90,6 @@ void pack_row(const Linear& op, int place) {
   }
 }
 
-TONNAGE_INLINE Vec activate(Activation activation, Vec x) {
-  if (activation == Activation::silu) return x * sigmoid(x);
-  if (activation == Activation::sigmoid) return sigmoid(x);
-  return x * sigmoid(1.5957691216057308f * (x + 0.044715f * x * x * x));  // 2 sqrt(2 / pi)
-}
-
 int panel_outputs(const Linear& op) { return op.weight.gated ? kBlock / 2 : kBlock; }
 
 void finish(const Linear& op, const float* biases, const float* sums, int panel, std::span<float* const> outs) {
@@ -109,8 +103,7 @@ void finish(const Linear& op, const float* biases, const float* sums, int panel,
     const Vec bias = biases ? load_some(biases + column, left) : Vec{};
     const Vec up_bias = biases && gated ? load_some(biases + op.out.width + column, left) : Vec{};
     for (size_t row = 0; row < outs.size(); ++row) {
-      Vec values = load(sums + row * kBlock) + bias;
-      if (activation != Activation::none) values = activate(activation, values);
+      Vec values = activate(activation, load(sums + row * kBlock) + bias);
       if (gated) values *= load(sums + row * kBlock + kBlock / 2) + up_bias;
       if (cap) values = cap * tanh(values / cap);
       update_some(update, outs[row] + column, values, left);
@@ -219,15 +212,17 @@ class Product {
 size_t Linear::scratch_bytes() { return 2 * kBandRows * kGroupPanels * kBlock * sizeof(float); }
 
 void Linear::operator()(Worker& worker) const {
-  if (*rows == 0) return;
-  if (weight.members == 1) Product({*this, 0}, 0).warm_up(worker.index, worker.team->size());
-  worker.share(*rows * out.heads, [&](int place) { pack_row(*this, place); });
+  const int places = starts ? starts[weight.members] : *rows * out.heads;
+  if (*rows == 0 || places == 0) return;
 
   int items = 0;
+  std::optional<Product> product;  // at first, of the first member that has rows
   for (int member = 0; member < weight.members; ++member) {
-    if (const Batch batch(*this, member); batch.rows > 0) items += Cuts(weight, batch.rows).items();
+    const Batch batch(*this, member);
+    if (batch.rows > 0) items += product ? Cuts(weight, batch.rows).items() : product.emplace(batch, 0).last_item();
   }
-  std::optional<Product> product;
+  if (weight.members == 1) product->warm_up(worker.index, worker.team->size());
+  worker.share(places, [&](int place) { pack_row(*this, place); });
   worker.share(items, [&](int item) {
     if (product && item < product->first_item()) product.reset();
     for (int member = product ? product->member() + 1 : 0; !product || item >= product->last_item(); ++member) {

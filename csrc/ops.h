@@ -35,11 +35,11 @@ struct Norm {
   const float* weight = nullptr;  // none: the rows pass unchanged
   float eps = 0;
 
-  // What a row is multiplied by, besides the weight.
-  float factor(const float* row, int width) const {
+  // What a row, less its `mean`, is multiplied by, besides the weight.
+  float factor(const float* row, int width, float mean = 0) const {
     Vec squares{};
     for (int i = 0; i < width; i += kLanes) {
-      const Vec values = load_some(row + i, width - i);
+      const Vec values = load_some(row + i, width - i, mean) - mean;
       squares += values * values;
     }
     return 1 / std::sqrt(sum_of(squares) / width + eps);
@@ -79,7 +79,15 @@ struct Cache {
   }
 };
 
-enum class Activation { none, silu, gelu_tanh, sigmoid };
+enum class Activation { none, silu, gelu, gelu_tanh, sigmoid };
+
+TONNAGE_INLINE Vec activate(Activation activation, Vec x) {
+  if (activation == Activation::none) return x;
+  if (activation == Activation::silu) return x * sigmoid(x);
+  if (activation == Activation::gelu) return gelu(x);
+  if (activation == Activation::sigmoid) return sigmoid(x);
+  return x * sigmoid(1.5957691216057308f * (x + 0.044715f * x * x * x));  // 2 sqrt(2 / pi)
+}
 
 struct Linear {
   const int32_t* rows;
@@ -102,7 +110,16 @@ struct Blend {
   const int32_t* rows;
   Rows out, in;
   Norm norm;
+  const float* bias;  // makes the norm a layer normalization
   float scale, keep;
+
+  void operator()(Worker& worker) const;
+};
+
+struct Gate {
+  const int32_t* rows;
+  Rows out, in;
+  Activation activation;
 
   void operator()(Worker& worker) const;
 };
@@ -148,6 +165,7 @@ struct Embed {
   const int32_t* tokens;
   Packed table;
   int first_token;
+  Update update;
 
   void operator()(Worker& worker) const;
 };
@@ -164,7 +182,7 @@ struct Angles {
 };
 
 struct RotateAndStore {
-  Rows queries, keys, values, angles;
+  Rows queries, keys, values, angles;  // angles of no width: nothing turns
   bool interleaved;
   Cache cache;
 
@@ -176,7 +194,7 @@ struct Attend {
   Cache cache;
   float scale, cap;  // cap and window: 0 is none
   int window;
-  bool merge;
+  bool merge, causal;
   std::span<std::byte> shared;  // scratch for the partial results of a split
 
   size_t scratch_bytes() const;

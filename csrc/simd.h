@@ -126,6 +126,13 @@ TONNAGE_INLINE Vec exp2(Vec x) {
 TONNAGE_INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp2(min(splat(126), x * -kLog2E))); }
 TONNAGE_INLINE Vec tanh(Vec x) { return 2.0f * sigmoid(x + x) - 1.0f; }
 
+// x times the normal distribution's mass below x. The tail is Abramowitz and Stegun's 7.1.26, which is off by under 1e-7.
+TONNAGE_INLINE Vec gelu(Vec x) {
+  const Vec size = max(x, -x), t = 1.0f / (1.0f + 0.23164189f * size);
+  const Vec series = t * (0.127414796f + t * (-0.142248368f + t * (0.710706871f + t * (-0.726576014f + t * 0.530702715f))));
+  return max(x, Vec{}) - size * series * exp2(x * x * (-kLog2E / 2));
+}
+
 TONNAGE_INLINE Vec from_fp16(HalfVec halves) {
 #if defined(TONNAGE_AVX512)
   return _mm512_cvtph_ps((__m256i)halves);

@@ -140,8 +140,8 @@ void sort_panel(const Packed& matrix, std::byte* panel, uint32_t* unsorted) {
   }
 }
 
-template <Codes C>
-void look_up(const Packed& table, int token, float* out) {
+template <Codes C, class Put>
+void look_up(const Packed& table, int token, Put put) {
   const Column column(table, token);
   for (int block = 0; block < table.blocks(); ++block) {
     const uint16_t* header = column.header(table.header_offset(block / table.group_blocks));
@@ -152,7 +152,7 @@ void look_up(const Packed& table, int token, float* out) {
       const float code = C == Codes::fp8 ? decode<Format::fp8_e4m3>(column.bytes(offset)[i * kBlock])
                                          : column.words(offset)[i / word_codes(C) * kBlock] >> code_shift(C, i) &
                                                ((1 << code_bits(C)) - 1);
-      out[table.order ? table.order[block * kBlock + i] : block * kBlock + i] = scale * (code - zero);
+      put(table.order ? table.order[block * kBlock + i] : block * kBlock + i, scale * (code - zero));
     }
   }
 }
@@ -211,14 +211,20 @@ void sort_steps(Worker& worker, const Packed& matrix) {
 void Embed::operator()(Worker& worker) const {
   worker.share(*rows, [&](int row) {
     const int token = tokens[row] - first_token;
-    if (token < 0 || token >= table.outputs) return void(std::fill_n(out[row], table.inputs, 0.0f));
+    const auto put = [to = out[row], this](int step, float value) {
+      to[step] = update == Update::set ? value : update == Update::add ? to[step] + value : to[step] * value;
+    };
+    if (token < 0 || token >= table.outputs) {
+      for (int step = 0; step < table.inputs; ++step) put(step, 0);
+      return;
+    }
     if (table.codes != Codes::none) {
-      return with_codes(table.codes, [&](auto constant) { look_up<constant()>(table, token, out[row]); });
+      return with_codes(table.codes, [&](auto constant) { look_up<constant()>(table, token, put); });
     }
     with_format(table.format, [&](auto constant) {
       constexpr Format F = constant();
       const auto* panel = reinterpret_cast<const Bits<F>*>(table.panel(token / kBlock));
-      for (int step = 0; step < table.inputs; ++step) out[row][step] = decode<F>(panel[place<F>(step, token % kBlock)]);
+      for (int step = 0; step < table.inputs; ++step) put(step, decode<F>(panel[place<F>(step, token % kBlock)]));
     });
   });
 }

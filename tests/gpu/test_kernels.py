@@ -6,19 +6,30 @@ import pytest
 
 from tests.kernels.test_attention import (
     test_a_reused_page_does_not_leak_infinities,
+    test_an_encoder_sees_its_whole_span_unrotated,
     test_linear_attention_carries_its_state_between_steps,
     test_more_heads_on_one_key_than_a_band_holds,
+    test_only_causal_attention_has_a_window,
     test_prefill_and_split_decode_match_the_reference,
     test_variants_match_the_reference,
 )
 from tests.kernels.test_linear import (
+    test_a_gate_may_write_over_its_first_half,
+    test_a_member_is_overwritten_in_place,
+    test_a_norm_with_a_bias_centers_rows_that_lie_far_from_zero,
+    test_a_product_reads_the_rows_that_other_routes_left_alone,
+    test_a_product_refuses_a_norm_with_a_bias,
     test_a_stack_without_routes_multiplies_each_head_by_its_own_member,
+    test_an_adapter_changes_only_the_listed_rows,
+    test_an_embedding_updates_its_rows,
     test_blend_normalizes_each_head,
     test_embedding_rows_are_read_back_exactly,
     test_experts_run_as_grouped_products,
+    test_gelu_is_exact_to_a_millionth,
     test_norm_selection_gate_and_activation_are_fused,
     test_products_of_every_height_match_the_reference,
     test_quantizing_loses_little_and_keeps_zeros,
+    test_rows_are_read_as_they_were_when_the_read_started,
     test_weights_are_converted_as_torch_rounds_them,
     test_wide_rows_are_summed_in_runs,
 )

@@ -32,7 +32,10 @@ class Sequences:
         keys, values = rig.normal(2, total, shape.heads * shape.size)
         out = rig.normal(total, self.query_heads * (shape.latent or shape.size))
         log_sums = rig.normal(total, self.query_heads)
-        rig.calls.angles(rig.tensor([total]), angles, rig.tensor(positions), rig.tensor(lengths), self.rope)
+        if self.rope.frequencies:
+            rig.calls.angles(rig.tensor([total]), angles, rig.tensor(positions), rig.tensor(lengths), self.rope)
+        else:
+            angles = None
         rig.calls.rotate_and_store(queries, keys, None if shape.latent else values, angles, self.rope, cache)
         for tier in range(tiers):
             slots = [slot if slot % tiers == tier else -1 for slot in self.slots]
@@ -85,19 +88,34 @@ def test_variants_match_the_reference(build, variant):
     assert_close(build, "fp32", prefill_then_decode(GROUPED, "fp32", **variant))
 
 
+@pytest.mark.parametrize(("size", "dtype"), [(32, "fp32"), (64, "bf16"), (32, "fp16")])
+def test_an_encoder_sees_its_whole_span_unrotated(build, size, dtype, steps=([300, 1, 5, 32, 33, 2], [40, 1], [9])):
+    def scenario(rig):
+        sequences = Sequences(rig, HeadShape(2, size), dtype, len(steps[0]), query_heads=2, rope=Rope(()))
+        return [result for counts in steps for result in sequences.step(counts, causal=False)]
+
+    assert_close(build, dtype, scenario)
+
+
+def test_only_causal_attention_has_a_window(build):
+    with pytest.raises(ValueError, match="only causal"):
+        Sequences(Rig(build), GROUPED, "fp32", 1).step([3], causal=False, window=2)
+
+
 def test_more_heads_on_one_key_than_a_band_holds(build):
     assert_close(build, "fp32", lambda rig: Sequences(rig, LATENT, "fp32", 1, query_heads=128).step([35]))
 
 
-def test_the_reference_is_textbook_attention():
+@pytest.mark.parametrize("causal", [True, False])
+def test_the_reference_is_textbook_attention(causal):
     rig = Rig("reference")
     q, k, v = rig.random.normal(size=(3, 50, 8)).astype(np.float32)
     cache = rig.cache(HeadShape(1, 8), "fp32", [(0, 50, 0)], [(0, 0, 2)], [1, 0])
     out, log_sums, queries = rig.normal(50, 8), rig.normal(50, 1), rig.tensor(q)
-    rig.calls.rotate_and_store(queries, rig.tensor(k), rig.tensor(v), rig.tensor([[1.0, 0.0]] * 50), Rope((0,)), cache)
-    rig.calls.attend(out, log_sums, queries, cache, scale=0.3, window=None)
+    rig.calls.rotate_and_store(queries, rig.tensor(k), rig.tensor(v), None, Rope(()), cache)
+    rig.calls.attend(out, log_sums, queries, cache, scale=0.3, window=None, causal=causal)
     out, log_sums = rig.run(out, log_sums)
-    weights = np.tril(np.exp(q @ k.T * 0.3))
+    weights = np.tril(np.exp(q @ k.T * 0.3), 0 if causal else 50)
     np.testing.assert_allclose(out, weights @ v / weights.sum(1, keepdims=True), atol=1e-5)
     np.testing.assert_allclose(log_sums[:, 0], np.log(weights.sum(1)), atol=1e-5)
 

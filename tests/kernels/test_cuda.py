@@ -42,6 +42,22 @@ SHORT_STEPS = ([67, 1], [1])  # both launches, with the keys whole; then keys th
         (linear.test_a_stack_without_routes_multiplies_each_head_by_its_own_member, ()),
         *((linear.test_embedding_rows_are_read_back_exactly, (form,)) for form in linear.FORMATS),
         (linear.test_blend_normalizes_each_head, (3.5,)),
+        (linear.test_a_norm_with_a_bias_centers_rows_that_lie_far_from_zero, (3.5,)),
+        (linear.test_a_product_refuses_a_norm_with_a_bias, ()),
+        (linear.test_norm_selection_gate_and_activation_are_fused, ("fp32", {"activation": "gelu"}, False)),
+        (linear.test_gelu_is_exact_to_a_millionth, ()),
+        (linear.test_a_gate_may_write_over_its_first_half, ("silu",)),
+        (linear.test_an_embedding_updates_its_rows, ("bf16", "add")),
+        (linear.test_an_embedding_updates_its_rows, (ACT_ORDER_8, "multiply")),
+        (linear.test_an_adapter_changes_only_the_listed_rows, ("bf16", 1100, 24, 1, [0, -1, 0])),
+        (linear.test_an_adapter_changes_only_the_listed_rows, ("fp32", 72, 8, 3, [-1, -1])),
+        (linear.test_an_adapter_changes_only_the_listed_rows, ("fp32", 72, 8, 4, [3, -1, 1, 1, -1, 1] * 6)),
+        (linear.test_a_product_reads_the_rows_that_other_routes_left_alone, ()),
+        (linear.test_a_member_is_overwritten_in_place, ("bf16",)),
+        (linear.test_rows_are_read_as_they_were_when_the_read_started, ()),
+        (attention.test_an_encoder_sees_its_whole_span_unrotated, (32, "fp32", ([35, 1, 3],))),
+        (attention.test_an_encoder_sees_its_whole_span_unrotated, (64, "bf16", ([140, 2], [9]))),
+        (attention.test_only_causal_attention_has_a_window, ()),
         (attention.test_a_reused_page_does_not_leak_infinities, ()),
         (attention.test_linear_attention_carries_its_state_between_steps, ()),
         *((sample.test_draws_match_the_reference, (name, 4)) for name in sample.SETTINGS),
@@ -163,6 +179,24 @@ def test_uploads_survive_a_device_that_runs_late(monkeypatch):
         sender.send(target, source[: len(target)])
     mark()()
     assert [target.unique().tolist() for target in targets] == [[value] for value in range(1, 10)]
+
+
+def test_a_padded_graph_follows_the_routes_of_each_step():
+    def scenario(rig):
+        rows, routes, results = rig.tensor([0]), linear.listing(rig, [-1] * 8, 2), []
+        x, thin, out = rig.normal(8, 40), rig.normal(8, 1, 8), rig.normal(8, 1, 40)
+        calls = rig.backend.record()
+        calls.linear(rows, thin, x, linear.weight(rig, "fp32", 8, 40, count=2), routes=routes, norm=rig.norm(40))
+        calls.linear(rows, out, thin, linear.weight(rig, "fp32", 40, 8, count=2), routes=routes, update="add")
+        for slots in ([1, 0, -1, 1, 0], [-1, 1], [-1]):
+            listed = linear.listing(rig, slots + [-1] * (8 - len(slots)), 2)
+            rows[:], routes.order[:], routes.starts[:] = len(slots), listed.order, listed.starts
+            rig.backend.expect(StepSize(8, 8, 1))
+            calls.run(0, 2)
+            results.append(rig.backend.read(out))
+        return np.stack([read() for read in results])
+
+    assert relative_error(*both("triton", scenario)) < 1e-5
 
 
 def test_an_exchange_gets_the_size_of_the_graph_that_stands_in():

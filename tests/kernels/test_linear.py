@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -62,6 +64,7 @@ def test_wide_rows_are_summed_in_runs(build, form):
     "fused",
     [
         {"activation": "silu"},
+        {"activation": "gelu"},
         {"activation": "gelu_tanh"},
         {"activation": "sigmoid", "update": "multiply"},
         {"cap": 0.7},
@@ -116,6 +119,70 @@ def test_experts_run_as_grouped_products(build, form, count, routing):
     assert relative_error(*both(build, scenario)) < 2 * tolerance(build, form)
 
 
+def listing(rig, slots, members):
+    """Routes as the host writes them. A row with a negative slot is not listed, and the order ends in rubbish."""
+    order = sorted((row for row, slot in enumerate(slots) if slot >= 0), key=slots.__getitem__)
+    starts = [sum(0 <= slot < member for slot in slots) for member in range(members + 1)]
+    return Routes(None, rig.tensor(order + [1 << 30] * (len(slots) - len(order))), rig.tensor(starts))
+
+
+@pytest.mark.parametrize(("form", "inputs", "rank"), [("fp32", 72, 8), ("bf16", 1100, 192)])
+@pytest.mark.parametrize(
+    ("members", "slots"),
+    [(1, [0, -1, 0]), (1, [-1, -1]), (3, [-1]), (3, [2]), (4, [3, -1, 1, 1, -1, 1] * 12)],
+    ids=["one member", "one unused member", "no row", "one row", "many rows"],
+)
+def test_an_adapter_changes_only_the_listed_rows(build, form, inputs, rank, members, slots):
+    count = len(slots)
+
+    def scenario(rig):
+        rows, routes = rig.tensor([count]), listing(rig, [*slots, -1], members)
+        x, thin, out = (
+            rig.normal(count + 1, inputs + 9),
+            rig.normal(count + 1, 1, rank + 5),
+            rig.normal(count + 1, 1, 150),
+        )
+        down, up = (weight(rig, form, *shape, count=members) for shape in ((rank, inputs), (70, rank)))
+        rig.calls.linear(rows, thin[..., 5:], x[:, 3:-6], down, routes=routes, norm=rig.norm(inputs))
+        rig.calls.linear(rows, out[..., 3:73], thin[..., 5:], up, routes=routes, update="add")
+        rig.calls.linear(rows, out[..., 75:145], thin[:, 0, 5:], up, routes=routes, activation="silu", update="add")
+        before = [rig.backend.read(each) for each in (thin, out)]
+        return rig.run(thin, out), [read() for read in before]
+
+    (actual, before), (expected, _) = both(build, scenario)
+    for result, wanted, old in zip(actual, expected, before, strict=True):
+        assert relative_error(result, wanted) < 2 * tolerance(build, form)
+        assert (result != old).any(axis=(1, 2)).tolist() == [slot >= 0 for slot in [*slots, -1]]
+        assert ((result == old) | (wanted != old)).all(), "a column beside the slice was touched"
+
+
+def test_a_product_reads_the_rows_that_other_routes_left_alone(build):
+    def scenario(rig):
+        rows, (x, inner, out) = rig.tensor([3]), rig.normal(3, 3, 1, 24)
+        matrix = weight(rig, "fp32", 24, 24, count=2)
+        rig.calls.linear(rows, inner, x, matrix, routes=listing(rig, [1, -1, -1], 2))
+        rig.calls.linear(rows, out, inner, matrix, routes=listing(rig, [0, 1, 0], 2))
+        return rig.run(out)[0]
+
+    assert relative_error(*both(build, scenario)) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+def test_a_member_is_overwritten_in_place(build, dtype):
+    rig = Rig(build)
+    stack, values = weight(rig, dtype, 9, 33, count=3), rig.random.integers(-9, 9, (9, 33)).astype(np.float32)
+    values[4:] = 0
+    before, after = rig.normal(2, 33, 3, 9)
+    rig.calls.linear(rig.tensor([33]), before, rig.tensor(np.eye(33)), stack)
+    (expected,) = rig.run(before)
+    expected[:, 1] = values.T
+    rig.backend.pack(
+        replace(stack, spec=stack.spec.member(1), data=stack.data[1:2]), 0, as_bytes(values, "fp32"), "fp32"
+    )
+    rig.calls.linear(rig.tensor([33]), after, rig.tensor(np.eye(33)), stack)
+    np.testing.assert_array_equal(rig.run(after)[0], expected)
+
+
 def test_a_stack_without_routes_multiplies_each_head_by_its_own_member(build):
     def scenario(rig):
         out = rig.normal(9, 5, 50)
@@ -134,6 +201,17 @@ def test_embedding_rows_are_read_back_exactly(build, form):
         return rig.run(out)[0]
 
     assert relative_error(*both(build, scenario)) < 1e-7
+
+
+@pytest.mark.parametrize("form", ["bf16", "int8 with zeros and act-order"])
+@pytest.mark.parametrize("update", ["add", "multiply"])
+def test_an_embedding_updates_its_rows(build, form, update):
+    def scenario(rig):
+        out = rig.normal(4, 200)
+        rig.calls.embed(rig.tensor([3]), out, rig.tensor([69, 70, 0, 1]), weight(rig, form, 70, 200), update)
+        return rig.run(out)[0]
+
+    assert relative_error(*both(build, scenario)) < 1e-6
 
 
 @pytest.mark.parametrize(("source", "target"), [("fp32", "bf16"), ("fp32", "fp16"), ("bf16", "fp16"), ("fp16", "fp32")])
@@ -176,6 +254,54 @@ def test_blend_normalizes_each_head(build, keep):
 
     for actual, expected in zip(*both(build, scenario), strict=True):
         assert relative_error(actual, expected) < 1e-6
+
+
+@pytest.mark.parametrize("keep", [0, 3.5])
+def test_a_norm_with_a_bias_centers_rows_that_lie_far_from_zero(build, keep):
+    def scenario(rig):
+        out, heads, x = rig.normal(4, 50), rig.normal(4, 3, 21), rig.tensor(rig.random.normal(100, 1, (4, 50)))
+        rig.calls.blend(rig.tensor([3]), out, x, norm=rig.norm(50, centered=True), scale=0.5, keep=keep)
+        rig.calls.blend(rig.tensor([3]), heads, heads, norm=rig.norm(21, centered=True), keep=keep)
+        return rig.run(out, heads)
+
+    for actual, expected in zip(*both(build, scenario), strict=True):
+        assert relative_error(actual, expected) < 2e-5
+
+
+def test_a_product_refuses_a_norm_with_a_bias(build):
+    for rig in (Rig(build), Rig("reference")):
+        matrix, norm = weight(rig, "fp32", 8, 8), rig.norm(8, centered=True)
+        with pytest.raises(ValueError, match="only an RMS norm"):
+            rig.calls.linear(rig.tensor([1]), rig.normal(1, 8), rig.normal(1, 8), matrix, norm=norm)
+            rig.run()
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+def test_a_gate_may_write_over_its_first_half(build, activation):
+    def scenario(rig):
+        rows, x, apart, out = rig.tensor([3]), rig.normal(4, 86), rig.normal(4, 43), rig.normal(4, 20)
+        rig.calls.gate(rows, apart, x, activation)
+        rig.calls.gate(rows, x[:, :43], x, activation)
+        rig.calls.linear(rows, out, x[:, :43], weight(rig, "fp32", 20, 43))
+        return rig.run(apart, x, out)
+
+    for actual, expected in zip(*both(build, scenario), strict=True):
+        assert relative_error(actual, expected) < 1e-5
+
+
+def test_gelu_is_exact_to_a_millionth(build):
+    rig, x = Rig(build), np.array([*np.linspace(-9, 9, 1801), -1e30, -1e4, 1e4, 1e30], np.float32)
+    out = rig.normal(1, len(x))
+    rig.calls.gate(rig.tensor([1]), out, rig.tensor([[*x, *np.ones_like(x)]]), "gelu")
+    np.testing.assert_allclose(rig.run(out)[0][0], torch.nn.functional.gelu(torch.tensor(x).double()), 0, 1e-6)
+
+
+def test_rows_are_read_as_they_were_when_the_read_started(build):
+    for rig in (Rig(build), Rig("reference")):
+        x = rig.tensor(np.arange(12.0).reshape(3, 4))
+        read = rig.backend.read(x[1:, :3])
+        rig.calls.blend(rig.tensor([3]), x, x, scale=2)
+        assert rig.run(x)[0][1, 0] == 8 and read().tolist() == [[4, 5, 6], [8, 9, 10]]
 
 
 def test_buffers_of_the_wrong_shape_or_type_are_refused():

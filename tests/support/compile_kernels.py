@@ -14,6 +14,7 @@ from unittest import mock
 
 os.environ["TRITON_INTERPRET"] = "0"
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
@@ -21,8 +22,14 @@ from tests.support import planning
 from tonnage.core.options import Options
 from tonnage.core.sizes import KIB
 from tonnage.kernels.cuda import device
+from tonnage.kernels.cuda.backend import CudaBackend
+from tonnage.kernels.interface import NormWeight, PackedMatrix, PagedCache, Routes
+from tonnage.models.rope import Rope
+from tonnage.models.weights import Matrix, Part
+from tonnage.planner.cache import HeadShape, layer_page_bytes
 from tonnage.planner.hardware import Gpu
 from tonnage.planner.ladder import as_run_on, make_plan
+from tonnage.planner.weights import packed_bytes
 from tonnage.runner.checkpoint import RandomWeights
 from tonnage.runner.loader import Loader
 from tonnage.runner.runner import Runner
@@ -97,6 +104,35 @@ def kernels_of(model, chip):
     return collector.kernels
 
 
+def encoder_and_adapter_kernels(chip):
+    """The calls that only these make: at BERT's shapes, and for adapters of rank 16 in one slot and in four."""
+    collector, rows, width = Collector(chip), 512, 768
+    calls = CudaBackend(collector, {"operand": 1 << 24, "sums": 1 << 24}).record()
+
+    def ints(*shape):
+        return torch.zeros(shape, dtype=torch.int32)
+
+    def floats(outputs, inputs, count=1):
+        spec = Matrix((Part("m", outputs),), inputs, count=count)
+        return PackedMatrix(spec, "fp16", torch.empty(count, packed_bytes(spec, "fp16"), dtype=torch.uint8), None, None)
+
+    count, x, wide, thin = ints(1), torch.empty(rows, width), torch.empty(rows, 2 * width), torch.empty(rows, 1, 16)
+    calls.embed(count, x, ints(rows), floats(rows, width), "add")
+    calls.blend(count, x, x, norm=NormWeight(x[0], 1e-12, x[1]))
+    calls.gate(count, wide[:, :width], wide, "gelu")
+    for shape, dtype in ((HeadShape(12, 64), "fp16"), (HeadShape(24, 32), "bf16"), (HeadShape(12, 64), "fp32")):
+        pages = torch.empty(2, layer_page_bytes(shape, dtype), dtype=torch.uint8)
+        cache = PagedCache(pages, dtype, shape, count, ints(64, 3), ints(64, 3), ints(64))
+        calls.rotate_and_store(x, x, x, None, Rope(()), cache)
+        calls.attend(x, wide, x, cache, scale=0.125, window=None, causal=False)
+    for slots in (1, 4):
+        routes = Routes(None, ints(rows), ints(slots + 1))
+        calls.linear(count, thin, wide, floats(16, 2 * width, slots), routes=routes, norm=NormWeight(wide[0], 1e-6))
+        calls.linear(count, x[:, None], thin, floats(width, 16, slots), routes=routes, update="add")
+    calls.prepare([])
+    return collector.kernels
+
+
 def kind_of(function, arguments):
     """The kernels that may run short of shared memory have a kind for each size of tile."""
     named = dict(zip(function.arg_names, arguments, strict=True))
@@ -114,6 +150,8 @@ def main(words):
         for model in MODELS:
             for kernel in kernels_of(model, chip):
                 kinds[kind_of(*kernel[:2])].append((model, kernel))
+        for kernel in encoder_and_adapter_kernels(chip):
+            kinds[kernel[0], "apart"].append(("BERT and LoRA", kernel))
         for variants in kinds.values():
             for model, kernel in variants if "--all" in words else [variants[turn * len(variants) // len(CHIPS)]]:
                 compiled = device.compile_within(chip, *kernel)

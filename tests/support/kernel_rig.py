@@ -54,8 +54,9 @@ class Rig:
     def normal(self, *shape):
         return self.tensor(self.random.normal(size=shape))
 
-    def norm(self, size):
-        return NormWeight(self.tensor(1 + 0.3 * self.random.normal(size=size)), 1e-3)
+    def norm(self, size, centered=False):
+        scale = self.tensor(1 + 0.3 * self.random.normal(size=size))
+        return NormWeight(scale, 1e-3, self.normal(size) if centered else None)
 
     def run(self, *results):
         self.calls.run(0, len(self.calls))

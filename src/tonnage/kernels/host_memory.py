@@ -4,9 +4,10 @@ import contextlib
 import ctypes
 import mmap
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tonnage.core.errors import DoesNotFitError
 from tonnage.core.sizes import MIB, format_bytes
@@ -48,6 +49,13 @@ class HostCopies:
 
     def allocate_pinned(self, size_bytes: int) -> HostBytes:
         return allocate_host(size_bytes)
+
+    def populating(self, buffer: Tensor) -> contextlib.AbstractContextManager[None]:
+        return populating(np.asarray(buffer))
+
+    def read(self, tensor: Tensor) -> Callable[[], NDArray[np.float32]]:
+        rows = np.asarray(tensor).copy()
+        return lambda: rows
 
     def lane(self) -> Lane:
         return HostLane()

@@ -5,6 +5,7 @@ weights and pages are laid out inside those buffers is each back end's own affai
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -48,8 +49,16 @@ class PackedMatrix:
 
 
 class NormWeight(NamedTuple):
+    """norm(x) = x / sqrt(mean(x^2) + eps) * scale; with a bias, (x - mean) / sqrt(variance + eps) * scale + bias."""
+
     scale: Tensor  # fp32
     eps: float
+    bias: Tensor | None = None  # fp32
+
+
+def require_rms(norm: NormWeight | None) -> None:
+    if norm and norm.bias is not None:
+        raise ValueError("a product takes only an RMS norm; a norm with a bias goes in a `blend` before it")
 
 
 @dataclass(frozen=True)
@@ -78,11 +87,14 @@ class PagedState:
 
 
 class Routes(NamedTuple):
-    """Where each row goes. Choice j of row i has the number i * top_k + j."""
+    """Where each row goes. Choice j of row i has the number i * top_k + j.
 
-    weights: Tensor  # [row, choice], fp32
+    `route` lists every choice. The host may list fewer: those in order[:starts[-1]]. The rest is not read.
+    """
+
+    weights: Tensor  # [row, choice], fp32; `linear` does not read them
     order: Tensor  # int32: the choices' numbers, sorted by expert
-    starts: Tensor  # int32 [experts + 1]: where each expert's begin in `order`
+    starts: Tensor  # int32 [experts + 1]: where each expert's begin in `order`, from 0
 
 
 class Draw(NamedTuple):
@@ -129,8 +141,8 @@ class Recording(Protocol):
         It may run them, exchanges included, so it comes while the descriptor is still blank.
         """
 
-    def embed(self, rows: Tensor, out: Tensor, tokens: Tensor, table: PackedMatrix) -> None:
-        """out[i] = table[tokens[i] - start], where start = table.spec.parts[0].start; zeros if it has no such row."""
+    def embed(self, rows: Tensor, out: Tensor, tokens: Tensor, table: PackedMatrix, update: Update = "set") -> None:
+        """Update out[i] with table[tokens[i] - table.spec.parts[0].start], or with zeros if it has no such row."""
 
     def exchange(self, rows: Tensor, collective: Callable[[int], None]) -> None:
         """Call `collective` with the row count, or with the size of the graph that stands in for it.
@@ -158,12 +170,16 @@ class Recording(Protocol):
         If the matrix is gated, only the first half of y is activated, and is then multiplied by the second.
         If `out` is [row, choice, output], W is a stack: the member is the one that `routes` gives for that choice, or,
         without routes, the one of that index. x then has either a vector for each choice, or one for each row.
+        A choice that `routes` does not list is skipped, and its part of `out` stays as it is. The norm has no bias.
         """
 
     def blend(
         self, rows: Tensor, out: Tensor, x: Tensor, *, norm: NormWeight | None = None, scale: float = 1, keep: float = 0
     ) -> None:
         """out = keep * out + scale * norm(x), along each row, or each head of [row, head, value]. x may be out."""
+
+    def gate(self, rows: Tensor, out: Tensor, x: Tensor, activation: Activation) -> None:
+        """out = activation(the first half of x's row) * its second half. `out` may be that first half."""
 
     def route(self, rows: Tensor, routes: Routes, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
         """Choose each row's experts. Of equal scores, the lower index wins."""
@@ -175,11 +191,12 @@ class Recording(Protocol):
         """out[i] = the cosines, then the sines, of each pair's angle at positions[i] of a sequence of lengths[i]"""
 
     def rotate_and_store(
-        self, queries: Tensor, keys: Tensor, values: Tensor | None, angles: Tensor, rope: Rope, cache: PagedCache
+        self, queries: Tensor, keys: Tensor, values: Tensor | None, angles: Tensor | None, rope: Rope, cache: PagedCache
     ) -> None:
         """Rotate the queries and keys in place, and write the keys and values to their pages.
 
         With a latent cache there are no values, and the part of a head that turns comes after the latent.
+        If `rope` has no frequencies, nothing turns, and `angles` is ignored: it may be None.
         """
 
     def recur(self, out: Tensor, qkv: Tensor, state: PagedState, decays: Sequence[float]) -> None:
@@ -196,9 +213,11 @@ class Recording(Protocol):
         window: int | None,
         cap: float | None = None,
         merge: bool = False,
+        causal: bool = True,
     ) -> None:
-        """Causal attention over the listed pages, and the log-sum-exp of each head's scores.
+        """Attention over the listed pages, and the log-sum-exp of each head's scores.
 
+        A row sees the keys up to its own position; if not `causal`, up to its span's last, and there is no window.
         A row that sees no key gets zeros and minus infinity. With `merge`, `out` and `log_sums` hold the attention over
         other pages, and end up holding the attention over both.
         """
@@ -230,6 +249,9 @@ class Backend(Protocol):
     def allocate(self, size_bytes: int) -> Tensor:
         """Zeroed bytes on the device."""
 
+    def populating(self, buffer: Tensor) -> AbstractContextManager[None]:
+        """Around code that fills a new buffer from start to end. On a CPU, its pages become resident ahead of that."""
+
     def allocate_pinned(self, size_bytes: int) -> HostBytes:
         """Host memory that a lane can copy, aligned for direct I/O."""
 
@@ -251,10 +273,18 @@ class Backend(Protocol):
 
     def write(self, tensor: Tensor, values: NDArray[np.float32] | NDArray[np.int32]) -> None: ...
 
+    def read(self, tensor: Tensor) -> Callable[[], NDArray[np.float32]]:
+        """Start copying a few fp32 rows to a new host array. Later kernels may overwrite the tensor.
+
+        As with `sample`, only the function that it returns waits for the device, and it is called at most once.
+        """
+
     def pack(self, matrix: PackedMatrix, first_row: int, rows: HostBytes, dtype: FloatType) -> None:
         """Put whole rows of floats in their place, quantized if the matrix is.
 
-        This and the next three fill a matrix that is no stack, and whose buffer started out zeroed.
+        This and the next three fill a matrix that is no stack, and whose buffer started out zeroed. That may be one
+        member of a stack. Rows of floats replace whatever those rows held, so a member can be overwritten between
+        steps; the steps that have started see the old rows.
         """
 
     def pack_codes(self, matrix: PackedMatrix, first_row: int, first_word: int, words: NDArray[np.uint32]) -> None:

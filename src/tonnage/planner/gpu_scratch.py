@@ -1,6 +1,6 @@
 """What a GPU's kernels need besides the layers' own buffers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tonnage.core.sizes import MIB
 from tonnage.models.spec import Body, DenseMlp, LatentAttention, LinearAttention, ModelSpec, Moe, PagedMixer
@@ -19,12 +19,17 @@ _UNPACKED_BYTES = 64 * MIB
 
 
 class GpuScratch:
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, adapters: Sequence[Matrix] = ()) -> None:
+        """`adapters` are stacks beside the model's own, of floats in its dtype, with one choice for each row.
+
+        They set or add to their outputs in place, with no bias, gate or activation, so only their inputs take room.
+        """
         self._vocab_size, value_bytes = spec.vocab_size, FLOAT_BYTES[spec.dtype]
         matrices = [weight for weight in spec.weights if isinstance(weight, Matrix)]
         bodies = [branch.body for layer in spec.layers for branch in layer.branches]
         # Routers read the hidden state in fp32, and every branch may add to it from fp32 sums.
         inputs = [matrix.inputs for matrix in matrices] + [width for body in bodies for width in _stack_inputs(body)]
+        inputs += [stack.inputs for stack in adapters]
         self._operand_row_bytes = max(4 * spec.hidden_size, value_bytes * max(inputs))
         self._sums_row_bytes = max([4 * spec.hidden_size, *(2 * value_bytes * _gated_width(body) for body in bodies)])
         shapes = [head_shape(body) for body in bodies if isinstance(body, PagedMixer)]

@@ -24,6 +24,7 @@ from tonnage.kernels.interface import (
     StepSize,
     Tensor,
     Update,
+    require_rms,
 )
 from tonnage.models.rope import Rope
 from tonnage.models.spec import Activation, Routing
@@ -114,8 +115,8 @@ class CpuRecording:
         self._exchange_positions.append(len(self))
         self._exchanges.append((len(self._program), rows, collective))
 
-    def embed(self, rows: Tensor, out: Tensor, tokens: Tensor, table: PackedMatrix) -> None:
-        self._add("embed", rows, out, tokens, table, table.spec.parts[0].start)
+    def embed(self, rows: Tensor, out: Tensor, tokens: Tensor, table: PackedMatrix, update: Update = "set") -> None:
+        self._add("embed", rows, out, tokens, table, table.spec.parts[0].start, self._native.Update[update])
 
     def linear(
         self,
@@ -131,14 +132,18 @@ class CpuRecording:
         cap: float | None = None,
         update: Update = "set",
     ) -> None:
-        before = (select, *(routes[1:] if routes else (None, None)), *(norm or (None, 0.0)))
+        require_rms(norm)
+        before = (select, *(routes[1:] if routes else (None, None)), *(norm[:2] if norm else (None, 0.0)))
         after = (weight.bias, self._native.Activation[activation or "none"], cap or 0.0, self._native.Update[update])
         self._add("linear", rows, out, x, *before, weight, *after)
 
     def blend(
         self, rows: Tensor, out: Tensor, x: Tensor, *, norm: NormWeight | None = None, scale: float = 1, keep: float = 0
     ) -> None:
-        self._add("blend", rows, out, x, *(norm or (None, 0.0)), scale, keep)
+        self._add("blend", rows, out, x, *(norm or (None, 0.0, None)), scale, keep)
+
+    def gate(self, rows: Tensor, out: Tensor, x: Tensor, activation: Activation) -> None:
+        self._add("gate", rows, out, x, self._native.Activation[activation])
 
     def route(self, rows: Tensor, routes: Routes, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
         weighing = (routing.score == "sigmoid", routing.normalize, routing.scale)
@@ -153,9 +158,11 @@ class CpuRecording:
         self._add("angles", rows, out, positions, lengths, *speeds, rope.amplitude)
 
     def rotate_and_store(
-        self, queries: Tensor, keys: Tensor, values: Tensor | None, angles: Tensor, rope: Rope, cache: PagedCache
+        self, queries: Tensor, keys: Tensor, values: Tensor | None, angles: Tensor | None, rope: Rope, cache: PagedCache
     ) -> None:
-        self._add("rotate_and_store", queries, keys, values, angles, rope.interleaved, cache)
+        self._add(
+            "rotate_and_store", queries, keys, values, angles if rope.frequencies else None, rope.interleaved, cache
+        )
 
     def recur(self, out: Tensor, qkv: Tensor, state: PagedState, decays: Sequence[float]) -> None:
         out, qkv = (rows.reshape(len(rows), len(decays), -1) for rows in (out, qkv))
@@ -173,8 +180,9 @@ class CpuRecording:
         window: int | None,
         cap: float | None = None,
         merge: bool = False,
+        causal: bool = True,
     ) -> None:
-        self._add("attend", out, log_sums, queries, cache, scale, cap or 0.0, window or 0, merge)
+        self._add("attend", out, log_sums, queries, cache, scale, cap or 0.0, window or 0, merge, causal)
 
     def _add(self, operation: str, *arguments: object) -> None:
         getattr(self._program, operation)(*map(self._converted, arguments))

@@ -77,7 +77,8 @@ def _attend(
     out_row, log_sums_row, queries_row, page_stride, page_scales, most_spans, scale, window, cap,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, STORED: tl.constexpr, LATENT: tl.constexpr,
     VALUES: tl.constexpr, KV: tl.constexpr, NATIVE_FP8: tl.constexpr, MERGE: tl.constexpr, DECODES: tl.constexpr,
-    SPANS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, DEPTH: tl.constexpr, REST: tl.constexpr,
+    CAUSAL: tl.constexpr, SPANS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, DEPTH: tl.constexpr,
+    REST: tl.constexpr,
 ):  # fmt: skip
     span, tile = _find_tile(span_count, spans, most_spans, HEADS, GROUP, DECODES, SPANS, QUERIES)
     if span == SPANS:
@@ -97,7 +98,8 @@ def _attend(
 
     # The keys that some query of the tile sees, and this program's share of their blocks.
     low = tl.maximum(first_page * PAGE, start + tile * QUERIES // GROUP - window + 1)
-    high = tl.minimum((first_page + page_count) * PAGE, start + tl.minimum(rows, tl.cdiv((tile + 1) * QUERIES, GROUP)))
+    seen_rows = tl.minimum(rows, tl.cdiv((tile + 1) * QUERIES, GROUP)) if CAUSAL else rows
+    high = tl.minimum((first_page + page_count) * PAGE, start + seen_rows)
     share = tl.cdiv(tl.maximum(tl.cdiv(high, KEYS) - low // KEYS, 0), tl.num_programs(1))
     first_block = low // KEYS + tl.program_id(1) * share
 
@@ -123,9 +125,12 @@ def _attend(
         else:
             v = _load_vectors(pages, starts, value_scale, here, HEADS * PAGE * STORED, VALUES, DEPTH, KV, NATIVE_FP8)
         scores = soft_cap(scores * scale, cap) * LOG2_E if cap is not None else scores * (scale * LOG2_E)
-        # Unsigned, a key from the future is older than any window. So is one that is elsewhere, placed there.
-        age = position[:, None] - tl.where(here, at, 0x7FFFFFFF)[None, :]
-        scores = tl.where(age.to(tl.uint32, bitcast=True) < window, scores, -INFINITY)
+        if CAUSAL:
+            # Unsigned, a key from the future is older than any window. So is one that is elsewhere, placed there.
+            age = position[:, None] - tl.where(here, at, 0x7FFFFFFF)[None, :]
+            scores = tl.where(age.to(tl.uint32, bitcast=True) < window, scores, -INFINITY)
+        else:
+            scores = tl.where(here[None, :], scores, -INFINITY)
 
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
@@ -187,6 +192,7 @@ def attend(
     window: int | None,
     cap: float | None,
     merge: bool,
+    causal: bool,
 ) -> Operation:
     chip, (heads, size, latent) = device.chip, cache.shape
     group, values = queries.shape[1] // size // heads, latent or size
@@ -209,7 +215,7 @@ def attend(
         attention = Kernel(
             device, _attend, warps=tile.warps, stages=tile.stages, **shared, **cache_arguments(cache),
             queries=queries, queries_row=queries.stride(0), scale=float(scale), window=min(window or 2**30, 2**30),
-            cap=float(cap) if cap else None, KEYS=tile.outputs, REST=rest,
+            cap=float(cap) if cap else None, CAUSAL=causal, KEYS=tile.outputs, REST=rest,
             NATIVE_FP8=cache.dtype == "fp8_e4m3" and chip.architecture >= NATIVE_FP8_ARCHITECTURE,
         )  # fmt: skip
         merging = Kernel(device, _merge_splits, warps=8, **shared, splits=2, SPLITS=most_splits, SOME=some)

@@ -1,6 +1,7 @@
 """The kernel interface on a GPU. All runs in order on one stream, but for the copies of pages and layers."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, Literal
 
@@ -31,6 +32,9 @@ class CudaBackend(TorchPacker):
     def allocate(self, size_bytes: int) -> Tensor:
         return self._device.allocate(size_bytes)
 
+    def populating(self, buffer: Tensor) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def allocate_pinned(self, size_bytes: int) -> HostBytes:
         return self._device.allocate_pinned(size_bytes)
 
@@ -52,6 +56,17 @@ class CudaBackend(TorchPacker):
 
     def write(self, tensor: Tensor, values: NDArray[np.float32] | NDArray[np.int32]) -> None:
         self._uploads.send(tensor, values)
+
+    def read(self, tensor: Tensor) -> Callable[[], NDArray[np.float32]]:
+        """The rows land in torch's cache of pinned memory, and are copied out so that it can reuse their room."""
+        landing: torch.Tensor = tensor.to("cpu", non_blocking=True, copy=True)
+        wait = self._device.mark()
+
+        def rows() -> NDArray[np.float32]:
+            wait()
+            return landing.numpy().copy()
+
+        return rows
 
     def on_device(self, values: NDArray[Any]) -> torch.Tensor:
         """The packer's temporaries take the room of the activations, which are allocated after the weights."""

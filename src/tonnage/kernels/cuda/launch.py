@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tonnage.kernels.cuda.device import Device, Grid
-from tonnage.kernels.interface import NormWeight, StepSize
+from tonnage.kernels.interface import NormWeight, Routes, StepSize
 
 Work = Callable[[StepSize], None]
 
@@ -45,6 +45,7 @@ class Operation:
     takes: Operand | None = None
     gives: torch.Tensor | None = None
     gives_norms: bool = False
+    routes: Routes | None = None  # it takes and gives only the choices that these list
 
     @classmethod
     def of(cls, *works: Work) -> "Operation":
@@ -53,6 +54,8 @@ class Operation:
     def operand_for(self, following: "Operation") -> Operand | None:
         out, operand = self.gives, following.takes
         if out is None or operand is None or (operand.norm and not self.gives_norms):
+            return None
+        if self.routes and not (following.routes and following.routes.starts.is_set_to(self.routes.starts)):
             return None
         same = (out.data_ptr(), out.shape, out.stride()) == (operand.x.data_ptr(), operand.x.shape, operand.x.stride())
         return operand if same else None

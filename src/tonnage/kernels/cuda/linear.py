@@ -26,6 +26,7 @@ from tonnage.models.spec import Activation
 _MOST_FUSED_ROWS = 256
 _SPLITS = (8, 4, 2)  # of the inputs, where the outputs alone give too few programs
 _LEAST_SPLIT_INPUTS = 512
+_MOST_SPLIT_STACK_OUTPUTS = 256  # a stack's members give it programs enough, unless it is as thin as an adapter
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,8 @@ class Linear:
             raise ValueError(f"wrong shape: {list(self.x.shape)} to {list(self.out.shape)} by {spec.parts[0].module}")
         as_it_lies = self.select is None and self.weight.order is None
         takes = Operand(self.x, self.norm, self._operand) if as_it_lies else None
-        return Operation(self._bind, takes, self.out, gives_norms=True)
+        gives = None if self._accumulates else self.out
+        return Operation(self._bind, takes, gives, gives_norms=True, routes=self.routes)
 
     @cached_property
     def _operand(self) -> torch.Tensor:
@@ -60,6 +62,12 @@ class Linear:
     @property
     def _is_stack(self) -> bool:
         return self.out.ndim == 3
+
+    @property
+    def _accumulates(self) -> bool:
+        """Our kernel adds to `out` itself, and nothing is left to finish."""
+        plain = not (self.weight.spec.gated or self.activation or self.cap) and self.weight.bias is None
+        return self._is_stack and self.update == "add" and plain
 
     def _bind(self, written: bool, following: Operand | None) -> list[Work]:
         ways = []
@@ -74,11 +82,11 @@ class Linear:
 
         if written:
             return [run]
-        order = self.weight.order
+        by_choice = self._operand.shape[1] == by_vector(self.out).shape[1]
         options: dict[str, Any] = {
             "select": self.select,
-            "order": order,
-            "routes": None if order is None else self.routes,
+            "order": self.weight.order,
+            "routes": self.routes if by_choice else None,
         }
         return [blend(self.device, self.rows, self._operand, self.x, norm=self.norm, **options), run]
 
@@ -98,7 +106,9 @@ class Linear:
 
     def _multiply_and_finish(self, most_rows: int, tile: Tile | None, following: Operand | None) -> list[Work]:
         weight, out = self.weight, by_vector(self.out)
-        splits = self._splits(most_rows, tile) if tile and not self._is_stack else 1
+        if tile and self._accumulates:
+            return [multiply(self.device, self.rows, out[None], self._operand, weight, self.routes, tile, adds=True)]
+        splits = self._splits(most_rows, tile) if tile else 1
         in_place = splits == 1 and self.update == "set" and not weight.spec.gated
         if in_place:
             sums = out[None]
@@ -113,11 +123,13 @@ class Linear:
         bias = None if len(weight.data) > 1 else weight.bias
         if not in_place or bias is not None or self.activation or self.cap or following:
             fused: dict[str, Any] = {"activation": self.activation, "cap": self.cap, "update": self.update}
-            works.append(finish(self.device, self.rows, out, sums, following, bias=bias, **fused))
+            works.append(finish(self.device, self.rows, out, sums, following, routes=self.routes, bias=bias, **fused))
         return works
 
     def _splits(self, most_rows: int, tile: Tile) -> int:
         spec = self.weight.spec
+        if self._is_stack and (self.out.shape[1] > 1 or spec.outputs > _MOST_SPLIT_STACK_OUTPUTS or spec.bias):
+            return 1
         most = min(
             PROGRAMS_PER_PROCESSOR * self.device.chip.processors // ceil_div(spec.outputs, tile.outputs),
             spec.inputs // _LEAST_SPLIT_INPUTS,

@@ -13,7 +13,7 @@ from tonnage.kernels.cuda.launch import Kernel, Work, power_of_two
 from tonnage.kernels.cuda.numbers import NATIVE_FP8_ARCHITECTURE, find_owner, from_e4m3
 from tonnage.kernels.cuda.rows import tiling
 from tonnage.kernels.cuda.tiles import Tile
-from tonnage.kernels.interface import PackedMatrix, Routes, StepSize
+from tonnage.kernels.interface import PackedMatrix, Routes, StepSize, Update
 from tonnage.kernels.torch_weights import SCALE_GAIN, float_view, quantized_views
 
 _SCALE_LOSS = tl.constexpr(1 / SCALE_GAIN)
@@ -76,7 +76,7 @@ def _look_up(
     first_row, count, rows, out, tokens, order, values, scales, zeros,
     outputs, width, out_row, row_stride, groups,
     NUMBER: tl.constexpr, NATIVE_FP8: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
-    VECTORS: tl.constexpr, COLUMNS: tl.constexpr,
+    UPDATE: tl.constexpr, VECTORS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     vector = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)
     if tokens is not None:
@@ -101,7 +101,12 @@ def _look_up(
     inside = live[:, None] & (columns < width)
     if order is not None:
         columns = tl.load(order + columns, columns < width, 0)
-    tl.store(out + vector.to(tl.int64)[:, None] * out_row + columns, weights.to(out.dtype.element_ty), inside)
+    target = out + vector.to(tl.int64)[:, None] * out_row + columns
+    if UPDATE != "set":
+        old = tl.load(target, inside, 0.0)
+        weights = old + weights if UPDATE == "add" else old * weights
+        tl.debug_barrier()  # a value may be read by more threads than the one that writes it
+    tl.store(target, weights.to(out.dtype.element_ty), inside)
 
 
 @triton.jit
@@ -110,7 +115,7 @@ def _multiply(
     choices, members, outputs, inputs, operand_row, operand_choice, sums_split, sums_row, sums_choice,
     member_stride, member_scales, row_stride, groups,
     NUMBER: tl.constexpr, NATIVE_FP8: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, MEMBERS: tl.constexpr,
-    VECTORS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
+    ADDS: tl.constexpr, VECTORS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """The weights are the left factor: that one may stay in registers, and the right one may be as thin as 8.
 
@@ -156,6 +161,9 @@ def _multiply(
         total += tl.load(bias + member * outputs + read)[:, None]
     target = sums + tl.program_id(2) * sums_split + row.to(tl.int64) * sums_row + choice * sums_choice
     inside = live[None, :] & (output < outputs)[:, None]
+    if ADDS:
+        total += tl.load(target[None, :] + output[:, None], inside, 0.0)
+        tl.debug_barrier()  # as in _look_up
     tl.store(target[None, :] + output[:, None], total.to(sums.dtype.element_ty), inside)
 
 
@@ -179,11 +187,13 @@ def _look_up_tiling(device: Device, out: torch.Tensor, matrix: PackedMatrix) -> 
     return arguments | _stored(device, matrix, arguments["COLUMNS"]) | {"out": out, "out_row": out.stride(0)}, grid
 
 
-def embed(device: Device, rows: torch.Tensor, out: torch.Tensor, tokens: torch.Tensor, table: PackedMatrix) -> Work:
+def embed(
+    device: Device, rows: torch.Tensor, out: torch.Tensor, tokens: torch.Tensor, table: PackedMatrix, update: Update
+) -> Work:
     arguments, grid = _look_up_tiling(device, out, table)
     return Kernel(
         device, _look_up, **arguments,
-        first_row=table.spec.parts[0].start, count=0, rows=rows, tokens=tokens, order=table.order,
+        first_row=table.spec.parts[0].start, count=0, rows=rows, tokens=tokens, order=table.order, UPDATE=update,
     ).over(grid)  # fmt: skip
 
 
@@ -192,7 +202,9 @@ class Unpacker:
 
     def __init__(self, device: Device, out: torch.Tensor, matrix: PackedMatrix) -> None:
         arguments, self._grid = _look_up_tiling(device, out, matrix)
-        self._kernel = Kernel(device, _look_up, **arguments, first_row=0, count=0, rows=None, tokens=None, order=None)
+        self._kernel = Kernel(
+            device, _look_up, **arguments, first_row=0, count=0, rows=None, tokens=None, order=None, UPDATE="set"
+        )
 
     def start(self, first_row: int, count: int) -> None:
         self._kernel.start(self._grid(StepSize(count)), first_row, count)
@@ -206,8 +218,13 @@ def multiply(
     matrix: PackedMatrix,
     routes: Routes | None,
     tile: Tile,
+    *,
+    adds: bool = False,
 ) -> Work:
-    """sums[split, row, choice] = W operand[row, choice], over that split's inputs. A stack adds its bias."""
+    """sums[split, row, choice] = W operand[row, choice], over that split's inputs; if it `adds`, +=.
+
+    A stack of several members adds its bias.
+    """
     stored, members, (splits, _, choices, outputs) = _stored(device, matrix, tile.depth), len(matrix.data), sums.shape
     operand, stack = operand.expand(-1, choices, -1), members > 1
 
@@ -226,5 +243,6 @@ def multiply(
         sums_split=sums.stride(0) if splits > 1 else 0, sums_row=sums.stride(1), sums_choice=sums.stride(2),
         member_stride=stored["values"].stride(0) if stack else 0,
         member_scales=stored["scales"].stride(0) if stack and stored["NUMBER"] else 0,
-        MEMBERS=power_of_two(members) if routes else 1, VECTORS=tile.vectors, OUTPUTS=tile.outputs, DEPTH=tile.depth,
+        MEMBERS=power_of_two(members) if routes else 1, ADDS=adds,
+        VECTORS=tile.vectors, OUTPUTS=tile.outputs, DEPTH=tile.depth,
     ).over(grid)  # fmt: skip

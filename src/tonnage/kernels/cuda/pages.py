@@ -72,7 +72,7 @@ def _rotate_and_store(
         source, row_stride = keys, keys_row.to(tl.int64)
     if part == 2:
         source, row_stride = values, values_row.to(tl.int64)
-    heads = tl.where(part == 0, QUERY_HEADS, HEADS)
+    heads = tl.where(part == 0, QUERY_HEADS if PAIRS > 0 else 0, HEADS)
     index = tl.arange(0, SPANS)
     listed = index < tl.minimum(tl.load(span_count), most_spans)
     ends = tl.load(spans + 3 * index, listed, 0) + tl.load(spans + 3 * index + 1, listed, 0)
@@ -85,7 +85,7 @@ def _rotate_and_store(
     columns = tl.arange(0, COLUMNS)[None, :]
     starts = (source + row * row_stride + head * SIZE)[:, None]
     x = tl.load(starts + columns, live[:, None] & (columns < SIZE), 0.0)
-    if part < 2:
+    if PAIRS > 0 and part < 2:
         place = columns - LATENT
         turns = live[:, None] & (place >= 0) & (place < 2 * PAIRS)
         if INTERLEAVED:
@@ -152,16 +152,17 @@ def rotate_and_store(
     queries: torch.Tensor,
     keys: torch.Tensor,
     values: torch.Tensor | None,
-    angles: torch.Tensor,
+    angles: torch.Tensor | None,
     rope: Rope,
     cache: PagedCache,
 ) -> Work:
+    angles = angles if rope.frequencies else None
     query_heads, columns = queries.shape[1] // cache.shape.size, power_of_two(cache.shape.size)
     vectors, parts, values = max(1, TILE_VALUES // columns), *((2, keys) if values is None else (3, values))
     return Kernel(
         device, _rotate_and_store, warps=8, **cache_arguments(cache), **span_arguments(cache),
         queries=queries, keys=keys, values=values, angles=angles, queries_row=queries.stride(0),
-        keys_row=keys.stride(0), values_row=values.stride(0), angles_row=angles.stride(0),
+        keys_row=keys.stride(0), values_row=values.stride(0), angles_row=0 if angles is None else angles.stride(0),
         QUERY_HEADS=query_heads, PAIRS=len(rope.frequencies), INTERLEAVED=rope.interleaved,
         VECTORS=vectors, COLUMNS=columns,
     ).over(lambda size: (ceil_div(size.rows * query_heads, vectors), parts, 1))  # fmt: skip

@@ -11,7 +11,7 @@ from tonnage.kernels.cuda.device import Device
 from tonnage.kernels.cuda.launch import Operation, Scratch, Work
 from tonnage.kernels.cuda.linear import Linear
 from tonnage.kernels.cuda.routing import route
-from tonnage.kernels.cuda.rows import blend, finish
+from tonnage.kernels.cuda.rows import blend, by_vector, finish
 from tonnage.kernels.interface import (
     NormWeight,
     PackedMatrix,
@@ -21,6 +21,7 @@ from tonnage.kernels.interface import (
     StepSize,
     Tensor,
     Update,
+    require_rms,
 )
 from tonnage.models.rope import Rope
 from tonnage.models.spec import Activation, Routing
@@ -74,8 +75,8 @@ class CudaRecording:
                 return
             self._graphs[*run, size] = replay
 
-    def embed(self, rows: Tensor, out: Tensor, tokens: Tensor, table: PackedMatrix) -> None:
-        self._add(matrices.embed(self._device, rows, out, tokens, table))
+    def embed(self, rows: Tensor, out: Tensor, tokens: Tensor, table: PackedMatrix, update: Update = "set") -> None:
+        self._add(matrices.embed(self._device, rows, out, tokens, table, update))
 
     def exchange(self, rows: Tensor, collective: Callable[[int], None]) -> None:
         self._add(lambda size: collective(size.rows))
@@ -94,6 +95,7 @@ class CudaRecording:
         cap: float | None = None,
         update: Update = "set",
     ) -> None:
+        require_rms(norm)
         fused = (select, routes, norm, activation, cap, update)
         self._operations.append(Linear(self._device, self._scratch, rows, out, x, weight, *fused).operation())
 
@@ -101,6 +103,12 @@ class CudaRecording:
         self, rows: Tensor, out: Tensor, x: Tensor, *, norm: NormWeight | None = None, scale: float = 1, keep: float = 0
     ) -> None:
         self._add(blend(self._device, rows, out, x, norm=norm, scale=scale, keep=keep))
+
+    def gate(self, rows: Tensor, out: Tensor, x: Tensor, activation: Activation) -> None:
+        if x.shape[1:] != (2 * out.shape[1],):
+            raise ValueError(f"wrong shape: a gate from {list(x.shape)} to {list(out.shape)}")
+        gating = functools.partial(finish, self._device, rows, out, by_vector(x)[None], activation=activation)
+        self._operations.append(Operation(lambda _, following: [gating(following)], gives=out, gives_norms=True))
 
     def route(self, rows: Tensor, routes: Routes, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
         self._add(*route(self._device, self._scratch, rows, routes, logits, bias, routing))
@@ -114,7 +122,7 @@ class CudaRecording:
         self._add(pages.angles(self._device, rows, out, positions, lengths, rope))
 
     def rotate_and_store(
-        self, queries: Tensor, keys: Tensor, values: Tensor | None, angles: Tensor, rope: Rope, cache: PagedCache
+        self, queries: Tensor, keys: Tensor, values: Tensor | None, angles: Tensor | None, rope: Rope, cache: PagedCache
     ) -> None:
         self._add(pages.rotate_and_store(self._device, queries, keys, values, angles, rope, cache))
 
@@ -132,8 +140,11 @@ class CudaRecording:
         window: int | None,
         cap: float | None = None,
         merge: bool = False,
+        causal: bool = True,
     ) -> None:
-        settings = (scale, window, cap, merge)
+        if window and not causal:
+            raise ValueError("only causal attention has a window")
+        settings = (scale, window, cap, merge, causal)
         self._operations.append(attention.attend(self._device, self._scratch, out, log_sums, queries, cache, *settings))
 
     def _add(self, *works: Work) -> None:

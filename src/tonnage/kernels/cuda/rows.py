@@ -26,14 +26,22 @@ def _normalized(x, scale, columns, width, eps):
 
 
 @triton.jit
+def _vector_count(rows, heads, starts, members):
+    """All of the rows' heads, or the choices that routes list."""
+    return tl.load(rows) * heads if starts is None else tl.load(starts + members)
+
+
+@triton.jit
 def _blend(
-    rows, out, x, select, norm, order, choices, starts,
+    rows, out, x, select, norm, bias, order, choices, starts,
     heads, members, width, out_row, out_head, x_row, x_head, eps, scale, keep,
     KEEPS: tl.constexpr, MEMBERS: tl.constexpr, VECTORS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
+    count = _vector_count(rows, heads, starts, members)
+    if tl.program_id(0) * VECTORS >= count:
+        return
     vector = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)
-    live = vector < tl.load(rows) * heads
-    member = vector % heads
+    live, member = vector < count, vector % heads
     if choices is not None:  # vectors are taken in the order of their experts
         expert = tl.arange(0, MEMBERS)
         ends = tl.load(starts + 1 + expert, expert < members, 0x7FFFFFFF)
@@ -49,8 +57,12 @@ def _blend(
     if order is not None:
         source_columns = tl.load(order + member[:, None] * width + columns, inside, width)
     y = tl.load(x + (source_row * x_row + head * x_head)[:, None] + source_columns, inside, 0.0)
+    if bias is not None:
+        y = tl.where(inside, y - (tl.sum(y, 1) / width)[:, None], 0.0)
     if norm is not None:
         y = _normalized(y, norm, source_columns, width, eps)
+    if bias is not None:
+        y += tl.load(bias + source_columns, source_columns < width, 0.0)
     y *= scale
     target = out + (row * out_row + head * out_head)[:, None] + columns
     if KEEPS:
@@ -72,13 +84,18 @@ def _sum_terms(first, inside, weights, live, term_stride, TERMS: tl.constexpr):
 
 @triton.jit
 def _finish(
-    rows, out, sums, weights, bias, operand, norm,
-    heads, width, out_row, out_head, sums_term, sums_row, sums_head, cap, eps,
+    rows, out, sums, weights, bias, operand, norm, choices, starts,
+    heads, members, width, out_row, out_head, sums_term, sums_row, sums_head, cap, eps,
     TERMS: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr, UPDATE: tl.constexpr,
     VECTORS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
+    count = _vector_count(rows, heads, starts, members)
+    if tl.program_id(0) * VECTORS >= count:
+        return
     vector = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)
-    live = vector < tl.load(rows) * heads
+    live = vector < count
+    if choices is not None:
+        vector = tl.load(choices + vector, live, 0)
     row, head = (vector // heads).to(tl.int64), vector % heads
     columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     inside = live[:, None] & (columns < width)
@@ -92,6 +109,8 @@ def _finish(
         y += tl.load(bias + columns, columns < width, 0.0)
     if ACTIVATION == "silu":
         y *= sigmoid(y)
+    elif ACTIVATION == "gelu":
+        y *= 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
     elif ACTIVATION == "gelu_tanh":
         y *= sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))
     elif ACTIVATION == "sigmoid":
@@ -133,6 +152,13 @@ def tiling(out: torch.Tensor, *, whole_rows: bool) -> tuple[dict[str, Any], Call
     return arguments, lambda size: (ceil_div(size.rows * heads, vectors), ceil_div(width, columns), 1)
 
 
+def _listed(routes: Routes | None) -> dict[str, Any]:
+    """The arguments that limit a kernel to the choices that `routes` lists."""
+    if routes is None:
+        return {"choices": None, "starts": None, "members": 1}
+    return {"choices": routes.order, "starts": routes.starts, "members": len(routes.starts) - 1}
+
+
 def blend(
     device: Device,
     rows: torch.Tensor,
@@ -150,13 +176,13 @@ def blend(
     out = by_vector(out)
     x = by_vector(x).expand(-1, *out.shape[1:])
     arguments, grid = tiling(out, whole_rows=norm is not None)
-    members = len(routes.starts) - 1 if routes else 1
+    listed = _listed(routes)
     return Kernel(
-        device, _blend, **arguments, rows=rows, out=out, x=x, select=select, norm=norm and norm.scale, order=order,
-        choices=routes and routes.order, starts=routes and routes.starts, heads=out.shape[1], members=members,
+        device, _blend, **arguments, **listed, rows=rows, out=out, x=x, select=select,
+        norm=norm and norm.scale, bias=norm and norm.bias, order=order, heads=out.shape[1],
         out_row=out.stride(0), out_head=out.stride(1), x_row=x.stride(0), x_head=x.stride(1),
         eps=float(norm.eps if norm else 0), scale=float(scale), keep=float(keep),
-        KEEPS=keep != 0, MEMBERS=power_of_two(members),
+        KEEPS=keep != 0, MEMBERS=power_of_two(listed["members"]),
     ).over(grid)  # fmt: skip
 
 
@@ -167,6 +193,7 @@ def finish(
     sums: torch.Tensor,
     following: Operand | None,
     *,
+    routes: Routes | None = None,
     weights: torch.Tensor | None = None,
     bias: torch.Tensor | None = None,
     activation: Activation | None = None,
@@ -177,7 +204,7 @@ def finish(
     out, norm = by_vector(out), following.norm if following else None
     arguments, grid = tiling(out, whole_rows=norm is not None)
     return Kernel(
-        device, _finish, **arguments, rows=rows, out=out, sums=sums, weights=weights, bias=bias,
+        device, _finish, **arguments, **_listed(routes), rows=rows, out=out, sums=sums, weights=weights, bias=bias,
         operand=following and following.buffer, norm=norm and norm.scale, heads=out.shape[1],
         out_row=out.stride(0), out_head=out.stride(1), sums_term=sums.stride(0) if len(sums) > 1 else 0,
         sums_row=sums.stride(1), sums_head=sums.stride(2), cap=float(cap) if cap else None,

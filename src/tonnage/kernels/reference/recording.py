@@ -7,7 +7,16 @@ from typing import Concatenate, ParamSpec
 import torch
 from torch.nn import functional
 
-from tonnage.kernels.interface import NormWeight, PackedMatrix, PagedCache, PagedState, Routes, Tensor, Update
+from tonnage.kernels.interface import (
+    NormWeight,
+    PackedMatrix,
+    PagedCache,
+    PagedState,
+    Routes,
+    Tensor,
+    Update,
+    require_rms,
+)
 from tonnage.kernels.reference.storage import read_page, write_token
 from tonnage.kernels.torch_weights import weights_of
 from tonnage.models.rope import Rope
@@ -19,6 +28,7 @@ _P = ParamSpec("_P")
 _ACTIVATIONS: dict[Activation | None, Callable[[torch.Tensor], torch.Tensor]] = {
     None: lambda x: x,
     "silu": functional.silu,
+    "gelu": functional.gelu,
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
     "sigmoid": torch.sigmoid,
 }
@@ -48,10 +58,10 @@ class ReferenceRecording:
         """It compiles nothing."""
 
     @_recorded
-    def embed(self, rows: Tensor, out: Tensor, tokens: Tensor, table: PackedMatrix) -> None:
+    def embed(self, rows: Tensor, out: Tensor, tokens: Tensor, table: PackedMatrix, update: Update = "set") -> None:
         vectors, places = weights_of(table), tokens[: int(rows)] - table.spec.parts[0].start
         here = (places >= 0) & (places < len(vectors))
-        out[: int(rows)] = torch.where(here[:, None], vectors[places * here], 0)
+        _update(out[: int(rows)], torch.where(here[:, None], vectors[places * here], 0), update)
 
     @_recorded
     def exchange(self, rows: Tensor, collective: Callable[[int], None]) -> None:
@@ -72,11 +82,12 @@ class ReferenceRecording:
         cap: float | None = None,
         update: Update = "set",
     ) -> None:
+        require_rms(norm)
         count, members = int(rows), len(weight.data)
         x = _normalized(x[:count] if select is None else x[select[:count]], norm)
         choices = out.shape[1] if out.ndim == 3 else 1
         x = x.reshape(count, -1, x.shape[-1]).expand(-1, choices, -1).flatten(0, 1)
-        y = torch.empty(len(x), weight.spec.outputs)
+        y = torch.zeros(len(x), weight.spec.outputs)
         for member in range(members):
             own = (
                 routes.order[routes.starts[member] : routes.starts[member + 1]]
@@ -85,12 +96,11 @@ class ReferenceRecording:
             )
             bias = None if weight.bias is None else weight.bias[member]
             y[own] = functional.linear(x[own], weights_of(weight, member), bias)
-        if weight.spec.gated:
-            gate, up = y.chunk(2, dim=-1)
-            y = _ACTIVATIONS[activation](gate) * up
-        else:
-            y = _ACTIVATIONS[activation](y)
-        _update(out[:count], (cap * (y / cap).tanh() if cap else y).view_as(out[:count]), update)
+        y = _gated(y, activation) if weight.spec.gated else _ACTIVATIONS[activation](y)
+        updated = out[:count].clone()
+        _update(updated, (cap * (y / cap).tanh() if cap else y).view_as(updated), update)
+        listed = torch.isin(torch.arange(len(y)), routes.order[: routes.starts[-1]]) if routes else None
+        out[:count] = updated if listed is None else updated.where(listed.view(count, choices, 1), out[:count])
 
     @_recorded
     def blend(
@@ -98,6 +108,10 @@ class ReferenceRecording:
     ) -> None:
         y = scale * _normalized(x[: int(rows)], norm)
         out[: int(rows)] = keep * out[: int(rows)] + y if keep else y
+
+    @_recorded
+    def gate(self, rows: Tensor, out: Tensor, x: Tensor, activation: Activation) -> None:
+        out[: int(rows)] = _gated(x[: int(rows)], activation)
 
     @_recorded
     def route(self, rows: Tensor, routes: Routes, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
@@ -127,18 +141,20 @@ class ReferenceRecording:
 
     @_recorded
     def rotate_and_store(
-        self, queries: Tensor, keys: Tensor, values: Tensor | None, angles: Tensor, rope: Rope, cache: PagedCache
+        self, queries: Tensor, keys: Tensor, values: Tensor | None, angles: Tensor | None, rope: Rope, cache: PagedCache
     ) -> None:
         pairs, still = torch.arange(len(rope.frequencies)), cache.shape.latent
         first, second = (2 * pairs, 2 * pairs + 1) if rope.interleaved else (pairs, pairs + len(pairs))
         for rows, positions, slots in _sequences(cache):
-            cos, sin = angles[rows, None].chunk(2, dim=-1)
             q, *stored = (
                 p[rows].unflatten(1, (-1, cache.shape.size)) for p in (queries, keys, values) if p is not None
             )
-            for heads in (q[..., still:], stored[0][..., still:]):
-                a, b = heads[..., first], heads[..., second]
-                heads[..., first], heads[..., second] = a * cos - b * sin, b * cos + a * sin
+            if rope.frequencies:
+                assert angles is not None
+                cos, sin = angles[rows, None].chunk(2, dim=-1)
+                for heads in (q[..., still:], stored[0][..., still:]):
+                    a, b = heads[..., first], heads[..., second]
+                    heads[..., first], heads[..., second] = a * cos - b * sin, b * cos + a * sin
             for position, pair in zip(positions.tolist(), torch.stack(stored, dim=1), strict=True):
                 write_token(cache, slots[position // PAGE_TOKENS], position % PAGE_TOKENS, pair)
 
@@ -169,6 +185,7 @@ class ReferenceRecording:
         window: int | None,
         cap: float | None = None,
         merge: bool = False,
+        causal: bool = True,
     ) -> None:
         heads, size, latent = cache.shape
         for rows, positions, slots in _sequences(cache):
@@ -178,7 +195,7 @@ class ReferenceRecording:
             written = at <= positions[-1]
             pairs = torch.cat(stored)[written].repeat_interleave(q.shape[1] // heads, dim=2)
             k, v = pairs[:, 0], pairs[:, 0, :, :latent] if latent else pairs[:, 1]
-            age = positions[:, None, None] - at[written]
+            age = (positions if causal else positions[-1:])[:, None, None] - at[written]
             hidden = (age < 0) | (age >= window) if window else age < 0
             scores = torch.einsum("qhd,khd->qhk", q, k) * scale
             scores = (cap * (scores / cap).tanh() if cap else scores).masked_fill(hidden, -torch.inf)
@@ -193,7 +210,14 @@ class ReferenceRecording:
 
 
 def _normalized(x: torch.Tensor, norm: NormWeight | None) -> torch.Tensor:
+    if norm and norm.bias is not None:
+        return functional.layer_norm(x, x.shape[-1:], norm.scale, norm.bias, norm.eps)
     return functional.rms_norm(x, x.shape[-1:], norm.scale, norm.eps) if norm else x
+
+
+def _gated(x: torch.Tensor, activation: Activation | None) -> torch.Tensor:
+    gate, up = x.chunk(2, dim=-1)
+    return _ACTIVATIONS[activation](gate) * up
 
 
 def _update(out: torch.Tensor, y: torch.Tensor, update: Update) -> None:
