@@ -10,6 +10,7 @@ import pytest
 from tests.support.far_device import FarDevice
 from tonnage.core.errors import SpillError
 from tonnage.planner.ledger import STAGING_BUFFERS
+from tonnage.runner.batch import PageCopy, spilled_pages
 from tonnage.runner.tiers import Piece, Tiers
 from tonnage.scheduler.pages import DEVICE, DISK, HOST, PageStore
 from tonnage.scheduler.request import Table
@@ -38,7 +39,9 @@ class Cache:
         self._bytes = np.random.default_rng(0)
 
     def move(self):
-        return self.tiers.move(self.store.take_moves())
+        """Returns the pages that were lost."""
+        moves = self.store.take_moves()
+        return [moves[index].page for index, _ in self.tiers.move(list(map(PageCopy.of, moves)))]
 
     def write(self, group):
         (page,) = self.store.allocate(group, 1)
@@ -79,7 +82,7 @@ def attend(cache, tables):
         if layer in GROUPS[group].layers
     ]
     try:
-        cache.tiers.begin(tables, pauses)
+        cache.tiers.begin(list(map(spilled_pages, tables)), pauses)
         for pause in pauses:
             cache.tiers.attend(pause)
     finally:
@@ -129,7 +132,7 @@ def test_a_failed_write_loses_only_the_pages_bound_for_the_disk(cache, monkeypat
     pages = [cache.write(0) for _ in range(DEVICE_PAGES)]
     monkeypatch.setattr(os, "pwritev", failing)
     cache.store.allocate(0, DEVICE_PAGES)
-    assert list(cache.move()) == [page for page in pages if page.tier == DISK] == pages[HOST_PAGES:]
+    assert cache.move() == [page for page in pages if page.tier == DISK] == pages[HOST_PAGES:]
 
 
 def test_the_ring_works_again_after_a_failed_read(cache, monkeypatch):

@@ -52,7 +52,7 @@ class Simulation:
         request = self.scheduler.add(job)
         shares = self.limits.prefix_caching and not self.limits.state_pages
         tokens = list(prompt)
-        marks = digests(tokens, zlib.crc32(repr(job.cache_salt if shares else request.order).encode()))
+        marks = digests(tokens, zlib.crc32(repr((job.cache_salt, job.adapter) if shares else request.order).encode()))
         for _ in range(max_tokens):
             tokens.append(self._model(len(tokens), marks[-1]))
             marks += digests(tokens[-1:], marks[-1])
@@ -77,6 +77,7 @@ class Simulation:
             assert 0 < sum(work.rows for work in step.work) <= self.limits.chunk_tokens
             assert all(work.rows > 0 and work.request.spilled == step.spilled for work in step.work)
             assert len(step.work) == 1 or not step.spilled
+            assert len({work.request.job.adapter for work in step.work} - {None}) <= self.limits.adapter_slots
             lost = self._move(step.moves, loses)
             self._outcomes.append((lost, breaks, {work.request: self._compute(*work, breaks) for work in step.work}))
         self.most_open = max(self.most_open, len(scheduler.open))
@@ -97,14 +98,14 @@ class Simulation:
         accepted = {request: request.accept(drawn[request]) for request, _, _ in live}
         scheduler.commit(elapsed_ns)
         for request, start, rows in live:
-            if request.unscored:
-                assert start <= request.unscored.start, "the cache stood in for a position whose logits are wanted"
-                request.unscored = request.unscored[max(0, start + rows - request.unscored.start) :]
+            if request.unreported:
+                assert start <= request.unreported.start, "the cache stood in for a position whose logits are wanted"
+                request.unreported = request.unreported[max(0, start + rows - request.unreported.start) :]
             if tokens := drawn[request]:
                 request.tokens.append(tokens[accepted[request]])
             assert request.tokens.tolist() == self._truth[request][0][: len(request.tokens)]
             if len(request.tokens) == request.max_length and (tokens or request.computed == request.max_length):
-                assert not request.unscored
+                assert not request.unreported
                 self.finish(request)
         audit(scheduler)
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 from tests.scheduler.simulation import Simulation, text
+from tonnage.core.jobs import Adapter
 from tonnage.core.options import Speculation
 from tonnage.planner.cache import PAGE_TOKENS, pages_at_most
 
@@ -34,6 +35,7 @@ def simulations(draw):
         max_sequences=min(chunk, draw(st.sampled_from([8, 1, 3]))),
         prefix_caching=draw(st.sampled_from([True, True, False])),
         state_pages=state,
+        adapter_slots=draw(st.integers(1, 2)),
         speculation=draw(st.sampled_from([None, Speculation(3, 2, 1), Speculation(40, 4, 2)])),
         **draw(
             st.sampled_from([{}, {"overlaps": True, "feeds": True}, {"overlaps": True}, {"stages": 2}, {"stages": 4}])
@@ -60,12 +62,19 @@ class Histories(RuleBasedStateMachine):
         priority=st.sampled_from([0, 0, -1, 1]),
         salt=st.sampled_from([None, None, "a"]),
         penalty=st.sampled_from([0, 0, 0, 1]),
+        adapter=st.sampled_from([None, None, None, *(Adapter("", name) for name in (b"a", b"b", b"c"))]),
         copies=st.integers(1, 3),
     )
-    def add(self, length, shared, topic, max_tokens, scored, priority, salt, penalty, copies):
+    def add(self, length, shared, topic, max_tokens, scored, priority, salt, penalty, adapter, copies):
         prompt = text(min(shared, length)) + text(length, topic)[shared:]
         for _ in range(copies):
-            settings = {"scored": scored, "priority": priority, "cache_salt": salt, "penalty": penalty}
+            settings = {
+                "scored": scored,
+                "priority": priority,
+                "cache_salt": salt,
+                "penalty": penalty,
+                "adapter": adapter,
+            }
             self.added.append(self.simulation.add(prompt, min(max_tokens, CONTEXT - length), **settings))
 
     @precondition(lambda self: self.added)

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.scheduler.simulation import Simulation, text
+from tonnage.core.jobs import Adapter, PlacedImage
 from tonnage.scheduler.pages import DEVICE, DISK, HOST
 
 TIERS = [{"host_pages": 60}, {"disk_pages": 60}, {"host_pages": 2, "disk_pages": 60}]
@@ -20,6 +21,29 @@ def test_a_prompt_is_cut_into_chunks_around_the_tokens_of_running_requests():
         [(11, 1), (117, 33)],
         [(12, 1)],
     ]
+
+
+def test_an_encoder_s_prompts_stay_whole_and_in_order():
+    simulation = Simulation(20, whole_prompts=True, prefix_caching=False)
+    for length in (30, 20, 64, 5, 59):
+        simulation.add(text(length), 0)
+    assert [spans(step) for step in simulation.run()] == [[(0, 30), (0, 20)], [(0, 64)], [(0, 5), (0, 59)]]
+
+
+def test_a_request_that_waits_for_a_slot_is_passed_only_by_those_that_need_none():
+    simulation, one, other = Simulation(20, adapter_slots=1), Adapter("", b"one"), Adapter("", b"other")
+    requests = [simulation.add(text(5), adapter=adapter) for adapter in (one, other, one, None)]
+    assert [[requests.index(work.request) for work in step.work] for step in simulation.run()] == [[0, 3], [1], [2]]
+
+
+@pytest.mark.parametrize(("digest", "start", "cached"), [(b"same", 40, 96), (b"other", 40, 32), (b"same", 41, 32)])
+def test_cached_pages_end_where_another_image_begins(digest, start, cached):
+    simulation = Simulation(20)
+    simulation.add(text(100), images=[PlacedImage(b"", b"same", 40, 80)])
+    simulation.run()
+    later = simulation.add(text(100), images=[PlacedImage(b"", digest, start, 80)])
+    simulation.run()
+    assert later.cached_tokens == cached
 
 
 def test_requests_start_by_priority_and_then_by_arrival():

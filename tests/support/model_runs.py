@@ -66,7 +66,11 @@ def run_batch(core, vocabulary, lengths=PROMPT_LENGTHS, sampling=SCORING):
     """Random prompts, all at once, so that steps mix prefill and decode."""
     draw = random.Random(0)
     prompts = [draw.choices(range(vocabulary), k=length) for length in lengths]
-    sequences = {Job(prompt, NEW_TOKENS, sampling): Sequence(prompt) for prompt in prompts}
+    return run_jobs(core, [Job(prompt, NEW_TOKENS, sampling) for prompt in prompts])
+
+
+def run_jobs(core, jobs):
+    sequences = {job: Sequence(job.prompt) for job in jobs}
     for job in sequences:
         core.add(job)
     while core.has_work():

@@ -49,7 +49,7 @@ class ThreadRanks:
         ranks, tensor = range(plan.parallel.ranks), plan.parallel.tensor
         self._mailboxes = {(a, b): queue.SimpleQueue() for a in ranks for b in ranks}
         self._threads = [ThreadPoolExecutor(1) for _ in ranks]
-        self.runners = []
+        self.runners, self._sampler = [], len(ranks) - tensor
         for rank in ranks:
             source, peers = (
                 open_weights(files, spec, options),
@@ -63,11 +63,7 @@ class ThreadRanks:
             thread.submit(runner.launch, batch) for thread, runner in zip(self._threads, self.runners, strict=True)
         ]
 
-        def wait():
-            results, lost, errors = zip(*(launch.result()() for launch in launches), strict=True)
-            return Outcome(max(results, key=len), [move for some in lost for move in some], max(errors, key=bool))
-
-        return wait
+        return lambda: Outcome.joined([launch.result()() for launch in launches], self._sampler)
 
     def usage(self):
         return Usage(*map(sum, zip(*(runner.usage() for runner in self.runners), strict=True)))

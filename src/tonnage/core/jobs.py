@@ -90,7 +90,9 @@ class Job:
     images: Sequence[PlacedImage] = ()  # in the prompt's order
     adapter: Adapter | None = None
     pooling: Pooling | None = None  # every job of a pooling model has one
-    second_text: int | None = None  # the position at which a pair's second text starts, for a model that tells them apart
+    second_text: int | None = (
+        None  # the position at which a pair's second text starts, for a model that tells them apart
+    )
 
 
 class TokenLogprobs(NamedTuple):

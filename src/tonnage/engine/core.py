@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from tonnage.core.errors import DoesNotFitError, EngineDeadError, SpillError
+from tonnage.core.errors import DoesNotFitError, EngineDeadError, InputError, SpillError
 from tonnage.core.jobs import EngineStats, Job, TierUse, TokenLogprobs, Update
 from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options
@@ -14,6 +14,7 @@ from tonnage.models.spec import ModelSpec
 from tonnage.parallel.start import start_ranks
 from tonnage.planner.plan import Plan
 from tonnage.runner.batch import Outcome, write_batch
+from tonnage.runner.pooled_states import PooledStates
 from tonnage.scheduler.limits import Limits
 from tonnage.scheduler.pages import DEVICE
 from tonnage.scheduler.request import Request
@@ -36,10 +37,11 @@ class EngineCore:
     def __init__(self, files: ModelFiles, spec: ModelSpec, plan: Plan, options: Options) -> None:
         if plan.refusal:
             raise DoesNotFitError(plan.refusal)
-        self._plan, self._vocab_size = plan, spec.vocab_size
+        self._plan, self._spec = plan, spec
         self._scheduler = Scheduler(_limits(spec, plan, options))
         self._ranks = start_ranks(files, spec, plan, options)
         self._requests: dict[Job, Request] = {}
+        self._pooled: dict[Job, PooledStates] = {}
         self._flights: deque[_Flight] = deque()
         self._page_sizes = _page_sizes(plan)
         self._last_step_tokens = 0
@@ -48,11 +50,18 @@ class EngineCore:
     def add(self, job: Job) -> None:
         if not job.prompt or len(job.prompt) + job.max_tokens > self._plan.max_model_len:
             raise ValueError(f"a job must have from 1 to {self._plan.max_model_len} tokens")
+        if bool(job.pooling) != bool(self._spec.pooler) or (job.pooling and job.max_tokens):
+            raise ValueError(
+                "a pooling model takes only pooling jobs, which draw no token, and no other model takes any"
+            )
+        if (job.images and not self._spec.tower) or (job.adapter and not self._spec.adapter_slots):
+            raise ValueError("the plan has no room for the job's images or adapter")
         self._requests[job] = self._scheduler.add(job)
 
     def abort(self, job: Job) -> None:
         if request := self._requests.pop(job, None):
             self._scheduler.finish(request)
+            self._pooled.pop(job, None)
 
     def has_work(self) -> bool:
         """A rank's failure counts, so that the next step reports it."""
@@ -64,20 +73,25 @@ class EngineCore:
             raise EngineDeadError(self._ranks.failure)
         started_ns = time.perf_counter_ns()
         while step := self._scheduler.schedule():
-            batch, shares = write_batch(step, self._last_draws(), self._vocab_size)
+            batch, shares = write_batch(step, self._last_draws(), self._spec)
             self._flights.append(_Flight(step, shares, self._ranks.launch(batch)))
         if not self._flights:
             return []
         step, shares, wait = self._flights.popleft()
         outcome = wait()
-        updates = self._fail(step, outcome) if outcome.lost or outcome.error else []
-        verified = [
-            _verify(work, outcome.results[share])
-            for work, share in zip(step.work, shares, strict=True)
-            if work.request not in step.dropped
+        updates = self._fail(step, outcome) if outcome.lost_moves or outcome.error else []
+        for span, why in outcome.failed_spans:
+            if (job := step.work[span].request.job) in self._requests:
+                self.abort(job)
+                updates.append(Update(job, error=InputError(why)))
+        live = [
+            (work, share) for work, share in zip(step.work, shares, strict=True) if work.request not in step.dropped
         ]
+        verified = [] if self._spec.pooler else [_verify(work, outcome.results[share]) for work, share in live]
         self._scheduler.commit(time.perf_counter_ns() - started_ns)
         self._last_step_tokens = sum(work.rows for work in step.work)
+        if self._spec.pooler:
+            return updates + [self._pool(work.request, outcome, share) for work, share in live]
         return updates + [update for each in verified for update in self._updates(*each)]
 
     def stats(self) -> EngineStats:
@@ -127,20 +141,33 @@ class EngineCore:
         updates = updates or [Update(job, cached_tokens)]
         if scored:
             updates[0].prompt_logprobs = scored
-            request.unscored = request.unscored[len(scored) :]
+            request.unreported = request.unreported[len(scored) :]
         if len(request.tokens) == request.max_length and (drawn or request.computed == request.max_length):
             updates[-1].finish_reason = updates[-1].finish_reason or "length"
         if updates[-1].finish_reason:
             self.abort(job)
         return updates
 
+    def _pool(self, request: Request, outcome: Outcome, share: slice) -> Update:
+        job = request.job
+        update = Update(job, request.cached_tokens or 0)
+        if outcome.states is not None and len(rows := outcome.states[share]):
+            if job not in self._pooled:
+                self._pooled[job] = PooledStates(job, self._spec.hidden_size)
+            self._pooled[job].take(rows)
+            request.unreported = request.unreported[len(rows) :]
+        if not request.unreported:
+            update.states, update.finish_reason = self._pooled[job].states, "stop"
+            self.abort(job)
+        return update
+
     def _fail(self, step: Step, outcome: Outcome) -> list[Update]:
         """After a failed pass, what its requests had in the lower tiers is not trusted either."""
         requests = [work.request for work in step.live_work] if outcome.error else []
-        lost = {step.moves[index].page for index, _ in outcome.lost}
+        lost = {step.moves[index].page for index, _ in outcome.lost_moves}
         lost |= {page for request in requests for page in request.pages() if page.tier != DEVICE}
         requests = list(dict.fromkeys([*requests, *self._scheduler.lose(lost)]))
-        error = SpillError(outcome.lost[0][1] if outcome.lost else outcome.error)
+        error = SpillError(outcome.lost_moves[0].why if outcome.lost_moves else outcome.error)
         if requests or str(error) != self._last_failure:  # a full disk loses a cached page in step after step
             logger.warning("%s (%d requests failed)", error, len(requests))
         self._last_failure = str(error)
@@ -169,9 +196,11 @@ def _limits(spec: ModelSpec, plan: Plan, options: Options) -> Limits:
         disk_pages=stage.disk_pages,
         chunk_tokens=plan.step.rows,
         max_sequences=plan.step.sequences,
-        prefix_caching=options.enable_prefix_caching,
+        prefix_caching=options.enable_prefix_caching and spec.causal,
         state_pages=plan.cache.state_pages,
-        short_tokens=max(rope.short_tokens for rope in spec.ropes),
+        short_tokens=max((rope.short_tokens for rope in spec.ropes), default=0),
+        whole_prompts=not spec.causal,
+        adapter_slots=plan.step.adapter_slots,
         speculation=options.speculation,
         stages=len(plan.stages),
         overlaps=overlaps,

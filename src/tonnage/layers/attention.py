@@ -13,7 +13,7 @@ def add_attention(frame: Frame, flow: Flow, spec: Attention, layer: int) -> None
     for heads, norm in ((by_head(q, spec.heads), spec.query_norm), (by_head(k, spec.kv_heads), spec.key_norm)):
         if norm:
             frame.blend(heads, heads, norm=norm)
-    frame.kernels.rotate_and_store(q, k, v, frame.angles[spec.rope], spec.rope, frame.cache(layer, spec))
+    frame.kernels.rotate_and_store(q, k, v, frame.angles.get(spec.rope), spec.rope, frame.cache(layer, spec))
     mixed = frame.buffer("mixed", spec.out.columns)
     frame.attend(mixed, q, layer, spec)
     frame.linear(flow.out, mixed, spec.out, update=flow.update)

@@ -17,6 +17,7 @@ from tonnage.kernels.interface import (
     Update,
 )
 from tonnage.layers.peers import Peers
+from tonnage.models.lora import LowRank
 from tonnage.models.rope import Rope
 from tonnage.models.spec import Activation, Attention, LinearAttention, PagedMixer
 from tonnage.models.weights import Matrix, Norm, Vector
@@ -28,9 +29,12 @@ from tonnage.planner.plan import RankPlan
 class Weights:
     matrices: dict[Matrix, PackedMatrix]  # by piece
     vectors: dict[Vector, Tensor]
+    low_ranks: dict[Matrix, LowRank]  # their stacks are among the matrices
 
     def norm(self, norm: Norm | None) -> NormWeight | None:
-        return NormWeight(self.vectors[norm.scale], norm.eps) if norm else None
+        if norm is None:
+            return None
+        return NormWeight(self.vectors[norm.scale], norm.eps, self.vectors[norm.bias] if norm.bias else None)
 
 
 @dataclass(frozen=True)
@@ -60,8 +64,14 @@ class Flow(NamedTuple):
     update: Update
 
 
+class ImagesNeeded(NamedTuple):
+    """At this position in the recording, the tokens are embedded, and images' rows replace their placeholders'."""
+
+    position: int
+
+
 class WeightsNeeded(NamedTuple):
-    """At this position in the recording, a streamed layer's weights must have arrived."""
+    """At this position, a streamed layer's weights must have arrived."""
 
     position: int
     layer: int
@@ -76,6 +86,15 @@ class SpilledPagesNeeded(NamedTuple):
     merge: Recording
 
 
+class Tail(NamedTuple):
+    """From this position on, nothing is cached and no row affects another, so only rows with a result need to run."""
+
+    position: int
+
+
+Pause = ImagesNeeded | WeightsNeeded | SpilledPagesNeeded | Tail
+
+
 def by_head(x: Tensor, heads: int) -> Tensor:
     return x.reshape(len(x), heads, -1)
 
@@ -87,7 +106,7 @@ class Frame:
         self.weights, self.peers = weights, peers
         self.rows = memory.step["rows"]
         self.angles: dict[Rope, Tensor] = {}
-        self.pauses: list[WeightsNeeded | SpilledPagesNeeded] = []
+        self.pauses: list[Pause] = []
         self.exchanges: list[int] = []  # their positions in the recording
         self._backend, self._plan, self._memory = backend, plan, memory
         self._buffers: dict[str, Tensor] = {}
@@ -122,6 +141,8 @@ class Frame:
             )
             if matrix.gated:
                 activation, update = None, "multiply"
+        if low_rank := self.weights.low_ranks.get(matrix):
+            self._adapt(out, x, low_rank, scale)
 
     def blend(self, out: Tensor, x: Tensor, *, norm: Norm | None = None, scale: float = 1, keep: float = 0) -> None:
         self.kernels.blend(self.rows, out, x, norm=self.weights.norm(norm), scale=scale, keep=keep)
@@ -143,7 +164,7 @@ class Frame:
         self.kernels.exchange(self.rows, collective)
 
     def cache(self, layer: int, spec: PagedMixer) -> PagedCache:
-        group, place = self._place(layer)
+        group, place = self._plan.cache.place(layer)
         size, step = self._plan.cache.groups[group].layer_bytes, self._memory.step
         pages = self._memory.pool[:, place * size : (place + 1) * size]
         tables = (step["span_count"], step["spans"], step["ranges"][group], step["slots"][group])
@@ -158,15 +179,24 @@ class Frame:
     def attend(self, out: Tensor, queries: Tensor, layer: int, spec: PagedMixer) -> None:
         """Attention over the layer's pages in every tier."""
         log_sums, cache = self.buffer("log_sums", spec.heads), self.cache(layer, spec)
-        window, cap = (spec.window, spec.score_cap) if isinstance(spec, Attention) else (None, None)
-        self.kernels.attend(out, log_sums, queries, cache, scale=spec.scale, window=window, cap=cap)
+        window, cap, causal = (
+            (spec.window, spec.score_cap, spec.causal) if isinstance(spec, Attention) else (None, None, True)
+        )
+        self.kernels.attend(out, log_sums, queries, cache, scale=spec.scale, window=window, cap=cap, causal=causal)
         if staged := self._memory.staged:
             pages = staged.pages[:, : cache.pages.shape[1]]
             cache = replace(cache, pages=pages, spans=cache.spans[:1], ranges=staged.ranges, slots=staged.slots)
             merge = self._backend.record()
             merge.attend(out, log_sums, queries, cache, scale=spec.scale, window=window, cap=cap, merge=True)
-            self.pauses.append(SpilledPagesNeeded(len(self.kernels), *self._place(layer), merge))
+            self.pauses.append(SpilledPagesNeeded(len(self.kernels), *self._plan.cache.place(layer), merge))
 
-    def _place(self, layer: int) -> tuple[int, int]:
-        groups = self._plan.cache.groups
-        return next((i, group.layers.index(layer)) for i, group in enumerate(groups) if layer in group.layers)
+    def _adapt(self, out: Tensor, x: Tensor, low_rank: LowRank, norm: NormWeight | None) -> None:
+        """out += B A norm(x), in each row that has an adapter"""
+        step, stacks = self._memory.step, self.weights.matrices
+        routes = Routes(None, step["adapter_order"], step["adapter_starts"])
+        low, start = self.buffer("low_rank", 1, low_rank.down.rows), 0
+        self.kernels.linear(self.rows, low, x, stacks[low_rank.down], routes=routes, norm=norm)
+        for index, up in enumerate(low_rank.ups):
+            target = by_head(out, 1)[..., start : (start := start + up.rows)]
+            source = low[..., index * up.columns : (index + 1) * up.columns]
+            self.kernels.linear(self.rows, target, source, stacks[up], routes=routes, update="add")

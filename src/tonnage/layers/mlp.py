@@ -6,9 +6,14 @@ from tonnage.models.spec import DenseMlp, Moe
 
 
 def add_dense_mlp(frame: Frame, flow: Flow, spec: DenseMlp) -> None:
-    """down(activation(gate h) * up h)"""
-    inner = frame.buffer("wide", spec.down.columns)
-    frame.linear(inner, flow.x, spec.gate_up, norm=flow.norm, activation=spec.activation)
+    """down(activation(gate h) * up h), or without a gate, down(activation(up h))"""
+    if spec.gates_apart:
+        both = frame.buffer("wide", spec.gate_up.rows)
+        frame.linear(both, flow.x, spec.gate_up, norm=flow.norm)
+        frame.kernels.gate(frame.rows, inner := both[:, : spec.down.columns], both, spec.activation)
+    else:
+        inner = frame.buffer("wide", spec.down.columns)
+        frame.linear(inner, flow.x, spec.gate_up, norm=flow.norm, activation=spec.activation)
     frame.linear(flow.out, inner, spec.down, update=flow.update)
 
 

@@ -89,7 +89,8 @@ class _Cutter:
 
     def _mlp(self, spec: DenseMlp) -> DenseMlp:
         inner = self.units(spec.down.columns, math.lcm(_row_unit(spec.gate_up), _column_unit(spec.down)), "MLP width")
-        return replace(spec, gate_up=_rows(spec.gate_up, inner, inner), down=_columns(spec.down, inner))
+        gate_up = _rows(spec.gate_up, *[inner] * len(spec.gate_up.parts))
+        return replace(spec, gate_up=gate_up, down=_columns(spec.down, inner))
 
 
 def _scaled(indices: range, size: int) -> range:

@@ -81,6 +81,11 @@ class DenseMlp:
     down: Matrix
     activation: Activation
 
+    @property
+    def gates_apart(self) -> bool:
+        """Whether it has a gate that its first product does not apply."""
+        return len(self.gate_up.parts) == 2 and not self.gate_up.gated
+
 
 @dataclass(frozen=True)
 class Routing:
@@ -133,7 +138,8 @@ class Branch:
     @property
     def is_plain(self) -> bool:
         """Whether the body can add its output straight to x. A projection would still be reading x."""
-        return self == Branch(self.norm, self.body) and not isinstance(self.body, Projection)
+        plain = Branch(self.norm, self.body, normalized_residual=self.normalized_residual)
+        return self == plain and not isinstance(self.body, Projection)
 
 
 @dataclass(frozen=True)
@@ -152,6 +158,14 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class AdapterSlots:
+    """Room for this many LoRA adapters at a time, each of up to this rank."""
+
+    count: int
+    rank: int
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     architecture: str
     dtype: FloatType  # of the weights in memory that are not quantized
@@ -165,6 +179,7 @@ class ModelSpec:
     text_embedding: Matrix | None = None
     pooler: Pooler | None = None  # makes it a pooling model
     tower: ImageTower | None = None  # if it is served images
+    adapter_slots: AdapterSlots | None = None
     embedding_scale: float = 1.0
     logit_cap: float | None = None  # logits become cap * tanh(logit / cap)
     tower_parameters: int = 0  # of an image encoder and its projector, which text does not use
@@ -199,10 +214,14 @@ class ModelSpec:
         head = () if self.tied else (self.head,)
         return (self.embedding, *self.added_embeddings, *inner, *self.final_norm.vectors, *head)
 
+    @property
+    def parameters_apart(self) -> int:
+        """Those that the decoder does not run."""
+        return self.tower_parameters + (self.pooler.parameters if self.pooler else 0)
+
     @cached_property
     def parameters(self) -> int:
-        apart = self.tower_parameters + (self.pooler.parameters if self.pooler else 0)
-        return apart + sum(weight.parameters for weight in self.weights)
+        return self.parameters_apart + sum(weight.parameters for weight in self.weights)
 
     def tensor_name(self, stored: str) -> str:
         """What this description calls a tensor of the checkpoint."""
@@ -213,8 +232,9 @@ class ModelSpec:
 
     @cached_property
     def ropes(self) -> tuple[Rope, ...]:
-        """The distinct ones."""
-        return tuple(dict.fromkeys(layer.mixer.rope for layer in self.layers if isinstance(layer.mixer, PagedMixer)))
+        """The distinct ones that turn anything."""
+        ropes = (layer.mixer.rope for layer in self.layers if isinstance(layer.mixer, PagedMixer))
+        return tuple(dict.fromkeys(rope for rope in ropes if rope.frequencies))
 
 
 _Node = TypeVar("_Node")

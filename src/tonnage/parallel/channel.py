@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import dataclasses
 import json
 import socket
 import struct
@@ -15,7 +16,7 @@ _ARRAY_TYPES = ("int32", "float32")
 
 
 class Channel:
-    """Any thread may send; one receives. Tuples arrive as lists."""
+    """Any thread may send; one receives. Tuples and dataclasses arrive as lists."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket, self._reader = connection, connection.makefile("rb")
@@ -30,7 +31,7 @@ class Channel:
         """A kind and its content, or None once either end has hung up."""
         try:
             (length,) = _LENGTH.unpack(self._reader.read(_LENGTH.size))
-            kind, content = json.loads(self._reader.read(length), object_hook=_read_array)
+            kind, content = json.loads(self._reader.read(length), object_hook=_read_binary)
         except (OSError, ValueError, struct.error):
             self._reader.close()
             return None
@@ -48,13 +49,23 @@ def listen_at(host: str) -> socket.socket:
 
 
 def encode(kind: str, content: object = None) -> bytes:
-    data = json.dumps([kind, content], default=_write_array, separators=(",", ":")).encode()
+    data = json.dumps([kind, content], default=_written, separators=(",", ":")).encode()
     return _LENGTH.pack(len(data)) + data
 
 
-def _write_array(array: Any) -> dict[str, object]:
-    return {"type": _ARRAY_TYPES.index(array.dtype.name), "data": base64.b64encode(array).decode()}
+def _written(value: Any) -> object:
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name) for field in dataclasses.fields(value)]
+    fields = {"data": base64.b64encode(value).decode()}
+    return (
+        fields
+        if isinstance(value, bytes)
+        else {**fields, "type": _ARRAY_TYPES.index(value.dtype.name), "shape": value.shape}
+    )
 
 
-def _read_array(fields: dict[str, Any]) -> object:
-    return np.frombuffer(bytearray(base64.b64decode(fields["data"])), _ARRAY_TYPES[fields["type"]])
+def _read_binary(fields: dict[str, Any]) -> object:
+    data = base64.b64decode(fields["data"])
+    if "type" not in fields:
+        return data
+    return np.frombuffer(bytearray(data), _ARRAY_TYPES[fields["type"]]).reshape(fields["shape"])

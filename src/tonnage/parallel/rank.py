@@ -15,7 +15,6 @@ from tonnage.core.errors import TonnageError
 from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.core.resident import resident_bytes
-from tonnage.kernels.interface import Draw
 from tonnage.layers.peers import Peers
 from tonnage.models.spec import ModelSpec
 from tonnage.parallel.channel import Channel, encode, listen_at
@@ -76,8 +75,7 @@ class Rank:
         while True:
             kind, content = self._inbox.get()
             if kind == "launch":
-                batch = Batch(*content)
-                unread.append(runner.launch(batch._replace(draws=map(Draw._make, batch.draws))))
+                unread.append(runner.launch(Batch.from_lists(content)))
             else:
                 self._channel.send(encode("outcome", [unread.popleft()(), _usage(runner)]))
 

@@ -1,10 +1,10 @@
 """Ranks in other processes, which the engine drives as it would one runner."""
 
+import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from tonnage.core.jobs import TokenLogprobs
 from tonnage.parallel.channel import encode
 from tonnage.parallel.roster import Member, Roster
 from tonnage.planner.plan import Parallel
@@ -21,6 +21,7 @@ class Ranks:
         """Returns once all have loaded their weights."""
         self._ranks, self._machines = range(parallel.ranks), [member.machine for member in members]
         self._sampler, self._pipelined = parallel.ranks - parallel.tensor, parallel.pipeline > 1
+        self._shares = parallel.tensor
         self._roster = roster = Roster(members, timeout, advance)
         self.close = weakref.finalize(self, roster.stop)
         try:
@@ -40,10 +41,13 @@ class Ranks:
 
     def launch(self, batch: Batch) -> Callable[[], Outcome]:
         """The outcomes must be waited for in order."""
-        plain = encode("launch", batch._replace(draws=[]))
+
+        @functools.cache
+        def message(images: bool, draws: bool) -> bytes:
+            return encode("launch", batch._replace(images=batch.images * images, draws=[*batch.draws] if draws else []))
+
         for rank in self._ranks:
-            draws = rank == self._sampler
-            self._roster.tell(rank, encode("launch", batch._replace(draws=[*batch.draws])) if draws else plain)
+            self._roster.tell(rank, message(rank < self._shares and bool(batch.images), rank == self._sampler))
         if self._pipelined:  # the last stage answers before it waits for the next batch to reach it
             self._tell_all(_READ)
         return self._wait
@@ -60,13 +64,8 @@ class Ranks:
         if not self._pipelined:  # only now, so that a GPU has been given its next step before its rank waits
             self._tell_all(_READ)
         answers = [self._roster.hear(rank) for rank in self._ranks]
-        outcomes = [Outcome(*outcome) for outcome, _ in answers]
         self._usages = [Usage(*usage) for _, usage in answers]
-        return Outcome(
-            results=list(map(TokenLogprobs._make, outcomes[self._sampler].results)),
-            lost=[move for outcome in outcomes for move in outcome.lost],
-            error=next(filter(None, (outcome.error for outcome in outcomes)), None),
-        )
+        return Outcome.joined([Outcome.from_lists(outcome) for outcome, _ in answers], self._sampler)
 
     def _tell_all(self, message: bytes) -> None:
         for rank in self._ranks:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tonnage.core.options import KvType
 from tonnage.core.sizes import KIB, round_up
+from tonnage.models.lora import low_ranks, stacks
 from tonnage.models.spec import Attention, Branch, DenseMlp, LatentAttention, LinearAttention, ModelSpec, Moe
 from tonnage.models.weights import Matrix
 from tonnage.planner.cache import KV_VALUE_BYTES, HeadShape, head_shape
@@ -26,6 +27,8 @@ class StepShape:
     table_slots: int  # of one group, over all its sequences
     state_pages: int  # of one sequence
     on_gpu: bool
+    texts: bool = False  # it says which text of a pair each row is from
+    adapter_slots: int = 0
 
     @property
     def logit_rows(self) -> int:
@@ -39,6 +42,9 @@ class StepShape:
             "tokens": (self.rows,),
             "positions": (self.rows,),
             "lengths": (self.rows,),  # of each row's sequence, as far as it is known
+            "texts": (self.rows * self.texts,),
+            "adapter_order": (self.rows * bool(self.adapter_slots),),  # see Routes
+            "adapter_starts": (self.adapter_slots + 1,),
             "spans": (self.sequences, 3),
             "ranges": (self.groups, self.sequences, 3),
             "state_slots": (self.sequences, self.state_pages),
@@ -51,13 +57,19 @@ class Activations:
 
     def __init__(self, spec: ModelSpec, kv_dtype: KvType, *, summed: bool) -> None:
         """With `summed`, the spec is one of several shares, whose outputs are added up."""
-        self._vocab_size, self._share_tokens = spec.vocab_size, spec.head.rows if summed else 0
+        self._vocab_size = 0 if spec.pooler else spec.vocab_size
+        self._share_tokens = spec.head.rows if summed and not spec.pooler else 0
+        adapters = stacks(spec, range(len(spec.layers)))
+        matrices = [*adapters, *(weight for weight in spec.weights if isinstance(weight, Matrix))]
         self._widths = {
             "hidden": spec.hidden_size,
             "branch": spec.hidden_size if summed else 0,
             "angles": sum(2 * len(rope.frequencies) for rope in spec.ropes),
             # The left operand of a product, in the order in which the kernel reads it.
-            "shared_scratch": max(round_up(w.inputs, BLOCK) for w in spec.weights if isinstance(w, Matrix)),
+            "shared_scratch": max(round_up(matrix.inputs, BLOCK) for matrix in matrices),
+            "low_rank": max((low.down.rows for low in low_ranks(spec, range(len(spec.layers))).values()), default=0),
+            # The host's copies of a step's final states, and of the step before it.
+            "states": 2 * spec.hidden_size if spec.pooler else 0,
         }
         self._experts = 0
         for branch in (branch for layer in spec.layers for branch in layer.branches):
@@ -66,11 +78,12 @@ class Activations:
             if isinstance(branch.body, Moe):
                 self._experts = max(self._experts, branch.body.router.rows)
         self._thread_bytes = _thread_scratch_bytes(spec, kv_dtype)
-        self._gpu_scratch = GpuScratch(spec)
+        self._gpu_scratch = GpuScratch(spec, adapters)
 
     def sizes(self, shape: StepShape, threads: int) -> dict[str, int]:
         sizes = {name: 4 * shape.rows * width for name, width in self._widths.items() if width}
-        sizes["logits"] = 4 * shape.logit_rows * self._vocab_size
+        if self._vocab_size:
+            sizes["logits"] = 4 * shape.logit_rows * self._vocab_size
         if self._share_tokens:
             sizes["logit_share"] = 4 * shape.logit_rows * self._share_tokens
         if shape.on_gpu:
@@ -99,13 +112,17 @@ def _row_widths(branch: Branch, hidden: int) -> Iterator[tuple[str, int]]:
         case LinearAttention():
             yield from (("wide", body.qkv.rows), ("mixed", body.norm.size))
         case DenseMlp():
-            yield "wide", body.down.columns
+            yield "wide", _inner_width(body)
         case Moe():
             top_k, inner = body.routing.top_k, body.experts.down.columns
             yield from (("narrow", body.router.rows), ("expert_weights", top_k), ("expert_order", top_k))
             yield from (("wide", top_k * inner), ("parts", top_k * hidden))
             yield "shared_scratch", top_k * round_up(max(hidden, inner), BLOCK)
-            yield "wide", body.shared.down.columns if body.shared else 0
+            yield "wide", _inner_width(body.shared) if body.shared else 0
+
+
+def _inner_width(mlp: DenseMlp) -> int:
+    return mlp.gate_up.rows if mlp.gates_apart else mlp.down.columns
 
 
 def _thread_scratch_bytes(spec: ModelSpec, kv_dtype: KvType) -> int:

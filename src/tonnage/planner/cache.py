@@ -2,6 +2,7 @@
 
 All pages of the pool have one size. A page holds 32 tokens for a group of like layers, and a sequence has a page table
 for each group, so a sliding window frees pages that full attention keeps. Most models have one group.
+An encoder's prompt runs in one step, so each layer is done with its keys and values at once, and all use the same room.
 Linear attention has no table: a running sequence holds its state in a fixed number of pages from the same pool.
 """
 
@@ -60,6 +61,7 @@ class CacheLayout:
     groups: tuple[CacheGroup, ...]
     state_head_bytes: int = 0
     state_pages: int = 0  # of one sequence; the heads of the linear layers fill them in order
+    transient: bool = False  # an encoder's: its one group has room for one layer
 
     @cached_property
     def page_bytes(self) -> int:
@@ -77,8 +79,16 @@ class CacheLayout:
     def pages_for(self, tokens: int, chunk_tokens: int) -> int:
         return self.state_pages + sum(pages_at_most(group.window, tokens, chunk_tokens) for group in self.groups)
 
+    def place(self, layer: int) -> tuple[int, int]:
+        """The layer's group, and its number in that."""
+        if self.transient:
+            return 0, 0
+        return next((i, group.layers.index(layer)) for i, group in enumerate(self.groups) if layer in group.layers)
+
     def share(self, spec: ModelSpec, layers: range) -> "CacheLayout":
         """What a rank with this share of the model holds of each page."""
+        if self.transient:
+            return lay_out_cache(spec, self.dtype)
         groups = tuple(
             CacheGroup(g.window, tuple(i for i in g.layers if i in layers), _layer_bytes(spec, g.layers[0], self.dtype))
             for g in self.groups
@@ -117,6 +127,9 @@ def layer_page_bytes(shape: HeadShape, dtype: KvType) -> int:
 
 
 def lay_out_cache(spec: ModelSpec, dtype: KvType) -> CacheLayout:
+    if not spec.causal:
+        widest = max(_layer_bytes(spec, index, dtype) for index in range(len(spec.layers)))
+        return CacheLayout(dtype, (CacheGroup(None, (0,), widest),), transient=True)
     kinds: dict[tuple[int | None, int], list[int]] = defaultdict(list)
     for index, mixer in enumerate(layer.mixer for layer in spec.layers):
         if size := _layer_bytes(spec, index, dtype):

@@ -24,7 +24,7 @@ def decode_speeds(ledger: Ledger) -> tuple[DecodeSpeed, ...]:
     problem = ledger.problem
     cards = problem.hardware.gpus[: problem.parallel.ranks]
     rates = [gpu.bandwidth_gb_s or (recognize_gpu(gpu.name) or gpu).bandwidth_gb_s or 0 for gpu in cards]
-    if ledger.shortfall_bytes or not (device_rate := 1e9 * min(rates, default=0)):
+    if ledger.shortfall_bytes or problem.share.spec.pooler or not (device_rate := 1e9 * min(rates, default=0)):
         return ()
     share, tensor = problem.share, problem.parallel.tensor
     used_bytes = share.head_bytes + sum(share.layer_bytes) - sum(_idle_bytes(ledger, x) for x in share.spec.layers)

@@ -121,6 +121,10 @@ class _Ladder:
             too_long = bisect_left(range(1, most + 1), True, key=lambda tokens: not self.holding(tokens))
             least = min(most, MIN_POOL_TOKENS)  # the smallest pool holds that many, unless its size is fixed
             return too_long if too_long and self._options.kv_cache_memory_bytes else max(too_long, least)
+        if asked > most and self._spec.position_embedding:
+            raise InputError(
+                f"--max-model-len {asked} is more than the model's {most} positions; lower it", "max_model_len"
+            )
         if asked > most and not self._options.allow_long_max_model_len:
             raise InputError(
                 f"--max-model-len {asked} is more than the {most} tokens that the model's config allows; lower it, add "
@@ -185,23 +189,24 @@ class _Ladder:
 
 def _first_try(problem: Problem, context: int) -> Ledger:
     """The layout that the user asked for, before any rung."""
-    options = problem.options
+    options, spec = problem.options, problem.share.spec
     chunk_tokens = options.max_num_batched_tokens or _CHUNK_TOKENS[problem.on_gpu][0]
+    # Tiers that the user sized are there even if the context fits, to hold the prefix cache.
+    tiers = options.kv_disk_bytes or (options.kv_host_bytes and (problem.on_gpu or options.kv_cache_memory_bytes))
     return Ledger(
         problem,
         context,
-        chunk_tokens=min(chunk_tokens, context * options.max_num_seqs),
-        graph_rows=_GRAPH_ROWS[0] if problem.on_gpu and not options.enforce_eager else 0,
-        # Tiers that the user sized are there even if the context fits, to hold the prefix cache.
-        spills=bool(
-            options.kv_disk_bytes or (options.kv_host_bytes and (problem.on_gpu or options.kv_cache_memory_bytes))
-        ),
+        chunk_tokens=min(max(chunk_tokens, 0 if spec.causal else context), context * options.max_num_seqs),
+        graph_rows=_GRAPH_ROWS[0] if problem.on_gpu and not (options.enforce_eager or spec.pooler) else 0,
+        spills=bool(tiers) and spec.causal,
     )
 
 
 def _make_room(ledger: Ledger) -> Ledger:
     """The rungs that free memory on the devices at hand."""
     problem, least_chunk = ledger.problem, _CHUNK_TOKENS[ledger.problem.on_gpu][1]
+    if not problem.share.spec.causal:
+        least_chunk = max(least_chunk, ledger.context)
 
     def is_enough(ledger: Ledger) -> bool:
         """With a pool of fixed size, freeing memory helps only while the whole is over the budget."""

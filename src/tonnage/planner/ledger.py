@@ -58,12 +58,13 @@ class Ledger:
         sizes = list(share.layer_bytes)
         sizes[0] += end_bytes(share, True, False, self.embedding_resident)
         sizes[-1] += end_bytes(share, False, True, self.embedding_resident)
-        even = balance(sizes, rooms)
-        if self.least_pool or share.whole_cache.state_pages or sum(rooms) < sum(sizes):
+        even, cache = balance(sizes, rooms), share.whole_cache
+        if self.least_pool or cache.state_pages or cache.transient or sum(rooms) < sum(sizes):
             return even
         # What a stage holds besides its layers hardly depends on the cut, so any cut shows it.
         trial = replace(self, cut=tuple(even))
-        costs = [size + len(trial.graph_sizes) * _GRAPH_LAYER_BYTES for size in share.layer_bytes]
+        graph_bytes = len(trial.graph_sizes) * _GRAPH_LAYER_BYTES
+        costs = [sum(sizes) + graph_bytes for sizes in zip(share.layer_bytes, share.layer_adapter_bytes, strict=True)]
         free = [
             trial._room_bytes(stage, raised=self.raised) + sum(costs[stage.layers.start : stage.layers.stop])
             for stage in trial.stages
@@ -97,7 +98,7 @@ class Ledger:
 
     @cached_property
     def least_pool_pages(self) -> int:
-        return least_pool_pages(self.cache)
+        return self.context_pages if self.cache.transient else least_pool_pages(self.cache)
 
     def pages_for(self, tokens: int) -> int:
         return self.cache.pages_for(tokens, self.chunk_tokens)
@@ -114,7 +115,10 @@ class Ledger:
         # Sequences that share a prefix list the same pages, but each of a batch fits in the pool.
         most_pages = max(room.ceiling_bytes for room in problem.rooms) // self.page_bytes
         slots = max(table_pages, sequences * min(table_pages, most_pages))
-        return StepShape(self.chunk_tokens, sequences, len(cache.groups), slots, cache.state_pages, problem.on_gpu)
+        spec = problem.share.spec
+        extras = (bool(spec.text_embedding), spec.adapter_slots.count if spec.adapter_slots else 0)
+        tables = (len(cache.groups), slots, cache.state_pages)
+        return StepShape(self.chunk_tokens, sequences, *tables, problem.on_gpu, *extras)
 
     @cached_property
     def graph_sizes(self) -> tuple[int, ...]:
@@ -198,6 +202,9 @@ class Ledger:
         if self._fixed_pool_pages is not None:
             return self._fixed_pool_pages
         most = self.least_pool_pages if self.least_pool else self.problem.options.max_num_seqs * self.context_pages
+        if self.cache.transient:  # the prompts of a step, and of each other step that is open
+            step_pages = self.pages_for(self.chunk_tokens) + self.step.sequences
+            most = min(most, step_pages * (self.problem.parallel.pipeline + self.problem.on_gpu))
         if self.spills:
             most = max(most, self.least_pool_pages)
         for_context = min(self.context_pages, self._pages_within(raised=self.raised))
@@ -246,7 +253,8 @@ class Ledger:
         """All that the host holds but the KV tier and streamed weights."""
         problem = self.problem
         if problem.on_gpu:
-            mirrors = self.activations["step"] + self.activations["load"] + sum(self.staging.values())
+            mirrors = sum(self.activations.get(name, 0) for name in ("step", "load", "states"))
+            mirrors += sum(self.staging.values())
             ranks = [problem.rank_process_bytes + mirrors + stage.layer_staging_bytes for stage in self.stages]
         else:
             ranks = [sum(self.items(stage).values()) for stage in self.stages]

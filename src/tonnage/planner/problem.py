@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from tonnage.core.options import KvType, Options
 from tonnage.core.sizes import GIB, KIB, MIB
+from tonnage.models.lora import stacks
 from tonnage.models.sharding import shard
 from tonnage.models.spec import ModelSpec
 from tonnage.models.weights import Matrix
@@ -45,8 +46,12 @@ class Share:
         self.activations = Activations(spec, self.whole_cache.dtype, summed=tensor > 1)
         self.layer_bytes = [bundle_bytes(layer.weights, spec.dtype) for layer in spec.layers]
         self.embedding_bytes = bundle_bytes([spec.embedding], spec.dtype)
-        self.head_bytes = bundle_bytes([spec.final_norm.scale, spec.head], spec.dtype)
-        self.weight_bytes = (0 if spec.tied else self.embedding_bytes) + sum(self.layer_bytes) + self.head_bytes
+        self.added_embedding_bytes = bundle_bytes(spec.added_embeddings, spec.dtype)
+        self.head_bytes = bundle_bytes([*spec.final_norm.vectors, spec.head], spec.dtype)
+        tables_bytes = (0 if spec.tied else self.embedding_bytes) + self.added_embedding_bytes
+        self.weight_bytes = tables_bytes + sum(self.layer_bytes) + self.head_bytes
+        layers = (range(index, index + 1) for index in range(len(spec.layers)))
+        self.layer_adapter_bytes = [bundle_bytes(stacks(spec, layer), spec.dtype) for layer in layers]
         matrices = [weight for weight in spec.weights if isinstance(weight, Matrix)]
         widest_row_bytes = max(4 * max(m.columns, m.rows if m.quantized else 0) for m in matrices)
         self.load_buffer_bytes = max(_LOAD_BUFFER_BYTES, widest_row_bytes)
@@ -78,6 +83,7 @@ class Problem:
         libraries += _RAY_BYTES * options.on_ray
         server = max(_INTERPRETER_BYTES + alone * libraries, hardware.process_bytes + _STILL_TO_START_BYTES)
         server += _TOKENIZER_BYTES_PER_TOKEN * share.spec.vocab_size
+        server += 4 * share.spec.pooler.parameters if share.spec.pooler else 0
         self.server_bytes = 0 if alone else server
         self.rank_process_bytes = (server if alone else _INTERPRETER_BYTES + libraries) + 128 * KIB * self.threads
 

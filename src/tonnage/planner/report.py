@@ -9,7 +9,15 @@ from tonnage.planner.catalogue import MOST_GPUS, why_unsupported
 from tonnage.planner.plan import AMPLE_BYTES, Device, ModelSummary, Plan
 from tonnage.planner.sizing import GPUS_PER_MACHINE, Sizing
 
-GLYPHS = {"runtime": "░", "weights": "█", "activations": "▓", "graphs": "▪", "staging": "▫", "kv_cache": "▒"}
+GLYPHS = {
+    "runtime": "░",
+    "weights": "█",
+    "activations": "▓",
+    "graphs": "▪",
+    "staging": "▫",
+    "adapters": "▚",
+    "kv_cache": "▒",
+}
 FREE_GLYPH = "·"
 _BAR_CELLS = 48
 _FLAG_COLUMNS = 30
@@ -106,6 +114,7 @@ def _rows(plan: Plan) -> Iterator[str]:
         "activations": f"steps of up to {plan.step.rows:,} tokens",
         "graphs": f"decode steps of up to {max(first.graph_sizes, default=0)} requests",
         "staging": "for reading the lower tiers",
+        "adapters": f"slots for {plan.step.adapter_slots} at a time",
         "kv_cache": f"{plan.pool_tokens:,} tokens in {plan.cache.dtype}",
     }
     rows = [(f"  {glyph} {_words(name)}", items.get(name, 0), notes[name]) for name, glyph in GLYPHS.items()]

@@ -41,9 +41,15 @@ class Stage:
         return ends + sum(share.layer_bytes[layers.start : layers.stop]) - self.streamed_bytes
 
     @cached_property
+    def adapter_bytes(self) -> int:
+        return sum(self.share.layer_adapter_bytes[self.layers.start : self.layers.stop])
+
+    @cached_property
     def fixed_items(self) -> dict[str, int]:
         """Everything on the device but the pool."""
         items = {"runtime": 0, "weights": self.weight_bytes, **self.other_items}
+        if self.adapter_bytes:
+            items["adapters"] = self.adapter_bytes
         items["staging"] += self.layer_staging_bytes
         return items
 
@@ -55,7 +61,7 @@ class Stage:
 def end_bytes(share: Share, first: bool, last: bool, embedding_resident: bool) -> int:
     """The first stage holds the embedding and the last the head; tied, and in one stage, they are one table."""
     own_table = first and embedding_resident and not (last and share.spec.tied)
-    return own_table * share.embedding_bytes + last * share.head_bytes
+    return own_table * share.embedding_bytes + first * share.added_embedding_bytes + last * share.head_bytes
 
 
 def balance(layer_bytes: Sequence[int], rooms_bytes: Sequence[int]) -> list[range]:

@@ -19,7 +19,7 @@ def summarize(whole: Share) -> ModelSummary:
     for matrix in (weight for weight in spec.weights if isinstance(weight, Matrix)):
         if matrix.quantized:
             numbers[matrix.quantized.number] += matrix.parameters
-    weight_bytes = whole.weight_bytes + spec.tower_parameters * FLOAT_BYTES[spec.dtype]
+    weight_bytes = whole.weight_bytes + spec.parameters_apart * FLOAT_BYTES[spec.dtype]
     quantization = max(numbers, key=numbers.__getitem__, default=None)
     return ModelSummary(spec.architecture, spec.parameters, weight_bytes, 0, spec.dtype, quantization)
 
@@ -54,6 +54,8 @@ def _rank_plan(ledger: Ledger, stage: Stage) -> RankPlan:
     buffers = {"weights": stage.weight_bytes, "kv_cache": ledger.items(stage)["kv_cache"]}
     if ledger.host_pages:
         buffers["kv_host"] = ledger.host_pages * stage.cache.spilled_page_bytes
+    if stage.adapter_bytes:
+        buffers["adapters"] = stage.adapter_bytes
     if stage.streamed_layers:
         buffers["layer_staging"] = stage.layer_staging_bytes
     return RankPlan(
@@ -100,7 +102,9 @@ def _refusal(ledger: Ledger) -> str | None:
         return None
 
     lower_pages = ledger.host_pages + ledger.disk_pages
-    if ledger.pool_pages < ledger.least_pool_pages:
+    if ledger.cache.transient:
+        reason = "an encoder cannot spill"
+    elif ledger.pool_pages < ledger.least_pool_pages:
         reason = f"spilling needs a pool of {format_bytes(ledger.least_pool_pages * ledger.page_bytes)}"
     elif ledger.pool_pages + lower_pages > ledger.context_pages:  # one page must be free, to exchange two
         return None

@@ -1,39 +1,107 @@
 """A step as the ranks see it: plain numbers, which stay true however the scheduler's tables change afterwards."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
-from tonnage.core.jobs import TokenLogprobs
+import numpy as np
+from numpy.typing import NDArray
+
+from tonnage.core.jobs import Adapter, PlacedImage, TokenLogprobs
 from tonnage.kernels.interface import Draw
+from tonnage.models.spec import ModelSpec
 from tonnage.runner.draws import next_draw
-from tonnage.scheduler.pages import DEVICE
-from tonnage.scheduler.request import Request
-from tonnage.scheduler.scheduler import Step
+from tonnage.scheduler.pages import DEVICE, Move
+from tonnage.scheduler.request import Request, Table
+from tonnage.scheduler.scheduler import Step, Work
+
+Spilled = list[tuple[int, int, int]]  # the tier, slot and number of each page of a table that is off the device
+
+
+class PageCopy(NamedTuple):
+    """A Move, with its page's group in place of the page."""
+
+    group: int
+    device_slot: int
+    tier: int
+    tier_slot: int
+    inward: bool
+
+    @classmethod
+    def of(cls, move: Move) -> Self:
+        return cls(move.page.group, *move[1:])
+
+
+class ImageRows(NamedTuple):
+    span: int
+    image: PlacedImage
+    first: int  # of the image's rows
+    places: list[int]  # the step's rows that take that one and the next
 
 
 class Batch(NamedTuple):
-    moves: list[tuple[int, int, int, int, bool]]  # a page's group, then the other fields of its Move
+    moves: list[PageCopy]
     tokens: list[int]  # t < 0 stands for the token of draw -1 - t of the previous batch
     spans: list[tuple[int, int, int]]  # see PagedCache, for this and for the ranges and slots of each group
     lengths: list[int]  # of each span's sequence, as far as it is known
     ranges: list[list[tuple[int, int, int]]]
     slots: list[list[int]]
     state_slots: list[list[int]]
-    spilled: list[list[tuple[int, int]]]  # for a spilled request: by group, the tier and slot of each page
-    logit_rows: list[int]
-    draws: Iterable[Draw]  # one for each of those rows. Some are large, so each is made when it is needed.
+    spilled: list[Spilled]  # for a spilled request: by group
+    images: list[ImageRows]
+    adapters: list[Adapter | None]  # by span, if the model takes any
+    second_texts: list[int | None]  # by span, if the model tells them apart
+    result_rows: list[int]  # those whose logits are wanted, or whose final states
+    draws: Iterable[Draw]  # one for each row of logits. Some are large, so each is made when it is needed.
+
+    @classmethod
+    def from_lists(cls, fields: list[Any]) -> Self:
+        """As it reaches another process."""
+        batch = cls(*fields)
+        images: Any = batch.images
+        adapters: Any = batch.adapters
+        return batch._replace(
+            moves=list(map(PageCopy._make, batch.moves)),
+            images=[ImageRows(span, PlacedImage(*image), *rows) for span, image, *rows in images],
+            adapters=[adapter and Adapter(*adapter) for adapter in adapters],
+            draws=map(Draw._make, batch.draws),
+        )
+
+
+class Failure(NamedTuple):
+    """Of one move, or of one span's image or adapter."""
+
+    number: int
+    why: str
 
 
 class Outcome(NamedTuple):
     results: list[TokenLogprobs]  # one for each draw
-    lost: list[tuple[int, str]]  # the index of each move that failed, and why
+    states: NDArray[np.float32] | None  # in their place, from a pooling model
+    lost_moves: list[Failure]
+    failed_spans: list[Failure]
     error: str | None  # why the pass failed, so that none of it counts
 
+    @classmethod
+    def from_lists(cls, fields: list[Any]) -> Self:
+        """As it reaches another process."""
+        results, states, lost_moves, failed_spans, error = fields
+        failures = (list(map(Failure._make, each)) for each in (lost_moves, failed_spans))
+        return cls._make((list(map(TokenLogprobs._make, results)), states, *failures, error))
 
-def write_batch(step: Step, fed: Mapping[Request, int], vocab_size: int) -> tuple[Batch, list[slice]]:
-    """Also returns which of the draws belong to each piece of work. `fed` gives a request's draw in the last batch."""
+    @classmethod
+    def joined(cls, outcomes: Sequence[Self], sampler: int) -> Self:
+        """Of all ranks, of which one has the results."""
+        return outcomes[sampler]._replace(
+            lost_moves=[failure for outcome in outcomes for failure in outcome.lost_moves],
+            failed_spans=[failure for outcome in outcomes for failure in outcome.failed_spans],
+            error=next(filter(None, (outcome.error for outcome in outcomes)), None),
+        )
+
+
+def write_batch(step: Step, fed: Mapping[Request, int], spec: ModelSpec) -> tuple[Batch, list[slice]]:
+    """Also returns which results belong to each piece of work. `fed` gives a request's draw in the last batch."""
     tokens: list[int] = []
-    logit_rows: list[int] = []
+    result_rows: list[int] = []
     wanted: list[tuple[Request, int]] = []  # with the position whose logits each draw takes
     spans, lengths, shares, tables = [], [], [], step.work[0].request.tables
     ranges: list[list[tuple[int, int, int]]] = [[] for _ in tables]
@@ -44,34 +112,50 @@ def write_batch(step: Step, fed: Mapping[Request, int], vocab_size: int) -> tupl
         lengths.append(max(len(request.tokens), end))
         tokens += request.tokens[start:end] or [-1 - fed[request]]
         for position in _positions(request, start, end):
-            logit_rows.append(first_row + position - start)
+            result_rows.append(first_row + position - start)
             wanted.append((request, position))
         shares.append(slice(first_draw, len(wanted)))
         for group, table in enumerate(request.tables):
             ranges[group].append((len(slots[group]), table.first, len(table.pages)))
             slots[group] += [page.slot if page.tier == DEVICE else -1 for page in table.pages]
     return Batch(
-        moves=[(move.page.group, *move[1:]) for move in step.moves],
+        moves=list(map(PageCopy.of, step.moves)),
         tokens=tokens,
         spans=spans,
         lengths=lengths,
         ranges=ranges,
         slots=slots,
         state_slots=[[page.slot for page in work.request.state] for work in step.work if work.request.state],
-        spilled=[[(page.tier, page.slot) for page in table.pages] for table in tables] if step.spilled else [],
-        logit_rows=logit_rows,
-        draws=(_draw(request, position, vocab_size) for request, position in wanted),
+        spilled=list(map(spilled_pages, tables)) if step.spilled else [],
+        images=list(_images(step.work, spans, spec.tower.token)) if spec.tower else [],
+        adapters=[work.request.job.adapter for work in step.work] if spec.adapter_slots else [],
+        second_texts=[work.request.job.second_text for work in step.work] if spec.text_embedding else [],
+        result_rows=result_rows,
+        draws=() if spec.pooler else (_draw(request, position, spec.vocab_size) for request, position in wanted),
     ), shares
 
 
+def spilled_pages(table: Table) -> Spilled:
+    return sorted((page.tier, page.slot, n) for n, page in enumerate(table.pages, table.first) if page.tier != DEVICE)
+
+
+def _images(work: list[Work], spans: list[tuple[int, int, int]], token: int) -> Iterator[ImageRows]:
+    for span, (request, start, rows) in enumerate(work):
+        tokens, shift = request.tokens, spans[span][0] - start
+        for image in request.job.images:
+            inside = range(max(start, image.start), min(start + rows, image.stop))
+            if places := [position + shift for position in inside if tokens[position] == token]:
+                yield ImageRows(span, image, tokens[image.start : inside.start].count(token), places)
+
+
 def _positions(request: Request, start: int, end: int) -> Sequence[int]:
-    """Those whose logits score the prompt, then those that give a token: one for each draft, and one more."""
+    """Those that score or pool the prompt, then those that give a token: one for each draft, and one more."""
     draws = request.drafts + 1 if end >= len(request.tokens) and request.job.max_tokens else 0
-    drawn, unscored = range(end - draws, end), request.unscored
-    return [*range(max(start, unscored.start), min(end, unscored.stop)), *drawn] if unscored else drawn
+    drawn, unreported = range(end - draws, end), request.unreported
+    return [*range(max(start, unreported.start), min(end, unreported.stop)), *drawn] if unreported else drawn
 
 
 def _draw(request: Request, position: int, vocab_size: int) -> Draw:
-    if position in request.unscored:
+    if position in request.unreported:
         return Draw(request.tokens[position + 1], min(request.job.sampling.prompt_logprobs or 0, vocab_size))
     return next_draw(request, position + 1, vocab_size)

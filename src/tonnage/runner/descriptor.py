@@ -1,6 +1,8 @@
 """The step descriptor: the one buffer through which a recording learns what a step holds."""
 
+import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -15,8 +17,10 @@ class Descriptor:
         self._mirror = backend.mirror(plan.buffers["step"])
         self._host = _carve(self._mirror.host.view(np.int32), plan)
         self.fields = _carve(backend.view(self._mirror.device, "int32"), plan)
+        self._row_slots: list[int | None] = []
 
-    def write(self, batch: Batch) -> None:
+    def write(self, batch: Batch, adapter_slots: Sequence[int | None]) -> None:
+        """With the slot of each span's adapter, if the model takes any."""
         positions: list[int] = []
         lengths: list[int] = []
         for (_, count, start), length in zip(batch.spans, batch.lengths, strict=True):
@@ -31,6 +35,14 @@ class Descriptor:
         host["ranges"][:, :sequences] = batch.ranges
         if host["state_slots"].size:
             host["state_slots"][:sequences] = batch.state_slots
+        for (first_row, count, start), second in zip(batch.spans, batch.second_texts, strict=False):
+            host["texts"][first_row : first_row + count] = (
+                second is not None and np.arange(start, start + count) >= second
+            )
+        if adapter_slots:
+            spans = zip(batch.spans, adapter_slots, strict=True)
+            self._row_slots = [slot for (_, count, _), slot in spans for _ in range(count)]
+            self._route(self._row_slots)
 
         # The slots come last, and most of their room is unused, so each group's is left out of the copy.
         first_byte, stop_byte = 0, len(self._mirror.host) - host["slots"].nbytes
@@ -41,11 +53,22 @@ class Descriptor:
         most_pages = max(pages for ranges in batch.ranges for _, _, pages in ranges)
         self._backend.expect(StepSize(rows, sequences, max(count for _, count, _ in batch.spans), most_pages))
 
-    def keep_rows(self, count: int) -> None:
-        """For the rest of a pass, in which no call reads the spans."""
-        self._host["rows"][0] = count
-        self._backend.send(self._mirror, 0, 4)
-        self._backend.expect(StepSize(count))
+    def keep_rows(self, rows: Sequence[int]) -> None:
+        """These have moved to the top, for the rest of a pass, in which no call reads the spans."""
+        self._host["rows"][0] = len(rows)
+        if self._row_slots:
+            self._route([self._row_slots[row] for row in rows])
+        self._backend.send(self._mirror, 0, len(self._mirror.host) - self._host["slots"].nbytes)
+        self._backend.expect(StepSize(len(rows)))
+
+    def _route(self, row_slots: Sequence[int | None]) -> None:
+        starts = self._host["adapter_starts"]
+        by_slot: list[list[int]] = [[] for _ in starts[1:]]
+        for row, slot in enumerate(row_slots):
+            if slot is not None:
+                by_slot[slot].append(row)
+        starts[1:] = list(itertools.accumulate(map(len, by_slot)))
+        self._host["adapter_order"][: starts[-1]] = list(itertools.chain(*by_slot))
 
 
 def _carve(values: Tensor, plan: RankPlan) -> dict[str, Tensor]:

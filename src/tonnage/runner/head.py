@@ -1,7 +1,7 @@
 """The end of a step: logits for the rows that need them, gathered on the stage's first rank, which draws the tokens."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -12,7 +12,6 @@ from tonnage.layers.peers import Peers
 from tonnage.models.sharding import vocabulary_share
 from tonnage.models.spec import ModelSpec
 from tonnage.planner.plan import RankPlan
-from tonnage.runner.batch import Batch
 
 
 class Head:
@@ -38,11 +37,11 @@ class Head:
         self._product.prepare([])
         backend.sample(self._logits, [Draw()], self._drawn)()  # so that no request waits for it to compile
 
-    def launch(self, batch: Batch) -> list[Callable[[], list[TokenLogprobs]]]:
+    def launch(self, logit_rows: list[int], draws: Iterable[Draw]) -> list[Callable[[], list[TokenLogprobs]]]:
         """Returns the functions that wait for the results, in order."""
-        backend, selection, draws, reads = self._backend, self._selection.host.view(np.int32), iter(batch.draws), []
-        for first in range(0, len(batch.logit_rows), self._rows):
-            rows = batch.logit_rows[first : first + self._rows]
+        backend, selection, draws, reads = self._backend, self._selection.host.view(np.int32), iter(draws), []
+        for first in range(0, len(logit_rows), self._rows):
+            rows = logit_rows[first : first + self._rows]
             selection[: 1 + len(rows)] = len(rows), *rows
             backend.send(self._selection, 0, len(self._selection.host))
             backend.expect(StepSize(len(rows)))

@@ -1,6 +1,5 @@
 """Streams weights from a checkpoint into their final, packed places. There are never two copies."""
 
-import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -8,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tonnage.core.options import FloatType
-from tonnage.kernels.host_memory import allocate_host, populating
+from tonnage.kernels.host_memory import allocate_host
 from tonnage.kernels.interface import Backend, HostBytes, PackedMatrix, Tensor
 from tonnage.layers.frame import Weights
+from tonnage.models.lora import low_ranks
 from tonnage.models.spec import ModelSpec
 from tonnage.models.weights import FLOAT_BYTES, Matrix, Part, Weight
 from tonnage.planner.plan import RankPlan
@@ -25,19 +25,21 @@ class Loader:
     def __init__(self, spec: ModelSpec, plan: RankPlan, backend: Backend, source: TensorSource) -> None:
         self._spec, self._plan, self._backend, self._source = spec, plan, backend, source
         self._buffer = allocate_host(plan.buffers["load"])
-        self._weights = Weights({}, {})
+        self._weights = Weights({}, {}, low_ranks(spec, plan.layers))
 
     def load(self, stream: WeightStream | None, advance: Callable[[int], None]) -> Weights:
         """Reports the bytes of each bundle to `advance` when it is in place."""
         spec, layers = self._spec, self._plan.layers
         last = layers.stop == len(spec.layers)
-        bundles: list[tuple[int | None, list[Weight]]] = [(None, [spec.final_norm.scale, spec.head])] if last else []
+        bundles: list[tuple[int | None, list[Weight]]] = [(None, [*spec.final_norm.vectors, spec.head])] if last else []
         if layers.start == 0 and self._plan.embedding_resident and not (last and spec.tied):
             bundles.append((None, [spec.embedding]))
+        if layers.start == 0:
+            bundles.append((None, list(spec.added_embeddings)))
         bundles += [(index, list(spec.layers[index].weights)) for index in layers]
 
         memory, offset = self._backend.allocate(self._plan.buffers["weights"]), 0
-        with populating(memory) if isinstance(memory, np.ndarray) else contextlib.nullcontext():
+        with self._backend.populating(memory):
             for layer, weights in bundles:
                 size = bundle_bytes(weights, spec.dtype)
                 if stream and layer is not None and layer in self._plan.streamed_layers:

@@ -1,6 +1,7 @@
 """One rank: allocates what the plan lists, loads the weights, records the decoder, and replays it for each step."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,20 +11,21 @@ from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.kernels.choose import choose_backend
 from tonnage.layers.decoder import Decoder
-from tonnage.layers.frame import Memory, SpilledPagesNeeded, WeightsNeeded
+from tonnage.layers.frame import ImagesNeeded, Memory, Pause, SpilledPagesNeeded, Tail, WeightsNeeded
 from tonnage.layers.peers import Peers
 from tonnage.models.sharding import shard
 from tonnage.models.spec import ModelSpec
 from tonnage.planner.plan import RankPlan
-from tonnage.runner.batch import Batch, Outcome
+from tonnage.runner.adapters import Adapters
+from tonnage.runner.batch import Batch, Failure, Outcome
 from tonnage.runner.checkpoint import Checkpoint, RandomWeights, TensorSource
 from tonnage.runner.descriptor import Descriptor
 from tonnage.runner.head import Head
+from tonnage.runner.images import ImageEncoder, write_images
 from tonnage.runner.loader import Loader
+from tonnage.runner.states import States
 from tonnage.runner.tiers import Tiers
 from tonnage.runner.weight_stream import WeightStream
-from tonnage.scheduler.pages import Move, Page
-from tonnage.scheduler.request import Table
 
 
 class Usage(NamedTuple):
@@ -60,45 +62,55 @@ class Runner:
             spec = shard(whole, peers.share, peers.shares) if peers else whole
             sharers = peers if peers and peers.shares > 1 else None
             self._plan, self._peers = plan, peers
-            backend = choose_backend(plan, options)
+            self._backend = backend = choose_backend(plan, options)
             resources.callback(backend.close)
             self.kernels = backend.name
             pool = backend.allocate(plan.buffers["kv_cache"]).reshape(plan.pool_pages, plan.cache.page_bytes)
-            self._tiers = self._stream = self._head = None
+            self._tiers = self._stream = self._adapters = self._head = self._states = None
             if plan.staging_pages:
                 self._tiers = resources.enter_context(contextlib.closing(Tiers(plan, backend, pool)))
             if plan.streamed_layers:
                 self._stream = resources.enter_context(contextlib.closing(WeightStream(plan, backend)))
             self._loader = Loader(spec, plan, backend, source)
             weights = self._loader.load(self._stream, advance)
+            if spec.adapter_slots:
+                self._adapters = Adapters(whole, spec, plan, backend)
+                weights.matrices.update(self._adapters.matrices)
+            self._encoder: ImageEncoder | None = None  # the first stage's, if the model has a tower
 
             self._descriptor = Descriptor(plan, backend)
             memory = Memory(pool, self._descriptor.fields, self._tiers.staged if self._tiers else None)
-            self._decoder = Decoder(spec, plan, backend, weights, memory, sharers)
-            if plan.layers.stop == len(spec.layers):
-                self._head = Head(spec, plan, backend, weights, self._decoder.hidden, sharers)
-            self._weight_pauses = [pause for pause in self._decoder.pauses if isinstance(pause, WeightsNeeded)]
-            self._spill_pauses = [pause for pause in self._decoder.pauses if isinstance(pause, SpilledPagesNeeded)]
+            self._decoder = decoder = Decoder(spec, plan, backend, weights, memory, sharers)
+            self._is_last = plan.layers.stop == len(spec.layers)
+            if self._is_last and not spec.pooler:
+                self._head = Head(spec, plan, backend, weights, decoder.hidden, sharers)
+            elif self._is_last and not (peers and peers.share):
+                self._states = States(spec, backend, weights, memory.step["rows"], decoder.hidden)
+            # On a GPU, the copies that narrowing takes would cost what it saves.
+            self._narrows = not (peers or plan.step.on_gpu)
+            self._pauses = functools.cache(functools.partial(_pauses_for, decoder.pauses))
+            self._spill_pauses = [pause for pause in decoder.pauses if isinstance(pause, SpilledPagesNeeded)]
             self._prepare()
             self._resources = resources.pop_all()
 
     def launch(self, batch: Batch) -> Callable[[], Outcome]:
         """Returns a function that waits for the outcome. Even if a read fails, the peers are not left waiting."""
-        lost, peers, hidden = self._move(batch), self._peers, self._decoder.hidden[: len(batch.tokens)]
-        self._descriptor.write(batch)
+        peers, hidden = self._peers, self._decoder.hidden[: len(batch.tokens)]
+        lost = self._tiers.move(batch.moves) if self._tiers else []
+        adapter_slots, failed = self._adapters.bring(batch.adapters) if self._adapters else ([], [])
+        self._descriptor.write(batch, adapter_slots)
         if self._head and min(batch.tokens) < 0:
             self._head.feed(self._descriptor.fields["tokens"][: len(batch.tokens)])
         if peers and self._plan.layers.start:
             peers.links.receive(hidden, peers.rank - peers.shares)
-        # On a GPU, the copies that narrowing takes would cost what it saves.
-        narrows = not (peers or self._plan.step.on_gpu) and len(batch.logit_rows) < len(batch.tokens)
-        error = self._forward(batch, narrows)
-        if narrows:
-            batch = batch._replace(logit_rows=list(range(len(batch.logit_rows))))
-        if peers and not self._head:
+        narrows = self._narrows and len(batch.result_rows) < len(batch.tokens)
+        error = self._forward(batch, self._pauses(bool(batch.images), bool(batch.spilled), narrows), failed)
+        if peers and not self._is_last:
             peers.links.send(hidden, peers.rank + peers.shares)
-        reads = self._head.launch(batch) if self._head else []
-        return lambda: Outcome([result for read in reads for result in read()], lost, error)
+        rows = list(range(len(batch.result_rows))) if narrows else batch.result_rows
+        reads = self._head.launch(rows, batch.draws) if self._head else []
+        states = self._states.launch(rows) if self._states and rows else lambda: None
+        return lambda: Outcome([result for read in reads for result in read()], states(), lost, failed, error)
 
     def usage(self) -> Usage:
         spilled = (self._tiers.written_bytes, self._tiers.read_bytes) if self._tiers else (0, 0)
@@ -113,38 +125,37 @@ class Runner:
 
     def _prepare(self) -> None:
         body = self._decoder.body
-        body.prepare([pause.position for pause in self._decoder.pauses])
+        for images, spilled in itertools.product((False, True), repeat=2):
+            body.prepare([pause.position for pause in self._pauses(images, spilled, False)])
         for pause in self._spill_pauses:
             pause.merge.prepare([])
-        body.prepare([pause.position for pause in self._weight_pauses], decodes=True)
+        body.prepare([pause.position for pause in self._pauses(False, False, False)], decodes=True)
 
-    def _move(self, batch: Batch) -> list[tuple[int, str]]:
-        if not (self._tiers and batch.moves):
-            return []
-        moves = [Move(Page(move[0], move[1]), *move[1:]) for move in batch.moves]
-        lost = self._tiers.move(moves)
-        return [(index, str(lost[move.page])) for index, move in enumerate(moves) if move.page in lost]
-
-    def _forward(self, batch: Batch, narrows: bool) -> str | None:
+    def _forward(self, batch: Batch, pauses: list[Pause], failed: list[Failure]) -> str | None:
         """One native call, unless the host has to fetch something on the way. Returns why that failed, if it did."""
-        body, position = self._decoder.body, 0
+        body, hidden, position = self._decoder.body, self._decoder.hidden, 0
         tiers = self._tiers if batch.spilled else None
         try:
             if not (self._plan.embedding_resident or self._plan.layers.start):
-                self._loader.embed(batch.tokens, self._decoder.hidden)
+                self._loader.embed(batch.tokens, hidden)
             if tiers:
-                tiers.begin(_spilled_tables(batch), self._spill_pauses)
-            for pause in self._decoder.pauses if tiers else self._weight_pauses:
+                tiers.begin(batch.spilled, self._spill_pauses)
+            for pause in pauses:
                 body.run(position, position := pause.position)
-                if isinstance(pause, WeightsNeeded) and self._stream:
-                    self._stream.bring(pause.layer)
-                elif isinstance(pause, SpilledPagesNeeded) and tiers:
-                    tiers.attend(pause)
-            if narrows:
-                body.run(position, position := self._decoder.tail)
-                self._narrow(batch.logit_rows)
-            if batch.logit_rows or not narrows:
-                body.run(position, len(body))
+                match pause:
+                    case ImagesNeeded() if self._encoder:
+                        failed += write_images(batch.images, self._encoder, self._backend, hidden)
+                    case WeightsNeeded() if self._stream:
+                        self._stream.bring(pause.layer)
+                    case SpilledPagesNeeded() if tiers:
+                        tiers.attend(pause)
+                    case Tail() if not batch.result_rows:
+                        return None
+                    case Tail():
+                        for place, row in enumerate(batch.result_rows):
+                            hidden[place] = hidden[row]
+                        self._descriptor.keep_rows(batch.result_rows)
+            body.run(position, len(body))
         except TonnageError as error:
             for exchange in itertools.dropwhile(lambda at: at < position, self._decoder.exchanges):
                 body.run(exchange, exchange + 1)
@@ -156,16 +167,7 @@ class Runner:
                 self._stream.rewind()
         return None
 
-    def _narrow(self, rows: list[int]) -> None:
-        """Go on with these rows alone, moved to the top."""
-        hidden = self._decoder.hidden
-        for place, row in enumerate(rows):
-            hidden[place] = hidden[row]
-        self._descriptor.keep_rows(len(rows))
 
-
-def _spilled_tables(batch: Batch) -> list[Table]:
-    return [
-        Table(batch.ranges[group][0][1], [Page(group, slot, tier) for tier, slot in places])
-        for group, places in enumerate(batch.spilled)
-    ]
+def _pauses_for(pauses: list[Pause], images: bool, spilled: bool, narrows: bool) -> list[Pause]:
+    taken = {ImagesNeeded: images, WeightsNeeded: True, SpilledPagesNeeded: spilled, Tail: narrows}
+    return [pause for pause in pauses if taken[type(pause)]]

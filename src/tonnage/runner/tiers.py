@@ -18,9 +18,9 @@ from tonnage.kernels.interface import Backend, Tensor
 from tonnage.layers.frame import SpilledPagesNeeded, Staged
 from tonnage.planner.ledger import STAGING_BUFFERS
 from tonnage.planner.plan import RankPlan
+from tonnage.runner.batch import Failure, PageCopy, Spilled
 from tonnage.runner.spill_file import DiskStore, HostStore, Store
-from tonnage.scheduler.pages import DEVICE, DISK, HOST, Move, Page
-from tonnage.scheduler.request import Table
+from tonnage.scheduler.pages import DISK, HOST
 
 _READERS = 4  # a disk reaches its bandwidth only with several reads in flight
 
@@ -64,22 +64,21 @@ class Tiers:
         self._upcoming: Iterator[tuple[Piece, int]] = iter(())
         self._reads: deque[tuple[int, Future[None]]] = deque()
 
-    def move(self, moves: Sequence[Move]) -> dict[Page, SpillError]:
-        """Returns the pages that were lost on the way."""
-        lost: dict[Page, SpillError] = {}
+    def move(self, moves: Sequence[PageCopy]) -> list[Failure]:
+        lost: list[Failure] = []
         # Moves in one direction do not depend on each other, unless a later page took an earlier one's slot.
-        for inward, batch in itertools.groupby(moves, lambda move: move.inward):
-            latest = {(move.tier, move.tier_slot): move for move in batch}
-            ordered = sorted(latest.values(), key=lambda move: (move.page.group, move.tier, move.tier_slot))
-            for _, alike in itertools.groupby(ordered, lambda move: (move.page.group, move.tier)):
+        for inward, run in itertools.groupby(range(len(moves)), lambda i: moves[i].inward):
+            latest = {(moves[i].tier, moves[i].tier_slot): i for i in run}
+            ordered = sorted(latest.values(), key=lambda i: (moves[i].group, moves[i].tier, moves[i].tier_slot))
+            for _, alike in itertools.groupby(ordered, lambda i: (moves[i].group, moves[i].tier)):
                 while some := list(itertools.islice(alike, self._piece_pages)):
                     try:
-                        self._copy(some, inward)
+                        self._copy([moves[i] for i in some], inward)
                     except SpillError as error:
-                        lost |= dict.fromkeys((move.page for move in some), error)
+                        lost += [Failure(i, str(error)) for i in some]
         return lost
 
-    def begin(self, tables: Sequence[Table], pauses: Sequence[SpilledPagesNeeded]) -> None:
+    def begin(self, tables: Sequence[Spilled], pauses: Sequence[SpilledPagesNeeded]) -> None:
         """Start reading one sequence's spilled pages, in the order in which `attend` will ask for them."""
         self._pieces = [list(self._cut(table)) for table in tables]
         self._upcoming = ((piece, p.layer_in_group) for p in pauses for piece, _ in self._pieces[p.group])
@@ -110,8 +109,7 @@ class Tiers:
         for store in self._stores.values():
             store.close()
 
-    def _cut(self, table: Table) -> Iterator[tuple[Piece, NDArray[np.intp]]]:
-        spilled = sorted((p.tier, p.slot, n) for n, p in enumerate(table.pages, table.first) if p.tier != DEVICE)
+    def _cut(self, spilled: Spilled) -> Iterator[tuple[Piece, NDArray[np.intp]]]:
         for start in range(0, len(spilled), self._piece_pages):
             some = spilled[start : start + self._piece_pages]
             yield Piece.of([(tier, slot) for tier, slot, _ in some]), np.array([number for *_, number in some])
@@ -139,9 +137,9 @@ class Tiers:
         wait([transfer])
         self._lanes[buffer].lead_kernels()
 
-    def _copy(self, moves: list[Move], inward: bool) -> None:
+    def _copy(self, moves: list[PageCopy], inward: bool) -> None:
         """Pages of one group and tier, a layer in each buffer of the ring."""
-        group = self._groups[moves[0].page.group]
+        group = self._groups[moves[0].group]
         piece, size = Piece.of([(move.tier, move.tier_slot) for move in moves]), group.layer_bytes
         self._table.host.view(np.int32)[3 : 3 + piece.pages] = [move.device_slot for move in moves]
         self._backend.send(self._table, 0, 4 * (3 + piece.pages))

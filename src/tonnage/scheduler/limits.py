@@ -17,6 +17,8 @@ class Limits:
     prefix_caching: bool = True
     state_pages: int = 0  # that each request holds for its linear-attention layers
     short_tokens: int = 0  # LongRoPE: a sequence that grows past this is computed again, as all its angles change
+    whole_prompts: bool = False  # an encoder's prompt is never cut into chunks
+    adapter_slots: int = 0  # the requests under way have at most this many adapters between them
     speculation: Speculation | None = None
     stages: int = 1  # of the pipeline; each can work on a step of its own
     overlaps: bool = False  # a single stage takes the next step while it runs this one

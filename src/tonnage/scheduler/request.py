@@ -48,14 +48,14 @@ class Request:
         self.computed = 0  # tokens whose keys and values are in the tables
         self.scheduled = 0  # those, and the ones that open steps are computing
         self.cached_tokens: int | None = None  # of the prompt: those that it has never had to compute
-        # Prompt positions whose logits must still be reported; the cache cannot stand in for them.
-        self.unscored = range(len(job.prompt) - 1 if job.sampling.prompt_logprobs is not None else 0)
+        # Prompt positions whose logits or states must still be reported; the cache cannot stand in for them.
+        self.unreported = _reported_positions(job)
         self.tables: list[Table] = []  # empty while it waits
         self.state: list[Page] = []  # of its linear-attention layers; on the device for as long as it has tables
         self.spilled = False
         self.pages_needed = 0  # to run from the device, as of when it last joined the queue
         self.is_long = False  # see Limits.short_tokens
-        self._digests = [blake2b(salt, digest_size=16).digest()]
+        self._digests = [blake2b(salt, digest_size=16, key=job.adapter.digest if job.adapter else b"").digest()]
 
     @property
     def max_length(self) -> int:
@@ -64,7 +64,7 @@ class Request:
     @property
     def reusable_pages(self) -> int:
         """The last token is always computed, for its logits."""
-        return (self.unscored.start if self.unscored else len(self.tokens) - 1) // PAGE_TOKENS
+        return (self.unreported.start if self.unreported else len(self.tokens) - 1) // PAGE_TOKENS
 
     @property
     def awaits_token(self) -> bool:
@@ -91,9 +91,19 @@ class Request:
         self.is_long, self._digests = True, [blake2b(self._digests[0], digest_size=16, person=b"long").digest()]
 
     def key(self, group: int, number: int) -> bytes:
-        """Names a full page by the salt and all the tokens up to its end."""
+        """Names a full page by the salt, the adapter, and all the tokens and images up to its end."""
         while len(self._digests) <= number + 1:
             start = (len(self._digests) - 1) * PAGE_TOKENS
             content = self._digests[-1] + self.tokens[start : start + PAGE_TOKENS].tobytes()
+            for image in self.job.images:
+                if start <= image.start < start + PAGE_TOKENS:
+                    content += (image.start - start).to_bytes() + image.digest
             self._digests.append(blake2b(content, digest_size=16).digest())
         return self._digests[number + 1] + group.to_bytes(2)
+
+
+def _reported_positions(job: Job) -> range:
+    prompt = range(len(job.prompt))
+    if job.pooling:
+        return {"first": prompt[:1], "last": prompt[-1:]}.get(job.pooling, prompt)
+    return prompt[:-1] if job.sampling.prompt_logprobs is not None else range(0)

@@ -162,12 +162,18 @@ class Scheduler:
     def _has_seat(self) -> bool:
         return len(self.running) + len(self.spilled) < self.limits.max_sequences
 
+    def _has_slot(self, request: Request) -> bool:
+        if not (adapter := request.job.adapter):
+            return True
+        in_use = {other.job.adapter for other in (*self.running, *self.spilled)} - {None}
+        return adapter in in_use or len(in_use) < self.limits.adapter_slots
+
     def _admit_spilled(self) -> None:
         """Only from the head of the queue: the room that it takes must not starve an earlier request."""
         if not self.waiting or not self._has_seat():
             return
         request, room = self.waiting[0], self._room(self.spilled)
-        if request.pages_needed <= room:
+        if request.pages_needed <= room or not self._has_slot(request):
             return
         room_after = self._room([*self.spilled, request])
         if self.spilled and room_after < room:  # a second one may join only if the others keep what they have
@@ -226,12 +232,16 @@ class Scheduler:
         return request.drafts
 
     def _admit_resident(self, work: list[Work], budget: int, room: int) -> None:
-        passed = 0  # requests that wait for their turn to spill
+        passed = 0  # requests that wait for a slot, or for their turn to spill
+        slot_is_awaited = False  # then no later request may keep one in use
         while passed < len(self.waiting) and budget and self._has_seat():
             request = self.waiting[passed]
-            if request.pages_needed > room:
+            slot_is_awaited = slot_is_awaited or not self._has_slot(request)
+            if request.pages_needed > room or (slot_is_awaited and request.job.adapter):
                 passed += 1
                 continue
+            if self.limits.whole_prompts and len(request.tokens) > budget:
+                return
             prefix = self._tables.find_prefix(request)
             shared = sum(page.pins > 0 for table in prefix for page in table.pages)
             # Some pages stay free for the running requests to grow into, or the newcomer would soon be preempted.

@@ -1,0 +1,124 @@
+"""A LoRA adapter as PEFT saves it, checked against a model's description."""
+
+import hashlib
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from tonnage.core.errors import InputError
+from tonnage.core.model_files import ModelFiles
+from tonnage.core.text_files import reject_lfs_pointer
+from tonnage.models.config import Config
+from tonnage.models.lora import adapted_matrices
+from tonnage.models.safetensors_header import FLOAT_TYPES, StoredTensor, read_header
+from tonnage.models.spec import ModelSpec
+
+_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_TENSOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.(?P<half>lora_[AB])(?:\.default)?\.weight")
+_MERGE = "merge the adapter into the model"
+# With any of these, the adapter is more than B A x.
+_VARIANTS = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication", "target_parameters")
+# With these, training started from a base model that was itself changed.
+_CHANGING_STARTS = ("pissa", "olora", "loftq", "corda")
+
+
+@dataclass(frozen=True)
+class PeftAdapter:
+    name: str
+    paths: tuple[Path, Path]
+    tensors: dict[str, StoredTensor]  # by `module.lora_A` and `module.lora_B`, with the model's own names
+    scales: dict[str, float]  # of each B
+
+    @property
+    def rank(self) -> int:
+        return max(self.tensors[name].shape[1] for name in self.scales)
+
+    def digest(self) -> bytes:
+        digests = []
+        for path in self.paths:
+            try:
+                with path.open("rb") as file:
+                    digests.append(hashlib.file_digest(file, "sha256").digest())
+            except OSError as error:
+                raise InputError(f"cannot read {path}: {error.strerror}") from None
+        return hashlib.sha256(b"".join(digests)).digest()
+
+
+def read_adapter(files: ModelFiles, spec: ModelSpec) -> PeftAdapter:
+    """Reads no weight."""
+    config_path, weights_path = files.path(_CONFIG), files.path(_WEIGHTS)
+    if config_path is None:
+        raise InputError(f"{files.name} has no {_CONFIG}: give the folder or the Hugging Face id of a PEFT adapter")
+    if weights_path is None:
+        raise InputError(f"{files.name} has no {_WEIGHTS}: save the adapter again with safe_serialization=True")
+    config = Config(files.json(_CONFIG) or {}, str(config_path))
+    _check_kind(config)
+
+    tensors, stored_modules = {}, {}
+    for stored, tensor in _header(weights_path).items():
+        if not (match := _TENSOR.fullmatch(stored)):
+            raise InputError(f"{files.name} has the tensor {stored!r:.200}, which is no LoRA matrix: {_MERGE}")
+        module = spec.tensor_name(match["module"])
+        tensors[f"{module}.{match['half']}"], stored_modules[module] = tensor, match["module"]
+    if not tensors:
+        raise InputError(f"{weights_path} holds no tensors: save the adapter again")
+
+    matrices = adapted_matrices(spec, range(len(spec.layers)))
+    shapes = {part.module: (part.module_rows, matrix.module_columns) for matrix in matrices for part in matrix.parts}
+    scales = {}
+    for module, stored in stored_modules.items():
+        if module not in shapes:
+            raise InputError(
+                f"{files.name} adapts {stored!r:.200}, which is not one of this model's attention or dense MLP "
+                f"matrices: check that it was made for this model, or {_MERGE}"
+            )
+        rank = _checked_rank(files.name, module, tensors, *shapes[module])
+        divisor = math.sqrt(rank) if config.flag("use_rslora", False) else rank
+        scales[f"{module}.lora_B"] = _alpha(config, stored) / divisor
+    return PeftAdapter(files.name, (config_path, weights_path), tensors, scales)
+
+
+def _header(path: Path) -> dict[str, StoredTensor]:
+    try:
+        return read_header(path)
+    except InputError:
+        with path.open("rb") as file:
+            reject_lfs_pointer(path, file.read(64))
+        raise
+
+
+def _check_kind(config: Config) -> None:
+    config.choice("peft_type", {"LORA": None}, "LORA")
+    for key in _VARIANTS:
+        if config.values.get(key):
+            config.refuse(key, f"Tonnage runs plain LoRA, so {_MERGE}")
+    if str(config.values.get("init_lora_weights")).lower().startswith(_CHANGING_STARTS):
+        config.refuse("init_lora_weights", f"that changes the base model, so convert it to plain LoRA or {_MERGE}")
+
+
+def _checked_rank(name: str, module: str, tensors: dict[str, StoredTensor], rows: int, columns: int) -> int:
+    a, b = tensors.get(f"{module}.lora_A"), tensors.get(f"{module}.lora_B")
+    if a is None or b is None:
+        raise InputError(f"{name} lacks {module}.lora_{'B' if a else 'A'}: save the adapter again")
+    if wrong := next((tensor.dtype for tensor in (a, b) if tensor.dtype not in FLOAT_TYPES), None):
+        raise InputError(f"{name}: {module} is {wrong!r:.40}; it should be {', '.join(FLOAT_TYPES)}")
+    rank = a.shape[0] if a.shape else 0
+    if not rank or (a.shape, b.shape) != ((rank, columns), (rows, rank)):
+        raise InputError(
+            f"{name}: {module} has the shapes {list(b.shape)} and {list(a.shape)}, but the model's matrix is "
+            f"{[rows, columns]}: check that it was made for this model"
+        )
+    return rank
+
+
+def _alpha(config: Config, module: str) -> float:
+    """The keys of `alpha_pattern` are regular expressions for the end of a module's name."""
+    patterns = config.section("alpha_pattern")
+    for pattern in patterns.values:
+        try:
+            if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                return patterns.number(pattern, positive=False)
+        except re.error:
+            patterns.refuse(pattern, "its name is no regular expression")
+    return config.number("lora_alpha", 8, positive=False)

@@ -1,0 +1,33 @@
+"""Puts images' rows in the places that their placeholders hold in a step."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tonnage.core.errors import TonnageError
+from tonnage.core.jobs import PlacedImage
+from tonnage.kernels.interface import Backend, Tensor
+from tonnage.runner.batch import Failure, ImageRows
+
+
+class ImageEncoder(Protocol):
+    def rows(self, image: PlacedImage, first: int, stop: int) -> NDArray[np.float32]:
+        """[row, hidden], counting the image's rows from 0."""
+
+
+def write_images(images: Sequence[ImageRows], encoder: ImageEncoder, backend: Backend, hidden: Tensor) -> list[Failure]:
+    failures = []
+    for span, image, first, places in images:
+        try:
+            rows = encoder.rows(image, first, first + len(places))
+        except TonnageError as error:
+            failures.append(Failure(span, str(error)))
+            continue
+        for shift, run in itertools.groupby(enumerate(places), lambda pair: pair[1] - pair[0]):
+            indices = [index for index, _ in run]
+            start, stop = indices[0], indices[-1] + 1
+            backend.write(hidden[shift + start : shift + stop], rows[start:stop])
+    return failures

@@ -1,0 +1,19 @@
+"""Gathers a pooling job's final states as its chunks are computed."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tonnage.core.jobs import Job
+
+
+class PooledStates:
+    def __init__(self, job: Job, hidden_size: int) -> None:
+        self._tokens, self._averages, self._taken = len(job.prompt), job.pooling == "mean", 0
+        self.states = np.zeros((self._tokens if job.pooling == "all" else 1, hidden_size), np.float32)
+
+    def take(self, rows: NDArray[np.float32]) -> None:
+        if self._averages:
+            self.states += rows.sum(axis=0) / self._tokens
+        else:
+            self.states[self._taken : self._taken + len(rows)] = rows
+        self._taken += len(rows)
