@@ -9,6 +9,17 @@ if TYPE_CHECKING:
     from tonnage.core.errors import DoesNotFitError, EngineDeadError, InputError, OverloadedError, TonnageError
     from tonnage.core.logprobs import Logprob
     from tonnage.core.outputs import CompletionOutput, RequestOutput
+    from tonnage.core.pooling_outputs import (
+        ClassificationOutput,
+        ClassificationRequestOutput,
+        EmbeddingOutput,
+        EmbeddingRequestOutput,
+        PoolingOutput,
+        PoolingRequestOutput,
+        ScoringOutput,
+        ScoringRequestOutput,
+    )
+    from tonnage.core.pooling_params import PoolerConfig, PoolingParams
     from tonnage.core.prompts import TextPrompt, TokensPrompt
     from tonnage.core.sampling_params import RequestOutputKind, SamplingParams
     from tonnage.core.structured_outputs import GuidedDecodingParams, StructuredOutputsParams
@@ -24,8 +35,12 @@ __all__ = [
     "LLM",
     "AsyncEngineArgs",
     "AsyncLLMEngine",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
     "CompletionOutput",
     "DoesNotFitError",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "EngineArgs",
     "EngineDeadError",
     "GuidedDecodingParams",
@@ -33,9 +48,15 @@ __all__ = [
     "LLMEngine",
     "Logprob",
     "OverloadedError",
+    "PoolerConfig",
+    "PoolingOutput",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
@@ -48,6 +69,17 @@ _HOMES = {
     "core.errors": ("DoesNotFitError", "EngineDeadError", "InputError", "OverloadedError", "TonnageError"),
     "core.logprobs": ("Logprob",),
     "core.outputs": ("CompletionOutput", "RequestOutput"),
+    "core.pooling_outputs": (
+        "ClassificationOutput",
+        "ClassificationRequestOutput",
+        "EmbeddingOutput",
+        "EmbeddingRequestOutput",
+        "PoolingOutput",
+        "PoolingRequestOutput",
+        "ScoringOutput",
+        "ScoringRequestOutput",
+    ),
+    "core.pooling_params": ("PoolerConfig", "PoolingParams"),
     "core.prompts": ("TextPrompt", "TokensPrompt"),
     "core.sampling_params": ("RequestOutputKind", "SamplingParams"),
     "core.structured_outputs": ("GuidedDecodingParams", "StructuredOutputsParams"),

@@ -67,7 +67,8 @@ def test_meaningless_flags_share_one_warning(caplog):
     [
         ("enable_lora", True),
         ("reasoning_parser", "glm45"),
-        ("runner", "pooling"),
+        ("runner", "draft"),
+        ("task", "reward"),
         ("data_parallel_size", 2),
         ("tensor_parallel_size", 0),
         ("distributed_executor_backend", "external_launcher"),

@@ -2,11 +2,12 @@
 
 import os
 
+import pytest
 import schemathesis
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.support.fake_core import fake_engine
+from tests.support.fake_core import CLASSIFIER, CROSS_ENCODER, EMBEDDER, fake_engine
 from tests.support.http_client import wait_until
 
 EXAMPLES = int(os.environ.get("TONNAGE_FUZZ_EXAMPLES", 12))  # for each route that takes a body, valid and not
@@ -17,9 +18,25 @@ GOOD_REQUEST = {"messages": [{"role": "user", "content": "Hi"}], "prompt": "Hi",
 def test_no_generated_request_gets_a_server_error(serve):
     engine = fake_engine(max_model_len=32, reasoning_parser="qwen3")
     client = serve(engine, tool_call_parser="hermes", enable_auto_tool_choice=True)
+    fuzz(client, ("/v1/chat/completions", "/v1/completions", "/invocations", "/tokenize", "/detokenize"), GOOD_REQUEST)
+
+
+@pytest.mark.parametrize(
+    ("pooler", "paths", "good"),
+    [
+        (EMBEDDER, ("/v1/embeddings", "/pooling", "/invocations"), {"input": ["Hi", "Ho"]}),
+        (CLASSIFIER, ("/classify",), {"input": "Hi"}),
+        (CROSS_ENCODER, ("/score", "/rerank"), {"query": "Hi", "queries": "Hi", "documents": ["Hi", "Ho"]}),
+    ],
+)
+def test_nor_does_one_to_a_pooling_model(serve, pooler, paths, good):
+    fuzz(serve(fake_engine(max_model_len=32, pooler=pooler)), paths, good)
+
+
+def fuzz(client, paths, good):
     schema = schemathesis.openapi.from_dict(client.json("/openapi.json"))
     statuses = set()
-    for path in ("/v1/chat/completions", "/v1/completions", "/invocations", "/tokenize", "/detokenize"):
+    for path in paths:
         for mode in schemathesis.GenerationMode:
 
             @settings(max_examples=EXAMPLES, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -27,7 +44,7 @@ def test_no_generated_request_gets_a_server_error(serve):
             def send(case, random):
                 bodies = [case.body]
                 if isinstance(case.body, dict):  # one bad field hides the others, so a few go into a good request
-                    bodies.append(GOOD_REQUEST | dict(random.sample([*case.body.items()], min(2, len(case.body)))))
+                    bodies.append(good | dict(random.sample([*case.body.items()], min(2, len(case.body)))))
                 for case.body in bodies:
                     response = case.call(base_url=f"http://127.0.0.1:{client.port}")
                     assert response.status_code < 500 and b"InternalServerError" not in response.content

@@ -12,13 +12,17 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from tests.support.tiny_tokenizer import CHAT_TEMPLATE, EOS, SPECIAL_TOKENS, byte_level, tokens_of
 from tonnage.core.jobs import EngineStats, Job, TierUse, TokenLogprobs, Update
 from tonnage.core.sizes import MIB
 from tonnage.engine.args import AsyncEngineArgs
 from tonnage.engine.async_engine import AsyncLLMEngine
 from tonnage.engine.generation import Generation
+from tonnage.engine.pooling_head import PoolingHead
 from tonnage.engine.served_model import ModelConfig, ServedModel
+from tonnage.models.pooler import Dense, Pooler
 from tonnage.text.chat_template import ChatTemplate
 from tonnage.text.tokenizer import Tokenizer
 
@@ -26,6 +30,11 @@ Script = Callable[[Job], Iterable[int | Exception]]  # a job's tokens; an except
 
 WORDS = " two three four five six seven eight nine ten"
 TOKEN_BYTES = 1024
+HIDDEN = 16
+
+EMBEDDER = Pooler("mean")
+CROSS_ENCODER = Pooler("mean", (Dense("score", HIDDEN, 1, False, "identity"),), "sigmoid", ("relevant",))
+CLASSIFIER = Pooler("mean", (Dense("score", HIDDEN, 3, False, "identity"),), "softmax", ("red", "green", "blue"))
 
 
 def counts(job: Job) -> Iterator[int]:
@@ -43,6 +52,11 @@ def logprobs_of(token: int, alternatives: int) -> TokenLogprobs:
     """The token is the likeliest, at -0.5; the ids after it follow, at -1.5, -2.5 and so on."""
     top = [(token + rank) % byte_level().vocab_size for rank in range(alternatives)]
     return TokenLogprobs(token, -0.5, 1, top, [-0.5 - rank for rank in range(alternatives)])
+
+
+def states_of(tokens: Iterable[int]) -> np.ndarray:
+    """A pooling job's states, which depend on each token alone. A fake classifier's logits are their first values."""
+    return np.sin(np.outer(list(tokens), np.arange(1, HIDDEN + 1))).astype(np.float32)
 
 
 @dataclass
@@ -123,6 +137,11 @@ class FakeCore:
             update.prompt_logprobs = [logprobs_of(token, sampling.prompt_logprobs) for token in scored]
         if progress.computed < len(job.prompt):
             return update
+        if job.pooling:
+            states = states_of(job.prompt)
+            pooled = {"first": states[:1], "last": states[-1:], "mean": states.mean(0, keepdims=True), "all": states}
+            update.states, update.finish_reason = pooled[job.pooling], "stop"
+            return update
         if job.max_tokens:
             banned = sampling.stop_token_ids if progress.generated < sampling.min_tokens else ()
             token = next((token for token in progress.script if token not in banned), EOS)
@@ -156,9 +175,8 @@ def fake_plan(max_model_len: int, reserve_bytes: int) -> Any:
         "decisions": [],
         "options": [],
     }
-    return SimpleNamespace(
-        **top, page_tokens=16, pool_pages=4096, host=SimpleNamespace(**host), to_json=lambda: document
-    )
+    parts = {"host": SimpleNamespace(**host), "step": SimpleNamespace(rows=512)}
+    return SimpleNamespace(**top, **parts, page_tokens=16, pool_pages=4096, to_json=lambda: document)
 
 
 def fake_model(
@@ -167,6 +185,7 @@ def fake_model(
     reserve_bytes: int = 128 * MIB,
     defaults: dict[str, Any] | None = None,
     vocabulary: Tokenizer | None = None,
+    pooler: Pooler | None = None,
     **flags: Any,
 ) -> ServedModel:
     """A model named "fake", with 1,024 tokens of context. `defaults` stands for generation_config.json."""
@@ -174,14 +193,16 @@ def fake_model(
     args = AsyncEngineArgs(**{"model": "fake", "max_model_len": 1024, **flags})
     tokenizer = vocabulary or byte_level()
     name = (args.served_model_name or [args.model])[0]
+    weights = [(np.eye(layer.outputs, HIDDEN, dtype=np.float32), None) for layer in (pooler.layers if pooler else ())]
     return ServedModel(
         args,
         fake_plan(args.max_model_len, reserve_bytes),
-        ModelConfig(args.model, name, args.max_model_len, tokenizer.vocab_size, args.max_logprobs),
+        ModelConfig(args.model, name, args.max_model_len, tokenizer.vocab_size, args.max_logprobs, pooler),
         Generation(defaults or {}, frozenset([EOS]), None),
         tokenizer,
         ChatTemplate({"default": args.chat_template or CHAT_TEMPLATE}, SPECIAL_TOKENS),
         lambda: core,
+        pooler and PoolingHead(pooler, HIDDEN, weights, marks_pairs=True),
     )
 
 

@@ -83,6 +83,7 @@ def run(words: Sequence[str]) -> int:
     flags, engine_args, server = read_command_line(parser, words)
 
     model = prepare_model(engine_args)
+    model.config.require("generate", "tonnage chat")
     if not model.chat_template.exists:
         raise InputError(f"{engine_args.model} has no chat template: use an instruct model, or give --chat-template")
     chosen = {name: value for name in ("temperature", "max_tokens") if (value := getattr(flags, name)) is not None}

@@ -87,13 +87,6 @@ class LoRARequest:
     base_model_name: str | None = None
 
 
-@dataclass
-class PoolingParams:
-    """Programs import it and read its signature; the engine refuses to start as a pooling model."""
-
-    task: str | None = None
-
-
 class ModelPermission(BaseModel):
     id: str = Field(default_factory=lambda: f"modelperm-{random_uuid()}")
     object: str = "model_permission"
@@ -135,15 +128,16 @@ def _ours(*names: str) -> dict[str, Any]:
 
 _ARGS = _ours("EngineArgs", "AsyncEngineArgs")
 _PROMPTS = _ours("TextPrompt", "TokensPrompt")
-_OUTPUTS = _ours("RequestOutput", "CompletionOutput")
+_OUTPUTS = _ours(*(name for name in tonnage.__all__ if name.endswith("Output")))
 _VERSION = {"__version__": VLLM_VERSION}
 _TOKENIZERS = _named(get_tokenizer, get_lora_tokenizer)
 
 MODULES: dict[str, dict[str, Any]] = {
-    "vllm": _ours("LLM", "LLMEngine", "SamplingParams")
-    | _named(AsyncLLMEngine, PoolingParams)
+    "vllm": _ours("LLM", "LLMEngine", "SamplingParams", "PoolingParams")
+    | _named(AsyncLLMEngine)
     | (_ARGS | _PROMPTS | _OUTPUTS | _VERSION),
-    "vllm.config": _named(ModelConfig),
+    "vllm.config": _named(ModelConfig) | _ours("PoolerConfig"),
+    "vllm.config.pooler": _ours("PoolerConfig"),
     "vllm.engine.arg_utils": _ARGS,
     "vllm.engine.async_llm_engine": _named(AsyncLLMEngine, AsyncEngineDeadError=EngineDeadError),
     "vllm.engine.llm_engine": _ours("LLMEngine"),
@@ -158,7 +152,7 @@ MODULES: dict[str, dict[str, Any]] = {
     "vllm.logprobs": _ours("Logprob"),
     "vllm.lora.request": _named(LoRARequest),
     "vllm.outputs": _OUTPUTS,
-    "vllm.pooling_params": _named(PoolingParams),
+    "vllm.pooling_params": _ours("PoolingParams"),
     "vllm.sampling_params": _ours(
         "SamplingParams", "RequestOutputKind", "StructuredOutputsParams", "GuidedDecodingParams"
     ),

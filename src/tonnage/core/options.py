@@ -29,6 +29,8 @@ class Options:
     config_format: Literal["auto", "hf", "mistral"] = "auto"
     load_format: Literal["auto", "safetensors", "mistral"] = "auto"
     quantization: str | None = None  # what to quantize to while loading, or the checkpoint's own format
+    task: Literal["auto", "generate", "pool", "embed", "classify"] = "auto"  # `pool` leaves the kind to the model
+    pooler_config: Mapping[str, Any] = field(default_factory=dict)
 
     max_model_len: int | Literal["auto"] | None = None
     allow_long_max_model_len: bool = False

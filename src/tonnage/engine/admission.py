@@ -31,10 +31,17 @@ _PHRASE_CHAR_BYTES = 8  # a stop string's character may be held back twice in ea
 class Claim:
     """One request's leases."""
 
-    __slots__ = ("_body", "_jobs", "_output", "_output_bytes", "_prefill", "_room", "grammar")
+    __slots__ = ("_body", "_jobs", "_output", "_output_bytes", "_prefill", "_result_bytes", "_room", "grammar")
 
     def __init__(
-        self, body: Lease, grammar: Lease, jobs: Lease, prefill: Lease, room: Reserve, output_bytes: int
+        self,
+        body: Lease,
+        grammar: Lease,
+        jobs: Lease,
+        prefill: Lease,
+        room: Reserve,
+        output_bytes: int,
+        result_bytes: int = 0,
     ) -> None:
         self.grammar = grammar  # its jobs' constraints may enlarge it
         self._body = body
@@ -43,6 +50,7 @@ class Claim:
         self._room = room
         self._output = room.lease(0)
         self._output_bytes = output_bytes
+        self._result_bytes = result_bytes  # the part of the output that is a pooling request's results
 
     def try_start(self) -> bool:
         try:
@@ -60,7 +68,7 @@ class Claim:
         self._jobs.release()
         self.grammar.release()
         self._prefill.release()
-        self._output.resize(min(self._output.amount, output_tokens * _OUTPUT_TOKEN_BYTES))
+        self._output.resize(min(self._output.amount, self._result_bytes + output_tokens * _OUTPUT_TOKEN_BYTES))
 
     def release(self) -> None:
         for lease in (self._jobs, self._prefill, self._output, self.grammar, self._body):
@@ -97,6 +105,20 @@ class Admission:
             body = self.reserve.lease(body_bytes)
             undo.pop_all()
         return Claim(body, compiled, jobs, prefill, self.output, output_bytes)
+
+    def claim_batch(
+        self, input_bytes: int, job_tokens: Sequence[int], state_bytes: int, result_bytes: int, param: str
+    ) -> Claim:
+        """For a pooling request. `job_tokens` are the lengths of the largest jobs that it may run at a time."""
+        body_bytes = _REQUEST_BYTES + input_bytes + len(job_tokens) * _JOB_BYTES + sum(job_tokens) * _CORE_TOKEN_BYTES
+        self.reserve.require_possible(body_bytes, param)
+        self.output.require_possible(state_bytes + result_bytes, param)
+        with ExitStack() as undo:
+            jobs = undo.enter_context(self._jobs.lease(len(job_tokens)))
+            prefill = undo.enter_context(self._prefill.lease(min(sum(job_tokens), self._prefill.capacity)))
+            body = self.reserve.lease(body_bytes)
+            undo.pop_all()
+        return Claim(body, self.reserve.lease(0), jobs, prefill, self.output, state_bytes + result_bytes, result_bytes)
 
 
 def _costs_by_field(text: str | None, prompt_tokens: int, max_tokens: int, params: SamplingParams) -> dict[str, int]:

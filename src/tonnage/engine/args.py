@@ -38,6 +38,13 @@ _LOAD_FORMATS: dict[str, Literal["auto", "safetensors", "mistral"]] = {
     "mistral": "mistral",
     "dummy": "auto",
 }
+_TASKS: dict[str, Literal["generate", "pool", "embed", "classify"]] = {
+    "generate": "generate",
+    "embed": "embed",
+    "embedding": "embed",
+    "classify": "classify",
+    "score": "pool",
+}
 
 
 @dataclass
@@ -64,6 +71,12 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
     rope_scaling: dict[str, Any] | None = flag(read.json_object, None, "replace rope_scaling in config.json")
     rope_theta: float | None = flag(read.number, None, "replace rope_theta in config.json")
     disable_sliding_window: bool = flag(read.switch, False, "cut the context to the model's sliding window")
+
+    runner: str = flag(read.one_of("auto", "generate", "pooling"), "auto", "generate text, or pool: embed and classify")
+    convert: str = flag(read.one_of("auto", "none", "embed", "classify"), "auto", "pool with no head, or a classifier")
+    task: str = flag(read.one_of("auto", *_TASKS), "auto", "the older form of --runner and --convert")
+    pooler_config: dict[str, Any] | None = flag(read.json_object, None, 'how to pool: {"pooling_type": "MEAN"}')
+    override_pooler_config: dict[str, Any] | None = flag(read.json_object, None, "the older name of --pooler-config")
 
     device: Literal["auto", "cpu", "cuda"] = flag(
         read.one_of("auto", "cpu", "cuda"), "auto", "cpu or cuda; auto takes an NVIDIA GPU if there is one"
@@ -148,6 +161,8 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
             config_format=self.config_format,
             load_format=_LOAD_FORMATS[self.load_format],
             quantization=self.quantization,
+            task=self._task(),
+            pooler_config=(self.override_pooler_config or {}) | (self.pooler_config or {}),
             dummy_weights=self.load_format == "dummy",
             max_model_len=checked.max_model_len,
             allow_long_max_model_len=bool(_from_environment("VLLM_ALLOW_LONG_MAX_MODEL_LEN", read.switch)),
@@ -175,6 +190,14 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
     @classmethod
     def _table(cls) -> Iterator[tuple[str, Any, Flag]]:
         return ((each.name, each.default, each.metadata["flag"]) for each in fields(cls) if "flag" in each.metadata)
+
+    def _task(self) -> Literal["auto", "generate", "pool", "embed", "classify"]:
+        given = {name: value for name in ("runner", "convert", "task") if (value := getattr(self, name)) != "auto"}
+        asked = {_TASKS.get(value, "pool") for value in given.values() if value != "none"}
+        if len(asked - {"pool"}) > 1 or {"generate", "pool"} <= asked:
+            flags = " and ".join(f"{spelling(name)} {value}" for name, value in given.items())
+            raise InputError(f"{flags} ask for different things: give one of them", "runner")
+        return next(iter(asked - {"pool"} or asked), "auto")
 
     def _config_overrides(self) -> dict[str, Any]:
         rope = {"rope_scaling": self.rope_scaling, "rope_theta": self.rope_theta}

@@ -12,12 +12,15 @@ from typing import Any, Self, TypeVar
 from tonnage.core.errors import EngineDeadError
 from tonnage.core.jobs import EngineStats
 from tonnage.core.outputs import RequestOutput
+from tonnage.core.pooling_outputs import PoolingOutput, PoolingRequestOutput
+from tonnage.core.pooling_params import PoolingParams, with_tokenization
 from tonnage.core.prompts import Prompt
 from tonnage.core.sampling_params import SamplingParams
 from tonnage.engine.args import EngineArgs
 from tonnage.engine.engine_thread import EngineThread
 from tonnage.engine.front import EngineFront, refuse_adapter
 from tonnage.engine.intake import Draft
+from tonnage.engine.pooling_intake import Inputs
 from tonnage.engine.prompt_encoder import Side
 from tonnage.engine.reader import Reader
 from tonnage.engine.served_model import ModelConfig, ServedModel
@@ -38,6 +41,7 @@ class RequestHandle:
         self.prompt_token_ids: Sequence[int] = request.prompt  # an array, not a list
         self.max_tokens = request.choices[0].job.max_tokens  # after the cut to the context
         self.metrics = request.metrics
+        self.batch = request.batch  # a pooling request's results are here once its one output has come
 
     def __aiter__(self) -> Self:
         return self
@@ -82,13 +86,13 @@ class AsyncLLMEngine(EngineFront):
 
     async def submit(
         self,
-        prompt: Prompt,
-        params: SamplingParams,
+        prompt: Prompt | Inputs,
+        params: SamplingParams | PoolingParams,
         request_id: str,
         priority: int = 0,
         *,
         add_special_tokens: bool = True,
-        truncation_side: Side = "left",
+        truncation_side: Side | None = None,
     ) -> RequestHandle:
         """Check, tokenize and admit a request. InputError and OverloadedError come from here, before any output."""
         arrival_time = time.time()
@@ -131,6 +135,28 @@ class AsyncLLMEngine(EngineFront):
         try:
             async for output in handle:
                 yield output
+        finally:
+            handle.close()
+
+    async def encode(
+        self,
+        prompt: Prompt,
+        pooling_params: PoolingParams,
+        request_id: str,
+        *,
+        lora_request: Any = None,
+        priority: int = 0,
+        truncate_prompt_tokens: int | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> AsyncGenerator[PoolingRequestOutput[PoolingOutput], None]:
+        """Yield a pooling model's one output; none if the request is aborted."""
+        refuse_adapter(lora_request)
+        params, adds = with_tokenization(pooling_params, None, truncate_prompt_tokens, tokenization_kwargs)
+        handle = await self.submit(prompt, params, request_id, priority, add_special_tokens=adds)
+        try:
+            async for _ in handle:
+                if handle.batch and handle.batch.is_complete:
+                    yield handle.batch.output(request_id)
         finally:
             handle.close()
 
@@ -181,7 +207,7 @@ class AsyncLLMEngine(EngineFront):
         return self.model_config
 
     async def get_supported_tasks(self) -> tuple[str, ...]:
-        return ("generate",)
+        return self.model_config.supported_tasks
 
     def shutdown(self) -> None:
         """Fail the open requests with EngineDeadError and free the model. Waits for the step in progress."""

@@ -8,7 +8,6 @@ from typing import Any
 from tonnage.engine.flag_table import ignored, refused
 
 _LORA = "Tonnage does not load adapters; merge the adapter into the model"
-_GENERATE = "Tonnage only generates text"
 
 
 @dataclass(kw_only=True)
@@ -30,11 +29,6 @@ class RefusedArgs:
     enable_prompt_adapter: Any = refused(_LORA, takes="nothing")
     prompt_adapters: Any = refused(_LORA, takes="several")
     tool_parser_plugin: Any = refused("choose one of the built-in parsers with --tool-call-parser")
-    task: Any = refused(_GENERATE, harmless=("auto", "generate"))
-    runner: Any = refused(_GENERATE, harmless=("auto", "generate"))
-    convert: Any = refused(_GENERATE, harmless=("auto",))
-    pooler_config: Any = refused(_GENERATE)
-    override_pooler_config: Any = refused(_GENERATE)
     middleware: Any = refused("put a proxy in front of the server")
 
 

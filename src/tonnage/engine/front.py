@@ -4,13 +4,14 @@ from typing import Any
 
 from tonnage.core.errors import InputError
 from tonnage.engine.intake import Intake
+from tonnage.engine.pooling_intake import PoolingIntake
 from tonnage.engine.served_model import ServedModel
 from tonnage.text.hf_style import HfStyleTokenizer
 
 
 class EngineFront:
     def __init__(self, model: ServedModel) -> None:
-        self._intake = Intake(model)
+        self._intake = PoolingIntake(model, model.head) if model.head else Intake(model)
         self.args = model.args
         self.plan = model.plan
         self.model_config = model.config

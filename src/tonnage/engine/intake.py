@@ -3,10 +3,11 @@
 import dataclasses
 import hashlib
 import random
+from typing import Any
 
 from tonnage.core.errors import InputError
 from tonnage.core.jobs import Job, Sampling
-from tonnage.core.prompts import Prompt
+from tonnage.core.pooling_params import PoolingParams
 from tonnage.core.reply_layout import ReplyLayout
 from tonnage.core.sampling_params import SamplingParams
 from tonnage.engine.admission import Admission
@@ -47,18 +48,17 @@ class Intake:
 
     def draft(
         self,
-        prompt: Prompt,
-        params: SamplingParams,
+        prompt: Any,
+        params: SamplingParams | PoolingParams,
         priority: int = 0,
         add_special_tokens: bool = True,
-        truncation_side: Side = "left",
+        truncation_side: Side | None = None,
     ) -> Draft:
+        if isinstance(params, PoolingParams):
+            raise self._model.config.refusal(params.clone().task)
         params = self._checked_copy(params)
-        if priority and self._model.args.scheduling_policy != "priority":
-            raise InputError("a priority other than 0 needs --scheduling-policy priority", "priority")
-        if not isinstance(priority, int):
-            raise InputError("priority must be an integer; lower runs first", "priority")
-        encoded = self.encoder.encode(prompt, add_special_tokens, self._keep_tokens(params), truncation_side)
+        self._check_priority(priority)
+        encoded = self.encoder.encode(prompt, add_special_tokens, self._keep_tokens(params), truncation_side or "left")
         max_tokens = self._max_tokens(len(encoded.tokens), params)
         return Draft(encoded, params, self._sampling(params, max_tokens), max_tokens, priority)
 
@@ -91,6 +91,12 @@ class Intake:
                 sampling = dataclasses.replace(sampling, constraint=constraint)
             jobs.append(Job(tokens, draft.max_tokens, sampling, draft.priority, cache_salt))
         return Request(request_id, text, jobs, params, self._model.tokenizer, claim, arrival_time)
+
+    def _check_priority(self, priority: int) -> None:
+        if priority and self._model.args.scheduling_policy != "priority":
+            raise InputError("a priority other than 0 needs --scheduling-policy priority", "priority")
+        if not isinstance(priority, int):
+            raise InputError("priority must be an integer; lower runs first", "priority")
 
     def _checked_copy(self, params: SamplingParams) -> SamplingParams:
         if not isinstance(params, SamplingParams):

@@ -1,4 +1,4 @@
-"""vLLM's LLM: generate for a batch of prompts, and wait for them all."""
+"""vLLM's LLM: generate or pool for a batch of prompts, and wait for them all."""
 
 import dataclasses
 import difflib
@@ -13,11 +13,21 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from tonnage.core.errors import InputError, OverloadedError
 from tonnage.core.outputs import RequestOutput
+from tonnage.core.pooling_outputs import (
+    ClassificationRequestOutput,
+    EmbeddingRequestOutput,
+    PoolingOutput,
+    PoolingRequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+)
+from tonnage.core.pooling_params import PoolingParams, PoolingTask, with_tokenization
 from tonnage.core.prompts import Prompt
 from tonnage.core.sampling_params import RequestOutputKind, SamplingParams
 from tonnage.engine.args import EngineArgs
 from tonnage.engine.front import refuse_adapter
 from tonnage.engine.llm_engine import LLMEngine
+from tonnage.engine.scoring import Scoring
 from tonnage.text.hf_style import HfStyleTokenizer
 
 T = TypeVar("T")
@@ -48,6 +58,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """One output per prompt, in order. Any number of prompts may be given; they enter the queue as room frees."""
         refuse_adapter(lora_request)
+        self.model_config.require("generate", "LLM.generate")
         batch = _as_batch(prompts if prompt_token_ids is None else prompt_token_ids)
         return self._run(batch, len(batch), sampling_params, priority, use_tqdm, add_special_tokens=True)
 
@@ -65,6 +76,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Reply to one conversation, or to each of a list of them."""
         refuse_adapter(lora_request)
+        self.model_config.require("generate", "LLM.chat")
         is_batch = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
         conversations: Sequence[Any] = messages if is_batch else [messages]
         prompts = (
@@ -79,6 +91,52 @@ class LLM:
             for conversation in conversations
         )
         return self._run(prompts, len(conversations), sampling_params, None, use_tqdm, add_special_tokens=False)
+
+    def encode(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        *,
+        pooling_task: PoolingTask | None = None,
+        truncate_prompt_tokens: int | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        use_tqdm: bool = True,
+        lora_request: Any = None,
+    ) -> list[PoolingRequestOutput[PoolingOutput]]:
+        """A pooling model's result for each prompt, as an array. The methods below take the same keywords."""
+        refuse_adapter(lora_request)
+        self.model_config.require(PoolingParams(task=pooling_task).task, None if pooling_task else "LLM.encode")
+        batch = _as_batch(prompts)
+        calls = [
+            with_tokenization(params, pooling_task, truncate_prompt_tokens, tokenization_kwargs)
+            for params in _one_each(pooling_params, len(batch), "pooling_params")
+        ]
+        adds = all(adds for _, adds in calls)
+        return self._run(batch, len(batch), [params for params, _ in calls], None, use_tqdm, adds)
+
+    def embed(self, prompts: Prompt | Sequence[Prompt], **keywords: Any) -> list[EmbeddingRequestOutput]:
+        self.model_config.require("embed", "LLM.embed")
+        return [*map(EmbeddingRequestOutput.from_base, self.encode(prompts, pooling_task="embed", **keywords))]
+
+    def classify(self, prompts: Prompt | Sequence[Prompt], **keywords: Any) -> list[ClassificationRequestOutput]:
+        self.model_config.require("classify", "LLM.classify")
+        return [*map(ClassificationRequestOutput.from_base, self.encode(prompts, pooling_task="classify", **keywords))]
+
+    def score(
+        self, queries: str | Sequence[str], documents: str | Sequence[str], /, **keywords: Any
+    ) -> list[ScoringRequestOutput]:
+        """One query against each document, or each against its own. With an embedding model, it is their cosine."""
+        self.model_config.require("score", "LLM.score")
+        scoring = Scoring(self.model_config, queries, documents)
+        inputs: list[Any] = [*scoring.inputs()]
+        pooled, scored = self.encode(inputs, pooling_task="score", **keywords), []
+        for document in range(len(scoring.documents)):
+            score = scoring.score(document, lambda index: pooled[index].outputs.data)
+            parts = [pooled[index] for index in scoring.inputs_of(document)]
+            tokens = [token for part in parts for token in part.prompt_token_ids]
+            cached_tokens = sum(part.num_cached_tokens for part in parts)
+            scored.append(ScoringRequestOutput(parts[-1].request_id, ScoringOutput(score), tokens, cached_tokens))
+        return scored
 
     def get_tokenizer(self) -> HfStyleTokenizer:
         return self.llm_engine.get_tokenizer()
@@ -95,14 +153,14 @@ class LLM:
         self,
         prompts: Iterable[Prompt],
         count: int,
-        params: Params,
+        params: Params | Sequence[PoolingParams],
         priority: Sequence[int] | None,
         use_tqdm: bool,
         add_special_tokens: bool,
-    ) -> list[RequestOutput]:
+    ) -> list[Any]:
         engine = self.llm_engine
         params = self.get_default_sampling_params() if params is None else params
-        each_params = _one_each(params, count, "sampling_params")
+        each_params: Iterator[Any] = _one_each(params, count, "sampling_params")
         each_priority = _one_each(priority or 0, count, "priority")
         request_ids = list(itertools.islice(self._request_ids, count))
         finished: dict[str, RequestOutput] = {}

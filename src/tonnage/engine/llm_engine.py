@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from tonnage.core.errors import EngineDeadError, InputError
 from tonnage.core.jobs import EngineStats
-from tonnage.core.outputs import RequestOutput
+from tonnage.core.pooling_params import PoolingParams
 from tonnage.core.prompts import Prompt
 from tonnage.core.sampling_params import SamplingParams
 from tonnage.engine.args import EngineArgs
@@ -38,7 +38,7 @@ class LLMEngine(EngineFront):
         self,
         request_id: str,
         prompt: Prompt,
-        params: SamplingParams,
+        params: SamplingParams | PoolingParams,
         arrival_time: float | None = None,
         lora_request: Any = None,
         priority: int = 0,
@@ -48,7 +48,7 @@ class LLMEngine(EngineFront):
         self.add_draft(request_id, self.draft(prompt, params, priority), arrival_time)
 
     def draft(
-        self, prompt: Prompt, params: SamplingParams, priority: int = 0, add_special_tokens: bool = True
+        self, prompt: Prompt, params: SamplingParams | PoolingParams, priority: int = 0, add_special_tokens: bool = True
     ) -> Draft:
         """The first half of `add_request`: check, tokenize, and compile a grammar."""
         return self._intake.compile(self._intake.draft(prompt, params, priority, add_special_tokens))
@@ -76,8 +76,8 @@ class LLMEngine(EngineFront):
     def get_num_unfinished_requests(self) -> int:
         return len(self._readers)
 
-    def step(self) -> list[RequestOutput]:
-        """Run one step, and return an output for each request that has news.
+    def step(self) -> list[Any]:
+        """Run one step, and return a RequestOutput for each request that has news; a PoolingRequestOutput, if it pools.
 
         If a request fails by itself, as on a full disk, its error is raised; the others go on at the next call.
         """
@@ -89,7 +89,8 @@ class LLMEngine(EngineFront):
         readers, self._unread = list(self._unread.values()), {}
         outputs = [output for reader in readers for output in iter(reader.pull, None)]
         self.abort_request([output.request_id for output in outputs if output.finished])
-        return outputs
+        requests = (reader.request for reader in readers if reader.done)
+        return [request.batch.output(request.request_id) for request in requests if request.batch] or outputs
 
     def stats(self) -> EngineStats:
         return self._loop.stats()

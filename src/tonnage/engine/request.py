@@ -13,6 +13,7 @@ from tonnage.core.logprobs import LogprobTable
 from tonnage.core.outputs import RequestMetrics
 from tonnage.core.sampling_params import SamplingParams
 from tonnage.engine.admission import Claim
+from tonnage.engine.pooling_batch import PoolingBatch
 from tonnage.text.detokenizer import Detokenizer, StopStrings
 from tonnage.text.tokenizer import Tokenizer
 
@@ -97,6 +98,7 @@ class Request:
         self.choices = [Choice(job, params, tokenizer) for job in jobs]
         self.open_choices = len(jobs)
         self.prompt_logprobs = None if params.prompt_logprobs is None else LogprobTable()  # from the first job
+        self.batch: PoolingBatch | None = None  # of a pooling request, whose choices each run one input after another
         self.cached_tokens = 0
         self.metrics = RequestMetrics(arrival_time)
         self.error: Exception | None = None

@@ -6,7 +6,7 @@ import itertools
 import logging
 import time
 
-from tonnage.core.errors import EngineDeadError, InputError
+from tonnage.core.errors import EngineDeadError, InputError, TonnageError
 from tonnage.core.jobs import EngineStats, Job, Update
 from tonnage.engine.request import Choice, Request
 from tonnage.engine.served_model import Core
@@ -87,6 +87,16 @@ class RequestLoop:
         if update.error is not None:
             self.abort(request, update.error)
             return True
+        if request.batch is not None and update.states is not None:
+            try:
+                request.batch.record(update, update.states)
+            except TonnageError as error:
+                self.abort(request, error.with_traceback(None))
+                return True
+            if (job := request.batch.next_job(request.priority)) is not None:
+                self._owners[job], choice.job = self._owners.pop(update.job), job
+                self._core.add(job)
+                return False
         if choice is request.choices[0] and not choice.tokens:
             request.cached_tokens = max(request.cached_tokens, update.cached_tokens)
             if request.prompt_logprobs is not None:

@@ -4,14 +4,27 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
+from tonnage.core.errors import InputError
 from tonnage.core.jobs import EngineStats, Job, Update
 from tonnage.engine.args import EngineArgs
 from tonnage.engine.generation import Generation
+from tonnage.models.pooler import Pooler
 from tonnage.text.chat_template import Chat
 from tonnage.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
+    from tonnage.engine.pooling_head import PoolingHead
     from tonnage.planner.plan import Plan
+
+_NEEDED_MODELS = {
+    None: "an embedding or classification model",
+    "generate": "a model that generates text",
+    "embed": "an embedding model",
+    "token_embed": "an embedding model",
+    "classify": "a classification model",
+    "token_classify": "a classification model",
+    "score": "a cross-encoder with one label, or an embedding model",
+}
 
 
 class Core(Protocol):
@@ -34,9 +47,37 @@ class ModelConfig:
     max_model_len: int
     vocab_size: int
     max_logprobs: int
+    pooler: Pooler | None = None
+
+    @property
+    def runner_type(self) -> str:
+        return "pooling" if self.pooler else "generate"
+
+    @property
+    def supported_tasks(self) -> tuple[str, ...]:
+        return self.pooler.tasks if self.pooler else ("generate",)
 
     def get_vocab_size(self) -> int:
         return self.vocab_size
+
+    def require(self, task: str | None, asker: str | None = None) -> None:
+        """None stands for any pooling task. `asker` is a route or a method."""
+        if not (task in self.supported_tasks if task else self.pooler):
+            raise self.refusal(task, asker)
+
+    def refusal(self, task: str | None, asker: str | None = None) -> InputError:
+        pooler = self.pooler
+        if pooler is None:
+            kind = "generates text: serve such a model, or give --runner pooling to embed with this one"
+        elif pooler.pooling == "all":
+            kind = f"gives a result for each token: use /pooling or LLM.encode, with the task {pooler.tasks[0]}"
+        elif pooler.labels:
+            uses = "/rerank, /score or LLM.score" if len(pooler.labels) == 1 else "/classify or LLM.classify"
+            kind = f"is a {'cross-encoder' if len(pooler.labels) == 1 else 'classification model'}: use {uses}"
+        else:
+            kind = "is an embedding model: use /v1/embeddings or LLM.embed"
+        asker = asker or (f"the task {task}" if task else "pooling")
+        return InputError(f"{asker} needs {_NEEDED_MODELS[task]}, and {self.served_model_name} {kind}", "model")
 
 
 @dataclass(frozen=True)
@@ -48,3 +89,4 @@ class ServedModel:
     tokenizer: Tokenizer
     chat_template: Chat
     load_core: Callable[[], Core]  # reads the weights; best called on the thread that will run the steps
+    head: "PoolingHead | None" = None  # a pooling model's

@@ -7,6 +7,7 @@ from tonnage.core.log import show_log
 from tonnage.core.model_files import ModelFiles
 from tonnage.engine.args import EngineArgs
 from tonnage.engine.generation import load_generation
+from tonnage.engine.pooling_head import PoolingHead
 from tonnage.engine.preflight import plan_here, preflight
 from tonnage.engine.reserve import return_free_memory
 from tonnage.engine.served_model import Core, ModelConfig, ServedModel
@@ -39,7 +40,10 @@ def prepare_model(args: EngineArgs) -> ServedModel:
     logger.info("%s", render_plan(plan, files.name))
 
     generation = load_generation(args, files, load_config(files, options).values, tokenizer.special_id("eos_token"))
-    if generation.defaults:
+    head = PoolingHead.load(files, spec, spec.pooler, options.dummy_weights) if spec.pooler else None
+    if head:
+        logger.info("Pooling: %s", head.pooler.summary(spec.hidden_size))
+    elif generation.defaults:
         logger.info(
             "Sampling defaults: %s", ", ".join(f"{name} {value}" for name, value in generation.defaults.items())
         )
@@ -51,8 +55,8 @@ def prepare_model(args: EngineArgs) -> ServedModel:
 
     name = (args.served_model_name or [args.model])[0]
     max_logprobs = spec.vocab_size if args.max_logprobs == -1 else args.max_logprobs
-    config = ModelConfig(args.model, name, plan.max_model_len, spec.vocab_size, max_logprobs)
-    return ServedModel(args, plan, config, generation, tokenizer, template, load_core)
+    config = ModelConfig(args.model, name, plan.max_model_len, spec.vocab_size, max_logprobs, spec.pooler)
+    return ServedModel(args, plan, config, generation, tokenizer, template, load_core, head)
 
 
 def _require_fit(plan: Plan, files: ModelFiles) -> None:

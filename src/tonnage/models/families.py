@@ -1,10 +1,12 @@
 """The architectures that Tonnage runs."""
 
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
 from tonnage.core.options import FloatType
 from tonnage.models import (
+    bert,
     chatglm,
     deepseek,
     gemma2,
@@ -22,6 +24,7 @@ from tonnage.models import (
     qwen3_moe,
 )
 from tonnage.models.blueprint import Blueprint
+from tonnage.models.pooler import HeadActivation
 from tonnage.models.spec import ModelSpec
 
 
@@ -31,7 +34,14 @@ class Family(NamedTuple):
     # For a config that states none, when no weights are at hand. Where it is not known, fp32 loses nothing.
     usual_dtype: FloatType = "fp32"
     has_mistral_format: bool = False
+    # The modules of its ForSequenceClassification head, each with the activation that follows it.
+    classifier: tuple[tuple[str, HeadActivation], ...] = (("score", "identity"),)
 
+
+_ROBERTA_HEAD: tuple[tuple[str, HeadActivation], ...] = (
+    ("classifier.dense", "tanh"),
+    ("classifier.out_proj", "identity"),
+)
 
 FAMILIES = {
     "LlamaForCausalLM": Family("llama", llama.describe),
@@ -58,4 +68,22 @@ FAMILIES = {
     "MiniMaxForCausalLM": Family("minimax", minimax.describe, "bf16"),
     "MiniMaxText01ForCausalLM": Family("minimax_text_01", minimax.describe_original, "bf16"),
     "MiniMaxM1ForCausalLM": Family("minimax_m1", minimax.describe_original, "bf16"),
+    "BertModel": Family("bert", bert.describe, classifier=(("pooler.dense", "tanh"), ("classifier", "identity"))),
+    "RobertaModel": Family("roberta", bert.describe_roberta, classifier=_ROBERTA_HEAD),
+    "XLMRobertaModel": Family("xlm-roberta", bert.describe_roberta, classifier=_ROBERTA_HEAD),
+    "DistilBertModel": Family(
+        "distilbert", bert.describe_distilled, classifier=(("pre_classifier", "relu"), ("classifier", "identity"))
+    ),
 }
+
+_POOLING_FORM = re.compile(r"(\w+?)(?:Text)?(?:Model|ForMaskedLM|ForPreTraining|ForSequenceClassification)")
+
+
+def family_of(architecture: object, model_type: object) -> Family | None:
+    """A family also runs the forms of its architecture that have no head, or a classifier."""
+    if not isinstance(architecture, str):
+        return None
+    if architecture in FAMILIES or not (form := _POOLING_FORM.fullmatch(architecture)):
+        return FAMILIES.get(architecture)
+    kin = [family for name, family in FAMILIES.items() if name.startswith((f"{form[1]}For", f"{form[1]}Model"))]
+    return min(kin, key=lambda family: family.model_type != model_type, default=None)

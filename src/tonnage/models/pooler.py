@@ -1,11 +1,68 @@
 """How a pooling model turns a prompt's final states into its result."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from tonnage.core.jobs import Pooling
+
+HeadActivation = Literal["identity", "tanh", "relu", "sigmoid", "softmax", "normalize"]
+
+
+@dataclass(frozen=True)
+class Dense:
+    """activation(W x + b)"""
+
+    module: str
+    inputs: int
+    outputs: int
+    bias: bool
+    activation: HeadActivation
+    filename: str | None = None  # where it has a file of its own, apart from the model's weights
 
 
 @dataclass(frozen=True)
 class Pooler:
+    """Pool, apply `layers`, keep the first `dimensions` values, and apply `activation`."""
+
     pooling: Pooling
-    parameters: int = 0  # of the layers after pooling, which the host keeps in fp32
+    layers: tuple[Dense, ...] = ()
+    activation: HeadActivation = "normalize"
+    labels: tuple[str, ...] = ()  # a classifier's; an embedding model has none
+    # What a request gets unless it says otherwise.
+    activates: bool = True
+    dimensions: int | None = None
+    trained_dimensions: tuple[int, ...] = ()  # the only lengths that an embedding may be cut to, if the model lists any
+    lowercase: bool = False  # texts are lowered before they are tokenized
+
+    @property
+    def parameters(self) -> int:
+        """Of the layers after pooling, which the host keeps in fp32."""
+        return sum(layer.outputs * (layer.inputs + layer.bias) for layer in self.layers)
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        """By vLLM's names. The first is what a request gets if it names none."""
+        whole = "classify" if self.labels else "embed"
+        if self.pooling == "all":
+            return (f"token_{whole}",)
+        return (whole, f"token_{whole}", *(("score",) if len(self.labels) <= 1 else ()))
+
+    def outputs(self, hidden_size: int) -> int:
+        return self.layers[-1].outputs if self.layers else hidden_size
+
+    def summary(self, hidden_size: int) -> str:
+        tokens = {"first": "the first token", "last": "the last token", "mean": "the mean", "all": "every token"}
+        steps = [tokens[self.pooling], *(f"a layer of {layer.outputs:,}" for layer in self.layers)]
+        steps += [self.activation] if self.activates and self.activation != "identity" else []
+        size = self.dimensions or self.outputs(hidden_size)
+        return f"{', then '.join(steps)}; {size:,} {'label' if self.labels else 'value'}{'s' * (size > 1)}"
+
+    def why_not_cut_to(self, dimensions: int, hidden_size: int) -> str | None:
+        most = self.outputs(hidden_size)
+        if self.labels:
+            return "only an embedding can be shortened, and this model is a classifier"
+        if dimensions > most:
+            return f"this model's embeddings have only {most:,} values"
+        if self.trained_dimensions and dimensions not in (*self.trained_dimensions, most):
+            return f"this model's matryoshka_dimensions are {', '.join(map(str, self.trained_dimensions))}"
+        return None

@@ -52,7 +52,7 @@ def quantized_while_loading(spec: ModelSpec, asked: str) -> ModelSpec:
             return None
         if matrix == spec.head:
             return INT8
-        return None if matrix == spec.embedding else _WHILE_LOADING[asked]
+        return None if matrix in (spec.embedding, *spec.added_embeddings) else _WHILE_LOADING[asked]
 
     quantized = _with_formats(spec, chosen)
     if quantized == spec:
@@ -70,7 +70,8 @@ def _with_formats(spec: ModelSpec, format_of: Callable[[Matrix, Part], Quantized
 
 
 def _stored_format(spec: ModelSpec, scheme: Scheme, matrix: Matrix, part: Part) -> Quantized | None:
-    role: Role = "embedding" if matrix == spec.embedding else "head" if matrix == spec.head else "linear"
+    tables = (spec.embedding, *spec.added_embeddings)
+    role: Role = "embedding" if matrix in tables else "head" if matrix == spec.head else "linear"
     names = _spellings(spec, part.module)
     first = scheme.format_of([name.format(0) for name in names], role)
     for index in range(1, matrix.count if scheme.rules and "{}" in part.module else 1):

@@ -10,7 +10,8 @@ from tonnage.models import mistral_format
 from tonnage.models.blueprint import Blueprint, Layout
 from tonnage.models.config import Config
 from tonnage.models.config_files import config_filename, load_config
-from tonnage.models.families import FAMILIES
+from tonnage.models.families import FAMILIES, Family, family_of
+from tonnage.models.pooling import with_pooler
 from tonnage.models.quantization import with_quantization
 from tonnage.models.safetensors_header import FLOAT_TYPES, stored_tensors
 from tonnage.models.spec import Attention, Branch, Layer, ModelSpec
@@ -20,24 +21,24 @@ _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 def load_spec(files: ModelFiles, options: Options) -> ModelSpec:
     config = load_config(files, options)
-    architecture = _architecture(config)
-    spec = with_quantization(_described(files, options, config, architecture), config, files, options.quantization)
+    architecture, family = _architecture(config)
+    spec = with_pooler(_described(files, options, config, architecture, family), family, config, files, options)
+    spec = with_quantization(spec, config, files, options.quantization)
     return fit_windows(spec, options.disable_sliding_window)
 
 
-def _architecture(config: Config) -> str:
+def _architecture(config: Config) -> tuple[str, Family]:
     if not config.values.get("architectures"):
         by_type = {family.model_type: name for name, family in reversed(FAMILIES.items())}
-        return str(config.choice("model_type", by_type))
+        return (name := config.choice("model_type", by_type)), FAMILIES[name]
     names = config.values["architectures"]
     for name in names if isinstance(names, list) else [names]:
-        if isinstance(name, str) and name in FAMILIES:
-            return name
+        if family := family_of(name, config.values.get("model_type")):
+            return name, family
     config.refuse("architectures", f"Tonnage supports {', '.join(FAMILIES)}")
 
 
-def _described(files: ModelFiles, options: Options, config: Config, architecture: str) -> ModelSpec:
-    family = FAMILIES[architecture]
+def _described(files: ModelFiles, options: Options, config: Config, architecture: str, family: Family) -> ModelSpec:
     if options.load_format == "mistral" and not family.has_mistral_format:
         raise InputError(f"--load-format mistral is for Mistral's models, not {architecture}: leave it out")
     layout = mistral_format.LAYOUT if family.has_mistral_format and _reads_consolidated(files, options) else Layout()

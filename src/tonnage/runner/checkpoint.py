@@ -44,7 +44,7 @@ class Checkpoint(TensorFiles):
     def __init__(self, name: str, paths: Sequence[Path], spec: ModelSpec) -> None:
         tensors: dict[str, StoredTensor] = {}
         for path in paths:
-            named = ((spec.tensor_name(stored), tensor) for stored, tensor in read_header(path).items())
+            named = ((spec.tensor_name(_modern(stored)), tensor) for stored, tensor in read_header(path).items())
             tensors |= {key: tensor for key, tensor in named if not key.startswith(spec.unused_prefixes)}
         if spec.tied and "lm_head.weight" in tensors:  # some tools keep the head's name for the shared table
             tensors.setdefault(f"{spec.embedding.parts[0].module}.weight", tensors["lm_head.weight"])
@@ -156,6 +156,11 @@ class _RandomModule(QuantizedModule):
         for first, some in batches(rows, 4 * len(groups)):
             scales = np.full((len(some), len(groups)), scale, np.float32)
             yield first, 0, scales, np.full_like(scales, self.middle) if self.format.zero_points else None
+
+
+def _modern(name: str) -> str:
+    """The first BERT checkpoints keep TensorFlow's names for a norm's weights."""
+    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

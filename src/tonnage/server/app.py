@@ -15,20 +15,34 @@ from tonnage.core.errors import TonnageError
 from tonnage.core.version import VERSION
 from tonnage.engine.async_engine import AsyncLLMEngine
 from tonnage.server.errors import error_response
-from tonnage.server.inference import Inference
 from tonnage.server.metrics import Metrics
 from tonnage.server.middleware import RequireKey, SendRequestId
 from tonnage.server.options import ServerOptions
 from tonnage.server.other_models import NEEDED_MODELS, refuse
+from tonnage.server.pooling import PoolingInference
+from tonnage.server.pooling_protocol import (
+    ClassifyRequest,
+    EmbeddingRequest,
+    PoolingRequest,
+    RerankRequest,
+    ScoreRequest,
+)
 from tonnage.server.protocol import Body, ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from tonnage.server.status import Status
 
+_SCORE_PATHS, _RERANK_PATHS = ("/score", "/v1/score"), ("/rerank", "/v1/rerank", "/v2/rerank")
 _BODIES: dict[str, type[Body]] = {
     "/v1/chat/completions": ChatRequest,
     "/v1/completions": CompletionRequest,
     "/tokenize": TokenizeRequest,
     "/detokenize": DetokenizeRequest,
+    "/v1/embeddings": EmbeddingRequest,
+    "/pooling": PoolingRequest,
+    "/classify": ClassifyRequest,
+    **dict.fromkeys(_SCORE_PATHS, ScoreRequest),
+    **dict.fromkeys(_RERANK_PATHS, RerankRequest),
 }
+_INVOKED = (ChatRequest, CompletionRequest, PoolingRequest, ScoreRequest, RerankRequest)
 
 
 class _App(FastAPI):
@@ -42,7 +56,7 @@ class _App(FastAPI):
         for path, shape in _BODIES.items():
             content = {"application/json": {"schema": references[shape, "validation"]}}
             document["paths"][path]["post"]["requestBody"] = {"required": True, "content": content}
-        either = {"anyOf": [references[shape, "validation"] for shape in (ChatRequest, CompletionRequest)]}
+        either = {"anyOf": [references[shape, "validation"] for shape in _INVOKED]}
         content = {"application/json": {"schema": either}}
         document["paths"]["/invocations"]["post"]["requestBody"] = {"required": True, "content": content}
         key = {"type": "http", "scheme": "bearer"}
@@ -53,11 +67,16 @@ class _App(FastAPI):
 
 def create_app(engine: AsyncLLMEngine, options: ServerOptions) -> FastAPI:
     metrics = Metrics(engine)
-    inference = Inference(engine, options, metrics)
+    inference = PoolingInference(engine, options, metrics)
     status = Status(engine, inference, metrics)
     routes: list[tuple[str, str, Callable[..., Awaitable[Response]]]] = [
         ("POST", "/v1/chat/completions", inference.chat_completion),
         ("POST", "/v1/completions", inference.completion),
+        ("POST", "/v1/embeddings", inference.embeddings),
+        ("POST", "/pooling", inference.pooling),
+        ("POST", "/classify", inference.classify),
+        *(("POST", path, inference.score) for path in _SCORE_PATHS),
+        *(("POST", path, inference.rerank) for path in _RERANK_PATHS),
         ("POST", "/invocations", inference.invocation),
         ("GET", "/v1/models", status.models),
         ("POST", "/tokenize", inference.tokenize),

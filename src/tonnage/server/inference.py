@@ -54,11 +54,13 @@ class Inference:
 
     async def chat_completion(self, request: Request) -> Response:
         """Answer a conversation, whole or as server-sent events."""
+        self._engine.model_config.require("generate", "/v1/chat/completions")
         async with self._read(request, ChatRequest) as body:
             return await self._chat(request, body)
 
     async def completion(self, request: Request) -> Response:
         """Continue one prompt or several, each a text or token ids."""
+        self._engine.model_config.require("generate", "/v1/completions")
         async with self._read(request, CompletionRequest) as body:
             return await self._complete(request, body)
 

@@ -100,6 +100,17 @@ class Metrics:
         self._limits.observe(handle.max_tokens)
         self._choices.observe(len(lengths))
 
+    def record_pooling(self, lengths: Sequence[int], times: RequestMetrics) -> None:
+        """Each input that was pooled is a sequence. The times are those of the request as a whole."""
+        self._prompt_tokens += sum(lengths)
+        self._endings["stop"] += len(lengths)
+        for length in lengths:
+            self._prompts.observe(length)
+        if times.first_scheduled_time and times.finished_time:
+            self._latency.observe(times.finished_time - times.arrival_time)
+            self._queue.observe(max(0, times.first_scheduled_time - times.arrival_time))
+            self._inference.observe(times.finished_time - times.first_scheduled_time)
+
     def collect(self) -> Iterator[Metric]:
         for family in self._families():
             family.samples = [each._replace(labels={**self._labels, **each.labels}) for each in family.samples]

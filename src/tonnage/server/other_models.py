@@ -6,9 +6,6 @@ from starlette.responses import Response
 from tonnage.core.errors import InputError
 
 _PATHS_BY_KIND = {
-    "an embedding model": ("/v1/embeddings", "/pooling"),
-    "a classification model": ("/classify",),
-    "a cross-encoder or an embedding model": ("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"),
     "a speech recognition model": ("/v1/audio/transcriptions", "/v1/audio/translations"),
 }
 NEEDED_MODELS = {path: kind for kind, paths in _PATHS_BY_KIND.items() for path in paths}

@@ -199,7 +199,11 @@ class Invocation(GenerationRequest):
     @classmethod
     def shape_for(cls, fields: Mapping[str, Any]) -> Any:
         if fields.get("messages") is None and fields.get("prompt") is None:
-            raise InputError("give messages, as for /v1/chat/completions, or prompt, as for /v1/completions", "prompt")
+            raise InputError(
+                "give messages, as for /v1/chat/completions, or prompt, as for /v1/completions; "
+                "other bodies need an embedding or classification model, and this one generates text",
+                "prompt",
+            )
         return CompletionRequest if fields.get("messages") is None else ChatRequest
 
 

@@ -42,7 +42,7 @@ class WatchedResponse(Response):
 
 
 def json_response(value: object, close: Callable[[], None]) -> Response:
-    return WatchedResponse(lambda scope, receive, send: _send_json(send, value), close)
+    return WatchedResponse(lambda scope, receive, send: send_json(send, value), close)
 
 
 @dataclass
@@ -64,7 +64,7 @@ class Reply:
         except Exception as error:
             return await error_response(error)(scope, receive, send)
         reply = {**self._envelope, "choices": map(self.form.choice, parts), "usage": self._usage()}
-        await _send_json(send, reply | self.form.extras(exchange.prompts[0]))
+        await send_json(send, reply | self.form.extras(exchange.prompts[0]))
 
     async def stream(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": [*_EVENTS]})
@@ -132,7 +132,7 @@ class _Events:
                     await self.write(b": keep-alive\n\n")
 
 
-async def _send_json(send: Send, value: object) -> None:
+async def send_json(send: Send, value: object) -> None:
     """A reply of one piece has a length; a longer one is chunked."""
     pieces = json_pieces(value)
     start = next(pieces) + (second := next(pieces, b""))

@@ -53,7 +53,7 @@ class Status:
         return Response()
 
     async def load(self) -> Response:
-        """The number of open generation requests."""
+        """The number of open requests."""
         return _json({"server_load": len(self._inference.open_exchanges)})
 
     async def version(self) -> Response:

@@ -4,6 +4,7 @@ import contextlib
 import os
 from array import array
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Self
 
 import tokenizers
@@ -12,9 +13,10 @@ from tonnage.core.errors import InputError
 from tonnage.core.model_files import ModelFiles
 from tonnage.core.text_files import read_text
 from tonnage.text.spelling import byte_level_bytes, fallback_byte
-from tonnage.text.tokenizer import REPLACEMENT, Tokenizer, utf8_bytes
+from tonnage.text.tokenizer import REPLACEMENT, PairFraming, Tokenizer, utf8_bytes
 from tonnage.text.tokenizer_config import TokenizerConfig
 from tonnage.text.vocabularies import build_backend
+from tonnage.text.wordpiece import build_wordpiece
 
 # Its thread pool would compete with the kernels for cores, and give each thread a heap of its own.
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -41,7 +43,7 @@ class HfTokenizer(Tokenizer):
     @classmethod
     def load(cls, files: ModelFiles) -> Self:
         config = TokenizerConfig(files)
-        backend = _read_tokenizer_json(files) or build_backend(files, config)
+        backend = _read_tokenizer_json(files) or build_wordpiece(files, config) or build_backend(files, config)
         config.add_tokens_to(backend)
         return cls(backend, config.named_tokens)
 
@@ -75,6 +77,16 @@ class HfTokenizer(Tokenizer):
         text, name = self.token_text(token), self.token_name(token)
         partial = (fallback_byte(name) or byte_level_bytes(name)) if REPLACEMENT in text else None
         return partial or text.encode()
+
+    @cached_property
+    def pair_framing(self) -> PairFraming:
+        framed, length = self.backend.encode("a", "a"), len(self._anchor)
+        own = [index for index, is_added in enumerate(framed.special_tokens_mask) if not is_added]
+        if not own:
+            return super().pair_framing
+        ids, types, first_stop = framed.ids, framed.type_ids, own[length - 1] + 1
+        second_from = types.index(1) - first_stop if 1 in types else None
+        return PairFraming(ids[: own[0]], ids[first_stop : own[length]], ids[own[-1] + 1 :], second_from)
 
 
 def _read_tokenizer_json(files: ModelFiles) -> tokenizers.Tokenizer | None:

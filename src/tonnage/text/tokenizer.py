@@ -3,10 +3,21 @@
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
 
 from tonnage.core.errors import InputError
 
 REPLACEMENT = "\ufffd"  # what bytes decode to when they are not a whole character
+
+
+class PairFraming(NamedTuple):
+    """The special tokens around two texts that make one prompt."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+    second_from: int | None  # how many of `between` belong to the first text; None if the texts are not told apart
 
 
 class Tokenizer(ABC):
@@ -38,6 +49,10 @@ class Tokenizer(ABC):
     @abstractmethod
     def token_bytes(self, token: int) -> bytes:
         """The token's bytes, which may be only a part of a character."""
+
+    @cached_property
+    def pair_framing(self) -> PairFraming:
+        return PairFraming(self.framing[0], [], self.framing[1], None)
 
     def special_id(self, name: str) -> int | None:
         """The id of `eos_token`, `bos_token` and the like, where the model has one."""

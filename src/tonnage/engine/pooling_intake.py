@@ -1,0 +1,123 @@
+"""A pooling model's inputs to a request that is checked, tokenized and admitted."""
+
+import dataclasses
+import heapq
+from collections.abc import Iterable
+from typing import Any
+
+from tonnage.core.errors import InputError
+from tonnage.core.jobs import Sampling
+from tonnage.core.pooling_params import PoolingParams
+from tonnage.core.sampling_params import RequestOutputKind, SamplingParams
+from tonnage.engine.intake import Draft, Intake
+from tonnage.engine.pooling_batch import PoolingBatch
+from tonnage.engine.pooling_encoder import Input, PoolingEncoder, Tokenizing
+from tonnage.engine.pooling_head import PoolingHead
+from tonnage.engine.prompt_encoder import EncodedPrompt, Side
+from tonnage.engine.request import Request
+from tonnage.engine.served_model import ServedModel
+
+_INPUT_BYTES = 256  # its tuple and its array, its place among the results, and its score and rank in a reply
+_TOKEN_BYTES = 5  # an array keeps some room to grow
+_STEPS_AHEAD = 3  # of a request's inputs, this many steps' worth are jobs: enough to fill every step, even on a GPU
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    """In place of a prompt: any number of them, or of pairs, which are pooled as one request."""
+
+    items: Iterable[Any]
+    count: int
+    param: str  # the field that they came from
+    cache_salt: str | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _PoolingDraft(Draft):
+    batch: PoolingBatch
+    input_bytes: int
+    param: str
+
+
+class PoolingIntake(Intake):
+    def __init__(self, model: ServedModel, head: PoolingHead) -> None:
+        super().__init__(model)
+        self._head = head
+        self._no_output = SamplingParams(detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
+
+    def draft(
+        self,
+        prompt: Any,
+        params: SamplingParams | PoolingParams,
+        priority: int = 0,
+        add_special_tokens: bool = True,
+        truncation_side: Side | None = None,
+    ) -> Draft:
+        """Every input is checked before the first one runs. A text that is cut keeps its start, by default."""
+        if not isinstance(params, PoolingParams):
+            raise self._model.config.refusal("generate")
+        params, pooler = params.clone(), self._head.pooler
+        self._model.config.require(task := params.task or pooler.tasks[0])
+        self._check_priority(priority)
+        if params.dimensions and (reason := pooler.why_not_cut_to(params.dimensions, self._head.hidden_size)):
+            raise InputError(f"dimensions is {params.dimensions}, but {reason}", "dimensions")
+        activates = pooler.activates if params.activates is None else params.activates
+        given = prompt if isinstance(prompt, Inputs) else Inputs([prompt], 1, "prompt")
+        keep_tokens = self._kept_tokens(params.truncate_prompt_tokens)
+        wishes = Tokenizing(add_special_tokens, keep_tokens, truncation_side or "right", given.cache_salt)
+        inputs, input_bytes = self._encode(given, PoolingEncoder(self._model, self.admission.reserve, wishes))
+        batch = PoolingBatch(
+            inputs,
+            self._head,
+            "all" if task.startswith("token_") else pooler.pooling,
+            params.dimensions or pooler.dimensions or self._head.outputs,
+            activates or (task == "score" and not pooler.labels),  # a cosine is the product of two unit vectors
+        )
+        first = EncodedPrompt(None, inputs[0].tokens, None)
+        return _PoolingDraft(
+            first, self._no_output, Sampling(), 0, priority, batch=batch, input_bytes=input_bytes, param=given.param
+        )
+
+    def admit(self, draft: Draft, request_id: str, arrival_time: float) -> Request:
+        """Everything that the request will need is leased now, so none of its later jobs can be refused."""
+        assert isinstance(draft, _PoolingDraft)
+        batch, head = draft.batch, self._head
+        longest = heapq.nlargest(self._width(batch), batch.inputs, key=lambda each: len(each.tokens))
+        # The core holds each job's states, and the head makes a few temporaries of one job's.
+        values = sum(map(batch.rows_of, longest)) * head.hidden_size + 4 * batch.rows_of(longest[0]) * head.widest
+        claim = self.admission.claim_batch(
+            draft.input_bytes, [len(each.tokens) for each in longest], 4 * values, batch.result_bytes, draft.param
+        )
+        jobs = [job for _ in longest if (job := batch.next_job(draft.priority))]
+        request = Request(request_id, None, jobs, draft.params, self._model.tokenizer, claim, arrival_time)
+        request.batch = batch
+        return request
+
+    def _width(self, batch: PoolingBatch) -> int:
+        """How many inputs are jobs at a time. Other requests take their turns between these."""
+        args, tokens = self._model.args, sum(len(each.tokens) for each in batch.inputs)
+        filling = _STEPS_AHEAD * self._model.plan.step.rows * len(batch.inputs) // tokens
+        return min(max(2, filling), args.max_num_seqs, args.max_num_queued_reqs)
+
+    def _kept_tokens(self, wanted: int | None) -> int | None:
+        context = self._model.config.max_model_len
+        if wanted is not None and wanted > context:
+            message = f"truncate_prompt_tokens is {wanted}, but the maximum context length is {context} tokens"
+            raise InputError(message, "truncate_prompt_tokens")
+        return context if wanted == -1 else wanted
+
+    def _encode(self, given: Inputs, encoder: PoolingEncoder) -> tuple[list[Input], int]:
+        """The inputs, and the bytes that they take."""
+        if not given.count:
+            raise InputError(f"{given.param} is empty: give at least one text", given.param)
+        inputs = []
+        with self.admission.reserve.lease(given.count * _INPUT_BYTES, given.param) as lease:
+            for index, item in enumerate(given.items):
+                try:
+                    inputs.append(encoder.input(item))
+                except InputError as error:
+                    param = given.param if error.param == "prompt" else error.param
+                    place = f" (The input at index {index}.)" if given.count > 1 else ""
+                    raise InputError(f"{error}{place}", param) from None
+                lease.resize(lease.amount + len(inputs[-1].tokens) * _TOKEN_BYTES, given.param)
+            return inputs, lease.amount

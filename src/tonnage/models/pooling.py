@@ -1,0 +1,114 @@
+"""Decides whether a model pools, and how: by the user's flags, then its sentence-transformers files, then its kind."""
+
+from dataclasses import replace
+
+from tonnage.core.errors import InputError
+from tonnage.core.jobs import Pooling
+from tonnage.core.model_files import ModelFiles
+from tonnage.core.options import Options
+from tonnage.core.pooling_params import ACTIVATION_NAMES, PoolerConfig
+from tonnage.models.config import Config
+from tonnage.models.families import FAMILIES, Family
+from tonnage.models.pooler import Dense, HeadActivation, Pooler
+from tonnage.models.sentence_transformers import SentenceModel
+from tonnage.models.spec import ModelSpec
+
+_POOLING_TYPES: dict[str, Pooling] = {"CLS": "first", "LAST": "last", "MEAN": "mean", "ALL": "all"}
+_PROBLEMS: dict[str, HeadActivation] = {
+    "regression": "identity",
+    "single_label_classification": "softmax",
+    "multi_label_classification": "sigmoid",
+}
+# A decoder that was saved without its head has no "model." before its names.
+_HEADLESS = tuple((name, f"model.{name}") for name in ("embed_tokens.", "layers.", "norm."))
+
+
+def with_pooler(spec: ModelSpec, family: Family, config: Config, files: ModelFiles, options: Options) -> ModelSpec:
+    """The spec as it is, if the model is to generate."""
+    generates = spec.causal and spec.architecture in FAMILIES
+    if options.task == "generate" and not generates:
+        raise InputError(
+            f"{files.name} is a {spec.architecture}, which cannot generate text: leave out --runner and --task",
+            "runner",
+        )
+    sentence = None if options.task == "generate" else SentenceModel(files)
+    if sentence is None or (generates and options.task == "auto" and not sentence.pools):
+        if options.pooler_config:
+            raise InputError("--pooler-config is for pooling models: add --runner pooling", "pooler_config")
+        return spec
+
+    asked = _asked(options)
+    pooling, usual = _asked_pooling(asked), _usual_pooling(spec)
+    if options.task == "classify" or (options.task != "embed" and spec.architecture.endswith("Classification")):
+        pooler = _classifier(pooling or usual, spec, family, config, sentence)
+    else:
+        pooler = sentence.embedder(spec.hidden_size, pooling) or Pooler(pooling or usual)
+        trained = config.entries("matryoshka_dimensions")
+        pooler = replace(pooler, trained_dimensions=tuple(map(trained.count, trained.values)))
+    pooler = _as_asked(replace(pooler, lowercase=sentence.lowercase()), asked, spec.hidden_size)
+
+    heads = [module for module, _ in family.classifier] + ([] if spec.tied else [spec.head.parts[0].module])
+    is_usual_decoder = spec.embedding.parts[0].module == "model.embed_tokens"
+    return replace(
+        spec,
+        pooler=pooler,
+        head=spec.embedding,
+        max_context=_context(spec, sentence.trained_context(), options),
+        unused_prefixes=(*spec.unused_prefixes, *(f"{module}." for module in heads)),
+        prefix_aliases=spec.prefix_aliases + (_HEADLESS if is_usual_decoder else ()),
+    )
+
+
+def _usual_pooling(spec: ModelSpec) -> Pooling:
+    return "last" if spec.causal else "first"
+
+
+def _classifier(pooling: Pooling, spec: ModelSpec, family: Family, config: Config, sentence: SentenceModel) -> Pooler:
+    config.require_unset("classifier_from_token")
+    names = config.section("id2label").values
+    count = len(names) or config.count("num_labels", 2, most=2**20)
+    labels = tuple(str(names.get(str(index), f"LABEL_{index}")) for index in range(count))
+    hidden, sizes = spec.hidden_size, [spec.hidden_size] * (len(family.classifier) - 1) + [count]
+    layers = tuple(
+        Dense(module, hidden, outputs, not spec.causal, activation)
+        for (module, activation), outputs in zip(family.classifier, sizes, strict=True)
+    )
+    last = sentence.classifier_activation(config)
+    last = last or config.choice("problem_type", _PROBLEMS, "single_label_classification")
+    return Pooler(pooling, layers, "sigmoid" if last == "softmax" and count == 1 else last, labels)
+
+
+def _asked(options: Options) -> Config:
+    asked = Config(options.pooler_config, "--pooler-config")
+    for key, value in asked.values.items():
+        if key not in PoolerConfig.__annotations__ and value is not None and value is not False:
+            asked.refuse(key, f"Tonnage supports the keys {', '.join(PoolerConfig.__annotations__)}")
+    return asked
+
+
+def _asked_pooling(asked: Config) -> Pooling | None:
+    asked.choice("tok_pooling_type", {"ALL": None}, "ALL")
+    if str(asked.values.get("task")).startswith("token_"):
+        return "all"
+    key = asked.spelling("seq_pooling_type", "pooling_type")
+    if not asked.has(key):
+        return None
+    chosen: Pooling = asked.overriding(**{key: str(asked.values[key]).upper()}).choice(key, _POOLING_TYPES)
+    return chosen
+
+
+def _as_asked(pooler: Pooler, asked: Config, hidden_size: int) -> Pooler:
+    asked.choice("task", dict.fromkeys(pooler.tasks), pooler.tasks[0])
+    dimensions = asked.count("dimensions") if asked.has("dimensions") else None
+    if dimensions and (reason := pooler.why_not_cut_to(dimensions, hidden_size)):
+        asked.refuse("dimensions", reason)
+    # Of the older names, a classifier's `normalize` and an embedding model's `softmax` switch nothing.
+    others = ("normalize",) if pooler.labels else ("activation", "softmax")
+    switch = asked.spelling(*(name for name in ACTIVATION_NAMES if name not in others))
+    return replace(pooler, dimensions=dimensions, activates=asked.flag(switch, pooler.activates))
+
+
+def _context(spec: ModelSpec, trained: int | None, options: Options) -> int:
+    """The length that the model was trained on, unless the user asks for more of what it can hold."""
+    wanted = options.max_model_len if isinstance(options.max_model_len, int) else 0
+    return min(spec.max_context, max(trained or spec.max_context, wanted))

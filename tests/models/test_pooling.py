@@ -1,0 +1,259 @@
+"""Tiny embedding models and classifiers, from their files to their results, against transformers."""
+
+import contextlib
+import json
+import random
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from tests.support.tiny_models import renamed
+from tests.support.tiny_tokenizer import save_tokenizer
+from tonnage import LLM, InputError, PoolingParams
+from tonnage.core.model_files import ModelFiles
+from tonnage.core.options import Options
+from tonnage.models.registry import load_spec
+from tonnage.text.hf_tokenizer import HfTokenizer
+
+HIDDEN, POSITIONS, TOLERANCE = 64, 80, 1e-3
+LETTERS = "abcdefghijklmnopqrstuvwxyz"
+VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ",", "the", *LETTERS, *(f"##{each}" for each in LETTERS)]
+SIZES = {"vocab_size": 384, "hidden_size": HIDDEN, "num_hidden_layers": 2, "num_attention_heads": 2}
+DECODER = {"intermediate_size": 96, "num_key_value_heads": 1, "head_dim": 32, "pad_token_id": 1}
+SETTINGS = {
+    "bert": {"intermediate_size": 96, "layer_norm_eps": 0.01},
+    "roberta": {"intermediate_size": 96, "type_vocab_size": 1},
+    "xlm-roberta": {"intermediate_size": 96, "type_vocab_size": 1, "hidden_act": "gelu_new"},
+    "distilbert": {"hidden_dim": 96},
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), DECODER),
+}
+
+
+def build(folder, model_type, form="", **settings):
+    settings = SIZES | SETTINGS[model_type] | {"max_position_embeddings": POSITIONS} | settings
+    config = transformers.AutoConfig.for_model(model_type, **settings)
+    model = getattr(transformers, f"AutoModel{form}").from_config(config).eval().requires_grad_(False)
+    generator = torch.Generator().manual_seed(0)
+    for name, tensor in model.named_parameters():  # no norm or bias is neutral
+        noise = torch.randn(tensor.shape, generator=generator)
+        tensor.copy_(1.5 * noise / tensor.shape[-1] ** 0.5 if tensor.ndim > 1 else 0.2 * noise + ("bias" not in name))
+    model.save_pretrained(folder)
+    if model_type in ("bert", "distilbert"):
+        (folder / "vocab.txt").write_text("\n".join(VOCABULARY) + "\n")
+    else:
+        save_tokenizer(folder)
+    return model
+
+
+def write(folder, filename, value):
+    (folder / filename).parent.mkdir(exist_ok=True)
+    (folder / filename).write_text(json.dumps(value))
+
+
+def add_modules(folder, pooling, *others):
+    kinds = ("Transformer", "Pooling", *others)
+    modules = [
+        {"path": f"{i}_{kind}" if i else "", "type": f"sentence_transformers.models.{kind}"}
+        for i, kind in enumerate(kinds)
+    ]
+    write(folder, "modules.json", modules)
+    write(folder, "1_Pooling/config.json", pooling)
+
+
+@contextlib.contextmanager
+def serving(folder, **flags):
+    llm = LLM(str(folder), kv_cache_memory_bytes="2MiB", kv_disk_bytes=0, **flags)
+    try:
+        yield llm
+    finally:
+        llm.shutdown()
+
+
+def prompts_for(llm):
+    """The last fills the context. None has the padding token, which transformers treats apart."""
+    draw = random.Random(0)
+    return [draw.choices(range(2, 384), k=length) for length in (1, 33, 7, llm.model_config.max_model_len)]
+
+
+def states(model, prompt):
+    return model.base_model(torch.tensor([prompt])).last_hidden_state[0].numpy()
+
+
+def unit(vector):
+    return vector / np.linalg.norm(vector)
+
+
+def assert_pools(llm, expected, params=None):
+    prompts = prompts_for(llm)
+    for prompt, output in zip(prompts, llm.encode(prompts, params), strict=True):
+        np.testing.assert_allclose(output.outputs.data, expected(prompt), atol=TOLERANCE)
+
+
+def spec_in(folder, **options):
+    return load_spec(ModelFiles.open(str(folder)), Options(**options))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "form", "flags", "token"),
+    [
+        ("bert", "", {}, 0),
+        ("bert", "ForMaskedLM", {}, 0),
+        ("bert", "ForSequenceClassification", {"convert": "embed"}, 0),
+        ("roberta", "ForMaskedLM", {}, 0),
+        ("xlm-roberta", "", {}, 0),
+        ("distilbert", "ForMaskedLM", {}, 0),
+        ("mistral", "", {}, -1),
+        ("qwen2", "", {"max_num_batched_tokens": 32}, -1),
+        ("llama", "ForCausalLM", {"runner": "pooling"}, -1),
+    ],
+)
+def test_an_embedding_model_matches(tmp_path, model_type, form, flags, token):
+    model = build(tmp_path, model_type, form)
+    with serving(tmp_path, **flags) as llm:
+        assert_pools(llm, lambda prompt: unit(states(model, prompt)[token]))
+        assert_pools(llm, lambda prompt: states(model, prompt), PoolingParams(task="token_embed", normalize=False))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "activation"),
+    [
+        ("bert", {"num_labels": 3}, lambda logits: logits.softmax(0)),
+        ("roberta", {"num_labels": 1}, torch.sigmoid),
+        ("distilbert", {"num_labels": 3, "problem_type": "multi_label_classification"}, torch.sigmoid),
+        ("qwen3", {"num_labels": 1, "sentence_transformers": {"activation_fn": "torch.nn.Tanh"}}, torch.tanh),
+    ],
+)
+def test_a_classifier_matches(tmp_path, model_type, settings, activation):
+    model = build(tmp_path, model_type, "ForSequenceClassification", **settings)
+    with serving(tmp_path) as llm:
+        assert_pools(llm, lambda prompt: activation(model(torch.tensor([prompt])).logits[0]))
+
+
+def test_a_cross_encoder_tells_its_texts_apart_and_cuts_the_longer(tmp_path):
+    identity = {"sbert_ce_default_activation_function": "torch.nn.modules.linear.Identity"}
+    model = build(tmp_path, "bert", "ForSequenceClassification", num_labels=1, **identity)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    queries, documents = (
+        ["The Café, ☃", "a b c d e f g h i", "fox", "abcdefgh"],
+        ["dog", "z", "jumps over it", "stuvwxyz"],
+    )
+    with serving(tmp_path) as llm:
+        for kept in (None, 12):
+            outputs = llm.score(queries, documents, truncate_prompt_tokens=kept)
+            for query, document, output in zip(queries, documents, outputs, strict=True):
+                pair = tokenizer(query, document, truncation=bool(kept), max_length=kept, return_tensors="pt")
+                assert output.prompt_token_ids == pair.input_ids[0].tolist()
+                assert output.outputs.score == pytest.approx(model(**pair).logits.item(), abs=TOLERANCE)
+
+
+def test_the_first_checkpoints_names_are_read(tmp_path):
+    model, path = build(tmp_path, "bert", "ForPreTraining"), tmp_path / "model.safetensors"
+    old = renamed(load_file(path), {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"})
+    save_file(old | {"bert.embeddings.position_ids": torch.arange(POSITIONS)[None]}, path)
+    with serving(tmp_path, pooler_config={"pooling_type": "MEAN", "normalize": False, "dimensions": 8}) as llm:
+        assert_pools(llm, lambda prompt: states(model, prompt).mean(0)[:8])
+
+
+def test_sentence_transformers_modules_are_followed(tmp_path):
+    """Like Qwen3-Embedding, it names an architecture that generates, and has no "model." before its tensors."""
+    model = build(tmp_path, "qwen3")
+    write(
+        tmp_path,
+        "config.json",
+        json.loads((tmp_path / "config.json").read_text()) | {"architectures": ["Qwen3ForCausalLM"]},
+    )
+    add_modules(tmp_path, {"pooling_mode_cls_token": False, "pooling_mode_mean_tokens": True}, "Dense", "Normalize")
+    write(
+        tmp_path,
+        "2_Dense/config.json",
+        {"in_features": HIDDEN, "out_features": 24, "activation_function": "torch.nn.Tanh"},
+    )
+    write(tmp_path, "sentence_bert_config.json", {"max_seq_length": 50, "do_lower_case": True})
+    dense = torch.nn.Linear(HIDDEN, 24).requires_grad_(False).bfloat16()
+    save_file(dense.state_dict(prefix="linear."), tmp_path / "2_Dense/model.safetensors")
+    with serving(tmp_path, max_num_batched_tokens=32) as llm:
+        assert llm.model_config.max_model_len == 50
+        assert_pools(
+            llm, lambda prompt: unit(dense.float()(torch.tensor(states(model, prompt).mean(0))).tanh().numpy())
+        )
+        upper, lower = llm.embed(["The FOX", "the fox"])
+        assert upper.prompt_token_ids == lower.prompt_token_ids
+    assert spec_in(tmp_path, max_model_len=70).max_context == 70
+    assert spec_in(tmp_path, task="generate").pooler is None
+
+
+@pytest.fixture(scope="module")
+def saved_bert(tmp_path_factory):
+    build(folder := tmp_path_factory.mktemp("bert"), "bert")
+    add_modules(folder, {"pooling_mode": "mean"})
+    return folder
+
+
+@pytest.fixture
+def bert(saved_bert, tmp_path):
+    return shutil.copytree(saved_bert, tmp_path / "bert")
+
+
+def test_without_a_normalize_module_nothing_is_normalized(bert):
+    pooler = spec_in(bert).pooler
+    assert (pooler.pooling, pooler.activates) == ("mean", False)
+
+
+def test_files_from_another_editor_mean_the_same(bert):
+    spec, tokens = spec_in(bert), HfTokenizer.load(ModelFiles.open(str(bert))).encode("the fox")
+    for name in ("modules.json", "1_Pooling/config.json", "vocab.txt"):
+        (bert / name).write_text((bert / name).read_text() + "\n", "utf-16", newline="\r\n")
+    assert spec_in(bert) == spec and HfTokenizer.load(ModelFiles.open(str(bert))).encode("the fox") == tokens
+
+
+@pytest.mark.parametrize(
+    ("files", "flags", "message"),
+    [
+        ({}, {"runner": "generate"}, "cannot generate text"),
+        ({}, {"convert": "classify"}, "lacks the tensor classifier.weight"),
+        ({}, {"max_model_len": POSITIONS + 1}, f"{POSITIONS} positions"),
+        ({}, {"hf_overrides": {"position_embedding_type": "alibi"}}, "position_embedding_type is 'alibi'"),
+        ({}, {"hf_overrides": {"is_decoder": True}}, "is_decoder"),
+        ({}, {"pooler_config": {"pooling_type": "STEP"}}, "supports CLS, LAST, MEAN, ALL"),
+        ({}, {"pooler_config": {"enable_chunked_processing": True}}, "enable_chunked_processing"),
+        ({}, {"override_pooler_config": {"dimensions": 65}}, "only 64 values"),
+        ({"1_Pooling/config.json": {"pooling_mode_max_tokens": True}}, {}, "max_tokens.*supports cls, mean"),
+        ({"1_Pooling/config.json": {"pooling_mode": ["cls", "mean"]}}, {}, "supports cls, mean"),
+        ({"modules.json": {"type": "Pooling"}}, {}, "should hold a list"),
+        ({"modules.json": [{"type": "Pooling", "path": "../x"}]}, {}, "not inside the model"),
+        ({"modules.json": [{"type": "SpladePooling", "path": ""}]}, {}, "SpladePooling.*Tonnage supports"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(bert, files, flags, message):
+    for filename, value in files.items():
+        write(bert, filename, value)
+    with pytest.raises(InputError, match=message), serving(bert, **flags):
+        pass
+
+
+def test_quantizing_leaves_the_positions_exact(bert):
+    with serving(bert) as exact, serving(bert, quantization="int8") as rounded:
+        first, second = (llm.encode("the quick fox")[0].outputs.data for llm in (exact, rounded))
+    assert 0 < np.abs(first - second).max() < 0.05
+    assert not any(table.quantized for table in spec_in(bert, quantization="int8").added_embeddings)
+
+
+def test_real_weights_give_the_published_scores_without_torch():
+    """The pairs and their scores are those of the model's card."""
+    program = """if True:
+        import sys, tonnage
+        documents = [
+            "Berlin had a population of 3,520,031 registered inhabitants in an area of 891.82 square kilometers.",
+            "Berlin is well known for its museums.",
+        ]
+        llm = tonnage.LLM("cross-encoder/ms-marco-MiniLM-L6-v2", kv_cache_memory_bytes="16MiB", kv_disk_bytes=0)
+        print(*(output.outputs.score for output in llm.score("How many people live in Berlin?", documents)))
+        assert not {"torch", "transformers"} & set(sys.modules)"""
+    scores = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert [*map(float, scores)] == pytest.approx([8.607138, -4.320078], abs=0.05)
