@@ -202,19 +202,34 @@ void pack_rows(Team& team, const Packed& to, int first_output, Bytes from, Forma
 }
 
 template <class T>
-Piece<T> as_piece(const Table<const T>& table, const Packed& to, int first_row, int first_column, int columns) {
-  const Piece<T> piece{table.data(), table.stride(0), table.stride(1), first_row, int(table.shape(0)), first_column,
-                       int(table.shape(1))};
-  require(to.codes != Codes::none && first_row >= 0 && first_row + piece.rows <= to.outputs && first_column >= 0 &&
-              first_column + piece.columns <= columns,
+Piece<T> within(const Piece<T>& piece, const Packed& to, int columns) {
+  require(to.codes != Codes::none && piece.first_row >= 0 && piece.first_row + piece.rows <= to.outputs &&
+              piece.first_column >= 0 && piece.first_column + piece.columns <= columns,
           "the piece lies outside the quantized matrix");
   return piece;
+}
+
+template <class T>
+Piece<T> as_piece(const Table<const T>& table, const Packed& to, int first_row, int first_column, int columns) {
+  const int rows = table.shape(0), width = table.shape(1);
+  return within<T>({table.data(), table.stride(0), table.stride(1), first_row, rows, first_column, width}, to, columns);
 }
 
 void pack_words(Team& team, const Packed& to, int first_row, int first_word, Table<const uint32_t> words) {
   const auto piece = as_piece(words, to, first_row, first_word, to.blocks() * kBlock / word_codes(to.codes));
   const nb::gil_scoped_release release;
   team.run([&](Worker& worker) { pack_codes(worker, to, piece); });
+}
+
+void pack_awq_words(Team& team, const Packed& to, int first_row, int first_word, Table<const uint32_t> octets,
+                    int skipped, int rows) {
+  require(to.codes == Codes::int4 && octets.shape(0) % 8 == 0 && (octets.shape(1) == 1 || octets.stride(1) == 1) &&
+              skipped >= 0 && skipped < 8 && rows > 0 && skipped + rows <= 8 * int(octets.shape(1)),
+          "AWQ's codes have the wrong shape");
+  const auto piece = within<uint32_t>({octets.data(), 1, octets.stride(0), first_row, rows, first_word, int(octets.shape(0) / 8)},
+                                      to, to.blocks() * kBlock / 8);
+  const nb::gil_scoped_release release;
+  team.run([&](Worker& worker) { pack_awq_codes(worker, to, piece, skipped); });
 }
 
 void pack_headers(Team& team, const Packed& to, int first_row, int first_group, Table<const float> scales,
@@ -323,6 +338,7 @@ void define(nb::module_& module) {
           value, buffer, nb::keep_alive<1, 3>())
       .def("pack", pack_rows, value, value, buffer, value)
       .def("pack_codes", pack_words, value, value, value, buffer)
+      .def("pack_awq_codes", pack_awq_words, value, value, value, buffer, value, value)
       .def("pack_scales", pack_headers, value, value, value, buffer, maybe_buffer)
       .def("sort_columns", sort_columns)
       .def("sample", sample_rows, buffer, value);

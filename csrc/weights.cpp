@@ -8,6 +8,8 @@ namespace {
 
 // Sixteen outputs fill whole cache lines of a block, so no two threads write the same line.
 constexpr int kPackRows = 16;
+// AWQ's codes are turned in strips: a cache line of each step, for as many words as stay in L1 until they are packed.
+constexpr int kStripOctets = 16, kStripRows = 8 * kStripOctets, kStripWords = 32;
 
 // One output of a quantized matrix.
 class Column {
@@ -103,9 +105,10 @@ void copy_words(const Packed& to, const Piece<uint32_t>& words, int first, int r
   for (int i = 0; i < words.columns; ++i) {
     const int word = words.first_column + i;
     const size_t offset = to.block_offset(word / kBlockWords) + word % kBlockWords * kBlock * sizeof(uint32_t);
-    uint32_t line[kPackRows] = {};
-    if (rows == kPackRows && words.row_stride == 1) std::memcpy(line, &words.data[first + i * words.column_stride], 64);
-    else for (int row = 0; row < rows; ++row) line[row] = words(first + row, i);
+    uint32_t gathered[kPackRows];
+    const uint32_t* line = words.row_stride == 1 ? words.data + first + i * words.column_stride : gathered;
+    if (words.row_stride == 1) prefetch(line + kPackRows);  // the processor does not follow so many streams
+    else for (int row = 0; row < rows; ++row) gathered[row] = words(first + row, i);
     if constexpr (C == Codes::fp8) {
       for (int step = 0; step < 4; ++step) {
         for (int row = 0; row < rows; ++row) columns[row].bytes(offset)[step * kBlock] = line[row] >> 8 * step;
@@ -120,24 +123,73 @@ void copy_words(const Packed& to, const Piece<uint32_t>& words, int first, int r
   }
 }
 
-template <Codes C>
-void sort_panel(const Packed& matrix, std::byte* panel, uint32_t* unsorted) {
-  constexpr int kCodes = word_codes(C), kBlockWords = kBlock / kCodes;
-  for (int block = 0; block < matrix.blocks(); ++block) {
-    std::memcpy(unsorted + block * kBlockWords * kBlock, panel + matrix.block_offset(block), block_bytes(C));
-  }
-  for (int word = 0; word * kCodes < matrix.inputs; ++word) {
-    BitVec sorted[kBlock / kLanes] = {};
-    for (int i = 0; i < std::min(kCodes, matrix.inputs - word * kCodes); ++i) {
-      const unsigned step = std::min<unsigned>(matrix.order[word * kCodes + i], matrix.inputs - 1);
-      for (int v = 0; v < kBlock / kLanes; ++v) {
-        const BitVec words = load<BitVec>(unsorted + step / kCodes * kBlock + v * kLanes);
-        sorted[v] |= (words >> code_shift(C, step % kCodes) & ((1 << code_bits(C)) - 1)) << code_shift(C, i);
-      }
+// In each lane, the N words are a square of fields. It trades quarters, at each size.
+template <int N, class Words>
+TONNAGE_INLINE void transpose_fields(Words (&words)[N]) {
+  constexpr int kSizes = std::countr_zero(unsigned(N));
+  UNROLL for (int size = 1; size <= kSizes; ++size) {
+    const int distance = N >> size, shift = 32 >> size;
+    UNROLL for (int i = 0; i < N; ++i) {
+      if (i & distance) continue;
+      const Words differing = (words[i] >> shift ^ words[i + distance]) & (0xffffffffu / ((1u << shift) + 1));
+      words[i + distance] ^= differing;
+      words[i] ^= differing << shift;
     }
-    std::memcpy(panel + matrix.block_offset(word / kBlockWords) + word % kBlockWords * sizeof sorted, sorted,
-                sizeof sorted);
   }
+}
+
+// From eight steps of a strip of AWQ's codes, each `stride` words after the last, to a word for each row.
+void turn_strip(const uint32_t* from, ptrdiff_t stride, int octets, uint32_t* to) {
+  uint32_t lines[8][kStripOctets];
+  const bool whole = octets == kStripOctets;
+  for (int step = 0; step < 8; ++step) {
+    if (whole) prefetch(from + step * stride + kStripOctets);
+    else std::fill(std::copy_n(from + step * stride, octets, lines[step]), std::end(lines[step]), 0);
+  }
+  for (int octet = 0; octet < kStripOctets; octet += kLanes) {
+    BitVec square[8];
+    UNROLL for (int i = 0; i < 8; ++i) square[i] = load<BitVec>((whole ? from + i * stride : lines[i]) + octet);
+    transpose_fields(square);
+    UNROLL for (int i = 0; i < 8; ++i) store(lines[i] + octet, square[i]);
+  }
+  for (int octet = 0; octet < kStripOctets; ++octet) {
+    UNROLL for (int row = 0; row < 8; ++row) to[8 * octet + row] = lines[row / 2 + row % 2 * 4][octet];
+  }
+}
+
+// One byte of each of a panel's columns. It is as wide in every build.
+using Line = uint32_t __attribute__((vector_size(kBlock)));
+struct __attribute__((packed, may_alias)) StoredLine {
+  Line bits;
+};
+
+// The columns' words are first cut into lines, so that a step moves as one vector.
+template <Codes C>
+void sort_panel(const Packed& matrix, std::byte* panel, StoredLine* unsorted) {
+  constexpr int kCodes = word_codes(C), kBlockWords = kBlock / kCodes;
+  constexpr uint32_t kMask = 0x01010101u * ((1 << code_bits(C)) - 1);
+  const auto for_each_word = [&](auto body) {
+    for (int block = 0; block < matrix.blocks(); ++block) {
+      auto* words = reinterpret_cast<StoredLine*>(panel + matrix.block_offset(block));
+      for (int word = 0; word < kBlockWords; ++word) body(block * kBlockWords + word, words + 4 * word);
+    }
+  };
+  for_each_word([&](int word, const StoredLine* words) {
+    Line lines[4] = {words[0].bits, words[1].bits, words[2].bits, words[3].bits};
+    transpose_fields(lines);
+    UNROLL for (int i = 0; i < 4; ++i) unsorted[4 * word + i].bits = lines[i];
+  });
+  for_each_word([&, order = matrix.order, inputs = matrix.inputs](int word, StoredLine* words) {
+    Line lines[4] = {};
+    UNROLL for (int i = 0; i < kCodes; ++i) {
+      if (word * kCodes + i >= inputs) break;
+      const unsigned step = std::min<unsigned>(order[word * kCodes + i], inputs - 1);
+      const unsigned bit = step / kCodes * 32 + code_shift(C, step % kCodes);
+      lines[code_shift(C, i) / 8] |= (unsorted[bit / 8].bits >> bit % 8 & kMask) << code_shift(C, i) % 8;
+    }
+    transpose_fields(lines);
+    UNROLL for (int i = 0; i < 4; ++i) words[i].bits = lines[i];
+  });
 }
 
 template <Codes C, class Put>
@@ -188,6 +240,23 @@ void pack_codes(Worker& worker, const Packed& to, const Piece<uint32_t>& words) 
   });
 }
 
+void pack_awq_codes(Worker& worker, const Packed& to, const Piece<uint32_t>& octets, int skipped) {
+  const int end = skipped + octets.rows;
+  worker.share(ceil_div(end, kStripRows), [&](int strip) {
+    const int base = strip * kStripRows, first = std::max(base, skipped), rows = std::min(base + kStripRows, end) - first;
+    for (int word = 0; word < octets.columns; word += kStripWords) {
+      uint32_t turned[kStripWords][kStripRows];
+      const Piece<uint32_t> words{turned[0] + (first - base), 1, kStripRows, octets.first_row + first - skipped, rows,
+                                  octets.first_column + word, std::min(kStripWords, octets.columns - word)};
+      for (int i = 0; i < words.columns; ++i) {
+        turn_strip(octets.data + 8 * (word + i) * octets.column_stride + strip * kStripOctets, octets.column_stride,
+                   ceil_div(first + rows - base, 8), turned[i]);
+      }
+      for (int row = 0; row < rows; row += kPackRows) copy_words<Codes::int4>(to, words, row, std::min(kPackRows, rows - row));
+    }
+  });
+}
+
 void pack_scales(Worker& worker, const Packed& to, const Piece<float>& scales, const Piece<float>* zeros) {
   share_rows(worker, scales.rows, [&](int first, int rows) {
     Column columns[kPackRows];
@@ -205,7 +274,7 @@ void pack_scales(Worker& worker, const Packed& to, const Piece<float>& scales, c
 void sort_steps(Worker& worker, const Packed& matrix) {
   const auto sort = matrix.codes == Codes::int4 ? sort_panel<Codes::int4> : sort_panel<Codes::int8>;
   worker.share(matrix.panels(),
-               [&](int panel) { sort(matrix, matrix.panel(panel), reinterpret_cast<uint32_t*>(worker.scratch)); });
+               [&](int panel) { sort(matrix, matrix.panel(panel), reinterpret_cast<StoredLine*>(worker.scratch)); });
 }
 
 void Embed::operator()(Worker& worker) const {

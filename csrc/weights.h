@@ -20,6 +20,9 @@ struct Piece {
 void pack_floats(Worker& worker, const Packed& to, int first_output, const std::byte* from, Format format, int rows);
 // A word holds the codes of adjacent steps, the first one lowest.
 void pack_codes(Worker& worker, const Packed& to, const Piece<uint32_t>& words);
+// AWQ's words hold one step of eight rows, the even ones first. `octets` has the shape and the place that the codes
+// take, in rows and words; its data is [step][eight rows], `column_stride` apart, and begins `skipped` rows early.
+void pack_awq_codes(Worker& worker, const Packed& to, const Piece<uint32_t>& octets, int skipped);
 void pack_scales(Worker& worker, const Packed& to, const Piece<float>& scales, const Piece<float>* zeros);
 // Moves the codes from the checkpoint's order of steps to the matrix's. A thread's scratch must hold a panel's codes.
 void sort_steps(Worker& worker, const Packed& matrix);

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.support.kernel_rig import Rig, as_bytes, both, matrix_of, relative_error
-from tonnage.kernels.interface import Routes
+from tonnage.kernels.interface import AwqCodes, Routes
 from tonnage.models.spec import Routing
 from tonnage.models.weights import Quantized
 
@@ -212,6 +212,18 @@ def test_an_embedding_updates_its_rows(build, form, update):
         return rig.run(out)[0]
 
     assert relative_error(*both(build, scenario)) < 1e-6
+
+
+@pytest.mark.parametrize(("skipped", "rows"), [(0, 256), (5, 281), (6, 1)])
+def test_awqs_codes_are_turned_as_they_are_packed(build, skipped, rows):
+    def scenario(rig):
+        matrix, out = weight(rig, "int4", 300, 320), rig.normal(300, 320)
+        octets = rig.random.integers(0, 1 << 32, (8 * 35, 40), np.uint32)[:, 2 : 2 + -(-(skipped + rows) // 8)]
+        rig.backend.pack_codes(matrix, 16, 3, AwqCodes(octets, skipped, rows))
+        rig.calls.embed(rig.tensor([300]), out, rig.tensor(range(300)), matrix)
+        return rig.run(out)[0]
+
+    assert relative_error(*both(build, scenario)) < 1e-7
 
 
 @pytest.mark.parametrize(("source", "target"), [("fp32", "bf16"), ("fp32", "fp16"), ("bf16", "fp16"), ("fp16", "fp32")])

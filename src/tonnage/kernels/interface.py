@@ -48,6 +48,21 @@ class PackedMatrix:
     order: Tensor | None  # [member, input], int32: packed column i is the checkpoint's column order[i]
 
 
+AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of eight adjacent rows lies
+
+
+class AwqCodes(NamedTuple):
+    """4-bit codes as AWQ saves them. A back end turns them as it packs, which takes NumPy several times as long."""
+
+    octets: NDArray[np.uint32]  # [column, eight rows], for whole words' worth of columns
+    skipped: int  # rows at the start of the first octet that are not wanted
+    rows: int
+
+
+# [row, word], with any strides, where a word holds the codes of adjacent columns, first lowest; or the same, unturned.
+Codes = NDArray[np.uint32] | AwqCodes
+
+
 class NormWeight(NamedTuple):
     """norm(x) = x / sqrt(mean(x^2) + eps) * scale; with a bias, (x - mean) / sqrt(variance + eps) * scale + bias."""
 
@@ -287,8 +302,8 @@ class Backend(Protocol):
         steps; the steps that have started see the old rows.
         """
 
-    def pack_codes(self, matrix: PackedMatrix, first_row: int, first_word: int, words: NDArray[np.uint32]) -> None:
-        """A rectangle of [row, word], with any strides. A word holds the codes of adjacent columns, first lowest."""
+    def pack_codes(self, matrix: PackedMatrix, first_row: int, first_word: int, words: Codes) -> None:
+        """A rectangle of [row, word]."""
 
     def pack_scales(
         self,

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tonnage.core.options import FloatType
 from tonnage.core.sizes import ceil_div, round_up
-from tonnage.kernels.interface import HostBytes, PackedMatrix
+from tonnage.kernels.interface import AWQ_PLACES, AwqCodes, Codes, HostBytes, PackedMatrix
 from tonnage.models.weights import Quantized
 from tonnage.planner.weights import BLOCK, group_columns
 
@@ -95,10 +95,14 @@ class TorchPacker:
         if zeros is not None:
             zeros[place] = new_zeros
 
-    def pack_codes(self, matrix: PackedMatrix, first_row: int, first_word: int, words: NDArray[np.uint32]) -> None:
-        _put(
-            quantized_views(matrix).codes.view(torch.int32), first_row, first_word, self.on_device(words.view(np.int32))
-        )
+    def pack_codes(self, matrix: PackedMatrix, first_row: int, first_word: int, words: Codes) -> None:
+        codes = quantized_views(matrix).codes
+        if isinstance(words, AwqCodes):
+            stored = _unpacked(self.on_device(words.octets.view(np.uint8)), 4).view(len(words.octets), -1, 8)
+            by_row = torch.stack([stored[..., place] for place in AWQ_PLACES], -1).flatten(1).T
+            _put(codes, first_row, 4 * first_word, _packed(by_row[words.skipped :][: words.rows], 4))
+        else:
+            _put(codes.view(torch.int32), first_row, first_word, self.on_device(words.view(np.int32)))
 
     def pack_scales(
         self,

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tonnage.core.errors import InputError
 from tonnage.core.sizes import ceil_div
-from tonnage.kernels.interface import HostBytes
+from tonnage.kernels.interface import AwqCodes, HostBytes
 from tonnage.models.safetensors_header import FLOAT_TYPES, VALUE_BYTES
 from tonnage.models.weights import Packing
 from tonnage.runner.quantized_module import (
@@ -22,12 +22,12 @@ from tonnage.runner.quantized_module import (
     batches,
     covering,
     unpack,
+    unpack_awq,
 )
 from tonnage.runner.tensor_files import TensorFiles, as_float32, read_rows
 
 _LARGEST_SCALE = 255  # kernels keep 256 times a scale in fp16
 _TILE_PIECES = 4  # codes stay in the buffer, and each tile makes the kernels' threads meet, so tiles are larger
-_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of eight adjacent outputs lies
 
 
 class Expected(NamedTuple):
@@ -155,34 +155,15 @@ class _Awq(_Gptq):
         octets = covering(rows, 8)
         for first, some in batches(words, 4 * len(rows), _TILE_PIECES):
             columns = range(8 * some.start, 8 * some.stop)
-            data = np.ascontiguousarray(self._read("qweight", columns, octets, self._row_words, buffer))
-            tile = data.view(np.uint32).reshape(len(some), -1)
-            for _, few in batches(range(len(some)), 4 * len(rows)):
-                _transpose(tile[few.start : few.stop])
-            yield 0, first, tile[:, rows.start % 8 :][:, : len(rows)].T
+            data = self._read("qweight", columns, octets, self._row_words, buffer)
+            yield 0, first, AwqCodes(data.view(np.uint32), rows.start % 8, len(rows))
 
     @property
     def _codes_shape(self) -> tuple[int, int]:
         return self.columns, self._row_words
 
     def _zeros(self, words: Words) -> NDArray[np.uint8]:
-        return unpack(words, 4).reshape(len(words), -1, 8).take(_AWQ_PLACES, 2).reshape(len(words), -1)
-
-
-def _transpose(words: Words) -> None:
-    """In place, from eight of AWQ's columns in a line to [word, row]. Each square trades quarters, at three sizes."""
-    planes = words.reshape(len(words), 8, -1).swapaxes(0, 1).copy()  # so that operations run over long stretches
-    spare = np.empty(planes.size // 2, np.uint32)
-    for distance, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):
-        pairs = planes.reshape(4 // distance, 2, -1)
-        low, high, differing = pairs[:, 0], pairs[:, 1], spare.reshape(len(pairs), -1)
-        np.right_shift(low, 4 * distance, out=differing)
-        differing ^= high
-        differing &= mask
-        high ^= differing
-        differing <<= 4 * distance
-        low ^= differing
-    np.stack([planes[place] for place in _AWQ_PLACES], axis=-1, out=words.reshape(len(words), -1, 8))
+        return unpack_awq(words)
 
 
 class _Unpacked(StoredModule):

@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tonnage.core.sizes import ceil_div
-from tonnage.kernels.interface import HostBytes
+from tonnage.kernels.interface import AWQ_PLACES, AwqCodes, Codes, HostBytes
 from tonnage.models.weights import Quantized
 from tonnage.runner.tensor_files import PIECE_BYTES
 
 Words = NDArray[np.uint32]
 Floats = NDArray[np.float32]
 # Rectangles of [row, word] and of [row, group], each after its first row and column within what was asked for.
-CodeTile = tuple[int, int, Words]
+CodeTile = tuple[int, int, Codes]
 ScaleTile = tuple[int, int, Floats, Floats | None]  # scales, and zero points if the format has them
 
 
@@ -30,7 +30,7 @@ class QuantizedModule(ABC):
 
     @abstractmethod
     def codes(self, rows: range, words: range, buffer: HostBytes) -> Iterator[CodeTile]:
-        """A word holds the codes of adjacent columns, the first lowest. Integers are unsigned."""
+        """Integers are unsigned."""
 
     @abstractmethod
     def scales(self, rows: range, groups: range, buffer: HostBytes) -> Iterator[ScaleTile]: ...
@@ -59,16 +59,16 @@ class QuantizedModule(ABC):
         groups = self.group_of_column()[columns.start : columns.stop]
         words = covering(columns, self.word_codes)
         for first, some in batches(rows, 4 * len(columns)):
-            packed = np.empty((len(some), len(words)), np.uint32)
+            codes = np.empty((len(some), len(words) * self.word_codes), np.uint8)
             for row, word, tile in self.codes(some, words, buffer):
-                _put(packed, row, word, tile)
+                _put(codes, row, word * self.word_codes, _unpack_tile(tile, self.format.bits))
             scales = np.empty((len(some), self.groups), np.float32)
             zeros = np.full_like(scales, 0 if self.format.number == "fp8" else self.middle)
             for row, group, some_scales, some_zeros in self.scales(some, range(self.groups), buffer):
                 _put(scales, row, group, some_scales)
                 if some_zeros is not None:
                     _put(zeros, row, group, some_zeros)
-            codes = unpack(packed, self.format.bits)[:, columns.start % self.word_codes :][:, : len(columns)]
+            codes = codes[:, columns.start % self.word_codes :][:, : len(columns)]
             values = _FP8_VALUES[codes] if self.format.number == "fp8" else codes
             yield first, (values - zeros.take(groups, 1)) * scales.take(groups, 1)
 
@@ -77,6 +77,16 @@ def unpack(words: Words, bits: int) -> NDArray[np.uint8]:
     """[row, word] to [row, code]"""
     data = words.view(np.uint8)
     return data if bits == 8 else np.stack([data & 15, data >> 4], axis=-1).reshape(len(data), -1)
+
+
+def unpack_awq(octets: Words) -> NDArray[np.uint8]:
+    return unpack(octets, 4).reshape(len(octets), -1, 8).take(AWQ_PLACES, 2).reshape(len(octets), -1)
+
+
+def _unpack_tile(tile: Codes, bits: int) -> NDArray[np.uint8]:
+    if isinstance(tile, AwqCodes):
+        return unpack_awq(tile.octets).T[tile.skipped :][: tile.rows]
+    return unpack(np.ascontiguousarray(tile), bits)
 
 
 def covering(items: range, size: int) -> range:
@@ -90,7 +100,7 @@ def batches(items: range, item_bytes: int, pieces: int = 1) -> Iterator[tuple[in
     return ((first, items[first : first + step]) for first in range(0, len(items), step))
 
 
-def _put(target: Words | Floats, row: int, column: int, tile: Words | Floats) -> None:
+def _put(target: NDArray[np.uint8] | Floats, row: int, column: int, tile: NDArray[np.uint8] | Floats) -> None:
     target[row : row + tile.shape[0], column : column + tile.shape[1]] = tile
 
 

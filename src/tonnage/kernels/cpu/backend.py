@@ -13,6 +13,8 @@ from tonnage.core.options import FloatType
 from tonnage.kernels.cpu.builds import choose_build, load_build
 from tonnage.kernels.host_memory import HostCopies, allocate_host
 from tonnage.kernels.interface import (
+    AwqCodes,
+    Codes,
     Draw,
     HostBytes,
     Mirror,
@@ -58,8 +60,12 @@ class CpuBackend(HostCopies):
     def pack(self, matrix: PackedMatrix, first_row: int, rows: HostBytes, dtype: FloatType) -> None:
         self._team.pack(_packed(self._native, matrix), first_row, rows, self._native.Format[dtype])
 
-    def pack_codes(self, matrix: PackedMatrix, first_row: int, first_word: int, words: NDArray[np.uint32]) -> None:
-        self._team.pack_codes(_packed(self._native, matrix), first_row, first_word, words)
+    def pack_codes(self, matrix: PackedMatrix, first_row: int, first_word: int, words: Codes) -> None:
+        place = (_packed(self._native, matrix), first_row, first_word)
+        if isinstance(words, AwqCodes):
+            self._team.pack_awq_codes(*place, *words)
+        else:
+            self._team.pack_codes(*place, words)
 
     def pack_scales(
         self,
