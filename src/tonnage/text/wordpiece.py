@@ -15,7 +15,7 @@ def build_wordpiece(files: ModelFiles, config: TokenizerConfig) -> Tokenizer | N
     """None if the model has no such vocabulary."""
     if config.class_name not in _CLASSES or (path := files.path("vocab.txt")) is None:
         return None
-    vocab = {token: id_ for id_, token in enumerate(read_text(path).rstrip("\n").split("\n"))}
+    vocab = {token.rstrip(" \t"): id_ for id_, token in enumerate(read_text(path).rstrip("\n").split("\n"))}
     named = {name: config.named_tokens.setdefault(f"{name}_token", f"[{name.upper()}]") for name in _SPECIAL}
     unknown, first, separator = named["unk"], named["cls"], named["sep"]
     if absent := [token for token in (unknown, first, separator) if token not in vocab]:
