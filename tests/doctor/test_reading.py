@@ -126,7 +126,7 @@ def test_prose_around_a_log_adds_no_finding():
 
 def test_a_message_may_lie_across_two_pieces(monkeypatch):
     log, filler = FAILURES["v0"][0], "GET /health 200 OK\n" * 2000
-    monkeypatch.setattr(runs, "_ALWAYS_READ", 0)
+    monkeypatch.setattr(runs, "_ALWAYS_READ_CHARACTERS", 0)
     for cut in range(1, len(log), 23):
         monkeypatch.setattr(lines, "_PIECE_BYTES", len(filler) + cut)
         assert read(filler + hard_wrapped(log, 70) + filler * 2) == read(log), cut

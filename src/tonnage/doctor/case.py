@@ -10,8 +10,11 @@ from tonnage.doctor.forms import EARLIEST, LATEST, Version
 from tonnage.doctor.runs import Run
 from tonnage.models.ordinary import Described
 from tonnage.models.spec import Attention, LatentAttention, PagedMixer
+from tonnage.models.weights import Matrix
 from tonnage.planner.hardware import Gpu
 
+_BLOCK_TOKENS = 16  # vLLM's default
+# Without the model's config, its name is the only clue.
 _MULTIMODAL = re.compile(
     r"vision|[-_.]vl\b|[-_.]vl[-_]|vlm|llava|pixtral|omni|internvl|paligemma|idefics|molmo|minicpm-[vo]|glm-?4v|"
     r"gemma-3-(4|12|27)b|mistral-small-3\.[12]",
@@ -34,6 +37,7 @@ class Case:
     gpu_count: int | None
 
     def figure(self, name: str) -> float | None:
+        """From the failure's message, or else from the rest of the log, or else from the engine's flags."""
         if (value := self.stated.get(name, self.run.figures.get(name))) is not None:
             return value
         text = self.run.settings.get(name, "")
@@ -51,6 +55,20 @@ class Case:
     def is_on(self, setting: str) -> bool:
         return self.run.settings.get(setting) == "True"
 
+    @property
+    def is_oom(self) -> bool:
+        """An allocation failed, as opposed to a check of the engine's own."""
+        return self.kind.startswith("oom_")
+
+    @property
+    def is_cache_too_small(self) -> bool:
+        return self.kind in ("context_exceeds_kv", "no_memory_for_cache_blocks")
+
+    @property
+    def requested_tokens(self) -> int:
+        """By a request that was refused for its length."""
+        return self.count("requested") or self.count("prompt") + self.count("output")
+
     # vLLM's version, and what follows from it.
 
     @cached_property
@@ -62,7 +80,7 @@ class Case:
         since = max((form.since for form in self.run.forms), default=EARLIEST)
         before = min((form.before for form in self.run.forms), default=LATEST)
         before = min(before, (0, 11) if self.has("v0") else LATEST)
-        return since if since < before else EARLIEST, before
+        return (since if since < before else EARLIEST), before
 
     def may_have(self, since: Version) -> bool:
         return self.versions[1] > since
@@ -124,9 +142,14 @@ class Case:
 
     @property
     def is_quantized(self) -> bool:
-        if self.described and any(getattr(weight, "quantized", None) for weight in self.described.spec.weights):
+        weights = self.described.spec.weights if self.described else ()
+        if any(isinstance(weight, Matrix) and weight.quantized for weight in weights):
             return True
         return "quantization" in self.run.settings or bool(_QUANTIZED.search(self.model or ""))
+
+    @property
+    def is_fp32(self) -> bool:
+        return "float32" in self.run.settings.get("dtype", "")
 
     @cached_property
     def _attention(self) -> PagedMixer | None:
@@ -162,8 +185,8 @@ class Case:
     def weights_gib(self) -> float | None:
         if (logged := self.figure("weights_gib")) or not self.described or self.is_quantized:
             return logged
-        each = 4 if "float32" in self.run.settings.get("dtype", "") else 2
-        return self.described.spec.parameters * each / GIB / (self.tensor * self.pipeline)
+        value_bytes = 4 if self.is_fp32 else 2
+        return self.described.spec.parameters * value_bytes / GIB / (self.tensor * self.pipeline)
 
     @property
     def activations_gib(self) -> float | None:
@@ -184,26 +207,34 @@ class Case:
 
     @property
     def shortfall_gib(self) -> float | None:
-        known = self.kv_gib is not None and self.token_gib
-        return (self.token_gib or 0) * self.context - (self.kv_gib or 0) if known and self.context else None
+        return None if self.context_gib is None or self.kv_gib is None else self.context_gib - self.kv_gib
+
+    @property
+    def context_gib(self) -> float | None:
+        """What the cache takes for one request of the full context."""
+        return self.token_gib * self.context if self.token_gib and self.context else None
 
     @cached_property
     def token_gib(self) -> float | None:
         """What the cache takes for a token. V0's swap space shows it without the model's name."""
         needed, available, tokens = self.figure("kv_needed_gib"), self.figure("kv_available_gib"), self._logged_tokens
-        block = self.count("block_size", 16) or 16
+        block = self.count("block_size", _BLOCK_TOKENS) or _BLOCK_TOKENS
         if needed and needed > 0 and self.context:
             return needed / self.context
         if available and tokens and available > 0:
             return available / tokens
         if (blocks := self.count("cpu_blocks")) and not self.on_cpu:
-            return (self.figure("swap_space") or 4) / (blocks * block)
+            return self.swap_space_gib / (blocks * block)
         if not self.described or not (kv_heads := self.kv_heads):
             return None
         mixers = (layer.mixer for layer in self.described.spec.layers)
         values = sum(2 * mixer.head_dim for mixer in mixers if isinstance(mixer, Attention))
-        each = 1 if self.has_narrow_kv else 2
-        return values * max(1, kv_heads // self.tensor) * each / self.pipeline / GIB
+        value_bytes = 1 if self.has_narrow_kv else 2
+        return values * max(1, kv_heads // self.tensor) * value_bytes / self.pipeline / GIB
+
+    @property
+    def swap_space_gib(self) -> float:
+        return self.figure("swap_space") or 4
 
     @property
     def has_narrow_kv(self) -> bool:
@@ -211,7 +242,7 @@ class Case:
 
     @property
     def _logged_tokens(self) -> int:
-        return self.count("kv_tokens") or self.count("gpu_blocks") * self.count("block_size", 16)
+        return self.count("kv_tokens") or self.count("gpu_blocks") * self.count("block_size", _BLOCK_TOKENS)
 
     @property
     def kv_gib(self) -> float | None:
@@ -231,7 +262,7 @@ class Case:
         tokens = (self.kv_gib + more_gib - 0.01) / self.token_gib
         if (estimate := self.count("estimated_len")) and tokens < self.context:  # windows make the need not linear
             tokens = min(tokens, estimate + more_gib / self.token_gib)
-        return max(0, int(tokens) // 16 * 16)
+        return max(0, int(tokens) // _BLOCK_TOKENS * _BLOCK_TOKENS)
 
     @property
     def least_total_gib(self) -> float | None:

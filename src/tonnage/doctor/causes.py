@@ -19,7 +19,7 @@ def explain(case: Case) -> tuple[str, str]:
 def budget(case: Case) -> dict[str, float]:
     """Every version's budget is the same sum; they differ in what falls under the part that no line states."""
     weights, kv, total = case.weights_gib, case.kv_gib, case.total_gib
-    if case.kind not in ("context_exceeds_kv", "no_memory_for_cache_blocks") or not weights or kv is None:
+    if not case.is_cache_too_small or not weights or kv is None:
         return {}
     parts = {
         "weights": weights,
@@ -29,7 +29,7 @@ def budget(case: Case) -> dict[str, float]:
     }
     rest = case.unstated_gib(total) if total else None
     if rest is not None and rest > 0 and not case.activations_gib:
-        parts["profiling run, runtime" + ", other processes" * _charges_neighbours(case)] = rest
+        parts["profiling run, runtime" + (", other processes" if _charges_neighbours(case) else "")] = rest
     parts["left for the KV cache"] = kv
     if total and rest is not None and rest > -0.1:
         parts[f"not used, at a utilization of {case.utilization:g}"] = total * (1 - case.utilization)
@@ -47,9 +47,9 @@ def _context(case: Case) -> Sentences:
         f"holds {'only' if case.count('kv_tokens') else 'about'} {case.capacity:,}" if case.capacity else "is smaller"
     )
     yield f"vLLM starts only if one request of {need} fits in its KV cache, and the cache {holds}."
-    if case.token_gib and case.context and case.kv_gib is not None:
+    if case.token_gib and case.context_gib and case.kv_gib is not None:
         yield (
-            f"At {case.token_gib * GIB / KIB:,.0f} KiB a token, it needs {case.token_gib * case.context:.2f} GiB and "
+            f"At {case.token_gib * GIB / KIB:,.0f} KiB a token, it needs {case.context_gib:.2f} GiB and "
             f"has {case.kv_gib:.2f} GiB."
         )
     yield from _leftover(case)
@@ -81,10 +81,10 @@ def _leftover(case: Case) -> Sentences:
         yield f"That run took {case.activations_gib:.2f} GiB."
     elif case.weights_gib and case.kv_gib is not None and case.total_gib:
         if (rest := case.unstated_gib(case.total_gib)) > 0:
-            yield f"About {rest:.{rest < 10:d}f} GiB went to that run and the runtime, not to the model or its cache."
+            yield f"About {_roughly(rest)} went to that run and the runtime, not to the model or its cache."
     elif case.weights_gib and case.kv_gib is not None:
         rests = [(size, rest) for size, gib in _USUAL_GPUS if (rest := case.unstated_gib(gib)) > 0][:2]
-        if guesses := " or ".join(f"{rest:.{rest < 10:d}f} GiB on a GPU of {size} GB" for size, rest in rests):
+        if guesses := " or ".join(f"{_roughly(rest)} on a GPU of {size} GB" for size, rest in rests):
             yield f"That run and the runtime took about {guesses}; --gpu NAME tells which."
     if _charges_neighbours(case):
         yield "This version also counts other processes' use of the GPU against its own share."
@@ -118,6 +118,10 @@ def _out_of_memory(why: str) -> Callable[[Case], Sentences]:
             yield f"About {case.others_gib:.1f} GiB was held by other processes."
 
     return sentences
+
+
+def _roughly(gib: float) -> str:
+    return f"{gib:.1f} GiB" if gib < 10 else f"{gib:.0f} GiB"
 
 
 def _size(gib: float) -> str:
@@ -162,15 +166,11 @@ def _over_limit(case: Case) -> Sentences:
 
 
 def _too_long(case: Case) -> Sentences:
-    prompt, requested = case.count("prompt"), requested_tokens(case)
+    prompt, requested = case.count("prompt"), case.requested_tokens
     of_prompt = f", {prompt:,} of them the prompt" if 0 < prompt < requested else ""
     asked = f"A request needed at least {requested:,} tokens{of_prompt}" if requested else "A request was longer"
     yield f"{asked}; the server's limit for prompt and output together is {case.context:,}."
     yield "The server itself is unharmed."
-
-
-def requested_tokens(case: Case) -> int:
-    return case.count("requested") or case.count("prompt") + case.count("output")
 
 
 def _shm(_: Case) -> Sentences:

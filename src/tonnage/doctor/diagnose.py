@@ -1,6 +1,5 @@
 """From a log to its findings, the root cause first."""
 
-import functools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import IO
@@ -54,7 +53,6 @@ _LINES = (
 def diagnose(log: IO[bytes], model: str | None = None, gpu: Gpu | None = None, count: int | None = None) -> Diagnosis:
     """`model` and `gpu` overrule what the log says."""
     given = describe(model) if model else None
-    look_up = functools.cache(describe_if_at_hand)
     runs = read_runs(read_pieces(log))
     cases: dict[str, Case] = {}
     for run in reversed(runs):  # the latest start is the one that the user is asking about
@@ -62,7 +60,8 @@ def diagnose(log: IO[bytes], model: str | None = None, gpu: Gpu | None = None, c
         card = gpu or (find_gpu(run.settings["gpu"]) if "gpu" in run.settings else None)
         for kind, stated in _failures(run):
             if kind not in cases:
-                described = given or (look_up(name) if name and not cases else None)
+                # A look-up may wait for the network, so only the first finding gets one.
+                described = given or (describe_if_at_hand(name) if name and not cases else None)
                 cases[kind] = Case(run, kind, stated, _engine(run), name, described, card, count)
     ordered = sorted(cases.values(), key=lambda case: case.kind == "prompt_too_long")
     run = ordered[0].run if ordered else runs[-1]
@@ -86,7 +85,8 @@ def _failures(run: Run) -> Iterator[tuple[str, dict[str, float]]]:
         failures.setdefault("shm_too_small", {})
     if root := next((kind for kind in _ROOTS if kind in failures), None):
         pytorch = failures.get("oom", {}) if root.startswith("oom") else {}
-        yield _kind_of_oom(run) if root == "oom" else root, pytorch | failures[root]
+        kind = _kind_of_oom(run) if root == "oom" else root
+        yield kind, pytorch | failures[root]
     if "prompt_too_long" in failures:
         yield "prompt_too_long", failures["prompt_too_long"]
 
@@ -101,9 +101,9 @@ def _kind_of_oom(run: Run) -> str:
 
 def _finding(case: Case) -> Finding:
     run = case.run
-    if "oom" in run.failures and not (run.phase or run.has_header or _FRAMES.keys() & run.signs):
-        unknown = case.kind == "oom_at_runtime"
-        case = replace(case, run=replace(run, signs=run.signs | {"phase_unknown"})) if unknown else case
+    shows_when = run.phase or run.has_header or _FRAMES.keys() & run.signs
+    if case.kind == "oom_at_runtime" and "oom" in run.failures and not shows_when:
+        case = replace(case, run=replace(run, signs=run.signs | {"phase_unknown"}))
     engine = case.engine or "vllm"
     theirs = [*(vllm_fixes(case) if engine == "vllm" else ()), *other_fixes(case, engine)]
     theirs.sort(key=lambda fix: fix.loss)
@@ -127,11 +127,12 @@ def _notes(cases: list[Case], last: Run) -> Iterator[str]:
     if last.started and not last.failures:
         yield "A later start in this log succeeded."
     first = cases[0]
-    if first.engine is None and first.kind.startswith("oom_"):
+    if first.engine is None and first.is_oom:
         yield "The log does not name its engine, so the flags are vLLM's."
-    if first.kind in _ROOTS[5:7] or first.kind.startswith("oom_"):
+    if first.is_cache_too_small or first.is_oom:
         if not first.run.has_header and first.figure("weights_gib") is None and first.engine in ("vllm", None):
             yield f"For exact figures, also paste the lines above the error that hold {_LINES}."
         elif not first.described or not first.total_gib:
-            lacking = ["--model MODEL"] * (not first.described) + ["--gpu NAME"] * (not first.total_gib)
+            known = {"--model MODEL": first.described, "--gpu NAME": first.total_gib}
+            lacking = [flag for flag, value in known.items() if not value]
             yield f"For more exact figures, add {' and '.join(lacking)}."

@@ -7,6 +7,8 @@ from typing import Any
 
 from tonnage.core.shown import command_lines, shell_word, wrapped
 
+_ENGINE_NAMES = {"vllm": "vLLM", "sglang": "SGLang", "tgi": "TGI", "ollama": "Ollama", "llama.cpp": "llama.cpp"}
+
 
 class Loss(IntEnum):
     """What a fix costs. Fixes are listed in this order."""
@@ -55,7 +57,7 @@ class Diagnosis:
         return {"schema": 1, **asdict(self), "findings": findings}
 
     def to_text(self) -> str:
-        engine = " ".join(filter(None, (ENGINE_NAMES.get(self.engine or ""), self.version)))
+        engine = " ".join(filter(None, (_ENGINE_NAMES.get(self.engine or ""), self.version)))
         sections = [wrapped(", ".join(filter(None, (engine, self.model))), rest="  ")]
         for finding in self.findings:
             sections += _sections(finding)
@@ -63,16 +65,15 @@ class Diagnosis:
         return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
-ENGINE_NAMES = {"vllm": "vLLM", "sglang": "SGLang", "tgi": "TGI", "ollama": "Ollama", "llama.cpp": "llama.cpp"}
-
-
 def _sections(finding: Finding) -> list[list[str]]:
     budget = [f"  {label:<44}{gib:>8.2f} GiB" for label, gib in finding.budget.items()]
     theirs, ours = [], []
     for number, fix in enumerate((fix for fix in finding.fixes if fix.engine != "tonnage"), 1):
         words = [*(f"{name}={value}" for name, value in fix.environment.items()), *map(shell_word, fix.flags)]
-        theirs += [f"  {number}. {' '.join(words)}"] if words else []
-        theirs += wrapped(fix.effect, " " * 5 if words else f"  {number}. ")
+        if words:
+            theirs += [f"  {number}. {' '.join(words)}", *wrapped(fix.effect, " " * 5)]
+        else:
+            theirs += wrapped(fix.effect, f"  {number}. ")
     for fix in (fix for fix in finding.fixes if fix.engine == "tonnage"):
         ours += ["With Tonnage:", *command_lines(fix.command), *wrapped(fix.effect, " " * 5)]
     return [

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from tonnage.doctor.case import Case
-from tonnage.doctor.causes import requested_tokens
 from tonnage.doctor.findings import Fix, Loss
 
 Advice = Iterator[tuple[Loss, str, str]]  # the loss, the flags and the effect
@@ -23,7 +22,7 @@ def _for_any(case: Case) -> Advice:
         yield Loss.NOTHING, "", "In Docker, add --ipc=host or --shm-size=16g to `docker run`."
         yield Loss.NOTHING, "", "In Kubernetes, mount an emptyDir with medium Memory at /dev/shm."
     elif case.kind == "prompt_too_long":
-        if (room := case.context - case.count("prompt")) > 0 and 0 < case.count("prompt") < requested_tokens(case):
+        if (room := case.context - case.count("prompt")) > 0 and 0 < case.count("prompt") < case.requested_tokens:
             yield Loss.CONTEXT, "", f"In the request, ask for at most {room:,} tokens of output."
         yield Loss.CONTEXT, "", "Shorten the prompt."
 
@@ -41,7 +40,7 @@ def _sglang(case: Case) -> Advice:
         yield Loss.HARDWARE, flag, f"Needs {2 * case.tensor * case.pipeline} GPUs, and halves the weights on each."
         if not case.is_quantized:
             yield Loss.EXACTNESS, "--quantization fp8", "Halves the weights, and changes results slightly."
-    elif kind.startswith("oom_"):
+    elif case.is_oom:
         if not case.has("workspace"):
             smaller = max(0.1, (share or 0.85) - 0.1)
             yield Loss.CONCURRENCY, f"--mem-fraction-static {smaller:.2f}", "A smaller cache leaves room for the rest."
@@ -58,7 +57,7 @@ def _sglang(case: Case) -> Advice:
 def _tgi(case: Case) -> Advice:
     if case.kind == "oom_loading_weights":
         yield Loss.HARDWARE, "--num-shard 2", "Needs 2 GPUs, and halves the weights on each."
-    elif case.kind.startswith("oom_"):
+    elif case.is_oom:
         tokens = max(1, case.count("batched_tokens", 4096) // 2)
         flags = f"--max-batch-prefill-tokens {tokens} --max-input-tokens {tokens}"
         yield Loss.CONTEXT, flags, "Halves the batch that it warms up with, and limits a prompt to that."
@@ -67,7 +66,7 @@ def _tgi(case: Case) -> Advice:
 
 
 def _llama_cpp(case: Case) -> Advice:
-    if case.kind.startswith("oom_"):
+    if case.is_oom:
         yield Loss.SPEED, "", "Lower --n-gpu-layers, which leaves some layers on the CPU."
     if case.kind == "oom_profiling":
         yield Loss.CONCURRENCY, "--ubatch-size 128", "Shrinks the compute buffers."

@@ -8,14 +8,15 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
-from tonnage.doctor.forms import FORMS, KILLED, KILLED_LINE, TRIGGERS, Form, Phase, read_figure, squeeze
+from tonnage.doctor.forms import Form, Phase, read_figure, squeeze
 from tonnage.doctor.lines import bare_text
+from tonnage.doctor.messages import FORMS, KILLED, KILLED_LINE, TRIGGERS
 from tonnage.doctor.settings import COMMAND, LOADING, read_command, read_settings
 from tonnage.planner.catalogue import recognize_gpu
 
 _RUNS_KEPT = 8
 _HEADER_CHARACTERS = 12_000  # the longest list of settings; as much is carried from one piece to the next
-_ALWAYS_READ = 1 << 20
+_ALWAYS_READ_CHARACTERS = 1 << 20  # past these, a piece with none of the TRIGGERS is passed over
 _SMALLEST_COUNTS = ("kv_tokens", "kv_available_gib", "gpu_blocks", "estimated_len")  # ranks differ
 _GPU = re.compile(r"(?:NVIDIA|Tesla|AMD Instinct)(?: [A-Z0-9][\w-]{0,20}){1,6}")
 
@@ -31,8 +32,17 @@ class Event(NamedTuple):
     settings: dict[str, str]
 
 
+class _Sighting(NamedTuple):
+    line: int
+    column: int
+    form: Form
+    match: re.Match[str]
+
+
 @dataclass
 class Run:
+    """One start of the engine."""
+
     forms: set[Form] = field(default_factory=set)
     settings: dict[str, str] = field(default_factory=dict)
     figures: dict[str, float] = field(default_factory=dict)
@@ -49,6 +59,7 @@ class Run:
         return self.phase == Phase.SERVING and "started" in self.signs
 
     def is_over_at(self, form: Form) -> bool:
+        """A header begins the next start. In a log with no headers, so does a line of progress that comes again."""
         if form.opens:
             return bool(self.failures or self.phase)
         return (
@@ -63,7 +74,8 @@ class Run:
         self.forms.add(form)
         self.settings |= event.settings
         figures = self.failures.setdefault(form.failure, {}) if form.failure else self.figures
-        if figures.get("max_model_len") not in (None, event.figures.get("max_model_len", figures.get("max_model_len"))):
+        earlier, later = figures.get("max_model_len"), event.figures.get("max_model_len")
+        if earlier is not None and later is not None and earlier != later:
             for name in _SMALLEST_COUNTS:  # they belong to another try
                 figures.pop(name, None)
         for name, value in event.figures.items():
@@ -111,7 +123,7 @@ def _events(pieces: Iterable[str]) -> Iterator[Event]:
     carried, read, skipped = "", 0, ""
     for piece in pieces:
         read += len(piece)
-        if read > _ALWAYS_READ and not _is_promising(skipped[-200:] + piece):
+        if read > _ALWAYS_READ_CHARACTERS and not _is_promising(skipped[-200:] + piece):
             if carried:
                 yield from _events_in(carried + bare_text(piece[:_HEADER_CHARACTERS]), len(carried))
             carried, skipped = "", piece[-_HEADER_CHARACTERS:]
@@ -122,7 +134,8 @@ def _events(pieces: Iterable[str]) -> Iterator[Event]:
         if cut:
             yield from _events_in(text, cut)
         carried = text[cut:]
-    yield from _events_in(text := carried + bare_text(skipped), len(text))
+    text = carried + bare_text(skipped)
+    yield from _events_in(text, len(text))
 
 
 def _is_promising(piece: str) -> bool:
@@ -135,16 +148,16 @@ def _events_in(text: str, stop: int) -> Iterator[Event]:
     lines, squeezed_lines = text.split("\n"), squeeze(text, keep_lines=True).split("\n")
     starts = [0, *accumulate(len(line) + 1 for line in lines)]
     squeezed, squeezed_starts = "".join(squeezed_lines), [0, *accumulate(map(len, squeezed_lines))]
-    found: list[tuple[int, int, Form, re.Match[str]]] = []  # the line, and the place within it
+    found: list[_Sighting] = []
     for form in (form for form in FORMS if form.anchor in squeezed):
         for match in form.pattern.finditer(squeezed):
             line = bisect_right(squeezed_starts, match.start()) - 1
-            found.append((line, match.start() - squeezed_starts[line], form, match))
+            found.append(_Sighting(line, match.start() - squeezed_starts[line], form, match))
     for form, pattern in _UNSQUEEZED.items():
         for match in pattern.finditer(text):
             line = bisect_right(starts, match.start()) - 1
-            found.append((line, match.start() - starts[line], form, match))
-    found.sort(key=lambda each: each[:2])
+            found.append(_Sighting(line, match.start() - starts[line], form, match))
+    found.sort(key=lambda each: (each.line, each.column))
 
     last_header = -1
     for index, (line, _, form, match) in enumerate(found):
@@ -158,7 +171,8 @@ def _events_in(text: str, stop: int) -> Iterator[Event]:
         elif form is _MODEL_FORM:
             settings = {"model": match[1]}
         elif form.opens and line != last_header:
-            later = (each[0] for each in found[index + 1 : index + 20] if each[0] > line and _ends_header(each[2]))
+            following = found[index + 1 : index + 20]
+            later = (each.line for each in following if each.line > line and _ends_header(each.form))
             end = min(starts[next(later, len(lines))], starts[line] + _HEADER_CHARACTERS)
             settings, last_header = read_settings(text[starts[line] : end].split("\n")), line
         figures = {name: read_figure(name, value) for name, value in match.groupdict().items()}

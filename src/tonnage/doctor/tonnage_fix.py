@@ -49,7 +49,7 @@ def _plan(case: Case, options: Options) -> Plan | None:
         plan = plan_for_gpus(described.spec, gpu, count, options)
     except InputError:
         return None
-    logged = case.figure("weights_gib")
+    logged = case.figure("weights_gib")  # a folder or an id here may hold another model than the one that failed
     is_same_model = not logged or 0.7 < logged * case.tensor * case.pipeline * GIB / plan.model.weight_bytes < 1.4
     return plan if is_same_model else None
 
