@@ -95,6 +95,7 @@ def test_the_latest_of_several_starts_comes_first():
         '    raise ValueError("No available memory for the cache blocks. "\n',
         "RuntimeError: Engine core initialization failed. See root cause above. Failed core proc(s): {}\n",
         "NCCL error: unhandled system error (run with NCCL_DEBUG=INFO for details)\nEOFError\n",
+        "resource_tracker: There appear to be 1 leaked shared_memory objects to clean up at shutdown\n",
         "ImportError: libgomp.so.1: cannot allocate memory in static TLS block\n",
         SGLANG + "Exception: Capture cuda graph failed: no kernel image is available\n",
     ],

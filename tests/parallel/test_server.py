@@ -3,6 +3,7 @@
 import os
 import signal
 
+import psutil
 import pytest
 
 from tests.support.http_client import read_events, wait_until
@@ -13,6 +14,11 @@ LONG = {"prompt": [5, 6, 7], "max_tokens": 1000, "ignore_eos": True}
 
 def ranks_of(server):
     return sorted(set(server.pids()) - {server.process.pid})
+
+
+def shared_memory_of(pids):
+    paths = {mapping.path for pid in pids for mapping in psutil.Process(pid).memory_maps()}
+    return {path for path in paths if path.startswith("/dev/shm/")}
 
 
 def test_the_summed_peak_is_within_the_plan_and_a_killed_engine_leaves_no_rank(llama):
@@ -40,3 +46,21 @@ def test_a_killed_rank_fails_the_requests_and_ends_the_server(llama, busy):
         assert not busy or cause in str(list(events)[-2:])
         assert server.process.wait(60) == 1
         assert cause in server.log() and "Traceback" not in server.log() and not server.pids()
+
+
+@pytest.mark.parametrize("is_serving", [False, True], ids=["loading", "serving"])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["TERM", "KILL"])
+def test_a_signal_to_the_server_alone_leaves_no_rank_shared_memory_or_file(llama, tmp_path, number, is_serving):
+    flags = ("-tp", 2, "--cpu-offload-gb", 1, "--kv-disk-dir", tmp_path, "--drain-timeout", 0)
+    with ServerProcess(llama.folder, *flags) as server:
+        if is_serving:
+            events = read_events(server.client().send("/v1/completions", LONG | {"stream": True, "n": 8}).getresponse())
+            next(events)
+        else:  # a rank that has begun its pulse still has torch to import
+            wait_until(lambda: sum(psutil.Process(pid).num_threads() > 2 for pid in ranks_of(server)) == 2, 120)
+        segments = shared_memory_of(server.pids())
+        server.process.send_signal(number)
+        assert server.process.wait(60) == (0 if number == signal.SIGTERM else -number)
+        wait_until(lambda: not server.pids(), 30)
+        assert ("Serving" in server.log()) == is_serving and "Traceback" not in server.log()
+    assert not any(map(os.path.exists, segments)) and not any(tmp_path.iterdir())
