@@ -31,6 +31,7 @@ def test_text_is_read_as_editors_save_it(tmp_path, encoding):
     [
         (b'{\n"a": 1\n"b": 2}', r"config.json, line 3, column 1: not valid JSON"),
         (b'{\n"a": "\xe9"}', r"config.json, line 2: not valid UTF-8"),
+        pytest.param(b'{"a": ' + b"9" * 5000 + b"}", "too many digits", id="a long number"),
         (b"[]", "should hold a JSON object"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.logs import BLOCKS, FAILURES, OOM, WEIGHTS, frame, header, read, too_few_gib, too_few_tokens
+from tests.support.logs import BLOCKS, FAILURES, OOM, SGLANG, WEIGHTS, frame, header, read, too_few_gib, too_few_tokens
 from tests.support.planning import save_config
 from tonnage.planner.catalogue import find_gpu
 
@@ -49,6 +49,15 @@ def test_failures_that_utilization_does_not_touch(name):
 )
 def test_each_failure_gets_its_flag(name, wanted):
     assert wanted in flags(FAILURES[name][0])
+
+
+def test_a_share_may_be_typed_without_its_zero():
+    log = "vllm serve org/m --gpu-memory-utilization .98\n" + WEIGHTS + too_few_gib(32768, "4.00", "3.40")
+    assert not any("utilization" in each for each in flags(log))
+
+
+def test_no_context_is_offered_if_the_models_limit_was_cut_off():
+    assert not flags(SGLANG + "User-specified max_model_len (65536) is greater than the derived\n")
 
 
 def test_flags_are_those_of_the_version():

@@ -89,6 +89,7 @@ def test_any_text_streams_to_what_it_gives_whole(form, start, fragments, thinkin
         ("mistral", 'So[TOOL_CALLS][{"name": "f", "arguments": {}, "id": "x"}]', "So", [("f", "{}")]),
         ("mistral", '[TOOL_CALLS]f{"a": 1}', "", [("f", '{"a": 1}')]),
         ("functionary_v2", f" all\n<|content|> Wait.{NEXT}python\n<|content|> 1 + 1\n", "Wait.", [("python", "1 + 1")]),
+        ("functionary_v2", f"f\n<|content|>{NEXT}g\n<|content|> <|stop|>", "", [("f", "{}"), ("g", "{}")]),
         ("functionary_v2", "all\n<|content|>Hello", "Hello", []),
     ],
 )

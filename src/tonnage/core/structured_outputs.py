@@ -47,7 +47,7 @@ class StructuredOutputsParams:
                 raise _bad(f"{name} must be {wanted}, got {reprlib.repr(value)}")
 
     def _given(self) -> list[str]:
-        return [name for name in KINDS if getattr(self, name) is not None and getattr(self, name) is not False]
+        return [name for name in KINDS if _is_given(getattr(self, name))]
 
 
 @dataclass
@@ -56,7 +56,11 @@ class GuidedDecodingParams(StructuredOutputsParams):
 
     @classmethod
     def from_optional(cls, **fields: Any) -> "GuidedDecodingParams | None":
-        return cls(**fields) if any(fields.get(name) is not None for name in (*KINDS, "structural_tag")) else None
+        return cls(**fields) if any(_is_given(fields.get(name)) for name in (*KINDS, "structural_tag")) else None
+
+
+def _is_given(value: object) -> bool:
+    return value is not None and value is not False
 
 
 def _bad(message: str) -> InputError:

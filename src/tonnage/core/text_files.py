@@ -38,10 +38,13 @@ def read_text(path: Path) -> str:
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
+    text = read_text(path)
     try:
-        value = json.loads(read_text(path))
+        value = json.loads(text)
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}") from None
+    except ValueError:  # Python converts no more than 4,300 digits
+        raise InputError(f"{path}: a number in it has too many digits") from None
     except RecursionError:
         raise InputError(f"{path}: the JSON is nested too deeply") from None
     if not isinstance(value, dict):

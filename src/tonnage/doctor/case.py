@@ -42,7 +42,7 @@ class Case:
             return value
         text = self.run.settings.get(name, "")
         try:
-            return float(text) if re.fullmatch(r"\d{1,12}\.\d{1,12}", text) else parse_size(text)
+            return float(text) if re.fullmatch(r"\d{0,12}\.\d{1,12}", text) else parse_size(text)
         except InputError:
             return None
 

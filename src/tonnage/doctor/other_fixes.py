@@ -50,8 +50,8 @@ def _sglang(case: Case) -> Advice:
         elif kind == "oom_at_runtime":
             chunk = max(256, case.count("batched_tokens", 4096) // 2)
             yield Loss.CONCURRENCY, f"--chunked-prefill-size {chunk}", "Runs long prompts in smaller pieces."
-    elif kind == "max_len_over_model_limit":
-        yield Loss.NOTHING, f"--context-length {case.count('model_limit')}", "Serves all that the model was made for."
+    elif kind == "max_len_over_model_limit" and (limit := case.count("model_limit")):
+        yield Loss.NOTHING, f"--context-length {limit}", "Serves all that the model was made for."
 
 
 def _tgi(case: Case) -> Advice:

@@ -9,7 +9,7 @@ from tonnage.core.reply_layout import Thinking
 from tonnage.core.structured_outputs import StructuredOutputsParams
 from tonnage.text.reasoning import CLOSE, OPEN
 from tonnage.text.tokenizer import Tokenizer
-from tonnage.text.tool_formats import Mark, ToolFormat
+from tonnage.text.tool_formats import Mark, ToolFormat, is_token
 
 # Left to choose its white space, a small model may write nothing else.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -37,7 +37,8 @@ def tool_rules(form: ToolFormat, schemas: Mapping[str, Any], several: bool, or_a
         parameters = _schema_text({"type": "object", **schema} if schema else _NO_PARAMETERS, None)
         rules += [f"call_{number}: {form.call_rule(name, f'arguments_{number}', mark)}"]
         rules += [f"arguments_{number}: %json {parameters}"]
-    rules += [f"call: {' | '.join(f'call_{number}' for number in range(len(schemas)))}"] if schemas else []
+    if schemas:
+        rules += ["call: " + " | ".join(f"call_{number}" for number in range(len(schemas)))]
     return "\n".join(rules)
 
 
@@ -53,13 +54,13 @@ def _start_rules(thinking: Thinking, mark: Mark) -> list[str]:
     if thinking == "over":
         return ["start: reply"]
     opening = mark(OPEN)
-    if mark(CLOSE) == json.dumps(CLOSE):
+    if not is_token(mark(CLOSE)):  # as text, it ends the reasoning where it first appears
         reasoning = f"reasoning[lazy]: /(?s:.*)/ {mark(CLOSE)}"
     else:
         reasoning = f"reasoning: /(?s:.*)/ {mark(CLOSE)}"
     if thinking == "possible":
         return [f"start: ({opening} reasoning /\\n\\n?/?)? reply", reasoning]
-    special_opening = "" if opening == json.dumps(OPEN) else f"{opening}?"  # as text, it is part of the reasoning
+    special_opening = f"{opening}?" if is_token(opening) else ""  # as text, it is part of the reasoning
     return [f"start: {special_opening} reasoning /\\n\\n?/? reply", reasoning]
 
 

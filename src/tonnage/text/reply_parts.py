@@ -22,11 +22,12 @@ class ReplyParts:
 class Findings:
     """Where a parser puts what it reads. White space that only stands around calls is no content."""
 
-    __slots__ = ("_new", "_space", "calls", "whole_calls")
+    __slots__ = ("_new", "_space", "calls", "has_arguments", "whole_calls")
 
     def __init__(self) -> None:
         self.calls = 0
         self.whole_calls = 0
+        self.has_arguments = False  # the latest call
         self._new = ReplyParts()
         self._space = ""
 
@@ -43,9 +44,11 @@ class Findings:
     def begin_call(self, name: str) -> None:
         self._new.calls.append(CallPart(self.calls, name))
         self.calls += 1
+        self.has_arguments = False
 
     def arguments(self, text: str) -> None:
         if text:
+            self.has_arguments = True
             if not self._new.calls:
                 self._new.calls.append(CallPart(self.calls - 1, None))
             self._new.calls[-1].arguments.append(text)

@@ -39,6 +39,10 @@ class Scanner:
         kept, self._kept = self._kept, None
         return "".join(kept or ())
 
+    def forget(self) -> None:
+        """End the `keep`: what has been read was no ordinary text."""
+        self._kept = None
+
     def peek(self) -> Reading[str]:
         """The next character, or "" at the end."""
         while self._position == len(self._text) and not self.ended:

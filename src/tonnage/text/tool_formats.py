@@ -113,13 +113,13 @@ class Mistral(ToolFormat):
             yield from _stream_call(scanner, found, name)
 
     def call_rule(self, name: str, arguments: str, mark: Mark) -> str:
-        if _is_token(mark("[ARGS]")):
+        if is_token(mark("[ARGS]")):
             return f"{json.dumps(name)} ({mark('[CALL_ID]')} /[a-zA-Z0-9]{{9}}/)? {mark('[ARGS]')} {arguments}"
         return _json_call_rule(name, "arguments", arguments)
 
     def calls_rule(self, call: str, several: bool, mark: Mark) -> str:
         opening = mark("[TOOL_CALLS]")
-        if _is_token(mark("[ARGS]")):
+        if is_token(mark("[ARGS]")):
             return f"{opening} {_list_rule(call, opening, several)}"
         return f"""{opening} " "? "[" {_list_rule(call, '", "', several)} "]" """
 
@@ -158,7 +158,10 @@ class FunctionaryV2(ToolFormat):
         yield from scanner.space()
         if (yield from scanner.peek()) != "{":
             found.end_call()
-            return (yield from scanner.until(ends, Trimmed(found.arguments)))
+            end = yield from scanner.until(ends, Trimmed(found.arguments))
+            if not found.has_arguments:
+                found.arguments("{}")
+            return end
         if (yield from scanner.json(found.arguments)):
             found.end_call()
         return (yield from scanner.until(ends, _discard))
@@ -205,7 +208,7 @@ def _read_json_call(scanner: Scanner, found: Findings, names: Collection[str] | 
         if (yield from scanner.take_after_space("}")):
             if not name or (arguments is None and names is not None and name not in names):
                 return False
-            scanner.kept()
+            scanner.forget()
             found.begin_call(name)
             found.arguments(arguments or "{}")
             found.end_call()
@@ -216,7 +219,7 @@ def _read_json_call(scanner: Scanner, found: Findings, names: Collection[str] | 
 
 
 def _stream_call(scanner: Scanner, found: Findings, name: str) -> Reading[None]:
-    scanner.kept()
+    scanner.forget()
     found.begin_call(name)
     if (yield from scanner.json(found.arguments)):
         found.end_call()
@@ -261,5 +264,6 @@ def _list_rule(item: str, separator: str, several: bool) -> str:
     return f"{item} ({separator} {item})*" if several else item
 
 
-def _is_token(spelling: str) -> bool:
+def is_token(spelling: str) -> bool:
+    """Whether a `Mark` gave a special token, and not a string."""
     return not spelling.startswith('"')
