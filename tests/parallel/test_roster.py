@@ -8,7 +8,7 @@ import pytest
 
 from tonnage.core.errors import EngineDeadError, InputError
 from tonnage.parallel.channel import Channel, encode
-from tonnage.parallel.roster import Member, Roster, timeout_seconds
+from tonnage.parallel.roster import Member, Roster, rank_timeout_seconds
 
 
 def roster_of(pulses):
@@ -45,4 +45,4 @@ def test_a_rank_that_lives_but_does_no_work_has_hung():
 def test_a_bad_timeout_is_named(monkeypatch, value):
     monkeypatch.setenv("TONNAGE_RANK_TIMEOUT", value)
     with pytest.raises(InputError, match="TONNAGE_RANK_TIMEOUT"):
-        timeout_seconds()
+        rank_timeout_seconds()

@@ -26,6 +26,14 @@ class HubRepo:
         self._commit = self._cached_commit()
         self.is_reachable = True  # until a download finds otherwise
 
+    @property
+    def _pinned_revision(self) -> str:
+        return self._commit or self._revision
+
+    @property
+    def _snapshot(self) -> Path:
+        return self._home / "snapshots" / self._pinned_revision
+
     def fetch(self, filename: str) -> Path | None:
         """The file, or None if the repository lacks it, or if it is not cached and the Hub is out of reach."""
         if self._commit is not None:
@@ -36,7 +44,7 @@ class HubRepo:
         return self._download(filename) if self.is_reachable else None
 
     def cached(self, filename: str) -> Path | None:
-        path = self._home / "snapshots" / (self._commit or self._revision) / filename
+        path = self._snapshot / filename
         return path if path.is_file() else None
 
     def read_start(self, filename: str, count: int) -> bytes | None:
@@ -44,7 +52,7 @@ class HubRepo:
         from huggingface_hub import constants, get_session, hf_hub_url
         from huggingface_hub.utils._headers import build_hf_headers
 
-        url = hf_hub_url(self._repo_id, filename, revision=self._commit or self._revision)
+        url = hf_hub_url(self._repo_id, filename, revision=self._pinned_revision)
         headers = {**build_hf_headers(token=self._token), "Range": f"bytes=0-{count - 1}"}
         data = bytearray()
         try:
@@ -64,10 +72,9 @@ class HubRepo:
         from huggingface_hub import list_repo_files
 
         try:
-            return list_repo_files(self._repo_id, revision=self._commit or self._revision, token=self._token)
-        except Exception:
-            snapshot = self._home / "snapshots" / (self._commit or self._revision)
-            return sorted(path.name for path in snapshot.glob("*"))
+            return list_repo_files(self._repo_id, revision=self._pinned_revision, token=self._token)
+        except Exception:  # no access, no network, or a mirror that lists nothing
+            return sorted(path.name for path in self._snapshot.glob("*"))
 
     def _cached_commit(self) -> str | None:
         if re.fullmatch(r"[0-9a-f]{40}", self._revision):
@@ -84,7 +91,7 @@ class HubRepo:
         from huggingface_hub import errors, hf_hub_download
 
         try:
-            revision = self._commit or self._revision
+            revision = self._pinned_revision
             path = hf_hub_download(self._repo_id, filename, revision=revision, cache_dir=self._cache, token=self._token)
         except errors.RevisionNotFoundError:
             raise InputError(f"{self._repo_id} has no revision {self._revision!r}: check --revision") from None
@@ -111,7 +118,7 @@ class HubRepo:
             return None
         except Exception as error:  # a full disk, or whatever the HTTP client raises when a transfer breaks off
             raise TonnageError(f"could not download {filename} of {self._repo_id}: {error}") from error
-        self._commit = Path(path).parts[-1 - len(Path(filename).parts)]
+        self._commit = Path(path).parts[-1 - len(Path(filename).parts)]  # .../snapshots/COMMIT/filename
         return Path(path)
 
     def _unknown_model(self) -> InputError:

@@ -26,6 +26,7 @@ def describe(b: Blueprint) -> ModelSpec:
 
 
 def adapted(b: Blueprint) -> Blueprint:
+    # This only refuses other activations: the two names are one function.
     b.config.choice("hidden_activation", dict.fromkeys(("gelu_pytorch_tanh", "gelu_new")), "gelu_pytorch_tanh")
     b = b.assuming(**_DEFAULTS).overriding(hidden_act="gelu_pytorch_tanh")  # Gemma never reads its own hidden_act
     return b.laid_out(mlp_norm="pre_feedforward_layernorm", norm_offset=1.0)

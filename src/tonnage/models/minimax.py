@@ -22,6 +22,7 @@ def describe_original(b: Blueprint) -> ModelSpec:
 def describe(b: Blueprint) -> ModelSpec:
     b = mixtral.adapted(b)
     config = b.config
+    # Shared experts are refused. A config says that it has none with 0, or with [0].
     if config.values.get("shared_intermediate_size") != [0] and config.count("shared_intermediate_size", 0, least=0):
         config.require_unset("shared_intermediate_size")
     if config.has("rotary_dim"):

@@ -12,7 +12,9 @@ def describe(b: Blueprint) -> ModelSpec:
 def adapted(b: Blueprint) -> Blueprint:
     b = b.assuming(num_key_value_heads=8, max_position_embeddings=131072, rms_norm_eps=1e-5)
     b = b.assuming(num_local_experts=8, num_experts_per_tok=2).assuming_rope(rope_theta=1e6)
-    return b.laid_out(mlp="block_sparse_moe", gate_up=("w1", "w3"), down="w2") if b.layout.stem == "model" else b
+    if b.layout.stem == "consolidated":  # Mistral's own format, whose layout names the experts already
+        return b
+    return b.laid_out(mlp="block_sparse_moe", gate_up=("w1", "w3"), down="w2")
 
 
 def experts(b: Blueprint, index: int) -> Moe:

@@ -30,7 +30,7 @@ def _mlp(b: Blueprint, index: int, half: Config) -> Body | None:
         return _remnant(b, half, b.at(index, "mlp.linear_mlp"))
     if half.has("intermediate_size"):
         return b.mlp(index, inner=half.count("intermediate_size"))
-    width = min(2 * half.number("ffn_mult") * b.hidden / 3, 2**31)
+    width = min(2 * half.number("ffn_mult") * b.hidden / 3, 2**31)  # an absurd factor must not overflow
     return b.mlp(index, inner=round_up(max(1, int(width)), 256))
 
 

@@ -26,7 +26,7 @@ class _Actor:
     def serve(self, setup: Setup, rank: int, secret: bytes) -> None:
         with self._listener as listener:
             host, connection = listener.getsockname()[0], accept_engine(listener, secret)
-        Rank(_prompt(connection), rank, host, 0 if setup.plan.step.on_gpu else None).serve(setup)
+        Rank(_for_steps(connection), rank, host, 0 if setup.plan.step.on_gpu else None).serve(setup)
 
 
 def accept_engine(listener: socket.socket, secret: bytes) -> socket.socket:
@@ -66,10 +66,11 @@ def _call(node: Node, port: int, secret: bytes) -> socket.socket:
             f"cannot reach port {port} of the Ray node at {node.address} ({error}): let the nodes reach all of each "
             "other's ports"
         ) from None
-    return _prompt(connection)
+    return _for_steps(connection)
 
 
-def _prompt(connection: socket.socket) -> socket.socket:
+def _for_steps(connection: socket.socket) -> socket.socket:
+    """A step may take any time, and its small messages must not wait for more to join them."""
     connection.settimeout(None)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return connection

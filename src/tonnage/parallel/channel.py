@@ -57,14 +57,13 @@ def _written(value: Any) -> object:
     if dataclasses.is_dataclass(value):
         return [getattr(value, field.name) for field in dataclasses.fields(value)]
     fields = {"data": base64.b64encode(value).decode()}
-    return (
-        fields
-        if isinstance(value, bytes)
-        else {**fields, "type": _ARRAY_TYPES.index(value.dtype.name), "shape": value.shape}
-    )
+    if isinstance(value, bytes):
+        return fields
+    return {**fields, "type": _ARRAY_TYPES.index(value.dtype.name), "shape": value.shape}
 
 
 def _read_binary(fields: dict[str, Any]) -> object:
+    """Messages hold no dicts, so every JSON object is one that `_written` made."""
     data = base64.b64decode(fields["data"])
     if "type" not in fields:
         return data

@@ -23,7 +23,7 @@ _MEETING_TIMEOUT = timedelta(minutes=5)
 # The engine notices a CPU that has stopped working, so a slow one may take as long as it likes. The wait for a GPU
 # that has stopped looks like work, and only NCCL's own watchdog ends it.
 _TIMEOUTS = {"gloo": timedelta(days=7), "nccl": timedelta(minutes=10)}
-_SIOCGIFADDR = 0x8915
+_SIOCGIFADDR = 0x8915  # fills a `struct ifreq`, which has the IPv4 address in bytes 20 to 24
 
 
 def meet(host: str, port: int, listener: socket.socket | None) -> TCPStore:

@@ -63,7 +63,8 @@ class Rank:
         source = open_weights(setup.files, setup.spec, setup.options)  # on another machine, perhaps a long download
         listener = listen_at(self._host) if self._rank == 0 else None
         self._channel.send(encode("address", listener and listener.getsockname()[:2]))
-        (host, port), parallel = self._inbox.get()[1], setup.plan.parallel
+        _, (host, port) = self._inbox.get()  # the first rank's, which the engine passes on to all
+        parallel = setup.plan.parallel
         links = TorchLinks(meet(host, port, listener), self._rank, parallel, self._host, self._gpu)
         stage, peers = setup.plan.stages[self._rank // parallel.tensor], Peers(self._rank, parallel.tensor, links)
         runner = Runner(source, setup.spec, stage, setup.options, self._advance, peers)
@@ -76,7 +77,7 @@ class Rank:
             kind, content = self._inbox.get()
             if kind == "launch":
                 unread.append(runner.launch(Batch.from_lists(content)))
-            else:
+            else:  # "read"
                 self._channel.send(encode("outcome", [unread.popleft()(), _usage(runner)]))
 
     def _advance(self, size_bytes: int) -> None:

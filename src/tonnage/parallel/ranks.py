@@ -16,13 +16,13 @@ _READ = encode("read")
 
 class Ranks:
     def __init__(
-        self, members: Sequence[Member], parallel: Parallel, timeout: int, advance: Callable[[int], None]
+        self, members: Sequence[Member], parallel: Parallel, timeout_seconds: int, advance: Callable[[int], None]
     ) -> None:
         """Returns once all have loaded their weights."""
         self._ranks, self._machines = range(parallel.ranks), [member.machine for member in members]
-        self._sampler, self._pipelined = parallel.ranks - parallel.tensor, parallel.pipeline > 1
-        self._shares = parallel.tensor
-        self._roster = roster = Roster(members, timeout, advance)
+        self._first_stage, self._pipelined = range(parallel.tensor), parallel.pipeline > 1
+        self._sampler = parallel.ranks - parallel.tensor  # the first rank of the last stage
+        self._roster = roster = Roster(members, timeout_seconds, advance)
         self.close = weakref.finalize(self, roster.stop)
         try:
             first_address, *_ = map(roster.hear, self._ranks)  # each answers when it is ready to meet the others
@@ -43,11 +43,13 @@ class Ranks:
         """The outcomes must be waited for in order."""
 
         @functools.cache
-        def message(images: bool, draws: bool) -> bytes:
-            return encode("launch", batch._replace(images=batch.images * images, draws=[*batch.draws] if draws else []))
+        def message(with_images: bool, with_draws: bool) -> bytes:
+            """Both can be large, so they go only to the ranks that use them."""
+            images, draws = batch.images if with_images else [], list(batch.draws) if with_draws else []
+            return encode("launch", batch._replace(images=images, draws=draws))
 
         for rank in self._ranks:
-            self._roster.tell(rank, message(rank < self._shares and bool(batch.images), rank == self._sampler))
+            self._roster.tell(rank, message(rank in self._first_stage and bool(batch.images), rank == self._sampler))
         if self._pipelined:  # the last stage answers before it waits for the next batch to reach it
             self._tell_all(_READ)
         return self._wait

@@ -34,7 +34,7 @@ class _Line:
     loaded_bytes: int = 0
 
 
-def timeout_seconds() -> int:
+def rank_timeout_seconds() -> int:
     asked = os.environ.get("TONNAGE_RANK_TIMEOUT", "").strip() or str(_DEFAULT_TIMEOUT_SECONDS)
     if not (asked.isdecimal() and int(asked) >= 1):
         raise InputError(f"TONNAGE_RANK_TIMEOUT is {asked!r}; it should be a whole number of seconds, at least 1")
@@ -42,11 +42,11 @@ def timeout_seconds() -> int:
 
 
 class Roster:
-    def __init__(self, members: Sequence[Member], timeout: int, advance: Callable[[int], None]) -> None:
+    def __init__(self, members: Sequence[Member], timeout_seconds: int, advance: Callable[[int], None]) -> None:
         """The ranks' progress in loading goes to `advance`."""
         self.started = False
         self.failure: TonnageError | None = None
-        self._members, self._timeout, self._advance = members, timeout, advance
+        self._members, self._timeout_seconds, self._advance = members, timeout_seconds, advance
         self._lines = [_Line(Channel(member.connection)) for member in members]
         self._awaited: int | None = None
         self._idle_seconds = 0.0  # that the engine has waited, with no rank at work
@@ -84,7 +84,8 @@ class Roster:
             if kind == "pulse":
                 self._note_pulse(line, *content)
             elif kind == "failed":
-                self._fail(rank, f"failed: {content[1]}", is_input=content[0] == InputError.exit_status)
+                exit_status, reason = content
+                self._fail(rank, f"failed: {reason}", is_input=exit_status == InputError.exit_status)
             else:
                 line.inbox.put(message)
         if not self._stopped.is_set():
@@ -101,7 +102,7 @@ class Roster:
     def _watch(self) -> None:
         """It counts its own turns, not the clock, so time in which the engine itself was suspended does not count."""
         while not self._stopped.wait(PULSE_SECONDS):
-            timeout = self._timeout if self.started else max(self._timeout, _STARTING_TIMEOUT_SECONDS)
+            timeout = self._timeout_seconds if self.started else max(self._timeout_seconds, _STARTING_TIMEOUT_SECONDS)
             advice = f"for {timeout} s; if it is only slow, raise TONNAGE_RANK_TIMEOUT"
             self._idle_seconds += PULSE_SECONDS
             for rank, line in enumerate(self._lines):

@@ -10,7 +10,7 @@ from tonnage.models.spec import ModelSpec
 from tonnage.parallel.children import start_children
 from tonnage.parallel.rank import Setup
 from tonnage.parallel.ranks import Ranks
-from tonnage.parallel.roster import Member, timeout_seconds
+from tonnage.parallel.roster import Member, rank_timeout_seconds
 from tonnage.planner.plan import Plan
 from tonnage.runner.progress import loading_progress
 from tonnage.runner.runner import Runner, open_weights
@@ -28,8 +28,8 @@ def start_ranks(files: ModelFiles, spec: ModelSpec, plan: Plan, options: Options
             ranks = Runner(source, spec, plan.stages[0], options, advance)
         else:
             source.close()
-            timeout = timeout_seconds()
-            ranks = Ranks(_place(Setup(files, spec, plan, options)), plan.parallel, timeout, advance)
+            timeout_seconds = rank_timeout_seconds()  # a bad value is refused before any rank starts
+            ranks = Ranks(_place(Setup(files, spec, plan, options)), plan.parallel, timeout_seconds, advance)
     logger.info("Kernels: %s", ranks.kernels)
     logger.info("Loaded %s of weights in %.1f s", format_bytes(total_bytes), time.monotonic() - started)
     return ranks

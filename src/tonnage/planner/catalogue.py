@@ -40,6 +40,7 @@ _CARDS: dict[str, tuple[float, int, tuple[int, int] | None, int | None]] = {
     "B200": (178.35, 180, (10, 0), 8000),
     "MI300X": (191.688, 192, None, 5300),
 }
+_BOX_GB = {name: box_gb for name, (_, box_gb, _, _) in _CARDS.items()}
 _PCIE_BANDWIDTHS = {"H100 80GB": 2000, "A100 80GB": 1935}
 _AMD = ("MI300X",)
 
@@ -111,8 +112,8 @@ def _model(name: str) -> str:
 def _matches(typed: str) -> list[str]:
     """An exact name wins over a part of one: `L40` is not the L40S, and `H100` not the H100 NVL."""
     model, size = _model(typed), _SIZE.search(_spaced(typed))
-    sized = [name for name, card in _CARDS.items() if not size or card[1] == int(size[1])]
-    exact = [name for name in sized if re.fullmatch(f"{_model(name)}({_CARDS[name][1]}(gb?)?)?", model)]
+    sized = [name for name, box_gb in _BOX_GB.items() if not size or box_gb == int(size[1])]
+    exact = [name for name in sized if re.fullmatch(f"{_model(name)}({_BOX_GB[name]}(gb?)?)?", model)]
     partial = [name for name in sized if re.search(rf"{model}(?!\d)", _model(name))]
     return exact or (partial if re.search(r"\d{3}", model) else [])
 

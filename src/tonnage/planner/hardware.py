@@ -16,6 +16,8 @@ from tonnage.planner.nvidia import NoGpuError, visible_cards
 
 _IN_MEMORY_FILESYSTEMS = ("tmpfs", "ramfs", "devtmpfs", "hugetlbfs")
 
+_warn_once = functools.cache(logging.getLogger("tonnage").warning)
+
 
 @dataclass(frozen=True)
 class Disk:
@@ -79,9 +81,9 @@ def detect_hardware(
 
 def _has_cpu_only_torch() -> bool:
     torch = find_spec("torch")
-    libraries = (
-        [path.name for path in Path(torch.origin).parent.glob("lib/libtorch_*")] if torch and torch.origin else []
-    )
+    if torch is None or torch.origin is None:
+        return False
+    libraries = [path.name for path in Path(torch.origin).parent.glob("lib/libtorch_*")]
     return bool(libraries) and not any(gpu in name for name in libraries for gpu in ("cuda", "hip", "xpu"))
 
 
@@ -98,9 +100,6 @@ def detect_gpus(options: Options) -> tuple[Gpu, ...]:
         if reason.fault:
             _warn_once(f"Using the CPU, not a GPU, as {reason}")
         return ()
-
-
-_warn_once = functools.cache(logging.getLogger("tonnage").warning)
 
 
 def _threads(machine: Machine) -> int:

@@ -50,10 +50,8 @@ class Machine:
         siblings = {_text(topology / f"cpu{n}/topology/thread_siblings_list") or n for n in os.sched_getaffinity(0)}
         cores = len(siblings)
         for folder in self._cgroups("cpu"):
-            words = (
-                _text(folder / "cpu.max")
-                or f"{_text(folder / 'cpu.cfs_quota_us')} {_text(folder / 'cpu.cfs_period_us')}"
-            ).split()
+            version_1 = [_text(folder / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")]
+            words = _text(folder / "cpu.max").split() or version_1
             if len(words) == 2 and all(word.isdigit() for word in words):
                 cores = min(cores, max(1, round(int(words[0]) / int(words[1]))))
         return cores
@@ -67,7 +65,7 @@ class Machine:
         for line in _text(self.proc / "self/mountinfo").split("\n"):
             before, _, after = (part.split(" ") for part in line.partition(" - "))
             if len(before) >= 5 and len(after) >= 3:
-                root, point = (Path(re.sub(r"\\(\d{3})", lambda m: chr(int(m[1], 8)), word)) for word in before[3:5])
+                root, point = map(_mount_path, before[3:5])
                 yield Mount(root, point, after[0], frozenset(after[2].split(",")))
 
     def _cgroups(self, controller: str) -> Iterator[Path]:
@@ -82,6 +80,11 @@ class Machine:
                 # A container may see only its own part of the tree, mounted as the whole.
                 inside = Path(name).relative_to(mount.root) if Path(name).is_relative_to(mount.root) else Path()
                 yield from (mount.point / folder for folder in (inside, *inside.parents))
+
+
+def _mount_path(word: str) -> Path:
+    """The kernel writes white space and backslashes in octal."""
+    return Path(re.sub(r"\\(\d{3})", lambda code: chr(int(code[1], 8)), word))
 
 
 def _text(path: Path) -> str:

@@ -42,11 +42,11 @@ class NoGpuError(Exception):
 def visible_cards() -> list[Card]:
     """At least one. Ranks take GPUs by CUDA's numbers, so the list ends before the first that is too old."""
     wanted = os.environ.get("CUDA_VISIBLE_DEVICES")
-    hidden = NoGpuError(f"CUDA_VISIBLE_DEVICES={wanted!r:.80} names none", fault=wanted not in ("", "-1"))
+    names_none = f"CUDA_VISIBLE_DEVICES={wanted!r:.80} names none"
     if not any(map(os.path.exists, _DRIVER_FILES)):
         raise NoGpuError("this machine has no NVIDIA driver (in Docker, add --gpus all)", fault=False)
-    if not hidden.fault:
-        raise hidden
+    if wanted in ("", "-1"):  # the usual ways to hide them on purpose
+        raise NoGpuError(names_none, fault=False)
     try:
         import pynvml
     except ImportError:
@@ -60,7 +60,7 @@ def visible_cards() -> list[Card]:
     except pynvml.NVMLError as error:
         raise NoGpuError(f"the NVIDIA driver says {str(error)!r} (see nvidia-smi)", fault=True) from None
     if not cards:
-        raise hidden if wanted else NoGpuError("the NVIDIA driver lists none", fault=False)
+        raise NoGpuError(names_none if wanted else "the NVIDIA driver lists none", fault=bool(wanted))
     usable = next((index for index, card in enumerate(cards) if card.capability < LEAST_CAPABILITY), len(cards))
     if not usable:
         versions = "compute capability {}.{}, and Tonnage needs {}.{}".format(*cards[0].capability, *LEAST_CAPABILITY)

@@ -55,6 +55,7 @@ class Sizing(NamedTuple):
 
 
 def plan_for_gpus(spec: ModelSpec, gpu: Gpu, count: int, options: Options) -> Plan:
+    """If it spills, its options include the number of these GPUs with which it would not."""
     planner = Planner(as_run_on(spec, [gpu], options), options)
     plan = planner.plan_with_options(_machines(gpu, count, options))
     if plan.is_resident or options.max_model_len == "auto":

@@ -10,12 +10,12 @@ OPEN, CLOSE = "<think>", "</think>"
 # Where a reply begins if its prompt does not say. DeepSeek-R1 always reasons, and may leave out the opening mark.
 REASONING_PARSERS: dict[str, Thinking] = {"deepseek_r1": "inside", "qwen3": "possible"}
 
-_TAIL_TOKENS = 16
+_TAIL_TOKENS, _TAIL_CHARS = 16, 128  # of a prompt: enough for a mark and the white space after it
 
 
 def thinking_after_prompt(parser: str, prompt: str | Sequence[int], tokenizer: Tokenizer) -> Thinking:
     """A template may open the reasoning itself, or close it to turn thinking off."""
-    text = prompt[-8 * _TAIL_TOKENS :] if isinstance(prompt, str) else tokenizer.decode(list(prompt[-_TAIL_TOKENS:]))
+    text = prompt[-_TAIL_CHARS:] if isinstance(prompt, str) else tokenizer.decode(list(prompt[-_TAIL_TOKENS:]))
     if text.rstrip().endswith(OPEN):
         return "inside"
     return "over" if text.rstrip().endswith(CLOSE) else REASONING_PARSERS[parser]

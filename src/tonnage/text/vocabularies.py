@@ -93,6 +93,7 @@ def _byte_level(model: models.Model, words: str | None, adds_space: bool = False
 
 
 def _sentencepiece(path: Path, config: TokenizerConfig) -> Tokenizer:
+    """If `config` names no BOS or EOS token, it is given the file's."""
     proto = _read_proto(path)
     pieces, kinds, training = proto.pieces, proto.SentencePiece, proto.trainer_spec
     ordinary = {piece.piece: piece.score for piece in pieces if piece.type == kinds.NORMAL}
