@@ -3,12 +3,12 @@
 import argparse
 import sys
 
-from benchmarks import peers, speculation, spilling, startup
+from benchmarks import peers, python_share, speculation, spilling, startup
 from benchmarks.workloads import THREADS, WORKLOADS, smol
 from tonnage.kernels.cpu.builds import choose_build
 
 _CHOICES = {
-    "parts": ["peers", "startup", "spilling", "speculation"],
+    "parts": ["peers", "startup", "python", "spilling", "speculation"],
     "sizes": ["360M", "1.7B"],
     "precisions": ["16-bit", "int8", "int4"],
     "works": list(WORKLOADS),
@@ -31,6 +31,8 @@ def main() -> None:
             peers.compare(size, precision, works, asked.peers, asked.runs)
     if "startup" in asked.parts:
         startup.measure(asked.runs)
+    if "python" in asked.parts:
+        python_share.measure(asked.runs)
     if "spilling" in asked.parts:
         spilling.measure(smol("360M"), asked.runs)
     if "speculation" in asked.parts:

@@ -8,15 +8,15 @@ from typing import Any
 
 from benchmarks.workloads import Workload, random_prompt
 from tests.support.http_client import read_events, strict_json
-from tests.support.server_process import ServerProcess
+from tests.support.server_process import SERVE, ServerProcess
 
 
 class Served:
     name = "Tonnage"
 
-    def __init__(self, model: str, *flags: object) -> None:
+    def __init__(self, model: str, *flags: object, command: tuple[str, ...] = SERVE) -> None:
         self._stack = contextlib.ExitStack()
-        self.server = self._stack.enter_context(ServerProcess(model, *flags))
+        self.server = self._stack.enter_context(ServerProcess(model, *flags, command=command))
         self.client = self.server.client()
 
     def measure(self, work: Workload) -> float:
