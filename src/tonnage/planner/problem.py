@@ -23,6 +23,8 @@ _LOAD_BUFFER_BYTES = 4 * MIB
 # take more while they load, but less than the weights, which are not there yet.
 _INTERPRETER_BYTES = 80 * MIB
 _TOKENIZER_BYTES_PER_TOKEN = 512
+# An encoder with so large a vocabulary usually has XLM-RoBERTa's, a Unigram model whose trie takes 1,180 bytes a token.
+_UNIGRAM_TOKENS, _UNIGRAM_BYTES_PER_TOKEN = 200_000, 1280
 # What a process that has made its plan still has to import and start.
 _STILL_TO_START_BYTES = 44 * MIB
 # What torch adds to a process on a CPU, where only the reference back end and several ranks need it. The first is
@@ -82,7 +84,8 @@ class Problem:
         libraries = _CUDA_HOST_BYTES if self.on_gpu else torch_bytes if needs_torch else 0
         libraries += _RAY_BYTES * options.on_ray
         server = max(_INTERPRETER_BYTES + alone * libraries, hardware.process_bytes + _STILL_TO_START_BYTES)
-        server += _TOKENIZER_BYTES_PER_TOKEN * share.spec.vocab_size
+        is_unigram = not share.spec.causal and share.spec.vocab_size >= _UNIGRAM_TOKENS
+        server += (_UNIGRAM_BYTES_PER_TOKEN if is_unigram else _TOKENIZER_BYTES_PER_TOKEN) * share.spec.vocab_size
         server += 4 * share.spec.pooler.parameters if share.spec.pooler else 0
         self.server_bytes = 0 if alone else server
         self.rank_process_bytes = (server if alone else _INTERPRETER_BYTES + libraries) + 128 * KIB * self.threads
