@@ -1,4 +1,4 @@
-"""What Python adds to one stream's decode step, on the smallest model, in a real server whose kernel calls are timed."""
+"""What Python adds to one stream's decode step on the smallest model, in a real server whose kernel calls are timed."""
 
 import signal
 import sys

@@ -8,6 +8,7 @@ from tonnage.core.version import VERSION
 if TYPE_CHECKING:
     from tonnage.core.errors import DoesNotFitError, EngineDeadError, InputError, OverloadedError, TonnageError
     from tonnage.core.logprobs import Logprob
+    from tonnage.core.lora_request import LoRARequest
     from tonnage.core.outputs import CompletionOutput, RequestOutput
     from tonnage.core.pooling_outputs import (
         ClassificationOutput,
@@ -46,6 +47,7 @@ __all__ = [
     "GuidedDecodingParams",
     "InputError",
     "LLMEngine",
+    "LoRARequest",
     "Logprob",
     "OverloadedError",
     "PoolerConfig",
@@ -68,6 +70,7 @@ __all__ = [
 _HOMES = {
     "core.errors": ("DoesNotFitError", "EngineDeadError", "InputError", "OverloadedError", "TonnageError"),
     "core.logprobs": ("Logprob",),
+    "core.lora_request": ("LoRARequest",),
     "core.outputs": ("CompletionOutput", "RequestOutput"),
     "core.pooling_outputs": (
         "ClassificationOutput",

@@ -131,7 +131,7 @@ def test_xinference(vllm):
         last = (await gather(engine.generate(prompt, params, "0", lora_request=None)))[-1]
         assert isinstance(last, RequestOutput) and last.finished and last.prompt_token_ids == prompt["prompt_token_ids"]
         assert (last.outputs[0].text, last.outputs[0].stop_reason) == (" one two", " three")
-        with pytest.raises(ValueError, match="merge the adapter"):
+        with pytest.raises(ValueError, match="--enable-lora"):
             await gather(engine.generate(prompt, params, "1", lora_request=LoRARequest("a", 1, "path")))
         await engine.abort("0")
         engine.shutdown()

@@ -55,7 +55,7 @@ def test_the_last_of_a_repeated_flag_wins_with_a_warning(caplog):
         ("m --enforce-eager=maybe", "takes true or false"),
         ("m --hf-overrides.a", "needs a value"),
         ("m -dp 2", "--data-parallel-size '2' is not supported"),
-        ("m --enable-lora --lora-modules a=b c=d", "--enable-lora is not supported"),
+        ("m --enable-lora --lora-modules a=b c", "write each like name=path"),
         ("m --port http", "--port: invalid int"),
         ("m --config nowhere.yaml", "cannot read nowhere.yaml"),
     ],

@@ -65,7 +65,10 @@ def test_meaningless_flags_share_one_warning(caplog):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("enable_lora", True),
+        ("enable_lora_bias", True),
+        ("lora_modules", ["a"]),
+        ("lora_modules", ["a=b", "a=c"]),
+        ("lora_modules", ["m=b"]),
         ("reasoning_parser", "glm45"),
         ("runner", "draft"),
         ("task", "reward"),

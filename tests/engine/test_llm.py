@@ -88,10 +88,10 @@ def test_outputs_can_be_saved_and_annotated(llm_on):
     assert type(copy.prompt_logprobs) is list and repr(copy) == repr(output)
 
 
-def test_unknown_keywords_and_adapters_are_refused(llm_on):
+def test_unknown_keywords_and_unplanned_adapters_are_refused(llm_on):
     with pytest.raises(TypeError, match="did you mean 'max_model_len'"):
         LLM("fake", max_model_length=5)
-    with pytest.raises(InputError, match="lora_request"):
+    with pytest.raises(InputError, match="--enable-lora"):
         llm_on(FakeCore()).generate("a", lora_request=object())
 
 

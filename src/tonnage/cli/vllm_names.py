@@ -7,13 +7,12 @@ import time
 import uuid
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 from pydantic import BaseModel, Field
 
 import tonnage
-from tonnage.core.errors import EngineDeadError, InputError
+from tonnage.core.errors import EngineDeadError
 from tonnage.engine import async_engine
 from tonnage.engine.served_model import ModelConfig, ServedModel
 
@@ -55,8 +54,8 @@ def get_tokenizer(name: str, *, tokenizer_mode: str = "auto", download_dir: str 
     return AutoTokenizer.from_pretrained(name, cache_dir=download_dir, **options)
 
 
-def get_lora_tokenizer(*_: object, **__: object) -> NoReturn:
-    raise InputError("Tonnage does not load adapters: merge the adapter into the model", "lora_request")
+def get_lora_tokenizer(*_: object, **__: object) -> None:
+    """An adapter cannot change the vocabulary, so the model's own tokenizer serves it."""
 
 
 def random_uuid() -> str:
@@ -75,16 +74,6 @@ class AtomicCounter:
 
     def dec(self, num: int = 1) -> int:
         return self.inc(-num)
-
-
-@dataclass
-class LoRARequest:
-    """It can be made and listed; the engine refuses a request that carries one."""
-
-    lora_name: str
-    lora_int_id: int
-    lora_path: str = ""
-    base_model_name: str | None = None
 
 
 class ModelPermission(BaseModel):
@@ -150,7 +139,7 @@ MODULES: dict[str, dict[str, Any]] = {
     "vllm.inputs": _PROMPTS,
     "vllm.logger": {"init_logger": logging.getLogger},
     "vllm.logprobs": _ours("Logprob"),
-    "vllm.lora.request": _named(LoRARequest),
+    "vllm.lora.request": _ours("LoRARequest"),
     "vllm.outputs": _OUTPUTS,
     "vllm.pooling_params": _ours("PoolingParams"),
     "vllm.sampling_params": _ours(

@@ -39,6 +39,8 @@ class Options:
     max_logprobs: int = 20
     enable_prefix_caching: bool = True
     speculation: Speculation | None = None
+    max_loras: int = 0  # slots for adapters
+    max_lora_rank: int = 16
 
     memory_limit: int | None = None
     gpu_memory_utilization: float | None = None  # on a CPU host, a share of its RAM, as in vLLM

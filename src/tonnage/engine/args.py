@@ -10,15 +10,20 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal, Self
 
 from tonnage.core.errors import InputError
+from tonnage.core.lora_request import LoRARequest
+from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import FloatType, KvType, Options, Speculation
 from tonnage.core.sizes import GIB
 from tonnage.engine import flag_values as read
 from tonnage.engine.flag_table import Flag, flag, spelling
 from tonnage.engine.foreign_args import IgnoredArgs, RefusedArgs
+from tonnage.models.peft import stated_rank
 from tonnage.text.reasoning import REASONING_PARSERS
 
 logger = logging.getLogger("tonnage")
 
+# Unless flags say otherwise: slots for the listed adapters, up to so many, each of their rank or at least of this one.
+_USUAL_MOST_SLOTS, _USUAL_LORA_RANK = 8, 16
 _FLOATS: dict[str, FloatType] = {
     "bfloat16": "bf16",
     "bf16": "bf16",
@@ -78,6 +83,11 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
     pooler_config: dict[str, Any] | None = flag(read.json_object, None, 'how to pool: {"pooling_type": "MEAN"}')
     override_pooler_config: dict[str, Any] | None = flag(read.json_object, None, "the older name of --pooler-config")
 
+    enable_lora: bool = flag(read.switch, False, "plan for LoRA adapters")
+    lora_modules: list[LoRARequest] | None = flag(read.adapters, None, "adapters to serve under these names")
+    max_loras: int | None = flag(read.size, None, "most adapters in one step (those listed, up to 8)")
+    max_lora_rank: int | None = flag(read.positive_size, None, "their highest rank (16, or that of those listed)")
+
     device: Literal["auto", "cpu", "cuda"] = flag(
         read.one_of("auto", "cpu", "cuda"), "auto", "cpu or cuda; auto takes an NVIDIA GPU if there is one"
     )
@@ -133,6 +143,16 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
         if self.model is None:
             raise InputError("name a model: a Hugging Face id, like HuggingFaceTB/SmolLM2-135M-Instruct, or a folder")
         self.tokenizer = self.tokenizer or self.model
+        for name in (module.name for module in self.lora_modules or () if module.name in self.model_names):
+            raise InputError(f"--lora-modules: {name!r} is the model's own name; choose another", "lora_modules")
+
+    @property
+    def model_names(self) -> list[str]:
+        """Those that the server answers to; replies carry the first."""
+        return self.served_model_name or [self.model]
+
+    def open_files(self, name: str, revision: str | None = None) -> ModelFiles:
+        return ModelFiles.open(name, revision=revision, download_dir=self.download_dir, token=self.hf_token)
 
     @classmethod
     def add_cli_args(cls, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -153,6 +173,8 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
         host_gib = self.kv_offloading_size if self.kv_offloading_size is not None else self.swap_space
         pool_gib = _from_environment("VLLM_CPU_KVCACHE_SPACE", read.number) or None
         ngram = {key: count for key, count in (self.speculative_config or {}).items() if key != "method"}
+        modules = self.lora_modules or []
+        ranks = (stated_rank(self.open_files(module.path)) for module in modules)
         return Options(
             dtype=_FLOATS.get(self.dtype),
             kv_cache_dtype=_KV_TYPES.get(self.kv_cache_dtype),
@@ -171,6 +193,10 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
             max_logprobs=self.max_logprobs,
             enable_prefix_caching=self.enable_prefix_caching,
             speculation=Speculation(**ngram) if ngram else None,
+            max_loras=(self.max_loras or min(_USUAL_MOST_SLOTS, len(modules)) or 1)
+            if self.enable_lora or modules
+            else 0,
+            max_lora_rank=self.max_lora_rank or max([_USUAL_LORA_RANK, *ranks]),
             memory_limit=checked.memory_limit,
             gpu_memory_utilization=self.gpu_memory_utilization,
             gpu_memory_limit=checked.gpu_memory_limit,

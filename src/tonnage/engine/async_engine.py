@@ -1,6 +1,7 @@
 """vLLM's AsyncLLMEngine."""
 
 import asyncio
+import dataclasses
 import functools
 import threading
 import time
@@ -11,6 +12,7 @@ from typing import Any, Self, TypeVar
 
 from tonnage.core.errors import EngineDeadError
 from tonnage.core.jobs import EngineStats
+from tonnage.core.lora_request import LoRARequest
 from tonnage.core.outputs import RequestOutput
 from tonnage.core.pooling_outputs import PoolingOutput, PoolingRequestOutput
 from tonnage.core.pooling_params import PoolingParams, with_tokenization
@@ -18,7 +20,7 @@ from tonnage.core.prompts import Prompt
 from tonnage.core.sampling_params import SamplingParams
 from tonnage.engine.args import EngineArgs
 from tonnage.engine.engine_thread import EngineThread
-from tonnage.engine.front import EngineFront, refuse_adapter
+from tonnage.engine.front import EngineFront
 from tonnage.engine.intake import Draft
 from tonnage.engine.pooling_intake import Inputs
 from tonnage.engine.prompt_encoder import Side
@@ -93,13 +95,15 @@ class AsyncLLMEngine(EngineFront):
         *,
         add_special_tokens: bool = True,
         truncation_side: Side | None = None,
+        lora_request: LoRARequest | None = None,
     ) -> RequestHandle:
         """Check, tokenize and admit a request. InputError and OverloadedError come from here, before any output."""
         arrival_time = time.time()
         aborted = threading.Event()
 
         def make_draft() -> Draft:
-            return self._intake.draft(prompt, params, priority, add_special_tokens, truncation_side)
+            draft = self._intake.draft(prompt, params, priority, add_special_tokens, truncation_side)
+            return dataclasses.replace(draft, adapter=self._intake.adapter(lora_request))
 
         def accept(draft: Draft) -> RequestHandle:
             request = self._intake.admit(self._intake.compile(draft), request_id, arrival_time)
@@ -126,12 +130,11 @@ class AsyncLLMEngine(EngineFront):
         sampling_params: SamplingParams,
         request_id: str,
         *,
-        lora_request: Any = None,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield outputs of the kind that `output_kind` names. Cancelling or closing the generator aborts."""
-        refuse_adapter(lora_request)
-        handle = await self.submit(prompt, sampling_params, request_id, priority)
+        handle = await self.submit(prompt, sampling_params, request_id, priority, lora_request=lora_request)
         try:
             async for output in handle:
                 yield output
@@ -144,15 +147,16 @@ class AsyncLLMEngine(EngineFront):
         pooling_params: PoolingParams,
         request_id: str,
         *,
-        lora_request: Any = None,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
         truncate_prompt_tokens: int | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[PoolingRequestOutput[PoolingOutput], None]:
         """Yield a pooling model's one output; none if the request is aborted."""
-        refuse_adapter(lora_request)
         params, adds = with_tokenization(pooling_params, None, truncate_prompt_tokens, tokenization_kwargs)
-        handle = await self.submit(prompt, params, request_id, priority, add_special_tokens=adds)
+        handle = await self.submit(
+            prompt, params, request_id, priority, add_special_tokens=adds, lora_request=lora_request
+        )
         try:
             async for _ in handle:
                 if handle.batch and handle.batch.is_complete:
@@ -171,6 +175,10 @@ class AsyncLLMEngine(EngineFront):
             handles = [handle for handle in self._handles if handle.request_id in wanted]
         for handle in handles:
             self._thread.abort(handle._request)
+
+    async def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Check an adapter ahead of its first request, holding up no other."""
+        return bool(await asyncio.to_thread(self._intake.adapter, lora_request))
 
     async def render_chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str | Sequence[int]:
         """`chat_template.render`, off the event loop. Submit the result with `add_special_tokens=False`."""

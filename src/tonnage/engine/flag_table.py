@@ -57,8 +57,14 @@ _METAVARS: dict[values.Reader | None, str] = {
     values.json_object: "JSON",
     values.speculation: "JSON",
     values.names: "NAME",
+    values.adapters: "NAME=PATH",
 }
-_TAKES: dict[values.Reader, Takes] = {values.switch: "nothing", values.names: "several", values.token: "optional"}
+_TAKES: dict[values.Reader, Takes] = {
+    values.switch: "nothing",
+    values.names: "several",
+    values.adapters: "several",
+    values.token: "optional",
+}
 
 
 def spelling(name: str) -> str:

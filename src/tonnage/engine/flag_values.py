@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
 
+from tonnage.core.lora_request import LoRARequest
 from tonnage.core.sizes import parse_size
 
 Reader = Callable[[Any], Any]
@@ -103,6 +104,24 @@ def json_object(value: object) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise ValueError('it should be a JSON object or a dict, like {"name": 1}')
     return dict(value)
+
+
+def adapters(value: object) -> list[LoRARequest]:
+    """Each is `name=path`, JSON with those two keys, or a wrapper's object with those two attributes."""
+    modules: dict[str, LoRARequest] = {}
+    for each in value if isinstance(value, list | tuple) else [value]:
+        if isinstance(each, Mapping) or (isinstance(each, str) and each.lstrip().startswith("{")):
+            name, path = map(json_object(each).get, ("name", "path"))
+        elif isinstance(each, str):
+            name, _, path = each.partition("=")
+        else:
+            name, path = getattr(each, "name", None), getattr(each, "path", None)
+        if not (name and path):
+            raise ValueError('write each like name=path, or {"name": "...", "path": "..."}')
+        if (name := text(name)) in modules:
+            raise ValueError(f"two are named {name!r}")
+        modules[name] = LoRARequest(name, len(modules) + 1, text(path))
+    return list(modules.values())
 
 
 def speculation(value: object) -> dict[str, Any]:

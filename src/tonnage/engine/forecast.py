@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from tonnage.core.errors import InputError
-from tonnage.core.model_files import ModelFiles
 from tonnage.core.shown import command_lines, model_word, shell_word, wrapped
 from tonnage.engine import flag_values as read
 from tonnage.engine.args import EngineArgs
@@ -52,7 +51,7 @@ def forecast(args: EngineArgs, gpu: object, gpu_count: object, given: Mapping[st
     name, count = _asked_gpus(gpu, gpu_count)
     card = find_gpu(name) if name and name != "all" else None
     options = args.to_options()
-    files = ModelFiles.open(args.model, revision=args.revision, download_dir=args.download_dir, token=args.hf_token)
+    files = args.open_files(args.model, args.revision)
     described = describe_for_planning(files, options)
     spec, notes = described.spec, list(_model_notes(described))
     if name == "all":

@@ -7,7 +7,7 @@ from typing import Any
 
 from tonnage.engine.flag_table import ignored, refused
 
-_LORA = "Tonnage does not load adapters; merge the adapter into the model"
+_LORA = "Tonnage runs plain LoRA adapters only; merge this one into the model"
 
 
 @dataclass(kw_only=True)
@@ -21,8 +21,6 @@ class RefusedArgs:
     logits_processors: Any = refused("use logit_bias, allowed_token_ids or bad_words", takes="several")
     logits_processor_pattern: Any = refused("use logit_bias, allowed_token_ids or bad_words")
     enable_prompt_embeds: Any = refused("prompts are text or token ids", takes="nothing")
-    enable_lora: Any = refused(_LORA, takes="nothing")
-    lora_modules: Any = refused(_LORA, takes="several")
     enable_lora_bias: Any = refused(_LORA, takes="nothing")
     long_lora_scaling_factors: Any = refused(_LORA)
     qlora_adapter_name_or_path: Any = refused(_LORA)
@@ -82,8 +80,6 @@ class IgnoredArgs:
     mm_processor_kwargs: Any = ignored()
     mm_processor_cache_gb: Any = ignored()
     allowed_local_media_path: Any = ignored()
-    max_loras: Any = ignored()
-    max_lora_rank: Any = ignored()
     max_cpu_loras: Any = ignored()
     lora_dtype: Any = ignored()
     lora_extra_vocab_size: Any = ignored()

@@ -1,8 +1,5 @@
 """What the synchronous and the asynchronous engine both offer, apart from running requests."""
 
-from typing import Any
-
-from tonnage.core.errors import InputError
 from tonnage.engine.intake import Intake
 from tonnage.engine.pooling_intake import PoolingIntake
 from tonnage.engine.served_model import ServedModel
@@ -23,8 +20,3 @@ class EngineFront:
     def get_tokenizer(self) -> HfStyleTokenizer:
         config = self.model_config
         return HfStyleTokenizer(self.tokenizer, self.chat_template, self.args.tokenizer, config.max_model_len)
-
-
-def refuse_adapter(lora_request: Any) -> None:
-    if lora_request:
-        raise InputError("lora_request is not supported: merge the adapter into the model", "lora_request")

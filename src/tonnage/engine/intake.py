@@ -6,7 +6,8 @@ import random
 from typing import Any
 
 from tonnage.core.errors import InputError
-from tonnage.core.jobs import Job, Sampling
+from tonnage.core.jobs import Adapter, Job, Sampling
+from tonnage.core.lora_request import LoRARequest
 from tonnage.core.pooling_params import PoolingParams
 from tonnage.core.reply_layout import ReplyLayout
 from tonnage.core.sampling_params import SamplingParams
@@ -30,6 +31,7 @@ class Draft:
     max_tokens: int
     priority: int
     grammar: Grammar | None = None
+    adapter: Adapter | None = None
 
 
 class Intake:
@@ -62,6 +64,14 @@ class Intake:
         max_tokens = self._max_tokens(len(encoded.tokens), params)
         return Draft(encoded, params, self._sampling(params, max_tokens), max_tokens, priority)
 
+    def adapter(self, request: LoRARequest | None) -> Adapter | None:
+        """Any thread may call this. It reads the adapter's files if they are new or have changed."""
+        if request is None:
+            return None
+        if self._model.adapters is None:
+            raise InputError("the plan has no room for an adapter: start with --enable-lora", "lora_request")
+        return self._model.adapters.check(request)
+
     def compile(self, draft: Draft) -> Draft:
         """Give the draft its grammar, if it asks for one. This can take seconds."""
         params, tokenizer, parser = draft.params, self._model.tokenizer, self._model.args.reasoning_parser
@@ -89,7 +99,7 @@ class Intake:
             if draft.grammar:
                 constraint = GrammarConstraint(draft.grammar, sampling.stop_token_ids, claim.grammar)
                 sampling = dataclasses.replace(sampling, constraint=constraint)
-            jobs.append(Job(tokens, draft.max_tokens, sampling, draft.priority, cache_salt))
+            jobs.append(Job(tokens, draft.max_tokens, sampling, draft.priority, cache_salt, adapter=draft.adapter))
         return Request(request_id, text, jobs, params, self._model.tokenizer, claim, arrival_time)
 
     def _check_priority(self, priority: int) -> None:

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from tonnage.core.errors import InputError, OverloadedError
+from tonnage.core.lora_request import LoRARequest
 from tonnage.core.outputs import RequestOutput
 from tonnage.core.pooling_outputs import (
     ClassificationRequestOutput,
@@ -25,12 +26,12 @@ from tonnage.core.pooling_params import PoolingParams, PoolingTask, with_tokeniz
 from tonnage.core.prompts import Prompt
 from tonnage.core.sampling_params import RequestOutputKind, SamplingParams
 from tonnage.engine.args import EngineArgs
-from tonnage.engine.front import refuse_adapter
 from tonnage.engine.llm_engine import LLMEngine
 from tonnage.engine.scoring import Scoring
 from tonnage.text.hf_style import HfStyleTokenizer
 
 T = TypeVar("T")
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -52,22 +53,21 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
-        lora_request: Any = None,
+        lora_request: Adapters = None,
         priority: Sequence[int] | None = None,
         prompt_token_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
     ) -> list[RequestOutput]:
         """One output per prompt, in order. Any number of prompts may be given; they enter the queue as room frees."""
-        refuse_adapter(lora_request)
         self.model_config.require("generate", "LLM.generate")
         batch = _as_batch(prompts if prompt_token_ids is None else prompt_token_ids)
-        return self._run(batch, len(batch), sampling_params, priority, use_tqdm, add_special_tokens=True)
+        return self._run(batch, len(batch), sampling_params, priority, lora_request, use_tqdm, add_special_tokens=True)
 
     def chat(
         self,
         messages: Sequence[Mapping[str, Any]] | Sequence[Sequence[Mapping[str, Any]]],
         sampling_params: Params = None,
         use_tqdm: bool = True,
-        lora_request: Any = None,
+        lora_request: Adapters = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -75,7 +75,6 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Reply to one conversation, or to each of a list of them."""
-        refuse_adapter(lora_request)
         self.model_config.require("generate", "LLM.chat")
         is_batch = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
         conversations: Sequence[Any] = messages if is_batch else [messages]
@@ -90,7 +89,9 @@ class LLM:
             )
             for conversation in conversations
         )
-        return self._run(prompts, len(conversations), sampling_params, None, use_tqdm, add_special_tokens=False)
+        return self._run(
+            prompts, len(conversations), sampling_params, None, lora_request, use_tqdm, add_special_tokens=False
+        )
 
     def encode(
         self,
@@ -101,10 +102,9 @@ class LLM:
         truncate_prompt_tokens: int | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         use_tqdm: bool = True,
-        lora_request: Any = None,
+        lora_request: Adapters = None,
     ) -> list[PoolingRequestOutput[PoolingOutput]]:
         """A pooling model's result for each prompt, as an array. The methods below take the same keywords."""
-        refuse_adapter(lora_request)
         self.model_config.require(PoolingParams(task=pooling_task).task, None if pooling_task else "LLM.encode")
         batch = _as_batch(prompts)
         calls = [
@@ -112,7 +112,7 @@ class LLM:
             for params in _one_each(pooling_params, len(batch), "pooling_params")
         ]
         adds = all(adds for _, adds in calls)
-        return self._run(batch, len(batch), [params for params, _ in calls], None, use_tqdm, adds)
+        return self._run(batch, len(batch), [params for params, _ in calls], None, lora_request, use_tqdm, adds)
 
     def embed(self, prompts: Prompt | Sequence[Prompt], **keywords: Any) -> list[EmbeddingRequestOutput]:
         self.model_config.require("embed", "LLM.embed")
@@ -155,6 +155,7 @@ class LLM:
         count: int,
         params: Params | Sequence[PoolingParams],
         priority: Sequence[int] | None,
+        adapters: Adapters,
         use_tqdm: bool,
         add_special_tokens: bool,
     ) -> list[Any]:
@@ -162,6 +163,7 @@ class LLM:
         params = self.get_default_sampling_params() if params is None else params
         each_params: Iterator[Any] = _one_each(params, count, "sampling_params")
         each_priority = _one_each(priority or 0, count, "priority")
+        each_adapter: Iterator[LoRARequest | None] = _one_each(adapters, count, "lora_request")
         request_ids = list(itertools.islice(self._request_ids, count))
         finished: dict[str, RequestOutput] = {}
         with _progress_bar(use_tqdm) as progress:
@@ -173,10 +175,12 @@ class LLM:
                     progress.update(bar, completed=len(finished))
 
             try:
-                for request_id, prompt, wanted, rank in zip(
-                    request_ids, prompts, each_params, each_priority, strict=True
+                for request_id, prompt, wanted, rank, adapter in zip(
+                    request_ids, prompts, each_params, each_priority, each_adapter, strict=True
                 ):
-                    draft = _when_there_is_room(step, partial(engine.draft, prompt, wanted, rank, add_special_tokens))
+                    draft = _when_there_is_room(
+                        step, partial(engine.draft, prompt, wanted, rank, add_special_tokens, adapter)
+                    )
                     draft.params.output_kind = RequestOutputKind.FINAL_ONLY
                     _when_there_is_room(step, partial(engine.add_draft, request_id, draft))
                 while engine.has_unfinished_requests():

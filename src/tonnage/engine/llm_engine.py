@@ -1,16 +1,18 @@
 """vLLM's LLMEngine: the caller adds requests and drives the steps."""
 
+import dataclasses
 import time
 from collections.abc import Iterable
 from typing import Any, Self
 
 from tonnage.core.errors import EngineDeadError, InputError
 from tonnage.core.jobs import EngineStats
+from tonnage.core.lora_request import LoRARequest
 from tonnage.core.pooling_params import PoolingParams
 from tonnage.core.prompts import Prompt
 from tonnage.core.sampling_params import SamplingParams
 from tonnage.engine.args import EngineArgs
-from tonnage.engine.front import EngineFront, refuse_adapter
+from tonnage.engine.front import EngineFront
 from tonnage.engine.intake import Draft
 from tonnage.engine.reader import Reader
 from tonnage.engine.request_loop import RequestLoop
@@ -40,18 +42,23 @@ class LLMEngine(EngineFront):
         prompt: Prompt,
         params: SamplingParams | PoolingParams,
         arrival_time: float | None = None,
-        lora_request: Any = None,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
     ) -> None:
         """Raises InputError for a bad request, and OverloadedError when the queue is full: step, then try again."""
-        refuse_adapter(lora_request)
-        self.add_draft(request_id, self.draft(prompt, params, priority), arrival_time)
+        self.add_draft(request_id, self.draft(prompt, params, priority, lora_request=lora_request), arrival_time)
 
     def draft(
-        self, prompt: Prompt, params: SamplingParams | PoolingParams, priority: int = 0, add_special_tokens: bool = True
+        self,
+        prompt: Prompt,
+        params: SamplingParams | PoolingParams,
+        priority: int = 0,
+        add_special_tokens: bool = True,
+        lora_request: LoRARequest | None = None,
     ) -> Draft:
         """The first half of `add_request`: check, tokenize, and compile a grammar."""
-        return self._intake.compile(self._intake.draft(prompt, params, priority, add_special_tokens))
+        draft = self._intake.draft(prompt, params, priority, add_special_tokens)
+        return self._intake.compile(dataclasses.replace(draft, adapter=self._intake.adapter(lora_request)))
 
     def add_draft(self, request_id: str, draft: Draft, arrival_time: float | None = None) -> None:
         """The second half: admit."""

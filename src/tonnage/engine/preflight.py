@@ -25,7 +25,7 @@ class Preflight(NamedTuple):
 
 def preflight(args: EngineArgs) -> Preflight:
     options = args.to_options()
-    files = ModelFiles.open(args.model, revision=args.revision, download_dir=args.download_dir, token=args.hf_token)
+    files = args.open_files(args.model, args.revision)
     stored, hardware = load_spec(files, options), _hardware(options)
     if (spec := as_run_on(stored, hardware.gpus, options)).dtype != stored.dtype:
         logger.warning("This GPU has no bf16 arithmetic, so the model runs in fp16")

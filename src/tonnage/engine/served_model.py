@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from tonnage.core.errors import InputError
 from tonnage.core.jobs import EngineStats, Job, Update
+from tonnage.engine.adapters import AdapterChecker
 from tonnage.engine.args import EngineArgs
 from tonnage.engine.generation import Generation
 from tonnage.models.pooler import Pooler
@@ -90,3 +91,4 @@ class ServedModel:
     chat_template: Chat
     load_core: Callable[[], Core]  # reads the weights; best called on the thread that will run the steps
     head: "PoolingHead | None" = None  # a pooling model's
+    adapters: AdapterChecker | None = None  # if the plan has slots for any

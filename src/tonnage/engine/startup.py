@@ -5,6 +5,7 @@ import logging
 from tonnage.core.errors import DoesNotFitError
 from tonnage.core.log import show_log
 from tonnage.core.model_files import ModelFiles
+from tonnage.engine.adapters import AdapterChecker
 from tonnage.engine.args import EngineArgs
 from tonnage.engine.generation import load_generation
 from tonnage.engine.pooling_head import PoolingHead
@@ -27,6 +28,7 @@ def prepare_model(args: EngineArgs) -> ServedModel:
     show_log()
     files, spec, plan, options, gpus = preflight(args)
     _require_fit(plan, files)
+    adapters = AdapterChecker(spec, args.open_files, args.lora_modules or ()) if spec.adapter_slots else None
     tokenizer, template = _load_text(args, files)
     if gpus and not options.on_ray:
         from tonnage.engine.gpu_context import with_measured_context
@@ -53,10 +55,11 @@ def prepare_model(args: EngineArgs) -> ServedModel:
 
         return EngineCore(files, spec, plan, options)
 
-    name = (args.served_model_name or [args.model])[0]
     max_logprobs = spec.vocab_size if args.max_logprobs == -1 else args.max_logprobs
-    config = ModelConfig(args.model, name, plan.max_model_len, spec.vocab_size, max_logprobs, spec.pooler)
-    return ServedModel(args, plan, config, generation, tokenizer, template, load_core, head)
+    config = ModelConfig(
+        args.model, args.model_names[0], plan.max_model_len, spec.vocab_size, max_logprobs, spec.pooler
+    )
+    return ServedModel(args, plan, config, generation, tokenizer, template, load_core, head, adapters)
 
 
 def _require_fit(plan: Plan, files: ModelFiles) -> None:
@@ -68,9 +71,7 @@ def _load_text(args: EngineArgs, files: ModelFiles) -> tuple[Tokenizer, Chat]:
     if args.skip_tokenizer_init:
         return HfTokenizer.blank(), ChatTemplate({}, {})
     if args.tokenizer != args.model or args.tokenizer_revision is not None:
-        files = ModelFiles.open(
-            args.tokenizer, revision=args.tokenizer_revision, download_dir=args.download_dir, token=args.hf_token
-        )
+        files = args.open_files(args.tokenizer, args.tokenizer_revision)
     loaded = load_text(files, args.tokenizer_mode, args.chat_template, args.chat_template_content_format)
     return_free_memory()
     return loaded

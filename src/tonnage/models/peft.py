@@ -45,15 +45,18 @@ class PeftAdapter:
         return hashlib.sha256(b"".join(digests)).digest()
 
 
+def stated_rank(files: ModelFiles) -> int:
+    """The highest, from the config alone."""
+    config = _read_config(files)
+    patterns = config.section("rank_pattern")
+    return max([config.count("r", 8), *map(patterns.count, patterns.values)])
+
+
 def read_adapter(files: ModelFiles, spec: ModelSpec) -> PeftAdapter:
     """Reads no weight."""
-    config_path, weights_path = files.path(_CONFIG), files.path(_WEIGHTS)
-    if config_path is None:
-        raise InputError(f"{files.name} has no {_CONFIG}: give the folder or the Hugging Face id of a PEFT adapter")
-    if weights_path is None:
+    config = _read_config(files)
+    if (weights_path := files.path(_WEIGHTS)) is None:
         raise InputError(f"{files.name} has no {_WEIGHTS}: save the adapter again with safe_serialization=True")
-    config = Config(files.json(_CONFIG) or {}, str(config_path))
-    _check_kind(config)
 
     tensors, stored_modules = {}, {}
     for stored, tensor in _header(weights_path).items():
@@ -76,7 +79,7 @@ def read_adapter(files: ModelFiles, spec: ModelSpec) -> PeftAdapter:
         rank = _checked_rank(files.name, module, tensors, *shapes[module])
         divisor = math.sqrt(rank) if config.flag("use_rslora", False) else rank
         scales[f"{module}.lora_B"] = _alpha(config, stored) / divisor
-    return PeftAdapter(files.name, (config_path, weights_path), tensors, scales)
+    return PeftAdapter(files.name, (weights_path.with_name(_CONFIG), weights_path), tensors, scales)
 
 
 def _header(path: Path) -> dict[str, StoredTensor]:
@@ -88,13 +91,17 @@ def _header(path: Path) -> dict[str, StoredTensor]:
         raise
 
 
-def _check_kind(config: Config) -> None:
+def _read_config(files: ModelFiles) -> Config:
+    if (values := files.json(_CONFIG)) is None:
+        raise InputError(f"{files.name} has no {_CONFIG}: give the folder or the Hugging Face id of a PEFT adapter")
+    config = Config(values, f"{files.name}/{_CONFIG}")
     config.choice("peft_type", {"LORA": None}, "LORA")
     for key in _VARIANTS:
         if config.values.get(key):
             config.refuse(key, f"Tonnage runs plain LoRA, so {_MERGE}")
     if str(config.values.get("init_lora_weights")).lower().startswith(_CHANGING_STARTS):
         config.refuse("init_lora_weights", f"that changes the base model, so convert it to plain LoRA or {_MERGE}")
+    return config
 
 
 def _checked_rank(name: str, module: str, tensors: dict[str, StoredTensor], rows: int, columns: int) -> int:

@@ -11,10 +11,11 @@ from tonnage.models.blueprint import Blueprint, Layout
 from tonnage.models.config import Config
 from tonnage.models.config_files import config_filename, load_config
 from tonnage.models.families import FAMILIES, Family, family_of
+from tonnage.models.lora import with_adapter_slots
 from tonnage.models.pooling import with_pooler
 from tonnage.models.quantization import with_quantization
 from tonnage.models.safetensors_header import FLOAT_TYPES, stored_tensors
-from tonnage.models.spec import Attention, Branch, Layer, ModelSpec
+from tonnage.models.spec import AdapterSlots, Attention, Branch, Layer, ModelSpec
 
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
@@ -24,6 +25,8 @@ def load_spec(files: ModelFiles, options: Options) -> ModelSpec:
     architecture, family = _architecture(config)
     spec = with_pooler(_described(files, options, config, architecture, family), family, config, files, options)
     spec = with_quantization(spec, config, files, options.quantization)
+    if options.max_loras:
+        spec = with_adapter_slots(spec, AdapterSlots(options.max_loras, options.max_lora_rank))
     return fit_windows(spec, options.disable_sliding_window)
 
 

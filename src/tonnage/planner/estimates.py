@@ -16,7 +16,12 @@ def concurrency(ledger: Ledger) -> tuple[Concurrency, ...]:
     """Of requests that lie wholly in the pool, and share no prefix."""
     lengths = [*(tokens for tokens in _LENGTHS if tokens < ledger.context), ledger.context]
     most = 0 if ledger.shortfall_bytes else ledger.step.sequences
-    return tuple(Concurrency(tokens, min(most, ledger.pool_pages // ledger.pages_for(tokens))) for tokens in lengths)
+
+    def requests(tokens: int) -> int:
+        in_a_step = ledger.chunk_tokens // tokens if ledger.cache.transient else most
+        return min(most, in_a_step, ledger.pool_pages // ledger.pages_for(tokens))
+
+    return tuple(Concurrency(tokens, requests(tokens)) for tokens in lengths)
 
 
 def decode_speeds(ledger: Ledger) -> tuple[DecodeSpeed, ...]:

@@ -27,7 +27,15 @@ from tonnage.server.pooling_protocol import (
     RerankRequest,
     ScoreRequest,
 )
-from tonnage.server.protocol import Body, ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
+from tonnage.server.protocol import (
+    Body,
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    LoadAdapterRequest,
+    TokenizeRequest,
+    UnloadAdapterRequest,
+)
 from tonnage.server.status import Status
 
 _SCORE_PATHS, _RERANK_PATHS = ("/score", "/v1/score"), ("/rerank", "/v1/rerank", "/v2/rerank")
@@ -36,6 +44,8 @@ _BODIES: dict[str, type[Body]] = {
     "/v1/completions": CompletionRequest,
     "/tokenize": TokenizeRequest,
     "/detokenize": DetokenizeRequest,
+    "/v1/load_lora_adapter": LoadAdapterRequest,
+    "/v1/unload_lora_adapter": UnloadAdapterRequest,
     "/v1/embeddings": EmbeddingRequest,
     "/pooling": PoolingRequest,
     "/classify": ClassifyRequest,
@@ -79,6 +89,8 @@ def create_app(engine: AsyncLLMEngine, options: ServerOptions) -> FastAPI:
         *(("POST", path, inference.rerank) for path in _RERANK_PATHS),
         ("POST", "/invocations", inference.invocation),
         ("GET", "/v1/models", status.models),
+        ("POST", "/v1/load_lora_adapter", inference.adapters.load),
+        ("POST", "/v1/unload_lora_adapter", inference.adapters.unload),
         ("POST", "/tokenize", inference.tokenize),
         ("POST", "/detokenize", inference.detokenize),
         ("GET", "/health", status.health),

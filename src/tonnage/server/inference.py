@@ -11,9 +11,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tonnage.core.errors import InputError, OverloadedError
+from tonnage.core.lora_request import LoRARequest
 from tonnage.core.prompts import Prompt
 from tonnage.core.sampling_params import RequestOutputKind, SamplingParams
 from tonnage.engine.async_engine import AsyncLLMEngine
+from tonnage.server.adapters import NamedAdapters
 from tonnage.server.body import B, read_body
 from tonnage.server.choices import ChatForm, CompletionForm, Form
 from tonnage.server.errors import StatusError
@@ -23,6 +25,7 @@ from tonnage.server.middleware import given_request_id
 from tonnage.server.options import ServerOptions
 from tonnage.server.pieces import Rows
 from tonnage.server.protocol import (
+    Body,
     ChatRequest,
     CompletionRequest,
     Conversation,
@@ -44,7 +47,8 @@ _SAMPLING_FIELDS = frozenset(SamplingFields.model_fields) - {"model"}
 
 class Inference:
     def __init__(self, engine: AsyncLLMEngine, options: ServerOptions, metrics: Metrics) -> None:
-        self.model_names: Sequence[str] = engine.args.served_model_name or [engine.args.model]
+        self.model_names: Sequence[str] = engine.args.model_names
+        self.adapters = NamedAdapters(engine)
         self.open_exchanges: dict[Exchange, None] = {}  # oldest first
         self._engine = engine
         self._options = options
@@ -134,11 +138,7 @@ class Inference:
         self._bodies_total = arrival = self._bodies_total + 1
         try:
             async with read_body(request, shape, reserve) as body:
-                if body.model and body.model not in self.model_names:
-                    served = ", ".join(self.model_names)
-                    raise StatusError(
-                        404, f"the model {body.model!r} does not exist; this server has {served}", "model"
-                    )
+                self._adapter_for(body)
                 yield body
         except OverloadedError:
             if is_idle and arrival == self._bodies_total:  # it had the server to itself, so a retry would fail too
@@ -146,6 +146,15 @@ class Inference:
                     413, "the request alone is more than the queue holds: split it into several"
                 ) from None
             raise
+
+    def _adapter_for(self, body: Body) -> LoRARequest | None:
+        """None for the model itself."""
+        if not body.model or body.model in self.model_names:
+            return None
+        if body.model not in self.adapters.by_name:
+            served = ", ".join([*self.model_names, *self.adapters.by_name])
+            raise StatusError(404, f"the model {body.model!r} does not exist; this server has {served}", "model")
+        return self.adapters.by_name[body.model]
 
     def _params(self, body: GenerationRequest, max_tokens: int | None, chosen: dict[str, Any]) -> SamplingParams:
         """The route's choices come first, then the request's fields, then the model's defaults."""
@@ -197,10 +206,16 @@ class Inference:
             prompt = {"prompt": given, "cache_salt": body.cache_salt}
         else:
             prompt = {"prompt_token_ids": given, "cache_salt": body.cache_salt}
-        side = body.truncation_side
+        side, adapter = body.truncation_side, self._adapter_for(body)
         try:
             handle = await self._engine.submit(
-                prompt, params, exchange.id, body.priority, add_special_tokens=add_special_tokens, truncation_side=side
+                prompt,
+                params,
+                exchange.id,
+                body.priority,
+                add_special_tokens=add_special_tokens,
+                truncation_side=side,
+                lora_request=adapter,
             )
         except InputError as error:
             if error.param == "structured_outputs":  # the engine's one name for every grammar
@@ -213,7 +228,7 @@ class Inference:
         reply = Reply(
             exchange,
             form,
-            self.model_names[0],
+            body.model if body.model and body.model not in self.model_names else self.model_names[0],
             usage_at_end=bool(wishes.include_usage or options.enable_force_include_usage),
             usage_in_every_event=bool(wishes.include_usage and wishes.continuous_usage_stats),
             usage_details=options.enable_prompt_tokens_details,

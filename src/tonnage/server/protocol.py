@@ -223,3 +223,12 @@ class TokenizeRequest(Conversation):
 
 class DetokenizeRequest(Body):
     tokens: TokenIds
+
+
+class UnloadAdapterRequest(Body):
+    lora_name: Annotated[Name, Field(min_length=1)]
+
+
+class LoadAdapterRequest(UnloadAdapterRequest):
+    lora_path: str = Field(min_length=1, max_length=4096)
+    load_inplace: bool = False  # replace the adapter that has this name

@@ -34,7 +34,7 @@ class Status:
         self._started = int(time.time())
 
     async def models(self) -> Response:
-        """One card for each served name."""
+        """One card for each served name, and for each adapter."""
         config = self._engine.model_config
         card = {
             "object": "model",
@@ -45,7 +45,10 @@ class Status:
             "max_model_len": config.max_model_len,
             "permission": [],
         }
-        return _json({"object": "list", "data": [{"id": name, **card} for name in self._inference.model_names]})
+        cards = [{"id": name, **card} for name in self._inference.model_names]
+        for adapter in self._inference.adapters.by_name.values():
+            cards.append({"id": adapter.name, **card, "root": adapter.path, "parent": config.served_model_name})
+        return _json({"object": "list", "data": cards})
 
     async def health(self) -> Response:
         """An empty 200, or 503 once the engine has stopped."""

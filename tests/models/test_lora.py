@@ -1,0 +1,151 @@
+"""An adapter gives what the model with that adapter merged gives, whatever else is in the batch."""
+
+import json
+import math
+from contextlib import closing
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.adapters import save_adapter, save_merged
+from tests.support.model_runs import NEW_TOKENS, SCORING, assert_same_scores, layout, prepare, run_jobs, spilling
+from tests.support.thread_ranks import ThreadRanks
+from tonnage.core.errors import InputError
+from tonnage.core.jobs import Adapter, Job, Sampling
+from tonnage.core.model_files import ModelFiles
+from tonnage.core.sizes import MIB
+from tonnage.engine.core import EngineCore
+from tonnage.models.peft import read_adapter
+
+SLOTS = {"max_loras": 2, "max_lora_rank": 8}
+PROMPT = [(7 * position) % 300 for position in range(100)]
+
+
+def checked(folder, spec):
+    return Adapter(str(folder), read_adapter(ModelFiles.open(str(folder)), spec).digest())
+
+
+def scores(folder, prompt=PROMPT, sampling=SCORING, **options):
+    with closing(EngineCore(*prepare(folder, **options))) as core:
+        return run_jobs(core, [Job(prompt, NEW_TOKENS, sampling)])
+
+
+def assert_each_is_its_merged_model(model, tmp_path, *, prompt=PROMPT, sampling=SCORING, **options):
+    """Three adapters take turns in two slots, beside the model itself."""
+    files, spec, plan, options = prepare(model.folder, **SLOTS, **options)
+    jobs, expected = [Job(prompt, NEW_TOKENS, sampling)], [scores(model.folder, prompt, sampling)]
+    for seed, shape in enumerate(
+        [{"rank": 8}, {"rank": 3, "targets": r"layers\.[01]\.(self_attn.o|mlp.down)_proj"}, {"rank": 4}]
+    ):
+        deltas = save_adapter(model.folder, tmp_path / f"adapter-{seed}", seed=seed, **shape)
+        jobs.append(Job(prompt, NEW_TOKENS, sampling, adapter=checked(tmp_path / f"adapter-{seed}", spec)))
+        expected.append(scores(save_merged(model.folder, tmp_path / f"merged-{seed}", deltas), prompt, sampling))
+    assert len({run.sequences[0].scores[-1].logprob for run in expected}) == 4
+    with closing(EngineCore(files, spec, plan, options)) as core:
+        run = run_jobs(core, jobs)
+    assert_same_scores(run, run._replace(sequences=[each.sequences[0] for each in expected]))
+    return run
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "phi3", "gemma2", "mixtral", "deepseek_v3", "nemotron_nas"])
+def test_adapters_share_a_batch(tiny, tmp_path, name):
+    assert_each_is_its_merged_model(tiny(name), tmp_path)
+
+
+@pytest.mark.parametrize("options", [{}, {"backend": "reference"}, {"offload_weight_bytes": 100 * MIB}])
+def test_the_prefix_cache_keeps_adapters_apart(tiny, tmp_path, options):
+    """Without prompt logprobs, the cache is used, and the last layer runs on fewer rows."""
+    assert_each_is_its_merged_model(tiny("llama"), tmp_path, sampling=Sampling(logprobs=1), **options)
+
+
+def test_adapters_are_cut_as_the_model_is(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("tonnage.engine.core.start_ranks", ThreadRanks)
+    assert_each_is_its_merged_model(tiny("phi3"), tmp_path, **layout(2, 2))
+
+
+def test_spilled_requests_take_adapters(tiny, tmp_path):
+    model = tiny("llama")
+    run = assert_each_is_its_merged_model(model, tmp_path, prompt=4 * PROMPT, **spilling(model.folder))
+    assert run.stats.spill_read_bytes_total > 0
+
+
+@pytest.mark.parametrize(
+    ("config", "scale"),
+    [
+        ({"lora_alpha": 6}, lambda name: 1.5),
+        ({"lora_alpha": 3, "use_rslora": True}, lambda name: 1.5),
+        (
+            {"alpha_pattern": {r"1\.self_attn\.[qv]_proj": 8}},
+            lambda n: 1 + ("1.self_attn.q" in n or "1.self_attn.v" in n),
+        ),
+    ],
+)
+def test_the_config_sets_the_scale(tiny, tmp_path, config, scale):
+    model = tiny("llama")
+    merged = save_merged(model.folder, tmp_path / "merged", save_adapter(model.folder, tmp_path / "a", **config), scale)
+    files, spec, plan, options = prepare(model.folder, **SLOTS)
+    with closing(EngineCore(files, spec, plan, options)) as core:
+        run = run_jobs(core, [Job(PROMPT, NEW_TOKENS, SCORING, adapter=checked(tmp_path / "a", spec))])
+    assert_same_scores(run, scores(merged))
+
+
+def test_slots_are_in_the_plan(tiny):
+    sizes = [prepare(tiny("llama").folder, **SLOTS | {"max_loras": n})[2].devices[0].items["adapters"] for n in (8, 16)]
+    assert sizes[1] == 2 * sizes[0] > 0
+
+
+def edit_tensors(change):
+    def edit(folder):
+        tensors = load_file(folder / "adapter_model.safetensors")
+        save_file(change(tensors, min(tensors)), folder / "adapter_model.safetensors")
+
+    return edit
+
+
+def edit_config(**values):
+    return lambda folder: (folder / "adapter_config.json").write_text(json.dumps(values))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda folder: (folder / "adapter_config.json").unlink(), "no adapter_config.json"),
+        (lambda folder: (folder / "adapter_model.safetensors").unlink(), "safe_serialization"),
+        (lambda folder: (folder / "adapter_model.safetensors").write_text("version https://git-lfs"), "git lfs pull"),
+        (edit_config(use_dora=True), "use_dora.*merge"),
+        (edit_config(peft_type="IA3"), "peft_type"),
+        (edit_config(init_lora_weights="pissa_niter_4"), "changes the base model"),
+        (edit_config(alpha_pattern={"(": 1}), "regular expression"),
+        (edit_tensors(lambda tensors, name: {}), "no tensors"),
+        (edit_tensors(lambda tensors, name: {name: tensors[name]}), "lacks .*lora_B"),
+        (edit_tensors(lambda tensors, name: tensors | {name: torch.ones(4, 7)}), "made for this model"),
+        (edit_tensors(lambda tensors, name: tensors | {"lm_head.weight": torch.ones(1)}), "no LoRA matrix"),
+        (edit_tensors(lambda tensors, name: tensors | {"lm_head.lora_A.weight": torch.ones(1)}), "adapts 'lm_head'"),
+    ],
+)
+def test_what_is_no_plain_adapter_of_this_model_is_refused(tiny, tmp_path, spoil, words):
+    model = tiny("llama")
+    save_adapter(model.folder, tmp_path)
+    spoil(tmp_path)
+    with pytest.raises(InputError, match=words):
+        checked(tmp_path, prepare(model.folder, **SLOTS)[1])
+
+
+@pytest.mark.parametrize("fault", ["changed", "NaN"])
+def test_an_adapter_that_cannot_be_loaded_fails_only_its_own_request(tiny, tmp_path, fault):
+    model = tiny("llama")
+    files, spec, plan, options = prepare(model.folder, **SLOTS)
+    save_adapter(model.folder, tmp_path)
+    before = checked(tmp_path, spec)
+    edit_tensors(lambda tensors, name: tensors | {name: tensors[name] * math.nan})(tmp_path)
+    bad = Job(PROMPT[:9], 2, adapter=before if fault == "changed" else checked(tmp_path, spec))
+    good = Job(PROMPT[:9], 1, Sampling(logprobs=0))
+    with closing(EngineCore(files, spec, plan, options)) as core:
+        core.add(bad)
+        core.add(good)
+        failed, finished = core.step()
+        assert not core.has_work()
+    assert failed.job is bad and fault in str(failed.error)
+    alone = scores(model.folder, PROMPT[:9], good.sampling).sequences[0].scores[0]
+    assert finished.logprobs.logprob == pytest.approx(alone.logprob, abs=1e-4)
