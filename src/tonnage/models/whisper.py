@@ -1,0 +1,96 @@
+"""Whisper: an encoder that hears 30 s of audio, and a decoder that writes it down. transformers has its layers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tonnage.core.model_files import ModelFiles
+from tonnage.core.options import FloatType, Options
+from tonnage.models.config import Config
+from tonnage.models.config_files import load_config
+from tonnage.models.registry import stated_dtype
+
+ARCHITECTURE = "WhisperForConditionalGeneration"
+SAMPLE_RATE = 16_000
+POSITION_SAMPLES = 320  # of one position of the encoder, which is also the step between two timestamps
+WINDOW_POSITIONS = 1500
+WINDOW_SAMPLES = WINDOW_POSITIONS * POSITION_SAMPLES
+
+_ACTIVATIONS = {name: name for name in ("gelu", "relu", "silu")}
+
+
+@dataclass(frozen=True)
+class Stack:
+    layers: int
+    heads: int
+    mlp_size: int
+
+
+@dataclass(frozen=True)
+class WhisperSpec:
+    dtype: FloatType
+    vocab_size: int
+    max_context: int  # of the decoder
+    mel_bins: int
+    width: int
+    activation: str
+    encoder: Stack
+    decoder: Stack
+
+    @property
+    def matrix_parameters(self) -> int:
+        """Of the linear layers and the tables. The head is the token table."""
+        encoder = self.encoder.layers * (4 * self.width + 2 * self.encoder.mlp_size) + WINDOW_POSITIONS
+        decoder = self.decoder.layers * (8 * self.width + 2 * self.decoder.mlp_size) + self.max_context
+        return self.width * (encoder + decoder + self.vocab_size)
+
+    @property
+    def parameters(self) -> int:
+        """With the convolutions, the norms and the biases, of which keys have none."""
+        convolutions = self.width * (3 * self.mel_bins + 3 * self.width + 2)
+        encoder = self.encoder.layers * (8 * self.width + self.encoder.mlp_size) + 2 * self.width
+        decoder = self.decoder.layers * (13 * self.width + self.decoder.mlp_size) + 2 * self.width
+        return self.matrix_parameters + convolutions + encoder + decoder
+
+    def library_config(self) -> dict[str, Any]:
+        """The keywords of transformers' WhisperConfig. Only values that were checked reach it."""
+        stacks = {"encoder": self.encoder, "decoder": self.decoder}
+        return {
+            "vocab_size": self.vocab_size,
+            "max_target_positions": self.max_context,
+            "num_mel_bins": self.mel_bins,
+            "d_model": self.width,
+            "activation_function": self.activation,
+            **{f"{name}_layers": stack.layers for name, stack in stacks.items()},
+            **{f"{name}_attention_heads": stack.heads for name, stack in stacks.items()},
+            **{f"{name}_ffn_dim": stack.mlp_size for name, stack in stacks.items()},
+        }
+
+
+def load_whisper(files: ModelFiles, options: Options) -> WhisperSpec | None:
+    """None if the model is of another kind."""
+    config = load_config(files, options)
+    if config.values.get("model_type") != "whisper":
+        return None
+    if config.values.get("architectures") not in (None, [], [ARCHITECTURE], ["WhisperModel"]):
+        config.refuse("architectures", f"of Whisper's forms, Tonnage supports {ARCHITECTURE}")
+    if config.count("max_source_positions", WINDOW_POSITIONS) != WINDOW_POSITIONS:
+        config.refuse("max_source_positions", f"Tonnage supports {WINDOW_POSITIONS}, which is 30 s")
+    config.require_unset("quantization_config")
+    config.require_on("tie_word_embeddings")
+    return WhisperSpec(
+        dtype=options.dtype or stated_dtype(config) or "fp32",
+        vocab_size=config.count("vocab_size"),
+        max_context=config.count("max_target_positions", 448, least=16, most=WINDOW_POSITIONS),
+        mel_bins=config.count("num_mel_bins", 80),
+        width=config.count("d_model"),
+        activation=config.choice("activation_function", _ACTIVATIONS, "gelu"),
+        encoder=_stack(config, "encoder"),
+        decoder=_stack(config, "decoder"),
+    )
+
+
+def _stack(config: Config, name: str) -> Stack:
+    heads = config.count(f"{name}_attention_heads")
+    if config.count("d_model") % heads:
+        config.refuse(f"{name}_attention_heads", "should divide d_model")
+    return Stack(config.count(f"{name}_layers", most=1024), heads, config.count(f"{name}_ffn_dim"))

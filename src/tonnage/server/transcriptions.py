@@ -1,0 +1,215 @@
+"""The routes that take audio."""
+
+import contextlib
+import logging
+import uuid
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from fastapi import FastAPI
+from pydantic import Field, ValidationError
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from tonnage.core.clips import Clip
+from tonnage.core.errors import InputError
+from tonnage.engine.speech_engine import SpeechEngine
+from tonnage.server.body import _first_mistake
+from tonnage.server.errors import StatusError, error_body, error_response
+from tonnage.server.exchange import Exchange
+from tonnage.server.metrics import Metrics
+from tonnage.server.middleware import given_request_id
+from tonnage.server.options import ServerOptions
+from tonnage.server.pieces import json_pieces
+from tonnage.server.protocol import Body, Int, Name
+from tonnage.server.replies import _EVENTS, WatchedResponse, _Events, _race, _write_pieces, send_json
+from tonnage.server.transcripts import MEDIA_TYPES, json_transcript, text_transcript, whole_text
+from tonnage.server.uploads import read_upload, upload_limit_bytes
+from tonnage.text.long_text import PIECE_CHARS
+
+logger = logging.getLogger(__name__)
+
+# Fields that would change the result and are not implemented, each with the values that ask for nothing.
+_UNSUPPORTED = {
+    "frequency_penalty": ("0",),
+    "include": (),
+    "keywords": (),
+    "known_speaker_names": (),
+    "languages": (),
+    "max_completion_tokens": (),
+    "min_p": ("0",),
+    "presence_penalty": ("0",),
+    "repetition_penalty": ("1",),
+    "timestamp_granularities": ("segment",),
+    "to_language": ("en",),
+    "top_k": ("0", "-1"),
+    "top_p": ("1",),
+    "use_beam_search": ("false",),
+}
+
+
+class AudioRequest(Body):
+    """The form's fields, besides `file`. An empty one means the default."""
+
+    language: Name | None = None
+    prompt: str = Field("", max_length=PIECE_CHARS)
+    response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
+    temperature: float = Field(0.0, ge=0, le=2)
+    seed: Int | None = None
+    stream: bool = False
+    stream_include_usage: bool = False
+    stream_continuous_usage_stats: bool = False
+
+
+class Transcriptions:
+    def __init__(
+        self,
+        engine: SpeechEngine,
+        options: ServerOptions,
+        metrics: Metrics,
+        model_names: Sequence[str],
+        open_exchanges: dict[Exchange, None],
+    ) -> None:
+        self._engine = engine
+        self._options = options
+        self._metrics = metrics
+        self._model_names = model_names
+        self._open_exchanges = open_exchanges
+
+    def add_routes(self, app: FastAPI) -> None:
+        shape = AudioRequest.model_json_schema()
+        shape["properties"]["file"] = {"type": "string", "format": "binary"}
+        content = {"multipart/form-data": {"schema": shape | {"required": ["file"]}}}
+        described = {"requestBody": {"required": True, "content": content}}
+        for name, endpoint in (("transcriptions", self.transcription), ("translations", self.translation)):
+            app.add_api_route(f"/v1/audio/{name}", endpoint, methods=["POST"], openapi_extra=described)
+
+    async def transcription(self, request: Request) -> Response:
+        """Write down an audio file's speech, in its own language."""
+        return await self._accept(request, translate=False)
+
+    async def translation(self, request: Request) -> Response:
+        """Write down an audio file's speech, in English."""
+        return await self._accept(request, translate=True)
+
+    async def _accept(self, request: Request, translate: bool) -> Response:
+        engine, options = self._engine, self._options
+        with contextlib.ExitStack() as held:
+            lease = held.enter_context(engine.reserve.lease(0))
+            upload = await read_upload(request, lease, upload_limit_bytes(engine.reserve))
+            body = self._checked(upload.fields)
+            clip = Clip(upload.data, upload.size, body.language, translate)
+            lease.resize(lease.amount - clip.size + clip.transcript_limit_bytes)  # the transcript succeeds the file
+            reply_id = f"{'trsl' if translate else 'trsc'}-{given_request_id(request.headers) or uuid.uuid4().hex}"
+            if options.enable_log_requests:
+                logger.info("Request %r: %d bytes, prompt %r", reply_id, clip.size, body.prompt[: options.max_log_len])
+            exchange = Exchange(reply_id, 1, engine.reserve, self._metrics, self._open_exchanges)
+            held.callback(exchange.close)
+            exchange.add(await engine.submit_clip(clip, reply_id, body.prompt, body.temperature, body.seed))
+            reply = _Reply(exchange, clip, body, self._model_names[0], options)
+            return WatchedResponse(reply.stream if body.stream else reply.whole, held.pop_all().close)
+
+    def _checked(self, fields: dict[str, list[str]]) -> AudioRequest:
+        for name, harmless in _UNSUPPORTED.items():
+            for value in fields.get(name, ()):
+                if value and value.lower().removesuffix(".0") not in harmless:
+                    advice = "leave it out" + (f", or give {harmless[0]}" if harmless else "")
+                    raise InputError(f"{name}={value!r:.40} is not supported for audio: {advice}", name)
+        try:
+            body = AudioRequest.model_validate({name: values[-1] for name, values in fields.items() if values[-1]})
+        except ValidationError as error:
+            raise _first_mistake(error, AudioRequest) from None
+        if body.model and body.model not in self._model_names:
+            served = ", ".join(self._model_names)
+            raise StatusError(404, f"the model {body.model!r} does not exist; this server has {served}", "model")
+        if body.stream and body.response_format not in ("json", "text"):
+            raise InputError(f"a stream has only text: leave out stream to get {body.response_format}", "stream")
+        return body
+
+
+@dataclass
+class _Reply:
+    exchange: Exchange
+    clip: Clip
+    body: AudioRequest
+    model_name: str
+    options: ServerOptions
+
+    async def whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            async for _ in self.exchange.parts(self.exchange.prompts[0]):
+                pass
+        except Exception as error:
+            return await _refuse(error, scope, receive, send)
+        if (asked := self.body.response_format) not in MEDIA_TYPES:
+            return await send_json(send, json_transcript(self.clip, verbose=asked == "verbose_json"))
+        headers = [(b"content-type", MEDIA_TYPES[asked] + b"; charset=utf-8"), (b"x-content-type-options", b"nosniff")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await _write_pieces(_Events(send).write, map(str.encode, text_transcript(self.clip, asked)))
+        await send({"type": "http.response.body"})
+
+    async def stream(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """The status waits for the first text, so that a broken file gets its 400."""
+        parts = self.exchange.parts(self.exchange.prompts[0])
+        try:
+            await anext(parts)
+        except Exception as error:
+            return await _refuse(error, scope, receive, send)
+        await send({"type": "http.response.start", "status": 200, "headers": [*_EVENTS]})
+        events, interval_seconds = _Events(send), self.options.sse_keep_alive_interval
+
+        async def write(event: dict[str, Any]) -> None:
+            async with events.turn:
+                await _write_pieces(events.write, json_pieces(event, b"data: ", b"\n\n"))
+
+        async def forward() -> None:
+            sent, has_more = 0, True
+            while has_more:
+                while sent < len(self.clip.segments):
+                    await write(self._delta(sent))
+                    sent += 1
+                has_more = await anext(parts, None) is not None or sent < len(self.clip.segments)
+            for event in self._last_events():
+                await write(event)
+
+        try:
+            await (_race(forward(), events.keep_alive(interval_seconds)) if interval_seconds else forward())
+        except Exception as error:
+            await write(error_body(error))
+        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+    def _delta(self, number: int) -> dict[str, Any]:
+        """Each event has both OpenAI's keys and vLLM's."""
+        text = self.clip.segments[number].text
+        text = text if number else text.lstrip()
+        event = self._event({"content": text}, None) | {"type": "transcript.text.delta", "delta": text}
+        is_counted = self.body.stream_include_usage and self.body.stream_continuous_usage_stats
+        return event | {"usage": self._usage()} if is_counted else event
+
+    def _last_events(self) -> Iterator[dict[str, Any]]:
+        done = {"type": "transcript.text.done", "text": whole_text(self.clip), "usage": self._usage()}
+        yield self._event({"content": ""}, "stop") | done
+        if self.body.stream_include_usage or self.options.enable_force_include_usage:
+            yield self._event({}, None) | {"choices": [], "usage": self._usage()}
+
+    def _event(self, delta: dict[str, str], finish_reason: str | None) -> dict[str, Any]:
+        return {
+            "id": self.exchange.id,
+            "object": "translation.chunk" if self.clip.translate else "transcription.chunk",
+            "created": int(self.exchange.created),
+            "model": self.model_name,
+            "choices": [{"delta": delta, "finish_reason": finish_reason, "stop_reason": None}],
+        }
+
+    def _usage(self) -> dict[str, Any]:
+        usage = self.exchange.usage(with_details=False)
+        openai = {"type": "tokens", "input_tokens": usage["prompt_tokens"], "output_tokens": usage["completion_tokens"]}
+        return usage | openai
+
+
+async def _refuse(error: Exception, scope: Scope, receive: Receive, send: Send) -> None:
+    response = error_response(error)
+    error.__traceback__ = None  # its frames hold the request, which holds the error
+    await response(scope, receive, send)

@@ -1,0 +1,1 @@
+"""Speech recognition: audio files to windows of samples, and windows to text."""

@@ -1,0 +1,141 @@
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from transformers import WhisperFeatureExtractor
+
+from tests.support.audio_files import RATE, encoded, sweep
+from tests.support.planning import machine
+from tests.support.tiny_whisper import CONFIG, IDS, save_whisper
+from tonnage.core.clips import Clip, ClipJob
+from tonnage.core.errors import InputError
+from tonnage.core.jobs import Sampling
+from tonnage.core.model_files import ModelFiles
+from tonnage.core.options import Options
+from tonnage.models.config import Config
+from tonnage.models.whisper import load_whisper
+from tonnage.planner.speech import plan_speech
+from tonnage.speech import core as speech_core
+from tonnage.speech.core import SpeechCore
+from tonnage.speech.network import Network, Span
+from tonnage.speech.vocabulary import Vocabulary
+from tonnage.text.hf_tokenizer import HfTokenizer
+
+
+class Rig:
+    def __init__(self, folder, **options):
+        files, options = ModelFiles.open(str(folder)), Options(**options)
+        self.spec = load_whisper(files, options)
+        self.plan = plan_speech(self.spec, replace(machine(), threads=1), options)
+        self.network = Network(files, self.spec, self.plan, dummy_weights=False)
+        settings = Config(files.json("generation_config.json"), "")
+        self.vocabulary = Vocabulary(HfTokenizer.load(files), settings, self.spec.vocab_size)
+
+    def job(self, samples, language=None, translate=False, prompt="", **sampling):
+        file = samples if isinstance(samples, bytes) else encoded(samples)
+        clip = Clip(file, len(file), language, translate)
+        return ClipJob(self.vocabulary.context(prompt, 19), 10**6, Sampling(**sampling), clip=clip)
+
+    def run(self, *jobs):
+        """Each job's tokens, and its last update, in the order of their ends."""
+        core, tokens, ends = SpeechCore(self.network, self.vocabulary, self.plan), defaultdict(list), {}
+        try:
+            for job in jobs:
+                core.add(job)
+            while core.has_work():
+                for update in core.step():
+                    tokens[update.job] += [] if update.token is None else [update.token]
+                    ends |= {update.job: update} if update.finish_reason or update.error else {}
+        finally:
+            core.close()
+        return tokens, ends
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("whisper")
+    return folder, save_whisper(folder)
+
+
+def features(samples):
+    return WhisperFeatureExtractor()(samples / 2**15, sampling_rate=RATE, return_tensors="pt").input_features
+
+
+def test_greedy_tokens_match_transformers_in_one_batch(saved, monkeypatch):
+    folder, model = saved
+    rig, drawn = Rig(folder), {}
+
+    def keep_and_end(samples, tokens, *_):
+        drawn[len(samples)] = list(tokens)
+        return [], len(samples)
+
+    monkeypatch.setattr(speech_core.seams, "settle", keep_and_end)
+    monkeypatch.setattr(speech_core, "_LOOP_COMPRESSION", np.inf)
+    cases = [(sweep(30), None, False, ""), (sweep(3, lowest=900), "fr", True, ""), (sweep(9), "de", False, "a <|en|>")]
+    jobs = [rig.job(*case) for case in cases]
+    rig.run(*jobs)
+    for (samples, language, translate, prompt), job in zip(cases, jobs, strict=True):
+        expected = model.generate(
+            features(samples),
+            language=language,
+            task="translate" if translate else "transcribe",
+            prompt_ids=torch.tensor(job.prompt[:-1]) if prompt else None,
+            return_timestamps=True,
+            force_unique_generate_call=True,
+        )[0].tolist()
+        language_token, _, *expected = expected[expected.index(IDS["startoftranscript"]) + 1 :]
+        assert IDS[job.clip.language] == language_token
+        assert drawn[len(samples)] == [token for token in expected if token != IDS["endoftext"]]
+        assert len(drawn[len(samples)]) > 10 and IDS["en"] not in job.prompt
+    assert len({tuple(tokens[:10]) for tokens in drawn.values()}) == 3
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-3), ("fp16", 0.1)])
+def test_logits_match_transformers_and_the_plan_counts_what_is_allocated(saved, dtype, tolerance):
+    folder, model = saved
+    rig, samples, tokens = Rig(folder, dtype=dtype), sweep(5), [IDS["startoftranscript"], 5, 90, 17, 200]
+    with torch.no_grad():
+        expected = model(features(samples), decoder_input_ids=torch.tensor([tokens])).logits[0, 3:]
+    rig.network.listen(3, samples)
+    logits = [rig.network.logits([span]) for span in (Span(3, 0, tokens[:4]), Span(3, 4, tokens[4:]))]
+    torch.testing.assert_close(torch.cat(logits), expected, atol=tolerance, rtol=0)
+    items = rig.plan.devices[0].items
+    assert items["kv_cache"] == rig.network.cache.nbytes
+    assert items["weights"] == sum(values.nbytes for values in rig.network._model.parameters())
+    assert rig.spec.parameters == model.num_parameters()
+
+
+def test_a_long_clip_takes_turns_and_a_broken_one_fails_alone(saved):
+    rig = Rig(saved[0], max_num_seqs=1)
+    long, broken, short = rig.job(sweep(65)), rig.job(b"RIFF" * 99), rig.job(sweep(0.9))
+    _, ends = rig.run(long, broken, short)
+    assert list(ends) == [broken, short, long] and isinstance(ends[broken].error, InputError)
+    assert ends[long].finish_reason == "stop" and long.clip.seconds == 65 and not long.clip.data
+    times = [time for segment in long.clip.segments for time in (segment.start, segment.end)]
+    assert times == sorted(times) and 35 < times[-1] <= 65
+
+
+def test_a_seed_decides_the_draws_and_silence_has_no_text(saved):
+    rig = Rig(saved[0])
+    jobs = [rig.job(sweep(0.9), temperature=1.0, seed=seed) for seed in (1, 2, 1)]
+    silent = rig.job(np.zeros(40 * RATE, np.int16))
+    tokens, ends = rig.run(*jobs, silent)
+    assert tokens[jobs[0]] == tokens[jobs[2]] != tokens[jobs[1]]
+    assert ends[silent].finish_reason == "stop" and not tokens[silent] and silent.clip.seconds == 40
+
+
+def test_a_window_that_loops_is_drawn_again_warmer(saved, monkeypatch):
+    rig, ratios = Rig(saved[0], max_model_len=CONFIG["max_target_positions"] // 2), iter([3, 3, 1])
+    monkeypatch.setattr(speech_core, "compression_ratio", lambda text: next(ratios))
+    rig.run(job := rig.job(sweep(0.9)))
+    assert {segment.temperature for segment in job.clip.segments} == {0.4}
+
+
+def test_a_transcript_never_outgrows_its_lease(saved, monkeypatch):
+    rig = Rig(saved[0])
+    monkeypatch.setattr(Clip, "transcript_limit_bytes", 1500)
+    _, ends = rig.run(job := rig.job(sweep(200)))
+    assert "send it in parts" in str(ends[job].error)
+    assert 0 < sum(segment.held_bytes for segment in job.clip.segments) <= 1500
