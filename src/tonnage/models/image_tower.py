@@ -1,8 +1,74 @@
-"""A model's image encoder and its projector, as the planner and the runner see them."""
+"""A model's image encoder and its projector, as the planner and the runner see them.
 
+An image is scaled and cut into tiles. The encoder turns a tile's patches into features, and each square of `merge` x
+`merge` features is projected to a row, which takes the place of one token's embedding.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
+
+Colour = tuple[float, ...]
+
+CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+
+
+class Size(NamedTuple):
+    width: int
+    height: int
 
 
 @dataclass(frozen=True)
-class ImageTower:
+class Vit:
+    """A vision transformer, as far as the layer whose output is used."""
+
+    width: int
+    inner: int
+    layers: int
+    heads: int
+    patch: int  # pixels a side
+    side: int  # of the largest tile, in pixels
+    activation: str  # as transformers names it
+    eps: float
+
+    @property
+    def patches(self) -> int:
+        return (self.side // self.patch) ** 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageTower(ABC):
     token: int  # the prompt's placeholder for one row of an image
+    vit: Vit
+    merge: int
+    hidden: int  # of a row
+    mean: Colour
+    std: Colour
+    max_pixels: int  # of an image as it arrives
+
+    @property
+    def tile_rows(self) -> int:
+        """At most."""
+        return self.vit.patches // self.merge**2
+
+    @property
+    def open_tiles(self) -> int:
+        """How many tiles can have rows on both sides of a chunk's end."""
+        return 1
+
+    @property
+    @abstractmethod
+    def most_tiles(self) -> int: ...
+
+    @abstractmethod
+    def placeholder(self, index: int) -> str:
+        """What stands for a prompt's image of this index in its text."""
+
+    @abstractmethod
+    def scaled(self, size: Size) -> Size:
+        """The size to which an image is first scaled."""
+
+    @abstractmethod
+    def spelling(self, size: Size) -> Iterator[str | int]:
+        """What the placeholder of an image of this size becomes: pieces of text, and counts of rows."""

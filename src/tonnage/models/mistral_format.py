@@ -73,7 +73,8 @@ def translate_params(params: Config, beside: Config) -> Config:
     return params.overriding(
         architectures=["Mistral3ForConditionalGeneration"],
         text_config=text.values,
-        vision_config=vision.values,
+        vision_config=vision.assuming(hidden_act="silu", add_pre_mm_projector_layer_norm=False).values,
+        image_token_index=vision.count("image_token_id", 10, least=0),
         spatial_merge_size=vision.count("spatial_merge_size", 1) if merges else 0,
         multimodal_projector_bias=vision.flag("adapter_bias", True),
     )

@@ -14,7 +14,7 @@ import jinja2
 from tonnage.core.errors import InputError
 from tonnage.core.model_files import ModelFiles
 from tonnage.core.text_files import read_json_object, read_text
-from tonnage.text.messages import ContentFormat, Message, normalize_messages
+from tonnage.text.messages import IMAGE_MARK, ContentFormat, ImageForm, Message, image_sources, normalize_messages
 from tonnage.text.sandbox import compile_template
 
 FormatChoice = Literal["auto", "string", "openai"]
@@ -38,13 +38,14 @@ class Chat(Protocol):
     def render(self) -> Callable[..., str | Sequence[int]]:
         """Takes the arguments of `ChatTemplate.render`."""
 
-    def scratch_bytes(self, *parts: object) -> int:
+    def scratch_bytes(self, messages: object, tools: object = None) -> int:
         """What rendering these messages and tools takes, beyond a few copies of their text."""
 
 
 class _Template:
     def __init__(self, source: str, origin: str) -> None:
-        self.source = source
+        self.source, self._origin = source, origin
+        self._marking: dict[str, _Template] = {}
         try:
             self._compiled = compile_template(source)
         except jinja2.TemplateSyntaxError as error:
@@ -70,12 +71,25 @@ class _Template:
             return "string"
         return "either" if self._shows(_MARK) else "openai"
 
+    def marking(self, placeholder: str) -> "_Template":
+        """The same, but that it writes IMAGE_MARK for the model's placeholder."""
+        if placeholder not in self._marking:
+            self._marking[placeholder] = _Template(self.source.replace(placeholder, IMAGE_MARK), self._origin)
+        return self._marking[placeholder]
+
+    @cached_property
+    def marks_images(self) -> bool:
+        return self._trial([{"type": "image"}, {"type": "text", "text": _MARK}]).count(IMAGE_MARK) == 1
+
     def _shows(self, content: object) -> bool:
-        try:
-            text = self.render({"messages": [{"role": "user", "content": content}], "bos_token": "", "eos_token": ""})
-        except InputError:
-            return False
+        text = self._trial(content)
         return _MARK in text and f"{_MARK}'}}" not in text and f'{_MARK}"}}' not in text  # not the list, printed
+
+    def _trial(self, content: object) -> str:
+        try:
+            return self.render({"messages": [{"role": "user", "content": content}], "bos_token": "", "eos_token": ""})
+        except InputError:
+            return ""
 
 
 class ChatTemplate:
@@ -120,7 +134,7 @@ class ChatTemplate:
     def source(self) -> str | None:
         return self._templates["default"].source if self.exists else None
 
-    def scratch_bytes(self, *parts: object) -> int:
+    def scratch_bytes(self, messages: object, tools: object = None) -> int:
         return 0
 
     def render(
@@ -133,13 +147,25 @@ class ChatTemplate:
         documents: Sequence[Mapping[str, Any]] | None = None,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        image_placeholder: str | None = None,
     ) -> str:
-        """`chat_template` is a name or a template, never a path, since it may come from a client."""
+        """`chat_template` is a name or a template, never a path, since it may come from a client.
+
+        Given the model's `image_placeholder`, it writes IMAGE_MARK for each image. Otherwise it takes only
+        `{"type": "image"}`, with no image in it, and leaves that to the template, as transformers does.
+        """
         if add_generation_prompt and continue_final_message:
             raise InputError("continue_final_message needs add_generation_prompt to be false", "continue_final_message")
         template = self._choose(chat_template, bool(tools))
         content_format = template.content_format if self._content_format == "auto" else self._content_format
-        conversation = normalize_messages(messages, content_format)
+        sources = list(image_sources(messages))
+        images: ImageForm = "refused"
+        if sources and image_placeholder:
+            template = template.marking(image_placeholder)
+            images = "part" if content_format != "string" and template.marks_images else "mark"
+        elif content_format != "string" and all(source is None for source in sources):
+            images = "part"
+        conversation = normalize_messages(messages, content_format, images)
         if continue_final_message:
             _mark_end(conversation[-1])
         variables = {**self._special_tokens, "tools": tools, "documents": documents, **(chat_template_kwargs or {})}
@@ -178,7 +204,7 @@ def _read_model_templates(files: ModelFiles) -> tuple[str, dict[str, str]]:
     if (source := files.text("chat_template.jinja")) is not None:
         for_tools = files.text("additional_chat_templates/tool_use.jinja")
         return f"{files.name}/chat_template.jinja", {"default": source} | ({"tool_use": for_tools} if for_tools else {})
-    for filename in ("tokenizer_config.json", "chat_template.json"):
+    for filename in ("chat_template.json", "tokenizer_config.json"):  # the first is the one that knows images
         origin = f"chat_template in {files.name}/{filename}"
         if sources := _by_name((files.json(filename) or {}).get("chat_template"), origin):
             return origin, sources
@@ -200,6 +226,8 @@ def _mark_end(message: Message) -> None:
     if isinstance(message["content"], str):
         message["content"] += f"{_MARK} "
     elif message["content"]:
+        if "text" not in message["content"][-1]:
+            raise InputError("the last message ends in an image, so it cannot go on", "continue_final_message")
         message["content"][-1]["text"] += f"{_MARK} "
 
 

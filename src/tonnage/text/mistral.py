@@ -1,5 +1,6 @@
 """Mistral's own tokenizer files, run by mistral-common. It writes a conversation straight to tokens."""
 
+import functools
 import json
 from array import array
 from collections.abc import Mapping, Sequence
@@ -72,9 +73,11 @@ class MistralChat:
 
     def __init__(self, tokenizer: MistralTokenizer) -> None:
         self._tokenizer = tokenizer
+        if (instruct := tokenizer.library.instruct_tokenizer).image_encoder is not None:
+            instruct.image_encoder = functools.partial(_one_token, instruct.image_encoder.special_ids.img)
 
-    def scratch_bytes(self, *parts: object) -> int:
-        text = json.dumps(parts, ensure_ascii=False, default=str)
+    def scratch_bytes(self, messages: object, tools: object = None) -> int:
+        text = json.dumps([normalize_messages(messages, "string", "dropped"), tools], ensure_ascii=False, default=str)
         size = measure(self._tokenizer, text, 4 * len(text))
         return _SCRATCH_PER_BYTE * size.utf8_bytes + _SCRATCH_PER_TOKEN * size.tokens
 
@@ -88,7 +91,9 @@ class MistralChat:
         documents: Sequence[Mapping[str, Any]] | None = None,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        image_placeholder: str | None = None,
     ) -> "array[int]":
+        """An image becomes one token, which no text can spell."""
         from mistral_common.protocol.instruct.request import ChatCompletionRequest
 
         variables = dict(chat_template_kwargs or {})
@@ -96,7 +101,8 @@ class MistralChat:
         for name, value in (("chat_template", chat_template), ("documents", documents), *variables.items()):
             if value is not None:
                 raise InputError(f"{name!r:.80} has no place in Mistral's chat format: leave it out", name)
-        conversation: list[Any] = [_with_short_ids(message) for message in normalize_messages(messages, "string")]
+        normal = normalize_messages(messages, "string", "part" if image_placeholder else "refused")
+        conversation: list[Any] = [_with_blank_urls(_with_short_ids(message)) for message in normal]
         listed = [dict(tool) for tool in tools] if tools else None
         try:
             request = ChatCompletionRequest.from_openai(
@@ -105,6 +111,20 @@ class MistralChat:
             return array("i", self._tokenizer.library.encode_chat_completion(request).tokens)
         except Exception as error:  # its own classes, pydantic's, and assertions
             raise InputError(f"Mistral's chat format refused these messages: {error}", "messages") from None
+
+
+def _one_token(token: int, chunk: object) -> Any:
+    """In place of the library's image encoder, which would fetch the image, and keep its pixels as floats."""
+    import numpy as np
+    from mistral_common.tokens.tokenizers.image import ImageEncoding
+
+    return ImageEncoding([token], np.empty(0))
+
+
+def _with_blank_urls(message: Message) -> Message:
+    if isinstance(parts := message["content"], list):
+        message["content"] = [part if "text" in part else {"type": "image_url", "image_url": ""} for part in parts]
+    return message
 
 
 def _with_short_ids(message: Message) -> Message:

@@ -1,0 +1,143 @@
+"""From an image's file to upright RGB pixels. A process decodes one image at a time, as the plan allows for one."""
+
+import contextlib
+import hashlib
+import io
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from tonnage.core.errors import InputError
+from tonnage.core.heap import return_free_memory
+from tonnage.models.image_tower import Size
+from tonnage.vision.placing import ImageFile
+
+T = TypeVar("T")
+
+# Pillow reads dozens more, some with other programs, or in memory that their size does not bound.
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+_WEBP_COST = 2  # its decoder holds so many copies that a pixel counts twice
+_MAX_SIDE = 2**15  # scaling takes memory for each pixel of a side
+_TURN = Image.Transpose
+_UPRIGHT = {  # by EXIF orientation
+    2: _TURN.FLIP_LEFT_RIGHT,
+    3: _TURN.ROTATE_180,
+    4: _TURN.FLIP_TOP_BOTTOM,
+    5: _TURN.TRANSPOSE,
+    6: _TURN.ROTATE_270,
+    7: _TURN.TRANSVERSE,
+    8: _TURN.ROTATE_90,
+}
+
+_decoding = threading.Lock()
+
+
+def checked(image: object, max_pixels: int) -> ImageFile:
+    """A file's bytes, once they have decoded; or a PIL image or an array of pixels, as a lossless file."""
+    with _one_at_a_time():
+        if isinstance(image, bytes | bytearray | memoryview):
+            data = bytes(image)
+            size = _upright_size(_decoded(data, max_pixels))
+        else:
+            data, size = _saved(image, max_pixels)
+    return ImageFile(data, hashlib.sha256(data).digest(), size)
+
+
+def with_pixels(data: bytes, max_pixels: int, use: Callable[[Image.Image], T]) -> T:
+    """`use` must not keep the picture."""
+    with _one_at_a_time():
+        return use(_upright_rgb(_decoded(data, max_pixels)))
+
+
+@contextlib.contextmanager
+def _one_at_a_time() -> Iterator[None]:
+    with _decoding:
+        try:
+            yield
+        except Exception as error:  # a damaged file can raise nearly anything
+            traceback.clear_frames(error.__traceback__)  # they hold pixels
+            raise InputError(_reason(error), "image") from None
+        finally:
+            return_free_memory()
+
+
+def _reason(error: Exception) -> str:
+    match error:
+        case InputError():
+            return str(error)
+        case UnidentifiedImageError():
+            return "the image is not a PNG, JPEG, WebP, GIF or BMP file"
+        case Image.DecompressionBombError():
+            return "the image has too many pixels: scale it down"
+    return f"the image cannot be decoded: {error!s:.200}"
+
+
+def _decoded(data: bytes, max_pixels: int) -> Image.Image:
+    """An animation's first frame."""
+    picture = Image.open(io.BytesIO(data), formats=_FORMATS)
+    _require_size(picture, max_pixels // _WEBP_COST if picture.format == "WEBP" else max_pixels)
+    picture.load()
+    return picture
+
+
+def _saved(image: object, max_pixels: int) -> tuple[bytes, Size]:
+    if isinstance(image, np.ndarray) and image.dtype == np.uint8:
+        image = Image.fromarray(image)
+    if not isinstance(image, Image.Image):
+        raise InputError(f"an image is a PIL image, an array of uint8 or a file's bytes, not {type(image).__name__}")
+    _require_size(image, max_pixels)
+    picture, file = _upright_rgb(image), io.BytesIO()
+    picture.save(file, "PNG", compress_level=1, icc_profile=None)
+    return file.getvalue(), Size(*picture.size)
+
+
+def _require_size(picture: Image.Image, max_pixels: int) -> None:
+    width, height = picture.size
+    if not 1 <= min(width, height) <= max(width, height) <= _MAX_SIDE:
+        raise InputError(f"the image is {width} x {height} pixels, and a side must be from 1 to {_MAX_SIDE:,}")
+    if width * height > max_pixels:
+        raise InputError(
+            f"the image is {width} x {height} pixels, and the limit for its format is {max_pixels:,}: "
+            "scale it down, or raise --max-image-pixels"
+        )
+
+
+def _turn(picture: Image.Image) -> Image.Transpose | None:
+    with contextlib.suppress(Exception):  # viewers show an image whose metadata is damaged
+        return _UPRIGHT.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+    return None
+
+
+def _upright_size(picture: Image.Image) -> Size:
+    on_its_side = _turn(picture) in (_TURN.TRANSPOSE, _TURN.ROTATE_270, _TURN.TRANSVERSE, _TURN.ROTATE_90)
+    return Size(picture.height, picture.width) if on_its_side else Size(*picture.size)
+
+
+def _upright_rgb(picture: Image.Image) -> Image.Image:
+    """What is transparent shows white, as in vLLM and transformers. Each step frees the pixels of the last."""
+    picture.load()
+    turn = _turn(picture)
+    if picture.mode.startswith("I"):
+        picture = _in_8_bits(picture)
+    if picture.has_transparency_data:
+        if picture.mode != "RGBA":
+            picture = picture.convert("RGBA")
+        page = Image.new("RGB", picture.size, "white")
+        page.paste(picture, mask=picture)
+        picture = page
+    elif picture.mode != "RGB":
+        picture = picture.convert("RGB")
+    return picture if turn is None else picture.transpose(turn)
+
+
+def _in_8_bits(grey: Image.Image) -> Image.Image:
+    """Pillow would clip 16-bit values at 255."""
+    values = np.asarray(grey)
+    levels = (values >> 8).clip(0, 255).astype(np.uint8)
+    if (clear := grey.info.get("transparency")) is not None:
+        levels[values == clear] = 255
+    return Image.fromarray(levels)

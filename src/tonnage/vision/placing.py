@@ -1,0 +1,112 @@
+"""Where a prompt's images go: each placeholder becomes the tokens of an image of that size."""
+
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from tonnage.core.errors import InputError
+from tonnage.core.jobs import PlacedImage
+from tonnage.models.image_tower import ImageTower, Size
+from tonnage.text.messages import IMAGE_MARK
+from tonnage.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, slots=True)
+class ImageFile:
+    """An image that is known to decode."""
+
+    data: bytes = field(repr=False)
+    digest: bytes
+    size: Size  # upright
+
+
+class Placer:
+    def __init__(self, tower: ImageTower, tokenizer: Tokenizer) -> None:
+        self._tower, self._tokenizer = tower, tokenizer
+
+    def shown(self, text: str) -> str:
+        """A rendered conversation, with the model's own placeholders."""
+        first, *others = text.split(IMAGE_MARK)
+        return first + "".join(self._tower.placeholder(index) + other for index, other in enumerate(others))
+
+    def in_text(
+        self, text: str, images: Sequence[ImageFile], encode: Callable[[str], Sequence[int]], add_special_tokens: bool
+    ) -> Iterator[Sequence[int] | ImageFile]:
+        """Runs of tokens, and the images between them."""
+        before, after = self._tokenizer.framing if add_special_tokens else ([], [])
+        first, *others = self._split(text, len(images))
+        tokens = encode(first)
+        if list(tokens[: len(before)]) != before:  # such prompts are often written out with their BOS
+            yield before
+        yield tokens
+        for image, other in zip(images, others, strict=True):
+            yield from (image, encode(other))
+        yield after
+
+    def in_tokens(self, tokens: "array[int]", images: Sequence[ImageFile]) -> Iterator[Sequence[int] | ImageFile]:
+        """Each image stands there as one token, or as all its tokens, where a processor has expanded it already."""
+        token, done = self._tower.token, 0
+        is_expanded = (found := tokens.count(token)) != len(images)
+        for image in images:
+            run = self.tokens(image) if is_expanded else array("i", [token])
+            start = tokens.index(token, done) - run.index(token) if token in tokens[done:] else -1
+            if start < done or tokens[start : start + len(run)] != run:
+                raise _mismatch(len(images), found, f"token {token}")
+            yield from (tokens[done:start], image)
+            done = start + len(run)
+        if token in tokens[done:]:
+            raise _mismatch(len(images), found, f"token {token}")
+        yield tokens[done:]
+
+    def joined(
+        self, pieces: Iterator[Sequence[int] | ImageFile], most_tokens: int
+    ) -> tuple["array[int]", list[PlacedImage]]:
+        tokens, placed = array("i"), []
+        for piece in pieces:
+            start = len(tokens)
+            tokens.extend(self.tokens(piece) if isinstance(piece, ImageFile) else piece)
+            if isinstance(piece, ImageFile):
+                placed.append(PlacedImage(piece.data, piece.digest, start, len(tokens)))
+            if len(tokens) > most_tokens:  # gateways match on the first sentence
+                raise InputError(
+                    f"This model's maximum context length is {most_tokens} tokens. However, your prompt has at least "
+                    f"{len(tokens)} tokens with its images, and such a prompt is never truncated. Send less, or have "
+                    "images take fewer tokens with --mm-processor-kwargs.",
+                    "input_tokens",
+                )
+        return tokens, placed
+
+    def tokens(self, image: ImageFile) -> "array[int]":
+        tokens, tokenizer = array("i"), self._tokenizer
+        for piece in self._tower.spelling(image.size):
+            if isinstance(piece, int):
+                tokens.extend([self._tower.token] * piece)
+            elif (single := tokenizer.token_id(piece)) is not None:  # Mistral's tokenizers encode no control token
+                tokens.append(single)
+            else:
+                tokens.extend(tokenizer.encode(piece, add_special_tokens=False))
+        return tokens
+
+    def _split(self, text: str, count: int) -> list[str]:
+        """In a rendered conversation only the marks count, and the model's placeholder is a user's text."""
+        if IMAGE_MARK in text:
+            if (found := text.count(IMAGE_MARK)) != count:
+                raise InputError(f"the chat template wrote {found} of the conversation's {count} images", "messages")
+            return text.split(IMAGE_MARK)
+        placeholders = [self._tower.placeholder(index) for index in range(count)]
+        found = sum(map(text.count, {*placeholders, self._tower.placeholder(count)}))
+        pieces, done = [], 0
+        for placeholder in placeholders:
+            if found != count or (start := text.find(placeholder, done)) < 0:
+                raise _mismatch(count, found, placeholders[0])
+            pieces.append(text[done:start])
+            done = start + len(placeholder)
+        return [*pieces, text[done:]]
+
+
+def _mismatch(images: int, found: int, placeholder: str) -> InputError:
+    return InputError(
+        f"the prompt needs one placeholder for each image, in their order, like {placeholder}; "
+        f"it has {found} for {images}",
+        "prompt",
+    )
