@@ -99,6 +99,15 @@ def test_a_model_that_would_not_call_is_made_to(saying, parser):
     jsonschema.validate(json.loads(arguments), CITY)
 
 
+@pytest.mark.parametrize(("more", "keys"), [({}, ["city"]), ({"additionalProperties": True}, ["city", "size"])])
+def test_an_enforced_call_invents_no_parameter_unless_its_schema_provides_for_others(saying, more, keys):
+    client = saying('[TOOL_CALLS]weather[ARGS]{"city": "Oslo", "size": 1}', "mistral")
+    parameters = {"properties": {"city": {"type": "string"}}, **more}
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": parameters}}]
+    _, _, [(_, arguments)], _ = whole(client, {**ASK, "tools": tools, "tool_choice": WEATHER})
+    assert list(json.loads(arguments)) == keys
+
+
 def test_an_enforced_call_that_max_tokens_cuts_off_says_length(saying):
     client = saying(TWO_CALLS["mistral"], "mistral")
     limit = len(SPECIAL.encode('[TOOL_CALLS]weather[ARGS]{"city": "Os', add_special_tokens=False))

@@ -14,7 +14,8 @@ from tonnage.core.outputs import RequestMetrics
 from tonnage.core.sampling_params import SamplingParams
 from tonnage.engine.admission import Claim
 from tonnage.engine.pooling_batch import PoolingBatch
-from tonnage.text.detokenizer import Detokenizer, StopStrings
+from tonnage.text.detokenizer import Detokenizer
+from tonnage.text.stop_strings import StopStrings
 from tonnage.text.tokenizer import Tokenizer
 
 

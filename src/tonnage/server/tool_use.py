@@ -53,7 +53,7 @@ class ToolUse:
         self._reasoning_parser = reasoning_parser
         self._tokenizer = tokenizer
         self._mark = marks_of(tokenizer)
-        self._special_ids = {tokenizer.token_name(token): token for token in tokenizer.special_ids}
+        self._special_ids = tokenizer.special_ids_by_name
         stop_id = tokenizer.token_id(form.stop_marker) if form and form.stop_marker else None
         self.stop_token_ids = [] if stop_id is None else [stop_id]
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
-from tonnage.text.detokenizer import start_of_partial
+from tonnage.text.stop_strings import start_of_partial
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]

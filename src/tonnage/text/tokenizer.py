@@ -54,6 +54,10 @@ class Tokenizer(ABC):
     def pair_framing(self) -> PairFraming:
         return PairFraming(self.framing[0], [], self.framing[1], None)
 
+    @cached_property
+    def special_ids_by_name(self) -> Mapping[str, int]:
+        return {self.token_name(token): token for token in self.special_ids}
+
     def special_id(self, name: str) -> int | None:
         """The id of `eos_token`, `bos_token` and the like, where the model has one."""
         return self.token_id(self.special_tokens[name]) if name in self.special_tokens else None
