@@ -45,6 +45,7 @@ _LOAD_FORMATS: dict[str, Literal["auto", "safetensors", "mistral"]] = {
 }
 _TASKS: dict[str, Literal["generate", "pool", "embed", "classify"]] = {
     "generate": "generate",
+    "transcription": "generate",
     "embed": "embed",
     "embedding": "embed",
     "classify": "classify",

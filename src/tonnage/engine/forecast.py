@@ -10,12 +10,15 @@ from tonnage.core.shown import command_lines, model_word, shell_word, wrapped
 from tonnage.engine import flag_values as read
 from tonnage.engine.args import EngineArgs
 from tonnage.engine.flag_table import Flag, spelling
-from tonnage.engine.preflight import plan_here
+from tonnage.engine.preflight import open_model, plan_here
+from tonnage.engine.speech_flags import speech_spec
 from tonnage.models.ordinary import Described, describe_for_planning
 from tonnage.planner.catalogue import find_gpu, split_count, why_unsupported
+from tonnage.planner.hardware import detect_hardware
 from tonnage.planner.plan import Plan
 from tonnage.planner.report import render_plan, render_sizing
 from tonnage.planner.sizing import Sizing, plan_for_gpus, size_every_gpu
+from tonnage.planner.speech import plan_speech, plan_speech_for_gpus, size_speech_on_every_gpu
 
 # A secret is never shown. The shell stops with an error if its variable is unset.
 _SECRETS = {"hf_token": '"${HF_TOKEN:?}"', "api_key": '"${VLLM_API_KEY:?}"'}
@@ -50,17 +53,26 @@ def forecast(args: EngineArgs, gpu: object, gpu_count: object, given: Mapping[st
     """`given` holds the flags as the user wrote them, for the command."""
     name, count = _asked_gpus(gpu, gpu_count)
     card = find_gpu(name) if name and name != "all" else None
-    options = args.to_options()
-    files = args.open_files(args.model, args.revision)
-    described = describe_for_planning(files, options)
-    spec, notes = described.spec, list(_model_notes(described))
-    if name == "all":
-        return Forecast(files.name, size_every_gpu(spec, options), tuple(notes), None)
-    answer = plan_for_gpus(spec, card, count, options) if card else plan_here(spec, options)
+    files, options = open_model(args)
+    if speech := speech_spec(args, files, options):
+        dtype, notes = speech.dtype, list[str]()
+        if name == "all":
+            return Forecast(files.name, size_speech_on_every_gpu(speech, options), (), None)
+        answer = (
+            plan_speech_for_gpus(speech, card, count, options)
+            if card
+            else plan_speech(speech, detect_hardware(options), options)
+        )
+    else:
+        described = describe_for_planning(files, options)
+        spec, dtype, notes = described.spec, described.spec.dtype, list(_model_notes(described))
+        if name == "all":
+            return Forecast(files.name, size_every_gpu(spec, options), tuple(notes), None)
+        answer = plan_for_gpus(spec, card, count, options) if card else plan_here(spec, options)
     if reason := card and why_unsupported(card):
         notes.append(f"Tonnage cannot run on this GPU, as {reason}; the plan shows what it would take.")
     runs = answer.fits and not notes
-    if answer.model.dtype != spec.dtype:
+    if answer.model.dtype != dtype:
         notes.append("This GPU has no bf16 arithmetic, so the model runs in fp16.")
     command = ["tonnage", "serve", model_word(args.model), *_flag_words(given)] if runs else None
     return Forecast(files.name, answer, tuple(notes), command)

@@ -58,6 +58,7 @@ class Intake:
     ) -> Draft:
         if isinstance(params, PoolingParams):
             raise self._model.config.refusal(params.clone().task)
+        self._model.config.require("generate")
         params = self._checked_copy(params)
         self._check_priority(priority)
         encoded = self.encoder.encode(prompt, add_special_tokens, self._keep_tokens(params), truncation_side or "left")

@@ -23,6 +23,8 @@ class LLMEngine(EngineFront):
     """For one thread at a time."""
 
     def __init__(self, model: ServedModel) -> None:
+        if "transcription" in model.config.supported_tasks:
+            raise model.config.refusal("generate", "LLM")
         super().__init__(model)
         self._loop = RequestLoop(model.load_core())
         self._readers: dict[str, Reader] = {}

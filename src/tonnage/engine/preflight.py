@@ -23,9 +23,13 @@ class Preflight(NamedTuple):
     gpus: tuple[Gpu, ...]
 
 
-def preflight(args: EngineArgs) -> Preflight:
+def open_model(args: EngineArgs) -> tuple[ModelFiles, Options]:
     options = args.to_options()
     files = args.open_files(args.model, args.revision)
+    return files, options
+
+
+def preflight(files: ModelFiles, options: Options) -> Preflight:
     stored, hardware = load_spec(files, options), _hardware(options)
     if (spec := as_run_on(stored, hardware.gpus, options)).dtype != stored.dtype:
         logger.warning("This GPU has no bf16 arithmetic, so the model runs in fp16")

@@ -25,6 +25,7 @@ _NEEDED_MODELS = {
     "classify": "a classification model",
     "token_classify": "a classification model",
     "score": "a cross-encoder with one label, or an embedding model",
+    "transcription": "a speech recognition model, such as Whisper",
 }
 
 
@@ -68,7 +69,11 @@ class ModelConfig:
 
     def refusal(self, task: str | None, asker: str | None = None) -> InputError:
         pooler = self.pooler
-        if pooler is None:
+        if "transcription" in self.supported_tasks:
+            kind = "is a speech recognition model: use /v1/audio/transcriptions, with `tonnage serve`"
+        elif pooler is None and task == "transcription":
+            kind = "generates text: use /v1/chat/completions or /v1/completions"
+        elif pooler is None:
             kind = "generates text: serve such a model, or give --runner pooling to embed with this one"
         elif pooler.pooling == "all":
             kind = f"gives a result for each token: use /pooling or LLM.encode, with the task {pooler.tasks[0]}"

@@ -57,9 +57,7 @@ def prepare_speech_model(args: EngineArgs, files: ModelFiles, spec: WhisperSpec,
         raise DoesNotFitError(render_plan(plan, files.name))
     text_files = files
     if args.tokenizer != args.model or args.tokenizer_revision is not None:
-        text_files = ModelFiles.open(
-            args.tokenizer, revision=args.tokenizer_revision, download_dir=args.download_dir, token=args.hf_token
-        )
+        text_files = args.open_files(args.tokenizer, args.tokenizer_revision)
     tokenizer = HfTokenizer.load(text_files)
     return_free_memory()
     settings = {**load_config(files, options).values, **(files.json("generation_config.json") or {})}

@@ -9,9 +9,10 @@ from tonnage.engine.adapters import AdapterChecker
 from tonnage.engine.args import EngineArgs
 from tonnage.engine.generation import load_generation
 from tonnage.engine.pooling_head import PoolingHead
-from tonnage.engine.preflight import plan_here, preflight
+from tonnage.engine.preflight import open_model, plan_here, preflight
 from tonnage.engine.reserve import return_free_memory
 from tonnage.engine.served_model import Core, ModelConfig, ServedModel
+from tonnage.engine.speech_flags import speech_spec
 from tonnage.models.config_files import load_config
 from tonnage.planner.plan import Plan
 from tonnage.planner.report import render_plan
@@ -26,7 +27,12 @@ logger = logging.getLogger("tonnage")
 
 def prepare_model(args: EngineArgs) -> ServedModel:
     show_log()
-    files, spec, plan, options, gpus = preflight(args)
+    files, options = open_model(args)
+    if speech := speech_spec(args, files, options):
+        from tonnage.engine.speech_engine import prepare_speech_model
+
+        return prepare_speech_model(args, files, speech, options)
+    files, spec, plan, options, gpus = preflight(files, options)
     _require_fit(plan, files)
     adapters = AdapterChecker(spec, args.open_files, args.lora_modules or ()) if spec.adapter_slots else None
     tokenizer, template = _load_text(args, files)

@@ -57,7 +57,7 @@ class Sizing(NamedTuple):
 def plan_for_gpus(spec: ModelSpec, gpu: Gpu, count: int, options: Options) -> Plan:
     """If it spills, its options include the number of these GPUs with which it would not."""
     planner = Planner(as_run_on(spec, [gpu], options), options)
-    plan = planner.plan_with_options(_machines(gpu, count, options))
+    plan = planner.plan_with_options(described_machines(gpu, count, options))
     if plan.is_resident or options.max_model_len == "auto":
         return plan
     free = replace(options, tensor_parallel_size=None, pipeline_parallel_size=None)
@@ -81,18 +81,18 @@ def size_every_gpu(spec: ModelSpec, options: Options) -> Sizing:
         plan = _fewest(planner, gpu, options, least)
         rows.append(Row(gpu, plan))
         least = len(plan.devices) if plan else MOST_GPUS + 1
-    some = rows[0].plan or planner.plan(_machines(rows[0].gpu, 1, options), options)
+    some = rows[0].plan or planner.plan(described_machines(rows[0].gpu, 1, options), options)
     return Sizing(some.model, some.max_model_len, rows[::-1])
 
 
 def _fewest(planner: Planner, gpu: Gpu, options: Options, least: int) -> Plan | None:
     for count in range(max(least, planner.least_bytes(options) // gpu.total_bytes), MOST_GPUS + 1):
-        if plan := planner.resident_plan(_machines(gpu, count, options), options):
+        if plan := planner.resident_plan(described_machines(gpu, count, options), options):
             return plan if len(plan.devices) == count else None  # fewer would do, but for the user's own flags
     return None
 
 
-def _machines(gpu: Gpu, count: int, options: Options) -> Hardware:
+def described_machines(gpu: Gpu, count: int, options: Options) -> Hardware:
     """Their RAM and disks are ample; only flags limit them."""
     disk = Disk(Path(options.kv_disk_dir or "~/.cache/tonnage"), AMPLE_BYTES)
     nodes = ceil_div(count, GPUS_PER_MACHINE)

@@ -34,7 +34,7 @@ from tonnage.planner.problem import (
     DEFAULT_GPU_SHARE,
     GPU_MARGIN_BYTES,
 )
-from tonnage.planner.sizing import Row, Sizing, _machines
+from tonnage.planner.sizing import Row, Sizing, described_machines
 
 # The process that decodes audio: what the kernel lets it allocate, and an allowance for Python and FFmpeg's code.
 DECODER_HEAP_BYTES = 64 * MIB
@@ -54,7 +54,7 @@ def plan_speech(spec: WhisperSpec, hardware: Hardware, options: Options) -> Plan
 
 
 def plan_speech_for_gpus(spec: WhisperSpec, gpu: Gpu, count: int, options: Options) -> Plan:
-    return plan_speech(spec, _machines(gpu, count, options), options)
+    return plan_speech(spec, described_machines(gpu, count, options), options)
 
 
 def size_speech_on_every_gpu(spec: WhisperSpec, options: Options) -> Sizing:

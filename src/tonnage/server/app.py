@@ -14,11 +14,11 @@ from starlette.responses import Response
 from tonnage.core.errors import TonnageError
 from tonnage.core.version import VERSION
 from tonnage.engine.async_engine import AsyncLLMEngine
+from tonnage.engine.speech_engine import SpeechEngine
 from tonnage.server.errors import error_response
 from tonnage.server.metrics import Metrics
 from tonnage.server.middleware import RequireKey, SendRequestId
 from tonnage.server.options import ServerOptions
-from tonnage.server.other_models import NEEDED_MODELS, refuse
 from tonnage.server.pooling import PoolingInference
 from tonnage.server.pooling_protocol import (
     ClassifyRequest,
@@ -111,8 +111,17 @@ def create_app(engine: AsyncLLMEngine, options: ServerOptions) -> FastAPI:
     app.root_path = options.root_path.rstrip("/")  # uvicorn's would double the prefix if the proxy left it on
     for method, path, endpoint in routes:
         app.add_api_route(path, endpoint, methods=[method])
-    for path in NEEDED_MODELS:
-        app.add_api_route(path, refuse, methods=["POST"], include_in_schema=False)
+    if isinstance(engine, SpeechEngine):
+        from tonnage.server.transcriptions import Transcriptions  # needs the audio extra
+
+        Transcriptions(engine, options, metrics, inference.model_names, inference.open_exchanges).add_routes(app)
+    else:
+
+        async def refuse_audio(request: Request) -> Response:
+            raise engine.model_config.refusal("transcription", request.scope["route"].path)
+
+        for path in ("/v1/audio/transcriptions", "/v1/audio/translations"):
+            app.add_api_route(path, refuse_audio, methods=["POST"], include_in_schema=False)
 
     # The last one added is the outermost: a browser's preflight request carries no key.
     if options.api_key:

@@ -60,7 +60,7 @@ def parse_body(raw: bytes, shape: type[B]) -> B:
     try:
         return shape.model_validate({name: value for name, value in fields.items() if value is not None})
     except ValidationError as error:
-        raise _first_mistake(error, shape) from None
+        raise first_mistake(error, shape) from None
 
 
 async def _receive(request: Request, reserve: Reserve, lease: Lease) -> bytes:
@@ -91,7 +91,7 @@ async def _receive(request: Request, reserve: Reserve, lease: Lease) -> bytes:
     return raw
 
 
-def _first_mistake(error: ValidationError, shape: type[Body]) -> InputError:
+def first_mistake(error: ValidationError, shape: type[Body]) -> InputError:
     mistake = error.errors(include_url=False, include_input=False)[0]
     if isinstance(cause := mistake.get("ctx", {}).get("error"), InputError):
         return InputError(str(cause), cause.param)

@@ -17,7 +17,7 @@ from tonnage.server.exchange import Exchange, Submitted
 from tonnage.server.pieces import json_pieces
 
 _JSON = [(b"content-type", b"application/json")]
-_EVENTS = [
+EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # nginx would hold events back
@@ -36,7 +36,7 @@ class WatchedResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            await _race(self._write(scope, receive, send), _disconnect(receive))
+            await race(self._write(scope, receive, send), _disconnect(receive))
         finally:
             self._close()
 
@@ -67,11 +67,11 @@ class Reply:
         await send_json(send, reply | self.form.extras(exchange.prompts[0]))
 
     async def stream(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": [*_EVENTS]})
-        events = _Events(send)
+        await send({"type": "http.response.start", "status": 200, "headers": [*EVENT_HEADERS]})
+        events = Events(send)
         forward = self._forward_all(events)
         try:
-            await (_race(forward, events.keep_alive(self.keep_alive_seconds)) if self.keep_alive_seconds else forward)
+            await (race(forward, events.keep_alive(self.keep_alive_seconds)) if self.keep_alive_seconds else forward)
             last = {**self._envelope, "choices": [], "usage": self._usage()} if self.usage_at_end else None
         except Exception as error:
             last = error_body(error)
@@ -86,7 +86,7 @@ class Reply:
     def _usage(self) -> dict[str, Any]:
         return self.exchange.usage(self.usage_details)
 
-    async def _forward_all(self, events: "_Events") -> None:
+    async def _forward_all(self, events: "Events") -> None:
         first, *others = self.exchange.prompts
         if not others:
             return await self._forward(first, events)
@@ -100,7 +100,7 @@ class Reply:
             for task in tasks:
                 task.cancel()
 
-    async def _forward(self, prompt: Submitted, events: "_Events") -> None:
+    async def _forward(self, prompt: Submitted, events: "Events") -> None:
         extras = self.form.extras(prompt)
         async for part in self.exchange.parts(prompt):
             async with events.turn:
@@ -111,10 +111,10 @@ class Reply:
                 if self.form.is_plain:
                     await events.write(b"data: %b\n\n" % to_json(event))
                 else:
-                    await _write_pieces(events.write, json_pieces(event, b"data: ", b"\n\n"))
+                    await write_pieces(events.write, json_pieces(event, b"data: ", b"\n\n"))
 
 
-class _Events:
+class Events:
     def __init__(self, send: Send) -> None:
         self.turn = asyncio.Lock()  # held for a whole event, which may take several writes
         self._send = send
@@ -141,11 +141,11 @@ async def send_json(send: Send, value: object) -> None:
     await send({"type": "http.response.body", "body": start, "more_body": bool(second)})
     if second:
         del start, second
-        await _write_pieces(_Events(send).write, pieces)
+        await write_pieces(Events(send).write, pieces)
         await send({"type": "http.response.body"})
 
 
-async def _write_pieces(write: Callable[[bytes], Awaitable[None]], pieces: Iterator[bytes]) -> None:
+async def write_pieces(write: Callable[[bytes], Awaitable[None]], pieces: Iterator[bytes]) -> None:
     for piece in pieces:
         await write(piece)
         await asyncio.sleep(0)  # a write to a fast reader never waits, and other clients need their turn
@@ -156,7 +156,7 @@ async def _disconnect(receive: Receive) -> None:
         pass
 
 
-async def _race(*work: Coroutine[Any, Any, None]) -> None:
+async def race(*work: Coroutine[Any, Any, None]) -> None:
     """Until the first ends, with its exception if it has one."""
     tasks = [asyncio.create_task(each) for each in work]
     try:

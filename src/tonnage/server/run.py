@@ -13,8 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tonnage.core.log import show_log
 from tonnage.engine.args import EngineArgs
-from tonnage.engine.async_engine import AsyncLLMEngine
 from tonnage.engine.served_model import ServedModel
+from tonnage.engine.speech_engine import engine_for
 from tonnage.server.listener import address, listen, tls_context
 from tonnage.server.options import ServerOptions
 
@@ -49,7 +49,7 @@ def serve_model(prepare: Callable[[], ServedModel], options: ServerOptions) -> i
 def _load_and_serve(
     model: ServedModel, listener: socket.socket, options: ServerOptions, tls: ssl.SSLContext | None
 ) -> int:
-    loading = ThreadPoolExecutor(1).submit(AsyncLLMEngine, model)
+    loading = ThreadPoolExecutor(1).submit(engine_for, model)
     from tonnage.server.http_server import HttpServer  # most of a second, spent while the weights load
 
     server = HttpServer(loading.result(), options, tls)

@@ -16,7 +16,7 @@ from starlette.types import Receive, Scope, Send
 from tonnage.core.clips import Clip
 from tonnage.core.errors import InputError
 from tonnage.engine.speech_engine import SpeechEngine
-from tonnage.server.body import _first_mistake
+from tonnage.server.body import first_mistake
 from tonnage.server.errors import StatusError, error_body, error_response
 from tonnage.server.exchange import Exchange
 from tonnage.server.metrics import Metrics
@@ -24,7 +24,7 @@ from tonnage.server.middleware import given_request_id
 from tonnage.server.options import ServerOptions
 from tonnage.server.pieces import json_pieces
 from tonnage.server.protocol import Body, Int, Name
-from tonnage.server.replies import _EVENTS, WatchedResponse, _Events, _race, _write_pieces, send_json
+from tonnage.server.replies import EVENT_HEADERS, Events, WatchedResponse, race, send_json, write_pieces
 from tonnage.server.transcripts import MEDIA_TYPES, json_transcript, text_transcript, whole_text
 from tonnage.server.uploads import read_upload, upload_limit_bytes
 from tonnage.text.long_text import PIECE_CHARS
@@ -120,7 +120,7 @@ class Transcriptions:
         try:
             body = AudioRequest.model_validate({name: values[-1] for name, values in fields.items() if values[-1]})
         except ValidationError as error:
-            raise _first_mistake(error, AudioRequest) from None
+            raise first_mistake(error, AudioRequest) from None
         if body.model and body.model not in self._model_names:
             served = ", ".join(self._model_names)
             raise StatusError(404, f"the model {body.model!r} does not exist; this server has {served}", "model")
@@ -147,7 +147,7 @@ class _Reply:
             return await send_json(send, json_transcript(self.clip, verbose=asked == "verbose_json"))
         headers = [(b"content-type", MEDIA_TYPES[asked] + b"; charset=utf-8"), (b"x-content-type-options", b"nosniff")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await _write_pieces(_Events(send).write, map(str.encode, text_transcript(self.clip, asked)))
+        await write_pieces(Events(send).write, map(str.encode, text_transcript(self.clip, asked)))
         await send({"type": "http.response.body"})
 
     async def stream(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -157,12 +157,12 @@ class _Reply:
             await anext(parts)
         except Exception as error:
             return await _refuse(error, scope, receive, send)
-        await send({"type": "http.response.start", "status": 200, "headers": [*_EVENTS]})
-        events, interval_seconds = _Events(send), self.options.sse_keep_alive_interval
+        await send({"type": "http.response.start", "status": 200, "headers": [*EVENT_HEADERS]})
+        events, interval_seconds = Events(send), self.options.sse_keep_alive_interval
 
         async def write(event: dict[str, Any]) -> None:
             async with events.turn:
-                await _write_pieces(events.write, json_pieces(event, b"data: ", b"\n\n"))
+                await write_pieces(events.write, json_pieces(event, b"data: ", b"\n\n"))
 
         async def forward() -> None:
             sent, has_more = 0, True
@@ -175,7 +175,7 @@ class _Reply:
                 await write(event)
 
         try:
-            await (_race(forward(), events.keep_alive(interval_seconds)) if interval_seconds else forward())
+            await (race(forward(), events.keep_alive(interval_seconds)) if interval_seconds else forward())
         except Exception as error:
             await write(error_body(error))
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
