@@ -38,7 +38,9 @@ class Run(NamedTuple):
 
 def prepare(folder, **options):
     """What EngineCore takes."""
-    options = Options(**{"max_num_batched_tokens": CHUNK_TOKENS, "max_num_seqs": 4, **options})
+    options = Options(
+        **{"max_num_batched_tokens": CHUNK_TOKENS, "max_num_seqs": 4, "language_model_only": True, **options}
+    )
     files = ModelFiles.open(str(folder))
     spec = load_spec(files, options)
     return files, spec, make_plan(spec, detect_hardware(options), options), options

@@ -7,6 +7,8 @@ from typing import Any, Literal
 FloatType = Literal["bf16", "fp16", "fp32"]
 KvType = Literal["bf16", "fp16", "fp32", "fp8_e4m3", "fp8_e5m2", "int8"]
 
+MAX_IMAGE_PIXELS = 25_000_000  # takes a photograph of 24 megapixels
+
 
 @dataclass(frozen=True)
 class Speculation:
@@ -41,6 +43,10 @@ class Options:
     speculation: Speculation | None = None
     max_loras: int = 0  # slots for adapters
     max_lora_rank: int = 16
+
+    language_model_only: bool = False
+    mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    max_image_pixels: int = MAX_IMAGE_PIXELS
 
     memory_limit: int | None = None
     gpu_memory_utilization: float | None = None  # on a CPU host, a share of its RAM, as in vLLM

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from tonnage.core.errors import InputError, OverloadedError
+from tonnage.core.jobs import PlacedImage
 from tonnage.core.logprobs import LogprobTable
 from tonnage.core.sampling_params import SamplingParams
 from tonnage.core.sizes import KIB
@@ -89,9 +90,11 @@ class Admission:
         max_tokens: int,
         params: SamplingParams,
         grammar: Grammar | None = None,
+        images: Sequence[PlacedImage] = (),
     ) -> Claim:
         """Lease the request's worst case, or raise: OverloadedError for now, InputError for good."""
         costs = _costs_by_field(text, len(prompt), max_tokens, params)
+        costs["prompt"] += sum(_ENTRY_BYTES + sys.getsizeof(image.data) for image in images)
         body_bytes, costliest = _REQUEST_BYTES + sum(costs.values()), max(costs, key=costs.__getitem__)
         output_bytes = params.n * (max_tokens * _OUTPUT_TOKEN_BYTES + (grammar.job_bytes(max_tokens) if grammar else 0))
         self._jobs.require_possible(params.n, "n")

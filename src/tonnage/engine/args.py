@@ -12,7 +12,7 @@ from typing import Any, Literal, Self
 from tonnage.core.errors import InputError
 from tonnage.core.lora_request import LoRARequest
 from tonnage.core.model_files import ModelFiles
-from tonnage.core.options import FloatType, KvType, Options, Speculation
+from tonnage.core.options import MAX_IMAGE_PIXELS, FloatType, KvType, Options, Speculation
 from tonnage.core.sizes import GIB
 from tonnage.engine import flag_values as read
 from tonnage.engine.flag_table import Flag, flag, spelling
@@ -125,6 +125,13 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
         read.speculation, None, 'draft from the text so far: {"method": "ngram", "num_speculative_tokens": 7}', "-sc"
     )
 
+    limit_mm_per_prompt: dict[str, int] | None = flag(read.media_limits, None, 'most images in a prompt: {"image": 2}')
+    language_model_only: bool = flag(read.switch, False, "take no images, and leave the image encoder unloaded")
+    mm_processor_kwargs: dict[str, Any] | None = flag(read.json_object, None, 'how images are cut: {"num_crops": 4}')
+    max_image_pixels: int = flag(read.positive_size, MAX_IMAGE_PIXELS, "of an image; the plan has room to decode one")
+    allowed_media_domains: list[str] | None = flag(read.names, None, "fetch images from these hosts only, even private")
+    allowed_local_media_path: str | None = flag(read.text, None, "the folder that file: URLs may name")
+
     seed: int = flag(read.integer, 0, "seeds the requests that bring no seed")
     max_logprobs: int = flag(read.count_or_all, 20, "most alternatives that a request may ask for; -1 for any")
     generation_config: str = flag(read.text, "auto", "sampling defaults: auto is the model's, vllm none; or a folder")
@@ -198,6 +205,9 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
             if self.enable_lora or modules
             else 0,
             max_lora_rank=self.max_lora_rank or max([_USUAL_LORA_RANK, *ranks]),
+            language_model_only=self.language_model_only or not self.max_images,
+            mm_processor_kwargs=self.mm_processor_kwargs or {},
+            max_image_pixels=self.max_image_pixels,
             memory_limit=checked.memory_limit,
             gpu_memory_utilization=self.gpu_memory_utilization,
             gpu_memory_limit=checked.gpu_memory_limit,
@@ -213,6 +223,14 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
             device=self.device,
             backend=_from_environment("TONNAGE_BACKEND", read.one_of("cpu", "reference")) or "cpu",
         )
+
+    @property
+    def max_images(self) -> int:
+        return (self.limit_mm_per_prompt or {}).get("image", 999)  # as in vLLM
+
+    @property
+    def image_fetch_seconds(self) -> float:
+        return _from_environment("VLLM_IMAGE_FETCH_TIMEOUT", read.number) or 15
 
     @classmethod
     def _table(cls) -> Iterator[tuple[str, Any, Flag]]:

@@ -188,6 +188,12 @@ class AsyncLLMEngine(EngineFront):
         """Encode off the event loop and inside the reserve. The text may be longer than the context."""
         return await self._off_loop(functools.partial(self._intake.encoder.tokenize, text, add_special_tokens))
 
+    async def expand(self, prompt: Prompt, *, add_special_tokens: bool) -> Sequence[int]:
+        """The tokens of a prompt that has images."""
+        return (
+            await self._off_loop(lambda: self._intake.encoder.encode(prompt, add_special_tokens, None, "left"))
+        ).tokens
+
     async def detokenize(self, tokens: Sequence[int]) -> str:
         return await self._off_loop(functools.partial(self._intake.encoder.detokenize, tokens))
 

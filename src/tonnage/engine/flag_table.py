@@ -55,6 +55,7 @@ _METAVARS: dict[values.Reader | None, str] = {
     values.count_or_all: "N",
     values.integer: "N",
     values.json_object: "JSON",
+    values.media_limits: "JSON",
     values.speculation: "JSON",
     values.names: "NAME",
     values.adapters: "NAME=PATH",

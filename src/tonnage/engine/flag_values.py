@@ -124,6 +124,16 @@ def adapters(value: object) -> list[LoRARequest]:
     return list(modules.values())
 
 
+def media_limits(value: object) -> dict[str, int]:
+    """JSON, where a limit may also be `{"count": 2}`, or the older `image=2,video=0`."""
+    if isinstance(value, str) and "=" in value and "{" not in value:
+        value = {kind.strip(): count for kind, _, count in (pair.partition("=") for pair in value.split(","))}
+    limits = json_object(value)
+    if not limits.keys() <= {"image", "video", "audio"}:
+        raise ValueError('the kinds are image, video and audio, as in {"image": 2}')
+    return {kind: size(each.get("count", 999) if isinstance(each, Mapping) else each) for kind, each in limits.items()}
+
+
 def speculation(value: object) -> dict[str, Any]:
     """vLLM's keys for its ngram method, with its defaults. Its other keys tune its own machinery, and are dropped."""
     config = {key: each for key, each in json_object(value).items() if each is not None}

@@ -14,6 +14,7 @@ class EngineFront:
         self.model_config = model.config
         self.tokenizer = model.tokenizer
         self.chat_template = model.chat_template
+        self.images = model.images
         self.default_sampling_params = dict(model.generation.defaults)  # only what the generation config sets
         self.reserve = self._intake.admission.reserve
 

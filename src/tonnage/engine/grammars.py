@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tonnage.core.errors import InputError, OverloadedError
+from tonnage.core.heap import return_free_memory
 from tonnage.core.sizes import KIB, MIB, format_bytes
-from tonnage.engine.reserve import Lease, Reserve, return_free_memory
+from tonnage.engine.reserve import Lease, Reserve
 from tonnage.text.grammar_trial import CHILD_BYTES, TokenTable, Verdict, definition, new_matcher, try_grammar
 from tonnage.text.lark import GrammarSource
 from tonnage.text.tokenizer import Tokenizer

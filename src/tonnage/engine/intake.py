@@ -43,7 +43,9 @@ class Intake:
         self._seeds = random.Random(args.seed)
         self._eos_token_ids = frozenset(id_ for id_ in model.generation.eos_token_ids if 0 <= id_ < config.vocab_size)
         self.admission = Admission(model.plan.host.reserve_bytes, args.max_num_queued_reqs, args.max_num_queued_tokens)
-        self.encoder = PromptEncoder(model.tokenizer, self.admission.reserve, config.vocab_size, config.max_model_len)
+        self.encoder = PromptEncoder(
+            model.tokenizer, self.admission.reserve, config.vocab_size, config.max_model_len, model.images
+        )
         self._grammars = GrammarCompiler(
             model.tokenizer, config.vocab_size, self._eos_token_ids, self.admission.reserve, self.admission.output
         )
@@ -90,8 +92,8 @@ class Intake:
 
     def admit(self, draft: Draft, request_id: str, arrival_time: float) -> Request:
         """Raises OverloadedError when there is no room; the same draft may be offered again."""
-        (text, tokens, cache_salt), params = draft.prompt, draft.params
-        claim = self.admission.claim(text, tokens, draft.max_tokens, params, draft.grammar)
+        (text, tokens, cache_salt, images), params = draft.prompt, draft.params
+        claim = self.admission.claim(text, tokens, draft.max_tokens, params, draft.grammar, images)
         seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
         jobs = []
         for index in range(params.n):
@@ -100,7 +102,7 @@ class Intake:
             if draft.grammar:
                 constraint = GrammarConstraint(draft.grammar, sampling.stop_token_ids, claim.grammar)
                 sampling = dataclasses.replace(sampling, constraint=constraint)
-            jobs.append(Job(tokens, draft.max_tokens, sampling, draft.priority, cache_salt, adapter=draft.adapter))
+            jobs.append(Job(tokens, draft.max_tokens, sampling, draft.priority, cache_salt, images, draft.adapter))
         return Request(request_id, text, jobs, params, self._model.tokenizer, claim, arrival_time)
 
     def _check_priority(self, priority: int) -> None:

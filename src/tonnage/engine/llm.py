@@ -23,7 +23,7 @@ from tonnage.core.pooling_outputs import (
     ScoringRequestOutput,
 )
 from tonnage.core.pooling_params import PoolingParams, PoolingTask, with_tokenization
-from tonnage.core.prompts import Prompt
+from tonnage.core.prompts import Prompt, as_prompt
 from tonnage.core.sampling_params import RequestOutputKind, SamplingParams
 from tonnage.engine.args import EngineArgs
 from tonnage.engine.llm_engine import LLMEngine
@@ -78,17 +78,22 @@ class LLM:
         self.model_config.require("generate", "LLM.chat")
         is_batch = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
         conversations: Sequence[Any] = messages if is_batch else [messages]
-        prompts = (
-            self.llm_engine.chat_template.render(
+        images = self.llm_engine.images
+
+        def prompt(conversation: Any) -> Prompt:
+            files = images.of_chat(conversation)
+            rendered = self.llm_engine.chat_template.render(
                 conversation,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 tools=tools,
                 chat_template=chat_template,
                 chat_template_kwargs=chat_template_kwargs,
+                image_placeholder=images.placeholder,
             )
-            for conversation in conversations
-        )
+            return as_prompt(rendered, files)
+
+        prompts = map(prompt, conversations)
         return self._run(
             prompts, len(conversations), sampling_params, None, lora_request, use_tqdm, add_special_tokens=False
         )

@@ -6,8 +6,11 @@ from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
 from tonnage.core.errors import InputError
+from tonnage.core.heap import return_free_memory
+from tonnage.core.jobs import PlacedImage
 from tonnage.core.sizes import KIB
-from tonnage.engine.reserve import Reserve, return_free_memory
+from tonnage.engine.images import ImageIntake, NoImages, images_given
+from tonnage.engine.reserve import Reserve
 from tonnage.text.chat_template import Chat
 from tonnage.text.long_text import PIECE_CHARS, encode_in_pieces, estimate_tokens, measure
 from tonnage.text.tokenizer import Tokenizer
@@ -23,12 +26,21 @@ class EncodedPrompt(NamedTuple):
     text: str | None
     tokens: "array[int]"
     cache_salt: str | None
+    images: Sequence[PlacedImage] = ()
 
 
 class PromptEncoder:
     """For one thread at a time: the reserve sets aside the scratch space of one piece of text."""
 
-    def __init__(self, tokenizer: Tokenizer, reserve: Reserve, vocab_size: int, max_model_len: int) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        reserve: Reserve,
+        vocab_size: int,
+        max_model_len: int,
+        images: ImageIntake | NoImages | None = None,
+    ) -> None:
+        self._images = images or NoImages()
         self._tokenizer = tokenizer
         self._reserve = reserve
         self._vocab_size = vocab_size
@@ -37,6 +49,16 @@ class PromptEncoder:
     def encode(self, prompt: Any, add_special_tokens: bool, keep_tokens: int | None, cut: Side) -> EncodedPrompt:
         """With `keep_tokens`, a longer prompt loses the tokens on the side named by `cut`."""
         text, ids, cache_salt = _unpack(prompt)
+        if images := images_given(prompt):
+            text, tokens, placed = self._images.place(
+                text,
+                None if ids is None else self.checked_ids(ids, "prompt"),
+                images,
+                add_special_tokens,
+                lambda piece: self._encode_prompt(piece, False, None, cut),
+                min(keep_tokens or self._max_model_len, self._max_model_len),
+            )
+            return EncodedPrompt(text, self.checked_ids(tokens, "prompt"), cache_salt, placed)
         if ids is None and text is not None:
             ids = self._encode_prompt(text, add_special_tokens, keep_tokens, cut)
         if keep_tokens is not None:
@@ -49,7 +71,7 @@ class PromptEncoder:
 
     def render_chat(self, chat: Chat, messages: object, options: Mapping[str, Any]) -> str | Sequence[int]:
         with self._scratch(chat.scratch_bytes(messages, options.get("tools")), "messages"):
-            return chat.render(messages, **options)
+            return chat.render(messages, image_placeholder=self._images.placeholder, **options)
 
     def tokenize(self, text: str, add_special_tokens: bool) -> "array[int]":
         """The text may be longer than the context, as long as the reserve could hold its tokens in a reply."""
@@ -104,9 +126,8 @@ def _unpack(prompt: Any) -> tuple[str | None, Any, str | None]:
     """The prompt's text, token ids and cache salt. At least one of the first two is there."""
     if not isinstance(prompt, Mapping):
         prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
-    for key in ("multi_modal_data", "prompt_embeds"):
-        if prompt.get(key) is not None and len(prompt[key]):
-            raise InputError(f"{key} is not supported: a prompt is text or token ids", key)
+    if prompt.get("prompt_embeds") is not None and len(prompt["prompt_embeds"]):
+        raise InputError("prompt_embeds is not supported: a prompt is text or token ids", "prompt_embeds")
     text, ids, cache_salt = prompt.get("prompt"), prompt.get("prompt_token_ids"), prompt.get("cache_salt")
     is_sequence = isinstance(ids, Sized) and hasattr(ids, "__getitem__") and not isinstance(ids, str | bytes | Mapping)
     if not (isinstance(text, str) if ids is None else is_sequence):

@@ -1,6 +1,5 @@
 """The ledgers that bound what requests hold. Nothing is allocated here: a lease is permission to allocate."""
 
-import ctypes
 import threading
 from typing import Self
 
@@ -91,9 +90,3 @@ class Lease:
 
     def __exit__(self, *_: object) -> None:
         self.release()
-
-
-def return_free_memory() -> None:
-    """glibc keeps what a thread frees for that thread, where it would stay resident after its lease has ended."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

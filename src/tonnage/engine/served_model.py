@@ -1,7 +1,7 @@
 """Everything that is known about a model before its weights are read."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from tonnage.core.errors import InputError
@@ -9,6 +9,7 @@ from tonnage.core.jobs import EngineStats, Job, Update
 from tonnage.engine.adapters import AdapterChecker
 from tonnage.engine.args import EngineArgs
 from tonnage.engine.generation import Generation
+from tonnage.engine.images import ImageIntake, NoImages
 from tonnage.models.pooler import Pooler
 from tonnage.text.chat_template import Chat
 from tonnage.text.tokenizer import Tokenizer
@@ -97,3 +98,4 @@ class ServedModel:
     load_core: Callable[[], Core]  # reads the weights; best called on the thread that will run the steps
     head: "PoolingHead | None" = None  # a pooling model's
     adapters: AdapterChecker | None = None  # if the plan has slots for any
+    images: ImageIntake | NoImages = field(default_factory=NoImages)

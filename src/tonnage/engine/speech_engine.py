@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tonnage.core.clips import Clip, ClipJob
 from tonnage.core.errors import DoesNotFitError, InputError
+from tonnage.core.heap import return_free_memory
 from tonnage.core.jobs import Sampling
 from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options
@@ -16,7 +17,6 @@ from tonnage.engine.async_engine import AsyncLLMEngine, RequestHandle
 from tonnage.engine.generation import Generation
 from tonnage.engine.reader import Reader
 from tonnage.engine.request import Request
-from tonnage.engine.reserve import return_free_memory
 from tonnage.engine.served_model import Core, ModelConfig, ServedModel
 from tonnage.models.config import Config
 from tonnage.models.config_files import load_config

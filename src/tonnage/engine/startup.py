@@ -3,14 +3,15 @@
 import logging
 
 from tonnage.core.errors import DoesNotFitError
+from tonnage.core.heap import return_free_memory
 from tonnage.core.log import show_log
 from tonnage.core.model_files import ModelFiles
 from tonnage.engine.adapters import AdapterChecker
 from tonnage.engine.args import EngineArgs
 from tonnage.engine.generation import load_generation
+from tonnage.engine.images import ImageIntake, NoImages, require_image_packages
 from tonnage.engine.pooling_head import PoolingHead
 from tonnage.engine.preflight import open_model, plan_here, preflight
-from tonnage.engine.reserve import return_free_memory
 from tonnage.engine.served_model import Core, ModelConfig, ServedModel
 from tonnage.engine.speech_flags import speech_spec
 from tonnage.models.config_files import load_config
@@ -21,6 +22,7 @@ from tonnage.text.hf_tokenizer import HfTokenizer
 from tonnage.text.loading import load_text
 from tonnage.text.mistral import MistralTokenizer
 from tonnage.text.tokenizer import Tokenizer
+from tonnage.vision.urls import UrlReader
 
 logger = logging.getLogger("tonnage")
 
@@ -36,6 +38,11 @@ def prepare_model(args: EngineArgs) -> ServedModel:
     _require_fit(plan, files)
     adapters = AdapterChecker(spec, args.open_files, args.lora_modules or ()) if spec.adapter_slots else None
     tokenizer, template = _load_text(args, files)
+    images: ImageIntake | NoImages = NoImages(spec, options.language_model_only)
+    if spec.tower:
+        require_image_packages(files.name)
+        urls = UrlReader(args.allowed_media_domains or (), args.allowed_local_media_path, args.image_fetch_seconds)
+        images = ImageIntake(spec.tower, tokenizer, args.max_images, urls)
     if gpus and not options.on_ray:
         from tonnage.engine.gpu_context import with_measured_context
 
@@ -65,7 +72,7 @@ def prepare_model(args: EngineArgs) -> ServedModel:
     config = ModelConfig(
         args.model, args.model_names[0], plan.max_model_len, spec.vocab_size, max_logprobs, spec.pooler
     )
-    return ServedModel(args, plan, config, generation, tokenizer, template, load_core, head, adapters)
+    return ServedModel(args, plan, config, generation, tokenizer, template, load_core, head, adapters, images)
 
 
 def _require_fit(plan: Plan, files: ModelFiles) -> None:

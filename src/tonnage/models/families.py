@@ -22,10 +22,13 @@ from tonnage.models import (
     qwen2,
     qwen3,
     qwen3_moe,
+    smolvlm,
 )
 from tonnage.models.blueprint import Blueprint
+from tonnage.models.image_tower import ImageTower
 from tonnage.models.pooler import HeadActivation
 from tonnage.models.spec import ModelSpec
+from tonnage.models.towers import Processor
 
 
 class Family(NamedTuple):
@@ -34,6 +37,7 @@ class Family(NamedTuple):
     # For a config that states none, when no weights are at hand. Where it is not known, fp32 loses nothing.
     usual_dtype: FloatType = "fp32"
     has_mistral_format: bool = False
+    tower: Callable[[Blueprint, ModelSpec, Processor], ImageTower] | None = None
     # The modules of its ForSequenceClassification head, each with the activation that follows it.
     classifier: tuple[tuple[str, HeadActivation], ...] = (("score", "identity"),)
 
@@ -48,7 +52,7 @@ FAMILIES = {
     "LLaMAForCausalLM": Family("llama", llama.describe),
     "MistralForCausalLM": Family("mistral", mistral.describe, "bf16", has_mistral_format=True),
     "MinistralForCausalLM": Family("ministral", mistral.describe, "bf16", has_mistral_format=True),
-    "Mistral3ForConditionalGeneration": Family("mistral3", mistral3.describe, "bf16", has_mistral_format=True),
+    "Mistral3ForConditionalGeneration": Family("mistral3", mistral3.describe, "bf16", True, mistral3.describe_tower),
     "MixtralForCausalLM": Family("mixtral", mixtral.describe, "bf16", has_mistral_format=True),
     "Qwen2ForCausalLM": Family("qwen2", qwen2.describe),
     "Qwen3ForCausalLM": Family("qwen3", qwen3.describe),
@@ -57,7 +61,9 @@ FAMILIES = {
     "Gemma3ForCausalLM": Family("gemma3_text", gemma3.describe),
     "Gemma3ForConditionalGeneration": Family("gemma3", gemma3.describe_with_tower),
     "Phi3ForCausalLM": Family("phi3", phi3.describe),
-    "Phi3VForCausalLM": Family("phi3_v", phi3.describe_with_tower),
+    "Phi3VForCausalLM": Family("phi3_v", phi3.describe_with_tower, tower=phi3.describe_tower),
+    "Idefics3ForConditionalGeneration": Family("idefics3", smolvlm.describe, tower=smolvlm.describe_tower),
+    "SmolVLMForConditionalGeneration": Family("smolvlm", smolvlm.describe, tower=smolvlm.describe_tower),
     "GlmForCausalLM": Family("glm", glm.describe),
     "Glm4ForCausalLM": Family("glm4", glm.describe_0414),
     "ChatGLMModel": Family("chatglm", chatglm.describe),

@@ -52,6 +52,7 @@ def with_pooler(spec: ModelSpec, family: Family, config: Config, files: ModelFil
     return replace(
         spec,
         pooler=pooler,
+        tower=None,
         head=spec.embedding,
         max_context=_context(spec, sentence.trained_context(), options),
         unused_prefixes=(*spec.unused_prefixes, *(f"{module}." for module in heads)),

@@ -16,6 +16,7 @@ from tonnage.models.pooling import with_pooler
 from tonnage.models.quantization import with_quantization
 from tonnage.models.safetensors_header import FLOAT_TYPES, stored_tensors
 from tonnage.models.spec import AdapterSlots, Attention, Branch, Layer, ModelSpec
+from tonnage.models.towers import Processor
 
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
@@ -46,7 +47,11 @@ def _described(files: ModelFiles, options: Options, config: Config, architecture
         raise InputError(f"--load-format mistral is for Mistral's models, not {architecture}: leave it out")
     layout = mistral_format.LAYOUT if family.has_mistral_format and _reads_consolidated(files, options) else Layout()
     dtype = options.dtype or stated_dtype(config) or _stored_dtype(files) or family.usual_dtype
-    return family.describe(Blueprint(config, architecture, dtype, layout))
+    spec = family.describe(blueprint := Blueprint(config, architecture, dtype, layout))
+    if family.tower and not options.language_model_only:
+        processor = Processor.load(files, options.mm_processor_kwargs, options.max_image_pixels)
+        spec = replace(spec, tower=family.tower(blueprint, spec, processor))
+    return spec
 
 
 def _reads_consolidated(files: ModelFiles, options: Options) -> bool:

@@ -61,7 +61,7 @@ class Planner:
 
     def __init__(self, spec: ModelSpec, options: Options) -> None:
         self._spec, self._options = spec, options
-        self._models: dict[tuple[FloatType | None, str | None], _Model] = {}
+        self._models: dict[tuple[FloatType | None, str | None, bool], _Model] = {}
 
     def plan(self, hardware: Hardware, options: Options) -> Plan:
         ladder = _Ladder(self._model(options), hardware, options)
@@ -91,9 +91,9 @@ class Planner:
 
     def _model(self, options: Options) -> _Model:
         """As it would be read with these options."""
-        key = (options.dtype, options.quantization)
+        key = (options.dtype, options.quantization, options.language_model_only)
         if key not in self._models:
-            spec = self._spec
+            spec = replace(self._spec, tower=None) if options.language_model_only and self._spec.tower else self._spec
             if options.dtype and options.dtype != self._options.dtype:
                 spec = replace(spec, dtype=options.dtype)
             if options.quantization and options.quantization != self._options.quantization:

@@ -56,7 +56,7 @@ class Ledger:
             return list(self.cut) or [range(len(share.layer_bytes))]
         rooms = [room.ceiling_bytes - room.runtime_bytes for room in map(problem.stage_room, range(count))]
         sizes = list(share.layer_bytes)
-        sizes[0] += end_bytes(share, True, False, self.embedding_resident)
+        sizes[0] += end_bytes(share, True, False, self.embedding_resident) + sum(problem.tower.items.values())
         sizes[-1] += end_bytes(share, False, True, self.embedding_resident)
         even, cache = balance(sizes, rooms), share.whole_cache
         if self.least_pool or cache.state_pages or cache.transient or sum(rooms) < sum(sizes):
@@ -158,6 +158,7 @@ class Ledger:
                 "activations": sum(self.activations.values()),
                 "graphs": len(self.graph_sizes) * (_GRAPH_BYTES + len(layers) * _GRAPH_LAYER_BYTES),
                 "staging": sum(self.staging.values()),
+                **({} if index else problem.tower.items),
             }
             stages.append(self._streaming(Stage(problem.share, room, layers, cache, self.embedding_resident, items)))
         return stages
@@ -241,7 +242,7 @@ class Ledger:
     def reserve_bytes(self) -> int:
         """At least one request of the whole context, with logprobs; more for a larger server, if it has room."""
         least = 32 * MIB + min(self.context * KIB, 256 * MIB + self.context * 64)
-        wanted = 112 * MIB + min(400 * MIB, self.problem.share.weight_bytes // 16)
+        wanted = 112 * MIB + min(400 * MIB, self.problem.share.weight_bytes // 16) + self.problem.tower.waiting
         return max(least, min(self.problem.host_budget_bytes // 16, wanted))
 
     def _on_host(self, size_bytes: int) -> int:
@@ -256,6 +257,7 @@ class Ledger:
             mirrors = sum(self.activations.get(name, 0) for name in ("step", "load", "states"))
             mirrors += sum(self.staging.values())
             ranks = [problem.rank_process_bytes + mirrors + stage.layer_staging_bytes for stage in self.stages]
+            ranks[0] += problem.tower.behind_gpu
         else:
             ranks = [sum(self.items(stage).values()) for stage in self.stages]
         fullest = sorted(ranks * problem.parallel.tensor)[-problem.ranks_on_host :]

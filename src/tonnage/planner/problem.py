@@ -9,9 +9,11 @@ from tonnage.models.sharding import shard
 from tonnage.models.spec import ModelSpec
 from tonnage.models.weights import Matrix
 from tonnage.planner.activations import Activations
+from tonnage.planner.allowances import torch_bytes
 from tonnage.planner.cache import CacheLayout, lay_out_cache
 from tonnage.planner.hardware import Gpu, Hardware
 from tonnage.planner.plan import Parallel
+from tonnage.planner.tower import decoding_bytes, tower_bytes
 from tonnage.planner.weights import bundle_bytes
 
 DEFAULT_GPU_SHARE = 0.9
@@ -27,9 +29,6 @@ _TOKENIZER_BYTES_PER_TOKEN = 512
 _UNIGRAM_TOKENS, _UNIGRAM_BYTES_PER_TOKEN = 200_000, 1280
 # What a process that has made its plan still has to import and start.
 _STILL_TO_START_BYTES = 44 * MIB
-# What torch adds to a process on a CPU, where only the reference back end and several ranks need it. The first is
-# measured, for a rank with the CPU-only build; the second is an estimate for the usual build, with its CUDA libraries.
-_CPU_ONLY_TORCH_BYTES, _TORCH_BYTES = 200 * MIB, 560 * MIB
 # What Ray adds to each rank's. Its own services are not ours to count.
 _RAY_BYTES = 100 * MIB
 # Not measured, but taken from public logs: what torch, Triton and the CUDA libraries hold on the host; the CUDA context
@@ -80,14 +79,15 @@ class Problem:
 
         alone = parallel.ranks == 1 and not options.on_ray  # then the rank runs in the server's own process
         needs_torch = options.backend == "reference" or not alone
-        torch_bytes = _CPU_ONLY_TORCH_BYTES if hardware.cpu_only_torch and options.backend == "cpu" else _TORCH_BYTES
-        libraries = _CUDA_HOST_BYTES if self.on_gpu else torch_bytes if needs_torch else 0
+        torch = torch_bytes(hardware.cpu_only_torch and options.backend == "cpu")
+        libraries = _CUDA_HOST_BYTES if self.on_gpu else torch if needs_torch else 0
+        self.tower = tower_bytes(share.spec, self.on_gpu, self.threads, 0 if libraries else torch)
         libraries += _RAY_BYTES * options.on_ray
         server = max(_INTERPRETER_BYTES + alone * libraries, hardware.process_bytes + _STILL_TO_START_BYTES)
         is_unigram = not share.spec.causal and share.spec.vocab_size >= _UNIGRAM_TOKENS
         server += (_UNIGRAM_BYTES_PER_TOKEN if is_unigram else _TOKENIZER_BYTES_PER_TOKEN) * share.spec.vocab_size
         server += 4 * share.spec.pooler.parameters if share.spec.pooler else 0
-        self.server_bytes = 0 if alone else server
+        self.server_bytes = 0 if alone else server + decoding_bytes(share.spec.tower)
         self.rank_process_bytes = (server if alone else _INTERPRETER_BYTES + libraries) + 128 * KIB * self.threads
 
         if self.on_gpu:

@@ -20,6 +20,7 @@ _LOSSES = {
     "kv_cache_dtype": "slightly different results",
     "quantization": "slightly different results",
     "max_model_len": "shorter context",
+    "language_model_only": "no images",
 }
 
 
@@ -106,6 +107,8 @@ class Remedies:
     def _lossy_options(self) -> Iterator[Option]:
         """Narrower numbers, until one choice holds the whole context; then a shorter context."""
         plan, narrow_kv = self.plan, {"kv_cache_dtype": "fp8_e4m3"}
+        if "image_tower" in plan.devices[0].items and (option := self._option({"language_model_only": True})):
+            yield option
         wide_kv = plan.cache.dtype in ("bf16", "fp16", "fp32")
         changes: list[Change] = [narrow_kv] if wide_kv else []
         if plan.model.dtype == "fp32":
@@ -141,7 +144,9 @@ def _as_written(size_bytes: int) -> int:
     return parse_size(size_flag(size_bytes))
 
 
-def _flag(name: str, value: Any) -> tuple[str, str]:
+def _flag(name: str, value: Any) -> tuple[str, ...]:
+    if value is True:
+        return ("--" + name.replace("_", "-"),)
     if name.endswith(("_bytes", "_limit")):
         value = size_flag(value - 1) if value else 0  # less one, as a tenth of a GiB is no whole number of bytes
     name = "cpu_offload_gb" if name == "offload_weight_bytes" else name

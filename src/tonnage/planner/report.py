@@ -16,6 +16,8 @@ GLYPHS = {
     "graphs": "▪",
     "staging": "▫",
     "adapters": "▚",
+    "image_tower": "▞",
+    "image_work": "▖",
     "kv_cache": "▒",
 }
 FREE_GLYPH = "·"
@@ -115,6 +117,8 @@ def _rows(plan: Plan) -> Iterator[str]:
         "graphs": f"decode steps of up to {max(first.graph_sizes, default=0)} requests",
         "staging": "for reading the lower tiers",
         "adapters": f"slots for {plan.step.adapter_slots} at a time",
+        "image_tower": "the image encoder's weights",
+        "image_work": "one tile at a time" + ", decoding one image, libraries" * plan.on_cpu,
         "kv_cache": f"{plan.pool_tokens:,} tokens in {plan.cache.dtype}",
     }
     rows = [(f"  {glyph} {_words(name)}", items.get(name, 0), notes[name]) for name, glyph in GLYPHS.items()]

@@ -44,8 +44,8 @@ class Checkpoint(TensorFiles):
     def __init__(self, name: str, paths: Sequence[Path], spec: ModelSpec) -> None:
         tensors: dict[str, StoredTensor] = {}
         for path in paths:
-            named = ((spec.tensor_name(_modern(stored)), tensor) for stored, tensor in read_header(path).items())
-            tensors |= {key: tensor for key, tensor in named if not key.startswith(spec.unused_prefixes)}
+            tensors |= {spec.tensor_name(_modern(stored)): tensor for stored, tensor in read_header(path).items()}
+        self._apart = spec.unused_prefixes  # a tower checks its own as it loads
         if spec.tied and "lm_head.weight" in tensors:  # some tools keep the head's name for the shared table
             tensors.setdefault(f"{spec.embedding.parts[0].module}.weight", tensors["lm_head.weight"])
         super().__init__(name, tensors)
@@ -110,7 +110,8 @@ class Checkpoint(TensorFiles):
                 raise InputError(f"{model}: {name} has shape {list(tensor.shape)}, not {list(shape)}: {_ADVICE}")
             if presence == "zeros" and not self._is_zero(name):
                 raise InputError(f"{model}: {name} is not all zeros, and its config has no use for it: {_ADVICE}")
-        if unused := [name for name in tensors if name not in expected and not _REDUNDANT.fullmatch(name)]:
+        others = (name for name in tensors if name not in expected and not name.startswith(self._apart))
+        if unused := [name for name in others if not _REDUNDANT.fullmatch(name)]:
             raise InputError(f"{model} has the tensor {_some(unused)}, which its architecture does not use: {_ADVICE}")
 
     def _is_zero(self, name: str) -> bool:

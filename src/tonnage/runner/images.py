@@ -1,5 +1,6 @@
 """Puts images' rows in the places that their placeholders hold in a step."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Protocol
@@ -10,12 +11,26 @@ from numpy.typing import NDArray
 from tonnage.core.errors import TonnageError
 from tonnage.core.jobs import PlacedImage
 from tonnage.kernels.interface import Backend, Tensor
+from tonnage.models.spec import ModelSpec
+from tonnage.planner.plan import RankPlan
 from tonnage.runner.batch import Failure, ImageRows
+from tonnage.runner.checkpoint import TensorSource
+from tonnage.runner.library_module import load_module
 
 
 class ImageEncoder(Protocol):
     def rows(self, image: PlacedImage, first: int, stop: int) -> NDArray[np.float32]:
         """[row, hidden], counting the image's rows from 0."""
+
+
+def load_encoder(spec: ModelSpec, plan: RankPlan, source: TensorSource) -> ImageEncoder | None:
+    """Each rank of the first stage has one, if the model has a tower."""
+    if not spec.tower or plan.layers.start:
+        return None
+    from tonnage.vision.encoder import TileEncoder  # imports torch and transformers
+
+    load = functools.partial(load_module, source=source, dtype=spec.dtype, device="cuda" if plan.step.on_gpu else "cpu")
+    return TileEncoder(spec.tower, load, plan.threads)
 
 
 def write_images(images: Sequence[ImageRows], encoder: ImageEncoder, backend: Backend, hidden: Tensor) -> list[Failure]:

@@ -21,7 +21,7 @@ from tonnage.runner.batch import Batch, Failure, Outcome
 from tonnage.runner.checkpoint import Checkpoint, RandomWeights, TensorSource
 from tonnage.runner.descriptor import Descriptor
 from tonnage.runner.head import Head
-from tonnage.runner.images import ImageEncoder, write_images
+from tonnage.runner.images import load_encoder, write_images
 from tonnage.runner.loader import Loader
 from tonnage.runner.states import States
 from tonnage.runner.tiers import Tiers
@@ -71,12 +71,12 @@ class Runner:
                 self._tiers = resources.enter_context(contextlib.closing(Tiers(plan, backend, pool)))
             if plan.streamed_layers:
                 self._stream = resources.enter_context(contextlib.closing(WeightStream(plan, backend)))
+            self._encoder = load_encoder(spec, plan, source)
             self._loader = Loader(spec, plan, backend, source)
             weights = self._loader.load(self._stream, advance)
             if spec.adapter_slots:
                 self._adapters = Adapters(whole, spec, plan, backend)
                 weights.matrices.update(self._adapters.matrices)
-            self._encoder: ImageEncoder | None = None  # the first stage's, if the model has a tower
 
             self._descriptor = Descriptor(plan, backend)
             memory = Memory(pool, self._descriptor.fields, self._tiers.staged if self._tiers else None)

@@ -11,9 +11,10 @@ from starlette.requests import ClientDisconnect, Request
 
 from tonnage.core.errors import InputError
 from tonnage.core.sizes import format_bytes
+from tonnage.engine.images import inline_chars
 from tonnage.engine.reserve import Lease, Reserve
 from tonnage.server.errors import StatusError
-from tonnage.server.protocol import Body
+from tonnage.server.protocol import Body, Conversation
 
 B = TypeVar("B", bound=Body)
 
@@ -46,7 +47,10 @@ async def read_body(request: Request, shape: type[B], reserve: Reserve) -> Async
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise StatusError(415, "the body must be JSON: send the header `Content-Type: application/json`")
     with reserve.lease(0) as lease:
-        yield parse_body(await _receive(request, reserve, lease), shape)
+        body = parse_body(await _receive(request, reserve, lease), shape)
+        if isinstance(body, Conversation):
+            lease.resize(lease.amount - (_BYTES_PER_BYTE - 1) * inline_chars(body.messages))
+        yield body
 
 
 def parse_body(raw: bytes, shape: type[B]) -> B:

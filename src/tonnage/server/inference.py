@@ -12,7 +12,7 @@ from starlette.responses import Response
 
 from tonnage.core.errors import InputError, OverloadedError
 from tonnage.core.lora_request import LoRARequest
-from tonnage.core.prompts import Prompt
+from tonnage.core.prompts import as_prompt
 from tonnage.core.sampling_params import RequestOutputKind, SamplingParams
 from tonnage.engine.async_engine import AsyncLLMEngine
 from tonnage.server.adapters import NamedAdapters
@@ -78,10 +78,15 @@ class Inference:
     async def tokenize(self, request: Request) -> Response:
         """The token ids of a prompt, or of messages after the chat template."""
         engine = self._engine
-        async with self._read(request, TokenizeRequest) as body:
+        async with (
+            self._read(request, TokenizeRequest) as body,
+            engine.images.holding(body.messages, engine.reserve) as images,
+        ):
             given = await self._render(body) if body.prompt is None else body.prompt
             is_given = "add_special_tokens" in body.model_fields_set
             adds = body.add_special_tokens if is_given else body.prompt is not None
+            if images:
+                given = await engine.expand(as_prompt(given, images), add_special_tokens=adds)
             tokens = await engine.tokenize(given, add_special_tokens=adds) if isinstance(given, str) else given
             reply = {
                 "count": len(tokens),
@@ -98,6 +103,10 @@ class Inference:
             return json_response({"prompt": text}, self._engine.reserve.lease(sys.getsizeof(text), "tokens").release)
 
     async def _chat(self, request: Request, body: ChatRequest) -> Response:
+        async with self._engine.images.holding(body.messages, self._engine.reserve) as images:
+            return await self._converse(request, body, images)
+
+    async def _converse(self, request: Request, body: ChatRequest, images: Sequence[object]) -> Response:
         if body.top_logprobs > (most := self._engine.model_config.max_logprobs):
             raise InputError(f"top_logprobs is {body.top_logprobs}, but --max-logprobs allows {most}", "top_logprobs")
         chosen: dict[str, Any] = {"logprobs": body.top_logprobs if body.logprobs else None}
@@ -110,9 +119,9 @@ class Inference:
         form = ChatForm(body, self._options, self._engine.tokenizer, reading)
         with self._exchange(request, body, "chatcmpl") as exchange:
             exchange.hold(reading.held_bytes(body.n) if reading else 0, "n")
-            prompt = await self._submit(exchange, body, rendered, params, body.add_special_tokens)
+            prompt = await self._submit(exchange, body, rendered, params, body.add_special_tokens, images)
             if body.echo and body.messages[-1]["role"] == form.role:
-                exchange.set_echo(prompt, normalize_messages(body.messages[-1:], "string")[0]["content"])
+                exchange.set_echo(prompt, normalize_messages(body.messages[-1:], "string", "dropped")[0]["content"])
             return self._respond(exchange, body, form)
 
     async def _complete(self, request: Request, body: CompletionRequest) -> Response:
@@ -198,14 +207,11 @@ class Inference:
         given: str | Sequence[int],
         params: SamplingParams,
         add_special_tokens: bool,
+        images: Sequence[object] = (),
     ) -> Submitted:
         if self._options.enable_log_requests:  # repr keeps a prompt from forging lines or driving the terminal
             logger.info("Request %r: prompt %r, %r", exchange.id, given[: self._options.max_log_len], params)
-        prompt: Prompt
-        if isinstance(given, str):
-            prompt = {"prompt": given, "cache_salt": body.cache_salt}
-        else:
-            prompt = {"prompt_token_ids": given, "cache_salt": body.cache_salt}
+        prompt = as_prompt(given, images, body.cache_salt)
         side, adapter = body.truncation_side, self._adapter_for(body)
         try:
             handle = await self._engine.submit(

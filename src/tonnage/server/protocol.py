@@ -21,6 +21,7 @@ UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
     "functions": ([],),
     "kv_transfer_params": ({},),
     "logits_processors": ([],),
+    "mm_processor_kwargs": ({},),
     "modalities": (["text"],),
     "prompt_embeds": (),
     "structural_tag": (),

@@ -102,7 +102,7 @@ class ToolUse:
         if self._reasoning_parser is None:
             return "over"
         if body.continue_final_message:
-            return thinking_in_message(normalize_messages(body.messages[-1:], "string")[0]["content"])
+            return thinking_in_message(normalize_messages(body.messages[-1:], "string", "dropped")[0]["content"])
         return thinking_after_prompt(self._reasoning_parser, prompt, self._tokenizer)
 
 

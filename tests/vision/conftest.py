@@ -1,0 +1,11 @@
+import functools
+
+import pytest
+
+from tests.support.tiny_vision import build
+
+
+@pytest.fixture(scope="session")
+def tiny_vision(tmp_path_factory):
+    """The model of this name, built once. Tests do not change it."""
+    return functools.cache(lambda name: build(name, tmp_path_factory.mktemp(name)))

@@ -1,0 +1,78 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.planning import config, machine, options, save_config, spec_of
+from tests.support.tiny_vision import NAMES
+from tonnage.core.errors import InputError
+from tonnage.core.model_files import ModelFiles
+from tonnage.core.options import Options
+from tonnage.models.registry import load_spec
+from tonnage.models.safetensors_header import stored_tensors
+from tonnage.planner.ladder import make_plan
+from tonnage.planner.report import render_plan
+
+PHI3 = {"architecture": "Phi3VForCausalLM", "vocab_size": 32064}
+
+
+def planned(hardware, *flags):
+    return make_plan(spec_of(config(**PHI3), options(*flags)), hardware, options(*flags))
+
+
+def image_items(device):
+    return {name: size for name, size in device.items.items() if name.startswith("image")}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_plan_counts_every_stored_weight(tiny_vision, name):
+    files = ModelFiles.open(str(tiny_vision(name).folder))
+    assert 4 * load_spec(files, Options()).parameters == sum(t.size_bytes for t in stored_tensors(files).values())
+
+
+@pytest.mark.parametrize("hardware", [machine(), machine(gpus_gib=[80])])
+def test_images_cost_the_same_for_any_number_of_requests_and_nothing_when_off(hardware):
+    def peak(*flags):
+        return planned(hardware, "--kv-cache-memory-bytes", "5GiB", *flags).host.peak_bytes
+
+    few, many = (planned(hardware, "--max-num-seqs", count).devices[0] for count in (1, 256))
+    assert image_items(few) == image_items(many) != {}
+    assert peak() > max(peak("--mm-processor-kwargs.num_crops", 4), peak("--max-image-pixels", "4M"))
+    text = make_plan(spec_of(config("Phi3ForCausalLM", vocab_size=32064), options()), hardware, options())
+    for flags in (["--language-model-only"], ["--limit-mm-per-prompt", "image=0"], ["--limit-mm-per-prompt.image", 0]):
+        off = planned(hardware, *flags)
+        assert (off.devices, off.host) == (text.devices, text.host)
+
+
+def test_only_the_first_stage_holds_the_tower():
+    plan = planned(machine(gpus_gib=[24] * 4), "-tp", 2, "-pp", 2)
+    assert [bool(image_items(device)) for device in plan.devices] == [True, True, False, False]
+
+
+def test_turning_images_off_is_offered_when_memory_is_short():
+    hardware = machine(gpus_gib=[19])
+    plan = planned(hardware)
+    option = next(option for option in plan.options if option.flags == ["--language-model-only"])
+    assert option.lossy and planned(hardware, *option.flags).resident_tokens == option.resident_tokens
+    assert option.resident_tokens > plan.resident_tokens and "no images" in render_plan(plan, "model")
+
+
+@pytest.mark.parametrize(
+    ("flags", "why"),
+    [
+        (("--mm-processor-kwargs", '{"size": 3}'), "this model takes num_crops"),
+        (("--mm-processor-kwargs", '{"num_crops": 0}'), "num_crops is 0"),
+        (("--limit-mm-per-prompt", "images=2"), "the kinds are image"),
+    ],
+)
+def test_a_bad_setting_is_named(flags, why):
+    with pytest.raises(InputError, match=why):
+        planned(machine(), *flags)
+
+
+def test_the_command_shows_the_tower_from_a_config_and_imports_no_library(tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "tonnage", "plan", save_config(tmp_path, **PHI3)]
+    done = subprocess.run([*command, "--gpu", "H100-80GB"], capture_output=True, text=True, check=True)
+    assert "image tower" in done.stdout and "image work" in done.stdout
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "tonnage.planner.tower" in imported and not imported & {"torch", "transformers", "PIL"}
