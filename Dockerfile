@@ -8,7 +8,7 @@ WORKDIR /source
 COPY constraints.txt .
 RUN /opt/tonnage/bin/pip install --no-cache-dir --constraint constraints.txt torch triton
 COPY . .
-ARG EXTRAS=cuda,mistral
+ARG EXTRAS=audio,cuda,mistral,vision
 RUN /opt/tonnage/bin/pip install --no-cache-dir --constraint constraints.txt ".[$EXTRAS]"
 
 FROM python:3.12-slim

@@ -109,7 +109,7 @@ def test_a_gpu_that_cannot_serve_is_a_warning_unless_it_was_asked_for(cards, cap
 def test_a_t4_runs_a_bf16_model_in_fp16_and_says_so(cards, tmp_path, caplog):
     cards[:] = [card("GPU-1", 15, "Tesla T4", (7, 5))]
     with caplog.at_level(logging.WARNING, "tonnage"):
-        _, spec, plan, *_ = preflight(*open_model(EngineArgs(save_config(tmp_path))))
+        spec, plan, _ = preflight(*open_model(EngineArgs(save_config(tmp_path))))
     assert spec.dtype == plan.model.dtype == plan.cache.dtype == "fp16" and "runs in fp16" in caplog.text
     with pytest.raises(InputError, match="use --kv-cache-dtype float16"):
         preflight(*open_model(EngineArgs(str(tmp_path), kv_cache_dtype="bfloat16")))

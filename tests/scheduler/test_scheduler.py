@@ -46,6 +46,15 @@ def test_cached_pages_end_where_another_image_begins(digest, start, cached):
     assert later.cached_tokens == cached
 
 
+def test_a_step_ends_before_the_image_whose_file_it_has_no_room_for():
+    simulation = Simulation(20, image_bytes=10)
+    simulation.add(
+        text(30), images=[PlacedImage(bytes(size), b"", at, at + 5) for size, at in ((6, 0), (4, 9), (7, 20))]
+    )
+    simulation.add(text(10, topic=1), images=[PlacedImage(bytes(4), b"", 0, 5)])
+    assert [spans(step) for step in simulation.run()] == [[(0, 20)], [(20, 10)], [(0, 10)]]
+
+
 def test_requests_start_by_priority_and_then_by_arrival():
     simulation = Simulation(20, max_sequences=1)
     requests = [simulation.add(text(5), priority=priority) for priority in (1, 0, -1, 0)]

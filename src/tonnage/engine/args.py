@@ -182,6 +182,7 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
         pool_gib = _from_environment("VLLM_CPU_KVCACHE_SPACE", read.number) or None
         ngram = {key: count for key, count in (self.speculative_config or {}).items() if key != "method"}
         modules = self.lora_modules or []
+        slots = self.max_loras or min(_USUAL_MOST_SLOTS, len(modules)) or 1
         ranks = (stated_rank(self.open_files(module.path)) for module in modules)
         return Options(
             dtype=_FLOATS.get(self.dtype),
@@ -201,9 +202,7 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
             max_logprobs=self.max_logprobs,
             enable_prefix_caching=self.enable_prefix_caching,
             speculation=Speculation(**ngram) if ngram else None,
-            max_loras=(self.max_loras or min(_USUAL_MOST_SLOTS, len(modules)) or 1)
-            if self.enable_lora or modules
-            else 0,
+            max_loras=slots if self.enable_lora or modules else 0,
             max_lora_rank=self.max_lora_rank or max([_USUAL_LORA_RANK, *ranks]),
             language_model_only=self.language_model_only or not self.max_images,
             mm_processor_kwargs=self.mm_processor_kwargs or {},

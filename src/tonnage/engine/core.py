@@ -10,6 +10,7 @@ from tonnage.core.errors import DoesNotFitError, EngineDeadError, InputError, Sp
 from tonnage.core.jobs import EngineStats, Job, TierUse, TokenLogprobs, Update
 from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options
+from tonnage.models.image_tower import most_file_bytes
 from tonnage.models.spec import ModelSpec
 from tonnage.parallel.start import start_ranks
 from tonnage.planner.plan import Plan
@@ -201,6 +202,7 @@ def _limits(spec: ModelSpec, plan: Plan, options: Options) -> Limits:
         short_tokens=max((rope.short_tokens for rope in spec.ropes), default=0),
         whole_prompts=not spec.causal,
         adapter_slots=plan.step.adapter_slots,
+        image_bytes=most_file_bytes(spec.tower.max_pixels) if spec.tower else 0,
         speculation=options.speculation,
         stages=len(plan.stages),
         overlaps=overlaps,

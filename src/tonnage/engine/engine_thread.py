@@ -28,7 +28,7 @@ class EngineThread:
     stats: EngineStats  # replaced after every step and command
 
     def __init__(self, load_core: Callable[[], Core]) -> None:
-        """Returns once the weights are loaded. They load on the new thread, so one OpenMP team serves both jobs."""
+        """Returns once the weights are loaded, on the new thread: torch and CUDA keep state for each thread."""
         self.death: str | None = None  # why the engine has stopped
         self.step_sizes = Counter[int]()
         self._inbox: queue.SimpleQueue[tuple[Command, Request] | None] = queue.SimpleQueue()

@@ -3,6 +3,7 @@
 import logging
 from typing import NamedTuple
 
+from tonnage.core.errors import DoesNotFitError
 from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.engine.args import EngineArgs
@@ -11,15 +12,14 @@ from tonnage.models.spec import ModelSpec
 from tonnage.planner.hardware import Gpu, Hardware, detect_hardware
 from tonnage.planner.ladder import as_run_on, make_plan
 from tonnage.planner.plan import Plan
+from tonnage.planner.report import render_plan
 
 logger = logging.getLogger("tonnage")
 
 
 class Preflight(NamedTuple):
-    files: ModelFiles
     spec: ModelSpec
     plan: Plan
-    options: Options
     gpus: tuple[Gpu, ...]
 
 
@@ -29,11 +29,23 @@ def open_model(args: EngineArgs) -> tuple[ModelFiles, Options]:
     return files, options
 
 
+def text_files(args: EngineArgs, files: ModelFiles) -> ModelFiles:
+    """Where the tokenizer comes from."""
+    if args.tokenizer == args.model and args.tokenizer_revision is None:
+        return files
+    return args.open_files(args.tokenizer, args.tokenizer_revision)
+
+
+def require_fit(plan: Plan, files: ModelFiles) -> None:
+    if not plan.fits:
+        raise DoesNotFitError(render_plan(plan, files.name))
+
+
 def preflight(files: ModelFiles, options: Options) -> Preflight:
     stored, hardware = load_spec(files, options), _hardware(options)
     if (spec := as_run_on(stored, hardware.gpus, options)).dtype != stored.dtype:
         logger.warning("This GPU has no bf16 arithmetic, so the model runs in fp16")
-    return Preflight(files, spec, make_plan(spec, hardware, options), options, hardware.gpus)
+    return Preflight(spec, make_plan(spec, hardware, options), hardware.gpus)
 
 
 def plan_here(spec: ModelSpec, options: Options, gpus: tuple[Gpu, ...] | None = None) -> Plan:

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 
 from tonnage.core.clips import Clip, ClipJob
-from tonnage.core.errors import DoesNotFitError, InputError
+from tonnage.core.errors import InputError
 from tonnage.core.heap import return_free_memory
 from tonnage.core.jobs import Sampling
 from tonnage.core.model_files import ModelFiles
@@ -15,6 +15,7 @@ from tonnage.core.sampling_params import RequestOutputKind, SamplingParams
 from tonnage.engine.args import EngineArgs
 from tonnage.engine.async_engine import AsyncLLMEngine, RequestHandle
 from tonnage.engine.generation import Generation
+from tonnage.engine.preflight import require_fit, text_files
 from tonnage.engine.reader import Reader
 from tonnage.engine.request import Request
 from tonnage.engine.served_model import Core, ModelConfig, ServedModel
@@ -53,12 +54,8 @@ def prepare_speech_model(args: EngineArgs, files: ModelFiles, spec: WhisperSpec,
 
         hardware = detect_hardware(options, gpus=with_measured_context(hardware.gpus, here=True))
     plan = plan_speech(spec, hardware, options)
-    if not plan.fits:
-        raise DoesNotFitError(render_plan(plan, files.name))
-    text_files = files
-    if args.tokenizer != args.model or args.tokenizer_revision is not None:
-        text_files = args.open_files(args.tokenizer, args.tokenizer_revision)
-    tokenizer = HfTokenizer.load(text_files)
+    require_fit(plan, files)
+    tokenizer = HfTokenizer.load(text_files(args, files))
     return_free_memory()
     settings = {**load_config(files, options).values, **(files.json("generation_config.json") or {})}
     vocabulary = Vocabulary(tokenizer, Config(settings, f"the generation config of {files.name}"), spec.vocab_size)
@@ -70,8 +67,7 @@ def prepare_speech_model(args: EngineArgs, files: ModelFiles, spec: WhisperSpec,
 
         return SpeechCore(Network(files, spec, plan, options.dummy_weights), vocabulary, plan)
 
-    name = (args.served_model_name or [args.model])[0]
-    config = _SpeechConfig(args.model, name, plan.max_model_len, spec.vocab_size, 0)
+    config = _SpeechConfig(args.model, args.model_names[0], plan.max_model_len, spec.vocab_size, 0)
     generation = Generation({}, frozenset([vocabulary.end]), None)
     return SpeechModel(
         args, plan, config, generation, tokenizer, ChatTemplate({}, {}), load_core, vocabulary=vocabulary

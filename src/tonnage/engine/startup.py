@@ -2,20 +2,20 @@
 
 import logging
 
-from tonnage.core.errors import DoesNotFitError
 from tonnage.core.heap import return_free_memory
 from tonnage.core.log import show_log
 from tonnage.core.model_files import ModelFiles
+from tonnage.core.options import Options
 from tonnage.engine.adapters import AdapterChecker
 from tonnage.engine.args import EngineArgs
 from tonnage.engine.generation import load_generation
 from tonnage.engine.images import ImageIntake, NoImages, require_image_packages
 from tonnage.engine.pooling_head import PoolingHead
-from tonnage.engine.preflight import open_model, plan_here, preflight
+from tonnage.engine.preflight import open_model, plan_here, preflight, require_fit, text_files
 from tonnage.engine.served_model import Core, ModelConfig, ServedModel
 from tonnage.engine.speech_flags import speech_spec
 from tonnage.models.config_files import load_config
-from tonnage.planner.plan import Plan
+from tonnage.models.spec import ModelSpec
 from tonnage.planner.report import render_plan
 from tonnage.text.chat_template import Chat, ChatTemplate
 from tonnage.text.hf_tokenizer import HfTokenizer
@@ -34,24 +34,19 @@ def prepare_model(args: EngineArgs) -> ServedModel:
         from tonnage.engine.speech_engine import prepare_speech_model
 
         return prepare_speech_model(args, files, speech, options)
-    files, spec, plan, options, gpus = preflight(files, options)
-    _require_fit(plan, files)
+    spec, plan, gpus = preflight(files, options)
+    require_fit(plan, files)
     adapters = AdapterChecker(spec, args.open_files, args.lora_modules or ()) if spec.adapter_slots else None
     tokenizer, template = _load_text(args, files)
-    images: ImageIntake | NoImages = NoImages(spec, options.language_model_only)
-    if spec.tower:
-        require_image_packages(files.name)
-        urls = UrlReader(args.allowed_media_domains or (), args.allowed_local_media_path, args.image_fetch_seconds)
-        images = ImageIntake(spec.tower, tokenizer, args.max_images, urls)
+    images = _image_intake(args, options, spec, tokenizer)
+    # A CUDA context, and Mistral's library, may take more than the plan allows them.
     if gpus and not options.on_ray:
         from tonnage.engine.gpu_context import with_measured_context
 
-        gpus = with_measured_context(gpus, here=plan.parallel.ranks == 1)
-    if (gpus and not options.on_ray) or isinstance(
-        tokenizer, MistralTokenizer
-    ):  # their libraries may be over the plan's allowances
+        plan = plan_here(spec, options, with_measured_context(gpus, here=plan.parallel.ranks == 1))
+    elif isinstance(tokenizer, MistralTokenizer):
         plan = plan_here(spec, options, gpus)
-        _require_fit(plan, files)
+    require_fit(plan, files)
     logger.info("%s", render_plan(plan, files.name))
 
     generation = load_generation(args, files, load_config(files, options).values, tokenizer.special_id("eos_token"))
@@ -75,16 +70,19 @@ def prepare_model(args: EngineArgs) -> ServedModel:
     return ServedModel(args, plan, config, generation, tokenizer, template, load_core, head, adapters, images)
 
 
-def _require_fit(plan: Plan, files: ModelFiles) -> None:
-    if not plan.fits:
-        raise DoesNotFitError(render_plan(plan, files.name))
+def _image_intake(args: EngineArgs, options: Options, spec: ModelSpec, tokenizer: Tokenizer) -> ImageIntake | NoImages:
+    if not spec.tower:
+        return NoImages(spec, options.language_model_only)
+    require_image_packages(args.model)
+    urls = UrlReader(args.allowed_media_domains or (), args.allowed_local_media_path, args.image_fetch_seconds)
+    return ImageIntake(spec.tower, tokenizer, args.max_images, urls)
 
 
 def _load_text(args: EngineArgs, files: ModelFiles) -> tuple[Tokenizer, Chat]:
     if args.skip_tokenizer_init:
         return HfTokenizer.blank(), ChatTemplate({}, {})
-    if args.tokenizer != args.model or args.tokenizer_revision is not None:
-        files = args.open_files(args.tokenizer, args.tokenizer_revision)
-    loaded = load_text(files, args.tokenizer_mode, args.chat_template, args.chat_template_content_format)
+    loaded = load_text(
+        text_files(args, files), args.tokenizer_mode, args.chat_template, args.chat_template_content_format
+    )
     return_free_memory()
     return loaded

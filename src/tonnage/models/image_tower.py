@@ -9,9 +9,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tonnage.core.sizes import MIB
+
 Colour = tuple[float, ...]
 
+MAX_URL_FILE_BYTES = 32 * MIB
+
 CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+
+
+def most_file_bytes(max_pixels: int) -> int:
+    """Of one image, and of those of one step. Pixels that are given in Python may not compress."""
+    return max(MAX_URL_FILE_BYTES, 13 * max_pixels // 4)
 
 
 class Size(NamedTuple):

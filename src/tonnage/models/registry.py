@@ -39,7 +39,7 @@ def _architecture(config: Config) -> tuple[str, Family]:
     for name in names if isinstance(names, list) else [names]:
         if family := family_of(name, config.values.get("model_type")):
             return name, family
-    config.refuse("architectures", f"Tonnage supports {', '.join(FAMILIES)}")
+    config.refuse("architectures", f"Tonnage supports {', '.join(FAMILIES)}, and Whisper")
 
 
 def _described(files: ModelFiles, options: Options, config: Config, architecture: str, family: Family) -> ModelSpec:

@@ -5,7 +5,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from tonnage.parallel.channel import encode
+from tonnage.parallel.channel import Message, encode
 from tonnage.parallel.roster import Member, Roster
 from tonnage.planner.plan import Parallel
 from tonnage.runner.batch import Batch, Outcome
@@ -43,7 +43,7 @@ class Ranks:
         """The outcomes must be waited for in order."""
 
         @functools.cache
-        def message(with_images: bool, with_draws: bool) -> bytes:
+        def message(with_images: bool, with_draws: bool) -> Message:
             """Both can be large, so they go only to the ranks that use them."""
             images, draws = batch.images if with_images else [], list(batch.draws) if with_draws else []
             return encode("launch", batch._replace(images=images, draws=draws))
@@ -69,7 +69,7 @@ class Ranks:
         self._usages = [Usage(*usage) for _, usage in answers]
         return Outcome.joined([Outcome.from_lists(outcome) for outcome, _ in answers], self._sampler)
 
-    def _tell_all(self, message: bytes) -> None:
+    def _tell_all(self, message: Message) -> None:
         for rank in self._ranks:
             self._roster.tell(rank, message)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tonnage.core.errors import EngineDeadError, InputError, TonnageError
-from tonnage.parallel.channel import Channel
+from tonnage.parallel.channel import Channel, Message
 from tonnage.parallel.rank import PULSE_SECONDS
 
 _DEFAULT_TIMEOUT_SECONDS = 30
@@ -55,7 +55,7 @@ class Roster:
             threading.Thread(target=self._listen, args=(rank,), name=f"tonnage-rank-{rank}", daemon=True).start()
         threading.Thread(target=self._watch, name="tonnage-watch", daemon=True).start()
 
-    def tell(self, rank: int, message: bytes) -> None:
+    def tell(self, rank: int, message: Message) -> None:
         self._lines[rank].channel.send(message)
 
     def hear(self, rank: int) -> Any:

@@ -12,9 +12,8 @@ from tonnage.planner.cache import KV_VALUE_BYTES, HeadShape, head_shape
 from tonnage.planner.gpu_scratch import GpuScratch
 from tonnage.planner.weights import BLOCK
 
-# Logits exist for this many rows at a time, on a CPU and on a GPU. From there on, the product waits on arithmetic, not
-# on its weights.
-_LOGIT_ROWS = {False: 32, True: 128}
+# Logits exist for this many rows at a time. From there on, the product waits on arithmetic, not on its weights.
+_CPU_LOGIT_ROWS, _GPU_LOGIT_ROWS = 32, 128
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ class StepShape:
 
     @property
     def logit_rows(self) -> int:
-        return min(_LOGIT_ROWS[self.on_gpu], self.rows)
+        return min(_GPU_LOGIT_ROWS if self.on_gpu else _CPU_LOGIT_ROWS, self.rows)
 
     def fields(self) -> dict[str, tuple[int, ...]]:
         """The step descriptor: int32 arrays that a recording reads, by name and shape."""

@@ -4,6 +4,7 @@ import functools
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from tonnage.core.errors import InputError
 from tonnage.core.options import FloatType, KvType, Options
@@ -19,11 +20,17 @@ from tonnage.planner.problem import Problem, Share
 from tonnage.planner.remedies import Remedies
 from tonnage.planner.written import summarize, write_plan
 
-# (first try, floor) on a CPU and on a GPU. Prefill is no faster with longer chunks, and running requests wait for a
-# whole chunk. Below the floor, a chunk no longer hides the reading of weights and spilled pages.
-_CHUNK_TOKENS = {False: (512, 256), True: (2048, 512)}
+
+class _Size(NamedTuple):
+    first_try: int
+    floor: int
+
+
+# Prefill is no faster with longer chunks, and running requests wait for a whole chunk. Below the floor, a chunk no
+# longer hides the reading of weights and spilled pages.
+_CPU_CHUNK_TOKENS, _GPU_CHUNK_TOKENS = _Size(512, 256), _Size(2048, 512)
 # Larger decode steps are long enough to hide the launching of their kernels.
-_GRAPH_ROWS = (256, 32)
+_GRAPH_ROWS = _Size(256, 32)
 
 
 def make_plan(spec: ModelSpec, hardware: Hardware, options: Options) -> Plan:
@@ -187,24 +194,28 @@ class _Ladder:
         return None
 
 
+def _chunk_tokens(problem: Problem) -> _Size:
+    return _GPU_CHUNK_TOKENS if problem.on_gpu else _CPU_CHUNK_TOKENS
+
+
 def _first_try(problem: Problem, context: int) -> Ledger:
     """The layout that the user asked for, before any rung."""
     options, spec = problem.options, problem.share.spec
-    chunk_tokens = options.max_num_batched_tokens or _CHUNK_TOKENS[problem.on_gpu][0]
+    chunk_tokens = options.max_num_batched_tokens or _chunk_tokens(problem).first_try
     # Tiers that the user sized are there even if the context fits, to hold the prefix cache.
     tiers = options.kv_disk_bytes or (options.kv_host_bytes and (problem.on_gpu or options.kv_cache_memory_bytes))
     return Ledger(
         problem,
         context,
         chunk_tokens=min(max(chunk_tokens, 0 if spec.causal else context), context * options.max_num_seqs),
-        graph_rows=_GRAPH_ROWS[0] if problem.on_gpu and not (options.enforce_eager or spec.pooler) else 0,
+        graph_rows=_GRAPH_ROWS.first_try if problem.on_gpu and not (options.enforce_eager or spec.pooler) else 0,
         spills=bool(tiers) and spec.causal,
     )
 
 
 def _make_room(ledger: Ledger) -> Ledger:
     """The rungs that free memory on the devices at hand."""
-    problem, least_chunk = ledger.problem, _CHUNK_TOKENS[ledger.problem.on_gpu][1]
+    problem, least_chunk = ledger.problem, _chunk_tokens(ledger.problem).floor
     if not problem.share.spec.causal:
         least_chunk = max(least_chunk, ledger.context)
 
@@ -220,8 +231,8 @@ def _make_room(ledger: Ledger) -> Ledger:
         rungs.append(replace(rungs[-1], embedding_resident=False))
     while rungs[-1].chunk_tokens > least_chunk:
         rungs.append(replace(rungs[-1], chunk_tokens=max(least_chunk, rungs[-1].chunk_tokens // 2)))
-    if ledger.graph_rows > _GRAPH_ROWS[1]:
-        rungs.append(replace(rungs[-1], graph_rows=_GRAPH_ROWS[1]))
+    if ledger.graph_rows > _GRAPH_ROWS.floor:
+        rungs.append(replace(rungs[-1], graph_rows=_GRAPH_ROWS.floor))
     return next(filter(is_enough, rungs)) if is_enough(rungs[-1]) else rungs[-1]
 
 

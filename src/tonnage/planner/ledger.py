@@ -19,7 +19,7 @@ MIN_POOL_TOKENS = 256
 # a layer, so it never idles; each is a read long enough to reach the disk's full speed.
 STAGING_BUFFERS = 8
 # On a GPU, each also takes longer to cross PCIe than its kernels take to launch.
-_STAGING_BUFFER_BYTES = {False: 2 * MIB, True: 8 * MIB}
+_CPU_STAGING_BUFFER_BYTES, _GPU_STAGING_BUFFER_BYTES = 2 * MIB, 8 * MIB
 _PAGE_RECORD_BYTES = 320  # a page's entry in the scheduler and the prefix index
 # An allowance. All buffers are fixed, so a graph owns no activations: only its launches, and a block of the driver's.
 _GRAPH_BYTES, _GRAPH_LAYER_BYTES = 2 * MIB, 128 * KIB
@@ -136,7 +136,8 @@ class Ledger:
 
     @cached_property
     def staging_pages(self) -> int:
-        pages = max(1, _STAGING_BUFFER_BYTES[self.problem.on_gpu] // self._shares_of_cache[0].spilled_layer_bytes)
+        buffer_bytes = _GPU_STAGING_BUFFER_BYTES if self.problem.on_gpu else _CPU_STAGING_BUFFER_BYTES
+        pages = max(1, buffer_bytes // self._shares_of_cache[0].spilled_layer_bytes)
         return min(pages, ceil_div(self.context, PAGE_TOKENS)) if self.spills else 0
 
     @cached_property

@@ -1,41 +1,21 @@
 """What is to be fitted, the room that there is, and the sizes that no rung of the ladder changes."""
 
-from typing import NamedTuple
-
 from tonnage.core.options import KvType, Options
-from tonnage.core.sizes import GIB, KIB, MIB
+from tonnage.core.sizes import KIB, MIB
 from tonnage.models.lora import stacks
 from tonnage.models.sharding import shard
 from tonnage.models.spec import ModelSpec
 from tonnage.models.weights import Matrix
+from tonnage.planner import allowances
 from tonnage.planner.activations import Activations
-from tonnage.planner.allowances import torch_bytes
+from tonnage.planner.budgets import Room, gpu_room, host_budget_bytes
 from tonnage.planner.cache import CacheLayout, lay_out_cache
-from tonnage.planner.hardware import Gpu, Hardware
+from tonnage.planner.hardware import Hardware
 from tonnage.planner.plan import Parallel
 from tonnage.planner.tower import decoding_bytes, tower_bytes
 from tonnage.planner.weights import bundle_bytes
 
-DEFAULT_GPU_SHARE = 0.9
-# Left free on a GPU that is filled to the brim, for the driver and for a display.
-GPU_MARGIN_BYTES = 512 * MIB
 _LOAD_BUFFER_BYTES = 4 * MIB
-
-# Allowances, measured on a server under load: the interpreter with its libraries, and the tokenizer's tables. Those
-# take more while they load, but less than the weights, which are not there yet.
-_INTERPRETER_BYTES = 80 * MIB
-_TOKENIZER_BYTES_PER_TOKEN = 512
-# An encoder with so large a vocabulary usually has XLM-RoBERTa's, a Unigram model whose trie takes 1,180 bytes a token.
-_UNIGRAM_TOKENS, _UNIGRAM_BYTES_PER_TOKEN = 200_000, 1280
-# What a process that has made its plan still has to import and start.
-_STILL_TO_START_BYTES = 44 * MIB
-# What Ray adds to each rank's. Its own services are not ours to count.
-_RAY_BYTES = 100 * MIB
-# Not measured, but taken from public logs: what torch, Triton and the CUDA libraries hold on the host; the CUDA context
-# with the libraries' workspaces; and NCCL's buffers. What is measured at start may raise the second.
-_CUDA_HOST_BYTES = 2 * GIB
-_CUDA_CONTEXT_BYTES = 560 * MIB
-_NCCL_BYTES = 400 * MIB
 
 
 class Share:
@@ -58,40 +38,32 @@ class Share:
         self.load_buffer_bytes = max(_LOAD_BUFFER_BYTES, widest_row_bytes)
 
 
-class Room(NamedTuple):
-    """What a device offers."""
-
-    name: str
-    budget_bytes: int
-    ceiling_bytes: int  # how far the ladder may raise the budget
-    runtime_bytes: int
-
-
 class Problem:
     def __init__(self, share: Share, hardware: Hardware, options: Options, parallel: Parallel) -> None:
         self.share, self.hardware, self.options, self.parallel = share, hardware, options, parallel
         self.on_gpu = bool(hardware.gpus)
         self.threads = max(1, hardware.threads * hardware.nodes // parallel.ranks)
+        self.host_budget_bytes = host_budget_bytes(hardware, options)
 
-        ram_share = None if self.on_gpu else options.gpu_memory_utilization
-        limits = (options.memory_limit, int(ram_share * hardware.total_bytes) if ram_share else None)
-        self.host_budget_bytes = min([hardware.available_bytes, *(limit for limit in limits if limit is not None)])
-
+        spec = share.spec
         alone = parallel.ranks == 1 and not options.on_ray  # then the rank runs in the server's own process
         needs_torch = options.backend == "reference" or not alone
-        torch = torch_bytes(hardware.cpu_only_torch and options.backend == "cpu")
-        libraries = _CUDA_HOST_BYTES if self.on_gpu else torch if needs_torch else 0
-        self.tower = tower_bytes(share.spec, self.on_gpu, self.threads, 0 if libraries else torch)
-        libraries += _RAY_BYTES * options.on_ray
-        server = max(_INTERPRETER_BYTES + alone * libraries, hardware.process_bytes + _STILL_TO_START_BYTES)
-        is_unigram = not share.spec.causal and share.spec.vocab_size >= _UNIGRAM_TOKENS
-        server += (_UNIGRAM_BYTES_PER_TOKEN if is_unigram else _TOKENIZER_BYTES_PER_TOKEN) * share.spec.vocab_size
-        server += 4 * share.spec.pooler.parameters if share.spec.pooler else 0
-        self.server_bytes = 0 if alone else server + decoding_bytes(share.spec.tower)
-        self.rank_process_bytes = (server if alone else _INTERPRETER_BYTES + libraries) + 128 * KIB * self.threads
+        torch = allowances.torch_bytes(hardware.cpu_only_torch and options.backend == "cpu")
+        libraries = allowances.CUDA_HOST_BYTES if self.on_gpu else torch if needs_torch else 0
+        # A rank of its own holds the images' files of each open step, and of the one that it has just run.
+        files = 0 if alone else parallel.pipeline + 2
+        self.tower = tower_bytes(spec, self.on_gpu, self.threads, 0 if libraries else torch, files)
+        libraries += allowances.RAY_BYTES * options.on_ray
+        server = allowances.server_bytes(hardware, alone * libraries, spec.vocab_size, is_encoder=not spec.causal)
+        server += 4 * spec.pooler.parameters if spec.pooler else 0
+        self.server_bytes = 0 if alone else server + decoding_bytes(spec.tower)
+        self.rank_process_bytes = (
+            server if alone else allowances.INTERPRETER_BYTES + libraries
+        ) + 128 * KIB * self.threads
 
         if self.on_gpu:
-            self.rooms = [self._gpu_room(gpu) for gpu in hardware.gpus[: parallel.ranks]]
+            nccl_bytes = allowances.NCCL_BYTES if parallel.ranks > 1 else 0
+            self.rooms = [gpu_room(gpu, options, nccl_bytes) for gpu in hardware.gpus[: parallel.ranks]]
         else:
             budget = (self.host_budget_bytes - self.server_bytes) // self.ranks_on_host
             self.rooms = [Room("cpu", budget, budget, self.rank_process_bytes)] * parallel.ranks
@@ -105,12 +77,3 @@ class Problem:
         tensor = self.parallel.tensor
         names, budgets, ceilings, runtimes = zip(*self.rooms[stage * tensor : (stage + 1) * tensor], strict=True)
         return Room(names[0], min(budgets), min(ceilings), max(runtimes))
-
-    def _gpu_room(self, gpu: Gpu) -> Room:
-        share, limit = self.options.gpu_memory_utilization, self.options.gpu_memory_limit
-        ceiling = max(0, gpu.free_bytes - GPU_MARGIN_BYTES)
-        if asked := [size for size in (limit, int(share * gpu.total_bytes) if share else None) if size is not None]:
-            ceiling = min(ceiling, *asked)
-        budget = ceiling if asked else min(ceiling, int(DEFAULT_GPU_SHARE * gpu.total_bytes))
-        runtime = max(_CUDA_CONTEXT_BYTES, gpu.context_bytes) + (_NCCL_BYTES if self.parallel.ranks > 1 else 0)
-        return Room(gpu.name, budget, ceiling, runtime)

@@ -9,7 +9,8 @@ from tonnage.core.sizes import KIB, MIB, ceil_div, format_bytes
 from tonnage.models.weights import FLOAT_BYTES
 from tonnage.models.whisper import ARCHITECTURE, WINDOW_POSITIONS, WINDOW_SAMPLES, WhisperSpec
 from tonnage.planner.activations import StepShape
-from tonnage.planner.allowances import TRANSFORMERS_BYTES, torch_bytes
+from tonnage.planner.allowances import CUDA_HOST_BYTES, TRANSFORMERS_BYTES, server_bytes, torch_bytes
+from tonnage.planner.budgets import gpu_room, host_budget_bytes
 from tonnage.planner.cache import PAGE_TOKENS, CacheGroup, CacheLayout
 from tonnage.planner.catalogue import CATALOGUE
 from tonnage.planner.hardware import Gpu, Hardware
@@ -25,22 +26,13 @@ from tonnage.planner.plan import (
     RankPlan,
     Spill,
 )
-from tonnage.planner.problem import (
-    _CUDA_CONTEXT_BYTES,
-    _CUDA_HOST_BYTES,
-    _INTERPRETER_BYTES,
-    _STILL_TO_START_BYTES,
-    _TOKENIZER_BYTES_PER_TOKEN,
-    DEFAULT_GPU_SHARE,
-    GPU_MARGIN_BYTES,
-)
 from tonnage.planner.sizing import Row, Sizing, described_machines
 
 # The process that decodes audio: what the kernel lets it allocate, and an allowance for Python and FFmpeg's code.
 DECODER_HEAP_BYTES = 64 * MIB
 _DECODER_BYTES = DECODER_HEAP_BYTES + 80 * MIB
-# On a CPU and on a GPU. Windows share the reading of the decoder's weights, but each has a long cache of its own.
-_MOST_WINDOWS = {False: 8, True: 32}
+# Windows share the reading of the decoder's weights, but each has a long cache of its own.
+_MOST_CPU_WINDOWS, _MOST_GPU_WINDOWS = 8, 32
 _LEAST_RESERVE_BYTES, _WANTED_RESERVE_BYTES = 48 * MIB, 224 * MIB  # uploads of about 10 and 54 MiB
 _SPECTROGRAM_BYTES = 24 * MIB  # a window as floats, its frames, and their transform
 _WIDENING_BYTES = 8 * MIB  # for loading weights, and for 16-bit ones on their way into a product
@@ -93,17 +85,15 @@ class _Fit:
         others = spec.parameters - spec.matrix_parameters
         self._weight_bytes = spec.matrix_parameters * FLOAT_BYTES[spec.dtype] + others * self._value_bytes
 
-        ram_share = None if gpu else options.gpu_memory_utilization
-        limits = (options.memory_limit, int(ram_share * hardware.total_bytes) if ram_share else None)
-        self._host_budget = min([hardware.available_bytes, *(limit for limit in limits if limit is not None)])
-        libraries = TRANSFORMERS_BYTES + (_CUDA_HOST_BYTES if gpu else torch_bytes(hardware.cpu_only_torch))
-        server = max(_INTERPRETER_BYTES + libraries, hardware.process_bytes + _STILL_TO_START_BYTES)
-        server += _TOKENIZER_BYTES_PER_TOKEN * spec.vocab_size + 512 * KIB * hardware.threads
-        self._process_bytes = server + _DECODER_BYTES
+        self._host_budget = host_budget_bytes(hardware, options)
+        self._room = gpu_room(gpu, options) if gpu else None
+        libraries = TRANSFORMERS_BYTES + (CUDA_HOST_BYTES if gpu else torch_bytes(hardware.cpu_only_torch))
+        self._process_bytes = server_bytes(hardware, libraries, spec.vocab_size)
+        self._process_bytes += 512 * KIB * hardware.threads + _DECODER_BYTES
 
     def plan(self) -> Plan:
         spec, gpu, pool_bytes = self._spec, self._gpu, self._options.kv_cache_memory_bytes
-        most = min(self._options.max_num_seqs, _MOST_WINDOWS[bool(gpu)])
+        most = min(self._options.max_num_seqs, _MOST_GPU_WINDOWS if gpu else _MOST_CPU_WINDOWS)
         if pool_bytes is not None:
             most = min(self._options.max_num_seqs, pool_bytes // self._slot_bytes, WINDOW_POSITIONS)
         counts = range(most, 0, -1) if pool_bytes is None else [most]
@@ -111,7 +101,7 @@ class _Fit:
         refusal, items = self._refusal(slots), self._items(slots)
         spare_bytes = max(0, self._host_budget - self._host_bytes(slots))
         reserve_bytes = max(_LEAST_RESERVE_BYTES, min(_WANTED_RESERVE_BYTES, spare_bytes))
-        budget = self._gpu_budget(gpu) if gpu else self._host_budget
+        budget = self._room.budget_bytes if self._room else self._host_budget
         why = f"memory is short, and each window's cache takes {format_bytes(self._slot_bytes)}"
         fewer = Decision("fewer_windows", why, f"{slots} of them run at once, not {most}; results are the same")
         stored_bytes = spec.parameters * FLOAT_BYTES[spec.dtype]
@@ -137,8 +127,8 @@ class _Fit:
         if not slots:
             return f"a window needs {format_bytes(self._slot_bytes)} of cache, more than --kv-cache-memory-bytes gives"
         needs = [(self._host_bytes(slots) + _LEAST_RESERVE_BYTES, self._host_budget, "host memory")]
-        if self._gpu:
-            needs.insert(0, (sum(self._items(slots).values()), self._gpu_budget(self._gpu), "GPU memory"))
+        if self._room:
+            needs.insert(0, (sum(self._items(slots).values()), self._room.budget_bytes, "GPU memory"))
         windows = "one window" if slots == 1 else f"{slots} windows"
         for need, budget, kind in needs:
             if need > budget:
@@ -147,11 +137,6 @@ class _Fit:
                     f"the budget is {format_bytes(budget)}, {format_bytes(need - budget)} short"
                 )
         return None
-
-    def _gpu_budget(self, gpu: Gpu) -> int:
-        share, limit = self._options.gpu_memory_utilization, self._options.gpu_memory_limit
-        asked = [size for size in (limit, int(share * gpu.total_bytes) if share else None) if size is not None]
-        return min(max(0, gpu.free_bytes - GPU_MARGIN_BYTES), *(asked or [int(DEFAULT_GPU_SHARE * gpu.total_bytes)]))
 
     def _host_buffers(self, slots: int) -> dict[str, int]:
         return {
@@ -176,7 +161,7 @@ class _Fit:
     def _items(self, slots: int) -> dict[str, int]:
         buffers = self._activations(slots) | ({} if self._gpu else self._host_buffers(slots))
         return {
-            "runtime": max(_CUDA_CONTEXT_BYTES, self._gpu.context_bytes) if self._gpu else self._process_bytes,
+            "runtime": self._room.runtime_bytes if self._room else self._process_bytes,
             "weights": self._weight_bytes,
             "activations": sum(buffers.values()),
             "graphs": 0,

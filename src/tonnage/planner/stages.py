@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
+from tonnage.planner.budgets import Room
 from tonnage.planner.cache import CacheLayout
-from tonnage.planner.problem import Room, Share
+from tonnage.planner.problem import Share
 
 
 @dataclass(frozen=True)

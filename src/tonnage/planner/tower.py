@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from tonnage.core.sizes import MIB
-from tonnage.models.image_tower import ImageTower, Size
+from tonnage.models.image_tower import ImageTower, Size, most_file_bytes
 from tonnage.models.mistral3 import PixtralTower
 from tonnage.models.spec import ModelSpec
 from tonnage.models.weights import FLOAT_BYTES
@@ -29,13 +29,14 @@ class TowerBytes(NamedTuple):
     waiting: int  # more in the reserve, where images wait as files
 
 
-def tower_bytes(spec: ModelSpec, on_gpu: bool, threads: int, torch_bytes: int) -> TowerBytes:
-    """`torch_bytes` is 0 if the rank imports torch anyway."""
+def tower_bytes(spec: ModelSpec, on_gpu: bool, threads: int, torch_bytes: int, files: int) -> TowerBytes:
+    """`torch_bytes` is 0 if the rank imports torch anyway. It holds copies of the files of this many steps."""
     if not (tower := spec.tower):
         return TowerBytes({}, 0, 0)
     vit, value_bytes = tower.vit, FLOAT_BYTES[spec.dtype]
     weights = spec.tower_parameters * value_bytes
     host = torch_bytes + TRANSFORMERS_BYTES + decoding_bytes(tower) + pixel_bytes(tower)
+    host += files * most_file_bytes(tower.max_pixels)
     if on_gpu:
         return TowerBytes({"image_tower": weights, "image_work": tile_bytes(tower, value_bytes)}, host, _WAITING_BYTES)
     # A CPU keeps the patches' filters, the norms and the biases in fp32.

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 from tonnage.core.sizes import format_bytes
 from tonnage.models.weights import FLOAT_BYTES, Matrix
+from tonnage.planner.budgets import DEFAULT_GPU_SHARE
 from tonnage.planner.cache import PAGE_TOKENS
 from tonnage.planner.ledger import Ledger
 from tonnage.planner.plan import Decision, Device, Host, ModelSummary, Plan, RankPlan, Spill
-from tonnage.planner.problem import DEFAULT_GPU_SHARE, Share
+from tonnage.planner.problem import Share
 from tonnage.planner.stages import Stage
 
 

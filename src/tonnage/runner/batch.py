@@ -142,7 +142,7 @@ def spilled_pages(table: Table) -> Spilled:
 def _images(work: list[Work], spans: list[tuple[int, int, int]], token: int) -> Iterator[ImageRows]:
     for span, (request, start, rows) in enumerate(work):
         tokens, shift = request.tokens, spans[span][0] - start
-        for image in request.job.images:
+        for image in request.images_in(start, rows):
             inside = range(max(start, image.start), min(start + rows, image.stop))
             if places := [position + shift for position in inside if tokens[position] == token]:
                 yield ImageRows(span, image, tokens[image.start : inside.start].count(token), places)

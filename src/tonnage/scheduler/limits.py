@@ -19,6 +19,7 @@ class Limits:
     short_tokens: int = 0  # LongRoPE: a sequence that grows past this is computed again, as all its angles change
     whole_prompts: bool = False  # an encoder's prompt is never cut into chunks
     adapter_slots: int = 0  # the requests under way have at most this many adapters between them
+    image_bytes: int = 0  # the most that the files of one step's images take; no one file takes more
     speculation: Speculation | None = None
     stages: int = 1  # of the pipeline; each can work on a step of its own
     overlaps: bool = False  # a single stage takes the next step while it runs this one

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
 
-from tonnage.core.jobs import Job
+from tonnage.core.jobs import Job, PlacedImage
 from tonnage.planner.cache import PAGE_TOKENS
 from tonnage.scheduler.pages import Page
 
@@ -73,6 +73,9 @@ class Request:
 
     def pages(self) -> list[Page]:
         return [page for table in self.tables for page in table.pages]
+
+    def images_in(self, start: int, rows: int) -> list[PlacedImage]:
+        return [image for image in self.job.images if max(start, image.start) < min(start + rows, image.stop)]
 
     def accept(self, drawn: Sequence[int]) -> int:
         """The drafts that equal the tokens drawn in their places, up to the first that does not, become real."""

@@ -11,7 +11,7 @@ What a step computed is shared only once it is committed, so a request can leave
 import itertools
 from bisect import insort
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
@@ -190,7 +190,7 @@ class Scheduler:
         seats = ceil_div(len(self.running), 1 if self.spilled else self.limits.stages)
         while index < len(self.running) and budget:
             request = self.running[index]
-            rows = min(len(request.tokens) - request.scheduled, budget)
+            rows = self._chunk(request, request.scheduled, budget, work)
             rows = rows or int(request.awaits_token and self._is_fed(request))
             decoding = request.scheduled >= len(request.tokens) - 1
             if rows and (seats or not decoding):
@@ -209,6 +209,16 @@ class Scheduler:
         if self._drafter:
             self._draft_resident(work, room)
         return work
+
+    def _chunk(self, request: Request, start: int, most: int, work: Sequence[Work] = ()) -> int:
+        """How many of its tokens can join this work. They end before an image whose file the step has no room for."""
+        rows = min(len(request.tokens) - start, most)
+        if request.job.images:
+            file_bytes = sum(len(image.data) for other, *span in work for image in other.images_in(*span))
+            for image in request.images_in(start, rows):
+                if (file_bytes := file_bytes + len(image.data)) > self.limits.image_bytes:
+                    return max(0, image.start - start)
+        return rows
 
     def _draft_resident(self, work: list[Work], room: int) -> None:
         """Drafts take only the rows and pages that real tokens have left."""
@@ -251,9 +261,10 @@ class Scheduler:
             under_way = itertools.chain(work, *(step.live_work for step in self.open))
             if self._tables.caching and _is_being_computed(request, prefix[0].end, under_way):
                 return
+            if not (rows := self._chunk(request, prefix[0].end * PAGE_TOKENS, budget, work)):
+                return
             self._start(request, prefix, spilled=False)
             insort(self.running, request, key=_by_order)
-            rows = min(len(request.tokens) - request.computed, budget)
             self._tables.grow(request, rows)
             work.append(Work(request, request.computed, rows))
             budget -= rows
@@ -269,7 +280,7 @@ class Scheduler:
         chunk = min(self.limits.chunk_tokens, _POLITE_CHUNK_TOKENS) if self.running else self.limits.chunk_tokens
         decoding = start == len(request.tokens) - 1
         self._draft(request, 1, min(chunk, writable) - 1)
-        rows = min(len(request.tokens) - start, chunk, writable)
+        rows = self._chunk(request, start, min(chunk, writable))
         pinned = [page for table in request.tables for page in table.pages[start // PAGE_TOKENS - table.first :]]
         store.pin(pinned)
         pinned += self._tables.grow(request, rows)

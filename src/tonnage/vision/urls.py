@@ -18,13 +18,13 @@ from typing import Any
 from urllib.parse import SplitResult, quote, unquote, unquote_to_bytes, urljoin, urlsplit
 
 from tonnage.core.errors import InputError
-from tonnage.core.sizes import KIB, MIB, format_bytes
+from tonnage.core.sizes import KIB, format_bytes
 from tonnage.core.version import VERSION
+from tonnage.models.image_tower import MAX_URL_FILE_BYTES
 from tonnage.vision.addresses import is_public
 
 Hold = Callable[[int], None]  # leases this many more bytes, or gives some back, or raises
 
-MAX_FILE_BYTES = 32 * MIB
 MAX_FETCHES = 8  # at a time
 _PIECE_BYTES = 64 * KIB
 _MAX_REDIRECTS = 5
@@ -175,8 +175,8 @@ def _whole(read: Callable[[int], bytes], hold: Hold) -> bytes:
 
 
 def _require_size(size_bytes: int) -> None:
-    if size_bytes > MAX_FILE_BYTES:
-        raise InputError(f"the image's file is over the limit of {format_bytes(MAX_FILE_BYTES)}: scale it down")
+    if size_bytes > MAX_URL_FILE_BYTES:
+        raise InputError(f"the image's file is over the limit of {format_bytes(MAX_URL_FILE_BYTES)}: scale it down")
 
 
 def _seconds_left(deadline: float) -> float:
