@@ -36,7 +36,8 @@ class Remedies:
         """Lossless ones first, and the others by how much they lose."""
         if self.plan.is_resident:
             return tuple(self._for_idle_gpus())
-        lossless = [option for change in self._lossless_changes() if (option := self._option(change))]
+        changes = {tuple(change.items()): change for change in self._lossless_changes()}.values()  # each once
+        lossless = [option for change in changes if (option := self._option(change))]
         return (*sorted(lossless, key=lambda option: -option.resident_tokens), *self._lossy_options())
 
     def _with(self, change: Change) -> Plan:
