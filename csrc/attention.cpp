@@ -97,7 +97,7 @@ class Band {
       run = next;
     }
     for (int row = 0; row < tiling.rows; ++row) {
-      const int tile = row / tiling.height, first_row = tiling.first_row(tile), rows = tiling.rows_of(tile);
+      const int tile = tiling.tile_of(row), first_row = tiling.first_row(tile), rows = tiling.rows_of(tile);
       const float total = sum_of(totals_[row]), factor = total > 0 ? widening_scale(cache_.format) / total : 0;
       for (int step = 0; step < value_steps_; step += kLanes) {
         store(result_ + step, load(sum_at(first_row, rows, row - first_row, step)) * factor);
@@ -118,7 +118,7 @@ class Band {
     const int size = cache_.head_dim;
     const float scale = op_.scale * kLog2E * widening_scale(cache_.format);
     for (int row = 0; row < tiling.rows; ++row) {
-      const int tile = row / tiling.height, first_row = tiling.first_row(tile);
+      const int tile = tiling.tile_of(row), first_row = tiling.first_row(tile);
       const float* query = op_.queries[item.first_row + row / group_] + (item.head * group_ + row % group_) * size;
       for (int step = 0; step < steps_; step += kLanes) {
         put_operands(cache_.format, queries_of(first_row), tiling.rows_of(tile), row - first_row, step,

@@ -55,7 +55,7 @@ void pack_row(const Linear& op, int place) {
   const Batch batch = Batch::holding(op, place);
   const Packed weight = op.weight.member(batch.member);
   const Tiling tiling(batch.rows);
-  const int width = op.in.width, row = place - batch.first, tile = row / tiling.height;
+  const int width = op.in.width, row = place - batch.first, tile = tiling.tile_of(row);
   const int first = tiling.first_row(tile), rows = tiling.rows_of(tile);
   std::byte* operands = batch.operands(first);
   const float* in = op.select ? op.in[op.select[row]] : batch.find(op.in, row);
@@ -214,20 +214,29 @@ size_t Linear::scratch_bytes() { return 2 * kBandRows * kGroupPanels * kBlock * 
 void Linear::operator()(Worker& worker) const {
   const int places = starts ? starts[weight.members] : *rows * out.heads;
   if (*rows == 0 || places == 0) return;
+  // Each thread packs a lone row for itself, behind its sums: that is quicker than a barrier and another core's cache.
+  // It may then write its outputs while others still read the row, so the two must lie apart.
+  constexpr size_t kSumsBytes = kGroupPanels * kBlock * sizeof(float);
+  const bool apart = in.data + in.width <= out.data || out.data + out.width <= in.data;
+  const bool alone = places == 1 && !starts && !select && apart &&
+                     kSumsBytes + size_t(weight.blocks()) * operand_size(weight) <= scratch_bytes();
+  Linear op = *this;
+  if (alone) op.shared = worker.scratch + kSumsBytes;
 
   int items = 0;
   std::optional<Product> product;  // at first, of the first member that has rows
   for (int member = 0; member < weight.members; ++member) {
-    const Batch batch(*this, member);
+    const Batch batch(op, member);
     if (batch.rows > 0) items += product ? Cuts(weight, batch.rows).items() : product.emplace(batch, 0).last_item();
   }
   if (weight.members == 1) product->warm_up(worker.index, worker.team->size());
-  worker.share(places, [&](int place) { pack_row(*this, place); });
+  if (alone) pack_row(op, 0);
+  else worker.share(places, [&](int place) { pack_row(op, place); });
   worker.share(items, [&](int item) {
     if (product && item < product->first_item()) product.reset();
     for (int member = product ? product->member() + 1 : 0; !product || item >= product->last_item(); ++member) {
       const int first_item = product ? product->last_item() : 0;
-      if (const Batch batch(*this, member); batch.rows > 0) product.emplace(batch, first_item);
+      if (const Batch batch(op, member); batch.rows > 0) product.emplace(batch, first_item);
     }
     product->multiply(item, reinterpret_cast<float*>(worker.scratch));
   });

@@ -43,13 +43,19 @@ TONNAGE_INLINE void put_operands(Format format, std::byte* operands, int rows, i
   else store(operands + index * 4, values);
 }
 
-// Cuts rows into tiles of nearly equal height: 16 rows are 8 + 8, not 12 + 4.
+// Cuts rows into tiles of nearly equal height: 16 rows are 6 + 5 + 5, not 6 + 6 + 4.
 struct Tiling {
-  int rows, tiles, height;
+  int rows, tiles, height;  // of the highest
 
   explicit Tiling(int rows) : rows(rows), tiles(ceil_div(rows, kTileRows)), height(ceil_div(rows, tiles)) {}
-  int first_row(int tile) const { return tile * height; }
-  int rows_of(int tile) const { return std::min(height, rows - first_row(tile)); }
+  int first_row(int tile) const { return tile * (height - 1) + std::min(tile, high_tiles()); }
+  int rows_of(int tile) const { return height - (tile >= high_tiles()); }
+  int tile_of(int row) const {
+    return row < high_tiles() * height ? row / height : (row - high_tiles()) / (height - 1);
+  }
+
+ private:
+  int high_tiles() const { return rows - tiles * (height - 1); }
 };
 
 }  // namespace TONNAGE_BUILD
