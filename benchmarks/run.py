@@ -1,4 +1,4 @@
-"""`make bench`. Run nothing else meanwhile. The first run builds the peers; all the rows take about an hour."""
+"""`make bench`. Run nothing else meanwhile. The first run builds the peers; all the rows take over an hour."""
 
 import argparse
 import sys

@@ -9,8 +9,20 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.adapters import save_adapter, save_merged
-from tests.support.model_runs import NEW_TOKENS, SCORING, assert_same_scores, layout, prepare, run_jobs, spilling
+from tests.support.model_runs import (
+    NEW_TOKENS,
+    SCORING,
+    TOLERANCE,
+    assert_same_scores,
+    layout,
+    prepare,
+    run_jobs,
+    spilling,
+)
+from tests.support.quantized_models import FORMATS, quantize
 from tests.support.thread_ranks import ThreadRanks
+from tests.support.tiny_models import build
+from tests.support.triton_rig import mend_interpreter
 from tonnage.core.errors import InputError
 from tonnage.core.jobs import Adapter, Job, Sampling
 from tonnage.core.model_files import ModelFiles
@@ -29,6 +41,12 @@ def checked(folder, spec):
 def scores(folder, prompt=PROMPT, sampling=SCORING, **options):
     with closing(EngineCore(*prepare(folder, **options))) as core:
         return run_jobs(core, [Job(prompt, NEW_TOKENS, sampling)])
+
+
+def adapted(folder, adapter_folder, prompt=PROMPT, **options):
+    files, spec, plan, options = prepare(folder, **SLOTS, **options)
+    with closing(EngineCore(files, spec, plan, options)) as core:
+        return run_jobs(core, [Job(prompt, NEW_TOKENS, SCORING, adapter=checked(adapter_folder, spec))])
 
 
 def assert_each_is_its_merged_model(model, tmp_path, *, prompt=PROMPT, sampling=SCORING, **options):
@@ -84,10 +102,25 @@ def test_spilled_requests_take_adapters(tiny, tmp_path):
 def test_the_config_sets_the_scale(tiny, tmp_path, config, scale):
     model = tiny("llama")
     merged = save_merged(model.folder, tmp_path / "merged", save_adapter(model.folder, tmp_path / "a", **config), scale)
-    files, spec, plan, options = prepare(model.folder, **SLOTS)
-    with closing(EngineCore(files, spec, plan, options)) as core:
-        run = run_jobs(core, [Job(PROMPT, NEW_TOKENS, SCORING, adapter=checked(tmp_path / "a", spec))])
-    assert_same_scores(run, scores(merged))
+    assert_same_scores(adapted(model.folder, tmp_path / "a"), scores(merged))
+
+
+@pytest.mark.parametrize("kind", ["awq", "gptq, act-order", "mixed"])
+def test_a_quantized_model_takes_adapters(tmp_path, kind):
+    model = quantize(
+        build("llama", tmp_path / "plain", hidden_size=128, intermediate_size=256), tmp_path / "q", FORMATS[kind]
+    )
+    floats = model.dequantized.folder
+    merged = save_merged(floats, tmp_path / "merged", save_adapter(floats, tmp_path / "a"))
+    assert_same_scores(adapted(model.folder, tmp_path / "a"), scores(merged), 20 * TOLERANCE)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_triton_kernels_run_adapters(tmp_path):
+    mend_interpreter()
+    model = build("llama", tmp_path / "plain", num_hidden_layers=1, num_key_value_heads=1).folder
+    merged = save_merged(model, tmp_path / "merged", save_adapter(model, tmp_path / "a"))
+    assert_same_scores(adapted(model, tmp_path / "a", PROMPT[:5], device="cuda"), scores(merged, PROMPT[:5]))
 
 
 def test_slots_are_in_the_plan(tiny):

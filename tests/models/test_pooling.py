@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.tiny_models import renamed
 from tests.support.tiny_tokenizer import save_tokenizer
+from tests.support.triton_rig import mend_interpreter
 from tonnage import LLM, InputError, PoolingParams
 from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options
@@ -257,3 +258,11 @@ def test_real_weights_give_the_published_scores_without_torch():
         assert not {"torch", "transformers"} & set(sys.modules)"""
     scores = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert [*map(float, scores)] == pytest.approx([8.607138, -4.320078], abs=0.05)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_triton_kernels_run_an_encoder(tmp_path):
+    mend_interpreter()
+    model = build(tmp_path, "bert", num_hidden_layers=1)
+    with serving(tmp_path, device="cuda") as llm:
+        assert_pools(llm, lambda prompt: unit(states(model, prompt)[0]))
