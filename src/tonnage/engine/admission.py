@@ -22,7 +22,7 @@ _REQUEST_BYTES = 3 * KIB  # the request, its reader and its copy of the paramete
 _JOB_BYTES = 5 * KIB  # 3 in the core; the rest is its choice and two detokenizers
 _CORE_TOKEN_BYTES = 8
 _PROMPT_TOKEN_BYTES = 4  # shared by a request's jobs
-_OUTPUT_TOKEN_BYTES = _CORE_TOKEN_BYTES + 8  # its id, and its text when it is read
+OUTPUT_TOKEN_BYTES = _CORE_TOKEN_BYTES + 8  # its id, and its text when it is read
 _ENTRY_BYTES = 160  # a token id in logit_bias or a list like it: Python objects here, arrays in the core
 _USUAL_ALTERNATIVES = 20
 _LISTED_ALTERNATIVE_BYTES = 72  # an int, a float and their two slots
@@ -69,7 +69,7 @@ class Claim:
         self._jobs.release()
         self.grammar.release()
         self._prefill.release()
-        self._output.resize(min(self._output.amount, self._result_bytes + output_tokens * _OUTPUT_TOKEN_BYTES))
+        self._output.resize(min(self._output.amount, self._result_bytes + output_tokens * OUTPUT_TOKEN_BYTES))
 
     def release(self) -> None:
         for lease in (self._jobs, self._prefill, self._output, self.grammar, self._body):
@@ -96,7 +96,7 @@ class Admission:
         costs = _costs_by_field(text, len(prompt), max_tokens, params)
         costs["prompt"] += sum(_ENTRY_BYTES + sys.getsizeof(image.data) for image in images)
         body_bytes, costliest = _REQUEST_BYTES + sum(costs.values()), max(costs, key=costs.__getitem__)
-        output_bytes = params.n * (max_tokens * _OUTPUT_TOKEN_BYTES + (grammar.job_bytes(max_tokens) if grammar else 0))
+        output_bytes = params.n * (max_tokens * OUTPUT_TOKEN_BYTES + (grammar.job_bytes(max_tokens) if grammar else 0))
         self._jobs.require_possible(params.n, "n")
         self.reserve.require_possible(body_bytes, costliest)
         self.output.require_possible(output_bytes, "max_tokens")

@@ -63,7 +63,8 @@ class Intake:
         self._model.config.require("generate")
         params = self._checked_copy(params)
         self._check_priority(priority)
-        encoded = self.encoder.encode(prompt, add_special_tokens, self._keep_tokens(params), truncation_side or "left")
+        keep_tokens = self._keep_tokens(params.truncate_prompt_tokens, params.max_tokens)
+        encoded = self.encoder.encode(prompt, add_special_tokens, keep_tokens, truncation_side or "left")
         max_tokens = self._max_tokens(len(encoded.tokens), params)
         return Draft(encoded, params, self._sampling(params, max_tokens), max_tokens, priority)
 
@@ -129,11 +130,10 @@ class Intake:
         utf8_bytes("".join(params.bad_words or ()), "bad_words")
         return params
 
-    def _keep_tokens(self, params: SamplingParams) -> int | None:
-        wanted, context = params.truncate_prompt_tokens, self._model.config.max_model_len
+    def _keep_tokens(self, wanted: int | None, reply_tokens: int | None) -> int | None:
+        context = self._model.config.max_model_len
         if wanted == -1:
-            reply = 1 if params.max_tokens is None or params.max_tokens >= context else params.max_tokens
-            return context - reply
+            return context - (1 if reply_tokens is None or reply_tokens >= context else reply_tokens)
         if wanted is not None and wanted > context:
             message = f"truncate_prompt_tokens is {wanted}, but the maximum context length is {context} tokens"
             raise InputError(message, "truncate_prompt_tokens")

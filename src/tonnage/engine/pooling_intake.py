@@ -63,7 +63,7 @@ class PoolingIntake(Intake):
             raise InputError(f"dimensions is {params.dimensions}, but {reason}", "dimensions")
         activates = pooler.activates if params.activates is None else params.activates
         given = prompt if isinstance(prompt, Inputs) else Inputs([prompt], 1, "prompt")
-        keep_tokens = self._kept_tokens(params.truncate_prompt_tokens)
+        keep_tokens = self._keep_tokens(params.truncate_prompt_tokens, reply_tokens=0)
         wishes = Tokenizing(add_special_tokens, keep_tokens, truncation_side or "right", given.cache_salt)
         inputs, input_bytes = self._encode(given, PoolingEncoder(self._model, self.admission.reserve, wishes))
         batch = PoolingBatch(
@@ -98,13 +98,6 @@ class PoolingIntake(Intake):
         args, tokens = self._model.args, sum(len(each.tokens) for each in batch.inputs)
         filling = _STEPS_AHEAD * self._model.plan.step.rows * len(batch.inputs) // tokens
         return min(max(2, filling), args.max_num_seqs, args.max_num_queued_reqs)
-
-    def _kept_tokens(self, wanted: int | None) -> int | None:
-        context = self._model.config.max_model_len
-        if wanted is not None and wanted > context:
-            message = f"truncate_prompt_tokens is {wanted}, but the maximum context length is {context} tokens"
-            raise InputError(message, "truncate_prompt_tokens")
-        return context if wanted == -1 else wanted
 
     def _encode(self, given: Inputs, encoder: PoolingEncoder) -> tuple[list[Input], int]:
         """The inputs, and the bytes that they take."""

@@ -12,6 +12,7 @@ from tonnage.core.jobs import Sampling
 from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.core.sampling_params import RequestOutputKind, SamplingParams
+from tonnage.engine.admission import OUTPUT_TOKEN_BYTES
 from tonnage.engine.args import EngineArgs
 from tonnage.engine.async_engine import AsyncLLMEngine, RequestHandle
 from tonnage.engine.generation import Generation
@@ -31,8 +32,6 @@ from tonnage.text.chat_template import ChatTemplate
 from tonnage.text.hf_tokenizer import HfTokenizer
 
 logger = logging.getLogger("tonnage")
-
-_LEASED_TOKEN_BYTES = 16  # what admission leases for each of `max_tokens`
 
 
 class _SpeechConfig(ModelConfig):
@@ -94,7 +93,7 @@ class SpeechEngine(AsyncLLMEngine):
         clip.language = vocabulary.language(clip.language)
         tokens = await self._off_loop(lambda: vocabulary.context(prompt, self.model_config.max_model_len // 2 - 1))
         sampling = Sampling(params.temperature, seed=self._seeds.getrandbits(63) if seed is None else seed)
-        job = ClipJob(tokens, clip.transcript_limit_bytes // _LEASED_TOKEN_BYTES, sampling, clip=clip)
+        job = ClipJob(tokens, clip.transcript_limit_bytes // OUTPUT_TOKEN_BYTES, sampling, clip=clip)
         claim = self._intake.admission.claim(None, tokens, job.max_tokens, params)
         request = Request(request_id, None, [job], params, self.tokenizer, claim, arrival_time)
         handle = RequestHandle(self, Reader(request, self.tokenizer))

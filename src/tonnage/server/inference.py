@@ -18,7 +18,7 @@ from tonnage.engine.async_engine import AsyncLLMEngine
 from tonnage.server.adapters import NamedAdapters
 from tonnage.server.body import B, read_body
 from tonnage.server.choices import ChatForm, CompletionForm, Form
-from tonnage.server.errors import StatusError
+from tonnage.server.errors import StatusError, unknown_model
 from tonnage.server.exchange import Exchange, Submitted
 from tonnage.server.metrics import Metrics
 from tonnage.server.middleware import given_request_id
@@ -161,8 +161,7 @@ class Inference:
         if not body.model or body.model in self.model_names:
             return None
         if body.model not in self.adapters.by_name:
-            served = ", ".join([*self.model_names, *self.adapters.by_name])
-            raise StatusError(404, f"the model {body.model!r} does not exist; this server has {served}", "model")
+            raise unknown_model(body.model, [*self.model_names, *self.adapters.by_name])
         return self.adapters.by_name[body.model]
 
     def _params(self, body: GenerationRequest, max_tokens: int | None, chosen: dict[str, Any]) -> SamplingParams:

@@ -17,7 +17,7 @@ from tonnage.core.clips import Clip
 from tonnage.core.errors import InputError
 from tonnage.engine.speech_engine import SpeechEngine
 from tonnage.server.body import first_mistake
-from tonnage.server.errors import StatusError, error_body, error_response
+from tonnage.server.errors import error_body, error_response, unknown_model
 from tonnage.server.exchange import Exchange
 from tonnage.server.metrics import Metrics
 from tonnage.server.middleware import given_request_id
@@ -122,8 +122,7 @@ class Transcriptions:
         except ValidationError as error:
             raise first_mistake(error, AudioRequest) from None
         if body.model and body.model not in self._model_names:
-            served = ", ".join(self._model_names)
-            raise StatusError(404, f"the model {body.model!r} does not exist; this server has {served}", "model")
+            raise unknown_model(body.model, self._model_names)
         if body.stream and body.response_format not in ("json", "text"):
             raise InputError(f"a stream has only text: leave out stream to get {body.response_format}", "stream")
         return body
