@@ -71,7 +71,6 @@ def test_weights_follow_the_index_then_the_usual_name(tmp_path, contents, expect
         (index("../a.safetensors"), "a file of this model"),
         ({"pytorch_model.bin": ""}, "PyTorch pickle"),
         ({"q4.gguf": ""}, "GGUF"),
-        ({"model.safetensors": "version https://git-lfs.github.com/spec/v1"}, "LFS pointer"),
         ({}, "no .safetensors files"),
     ],
 )

@@ -29,6 +29,7 @@ from tonnage.core.model_files import ModelFiles
 from tonnage.core.sizes import MIB
 from tonnage.engine.core import EngineCore
 from tonnage.models.peft import read_adapter
+from tonnage.runner.tensor_files import TensorFiles
 
 SLOTS = {"max_loras": 2, "max_lora_rank": 8}
 PROMPT = [(7 * position) % 300 for position in range(100)]
@@ -182,3 +183,24 @@ def test_an_adapter_that_cannot_be_loaded_fails_only_its_own_request(tiny, tmp_p
     assert failed.job is bad and fault in str(failed.error)
     alone = scores(model.folder, PROMPT[:9], good.sampling).sequences[0].scores[0]
     assert finished.logprobs.logprob == pytest.approx(alone.logprob, abs=1e-4)
+
+
+@pytest.mark.parametrize(("fault", "words"), [("rewritten", "changed"), ("deleted", "cannot read")])
+def test_an_adapter_that_changes_as_it_loads_is_not_served(tiny, tmp_path, monkeypatch, fault, words):
+    model, weights = tiny("llama"), tmp_path / "a" / "adapter_model.safetensors"
+    files, spec, plan, options = prepare(model.folder, **SLOTS)
+    save_adapter(model.folder, tmp_path / "a")
+    save_adapter(model.folder, tmp_path / "b", seed=1)
+
+    def opening(*arguments):
+        if fault == "deleted":
+            weights.unlink()
+        else:
+            weights.write_bytes((tmp_path / "b" / weights.name).read_bytes())
+        return TensorFiles(*arguments)
+
+    monkeypatch.setattr("tonnage.runner.adapters.TensorFiles", opening)
+    with closing(EngineCore(files, spec, plan, options)) as core:
+        core.add(Job(PROMPT[:9], 2, adapter=checked(tmp_path / "a", spec)))
+        (failed,) = core.step()
+    assert words in str(failed.error)

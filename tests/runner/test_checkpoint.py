@@ -154,3 +154,9 @@ def test_a_header_whose_integer_tensor_is_too_short(tmp_path):
     (path := tmp_path / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(16))
     with pytest.raises(InputError, match="not a valid safetensors file"):
         read_header(path)
+
+
+def test_a_git_lfs_pointer_is_called_that(tmp_path):
+    (path := tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(InputError, match="git lfs pull"):
+        read_header(path)

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 from tonnage.core.errors import InputError
 from tonnage.core.hub import HubRepo
-from tonnage.core.text_files import read_json_object, read_text, reject_lfs_pointer
+from tonnage.core.text_files import read_json_object, read_text
 
 _REPO_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _OTHER_FORMATS = {".gguf": "GGUF", ".bin": "PyTorch pickle", ".pt": "PyTorch pickle", ".pth": "PyTorch pickle"}
@@ -106,11 +106,6 @@ class ModelFiles:
             if path is None:
                 self._require_hub(filename)
                 raise InputError(f"{self.name} lacks {filename}, a part of its weights: download the model again")
-            try:
-                with path.open("rb") as file:
-                    reject_lfs_pointer(path, file.read(64))
-            except OSError as error:
-                raise InputError(f"cannot read {path}: {error.strerror}") from None
             paths.append(path)
         return paths
 

@@ -1,14 +1,14 @@
 """A LoRA adapter as PEFT saves it, checked against a model's description."""
 
-import hashlib
 import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from tonnage.core.errors import InputError
+from tonnage.core.file_versions import FileVersion
 from tonnage.core.model_files import ModelFiles
-from tonnage.core.text_files import reject_lfs_pointer
+from tonnage.core.text_files import read_json_object
 from tonnage.models.config import Config
 from tonnage.models.lora import adapted_matrices
 from tonnage.models.safetensors_header import FLOAT_TYPES, StoredTensor, read_header
@@ -26,7 +26,7 @@ _CHANGING_STARTS = ("pissa", "olora", "loftq", "corda")
 @dataclass(frozen=True)
 class PeftAdapter:
     name: str
-    paths: tuple[Path, Path]
+    version: FileVersion  # of its files, from before anything was read
     tensors: dict[str, StoredTensor]  # by `module.lora_A` and `module.lora_B`, with the model's own names
     scales: dict[str, float]  # of each B
 
@@ -34,32 +34,31 @@ class PeftAdapter:
     def rank(self) -> int:
         return max(self.tensors[name].shape[1] for name in self.scales)
 
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        return self.version.paths
+
     def digest(self) -> bytes:
-        digests = []
-        for path in self.paths:
-            try:
-                with path.open("rb") as file:
-                    digests.append(hashlib.file_digest(file, "sha256").digest())
-            except OSError as error:
-                raise InputError(f"cannot read {path}: {error.strerror}") from None
-        return hashlib.sha256(b"".join(digests)).digest()
+        return self.version.digest()
 
 
 def stated_rank(files: ModelFiles) -> int:
     """The highest, from the config alone."""
-    config = _read_config(files)
+    config = _read_config(files.name, _config_path(files))
     patterns = config.section("rank_pattern")
     return max([config.count("r", 8), *map(patterns.count, patterns.values)])
 
 
 def read_adapter(files: ModelFiles, spec: ModelSpec) -> PeftAdapter:
     """Reads no weight."""
-    config = _read_config(files)
+    config_path = _config_path(files)
     if (weights_path := files.path(_WEIGHTS)) is None:
         raise InputError(f"{files.name} has no {_WEIGHTS}: save the adapter again with safe_serialization=True")
+    version = FileVersion.now(config_path, weights_path)
+    config = _read_config(files.name, config_path)
 
     tensors, stored_modules = {}, {}
-    for stored, tensor in _header(weights_path).items():
+    for stored, tensor in read_header(weights_path).items():
         if not (match := _TENSOR.fullmatch(stored)):
             raise InputError(f"{files.name} has the tensor {stored!r:.200}, which is no LoRA matrix: {_MERGE}")
         module = spec.tensor_name(match["module"])
@@ -79,22 +78,17 @@ def read_adapter(files: ModelFiles, spec: ModelSpec) -> PeftAdapter:
         rank = _checked_rank(files.name, module, tensors, *shapes[module])
         divisor = math.sqrt(rank) if config.flag("use_rslora", False) else rank
         scales[f"{module}.lora_B"] = _alpha(config, stored) / divisor
-    return PeftAdapter(files.name, (weights_path.with_name(_CONFIG), weights_path), tensors, scales)
+    return PeftAdapter(files.name, version, tensors, scales)
 
 
-def _header(path: Path) -> dict[str, StoredTensor]:
-    try:
-        return read_header(path)
-    except InputError:
-        with path.open("rb") as file:
-            reject_lfs_pointer(path, file.read(64))
-        raise
-
-
-def _read_config(files: ModelFiles) -> Config:
-    if (values := files.json(_CONFIG)) is None:
+def _config_path(files: ModelFiles) -> Path:
+    if (path := files.path(_CONFIG)) is None:
         raise InputError(f"{files.name} has no {_CONFIG}: give the folder or the Hugging Face id of a PEFT adapter")
-    config = Config(values, f"{files.name}/{_CONFIG}")
+    return path
+
+
+def _read_config(name: str, path: Path) -> Config:
+    config = Config(read_json_object(path), f"{name}/{_CONFIG}")
     config.choice("peft_type", {"LORA": None}, "LORA")
     for key in _VARIANTS:
         if config.values.get(key):

@@ -13,6 +13,7 @@ from pathlib import Path
 from tonnage.core.errors import InputError
 from tonnage.core.model_files import ModelFiles, RemoteFile
 from tonnage.core.options import FloatType
+from tonnage.core.text_files import reject_lfs_pointer
 
 FLOAT_TYPES: dict[str, FloatType] = {"BF16": "bf16", "F16": "fp16", "F32": "fp32"}
 VALUE_BYTES = {"F8_E4M3": 1, "I8": 1, "U8": 1, "BF16": 2, "F16": 2, "F32": 4, "I32": 4, "I64": 8}
@@ -35,6 +36,7 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
     try:
         with path.open("rb") as file:
             file_bytes = os.fstat(file.fileno()).st_size
+            reject_lfs_pointer(path, file.peek())
             header_bytes = int.from_bytes(file.read(8), "little")
             if header_bytes > _MAX_HEADER_BYTES:
                 raise _invalid(path)

@@ -36,7 +36,7 @@ class Adapters:
     def bring(self, adapters: Sequence[Adapter | None]) -> tuple[list[int | None], list[Failure]]:
         """Each span's slot, and the spans whose adapter could not be read."""
         wanted, errors = dict.fromkeys(filter(None, adapters)), {}
-        for adapter in wanted.keys() & self._slots.keys():
+        for adapter in [adapter for adapter in wanted if adapter in self._slots]:
             self._slots[adapter] = self._slots.pop(adapter)
         for adapter in (adapter for adapter in wanted if adapter not in self._slots):
             if len(self._slots) == self._count:
@@ -52,9 +52,8 @@ class Adapters:
 
     def _load(self, adapter: Adapter, slot: int) -> None:
         stored = read_adapter(ModelFiles.open(adapter.folder), self._whole)
+        _require_unchanged(adapter, stored)
         with contextlib.closing(TensorFiles(stored.name, stored.tensors)) as files:
-            if stored.digest() != adapter.digest:
-                raise InputError(f"the adapter in {adapter.folder} changed while this request waited: send it again")
             for stack, packed in self.matrices.items():
                 member, first_row = replace(packed, spec=replace(stack, count=1), data=packed.data[slot : slot + 1]), 0
                 member.data[:] = 0
@@ -62,6 +61,7 @@ class Adapters:
                     if part.module in stored.tensors:
                         self._load_part(stored, files, member, first_row, part)
                     first_row += part.rows
+        _require_unchanged(adapter, stored)  # or the slot could hold a later version's weights
 
     def _load_part(self, stored: PeftAdapter, files: TensorFiles, to: PackedMatrix, first_row: int, part: Part) -> None:
         """A tensor of a lower rank than the slot's has fewer rows, or fewer columns."""
@@ -77,3 +77,8 @@ class Adapters:
             padded = np.zeros((len(some), matrix.columns), np.float32)
             padded[:, : values.shape[1]] = values * stored.scales.get(part.module, 1)
             self._backend.pack(to, first_row + first, padded.ravel().view(np.uint8), "fp32")
+
+
+def _require_unchanged(adapter: Adapter, stored: PeftAdapter) -> None:
+    if stored.digest() != adapter.digest:
+        raise InputError(f"the adapter in {adapter.folder} changed while this request waited: send it again")

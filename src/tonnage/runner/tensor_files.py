@@ -25,7 +25,10 @@ class TensorFiles:
         self.model, self.tensors = model, tensors
         with contextlib.ExitStack() as opened:
             paths = {tensor.path for tensor in tensors.values()}
-            self._files = {path: opened.enter_context(path.open("rb", buffering=0)) for path in paths}
+            try:
+                self._files = {path: opened.enter_context(path.open("rb", buffering=0)) for path in paths}
+            except OSError as error:
+                raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
             self._opened = opened.pop_all()
 
     def read(self, name: str, offset: int, into: HostBytes) -> None:
