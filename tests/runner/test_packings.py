@@ -10,7 +10,7 @@ from tests.support.loading import assert_equal, loaded
 from tests.support.quantized_models import FORMATS, awq_tensors, gptq_tensors, quantize, rounded
 from tests.support.tiny_models import build
 from tonnage.kernels.cpu.builds import runnable_builds
-from tonnage.runner import quantized_module, tensor_files
+from tonnage.runner import tensor_files
 
 BUILDS = ("reference", runnable_builds()[0])
 ONE_OF_EACH_LAYOUT = ("gptq, act-order", "awq", "w4a16, asymmetric", "w8a8, asymmetric", "fp8, per block", "mixed")
@@ -34,7 +34,6 @@ def test_fused_modules_experts_and_matrices_kept_as_floats(quantized, family, ki
 @pytest.mark.parametrize("kind", ONE_OF_EACH_LAYOUT)
 @pytest.mark.parametrize("gap_bytes", [0, 1 << 20])
 def test_in_many_small_pieces(quantized, monkeypatch, kind, gap_bytes):
-    monkeypatch.setattr(quantized_module, "PIECE_BYTES", 700)
     monkeypatch.setattr(tensor_files, "PIECE_BYTES", 700)
     monkeypatch.setattr(tensor_files, "_CHEAP_GAP_BYTES", gap_bytes)
     for family in ("phi3", "deepseek_v3"):

@@ -63,6 +63,23 @@ _MINIMAX_FACTORS = {
 }
 _TOWER = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
 _TOWER |= {"image_size": 28, "patch_size": 7}
+_MISTRAL_NAMES = {
+    r"^(language_model\.)?(model\.)?": "",
+    "^embed_tokens": "tok_embeddings",
+    "^lm_head": "output",
+    "input_layernorm": "attention_norm",
+    "post_attention_layernorm": "ffn_norm",
+    r"(self_attn|attention)\.(.)_proj": r"attention.w\2",
+    r"\.(mlp|block_sparse_moe)\.": ".feed_forward.",
+    "gate_proj": "w1",
+    "down_proj": "w2",
+    "up_proj": "w3",
+    "^vision_tower": "vision_encoder",
+    r"^multi_modal_projector\.norm": "pre_mm_projector_norm",
+    r"^multi_modal_projector\.patch_merger": "patch_merger",
+    r"^multi_modal_projector\.linear_1": "vision_language_adapter.w_in",
+    r"^multi_modal_projector\.linear_2": "vision_language_adapter.w_out",
+}
 
 
 def _longrope(pairs):
@@ -157,7 +174,7 @@ def build(name, folder, dtype=torch.float32, max_shard_size="1GB", **settings):
         config = transformers.AutoConfig.for_model(wrapper, tie_word_embeddings=config.tie_word_embeddings, **shared)
         auto = transformers.AutoModelForImageTextToText
     reference = auto.from_config(config, attn_implementation="eager").eval()
-    _randomize(reference, dtype)
+    randomize(reference, dtype)
     copy.deepcopy(reference).to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     save_tokenizer(folder)
     model = TinyModel(folder, reference)
@@ -167,7 +184,7 @@ def build(name, folder, dtype=torch.float32, max_shard_size="1GB", **settings):
 
 
 @torch.no_grad()
-def _randomize(model, dtype=torch.float32):
+def randomize(model, dtype=torch.float32):
     """Attention is sharp, and no norm or bias is neutral, so a mistake anywhere shows in the logprobs."""
     generator = torch.Generator().manual_seed(0)
     for name, tensor in model.state_dict().items():
@@ -196,11 +213,14 @@ def renamed(tensors, replacements):
     return {rename(name): tensor for name, tensor in tensors.items()}
 
 
-def _reorder_heads(tensors, order):
-    """Permutes each head's rows of q and k alike, which changes only where RoPE finds its pairs."""
+def _reorder_heads(tensors, order, start=""):
+    """Permutes each head's rows of q and k alike, which changes only where RoPE finds its pairs.
+
+    `start` is a pattern for the start of their names.
+    """
     return {
         name: tensor.unflatten(0, (-1, len(order)))[:, order].flatten(0, 1)
-        if re.search(r"\.[qk]_proj", name)
+        if re.match(rf"{start}.*\.[qk]_proj", name)
         else tensor
         for name, tensor in tensors.items()
     }
@@ -230,35 +250,26 @@ def add_mistral_format(model):
         ]
     if "num_local_experts" in text:
         params["moe"] = {"num_experts": text["num_local_experts"], "num_experts_per_tok": text["num_experts_per_tok"]}
-    if "vision_config" in config:
-        params["vision_encoder"] = _TOWER | {
+    tensors = _reorder_heads(model.tensors, _neighbours(head_dim), "(?!vision_tower)")
+    if vision := config.get("vision_config"):
+        params["vision_encoder"] = {key: vision[key] for key in _TOWER} | {
+            "image_token_id": config["image_token_index"],
             "mm_projector_id": "patch_merge",
             "spatial_merge_size": 2,
+            "add_pre_mm_projector_layer_norm": True,
             "adapter_bias": False,
         }
+        tensors = _reorder_heads(tensors, _neighbours(vision["head_dim"]), "vision_tower")
     (model.folder / "params.json").write_text(json.dumps(params))
-    names = {
-        r"^language_model\.": "",
-        r"^model\.": "",
-        "^embed_tokens": "tok_embeddings",
-        "^lm_head": "output",
-        "input_layernorm": "attention_norm",
-        "post_attention_layernorm": "ffn_norm",
-        r"self_attn\.(.)_proj": r"attention.w\1",
-        r"\.(mlp|block_sparse_moe)\.": ".feed_forward.",
-        "gate_proj": "w1",
-        "down_proj": "w2",
-        "up_proj": "w3",
-        "^vision_tower": "vision_encoder",
-        r"^multi_modal_projector\.norm": "pre_mm_projector_norm",
-        r"^multi_modal_projector\.patch_merger": "patch_merger",
-        "^multi_modal_projector": "vision_language_adapter",
-    }
-    pairs = [index for pair in range(head_dim // 2) for index in (pair, pair + head_dim // 2)]
-    _save(renamed(_reorder_heads(model.tensors, pairs), names), model.folder / "consolidated.safetensors")
+    _save(renamed(tensors, _MISTRAL_NAMES), model.folder / "consolidated.safetensors")
 
 
-def _to_mistral_format(model):
+def _neighbours(head_dim):
+    """The order that puts each of RoPE's pairs side by side."""
+    return [index for pair in range(head_dim // 2) for index in (pair, pair + head_dim // 2)]
+
+
+def to_mistral_format(model):
     add_mistral_format(model)
     for filename in ("config.json", "model.safetensors"):
         (model.folder / filename).unlink()
@@ -352,7 +363,7 @@ def _to_nemotron_nas(model):
         for half, norm in ((attention, "input_layernorm"), (ffn, "post_attention_layernorm")):
             if half == gone:
                 setattr(layer, norm, torch.nn.Identity())
-    _randomize(model.reference.eval(), getattr(torch, model.config["dtype"]))
+    randomize(model.reference.eval(), getattr(torch, model.config["dtype"]))
     own = {
         "architectures": ["DeciLMForCausalLM"],
         "model_type": "nemotron-nas",
@@ -389,9 +400,9 @@ def _to_minimax_m1(model):
 
 # name: (the model that it is made from, how)
 _CONVERTED = {
-    "ministral_consolidated": ("ministral", _to_mistral_format),
-    "mistral3_consolidated": ("mistral3", _to_mistral_format),
-    "mixtral_consolidated": ("mixtral", _to_mistral_format),
+    "ministral_consolidated": ("ministral", to_mistral_format),
+    "mistral3_consolidated": ("mistral3", to_mistral_format),
+    "mixtral_consolidated": ("mixtral", to_mistral_format),
     "phi3_vision": ("phi3", _to_phi3_vision),
     "chatglm": ("glm", _to_chatglm),
     "nemotron_nas": ("llama", _to_nemotron_nas),

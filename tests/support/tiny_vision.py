@@ -16,7 +16,7 @@ import transformers
 from PIL import Image, ImageOps
 from safetensors.torch import load_file, save_file
 
-from tests.support.tiny_models import _randomize, renamed
+from tests.support.tiny_models import TinyModel, randomize, renamed, to_mistral_format
 from tests.support.tiny_tokenizer import save_tokenizer, with_special
 
 NAMES = ("idefics3", "smolvlm", "phi3", "mistral3", "mistral3_consolidated")
@@ -73,7 +73,7 @@ def build(name, folder):
     template = PARTS_TEMPLATE.replace("PLACEHOLDER", model.placeholders[0])
     _write(folder / "chat_template.json", {"chat_template": template})
     if name == "mistral3_consolidated":
-        _to_mistral_format(folder)
+        to_mistral_format(TinyModel(folder, None))
     return model
 
 
@@ -85,7 +85,7 @@ def _saved(folder, model_type, **settings):
     config = transformers.AutoConfig.for_model(model_type, tie_word_embeddings=False, **copy.deepcopy(settings))
     auto = transformers.AutoModelForCausalLM if model_type == "phi3" else transformers.AutoModelForImageTextToText
     model = auto.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
-    _randomize(model)
+    randomize(model)
     model.save_pretrained(folder)
     return model
 
@@ -124,40 +124,6 @@ def _mistral3(folder):
     return TinyVision(folder, ("[IMG]",) * 2, reference)
 
 
-def _to_mistral_format(folder):
-    config = json.loads((folder / "config.json").read_text())
-    text = config["text_config"]
-    vision = _VIT | {"image_size": 64, "image_token_id": config["image_token_index"], "adapter_bias": False}
-    vision |= {"mm_projector_id": "patch_merge", "spatial_merge_size": 2, "add_pre_mm_projector_layer_norm": True}
-    params = {"dim": 64, "hidden_dim": 96, "n_layers": 2, "n_heads": 2, "n_kv_heads": 2, "head_dim": 32}
-    params |= {"vocab_size": 384, "norm_eps": text["rms_norm_eps"], "max_seq_len": 1024, "vision_encoder": vision}
-    _write(folder / "params.json", params | {"rope_theta": text["rope_parameters"]["rope_theta"]})
-    names = {
-        r"^(language_model\.)?(model\.)?": "",
-        "^embed_tokens": "tok_embeddings",
-        "^lm_head": "output",
-        "input_layernorm": "attention_norm",
-        "post_attention_layernorm": "ffn_norm",
-        r"(self_attn|attention)\.(.)_proj": r"attention.w\2",
-        r"\.mlp\.": ".feed_forward.",
-        "gate_proj": "w1",
-        "down_proj": "w2",
-        "up_proj": "w3",
-        "^vision_tower": "vision_encoder",
-        r"^multi_modal_projector\.norm": "pre_mm_projector_norm",
-        r"^multi_modal_projector\.patch_merger": "patch_merger",
-        r"^multi_modal_projector\.linear_1": "vision_language_adapter.w_in",
-        r"^multi_modal_projector\.linear_2": "vision_language_adapter.w_out",
-    }
-    tensors = renamed(load_file(folder / "model.safetensors"), names)
-    for name in [name for name in tensors if re.search(r"\.w[qk]\.", name)]:
-        half = len(tensors[name]) // 4  # of each of two heads
-        tensors[name] = tensors[name][[at + i + j for at in (0, 2 * half) for i in range(half) for j in (0, half)]]
-    save_file(tensors, folder / "consolidated.safetensors")
-    for filename in ("config.json", "model.safetensors"):
-        (folder / filename).unlink()
-
-
 def _phi3(folder):
     token, model = TOKENIZER.token_id("<|image|>"), _saved(folder, "phi3", eos_token_id=1, **_TEXT)
     vit = _VIT | {"num_hidden_layers": 3}
@@ -166,7 +132,7 @@ def _phi3(folder):
     tower.img_projection = torch.nn.Sequential(torch.nn.Linear(128, 64), torch.nn.GELU(), torch.nn.Linear(64, 64))
     tower.sub_GN, tower.glb_GN = (torch.nn.Parameter(torch.empty(*ones, 128)) for ones in ((1, 1, 1), (1, 1)))
     tower.config = model.config
-    _randomize(tower.eval().requires_grad_(False))
+    randomize(tower.eval().requires_grad_(False))
     names = {r"^img_processor\.": "img_processor.vision_model.", "^": "model.vision_embed_tokens."}
     save_file(load_file(folder / "model.safetensors") | renamed(tower.state_dict(), names), folder / "both")
     (folder / "both").rename(folder / "model.safetensors")

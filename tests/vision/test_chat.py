@@ -17,7 +17,7 @@ from tonnage.core.model_files import ModelFiles
 from tonnage.models import mistral3, mistral_format
 from tonnage.models.blueprint import Blueprint
 from tonnage.models.config import Config
-from tonnage.models.towers import Processor
+from tonnage.models.image_processor import Processor
 from tonnage.text.chat_template import ChatTemplate
 from tonnage.text.loading import load_text
 from tonnage.text.messages import IMAGE_MARK, image_sources

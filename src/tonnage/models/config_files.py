@@ -6,9 +6,11 @@ from typing import Any
 
 from tonnage.core.errors import InputError
 from tonnage.core.model_files import ModelFiles
-from tonnage.core.options import Options
+from tonnage.core.options import FloatType, Options
 from tonnage.models.config import Config
 from tonnage.models.mistral_format import translate_params
+
+_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
 def config_filename(files: ModelFiles, options: Options) -> str:
@@ -31,6 +33,14 @@ def load_config(files: ModelFiles, options: Options) -> Config:
     # params.json often leaves out the context, which a config.json beside it states.
     beside = (files.json("config.json") if _has(files, "config.json") else None) or {}
     return translate_params(config, Config(beside, f"config.json of {files.name}"))
+
+
+def stated_dtype(config: Config) -> FloatType | None:
+    for section in (config, config.section("text_config")):
+        if section.has(key := section.spelling("dtype", "torch_dtype")):
+            stated: FloatType = section.choice(key, _DTYPES)
+            return stated
+    return None
 
 
 def _has(files: ModelFiles, filename: str) -> bool:

@@ -25,10 +25,10 @@ from tonnage.models import (
     smolvlm,
 )
 from tonnage.models.blueprint import Blueprint
+from tonnage.models.image_processor import Processor
 from tonnage.models.image_tower import ImageTower
 from tonnage.models.pooler import HeadActivation
 from tonnage.models.spec import ModelSpec
-from tonnage.models.towers import Processor
 
 
 class Family(NamedTuple):

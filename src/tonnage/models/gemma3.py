@@ -7,6 +7,7 @@ from tonnage.models.blueprint import Blueprint
 from tonnage.models.config import Config
 from tonnage.models.rope import read_rope
 from tonnage.models.spec import Attention, ModelSpec
+from tonnage.models.vit import siglip_parameters
 
 
 def describe(b: Blueprint) -> ModelSpec:
@@ -34,4 +35,4 @@ def describe(b: Blueprint) -> ModelSpec:
 def describe_with_tower(b: Blueprint) -> ModelSpec:
     text, vision = describe(towers.text_model(b, "gemma3_text")), b.config.section("vision_config")
     projector = vision.count("hidden_size", 768) * (text.hidden_size + 1)
-    return towers.with_tower(text, towers.siglip_parameters(vision) + projector)
+    return towers.with_tower(text, siglip_parameters(vision) + projector)

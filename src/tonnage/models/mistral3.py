@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 from tonnage.core.sizes import ceil_div
 from tonnage.models import mistral, towers
 from tonnage.models.blueprint import Blueprint
+from tonnage.models.image_processor import Processor
 from tonnage.models.image_tower import CLIP_MEAN, CLIP_STD, ImageTower, Size, Vit
 from tonnage.models.spec import ModelSpec
+from tonnage.models.vit import ACTIVATIONS, pixtral_parameters, read_vit, up_to_output
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,13 +51,13 @@ def describe(b: Blueprint) -> ModelSpec:
     merged = b.config.count("spatial_merge_size", 2, least=0) ** 2  # patches to a token; 0 is no merger
     merger = width + merged * width**2 if merged else 0
     projector = text.hidden_size * (width + text.hidden_size + 2 * bias)
-    return towers.with_tower(text, towers.pixtral_parameters(vision) + merger + projector)
+    return towers.with_tower(text, pixtral_parameters(vision) + merger + projector)
 
 
-def describe_tower(b: Blueprint, text: ModelSpec, processor: towers.Processor) -> ImageTower:
+def describe_tower(b: Blueprint, text: ModelSpec, processor: Processor) -> ImageTower:
     config, vision = b.config, b.config.section("vision_config")
-    vit = towers.read_vit(vision, Vit(1024, 4096, 24, 16, 14, 1540, "gelu", 1e-5))
-    vit = towers.up_to_output(vit, config, "vision_feature_layer", -1)
+    vit = read_vit(vision, Vit(1024, 4096, 24, 16, 14, 1540, "gelu", 1e-5))
+    vit = up_to_output(vit, config, "vision_feature_layer", -1)
     merge = config.count("spatial_merge_size", 2, least=0)
     size = processor.settings("size").assuming(size={"longest_edge": vit.side}).section("size")
     longest_edge, step = size.count("longest_edge", most=vit.side), vit.patch * max(1, merge)
@@ -71,6 +73,6 @@ def describe_tower(b: Blueprint, text: ModelSpec, processor: towers.Processor) -
         has_merger=merge > 0,
         merger_eps=text.final_norm.eps if has_norm else None,
         projector_bias=config.flag("multimodal_projector_bias", False),
-        projector_activation=config.choice("projector_hidden_act", towers.ACTIVATIONS, "gelu"),
+        projector_activation=config.choice("projector_hidden_act", ACTIVATIONS, "gelu"),
         mistral_format=text.weight_stem == "consolidated",
     )

@@ -12,9 +12,9 @@ from tonnage.core.options import Options
 from tonnage.models import deepseek
 from tonnage.models.blueprint import Blueprint, Layout, linear
 from tonnage.models.config import Config
-from tonnage.models.config_files import load_config
+from tonnage.models.config_files import load_config, stated_dtype
 from tonnage.models.quantization import with_quantization
-from tonnage.models.registry import fit_windows, load_spec, stated_dtype
+from tonnage.models.registry import fit_windows, load_spec
 from tonnage.models.rope import read_context
 from tonnage.models.safetensors_header import stored_tensors
 from tonnage.models.spec import (

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tonnage.core.sizes import ceil_div
-from tonnage.models import towers
 from tonnage.models.blueprint import Blueprint
+from tonnage.models.image_processor import Processor
 from tonnage.models.image_tower import CLIP_MEAN, CLIP_STD, ImageTower, Size, Vit
 from tonnage.models.spec import ModelSpec
+from tonnage.models.vit import clip_parameters, read_vit, up_to_output
 
 # The config only names its tower, ViT-L/14 at 336 pixels. A `vision_config` may describe another.
 _CLIP_LARGE = Vit(1024, 4096, 24, 16, 14, 336, "quick_gelu", 1e-5)
@@ -59,26 +60,26 @@ def describe(b: Blueprint) -> ModelSpec:
 
 def describe_with_tower(b: Blueprint) -> ModelSpec:
     """Four patches make a token, which passes through two linear layers."""
-    text, vit = describe(b), towers.read_vit(b.config.section("vision_config"), _CLIP_LARGE)
+    text, vit = describe(b), read_vit(b.config.section("vision_config"), _CLIP_LARGE)
     merged = 4 * vit.width
     projector = text.hidden_size * (merged + text.hidden_size + 2) + 2 * merged  # with two learned separators
     return replace(
         text,
-        tower_parameters=towers.clip_parameters(vit) + projector,
+        tower_parameters=clip_parameters(vit) + projector,
         unused_prefixes=(*text.unused_prefixes, "model.vision_embed_tokens."),
     )
 
 
-def describe_tower(b: Blueprint, text: ModelSpec, processor: towers.Processor) -> ImageTower:
+def describe_tower(b: Blueprint, text: ModelSpec, processor: Processor) -> ImageTower:
     embedding, clip = b.config.section("embd_layer"), b.config.section("img_processor")
     embedding.require_on("use_hd_transform", "with_learnable_separator")
     embedding.choice("hd_transform_order", {"sub_glb": None}, "sub_glb")
     embedding.choice("projection_cls", {"mlp": None}, "mlp")
     clip.choice("type_feature", {"patch": None}, "patch")
-    vit = towers.read_vit(b.config.section("vision_config"), _CLIP_LARGE)
+    vit = read_vit(b.config.section("vision_config"), _CLIP_LARGE)
     return Phi3Tower(
         **processor.common(b.config, "image_token_id", 32044, text, CLIP_MEAN, CLIP_STD),
-        vit=towers.up_to_output(vit, clip, "layer_idx", -2),
+        vit=up_to_output(vit, clip, "layer_idx", -2),
         merge=2,
         crops=processor.settings("num_crops").count("num_crops", 16, most=64),
     )

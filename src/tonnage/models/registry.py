@@ -9,16 +9,14 @@ from tonnage.core.options import FloatType, Options
 from tonnage.models import mistral_format
 from tonnage.models.blueprint import Blueprint, Layout
 from tonnage.models.config import Config
-from tonnage.models.config_files import config_filename, load_config
+from tonnage.models.config_files import config_filename, load_config, stated_dtype
 from tonnage.models.families import FAMILIES, Family, family_of
+from tonnage.models.image_processor import Processor
 from tonnage.models.lora import with_adapter_slots
 from tonnage.models.pooling import with_pooler
 from tonnage.models.quantization import with_quantization
 from tonnage.models.safetensors_header import FLOAT_TYPES, stored_tensors
 from tonnage.models.spec import AdapterSlots, Attention, Branch, Layer, ModelSpec
-from tonnage.models.towers import Processor
-
-_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
 def load_spec(files: ModelFiles, options: Options) -> ModelSpec:
@@ -61,14 +59,6 @@ def _reads_consolidated(files: ModelFiles, options: Options) -> bool:
     if options.load_format == "auto" and config_filename(files, options) == "params.json":
         return files.has_weights("consolidated") or not files.has_weights("model")
     return not files.has_weights("model") and files.has_weights("consolidated")
-
-
-def stated_dtype(config: Config) -> FloatType | None:
-    for section in (config, config.section("text_config")):
-        if section.has(key := section.spelling("dtype", "torch_dtype")):
-            stated: FloatType = section.choice(key, _DTYPES)
-            return stated
-    return None
 
 
 def _stored_dtype(files: ModelFiles) -> FloatType | None:

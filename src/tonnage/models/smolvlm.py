@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tonnage.core.sizes import ceil_div
-from tonnage.models import llama, towers
+from tonnage.models import llama
 from tonnage.models.blueprint import Blueprint
 from tonnage.models.config import Config
+from tonnage.models.image_processor import Processor
 from tonnage.models.image_tower import ImageTower, Size, Vit
 from tonnage.models.spec import ModelSpec
+from tonnage.models.vit import read_merge, read_vit, siglip_parameters
 
 _FRAME = "<fake_token_around_image>"
 _LONGEST_EDGE = 4096  # transformers scales no image beyond it
@@ -66,21 +68,21 @@ def describe(b: Blueprint) -> ModelSpec:
     connector = text.hidden_size * vision.count("hidden_size") * b.config.count("scale_factor", 2) ** 2
     return replace(
         text,
-        tower_parameters=towers.siglip_parameters(vision) + connector,
+        tower_parameters=siglip_parameters(vision) + connector,
         unused_prefixes=(*text.unused_prefixes, "model.vision_model.", "model.connector."),
     )
 
 
-def describe_tower(b: Blueprint, text: ModelSpec, processor: towers.Processor) -> ImageTower:
+def describe_tower(b: Blueprint, text: ModelSpec, processor: Processor) -> ImageTower:
     vision = b.config.section("vision_config").assuming(**_SIGLIP)
-    vit = towers.read_vit(vision, Vit(1152, 3072, 12, 16, 32, 224, "gelu_pytorch_tanh", 1e-6))
+    vit = read_vit(vision, Vit(1152, 3072, 12, 16, 32, 224, "gelu_pytorch_tanh", 1e-6))
     usual = {"longest_edge": vision.section("size").count("longest_edge", min(4 * vit.side, _LONGEST_EDGE))}
     settings = processor.settings("size", "do_image_splitting", "max_image_size").assuming(size=usual)
     _require_tile_size(settings, vit)
     return SmolVlmTower(
         **processor.common(b.config, "image_token_id", 128257, text, (0.5,) * 3, (0.5,) * 3),
         vit=vit,
-        merge=towers.read_merge(b.config, "scale_factor", vit),
+        merge=read_merge(b.config, "scale_factor", vit),
         longest_edge=settings.section("size").count("longest_edge", most=_LONGEST_EDGE),
         splits=settings.flag("do_image_splitting", True),
         resample=settings.count("resample", 1, least=0, most=5),

@@ -6,8 +6,7 @@ from typing import Any
 from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import FloatType, Options
 from tonnage.models.config import Config
-from tonnage.models.config_files import load_config
-from tonnage.models.registry import stated_dtype
+from tonnage.models.config_files import load_config, stated_dtype
 
 ARCHITECTURE = "WhisperForConditionalGeneration"
 SAMPLE_RATE = 16_000

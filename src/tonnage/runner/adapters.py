@@ -18,8 +18,7 @@ from tonnage.models.weights import Matrix, Part
 from tonnage.planner.plan import RankPlan
 from tonnage.planner.weights import weight_bytes
 from tonnage.runner.batch import Failure
-from tonnage.runner.quantized_module import batches
-from tonnage.runner.tensor_files import TensorFiles, as_float32
+from tonnage.runner.tensor_files import TensorFiles, as_float32, batches
 
 
 class Adapters:

@@ -14,8 +14,8 @@ from tonnage.models.safetensors_header import FLOAT_TYPES, StoredTensor, read_he
 from tonnage.models.spec import ModelSpec
 from tonnage.models.weights import Matrix, Part
 from tonnage.runner.packings import PACKINGS, Expected, StoredModule
-from tonnage.runner.quantized_module import CodeTile, QuantizedModule, ScaleTile, batches
-from tonnage.runner.tensor_files import TensorFiles
+from tonnage.runner.quantized_module import CodeTile, QuantizedModule, ScaleTile
+from tonnage.runner.tensor_files import CHECK_CONFIG, TensorFiles, batches
 
 # What checkpoints carry besides their weights: derived tables, a tied head's copy of the embedding, and scales for
 # rounding activations and the KV cache, which we keep finer.
@@ -23,7 +23,6 @@ _REDUNDANT = re.compile(
     r".*rotary_emb\.(inv_freq|cos_cached|sin_cached)|lm_head\.weight"
     r"|.*\.(input|output|activation|q|k|v|kv|prob)_(scale|zero_point)"
 )
-_ADVICE = "check that config.json belongs to these weights"
 
 
 class TensorSource(Protocol):
@@ -101,18 +100,16 @@ class Checkpoint(TensorFiles):
     def _check(self, expected: dict[str, Expected]) -> None:
         model, tensors = self.model, self.tensors
         if missing := [name for name, e in expected.items() if e.presence == "required" and name not in tensors]:
-            raise InputError(f"{model} lacks the tensor {_some(missing)}: {_ADVICE}, and that no shard is missing")
+            raise InputError(f"{model} lacks the tensor {_some(missing)}: {CHECK_CONFIG}, and that no shard is missing")
         for name, types, shape, presence in (tensor for tensor in expected.values() if tensor.name in tensors):
-            tensor = tensors[name]
-            if tensor.dtype not in types:
-                raise InputError(f"{model}: {name} is {tensor.dtype!r:.40}; it should be {', '.join(types)}")
-            if tensor.shape != shape and _squeezed(tensor.shape) != _squeezed(shape):
-                raise InputError(f"{model}: {name} has shape {list(tensor.shape)}, not {list(shape)}: {_ADVICE}")
+            self.require_form(name, types, shape)
             if presence == "zeros" and not self._is_zero(name):
-                raise InputError(f"{model}: {name} is not all zeros, and its config has no use for it: {_ADVICE}")
+                raise InputError(f"{model}: {name} is not all zeros, and its config has no use for it: {CHECK_CONFIG}")
         others = (name for name in tensors if name not in expected and not name.startswith(self._apart))
         if unused := [name for name in others if not _REDUNDANT.fullmatch(name)]:
-            raise InputError(f"{model} has the tensor {_some(unused)}, which its architecture does not use: {_ADVICE}")
+            raise InputError(
+                f"{model} has the tensor {_some(unused)}, which its architecture does not use: {CHECK_CONFIG}"
+            )
 
     def _is_zero(self, name: str) -> bool:
         for offset, some in batches(range(self.tensors[name].size_bytes), 1):
@@ -162,11 +159,6 @@ class _RandomModule(QuantizedModule):
 def _modern(name: str) -> str:
     """The first BERT checkpoints keep TensorFlow's names for a norm's weights."""
     return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
-
-
-def _squeezed(shape: tuple[int, ...]) -> list[int]:
-    """Tools differ in whether a single scale, or a column of them, has axes of length 1."""
-    return [size for size in shape if size != 1]
 
 
 def _some(names: list[str]) -> str:

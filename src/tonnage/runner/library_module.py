@@ -12,7 +12,7 @@ from tonnage.core.sizes import MIB
 from tonnage.models.safetensors_header import FLOAT_TYPES, read_header
 from tonnage.models.weights import Matrix, Part
 from tonnage.runner.checkpoint import TensorSource
-from tonnage.runner.tensor_files import PIECE_BYTES, TensorFiles
+from tonnage.runner.tensor_files import CHECK_CONFIG, PIECE_BYTES, TensorFiles
 
 if TYPE_CHECKING:
     import torch
@@ -107,13 +107,9 @@ def _compute_buffers(module: "torch.nn.Module", device: str) -> None:
 def _check(source: TensorSource, name: str, shape: tuple[int, ...]) -> None:
     if not isinstance(source, TensorFiles):  # random weights have every name and shape
         return
-    advice = "check that config.json belongs to these weights"
-    if not (tensor := source.tensors.get(name)):
-        raise InputError(f"{source.model} lacks the tensor {name!r}: {advice}, and that it is stored as floats")
-    if tensor.dtype not in FLOAT_TYPES:
-        raise InputError(f"{source.model}: {name} is {tensor.dtype!r:.40}; it should be {', '.join(FLOAT_TYPES)}")
-    if tensor.shape != shape:
-        raise InputError(f"{source.model}: {name} has shape {list(tensor.shape)}, not {list(shape)}: {advice}")
+    if name not in source.tensors:
+        raise InputError(f"{source.model} lacks the tensor {name!r}: {CHECK_CONFIG}, and that it is stored as floats")
+    source.require_form(name, FLOAT_TYPES, shape)
 
 
 def _fill(values: "torch.Tensor", source: TensorSource, name: str) -> None:

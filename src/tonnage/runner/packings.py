@@ -19,12 +19,11 @@ from tonnage.runner.quantized_module import (
     QuantizedModule,
     ScaleTile,
     Words,
-    batches,
     covering,
     unpack,
     unpack_awq,
 )
-from tonnage.runner.tensor_files import TensorFiles, as_float32, read_rows
+from tonnage.runner.tensor_files import TensorFiles, as_float32, batches, read_rows
 
 _LARGEST_SCALE = 255  # kernels keep 256 times a scale in fp16
 _TILE_PIECES = 4  # codes stay in the buffer, and each tile makes the kernels' threads meet, so tiles are larger

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tonnage.core.sizes import ceil_div
 from tonnage.kernels.interface import AWQ_PLACES, AwqCodes, Codes, HostBytes
 from tonnage.models.weights import Quantized
-from tonnage.runner.tensor_files import PIECE_BYTES
+from tonnage.runner.tensor_files import batches
 
 Words = NDArray[np.uint32]
 Floats = NDArray[np.float32]
@@ -92,12 +92,6 @@ def _unpack_tile(tile: Codes, bits: int) -> NDArray[np.uint8]:
 def covering(items: range, size: int) -> range:
     """The runs of `size` items that hold these."""
     return range(items.start // size, ceil_div(items.stop, size))
-
-
-def batches(items: range, item_bytes: int, pieces: int = 1) -> Iterator[tuple[int, range]]:
-    """Runs of about the size of so many pieces, each with the index of its first item."""
-    step = max(1, pieces * PIECE_BYTES // item_bytes)
-    return ((first, items[first : first + step]) for first in range(0, len(items), step))
 
 
 def _put(target: NDArray[np.uint8] | Floats, row: int, column: int, tile: NDArray[np.uint8] | Floats) -> None:

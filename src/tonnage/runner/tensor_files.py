@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,7 @@ Read = Callable[[str, int, HostBytes], None]
 
 PIECE_BYTES = 512 * KIB  # of a piece that is copied or converted: it stays in the cache, and temporaries stay small
 _CHEAP_GAP_BYTES = 16 * KIB  # reading this much more costs about as much as another call
+CHECK_CONFIG = "check that config.json belongs to these weights"
 
 
 class TensorFiles:
@@ -42,8 +43,21 @@ class TensorFiles:
                 raise InputError(f"{tensor.path} was cut short while it was in use: download it again")
             done += count
 
+    def require_form(self, name: str, types: Collection[str], shape: tuple[int, ...]) -> None:
+        tensor = self.tensors[name]
+        if tensor.dtype not in types:
+            raise InputError(f"{self.model}: {name} is {tensor.dtype!r:.40}; it should be {', '.join(types)}")
+        if _squeezed(tensor.shape) != _squeezed(shape):
+            raise InputError(f"{self.model}: {name} has shape {list(tensor.shape)}, not {list(shape)}: {CHECK_CONFIG}")
+
     def close(self) -> None:
         self._opened.close()
+
+
+def batches(items: range, item_bytes: int, pieces: int = 1) -> Iterator[tuple[int, range]]:
+    """Runs of about the size of so many pieces, each with the index of its first item."""
+    step = max(1, pieces * PIECE_BYTES // item_bytes)
+    return ((first, items[first : first + step]) for first in range(0, len(items), step))
 
 
 def read_rows(
@@ -71,3 +85,8 @@ def as_float32(data: HostBytes, dtype: FloatType) -> NDArray[np.float32]:
     if dtype == "bf16":
         return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     return data.view(np.float16 if dtype == "fp16" else np.float32).astype(np.float32)
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    """Tools differ in whether a single scale, or a column of them, has axes of length 1."""
+    return [size for size in shape if size != 1]

@@ -1,0 +1,54 @@
+"""The settings by which a model's images are scaled and normalized."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tonnage.core.errors import InputError
+from tonnage.core.model_files import ModelFiles
+from tonnage.models.config import Config
+from tonnage.models.image_tower import Colour
+from tonnage.models.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Processor:
+    """How images are prepared: as the model's files say, if it has them, and then as the user does."""
+
+    stated: Config
+    asked: Mapping[str, Any]
+    max_pixels: int
+
+    @classmethod
+    def load(cls, files: ModelFiles, asked: Mapping[str, Any], max_pixels: int) -> "Processor":
+        if (values := files.json("preprocessor_config.json")) is not None:
+            return cls(Config(values, f"preprocessor_config.json of {files.name}"), asked, max_pixels)
+        whole = Config(files.json("processor_config.json") or {}, f"processor_config.json of {files.name}")
+        return cls(whole.section("image_processor"), asked, max_pixels)
+
+    def settings(self, *changeable: str) -> Config:
+        if unknown := [key for key in self.asked if key not in changeable]:
+            raise InputError(
+                f"--mm-processor-kwargs has {unknown[0]!r:.80}; this model takes {', '.join(changeable)}",
+                "mm_processor_kwargs",
+            )
+        self.stated.require_on("do_resize", "do_rescale", "do_normalize")
+        origin = f"--mm-processor-kwargs or {self.stated.origin}" if self.asked else self.stated.origin
+        return Config({**self.stated.values, **self.asked}, origin)
+
+    def common(
+        self, config: Config, token_key: str, token: int, text: ModelSpec, mean: Colour, std: Colour
+    ) -> dict[str, Any]:
+        """The fields that every tower has, but for its shape. `token`, `mean` and `std` are the family's usual ones."""
+        config = config.assuming(**{token_key: token})
+        return {
+            "token": config.count(token_key, least=0),
+            "hidden": text.hidden_size,
+            "mean": self._colour("image_mean", mean, positive=False),
+            "std": self._colour("image_std", std, positive=True),
+            "max_pixels": self.max_pixels,
+        }
+
+    def _colour(self, key: str, usual: Colour, positive: bool) -> Colour:
+        channels = self.stated.assuming(**{key: usual}).entries(key, 3)
+        return tuple(channels.number(name, positive=positive) for name in channels.values)
