@@ -188,3 +188,11 @@ def test_what_a_tower_lacks_is_named_with_the_way_round(tiny_vision, tmp_path, m
     ):
         LLM(str(tmp_path))
     LLM(str(tmp_path), language_model_only=True).shutdown()
+
+
+def test_an_expanded_image_of_one_row_is_not_expanded_again(tiny_vision):
+    model, dot = tiny_vision("mistral3"), picture(5, 5)
+    tokens = TOKENIZER.encode("one [IMG][IMG_END] two").tolist()
+    with serving(model) as llm:
+        for prompt in (tokens, TOKENIZER.encode("one [IMG] two").tolist()):
+            assert list(llm.generate(with_images(prompt, dot), GREEDY)[0].prompt_token_ids) == tokens

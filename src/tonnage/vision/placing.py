@@ -46,11 +46,16 @@ class Placer:
     def in_tokens(self, tokens: "array[int]", images: Sequence[ImageFile]) -> Iterator[Sequence[int] | ImageFile]:
         """Each image stands there as one token, or as all its tokens, where a processor has expanded it already."""
         token, done = self._tower.token, 0
-        is_expanded = (found := tokens.count(token)) != len(images)
+        found = tokens.count(token)
         for image in images:
-            run = self.tokens(image) if is_expanded else array("i", [token])
-            start = tokens.index(token, done) - run.index(token) if token in tokens[done:] else -1
-            if start < done or tokens[start : start + len(run)] != run:
+            if token not in tokens[done:]:
+                raise _mismatch(len(images), found, f"token {token}")
+            run, first = self.tokens(image), tokens.index(token, done)
+            start = first - run.index(token)
+            is_expanded = start >= done and tokens[start : start + len(run)] == run
+            if found == len(images) and not (is_expanded and run.count(token) == 1):  # a tiny image has one row
+                run, start = array("i", [token]), first
+            elif not is_expanded:
                 raise _mismatch(len(images), found, f"token {token}")
             yield from (tokens[done:start], image)
             done = start + len(run)
