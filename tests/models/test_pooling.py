@@ -266,3 +266,9 @@ def test_the_triton_kernels_run_an_encoder(tmp_path):
     model = build(tmp_path, "bert", num_hidden_layers=1)
     with serving(tmp_path, device="cuda") as llm:
         assert_pools(llm, lambda prompt: unit(states(model, prompt)[0]))
+
+
+def test_a_list_of_modules_that_python_cannot_parse_is_refused(bert):
+    (bert / "modules.json").write_text(f'[{{"idx": {"1" * 5000}}}]')
+    with pytest.raises(InputError, match="too many digits"):
+        spec_in(bert)

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -76,3 +77,24 @@ def test_the_command_shows_the_tower_from_a_config_and_imports_no_library(tmp_pa
     assert "image tower" in done.stdout and "image work" in done.stdout
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "tonnage.planner.tower" in imported and not imported & {"torch", "transformers", "PIL"}
+
+
+def tower_with(folder, **contents):
+    save_config(folder, **PHI3)
+    for name, values in contents.items():
+        (folder / f"{name}.json").write_text(json.dumps(values))
+    return load_spec(ModelFiles.open(str(folder)), Options()).tower
+
+
+@pytest.mark.parametrize(("newer", "crops"), [({"image_processor": {"num_crops": 4}}, 4), ({"other": 1}, 9)])
+def test_the_newer_of_the_processors_files_wins(tmp_path, newer, crops):
+    assert tower_with(tmp_path, processor_config=newer, preprocessor_config={"num_crops": 9}).crops == crops
+
+
+@pytest.mark.parametrize(
+    ("values", "why"),
+    [({"rescale_factor": 1}, "rescale_factor is 1;"), ({"image_mean": [None, 0, 0]}, r"mean\[0\]; add it there$")],
+)
+def test_a_fault_in_the_processors_file_is_named(tmp_path, values, why):
+    with pytest.raises(InputError, match=why):
+        tower_with(tmp_path, preprocessor_config=values)

@@ -37,17 +37,20 @@ def read_text(path: Path) -> str:
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Any:
     text = read_text(path)
     try:
-        value = json.loads(text)
+        return json.loads(text)
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}") from None
     except ValueError:  # Python converts no more than 4,300 digits
         raise InputError(f"{path}: a number in it has too many digits") from None
     except RecursionError:
         raise InputError(f"{path}: the JSON is nested too deeply") from None
-    if not isinstance(value, dict):
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    if not isinstance(value := read_json(path), dict):
         raise InputError(f"{path} should hold a JSON object, in braces")
     return value
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from tonnage.core.errors import InputError
@@ -14,6 +14,7 @@ class Config:
 
     values: Mapping[str, Any]
     origin: str  # where the values come from, for messages
+    overridable: bool = False  # whether --hf-overrides reaches them
 
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
@@ -54,14 +55,14 @@ class Config:
         value = self._get(key, {})
         if not isinstance(value, Mapping):
             self.refuse(key, "should be an object")
-        return Config(value, f"{self.origin}, {key}")
+        return replace(self, values=value, origin=f"{self.origin}, {key}")
 
     def entries(self, key: str, length: int | None = None) -> "Config":
         """A list, as an object whose keys are `key[0]`, `key[1]` and so on. An absent list is empty."""
         value = self._get(key, None if length else [])
         if not isinstance(value, list | tuple) or length not in (None, len(value)):
             self.refuse(key, "should be a list" + (f" of {length} entries" if length else ""))
-        return Config({f"{key}[{index}]": entry for index, entry in enumerate(value)}, self.origin)
+        return replace(self, values={f"{key}[{index}]": entry for index, entry in enumerate(value)})
 
     def spelling(self, *keys: str) -> str:
         """The first of a setting's names that is present; the last if none is."""
@@ -69,10 +70,10 @@ class Config:
 
     def assuming(self, **defaults: Any) -> "Config":
         """With values for the keys that are left out. A stated null stays, since it turns a feature off."""
-        return Config({**defaults, **self.values}, self.origin)
+        return replace(self, values={**defaults, **self.values})
 
     def overriding(self, **values: Any) -> "Config":
-        return Config({**self.values, **values}, self.origin)
+        return replace(self, values={**self.values, **values})
 
     def require_unset(self, *keys: str) -> None:
         """For features that would change the results, and that Tonnage lacks."""
@@ -92,5 +93,6 @@ class Config:
         if self.has(key):
             return self.values[key]
         if default is None:
-            raise InputError(f"{self.origin} lacks {key}; add it there, or with --hf-overrides", key)
+            otherwise = ", or with --hf-overrides" if self.overridable else ""
+            raise InputError(f"{self.origin} lacks {key}; add it there{otherwise}", key)
         return default

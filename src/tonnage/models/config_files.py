@@ -27,7 +27,7 @@ def load_config(files: ModelFiles, options: Options) -> Config:
         kind = "the Hugging Face" if filename == "config.json" else "Mistral's"
         advice = "" if options.config_format == "auto" else "; leave out --config-format"
         raise InputError(f"{files.name} has no {filename}, so it is not a model in {kind} format{advice}", "model")
-    config = Config(_merged(values, options.hf_overrides), f"{filename} of {files.name}")
+    config = Config(_merged(values, options.hf_overrides), f"{filename} of {files.name}", overridable=True)
     if filename == "config.json":
         return config
     # params.json often leaves out the context, which a config.json beside it states.

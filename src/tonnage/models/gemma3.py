@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from tonnage.models import gemma2, towers
 from tonnage.models.blueprint import Blueprint
-from tonnage.models.config import Config
 from tonnage.models.rope import read_rope
 from tonnage.models.spec import Attention, ModelSpec
 from tonnage.models.vit import siglip_parameters
@@ -20,7 +19,7 @@ def describe(b: Blueprint) -> ModelSpec:
         "rope_parameters": by_kind.section("sliding_attention").values,
         "rope_theta": config.number("rope_local_base_freq") if config.has("rope_local_base_freq") else None,
     }
-    local_rope = read_rope(Config(local, config.origin), b.head_dim)
+    local_rope = read_rope(replace(config, values=local), b.head_dim)
     b = b.overriding(rope_parameters=by_kind.section("full_attention").values).assuming_rope(rope_theta=1e6)
 
     def attention(index: int) -> Attention:

@@ -1,5 +1,6 @@
 """The settings by which a model's images are scaled and normalized."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -21,10 +22,12 @@ class Processor:
 
     @classmethod
     def load(cls, files: ModelFiles, asked: Mapping[str, Any], max_pixels: int) -> "Processor":
-        if (values := files.json("preprocessor_config.json")) is not None:
-            return cls(Config(values, f"preprocessor_config.json of {files.name}"), asked, max_pixels)
+        """As in transformers, the newer file wins: saving a model again leaves the older one behind."""
         whole = Config(files.json("processor_config.json") or {}, f"processor_config.json of {files.name}")
-        return cls(whole.section("image_processor"), asked, max_pixels)
+        if whole.has("image_processor"):
+            return cls(whole.section("image_processor"), asked, max_pixels)
+        older = Config(files.json("preprocessor_config.json") or {}, f"preprocessor_config.json of {files.name}")
+        return cls(older, asked, max_pixels)
 
     def settings(self, *changeable: str) -> Config:
         if unknown := [key for key in self.asked if key not in changeable]:
@@ -33,6 +36,8 @@ class Processor:
                 "mm_processor_kwargs",
             )
         self.stated.require_on("do_resize", "do_rescale", "do_normalize")
+        if not math.isclose(self.stated.number("rescale_factor", 1 / 255), 1 / 255, rel_tol=1e-3):
+            self.stated.refuse("rescale_factor", "Tonnage implements only 1/255")
         origin = f"--mm-processor-kwargs or {self.stated.origin}" if self.asked else self.stated.origin
         return Config({**self.stated.values, **self.asked}, origin)
 

@@ -134,7 +134,7 @@ class _Reader:
         # What does not change a size is set to what the shared blocks accept.
         plain = {key: config.values[key] for key in config.values if key in _ALIASES or _is_size(key)}
         plain |= {"max_position_embeddings": _context(config), "hidden_act": "silu"}
-        b = Blueprint(Config(plain, config.origin), self._name, dtype, Layout())
+        b = Blueprint(replace(config, values=plain), self._name, dtype, Layout())
         return b.model(self._layer(b, index, self._mlp(b, index, stretch)) for index in b.indices)
 
     def _layer(self, b: Blueprint, index: int, mlp: Body) -> Layer:

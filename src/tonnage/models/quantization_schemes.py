@@ -60,7 +60,7 @@ def _find_settings(config: Config, files: ModelFiles) -> Config:
             return old.overriding(**settings.values).assuming(quant_method="compressed-tensors")
     for filename, method in _SIDE_FILES.items():
         if (values := files.json(filename)) is not None:
-            beside = Config({**values, **settings.values}, f"{filename} of {files.name}")
+            beside = Config({**values, **settings.values}, f"{filename} of {files.name}", settings.overridable)
             return beside.assuming(quant_method=values.get("method", method))
     return settings
 

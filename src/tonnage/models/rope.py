@@ -50,7 +50,7 @@ def rope_settings(config: Config) -> Config:
         settings["rope_type"] = "longrope"
     if settings.get("original_max_position_embeddings") is None:
         settings["original_max_position_embeddings"] = config.values.get("max_position_embeddings")
-    return Config(settings, f"{config.origin}, RoPE settings")
+    return Config(settings, f"{config.origin}, RoPE settings", config.overridable)
 
 
 def assuming_rope(config: Config, **defaults: float) -> Config:

@@ -1,6 +1,5 @@
 """The files that sentence-transformers saves beside a model: how it pools, and what follows."""
 
-import json
 import posixpath
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,6 +8,7 @@ from typing import NamedTuple
 from tonnage.core.errors import InputError
 from tonnage.core.jobs import Pooling
 from tonnage.core.model_files import ModelFiles
+from tonnage.core.text_files import read_json
 from tonnage.models.config import Config
 from tonnage.models.pooler import Dense, HeadActivation, Pooler
 
@@ -79,16 +79,14 @@ class SentenceModel:
         return stated if isinstance(stated, int) and stated > 1 else None
 
     def _read_modules(self) -> list[_Module]:
-        if (text := self._files.text(_LIST)) is None:
+        if (path := self._files.path(_LIST)) is None:
             return []
         try:
             modules = [
                 _Module(entry["type"].rpartition(".")[2], posixpath.normpath(entry["path"]))
-                for entry in json.loads(text)
+                for entry in read_json(path)
             ]
-        except json.JSONDecodeError as error:
-            raise InputError(f"{self._origin}, line {error.lineno}: not valid JSON: {error.msg}") from None
-        except (TypeError, KeyError, AttributeError, RecursionError):
+        except (TypeError, KeyError, AttributeError):
             raise InputError(f"{self._origin} should hold a list of objects, each with a type and a path") from None
         for module in modules:
             if module.folder.startswith(("/", "..")) or not module.folder.isprintable():
