@@ -18,8 +18,7 @@ from tonnage.cli.main import main
 from tonnage.core.clips import Clip, Segment
 from tonnage.core.errors import InputError
 from tonnage.engine.args import EngineArgs
-from tonnage.engine.speech_engine import engine_for
-from tonnage.engine.startup import prepare_model
+from tonnage.engine.async_engine import AsyncLLMEngine
 from tonnage.server.transcripts import text_transcript
 
 PATH = "/v1/audio/transcriptions"
@@ -30,7 +29,7 @@ SHORT = encoded(sweep(0.9))
 def speech_server(model):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TONNAGE_NUM_THREADS", "1")  # torch's threads would spin against the other tests'
-        engine = engine_for(prepare_model(EngineArgs(str(model), served_model_name=["whisper"])))
+        engine = AsyncLLMEngine.from_engine_args(EngineArgs(str(model), served_model_name=["whisper"]))
     with _serving(engine, api_key=["key"]) as client:
         sdk = openai.OpenAI(base_url=f"http://127.0.0.1:{client.port}/v1", api_key="key", max_retries=0)
         with sdk:

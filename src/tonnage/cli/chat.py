@@ -7,15 +7,16 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from tonnage.cli.command_line import read_command_line
 from tonnage.cli.flags import FlagParser
 from tonnage.core.errors import InputError
 from tonnage.core.sampling_params import RequestOutputKind, SamplingParams
-from tonnage.engine.intake import Draft
+from tonnage.engine.intake import Submission
 from tonnage.engine.llm_engine import LLMEngine
 from tonnage.engine.startup import prepare_model
+from tonnage.engine.text_intake import TextDraft
 
 logger = logging.getLogger("tonnage")
 
@@ -53,7 +54,7 @@ class Conversation:
             logger.info("(cut off at %d tokens)", draft.max_tokens)
         self.turns = [*turns, {"role": "assistant", "content": answer}]
 
-    def _fit(self, turns: list[dict[str, str]]) -> tuple[list[dict[str, str]], Draft]:
+    def _fit(self, turns: list[dict[str, str]]) -> tuple[list[dict[str, str]], TextDraft]:
         """The most recent turns that leave room for an answer, and the request that they make."""
         context = self._engine.model_config.max_model_len
         for start in range(0, len(turns), 2):
@@ -62,7 +63,7 @@ class Conversation:
                 self._system + turns[start:], chat_template_kwargs=self._variables
             )
             try:
-                draft = self._engine.draft(prompt, self._params, add_special_tokens=False)
+                draft = cast(TextDraft, self._engine.draft(Submission(prompt, self._params, add_special_tokens=False)))
             except InputError as error:
                 if is_last or error.param != "input_tokens":
                     raise

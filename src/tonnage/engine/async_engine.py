@@ -1,14 +1,13 @@
 """vLLM's AsyncLLMEngine."""
 
 import asyncio
-import dataclasses
 import functools
 import threading
 import time
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from tonnage.core.errors import EngineDeadError
 from tonnage.core.jobs import EngineStats
@@ -18,14 +17,16 @@ from tonnage.core.pooling_outputs import PoolingOutput, PoolingRequestOutput
 from tonnage.core.pooling_params import PoolingParams, with_tokenization
 from tonnage.core.prompts import Prompt
 from tonnage.core.sampling_params import SamplingParams
-from tonnage.engine.args import EngineArgs
 from tonnage.engine.engine_thread import EngineThread
 from tonnage.engine.front import EngineFront
-from tonnage.engine.intake import Draft
-from tonnage.engine.pooling_intake import Inputs
+from tonnage.engine.intake import Draft, Submission
 from tonnage.engine.prompt_encoder import Side
 from tonnage.engine.reader import Reader
 from tonnage.engine.served_model import ModelConfig, ServedModel
+
+if TYPE_CHECKING:
+    from tonnage.engine.pooling_intake import Inputs
+    from tonnage.engine.speech_intake import Audio
 
 T = TypeVar("T")
 
@@ -79,16 +80,9 @@ class AsyncLLMEngine(EngineFront):
         self._handles_lock = threading.Lock()
         self._stopper = weakref.finalize(self, self._thread.stop)
 
-    @classmethod
-    def from_engine_args(cls, engine_args: EngineArgs, **_: Any) -> Self:
-        """Plan and load the model. vLLM's other keywords concern its usage reports and loggers."""
-        from tonnage.engine.startup import prepare_model
-
-        return cls(prepare_model(engine_args))
-
     async def submit(
         self,
-        prompt: Prompt | Inputs,
+        prompt: "Prompt | Inputs | Audio",
         params: SamplingParams | PoolingParams,
         request_id: str,
         priority: int = 0,
@@ -100,10 +94,8 @@ class AsyncLLMEngine(EngineFront):
         """Check, tokenize and admit a request. InputError and OverloadedError come from here, before any output."""
         arrival_time = time.time()
         aborted = threading.Event()
-
-        def make_draft() -> Draft:
-            draft = self._intake.draft(prompt, params, priority, add_special_tokens, truncation_side)
-            return dataclasses.replace(draft, adapter=self._intake.adapter(lora_request))
+        asked = Submission(prompt, params, priority, add_special_tokens, truncation_side, lora_request)
+        make_draft = functools.partial(self._intake.draft, asked)
 
         def accept(draft: Draft) -> RequestHandle:
             request = self._intake.admit(self._intake.compile(draft), request_id, arrival_time)

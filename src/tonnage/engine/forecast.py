@@ -1,11 +1,13 @@
 """What `serve` would do with some flags, on this machine or on GPUs that are only named."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tonnage.core.errors import InputError
+from tonnage.core.model_files import ModelFiles
+from tonnage.core.options import Options
 from tonnage.core.shown import command_lines, model_word, shell_word, wrapped
 from tonnage.engine import flag_values as read
 from tonnage.engine.args import EngineArgs
@@ -13,8 +15,9 @@ from tonnage.engine.flag_table import Flag, spelling
 from tonnage.engine.preflight import open_model, plan_here
 from tonnage.engine.speech_flags import speech_spec
 from tonnage.models.ordinary import Described, describe_for_planning
+from tonnage.models.whisper import WhisperSpec
 from tonnage.planner.catalogue import find_gpu, split_count, why_unsupported
-from tonnage.planner.hardware import detect_hardware
+from tonnage.planner.hardware import Gpu, detect_hardware
 from tonnage.planner.plan import Plan
 from tonnage.planner.report import render_plan, render_sizing
 from tonnage.planner.sizing import Sizing, plan_for_gpus, size_every_gpu
@@ -49,33 +52,55 @@ class Forecast:
         return "\n\n".join(sections)
 
 
+class _Model(NamedTuple):
+    """A model of any kind, and the three plans that can be asked of it."""
+
+    dtype: str
+    notes: tuple[str, ...]
+    here: Callable[[], Plan]
+    on_gpus: Callable[[Gpu, int], Plan]
+    on_every_gpu: Callable[[], Sizing]
+
+
 def forecast(args: EngineArgs, gpu: object, gpu_count: object, given: Mapping[str, Any]) -> Forecast:
     """`given` holds the flags as the user wrote them, for the command."""
     name, count = _asked_gpus(gpu, gpu_count)
     card = find_gpu(name) if name and name != "all" else None
     files, options = open_model(args)
-    if speech := speech_spec(args, files, options):
-        dtype, notes = speech.dtype, list[str]()
-        if name == "all":
-            return Forecast(files.name, size_speech_on_every_gpu(speech, options), (), None)
-        answer = (
-            plan_speech_for_gpus(speech, card, count, options)
-            if card
-            else plan_speech(speech, detect_hardware(options), options)
-        )
-    else:
-        described = describe_for_planning(files, options)
-        spec, dtype, notes = described.spec, described.spec.dtype, list(_model_notes(described))
-        if name == "all":
-            return Forecast(files.name, size_every_gpu(spec, options), tuple(notes), None)
-        answer = plan_for_gpus(spec, card, count, options) if card else plan_here(spec, options)
+    speech = speech_spec(args, files, options)
+    model = _speech_model(speech, options) if speech else _text_model(files, options)
+    if name == "all":
+        return Forecast(files.name, model.on_every_gpu(), model.notes, None)
+    answer, notes = model.on_gpus(card, count) if card else model.here(), [*model.notes]
     if reason := card and why_unsupported(card):
         notes.append(f"Tonnage cannot run on this GPU, as {reason}; the plan shows what it would take.")
     runs = answer.fits and not notes
-    if answer.model.dtype != dtype:
+    if answer.model.dtype != model.dtype:
         notes.append("This GPU has no bf16 arithmetic, so the model runs in fp16.")
     command = ["tonnage", "serve", model_word(args.model), *_flag_words(given)] if runs else None
     return Forecast(files.name, answer, tuple(notes), command)
+
+
+def _text_model(files: ModelFiles, options: Options) -> _Model:
+    described = describe_for_planning(files, options)
+    spec = described.spec
+    return _Model(
+        spec.dtype,
+        tuple(_model_notes(described)),
+        lambda: plan_here(spec, options),
+        lambda gpu, count: plan_for_gpus(spec, gpu, count, options),
+        lambda: size_every_gpu(spec, options),
+    )
+
+
+def _speech_model(spec: WhisperSpec, options: Options) -> _Model:
+    return _Model(
+        spec.dtype,
+        (),
+        lambda: plan_speech(spec, detect_hardware(options), options),
+        lambda gpu, count: plan_speech_for_gpus(spec, gpu, count, options),
+        lambda: size_speech_on_every_gpu(spec, options),
+    )
 
 
 def _asked_gpus(gpu: object, gpu_count: object) -> tuple[str | None, int]:

@@ -1,87 +1,29 @@
-"""A request's images, from its URLs or objects to checked files with a place in its prompt."""
+"""What the engine asks about a request's images, and the answers for a model that takes none."""
 
-import asyncio
 import contextlib
-import importlib.metadata
-import threading
-import time
 from array import array
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import NoReturn, Protocol
 
-from tonnage.core.errors import InputError, OverloadedError
+from tonnage.core.errors import InputError
 from tonnage.core.jobs import PlacedImage
 from tonnage.engine.reserve import Reserve
-from tonnage.models.image_tower import ImageTower
 from tonnage.models.spec import ModelSpec
-from tonnage.runner.library_module import require_packages
 from tonnage.text.messages import image_sources
-from tonnage.text.tokenizer import Tokenizer
-from tonnage.vision.placing import ImageFile, Placer
-from tonnage.vision.urls import MAX_FETCHES, Hold, UrlReader, is_inline
-
-_TEXT_ALONE = "serve text alone with --language-model-only"
-_OLDEST_TRANSFORMERS = (5, 27)
 
 
-def require_image_packages(name: str) -> None:
-    require_packages(f"reading images with {name}", "torch", "transformers", "pillow", otherwise=_TEXT_ALONE)
-    version = importlib.metadata.version("transformers")
-    if tuple(map(int, version.split(".")[:2])) < _OLDEST_TRANSFORMERS:
-        raise InputError(
-            f"transformers {version} is too old for images: run `pip install -U transformers`, or {_TEXT_ALONE}"
-        )
+class Images(Protocol):
+    @property
+    def placeholder(self) -> str | None: ...
 
-
-class NoImages:
-    """In place of `ImageIntake`, for a model that is served without a tower: it says why."""
-
-    placeholder = None
-
-    def __init__(self, spec: ModelSpec | None = None, turned_off: bool = False) -> None:
-        if not (spec and spec.tower_parameters):
-            self._why = "this model reads only text: images need one like SmolVLM, Phi-3-vision or Mistral Small 3.1"
-        elif turned_off:
-            self._why = "images are turned off: start without --language-model-only or an image limit of 0"
-        else:
-            self._why = f"Tonnage serves {spec.architecture} as text only: leave the images out"
-
-    def of_chat(self, messages: object) -> list[ImageFile]:
-        if any(True for _ in image_sources(messages)):
-            raise InputError(self._why, "messages")
-        return []
-
-    def holding(self, messages: object, reserve: Reserve) -> contextlib.nullcontext[list[ImageFile]]:
-        return contextlib.nullcontext(self.of_chat(messages))
-
-    def place(self, *_: object) -> NoReturn:
-        raise InputError(self._why, "multi_modal_data")
-
-
-class ImageIntake:
-    """Safe to use from several threads."""
-
-    def __init__(self, tower: ImageTower, tokenizer: Tokenizer, limit: int, urls: UrlReader) -> None:
-        self.placeholder = tower.placeholder(0)
-        self._tower, self._tokenizer, self._limit, self._urls = tower, tokenizer, limit, urls
-        self._placer = Placer(tower, tokenizer)
-        self._fetchers = ThreadPoolExecutor(MAX_FETCHES, "tonnage-fetch")
-        self._checker = ThreadPoolExecutor(1, "tonnage-image")  # holds up no request without images
-
-    def of_chat(self, messages: object) -> list[ImageFile]:
+    def of_chat(self, messages: object) -> Sequence[object]:
         """For a caller that waits, and holds one conversation's images at a time."""
-        sources = self._fetched(self._sources(messages), _unleased, time.monotonic())
-        return [self._checked(source, "messages", _unleased) for source in sources]
 
-    @contextlib.asynccontextmanager
-    async def holding(self, messages: object, reserve: Reserve) -> AsyncIterator[list[ImageFile]]:
+    def holding(self, messages: object, reserve: Reserve) -> contextlib.AbstractAsyncContextManager[Sequence[object]]:
         """The same, off the event loop, with their bytes leased until the block ends."""
-        sources, run = self._sources(messages), asyncio.get_running_loop().run_in_executor
-        with _growing_lease(reserve) as hold:
-            if not all(map(is_inline, sources)):
-                sources = await run(self._fetchers, self._fetched, sources, hold, time.monotonic())
-            yield [await run(self._checker, self._checked, source, "messages", hold) for source in sources]
+
+    def inline_chars(self, messages: object) -> int:
+        """Of their data: URLs, which are never copied as text is."""
 
     def place(
         self,
@@ -93,51 +35,34 @@ class ImageIntake:
         most_tokens: int,
     ) -> tuple[str | None, "array[int]", list[PlacedImage]]:
         """The text to show for a prompt, all its tokens, and its images' places. `encode` adds no special tokens."""
-        self._require_count(len(given), "multi_modal_data")
-        placer = self._placer
-        images = [each if isinstance(each, ImageFile) else self._checked(each, "multi_modal_data") for each in given]
-        if tokens is None:
-            pieces = placer.in_text(text or "", images, encode, add_special_tokens)
-        elif self._tower.token in tokens:
-            pieces = placer.in_tokens(tokens, images)
-        else:  # Phi-3's placeholders are ordinary text
-            pieces = placer.in_text(self._tokenizer.decode(tokens.tolist()), images, encode, False)
-        return text and placer.shown(text), *placer.joined(pieces, most_tokens)
-
-    def _sources(self, messages: object) -> list[object]:
-        sources = list(image_sources(messages))
-        self._require_count(len(sources), "messages")
-        if any(isinstance(source, int | float | list | Mapping | None) for source in sources):
-            raise InputError(
-                'an image part must look like {"type": "image_url", "image_url": {"url": "..."}}', "messages"
-            )
-        return sources
-
-    def _require_count(self, count: int, param: str) -> None:
-        if count > self._limit:
-            raise InputError(f"the prompt has {count} images, and --limit-mm-per-prompt allows {self._limit}", param)
-
-    def _fetched(self, sources: list[object], hold: Hold, arrival: float) -> list[object]:
-        if (now := time.monotonic()) - arrival > self._urls.seconds:
-            raise OverloadedError("too many images are being fetched; try again shortly")
-        deadline = now + self._urls.seconds
-        with _blaming("messages"):
-            return [each if is_inline(each) else self._urls.read(str(each), deadline, hold) for each in sources]
-
-    def _checked(self, image: object, param: str, hold: Hold | None = None) -> ImageFile:
-        """With `hold`, the image may be a data: URL."""
-        from tonnage.vision.pictures import checked
-
-        with _blaming(param):
-            if hold and isinstance(image, str):
-                image = self._urls.read(image, 0, hold)
-            return checked(image, self._tower.max_pixels)
 
 
-def inline_chars(messages: object) -> int:
-    """Of their data: URLs, which are never copied as text is."""
-    urls = (source for source in image_sources(messages) if isinstance(source, str))
-    return sum(len(url) for url in urls if is_inline(url) and url.isascii())
+class NoImages:
+    """For a model that is served without a tower: it says why."""
+
+    placeholder = None
+
+    def __init__(self, spec: ModelSpec | None = None, turned_off: bool = False) -> None:
+        if not (spec and spec.tower_parameters):
+            self._why = "this model reads only text: images need one like SmolVLM, Phi-3-vision or Mistral Small 3.1"
+        elif turned_off:
+            self._why = "images are turned off: start without --language-model-only or an image limit of 0"
+        else:
+            self._why = f"Tonnage serves {spec.architecture} as text only: leave the images out"
+
+    def of_chat(self, messages: object) -> Sequence[object]:
+        if any(True for _ in image_sources(messages)):
+            raise InputError(self._why, "messages")
+        return []
+
+    def holding(self, messages: object, reserve: Reserve) -> contextlib.nullcontext[Sequence[object]]:
+        return contextlib.nullcontext(self.of_chat(messages))
+
+    def inline_chars(self, messages: object) -> int:
+        return 0
+
+    def place(self, *_: object) -> NoReturn:
+        raise InputError(self._why, "multi_modal_data")
 
 
 def images_given(prompt: object) -> Sequence[object]:
@@ -150,35 +75,3 @@ def images_given(prompt: object) -> Sequence[object]:
         raise InputError("mm_processor_kwargs is set for the engine, whose plan depends on it", "mm_processor_kwargs")
     images = data.get("image")
     return () if images is None else images if isinstance(images, list | tuple) else [images]
-
-
-def _unleased(size_bytes: int) -> None:
-    """The memory is the caller's."""
-
-
-@contextlib.contextmanager
-def _blaming(param: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        error.param = param
-        raise
-
-
-@contextlib.contextmanager
-def _growing_lease(reserve: Reserve) -> Iterator[Hold]:
-    """A worker may outlive the block, if its request is cancelled. Its next call then ends it."""
-    lease, lock, ended = reserve.lease(0), threading.Lock(), False
-
-    def hold(more_bytes: int) -> None:
-        with lock:
-            if ended:
-                raise InputError("the request has ended")
-            lease.resize(lease.amount + more_bytes, "messages")
-
-    try:
-        yield hold
-    finally:
-        with lock:
-            ended = True
-            lease.release()

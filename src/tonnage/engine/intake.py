@@ -1,72 +1,74 @@
-"""A prompt and its parameters to a request that is checked, tokenized and admitted."""
+"""The way in: a prompt and its parameters become a draft, and a draft an admitted request.
 
-import dataclasses
-import hashlib
+Each kind of model has its own intake: `text_intake.py`, `pooling_intake.py` and `speech_intake.py`.
+"""
+
 import random
-from typing import Any
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 from tonnage.core.errors import InputError
-from tonnage.core.jobs import Adapter, Job, Sampling
+from tonnage.core.jobs import Adapter
 from tonnage.core.lora_request import LoRARequest
 from tonnage.core.pooling_params import PoolingParams
-from tonnage.core.reply_layout import ReplyLayout
 from tonnage.core.sampling_params import SamplingParams
 from tonnage.engine.admission import Admission
-from tonnage.engine.grammars import Grammar, GrammarCompiler, GrammarConstraint
-from tonnage.engine.prompt_encoder import EncodedPrompt, PromptEncoder, Side
+from tonnage.engine.prompt_encoder import PromptEncoder, Side
 from tonnage.engine.request import Request
 from tonnage.engine.served_model import ServedModel
-from tonnage.text.lark import grammar_source, marks_of
-from tonnage.text.reasoning import thinking_after_prompt
-from tonnage.text.tokenizer import utf8_bytes
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
+class Submission:
+    """What a caller asked for, unchecked."""
+
+    prompt: Any
+    params: SamplingParams | PoolingParams
+    priority: int = 0
+    add_special_tokens: bool = True
+    truncation_side: Side | None = None
+    lora_request: LoRARequest | None = None
+
+
+@dataclass(frozen=True)
 class Draft:
     """A request that is valid, and holds no lease yet."""
 
-    prompt: EncodedPrompt
     params: SamplingParams  # a private copy
-    sampling: Sampling
-    max_tokens: int
     priority: int
-    grammar: Grammar | None = None
-    adapter: Adapter | None = None
 
 
-class Intake:
+D = TypeVar("D", bound=Draft)
+
+
+class Intake(ABC, Generic[D]):
     """One thread at a time may draft, and one compile."""
 
     def __init__(self, model: ServedModel) -> None:
         args, config = model.args, model.config
         self._model = model
         self._seeds = random.Random(args.seed)
-        self._eos_token_ids = frozenset(id_ for id_ in model.generation.eos_token_ids if 0 <= id_ < config.vocab_size)
         self.admission = Admission(model.plan.host.reserve_bytes, args.max_num_queued_reqs, args.max_num_queued_tokens)
         self.encoder = PromptEncoder(
             model.tokenizer, self.admission.reserve, config.vocab_size, config.max_model_len, model.images
         )
-        self._grammars = GrammarCompiler(
-            model.tokenizer, config.vocab_size, self._eos_token_ids, self.admission.reserve, self.admission.output
-        )
 
-    def draft(
-        self,
-        prompt: Any,
-        params: SamplingParams | PoolingParams,
-        priority: int = 0,
-        add_special_tokens: bool = True,
-        truncation_side: Side | None = None,
-    ) -> Draft:
-        if isinstance(params, PoolingParams):
-            raise self._model.config.refusal(params.clone().task)
-        self._model.config.require("generate")
-        params = self._checked_copy(params)
-        self._check_priority(priority)
-        keep_tokens = self._keep_tokens(params.truncate_prompt_tokens, params.max_tokens)
-        encoded = self.encoder.encode(prompt, add_special_tokens, keep_tokens, truncation_side or "left")
-        max_tokens = self._max_tokens(len(encoded.tokens), params)
-        return Draft(encoded, params, self._sampling(params, max_tokens), max_tokens, priority)
+    def draft(self, asked: Submission) -> D:
+        """Check and tokenize."""
+        if asked.priority and self._model.args.scheduling_policy != "priority":
+            raise InputError("a priority other than 0 needs --scheduling-policy priority", "priority")
+        if not isinstance(asked.priority, int):
+            raise InputError("priority must be an integer; lower runs first", "priority")
+        return self._draft(asked, self.adapter(asked.lora_request))
+
+    def compile(self, draft: D) -> D:
+        """Give the draft its grammar, if it asks for one. This can take seconds."""
+        return draft
+
+    @abstractmethod
+    def admit(self, draft: D, request_id: str, arrival_time: float) -> Request:
+        """Raises OverloadedError when there is no room; the same draft may be offered again."""
 
     def adapter(self, request: LoRARequest | None) -> Adapter | None:
         """Any thread may call this. It reads the adapter's files if they are new or have changed."""
@@ -76,109 +78,13 @@ class Intake:
             raise InputError("the plan has no room for an adapter: start with --enable-lora", "lora_request")
         return self._model.adapters.check(request)
 
-    def compile(self, draft: Draft) -> Draft:
-        """Give the draft its grammar, if it asks for one. This can take seconds."""
-        params, tokenizer, parser = draft.params, self._model.tokenizer, self._model.args.reasoning_parser
-        if not params.is_constrained:
-            return draft
-        layout = params.reply_layout or ReplyLayout(
-            thinking_after_prompt(parser, draft.prompt.tokens, tokenizer) if parser else "over"
-        )
-        source = grammar_source(params.structured_outputs, layout.rules, layout.thinking, marks_of(tokenizer))
-        params = dataclasses.replace(
-            params, structured_outputs=None, reply_layout=dataclasses.replace(layout, rules=None)
-        )
-        sampling = dataclasses.replace(draft.sampling, min_tokens=0)  # the grammar says where the output may end
-        return dataclasses.replace(draft, params=params, sampling=sampling, grammar=self._grammars.compile(source))
+    @abstractmethod
+    def _draft(self, asked: Submission, adapter: Adapter | None) -> D: ...
 
-    def admit(self, draft: Draft, request_id: str, arrival_time: float) -> Request:
-        """Raises OverloadedError when there is no room; the same draft may be offered again."""
-        (text, tokens, cache_salt, images), params = draft.prompt, draft.params
-        claim = self.admission.claim(text, tokens, draft.max_tokens, params, draft.grammar, images)
-        seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
-        jobs = []
-        for index in range(params.n):
-            scores = params.prompt_logprobs if index == 0 else None
-            sampling = dataclasses.replace(draft.sampling, seed=_job_seed(seed, index), prompt_logprobs=scores)
-            if draft.grammar:
-                constraint = GrammarConstraint(draft.grammar, sampling.stop_token_ids, claim.grammar)
-                sampling = dataclasses.replace(sampling, constraint=constraint)
-            jobs.append(Job(tokens, draft.max_tokens, sampling, draft.priority, cache_salt, images, draft.adapter))
-        return Request(request_id, text, jobs, params, self._model.tokenizer, claim, arrival_time)
+    def _refusal(self, asked: Submission) -> InputError:
+        """For a request that needs another kind of model."""
+        params = asked.params
+        return self._model.config.refusal(params.clone().task if isinstance(params, PoolingParams) else "generate")
 
-    def _check_priority(self, priority: int) -> None:
-        if priority and self._model.args.scheduling_policy != "priority":
-            raise InputError("a priority other than 0 needs --scheduling-policy priority", "priority")
-        if not isinstance(priority, int):
-            raise InputError("priority must be an integer; lower runs first", "priority")
-
-    def _checked_copy(self, params: SamplingParams) -> SamplingParams:
-        if not isinstance(params, SamplingParams):
-            raise InputError(f"sampling_params must be a SamplingParams, not a {type(params).__name__}")
-        params, config = dataclasses.replace(params), self._model.config
-        for name in ("logprobs", "prompt_logprobs"):
-            if (wanted := getattr(params, name)) is not None:
-                count = config.vocab_size if wanted == -1 else min(wanted, config.vocab_size)
-                if count > config.max_logprobs:
-                    raise InputError(f"{name} is {wanted}, but --max-logprobs allows {config.max_logprobs}", name)
-                setattr(params, name, count)
-        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
-            self.encoder.checked_ids(list(getattr(params, name) or ()), name)
-        if params.stop and not self._model.tokenizer.vocab_size:
-            raise InputError("stop strings need a tokenizer, and --skip-tokenizer-init loads none", "stop")
-        utf8_bytes("".join(params.stop or ()), "stop")
-        utf8_bytes("".join(params.bad_words or ()), "bad_words")
-        return params
-
-    def _keep_tokens(self, wanted: int | None, reply_tokens: int | None) -> int | None:
-        context = self._model.config.max_model_len
-        if wanted == -1:
-            return context - (1 if reply_tokens is None or reply_tokens >= context else reply_tokens)
-        if wanted is not None and wanted > context:
-            message = f"truncate_prompt_tokens is {wanted}, but the maximum context length is {context} tokens"
-            raise InputError(message, "truncate_prompt_tokens")
-        return wanted
-
-    def _max_tokens(self, prompt_tokens: int, params: SamplingParams) -> int:
-        room = self._model.config.max_model_len - prompt_tokens
-        if room == 0 and params.max_tokens != 0:
-            raise self.encoder.too_long(str(prompt_tokens))
-        limits = (room, params.max_tokens, self._model.generation.max_tokens_cap)
-        return min(limit for limit in limits if limit is not None)
-
-    def _sampling(self, params: SamplingParams, max_tokens: int) -> Sampling:
-        stop_token_ids = frozenset(params.stop_token_ids or ()).union(() if params.ignore_eos else self._eos_token_ids)
-        bad_words = self._bad_word_tokens(params.bad_words or [])
-        if params.allowed_token_ids is not None:
-            banned = {word[0] for word in bad_words if len(word) == 1}.union(
-                stop_token_ids if params.min_tokens else ()
-            )
-            if banned.issuperset(params.allowed_token_ids):
-                raise InputError("bad_words or min_tokens rule out all of allowed_token_ids", "allowed_token_ids")
-        return Sampling(
-            temperature=params.temperature,
-            top_k=params.top_k if 0 < params.top_k < self._model.config.vocab_size else 0,
-            top_p=params.top_p,
-            min_p=params.min_p,
-            presence_penalty=params.presence_penalty,
-            frequency_penalty=params.frequency_penalty,
-            repetition_penalty=params.repetition_penalty,
-            logit_bias=params.logit_bias or {},
-            allowed_token_ids=params.allowed_token_ids,
-            bad_words=bad_words,
-            stop_token_ids=stop_token_ids,
-            min_tokens=min(params.min_tokens, max_tokens),
-            logprobs=params.logprobs,
-        )
-
-    def _bad_word_tokens(self, words: list[str]) -> list[list[int]]:
-        """A word has other tokens at the start of a text than after a space. Both spellings are banned."""
-        spellings = dict.fromkeys(space + word.lstrip() for word in words if word.strip() for space in ("", " "))
-        spellings |= dict.fromkeys(word for word in words if not word.strip())
-        runs = (self._model.tokenizer.encode(text, add_special_tokens=False) for text in spellings)
-        return [self.encoder.checked_ids(run, "bad_words").tolist() for run in runs if run]
-
-
-def _job_seed(seed: int, index: int) -> int:
-    """Hashed rather than added, so that seeds 1 and 2 with n > 1 do not share their choices."""
-    return int.from_bytes(hashlib.blake2b(f"{seed}/{index}".encode(), digest_size=8).digest()) >> 1
+    def _seed(self, given: int | None) -> int:
+        return self._seeds.getrandbits(63) if given is None else given

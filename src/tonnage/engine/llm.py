@@ -26,6 +26,7 @@ from tonnage.core.pooling_params import PoolingParams, PoolingTask, with_tokeniz
 from tonnage.core.prompts import Prompt, as_prompt
 from tonnage.core.sampling_params import RequestOutputKind, SamplingParams
 from tonnage.engine.args import EngineArgs
+from tonnage.engine.intake import Submission
 from tonnage.engine.llm_engine import LLMEngine
 from tonnage.engine.scoring import Scoring
 from tonnage.text.hf_style import HfStyleTokenizer
@@ -183,9 +184,8 @@ class LLM:
                 for request_id, prompt, wanted, rank, adapter in zip(
                     request_ids, prompts, each_params, each_priority, each_adapter, strict=True
                 ):
-                    draft = _when_there_is_room(
-                        step, partial(engine.draft, prompt, wanted, rank, add_special_tokens, adapter)
-                    )
+                    asked = Submission(prompt, wanted, rank, add_special_tokens, lora_request=adapter)
+                    draft = _when_there_is_room(step, partial(engine.draft, asked))
                     draft.params.output_kind = RequestOutputKind.FINAL_ONLY
                     _when_there_is_room(step, partial(engine.add_draft, request_id, draft))
                 while engine.has_unfinished_requests():

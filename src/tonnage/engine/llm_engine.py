@@ -1,9 +1,8 @@
 """vLLM's LLMEngine: the caller adds requests and drives the steps."""
 
-import dataclasses
 import time
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any
 
 from tonnage.core.errors import EngineDeadError, InputError
 from tonnage.core.jobs import EngineStats
@@ -11,9 +10,8 @@ from tonnage.core.lora_request import LoRARequest
 from tonnage.core.pooling_params import PoolingParams
 from tonnage.core.prompts import Prompt
 from tonnage.core.sampling_params import SamplingParams
-from tonnage.engine.args import EngineArgs
 from tonnage.engine.front import EngineFront
-from tonnage.engine.intake import Draft
+from tonnage.engine.intake import Draft, Submission
 from tonnage.engine.reader import Reader
 from tonnage.engine.request_loop import RequestLoop
 from tonnage.engine.served_model import ServedModel
@@ -23,20 +21,13 @@ class LLMEngine(EngineFront):
     """For one thread at a time."""
 
     def __init__(self, model: ServedModel) -> None:
-        if "transcription" in model.config.supported_tasks:
+        if model.config.transcribes:
             raise model.config.refusal("generate", "LLM")
         super().__init__(model)
         self._loop = RequestLoop(model.load_core())
         self._readers: dict[str, Reader] = {}
         self._unread: dict[str, Reader] = {}  # those with news that `step` has not returned yet
         self._death: str | None = None
-
-    @classmethod
-    def from_engine_args(cls, engine_args: EngineArgs, **_: Any) -> Self:
-        """Plan and load the model. vLLM's other keywords concern its usage reports and loggers."""
-        from tonnage.engine.startup import prepare_model
-
-        return cls(prepare_model(engine_args))
 
     def add_request(
         self,
@@ -48,19 +39,13 @@ class LLMEngine(EngineFront):
         priority: int = 0,
     ) -> None:
         """Raises InputError for a bad request, and OverloadedError when the queue is full: step, then try again."""
-        self.add_draft(request_id, self.draft(prompt, params, priority, lora_request=lora_request), arrival_time)
+        draft = self.draft(Submission(prompt, params, priority, lora_request=lora_request))
+        self.add_draft(request_id, draft, arrival_time)
 
-    def draft(
-        self,
-        prompt: Prompt,
-        params: SamplingParams | PoolingParams,
-        priority: int = 0,
-        add_special_tokens: bool = True,
-        lora_request: LoRARequest | None = None,
-    ) -> Draft:
+    def draft(self, asked: Submission) -> Draft:
         """The first half of `add_request`: check, tokenize, and compile a grammar."""
-        draft = self._intake.draft(prompt, params, priority, add_special_tokens)
-        return self._intake.compile(dataclasses.replace(draft, adapter=self._intake.adapter(lora_request)))
+        draft: Draft = self._intake.compile(self._intake.draft(asked))
+        return draft
 
     def add_draft(self, request_id: str, draft: Draft, arrival_time: float | None = None) -> None:
         """The second half: admit."""

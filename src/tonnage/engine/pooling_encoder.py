@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tonnage.core.errors import InputError
-from tonnage.engine.prompt_encoder import PromptEncoder, Side
+from tonnage.engine.prompt_encoder import PromptEncoder, Side, as_mapping
 from tonnage.engine.reserve import Reserve
 from tonnage.engine.served_model import ServedModel
 
@@ -51,8 +51,7 @@ class PoolingEncoder(PromptEncoder):
             # As in vLLM, a template that the user gave lays out a pair, from messages with these two roles.
             messages = [{"role": role, "content": text} for role, text in given._asdict().items()]
             given = self.render_chat(self._pair_template, messages, {"add_generation_prompt": False})
-        if not isinstance(given, Mapping):
-            given = {"prompt" if isinstance(given, str) else "prompt_token_ids": given}
+        given = as_mapping(given)
         if isinstance(text := given.get("prompt"), str) and given.get("prompt_token_ids") is None:
             before, after = self._tokenizer.framing if self._wishes.add_special_tokens else ([], [])
             room = self._room(len(before) + len(after))

@@ -6,14 +6,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from tonnage.core.errors import InputError
-from tonnage.core.jobs import Sampling
+from tonnage.core.jobs import Adapter
 from tonnage.core.pooling_params import PoolingParams
 from tonnage.core.sampling_params import RequestOutputKind, SamplingParams
-from tonnage.engine.intake import Draft, Intake
+from tonnage.engine.intake import Draft, Intake, Submission
 from tonnage.engine.pooling_batch import PoolingBatch
 from tonnage.engine.pooling_encoder import Input, PoolingEncoder, Tokenizing
 from tonnage.engine.pooling_head import PoolingHead
-from tonnage.engine.prompt_encoder import EncodedPrompt, Side
 from tonnage.engine.request import Request
 from tonnage.engine.served_model import ServedModel
 
@@ -32,55 +31,21 @@ class Inputs:
     cache_salt: str | None = None
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True)
 class _PoolingDraft(Draft):
     batch: PoolingBatch
     input_bytes: int
     param: str
 
 
-class PoolingIntake(Intake):
+class PoolingIntake(Intake[_PoolingDraft]):
     def __init__(self, model: ServedModel, head: PoolingHead) -> None:
         super().__init__(model)
         self._head = head
         self._no_output = SamplingParams(detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
 
-    def draft(
-        self,
-        prompt: Any,
-        params: SamplingParams | PoolingParams,
-        priority: int = 0,
-        add_special_tokens: bool = True,
-        truncation_side: Side | None = None,
-    ) -> Draft:
-        """Every input is checked before the first one runs. A text that is cut keeps its start, by default."""
-        if not isinstance(params, PoolingParams):
-            raise self._model.config.refusal("generate")
-        params, pooler = params.clone(), self._head.pooler
-        self._model.config.require(task := params.task or pooler.tasks[0])
-        self._check_priority(priority)
-        if params.dimensions and (reason := pooler.why_not_cut_to(params.dimensions, self._head.hidden_size)):
-            raise InputError(f"dimensions is {params.dimensions}, but {reason}", "dimensions")
-        activates = pooler.activates if params.activates is None else params.activates
-        given = prompt if isinstance(prompt, Inputs) else Inputs([prompt], 1, "prompt")
-        keep_tokens = self._keep_tokens(params.truncate_prompt_tokens, reply_tokens=0)
-        wishes = Tokenizing(add_special_tokens, keep_tokens, truncation_side or "right", given.cache_salt)
-        inputs, input_bytes = self._encode(given, PoolingEncoder(self._model, self.admission.reserve, wishes))
-        batch = PoolingBatch(
-            inputs,
-            self._head,
-            "all" if task.startswith("token_") else pooler.pooling,
-            params.dimensions or pooler.dimensions or self._head.outputs,
-            activates or (task == "score" and not pooler.labels),  # a cosine is the product of two unit vectors
-        )
-        first = EncodedPrompt(None, inputs[0].tokens, None)
-        return _PoolingDraft(
-            first, self._no_output, Sampling(), 0, priority, batch=batch, input_bytes=input_bytes, param=given.param
-        )
-
-    def admit(self, draft: Draft, request_id: str, arrival_time: float) -> Request:
+    def admit(self, draft: _PoolingDraft, request_id: str, arrival_time: float) -> Request:
         """Everything that the request will need is leased now, so none of its later jobs can be refused."""
-        assert isinstance(draft, _PoolingDraft)
         batch, head = draft.batch, self._head
         longest = heapq.nlargest(self._width(batch), batch.inputs, key=lambda each: len(each.tokens))
         # The core holds each job's states, and the head makes a few temporaries of one job's.
@@ -92,6 +57,28 @@ class PoolingIntake(Intake):
         request = Request(request_id, None, jobs, draft.params, self._model.tokenizer, claim, arrival_time)
         request.batch = batch
         return request
+
+    def _draft(self, asked: Submission, adapter: Adapter | None) -> _PoolingDraft:
+        """Every input is checked before the first one runs. A text that is cut keeps its start, by default."""
+        if not isinstance(asked.params, PoolingParams):
+            raise self._refusal(asked)
+        params, pooler = asked.params.clone(), self._head.pooler
+        self._model.config.require(task := params.task or pooler.tasks[0])
+        if params.dimensions and (reason := pooler.why_not_cut_to(params.dimensions, self._head.hidden_size)):
+            raise InputError(f"dimensions is {params.dimensions}, but {reason}", "dimensions")
+        activates = pooler.activates if params.activates is None else params.activates
+        given = asked.prompt if isinstance(asked.prompt, Inputs) else Inputs([asked.prompt], 1, "prompt")
+        keep_tokens = self.encoder.tokens_to_keep(params.truncate_prompt_tokens, reply_tokens=0)
+        wishes = Tokenizing(asked.add_special_tokens, keep_tokens, asked.truncation_side or "right", given.cache_salt)
+        inputs, input_bytes = self._encode(given, PoolingEncoder(self._model, self.admission.reserve, wishes))
+        batch = PoolingBatch(
+            inputs,
+            self._head,
+            "all" if task.startswith("token_") else pooler.pooling,
+            params.dimensions or pooler.dimensions or self._head.outputs,
+            activates or (task == "score" and not pooler.labels),  # a cosine is the product of two unit vectors
+        )
+        return _PoolingDraft(self._no_output, asked.priority, batch, input_bytes, given.param)
 
     def _width(self, batch: PoolingBatch) -> int:
         """How many inputs are jobs at a time. Other requests take their turns between these."""

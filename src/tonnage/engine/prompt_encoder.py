@@ -9,7 +9,7 @@ from tonnage.core.errors import InputError
 from tonnage.core.heap import return_free_memory
 from tonnage.core.jobs import PlacedImage
 from tonnage.core.sizes import KIB
-from tonnage.engine.images import ImageIntake, NoImages, images_given
+from tonnage.engine.images import Images, NoImages, images_given
 from tonnage.engine.reserve import Reserve
 from tonnage.text.chat_template import Chat
 from tonnage.text.long_text import PIECE_CHARS, encode_in_pieces, estimate_tokens, measure
@@ -38,7 +38,7 @@ class PromptEncoder:
         reserve: Reserve,
         vocab_size: int,
         max_model_len: int,
-        images: ImageIntake | NoImages | None = None,
+        images: Images | None = None,
     ) -> None:
         self._images = images or NoImages()
         self._tokenizer = tokenizer
@@ -68,6 +68,16 @@ class PromptEncoder:
         if len(ids) > self._max_model_len:
             raise self.too_long(str(len(ids)))
         return EncodedPrompt(text, self.checked_ids(ids, "prompt"), cache_salt)
+
+    def tokens_to_keep(self, wanted: int | None, reply_tokens: int | None) -> int | None:
+        """What `truncate_prompt_tokens` comes to."""
+        context = self._max_model_len
+        if wanted == -1:
+            return context - (1 if reply_tokens is None or reply_tokens >= context else reply_tokens)
+        if wanted is not None and wanted > context:
+            message = f"truncate_prompt_tokens is {wanted}, but the maximum context length is {context} tokens"
+            raise InputError(message, "truncate_prompt_tokens")
+        return wanted
 
     def render_chat(self, chat: Chat, messages: object, options: Mapping[str, Any]) -> str | Sequence[int]:
         with self._scratch(chat.scratch_bytes(messages, options.get("tools")), "messages"):
@@ -122,10 +132,15 @@ class PromptEncoder:
                 return_free_memory()
 
 
+def as_mapping(prompt: Any) -> Mapping[str, Any]:
+    if isinstance(prompt, Mapping):
+        return prompt
+    return {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+
+
 def _unpack(prompt: Any) -> tuple[str | None, Any, str | None]:
     """The prompt's text, token ids and cache salt. At least one of the first two is there."""
-    if not isinstance(prompt, Mapping):
-        prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+    prompt = as_mapping(prompt)
     if prompt.get("prompt_embeds") is not None and len(prompt["prompt_embeds"]):
         raise InputError("prompt_embeds is not supported: a prompt is text or token ids", "prompt_embeds")
     text, ids, cache_salt = prompt.get("prompt"), prompt.get("prompt_token_ids"), prompt.get("cache_salt")

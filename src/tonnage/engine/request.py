@@ -7,16 +7,19 @@ opposite order, so whatever it sees is complete. Text is not stored: the reader 
 import asyncio
 from array import array
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from tonnage.core.jobs import Job, Update
 from tonnage.core.logprobs import LogprobTable
 from tonnage.core.outputs import RequestMetrics
 from tonnage.core.sampling_params import SamplingParams
 from tonnage.engine.admission import Claim
-from tonnage.engine.pooling_batch import PoolingBatch
 from tonnage.text.detokenizer import Detokenizer
 from tonnage.text.stop_strings import StopStrings
 from tonnage.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from tonnage.engine.pooling_batch import PoolingBatch
 
 
 class ChoiceText:

@@ -9,14 +9,15 @@ from tonnage.core.jobs import EngineStats, Job, Update
 from tonnage.engine.adapters import AdapterChecker
 from tonnage.engine.args import EngineArgs
 from tonnage.engine.generation import Generation
-from tonnage.engine.images import ImageIntake, NoImages
+from tonnage.engine.images import Images, NoImages
 from tonnage.models.pooler import Pooler
+from tonnage.planner.plan import Plan
 from tonnage.text.chat_template import Chat
 from tonnage.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from tonnage.engine.pooling_head import PoolingHead
-    from tonnage.planner.plan import Plan
+    from tonnage.speech.vocabulary import Vocabulary
 
 _NEEDED_MODELS = {
     None: "an embedding or classification model",
@@ -51,6 +52,7 @@ class ModelConfig:
     vocab_size: int
     max_logprobs: int
     pooler: Pooler | None = None
+    transcribes: bool = False
 
     @property
     def runner_type(self) -> str:
@@ -58,19 +60,25 @@ class ModelConfig:
 
     @property
     def supported_tasks(self) -> tuple[str, ...]:
-        return self.pooler.tasks if self.pooler else ("generate",)
+        if self.pooler:
+            return self.pooler.tasks
+        return ("transcription",) if self.transcribes else ("generate",)
 
     def get_vocab_size(self) -> int:
         return self.vocab_size
 
+    def serves(self, task: str | None) -> bool:
+        """None stands for any pooling task."""
+        return task in self.supported_tasks if task else self.pooler is not None
+
     def require(self, task: str | None, asker: str | None = None) -> None:
-        """None stands for any pooling task. `asker` is a route or a method."""
-        if not (task in self.supported_tasks if task else self.pooler):
+        """`asker` is a route or a method."""
+        if not self.serves(task):
             raise self.refusal(task, asker)
 
     def refusal(self, task: str | None, asker: str | None = None) -> InputError:
         pooler = self.pooler
-        if "transcription" in self.supported_tasks:
+        if self.transcribes:
             kind = "is a speech recognition model: use /v1/audio/transcriptions, with `tonnage serve`"
         elif pooler is None and task == "transcription":
             kind = "generates text: use /v1/chat/completions or /v1/completions"
@@ -90,7 +98,7 @@ class ModelConfig:
 @dataclass(frozen=True)
 class ServedModel:
     args: EngineArgs
-    plan: "Plan"
+    plan: Plan
     config: ModelConfig
     generation: Generation
     tokenizer: Tokenizer
@@ -98,4 +106,5 @@ class ServedModel:
     load_core: Callable[[], Core]  # reads the weights; best called on the thread that will run the steps
     head: "PoolingHead | None" = None  # a pooling model's
     adapters: AdapterChecker | None = None  # if the plan has slots for any
-    images: ImageIntake | NoImages = field(default_factory=NoImages)
+    images: Images = field(default_factory=NoImages)
+    vocabulary: "Vocabulary | None" = None  # a speech model's

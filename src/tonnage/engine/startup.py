@@ -1,4 +1,7 @@
-"""Start-up, in the order that finds each mistake soonest: the plan, the text files, and last the weights."""
+"""Start-up, in the order that finds each mistake soonest: the plan, the text files, and last the weights.
+
+Code for speech, pooling and images is imported only for a model that needs it.
+"""
 
 import logging
 
@@ -9,8 +12,7 @@ from tonnage.core.options import Options
 from tonnage.engine.adapters import AdapterChecker
 from tonnage.engine.args import EngineArgs
 from tonnage.engine.generation import load_generation
-from tonnage.engine.images import ImageIntake, NoImages, require_image_packages
-from tonnage.engine.pooling_head import PoolingHead
+from tonnage.engine.images import Images, NoImages
 from tonnage.engine.preflight import open_model, plan_here, preflight, require_fit, text_files
 from tonnage.engine.served_model import Core, ModelConfig, ServedModel
 from tonnage.engine.speech_flags import speech_spec
@@ -22,7 +24,6 @@ from tonnage.text.hf_tokenizer import HfTokenizer
 from tonnage.text.loading import load_text
 from tonnage.text.mistral import MistralTokenizer
 from tonnage.text.tokenizer import Tokenizer
-from tonnage.vision.urls import UrlReader
 
 logger = logging.getLogger("tonnage")
 
@@ -31,9 +32,14 @@ def prepare_model(args: EngineArgs) -> ServedModel:
     show_log()
     files, options = open_model(args)
     if speech := speech_spec(args, files, options):
-        from tonnage.engine.speech_engine import prepare_speech_model
+        from tonnage.engine.speech_startup import prepare_speech_model
 
         return prepare_speech_model(args, files, speech, options)
+    return _prepare_text_model(args, files, options)
+
+
+def _prepare_text_model(args: EngineArgs, files: ModelFiles, options: Options) -> ServedModel:
+    """One that generates or pools."""
     spec, plan, gpus = preflight(files, options)
     require_fit(plan, files)
     adapters = AdapterChecker(spec, args.open_files, args.lora_modules or ()) if spec.adapter_slots else None
@@ -50,9 +56,12 @@ def prepare_model(args: EngineArgs) -> ServedModel:
     logger.info("%s", render_plan(plan, files.name))
 
     generation = load_generation(args, files, load_config(files, options).values, tokenizer.special_id("eos_token"))
-    head = PoolingHead.load(files, spec, spec.pooler, options.dummy_weights) if spec.pooler else None
-    if head:
-        logger.info("Pooling: %s", head.pooler.summary(spec.hidden_size))
+    head = None
+    if spec.pooler:
+        from tonnage.engine.pooling_head import PoolingHead
+
+        head = PoolingHead.load(files, spec, spec.pooler, options.dummy_weights)
+        logger.info("Pooling: %s", spec.pooler.summary(spec.hidden_size))
     elif generation.defaults:
         logger.info(
             "Sampling defaults: %s", ", ".join(f"{name} {value}" for name, value in generation.defaults.items())
@@ -70,12 +79,12 @@ def prepare_model(args: EngineArgs) -> ServedModel:
     return ServedModel(args, plan, config, generation, tokenizer, template, load_core, head, adapters, images)
 
 
-def _image_intake(args: EngineArgs, options: Options, spec: ModelSpec, tokenizer: Tokenizer) -> ImageIntake | NoImages:
+def _image_intake(args: EngineArgs, options: Options, spec: ModelSpec, tokenizer: Tokenizer) -> Images:
     if not spec.tower:
         return NoImages(spec, options.language_model_only)
-    require_image_packages(args.model)
-    urls = UrlReader(args.allowed_media_domains or (), args.allowed_local_media_path, args.image_fetch_seconds)
-    return ImageIntake(spec.tower, tokenizer, args.max_images, urls)
+    from tonnage.engine.image_intake import ImageIntake
+
+    return ImageIntake(spec.tower, tokenizer, args)
 
 
 def _load_text(args: EngineArgs, files: ModelFiles) -> tuple[Tokenizer, Chat]:

@@ -13,6 +13,7 @@ from tonnage.engine.flag_values import SWITCH_WORDS
 from tonnage.server.body import read_body
 from tonnage.server.errors import StatusError
 from tonnage.server.protocol import LoadAdapterRequest, UnloadAdapterRequest
+from tonnage.server.route import Route
 
 _PERMISSION = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 
@@ -22,10 +23,16 @@ class NamedAdapters:
         self._engine = engine
         self.by_name = {module.name: module for module in engine.args.lora_modules or ()}
 
+    def routes(self) -> list[Route]:
+        return [
+            Route("POST", "/v1/load_lora_adapter", self.load, (LoadAdapterRequest,)),
+            Route("POST", "/v1/unload_lora_adapter", self.unload, (UnloadAdapterRequest,)),
+        ]
+
     async def load(self, request: Request) -> Response:
         """Serve the adapter in a folder, or on the Hub, under a name."""
         _require_permission()
-        async with read_body(request, LoadAdapterRequest, self._engine.reserve) as body:
+        async with read_body(request, LoadAdapterRequest, self._engine) as body:
             adapter = LoRARequest(body.lora_name, 1, body.lora_path)
             await self._engine.add_lora(adapter)
             if adapter.name in self._engine.args.model_names or (
@@ -40,7 +47,7 @@ class NamedAdapters:
     async def unload(self, request: Request) -> Response:
         """Forget a name. Requests that are under way finish."""
         _require_permission()
-        async with read_body(request, UnloadAdapterRequest, self._engine.reserve) as body:
+        async with read_body(request, UnloadAdapterRequest, self._engine) as body:
             if self.by_name.pop(body.lora_name, None) is None:
                 raise StatusError(404, f"there is no adapter {body.lora_name!r}: /v1/models lists them", "lora_name")
             return PlainTextResponse(f"No longer serving the adapter {body.lora_name!r}")

@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from tonnage.core.errors import InputError
 from tonnage.core.sizes import format_bytes
-from tonnage.engine.images import inline_chars
+from tonnage.engine.async_engine import AsyncLLMEngine
 from tonnage.engine.reserve import Lease, Reserve
 from tonnage.server.errors import StatusError
 from tonnage.server.protocol import Body, Conversation
@@ -41,15 +41,15 @@ def parsing_bytes(raw: bytes) -> int:
 
 
 @contextlib.asynccontextmanager
-async def read_body(request: Request, shape: type[B], reserve: Reserve) -> AsyncIterator[B]:
+async def read_body(request: Request, shape: type[B], engine: AsyncLLMEngine) -> AsyncIterator[B]:
     """The lease ends with the block, so nothing may keep the body past it."""
     # Browsers let any site post other types to a local port without asking.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise StatusError(415, "the body must be JSON: send the header `Content-Type: application/json`")
-    with reserve.lease(0) as lease:
-        body = parse_body(await _receive(request, reserve, lease), shape)
+    with engine.reserve.lease(0) as lease:
+        body = parse_body(await _receive(request, engine.reserve, lease), shape)
         if isinstance(body, Conversation):
-            lease.resize(lease.amount - (_BYTES_PER_BYTE - 1) * inline_chars(body.messages))
+            lease.resize(lease.amount - (_BYTES_PER_BYTE - 1) * engine.images.inline_chars(body.messages))
         yield body
 
 

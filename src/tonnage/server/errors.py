@@ -1,7 +1,6 @@
 """Failures as HTTP replies, in a shape that clients of OpenAI and of every vLLM version can read."""
 
 import logging
-from collections.abc import Iterable
 from http import HTTPStatus
 from typing import Any
 
@@ -24,10 +23,6 @@ class StatusError(InputError):
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
         super().__init__(message, param)
         self.status = status
-
-
-def unknown_model(name: str, served: Iterable[str]) -> StatusError:
-    return StatusError(404, f"the model {name!r} does not exist; this server has {', '.join(served)}", "model")
 
 
 def error_body(error: Exception) -> dict[str, Any]:

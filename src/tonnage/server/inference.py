@@ -1,42 +1,28 @@
-"""The routes that run the model or its tokenizer."""
+"""The routes that generate text."""
 
-import contextlib
 import logging
-import sys
-import uuid
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tonnage.core.errors import InputError, OverloadedError
-from tonnage.core.lora_request import LoRARequest
+from tonnage.core.errors import InputError
 from tonnage.core.prompts import as_prompt
 from tonnage.core.sampling_params import RequestOutputKind, SamplingParams
-from tonnage.engine.async_engine import AsyncLLMEngine
-from tonnage.server.adapters import NamedAdapters
-from tonnage.server.body import B, read_body
 from tonnage.server.choices import ChatForm, CompletionForm, Form
-from tonnage.server.errors import StatusError, unknown_model
+from tonnage.server.desk import Desk
 from tonnage.server.exchange import Exchange, Submitted
-from tonnage.server.metrics import Metrics
-from tonnage.server.middleware import given_request_id
-from tonnage.server.options import ServerOptions
-from tonnage.server.pieces import Rows
 from tonnage.server.protocol import (
-    Body,
     ChatRequest,
     CompletionRequest,
-    Conversation,
-    DetokenizeRequest,
     GenerationRequest,
     Invocation,
     SamplingFields,
     StreamOptions,
-    TokenizeRequest,
 )
-from tonnage.server.replies import Reply, WatchedResponse, json_response
+from tonnage.server.replies import Reply, WatchedResponse
+from tonnage.server.route import Route
 from tonnage.server.tool_use import ToolUse
 from tonnage.text.messages import normalize_messages
 
@@ -46,61 +32,34 @@ _SAMPLING_FIELDS = frozenset(SamplingFields.model_fields) - {"model"}
 
 
 class Inference:
-    def __init__(self, engine: AsyncLLMEngine, options: ServerOptions, metrics: Metrics) -> None:
-        self.model_names: Sequence[str] = engine.args.model_names
-        self.adapters = NamedAdapters(engine)
-        self.open_exchanges: dict[Exchange, None] = {}  # oldest first
-        self._engine = engine
-        self._options = options
-        self._metrics = metrics
-        self._tool_use = ToolUse(options, engine.args.reasoning_parser, engine.tokenizer)
-        self._bodies_total = 0
+    def __init__(self, desk: Desk) -> None:
+        self._desk, self._engine, self._options = desk, desk.engine, desk.options
+        self._tool_use = ToolUse(desk.options, desk.engine.args.reasoning_parser, desk.engine.tokenizer)
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("POST", "/v1/chat/completions", self.chat_completion, (ChatRequest,)),
+            Route("POST", "/v1/completions", self.completion, (CompletionRequest,)),
+            Route("POST", "/invocations", self.invocation, (ChatRequest, CompletionRequest)),
+        ]
 
     async def chat_completion(self, request: Request) -> Response:
         """Answer a conversation, whole or as server-sent events."""
-        self._engine.model_config.require("generate", "/v1/chat/completions")
-        async with self._read(request, ChatRequest) as body:
+        async with self._desk.read(request, ChatRequest) as body:
             return await self._chat(request, body)
 
     async def completion(self, request: Request) -> Response:
         """Continue one prompt or several, each a text or token ids."""
-        self._engine.model_config.require("generate", "/v1/completions")
-        async with self._read(request, CompletionRequest) as body:
+        async with self._desk.read(request, CompletionRequest) as body:
             return await self._complete(request, body)
 
     async def invocation(self, request: Request) -> Response:
-        """SageMaker's one route: takes the body of a chat request or of a completion request."""
-        async with self._read(request, Invocation) as body:
+        """SageMaker's one route: takes the body of any other route that the model serves."""
+        self._engine.model_config.require("generate", "/invocations")
+        async with self._desk.read(request, Invocation) as body:
             if isinstance(body, ChatRequest):
                 return await self._chat(request, body)
             return await self._complete(request, cast(CompletionRequest, body))
-
-    async def tokenize(self, request: Request) -> Response:
-        """The token ids of a prompt, or of messages after the chat template."""
-        engine = self._engine
-        async with (
-            self._read(request, TokenizeRequest) as body,
-            engine.images.holding(body.messages, engine.reserve) as images,
-        ):
-            given = await self._render(body) if body.prompt is None else body.prompt
-            is_given = "add_special_tokens" in body.model_fields_set
-            adds = body.add_special_tokens if is_given else body.prompt is not None
-            if images:
-                given = await engine.expand(as_prompt(given, images), add_special_tokens=adds)
-            tokens = await engine.tokenize(given, add_special_tokens=adds) if isinstance(given, str) else given
-            reply = {
-                "count": len(tokens),
-                "max_model_len": engine.model_config.max_model_len,
-                "tokens": Rows(tokens),
-                "token_strs": Rows(map(engine.tokenizer.token_name, tokens)) if body.return_token_strs else None,
-            }
-            return json_response(reply, engine.reserve.lease(sys.getsizeof(tokens), "prompt").release)
-
-    async def detokenize(self, request: Request) -> Response:
-        """The text of token ids."""
-        async with self._read(request, DetokenizeRequest) as body:
-            text = await self._engine.detokenize(body.tokens)
-            return json_response({"prompt": text}, self._engine.reserve.lease(sys.getsizeof(text), "tokens").release)
 
     async def _chat(self, request: Request, body: ChatRequest) -> Response:
         async with self._engine.images.holding(body.messages, self._engine.reserve) as images:
@@ -114,10 +73,10 @@ class Inference:
             chosen["max_tokens"] = body.max_completion_tokens
         chosen["stop_token_ids"] = [*(body.stop_token_ids or ()), *self._tool_use.stop_token_ids]
         params = self._params(body, None, chosen)
-        rendered = await self._render(body)
+        rendered = await self._desk.render(body)
         params.reply_layout, reading = self._tool_use.plan(body, rendered, params.is_constrained)
         form = ChatForm(body, self._options, self._engine.tokenizer, reading)
-        with self._exchange(request, body, "chatcmpl") as exchange:
+        with self._desk.exchange(Exchange, request, "chatcmpl", body.request_id, body.n) as exchange:
             exchange.hold(reading.held_bytes(body.n) if reading else 0, "n")
             prompt = await self._submit(exchange, body, rendered, params, body.add_special_tokens, images)
             if body.echo and body.messages[-1]["role"] == form.role:
@@ -131,7 +90,7 @@ class Inference:
             chosen["prompt_logprobs"] = -1 if -1 in counts else max(counts)
         params = self._params(body, 16, chosen)
         is_list = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
-        with self._exchange(request, body, "cmpl") as exchange:
+        with self._desk.exchange(Exchange, request, "cmpl", body.request_id, body.n) as exchange:
             for each in cast(list[str | list[int]], body.prompt if is_list else [body.prompt]):
                 prompt = await self._submit(exchange, body, each, params, body.add_special_tokens)
                 if body.echo:
@@ -139,30 +98,6 @@ class Inference:
                         each = await self._engine.detokenize(prompt.handle.prompt_token_ids)
                     exchange.set_echo(prompt, each)
             return self._respond(exchange, body, CompletionForm(body, self._options, self._engine.tokenizer))
-
-    @contextlib.asynccontextmanager
-    async def _read(self, request: Request, shape: type[B]) -> AsyncIterator[B]:
-        reserve, stats = self._engine.reserve, self._engine.stats()
-        is_idle = not (self.open_exchanges or stats.running or stats.waiting) and reserve.used < reserve.capacity // 8
-        self._bodies_total = arrival = self._bodies_total + 1
-        try:
-            async with read_body(request, shape, reserve) as body:
-                self._adapter_for(body)
-                yield body
-        except OverloadedError:
-            if is_idle and arrival == self._bodies_total:  # it had the server to itself, so a retry would fail too
-                raise StatusError(
-                    413, "the request alone is more than the queue holds: split it into several"
-                ) from None
-            raise
-
-    def _adapter_for(self, body: Body) -> LoRARequest | None:
-        """None for the model itself."""
-        if not body.model or body.model in self.model_names:
-            return None
-        if body.model not in self.adapters.by_name:
-            raise unknown_model(body.model, [*self.model_names, *self.adapters.by_name])
-        return self.adapters.by_name[body.model]
 
     def _params(self, body: GenerationRequest, max_tokens: int | None, chosen: dict[str, Any]) -> SamplingParams:
         """The route's choices come first, then the request's fields, then the model's defaults."""
@@ -173,31 +108,6 @@ class Inference:
         limit: dict[str, Any] = {"max_tokens": max_tokens or defaults.get("max_tokens")}
         kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
         return SamplingParams(**defaults | limit | given | chosen, output_kind=kind)
-
-    async def _render(self, body: Conversation) -> str | Sequence[int]:
-        if body.chat_template is not None and not self._options.trust_request_chat_template:
-            raise InputError("chat_template needs a server started with --trust-request-chat-template", "chat_template")
-        effort = {} if body.reasoning_effort is None else {"reasoning_effort": body.reasoning_effort}
-        return await self._engine.render_chat(
-            body.messages,
-            add_generation_prompt=body.add_generation_prompt,
-            continue_final_message=body.continue_final_message,
-            tools=body.tools,
-            documents=body.documents,
-            chat_template=body.chat_template,
-            chat_template_kwargs=self._options.default_chat_template_kwargs | effort | body.chat_template_kwargs,
-        )
-
-    @contextlib.contextmanager
-    def _exchange(self, request: Request, body: GenerationRequest, prefix: str) -> Iterator[Exchange]:
-        """Closed here if the block fails, and otherwise by its response."""
-        reply_id = f"{prefix}-{given_request_id(request.headers) or body.request_id or uuid.uuid4().hex}"
-        exchange = Exchange(reply_id, body.n, self._engine.reserve, self._metrics, self.open_exchanges)
-        try:
-            yield exchange
-        except BaseException:
-            exchange.close()
-            raise
 
     async def _submit(
         self,
@@ -211,7 +121,7 @@ class Inference:
         if self._options.enable_log_requests:  # repr keeps a prompt from forging lines or driving the terminal
             logger.info("Request %r: prompt %r, %r", exchange.id, given[: self._options.max_log_len], params)
         prompt = as_prompt(given, images, body.cache_salt)
-        side, adapter = body.truncation_side, self._adapter_for(body)
+        side, adapter = body.truncation_side, self._desk.adapter_for(body)
         try:
             handle = await self._engine.submit(
                 prompt,
@@ -229,11 +139,11 @@ class Inference:
         return exchange.add(handle)
 
     def _respond(self, exchange: Exchange, body: GenerationRequest, form: Form) -> Response:
-        options, wishes = self._options, body.stream_options or StreamOptions()
+        options, names, wishes = self._options, self._desk.model_names, body.stream_options or StreamOptions()
         reply = Reply(
             exchange,
             form,
-            body.model if body.model and body.model not in self.model_names else self.model_names[0],
+            body.model if body.model and body.model not in names else names[0],
             usage_at_end=bool(wishes.include_usage or options.enable_force_include_usage),
             usage_in_every_event=bool(wishes.include_usage and wishes.continuous_usage_stats),
             usage_details=options.enable_prompt_tokens_details,

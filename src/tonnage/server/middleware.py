@@ -60,6 +60,18 @@ class SendRequestId:
         await self._app(scope, receive, send_with_id)
 
 
+class SetRootPath:
+    """uvicorn's own setting would double the prefix if the proxy left it on."""
+
+    def __init__(self, app: ASGIApp, root_path: str) -> None:
+        self._app = app
+        self._root_path = root_path
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["root_path"] = self._root_path
+        await self._app(scope, receive, send)
+
+
 def given_request_id(headers: Headers) -> str | None:
     given = headers.get("x-request-id", "")
     return given if _REQUEST_ID.fullmatch(given) else None

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, fields
 from typing import Self
 
 from tonnage.core.errors import InputError
+from tonnage.engine.flag_table import spelling
 from tonnage.text.tool_formats import TOOL_FORMATS
 
 LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
@@ -66,7 +67,7 @@ class ServerOptions:
             ("tool_call_parser", self.tool_call_parser in (None, *TOOL_FORMATS), f"one of {', '.join(TOOL_FORMATS)}"),
         ):
             if not valid:
-                raise InputError(f"--{name.replace('_', '-')} must be {wanted}, not {getattr(self, name)!r}", name)
+                raise InputError(f"{spelling(name)} must be {wanted}, not {getattr(self, name)!r}", name)
         if self.enable_auto_tool_choice and not self.tool_call_parser:
             message = f"--enable-auto-tool-choice needs --tool-call-parser, one of {', '.join(TOOL_FORMATS)}"
             raise InputError(message, "enable_auto_tool_choice")

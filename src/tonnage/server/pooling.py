@@ -3,7 +3,6 @@
 import base64
 import logging
 import sys
-import uuid
 from collections.abc import Callable, Iterable
 from typing import Any, cast
 
@@ -18,10 +17,9 @@ from tonnage.engine.pooling_batch import PoolingBatch
 from tonnage.engine.pooling_head import Floats
 from tonnage.engine.pooling_intake import Inputs
 from tonnage.engine.scoring import Scoring
+from tonnage.server.desk import Desk
 from tonnage.server.errors import error_response
 from tonnage.server.exchange import Exchange
-from tonnage.server.inference import Inference
-from tonnage.server.middleware import given_request_id
 from tonnage.server.pieces import Rows
 from tonnage.server.pooling_protocol import (
     DOCUMENT_NAMES,
@@ -35,6 +33,7 @@ from tonnage.server.pooling_protocol import (
     ScoreRequest,
 )
 from tonnage.server.replies import WatchedResponse, send_json
+from tonnage.server.route import Route
 
 logger = logging.getLogger(__name__)
 
@@ -68,45 +67,49 @@ class _PoolingExchange(Exchange):
         super().close()
 
 
-class PoolingInference(Inference):
-    """With the routes that generate. Each route refuses a model of another kind before it reads the body."""
+class Pooling:
+    def __init__(self, desk: Desk) -> None:
+        self._desk, self._engine, self._options = desk, desk.engine, desk.options
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("POST", "/v1/embeddings", self.embeddings, (EmbeddingRequest,)),
+            Route("POST", "/pooling", self.pooling, (PoolingRequest,)),
+            Route("POST", "/classify", self.classify, (ClassifyRequest,)),
+            *(Route("POST", f"{version}/score", self.score, (ScoreRequest,)) for version in ("", "/v1")),
+            *(Route("POST", f"{version}/rerank", self.rerank, (RerankRequest,)) for version in ("", "/v1", "/v2")),
+            Route("POST", "/invocations", self.invocation, (PoolingRequest, ScoreRequest, RerankRequest)),
+        ]
 
     async def embeddings(self, request: Request) -> Response:
         """A vector for each input."""
-        self._engine.model_config.require("embed", request.scope["route"].path)
-        async with self._read(request, EmbeddingRequest) as body:
+        async with self._desk.read(request, EmbeddingRequest) as body:
             return await self._embed(request, body)
 
     async def pooling(self, request: Request) -> Response:
         """The model's own result for each input, or with a task like token_embed, one for each of its tokens."""
-        self._engine.model_config.require(None, request.scope["route"].path)
-        async with self._read(request, PoolingRequest) as body:
+        async with self._desk.read(request, PoolingRequest) as body:
             return await self._pool(request, body)
 
     async def classify(self, request: Request) -> Response:
         """The probability of each label, for each input."""
-        self._engine.model_config.require("classify", request.scope["route"].path)
-        async with self._read(request, ClassifyRequest) as body:
+        async with self._desk.read(request, ClassifyRequest) as body:
             return await self._classify(request, body)
 
     async def score(self, request: Request) -> Response:
         """How well each document answers its query."""
-        self._engine.model_config.require("score", request.scope["route"].path)
-        async with self._read(request, ScoreRequest) as body:
+        async with self._desk.read(request, ScoreRequest) as body:
             return await self._score(request, body)
 
     async def rerank(self, request: Request) -> Response:
         """The documents, with the one that best answers the query first."""
-        self._engine.model_config.require("score", request.scope["route"].path)
-        async with self._read(request, RerankRequest) as body:
+        async with self._desk.read(request, RerankRequest) as body:
             return await self._rerank(request, body)
 
     async def invocation(self, request: Request) -> Response:
         """SageMaker's one route: takes the body of any other route that the model serves."""
         tasks = self._engine.model_config.supported_tasks
-        if "generate" in tasks:
-            return await super().invocation(request)
-        async with self._read(request, PoolingInvocation) as body:
+        async with self._desk.read(request, PoolingInvocation) as body:
             if isinstance(body, RerankRequest):
                 return await self._rerank(request, body)
             if isinstance(body, ScoreRequest):
@@ -167,7 +170,7 @@ class PoolingInference(Inference):
         prefix: str,
         item: Callable[[int, Floats], dict[str, Any]],
     ) -> Response:
-        given: Any = await self._render(body) if body.input is None else body.input
+        given: Any = await self._desk.render(body) if body.input is None else body.input
         is_list = isinstance(given, list) and not (given and isinstance(given[0], int))
         items = given if is_list else [given]
         inputs = Inputs(items, len(items), "messages" if body.input is None else "input", body.cache_salt)
@@ -206,22 +209,20 @@ class PoolingInference(Inference):
             truncate_prompt_tokens=body.truncate_prompt_tokens,
             **{name: getattr(body, name) for name in ACTIVATION_NAMES},
         )
-        reply_id = f"{prefix}-{given_request_id(request.headers) or body.request_id or uuid.uuid4().hex}"
-        if self._options.enable_log_requests:
-            logger.info("Request %r: %d inputs, %r", reply_id, inputs.count, params)
-        exchange = _PoolingExchange(reply_id, inputs.count, engine.reserve, self._metrics, self.open_exchanges)
-        try:
+        with self._desk.exchange(_PoolingExchange, request, prefix, body.request_id, inputs.count) as exchange:
+            if self._options.enable_log_requests:
+                logger.info("Request %r: %d inputs, %r", exchange.id, inputs.count, params)
             exchange.hold(sum(map(sys.getsizeof, kept_texts)), inputs.param)
-            side = body.truncation_side
-            exchange.add_batch(
-                await engine.submit(
-                    inputs, params, reply_id, body.priority, add_special_tokens=add_special_tokens, truncation_side=side
-                )
+            handle = await engine.submit(
+                inputs,
+                params,
+                exchange.id,
+                body.priority,
+                add_special_tokens=add_special_tokens,
+                truncation_side=body.truncation_side,
             )
+            exchange.add_batch(handle)
             exchange.hold(_writing_bytes(exchange.batch, encoding), inputs.param)
-        except BaseException:
-            exchange.close()
-            raise
 
         async def write(scope: Scope, receive: Receive, send: Send) -> None:
             try:
@@ -229,10 +230,10 @@ class PoolingInference(Inference):
             except Exception as error:
                 return await error_response(error)(scope, receive, send)
             envelope = {
-                "id": reply_id,
+                "id": exchange.id,
                 "object": "list",
                 "created": int(exchange.created),
-                "model": self.model_names[0],
+                "model": self._desk.model_names[0],
             }
             usage = exchange.usage(self._options.enable_prompt_tokens_details)
             await send_json(send, {**envelope, **fields(exchange.batch), "usage": usage})

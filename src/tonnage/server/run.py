@@ -13,8 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tonnage.core.log import show_log
 from tonnage.engine.args import EngineArgs
+from tonnage.engine.async_engine import AsyncLLMEngine
 from tonnage.engine.served_model import ServedModel
-from tonnage.engine.speech_engine import engine_for
+from tonnage.engine.startup import prepare_model
 from tonnage.server.listener import address, listen, tls_context
 from tonnage.server.options import ServerOptions
 
@@ -23,13 +24,7 @@ logger = logging.getLogger("tonnage")
 
 def serve(engine_args: EngineArgs, server_options: ServerOptions) -> int:
     """Returns the exit status. Call it on the main thread, since it handles SIGTERM and SIGINT."""
-
-    def prepare() -> ServedModel:
-        from tonnage.engine.startup import prepare_model
-
-        return prepare_model(engine_args)
-
-    return serve_model(prepare, server_options)
+    return serve_model(lambda: prepare_model(engine_args), server_options)
 
 
 def serve_model(prepare: Callable[[], ServedModel], options: ServerOptions) -> int:
@@ -49,8 +44,8 @@ def serve_model(prepare: Callable[[], ServedModel], options: ServerOptions) -> i
 def _load_and_serve(
     model: ServedModel, listener: socket.socket, options: ServerOptions, tls: ssl.SSLContext | None
 ) -> int:
-    loading = ThreadPoolExecutor(1).submit(engine_for, model)
-    from tonnage.server.http_server import HttpServer  # most of a second, spent while the weights load
+    loading = ThreadPoolExecutor(1).submit(AsyncLLMEngine, model)
+    from tonnage.server.http_server import HttpServer  # the web libraries load while the weights do
 
     server = HttpServer(loading.result(), options, tls)
     for number in (signal.SIGTERM, signal.SIGINT):

@@ -16,24 +16,34 @@ from starlette.responses import HTMLResponse, Response
 
 from tonnage.core.resident import resident_bytes
 from tonnage.core.version import VERSION
-from tonnage.engine.async_engine import AsyncLLMEngine
 from tonnage.server.body import body_limit_bytes
-from tonnage.server.inference import Inference
-from tonnage.server.metrics import Metrics
+from tonnage.server.desk import Desk
 from tonnage.server.middleware import wants_page
+from tonnage.server.route import Route
 
 LISTED_REQUESTS = 50
 
 
 class Status:
-    def __init__(self, engine: AsyncLLMEngine, inference: Inference, metrics: Metrics) -> None:
-        self._engine = engine
-        self._inference = inference
+    def __init__(self, desk: Desk) -> None:
+        self._desk, self._engine = desk, desk.engine
         self._registry = CollectorRegistry()
-        self._registry.register(metrics)
+        self._registry.register(desk.metrics)
         self._started = int(time.time())
 
-    async def models(self) -> Response:
+    def routes(self) -> list[Route]:
+        return [
+            Route("GET", "/v1/models", self.models),
+            Route("GET", "/health", self.health),
+            Route("GET", "/ping", self.health),
+            Route("POST", "/ping", self.health),
+            Route("GET", "/load", self.load),
+            Route("GET", "/version", self.version),
+            Route("GET", "/metrics", self.metrics),
+            Route("GET", "/memory", self.memory),
+        ]
+
+    async def models(self, request: Request) -> Response:
         """One card for each served name, and for each adapter."""
         config = self._engine.model_config
         card = {
@@ -45,24 +55,24 @@ class Status:
             "max_model_len": config.max_model_len,
             "permission": [],
         }
-        cards = [{"id": name, **card} for name in self._inference.model_names]
-        for adapter in self._inference.adapters.by_name.values():
+        cards = [{"id": name, **card} for name in self._desk.model_names]
+        for adapter in self._desk.adapters.by_name.values():
             cards.append({"id": adapter.name, **card, "root": adapter.path, "parent": config.served_model_name})
         return _json({"object": "list", "data": cards})
 
-    async def health(self) -> Response:
+    async def health(self, request: Request) -> Response:
         """An empty 200, or 503 once the engine has stopped."""
         await self._engine.check_health()
         return Response()
 
-    async def load(self) -> Response:
+    async def load(self, request: Request) -> Response:
         """The number of open requests."""
-        return _json({"server_load": len(self._inference.open_exchanges)})
+        return _json({"server_load": len(self._desk.open_exchanges)})
 
-    async def version(self) -> Response:
+    async def version(self, request: Request) -> Response:
         return _json({"version": VERSION})
 
-    async def metrics(self) -> Response:
+    async def metrics(self, request: Request) -> Response:
         """Prometheus metrics."""
         return Response(generate_latest(self._registry), media_type="text/plain; version=0.0.4")
 
@@ -73,10 +83,10 @@ class Status:
         return response
 
     def _report(self) -> dict[str, object]:
-        engine, exchanges = self._engine, self._inference.open_exchanges
+        engine, exchanges = self._engine, self._desk.open_exchanges
         stats, resident = engine.stats(), resident_bytes()
         return {
-            "model": self._inference.model_names[0],
+            "model": self._desk.model_names[0],
             "plan": engine.plan.to_json(),
             "measured": {
                 "peak_host_bytes": resident.peak + stats.rank_peak_host_bytes,

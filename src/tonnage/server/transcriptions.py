@@ -2,12 +2,10 @@
 
 import contextlib
 import logging
-import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from fastapi import FastAPI
 from pydantic import Field, ValidationError
 from starlette.requests import Request
 from starlette.responses import Response
@@ -15,16 +13,17 @@ from starlette.types import Receive, Scope, Send
 
 from tonnage.core.clips import Clip
 from tonnage.core.errors import InputError
-from tonnage.engine.speech_engine import SpeechEngine
+from tonnage.core.sampling_params import SamplingParams
+from tonnage.engine.speech_intake import Audio
 from tonnage.server.body import first_mistake
-from tonnage.server.errors import error_body, error_response, unknown_model
+from tonnage.server.desk import Desk
+from tonnage.server.errors import error_body, error_response
 from tonnage.server.exchange import Exchange
-from tonnage.server.metrics import Metrics
-from tonnage.server.middleware import given_request_id
 from tonnage.server.options import ServerOptions
 from tonnage.server.pieces import json_pieces
 from tonnage.server.protocol import Body, Int, Name
 from tonnage.server.replies import EVENT_HEADERS, Events, WatchedResponse, race, send_json, write_pieces
+from tonnage.server.route import Route
 from tonnage.server.transcripts import MEDIA_TYPES, json_transcript, text_transcript, whole_text
 from tonnage.server.uploads import read_upload, upload_limit_bytes
 from tonnage.text.long_text import PIECE_CHARS
@@ -64,27 +63,14 @@ class AudioRequest(Body):
 
 
 class Transcriptions:
-    def __init__(
-        self,
-        engine: SpeechEngine,
-        options: ServerOptions,
-        metrics: Metrics,
-        model_names: Sequence[str],
-        open_exchanges: dict[Exchange, None],
-    ) -> None:
-        self._engine = engine
-        self._options = options
-        self._metrics = metrics
-        self._model_names = model_names
-        self._open_exchanges = open_exchanges
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
 
-    def add_routes(self, app: FastAPI) -> None:
-        shape = AudioRequest.model_json_schema()
-        shape["properties"]["file"] = {"type": "string", "format": "binary"}
-        content = {"multipart/form-data": {"schema": shape | {"required": ["file"]}}}
-        described = {"requestBody": {"required": True, "content": content}}
-        for name, endpoint in (("transcriptions", self.transcription), ("translations", self.translation)):
-            app.add_api_route(f"/v1/audio/{name}", endpoint, methods=["POST"], openapi_extra=described)
+    def routes(self) -> list[Route]:
+        return [
+            Route("POST", "/v1/audio/transcriptions", self.transcription, (AudioRequest,), is_upload=True),
+            Route("POST", "/v1/audio/translations", self.translation, (AudioRequest,), is_upload=True),
+        ]
 
     async def transcription(self, request: Request) -> Response:
         """Write down an audio file's speech, in its own language."""
@@ -95,20 +81,21 @@ class Transcriptions:
         return await self._accept(request, translate=True)
 
     async def _accept(self, request: Request, translate: bool) -> Response:
-        engine, options = self._engine, self._options
+        engine, options = self._desk.engine, self._desk.options
         with contextlib.ExitStack() as held:
             lease = held.enter_context(engine.reserve.lease(0))
             upload = await read_upload(request, lease, upload_limit_bytes(engine.reserve))
             body = self._checked(upload.fields)
             clip = Clip(upload.data, upload.size, body.language, translate)
             lease.resize(lease.amount - clip.size + clip.transcript_limit_bytes)  # the transcript succeeds the file
-            reply_id = f"{'trsl' if translate else 'trsc'}-{given_request_id(request.headers) or uuid.uuid4().hex}"
-            if options.enable_log_requests:
-                logger.info("Request %r: %d bytes, prompt %r", reply_id, clip.size, body.prompt[: options.max_log_len])
-            exchange = Exchange(reply_id, 1, engine.reserve, self._metrics, self._open_exchanges)
+            with self._desk.exchange(Exchange, request, "trsl" if translate else "trsc") as exchange:
+                if options.enable_log_requests:
+                    shown = body.prompt[: options.max_log_len]
+                    logger.info("Request %r: %d bytes, prompt %r", exchange.id, clip.size, shown)
+                params = SamplingParams(temperature=body.temperature, seed=body.seed)
+                exchange.add(await engine.submit(Audio(clip, body.prompt), params, exchange.id))
             held.callback(exchange.close)
-            exchange.add(await engine.submit_clip(clip, reply_id, body.prompt, body.temperature, body.seed))
-            reply = _Reply(exchange, clip, body, self._model_names[0], options)
+            reply = _Reply(exchange, clip, body, self._desk.model_names[0], options)
             return WatchedResponse(reply.stream if body.stream else reply.whole, held.pop_all().close)
 
     def _checked(self, fields: dict[str, list[str]]) -> AudioRequest:
@@ -121,8 +108,7 @@ class Transcriptions:
             body = AudioRequest.model_validate({name: values[-1] for name, values in fields.items() if values[-1]})
         except ValidationError as error:
             raise first_mistake(error, AudioRequest) from None
-        if body.model and body.model not in self._model_names:
-            raise unknown_model(body.model, self._model_names)
+        self._desk.adapter_for(body)
         if body.stream and body.response_format not in ("json", "text"):
             raise InputError(f"a stream has only text: leave out stream to get {body.response_format}", "stream")
         return body

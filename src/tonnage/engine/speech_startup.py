@@ -1,0 +1,50 @@
+"""Start-up of a speech model."""
+
+import logging
+
+from tonnage.core.heap import return_free_memory
+from tonnage.core.model_files import ModelFiles
+from tonnage.core.options import Options
+from tonnage.engine.args import EngineArgs
+from tonnage.engine.generation import Generation
+from tonnage.engine.gpu_context import with_measured_context
+from tonnage.engine.preflight import require_fit, text_files
+from tonnage.engine.served_model import Core, ModelConfig, ServedModel
+from tonnage.models.config import Config
+from tonnage.models.config_files import load_config
+from tonnage.models.whisper import WhisperSpec
+from tonnage.planner.hardware import detect_hardware
+from tonnage.planner.report import render_plan
+from tonnage.planner.speech import plan_speech
+from tonnage.runner.library_module import require_packages
+from tonnage.speech.vocabulary import Vocabulary
+from tonnage.text.chat_template import ChatTemplate
+from tonnage.text.hf_tokenizer import HfTokenizer
+
+logger = logging.getLogger("tonnage")
+
+
+def prepare_speech_model(args: EngineArgs, files: ModelFiles, spec: WhisperSpec, options: Options) -> ServedModel:
+    hardware = detect_hardware(options)
+    require_packages("a speech recognition model", "av", "python_multipart", "torch", "transformers")
+    if hardware.gpus:
+        hardware = detect_hardware(options, gpus=with_measured_context(hardware.gpus, here=True))
+    plan = plan_speech(spec, hardware, options)
+    require_fit(plan, files)
+    tokenizer = HfTokenizer.load(text_files(args, files))
+    return_free_memory()
+    settings = {**load_config(files, options).values, **(files.json("generation_config.json") or {})}
+    vocabulary = Vocabulary(tokenizer, Config(settings, f"the generation config of {files.name}"), spec.vocab_size)
+    logger.info("%s", render_plan(plan, files.name))
+
+    def load_core() -> Core:
+        from tonnage.speech.core import SpeechCore
+        from tonnage.speech.network import Network
+
+        return SpeechCore(Network(files, spec, plan, options.dummy_weights), vocabulary, plan)
+
+    config = ModelConfig(args.model, args.model_names[0], plan.max_model_len, spec.vocab_size, 0, transcribes=True)
+    generation = Generation({}, frozenset([vocabulary.end]), None)
+    return ServedModel(
+        args, plan, config, generation, tokenizer, ChatTemplate({}, {}), load_core, vocabulary=vocabulary
+    )

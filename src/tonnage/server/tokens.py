@@ -1,0 +1,54 @@
+"""The routes that run only the tokenizer."""
+
+import sys
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tonnage.core.prompts import as_prompt
+from tonnage.server.desk import Desk
+from tonnage.server.pieces import Rows
+from tonnage.server.protocol import (
+    DetokenizeRequest,
+    TokenizeRequest,
+)
+from tonnage.server.replies import json_response
+from tonnage.server.route import Route
+
+
+class Tokens:
+    def __init__(self, desk: Desk) -> None:
+        self._desk, self._engine = desk, desk.engine
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("POST", "/tokenize", self.tokenize, (TokenizeRequest,)),
+            Route("POST", "/detokenize", self.detokenize, (DetokenizeRequest,)),
+        ]
+
+    async def tokenize(self, request: Request) -> Response:
+        """The token ids of a prompt, or of messages after the chat template."""
+        engine = self._engine
+        async with (
+            self._desk.read(request, TokenizeRequest) as body,
+            engine.images.holding(body.messages, engine.reserve) as images,
+        ):
+            given = await self._desk.render(body) if body.prompt is None else body.prompt
+            is_given = "add_special_tokens" in body.model_fields_set
+            adds = body.add_special_tokens if is_given else body.prompt is not None
+            if images:
+                given = await engine.expand(as_prompt(given, images), add_special_tokens=adds)
+            tokens = await engine.tokenize(given, add_special_tokens=adds) if isinstance(given, str) else given
+            reply = {
+                "count": len(tokens),
+                "max_model_len": engine.model_config.max_model_len,
+                "tokens": Rows(tokens),
+                "token_strs": Rows(map(engine.tokenizer.token_name, tokens)) if body.return_token_strs else None,
+            }
+            return json_response(reply, engine.reserve.lease(sys.getsizeof(tokens), "prompt").release)
+
+    async def detokenize(self, request: Request) -> Response:
+        """The text of token ids."""
+        async with self._desk.read(request, DetokenizeRequest) as body:
+            text = await self._engine.detokenize(body.tokens)
+            return json_response({"prompt": text}, self._engine.reserve.lease(sys.getsizeof(text), "tokens").release)
