@@ -7,6 +7,7 @@ import pytest
 from tests.support.fake_core import WORDS, FakeCore, fake_engine, says
 from tests.support.http_client import wait_until
 from tests.support.tiny_tokenizer import BOS, byte_level, tokens_of
+from tonnage.engine.admission import OUTPUT_TOKEN_BYTES
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "temperature": 0}
@@ -230,3 +231,33 @@ def test_a_logged_prompt_cannot_forge_a_line(serve, caplog):
         client.json(COMPLETIONS, {"prompt": "a\n\x1b[2Jforged and cut", "request_id": "x\ny"})
     (line,) = [message for message in caplog.messages if "forged" in message]
     assert line.isprintable() and "cut" not in line
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_batch_whose_output_is_more_than_the_room_for_output_ends(serve, stream):
+    engine = fake_engine()
+    room = engine._intake.admission.output
+    room.set_aside(room.capacity_bytes - 100 * OUTPUT_TOKEN_BYTES)
+    client = serve(engine)
+    connection = client.send(COMPLETIONS, {"prompt": ["one"] * 10, "max_tokens": 30, "stream": stream})
+    connection.sock.settimeout(10)
+    assert connection.getresponse().read().count(b'"finish_reason":"length"') == 10
+    connection.close()
+    wait_until(lambda: client.is_idle() and not room.used_bytes)
+
+
+def test_a_batch_whose_output_fits_in_neither_half_of_the_reserve_is_told_to_split(serve):
+    core = FakeCore()
+    core.gate.clear()
+    engine = fake_engine(core)
+    room = engine._intake.admission.output
+    room.set_aside(room.capacity_bytes - 1000 * OUTPUT_TOKEN_BYTES)
+    client = serve(engine)
+    connection = client.send(COMPLETIONS, {"prompt": ["one"] * 20, "max_tokens": 1000})
+    wait_until(lambda: engine.stats().waiting == 19)
+    with engine.reserve.lease(engine.reserve.capacity_bytes - engine.reserve.used_bytes):
+        core.gate.set()
+        response = connection.getresponse()
+        assert response.status == 429 and b"fewer prompts" in response.read()
+    connection.close()
+    wait_until(lambda: client.is_idle() and not room.used_bytes)

@@ -32,8 +32,6 @@ _PHRASE_CHAR_BYTES = 8  # a stop string's character may be held back twice in ea
 class Claim:
     """One request's leases."""
 
-    __slots__ = ("_body", "_jobs", "_output", "_output_bytes", "_prefill", "_result_bytes", "_room", "grammar")
-
     def __init__(
         self,
         body: Lease,
@@ -45,6 +43,7 @@ class Claim:
         result_bytes: int = 0,
     ) -> None:
         self.grammar = grammar  # its jobs' constraints may enlarge it
+        self.has_started = False
         self._body = body
         self._jobs = jobs
         self._prefill = prefill
@@ -59,6 +58,7 @@ class Claim:
             self._output.resize(min(self._output_bytes, self._room.capacity_bytes))
         except (OverloadedError, InputError):
             return False
+        self.has_started = True
         return True
 
     def prefilled(self) -> None:
@@ -70,6 +70,16 @@ class Claim:
         self.grammar.release()
         self._prefill.release()
         self._output.resize(min(self._output.amount, self._result_bytes + output_tokens * OUTPUT_TOKEN_BYTES))
+
+    def vacate(self) -> None:
+        """Move a finished request's output to the other half, so that the requests it is kept for can start."""
+        try:
+            self._body.resize(self._body.amount + self._output.amount)
+        except OverloadedError:
+            raise OverloadedError(
+                "the queue has no room to keep all of this reply: send fewer prompts at a time"
+            ) from None
+        self._output.release()
 
     def release(self) -> None:
         for lease in (self._jobs, self._prefill, self._output, self.grammar, self._body):

@@ -61,6 +61,12 @@ class RequestHandle:
                 self._request.waiter = None
         raise StopAsyncIteration
 
+    def make_room_for(self, later: "RequestHandle") -> None:
+        """For a caller that keeps this finished request until `later` ends, which may be waiting for its room."""
+        if not later._request.claim.has_started:
+            self._request.claim.vacate()
+            self._engine._thread.abort(self._request)  # it has ended, so this only wakes the loop
+
     def close(self) -> None:
         """Abort the request if it is still running, and return its lease. Safe to repeat, and from any thread."""
         self._closer()

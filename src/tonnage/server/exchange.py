@@ -93,6 +93,7 @@ class Exchange:
                 index = prompt.first_index + new.index
                 yield Part(prompt, index, is_first, new.text, tokens, new.logprobs, new.finish_reason, new.stop_reason)
         metrics.record_request(prompt.handle, list(lengths.values()))
+        prompt.handle.make_room_for(self.prompts[-1].handle)
 
     def usage(self, with_details: bool) -> dict[str, Any]:
         usage: dict[str, Any] = {
