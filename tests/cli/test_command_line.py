@@ -26,6 +26,8 @@ def read(line):
         ("--enable_prefix_caching false m", "enable_prefix_caching", False),
         ("--trust-remote-code m", "trust_remote_code", True),
         ("m -tp=1 -O3 -cc.mode=3 --enable-chunked-prefill=False --device cpu", "optimization_level", "3"),
+        ("--hf-overrides.a 1 -- m", "hf_overrides", {"a": 1}),
+        ("""m --hf-overrides.a 1 --hf-overrides '{"b": 2}' """, "hf_overrides", {"a": 1, "b": 2}),
         ("m --chat-template '{{ a_b }} --x_y'", "chat_template", "{{ a_b }} --x_y"),
         (
             """m --hf-overrides '{"a": 1}' --hf-overrides.b_c.d 2 --hf_overrides.e=x --hf-overrides.f+ 1,y""",

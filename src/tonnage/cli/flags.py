@@ -50,14 +50,11 @@ class FlagParser(argparse.ArgumentParser):
     def _canonical(self, words: Sequence[str]) -> list[str]:
         result: list[str] = []
         seen: Counter[str] = Counter()
-        objects: dict[str, dict[str, Any]] = {}
+        keys: dict[str, list[tuple[str, str]]] = {}  # each JSON flag's dotted keys, with their values
         last_value: dict[str, str] = {}
         queue = [re.sub(r"^-O(\d)$", r"-O=\1", word) for word in reversed(words)]
-        while queue:
+        while queue and queue[-1] != "--":
             word = queue.pop()
-            if word == "--":
-                result += [word, *reversed(queue)]
-                break
             if (match := _FLAG.fullmatch(word)) is None:
                 result.append(word)
                 continue
@@ -65,9 +62,7 @@ class FlagParser(argparse.ArgumentParser):
             if path is not None:
                 if value is None and not queue:
                     self.error(f"{word} needs a value")
-                if name not in objects:
-                    objects[name] = self._object(name, last_value.get(name, "{}"))
-                _set_path(objects[name], path, queue.pop() if value is None else value)
+                keys.setdefault(name, []).append((path, queue.pop() if value is None else value))
                 continue
             seen[action.option_strings[0]] += 1
             if isinstance(action, argparse.BooleanOptionalAction):
@@ -79,7 +74,8 @@ class FlagParser(argparse.ArgumentParser):
                 result.append(name if value is None else f"{name}={value}")
         if repeated := [name for name, count in seen.items() if count > 1]:
             logger.warning("Given more than once, so the last value is used: %s", ", ".join(repeated))
-        return result + [f"{name}={json.dumps(value)}" for name, value in objects.items()]
+        merged = [f"{name}={self._merged(name, last_value.get(name, '{}'), keys[name])}" for name in keys]
+        return [*result, *merged, *reversed(queue)]
 
     def _switch(self, name: str, action: argparse.Action, value: str | None) -> str:
         if value is not None and value.lower() not in SWITCH_WORDS:
@@ -89,11 +85,14 @@ class FlagParser(argparse.ArgumentParser):
         on, off = action.option_strings[:2]
         return on if name == off else off
 
-    def _object(self, name: str, text: str) -> dict[str, Any]:
+    def _merged(self, name: str, whole: str, keys: list[tuple[str, str]]) -> str:
         try:
-            return json_object(text)
+            target = json_object(whole)
         except ValueError as error:
             self.error(f"{name}: {error}")
+        for path, text in keys:
+            _set_path(target, path, text)
+        return json.dumps(target)
 
 
 def _set_path(target: dict[str, Any], path: str, text: str) -> None:
