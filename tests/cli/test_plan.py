@@ -9,6 +9,8 @@ import pytest
 
 import tonnage
 from tests.support.planning import save_config
+from tonnage.cli.command_line import read_command_line
+from tonnage.cli.flags import FlagParser
 from tonnage.cli.main import main
 from tonnage.core.sizes import GIB
 
@@ -104,6 +106,20 @@ def test_the_command_quotes_names_and_hides_secrets(tmp_path, run):
     flags = ["--hf-overrides", '{"rope_theta": 5}', "--no-enable-prefix-caching"]
     words = shlex.split(run(folder, "--gpu", "h100", *flags, "--api-key", "sesame", "--json")["command"])
     assert words == ["tonnage", "serve", folder, *flags, "--api-key", "${VLLM_API_KEY:?}"]
+
+
+def test_serve_reads_the_command_as_plan_read_its_flags(model, run):
+    flags = ["--allowed-origins", '["a", "b"]', "--allowed-methods", "[]", "--served-model-name", "x", "y"]
+    command = shlex.split(run(model, "--gpu", "h100", *flags, "--json")["command"])
+    planned, served = (read_command_line(FlagParser("serve", ""), words) for words in ([model, *flags], command[2:]))
+    assert (served.engine, served.server) == (planned.engine, planned.server)
+
+
+def test_the_command_spells_adapters_that_python_gave_as_objects(model, monkeypatch):
+    monkeypatch.setattr("tonnage.engine.args.stated_rank", lambda files: 8)
+    printed = tonnage.plan(model, gpu="h100", lora_modules=[tonnage.LoRARequest("a", 1, model)], hf_token=False)
+    served = read_command_line(FlagParser("serve", ""), shlex.split(printed["command"])[2:])
+    assert [(each.name, each.path) for each in served.engine.lora_modules] == [("a", model)]
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from tonnage.core.errors import DoesNotFitError
 from tonnage.engine.forecast import forecast
 
 _NOT_FOR_SERVE = ("model", "model_name", "config", "gpu", "gpu_count", "json")
+_JSON_LISTS = ("allowed_origins", "allowed_methods", "allowed_headers")  # one word each, unlike other lists
 
 
 def run(words: Sequence[str]) -> int:
@@ -20,6 +21,7 @@ def run(words: Sequence[str]) -> int:
     parser.add_argument("--json", action=argparse.BooleanOptionalAction, help="print the plan as JSON")
     flags, engine, _ = read_command_line(parser, words)
     given = {name: value for name, value in vars(flags).items() if name not in _NOT_FOR_SERVE}
+    given |= {name: json.dumps(given[name]) for name in _JSON_LISTS if given[name] is not None}
     result = forecast(engine, flags.gpu, flags.gpu_count, given)
     if flags.json:
         print(json.dumps(result.to_json()))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tonnage.core.errors import InputError
+from tonnage.core.lora_request import LoRARequest
 from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.core.shown import command_lines, model_word, shell_word, wrapped
@@ -120,11 +121,18 @@ def _model_notes(described: Described) -> Iterator[str]:
 
 def _flag_words(given: Mapping[str, Any]) -> Iterator[str]:
     for name, value in given.items():
+        if value is None or (name == "hf_token" and value is False):
+            continue
         if isinstance(value, bool):
             yield spelling(name if value else f"no_{name}")
-        elif name in _SECRETS and value is not None:
+        elif name in _SECRETS:
             yield from (spelling(name), _SECRETS[name])
-        elif value is not None:
+        else:
             yield spelling(name)
-            for each in value if isinstance(value, list | tuple) else [value]:
-                yield shell_word(json.dumps(each, default=str) if isinstance(each, Mapping) else str(each))
+            yield from map(_value_word, value if isinstance(value, list | tuple) else [value])
+
+
+def _value_word(value: object) -> str:
+    if isinstance(value, LoRARequest):
+        value = {"name": value.name, "path": value.path}
+    return shell_word(json.dumps(value, default=str) if isinstance(value, Mapping) else str(value))
