@@ -1,14 +1,17 @@
 """The process: what it checks before the load, and how it ends."""
 
+import re
 import shutil
 import signal
 import socket
 import ssl
 import subprocess
+import sys
 from http.client import HTTPSConnection
 
 import pytest
 
+from tests.soak.tiny_llama import write_tiny_llama
 from tests.support.fake_server import COMMAND, FATAL_PROMPT
 from tests.support.http_client import read_events
 from tests.support.server_process import ServerProcess
@@ -62,6 +65,15 @@ def test_a_busy_port_is_one_line_before_the_model_is_looked_at():
             assert server.process.wait(30) == 1
             (line,) = server.log().splitlines()
     assert f"127.0.0.1:{port}" in line and "--port" in line
+
+
+def test_a_text_model_answers_without_the_code_of_other_models_or_of_the_docs(tmp_path):
+    command = (sys.executable, "-X", "importtime", "-m", "tonnage", "serve")
+    with ServerProcess(write_tiny_llama(tmp_path), command=command) as server:
+        server.client().json("/v1/completions", {"prompt": "one", "max_tokens": 1})
+        imported = re.findall(r"^import time:.*\| +(\S+)$", server.log(), re.MULTILINE)
+    unwanted = r"(fastapi|torch|tonnage\.(speech|vision|planner\.speech|(engine|server)\.(pooling|image_intake))).*"
+    assert "tonnage.server.inference" in imported and [name for name in imported if re.fullmatch(unwanted, name)] == []
 
 
 def test_a_stale_unix_socket_is_replaced_but_a_live_one_or_a_file_is_not(tmp_path):
