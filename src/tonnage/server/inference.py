@@ -21,8 +21,9 @@ from tonnage.server.protocol import (
     SamplingFields,
     StreamOptions,
 )
-from tonnage.server.replies import Reply, WatchedResponse
+from tonnage.server.replies import Reply
 from tonnage.server.route import Route
+from tonnage.server.sending import WatchedResponse
 from tonnage.server.tool_use import ToolUse
 from tonnage.text.messages import normalize_messages
 

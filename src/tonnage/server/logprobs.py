@@ -55,9 +55,8 @@ class LogprobWriter:
     def _completion_row(self, row: TokenLogprobs) -> dict[str, float]:
         entries: dict[str, float] = {}
         for token, logprob in (*self._top(row), (row.token, row.logprob)):
-            entries.setdefault(
-                self._name(token), _finite(logprob)
-            )  # parts of characters read alike: keep the likeliest
+            # Parts of characters read alike: keep the likeliest.
+            entries.setdefault(self._name(token), _finite(logprob))
         return entries
 
 

@@ -18,7 +18,6 @@ from tonnage.engine.pooling_head import Floats
 from tonnage.engine.pooling_intake import Inputs
 from tonnage.engine.scoring import Scoring
 from tonnage.server.desk import Desk
-from tonnage.server.errors import error_response
 from tonnage.server.exchange import Exchange
 from tonnage.server.pieces import Rows
 from tonnage.server.pooling_protocol import (
@@ -32,8 +31,8 @@ from tonnage.server.pooling_protocol import (
     RerankRequest,
     ScoreRequest,
 )
-from tonnage.server.replies import WatchedResponse, send_json
 from tonnage.server.route import Route
+from tonnage.server.sending import WatchedResponse, send_error, send_json
 
 logger = logging.getLogger(__name__)
 
@@ -228,7 +227,7 @@ class Pooling:
             try:
                 await exchange.wait()
             except Exception as error:
-                return await error_response(error)(scope, receive, send)
+                return await send_error(error, scope, receive, send)
             envelope = {
                 "id": exchange.id,
                 "object": "list",

@@ -12,8 +12,8 @@ from tonnage.server.protocol import (
     DetokenizeRequest,
     TokenizeRequest,
 )
-from tonnage.server.replies import json_response
 from tonnage.server.route import Route
+from tonnage.server.sending import json_response
 
 
 class Tokens:

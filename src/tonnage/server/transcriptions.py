@@ -17,13 +17,12 @@ from tonnage.core.sampling_params import SamplingParams
 from tonnage.engine.speech_intake import Audio
 from tonnage.server.body import first_mistake
 from tonnage.server.desk import Desk
-from tonnage.server.errors import error_body, error_response
+from tonnage.server.errors import error_body
 from tonnage.server.exchange import Exchange
 from tonnage.server.options import ServerOptions
-from tonnage.server.pieces import json_pieces
 from tonnage.server.protocol import Body, Int, Name
-from tonnage.server.replies import EVENT_HEADERS, Events, WatchedResponse, race, send_json, write_pieces
 from tonnage.server.route import Route
+from tonnage.server.sending import Events, WatchedResponse, send_error, send_json, send_rest
 from tonnage.server.transcripts import MEDIA_TYPES, json_transcript, text_transcript, whole_text
 from tonnage.server.uploads import read_upload, upload_limit_bytes
 from tonnage.text.long_text import PIECE_CHARS
@@ -127,13 +126,12 @@ class _Reply:
             async for _ in self.exchange.parts(self.exchange.prompts[0]):
                 pass
         except Exception as error:
-            return await _refuse(error, scope, receive, send)
+            return await send_error(error, scope, receive, send)
         if (asked := self.body.response_format) not in MEDIA_TYPES:
             return await send_json(send, json_transcript(self.clip, verbose=asked == "verbose_json"))
         headers = [(b"content-type", MEDIA_TYPES[asked] + b"; charset=utf-8"), (b"x-content-type-options", b"nosniff")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await write_pieces(Events(send).write, map(str.encode, text_transcript(self.clip, asked)))
-        await send({"type": "http.response.body"})
+        await send_rest(send, map(str.encode, text_transcript(self.clip, asked)))
 
     async def stream(self, scope: Scope, receive: Receive, send: Send) -> None:
         """The status waits for the first text, so that a broken file gets its 400."""
@@ -141,13 +139,12 @@ class _Reply:
         try:
             await anext(parts)
         except Exception as error:
-            return await _refuse(error, scope, receive, send)
-        await send({"type": "http.response.start", "status": 200, "headers": [*EVENT_HEADERS]})
-        events, interval_seconds = Events(send), self.options.sse_keep_alive_interval
+            return await send_error(error, scope, receive, send)
+        events = await Events.start(send)
 
         async def write(event: dict[str, Any]) -> None:
             async with events.turn:
-                await write_pieces(events.write, json_pieces(event, b"data: ", b"\n\n"))
+                await events.write_large(event)
 
         async def forward() -> None:
             sent, has_more = 0, True
@@ -160,10 +157,10 @@ class _Reply:
                 await write(event)
 
         try:
-            await (race(forward(), events.keep_alive(interval_seconds)) if interval_seconds else forward())
+            await events.kept_alive(forward(), self.options.sse_keep_alive_interval)
         except Exception as error:
-            await write(error_body(error))
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+            return await events.end(error_body(error))
+        await events.end()
 
     def _delta(self, number: int) -> dict[str, Any]:
         """Each event has both OpenAI's keys and vLLM's."""
@@ -192,9 +189,3 @@ class _Reply:
         usage = self.exchange.usage(with_details=False)
         openai = {"type": "tokens", "input_tokens": usage["prompt_tokens"], "output_tokens": usage["completion_tokens"]}
         return usage | openai
-
-
-async def _refuse(error: Exception, scope: Scope, receive: Receive, send: Send) -> None:
-    response = error_response(error)
-    error.__traceback__ = None  # its frames hold the request, which holds the error
-    await response(scope, receive, send)
