@@ -39,6 +39,10 @@ class FileVersion:
         except OSError:
             return cls(paths, None)
 
+    def is_replaced(self) -> bool:
+        """Files that are gone have not been."""
+        return self.now(*self.paths).stamps not in (None, self.stamps)
+
     def digest(self) -> bytes:
         """Raises if the files are no longer this version, so it vouches for all that was read from them till now."""
         self._require_current()

@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import NamedTuple
 
 from tonnage.core.errors import InputError
+from tonnage.core.file_versions import FileVersion
 from tonnage.core.jobs import Adapter
 from tonnage.core.lora_request import LoRARequest
 from tonnage.core.model_files import ModelFiles
@@ -17,8 +17,7 @@ MOST_ADAPTERS = 4096  # that are remembered, or that a server knows by name
 
 class _Checked(NamedTuple):
     adapter: Adapter
-    paths: tuple[Path, ...]
-    stamps: list[tuple[int, ...]] | None
+    version: FileVersion
 
 
 class AdapterChecker:
@@ -37,7 +36,7 @@ class AdapterChecker:
             raise InputError("lora_request must be a LoRARequest with a lora_path", "lora_request")
         path = os.fspath(request.path)
         checked = self._checked.get(path)
-        if checked is None or _stamps(checked.paths) not in (None, checked.stamps):
+        if checked is None or checked.version.is_replaced():
             if len(self._checked) >= MOST_ADAPTERS:
                 self._checked = {}
             checked = self._checked[path] = self._read(path)
@@ -51,12 +50,5 @@ class AdapterChecker:
                 f"start with --max-lora-rank {stored.rank}",
                 "lora_request",
             )
-        stamps = _stamps(stored.paths)  # first, so that a change during the digest is seen next time
-        return _Checked(Adapter(os.path.abspath(stored.paths[0].parent), stored.digest()), stored.paths, stamps)
-
-
-def _stamps(paths: Iterable[Path]) -> list[tuple[int, ...]] | None:
-    try:
-        return [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(os.stat, paths)]
-    except OSError:
-        return None
+        folder = os.path.abspath(stored.version.paths[0].parent)
+        return _Checked(Adapter(folder, stored.digest()), stored.version)

@@ -34,10 +34,6 @@ class PeftAdapter:
     def rank(self) -> int:
         return max(self.tensors[name].shape[1] for name in self.scales)
 
-    @property
-    def paths(self) -> tuple[Path, ...]:
-        return self.version.paths
-
     def digest(self) -> bytes:
         return self.version.digest()
 
