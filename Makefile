@@ -18,6 +18,8 @@ install: .venv/installed
 	if nvidia-smi -L >/dev/null 2>&1; then $(PIP) "$$(sed -n 's/^torch==/torch===/p' constraints.txt)"; fi
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable ".[dev]" \
 		--config-settings build-dir=build/editable --config-settings cmake.define.TONNAGE_EMULATE=ON
+	@# pip compiles none of an editable package, and with PYTHONDONTWRITEBYTECODE every start would.
+	$(BIN)/python -m compileall -q src
 	touch $@
 
 serve: install

@@ -2,6 +2,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import tonnage
+from tests.soak.tiny_llama import write_tiny_llama
 from tests.support.fake_core import FakeCore, fake_engine
 from tests.support.http_client import wait_until
 
@@ -59,6 +60,19 @@ def test_metrics_count_requests_under_both_generations_of_names(serve, stream):
     assert value(samples, "vllm:request_prompt_tokens_bucket", le="5.0") == 1
     assert value(samples, "vllm:e2e_request_latency_seconds_sum") >= 0.05
     assert value(samples, "vllm:cache_config_info", block_size="16", num_gpu_blocks="4096") == 1
+
+
+def test_metrics_count_drafts_only_when_there_may_be_some(client, serve, tmp_path, monkeypatch):
+    assert not [each for each in scrape(client) if "spec_decode" in each.name]
+    monkeypatch.setattr("tonnage.scheduler.drafts.Drafter.guess", lambda *_: [7, 7, 8])
+    ngram = {"method": "ngram", "num_speculative_tokens": 3}
+    args = tonnage.EngineArgs(str(write_tiny_llama(tmp_path)), speculative_config=ngram, kv_cache_memory_bytes="8MiB")
+    client = serve(tonnage.AsyncLLMEngine.from_engine_args(args))
+    # The first token has no draft. Each later step accepts two guesses, and adds a token of its own.
+    client.json("/v1/completions", {"prompt": [5, 6], "max_tokens": 13, "allowed_token_ids": [7], "ignore_eos": True})
+    wait_until(client.is_idle)
+    names = ("drafts", "draft_tokens", "accepted_tokens")
+    assert [value(scrape(client), f"vllm:spec_decode_num_{name}_total") for name in names] == [4, 12, 8]
 
 
 def test_load_metrics_and_memory_show_what_is_open(serve):

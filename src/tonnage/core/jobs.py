@@ -130,6 +130,12 @@ class TierUse:
     cached_bytes: int  # held only by the prefix cache, and free for the taking
 
 
+class DraftTotals(NamedTuple):
+    drafts: int = 0  # one for each step in which a job had guesses checked
+    tokens: int = 0
+    accepted_tokens: int = 0
+
+
 @dataclass(frozen=True, slots=True)
 class EngineStats:
     """A snapshot of the loop. Counts are of jobs; totals are since the start."""
@@ -148,3 +154,4 @@ class EngineStats:
     # The resident memory of the ranks that run outside this process, on the machine where they hold most.
     rank_host_bytes: int = 0
     rank_peak_host_bytes: int = 0
+    drafted: DraftTotals = field(default_factory=DraftTotals)

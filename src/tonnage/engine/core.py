@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from tonnage.core.errors import DoesNotFitError, EngineDeadError, InputError, SpillError
-from tonnage.core.jobs import EngineStats, Job, TierUse, TokenLogprobs, Update
+from tonnage.core.jobs import DraftTotals, EngineStats, Job, TierUse, TokenLogprobs, Update
 from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.models.image_tower import most_file_bytes
@@ -46,6 +46,7 @@ class EngineCore:
         self._flights: deque[_Flight] = deque()
         self._page_sizes = _page_sizes(plan)
         self._last_step_tokens = 0
+        self._drafted = DraftTotals()
         self._last_failure = ""
 
     def add(self, job: Job) -> None:
@@ -88,7 +89,7 @@ class EngineCore:
         live = [
             (work, share) for work, share in zip(step.work, shares, strict=True) if work.request not in step.dropped
         ]
-        verified = [] if self._spec.pooler else [_verify(work, outcome.results[share]) for work, share in live]
+        verified = [] if self._spec.pooler else [self._verify(work, outcome.results[share]) for work, share in live]
         self._scheduler.commit(time.perf_counter_ns() - started_ns)
         self._last_step_tokens = sum(work.rows for work in step.work)
         if self._spec.pooler:
@@ -115,6 +116,7 @@ class EngineCore:
             last_step_tokens=self._last_step_tokens,
             rank_host_bytes=usage.host,
             rank_peak_host_bytes=usage.peak_host,
+            drafted=self._drafted,
         )
 
     def close(self) -> None:
@@ -127,6 +129,21 @@ class EngineCore:
             return {}
         step, shares, _ = self._flights[-1]
         return {work.request: share.stop - 1 for work, share in zip(step.work, shares, strict=True)}
+
+    def _verify(
+        self, work: Work, results: list[TokenLogprobs]
+    ) -> tuple[Request, list[TokenLogprobs], list[TokenLogprobs]]:
+        """Split the results into scored prompt tokens and new tokens, less those drawn after a wrong draft."""
+        request = work.request
+        if work.start + work.rows < len(request.tokens) or not request.job.max_tokens:
+            return request, results, []
+        guesses = request.drafts
+        scored, drawn = results[: -1 - guesses], results[-1 - guesses :]
+        if not guesses:
+            return request, scored, drawn
+        accepted, before = request.accept([result.token for result in drawn]), self._drafted
+        self._drafted = DraftTotals(before.drafts + 1, before.tokens + guesses, before.accepted_tokens + accepted)
+        return request, scored, drawn[: 1 + accepted]
 
     def _updates(self, request: Request, scored: list[TokenLogprobs], drawn: list[TokenLogprobs]) -> list[Update]:
         job, cached_tokens = request.job, request.cached_tokens or 0
@@ -175,15 +192,6 @@ class EngineCore:
         for request in requests:
             self.abort(request.job)
         return [Update(request.job, error=error) for request in requests]
-
-
-def _verify(work: Work, results: list[TokenLogprobs]) -> tuple[Request, list[TokenLogprobs], list[TokenLogprobs]]:
-    """Split the results into scored prompt tokens and new tokens, less those that were drawn after a wrong draft."""
-    request = work.request
-    if work.start + work.rows < len(request.tokens) or not request.job.max_tokens:
-        return request, results, []
-    scored, drawn = results[: -1 - request.drafts], results[-1 - request.drafts :]
-    return request, scored, drawn[: 1 + request.accept([result.token for result in drawn])]
 
 
 def _limits(spec: ModelSpec, plan: Plan, options: Options) -> Limits:

@@ -146,6 +146,11 @@ class Metrics:
         yield counter("vllm:prefix_cache_queries", "Prompt tokens looked up in the prefix cache.", queried)
         yield counter("vllm:prefix_cache_hits", "Prompt tokens found in the prefix cache.", hits)
         yield counter("vllm:num_preemptions", "Sequences that gave up their place.", stats.preemptions_total)
+        if engine.args.speculative_config:
+            drafts, tokens, accepted = stats.drafted
+            yield counter("vllm:spec_decode_num_drafts", "Runs of guessed tokens that were checked.", drafts)
+            yield counter("vllm:spec_decode_num_draft_tokens", "Tokens in them.", tokens)
+            yield counter("vllm:spec_decode_num_accepted_tokens", "Those that were right.", accepted)
         if self._sees_requests:
             yield from self._request_families()
         steps = _Histogram("iteration_tokens_total", "Tokens in a step.", [2**power for power in range(15)])
