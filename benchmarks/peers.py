@@ -30,16 +30,17 @@ def compare(size: str, precision: str, works: Sequence[str], peers: Sequence[str
         flags = () if precision == "16-bit" else ("--quantization", precision)
         ours = stack.enter_context(closing(Served(model, *flags)))
         ours.measure(Workload(8, 2))
-        limits = Limits.measure(only_avx2)
 
         for name in works:
-            rounds = [[engine.measure(WORKLOADS[name]) for engine in (ours, *engines)] for _ in range(runs)]
-            speed, *others = map(max, zip(*rounds, strict=True))
+            work, rounds = WORKLOADS[name], []
+            for _ in range(runs):  # the limit drifts as the engines do, and so takes its turn with them
+                limit = Limits.measure(only_avx2).speed(model, precision, work)
+                rounds.append([limit, *(engine.measure(work) for engine in (ours, *engines))])
+            limit, speed, *others = map(max, zip(*rounds, strict=True))
             ratios = (f"{speed / other:.2f}x {e.name} ({other:.1f})" for e, other in zip(engines, others, strict=True))
-            share = speed / limits.speed(model, precision, WORKLOADS[name])
             print(
                 f"{size:<5}{precision:<7}{name:<13}{speed:7.1f} tokens/s",
                 *ratios,
-                f"{share:.0%} of the limit",
+                f"{speed / limit:.0%} of the limit",
                 sep="   ",
             )

@@ -92,23 +92,44 @@ void pack_row(const Linear& op, int place) {
 
 int panel_outputs(const Linear& op) { return op.weight.gated ? kBlock / 2 : kBlock; }
 
-void finish(const Linear& op, const float* biases, const float* sums, int panel, std::span<float* const> outs) {
-  const int first = panel * panel_outputs(op), last = std::min(first + panel_outputs(op), op.out.width);
-  const Activation activation = op.activation;
-  const Update update = op.update;
-  const bool gated = op.weight.gated;
-  const float cap = op.cap;
-  for (int column = first; column < last; column += kLanes, sums += kLanes) {
-    const int left = last - column;
-    const Vec bias = biases ? load_some(biases + column, left) : Vec{};
-    const Vec up_bias = biases && gated ? load_some(biases + op.out.width + column, left) : Vec{};
-    for (size_t row = 0; row < outs.size(); ++row) {
-      Vec values = activate(activation, load(sums + row * kBlock) + bias);
-      if (gated) values *= load(sums + row * kBlock + kBlock / 2) + up_bias;
-      if (cap) values = cap * tanh(values / cap);
-      update_some(update, outs[row] + column, values, left);
+// What follows a product's sums.
+struct Ending {
+  Activation activation;
+  Update update;
+  bool gated;
+  float cap;
+
+  bool operator==(const Ending&) const = default;
+};
+
+// `first` is the panel's first output, and `count` the number that it has.
+TONNAGE_INLINE void finish_as(Ending ending, const Linear& op, const float* biases, const float* sums, int first,
+                              int count, std::span<float* const> outs) {
+  for (float* out : outs) {
+    for (int i = 0; i < count; i += kLanes) {
+      const auto biased = [&](int place, int output) {
+        return biases ? load(sums + place) + load_some(biases + output, count - i) : load(sums + place);
+      };
+      Vec values = activate(ending.activation, biased(i, first + i));
+      if (ending.gated) values *= biased(i + kBlock / 2, op.out.width + first + i);
+      if (ending.cap) values = ending.cap * tanh(values / ending.cap);
+      update_some(ending.update, out + first + i, values, count - i);
     }
+    sums += kBlock;
   }
+}
+
+// The endings of a decoder's layers are compiled apart, without branches.
+void finish(const Linear& op, const float* biases, const float* sums, int panel, std::span<float* const> outs) {
+  constexpr Ending kSet{Activation::none, Update::set, false, 0}, kAdd{Activation::none, Update::add, false, 0};
+  constexpr Ending kGate{Activation::silu, Update::set, true, 0};
+  const Ending ending{op.activation, op.update, op.weight.gated, op.cap};
+  const int first = panel * panel_outputs(op), count = std::min(panel_outputs(op), op.out.width - first);
+  const bool plain = count == panel_outputs(op) && !biases;
+  if (plain && ending == kSet) finish_as(kSet, op, nullptr, sums, first, kBlock, outs);
+  else if (plain && ending == kAdd) finish_as(kAdd, op, nullptr, sums, first, kBlock, outs);
+  else if (plain && ending == kGate) finish_as(kGate, op, nullptr, sums, first, kBlock / 2, outs);
+  else finish_as(ending, op, biases, sums, first, count, outs);
 }
 
 // How a product is cut: rows into bands, steps into runs, and panels into groups. An item of work is a band times a
@@ -189,7 +210,7 @@ class Product {
     float* outs[kTileRows];
     for (int row = 0; last_run && row < rows; ++row) {
       outs[row] = batch_.find(op_.out, first_row + row);
-      for (int i = 0; i < panel_outputs(op_); i += 16) prefetch(outs[row] + panel * panel_outputs(op_) + i);
+      for (int i = 0; i < panel_outputs(op_); i += 16) prefetch_to_write(outs[row] + panel * panel_outputs(op_) + i);
     }
     tile.operands = operands_ + (size_t(first_row) * weight_.blocks() + block * rows) * operand_size_;
     if (weight_.codes == Codes::none) tile_kernel(weight_.format, rows)(tile);

@@ -37,12 +37,16 @@ struct Norm {
 
   // What a row, less its `mean`, is multiplied by, besides the weight.
   float factor(const float* row, int width, float mean = 0) const {
-    Vec squares{};
-    for (int i = 0; i < width; i += kLanes) {
-      const Vec values = load_some(row + i, width - i, mean) - mean;
-      squares += values * values;
+    Vec even{}, odd{};  // two sums, as each product waits for the one before
+    int i = 0;
+    for (; i + 2 * kLanes <= width; i += 2 * kLanes) {
+      const Vec first = load(row + i) - mean, second = load(row + i + kLanes) - mean;
+      even += first * first;
+      odd += second * second;
     }
-    return 1 / std::sqrt(sum_of(squares) / width + eps);
+    float squares = sum_of(even + odd);
+    for (; i < width; ++i) squares += (row[i] - mean) * (row[i] - mean);
+    return 1 / std::sqrt(squares / width + eps);
   }
 };
 

@@ -270,4 +270,13 @@ TONNAGE_INLINE IntVec nibble_total(IntVec sum) {
 
 TONNAGE_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }  // into L2
 
+// Also takes the line from other cores' caches. Processors before Broadwell skip the instruction.
+TONNAGE_INLINE void prefetch_to_write(const void* address) {
+#if defined(__x86_64__)
+  asm volatile("prefetchw (%0)" : : "r"(address));
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
+
 }  // namespace TONNAGE_BUILD
