@@ -6,8 +6,8 @@ import torch
 
 from benchmarks.gpu import first_gpu
 from tests.kernels.test_attention import assert_close, prefill_then_decode
-from tests.kernels.test_linear import tolerance, weight
-from tests.support.kernel_rig import both, relative_error
+from tests.kernels.test_linear import FORMATS, tolerance
+from tests.support.kernel_rig import both, matrix_of, relative_error
 from tests.support.model_runs import PROMPT_LENGTHS, TOLERANCE, generate, largest_error, spilling
 from tests.support.tiny_models import build
 from tests.support.triton_rig import ON_GPU
@@ -71,17 +71,17 @@ def test_attention_with_the_heads_of_real_models(shape, query_heads, dtype):
     assert_close("triton", dtype, prefill_then_decode(shape, dtype, steps=steps, query_heads=query_heads, scale=0.05))
 
 
-@pytest.mark.parametrize("form", cases("int4", "int4 with zeros and act-order", "int8 by row", "fp8", "bf16"))
-@pytest.mark.parametrize("rows", cases(1, 40, 300))
-def test_products_with_the_rows_of_real_models(form, rows):
+@pytest.mark.parametrize("form", cases("int4", *(form for form in FORMATS if form not in ("int4", "fp16", "fp32"))))
+@pytest.mark.parametrize(("rows", "dtype"), cases((1, "bf16"), (9, "fp16"), (40, "bf16"), (300, "bf16")))
+def test_products_with_the_rows_of_real_models(form, rows, dtype):
     size = 4096 if ON_GPU else 128
 
     def scenario(rig):
-        out, matrix = rig.normal(rows, size), weight(rig, form, size, size)
+        out, matrix = rig.normal(rows, size), rig.matrix(matrix_of(size, size, FORMATS[form]), dtype)
         rig.calls.linear(rig.tensor([rows]), out, rig.normal(rows, size), matrix, norm=rig.norm(size), update="add")
         return rig.run(out)[0]
 
-    assert relative_error(*both("triton", scenario)) < tolerance("triton", form)
+    assert relative_error(*both("triton", scenario)) < tolerance("triton", dtype)
 
 
 def test_sampling_from_a_real_vocabulary():

@@ -76,13 +76,14 @@ def test_prefill_and_split_decode_match_the_reference(build, shape, dtype):
     [
         {"window": 1},
         {"window": 45},
+        {"window": 150},
         {"cap": 1.5},
         {"tiers": 3},
         {"tiers": 2, "window": 20},
         {"rope": Rope(ROPE.frequencies, interleaved=True)},
         {"rope": Rope(ROPE.frequencies, long_frequencies=tuple(f / 3 for f in ROPE.frequencies), short_tokens=32)},
     ],
-    ids=["window 1", "window", "soft cap", "merged tiers", "merged window", "interleaved", "long rope"],
+    ids=["window 1", "window", "wide", "soft cap", "merged tiers", "merged window", "interleaved", "long rope"],
 )
 def test_variants_match_the_reference(build, variant):
     assert_close(build, "fp32", prefill_then_decode(GROUPED, "fp32", **variant))

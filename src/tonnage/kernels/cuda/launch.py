@@ -34,6 +34,7 @@ class Operand(NamedTuple):
     x: torch.Tensor
     norm: NormWeight | None
     buffer: torch.Tensor
+    suffices: bool  # nothing reads x itself
 
 
 @dataclass(frozen=True)

@@ -94,9 +94,10 @@ class CudaRecording:
         activation: Activation | None = None,
         cap: float | None = None,
         update: Update = "set",
+        spends: bool = False,
     ) -> None:
         require_rms(norm)
-        fused = (select, routes, norm, activation, cap, update)
+        fused = (select, routes, norm, activation, cap, update, spends)
         self._operations.append(Linear(self._device, self._scratch, rows, out, x, weight, *fused).operation())
 
     def blend(
