@@ -34,6 +34,7 @@ test-gpu:
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	! grep -n '.\{121\}' csrc/*
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

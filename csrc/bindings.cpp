@@ -76,7 +76,8 @@ void make_cache(Cache* self, Table<uint8_t> pages, Format format, int heads, int
                    span_count.data(), reinterpret_cast<const Span*>(spans.data()),
                    reinterpret_cast<const PageRange*>(ranges.data()), slots.data()};
   require(pages.stride(1) == 1 && pages.shape(1) == heads * self->head_bytes(), "a page has the wrong size");
-  require(spans.ndim() == 2 && spans.shape(1) == 3 && ranges.size() == spans.size(), "a page table has the wrong shape");
+  require(spans.ndim() == 2 && spans.shape(1) == 3 && ranges.size() == spans.size(),
+          "a page table has the wrong shape");
 }
 
 // A recording: operations that the team runs in order, with no Python between them.
@@ -85,7 +86,9 @@ struct Program {
   std::span<std::byte> shared;
   std::vector<std::function<void(Worker&)>> ops = {};
 
-  void require_scratch(size_t bytes) const { require(bytes <= team.scratch_bytes(), "the threads' scratch is too small"); }
+  void require_scratch(size_t bytes) const {
+    require(bytes <= team.scratch_bytes(), "the threads' scratch is too small");
+  }
 
   void linear(Ints rows, Matrix out, Matrix in, std::optional<Ints> select, std::optional<Ints> order,
               std::optional<Ints> starts, std::optional<Floats> norm, float eps, const Packed& weight,
@@ -98,11 +101,19 @@ struct Program {
     require(!select || (select->size() >= most_rows && weight.members == 1), "too few rows can be selected");
     require(order ? order->size() >= most_rows * choices && starts && int(starts->size()) > weight.members : !starts,
             "the routes have the wrong size");
-    ops.push_back(Linear{rows.data(), as_rows(out, 0, weight.gated ? weight.outputs / 2 : weight.outputs, choices),
+    ops.push_back(Linear{rows.data(),
+                         as_rows(out, 0, weight.gated ? weight.outputs / 2 : weight.outputs, choices),
                          as_rows(in, select ? 0 : most_rows, weight.inputs, in.ndim() == 2 ? 1 : choices),
-                         as_span(select).data(), as_span(order).data(), as_span(starts).data(),
-                         {optional_vector(norm, weight.inputs), eps}, weight,
-                         optional_vector(bias, weight.members * weight.outputs), activation, cap, update, shared.data()});
+                         as_span(select).data(),
+                         as_span(order).data(),
+                         as_span(starts).data(),
+                         {optional_vector(norm, weight.inputs), eps},
+                         weight,
+                         optional_vector(bias, weight.members * weight.outputs),
+                         activation,
+                         cap,
+                         update,
+                         shared.data()});
   }
 
   void blend(Ints rows, Matrix out, Matrix in, std::optional<Floats> norm, float eps, std::optional<Floats> bias,
@@ -121,9 +132,19 @@ struct Program {
              std::optional<Floats> bias, bool sigmoid, bool normalize, float scale, int groups, int top_groups,
              int group_best) {
     const int experts = logits.shape(1);
-    const Route op{rows.data(), as_rows(weights), as_rows(logits, weights.shape(0), experts), order.data(), starts.data(),
-                   reinterpret_cast<int32_t*>(shared.data()), optional_vector(bias, experts), sigmoid, normalize, scale,
-                   groups, top_groups, group_best};
+    const Route op{rows.data(),
+                   as_rows(weights),
+                   as_rows(logits, weights.shape(0), experts),
+                   order.data(),
+                   starts.data(),
+                   reinterpret_cast<int32_t*>(shared.data()),
+                   optional_vector(bias, experts),
+                   sigmoid,
+                   normalize,
+                   scale,
+                   groups,
+                   top_groups,
+                   group_best};
     require(order.size() >= weights.size() && int(starts.size()) > experts, "the routes have the wrong size");
     require(op.weights.width <= experts && groups > 0 && experts % groups == 0 && group_best <= experts / groups,
             "the experts do not divide into these groups and choices");
@@ -150,13 +171,15 @@ struct Program {
   }
 
   void embed(Ints rows, Matrix out, Ints tokens, const Packed& table, int first_token, Update update) {
-    ops.push_back(Embed{rows.data(), as_rows(out, tokens.size(), table.inputs), tokens.data(), table, first_token, update});
+    ops.push_back(
+        Embed{rows.data(), as_rows(out, tokens.size(), table.inputs), tokens.data(), table, first_token, update});
   }
 
   void angles(Ints rows, Matrix out, Ints positions, Ints lengths, std::vector<float> frequencies,
               std::vector<float> long_frequencies, int short_tokens, float amplitude) {
     const Rows table = as_rows(out, positions.size(), 2 * frequencies.size());
-    require(lengths.size() == positions.size() && (long_frequencies.empty() || long_frequencies.size() == frequencies.size()),
+    require(lengths.size() == positions.size() &&
+                (long_frequencies.empty() || long_frequencies.size() == frequencies.size()),
             "the lengths or the long frequencies have the wrong size");
     ops.push_back(Angles{rows.data(), table, positions.data(), lengths.data(), std::move(frequencies),
                          std::move(long_frequencies), short_tokens, amplitude});
@@ -166,10 +189,11 @@ struct Program {
                         bool interleaved, const Cache& cache) {
     const int rows = queries.shape(0), width = cache.heads * cache.head_dim;
     const Rows turns = angles ? as_rows(*angles, rows, angles->shape(1)) : Rows{nullptr, 0, 0};
-    require(queries.shape(1) % width == 0 && turns.width <= cache.head_dim - cache.latent && values.has_value() == !cache.latent,
+    require(queries.shape(1) % width == 0 && turns.width <= cache.head_dim - cache.latent &&
+                values.has_value() == !cache.latent,
             "the heads have the wrong shape");
-    ops.push_back(RotateAndStore{as_rows(queries), as_rows(keys, rows, width), as_rows(values.value_or(keys), rows, width),
-                                 turns, interleaved, cache});
+    ops.push_back(RotateAndStore{as_rows(queries), as_rows(keys, rows, width),
+                                 as_rows(values.value_or(keys), rows, width), turns, interleaved, cache});
   }
 
   void attend(Matrix out, Matrix log_sums, Matrix queries, const Cache& cache, float scale, float cap, int window,
@@ -226,8 +250,9 @@ void pack_awq_words(Team& team, const Packed& to, int first_row, int first_word,
   require(to.codes == Codes::int4 && octets.shape(0) % 8 == 0 && (octets.shape(1) == 1 || octets.stride(1) == 1) &&
               skipped >= 0 && skipped < 8 && rows > 0 && skipped + rows <= 8 * int(octets.shape(1)),
           "AWQ's codes have the wrong shape");
-  const auto piece = within<uint32_t>({octets.data(), 1, octets.stride(0), first_row, rows, first_word, int(octets.shape(0) / 8)},
-                                      to, to.blocks() * kBlock / 8);
+  const auto piece =
+      within<uint32_t>({octets.data(), 1, octets.stride(0), first_row, rows, first_word, int(octets.shape(0) / 8)}, to,
+                       to.blocks() * kBlock / 8);
   const nb::gil_scoped_release release;
   team.run([&](Worker& worker) { pack_awq_codes(worker, to, piece, skipped); });
 }
@@ -243,7 +268,8 @@ void pack_headers(Team& team, const Packed& to, int first_row, int first_group, 
 }
 
 void sort_columns(Team& team, const Packed& matrix) {
-  require(matrix.order && (matrix.codes == Codes::int4 || matrix.codes == Codes::int8), "only integer codes are sorted");
+  require(matrix.order && (matrix.codes == Codes::int4 || matrix.codes == Codes::int8),
+          "only integer codes are sorted");
   require(size_t(matrix.blocks()) * matrix.block_size() <= team.scratch_bytes(), "the threads' scratch is too small");
   const nb::gil_scoped_release release;
   team.run([&](Worker& worker) { sort_steps(worker, matrix); });
@@ -274,7 +300,8 @@ auto sample_rows(Team& team, Matrix logits, const std::vector<DrawFields>& field
   team.run([&](Worker& worker) {
     worker.share(draws.size(), [&](int row) {
       Drawn drawn = sample(rows[row], rows.width, draws[row], worker.scratch);
-      results[row] = {drawn.token, drawn.logprob, drawn.rank, std::move(drawn.top_tokens), std::move(drawn.top_logprobs)};
+      results[row] = {drawn.token, drawn.logprob, drawn.rank, std::move(drawn.top_tokens),
+                      std::move(drawn.top_logprobs)};
     });
   });
   return results;
@@ -318,7 +345,10 @@ void define(nb::module_& module) {
       .value("int4_a8", Codes::int4_a8)
       .value("int8", Codes::int8)
       .value("fp8", Codes::fp8);
-  nb::enum_<Update>(module, "Update").value("set", Update::set).value("add", Update::add).value("multiply", Update::multiply);
+  nb::enum_<Update>(module, "Update")
+      .value("set", Update::set)
+      .value("add", Update::add)
+      .value("multiply", Update::multiply);
 
   // An implicit conversion would hand a kernel the address of a temporary copy.
   const auto buffer = nb::arg().noconvert();

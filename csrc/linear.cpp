@@ -84,7 +84,9 @@ void pack_row(const Linear& op, int place) {
   for (int block = plain_blocks; block < weight.blocks(); ++block) {
     lay_out(block, [&](const float* from, int step) {
       float values[kLanes] = {};
-      for (int i = step; i < std::min(step + kLanes, width); ++i) values[i - step] = from[weight.order ? weight.order[i] : i];
+      for (int i = step; i < std::min(step + kLanes, width); ++i) {
+        values[i - step] = from[weight.order ? weight.order[i] : i];
+      }
       return load(values);
     });
   }
@@ -145,7 +147,8 @@ struct Cuts {
     band_tiles = ceil_div(tiling.tiles, bands);
     const int band_blocks = kBandBytes / (band_tiles * tiling.height * operand_size(weight));
     const bool one_read = tiling.tiles == 1 && (weight.codes != Codes::none || tile_vectors(rows) * kLanes == kBlock);
-    const int runs = ceil_div(weight.blocks(), one_read ? band_blocks : std::min(band_blocks, kRunBytes / weight.block_size()));
+    const int runs =
+        ceil_div(weight.blocks(), one_read ? band_blocks : std::min(band_blocks, kRunBytes / weight.block_size()));
     run_blocks = ceil_div(weight.blocks(), runs);
     group_panels = band_blocks < weight.blocks() ? kGroupPanels : 1;
     groups = ceil_div(weight.panels(), group_panels);
@@ -179,17 +182,19 @@ class Product {
     for (int block = 0; block < weight_.blocks(); block += cuts_.run_blocks) {
       const int count = std::min(cuts_.run_blocks, weight_.blocks() - block);
       const size_t offset = weight_.block_offset(block);
+      const std::byte* after_run = block + count < weight_.blocks()
+                                       ? panel_at(first_panel) + weight_.block_offset(block + count)
+                                       : panel_at(last_panel < weight_.panels() ? last_panel : 0);
       for (int panel = first_panel; panel < last_panel; ++panel) {
         const std::byte* blocks = panel_at(panel) + offset;
-        const std::byte* ahead = cuts_.one_pass                      ? blocks + kPrefetchBytes
-                                 : panel + 1 < last_panel            ? blocks + panel_bytes_
-                                 : block + count < weight_.blocks() ? panel_at(first_panel) + weight_.block_offset(block + count)
-                                 : last_panel < weight_.panels()     ? panel_at(last_panel)
-                                                                     : panel_at(0);
+        const std::byte* ahead = cuts_.one_pass           ? blocks + kPrefetchBytes
+                                 : panel + 1 < last_panel ? blocks + panel_bytes_
+                                                          : after_run;
         for (int tile = 0; tile < tiles; ++tile) {
           const int place = count < weight_.blocks() ? (panel - first_panel) * tiles + tile : 0;
           float* sums = scratch + place * cuts_.tiling.height * kBlock;
-          multiply_tile(first_tile + tile, panel, block, {nullptr, {blocks}, count, sums, block > 0, {ahead}, tile, tiles});
+          multiply_tile(first_tile + tile, panel, block,
+                        {nullptr, {blocks}, count, sums, block > 0, {ahead}, tile, tiles});
         }
       }
     }

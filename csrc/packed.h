@@ -1,8 +1,8 @@
 // A matrix in memory: panels of 32 outputs, each a run of blocks that a thread reads as one stream.
 //
-// In a quantized matrix, a header comes before each group of blocks: an fp16 scale for each output, then perhaps an fp16
-// zero point for each. A block of integer codes is [word][32 columns], where a 32-bit word holds a column's codes for 4
-// or 8 adjacent steps. A block of fp8 codes is like any block of that format.
+// In a quantized matrix, a header comes before each group of blocks: an fp16 scale for each output, then perhaps an
+// fp16 zero point for each. A block of integer codes is [word][32 columns], where a 32-bit word holds a column's codes
+// for 4 or 8 adjacent steps. A block of fp8 codes is like any block of that format.
 #pragma once
 
 #include "formats.h"

@@ -50,7 +50,9 @@ void rotate_and_store(const RotateAndStore& op, std::byte* page, int first_row, 
   if (first_token == 0) std::memset(page, 0, cache.heads * cache.head_bytes());
   for (int row = first_row; row < first_row + rows; ++row) {
     for (const Rows& heads : {op.queries, op.keys}) {
-      for (int i = cache.latent; i < heads.width; i += size) rotate(heads[row] + i, op.angles[row], pairs, op.interleaved);
+      for (int i = cache.latent; i < heads.width; i += size) {
+        rotate(heads[row] + i, op.angles[row], pairs, op.interleaved);
+      }
     }
     with_format(cache.format, [&](auto constant) {
       for (int head = 0; head < cache.heads; ++head) {

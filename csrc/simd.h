@@ -126,10 +126,11 @@ TONNAGE_INLINE Vec exp2(Vec x) {
 TONNAGE_INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp2(min(splat(126), x * -kLog2E))); }
 TONNAGE_INLINE Vec tanh(Vec x) { return 2.0f * sigmoid(x + x) - 1.0f; }
 
-// x times the normal distribution's mass below x. The tail is Abramowitz and Stegun's 7.1.26, which is off by under 1e-7.
+// x times the normal distribution's mass below x. The tail is Abramowitz and Stegun's 7.1.26, good to 1e-7.
 TONNAGE_INLINE Vec gelu(Vec x) {
   const Vec size = max(x, -x), t = 1.0f / (1.0f + 0.23164189f * size);
-  const Vec series = t * (0.127414796f + t * (-0.142248368f + t * (0.710706871f + t * (-0.726576014f + t * 0.530702715f))));
+  const Vec series =
+      t * (0.127414796f + t * (-0.142248368f + t * (0.710706871f + t * (-0.726576014f + t * 0.530702715f))));
   return max(x, Vec{}) - size * series * exp2(x * x * (-kLog2E / 2));
 }
 
@@ -187,8 +188,8 @@ constexpr bool kHasPairProduct = true;
 constexpr bool kHasPairProduct = false;
 #endif
 
-// The inner loops' sums fill the registers. Written as assembly, each sum stays in its own; left to itself, the compiler
-// moves them about, regroups them, and ends up with some on the stack.
+// The inner loops' sums fill the registers. Written as assembly, each sum stays in its own; left to itself, the
+// compiler moves them about, regroups them, and ends up with some on the stack.
 #define TONNAGE_IN_PLACE(code) asm(code " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
 #define TONNAGE_IN_TWO_STEPS(multiply, add) \
   IntVec product;                           \
@@ -224,7 +225,8 @@ TONNAGE_INLINE Vec add_pair_product(Vec sum, BitVec a, BitVec b) {
 template <class T>
 TONNAGE_INLINE void store_narrow(T* to, IntVec values) {
 #if defined(TONNAGE_AVX2)
-  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)values), _mm256_extracti128_si256((__m256i)values, 1));
+  const __m128i shorts =
+      _mm_packs_epi32(_mm256_castsi256_si128((__m256i)values), _mm256_extracti128_si256((__m256i)values, 1));
   if constexpr (sizeof(T) == 2) store(to, shorts);
   else store(to, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
 #else

@@ -3,13 +3,15 @@
 #include <array>
 #include <utility>
 
+#include "avx2_tile.h"
+
 namespace TONNAGE_BUILD {
 namespace {
 
 // Sums `Vectors` vectors of columns from `column` on. Every sum runs through the steps in order, whatever the tile's
 // shape, so a row's result does not depend on the rows beside it.
-template <Format F, int Rows, int Vectors>
-TONNAGE_INLINE void multiply_columns(const Tile& tile, int column) {
+template <Format F, int Rows, int Vectors, bool InAssembly>
+TONNAGE_INLINE void multiply_columns(const Tile tile, int column) {
   constexpr int kStepBytes = kBlock * value_bytes(F), kRowBytes = kBlock * operand_bytes(F);
   constexpr int kPasses = kBlock / (Vectors * kLanes);
   constexpr int kPrefetches = Rows > 6 ? 1 : ceil_div(2 * kStepBytes / kPasses, 64);  // cache lines in two steps
@@ -31,6 +33,12 @@ TONNAGE_INLINE void multiply_columns(const Tile& tile, int column) {
     const std::byte* block = tile.blocks.base + offset + place<F>(0, column) * value_bytes(F);
     if (tile.ahead.offsets) ahead = first_ahead + tile.ahead.offsets[i];
 
+    if constexpr (InAssembly) {
+      add_block(sums, block, operands, ahead, 2 * ahead_step);
+      operands += kRowBytes;
+      ahead += share_bytes;
+      continue;
+    }
     _Pragma("GCC unroll 2") for (int step = 0; step < kBlock; step += 2) {
       UNROLL for (int line = 0; line < kPrefetches; ++line) prefetch(ahead + line * 64);
       if constexpr (operand_bytes(F) == 2) {
@@ -69,10 +77,16 @@ TONNAGE_INLINE void multiply_columns(const Tile& tile, int column) {
   }
 }
 
-template <Format F, int Rows>
-void multiply(const Tile& tile) {
+template <Format F, int Rows, bool InAssembly = false>
+__attribute__((noinline)) void multiply(const Tile& tile) {
+  // The assembly prefetches too little for a tile that passes over the blocks alone.
+  if constexpr (has_assembly(F, Rows) && !InAssembly) {
+    if (tile.shares > 1) return multiply<F, Rows, true>(tile);
+  }
   constexpr int kVectors = tile_vectors(Rows);
-  for (int column = 0; column < kBlock; column += kVectors * kLanes) multiply_columns<F, Rows, kVectors>(tile, column);
+  for (int column = 0; column < kBlock; column += kVectors * kLanes) {
+    multiply_columns<F, Rows, kVectors, InAssembly>(tile, column);
+  }
 }
 
 template <Format F, int... Rows>

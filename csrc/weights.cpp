@@ -89,7 +89,8 @@ void quantize_rows(const Packed& to, int first_output, const Bits<From>* from, i
     for (int word = 0; word * word_codes(C) < count; ++word) {
       BitVec words{};
       for (int i = 0; i < word_codes(C); ++i) {
-        words |= (BitVec) __builtin_convertvector(grid.code(values[word * word_codes(C) + i]), IntVec) << code_shift(C, i);
+        words |= (BitVec) __builtin_convertvector(grid.code(values[word * word_codes(C) + i]), IntVec)
+                 << code_shift(C, i);
       }
       for (int row = 0; row < rows; ++row) columns[row].words(offset)[word * kBlock] = words[row];
     }
@@ -243,7 +244,8 @@ void pack_codes(Worker& worker, const Packed& to, const Piece<uint32_t>& words) 
 void pack_awq_codes(Worker& worker, const Packed& to, const Piece<uint32_t>& octets, int skipped) {
   const int end = skipped + octets.rows;
   worker.share(ceil_div(end, kStripRows), [&](int strip) {
-    const int base = strip * kStripRows, first = std::max(base, skipped), rows = std::min(base + kStripRows, end) - first;
+    const int base = strip * kStripRows, first = std::max(base, skipped),
+              rows = std::min(base + kStripRows, end) - first;
     for (int word = 0; word < octets.columns; word += kStripWords) {
       uint32_t turned[kStripWords][kStripRows];
       const Piece<uint32_t> words{turned[0] + (first - base), 1, kStripRows, octets.first_row + first - skipped, rows,
@@ -252,7 +254,9 @@ void pack_awq_codes(Worker& worker, const Packed& to, const Piece<uint32_t>& oct
         turn_strip(octets.data + 8 * (word + i) * octets.column_stride + strip * kStripOctets, octets.column_stride,
                    ceil_div(first + rows - base, 8), turned[i]);
       }
-      for (int row = 0; row < rows; row += kPackRows) copy_words<Codes::int4>(to, words, row, std::min(kPackRows, rows - row));
+      for (int row = 0; row < rows; row += kPackRows) {
+        copy_words<Codes::int4>(to, words, row, std::min(kPackRows, rows - row));
+      }
     }
   });
 }
