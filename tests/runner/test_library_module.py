@@ -6,7 +6,7 @@ from safetensors.torch import save_file
 from tonnage.core.errors import InputError
 from tonnage.runner import library_module
 from tonnage.runner.checkpoint import RandomWeights
-from tonnage.runner.library_module import PlainCheckpoint, load_module, require_packages
+from tonnage.runner.library_module import PlainCheckpoint, load_module
 
 PIXELS = torch.randn(2, 3, 16, 16, generator=torch.Generator().manual_seed(0))
 
@@ -54,9 +54,3 @@ def test_weights_that_do_not_match_are_refused(saved):
         load_module(clip, saved[1], "bf16")
     with pytest.raises(InputError, match=r"has shape \[48, 32\], not \[64, 32\]"):
         load_module(lambda: clip(inner=64), saved[1], "bf16", stored_name="tower.{}".format)
-
-
-def test_a_missing_package_is_named_with_its_command():
-    require_packages("reading images", "torch", "pillow")
-    with pytest.raises(InputError, match=r"^seeing needs not_there: run `pip install not_there`, or do without$"):
-        require_packages("seeing", "torch", "not_there", otherwise="do without")

@@ -10,12 +10,12 @@ from tonnage.core.errors import DoesNotFitError, EngineDeadError, InputError, Sp
 from tonnage.core.jobs import DraftTotals, EngineStats, Job, TierUse, TokenLogprobs, Update
 from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options
+from tonnage.engine.pooled_states import PooledStates
 from tonnage.models.image_tower import most_file_bytes
 from tonnage.models.spec import ModelSpec
 from tonnage.parallel.start import start_ranks
 from tonnage.planner.plan import Plan
 from tonnage.runner.batch import Outcome, write_batch
-from tonnage.runner.pooled_states import PooledStates
 from tonnage.scheduler.limits import Limits
 from tonnage.scheduler.pages import DEVICE
 from tonnage.scheduler.request import Request

@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tonnage.core.errors import InputError, OverloadedError
 from tonnage.core.jobs import PlacedImage
+from tonnage.core.packages import require_packages
 from tonnage.engine.args import EngineArgs
 from tonnage.engine.reserve import Reserve
 from tonnage.models.image_tower import ImageTower
-from tonnage.runner.library_module import require_packages
 from tonnage.text.messages import image_sources
 from tonnage.text.tokenizer import Tokenizer
 from tonnage.vision.placing import ImageFile, Placer

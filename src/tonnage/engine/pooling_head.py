@@ -13,7 +13,7 @@ from tonnage.core.model_files import ModelFiles
 from tonnage.models.pooler import Dense, HeadActivation, Pooler
 from tonnage.models.safetensors_header import FLOAT_TYPES, read_header
 from tonnage.models.spec import ModelSpec
-from tonnage.runner.tensor_files import TensorFiles, as_float32
+from tonnage.runner.tensor_files import CHECK_CONFIG, TensorFiles, as_float32
 
 Floats = NDArray[np.float32]
 
@@ -91,13 +91,9 @@ def _floats(source: TensorFiles, name: str, shape: tuple[int, ...]) -> Floats:
     if (tensor := source.tensors.get(name)) is None:
         raise InputError(
             f"{source.model} lacks the tensor {name}, a part of its head: "
-            "check that config.json belongs to these weights, or give --convert embed to do without a classifier"
+            f"{CHECK_CONFIG}, or give --convert embed to do without a classifier"
         )
-    if tensor.dtype not in FLOAT_TYPES or tensor.shape != shape:
-        raise InputError(
-            f"{source.model}: {name} is {tensor.dtype!r:.40} of shape {list(tensor.shape)}, not floats of shape "
-            f"{list(shape)}: check that its config, with the number of labels, belongs to these weights"
-        )
+    source.require_form(name, FLOAT_TYPES, shape)
     values = np.empty(shape, np.float32)
     rows = values.reshape(-1, shape[-1])
     buffer = np.empty(tensor.size_bytes // len(rows), np.uint8)

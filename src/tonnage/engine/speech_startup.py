@@ -5,6 +5,7 @@ import logging
 from tonnage.core.heap import return_free_memory
 from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options
+from tonnage.core.packages import require_packages
 from tonnage.engine.args import EngineArgs
 from tonnage.engine.generation import Generation
 from tonnage.engine.gpu_context import with_measured_context
@@ -16,7 +17,6 @@ from tonnage.models.whisper import WhisperSpec
 from tonnage.planner.hardware import detect_hardware
 from tonnage.planner.report import render_plan
 from tonnage.planner.speech import plan_speech
-from tonnage.runner.library_module import require_packages
 from tonnage.speech.vocabulary import Vocabulary
 from tonnage.text.chat_template import ChatTemplate
 from tonnage.text.hf_tokenizer import HfTokenizer

@@ -1,7 +1,6 @@
 """Loads a part of a model that transformers runs, such as an image tower. It imports torch only when it is called."""
 
 import functools
-import importlib.util
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -19,18 +18,8 @@ if TYPE_CHECKING:
 
 _Module = TypeVar("_Module", bound="torch.nn.Module")
 
-_IMPORTED_AS = {"pillow": "PIL"}
 _TORCH_TYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _WIDENED_BYTES = 4 * MIB  # of a matrix's rows that are in fp32 at a time
-
-
-def require_packages(purpose: str, *packages: str, otherwise: str = "") -> None:
-    """Refuse `purpose` unless the packages are installed. It imports none of them."""
-    if missing := [name for name in packages if not importlib.util.find_spec(_IMPORTED_AS.get(name, name))]:
-        raise InputError(
-            f"{purpose} needs {' and '.join(missing)}: run `pip install {' '.join(missing)}`"
-            + (f", or {otherwise}" if otherwise else "")
-        )
 
 
 class PlainCheckpoint(TensorFiles):
