@@ -12,7 +12,6 @@ from tests.kernels import test_linear as linear
 from tests.kernels import test_sample as sample
 from tests.support.kernel_rig import Rig, both, relative_error
 from tests.support.triton_rig import triton_backend
-from tonnage.kernels.cuda import attention as launches
 from tonnage.kernels.cuda import uploads
 from tonnage.kernels.cuda.backend import CudaBackend
 from tonnage.kernels.interface import Draw, StepSize
@@ -25,11 +24,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, ab
 
 ACT_ORDER_4, ACT_ORDER_8 = "int4 with zeros and act-order", "int8 with zeros and act-order"
 SHORT_STEPS = ([67, 1], [1])  # both launches, with the keys whole; then keys that are split
-
-
-@pytest.fixture(autouse=True)
-def short_splits(monkeypatch):
-    monkeypatch.setattr(launches, "_LEAST_SPLIT_KEYS", {False: 64, True: 64})
 
 
 @pytest.mark.parametrize(
@@ -96,9 +90,6 @@ def test_each_way_to_multiply(form, rows, inputs):
     ("shape", "dtype", "variant"),
     [
         (attention.GROUPED, "bf16", {"steps": ([45, 1, 3], [1, 1, 1])}),
-        (attention.GROUPED, "fp32", {"window": 75, "query_heads": 2, "steps": ([101], [37], [1])}),
-        (attention.GROUPED, "fp16", {"query_heads": 2, "steps": ([140], [9], [1])}),
-        (attention.GROUPED, "fp16", {"query_heads": 2, "steps": ([140], [9]), "tiers": 2}),
         (attention.GROUPED, "fp16", {"window": 20, "tiers": 2}),
         (attention.GROUPED, "int8", {"cap": 1.5, "rope": Rope(attention.ROPE.frequencies, interleaved=True)}),
         (attention.GROUPED, "fp8_e5m2", {"steps": ([67], [9])}),
@@ -189,18 +180,6 @@ def test_uploads_survive_a_device_that_runs_late(monkeypatch):
         sender.send(target, source[: len(target)])
     mark()()
     assert [target.unique().tolist() for target in targets] == [[value] for value in range(1, 10)]
-
-
-@pytest.mark.parametrize("rows", [3, 40])
-def test_a_product_that_spends_its_input_needs_only_the_operand(rows):
-    def scenario(rig):
-        count, x, inner = rig.tensor([rows]), rig.normal(rows, 64), rig.normal(rows, 96)
-        rig.calls.linear(count, inner, x, linear.weight(rig, "fp16", 192, 64, gated=True), activation="silu")
-        rig.calls.linear(count, x, inner, linear.weight(rig, "fp16", 64, 96), update="add", spends=True)
-        return rig.backend.read(inner)(), *rig.run(inner, x)
-
-    (before, after, actual), (*_, expected) = both("triton", scenario)
-    assert (before == after).all() and relative_error(actual, expected) < 2e-3
 
 
 def test_a_padded_graph_follows_the_routes_of_each_step():

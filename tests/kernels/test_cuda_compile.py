@@ -38,4 +38,3 @@ def test_every_kernel_compiles_within_the_shared_memory(compiled, architecture):
     for kernel in kernels:
         assert kernel["binary_bytes"] and kernel["shared_bytes"] <= 1024 * SHARED_KIB[architecture], kernel
         assert not kernel["stages_lost"], kernel
-        assert kernel["overlaps"] == kernel["waits"] == (architecture >= 90), kernel

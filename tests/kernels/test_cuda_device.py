@@ -84,11 +84,10 @@ def test_a_lane_copies_both_ways(gpu):
 
 
 def test_a_kernel_that_is_too_large_loses_stages_and_then_is_refused():
-    def warmup(rows, stages, *, grid, num_warps, num_stages, launch_pdl):
-        assert (rows, stages) == (9, num_stages)
+    def warmup(*, grid, num_warps, num_stages):
         return SimpleNamespace(name="kernel", metadata=SimpleNamespace(shared=40 * num_stages))
 
-    chip, kernel = device.Chip("GPU", 86, 1, 100), SimpleNamespace(warmup=warmup, arg_names=["rows", "STAGES"])
-    assert device.compile_within(chip, kernel, (9, 4), 4, 4).metadata.shared == 80
+    chip, kernel = device.Chip("GPU", 86, 1, 100), SimpleNamespace(warmup=warmup)
+    assert device.compile_within(chip, kernel, (), 4, 4).metadata.shared == 80
     with pytest.raises(TonnageError, match="of shared memory"):
-        device.compile_within(chip._replace(shared_bytes=30), kernel, (9, 4), 4, 4)
+        device.compile_within(chip._replace(shared_bytes=30), kernel, (), 4, 4)

@@ -52,7 +52,6 @@ _GEMMA = {"hidden_size": 3584, "num_attention_heads": 16, "head_dim": 256, "voca
 _MINIMAX = {"hidden_size": 6144, "num_attention_heads": 64, "head_dim": 128, "intermediate_size": 9216}
 _MINIMAX |= {"num_local_experts": 32, "num_experts_per_tok": 2, "num_hidden_layers": 2}
 _MINIMAX |= {"layer_types": ["linear_attention", "full_attention"]}
-_WAIT = "griddepcontrol.wait"
 _SPILLS = {"kv_host_bytes": 1 << 30}
 
 # One layer of each: the architecture, how its config differs from Mistral 7B's, and the options.
@@ -137,7 +136,7 @@ def encoder_and_adapter_kernels(chip):
 def kind_of(function, arguments):
     """The kernels that may run short of shared memory have a kind for each size of tile."""
     named = dict(zip(function.arg_names, arguments, strict=True))
-    if function.__name__ == "attend_tiles":
+    if function.__name__ == "_attend":
         return function, named["DEPTH"], named["DECODES"]
     if function.__name__ == "_multiply":
         return function, named["VECTORS"], named["VECTORS"] == 16 and named["NUMBER"]
@@ -160,7 +159,6 @@ def main(words):
                     seen.add(compiled.hash)
                     facts = {"architecture": chip.architecture, "model": model, "kernel": compiled.name}
                     facts |= {"shared_bytes": compiled.metadata.shared, "binary_bytes": len(compiled.kernel)}
-                    facts |= {"overlaps": compiled.metadata.launch_pdl, "waits": _WAIT in compiled.asm["ptx"]}
                     print(json.dumps(facts | {"stages_lost": kernel[-1] - compiled.metadata.num_stages}), flush=True)
 
 

@@ -179,7 +179,6 @@ class Recording(Protocol):
         activation: Activation | None = None,
         cap: float | None = None,
         update: Update = "set",
-        spends: bool = False,
     ) -> None:
         """Update `out` with y = activation(W norm(x[select]) + b), or with cap * tanh(y / cap).
 
@@ -187,7 +186,6 @@ class Recording(Protocol):
         If `out` is [row, choice, output], W is a stack: the member is the one that `routes` gives for that choice, or,
         without routes, the one of that index. x then has either a vector for each choice, or one for each row.
         A choice that `routes` does not list is skipped, and its part of `out` stays as it is. The norm has no bias.
-        If it `spends` x, that is undefined afterwards, and so the call before need not store it.
         """
 
     def blend(

@@ -16,7 +16,7 @@ def add_attention(frame: Frame, flow: Flow, spec: Attention, layer: int) -> None
     frame.kernels.rotate_and_store(q, k, v, frame.angles.get(spec.rope), spec.rope, frame.cache(layer, spec))
     mixed = frame.buffer("mixed", spec.out.columns)
     frame.attend(mixed, q, layer, spec)
-    frame.linear(flow.out, mixed, spec.out, update=flow.update, spends=True)
+    frame.linear(flow.out, mixed, spec.out, update=flow.update)
 
 
 def add_latent_attention(frame: Frame, flow: Flow, spec: LatentAttention, layer: int) -> None:

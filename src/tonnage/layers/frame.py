@@ -131,21 +131,17 @@ class Frame:
         routes: Routes | None = None,
         activation: Activation | None = None,
         update: Update = "set",
-        spends: bool = False,
     ) -> None:
-        """If it `spends` x, nothing reads that afterwards."""
-        scale, start, low_rank = self.weights.norm(norm), 0, self.weights.low_ranks.get(matrix)
-        spends = spends and len(matrix.pieces) == 1 and not low_rank
+        scale, start = self.weights.norm(norm), 0
         for piece in matrix.pieces:
             weight = self.weights.matrices[piece]
             target = out if matrix.gated else out[..., start : (start := start + piece.outputs)]
             self.kernels.linear(
-                self.rows, target, x, weight,
-                routes=routes, norm=scale, activation=activation, update=update, spends=spends,
-            )  # fmt: skip
+                self.rows, target, x, weight, routes=routes, norm=scale, activation=activation, update=update
+            )
             if matrix.gated:
                 activation, update = None, "multiply"
-        if low_rank:
+        if low_rank := self.weights.low_ranks.get(matrix):
             self._adapt(out, x, low_rank, scale)
 
     def blend(self, out: Tensor, x: Tensor, *, norm: Norm | None = None, scale: float = 1, keep: float = 0) -> None:

@@ -14,7 +14,7 @@ def add_dense_mlp(frame: Frame, flow: Flow, spec: DenseMlp) -> None:
     else:
         inner = frame.buffer("wide", spec.down.columns)
         frame.linear(inner, flow.x, spec.gate_up, norm=flow.norm, activation=spec.activation)
-    frame.linear(flow.out, inner, spec.down, update=flow.update, spends=True)
+    frame.linear(flow.out, inner, spec.down, update=flow.update)
 
 
 def add_moe(frame: Frame, flow: Flow, spec: Moe) -> None:

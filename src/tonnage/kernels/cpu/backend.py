@@ -137,7 +137,6 @@ class CpuRecording:
         activation: Activation | None = None,
         cap: float | None = None,
         update: Update = "set",
-        spends: bool = False,
     ) -> None:
         require_rms(norm)
         before = (select, *(routes[1:] if routes else (None, None)), *(norm[:2] if norm else (None, 0.0)))

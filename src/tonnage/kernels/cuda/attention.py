@@ -1,21 +1,184 @@
-"""The host's side of attention: a launch and a tile for prefill, and another for the spans that decode."""
+"""Paged attention. One kernel serves prefill and decoding, with a launch and a tile for each.
+
+A tile holds the queries of one sequence that share a key head, token by token. Where tiles are too few to fill the
+chip, the keys are split among several programs, and a second kernel merges their results.
+"""
 
 from typing import Any
 
 import torch
+import triton
+import triton.language as tl
 
 from tonnage.core.sizes import ceil_div
-from tonnage.kernels.cuda.attention_kernels import attend_tiles, merge_splits
 from tonnage.kernels.cuda.device import Device
 from tonnage.kernels.cuda.launch import Kernel, Operand, Operation, Scratch, Work, power_of_two
-from tonnage.kernels.cuda.numbers import NATIVE_FP8_ARCHITECTURE
-from tonnage.kernels.cuda.pages import cache_arguments, span_arguments
+from tonnage.kernels.cuda.numbers import INFINITY, LOG2_E, NATIVE_FP8_ARCHITECTURE, find_owner, from_e4m3, soft_cap
+from tonnage.kernels.cuda.pages import PAGE, cache_arguments, span_arguments
 from tonnage.kernels.cuda.tiles import attention_tile
 from tonnage.kernels.interface import PagedCache, StepSize
 
-_FEW_SPLITS, _MOST_SPLITS = 8, 64
-_LEAST_SPLIT_KEYS = {False: 512, True: 128}  # by whether it decodes; fewer cost more to merge than they save
-_MERGED_VALUES = 8192  # in a program of the second kernel: 64 registers for each thread of four warps
+_LOWEST = tl.constexpr(-1e30)  # stands for the peak of no scores, as infinities cannot be subtracted
+# Keys are split until a processor has this many programs. It runs one of prefill at once, or two or three that decode.
+_PROGRAMS = {False: 2, True: 6}
+_MERGED_VALUES = 16384  # in a program of the second kernel: 64 registers for each thread of eight warps
+
+
+@triton.jit
+def _find_tile(span_count, spans, most_spans, HEADS, GROUP, DECODES, SPANS, QUERIES):
+    """This program's span, or SPANS, and its tile there. The last tiles see the most keys, so they start first."""
+    index = tl.arange(0, SPANS)
+    rows = tl.load(spans + 3 * index + 1, index < most_spans, 0)
+    own = (index < tl.load(span_count)) & (rows == 1 if DECODES else rows > 1)
+    number = (tl.num_programs(0) - 1 - tl.program_id(0)) // HEADS
+    return find_owner(tl.where(own, tl.cdiv(rows * GROUP, QUERIES), 0), number)
+
+
+@triton.jit
+def _load_vectors(pages, starts, scale, here, first, count, COLUMNS, KV, NATIVE_FP8):
+    """[key, COLUMNS], in the type that is multiplied: the cache's own, or fp16 for bytes."""
+    columns = tl.arange(0, COLUMNS)[None, :]
+    x = tl.load(pages + starts[:, None] + first + columns, here[:, None] & (columns < count), 0.0)
+    if KV == "int8":
+        x = (x.to(tl.float32) * scale[:, None]).to(tl.float16)
+    elif KV == "fp8_e4m3":
+        x = from_e4m3(x, NATIVE_FP8)
+    elif KV == "fp8_e5m2":
+        x = (x.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
+    return x
+
+
+@triton.jit
+def _deliver(
+    result, log_sum, row, head, live, out, log_sums, operand, out_row, log_sums_row, QUERY_HEADS, VALUES, DEPTH, MERGE
+):  # fmt: skip
+    columns = tl.arange(0, DEPTH)[None, :]
+    inside = live[:, None] & (columns < VALUES)
+    target, log_target = out + (row * out_row + head * VALUES)[:, None] + columns, log_sums + row * log_sums_row + head
+    if MERGE:
+        old = tl.load(log_target, live, 0.0)
+        peak = tl.maximum(tl.maximum(old, log_sum), _LOWEST)
+        old_share, new_share = tl.exp(old - peak), tl.exp(log_sum - peak)
+        mass = old_share + new_share
+        result = old_share[:, None] * tl.load(target, inside, 0.0) + new_share[:, None] * result
+        result /= tl.where(mass > 0, mass, 1.0)[:, None]
+        log_sum = peak + tl.log(mass)
+        tl.debug_barrier()  # many threads read a log-sum, and one writes it
+    tl.store(target, result, inside)
+    tl.store(log_target, log_sum, live)
+    if operand is not None:
+        places = ((row * QUERY_HEADS + head) * VALUES)[:, None] + columns
+        tl.store(operand + places, result.to(operand.dtype.element_ty), inside)
+
+
+@triton.jit
+def _attend(
+    out, log_sums, operand, parts, part_log_sums, queries, pages, scales, span_count, spans, ranges, slots,
+    out_row, log_sums_row, queries_row, page_stride, page_scales, most_spans, scale, window, cap,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, STORED: tl.constexpr, LATENT: tl.constexpr,
+    VALUES: tl.constexpr, KV: tl.constexpr, NATIVE_FP8: tl.constexpr, MERGE: tl.constexpr, DECODES: tl.constexpr,
+    CAUSAL: tl.constexpr, SPANS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, DEPTH: tl.constexpr,
+    REST: tl.constexpr,
+):  # fmt: skip
+    span, tile = _find_tile(span_count, spans, most_spans, HEADS, GROUP, DECODES, SPANS, QUERIES)
+    if span == SPANS:
+        return
+    first_row, rows, start = tl.load(spans + 3 * span), tl.load(spans + 3 * span + 1), tl.load(spans + 3 * span + 2)
+    first_page, page_count = tl.load(ranges + 3 * span + 1), tl.load(ranges + 3 * span + 2)
+    table = slots + (tl.load(ranges + 3 * span) - first_page)
+    key_head, query = tl.program_id(0) % HEADS, tile * QUERIES + tl.arange(0, QUERIES)
+    live, position = query < rows * GROUP, start + query // GROUP
+    row, head = (first_row + query // GROUP).to(tl.int64), key_head * GROUP + query % GROUP
+
+    multiplied: tl.constexpr = tl.float16 if pages.dtype.element_ty.primitive_bitwidth == 8 else pages.dtype.element_ty
+    q_starts = row * queries_row + head * SIZE
+    q = _load_vectors(queries, q_starts, None, live, 0, VALUES, DEPTH, "fp32", False).to(multiplied)
+    if LATENT > 0:
+        q_rest = _load_vectors(queries, q_starts, None, live, LATENT, SIZE - LATENT, REST, "fp32", False).to(multiplied)
+
+    # The keys that some query of the tile sees, and this program's share of their blocks.
+    low = tl.maximum(first_page * PAGE, start + tile * QUERIES // GROUP - window + 1)
+    seen_rows = tl.minimum(rows, tl.cdiv((tile + 1) * QUERIES, GROUP)) if CAUSAL else rows
+    high = tl.minimum((first_page + page_count) * PAGE, start + seen_rows)
+    share = tl.cdiv(tl.maximum(tl.cdiv(high, KEYS) - low // KEYS, 0), tl.num_programs(1))
+    first_block = low // KEYS + tl.program_id(1) * share
+
+    peak, mass = tl.full((QUERIES,), _LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    result = tl.zeros((QUERIES, DEPTH), tl.float32)
+    for block in range(first_block, tl.minimum(first_block + share, tl.cdiv(high, KEYS))):
+        at = block * KEYS + tl.arange(0, KEYS)
+        slot = tl.load(table + at // PAGE, (at >= low) & (at < high), -1)
+        here, vector = slot >= 0, key_head * PAGE + at % PAGE
+        starts = slot.to(tl.int64) * page_stride + vector * STORED
+        key_scale, value_scale = 1.0, 1.0
+        if KV == "int8":
+            scale_places = scales + slot.to(tl.int64) * page_scales + vector
+            key_scale = tl.load(scale_places, here, 0.0)
+            if LATENT == 0:
+                value_scale = tl.load(scale_places + HEADS * PAGE, here, 0.0)
+        k = _load_vectors(pages, starts, key_scale, here, 0, VALUES, DEPTH, KV, NATIVE_FP8)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if LATENT > 0:
+            k_rest = _load_vectors(pages, starts, key_scale, here, LATENT, SIZE - LATENT, REST, KV, NATIVE_FP8)
+            scores = tl.dot(q_rest, tl.trans(k_rest), scores, input_precision="ieee")
+            v = k
+        else:
+            v = _load_vectors(pages, starts, value_scale, here, HEADS * PAGE * STORED, VALUES, DEPTH, KV, NATIVE_FP8)
+        scores = soft_cap(scores * scale, cap) * LOG2_E if cap is not None else scores * (scale * LOG2_E)
+        if CAUSAL:
+            # Unsigned, a key from the future is older than any window. So is one that is elsewhere, placed there.
+            age = position[:, None] - tl.where(here, at, 0x7FFFFFFF)[None, :]
+            scores = tl.where(age.to(tl.uint32, bitcast=True) < window, scores, -INFINITY)
+        else:
+            scores = tl.where(here[None, :], scores, -INFINITY)
+
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        peak, mass = new_peak, mass * fade + tl.sum(weights, 1)
+        result = tl.dot(weights.to(multiplied), v, result * fade[:, None], input_precision="ieee")
+
+    result /= tl.where(mass > 0, mass, 1.0)[:, None]
+    log_sum = (peak + tl.log2(mass)) / LOG2_E
+    if tl.num_programs(1) == 1:
+        _deliver(
+            result, log_sum, row, head, live, out, log_sums, operand, out_row, log_sums_row,
+            HEADS * GROUP, VALUES, DEPTH, MERGE,
+        )  # fmt: skip
+    else:
+        part = (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)) * QUERIES + tl.arange(0, QUERIES)
+        columns = tl.arange(0, DEPTH)[None, :]
+        tl.store(parts + part[:, None] * VALUES + columns, result, live[:, None] & (columns < VALUES))
+        tl.store(part_log_sums + part, log_sum, live)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge_splits(
+    splits, out, log_sums, operand, parts, part_log_sums, span_count, spans, out_row, log_sums_row, most_spans,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, VALUES: tl.constexpr, MERGE: tl.constexpr, DECODES: tl.constexpr,
+    SPANS: tl.constexpr, QUERIES: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr, SOME: tl.constexpr,
+):  # fmt: skip
+    """The first axis of the grid is that of _attend. The second takes SOME of a tile's queries at a time."""
+    span, tile = _find_tile(span_count, spans, most_spans, HEADS, GROUP, DECODES, SPANS, QUERIES)
+    if span == SPANS:
+        return
+    in_tile = tl.program_id(1) * SOME + tl.arange(0, SOME)
+    query = tile * QUERIES + in_tile
+    live = query < tl.load(spans + 3 * span + 1) * GROUP
+    row = (tl.load(spans + 3 * span) + query // GROUP).to(tl.int64)
+    head = tl.program_id(0) % HEADS * GROUP + query % GROUP
+
+    split, columns = tl.arange(0, SPLITS)[None, :], tl.arange(0, DEPTH)[None, None, :]
+    part, written = (tl.program_id(0) * splits + split) * QUERIES + in_tile[:, None], live[:, None] & (split < splits)
+    logs = tl.load(part_log_sums + part, written, -INFINITY)
+    results = tl.load(parts + part[:, :, None] * VALUES + columns, written[:, :, None] & (columns < VALUES), 0.0)
+    peak = tl.maximum(tl.max(logs, 1), _LOWEST)
+    shares = tl.exp(logs - peak[:, None])
+    mass = tl.sum(shares, 1)
+    result = tl.sum(results * shares[:, :, None], 1) / tl.where(mass > 0, mass, 1.0)[:, None]
+    _deliver(
+        result, peak + tl.log(mass), row, head, live, out, log_sums, operand, out_row, log_sums_row,
+        HEADS * GROUP, VALUES, DEPTH, MERGE,
+    )  # fmt: skip
 
 
 def attend(
@@ -39,33 +202,29 @@ def attend(
 
     def launch(following: Operand | None, decodes: bool) -> Work:
         tile = attention_tile(chip, 4 if cache.dtype == "fp32" else 2, values, rest, group if decodes else None)
-        most_splits = min(_MOST_SPLITS, _MERGED_VALUES // tile.depth) if decodes else _FEW_SPLITS
-        programs = min(chip.processors * tile.programs, capacity // tile.vectors)
+        most_splits = min(64, _MERGED_VALUES // tile.depth) if decodes else 8
+        some = min(tile.vectors, max(1, _MERGED_VALUES // 2 // (most_splits * tile.depth)))
+        programs = min(chip.processors * _PROGRAMS[decodes], capacity // tile.vectors)
         shared: dict[str, Any] = span_arguments(cache) | {
             "out": out, "log_sums": log_sums, "operand": following and following.buffer,
-            "parts": room, "part_log_sums": room[capacity * values :], "window": min(window or 2**30, 2**30),
+            "parts": room, "part_log_sums": room[capacity * values :],
             "out_row": out.stride(0), "log_sums_row": log_sums.stride(0),
-            "GROUP": group, "VALUES": values, "MERGE": merge, "STORES": not (following and following.suffices),
-            "DECODES": decodes, "CAUSAL": causal, "QUERIES": tile.vectors, "KEYS": tile.outputs,
-            "LEAST_KEYS": _LEAST_SPLIT_KEYS[decodes], "DEPTH": tile.depth,
+            "GROUP": group, "VALUES": values, "MERGE": merge, "DECODES": decodes,
+            "QUERIES": tile.vectors, "DEPTH": tile.depth,
         }  # fmt: skip
         attention = Kernel(
-            device, attend_tiles, warps=tile.warps, stages=tile.stages, **shared, **cache_arguments(cache),
-            queries=queries, queries_row=queries.stride(0), scale=float(scale), cap=float(cap) if cap else None,
-            REST=rest, NATIVE_FP8=cache.dtype == "fp8_e4m3" and chip.architecture >= NATIVE_FP8_ARCHITECTURE,
+            device, _attend, warps=tile.warps, stages=tile.stages, **shared, **cache_arguments(cache),
+            queries=queries, queries_row=queries.stride(0), scale=float(scale), window=min(window or 2**30, 2**30),
+            cap=float(cap) if cap else None, CAUSAL=causal, KEYS=tile.outputs, REST=rest,
+            NATIVE_FP8=cache.dtype == "fp8_e4m3" and chip.architecture >= NATIVE_FP8_ARCHITECTURE,
         )  # fmt: skip
-        mergings = []  # a kernel that has room for many splits is slow on few
-        for splits in sorted({_FEW_SPLITS, most_splits}):
-            some = min(tile.vectors, max(1, _MERGED_VALUES // 2 // (splits * tile.depth)))
-            kernel = Kernel(device, merge_splits, **shared, most_splits=2, SPLITS=splits, SOME=some)
-            mergings.append((splits, some, kernel))
+        merging = Kernel(device, _merge_splits, warps=8, **shared, splits=2, SPLITS=most_splits, SOME=some)
 
         def run(step: StepSize) -> None:
             if tiles := heads * _most_tiles(step, group, tile.vectors, decodes):
                 splits = max(1, min(most_splits, programs // tiles))
                 attention.start((tiles, splits, 1))
                 if splits > 1:
-                    _, some, merging = next(each for each in mergings if splits <= each[0])
                     merging.start((tiles, ceil_div(min(tile.vectors, group * step.longest_span), some), 1), splits)
 
         return run

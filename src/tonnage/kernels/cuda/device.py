@@ -11,7 +11,6 @@ import triton
 
 from tonnage.core.errors import DoesNotFitError, TonnageError
 from tonnage.core.sizes import format_bytes
-from tonnage.kernels.cuda.overlap import OVERLAP_ARCHITECTURE
 from tonnage.kernels.host_memory import HostLane, allocate_host
 from tonnage.kernels.interface import HostBytes, Lane
 
@@ -203,14 +202,9 @@ class _CudaLane:
 
 
 def compile_within(chip: Chip, kernel: Any, arguments: Sequence[object], warps: int, stages: int) -> Any:
-    """Tiles are sized for the shapes of known models. Where another shape needs more room, it gets fewer stages.
-
-    A kernel that takes an argument STAGES is told their number.
-    """
-    overlaps = chip.architecture >= OVERLAP_ARCHITECTURE
+    """Tiles are sized for the shapes of known models. Where another shape needs more room, it gets fewer stages."""
     for fewer in range(stages, 0, -1):
-        values = [fewer if name == "STAGES" else value for name, value in zip(kernel.arg_names, arguments, strict=True)]
-        compiled = kernel.warmup(*values, grid=(1,), num_warps=warps, num_stages=fewer, launch_pdl=overlaps)
+        compiled = kernel.warmup(*arguments, grid=(1,), num_warps=warps, num_stages=fewer)
         if compiled.metadata.shared <= chip.shared_bytes:
             return compiled
     raise TonnageError(

@@ -34,7 +34,6 @@ class Operand(NamedTuple):
     x: torch.Tensor
     norm: NormWeight | None
     buffer: torch.Tensor
-    suffices: bool  # nothing reads x itself
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,7 @@
 """A product in three stages: write the operand, multiply, and finish the sums. Which kernels do it depends on the rows.
 
-Floats go to cuBLAS, but for a few rows on a chip where our kernel measures faster. Quantized matrices go to our kernel
-while reading them takes longer than multiplying; with more rows they are unpacked, a slab at a time, for cuBLAS. Stacks
-always go to our kernel.
+Floats go to cuBLAS. Quantized matrices go to our kernel while reading them takes longer than multiplying; with more
+rows they are unpacked, a slab at a time, for cuBLAS. Stacks always go to our kernel.
 """
 
 from collections.abc import Iterator
@@ -17,7 +16,7 @@ from tonnage.kernels.cuda.device import Device
 from tonnage.kernels.cuda.launch import Operand, Operation, Scratch, Work
 from tonnage.kernels.cuda.matrices import Unpacker, multiply
 from tonnage.kernels.cuda.rows import blend, by_vector, finish
-from tonnage.kernels.cuda.tiles import Tile, has_tensor_cores, is_tuned, product_tiles
+from tonnage.kernels.cuda.tiles import PROGRAMS_PER_PROCESSOR, Tile, has_tensor_cores, product_tiles
 from tonnage.kernels.interface import NormWeight, PackedMatrix, Routes, StepSize, Update
 from tonnage.kernels.torch_weights import TORCH_TYPES, float_view
 from tonnage.models.spec import Activation
@@ -44,14 +43,13 @@ class Linear:
     activation: Activation | None
     cap: float | None
     update: Update
-    spends: bool
 
     def operation(self) -> Operation:
         spec = self.weight.spec
         if (self.x.shape[-1], self.out.shape[-1]) != (spec.inputs, spec.outputs // (1 + spec.gated)):
             raise ValueError(f"wrong shape: {list(self.x.shape)} to {list(self.out.shape)} by {spec.parts[0].module}")
         as_it_lies = self.select is None and self.weight.order is None
-        takes = Operand(self.x, self.norm, self._operand, self.spends) if as_it_lies else None
+        takes = Operand(self.x, self.norm, self._operand) if as_it_lies else None
         gives = None if self._accumulates else self.out
         return Operation(self._bind, takes, gives, gives_norms=True, routes=self.routes)
 
@@ -100,10 +98,10 @@ class Linear:
             yield from ((tile.vectors * len(self.weight.data) // self.out.shape[1], tile) for tile in tiles[:-1])
             yield len(self.out), tiles[-1]
             return
-        if quantized or is_tuned(chip, value_bytes):
+        if quantized:
             yield tiles[0].vectors, tiles[0]
-        if quantized and has_tensor_cores(chip, value_bytes):
-            yield _MOST_FUSED_ROWS, tiles[1]
+            if has_tensor_cores(chip, value_bytes):
+                yield _MOST_FUSED_ROWS, tiles[1]
         yield len(self.out), None
 
     def _multiply_and_finish(self, most_rows: int, tile: Tile | None, following: Operand | None) -> list[Work]:
@@ -133,7 +131,7 @@ class Linear:
         if self._is_stack and (self.out.shape[1] > 1 or spec.outputs > _MOST_SPLIT_STACK_OUTPUTS or spec.bias):
             return 1
         most = min(
-            tile.programs * self.device.chip.processors // ceil_div(spec.outputs, tile.outputs),
+            PROGRAMS_PER_PROCESSOR * self.device.chip.processors // ceil_div(spec.outputs, tile.outputs),
             spec.inputs // _LEAST_SPLIT_INPUTS,
             self.scratch.capacity("sums", torch.float32) // (most_rows * spec.outputs),
         )

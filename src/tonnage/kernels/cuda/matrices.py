@@ -8,15 +8,67 @@ import triton
 import triton.language as tl
 
 from tonnage.core.sizes import ceil_div
-from tonnage.kernels.cuda.codes import load_columns, load_quantized
 from tonnage.kernels.cuda.device import Device, Grid
 from tonnage.kernels.cuda.launch import Kernel, Work, power_of_two
-from tonnage.kernels.cuda.numbers import NATIVE_FP8_ARCHITECTURE, find_owner
-from tonnage.kernels.cuda.overlap import admit_next, await_earlier, take_turn
+from tonnage.kernels.cuda.numbers import NATIVE_FP8_ARCHITECTURE, find_owner, from_e4m3
 from tonnage.kernels.cuda.rows import tiling
 from tonnage.kernels.cuda.tiles import Tile
 from tonnage.kernels.interface import PackedMatrix, Routes, StepSize, Update
-from tonnage.kernels.torch_weights import float_view, quantized_views
+from tonnage.kernels.torch_weights import SCALE_GAIN, float_view, quantized_views
+
+_SCALE_LOSS = tl.constexpr(1 / SCALE_GAIN)
+
+
+@triton.jit
+def _load_codes(rows, first, live, row_stride, NUMBER: tl.constexpr, NATIVE_FP8: tl.constexpr, DEPTH: tl.constexpr):
+    """[row, DEPTH] from column `first` on, in fp32. An integer code comes out 2^bits too large.
+
+    A GPU converts integers to floats at an eighth of its speed, so the code is put under an exponent instead.
+    """
+    if NUMBER == "int4":
+        places = (tl.multiple_of(first // 2, DEPTH // 2) + tl.arange(0, DEPTH // 2))[None, :]
+        pairs = tl.load(rows[:, None] + places, live & (places < row_stride), 0).to(tl.int32)
+        bits = tl.interleave(pairs << 19 & 0x780000 | 0x41800000, pairs << 15 & 0x780000 | 0x41800000)
+        values = bits.to(tl.float32, bitcast=True)
+    else:
+        places = (first + tl.arange(0, DEPTH))[None, :]
+        codes = tl.load(rows[:, None] + places, live & (places < row_stride), 0)
+        if NUMBER == "int8":
+            values = (codes.to(tl.int32) << 15 | 0x43800000).to(tl.float32, bitcast=True)
+        else:
+            values = from_e4m3(codes, NATIVE_FP8).to(tl.float32)
+    return values
+
+
+@triton.jit
+def _load_groups(table, rows, first, live, groups, GROUP: tl.constexpr, RUN: tl.constexpr, DEPTH: tl.constexpr):
+    """[row, run]: the scale or the zero of each RUN columns. Those lie within one group."""
+    group = ((first + RUN * tl.arange(0, DEPTH // RUN)) // GROUP)[None, :]
+    return tl.load(table + rows[:, None] + group, live & (group < groups), 0.0)
+
+
+@triton.jit
+def _spread(runs, RUN: tl.constexpr):
+    """From [row, run] to [row, column], or to what broadcasts to that."""
+    if runs.shape[1] > 1:
+        columns = runs[:, :, None].broadcast_to(runs.shape[0], runs.shape[1], RUN)
+        spread = columns.reshape(runs.shape[0], runs.shape[1] * RUN)
+    else:
+        spread = runs
+    return spread
+
+
+@triton.jit
+def _scaled(codes, scale, zero, NUMBER: tl.constexpr, RUN: tl.constexpr):
+    """One multiply-add for each weight."""
+    slope = scale.to(tl.float32) * _SCALE_LOSS
+    if NUMBER == "fp8":
+        weights = codes * _spread(slope, RUN)
+    else:
+        excess: tl.constexpr = 16 if NUMBER == "int4" else 256
+        intercept = -slope * (zero.to(tl.float32) + excess if zero is not None else excess * 1.5)
+        weights = codes * _spread(slope, RUN) + _spread(intercept, RUN)
+    return weights
 
 
 @triton.jit(do_not_specialize=["first_row", "count"])
@@ -26,7 +78,6 @@ def _look_up(
     NUMBER: tl.constexpr, NATIVE_FP8: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
     UPDATE: tl.constexpr, VECTORS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    take_turn()
     vector = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)
     if tokens is not None:
         live = vector < tl.load(rows)
@@ -34,16 +85,19 @@ def _look_up(
     else:
         live = vector < count
         row = first_row + vector
-    held = live & (row >= 0) & (row < outputs)
-    row, block = tl.where(held, row, 0).to(tl.int64), tl.program_id(1)
+    held = (live & (row >= 0) & (row < outputs))[:, None]
+    first = tl.program_id(1) * COLUMNS
+    columns = (first + tl.arange(0, COLUMNS))[None, :]
+    starts = values + row.to(tl.int64) * row_stride
     if NUMBER == "":
-        weights = load_columns(values + row * row_stride, block, width, COLUMNS, False).to(tl.float32)
+        weights = tl.load(starts[:, None] + columns, held & (columns < width), 0.0).to(tl.float32)
     else:
-        weights = load_quantized(
-            values + row * row_stride, scales, zeros, row * groups, block, row_stride, groups,
-            NUMBER, NATIVE_FP8, GROUP, RUN, tl.float32, COLUMNS, False,
-        )  # fmt: skip
-    weights, columns = tl.where(held[:, None], weights, 0.0), (block * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+        scale = _load_groups(scales, row * groups, first, held, groups, GROUP, RUN, COLUMNS)
+        zero = (
+            _load_groups(zeros, row * groups, first, held, groups, GROUP, RUN, COLUMNS) if zeros is not None else None
+        )
+        codes = _load_codes(starts, first, held, row_stride, NUMBER, NATIVE_FP8, COLUMNS)
+        weights = _scaled(codes, scale, zero, NUMBER, RUN)
     inside = live[:, None] & (columns < width)
     if order is not None:
         columns = tl.load(order + columns, columns < width, 0)
@@ -59,17 +113,15 @@ def _look_up(
 def _multiply(
     rows, sums, operand, bias, order, starts, values, scales, zeros,
     choices, members, outputs, inputs, operand_row, operand_choice, sums_split, sums_row, sums_choice,
-    member_stride, member_scales, row_stride, groups: tl.constexpr,
+    member_stride, member_scales, row_stride, groups,
     NUMBER: tl.constexpr, NATIVE_FP8: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, MEMBERS: tl.constexpr,
-    ADDS: tl.constexpr, VECTORS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
-    WHOLE: tl.constexpr,
+    ADDS: tl.constexpr, VECTORS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """The weights are the left factor: that one may stay in registers, and the right one may be as thin as 8.
 
     Triton unpacks codes straight into those registers only if all that goes into them is loaded in the same turn.
     """
     if order is not None:
-        await_earlier()
         expert = tl.arange(0, MEMBERS)
         counts = tl.load(starts + expert + 1, expert < members, 0) - tl.load(starts + expert, expert < members, 0)
         member, tile = find_owner(tl.cdiv(counts, VECTORS), tl.program_id(0))
@@ -84,7 +136,6 @@ def _multiply(
         row = tl.program_id(0) // members * VECTORS + tl.arange(0, VECTORS)
         live = row < tl.load(rows)
         choice = member + tl.zeros_like(row)
-        await_earlier()
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     read = tl.minimum(output, outputs - 1)
     weight_rows = values + member.to(tl.int64) * member_stride + read.to(tl.int64) * row_stride
@@ -94,19 +145,18 @@ def _multiply(
     first_block = tl.program_id(2) * share
     lines = member.to(tl.int64) * member_scales + read * groups
     total = tl.zeros((OUTPUTS, VECTORS), tl.float32)
-    # With its own count of stages, the loop also fetches the scales ahead.
-    for block in tl.range(first_block, tl.minimum(first_block + share, tl.cdiv(inputs, DEPTH)), num_stages=STAGES):
-        columns = block * DEPTH + tl.arange(0, DEPTH)
-        x = tl.load(vectors[None, :] + columns[:, None], live[None, :] & ((columns < inputs) | WHOLE)[:, None], 0.0)
+    for block in range(first_block, tl.minimum(first_block + share, tl.cdiv(inputs, DEPTH))):
+        first = block * DEPTH
+        columns = first + tl.arange(0, DEPTH)
+        x = tl.load(vectors[None, :] + columns[:, None], live[None, :] & (columns < inputs)[:, None], 0.0)
         if NUMBER == "":
-            weights = load_columns(weight_rows, block, inputs, DEPTH, WHOLE)
+            weights = tl.load(weight_rows[:, None] + columns[None, :], (columns < inputs)[None, :], 0.0)
         else:
-            weights = load_quantized(
-                weight_rows, scales, zeros, lines, block, row_stride, groups,
-                NUMBER, NATIVE_FP8, GROUP, RUN, x.dtype, DEPTH, WHOLE,
-            )  # fmt: skip
+            codes = _load_codes(weight_rows, first, True, row_stride, NUMBER, NATIVE_FP8, DEPTH)
+            scale = _load_groups(scales, lines, first, True, groups, GROUP, RUN, DEPTH)
+            zero = _load_groups(zeros, lines, first, True, groups, GROUP, RUN, DEPTH) if zeros is not None else None
+            weights = _scaled(codes, scale, zero, NUMBER, RUN).to(x.dtype)
         total = tl.dot(weights, x, total, input_precision="ieee")
-    admit_next()
     if bias is not None:
         total += tl.load(bias + member * outputs + read)[:, None]
     target = sums + tl.program_id(2) * sums_split + row.to(tl.int64) * sums_row + choice * sums_choice
@@ -194,6 +244,5 @@ def multiply(
         member_stride=stored["values"].stride(0) if stack else 0,
         member_scales=stored["scales"].stride(0) if stack and stored["NUMBER"] else 0,
         MEMBERS=power_of_two(members) if routes else 1, ADDS=adds,
-        VECTORS=tile.vectors, OUTPUTS=tile.outputs, DEPTH=tile.depth, STAGES=tile.stages,
-        WHOLE=matrix.spec.inputs % tile.depth == 0,
+        VECTORS=tile.vectors, OUTPUTS=tile.outputs, DEPTH=tile.depth,
     ).over(grid)  # fmt: skip

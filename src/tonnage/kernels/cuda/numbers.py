@@ -2,18 +2,10 @@
 
 import triton
 import triton.language as tl
-from triton.language.target_info import cuda_capability_geq
 
 NATIVE_FP8_ARCHITECTURE = 89
 LOG2_E = tl.constexpr(1.4426950408889634)
 INFINITY = tl.constexpr(float("inf"))
-_INTERPRETS = tl.constexpr(triton.knobs.runtime.interpret)
-
-
-@triton.constexpr_function
-def compiles_for(architecture):
-    """Or for a later one. The interpreter runs no assembly."""
-    return not _INTERPRETS and cuda_capability_geq(architecture // 10, architecture % 10)
 
 
 @triton.jit

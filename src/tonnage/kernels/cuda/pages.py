@@ -13,7 +13,6 @@ from tonnage.core.sizes import ceil_div, round_up
 from tonnage.kernels.cuda.device import Device
 from tonnage.kernels.cuda.launch import Kernel, Work, power_of_two
 from tonnage.kernels.cuda.numbers import to_fp8
-from tonnage.kernels.cuda.overlap import take_turn
 from tonnage.kernels.cuda.rows import TILE_VALUES, tiling
 from tonnage.kernels.interface import PagedCache
 from tonnage.kernels.torch_weights import TORCH_TYPES
@@ -30,7 +29,6 @@ def _angles(
     rows, out, positions, lengths, frequencies, width, out_row, short_tokens, amplitude,
     VECTORS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    take_turn()
     row = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)
     live, pair = row < tl.load(rows), tl.arange(0, COLUMNS)[None, :]
     inside = live[:, None] & (pair < width)
@@ -79,18 +77,11 @@ def _rotate_and_store(
     listed = index < tl.minimum(tl.load(span_count), most_spans)
     ends = tl.load(spans + 3 * index, listed, 0) + tl.load(spans + 3 * index + 1, listed, 0)
     vector_count = tl.max(ends, 0) * heads
-    vector = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)
-    live, row, head = vector < vector_count, vector // tl.maximum(heads, 1), vector % tl.maximum(heads, 1)
-    slot, position = tl.full((VECTORS,), -1, tl.int64), row
-    if part > 0:
-        span = tl.sum((listed[None, :] & (ends[None, :] <= row[:, None])).to(tl.int32), 1)
-        position = tl.load(spans + 3 * span + 2, live, 0) + row - tl.load(spans + 3 * span, live, 0)
-        entry = tl.load(ranges + 3 * span, live, 0) + position // PAGE - tl.load(ranges + 3 * span + 1, live, 0)
-        slot = tl.load(slots + entry, live, -1).to(tl.int64)
-    take_turn()
     if tl.program_id(0) * VECTORS >= vector_count:
         return
 
+    vector = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)
+    live, row, head = vector < vector_count, vector // heads, vector % heads
     columns = tl.arange(0, COLUMNS)[None, :]
     starts = (source + row * row_stride + head * SIZE)[:, None]
     x = tl.load(starts + columns, live[:, None] & (columns < SIZE), 0.0)
@@ -107,13 +98,16 @@ def _rotate_and_store(
         tl.debug_barrier()  # both of a pair are read before either is written
         tl.store(starts + columns, x, turns)
     if part > 0:
+        span = tl.sum((listed[None, :] & (ends[None, :] <= row[:, None])).to(tl.int32), 1)
+        position = tl.load(spans + 3 * span + 2, live, 0) + row - tl.load(spans + 3 * span, live, 0)
+        entry = tl.load(ranges + 3 * span, live, 0) + position // PAGE - tl.load(ranges + 3 * span + 1, live, 0)
+        slot = tl.load(slots + entry, live, -1).to(tl.int64)
         in_page = ((part - 1) * HEADS + head) * PAGE + position % PAGE
         _store_vectors(x, pages, scales, slot, in_page, slot >= 0, columns, page_stride, page_scales, KV, SIZE, STORED)
 
 
 @triton.jit(do_not_specialize=["inward"], do_not_specialize_on_alignment=["slots"])
 def _copy_pages(pool, slots, staged, words, pool_stride, staged_stride, inward, WORDS: tl.constexpr):
-    take_turn()
     word = tl.program_id(1) * WORDS + tl.arange(0, WORDS)
     resident = pool + tl.load(slots + tl.program_id(0)).to(tl.int64) * pool_stride + word
     outside = staged + tl.program_id(0) * staged_stride + word
@@ -130,14 +124,14 @@ def cache_arguments(cache: PagedCache) -> dict[str, Any]:
     scales = cache.pages[:, vectors * stored :].view(torch.float32) if cache.dtype == "int8" else None
     return {
         "pages": pages, "scales": scales, "page_stride": pages.stride(0),
-        "page_scales": 0 if scales is None else scales.stride(0), "slots": cache.slots,
+        "page_scales": 0 if scales is None else scales.stride(0), "ranges": cache.ranges, "slots": cache.slots,
         "SIZE": size, "STORED": stored, "LATENT": latent, "KV": cache.dtype,
     }  # fmt: skip
 
 
 def span_arguments(cache: PagedCache) -> dict[str, Any]:
     most = len(cache.spans)
-    tables = {"span_count": cache.span_count, "spans": cache.spans, "ranges": cache.ranges, "most_spans": most}
+    tables = {"span_count": cache.span_count, "spans": cache.spans, "most_spans": most}
     return tables | {"HEADS": cache.shape.heads, "SPANS": max(32, power_of_two(most))}
 
 

@@ -94,10 +94,9 @@ class CudaRecording:
         activation: Activation | None = None,
         cap: float | None = None,
         update: Update = "set",
-        spends: bool = False,
     ) -> None:
         require_rms(norm)
-        fused = (select, routes, norm, activation, cap, update, spends)
+        fused = (select, routes, norm, activation, cap, update)
         self._operations.append(Linear(self._device, self._scratch, rows, out, x, weight, *fused).operation())
 
     def blend(

@@ -10,7 +10,6 @@ import triton.language as tl
 from tonnage.core.sizes import ceil_div
 from tonnage.kernels.cuda.device import Device
 from tonnage.kernels.cuda.launch import Kernel, Work, power_of_two
-from tonnage.kernels.cuda.overlap import take_turn
 from tonnage.kernels.interface import PagedState
 
 # The state sums a whole context, so products are in fp32, without tensor cores. That keeps the blocks small.
@@ -23,7 +22,6 @@ def _recur(
     first_head, page_heads, head_stride, page_stride, slots_row, out_row, qkv_row,
     SIZE: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    take_turn()
     span, head = tl.program_id(0), tl.program_id(1)
     if span >= tl.load(span_count):
         return

@@ -8,7 +8,6 @@ from tonnage.core.sizes import ceil_div
 from tonnage.kernels.cuda.device import Device
 from tonnage.kernels.cuda.launch import Kernel, Scratch, Work, power_of_two
 from tonnage.kernels.cuda.numbers import INFINITY, sigmoid
-from tonnage.kernels.cuda.overlap import take_turn
 from tonnage.kernels.interface import Routes
 from tonnage.models.spec import Routing
 
@@ -30,7 +29,6 @@ def _choose_experts(
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, GROUP_BEST: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, PICKS: tl.constexpr,
 ):  # fmt: skip
-    take_turn()
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     live, expert = (row < tl.load(rows))[:, None], tl.arange(0, COLUMNS)[None, :]
     real = expert < EXPERTS
@@ -75,7 +73,6 @@ def _choose_experts(
 @triton.jit
 def _sort_choices(rows, order, starts, chosen, TOP_K: tl.constexpr, CHOICES: tl.constexpr):
     """A program for each expert counts the choices that come before its own, and then lists those."""
-    take_turn()
     expert, total = tl.program_id(0), tl.load(rows) * TOP_K
     earlier = tl.zeros((CHOICES,), tl.int32)
     for first in range(0, total, CHOICES):

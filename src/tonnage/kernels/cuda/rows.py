@@ -11,7 +11,6 @@ from tonnage.core.sizes import ceil_div
 from tonnage.kernels.cuda.device import Device, Grid
 from tonnage.kernels.cuda.launch import Kernel, Operand, Work, power_of_two
 from tonnage.kernels.cuda.numbers import sigmoid, soft_cap
-from tonnage.kernels.cuda.overlap import take_turn
 from tonnage.kernels.interface import NormWeight, Routes, StepSize, Update
 from tonnage.models.spec import Activation
 
@@ -27,11 +26,9 @@ def _normalized(x, scale, columns, width, eps):
 
 
 @triton.jit
-def _await_vectors(rows, heads, starts, members):
-    """Takes its turn. Returns the count of all the rows' heads, or of the choices that routes list."""
-    count = tl.load(rows) * heads
-    take_turn()
-    return count if starts is None else tl.load(starts + members)
+def _vector_count(rows, heads, starts, members):
+    """All of the rows' heads, or the choices that routes list."""
+    return tl.load(rows) * heads if starts is None else tl.load(starts + members)
 
 
 @triton.jit
@@ -40,7 +37,7 @@ def _blend(
     heads, members, width, out_row, out_head, x_row, x_head, eps, scale, keep,
     KEEPS: tl.constexpr, MEMBERS: tl.constexpr, VECTORS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    count = _await_vectors(rows, heads, starts, members)
+    count = _vector_count(rows, heads, starts, members)
     if tl.program_id(0) * VECTORS >= count:
         return
     vector = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)
@@ -90,9 +87,9 @@ def _finish(
     rows, out, sums, weights, bias, operand, norm, choices, starts,
     heads, members, width, out_row, out_head, sums_term, sums_row, sums_head, cap, eps,
     TERMS: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr, UPDATE: tl.constexpr,
-    STORES: tl.constexpr, VECTORS: tl.constexpr, COLUMNS: tl.constexpr,
+    VECTORS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    count = _await_vectors(rows, heads, starts, members)
+    count = _vector_count(rows, heads, starts, members)
     if tl.program_id(0) * VECTORS >= count:
         return
     vector = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)
@@ -131,9 +128,8 @@ def _finish(
         y += tl.load(target, inside, 0.0)
     elif UPDATE == "multiply":
         y *= tl.load(target, inside, 0.0)
-    if STORES:
-        tl.debug_barrier()  # as in _blend
-        tl.store(target, y, inside)
+    tl.debug_barrier()  # as in _blend
+    tl.store(target, y, inside)
     if operand is not None:
         if norm is not None:
             y = _normalized(tl.where(inside, y, 0.0), norm, columns, width, eps)
@@ -214,5 +210,4 @@ def finish(
         sums_row=sums.stride(1), sums_head=sums.stride(2), cap=float(cap) if cap else None,
         eps=float(norm.eps if norm else 0),
         TERMS=len(sums), GATED=sums.shape[-1] > out.shape[-1], ACTIVATION=activation or "", UPDATE=update,
-        STORES=not (following and following.suffices),
     ).over(grid)  # fmt: skip

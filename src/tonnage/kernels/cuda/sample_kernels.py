@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 
 from tonnage.kernels.cuda.numbers import INFINITY, LOG2_E
-from tonnage.kernels.cuda.overlap import take_turn
 from tonnage.planner.gpu_scratch import DRAW_WORDS, MOST_ALTERNATIVES, RESULT_WORDS
 
 _DRAW_WORDS, _RESULT_WORDS = tl.constexpr(DRAW_WORDS), tl.constexpr(RESULT_WORDS)
@@ -24,7 +23,6 @@ def edit_logits(edited, logits, edits, vocabulary, logits_row, TOKENS: tl.conste
 
     A header is: row, first word, tokens, whether only those are allowed, and the three penalties.
     """
-    take_turn()
     header = edits + tl.program_id(0) * _DRAW_WORDS
     row, entries, count, only = tl.load(header), edits + tl.load(header + 1), tl.load(header + 2), tl.load(header + 3)
     presence, frequency, repetition = _real(header + 4), _real(header + 5), _real(header + 6)
@@ -145,7 +143,6 @@ def sample_rows(drawn, results, logits, edited, draws, vocabulary, logits_row, T
 
     A result is: token, logprob, rank, the alternatives' tokens, and their logprobs.
     """
-    take_turn()
     row = tl.program_id(0).to(tl.int64)
     settings, result, raw = draws + row * _DRAW_WORDS, results + row * _RESULT_WORDS, logits + row * logits_row
     token, top_count = tl.load(settings), tl.load(settings + 1)
@@ -164,7 +161,6 @@ def sample_rows(drawn, results, logits, edited, draws, vocabulary, logits_row, T
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["tokens", "drawn"])
 def feed_tokens(tokens, drawn, count, TOKENS: tl.constexpr):
-    take_turn()
     place = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     token = tl.load(tokens + place, place < count, 0)
     tl.store(tokens + place, tl.load(drawn + (-1 - token), token < 0, 0), token < 0)

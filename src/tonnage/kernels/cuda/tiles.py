@@ -1,4 +1,4 @@
-"""The tiles of the two kernels that use tensor cores. Those for sm_90 are measured; the rest follow from chips' limits.
+"""The tiles of the two kernels that use tensor cores. They are reasoned from each chip's limits, not tuned.
 
 Triton multiplies without tensor cores below sm_80, and in fp32. The operands then take four bytes a value in shared
 memory, and each thread holds whole rows of them in registers, so those tiles are small.
@@ -9,6 +9,9 @@ from typing import NamedTuple
 from tonnage.kernels.cuda.device import Chip
 from tonnage.kernels.cuda.launch import power_of_two
 
+# Copies in flight on a processor must cover the memory's latency: about 20 KiB on an H100. Tiles that wait on memory
+# have 8 to 30 KiB in flight each, and this many on a processor also even out the last wave.
+PROGRAMS_PER_PROCESSOR = 4
 _SUMS = 128 * 128  # fp32 sums in a program: 64 registers for each thread of eight warps
 
 
@@ -18,39 +21,30 @@ class Tile(NamedTuple):
     depth: int  # inputs at a time, or the values of a head
     warps: int
     stages: int
-    programs: int = 4  # work is split until a processor has this many, whose copies in flight cover the latency
 
 
 def has_tensor_cores(chip: Chip, value_bytes: int) -> bool:
     return chip.architecture >= 80 and value_bytes == 2
 
 
-def is_tuned(chip: Chip, value_bytes: int) -> bool:
-    return chip.architecture == 90 and value_bytes == 2
-
-
 def product_tiles(chip: Chip, value_bytes: int, *, quantized: bool) -> tuple[Tile, ...]:
-    """From few vectors to many. The first waits on the weights, and reads 64 to 256 bytes of each row at a time."""
+    """From few vectors to many. The first waits on the weights, and reads 64 to 128 bytes of each row at a time."""
     if not has_tensor_cores(chip, value_bytes):
         return (Tile(16, 64, 32, 4, 2),)
-    thin = Tile(16, 64, 128 if quantized else 64, 4, 4)
-    if is_tuned(chip, value_bytes) and not quantized:
-        thin = Tile(16, 64, 128, 4, 4, programs=2)
     stages = 4 if chip.shared_bytes >= 128 * 1024 else 3  # a stage of the last tile takes 32 KiB
-    return thin, Tile(64, 64, 64, 4, stages), Tile(128, 128, 64, 8, stages)
+    return Tile(16, 64, 128 if quantized else 64, 4, 4), Tile(64, 64, 64, 4, stages), Tile(128, 128, 64, 8, stages)
 
 
 def attention_tile(chip: Chip, value_bytes: int, values: int, rest: int, queries: int | None) -> Tile:
     """`queries` share each key while decoding; None is prefill. A latent key has a `rest` after its `values`."""
-    depth, programs = max(16, power_of_two(values)), 4 if queries else 1
+    depth = max(16, power_of_two(values))
     if not has_tensor_cores(chip, value_bytes):
         vectors = max(4, min(16, 2048 // depth, power_of_two(queries or 16)))
-        return Tile(vectors, 32 if depth <= 128 else 16, depth, 4 if depth <= 128 else 8, 1, 2 * programs)
+        return Tile(vectors, 32 if depth <= 128 else 16, depth, 4 if depth <= 128 else 8, 1)
     vectors = max(16, min(128, _SUMS // depth, power_of_two(queries or 128)))
     warps = 8 if vectors * depth >= _SUMS // 2 else 4
-    # The queries, and three blocks of keys and values: one in use, and two on their way. Decoding leaves half of the
-    # shared memory to other programs, which run while this one waits.
+    # The queries, and two blocks of keys and values: one in use, and one on its way. A third stage reads their slots.
+    # Decoding leaves half of the shared memory to another program, which runs while this one waits.
     room = chip.shared_bytes // (2 if queries else 1) - vectors * (depth + rest) * value_bytes
-    key_bytes = 3 * (depth + (rest or depth)) * value_bytes
-    keys = next(keys for keys in (32 if queries else 64, 32, 16) if keys * key_bytes <= room or keys == 16)
-    return Tile(vectors, keys, depth, warps, 4 if queries else 3, programs)
+    key_bytes = 2 * (depth + (rest or depth)) * value_bytes
+    return Tile(vectors, next(keys for keys in (64, 32, 16) if keys * key_bytes <= room or keys == 16), depth, warps, 3)
