@@ -1,3 +1,5 @@
+from contextlib import closing
+
 import pytest
 import torch
 import transformers
@@ -54,3 +56,12 @@ def test_weights_that_do_not_match_are_refused(saved):
         load_module(clip, saved[1], "bf16")
     with pytest.raises(InputError, match=r"has shape \[48, 32\], not \[64, 32\]"):
         load_module(lambda: clip(inner=64), saved[1], "bf16", stored_name="tower.{}".format)
+
+
+def test_a_stored_shape_must_match_in_its_axes_of_length_one_too(tmp_path):
+    save_file({"weight": torch.zeros(8, 1)}, path := tmp_path / "model.safetensors")
+    with (
+        closing(PlainCheckpoint("model", [path])) as source,
+        pytest.raises(InputError, match=r"\[8, 1\], not \[1, 8\]"),
+    ):
+        load_module(lambda: torch.nn.Linear(8, 1, bias=False), source, "fp32")

@@ -102,7 +102,7 @@ class Checkpoint(TensorFiles):
         if missing := [name for name, e in expected.items() if e.presence == "required" and name not in tensors]:
             raise InputError(f"{model} lacks the tensor {_some(missing)}: {CHECK_CONFIG}, and that no shard is missing")
         for name, types, shape, presence in (tensor for tensor in expected.values() if tensor.name in tensors):
-            self.require_form(name, types, shape)
+            self.require_form(name, types, shape, squeezes=True)
             if presence == "zeros" and not self._is_zero(name):
                 raise InputError(f"{model}: {name} is not all zeros, and its config has no use for it: {CHECK_CONFIG}")
         others = (name for name in tensors if name not in expected and not name.startswith(self._apart))

@@ -43,11 +43,14 @@ class TensorFiles:
                 raise InputError(f"{tensor.path} was cut short while it was in use: download it again")
             done += count
 
-    def require_form(self, name: str, types: Collection[str], shape: tuple[int, ...]) -> None:
+    def require_form(
+        self, name: str, types: Collection[str], shape: tuple[int, ...], *, squeezes: bool = False
+    ) -> None:
+        """If it `squeezes`, axes of length 1 do not count."""
         tensor = self.tensors[name]
         if tensor.dtype not in types:
             raise InputError(f"{self.model}: {name} is {tensor.dtype!r:.40}; it should be {', '.join(types)}")
-        if _squeezed(tensor.shape) != _squeezed(shape):
+        if tensor.shape != shape and not (squeezes and _squeezed(tensor.shape) == _squeezed(shape)):
             raise InputError(f"{self.model}: {name} has shape {list(tensor.shape)}, not {list(shape)}: {CHECK_CONFIG}")
 
     def close(self) -> None:
