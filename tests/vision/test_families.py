@@ -112,10 +112,8 @@ def test_pixtral_holds_nothing_of_patches_by_patches(tiny_vision):
             sizes.extend(t.numel() for t in (result if isinstance(result, tuple) else [result]) if torch.is_tensor(t))
             return result
 
-    network, patches = (
-        load_module(lambda: PixtralNetwork(tower_of(tiny_vision("mistral3"))), RandomWeights(), "bf16"),
-        1600,
-    )
+    tower, patches = tower_of(tiny_vision("mistral3")), 1600
+    network = load_module(lambda: PixtralNetwork(tower), RandomWeights(), "bf16")
     with Watching():
         assert network(torch.zeros(1, 3, 160, 160)).shape == (patches // 4, 64)
     assert max(sizes) <= 64 * patches
