@@ -1,6 +1,9 @@
 """The machine's own limits, and the speed that they allow for a workload."""
 
+import atexit
+import functools
 import json
+import shutil
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +21,15 @@ from tonnage.runner.spill_file import SpillFile
 _WEIGHT_BYTES = {"16-bit": 2.0, "int8": 1 + 2 / 64, "int4": 0.5 + 4 / 32}
 
 
+@functools.cache
+def _program(only_avx2: bool) -> Path:
+    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp())
+    target = ("-mavx2", "-mfma") if only_avx2 else ("-march=native",)
+    source, program = Path(__file__).with_suffix(".cpp"), Path(folder, "limits")
+    output_of("c++", "-std=c++20", "-O2", "-pthread", *target, source, "-o", program)
+    return program
+
+
 @dataclass(frozen=True)
 class Limits:
     read_bytes_s: float
@@ -25,11 +37,7 @@ class Limits:
 
     @classmethod
     def measure(cls, only_avx2: bool) -> "Limits":
-        with tempfile.TemporaryDirectory() as folder:
-            target = ("-mavx2", "-mfma") if only_avx2 else ("-march=native",)
-            source, program = Path(__file__).with_suffix(".cpp"), Path(folder, "limits")
-            output_of("c++", "-std=c++20", "-O2", "-pthread", *target, source, "-o", program)
-            bandwidth, *products = map(float, output_of(program, THREADS).split())
+        bandwidth, *products = map(float, output_of(_program(only_avx2), THREADS).split())
         return cls(bandwidth, dict(zip(_WEIGHT_BYTES, products, strict=True)))
 
     def speed(self, model: str, precision: str, work: Workload) -> float:
