@@ -4,13 +4,12 @@ import copy
 import math
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from enum import Enum
 from numbers import Integral, Real
 from typing import Any, Self
 
 from tonnage.core.errors import InputError
-from tonnage.core.reply_layout import ReplyLayout
 from tonnage.core.structured_outputs import StructuredOutputsParams
 
 # Stop strings and bad words are checked between steps, so their size delays every request in the batch.
@@ -61,7 +60,6 @@ class SamplingParams:
     guided_decoding: StructuredOutputsParams | None = None  # the older name; it is moved to the newer one
     logits_processors: Any = None
     extra_args: dict[str, Any] | None = None
-    reply_layout: ReplyLayout | None = field(default=None, repr=False)  # set by the chat route
 
     def __post_init__(self) -> None:
         self._check_numbers()
@@ -85,7 +83,7 @@ class SamplingParams:
 
     @property
     def is_constrained(self) -> bool:
-        return bool(self.structured_outputs or self.guided_decoding or (self.reply_layout and self.reply_layout.rules))
+        return bool(self.structured_outputs or self.guided_decoding)
 
     @classmethod
     def from_optional(cls, **fields: Any) -> Self:
@@ -94,6 +92,12 @@ class SamplingParams:
 
     def clone(self) -> Self:
         return copy.deepcopy(self)
+
+    def require_grammar_compatible(self) -> None:
+        """Refuse the fields that cannot be honoured together with a grammar."""
+        for name in ("allowed_token_ids", "bad_words"):
+            if getattr(self, name):
+                raise InputError(f"{name} could leave a grammar no token to draw: leave one of them out", name)
 
     def _check_numbers(self) -> None:
         self.n = _integer("n", self.n, 1)
@@ -119,9 +123,7 @@ class SamplingParams:
             raise InputError("give structured_outputs or guided_decoding, not both", "guided_decoding")
         if given := self.structured_outputs or self.guided_decoding:
             self.structured_outputs, self.guided_decoding = replace(given), None
-        for name in ("allowed_token_ids", "bad_words"):
-            if self.is_constrained and getattr(self, name):
-                raise InputError(f"{name} could leave a grammar no token to draw: leave one of them out", name)
+            self.require_grammar_compatible()
 
     def _check_lengths(self) -> None:
         for name in ("logprobs", "prompt_logprobs", "truncate_prompt_tokens"):

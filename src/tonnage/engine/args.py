@@ -140,6 +140,9 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
     chat_template_content_format: Literal["auto", "string", "openai"] = flag(
         read.one_of("auto", "string", "openai"), "auto", "give the template a string, or openai's list of parts"
     )
+    allow_control_tokens_in_messages: bool = flag(
+        read.switch, False, "read text like <|im_start|> in a message as that token, as vLLM does"
+    )
     reasoning_parser: str | None = flag(
         read.optional_one_of(*REASONING_PARSERS), None, "deepseek_r1 or qwen3: set reasoning apart from the answer"
     )

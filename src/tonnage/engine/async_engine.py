@@ -16,6 +16,7 @@ from tonnage.core.outputs import RequestOutput
 from tonnage.core.pooling_outputs import PoolingOutput, PoolingRequestOutput
 from tonnage.core.pooling_params import PoolingParams, with_tokenization
 from tonnage.core.prompts import Prompt
+from tonnage.core.reply_layout import ReplyLayout
 from tonnage.core.sampling_params import SamplingParams
 from tonnage.engine.engine_thread import EngineThread
 from tonnage.engine.front import EngineFront
@@ -96,11 +97,12 @@ class AsyncLLMEngine(EngineFront):
         add_special_tokens: bool = True,
         truncation_side: Side | None = None,
         lora_request: LoRARequest | None = None,
+        layout: ReplyLayout | None = None,
     ) -> RequestHandle:
         """Check, tokenize and admit a request. InputError and OverloadedError come from here, before any output."""
         arrival_time = time.time()
         aborted = threading.Event()
-        asked = Submission(prompt, params, priority, add_special_tokens, truncation_side, lora_request)
+        asked = Submission(prompt, params, priority, add_special_tokens, truncation_side, lora_request, layout)
         make_draft = functools.partial(self._intake.draft, asked)
 
         def accept(draft: Draft) -> RequestHandle:
@@ -114,7 +116,7 @@ class AsyncLLMEngine(EngineFront):
             return handle
 
         await self.check_health()
-        if not (isinstance(params, SamplingParams) and params.is_constrained):
+        if not (isinstance(params, SamplingParams) and (params.is_constrained or (layout and layout.rules))):
             return await _handle_from(self._text_worker, lambda: accept(make_draft()))
         self._compiling[aborted] = request_id
         try:

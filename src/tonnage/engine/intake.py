@@ -12,6 +12,7 @@ from tonnage.core.errors import InputError
 from tonnage.core.jobs import Adapter
 from tonnage.core.lora_request import LoRARequest
 from tonnage.core.pooling_params import PoolingParams
+from tonnage.core.reply_layout import ReplyLayout
 from tonnage.core.sampling_params import SamplingParams
 from tonnage.engine.admission import Admission
 from tonnage.engine.prompt_encoder import PromptEncoder, Side
@@ -29,6 +30,7 @@ class Submission:
     add_special_tokens: bool = True
     truncation_side: Side | None = None
     lora_request: LoRARequest | None = None
+    layout: ReplyLayout | None = None
 
 
 @dataclass(frozen=True)

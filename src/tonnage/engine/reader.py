@@ -31,7 +31,7 @@ class Reader:
         self._kind = params.output_kind
         self._token_text = tokenizer.token_text if params.detokenize else None
         self._cursors = [
-            _Cursor(ChoiceText(tokenizer, choice.job, params) if params.detokenize else None)
+            _Cursor(ChoiceText(tokenizer, choice.job, params, request.marker_ids) if params.detokenize else None)
             for choice in request.choices
         ]
         self._is_first = True

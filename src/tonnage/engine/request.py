@@ -27,10 +27,9 @@ class ChoiceText:
 
     __slots__ = ("_detokenizer", "_hidden", "_until_stops_count", "stops")
 
-    def __init__(self, tokenizer: Tokenizer, job: Job, params: SamplingParams) -> None:
-        markers = params.reply_layout.marker_ids if params.reply_layout else ()
+    def __init__(self, tokenizer: Tokenizer, job: Job, params: SamplingParams, marker_ids: frozenset[int]) -> None:
         self._detokenizer = Detokenizer(
-            tokenizer, job.prompt, skip_special_tokens=params.skip_special_tokens, never_skipped=markers
+            tokenizer, job.prompt, skip_special_tokens=params.skip_special_tokens, never_skipped=marker_ids
         )
         self._hidden = frozenset() if params.include_stop_str_in_output else job.sampling.stop_token_ids
         self._until_stops_count = job.sampling.min_tokens
@@ -53,13 +52,15 @@ class Choice:
 
     __slots__ = ("_text", "finish_reason", "job", "logprobs", "stop_reason", "tokens")
 
-    def __init__(self, job: Job, params: SamplingParams, tokenizer: Tokenizer) -> None:
+    def __init__(self, job: Job, params: SamplingParams, tokenizer: Tokenizer, marker_ids: frozenset[int]) -> None:
         self.job = job
         self.tokens = array("i")
         self.logprobs = None if params.logprobs is None else LogprobTable()
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None
-        self._text = ChoiceText(tokenizer, job, params) if params.stop else None  # only to find stop strings
+        self._text = (
+            ChoiceText(tokenizer, job, params, marker_ids) if params.stop else None
+        )  # only to find stop strings
 
     def record(self, update: Update, params: SamplingParams) -> str | None:
         """Store the update's token. Returns why the choice must finish, if it must; the loop then publishes that.
@@ -92,6 +93,7 @@ class Request:
         tokenizer: Tokenizer,
         claim: Claim,
         arrival_time: float,
+        marker_ids: frozenset[int] = frozenset(),
     ) -> None:
         self.request_id = request_id
         self.text = text
@@ -99,7 +101,8 @@ class Request:
         self.priority = jobs[0].priority
         self.params = params
         self.claim = claim
-        self.choices = [Choice(job, params, tokenizer) for job in jobs]
+        self.marker_ids = marker_ids  # special tokens that stay in the text, for the chat parsers
+        self.choices = [Choice(job, params, tokenizer, marker_ids) for job in jobs]
         self.open_choices = len(jobs)
         self.prompt_logprobs = None if params.prompt_logprobs is None else LogprobTable()  # from the first job
         self.batch: PoolingBatch | None = None  # of a pooling request, whose choices each run one input after another

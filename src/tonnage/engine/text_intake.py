@@ -24,6 +24,7 @@ class TextDraft(Draft):
     sampling: Sampling
     max_tokens: int
     adapter: Adapter | None
+    layout: ReplyLayout | None = None
     grammar: Grammar | None = None
 
 
@@ -38,15 +39,14 @@ class TextIntake(Intake[TextDraft]):
 
     def compile(self, draft: TextDraft) -> TextDraft:
         params, tokenizer, parser = draft.params, self._model.tokenizer, self._model.args.reasoning_parser
-        if not params.is_constrained:
+        if not (params.is_constrained or (draft.layout and draft.layout.rules)):
             return draft
-        layout = params.reply_layout or ReplyLayout(
+        params.require_grammar_compatible()
+        layout = draft.layout or ReplyLayout(
             thinking_after_prompt(parser, draft.prompt.tokens, tokenizer) if parser else "over"
         )
         source = grammar_source(params.structured_outputs, layout.rules, layout.thinking, marks_of(tokenizer))
-        params = dataclasses.replace(
-            params, structured_outputs=None, reply_layout=dataclasses.replace(layout, rules=None)
-        )
+        params = dataclasses.replace(params, structured_outputs=None)
         sampling = dataclasses.replace(draft.sampling, min_tokens=0)  # the grammar says where the output may end
         return dataclasses.replace(draft, params=params, sampling=sampling, grammar=self._grammars.compile(source))
 
@@ -62,7 +62,8 @@ class TextIntake(Intake[TextDraft]):
                 constraint = GrammarConstraint(draft.grammar, sampling.stop_token_ids, claim.grammar)
                 sampling = dataclasses.replace(sampling, constraint=constraint)
             jobs.append(Job(tokens, draft.max_tokens, sampling, draft.priority, cache_salt, images, draft.adapter))
-        return Request(request_id, text, jobs, params, self._model.tokenizer, claim, arrival_time)
+        marker_ids = draft.layout.marker_ids if draft.layout else frozenset()
+        return Request(request_id, text, jobs, params, self._model.tokenizer, claim, arrival_time, marker_ids)
 
     def _draft(self, asked: Submission, adapter: Adapter | None) -> TextDraft:
         if isinstance(asked.params, PoolingParams):
@@ -73,7 +74,8 @@ class TextIntake(Intake[TextDraft]):
             asked.prompt, asked.add_special_tokens, keep_tokens, asked.truncation_side or "left"
         )
         max_tokens = self._max_tokens(len(encoded.tokens), params)
-        return TextDraft(params, asked.priority, encoded, self._sampling(params, max_tokens), max_tokens, adapter)
+        sampling = self._sampling(params, max_tokens)
+        return TextDraft(params, asked.priority, encoded, sampling, max_tokens, adapter, asked.layout)
 
     def _checked_copy(self, params: SamplingParams) -> SamplingParams:
         if not isinstance(params, SamplingParams):

@@ -1,6 +1,6 @@
 """What the interpreter, the libraries and the tokenizer hold. These are stated, not derived."""
 
-from tonnage.core.sizes import GIB, MIB
+from tonnage.core.sizes import GIB, KIB, MIB
 from tonnage.planner.hardware import Hardware
 
 # Measured on a server under load: the interpreter with its libraries, and the tokenizer's tables. Those take more while
@@ -30,6 +30,13 @@ NCCL_BYTES = 400 * MIB
 def torch_bytes(cpu_only_build: bool) -> int:
     """For a process that computes on a CPU."""
     return _CPU_ONLY_TORCH_BYTES if cpu_only_build else _TORCH_BYTES
+
+
+def request_reserve_bytes(context: int, host_budget_bytes: int, weight_bytes: int, image_bytes: int) -> int:
+    """At least one request of the whole context, with logprobs; more for a larger server, if it has room."""
+    least = 32 * MIB + min(context * KIB, 256 * MIB + context * 64)
+    wanted = 112 * MIB + min(400 * MIB, weight_bytes // 16) + image_bytes
+    return max(least, min(host_budget_bytes // 16, wanted))
 
 
 def server_bytes(hardware: Hardware, library_bytes: int, vocab_size: int, *, is_encoder: bool = False) -> int:

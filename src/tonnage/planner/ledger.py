@@ -10,6 +10,7 @@ from functools import cached_property
 
 from tonnage.core.sizes import KIB, MIB, ceil_div
 from tonnage.planner.activations import StepShape
+from tonnage.planner.allowances import request_reserve_bytes
 from tonnage.planner.cache import PAGE_TOKENS, CacheLayout
 from tonnage.planner.problem import Problem
 from tonnage.planner.stages import Stage, balance, cut_for_pool, end_bytes
@@ -241,10 +242,10 @@ class Ledger:
 
     @cached_property
     def reserve_bytes(self) -> int:
-        """At least one request of the whole context, with logprobs; more for a larger server, if it has room."""
-        least = 32 * MIB + min(self.context * KIB, 256 * MIB + self.context * 64)
-        wanted = 112 * MIB + min(400 * MIB, self.problem.share.weight_bytes // 16) + self.problem.tower.waiting
-        return max(least, min(self.problem.host_budget_bytes // 16, wanted))
+        problem = self.problem
+        return request_reserve_bytes(
+            self.context, problem.host_budget_bytes, problem.share.weight_bytes, problem.tower.waiting
+        )
 
     def _on_host(self, size_bytes: int) -> int:
         """The part of something spread over all ranks that the fullest machine holds."""

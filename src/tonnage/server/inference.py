@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from tonnage.core.errors import InputError
 from tonnage.core.prompts import as_prompt
+from tonnage.core.reply_layout import ReplyLayout
 from tonnage.core.sampling_params import RequestOutputKind, SamplingParams
 from tonnage.server.choices import ChatForm, CompletionForm, Form
 from tonnage.server.desk import Desk
@@ -75,11 +76,11 @@ class Inference:
         chosen["stop_token_ids"] = [*(body.stop_token_ids or ()), *self._tool_use.stop_token_ids]
         params = self._params(body, None, chosen)
         rendered = await self._desk.render(body)
-        params.reply_layout, reading = self._tool_use.plan(body, rendered, params.is_constrained)
+        layout, reading = self._tool_use.plan(body, rendered, params.is_constrained)
         form = ChatForm(body, self._options, self._engine.tokenizer, reading)
         with self._desk.exchange(Exchange, request, "chatcmpl", body.request_id, body.n) as exchange:
             exchange.hold(reading.held_bytes(body.n) if reading else 0, "n")
-            prompt = await self._submit(exchange, body, rendered, params, body.add_special_tokens, images)
+            prompt = await self._submit(exchange, body, rendered, params, body.add_special_tokens, images, layout)
             if body.echo and body.messages[-1]["role"] == form.role:
                 exchange.set_echo(prompt, normalize_messages(body.messages[-1:], "string", "dropped")[0]["content"])
             return self._respond(exchange, body, form)
@@ -118,6 +119,7 @@ class Inference:
         params: SamplingParams,
         add_special_tokens: bool,
         images: Sequence[object] = (),
+        layout: ReplyLayout | None = None,
     ) -> Submitted:
         if self._options.enable_log_requests:  # repr keeps a prompt from forging lines or driving the terminal
             logger.info("Request %r: prompt %r, %r", exchange.id, given[: self._options.max_log_len], params)
@@ -132,6 +134,7 @@ class Inference:
                 add_special_tokens=add_special_tokens,
                 truncation_side=side,
                 lora_request=adapter,
+                layout=layout,
             )
         except InputError as error:
             if error.param == "structured_outputs":  # the engine's one name for every grammar
