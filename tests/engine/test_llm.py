@@ -1,9 +1,15 @@
+import asyncio
+import itertools
+import os
 import pickle
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from tests.support.fake_core import FakeCore, fake_model, says
+from tests.support.fake_core import EMBEDDER, FakeCore, fake_engine, fake_model, says
 from tests.support.tiny_tokenizer import BOS, EOS, tokens_of
 from tonnage import LLM, EngineDeadError, InputError, LLMEngine, RequestOutputKind, SamplingParams, TokensPrompt
 from tonnage.core.errors import SpillError
@@ -122,3 +128,112 @@ def test_a_failed_job_raises_once_and_a_failed_step_for_ever():
         with pytest.raises(EngineDeadError, match="a kernel failed"):
             call()
     assert core.closed and not engine.has_unfinished_requests()
+
+
+def test_an_error_names_the_index_of_the_prompt_that_caused_it(llm_on):
+    long = " two" * 2000
+    llm = llm_on(FakeCore(lambda job: [SpillError("the disk is full")] if len(job.prompt) == 1 else says("one")(job)))
+    with pytest.raises(InputError, match=r"^the prompt at index 2: .*maximum context length") as raised:
+        llm.generate(["a", "b", long, "c"])
+    assert raised.value.param == "input_tokens"
+    with pytest.raises(SpillError, match=r"^the prompt at index 1: the disk is full"):
+        llm.generate(["a", [7], "c"])
+    for bad in ({"role": "user", "content": long}, {"content": "no role"}):
+        with pytest.raises(InputError, match=r"^the prompt at index 1: "):
+            llm.chat([[{"role": "user", "content": "a"}], [bad]])
+    with pytest.raises(InputError, match=r"^the prompt at index 1: "):
+        llm_on(FakeCore(), pooler=EMBEDDER).embed(["a", long])
+
+
+@pytest.fixture
+def ctrl_c():
+    """`ctrl_c(n, call)` sends SIGINT at the nth line of Tonnage that the call runs, and says whether it got there."""
+
+    def run(line, call):
+        lines = itertools.count()
+
+        def trace(frame, event, _):
+            if event == "line" and next(lines) == line:
+                signal.raise_signal(signal.SIGINT)
+            return trace if frame.f_globals["__name__"].startswith("tonnage.") else None
+
+        tracer = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            call()
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.settrace(tracer)
+        assert next(lines) <= line, "the signal was lost"
+        return False
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield run
+    signal.signal(signal.SIGINT, handler)
+
+
+def test_the_next_batch_runs_wherever_ctrl_c_lands(llm_on, ctrl_c):
+    llm = llm_on(FakeCore(repeats_the_prompt))
+    for line in itertools.count(0, 13):
+        if not ctrl_c(line, lambda: llm.generate(["one two", "one"])):
+            break
+        assert texts(llm.generate("a")) == ["a"] and llm.llm_engine.reserve.used_bytes == 0
+    assert line > 500
+
+
+def test_ctrl_c_in_a_step_loses_no_output(ctrl_c):
+    engine = LLMEngine(fake_model())
+    engine.add_request("a", "one", SamplingParams(temperature=0, max_tokens=2, output_kind=RequestOutputKind.DELTA))
+    assert ctrl_c(80, engine.step)
+    assert texts(engine.step()) == [" two", " three"]
+
+
+def test_a_step_that_is_cut_short_stops_the_engine():
+    core = FakeCore()
+    engine, core.failure = LLMEngine(fake_model(core)), SystemExit()
+    engine.add_request("a", "one", SamplingParams())
+    with pytest.raises(SystemExit):
+        engine.step()
+    with pytest.raises(EngineDeadError, match="SystemExit in the middle of a step"):
+        engine.check_health()
+
+
+def test_each_thread_gets_its_own_results(llm_on):
+    llm = llm_on(FakeCore(repeats_the_prompt))
+    batches = [[f"{thread} {number}" for number in range(20)] for thread in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(map(texts, pool.map(llm.generate, batches))) == batches
+
+
+def test_a_forked_child_is_told_that_the_engine_is_its_parents(llm_on):
+    llm, engine, params = llm_on(FakeCore(says("one"))), fake_engine(), SamplingParams()
+    calls = (lambda: llm.generate("a"), llm.llm_engine.step, lambda: asyncio.run(engine.submit("a", params, "a")))
+    if (child := os.fork()) == 0:
+        status = 1
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(20)
+            for call in calls:
+                with pytest.raises(EngineDeadError, match="forked child"):
+                    call()
+            llm.shutdown()
+            engine.shutdown()
+            status = 0
+        finally:
+            os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0
+    assert texts(llm.generate("a")) == ["one"] and engine.is_running
+
+
+def test_without_a_seed_scripts_repeat_and_servers_do_not(llm_on):
+    async def served_seed(**flags):
+        core = FakeCore()
+        async for _ in fake_engine(core, **flags).generate("a", SamplingParams(max_tokens=1), "a"):
+            pass
+        return core.added[0].sampling.seed
+
+    core = FakeCore()
+    llm_on(core).generate("a")
+    assert core.added[0].sampling.seed == asyncio.run(served_seed(seed=0))
+    assert asyncio.run(served_seed()) != asyncio.run(served_seed())

@@ -132,7 +132,7 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
     allowed_media_domains: list[str] | None = flag(read.names, None, "fetch images from these hosts only, even private")
     allowed_local_media_path: str | None = flag(read.text, None, "the folder that file: URLs may name")
 
-    seed: int = flag(read.integer, 0, "seeds the requests that bring no seed")
+    seed: int | None = flag(read.integer, None, "seeds the requests that bring no seed (from the system; 0 in LLM)")
     max_logprobs: int = flag(read.count_or_all, 20, "most alternatives that a request may ask for; -1 for any")
     generation_config: str = flag(read.text, "auto", "sampling defaults: auto is the model's, vllm none; or a folder")
     override_generation_config: dict[str, Any] | None = flag(read.json_object, None, "replace some sampling defaults")

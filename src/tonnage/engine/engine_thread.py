@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import queue
 import threading
 from collections import Counter, defaultdict
@@ -11,6 +12,7 @@ from concurrent.futures import Future
 from typing import Literal
 
 from tonnage.core.errors import EngineDeadError
+from tonnage.core.forks import FORKED
 from tonnage.core.jobs import EngineStats
 from tonnage.core.sampling_params import RequestOutputKind
 from tonnage.engine.request import Request
@@ -29,7 +31,8 @@ class EngineThread:
 
     def __init__(self, load_core: Callable[[], Core]) -> None:
         """Returns once the weights are loaded, on the new thread: torch and CUDA keep state for each thread."""
-        self.death: str | None = None  # why the engine has stopped
+        self._death: str | None = None
+        self._pid = os.getpid()
         self.step_sizes = Counter[int]()
         self._inbox: queue.SimpleQueue[tuple[Command, Request] | None] = queue.SimpleQueue()
         self._door = threading.Lock()  # nothing is added after the last look at the inbox
@@ -42,7 +45,14 @@ class EngineThread:
             self._inbox.put(None)
             raise
 
+    @property
+    def death(self) -> str | None:
+        """Why the engine has stopped, or cannot be used from this process."""
+        return self._death if os.getpid() == self._pid else FORKED
+
     def add(self, request: Request) -> None:
+        if os.getpid() != self._pid:  # before any lock, which may have been held at the fork
+            raise EngineDeadError(FORKED)
         with self._door:
             if self.death is not None:
                 request.claim.release()
@@ -54,6 +64,8 @@ class EngineThread:
 
     def close(self, request: Request) -> None:
         """Abort, and return the leases once the core has let go. Finalizers call this, so it must not block."""
+        if os.getpid() != self._pid:
+            return
         if request.metrics.finished_time is not None:
             request.claim.release()
         self._inbox.put(("close", request))  # in any case: a held request may be waiting for the room
@@ -63,7 +75,7 @@ class EngineThread:
     def stop(self) -> None:
         """Fail the open requests and free the model. Waits for the step in progress."""
         self._inbox.put(None)
-        if threading.current_thread() is not self._thread:
+        if os.getpid() == self._pid and threading.current_thread() is not self._thread:
             self._thread.join()
 
     def _run(self, load_core: Callable[[], Core], loaded: Future[None]) -> None:
@@ -84,7 +96,7 @@ class EngineThread:
             logger.exception("The engine has stopped")
             death = f"the engine has stopped: {type(error).__name__}: {error}"
         with self._door:
-            self.death = death
+            self._death = death
         left = [message for _ in range(self._inbox.qsize()) if (message := self._inbox.get()) is not None]
         for request in (request for command, request in left if command == "add"):
             loop.add(request)

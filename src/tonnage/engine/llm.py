@@ -1,8 +1,10 @@
 """vLLM's LLM: generate or pool for a batch of prompts, and wait for them all."""
 
+import copy
 import dataclasses
 import difflib
 import itertools
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from numbers import Integral
@@ -11,7 +13,7 @@ from typing import Any, TypeVar
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from tonnage.core.errors import InputError, OverloadedError
+from tonnage.core.errors import EngineDeadError, InputError, OverloadedError, TonnageError
 from tonnage.core.lora_request import LoRARequest
 from tonnage.core.outputs import RequestOutput
 from tonnage.core.pooling_outputs import (
@@ -37,7 +39,10 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """`LLM(model, **flags)` takes every engine flag as a keyword, such as `max_model_len` or `memory_limit`."""
+    """`LLM(model, **flags)` takes every engine flag as a keyword, such as `max_model_len` or `memory_limit`.
+
+    Batches from several threads run one after another.
+    """
 
     def __init__(self, model: str, tokenizer: str | None = None, **flags: Any) -> None:
         known = [field.name for field in dataclasses.fields(EngineArgs)]
@@ -47,6 +52,8 @@ class LLM:
         self.llm_engine = LLMEngine.from_engine_args(EngineArgs(model=model, tokenizer=tokenizer or model, **flags))
         self.model_config = self.llm_engine.model_config
         self._request_ids = map(str, itertools.count())
+        self._lock = threading.Lock()  # held for a whole batch
+        self._batch_ids: list[str] = []  # of the latest batch
 
     def generate(
         self,
@@ -165,34 +172,61 @@ class LLM:
         use_tqdm: bool,
         add_special_tokens: bool,
     ) -> list[Any]:
+        """Run a batch. `prompts` is read lazily, so an error in making one is also reported with its index."""
         engine = self.llm_engine
+        engine.check_health()  # before the lock, which a forked child may have inherited held
         params = self.get_default_sampling_params() if params is None else params
         each_params: Iterator[Any] = _one_each(params, count, "sampling_params")
         each_priority = _one_each(priority or 0, count, "priority")
         each_adapter: Iterator[LoRARequest | None] = _one_each(adapters, count, "lora_request")
-        request_ids = list(itertools.islice(self._request_ids, count))
-        finished: dict[str, RequestOutput] = {}
-        with _progress_bar(use_tqdm) as progress:
-            bar = progress.add_task("Processed prompts", total=count)
-
-            def step() -> None:
-                if outputs := engine.step():
-                    finished.update((output.request_id, output) for output in outputs)
-                    progress.update(bar, completed=len(finished))
-
+        submissions = (
+            Submission(prompt, wanted, rank, add_special_tokens, lora_request=adapter)
+            for prompt, wanted, rank, adapter in zip(prompts, each_params, each_priority, each_adapter, strict=True)
+        )
+        with self._lock, _progress_bar(use_tqdm) as progress:
+            engine.abort_request(self._batch_ids)  # in case a second Ctrl-C cut the last batch's clean-up short
+            self._batch_ids = list(itertools.islice(self._request_ids, count))
             try:
-                for request_id, prompt, wanted, rank, adapter in zip(
-                    request_ids, prompts, each_params, each_priority, each_adapter, strict=True
-                ):
-                    asked = Submission(prompt, wanted, rank, add_special_tokens, lora_request=adapter)
-                    draft = _when_there_is_room(step, partial(engine.draft, asked))
-                    draft.params.output_kind = RequestOutputKind.FINAL_ONLY
-                    _when_there_is_room(step, partial(engine.add_draft, request_id, draft))
-                while engine.has_unfinished_requests():
-                    step()
+                return _run_batch(engine, self._batch_ids, submissions, progress)
             finally:
-                engine.abort_request(request_ids)  # after an error or Ctrl-C, nothing is left to join the next batch
-        return [finished[request_id] for request_id in request_ids]
+                engine.abort_request(self._batch_ids)
+
+
+def _run_batch(
+    engine: LLMEngine, request_ids: list[str], submissions: Iterator[Submission], progress: Progress
+) -> list[Any]:
+    """Add the requests as room frees, and step until all have finished. An error names the prompt that caused it."""
+    finished: dict[str, RequestOutput] = {}
+    bar = progress.add_task("Processed prompts", total=len(request_ids))
+    culprit: str | None = None
+
+    def step() -> None:
+        nonlocal culprit
+        try:
+            outputs = engine.step()
+        except TonnageError:
+            culprit = engine.failed_request_id
+            raise
+        if outputs:
+            finished.update((output.request_id, output) for output in outputs)
+            progress.update(bar, completed=len(finished))
+
+    try:
+        for request_id in request_ids:
+            culprit = request_id
+            draft = _when_there_is_room(step, partial(engine.draft, next(submissions)))
+            draft.params.output_kind = RequestOutputKind.FINAL_ONLY
+            _when_there_is_room(step, partial(engine.add_draft, request_id, draft))
+        while engine.has_unfinished_requests():
+            step()
+    except TonnageError as error:
+        if len(request_ids) == 1 or culprit not in request_ids or isinstance(error, EngineDeadError):
+            raise
+        named = copy.copy(error)
+        named.args = (f"the prompt at index {request_ids.index(culprit)}: {error}",)
+        raise named from None
+    engine.check_health()  # another thread may have shut the engine down
+    return [finished[request_id] for request_id in request_ids]
 
 
 def _when_there_is_room(step: Callable[[], None], attempt: Callable[[], T]) -> T:

@@ -1,15 +1,21 @@
 """vLLM's LLMEngine: the caller adds requests and drives the steps."""
 
+import contextlib
+import dataclasses
+import os
+import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tonnage.core.errors import EngineDeadError, InputError
+from tonnage.core.forks import FORKED
 from tonnage.core.jobs import EngineStats
 from tonnage.core.lora_request import LoRARequest
 from tonnage.core.pooling_params import PoolingParams
 from tonnage.core.prompts import Prompt
 from tonnage.core.sampling_params import SamplingParams
+from tonnage.core.signals import deferred_signals
 from tonnage.engine.front import EngineFront
 from tonnage.engine.intake import Draft, Submission
 from tonnage.engine.reader import Reader
@@ -18,16 +24,22 @@ from tonnage.engine.served_model import ServedModel
 
 
 class LLMEngine(EngineFront):
-    """For one thread at a time."""
+    """Calls from several threads take turns. Ctrl-C takes effect when the call ends, so the engine stays usable."""
 
     def __init__(self, model: ServedModel) -> None:
         if model.config.transcribes:
             raise model.config.refusal("generate", "LLM")
+        if model.args.seed is None:  # a script repeats its results, as in vLLM
+            model = dataclasses.replace(model, args=dataclasses.replace(model.args, seed=0))
         super().__init__(model)
+        self.failed_request_id: str | None = None  # whose error the last `step` raised
         self._loop = RequestLoop(model.load_core())
         self._readers: dict[str, Reader] = {}
-        self._unread: dict[str, Reader] = {}  # those with news that `step` has not returned yet
+        self._unread: dict[str, Reader] = {}  # those with news that has not been read yet
+        self._outputs: dict[str, list[Any]] = {}  # read, and kept for the next `step` if Ctrl-C ends this one
         self._death: str | None = None
+        self._lock = threading.RLock()
+        self._pid = os.getpid()
 
     def add_request(
         self,
@@ -44,61 +56,75 @@ class LLMEngine(EngineFront):
 
     def draft(self, asked: Submission) -> Draft:
         """The first half of `add_request`: check, tokenize, and compile a grammar."""
-        draft: Draft = self._intake.compile(self._intake.draft(asked))
+        with self._exclusive():
+            draft: Draft = self._intake.compile(self._intake.draft(asked))
         return draft
 
     def add_draft(self, request_id: str, draft: Draft, arrival_time: float | None = None) -> None:
         """The second half: admit."""
-        self.check_health()
-        if request_id in self._readers:
-            raise InputError(f"request_id {request_id!r} is already in use", "request_id")
-        request = self._intake.admit(draft, request_id, arrival_time or time.time())
-        self._readers[request_id] = Reader(request, self.tokenizer)
-        self._loop.add(request)
+        with self._exclusive():
+            self.check_health()
+            if request_id in self._readers:
+                raise InputError(f"request_id {request_id!r} is already in use", "request_id")
+            request = self._intake.admit(draft, request_id, arrival_time or time.time())
+            self._readers[request_id] = Reader(request, self.tokenizer)
+            self._loop.add(request)
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """Drop these requests; they give no further output."""
-        for request_id in [request_ids] if isinstance(request_ids, str) else list(request_ids):
-            self._unread.pop(request_id, None)
-            if (reader := self._readers.pop(request_id, None)) is not None:
-                self._loop.abort(reader.request)
-                reader.request.claim.release()
+        with self._exclusive():
+            for request_id in [request_ids] if isinstance(request_ids, str) else list(request_ids):
+                self._outputs.pop(request_id, None)
+                self._drop(request_id)
 
     def has_unfinished_requests(self) -> bool:
-        return bool(self._readers)
+        return bool(self._readers or self._outputs)
 
     def get_num_unfinished_requests(self) -> int:
-        return len(self._readers)
+        with self._exclusive():
+            return len(self._readers) + sum(request_id not in self._readers for request_id in self._outputs)
 
     def step(self) -> list[Any]:
         """Run one step, and return a RequestOutput for each request that has news; a PoolingRequestOutput, if it pools.
 
         If a request fails by itself, as on a full disk, its error is raised; the others go on at the next call.
         """
-        self._run_step()
-        for request_id, reader in self._unread.items():
-            if reader.request.error is not None:
-                self.abort_request(request_id)
-                raise reader.request.error
-        readers, self._unread = list(self._unread.values()), {}
-        outputs = [output for reader in readers for output in iter(reader.pull, None)]
-        self.abort_request([output.request_id for output in outputs if output.finished])
-        requests = (reader.request for reader in readers if reader.done)
-        return [request.batch.output(request.request_id) for request in requests if request.batch] or outputs
+        self.check_health()
+        with self._lock:
+            with deferred_signals():
+                self._run_step()
+                self._read_news()
+            outputs = [output for each in self._outputs.values() for output in each]
+            self._outputs = {}
+            return outputs
 
     def stats(self) -> EngineStats:
-        return self._loop.stats()
+        with self._exclusive():
+            return self._loop.stats()
 
     def check_health(self) -> None:
+        if os.getpid() != self._pid:
+            raise EngineDeadError(FORKED)
         if self._death is not None:
             raise EngineDeadError(self._death)
 
     def shutdown(self) -> None:
-        """Drop the open requests and free the model."""
-        self._die("the engine has been shut down")
+        """Drop the open requests and free the model. In a forked child it does nothing."""
+        if os.getpid() == self._pid:
+            with self._exclusive():
+                self._die("the engine has been shut down")
+
+    @contextlib.contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        """A block that neither another thread nor Ctrl-C can break into."""
+        if os.getpid() != self._pid:  # before the lock, which may have been held at the fork
+            raise EngineDeadError(FORKED)
+        with self._lock, deferred_signals():
+            yield
 
     def _run_step(self) -> None:
         self.check_health()
+        self.failed_request_id = None
         try:
             self._loop.start_held()
             for request in self._loop.step() if self._loop.has_work() else ():
@@ -106,9 +132,35 @@ class LLMEngine(EngineFront):
         except Exception as error:
             self._die(f"the engine has stopped: {type(error).__name__}: {error}")
             raise EngineDeadError(self._death) from error
+        except BaseException as error:
+            self._die(f"the engine has stopped: {type(error).__name__} in the middle of a step; create a new engine")
+            raise
+
+    def _read_news(self) -> None:
+        for request_id, reader in self._unread.items():
+            if reader.request.error is not None:
+                self.failed_request_id = request_id
+                self._drop(request_id)
+                raise reader.request.error
+        for request_id, reader in list(self._unread.items()):
+            request = reader.request
+            outputs: list[Any] = list(iter(reader.pull, None))
+            if request.batch and reader.done:
+                outputs = [request.batch.output(request_id)]
+            if outputs:
+                self._outputs.setdefault(request_id, []).extend(outputs)
+            del self._unread[request_id]
+            if reader.done:
+                self._drop(request_id)
+
+    def _drop(self, request_id: str) -> None:
+        self._unread.pop(request_id, None)
+        if (reader := self._readers.pop(request_id, None)) is not None:
+            self._loop.abort(reader.request)
+            reader.request.claim.release()
 
     def _die(self, reason: str) -> None:
         if self._death is None:
             self._death = reason
             self._loop.close(reason)
-            self.abort_request(self._readers)
+            self.abort_request([*self._readers, *self._outputs])

@@ -1,10 +1,10 @@
 """Ranks in other processes, which the engine drives as it would one runner."""
 
 import functools
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from tonnage.core.forks import finalize_in_this_process
 from tonnage.parallel.channel import Message, encode
 from tonnage.parallel.roster import Member, Roster
 from tonnage.planner.plan import Parallel
@@ -23,7 +23,7 @@ class Ranks:
         self._first_stage, self._pipelined = range(parallel.tensor), parallel.pipeline > 1
         self._sampler = parallel.ranks - parallel.tensor  # the first rank of the last stage
         self._roster = roster = Roster(members, timeout_seconds, advance)
-        self.close = weakref.finalize(self, roster.stop)
+        self.close = finalize_in_this_process(self, roster.stop)
         try:
             first_address, *_ = map(roster.hear, self._ranks)  # each answers when it is ready to meet the others
             self._tell_all(encode("address", first_address))

@@ -1,8 +1,8 @@
 """All that only a GPU can run, and its stand-in for Triton's interpreter."""
 
+import functools
 import gc
 import subprocess
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -10,6 +10,7 @@ import torch
 import triton
 
 from tonnage.core.errors import DoesNotFitError, TonnageError
+from tonnage.core.forks import finalize_in_this_process
 from tonnage.core.sizes import format_bytes
 from tonnage.kernels.host_memory import HostLane, allocate_host
 from tonnage.kernels.interface import HostBytes, Lane
@@ -84,7 +85,7 @@ class CudaDevice:
         shared_bytes = triton.runtime.driver.active.utils.get_device_properties(self.place.index)["max_shared_mem"]
         self.chip = Chip(gpu.name, 10 * gpu.major + gpu.minor, gpu.multi_processor_count, shared_bytes)
         self._pinned: list[HostBytes] = []  # they stay mapped for as long as the driver knows them
-        self._unpin = weakref.finalize(self, _unpin, self.place, self._pinned)
+        self._unpin = finalize_in_this_process(self, functools.partial(_unpin, self.place, self._pinned))
         self._capturing = torch.cuda.Stream(self.place)  # the default stream cannot be captured
         self._graph_pool = torch.cuda.graph_pool_handle()
         self._start_cublas()
