@@ -83,6 +83,7 @@ lora-modules: []
 allowed-origins: ["*"]
 hf-overrides:
   rope_theta: 1e6
+---
 """
 
 
@@ -106,6 +107,9 @@ def test_the_file_sets_flags_and_the_command_line_wins(tmp_path, encoding):
         ("seed: 1\n\tport: 2", "line 2: not valid YAML.*not tabs"),
         ("config: other.yaml", "line 1: --config cannot be set"),
         ("hf-overrides: {a: !!python/name:os.getcwd }", "line 1: not valid YAML"),
+        ("seed: 1\napi-key: #s3cret", "line 2: --api-key has no value"),
+        ("api-key: []", "line 1: --api-key has no value"),
+        ("seed: 1\n---\napi-key: k", "line 3: a second YAML document"),
         ("--seed 1", "one `flag: value` on each line"),
     ],
 )

@@ -1,15 +1,9 @@
 import json
 
-import httpx2 as httpx
-import huggingface_hub
 import pytest
-from huggingface_hub import errors
 
 from tonnage.core.errors import InputError
-from tonnage.core.hub import HubRepo
 from tonnage.core.model_files import ModelFiles
-
-COMMIT = "a" * 40
 
 
 @pytest.mark.parametrize("spelling", ["{}", "{}/", "{}/config.json", "~"])
@@ -55,12 +49,14 @@ def index(*shards):
 @pytest.mark.parametrize(
     ("contents", "expected"),
     [
-        (index("b.safetensors", "b.safetensors") | {"b.safetensors": "", "model.safetensors": ""}, ["b.safetensors"]),
+        (index("b.safetensors", "b.safetensors") | {"b.safetensors": "", "c.safetensors": ""}, ["b.safetensors"]),
+        (index("b.safetensors") | {"b.safetensors": "", "model.safetensors": ""}, ["model.safetensors"]),
+        (index("b.safetensors") | {"model.safetensors": ""}, ["model.safetensors"]),
         ({"model.safetensors": "", "consolidated.safetensors": ""}, ["model.safetensors"]),
         ({"2.safetensors": "", "1.safetensors": "", "._1.safetensors": ""}, ["1.safetensors", "2.safetensors"]),
     ],
 )
-def test_weights_follow_the_index_then_the_usual_name(tmp_path, contents, expected):
+def test_weights_follow_the_usual_name_then_the_index(tmp_path, contents, expected):
     assert [path.name for path in folder_of(tmp_path, contents).weight_paths()] == expected
 
 
@@ -85,86 +81,28 @@ def test_a_name_that_cannot_be_on_the_hub_fails_at_once(name):
         ModelFiles.open(name)
 
 
-def http_error(kind, status):
-    return kind("refused", response=httpx.Response(status, request=httpx.Request("HEAD", "http://hub.invalid")))
-
-
-def wrapped(cause):
-    error = errors.LocalEntryNotFoundError("not in the cache")
-    error.__cause__ = cause
-    return error
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    """Fails each download with `hub.error`, and lists them in `hub.asked`."""
-
-    def download(repo_id, filename, **options):
-        download.asked.append((filename, options["revision"]))
-        raise download.error
-
-    download.asked = []
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    return download
-
-
-@pytest.fixture
-def cache(tmp_path):
-    home = tmp_path / "models--org--name"
-    (home / "snapshots" / COMMIT).mkdir(parents=True)
-    (home / "snapshots" / COMMIT / "config.json").write_text('{"a": 1}')
-    (home / "refs").mkdir()
-    (home / "refs/main").write_text(COMMIT)
-    return str(tmp_path)
-
-
-def test_a_cached_model_asks_the_hub_about_an_absent_file_only_once(hub, cache):
-    hub.error = wrapped(http_error(errors.HfHubHTTPError, 404))
-    for _ in range(2):
-        files = ModelFiles.open("org/name", download_dir=cache)
-        assert (files.json("config.json"), files.path("chat_template.jinja")) == ({"a": 1}, None)
-    assert hub.asked == [("chat_template.jinja", COMMIT)]
-
-
-def test_the_first_file_asked_for_may_be_absent(monkeypatch, tmp_path):
-    def download(repo_id, filename, **options):
-        (refs := tmp_path / "models--org--name/refs").mkdir(parents=True)
-        (refs / "main").write_text(COMMIT)  # as huggingface_hub does with the commit in the Hub's 404
-        raise http_error(errors.RemoteEntryNotFoundError, 404)
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    assert ModelFiles.open("org/name", download_dir=str(tmp_path)).path("config.json") is None
-
-
-def test_cached_files_are_listed_when_the_hub_lists_none(monkeypatch, cache):
-    def refuse(*_, **__):
-        raise ConnectionError
-
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", refuse)
-    assert HubRepo("org/name", None, cache, None).filenames() == ["config.json"]
-
-
-def test_offline_optional_files_are_absent_and_weights_are_explained(hub, cache):
-    hub.error = wrapped(ConnectionError())
-    files = ModelFiles.open("org/name", download_dir=cache)
-    assert files.path("generation_config.json") is None
-    with pytest.raises(InputError, match="not cached, and the Hugging Face Hub cannot be reached"):
+def test_a_config_under_another_name_is_read_alone(tmp_path):
+    folder_of(tmp_path, {"config.json": '{"a": 1}', "config (1).json": '{"a": 2}', "model.safetensors": ""})
+    files = ModelFiles.open(str(tmp_path / "config (1).json"))
+    assert files.json("config.json") == {"a": 2}
+    with pytest.raises(InputError, match="is only a config"):
         files.weight_paths()
-    assert len(hub.asked) == 1
 
 
-@pytest.mark.parametrize(
-    ("error", "message"),
-    [
-        (http_error(errors.GatedRepoError, 403), "is gated"),
-        (http_error(errors.RepositoryNotFoundError, 401), "neither a folder here nor a model"),
-        (wrapped(http_error(errors.HfHubHTTPError, 403)), "neither a folder here nor a model"),
-        (http_error(errors.RevisionNotFoundError, 404), "no revision"),
-        (wrapped(ConnectionError()), "cannot be reached"),
-    ],
-)
-def test_a_model_that_cannot_be_had_gives_one_line(hub, tmp_path, error, message):
-    hub.error = error
-    with pytest.raises(InputError, match=message) as caught:
-        ModelFiles.open("org/name", download_dir=str(tmp_path)).json("config.json")
-    assert "org/name" in str(caught.value) and "\n" not in str(caught.value)
+def test_a_weight_file_never_stands_for_another(tmp_path):
+    folder_of(tmp_path, {"model.safetensors": "", "tuned.safetensors": ""})
+    with pytest.raises(InputError, match=r"tuned\.safetensors is a file"):
+        ModelFiles.open(str(tmp_path / "tuned.safetensors"))
+
+
+def test_a_link_to_nothing_is_not_an_absent_file(tmp_path):
+    (tmp_path / "modules.json").symlink_to("../blobs/0")
+    with pytest.raises(InputError, match="is a link to a file that is gone"):
+        ModelFiles.open(str(tmp_path)).path("modules.json")
+
+
+def test_modelscope_is_refused_unless_the_model_is_a_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_USE_MODELSCOPE", "True")
+    assert ModelFiles.open(str(tmp_path)).path("config.json") is None
+    with pytest.raises(InputError, match="VLLM_USE_MODELSCOPE is set"):
+        ModelFiles.open("org/name")

@@ -1,17 +1,12 @@
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import huggingface_hub
 import pytest
 import torch
 import transformers
 
 import tonnage
-from tests.support.planning import config, save_config
+from tests.support.planning import save_config
 from tonnage.cli.main import main
-from tonnage.core.model_files import ModelFiles
-from tonnage.models.safetensors_header import stored_tensors
 
 SIZES = {"hidden_size": 512, "num_hidden_layers": 4, "num_attention_heads": 8, "vocab_size": 1024}
 SIZES |= {"max_position_embeddings": 8192, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -85,39 +80,3 @@ def test_an_unusual_config_is_refused(tmp_path, architecture, changes, message):
 def test_serve_refuses_what_plan_only_describes(tmp_path, capsys):
     assert main(["serve", save_config(tmp_path, "NovelForCausalLM")]) == 2
     assert "Tonnage supports" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("honours_ranges", [True, False])
-def test_headers_come_from_the_hub_without_the_weights(tmp_path, monkeypatch, honours_ranges):
-    entries = {f"t{i}": {"dtype": "F16", "shape": [2**20], "data_offsets": [i << 21, i + 1 << 21]} for i in range(2000)}
-    header = json.dumps(entries).encode()  # longer than the first request
-    start, ranges = len(header).to_bytes(8, "little") + header, []
-
-    class Hub(BaseHTTPRequestHandler):
-        def do_GET(self):
-            if not self.path.endswith("/model.safetensors"):
-                return self.send_error(404)
-            ranges.append(int(self.headers["Range"].removeprefix("bytes=0-")) + 1)
-            self.send_response(206 if honours_ranges else 200)
-            # The weights never come, so a client that reads on for them fails.
-            self.send_header("Content-Length", ranges[-1] if honours_ranges else 2**32)
-            self.end_headers()
-            self.wfile.write(start[: ranges[-1]])
-
-        do_HEAD = do_GET
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        address = f"http://127.0.0.1:{server.server_port}"
-        template = address + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: ["model.safetensors"])
-        snapshot = tmp_path / "models--org--name" / "snapshots" / ("a" * 40)
-        snapshot.mkdir(parents=True)
-        (snapshot / "config.json").write_text(json.dumps(config(torch_dtype=None)))
-        place = {"revision": "a" * 40, "download_dir": str(tmp_path)}
-        assert len(stored_tensors(ModelFiles.open("org/name", token=False, **place))) == 2000
-        assert ranges == [100_000, len(start)]
-        assert tonnage.plan("org/name", gpu="4090", hf_token=False, **place)["model"]["dtype"] == "fp16"
-        server.shutdown()

@@ -109,3 +109,12 @@ def test_a_tensor_that_is_missing_misshapen_or_unknown(tmp_path, name, tensor):
 def test_a_format_that_the_model_lacks(tiny, name, options, message):
     with pytest.raises(InputError, match=message):
         generate(tiny(name).folder, **options)
+
+
+@pytest.mark.parametrize("has_weights", [True, False])
+def test_an_adapter_in_place_of_a_model_gets_the_line_that_serves_it(tmp_path, has_weights):
+    (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "org/base"}')
+    (tmp_path / ("model.safetensors" if has_weights else "adapter_model.safetensors")).touch()
+    line = f"tonnage serve {tmp_path if has_weights else 'org/base'} --lora-modules adapter={tmp_path}"
+    with pytest.raises(InputError, match=re.escape(line)):
+        generate(tmp_path)

@@ -55,9 +55,16 @@ def read_config(path: Path, parser: FlagParser) -> dict[str, Setting]:
 
 
 def _entries(loader: yaml.SafeLoader, path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
-    root = loader.get_single_node()
-    if root is None or _is_null(root):
+    documents = []
+    while loader.check_node():
+        if (node := loader.get_node()) and not _is_null(node):
+            documents.append(node)
+    if not documents:
         return []
+    root, *others = documents
+    if others:
+        line = others[0].start_mark.line + 1
+        raise InputError(f"{path}, line {line}: a second YAML document begins here; remove the `---` above it")
     if not isinstance(root, yaml.MappingNode):
         raise InputError(f"{path} should have one `flag: value` on each line, like `max-model-len: 8192`")
     loader.flatten_mapping(root)
@@ -69,6 +76,9 @@ def _words(loader: yaml.SafeLoader, parser: FlagParser, key: yaml.Node, node: ya
     name, action = parser.resolve("--" + str(key.value).strip().lstrip("-"))
     if action.dest in ("config", "help"):
         raise InputError(f"{name} cannot be set in a config file")
+    # `api-key: #s3cret` is a key with a comment. Taken as the default, it would open the server to everyone.
+    if (_is_null(node) and not node.value) or (action.dest == "api_key" and node.value == []):
+        raise InputError(f"{name} has no value: give one, in quotes if it starts with #, or remove the line")
     if _is_null(node) or node.value == []:
         return []
     if isinstance(node, yaml.ScalarNode):

@@ -159,8 +159,6 @@ class Blueprint:
         vocab, tied = config.count("vocab_size"), config.flag("tie_word_embeddings", False)
         embedding = linear(layout.prefix + layout.embedding, vocab, self.hidden)
         head = layout.prefix + layout.head
-        if tied and head != "lm_head":  # a copy of the embedding; the loader knows the one with the usual name
-            unused = (*unused, f"{head}.")
         return ModelSpec(
             self.architecture,
             self.dtype,
@@ -170,6 +168,7 @@ class Blueprint:
             final_norm=self.norm(layout.prefix + layout.final_norm),
             head=embedding if tied else linear(head, vocab, self.hidden),
             unused_prefixes=tuple(unused),
+            head_module=head,
             weight_stem=layout.stem,
         )
 

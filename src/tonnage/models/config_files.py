@@ -1,26 +1,31 @@
 """Finds a model's config, in config.json or in Mistral's params.json, and applies the user's overrides."""
 
-import contextlib
 from collections.abc import Mapping
 from typing import Any
 
 from tonnage.core.errors import InputError
+from tonnage.core.hub import UnreachableError
 from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import FloatType, Options
+from tonnage.core.shown import model_word, shell_word
 from tonnage.models.config import Config
 from tonnage.models.mistral_format import translate_params
 
+_ADAPTER_CONFIG = "adapter_config.json"
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
 def config_filename(files: ModelFiles, options: Options) -> str:
     if options.config_format != "auto":
         return "params.json" if options.config_format == "mistral" else "config.json"
-    return next((name for name in ("config.json", "params.json") if _has(files, name)), "config.json")
+    if not files.lists("config.json") and files.lists("params.json"):
+        return "params.json"
+    return "params.json" if files.path("config.json") is None and files.path("params.json") else "config.json"
 
 
 def load_config(files: ModelFiles, options: Options) -> Config:
     """In the keys of config.json, whichever file it comes from."""
+    _refuse_stray_adapter(files, options)
     filename = config_filename(files, options)
     values = files.json(filename)
     if values is None:
@@ -31,7 +36,12 @@ def load_config(files: ModelFiles, options: Options) -> Config:
     if filename == "config.json":
         return config
     # params.json often leaves out the context, which a config.json beside it states.
-    beside = (files.json("config.json") if _has(files, "config.json") else None) or {}
+    try:
+        beside = files.json("config.json") or {}
+    except UnreachableError:
+        if files.lists("config.json") and not config.has("max_position_embeddings"):
+            raise
+        beside = {}
     return translate_params(config, Config(beside, f"config.json of {files.name}"))
 
 
@@ -43,10 +53,21 @@ def stated_dtype(config: Config) -> FloatType | None:
     return None
 
 
-def _has(files: ModelFiles, filename: str) -> bool:
-    with contextlib.suppress(InputError):  # if neither file can be had, reading config.json says why
-        return files.path(filename) is not None
-    return False
+def _refuse_stray_adapter(files: ModelFiles, options: Options) -> None:
+    """transformers applies an adapter that lies in the model's folder, and vLLM ignores it. Here it must be named."""
+    if not files.lists(_ADAPTER_CONFIG):
+        return
+    has_weights = files.has_weights("model")
+    if has_weights and options.max_loras:
+        return
+    base = files.name if has_weights else (files.json(_ADAPTER_CONFIG) or {}).get("base_model_name_or_path")
+    module = shell_word(f"adapter={files.name}")
+    command = f"tonnage serve {model_word(str(base or 'BASE_MODEL'))} --lora-modules {module}"
+    raise InputError(
+        f"{files.name} holds a LoRA adapter ({_ADAPTER_CONFIG}), which is served beside its base model: run "
+        f'`{command}`, and ask for the model "adapter"',
+        "model",
+    )
 
 
 def _merged(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,9 @@ from tonnage.models import deepseek
 from tonnage.models.blueprint import Blueprint, Layout, linear
 from tonnage.models.config import Config
 from tonnage.models.config_files import load_config, stated_dtype
+from tonnage.models.modelopt import with_modelopt_sizes
 from tonnage.models.quantization import with_quantization
+from tonnage.models.quantization_schemes import find_settings, is_modelopt
 from tonnage.models.registry import fit_windows, load_spec
 from tonnage.models.rope import read_context
 from tonnage.models.safetensors_header import stored_tensors
@@ -65,9 +67,7 @@ def describe_for_planning(files: ModelFiles, options: Options) -> Described:
         refusal = error
     config = load_config(files, options)
     if refusal.param == "quant_method":
-        overrides = {**options.hf_overrides, "quantization_config": None}
-        spec = load_spec(files, replace(options, hf_overrides=overrides, quantization=None))
-        spec, assumption = _roughly_quantized(spec, config)
+        spec, assumption = _roughly_quantized(load_spec(files, options, as_floats=True), find_settings(config, files))
         return Described(spec, "it does not read this quantization format", (assumption,))
     try:
         return _Reader(files, options, config).describe()
@@ -92,7 +92,7 @@ class _Reader:
     def describe(self) -> Described:
         spec, whole = self._spec(), self._whole
         notes = [_shape_in_words(spec)]
-        if tensors := {} if whole.has("quantization_config") else stored_tensors(self._files):
+        if tensors := {} if find_settings(whole, self._files).values else stored_tensors(self._files):
             # Some checkpoints store causal masks, which have four dimensions.
             spec = self._matched({name: math.prod(t.shape) for name, t in tensors.items() if len(t.shape) != 4})
             notes.append("the parameters are counted in the safetensors headers")
@@ -107,7 +107,7 @@ class _Reader:
         except InputError as error:
             if error.param == "quantization":
                 raise
-            spec, assumption = _roughly_quantized(spec, whole)
+            spec, assumption = _roughly_quantized(spec, find_settings(whole, self._files))
             notes.append(assumption)
         spec = fit_windows(spec, self._options.disable_sliding_window)
         return Described(spec, f"it does not implement {self._name}", tuple(notes))
@@ -224,9 +224,11 @@ def _tower_parameters(vision: Config, hidden: int) -> int:
     return depth * width * (4 * width + mlp) + merged * (merged + hidden)
 
 
-def _roughly_quantized(spec: ModelSpec, config: Config) -> tuple[ModelSpec, str]:
-    settings = config.section("quantization_config")
-    method = " ".join(str(settings.values.get(key)) for key in ("quant_method", "quant_algo")).lower()
+def _roughly_quantized(spec: ModelSpec, settings: Config) -> tuple[ModelSpec, str]:
+    if is_modelopt(settings):
+        algorithm = f"{settings.values['quant_algo']!s:.40}"
+        return with_modelopt_sizes(spec, settings), f"its weights stay as NVIDIA's ModelOpt stored them ({algorithm})"
+    method = str(settings.values.get("quant_method")).lower()
     if "fp4" in method or settings.flag("load_in_4bit", False) or settings.values.get("bits") == 4:
         bits = 4
     elif "8" in method or settings.flag("load_in_8bit", False) or settings.values.get("bits") == 8:

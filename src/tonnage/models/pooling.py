@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tonnage.core.errors import InputError
+from tonnage.core.hub import UnreachableError
 from tonnage.core.jobs import Pooling
 from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options
@@ -31,7 +32,7 @@ def with_pooler(spec: ModelSpec, family: Family, config: Config, files: ModelFil
             f"{files.name} is a {spec.architecture}, which cannot generate text: leave out --runner and --task",
             "runner",
         )
-    sentence = None if options.task == "generate" else SentenceModel(files)
+    sentence = _sentence_model(files, options, generates)
     if sentence is None or (generates and options.task == "auto" and not sentence.pools):
         if options.pooler_config:
             raise InputError("--pooler-config is for pooling models: add --runner pooling", "pooler_config")
@@ -47,7 +48,7 @@ def with_pooler(spec: ModelSpec, family: Family, config: Config, files: ModelFil
         pooler = replace(pooler, trained_dimensions=tuple(map(trained.count, trained.values)))
     pooler = _as_asked(replace(pooler, lowercase=sentence.lowercase()), asked, spec.hidden_size)
 
-    heads = [module for module, _ in family.classifier] + ([] if spec.tied else [spec.head.parts[0].module])
+    heads = [*(module for module, _ in family.classifier), spec.head_module]
     is_usual_decoder = spec.embedding.parts[0].module == "model.embed_tokens"
     return replace(
         spec,
@@ -58,6 +59,16 @@ def with_pooler(spec: ModelSpec, family: Family, config: Config, files: ModelFil
         unused_prefixes=(*spec.unused_prefixes, *(f"{module}." for module in heads)),
         prefix_aliases=spec.prefix_aliases + (_HEADLESS if is_usual_decoder else ()),
     )
+
+
+def _sentence_model(files: ModelFiles, options: Options, generates: bool) -> SentenceModel | None:
+    """A decoder that is not known to have a modules.json generates. The pooling routes then refuse: none guesses."""
+    try:
+        return None if options.task == "generate" else SentenceModel(files)
+    except UnreachableError:
+        if generates and options.task == "auto" and not files.lists("modules.json"):
+            return None
+        raise
 
 
 def _usual_pooling(spec: ModelSpec) -> Pooling:

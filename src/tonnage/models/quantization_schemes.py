@@ -4,18 +4,21 @@ import contextlib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from tonnage.core.errors import InputError
+from tonnage.core.hub import UnreachableError
 from tonnage.core.model_files import ModelFiles
 from tonnage.models.config import Config
+from tonnage.models.safetensors_header import FLOAT_TYPES, stored_tensors
 from tonnage.models.weights import Number, Packing, Quantized
 
 Role = Literal["linear", "head", "embedding"]
 Matcher = Callable[[str], object]
 
 _GROUP_STEP = 32  # kernels change scales between blocks of this many columns
-# Older tools keep the settings in a file of their own, whose name alone tells the method.
-_SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+# Some tools keep the settings in a file of their own, whose name alone tells the method.
+_SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 
 
 class Rule(NamedTuple):
@@ -43,15 +46,34 @@ class Scheme:
 
 def read_scheme(config: Config, files: ModelFiles) -> Scheme | None:
     """None if the weights are floats."""
-    settings = _find_settings(config, files)
+    settings = find_settings(config, files)
     if not settings.values:
         return None
+    if is_modelopt(settings):
+        raise InputError(
+            f"{settings.origin}: the weights are {settings.values['quant_algo']!r:.40} from NVIDIA's ModelOpt, which "
+            "Tonnage does not load: use an fp8, compressed-tensors, AWQ or GPTQ copy of the model",
+            "quant_method",
+        )
     readers = {"gptq": _gptq, "awq": _awq, "compressed-tensors": _compressed_tensors, "fp8": _fp8}
     scheme: Scheme | None = _lowered(settings, "quant_method").choice("quant_method", readers)(settings)
     return scheme
 
 
-def _find_settings(config: Config, files: ModelFiles) -> Config:
+def find_settings(config: Config, files: ModelFiles) -> Config:
+    """Empty if the weights are floats."""
+    settings = _stated_settings(config, files)
+    if not str(settings.values.get("quant_method")).startswith("modelopt"):
+        return settings
+    settings = settings.overriding(**settings.section("quantization").values)
+    return settings if is_modelopt(settings) else Config({}, settings.origin)  # it may quantize only the KV cache
+
+
+def is_modelopt(settings: Config) -> bool:
+    return settings.has("quant_algo") and str(settings.values.get("quant_method", "modelopt")).startswith("modelopt")
+
+
+def _stated_settings(config: Config, files: ModelFiles) -> Config:
     settings = config.section("quantization_config")
     for holder in (config, config.section("text_config")):
         if holder.section("quantization_config").has("quant_method"):
@@ -59,10 +81,22 @@ def _find_settings(config: Config, files: ModelFiles) -> Config:
         if (old := holder.section("compression_config")).values:
             return old.overriding(**settings.values).assuming(quant_method="compressed-tensors")
     for filename, method in _SIDE_FILES.items():
-        if (values := files.json(filename)) is not None:
+        if (values := _side_file(files, filename)) is not None:
             beside = Config({**values, **settings.values}, f"{filename} of {files.name}", settings.overridable)
             return beside.assuming(quant_method=values.get("method", method))
     return settings
+
+
+def _side_file(files: ModelFiles, filename: str) -> dict[str, Any] | None:
+    """One that cannot be reached is missed only if it is known to exist, or if the checkpoint holds codes."""
+    try:
+        return files.json(filename)
+    except UnreachableError:
+        matrices = (tensor for tensor in stored_tensors(files).values() if len(tensor.shape) == 2)
+        has_codes = any(tensor.dtype not in (*FLOAT_TYPES, "I64") for tensor in matrices)  # I64 is for positions
+        if files.lists(filename) or (has_codes and not any(map(files.lists, _SIDE_FILES))):
+            raise
+        return None
 
 
 def _gptq(settings: Config) -> Scheme:

@@ -17,13 +17,18 @@ from tonnage.models.pooling import with_pooler
 from tonnage.models.quantization import with_quantization
 from tonnage.models.safetensors_header import FLOAT_TYPES, stored_tensors
 from tonnage.models.spec import AdapterSlots, Attention, Branch, Layer, ModelSpec
+from tonnage.models.tied_head import with_stored_head
 
 
-def load_spec(files: ModelFiles, options: Options) -> ModelSpec:
+def load_spec(files: ModelFiles, options: Options, *, as_floats: bool = False) -> ModelSpec:
+    """`as_floats` leaves the quantization out."""
     config = load_config(files, options)
     architecture, family = _architecture(config)
     spec = with_pooler(_described(files, options, config, architecture, family), family, config, files, options)
-    spec = with_quantization(spec, config, files, options.quantization)
+    if spec.tied and not (spec.pooler or options.dummy_weights):
+        spec = with_stored_head(spec, files)
+    if not as_floats:
+        spec = with_quantization(spec, config, files, options.quantization)
     if options.max_loras:
         spec = with_adapter_slots(spec, AdapterSlots(options.max_loras, options.max_lora_rank))
     return fit_windows(spec, options.disable_sliding_window)

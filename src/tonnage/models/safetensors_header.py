@@ -7,11 +7,13 @@ the loader needs the offsets, to read into a fixed buffer.
 import json
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from tonnage.core.errors import InputError
-from tonnage.core.model_files import ModelFiles, RemoteFile
+from tonnage.core.hub import Span, UnreachableError
+from tonnage.core.model_files import ModelFiles, WeightStem
 from tonnage.core.options import FloatType
 from tonnage.core.text_files import reject_lfs_pointer
 
@@ -20,7 +22,6 @@ VALUE_BYTES = {"F8_E4M3": 1, "I8": 1, "U8": 1, "BF16": 2, "F16": 2, "F32": 4, "I
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _USUAL_HEADER_BYTES = 100_000  # one request covers most headers
-_PARALLEL_REQUESTS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,30 +45,47 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
             tensors = _parse(path, file.read(header_bytes))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    _require_length(path, file_bytes, max((t.offset + t.size_bytes for t in tensors.values()), default=0))
+    end = 8 + header_bytes
+    for tensor in sorted(tensors.values(), key=lambda tensor: (tensor.offset, tensor.size_bytes)):
+        if tensor.offset != end:  # the format allows no gap and no overlap
+            raise _invalid(path)
+        end += tensor.size_bytes
+    _require_length(path, file_bytes, end)
+    if file_bytes > end:
+        raise InputError(
+            f"{path} has {file_bytes:,} bytes, but its header describes {end:,}, as when a download began again "
+            "in the same file: download it again"
+        )
     return tensors
 
 
-def stored_tensors(files: ModelFiles) -> dict[str, StoredTensor]:
-    """Of all the weight files, from their headers alone; none unless every header can be had."""
-    from concurrent.futures import ThreadPoolExecutor
+def stored_tensors(
+    files: ModelFiles, stems: Sequence[WeightStem] = ("model", "consolidated")
+) -> dict[str, StoredTensor]:
+    """Of all the weight files, from their headers alone; none unless every header can be had.
 
-    for stem in ("model", "consolidated"):
-        with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
-            headers = list(pool.map(_header_of, files.weight_sources(stem)))
+    A tensor that is still on the Hub has its file's name as its path.
+    """
+    for stem in stems:
+        try:
+            paths = {name: files.local_path(name) for name in files.weight_filenames(stem)}
+        except UnreachableError:
+            continue
+        headers = [read_header(path) for path in paths.values() if path]
+        headers += _remote_headers(files, [name for name, path in paths.items() if path is None])
         if headers and all(headers):
             return {name: tensor for header in headers for name, tensor in header.items()}
     return {}
 
 
-def _header_of(source: Path | RemoteFile) -> dict[str, StoredTensor]:
-    if isinstance(source, Path):
-        return read_header(source)
-    start = source.read_start(_USUAL_HEADER_BYTES) or b""
-    end = 8 + int.from_bytes(start[:8], "little")
-    if start and len(start) < end <= _MAX_HEADER_BYTES:
-        start = source.read_start(end) or b""
-    return _parse(Path(source.name), start[8:end]) if len(start) >= end else {}
+def _remote_headers(files: ModelFiles, names: list[str]) -> list[dict[str, StoredTensor]]:
+    starts = dict(zip(names, files.read_remote([Span(name, 0, _USUAL_HEADER_BYTES) for name in names]), strict=True))
+    ends = {name: 8 + int.from_bytes(start[:8], "little") for name, start in starts.items()}
+    long = [name for name in names if 0 < len(starts[name]) < ends[name] <= _MAX_HEADER_BYTES]
+    starts.update(zip(long, files.read_remote([Span(name, 0, ends[name]) for name in long]), strict=True))
+    return [
+        _parse(Path(name), start[8 : ends[name]]) if len(start) >= ends[name] else {} for name, start in starts.items()
+    ]
 
 
 def _parse(path: Path, header: bytes) -> dict[str, StoredTensor]:

@@ -185,6 +185,7 @@ class ModelSpec:
     tower_parameters: int = 0  # of an image encoder and its projector, which text does not use
     unused_prefixes: tuple[str, ...] = ()  # of the checkpoint's tensors that are left unread: towers, draft layers
     prefix_aliases: tuple[tuple[str, str], ...] = ()  # (stored, ours); the first that fits renames a tensor
+    head_module: str = "lm_head"  # where a checkpoint stores its head, which it may do even if the head is tied
     weight_stem: WeightStem = "model"  # the files that use these names
 
     @property

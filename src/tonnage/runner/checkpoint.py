@@ -12,15 +12,16 @@ from tonnage.core.options import FloatType
 from tonnage.kernels.interface import HostBytes
 from tonnage.models.safetensors_header import FLOAT_TYPES, StoredTensor, read_header
 from tonnage.models.spec import ModelSpec
+from tonnage.models.tied_head import are_equal
 from tonnage.models.weights import Matrix, Part
 from tonnage.runner.packings import PACKINGS, Expected, StoredModule
 from tonnage.runner.quantized_module import CodeTile, QuantizedModule, ScaleTile
 from tonnage.runner.tensor_files import CHECK_CONFIG, TensorFiles, batches
 
-# What checkpoints carry besides their weights: derived tables, a tied head's copy of the embedding, and scales for
-# rounding activations and the KV cache, which we keep finer.
+# What checkpoints carry besides their weights: derived tables, and scales for rounding activations and the KV cache,
+# which we keep finer.
 _REDUNDANT = re.compile(
-    r".*rotary_emb\.(inv_freq|cos_cached|sin_cached)|lm_head\.weight"
+    r".*rotary_emb\.(inv_freq|cos_cached|sin_cached)"
     r"|.*\.(input|output|activation|q|k|v|kv|prob)_(scale|zero_point)"
 )
 
@@ -45,8 +46,14 @@ class Checkpoint(TensorFiles):
         for path in paths:
             tensors |= {spec.tensor_name(_modern(stored)): tensor for stored, tensor in read_header(path).items()}
         self._apart = spec.unused_prefixes  # a tower checks its own as it loads
-        if spec.tied and "lm_head.weight" in tensors:  # some tools keep the head's name for the shared table
-            tensors.setdefault(f"{spec.embedding.parts[0].module}.weight", tensors["lm_head.weight"])
+        if spec.tied and (head := tensors.pop(f"{spec.head_module}.weight", None)):
+            # Some tools keep the head's name for the shared table, and others store it under both names.
+            embedding = tensors.setdefault(f"{spec.embedding.parts[0].module}.weight", head)
+            if not spec.pooler and not are_equal(head, embedding):
+                raise InputError(
+                    f"{name} has a {spec.head_module} that differs from its embedding, though its config ties them, "
+                    "and the plan was made before that could be seen: start again"
+                )
         super().__init__(name, tensors)
         try:
             self._check({tensor.name: tensor for tensor in self._expected(spec)})

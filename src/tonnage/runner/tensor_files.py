@@ -30,18 +30,26 @@ class TensorFiles:
                 self._files = {path: opened.enter_context(path.open("rb", buffering=0)) for path in paths}
             except OSError as error:
                 raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+            self._stamps = {path: _stamp(file.fileno()) for path, file in self._files.items()}
             self._opened = opened.pop_all()
 
     def read(self, name: str, offset: int, into: HostBytes) -> None:
+        """Fails if the file was written to since it was opened. One that was replaced by renaming is still read."""
         tensor, done = self.tensors[name], 0
+        descriptor = self._files[tensor.path].fileno()
         while done < len(into):
             try:
-                count = os.preadv(self._files[tensor.path].fileno(), [into[done:].data], tensor.offset + offset + done)
+                count = os.preadv(descriptor, [into[done:].data], tensor.offset + offset + done)
             except OSError as error:
                 raise InputError(f"cannot read {tensor.path}: {error.strerror}") from None
             if count == 0:
                 raise InputError(f"{tensor.path} was cut short while it was in use: download it again")
             done += count
+        if _stamp(descriptor) != self._stamps[tensor.path]:
+            raise InputError(
+                f"{tensor.path} was overwritten while it was in use: restart the server. To update a model that is "
+                "being served, write the new file under another name and then rename it"
+            )
 
     def require_form(
         self, name: str, types: Collection[str], shape: tuple[int, ...], *, squeezes: bool = False
@@ -88,6 +96,11 @@ def as_float32(data: HostBytes, dtype: FloatType) -> NDArray[np.float32]:
     if dtype == "bf16":
         return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     return data.view(np.float16 if dtype == "fp16" else np.float32).astype(np.float32)
+
+
+def _stamp(descriptor: int) -> tuple[int, int]:
+    stat = os.fstat(descriptor)
+    return stat.st_size, stat.st_mtime_ns
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

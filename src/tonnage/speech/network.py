@@ -9,7 +9,9 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import WhisperConfig, WhisperFeatureExtractor, WhisperForConditionalGeneration
 
+from tonnage.core.errors import InputError
 from tonnage.core.model_files import ModelFiles
+from tonnage.models.tied_head import are_equal
 from tonnage.models.whisper import SAMPLE_RATE, WINDOW_POSITIONS, WhisperSpec
 from tonnage.planner.plan import Plan
 from tonnage.runner.checkpoint import RandomWeights, TensorSource
@@ -91,6 +93,8 @@ def _load(files: ModelFiles, spec: WhisperSpec, plan: Plan, device: str, dummy_w
     settings |= {**spec.library_config(), "attn_implementation": "sdpa"}
     config = WhisperConfig(**settings)
     source: TensorSource = RandomWeights() if dummy_weights else PlainCheckpoint(files.name, files.weight_paths())
+    if isinstance(source, PlainCheckpoint):
+        _require_tied(source)
     is_bare = isinstance(source, PlainCheckpoint) and "encoder.conv1.weight" in source.tensors  # from WhisperModel
     with contextlib.closing(source), loading_progress(plan.stages[0].buffers["weights"]) as advance:
         return load_module(
@@ -100,4 +104,13 @@ def _load(files: ModelFiles, spec: WhisperSpec, plan: Plan, device: str, dummy_w
             device,
             lambda name: name.removeprefix("model.") if is_bare else name,
             advance,
+        )
+
+
+def _require_tied(source: PlainCheckpoint) -> None:
+    head, table = (source.tensors.get(f"{module}.weight") for module in ("proj_out", "model.decoder.embed_tokens"))
+    if head and table and not are_equal(head, table):
+        source.close()
+        raise InputError(
+            f"{source.model} has a proj_out that differs from its embedding; Tonnage runs tied Whispers only"
         )
