@@ -74,7 +74,9 @@ def describe_for_planning(files: ModelFiles, options: Options) -> Described:
     except InputError as error:
         if error.param == "quantization":
             raise
-        raise InputError(f"{refusal}. Nor can it be planned as an ordinary decoder: {error}", refusal.param) from None
+        name = f"{config.values.get('architectures') or config.values.get('model_type')!s:.80}".strip("[']")
+        message = f"Tonnage cannot run {name}, nor plan it as an ordinary decoder: {error}"
+        raise InputError(message, refusal.param) from None
 
 
 class _Reader:
