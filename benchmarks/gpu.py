@@ -33,8 +33,8 @@ from tonnage.models.registry import load_spec
 from tonnage.models.spec import ModelSpec
 from tonnage.models.weights import Matrix
 from tonnage.planner.hardware import Gpu, detect_gpus
-from tonnage.planner.ladder import as_run_on
 from tonnage.planner.plan import Plan
+from tonnage.planner.precision import as_run_on
 from tonnage.planner.weights import bundle_bytes
 
 TARGET = 0.8

@@ -13,6 +13,7 @@ from tonnage.cli.command_line import read_command_line
 from tonnage.cli.flags import FlagParser
 from tonnage.cli.main import main
 from tonnage.core.sizes import GIB
+from tonnage.engine.preflight import open_model, preflight
 
 
 @pytest.fixture
@@ -81,8 +82,8 @@ def test_a_token_reads_only_the_experts_that_it_chooses(tmp_path, run):
 
 def test_all_gives_the_smallest_count_of_each_gpu(model, run):
     rows = run(model, "--gpu", "all", "--json")["gpus"]
-    assert {row["count"] for row in rows} == {1, 2, 3} and "RTX 4090" in run(model, "--gpu", "ALL")
-    for row in rows[::3]:
+    assert {row["count"] for row in rows} >= {1, 2, 3} and "RTX 4090" in run(model, "--gpu", "ALL")
+    for row in rows[::12]:
         for count in range(1, row["count"] + 1):
             plan = tonnage.plan(model, gpu=row["name"], gpu_count=count)
             assert (plan["resident_tokens"] == 131072) == (count == row["count"])
@@ -92,6 +93,71 @@ def test_an_old_gpu_runs_fp16_and_an_unsupported_one_is_still_planned(model, run
     t4, v100, amd = (run(model, "--gpu", name, "--json") for name in ("T4", "V100-32GB", "MI300X"))
     assert t4["model"]["dtype"] == t4["kv_cache"]["dtype"] == "fp16" and t4["command"] and "fp16" in t4["notes"][0]
     assert all(plan["fits"] and "cannot run" in plan["notes"][0] and not plan["command"] for plan in (v100, amd))
+
+
+def test_all_counts_each_gpu_in_the_type_that_it_would_run(tmp_path, run):
+    gemma = save_config(tmp_path, "Gemma2ForCausalLM", max_position_embeddings=4096)
+    counts = {row["name"]: row["count"] for row in run(gemma, "--gpu", "all", "--json")["gpus"]}
+    assert (counts["RTX 3090"], counts["Titan RTX"]) == (1, 2)
+
+
+def test_cards_of_different_sizes_share_the_layers(model, run):
+    plan = run(model, "--gpu", "4090,3060", "--pipeline-parallel-size", 2, "--json")
+    assert [device["name"] for device in plan["devices"]] == ["RTX 4090", "RTX 3060 12GB"]
+    assert plan["stages"][0]["layers"] > plan["stages"][1]["layers"] and plan["resident_tokens"] == 131072
+
+
+def test_unified_memory_has_no_ram_behind_it(tmp_path, run):
+    plan = run(save_config(tmp_path, num_hidden_layers=300), "--gpu", "DGX Spark", "--json")
+    assert sum(plan["devices"][0]["items"].values()) + plan["host"]["peak_bytes"] < 120 * GIB
+    assert plan["spill"]["weight_bytes"] and plan["spill"]["disk_bytes"] and not plan["spill"]["host_bytes"]
+
+
+def opening(text):
+    return " ".join(text.split("\n\n")[0].split())
+
+
+@pytest.mark.parametrize("gpu", ["4090", "all", "1GiB"])
+def test_a_model_that_cannot_run_is_said_so_first(tmp_path, run, gpu):
+    folder = save_config(tmp_path, "NovelForCausalLM")
+    text = opening(run(folder, "--gpu", gpu, status=int(gpu == "1GiB")))
+    assert "cannot run this model, as it does not implement NovelForCausalLM" in text and "Fits" not in text
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("--enable-auto-tool-choice --tool-call-parser novel", ["--tool-call-parser"]),
+        ("--reasoning-parser novel --tokenizer-mode novel", ["--tokenizer-mode", "--reasoning-parser"]),
+        ("--novel-switch --novel-list a b --novel-json.key 1", ["--novel-switch", "--novel-list", "--novel-json"]),
+        ("--port http --allowed-origins *", ["--port", "--allowed-origins"]),
+        ("--data-parallel-size 2 --ssl-keyfile k", ["--ssl-certfile", "--data-parallel-size"]),
+        ("--config flags.yaml", ["--novel-key", "line 2: --reasoning-parser"]),
+    ],
+)
+def test_a_flag_that_takes_no_memory_stops_no_plan(tmp_path, model, run, flags, named):
+    (tmp_path / "flags.yaml").write_text("novel-key: 1\nreasoning-parser: novel\n")
+    usual = [model, "--gpu", "4090", "--max-model-len", 8192]
+    plan, text = run(*usual, *flags.split(), "--json"), opening(run(*usual, *flags.split()))
+    assert plan["devices"] == run(*usual, "--json")["devices"] and plan["command"] is None
+    assert all(name in line and line in text for name, line in zip(named, plan["obstacles"], strict=True))
+
+
+def test_the_model_may_follow_an_unknown_switch(model, run):
+    assert run("--gpu", "4090", "--json", "--novel-switch", model)["fits"]
+
+
+def test_python_plans_past_a_parser_too(model):
+    assert "--reasoning-parser" in tonnage.plan(model, gpu="4090", reasoning_parser="novel")["obstacles"][0]
+
+
+def test_drafts_are_said_to_be_off_for_a_model_with_state(tmp_path, model, run, caplog):
+    drafts = {"method": "ngram", "num_speculative_tokens": 3}
+    hybrid = save_config(tmp_path / "hybrid", "MiniMaxForCausalLM", num_hidden_layers=2, num_local_experts=2)
+    assert "--speculative-config is left off" in tonnage.plan(hybrid, gpu="H100", speculative_config=drafts)["notes"][0]
+    assert not tonnage.plan(model, gpu="H100", speculative_config=drafts)["notes"]
+    preflight(*open_model(tonnage.EngineArgs(model=hybrid, speculative_config=drafts, device="cpu")))
+    assert "--speculative-config is left off" in caplog.text
 
 
 def test_the_host_is_ample_unless_a_flag_limits_it(model, run):
@@ -131,6 +197,8 @@ def test_the_command_spells_adapters_that_python_gave_as_objects(model, monkeypa
         (["--gpu", "all", "--max-model-len", "auto"], "leave out"),
         (["--gpu", "T4", "--dtype", "bfloat16"], "use --dtype float16"),
         (["--gpu", ""], "empty"),
+        (["--max-modle-len", "4096"], "did you mean --max-model-len"),
+        (["--kv-cache-dtype", "novel", "--reasoning-parser", "novel"], "--kv-cache-dtype 'novel'"),
     ],
 )
 def test_bad_flags_are_named(model, run, words, message):

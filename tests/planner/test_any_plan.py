@@ -1,6 +1,7 @@
 """Properties of plans for random models, machines and flags. TONNAGE_EXAMPLES=3000 runs them long."""
 
 import os
+from dataclasses import replace
 
 from hypothesis import given, reject, settings
 from hypothesis import strategies as st
@@ -79,6 +80,19 @@ def test_items_stay_within_budgets_and_every_option_fits_as_stated(values, hardw
         other = planned(values, hardware, [*flags, *option.flags])
         assert other.fits and other.resident_tokens == option.resident_tokens
     assert max(map(len, render_plan(plan, "model").splitlines())) <= 80
+
+
+@SEEDED
+@given(configs, sizes, flag_lists)
+def test_unified_memory_counts_once(values, size, flags):
+    hardware = machine(size + 2, [size + 2])
+    try:
+        plan = planned(values, replace(hardware, gpus=(replace(hardware.gpus[0], unified=True),)), flags)
+    except InputError:
+        reject()
+    limit = min(hardware.available_bytes, options(*flags).memory_limit or hardware.available_bytes)
+    assert not plan.fits or sum(plan.devices[0].items.values()) + plan.host.peak_bytes <= limit
+    assert plan.fits or "host memory" not in plan.refusal  # the pool made room for the host's share
 
 
 @SEEDED

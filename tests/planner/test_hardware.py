@@ -4,6 +4,7 @@ from tests.support.fake_machine import fake_machine
 from tonnage.core.errors import InputError
 from tonnage.core.options import Options
 from tonnage.core.sizes import GIB, MIB
+from tonnage.planner.budgets import host_budget_bytes
 from tonnage.planner.hardware import detect_hardware
 
 
@@ -21,6 +22,13 @@ def test_the_budget_is_a_little_under_what_the_host_or_the_cgroup_has_left(tmp_p
     assert 7.5 * GIB < available(tmp_path, {}) < 7.8 * GIB
     assert 0.93 * GIB < available(tmp_path, {"cgroup/memory.max": GIB, "cgroup/memory.current": 40 * MIB}) < 0.97 * GIB
     assert available(tmp_path, {"cgroup/memory.max": GIB, "cgroup/memory.current": 2 * GIB}) == 8 * MIB
+
+
+def test_a_share_of_ram_is_a_share_of_the_cgroups_limit(tmp_path):
+    mounts = [("/", "cgroup", "cgroup2", "rw")]
+    machine = fake_machine(tmp_path, {"cgroup/memory.max": 4 * GIB}, cgroup="0::/", mounts=mounts)
+    options = Options(gpu_memory_utilization=0.25, device="cpu")
+    assert host_budget_bytes(detect_hardware(options, machine), options) == GIB
 
 
 def test_a_small_drift_leaves_the_budget_as_it_was(tmp_path):

@@ -1,12 +1,13 @@
 import itertools
+import re
 from dataclasses import replace
 
 import pytest
 
-from tests.support.planning import machine, model
+from tests.support.planning import config, machine, model, spec_of
 from tonnage.core.errors import InputError
 from tonnage.core.options import Options
-from tonnage.core.sizes import GIB, MIB
+from tonnage.core.sizes import GIB, MIB, parse_size
 from tonnage.planner.hardware import Gpu
 from tonnage.planner.ladder import make_plan
 from tonnage.planner.report import render_plan
@@ -92,3 +93,59 @@ def test_a_refusal_states_the_numbers_and_the_flags():
     text = " ".join(text.split())
     assert text.startswith("m does not fit: 32,768 tokens need 4.00 GiB of KV cache; memory has 2.")
     assert all(words in text for words in ("spilling is off", "--kv-disk-bytes", "fp8", "--max-model-len"))
+
+
+TINY = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+TINY |= {"num_key_value_heads": 2, "vocab_size": 256}
+
+
+def offered(plan):
+    return [" ".join(option.flags) for option in plan.options]
+
+
+@pytest.mark.parametrize("context", [512, 2048, 32768, 2**20])
+def test_a_refusal_offers_no_limit_below_what_it_says_it_needs(context):
+    plan = make_plan(model(**TINY, max_position_embeddings=context), machine(), Options(memory_limit=64 * MIB))
+    needed = parse_size(re.search(r"at least ([\d.]+ \w+) of memory", plan.refusal)[1])
+    least = min(parse_size(option.flags[1]) for option in plan.options if option.flags[0] == "--memory-limit")
+    assert needed - MIB < least < 1.1 * needed
+
+
+def test_with_no_limit_a_cpus_pool_takes_a_quarter_of_what_is_free_or_one_context():
+    def pool(ram_gib, **flags):
+        return make_plan(model(), machine(ram_gib), Options(**flags)).devices[0].items["kv_cache"]
+
+    assert pool(64) == 16 * GIB and pool(24, max_model_len=65536, allow_long_max_model_len=True) == 8 * GIB
+    assert pool(64, memory_limit=64 * GIB) > 48 * GIB and pool(64, gpu_memory_utilization=1) > 48 * GIB
+
+
+def test_a_pool_that_holds_the_context_never_shows_fewer_tokens():
+    spec = model("Gemma2ForCausalLM", sliding_window=1024, head_dim=128)
+    plan = make_plan(spec, machine(), Options(kv_cache_memory_bytes=3 * GIB))
+    assert plan.is_resident and 32768 < plan.pool_tokens < 2 * 32768
+
+
+def test_int4_is_not_offered_where_it_gains_no_more_than_int8():
+    options = Options(kv_cache_memory_bytes=GIB, memory_limit=12 * GIB)
+    flags = offered(make_plan(model(), machine(), options))
+    assert "--quantization int8" in flags and "--quantization int4" not in flags
+
+
+def test_fewer_adapter_slots_are_offered_where_that_is_enough():
+    options = Options(max_loras=8, max_lora_rank=256)
+    assert "--max-loras 1" in offered(make_plan(spec_of(config(), options), machine(gpus_gib=[22]), options))
+
+
+def on_turing(gib):
+    return replace(machine(), gpus=(Gpu("T4", gib * GIB, gib * GIB, (7, 5)),))
+
+
+@pytest.mark.parametrize("architecture", ["Gemma2ForCausalLM", "Gemma3ForCausalLM", "Glm4ForCausalLM"])
+def test_a_model_that_overflows_fp16_never_runs_in_it_on_a_gpu(architecture):
+    plan = make_plan(model(architecture), on_turing(16), Options())
+    assert plan.model.dtype == plan.cache.dtype == "fp32" and plan.options and "--dtype float16" not in offered(plan)
+    in_fp16 = model(architecture, torch_dtype="float16")
+    assert make_plan(in_fp16, machine(gpus_gib=[80]), Options()).model.dtype == "bf16"
+    assert make_plan(in_fp16, machine(), Options(dtype="fp16")).model.dtype == "fp16"
+    with pytest.raises(InputError, match="overflows float16 on a GPU: use --dtype float32"):
+        make_plan(in_fp16, on_turing(16), Options(dtype="fp16"))

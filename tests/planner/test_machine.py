@@ -42,6 +42,11 @@ V1_UNLIMITED = 9223372036854771712
             },
             4 * GIB,
         ),
+        (
+            V2,
+            {"c g/memory.max": 4 * GIB, "c g/memory.current": 3 * GIB, "c g/memory.stat": f"slab_reclaimable {GIB}"},
+            2 * GIB,
+        ),
         (V1, {"memory/pod/app/memory.limit_in_bytes": V1_UNLIMITED}, None),
         (
             V1,
@@ -62,7 +67,8 @@ V1_UNLIMITED = 9223372036854771712
     ],
 )
 def test_the_tightest_enclosing_cgroup_sets_the_room(tmp_path, layout, files, room):
-    assert fake_machine(tmp_path, files, **layout).cgroup_room_bytes() == room
+    cgroup = fake_machine(tmp_path, files, **layout).cgroup_memory()
+    assert (cgroup and cgroup.room_bytes) == room
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,8 @@ from tonnage.models.rope import Rope
 from tonnage.models.weights import Matrix, Part
 from tonnage.planner.cache import HeadShape, layer_page_bytes
 from tonnage.planner.hardware import Gpu
-from tonnage.planner.ladder import as_run_on, make_plan
+from tonnage.planner.ladder import make_plan
+from tonnage.planner.precision import as_run_on
 from tonnage.planner.weights import packed_bytes
 from tonnage.runner.checkpoint import RandomWeights
 from tonnage.runner.loader import Loader

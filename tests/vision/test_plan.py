@@ -50,6 +50,13 @@ def test_only_the_first_stage_holds_the_tower():
     assert [bool(image_items(device)) for device in plan.devices] == [True, True, False, False]
 
 
+def test_a_lower_limit_on_pixels_is_offered_where_it_is_enough():
+    least = planned(machine(), "--max-model-len", 256, "--max-num-seqs", 1).host.peak_bytes
+    flags = ["--max-model-len", 256, "--memory-limit", least - 700 * 2**20]
+    option = next(option for option in planned(machine(), *flags).options if "--max-image-pixels" in option.flags)
+    assert planned(machine(), *flags, *option.flags).merit > planned(machine(), *flags).merit
+
+
 def test_turning_images_off_is_offered_when_memory_is_short():
     hardware = machine(gpus_gib=[19])
     plan = planned(hardware)

@@ -1,14 +1,32 @@
 """The flags that every command shares, merged from the command line and the config file."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from tonnage.cli.flags import FlagParser
 from tonnage.core.errors import InputError
 from tonnage.engine.args import AsyncEngineArgs
 from tonnage.server.options import ServerOptions
+
+T = TypeVar("T")
+
+
+class Flags(NamedTuple):
+    """A command's flags, parsed but not yet checked."""
+
+    values: dict[str, Any]  # None for each flag that was not given
+    places: dict[str, str]  # the file and line of each that came from the config file
+
+    def checked(self, read: Callable[[argparse.Namespace], T], values: dict[str, Any]) -> T:
+        """What `read` makes of the values. An error names the place in the config file, if the value has one."""
+        try:
+            return read(argparse.Namespace(**values))
+        except InputError as error:
+            if error.param in self.places:
+                raise InputError(f"{self.places[error.param]}: {error}", error.param) from None
+            raise
 
 
 class CommandLine(NamedTuple):
@@ -18,6 +36,14 @@ class CommandLine(NamedTuple):
 
 
 def read_command_line(parser: FlagParser, words: Sequence[str], *, show_server_flags: bool = False) -> CommandLine:
+    flags = read_flags(parser, words, show_server_flags=show_server_flags)
+    engine = flags.checked(AsyncEngineArgs.from_cli_args, flags.values)
+    return CommandLine(
+        argparse.Namespace(**flags.values), engine, flags.checked(ServerOptions.from_cli_args, flags.values)
+    )
+
+
+def read_flags(parser: FlagParser, words: Sequence[str], *, show_server_flags: bool = False) -> Flags:
     """`parser` brings the command's own flags. All commands take the server's, so one line serves for all."""
     parser.add_argument("model_name", nargs="?", metavar="MODEL", help="a Hugging Face id or a folder")
     parser.add_argument("--config", metavar="FILE", help="read flags from this YAML file; the command line wins")
@@ -37,10 +63,5 @@ def read_command_line(parser: FlagParser, words: Sequence[str], *, show_server_f
 
         settings = read_config(Path(given["config"]).expanduser(), parser)
     from_file = {name: setting.value for name, setting in settings.items()}
-    flags = argparse.Namespace(**(vars(parser.parse_args([])) | from_file | given))
-    try:
-        return CommandLine(flags, AsyncEngineArgs.from_cli_args(flags), ServerOptions.from_cli_args(flags))
-    except InputError as error:
-        if error.param in settings and error.param not in given:
-            raise InputError(f"{settings[error.param].place}: {error}", error.param) from None
-        raise
+    places = {name: setting.place for name, setting in settings.items() if name not in given}
+    return Flags(vars(parser.parse_args([])) | from_file | given, places)

@@ -4,6 +4,7 @@ import argparse
 import gzip
 import json
 import os
+import re
 import sys
 import zlib
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from tonnage.cli.terminal import show
 from tonnage.core.errors import InputError
 from tonnage.core.shown import printable
 from tonnage.doctor.diagnose import diagnose
-from tonnage.planner.catalogue import find_gpu, split_count
+from tonnage.planner.catalogue import checked_count, find_gpus
 
 
 def run(words: Sequence[str]) -> int:
@@ -27,8 +28,11 @@ def run(words: Sequence[str]) -> int:
     parser.add_argument("--gpu-count", metavar="N", type=int, help="how many GPUs the machine has")
     parser.add_argument("--json", action=argparse.BooleanOptionalAction, help="print the findings as JSON")
     flags = vars(parser.parse_flags(words))
-    name, count = split_count(flags.get("gpu"), flags.get("gpu_count"))
-    gpu, log = None if name is None else find_gpu(name), flags.get("log", "-")
+    count, log = checked_count(flags["gpu_count"]) if "gpu_count" in flags else None, flags.get("log", "-")
+    gpus = find_gpus(flags["gpu"], count) if "gpu" in flags else ()
+    gpu = min(gpus, key=lambda gpu: gpu.total_bytes, default=None)  # engines give each rank as much as the smallest
+    if count is None and (gpus[1:] or re.match(r" *1 ?[x*\u00d7]", flags.get("gpu", ""), re.IGNORECASE)):
+        count = len(gpus)
     if log == "-" and (sys.stdin is None or ("log" not in flags and sys.stdin.isatty())):
         parser.error("name a log file, or - to paste one")
     try:

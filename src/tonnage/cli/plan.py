@@ -3,27 +3,43 @@
 import argparse
 import json
 from collections.abc import Sequence
+from typing import Any
 
-from tonnage.cli.command_line import read_command_line
-from tonnage.cli.flags import FlagParser
+from tonnage.cli.command_line import read_flags
+from tonnage.cli.lenient_flags import LenientParser
 from tonnage.cli.terminal import show
-from tonnage.core.errors import DoesNotFitError
-from tonnage.engine.forecast import forecast
+from tonnage.core.errors import DoesNotFitError, InputError
+from tonnage.engine.args import AsyncEngineArgs
+from tonnage.engine.forecast import Forecast, forecast
+from tonnage.engine.plan_flags import without_refused
+from tonnage.server.options import ServerOptions
 
 _NOT_FOR_SERVE = ("model", "model_name", "config", "gpu", "gpu_count", "json")
 _JSON_LISTS = ("allowed_origins", "allowed_methods", "allowed_headers")  # one word each, unlike other lists
 
 
 def run(words: Sequence[str]) -> int:
-    parser = FlagParser("plan", "Show what `tonnage serve` would allocate with these flags. No weight is read.")
-    parser.add_argument("--gpu", metavar="NAME", help="plan for this GPU (4090, H100-80GB, 24GiB), or for `all`")
+    parser = LenientParser("plan", "Show what `tonnage serve` would allocate with these flags. No weight is read.")
+    parser.add_argument(
+        "--gpu", metavar="NAME", help="plan for these GPUs (4090, 8xH100, 24GiB, or 4090,3090), or for `all`"
+    )
     parser.add_argument("--gpu-count", metavar="N", help="how many of them there are (1)")
     parser.add_argument("--json", action=argparse.BooleanOptionalAction, help="print the plan as JSON")
-    flags, engine, _ = read_command_line(parser, words)
-    given = {name: value for name, value in vars(flags).items() if name not in _NOT_FOR_SERVE}
-    given |= {name: json.dumps(given[name]) for name in _JSON_LISTS if given[name] is not None}
-    result = forecast(engine, flags.gpu, flags.gpu_count, given)
-    if flags.json:
+    flags = read_flags(parser, words)
+    refusals = parser.refusals
+
+    def plan_with(values: dict[str, Any]) -> Forecast:
+        given = {name: value for name, value in values.items() if name not in _NOT_FOR_SERVE}
+        given |= {name: json.dumps(given[name]) for name in _JSON_LISTS if given.get(name) is not None}
+        engine = flags.checked(AsyncEngineArgs.from_cli_args, values)
+        return forecast(engine, values["gpu"], values["gpu_count"], given)
+
+    try:
+        without_refused(lambda values: flags.checked(ServerOptions.from_cli_args, values), flags.values, refusals)
+    except InputError as error:  # it is about the environment, or a flag that is missing
+        refusals[error.param or "server"] = str(error)
+    result = without_refused(plan_with, flags.values, refusals).refusing(refusals)
+    if flags.values["json"]:
         print(json.dumps(result.to_json()))
     else:
         show(result.to_text())

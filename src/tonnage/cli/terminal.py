@@ -12,7 +12,7 @@ _STYLES = {
     **{f"{glyph}+": colour for glyph, colour in zip(_BAR, _COLOURS, strict=True)},
     r"(?m)^[A-Z][\w ()]{0,24}:(?= |$)": "bold",
     r"(?m)^Fits\b": "bold green",
-    r"does not fit(?=:)": "bold red",
+    r"does not fit(?=:)|cannot run|would refuse": "bold red",
     r"(?<![\w-])--[a-z][\w-]*": "cyan",
 }
 

@@ -46,7 +46,7 @@ def _plan(case: Case, options: Options) -> Plan | None:
     gpu = Gpu(name, int(total * GIB), int(min(total, max(0, total if free is None else free)) * GIB), capability)
     count = min(MOST_GPUS, case.gpu_count or case.tensor * case.pipeline)
     try:
-        plan = plan_for_gpus(described.spec, gpu, count, options)
+        plan = plan_for_gpus(described.spec, [gpu] * count, options)
     except InputError:
         return None
     logged = case.figure("weights_gib")  # a folder or an id here may hold another model than the one that failed

@@ -1,23 +1,24 @@
 """What `serve` would do with some flags, on this machine or on GPUs that are only named."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from tonnage.core.errors import InputError
 from tonnage.core.lora_request import LoRARequest
 from tonnage.core.model_files import ModelFiles
-from tonnage.core.options import Options
+from tonnage.core.options import FloatType, Options
 from tonnage.core.shown import command_lines, model_word, shell_word, wrapped
 from tonnage.engine import flag_values as read
 from tonnage.engine.args import EngineArgs
 from tonnage.engine.flag_table import Flag, spelling
-from tonnage.engine.preflight import open_model, plan_here
+from tonnage.engine.plan_flags import without_refused
+from tonnage.engine.preflight import departures, open_model, plan_here
 from tonnage.engine.speech_flags import speech_spec
-from tonnage.models.ordinary import Described, describe_for_planning
+from tonnage.models.ordinary import describe_for_planning
 from tonnage.models.whisper import WhisperSpec
-from tonnage.planner.catalogue import find_gpu, split_count, why_unsupported
+from tonnage.planner.catalogue import find_gpus, why_unsupported
 from tonnage.planner.hardware import Gpu, detect_hardware
 from tonnage.planner.plan import Plan
 from tonnage.planner.report import render_plan, render_sizing
@@ -30,22 +31,38 @@ _SECRETS = {"hf_token": '"${HF_TOKEN:?}"', "api_key": '"${VLLM_API_KEY:?}"'}
 
 def plan(model: str, *, gpu: str | None = None, gpu_count: int | None = None, **flags: Any) -> dict[str, Any]:
     """What `tonnage plan --json` prints. The other keywords are those of `LLM`."""
-    return forecast(EngineArgs(model=model, **flags), gpu, gpu_count, flags).to_json()
+    refusals: dict[str, str] = {}
+    result = without_refused(
+        lambda kept: forecast(EngineArgs(model=model, **kept), gpu, gpu_count, kept), flags, refusals
+    )
+    return result.refusing(refusals).to_json()
 
 
 @dataclass(frozen=True)
 class Forecast:
     name: str
     answer: Plan | Sizing
+    obstacles: tuple[str, ...]  # why `serve` would not start, whatever the memory
     notes: tuple[str, ...]
     command: list[str] | None  # quoted for a shell; None if Tonnage cannot serve this
 
+    def refusing(self, refusals: Mapping[str, str]) -> "Forecast":
+        """With the reasons for which `serve` would refuse some flags."""
+        lines = [f"`serve` would refuse a flag: {reason}." for reason in refusals.values() if reason]
+        return replace(self, obstacles=(*self.obstacles, *lines), command=None) if lines else self
+
     def to_json(self) -> dict[str, Any]:
-        return self.answer.to_json() | {"notes": list(self.notes), "command": self.command and " ".join(self.command)}
+        return self.answer.to_json() | {
+            "obstacles": list(self.obstacles),
+            "notes": [*self.obstacles, *self.notes],
+            "command": self.command and " ".join(self.command),
+        }
 
     def to_text(self) -> str:
-        answer = self.answer
-        sections = [render_plan(answer, self.name) if isinstance(answer, Plan) else render_sizing(answer, self.name)]
+        if isinstance(self.answer, Plan):
+            sections = [render_plan(self.answer, self.name, self.obstacles)]
+        else:
+            sections = [render_sizing(self.answer, self.name, self.obstacles)]
         if self.notes:
             sections.append("\n".join(["Notes:", *(line for note in self.notes for line in wrapped(note, "  - "))]))
         if self.command:
@@ -56,30 +73,33 @@ class Forecast:
 class _Model(NamedTuple):
     """A model of any kind, and the three plans that can be asked of it."""
 
-    dtype: str
+    dtype: FloatType
+    obstacles: tuple[str, ...]
     notes: tuple[str, ...]
     here: Callable[[], Plan]
-    on_gpus: Callable[[Gpu, int], Plan]
+    on_gpus: Callable[[Sequence[Gpu]], Plan]
     on_every_gpu: Callable[[], Sizing]
 
 
 def forecast(args: EngineArgs, gpu: object, gpu_count: object, given: Mapping[str, Any]) -> Forecast:
     """`given` holds the flags as the user wrote them, for the command."""
-    name, count = _asked_gpus(gpu, gpu_count)
-    card = find_gpu(name) if name and name != "all" else None
+    every = str(gpu).strip().lower() == "all"
+    gpus = _named_gpus(None if every else gpu, gpu_count)
     files, options = open_model(args)
     speech = speech_spec(args, files, options)
     model = _speech_model(speech, options) if speech else _text_model(files, options)
-    if name == "all":
-        return Forecast(files.name, model.on_every_gpu(), model.notes, None)
-    answer, notes = model.on_gpus(card, count) if card else model.here(), [*model.notes]
-    if reason := card and why_unsupported(card):
-        notes.append(f"Tonnage cannot run on this GPU, as {reason}; the plan shows what it would take.")
-    runs = answer.fits and not notes
-    if answer.model.dtype != model.dtype:
-        notes.append("This GPU has no bf16 arithmetic, so the model runs in fp16.")
+    if every:
+        return Forecast(files.name, model.on_every_gpu(), model.obstacles, model.notes, None)
+    answer = model.on_gpus(gpus) if gpus else model.here()
+    unsupported = {card.name: reason for card in gpus if (reason := why_unsupported(card))}
+    obstacles = (
+        *model.obstacles,
+        *(f"Tonnage cannot run on the {name}, as {why}." for name, why in unsupported.items()),
+    )
+    notes = (*model.notes, *departures(model.dtype, answer, options))
+    runs = answer.fits and not obstacles
     command = ["tonnage", "serve", model_word(args.model), *_flag_words(given)] if runs else None
-    return Forecast(files.name, answer, tuple(notes), command)
+    return Forecast(files.name, answer, obstacles, notes, command)
 
 
 def _text_model(files: ModelFiles, options: Options) -> _Model:
@@ -87,9 +107,10 @@ def _text_model(files: ModelFiles, options: Options) -> _Model:
     spec = described.spec
     return _Model(
         spec.dtype,
-        tuple(_model_notes(described)),
+        (f"Tonnage cannot run this model, as {described.obstacle}.",) if described.obstacle else (),
+        (f"The plan assumes that {'; '.join(described.assumptions)}.",) if described.assumptions else (),
         lambda: plan_here(spec, options),
-        lambda gpu, count: plan_for_gpus(spec, gpu, count, options),
+        lambda gpus: plan_for_gpus(spec, gpus, options),
         lambda: size_every_gpu(spec, options),
     )
 
@@ -98,25 +119,18 @@ def _speech_model(spec: WhisperSpec, options: Options) -> _Model:
     return _Model(
         spec.dtype,
         (),
+        (),
         lambda: plan_speech(spec, detect_hardware(options), options),
-        lambda gpu, count: plan_speech_for_gpus(spec, gpu, count, options),
+        lambda gpus: plan_speech_for_gpus(spec, gpus, options),
         lambda: size_speech_on_every_gpu(spec, options),
     )
 
 
-def _asked_gpus(gpu: object, gpu_count: object) -> tuple[str | None, int]:
+def _named_gpus(gpu: object, gpu_count: object) -> tuple[Gpu, ...]:
     count = None if gpu_count is None else Flag(read.integer).check("gpu_count", gpu_count)
-    name, count = split_count(None if gpu is None else str(gpu), count)
-    every = name is not None and name.lower() == "all"
-    if count is not None and (name is None or every):
+    if gpu is None and count is not None:
         raise InputError("--gpu-count needs one kind of GPU: add --gpu NAME, or leave the count out", "gpu_count")
-    return "all" if every else name, count or 1
-
-
-def _model_notes(described: Described) -> Iterator[str]:
-    if described.obstacle:
-        yield f"Tonnage cannot run this model, as {described.obstacle}."
-        yield f"The plan assumes that {'; '.join(described.assumptions)}."
+    return () if gpu is None else find_gpus(str(gpu), count)
 
 
 def _flag_words(given: Mapping[str, Any]) -> Iterator[str]:

@@ -1,17 +1,19 @@
 """From flags to a plan. It reads the model's config and nothing else, and imports nothing heavy."""
 
 import logging
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from tonnage.core.errors import DoesNotFitError
 from tonnage.core.model_files import ModelFiles
-from tonnage.core.options import Options
+from tonnage.core.options import FloatType, Options
 from tonnage.engine.args import EngineArgs
 from tonnage.models.registry import load_spec
 from tonnage.models.spec import ModelSpec
 from tonnage.planner.hardware import Gpu, Hardware, detect_hardware
-from tonnage.planner.ladder import as_run_on, make_plan
+from tonnage.planner.ladder import make_plan
 from tonnage.planner.plan import Plan
+from tonnage.planner.precision import as_run_on, why_converted
 from tonnage.planner.report import render_plan
 
 logger = logging.getLogger("tonnage")
@@ -43,9 +45,22 @@ def require_fit(plan: Plan, files: ModelFiles) -> None:
 
 def preflight(files: ModelFiles, options: Options) -> Preflight:
     stored, hardware = load_spec(files, options), _hardware(options)
-    if (spec := as_run_on(stored, hardware.gpus, options)).dtype != stored.dtype:
-        logger.warning("This GPU has no bf16 arithmetic, so the model runs in fp16")
-    return Preflight(spec, make_plan(spec, hardware, options), hardware.gpus)
+    spec = as_run_on(stored, hardware.gpus, options)
+    plan = make_plan(spec, hardware, options)
+    for note in departures(stored.dtype, plan, options):
+        logger.warning("%s", note)
+    return Preflight(spec, plan, hardware.gpus)
+
+
+def departures(dtype: FloatType, plan: Plan, options: Options) -> Iterator[str]:
+    """Where the server runs otherwise than the model's config, with its `dtype`, or the flags ask."""
+    if plan.model.dtype != dtype:
+        yield why_converted(dtype, plan.model.dtype)
+    if options.speculation and plan.cache.state_pages:
+        yield (
+            "--speculative-config is left off, as this model's recurrent state cannot take back a wrong draft. "
+            "Results are the same."
+        )
 
 
 def plan_here(spec: ModelSpec, options: Options, gpus: tuple[Gpu, ...] | None = None) -> Plan:

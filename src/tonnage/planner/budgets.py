@@ -27,6 +27,13 @@ def host_budget_bytes(hardware: Hardware, options: Options) -> int:
     return min([hardware.available_bytes, *(limit for limit in limits if limit is not None)])
 
 
+def default_pool_bytes(hardware: Hardware, options: Options) -> int | None:
+    """The most that a CPU's KV pool takes if no flag sets a limit. A prefix cache fills its pool, and keeps it."""
+    if hardware.gpus or options.memory_limit is not None or options.gpu_memory_utilization is not None:
+        return None
+    return hardware.available_bytes // 4
+
+
 def gpu_room(gpu: Gpu, options: Options, more_runtime_bytes: int = 0) -> Room:
     share, limit = options.gpu_memory_utilization, options.gpu_memory_limit
     ceiling = max(0, gpu.free_bytes - _GPU_MARGIN_BYTES)

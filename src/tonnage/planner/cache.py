@@ -76,6 +76,11 @@ class CacheLayout:
     def spilled_page_bytes(self) -> int:
         return max(len(group.layers) for group in self.groups) * self.spilled_layer_bytes
 
+    @property
+    def is_linear(self) -> bool:
+        """Whether a sequence's pages grow in proportion to its tokens."""
+        return not self.state_pages and all(group.window is None for group in self.groups)
+
     def pages_for(self, tokens: int, chunk_tokens: int) -> int:
         return self.state_pages + sum(pages_at_most(group.window, tokens, chunk_tokens) for group in self.groups)
 

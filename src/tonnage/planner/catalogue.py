@@ -1,90 +1,96 @@
 """Common GPUs, by the names that people type."""
 
-import difflib
+import functools
 import re
 from dataclasses import replace
 
 from tonnage.core.errors import InputError
 from tonnage.core.sizes import GIB, format_bytes, parse_size
+from tonnage.planner.cards import CARDS, PCIE_BANDWIDTHS, USUAL_SIZES
 from tonnage.planner.hardware import Gpu
 from tonnage.planner.nvidia import LEAST_CAPABILITY
 
-# The total that CUDA reports, in GiB (the lowest reading in public logs); the size on the box, in GB; the compute
-# capability; and the nominal bandwidth, in GB/s.
-_CARDS: dict[str, tuple[float, int, tuple[int, int] | None, int | None]] = {
-    "RTX 3060 12GB": (11.627, 12, (8, 6), 360),
-    "T4": (14.563, 16, (7, 5), 320),
-    "RTX A4000": (15.61, 16, (8, 6), 448),
-    "V100 16GB": (15.752, 16, (7, 0), 900),
-    "A10G": (21.988, 24, (8, 6), 600),
-    "A10": (21.99, 24, (8, 6), 600),
-    "L4": (22.161, 24, (8, 9), 300),
-    "RTX 4090": (23.52, 24, (8, 9), 1008),
-    "A30": (23.53, 24, (8, 0), 933),
-    "RTX 3090": (23.56, 24, (8, 6), 936),
-    "RTX A5000": (23.67, 24, (8, 6), 768),
-    "RTX 5090": (31.37, 32, (12, 0), 1792),
-    "V100 32GB": (31.74, 32, (7, 0), 900),
-    "A100 40GB": (39.381, 40, (8, 0), 1555),
-    "L40": (44.4, 48, (8, 9), 864),
-    "L40S": (44.42, 48, (8, 9), 864),
-    "A40": (44.549, 48, (8, 6), 696),
-    "RTX 6000 Ada": (47.399, 48, (8, 9), 960),
-    "RTX A6000": (47.431, 48, (8, 6), 768),
-    "H100 80GB": (79.11, 80, (9, 0), 3350),
-    "A100 80GB": (79.14, 80, (8, 0), 2039),
-    "H100 NVL": (93.0, 94, (9, 0), 3900),
-    "RTX PRO 6000 Blackwell": (94.968, 96, (12, 0), 1792),
-    "H20": (95.005, 96, (9, 0), None),
-    "H200": (139.8, 141, (9, 0), 4800),
-    "B200": (178.35, 180, (10, 0), 8000),
-    "MI300X": (191.688, 192, None, 5300),
-}
-_BOX_GB = {name: box_gb for name, (_, box_gb, _, _) in _CARDS.items()}
-_PCIE_BANDWIDTHS = {"H100 80GB": 2000, "A100 80GB": 1935}
-_AMD = ("MI300X",)
-
 MOST_GPUS = 128
 CATALOGUE = {
-    name: Gpu(name, int(gib * GIB), int(gib * GIB), capability, bandwidth)
-    for name, (gib, _, capability, bandwidth) in _CARDS.items()
+    name: Gpu(
+        name,
+        total_bytes=int(card.total_gib * GIB),
+        free_bytes=int(card.total_gib * GIB),
+        capability=card.capability,
+        bandwidth_gb_s=card.bandwidth_gb_s,
+        unified=card.kind == "unified",
+    )
+    for name, card in CARDS.items()
 }
 
+# A unit must be spelled out, as `3090ti` and `4090m` are cards. No GPU has more memory than the limit.
+_MEMORY = re.compile(r"\d{1,6}(\.\d{1,6})? ?(g|gi|gi?b|mi|mi?b)", re.IGNORECASE)
+_MOST_MEMORY_BYTES = 512 * GIB
 _SIZE = re.compile(r"(?<![a-z\d])(\d{1,3}) ?g(?:i?b)?(?![a-z])")
 # Makers, lines and form factors, as nvidia-smi and the clouds add them.
 _NOISE = re.compile(
-    r"nvidia|geforce|tesla|quadro|amd|instinct|rtx|sxm\d?|pci ?e|hbm\de?|oam|generation|gpu|"
-    r"(?:max q )?(?:workstation|server) edition"
+    r"nvidia|geforce|tesla|quadro|amd|instinct|rtx|sxm\d? ?(?:ac|pc)?|pci ?e|hbm\de?|oam|generation|gpu|dgx|jetson|agx|"
+    r"(?:max q )?(?:workstation|server) edition|(?:founders edition|fe|lhr)$"
 )
+_SYNONYMS = {
+    r"gb10\b": "spark",
+    r"\bt5000\b": "thor",
+    r"(?<=h200) ?nvl\b": "",
+    r"(?<=gh200) (?:120|480) ?gb?\b": "",  # the driver names it by the host's RAM
+    r"(?<=\d0)( ?ti)? ?s\b(?<!l40s)(?<!l40 s)": r"\1 super",
+    r"mobile|notebook|(?:with )?max q design|(?<=[2-5]0[5-9]0) ?m\b": "laptop",
+}
+
+
+def find_gpus(typed: str, count: int | None = None) -> tuple[Gpu, ...]:
+    """The GPUs that --gpu and --gpu-count name: `H100`, `8xH100`, or a list like `2x4090,3090`."""
+    words = [word.strip() for word in re.split("[,+]", typed)]
+    if not all(words):
+        raise InputError("--gpu has an empty name: name a GPU, like 4090, or its memory, like 24GiB", "gpu")
+    if count is not None and words[1:]:
+        raise InputError("--gpu-count needs one kind of GPU: write the counts in the list, like 2x4090,3090", "gpu")
+    gpus: list[Gpu] = []
+    for word in words:
+        counted = re.fullmatch(r"(\d{1,3}) ?[x*\u00d7] ?(.+)", word, re.IGNORECASE)
+        gpu = find_gpu(counted[2] if counted else word)
+        if gpus and gpus[-1].name in CARDS and _MEMORY.fullmatch(word):  # as nvidia-smi's CSV has it
+            raise InputError(
+                f"--gpu {typed!r:.60} could be one GPU and its memory, or two: leave {word} out, or write 1x{word}",
+                "gpu",
+            )
+        stated = int(counted[1]) if counted else 1
+        gpus += [gpu] * checked_count(stated if count is None else count)
+    checked_count(len(gpus))
+    if len({gpu.unified for gpu in gpus}) > 1:
+        raise InputError(f"--gpu {typed!r:.60} mixes cards with a machine of unified memory: plan them apart", "gpu")
+    return tuple(gpus)
+
+
+def checked_count(count: int) -> int:
+    if not 1 <= count <= MOST_GPUS:
+        raise InputError(f"the count of GPUs is {count}; it should be from 1 to {MOST_GPUS}", "gpu_count")
+    return count
 
 
 def find_gpu(typed: str) -> Gpu:
     """A card's name, or a size of memory."""
-    if matches := _matches(typed):
-        if len(matches) > 1:
-            raise InputError(f"--gpu {typed!r:.60} could mean {' or '.join(map(repr, matches))}: name one", "gpu")
-        return _variant(matches[0], typed)
-    if re.fullmatch(r"[\d.]+ ?[mgt](i?b|i)?", typed.strip(), re.IGNORECASE) and (size := parse_size(typed)) >= GIB:
+    shown = f"--gpu {typed!r:.60}"
+    if _MEMORY.fullmatch(typed.strip()) and GIB <= (size := parse_size(typed)) <= _MOST_MEMORY_BYTES:
         return Gpu(f"GPU of {format_bytes(size)}", size, size)
-    model = _model(typed)
-    close = [name for name in _CARDS if difflib.SequenceMatcher(None, model, _model(name)).ratio() > 0.7]
+    matches = _matches(typed)
+    if len(matches) == 1:
+        return _variant(matches[0], typed)
+    if matches:
+        raise InputError(f"{shown} could mean {' or '.join(map(repr, matches))}: name one", "gpu")
+    stated = _SIZE.search(_spaced(typed))
+    if stated and (others := _matches(_SIZE.sub("", _spaced(typed)))):
+        sizes = " or ".join(f"{size} GB" for size in sorted({CARDS[name].box_gb for name in others}))
+        raise InputError(
+            f"{shown}: Tonnage knows that GPU only with {sizes}; for this size, write --gpu {stated[1]}GiB", "gpu"
+        )
     raise InputError(
-        f"--gpu {typed!r:.60} is not a GPU that Tonnage knows: give its memory, like --gpu 24GiB, or name one of "
-        f"{', '.join(close or _CARDS)}" + ("; --gpu all lists every one" if close else ""),
-        "gpu",
+        f"{shown} is not a GPU that Tonnage knows: give its memory, like --gpu 24GiB; --gpu all lists the names", "gpu"
     )
-
-
-def split_count(typed: str | None, count: int | None) -> tuple[str | None, int | None]:
-    """The values of --gpu and --gpu-count. A name may carry the count, as in `8xH100`."""
-    name = typed and typed.strip()
-    if name == "":
-        raise InputError("--gpu is empty: name a GPU, like 4090, or its memory, like 24GiB", "gpu")
-    if name and (counted := re.fullmatch(r"(\d{1,3}) ?[x*\u00d7] ?(.+)", name, re.IGNORECASE)):
-        name, count = counted[2], int(counted[1]) if count is None else count
-    if count is not None and not 1 <= count <= MOST_GPUS:
-        raise InputError(f"--gpu-count is {count}; it should be from 1 to {MOST_GPUS}", "gpu_count")
-    return name, count
 
 
 def recognize_gpu(reported: str) -> Gpu | None:
@@ -94,7 +100,7 @@ def recognize_gpu(reported: str) -> Gpu | None:
 
 
 def why_unsupported(gpu: Gpu) -> str | None:
-    if gpu.name in _AMD:
+    if gpu.name in CARDS and gpu.capability is None:
         return "it runs only on NVIDIA's GPUs"
     if gpu.capability and gpu.capability < LEAST_CAPABILITY:
         return "it needs compute capability {}.{}, and this GPU has {}.{}".format(*LEAST_CAPABILITY, *gpu.capability)
@@ -102,23 +108,38 @@ def why_unsupported(gpu: Gpu) -> str | None:
 
 
 def _spaced(name: str) -> str:
-    return " ".join(re.findall("[a-z0-9]+", name.lower()))
+    """In lower case, with single spaces between its words, and one word for each thing."""
+    spaced = " ".join(re.findall("[a-z0-9]+", name.lower()))
+    for pattern, word in _SYNONYMS.items():
+        spaced = re.sub(pattern, word, spaced)
+    return spaced
 
 
 def _model(name: str) -> str:
     return _NOISE.sub("", _SIZE.sub("", _spaced(name))).replace(" ", "")
 
 
+@functools.cache
+def _models() -> dict[str, str]:
+    return {name: _model(name) for name in CARDS}
+
+
 def _matches(typed: str) -> list[str]:
     """An exact name wins over a part of one: `L40` is not the L40S, and `H100` not the H100 NVL."""
     model, size = _model(typed), _SIZE.search(_spaced(typed))
-    sized = [name for name, box_gb in _BOX_GB.items() if not size or box_gb == int(size[1])]
-    exact = [name for name in sized if re.fullmatch(f"{_model(name)}({_BOX_GB[name]}(gb?)?)?", model)]
-    partial = [name for name in sized if re.search(rf"{model}(?!\d)", _model(name))]
-    return exact or (partial if re.search(r"\d{3}", model) else [])
+    sized = {name: own for name, own in _models().items() if not size or CARDS[name].box_gb == int(size[1])}
+    endings = ("", "{}", "{}g", "{}gb", "{}gib")  # a size that was typed with no space before it
+    exact = [name for name, own in sized.items() if model in (own + end.format(CARDS[name].box_gb) for end in endings)]
+    if exact:
+        return [name for name in exact if name in USUAL_SIZES] or exact
+    if not re.search(r"\d{3}", model):
+        return []
+    # `pro6000` may be the start of a name, and `6000` any number in one. A Ti or a Super is another card.
+    start = r"(?<!\d)" if model[0].isdigit() else "^"
+    return [name for name, own in sized.items() if re.search(rf"{start}{model}(?!\d|ti|super|d)", own)]
 
 
 def _variant(name: str, typed: str) -> Gpu:
-    if name in _PCIE_BANDWIDTHS and "pcie" in _spaced(typed).replace(" ", ""):
-        return replace(CATALOGUE[name], name=f"{name} PCIe", bandwidth_gb_s=_PCIE_BANDWIDTHS[name])
+    if name in PCIE_BANDWIDTHS and "pcie" in _spaced(typed).replace(" ", ""):
+        return replace(CATALOGUE[name], name=f"{name} PCIe", bandwidth_gb_s=PCIE_BANDWIDTHS[name])
     return CATALOGUE[name]

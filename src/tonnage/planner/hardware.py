@@ -34,6 +34,7 @@ class Gpu:
     capability: tuple[int, int] | None = None
     bandwidth_gb_s: float | None = None
     context_bytes: int = 0  # our CUDA context and the libraries' workspaces, where they were measured
+    unified: bool = False  # its memory is the host's RAM, as on a DGX Spark
 
     @property
     def has_bf16(self) -> bool:
@@ -45,7 +46,7 @@ class Hardware:
     """With several machines, the host's figures are those of the smallest."""
 
     threads: int
-    total_bytes: int
+    total_bytes: int  # the host's RAM, or the limit of this process's cgroup if that is less
     available_bytes: int  # what this process may hold at its peak, a margin already taken off
     process_bytes: int  # what it holds now
     disk: Disk
@@ -60,23 +61,26 @@ def detect_hardware(
     machine: Machine = Machine(),  # noqa: B008 (it is frozen)
     gpus: tuple[Gpu, ...] | None = None,
 ) -> Hardware:
-    room = machine.memory_bytes("MemAvailable")
-    if (cgroup_room := machine.cgroup_room_bytes()) is not None:
-        room = min(room, cgroup_room)
-    room = max(0, room) + machine.process_bytes("RssAnon")
-    # The margin is for the kernel's own use on our behalf (page tables, sockets) and for the neighbours.
-    available = max(0, room - max(32 * MIB, room // 25))
+    total, room = machine.memory_bytes("MemTotal"), machine.memory_bytes("MemAvailable")
+    if cgroup := machine.cgroup_memory():
+        total, room = min(total, cgroup.limit_bytes), min(room, cgroup.room_bytes)
+    available = less_margin(max(0, room) + machine.process_bytes("RssAnon"))
     # What is available drifts. Kept to six significant bits, it gives `plan` and the `serve` after it one answer.
     available -= available % (1 << max(0, available.bit_length() - 6))
     return Hardware(
         threads=_threads(machine),
-        total_bytes=machine.memory_bytes("MemTotal"),
+        total_bytes=total,
         available_bytes=available,
         process_bytes=machine.process_bytes("VmRSS"),
         disk=_disk(options.kv_disk_dir, machine),
         gpus=detect_gpus(options) if gpus is None else gpus,
         cpu_only_torch=_has_cpu_only_torch(),
     )
+
+
+def less_margin(ram_bytes: int) -> int:
+    """RAM, less a margin for the kernel's own use on our behalf (page tables, sockets) and for the neighbours."""
+    return max(0, ram_bytes - max(32 * MIB, ram_bytes // 25))
 
 
 def _has_cpu_only_torch() -> bool:

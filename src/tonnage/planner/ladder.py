@@ -2,7 +2,7 @@
 
 import functools
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,9 +13,10 @@ from tonnage.models.sharding import CannotShardError
 from tonnage.models.spec import ModelSpec
 from tonnage.models.weights import Matrix
 from tonnage.planner.estimates import concurrency, decode_speeds
-from tonnage.planner.hardware import Gpu, Hardware
+from tonnage.planner.hardware import Hardware
 from tonnage.planner.ledger import MIN_POOL_TOKENS, Ledger
 from tonnage.planner.plan import ModelSummary, Parallel, Plan
+from tonnage.planner.precision import as_run_on
 from tonnage.planner.problem import Problem, Share
 from tonnage.planner.remedies import Remedies
 from tonnage.planner.written import summarize, write_plan
@@ -38,16 +39,6 @@ def make_plan(spec: ModelSpec, hardware: Hardware, options: Options) -> Plan:
     return Planner(as_run_on(spec, hardware.gpus, options), options).plan_with_options(hardware)
 
 
-def as_run_on(spec: ModelSpec, gpus: Iterable[Gpu], options: Options) -> ModelSpec:
-    """Below compute capability 8.0, a bf16 model runs in fp16."""
-    if not (lacking := next((gpu for gpu in gpus if not gpu.has_bf16), None)):
-        return spec
-    for name, asked in (("dtype", options.dtype), ("kv_cache_dtype", options.kv_cache_dtype)):
-        if asked == "bf16":
-            raise InputError(f"the {lacking.name} has no bfloat16: use --{name.replace('_', '-')} float16", name)
-    return replace(spec, dtype="fp16") if spec.dtype == "bf16" else spec
-
-
 class _Model:
     """A spec and its sizes, each worked out once."""
 
@@ -68,7 +59,7 @@ class Planner:
 
     def __init__(self, spec: ModelSpec, options: Options) -> None:
         self._spec, self._options = spec, options
-        self._models: dict[tuple[FloatType | None, str | None, bool], _Model] = {}
+        self._models: dict[tuple[FloatType | None, str | None, bool, int, int], _Model] = {}
 
     def plan(self, hardware: Hardware, options: Options) -> Plan:
         ladder = _Ladder(self._model(options), hardware, options)
@@ -98,9 +89,19 @@ class Planner:
 
     def _model(self, options: Options) -> _Model:
         """As it would be read with these options."""
-        key = (options.dtype, options.quantization, options.language_model_only)
+        key = (
+            options.dtype,
+            options.quantization,
+            options.language_model_only,
+            options.max_image_pixels,
+            options.max_loras,
+        )
         if key not in self._models:
             spec = replace(self._spec, tower=None) if options.language_model_only and self._spec.tower else self._spec
+            if spec.tower and options.max_image_pixels != self._options.max_image_pixels:
+                spec = replace(spec, tower=replace(spec.tower, max_pixels=options.max_image_pixels))
+            if spec.adapter_slots and options.max_loras != self._options.max_loras:
+                spec = replace(spec, adapter_slots=replace(spec.adapter_slots, count=options.max_loras))
             if options.dtype and options.dtype != self._options.dtype:
                 spec = replace(spec, dtype=options.dtype)
             if options.quantization and options.quantization != self._options.quantization:
@@ -203,7 +204,9 @@ def _first_try(problem: Problem, context: int) -> Ledger:
     options, spec = problem.options, problem.share.spec
     chunk_tokens = options.max_num_batched_tokens or _chunk_tokens(problem).first_try
     # Tiers that the user sized are there even if the context fits, to hold the prefix cache.
-    tiers = options.kv_disk_bytes or (options.kv_host_bytes and (problem.on_gpu or options.kv_cache_memory_bytes))
+    tiers = options.kv_disk_bytes or (
+        options.kv_host_bytes and (problem.ram_is_a_tier or options.kv_cache_memory_bytes)
+    )
     return Ledger(
         problem,
         context,
@@ -241,5 +244,15 @@ def _use_lower_tiers(ledger: Ledger) -> Ledger:
     if ledger.pool_pages < ledger.context_pages and ledger.context_pages > ledger.least_pool_pages:
         spilling = _make_room(replace(ledger, spills=True))
         if spilling.host_pages + spilling.disk_pages > 0:
-            ledger = spilling
+            spilling = _stream_if_short(spilling)
+            if not spilling.shortfall_bytes:
+                return spilling
+            # A small model's whole cache can be less than the buffers that spilling takes.
+            whole = replace(ledger, least_pool=True, whole_context=True)
+            fixed = ledger.problem.options.kv_cache_memory_bytes is not None
+            return whole if not fixed and whole.shortfall_bytes < spilling.shortfall_bytes else spilling
+    return _stream_if_short(ledger)
+
+
+def _stream_if_short(ledger: Ledger) -> Ledger:
     return replace(ledger, least_pool=True) if ledger.shortfall_bytes else ledger

@@ -7,6 +7,7 @@ import math
 from bisect import bisect_right
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from tonnage.core.sizes import KIB, MIB, ceil_div
 from tonnage.planner.activations import StepShape
@@ -31,6 +32,12 @@ def least_pool_pages(cache: CacheLayout) -> int:
     return cache.state_pages + len(cache.groups) * MIN_POOL_TOKENS // PAGE_TOKENS
 
 
+class Overrun(NamedTuple):
+    kind: str
+    budget_bytes: int
+    shortfall_bytes: int
+
+
 @dataclass(frozen=True)
 class Ledger:
     problem: Problem
@@ -41,6 +48,7 @@ class Ledger:
     embedding_resident: bool = True
     spills: bool = False
     least_pool: bool = False  # weights stream for want of room, so the pool takes no more than it must
+    whole_context: bool = False  # and what it must hold is the whole context
     cut: tuple[range, ...] = ()  # each stage's layers, where they are given
 
     # The stages' layers, and their shares of the pages.
@@ -99,7 +107,7 @@ class Ledger:
 
     @cached_property
     def least_pool_pages(self) -> int:
-        return self.context_pages if self.cache.transient else least_pool_pages(self.cache)
+        return self.context_pages if self.cache.transient or self.whole_context else least_pool_pages(self.cache)
 
     def pages_for(self, tokens: int) -> int:
         return self.cache.pages_for(tokens, self.chunk_tokens)
@@ -181,15 +189,20 @@ class Ledger:
         return self.problem.parallel.tensor * sum(stage.streamed_bytes for stage in self.stages)
 
     def _page_cost(self, stage: Stage) -> int:
-        return stage.cache.page_bytes + (0 if self.problem.on_gpu else _PAGE_RECORD_BYTES)
+        return stage.cache.page_bytes + (0 if self.problem.ram_is_a_tier else _PAGE_RECORD_BYTES)
 
     def _room_bytes(self, stage: Stage, *, raised: bool) -> int:
         """What the budget leaves for the pool; negative if the rest is over it."""
         room = (stage.room.ceiling_bytes if raised else stage.room.budget_bytes) - stage.fixed_bytes
-        if self.problem.on_gpu:
+        problem = self.problem
+        if problem.ram_is_a_tier:
             return room
         records = (self.host_pages + self._wanted_disk_pages) * _PAGE_RECORD_BYTES
-        return room - ceil_div(records + self.host_tier_bytes + self.reserve_bytes, self.problem.ranks_on_host)
+        beside = records + self.host_tier_bytes + self.reserve_bytes
+        if problem.unified:
+            processes = problem.server_bytes + self._behind_gpu_bytes(stage)
+            return min(room, problem.host_budget_bytes - processes - beside - stage.fixed_bytes)
+        return room - ceil_div(beside, problem.ranks_on_host)
 
     def _pages_within(self, *, raised: bool) -> int:
         costs = ((self._room_bytes(stage, raised=raised), self._page_cost(stage)) for stage in self.stages)
@@ -208,6 +221,9 @@ class Ledger:
         if self.cache.transient:  # the prompts of a step, and of each other step that is open
             step_pages = self.pages_for(self.chunk_tokens) + self.step.sequences
             most = min(most, step_pages * (self.problem.parallel.pipeline + self.problem.on_gpu))
+        if (default_bytes := self.problem.default_pool_bytes) is not None:
+            default_pages = default_bytes // (self.page_bytes * self.problem.ranks_on_host)
+            most = min(most, max(self.context_pages, default_pages))
         if self.spills:
             most = max(most, self.least_pool_pages)
         for_context = min(self.context_pages, self._pages_within(raised=self.raised))
@@ -223,6 +239,16 @@ class Ledger:
     def shortfall_bytes(self) -> int:
         """What the fullest device lacks for its weights and the smallest pool that works."""
         return max(map(self._shortfall, self.stages))
+
+    @cached_property
+    def overrun(self) -> Overrun:
+        """The budget that is too small, where there is a shortfall. With unified memory, it can be the host's."""
+        problem, stage = self.problem, max(self.stages, key=self._shortfall)
+        if not problem.on_gpu:  # the ranks share it equally
+            return Overrun("memory", problem.host_budget_bytes, self.shortfall_bytes * problem.ranks_on_host)
+        if self._room_bytes(stage, raised=True) < stage.room.ceiling_bytes - stage.fixed_bytes:
+            return Overrun("memory", problem.host_budget_bytes, self.shortfall_bytes)
+        return Overrun("GPU memory", stage.room.ceiling_bytes, self.shortfall_bytes)
 
     def items(self, stage: Stage) -> dict[str, int]:
         return {**stage.fixed_items, "kv_cache": self.pool_pages * stage.cache.page_bytes}
@@ -251,15 +277,24 @@ class Ledger:
         """The part of something spread over all ranks that the fullest machine holds."""
         return ceil_div(size_bytes * self.problem.ranks_on_host, self.problem.parallel.ranks)
 
+    def _behind_gpu_bytes(self, stage: Stage) -> int:
+        """What the process of a rank on a GPU holds in RAM."""
+        mirrors = sum(self.activations.get(name, 0) for name in ("step", "load", "states")) + sum(self.staging.values())
+        tower = 0 if stage.layers.start else self.problem.tower.behind_gpu
+        return self.problem.rank_process_bytes + mirrors + stage.layer_staging_bytes + tower
+
+    @cached_property
+    def host_budget_bytes(self) -> int:
+        """Unified memory counts once, so what the GPU takes of it is not the host's."""
+        on_device = max(sum(self.items(stage).values()) for stage in self.stages) if self.problem.unified else 0
+        return self.problem.host_budget_bytes - on_device
+
     @cached_property
     def _host_base_bytes(self) -> int:
         """All that the host holds but the KV tier and streamed weights."""
         problem = self.problem
         if problem.on_gpu:
-            mirrors = sum(self.activations.get(name, 0) for name in ("step", "load", "states"))
-            mirrors += sum(self.staging.values())
-            ranks = [problem.rank_process_bytes + mirrors + stage.layer_staging_bytes for stage in self.stages]
-            ranks[0] += problem.tower.behind_gpu
+            ranks = [self._behind_gpu_bytes(stage) for stage in self.stages]
         else:
             ranks = [sum(self.items(stage).values()) for stage in self.stages]
         fullest = sorted(ranks * problem.parallel.tensor)[-problem.ranks_on_host :]
@@ -273,7 +308,7 @@ class Ledger:
     @cached_property
     def weights_on_host(self) -> bool:
         """Whether streamed weights come from RAM. They are read in every step, so they go before the KV tier."""
-        return self.problem.on_gpu and self._on_host(self.streamed_bytes) <= self._host_room_bytes
+        return self.problem.ram_is_a_tier and self._on_host(self.streamed_bytes) <= self._host_room_bytes
 
     @cached_property
     def _spilling_pages(self) -> int:
@@ -283,9 +318,9 @@ class Ledger:
     @cached_property
     def host_pages(self) -> int:
         problem, size = self.problem, self.problem.options.kv_host_bytes
-        if not self.spills or not (problem.on_gpu or self._fixed_pool_pages is not None):
+        if not self.spills or not (problem.ram_is_a_tier or self._fixed_pool_pages is not None):
             return 0  # where the device is RAM already, a tier in RAM makes sense only behind a pool of fixed size
-        if not problem.on_gpu:
+        if not problem.ram_is_a_tier:
             return (size or 0) // self.spilled_page_bytes
         wanted = self._spilling_pages if size is None else size // self.spilled_page_bytes
         room = self._host_room_bytes - self.weights_on_host * self._on_host(self.streamed_bytes)

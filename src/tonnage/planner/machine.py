@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+_RECLAIMABLE = ("active_file", "inactive_file", "slab_reclaimable")  # fields of memory.stat
+
 
 @dataclass(frozen=True)
 class Mount:
@@ -15,6 +17,12 @@ class Mount:
     point: Path
     filesystem: str
     options: frozenset[str]
+
+
+@dataclass(frozen=True)
+class CgroupMemory:
+    limit_bytes: int
+    room_bytes: int  # what is left, counting as free the caches that the kernel can reclaim
 
 
 @dataclass(frozen=True)
@@ -30,9 +38,9 @@ class Machine:
         """A field of /proc/self/status."""
         return _fields(self.proc / "self/status").get(field, 0) * 1024
 
-    def cgroup_room_bytes(self) -> int | None:
-        """What the tightest enclosing cgroup has left, counting its page cache as free; None if none has a limit."""
-        rooms = []
+    def cgroup_memory(self) -> CgroupMemory | None:
+        """The tightest figures of the enclosing cgroups; None if none has a limit."""
+        limits, rooms = [], []
         for folder in self._cgroups("memory"):
             stat = _fields(folder / "memory.stat")
             limit = min(_number(folder / name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes"))
@@ -40,9 +48,10 @@ class Machine:
             if limit >= 2**62:  # version 1 spells "no limit" as a huge number
                 continue
             used = min(_number(folder / name) for name in ("memory.current", "memory.usage_in_bytes"))
-            cache = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in ("active_file", "inactive_file"))
+            cache = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in _RECLAIMABLE)
+            limits.append(int(limit))
             rooms.append(int(limit) - (max(0, int(used) - cache) if math.isfinite(used) else 0))
-        return min(rooms, default=None)
+        return CgroupMemory(min(limits), min(rooms)) if limits else None
 
     def usable_cores(self) -> int:
         """The physical cores in the affinity mask, or the tightest cgroup's quota, rounded, if that is fewer."""

@@ -129,6 +129,7 @@ class Plan:
     stages: tuple[RankPlan, ...]
     concurrency: tuple[Concurrency, ...] = ()
     decode: tuple[DecodeSpeed, ...] = ()
+    unified: bool = False  # the GPUs' memory is their hosts' RAM; `host` has what the GPU leaves of it
 
     page_tokens = PAGE_TOKENS
 
@@ -150,7 +151,13 @@ class Plan:
 
     @property
     def pool_tokens(self) -> int:
-        return self.pool_pages * self.page_tokens // len(self.cache.groups)
+        """What the pool holds. With a window or a state a token has no one size, so it is for the longest requests."""
+        if self.cache.is_linear:
+            return self.pool_pages * self.page_tokens // len(self.cache.groups)
+        context_pages = self.cache.pages_for(self.max_model_len, self.step.rows)
+        if self.pool_pages < context_pages:
+            return self.resident_tokens
+        return self.pool_pages * self.max_model_len // context_pages
 
     @property
     def is_resident(self) -> bool:

@@ -8,7 +8,7 @@ from tonnage.models.spec import ModelSpec
 from tonnage.models.weights import Matrix
 from tonnage.planner import allowances
 from tonnage.planner.activations import Activations
-from tonnage.planner.budgets import Room, gpu_room, host_budget_bytes
+from tonnage.planner.budgets import Room, default_pool_bytes, gpu_room, host_budget_bytes
 from tonnage.planner.cache import CacheLayout, lay_out_cache
 from tonnage.planner.hardware import Hardware
 from tonnage.planner.plan import Parallel
@@ -44,6 +44,9 @@ class Problem:
         self.on_gpu = bool(hardware.gpus)
         self.threads = max(1, hardware.threads * hardware.nodes // parallel.ranks)
         self.host_budget_bytes = host_budget_bytes(hardware, options)
+        self.default_pool_bytes = default_pool_bytes(hardware, options)
+        self.unified = any(gpu.unified for gpu in hardware.gpus)  # then each machine has one GPU
+        self.ram_is_a_tier = self.on_gpu and not self.unified
 
         spec = share.spec
         alone = parallel.ranks == 1 and not options.on_ray  # then the rank runs in the server's own process

@@ -7,10 +7,11 @@ from typing import Any
 
 from tonnage.core.errors import InputError
 from tonnage.core.options import Options
-from tonnage.core.sizes import MIB, parse_size, size_flag
+from tonnage.core.sizes import MIB, format_bytes, parse_size, size_flag
 from tonnage.planner.hardware import Hardware
 from tonnage.planner.ledger import MIN_POOL_TOKENS, least_pool_pages
 from tonnage.planner.plan import Option, Parallel, Plan
+from tonnage.planner.precision import half_dtype
 
 Change = dict[str, Any]  # fields of Options, which are named as their flags are
 
@@ -20,8 +21,10 @@ _LOSSES = {
     "kv_cache_dtype": "slightly different results",
     "quantization": "slightly different results",
     "max_model_len": "shorter context",
+    "max_image_pixels": "refuses larger images",
     "language_model_only": "no images",
 }
+_IMAGE_PIXELS = (16_000_000, 12_500_000, 8_500_000, 4_000_000, 2_100_000)  # among them a phone's photograph, 4K and HD
 
 
 @dataclass(frozen=True)
@@ -98,8 +101,18 @@ class Remedies:
             yield {"kv_host_bytes": _as_written(self._with({"kv_host_bytes": None}).spill.host_bytes)}
         if options.kv_disk_bytes is not None and not plan.fits:
             yield {"kv_disk_bytes": _as_written(self._with({"kv_disk_bytes": None}).spill.disk_bytes)}
+        if plan.step.adapter_slots > 1:
+            yield from self._if_decisive({"max_loras": 1})
+        if plan.stages[0].graph_sizes:
+            yield from self._if_decisive({"enforce_eager": True})
         if layouts := list(self._layouts()):
             yield max(layouts, key=lambda layout: layout[1].merit)[0]
+
+    def _if_decisive(self, change: Change) -> Iterator[Change]:
+        """A change that frees little is worth its cost only if the model then starts, or stops spilling."""
+        other = self._with(change)
+        if other.is_resident or other.fits > self.plan.fits:
+            yield change
 
     def _least_size(self, name: str, most_bytes: int, enough: Callable[[Plan], bool]) -> Iterator[Change]:
         sizes = range((getattr(self.options, name) // MIB + 1) * MIB, most_bytes + 1, MIB)
@@ -108,33 +121,42 @@ class Remedies:
     def _lossy_options(self) -> Iterator[Option]:
         """Narrower numbers, until one choice holds the whole context; then a shorter context."""
         plan, narrow_kv = self.plan, {"kv_cache_dtype": "fp8_e4m3"}
-        if "image_tower" in plan.devices[0].items and (option := self._option({"language_model_only": True})):
-            yield option
+        if "image_tower" in plan.devices[0].items:
+            yield from self._image_options()
         wide_kv = plan.cache.dtype in ("bf16", "fp16", "fp32")
         changes: list[Change] = [narrow_kv] if wide_kv else []
-        if plan.model.dtype == "fp32":
-            has_bf16 = all(gpu.has_bf16 for gpu in self.hardware.gpus)
-            changes.insert(0, {"dtype": "bf16" if has_bf16 else "fp16"})
+        if plan.model.dtype == "fp32" and (half := half_dtype(plan.model.architecture, self.hardware.gpus)):
+            changes.insert(0, {"dtype": half})
         kinds = {None: ["int8", "int4"], "int4": []}.get(self.options.quantization, ["int4"]) * self.quantizable
-        solved = False
+        best = plan.merit
         for change in [*changes, *({"quantization": kind} for kind in kinds)]:
             try:
                 other = self._with(change)
             except InputError:  # its groups cannot be cut as the user's parallel sizes ask
                 continue
-            if option := self._option(change, other):
+            # The 8-bit choices lose about as much as each other. int4 loses far more, so it must gain more than any.
+            is_int4 = change.get("quantization") == "int4"
+            if (other.merit > best or not is_int4) and (option := self._option(change, other)):
                 yield option
-            solved |= other.is_resident
-            if other.is_resident and "quantization" in change:
-                break
-            if change.get("quantization") == "int4" and wide_kv and not solved:
+            best = max(best, other.merit)
+            if is_int4 and wide_kv:
                 both = self._with(change | narrow_kv)
-                if both.merit > other.merit and (option := self._option(change | narrow_kv, both)):
+                if both.merit > best and (option := self._option(change | narrow_kv, both)):
                     yield option
         # A shorter context also needs a smaller reserve, so it may fit where nothing is resident now.
         shorter = plan.resident_tokens or MIN_POOL_TOKENS
         if shorter < plan.max_model_len and (option := self._option({"max_model_len": shorter})):
             yield option
+
+    def _image_options(self) -> Iterator[Option]:
+        """The highest limit on an image's size with which it starts, the highest that gains most, and no images."""
+        limits = (pixels for pixels in _IMAGE_PIXELS if pixels < self.options.max_image_pixels)
+        plans = {pixels: self._with({"max_image_pixels": pixels}) for pixels in limits}
+        fitting = [pixels for pixels, plan in plans.items() if plan.fits]
+        best = max(fitting, key=lambda pixels: plans[pixels].merit, default=None)  # the first of equals
+        chosen = [pixels for pixels in fitting if pixels == best or (pixels == fitting[0] and not self.plan.fits)]
+        changes: list[Change] = [*({"max_image_pixels": pixels} for pixels in chosen), {"language_model_only": True}]
+        yield from filter(None, map(self._option, changes))
 
 
 def _is_resident(plan: Plan) -> bool:
@@ -159,7 +181,11 @@ def _effect(plan: Plan, change: Change) -> str:
     if change.get("quantization") == "int4":
         loss = "less exact results"
     if plan.spill.weight_bytes:
-        return f"{loss}; slow, as weights stream"
+        return f"{loss}; slow, as {format_bytes(plan.spill.weight_bytes)} of weights stream"
+    if "enforce_eager" in change:
+        return f"{loss}; decoding is slower without CUDA graphs"
+    if "max_loras" in change:
+        return f"{loss}; adapters take turns"
     if plan.resident_tokens < plan.max_model_len:
         return f"{loss}; slower past {plan.resident_tokens:,} tokens"
     return f"{loss}; all at full speed"

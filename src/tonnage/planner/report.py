@@ -1,6 +1,6 @@
 """Plans as text of 80 columns, for a terminal or a log. It reads the same without colour."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, groupby, pairwise
 
 from tonnage.core.shown import printable, wrapped
@@ -26,12 +26,14 @@ _FLAG_COLUMNS = 30
 _FORMATS = {"kv": "KV", "gpu": "GPU", "gpus": "GPUs"}
 
 
-def render_plan(plan: Plan, name: str) -> str:
-    """The table of a plan that fits; the refusal of one that does not."""
+def render_plan(plan: Plan, name: str, obstacles: Sequence[str] = ()) -> str:
+    """The table of a plan that fits, or the refusal. `obstacles` are other reasons that `serve` would not start."""
     if not plan.fits:
-        return "\n".join([*wrapped(f"{plan.refusal}.", f"{printable(name)} does not fit: ", ""), *_option_lines(plan)])
+        refusal = wrapped(f"{plan.refusal}.", f"{printable(name)} does not fit: ", "")
+        return "\n".join([*_obstacle_lines(obstacles), *refusal, *_option_lines(plan)])
+    verdict = f"{'Otherwise it would fit' if obstacles else 'Fits'} {_where_it_fits(plan)}"
     sections = [
-        [*_title(plan.model, name), *wrapped(_verdict(plan))],
+        [*_title(plan.model, name), *_obstacle_lines(obstacles), *wrapped(verdict)],
         [*_bars(plan), *_rows(plan)],
         [*_service(plan)],
         ["How it fits:", *_decision_lines(plan)] if plan.decisions else [],
@@ -40,16 +42,17 @@ def render_plan(plan: Plan, name: str) -> str:
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
-def render_sizing(sizing: Sizing, name: str) -> str:
+def render_sizing(sizing: Sizing, name: str, obstacles: Sequence[str] = ()) -> str:
     model, context, rows = sizing
     lines = [
         *_title(model, name),
+        *_obstacle_lines(obstacles),
         f"The fewest GPUs that hold it and {context:,} tokens without spilling:",
         "",
-        f"{'GPU':<24}{'GiB':>6}{'count':>7}  {'layout':<15}{'KV tokens':>11}{'tokens/s':>10}",
+        f"{'GPU':<28}{'GiB':>6}{'count':>7}  {'layout':<15}{'KV tokens':>11}{'tokens/s':>10}",
     ]
     for gpu, plan in rows:
-        line = f"{gpu.name + ' *' * bool(why_unsupported(gpu)):<24}{gpu.total_bytes / GIB:>6.1f}"
+        line = f"{gpu.name + ' *' * bool(why_unsupported(gpu)):<28}{gpu.total_bytes / GIB:>6.1f}"
         if plan is None:
             lines.append(f"{line}{'-':>7}")
             continue
@@ -62,6 +65,7 @@ def render_sizing(sizing: Sizing, name: str) -> str:
         notes.append(f"-: no count up to {MOST_GPUS} will do")
     if any(plan and len(plan.devices) > GPUS_PER_MACHINE for _, plan in rows):
         notes.append(f"count: over {GPUS_PER_MACHINE} takes several machines")
+    notes.append("Laptops are left out; name one like --gpu '4070 Laptop'")
     return "\n".join([*lines, "", *notes, "*: Tonnage does not run on this GPU"])
 
 
@@ -71,14 +75,18 @@ def _title(model: ModelSummary, name: str) -> list[str]:
     return wrapped(f"{name}: {model.architecture}, {count} parameters, {numbers}", rest="  ")
 
 
-def _verdict(plan: Plan) -> str:
+def _obstacle_lines(obstacles: Sequence[str]) -> list[str]:
+    return [line for obstacle in obstacles for line in wrapped(obstacle, rest="  ")]
+
+
+def _where_it_fits(plan: Plan) -> str:
     cards = [(name, len(list(run))) for name, run in groupby(device.name for device in plan.devices)]
     place = "in RAM" if plan.on_cpu else "on " + " and ".join(f"{count} x {name}" for name, count in cards)
     if plan.spill.weight_bytes:
-        return f"Fits {place}: {plan.max_model_len:,} tokens, but slowly, as weights stream."
+        return f"{place}: {plan.max_model_len:,} tokens, but slowly, as weights stream."
     if plan.is_resident:
-        return f"Fits {place}: all {plan.max_model_len:,} tokens of context at full speed."
-    return f"Fits {place}: {plan.max_model_len:,} tokens, the first {plan.resident_tokens:,} at full speed."
+        return f"{place}: all {plan.max_model_len:,} tokens of context at full speed."
+    return f"{place}: {plan.max_model_len:,} tokens, the first {plan.resident_tokens:,} at full speed."
 
 
 def _bars(plan: Plan) -> Iterator[str]:
@@ -121,8 +129,12 @@ def _rows(plan: Plan) -> Iterator[str]:
         "image_work": "one tile at a time" + ", decoding one image, libraries" * plan.on_cpu,
         "kv_cache": f"{plan.pool_tokens:,} tokens in {plan.cache.dtype}",
     }
+    if not plan.cache.is_linear and plan.pool_tokens >= plan.max_model_len:
+        notes["kv_cache"] += ", as full contexts"
     rows = [(f"  {glyph} {_words(name)}", items.get(name, 0), notes[name]) for name, glyph in GLYPHS.items()]
     budget = "needed" if host.budget_bytes == AMPLE_BYTES else f"of a budget of {format_bytes(host.budget_bytes)}"
+    if plan.unified:
+        budget = f"of the {format_bytes(host.budget_bytes)} that the GPU leaves"
     rows += [
         ("Host RAM", host.peak_bytes, f"{budget}; {format_bytes(host.reserve_bytes)} for requests"),
         ("  KV tier", spill.host_bytes, "of that"),

@@ -1,5 +1,6 @@
 """Plans for GPUs that are described, not present, and how many of them a model needs."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,12 +9,18 @@ from tonnage.core.errors import InputError
 from tonnage.core.options import Options
 from tonnage.core.sizes import ceil_div
 from tonnage.models.spec import ModelSpec
+from tonnage.planner.cards import CARDS
 from tonnage.planner.catalogue import CATALOGUE, MOST_GPUS, why_unsupported
-from tonnage.planner.hardware import Disk, Gpu, Hardware
-from tonnage.planner.ladder import Planner, as_run_on
+from tonnage.planner.hardware import Disk, Gpu, Hardware, less_margin
+from tonnage.planner.ladder import Planner
 from tonnage.planner.plan import AMPLE_BYTES, ModelSummary, Option, Plan
+from tonnage.planner.precision import as_run_on
 
 GPUS_PER_MACHINE = 8
+# Those of `--gpu all`, the smallest first. Nobody counts up laptops.
+LISTED_GPUS = sorted(
+    (gpu for name, gpu in CATALOGUE.items() if CARDS[name].kind != "laptop"), key=lambda gpu: gpu.total_bytes
+)
 
 
 class Row(NamedTuple):
@@ -54,14 +61,14 @@ class Sizing(NamedTuple):
         }
 
 
-def plan_for_gpus(spec: ModelSpec, gpu: Gpu, count: int, options: Options) -> Plan:
-    """If it spills, its options include the number of these GPUs with which it would not."""
-    planner = Planner(as_run_on(spec, [gpu], options), options)
-    plan = planner.plan_with_options(described_machines(gpu, count, options))
-    if plan.is_resident or options.max_model_len == "auto":
+def plan_for_gpus(spec: ModelSpec, gpus: Sequence[Gpu], options: Options) -> Plan:
+    """If it spills on GPUs of one kind, its options include the number of them with which it would not."""
+    planner = Planner(as_run_on(spec, gpus, options), options)
+    plan = planner.plan_with_options(described_machines(gpus, options))
+    if plan.is_resident or options.max_model_len == "auto" or len(set(gpus)) > 1:
         return plan
     free = replace(options, tensor_parallel_size=None, pipeline_parallel_size=None)
-    if not (larger := _fewest(planner, gpu, free, count + 1)):
+    if not (larger := _fewest(planner, gpus[0], free, len(gpus) + 1)):
         return plan
     flags = ["--gpu-count", str(len(larger.devices)), *(larger.parallel.flags if free != options else ())]
     more = Option(flags, False, larger.resident_tokens, "same results; all at full speed")
@@ -76,33 +83,49 @@ def size_every_gpu(spec: ModelSpec, options: Options) -> Sizing:
             "--pipeline-parallel-size and --max-model-len auto",
             "gpu",
         )
-    planner, rows, least = Planner(spec, options), [], 1
-    for gpu in sorted(CATALOGUE.values(), key=lambda gpu: -gpu.total_bytes):  # a smaller card never needs fewer
-        plan = _fewest(planner, gpu, options, least)
-        rows.append(Row(gpu, plan))
-        least = len(plan.devices) if plan else MOST_GPUS + 1
-    some = rows[0].plan or planner.plan(described_machines(rows[0].gpu, 1, options), options)
-    return Sizing(some.model, some.max_model_len, rows[::-1])
+    largest = LISTED_GPUS[-1:]
+    summary = Planner(as_run_on(spec, largest, options), options).plan(described_machines(largest, options), options)
+    plans: dict[Gpu, Plan] = {}
+    for kind in {(gpu.has_bf16, gpu.unified) for gpu in LISTED_GPUS}:
+        plans.update(
+            _size_like_gpus(spec, [gpu for gpu in LISTED_GPUS if (gpu.has_bf16, gpu.unified) == kind], options)
+        )
+    return Sizing(summary.model, summary.max_model_len, [Row(gpu, plans.get(gpu)) for gpu in LISTED_GPUS])
+
+
+def _size_like_gpus(spec: ModelSpec, gpus: Sequence[Gpu], options: Options) -> Iterator[tuple[Gpu, Plan]]:
+    """`gpus` differ only in size and speed, so a smaller one never needs fewer."""
+    try:
+        planner, least = Planner(as_run_on(spec, gpus, options), options), 1
+    except InputError:  # they lack the type that a flag asks for
+        return
+    for gpu in reversed(gpus):
+        if not (plan := _fewest(planner, gpu, options, least)):
+            return
+        yield gpu, plan
+        least = len(plan.devices)
 
 
 def _fewest(planner: Planner, gpu: Gpu, options: Options, least: int) -> Plan | None:
     for count in range(max(least, planner.least_bytes(options) // gpu.total_bytes), MOST_GPUS + 1):
-        if plan := planner.resident_plan(described_machines(gpu, count, options), options):
+        if plan := planner.resident_plan(described_machines([gpu] * count, options), options):
             return plan if len(plan.devices) == count else None  # fewer would do, but for the user's own flags
     return None
 
 
-def described_machines(gpu: Gpu, count: int, options: Options) -> Hardware:
-    """Their RAM and disks are ample; only flags limit them."""
+def described_machines(gpus: Sequence[Gpu], options: Options) -> Hardware:
+    """Their disks are ample, and so is their RAM unless it is the GPU's; only flags limit them."""
+    unified_bytes = min((gpu.total_bytes for gpu in gpus if gpu.unified), default=None)
+    per_machine = 1 if unified_bytes else GPUS_PER_MACHINE
     disk = Disk(Path(options.kv_disk_dir or "~/.cache/tonnage"), AMPLE_BYTES)
-    nodes = ceil_div(count, GPUS_PER_MACHINE)
+    nodes = ceil_div(len(gpus), per_machine)
     return Hardware(
         threads=16,
-        total_bytes=AMPLE_BYTES,
-        available_bytes=AMPLE_BYTES,
+        total_bytes=unified_bytes or AMPLE_BYTES,
+        available_bytes=less_margin(unified_bytes) if unified_bytes else AMPLE_BYTES,
         process_bytes=0,
         disk=disk,
-        gpus=(gpu,) * count,
+        gpus=tuple(gpus),
         nodes=nodes,
-        most_ranks_on_node=GPUS_PER_MACHINE if nodes > 1 else None,
+        most_ranks_on_node=per_machine if nodes > 1 else None,
     )

@@ -1,6 +1,6 @@
 """The plan for a speech model. Its cache is a few slots, each for one window of 30 s, so no clip's length is in it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tonnage.core.errors import InputError
@@ -12,7 +12,6 @@ from tonnage.planner.activations import StepShape
 from tonnage.planner.allowances import CUDA_HOST_BYTES, TRANSFORMERS_BYTES, server_bytes, torch_bytes
 from tonnage.planner.budgets import gpu_room, host_budget_bytes
 from tonnage.planner.cache import PAGE_TOKENS, CacheGroup, CacheLayout
-from tonnage.planner.catalogue import CATALOGUE
 from tonnage.planner.hardware import Gpu, Hardware
 from tonnage.planner.plan import (
     Concurrency,
@@ -26,7 +25,7 @@ from tonnage.planner.plan import (
     RankPlan,
     Spill,
 )
-from tonnage.planner.sizing import Row, Sizing, described_machines
+from tonnage.planner.sizing import LISTED_GPUS, Row, Sizing, described_machines
 
 # The process that decodes audio: what the kernel lets it allocate, and an allowance for Python and FFmpeg's code.
 DECODER_HEAP_BYTES = 64 * MIB
@@ -45,20 +44,21 @@ def plan_speech(spec: WhisperSpec, hardware: Hardware, options: Options) -> Plan
     return plan if plan.fits else replace(plan, options=tuple(_remedies(spec, hardware, options)))
 
 
-def plan_speech_for_gpus(spec: WhisperSpec, gpu: Gpu, count: int, options: Options) -> Plan:
-    return plan_speech(spec, described_machines(gpu, count, options), options)
+def plan_speech_for_gpus(spec: WhisperSpec, gpus: Sequence[Gpu], options: Options) -> Plan:
+    return plan_speech(spec, described_machines(gpus, options), options)
 
 
 def size_speech_on_every_gpu(spec: WhisperSpec, options: Options) -> Sizing:
-    gpus = sorted(CATALOGUE.values(), key=lambda gpu: gpu.total_bytes)
-    plans = [plan_speech_for_gpus(spec, gpu, 1, options) for gpu in gpus]
+    gpus = [gpu for gpu in LISTED_GPUS if gpu.has_bf16 or options.dtype != "bf16"]
+    plans = [plan_speech_for_gpus(spec, [gpu], options) for gpu in gpus]
     rows = [Row(gpu, plan if plan.fits else None) for gpu, plan in zip(gpus, plans, strict=True)]
     return Sizing(plans[-1].model, plans[-1].max_model_len, rows)
 
 
 def _remedies(spec: WhisperSpec, hardware: Hardware, options: Options) -> Iterator[Option]:
     least = _Fit(spec, hardware, options).plan()
-    limit = ceil_div(least.host.peak_bytes, 64 * MIB) * 64
+    on_device = sum(least.devices[0].items.values()) if least.unified else 0
+    limit = ceil_div(least.host.peak_bytes + on_device, 64 * MIB) * 64
     same, rounded = "same results", "half the weights; slightly different results"
     candidates = [
         (["--memory-limit", f"{limit}MiB"], spec, replace(options, memory_limit=limit * MIB), same),
@@ -99,7 +99,7 @@ class _Fit:
         counts = range(most, 0, -1) if pool_bytes is None else [most]
         slots = next((count for count in counts if not self._refusal(count)), counts[-1])
         refusal, items = self._refusal(slots), self._items(slots)
-        spare_bytes = max(0, self._host_budget - self._host_bytes(slots))
+        spare_bytes = max(0, self._host_room(slots) - self._host_bytes(slots))
         reserve_bytes = max(_LEAST_RESERVE_BYTES, min(_WANTED_RESERVE_BYTES, spare_bytes))
         budget = self._room.budget_bytes if self._room else self._host_budget
         why = f"memory is short, and each window's cache takes {format_bytes(self._slot_bytes)}"
@@ -114,19 +114,25 @@ class _Fit:
             parallel=Parallel(),
             devices=(Device(gpu.name if gpu else "cpu", gpu.total_bytes if gpu else budget, budget, items),),
             idle_gpus=len(self._hardware.gpus[1:]),
-            host=Host(self._host_budget, self._host_bytes(slots) + reserve_bytes, reserve_bytes),
+            host=Host(self._host_room(slots), self._host_bytes(slots) + reserve_bytes, reserve_bytes),
             spill=Spill(0, 0, 0),
             decisions=(fewer,) if slots < most and not refusal else (),
             options=(),
             cache=stage.cache,
             stages=(stage,),
             concurrency=() if refusal else (Concurrency(self._context, slots),),
+            unified=bool(gpu and gpu.unified),
         )
+
+    def _host_room(self, slots: int) -> int:
+        """The host's budget. Unified memory counts once, so what the GPU takes of it is not the host's."""
+        on_device = sum(self._items(slots).values()) if self._gpu and self._gpu.unified else 0
+        return max(0, self._host_budget - on_device)
 
     def _refusal(self, slots: int) -> str | None:
         if not slots:
             return f"a window needs {format_bytes(self._slot_bytes)} of cache, more than --kv-cache-memory-bytes gives"
-        needs = [(self._host_bytes(slots) + _LEAST_RESERVE_BYTES, self._host_budget, "host memory")]
+        needs = [(self._host_bytes(slots) + _LEAST_RESERVE_BYTES, self._host_room(slots), "host memory")]
         if self._room:
             needs.insert(0, (sum(self._items(slots).values()), self._room.budget_bytes, "GPU memory"))
         windows = "one window" if slots == 1 else f"{slots} windows"

@@ -42,11 +42,12 @@ def write_plan(ledger: Ledger, first_try: Ledger, model: ModelSummary) -> Plan:
         parallel=problem.parallel,
         devices=tuple(devices),
         idle_gpus=max(0, len(problem.hardware.gpus) - len(devices)),
-        host=Host(problem.host_budget_bytes, ledger.host_peak_bytes, ledger.reserve_bytes),
+        host=Host(ledger.host_budget_bytes, ledger.host_peak_bytes, ledger.reserve_bytes),
         spill=Spill(ledger.host_tier_bytes, ledger.disk_pages * ledger.spilled_page_bytes, ledger.streamed_bytes),
         decisions=tuple(_decisions(ledger, first_try, devices)),
         options=(),
         cache=ledger.cache,
+        unified=problem.unified,
         stages=tuple(_rank_plan(ledger, stage) for stage in ledger.stages),
     )
 
@@ -87,14 +88,14 @@ def _refusal(ledger: Ledger) -> str | None:
     problem, options, disk = ledger.problem, ledger.problem.options, ledger.problem.hardware.disk
     device, pool = "the GPU" if problem.on_gpu else "memory", format_bytes(ledger.pool_pages * ledger.page_bytes)
     if ledger.shortfall_bytes:
-        budget = min(stage.room.ceiling_bytes for stage in ledger.stages)
+        kind, budget, shortfall = ledger.overrun
+        with_pool = f", with a KV pool of {pool}" if options.kv_cache_memory_bytes else ""
         return (
-            f"even with its weights streamed it needs {format_bytes(budget + ledger.shortfall_bytes)} of "
-            f"{'GPU ' * problem.on_gpu}memory{f', with a KV pool of {pool}' * bool(options.kv_cache_memory_bytes)}; "
-            f"the budget is {format_bytes(max(0, budget))}, {format_bytes(ledger.shortfall_bytes)} short"
+            f"even with its weights streamed it needs at least {format_bytes(budget + shortfall)} of {kind}"
+            f"{with_pool}; the budget is {format_bytes(budget)}, {format_bytes(shortfall)} short"
         )
-    if ledger.host_peak_bytes > problem.host_budget_bytes:
-        peak, budget_text = format_bytes(ledger.host_peak_bytes), format_bytes(problem.host_budget_bytes)
+    if ledger.host_peak_bytes > ledger.host_budget_bytes:
+        peak, budget_text = format_bytes(ledger.host_peak_bytes), format_bytes(ledger.host_budget_bytes)
         return f"its processes need {peak} of host memory, and the budget is {budget_text}"
     lacking = f"{disk.folder} {disk.problem or f'has {format_bytes(disk.free_bytes)} free'} (see --kv-disk-dir)"
     if ledger.disk_weight_bytes > disk.free_bytes:
