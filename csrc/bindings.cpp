@@ -84,7 +84,7 @@ void make_cache(Cache* self, Table<uint8_t> pages, Format format, int heads, int
 struct Program {
   Team& team;
   std::span<std::byte> shared;
-  std::vector<std::function<void(Worker&)>> ops = {};
+  std::vector<Operation> ops = {};
 
   void require_scratch(size_t bytes) const {
     require(bytes <= team.scratch_bytes(), "the threads' scratch is too small");
@@ -209,9 +209,7 @@ struct Program {
 
   void run(size_t first, size_t last) {
     require(first <= last && last <= ops.size(), "no such operations were recorded");
-    team.run([&](Worker& worker) {
-      for (size_t op = first; op < last; ++op) ops[op](worker);
-    });
+    team.run(std::span(ops).subspan(first, last - first));
   }
 };
 
@@ -362,7 +360,7 @@ void define(nb::module_& module) {
       .def(
           "__init__",
           [](Team* self, int threads, Bytes scratch) {
-            require(threads > 0, "a team needs a thread");
+            require(threads > 0 && threads <= Team::kMaxThreads, "a team has from 1 to 4,095 threads");
             new (self) Team(threads, as_bytes(scratch));
           },
           value, buffer, nb::keep_alive<1, 3>())

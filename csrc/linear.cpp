@@ -240,7 +240,7 @@ size_t Linear::scratch_bytes() { return 2 * kBandRows * kGroupPanels * kBlock * 
 void Linear::operator()(Worker& worker) const {
   const int places = starts ? starts[weight.members] : *rows * out.heads;
   if (*rows == 0 || places == 0) return;
-  // Each thread packs a lone row for itself, behind its sums: that is quicker than a barrier and another core's cache.
+  // Each thread packs a lone row for itself, behind its sums: that is quicker than a phase and another core's cache.
   // It may then write its outputs while others still read the row, so the two must lie apart.
   constexpr size_t kSumsBytes = kGroupPanels * kBlock * sizeof(float);
   const bool apart = in.data + in.width <= out.data || out.data + out.width <= in.data;

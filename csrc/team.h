@@ -1,5 +1,7 @@
-// The threads that run a recorded step together.
+// The thread pool that runs a recorded step.
 #pragma once
+
+#include <sys/types.h>
 
 #include <atomic>
 #include <cstddef>
@@ -18,55 +20,87 @@ struct alignas(64) Worker {
   Team* team = nullptr;
   int index = 0;
   std::byte* scratch = nullptr;  // this thread's own
-  unsigned phase = 0;
-  // Items taken from this worker's range. Phases alternate between the two, so one can be cleared while the other is
-  // in use.
-  alignas(64) std::atomic<int> taken[2] = {};
+  uint32_t phase = 0;            // the serial number of the phase that it is in
+  int open_loop = 0;             // which of the operation's loops that phase runs
+  int loops_seen = 0;
+  // Items taken from this worker's range, in the low half; the high half is the phase in which they were taken.
+  alignas(64) std::atomic<uint64_t> taken = 0;
 
-  // Runs body(0) to body(items - 1) across the team, and returns when all have finished. Each thread takes an unbroken
-  // range, so it reads weights as one stream, and then helps the others, so a thread that loses its core delays little.
+  // A parallel loop over body(0) to body(items - 1). Each thread takes an unbroken range, so it reads weights as one
+  // stream, and then helps the others.
   template <class Body>
   void share(int items, Body body);
+
+ private:
+  int take_item(Worker& owner, int count) const;
 };
 
-// Waiting threads yield their core, unlike OpenMP's: the HTTP server and the spill readers run on the same cores.
+// Work for the team: up to four calls of Worker::share, of which each sees all the results of the one before. It is
+// called anew for each of these loops, by any of the threads, so outside them it may write only to its own scratch.
+using Operation = std::function<void(Worker&)>;
+
+// Each loop is a phase, which ends when its items are done, not when all threads have arrived at a barrier. So a thread
+// that is waiting for a core, which the HTTP server or another program has, holds up nobody unless it is in an item.
 class Team {
  public:
+  static constexpr int kMaxThreads = 4095;
+
   Team(int threads, std::span<std::byte> scratch);
   ~Team();
 
-  void run(const std::function<void(Worker&)>& task);  // on every thread, the caller's included
+  void run(std::span<const Operation> operations);  // in order, with the caller as one of the threads
+  void run(const Operation& operation) { run({&operation, 1}); }
   int size() const { return int(workers_.size()); }
   size_t scratch_bytes() const { return scratch_bytes_; }
 
  private:
   friend Worker;
-  void barrier();
+
+  struct State {
+    uint64_t inside : 12;  // threads that are in the phase; first, so that adding 1 to the word counts one more
+    uint64_t loop : 2;
+    uint64_t operation : 22;  // kIdle between runs
+    uint64_t phase : 28;
+  };
+
+  State state() const;
+  State take_part(Worker& worker);
+  bool advance(State from, unsigned operation, unsigned loop);
+  void wait_for_next(State state);
   void serve(Worker& worker);
 
   std::vector<Worker> workers_;
   std::vector<std::thread> threads_;
   size_t scratch_bytes_;
-  const std::function<void(Worker&)>* task_ = nullptr;
-  alignas(64) std::atomic<unsigned> started_ = 0;
-  alignas(64) std::atomic<int> arrived_ = 0;
-  alignas(64) std::atomic<unsigned> passed_ = 0;
+  pid_t process_;
+  std::span<const Operation> operations_;
+  std::atomic<bool> stopping_ = false;
+  alignas(64) std::atomic<uint64_t> state_;
+  alignas(64) std::atomic<uint32_t> has_sleepers_ = 0;  // a futex
 };
+
+// Returns the next item of the owner's range of `count`, or -1 if none is left.
+inline int Worker::take_item(Worker& owner, int count) const {
+  uint64_t seen = owner.taken.load(std::memory_order_relaxed);
+  while (true) {
+    const int item = seen >> 32 == phase ? uint32_t(seen) : 0;
+    if (item >= count) return -1;
+    if (owner.taken.compare_exchange_weak(seen, uint64_t(phase) << 32 | (item + 1), std::memory_order_relaxed)) {
+      return item;
+    }
+  }
+}
 
 template <class Body>
 void Worker::share(int items, Body body) {
-  const int threads = team->size(), side = phase++ & 1;
-  taken[!side].store(0, std::memory_order_relaxed);
+  if (loops_seen++ != open_loop) return;
+  const int threads = team->size();
   for (int turn = 0; turn < threads; ++turn) {
     const int owner = (index + turn) % threads;
     const int first = int64_t(items) * owner / threads, count = int64_t(items) * (owner + 1) / threads - first;
-    std::atomic<int>& cursor = team->workers_[owner].taken[side];
-    while (cursor.load(std::memory_order_relaxed) < count) {
-      const int item = cursor.fetch_add(1, std::memory_order_relaxed);
-      if (item < count) body(first + item);
-    }
+    if (count == 0) continue;
+    for (int item; (item = take_item(team->workers_[owner], count)) >= 0;) body(first + item);
   }
-  team->barrier();
 }
 
 // Hands out aligned pieces of a scratch buffer. With no buffer, it measures what they need.
