@@ -40,8 +40,8 @@ TONNAGE_INLINE void put_code_operands(Operands<C>& to, const Vec (&values)[kBloc
       store_narrow(to.values + v * kLanes, __builtin_convertvector(rounded, IntVec));
       sum += rounded;
     }
-    to.scale = size * (1 / (kLargest * kScaleGain));
     to.sum = sum_of(sum);
+    to.scale = size * (1 / (kLargest * kScaleGain)) + 0 * to.sum;  // the scale carries a NaN, which no integer can
   }
 }
 

@@ -44,12 +44,13 @@ constexpr size_t place(size_t step, int column) {
   return F == Format::bf16 ? step / 2 * 2 * kBlock + column * 2 + step % 2 : step * kBlock + column;
 }
 
-// Rounds to a small float, ties to even; what is beyond `largest` becomes that.
+// Rounds to a small float, ties to even; what is beyond `largest` becomes that. A NaN stays one.
 template <int ExponentBits, int MantissaBits>
 TONNAGE_INLINE uint32_t to_small_float(float value, float largest) {
   constexpr int kBias = (1 << (ExponentBits - 1)) - 1, kDropped = 23 - MantissaBits;
   constexpr float kSmallestNormal = 1.0f / (1 << (kBias - 1));
   const uint32_t sign = std::bit_cast<uint32_t>(value) >> 31 << (ExponentBits + MantissaBits);
+  if (std::isnan(value)) return (1 << (ExponentBits + MantissaBits)) - 1;
   const float size = std::min(largest, std::fabs(value));
   if (size < kSmallestNormal) return sign | uint32_t(std::lrint(size * ((1 << MantissaBits) / kSmallestNormal)));
   const uint32_t bits = std::bit_cast<uint32_t>(size) - ((127 - kBias) << 23);

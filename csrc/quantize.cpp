@@ -27,15 +27,15 @@ Vec as_stored(Vec values) {
 
 Grid fit_grid(Codes codes, bool zero_points, std::span<const Vec> values) {
   const float middle = middle_code(codes), top = 2 * middle - 1;
-  Vec low{}, high{};
-  for (const Vec value : values) low = min(value, low), high = max(value, high);
+  Vec low{}, high{}, nan{};  // the scale carries a NaN, which no code can
+  for (const Vec value : values) low = min(value, low), high = max(value, high), nan += 0 * value;
   // Without a zero point, the scale's sign puts the largest weight on the side that has one more code.
   Grid grid((high > -low ? high : low) / -middle, splat(middle), top);
   if (zero_points) {
     grid = {(high - low) / top, high > low ? low / (low - high) * top : Vec{}, top};
     for (int round = 0; round < kRounds; ++round) grid = refit(grid, values);
   }
-  return {as_stored(grid.scale * kScaleGain) / kScaleGain, as_stored(grid.zero), top};
+  return {as_stored(grid.scale * kScaleGain + nan) / kScaleGain, as_stored(grid.zero), top};
 }
 
 }  // namespace TONNAGE_BUILD

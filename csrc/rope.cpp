@@ -17,11 +17,15 @@ void rotate(float* __restrict head, const float* __restrict angles, int pairs, b
   }
 }
 
+bool has_nan(const float* vector, int size) {
+  return std::any_of(vector, vector + size, [](float value) { return std::isnan(value); });
+}
+
 // Records the scale that maps the vector onto -127...127, and returns its inverse.
 float choose_scale(const float* vector, int size, float& scale) {
   float largest = 0;
   for (int i = 0; i < size; ++i) largest = std::max(largest, std::fabs(vector[i]));
-  scale = largest / 127;
+  scale = has_nan(vector, size) ? NAN : largest / 127;
   return largest > 0 ? 127 / largest : 0;
 }
 
@@ -53,6 +57,11 @@ void rotate_and_store(const RotateAndStore& op, std::byte* page, int first_row, 
       for (int i = cache.latent; i < heads.width; i += size) {
         rotate(heads[row] + i, op.angles[row], pairs, op.interleaved);
       }
+    }
+    // widen() reads e4m3's NaN as a number, so the query carries it on.
+    if (cache.format == Format::fp8_e4m3 &&
+        (has_nan(op.keys[row], op.keys.width) || (!cache.latent && has_nan(op.values[row], op.values.width)))) {
+      op.queries[row][0] = NAN;
     }
     with_format(cache.format, [&](auto constant) {
       for (int head = 0; head < cache.heads; ++head) {

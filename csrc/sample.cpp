@@ -46,6 +46,10 @@ double count_from(const float* values, int count, float floor) {
   return total(values, count, -kInfinity, [floor](Vec value) { return value >= floor ? splat(1) : Vec{}; });
 }
 
+bool has_nan_or_overflow(const float* logits, int count) {
+  return total(logits, count, 0, [](Vec logit) { return logit < kInfinity ? Vec{} : splat(1); }) > 0;
+}
+
 // The highest floor in [low, 1] that is still enough. Positive floats order as their bits do, so at most 30 halvings
 // find it exactly, without sorting the vocabulary.
 template <class Enough>
@@ -157,6 +161,7 @@ Drawn sample(const float* logits, int vocabulary, const Draw& draw, std::byte* s
   drawn.token =
       draw.target >= 0 ? draw.target : choose(adjust(logits, vocabulary, draw, work, seen), vocabulary, draw, work);
   if (draw.top_count >= 0) report(logits, vocabulary, draw.top_count, drawn);
+  if (has_nan_or_overflow(logits, vocabulary)) drawn.rank = kBrokenRank;
   return drawn;
 }
 

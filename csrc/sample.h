@@ -19,10 +19,12 @@ struct Draw {
   std::span<const float> bias_values;
 };
 
+constexpr int kBrokenRank = -1;
+
 struct Drawn {
   int token = 0;
   float logprob = 0;
-  int rank = 0;
+  int rank = 0;  // kBrokenRank if a logit is NaN or +infinity
   std::vector<int> top_tokens;
   std::vector<float> top_logprobs;
 };

@@ -142,7 +142,8 @@ TONNAGE_INLINE Vec from_fp16(HalfVec halves) {
 #else
   // Moves the bits into place, and lets a product fix the exponent's bias; that handles subnormals too.
   const BitVec bits = __builtin_convertvector(halves, BitVec);
-  return (Vec)((bits & 0x7fff) << 13 | (bits & 0x8000) << 16) * 0x1p112f;
+  const BitVec nan_or_infinity = (BitVec)((bits & 0x7c00) == 0x7c00) & 0x7f800000;
+  return (Vec)((bits & 0x7fff) << 13 | (bits & 0x8000) << 16 | nan_or_infinity) * 0x1p112f;
 #endif
 }
 

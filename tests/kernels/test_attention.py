@@ -129,6 +129,17 @@ def test_a_reused_page_does_not_leak_infinities(build):
     assert all(np.isfinite(result).all() for result in sequences.step([3]))
 
 
+@pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp8_e5m2", "int8"])
+def test_the_cache_keeps_a_nan(build, dtype):
+    rig = Rig(build)
+    cache = rig.cache(GROUPED, dtype, [(0, 2, 0)], [(0, 0, 1)], [0], None)
+    keys, out, queries = np.ones((2, 80)), rig.normal(2, 80), rig.normal(2, 80)
+    keys[0, 3] = np.nan
+    rig.calls.rotate_and_store(queries, rig.tensor(keys), rig.normal(2, 80), None, Rope(()), cache)
+    rig.calls.attend(out, rig.normal(2, 2), queries, cache, scale=0.25, window=None)
+    assert np.isnan(rig.run(out)[0][1, :40]).all()
+
+
 def test_linear_attention_carries_its_state_between_steps(build):
     def scenario(rig):
         head_bytes, results = 4 * 40 * 64, []

@@ -60,9 +60,11 @@ SHORT_STEPS = ([67, 1], [1])  # both launches, with the keys whole; then keys th
         (attention.test_an_encoder_sees_its_whole_span_unrotated, (64, "bf16", ([140, 2], [9]))),
         (attention.test_only_causal_attention_has_a_window, ()),
         (attention.test_a_reused_page_does_not_leak_infinities, ()),
+        *((attention.test_the_cache_keeps_a_nan, (dtype,)) for dtype in ("fp16", "fp8_e5m2", "int8")),
         (attention.test_linear_attention_carries_its_state_between_steps, ()),
         *((sample.test_draws_match_the_reference, (name, 4)) for name in sample.SETTINGS),
         *((sample.test_broken_logits_still_give_a_token, (value,)) for value in (np.nan, np.inf, -np.inf)),
+        *((sample.test_one_broken_logit_marks_its_row_alone, (value,)) for value in (np.nan, np.inf)),
     ],
     ids=lambda value: getattr(value, "__name__", None) or str(value)[:40],
 )

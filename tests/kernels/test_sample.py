@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from tests.support.kernel_rig import Rig, both
+from tonnage.core.jobs import BROKEN_RANK
 from tonnage.kernels.interface import Draw
 
 VOCABULARY = 1003
@@ -61,6 +62,19 @@ def test_broken_logits_still_give_a_token(build, value):
     draws = [Draw(top_count=3, uniform=0.5, **SETTINGS[name]) for name in ("greedy", "all filters")]
     drawn = rig.sample(rig.tensor(np.full((2, VOCABULARY), value)), draws)
     assert all(0 <= token < VOCABULARY for result in drawn for token in (result.token, *result.top_tokens))
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_one_broken_logit_marks_its_row_alone(build, value):
+    draws = [Draw(), Draw(top_count=2, target=17), Draw(**SETTINGS["allowed and biased"]), Draw(), Draw(top_count=0)]
+
+    def scenario(rig):
+        logits = rig.random.normal(0, 3, (len(draws), VOCABULARY))
+        logits[[0, 1, 2], [VOCABULARY - 1, 0, 600]] = value
+        logits[3:, 5] = -np.inf
+        return [result.rank == BROKEN_RANK for result in rig.sample(rig.tensor(logits), draws)]
+
+    assert both(build, scenario) == ([True, True, True, False, False],) * 2
 
 
 def test_drawn_tokens_feed_the_next_step(build):

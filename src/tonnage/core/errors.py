@@ -25,6 +25,10 @@ class SpillError(TonnageError):
     """A spill file could not be created, written or read."""
 
 
+class NumericalError(TonnageError):
+    """The model computed NaN or infinity for a request."""
+
+
 class OverloadedError(TonnageError):
     """The queue is full; the same request may succeed later."""
 

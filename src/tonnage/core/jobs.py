@@ -95,12 +95,15 @@ class Job:
     )
 
 
+BROKEN_RANK = -1  # marks a result whose logits hold a NaN or +infinity; its other fields mean nothing
+
+
 class TokenLogprobs(NamedTuple):
     """The model's own distribution at one position, before penalties, bias and temperature."""
 
     token: int
     logprob: float
-    rank: int  # 1 for the likeliest
+    rank: int  # 1 for the likeliest, or BROKEN_RANK
     top_tokens: list[int]  # likeliest first
     top_logprobs: list[float]
 

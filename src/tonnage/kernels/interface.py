@@ -328,6 +328,7 @@ class Backend(Protocol):
 
         Only the function that it returns waits for the device, and only for these results. It is called at most once,
         perhaps after later steps and samples have started, which may overwrite `logits` and `drawn`.
+        A row that holds a NaN or +infinity gives some token of the vocabulary, with the rank BROKEN_RANK.
         """
 
     def feed(self, tokens: Tensor, drawn: Tensor) -> None:

@@ -32,14 +32,14 @@ def from_e4m3(codes, NATIVE: tl.constexpr):
 
 @triton.jit
 def to_fp8(x, MANTISSA: tl.constexpr, BIAS: tl.constexpr, LARGEST: tl.constexpr):
-    """fp32 to the nearest code, ties to even, without leaving the finite ones."""
+    """fp32 to the nearest code, ties to even, without leaving the finite ones. A NaN stays one."""
     size = tl.minimum(tl.abs(x), LARGEST)
     bits = size.to(tl.int32, bitcast=True)
     rounded = (bits + ((1 << (22 - MANTISSA)) - 1) + (bits >> (23 - MANTISSA) & 1)) >> (23 - MANTISSA)
     # Added to this power of two, a subnormal is rounded to whole steps, which land in the lowest bits.
     steps = (size + (1 << (24 - BIAS - MANTISSA)) * 1.0).to(tl.int32, bitcast=True) & 0xFF
     codes = tl.where(size * (1 << (BIAS - 1)) < 1, steps, rounded - ((127 - BIAS) << MANTISSA))
-    return (codes | tl.where(x < 0, 0x80, 0)).to(tl.uint8)
+    return tl.where(x == x, codes | tl.where(x < 0, 0x80, 0), 0x7F).to(tl.uint8)
 
 
 @triton.jit

@@ -42,14 +42,16 @@ def _angles(
 def _store_vectors(x, pages, scales, slot, vector, live, columns, page_stride, page_scales, KV, SIZE, STORED):
     if KV == "int8":
         scale = tl.max(tl.abs(x), 1) / 127
-        tl.store(scales + slot * page_scales + vector, scale, live)
+        tl.store(
+            scales + slot * page_scales + vector, scale + tl.sum(tl.where(x == x, 0.0, x), 1), live
+        )  # with any NaN
         stored = ((x / tl.where(scale > 0, scale, 1.0)[:, None] + _ROUNDER).to(tl.int32, bitcast=True)).to(tl.int8)
     elif KV == "fp8_e4m3":
         stored = to_fp8(x, 3, 7, 448.0)
     elif KV == "fp8_e5m2":
         stored = to_fp8(x, 2, 15, 57344.0)
     elif KV == "fp16":
-        stored = tl.minimum(tl.maximum(x, -65504.0), 65504.0).to(tl.float16)
+        stored = tl.where(x == x, tl.minimum(tl.maximum(x, -65504.0), 65504.0), x).to(tl.float16)
     else:
         stored = x.to(pages.dtype.element_ty)
     tl.store(

@@ -3,11 +3,13 @@
 import triton
 import triton.language as tl
 
+from tonnage.core.jobs import BROKEN_RANK
 from tonnage.kernels.cuda.numbers import INFINITY, LOG2_E
 from tonnage.planner.gpu_scratch import DRAW_WORDS, MOST_ALTERNATIVES, RESULT_WORDS
 
 _DRAW_WORDS, _RESULT_WORDS = tl.constexpr(DRAW_WORDS), tl.constexpr(RESULT_WORDS)
 _MOST_ALTERNATIVES = tl.constexpr(MOST_ALTERNATIVES)
+_BROKEN_RANK = tl.constexpr(BROKEN_RANK)
 _NO_TOKEN = tl.constexpr(0x7FFFFFFF)
 _ONE_BITS = tl.constexpr(0x3F800000)
 
@@ -119,6 +121,15 @@ def _draw_token(values, vocabulary, peak, settings, TOKENS: tl.constexpr):
 
 
 @triton.jit
+def _has_nan_or_overflow(values, vocabulary, TOKENS: tl.constexpr):
+    found = tl.zeros((TOKENS,), tl.int32)
+    for first in range(0, vocabulary, TOKENS):
+        token = first + tl.arange(0, TOKENS)
+        found = tl.where(tl.load(values + token, token < vocabulary, 0.0) < INFINITY, found, 1)
+    return tl.max(found, 0) > 0
+
+
+@triton.jit
 def _report(result, values, vocabulary, token, top_count, TOKENS: tl.constexpr):
     peak, best = _next_best(values, vocabulary, INFINITY, -1, TOKENS)
     own = tl.load(values + token)
@@ -157,6 +168,10 @@ def sample_rows(drawn, results, logits, edited, draws, vocabulary, logits_row, T
     tl.store(result, token)
     if top_count >= 0:
         _report(result, raw, vocabulary, token, top_count, TOKENS)
+    else:
+        tl.store(result + 2, 0)
+    if _has_nan_or_overflow(raw, vocabulary, TOKENS):
+        tl.store(result + 2, _BROKEN_RANK)
 
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["tokens", "drawn"])

@@ -148,7 +148,7 @@ def _with_headers(batch: Sequence[tuple[int, Draw, Words]]) -> Words:
 
 def _result(words: Words, top_count: int) -> TokenLogprobs:
     if top_count < 0:
-        return TokenLogprobs(int(words[0]), 0.0, 0, [], [])
+        return TokenLogprobs(int(words[0]), 0.0, int(words[2]), [], [])
     reals = words.view(np.float32)
     tokens, logprobs = words[3:][:top_count], reals[3 + MOST_ALTERNATIVES :][:top_count]
     return TokenLogprobs(int(words[0]), float(reals[1]), int(words[2]), tokens.tolist(), logprobs.tolist())

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tonnage.core.jobs import TokenLogprobs
+from tonnage.core.jobs import BROKEN_RANK, TokenLogprobs
 from tonnage.kernels.host_memory import HostCopies, allocate_host
 from tonnage.kernels.interface import Draw, Mirror, StepSize, Tensor
 from tonnage.kernels.reference.recording import ReferenceRecording
@@ -82,6 +82,8 @@ def _choose(logits: torch.Tensor, draw: Draw) -> int:
 
 
 def _report(logits: torch.Tensor, token: int, draw: Draw) -> TokenLogprobs:
+    if not (logits < torch.inf).all():
+        return TokenLogprobs(token, 0.0, BROKEN_RANK, [], [])
     if draw.top_count < 0:
         return TokenLogprobs(token, 0.0, 0, [], [])
     logprobs = logits.log_softmax(0)

@@ -199,14 +199,19 @@ class ReferenceRecording:
             hidden = (age < 0) | (age >= window) if window else age < 0
             scores = torch.einsum("qhd,khd->qhk", q, k) * scale
             scores = (cap * (scores / cap).tanh() if cap else scores).masked_fill(hidden, -torch.inf)
-            result = torch.einsum("qhk,khd->qhd", scores.softmax(-1).nan_to_num(), v)
+            result = torch.einsum("qhk,khd->qhd", _softmax(scores, -1), v)
             log_sum = scores.logsumexp(-1)
             if merge:
                 both = torch.stack([log_sums[rows], log_sum])
-                old_share, new_share = both.softmax(0).nan_to_num()[..., None]
+                old_share, new_share = _softmax(both, 0)[..., None]
                 result = old_share * out[rows].view_as(result) + new_share * result
                 log_sum = both.logsumexp(0)
             out[rows], log_sums[rows] = result.flatten(1), log_sum
+
+
+def _softmax(scores: torch.Tensor, dim: int) -> torch.Tensor:
+    """A masked score weighs 0, even where all are masked."""
+    return scores.softmax(dim).masked_fill(scores == -torch.inf, 0)
 
 
 def _normalized(x: torch.Tensor, norm: NormWeight | None) -> torch.Tensor:
