@@ -55,14 +55,22 @@ def test_a_run_of_broken_bytes_is_not_held_for_ever():
 def test_text_passes_up_to_the_first_stop_string_however_it_is_split(chunks, stops, include):
     whole = "".join(chunks)
     scanner = StopStrings(stops, include_match=include)
-    passed = "".join(map(scanner.push, chunks)) + scanner.flush()
+    for chunk in chunks:
+        scanner.push(chunk)
     end = next((end for end in range(len(whole) + 1) if whole[:end].endswith(tuple(stops))), None)
     match = None if end is None else max((stop for stop in stops if whole[:end].endswith(stop)), key=len)
     assert scanner.match == match
-    assert passed == (whole if match is None else whole[: end if include else end - len(match)])
+    if match is None:
+        starts = (start for start in range(len(whole) + 1) if any(stop.startswith(whole[start:]) for stop in stops))
+        assert scanner.safe_chars == next(starts)
+    else:
+        assert scanner.safe_chars == (end if include else end - len(match))
 
 
-def test_only_what_could_begin_a_stop_string_is_held():
-    scanner = StopStrings(["6 7 8"])
-    assert [scanner.push(text) for text in (" 5", " 6", " 7", " 9", " 6")] == [" 5", " ", "", "6 7 9", " "]
-    assert scanner.flush() == "6"
+def test_each_character_takes_two_searches_at_most_however_long_the_stop_strings(monkeypatch):
+    searched, begins_a_stop = [], StopStrings._begins_a_stop
+    monkeypatch.setattr(StopStrings, "_begins_a_stop", lambda *task: searched.append(1) or begins_a_stop(*task))
+    scanner = StopStrings(["a" * 500 + f"{number}." + "a" * 500 for number in range(256)])
+    for char in ("a" * 1500 + "b") * 2:
+        scanner.push(char)
+    assert scanner.safe_chars == 3002 and len(searched) <= 2 * 3002

@@ -1,8 +1,10 @@
 """vLLM's output types. Wrappers set attributes of their own on them, so they have no slots and are not frozen."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from tonnage.core.logprobs import Logprobs
 
@@ -34,6 +36,19 @@ class CompletionOutput:
 
     def finished(self) -> bool:
         return self.finish_reason is not None
+
+    def defer_token_ids(self, tokens: "array[int]") -> None:
+        """Build `token_ids` from these on first use. For each cumulative output, that would take quadratic time."""
+        del self.token_ids
+        self._tokens = tokens
+
+    if not TYPE_CHECKING:  # or a type checker would take any attribute
+
+        def __getattr__(self, name: str) -> list[int]:
+            if name != "token_ids":
+                raise AttributeError(f"CompletionOutput has no attribute {name!r}")
+            self.token_ids = self._tokens.tolist()
+            return self.token_ids
 
 
 class RequestOutput:

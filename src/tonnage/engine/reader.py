@@ -13,12 +13,14 @@ MAX_DELTA_TOKENS = 64
 class _Cursor:
     """How far one choice has been read."""
 
-    __slots__ = ("cumulative_logprob", "finish_reason", "source", "text", "tokens")
+    __slots__ = ("cumulative_logprob", "finish_reason", "held", "sent_chars", "source", "text", "tokens")
 
     def __init__(self, source: ChoiceText | None) -> None:
         self.source = source
         self.tokens = 0
         self.text = ""
+        self.sent_chars = 0
+        self.held = ""  # made from the tokens, but perhaps the start of a stop string
         self.cumulative_logprob = 0.0
         self.finish_reason: str | None = None
 
@@ -84,25 +86,34 @@ class Reader:
         if stop == start and finish_reason == cursor.finish_reason:
             return False
         if cursor.source is not None:
-            cursor.text += "".join(map(cursor.source.push, choice.tokens[start:stop]))
+            text = cursor.held + "".join(map(cursor.source.push, choice.tokens[start:stop]))
             if finish_reason:
-                cursor.text += cursor.source.flush()
+                text += cursor.source.flush()
+            safe_chars = len(text)
+            if choice.stops is not None and (choice.stops.match is not None or not finish_reason):
+                safe_chars = min(safe_chars, choice.stops.safe_chars - cursor.sent_chars)
+            cursor.text += text[:safe_chars]
+            cursor.held, cursor.sent_chars = text[safe_chars:], cursor.sent_chars + safe_chars
         if choice.logprobs is not None:
             cursor.cumulative_logprob += choice.logprobs.total(start, stop)
         cursor.tokens, cursor.finish_reason = stop, finish_reason
         return True
 
     def _completion(self, index: int, choice: Choice, cursor: _Cursor, start: int) -> CompletionOutput:
-        table = choice.logprobs
-        return CompletionOutput(
+        table, tokens = choice.logprobs, choice.tokens[start : cursor.tokens]
+        is_deferred = len(tokens) > MAX_DELTA_TOKENS and not cursor.finish_reason
+        output = CompletionOutput(
             index,
             cursor.text,
-            choice.tokens[start : cursor.tokens].tolist(),
+            [] if is_deferred else tokens.tolist(),
             None if table is None else cursor.cumulative_logprob,
             None if table is None else Logprobs(table, range(start, cursor.tokens), self._token_text),
             cursor.finish_reason,
             choice.stop_reason if cursor.finish_reason else None,
         )
+        if is_deferred:
+            output.defer_token_ids(tokens)
+        return output
 
     def _prompt_logprobs(self) -> Logprobs | None:
         table = self.request.prompt_logprobs

@@ -1,7 +1,8 @@
 """A request's state, in compact form. The loop's thread writes it, and a reader on any thread pulls from it.
 
-There is no lock. The writer stores a token's logprobs, then the token, then the finish; the reader looks in the
-opposite order, so whatever it sees is complete. Text is not stored: the reader makes it from the tokens.
+There is no lock. The writer stores a token's logprobs and looks for stop strings, then stores the token, then the
+finish; the reader looks in the opposite order, so whatever it sees is complete. Text is not stored: the reader makes it
+from the tokens.
 """
 
 import asyncio
@@ -23,34 +24,27 @@ if TYPE_CHECKING:
 
 
 class ChoiceText:
-    """One job's tokens as the text that its request asked for. Equal tokens always give equal text and stops."""
+    """One job's tokens as the text that its request asked for. Equal tokens always give equal text."""
 
-    __slots__ = ("_detokenizer", "_hidden", "_until_stops_count", "stops")
+    __slots__ = ("_detokenizer", "_hidden")
 
     def __init__(self, tokenizer: Tokenizer, job: Job, params: SamplingParams, marker_ids: frozenset[int]) -> None:
         self._detokenizer = Detokenizer(
             tokenizer, job.prompt, skip_special_tokens=params.skip_special_tokens, never_skipped=marker_ids
         )
         self._hidden = frozenset() if params.include_stop_str_in_output else job.sampling.stop_token_ids
-        self._until_stops_count = job.sampling.min_tokens
-        self.stops = StopStrings(params.stop, include_match=params.include_stop_str_in_output) if params.stop else None
 
     def push(self, token: int) -> str:
-        text = "" if token in self._hidden else self._detokenizer.push(token)
-        if self.stops is None:
-            return text
-        self._until_stops_count -= 1
-        return self.stops.push(text, may_stop=self._until_stops_count < 0)
+        return "" if token in self._hidden else self._detokenizer.push(token)
 
     def flush(self) -> str:
-        text = self._detokenizer.flush()
-        return text if self.stops is None else self.stops.push(text, may_stop=False) + self.stops.flush()
+        return self._detokenizer.flush()
 
 
 class Choice:
     """One of a request's n sequences."""
 
-    __slots__ = ("_text", "finish_reason", "job", "logprobs", "stop_reason", "tokens")
+    __slots__ = ("_text", "finish_reason", "job", "logprobs", "stop_reason", "stops", "tokens")
 
     def __init__(self, job: Job, params: SamplingParams, tokenizer: Tokenizer, marker_ids: frozenset[int]) -> None:
         self.job = job
@@ -58,9 +52,8 @@ class Choice:
         self.logprobs = None if params.logprobs is None else LogprobTable()
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None
-        self._text = (
-            ChoiceText(tokenizer, job, params, marker_ids) if params.stop else None
-        )  # only to find stop strings
+        self.stops = StopStrings(params.stop, include_match=params.include_stop_str_in_output) if params.stop else None
+        self._text = ChoiceText(tokenizer, job, params, marker_ids) if self.stops else None
 
     def record(self, update: Update, params: SamplingParams) -> str | None:
         """Store the update's token. Returns why the choice must finish, if it must; the loop then publishes that.
@@ -73,13 +66,13 @@ class Choice:
                 finish_reason = "stop"
             if self.logprobs is not None and update.logprobs is not None:
                 self.logprobs.append(update.logprobs)
-            self.tokens.append(token)
             if finish_reason == "stop" and token in (params.stop_token_ids or ()):
                 self.stop_reason = token
-            if self._text is not None and self._text.stops is not None:
-                self._text.push(token)
-                if self._text.stops.match is not None:
-                    finish_reason, self.stop_reason = "stop", self._text.stops.match
+            if self._text is not None and self.stops is not None:
+                self.stops.push(self._text.push(token), may_stop=len(self.tokens) >= self.job.sampling.min_tokens)
+                if self.stops.match is not None:
+                    finish_reason, self.stop_reason = "stop", self.stops.match
+            self.tokens.append(token)
         return finish_reason
 
 

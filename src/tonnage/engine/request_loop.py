@@ -1,10 +1,10 @@
 """Requests on top of the core's jobs: start them, record each step, end them. For one thread at a time."""
 
 import dataclasses
-import heapq
 import itertools
 import logging
 import time
+from bisect import bisect_left, insort
 
 from tonnage.core.errors import EngineDeadError, InputError, TonnageError
 from tonnage.core.jobs import EngineStats, Job, Update
@@ -18,12 +18,14 @@ class RequestLoop:
     def __init__(self, core: Core) -> None:
         self._core = core
         self._owners: dict[Job, tuple[Request, Choice]] = {}
-        self._held: list[tuple[int, int, Request]] = []  # a heap of those that wait for room for their output
+        self._held: list[Request] = []  # those that wait for room for their output, in order
+        self._held_order: dict[Request, tuple[int, int]] = {}  # their priorities and arrivals
         self._held_jobs = 0
         self._arrivals = itertools.count()
 
     def add(self, request: Request) -> None:
-        heapq.heappush(self._held, (request.priority, next(self._arrivals), request))
+        self._held_order[request] = (request.priority, next(self._arrivals))
+        insort(self._held, request, key=self._held_order.__getitem__)
         self._held_jobs += len(request.choices)
 
     def abort(self, request: Request, error: Exception | None = None) -> None:
@@ -31,7 +33,7 @@ class RequestLoop:
         if request.ended:
             return
         request.error = error
-        if request.metrics.first_scheduled_time is None:
+        if request in self._held_order:
             self._forget_held(request)
         for choice in request.choices:
             if choice.finish_reason is None:
@@ -41,9 +43,9 @@ class RequestLoop:
 
     def start_held(self) -> None:
         """Start the held requests that there is now room for, in order, so that a large one is not starved."""
-        while self._held and self._held[0][2].claim.try_start():
-            request = heapq.heappop(self._held)[2]
-            self._held_jobs -= len(request.choices)
+        while self._held and self._held[0].claim.try_start():
+            request = self._held[0]
+            self._forget_held(request)
             self._owners.update((choice.job, (request, choice)) for choice in request.choices)
             for choice in request.choices:
                 self._core.add(choice.job)
@@ -68,10 +70,8 @@ class RequestLoop:
 
     def close(self, reason: str) -> list[Request]:
         """Fail every open request, and return them. The core may be broken, so it is asked for nothing but to close."""
-        requests = [*dict.fromkeys(request for request, _ in self._owners.values()), *(held[2] for held in self._held)]
+        requests = [*dict.fromkeys(request for request, _ in self._owners.values()), *self._held]
         self._owners.clear()
-        self._held.clear()
-        self._held_jobs = 0
         for request in requests:
             self.abort(request, EngineDeadError(reason))
         try:
@@ -131,8 +131,6 @@ class RequestLoop:
         request.ended = not request.open_choices
 
     def _forget_held(self, request: Request) -> None:
-        others = [held for held in self._held if held[2] is not request]
-        if len(others) < len(self._held):
-            heapq.heapify(others)
-            self._held = others
-            self._held_jobs -= len(request.choices)
+        del self._held[bisect_left(self._held, self._held_order[request], key=self._held_order.__getitem__)]
+        del self._held_order[request]
+        self._held_jobs -= len(request.choices)

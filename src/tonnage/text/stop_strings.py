@@ -1,39 +1,42 @@
 """Finds stop strings in text that arrives in pieces."""
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Iterable
 
 
 class StopStrings:
-    """Passes text on, except what may be the start of a stop string; that is held until later text decides it."""
+    """Counts the characters that are safe to send: all but a stop string, and an ending that may begin one.
 
-    __slots__ = ("_held", "_include_match", "_stops", "match")
+    The time is linear in the text. Each character joins that ending once and leaves it once, for a binary search each.
+    """
 
-    def __init__(self, stops: Sequence[str], *, include_match: bool = False) -> None:
-        self._stops = stops
+    __slots__ = ("_ending", "_include_match", "_stops", "match", "safe_chars")
+
+    def __init__(self, stops: Iterable[str], *, include_match: bool = False) -> None:
+        self._stops = tuple(sorted(stops))
         self._include_match = include_match
-        self._held = ""
-        self.match: str | None = None  # once set, no more text passes
+        self._ending = ""  # the text's longest ending that begins a stop string
+        self.safe_chars = 0
+        self.match: str | None = None  # the first to end; the longest, if several end together
 
-    def push(self, new: str, *, may_stop: bool = True) -> str:
-        if not new or self.match is not None:
-            return ""
-        text = self._held + new
-        if may_stop and (found := self._first_match(text)) is not None:
-            end, start, self.match = found
-            self._held = ""
-            return text[: end if self._include_match else start]
-        undecided = min((start_of_partial(text, stop) for stop in self._stops), default=len(text))
-        self._held = text[undecided:]
-        return text[:undecided]
+    def push(self, text: str, *, may_stop: bool = True) -> None:
+        """After a match, `safe_chars` is final."""
+        if self.match is not None:
+            return
+        ending, safe_chars = self._ending, self.safe_chars
+        for char in text:
+            ending += char
+            while ending and not self._begins_a_stop(ending):
+                ending, safe_chars = ending[1:], safe_chars + 1
+            if may_stop and ending and ending.endswith(self._stops):
+                self.match = max(filter(ending.endswith, self._stops), key=len)
+                safe_chars += len(ending) - (0 if self._include_match else len(self.match))
+                break
+        self._ending, self.safe_chars = ending, safe_chars
 
-    def flush(self) -> str:
-        held, self._held = self._held, ""
-        return held
-
-    def _first_match(self, text: str) -> tuple[int, int, str] | None:
-        """(end, start, string) of the match that ends first in the new text; the longest, if several end together."""
-        starts = ((text.find(stop, max(0, len(self._held) - len(stop) + 1)), stop) for stop in self._stops)
-        return min(((start + len(stop), start, stop) for start, stop in starts if start >= 0), default=None)
+    def _begins_a_stop(self, text: str) -> bool:
+        index = bisect_left(self._stops, text)
+        return index < len(self._stops) and self._stops[index].startswith(text)
 
 
 def start_of_partial(text: str, stop: str, first: int = 0) -> int:
