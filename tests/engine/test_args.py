@@ -33,6 +33,8 @@ def _clean_environment(monkeypatch):
         ({"load_format": "mistral", "config_format": "hf"}, {"load_format": "mistral", "config_format": "hf"}),
         ({"quantization": "AWQ_Marlin"}, {"quantization": "awq_marlin"}),
         ({"quantization": "None"}, {}),
+        ({"long_prefill_token_threshold": "2k"}, {"long_prefill_token_threshold": 2000}),
+        ({"kv_transfer_config": '{"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}'}, {}),
         ({"enable_prefix_caching": None, "max_num_seqs": None, "seed": None}, {}),
         (
             {"hf_overrides": '{"a": 1}', "rope_scaling": {"factor": 2}, "rope_theta": "1e6"},
@@ -83,6 +85,11 @@ def test_meaningless_flags_share_one_warning(caplog):
         ("memory_limit", "lots"),
         ("kv_cache_dtype", "nvfp4"),
         ("hf_overrides", "{a: 1}"),
+        ("kv_transfer_config", {"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_consumer"}),
+        ("kv_transfer_config", '{"kv_connector": "NixlConnector", "kv_role": "kv_both"}'),
+        ("structured_outputs_config", {"enable_in_reasoning": True}),
+        ("structured_outputs_config", {"reasoning_parser_plugin": "mine.py"}),
+        ("structured_outputs_config", {"reasoning_parser": "unknown"}),
     ],
 )
 def test_a_refused_or_bad_flag_is_named_even_when_set_later(name, value):
@@ -90,6 +97,20 @@ def test_a_refused_or_bad_flag_is_named_even_when_set_later(name, value):
     setattr(args, name, value)
     with pytest.raises(InputError, match="--" + name.replace("_", "-")):
         args.to_options()
+
+
+def test_the_structured_outputs_config_names_the_reasoning_parser_unless_the_flag_does():
+    config = '{"backend": "xgrammar", "enable_in_reasoning": false, "reasoning_parser": "qwen3"}'
+    assert EngineArgs("m", structured_outputs_config=config).reasoning_parser == "qwen3"
+    both = EngineArgs("m", structured_outputs_config=config, reasoning_parser="deepseek_r1")
+    assert both.reasoning_parser == "deepseek_r1"
+
+
+@pytest.mark.parametrize("flags", [{"calculate_kv_scales": True}, {"quantization_param_path": "scales.json"}])
+def test_kv_scales_are_refused_only_for_an_fp8_cache(flags):
+    assert EngineArgs("m", **flags).to_options() == Options()
+    with pytest.raises(InputError, match="fp8 KV cache has no scales"):
+        EngineArgs("m", kv_cache_dtype="fp8", **flags)
 
 
 def test_a_wrapper_can_use_its_own_parser_and_read_the_signature():

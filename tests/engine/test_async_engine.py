@@ -97,6 +97,7 @@ def test_seeds_repeat_and_absent_seeds_follow_the_engines_seed():
     unseeded = texts(fake_engine(seed=0), [None] * 3)
     assert first == again != other and len(set(unseeded)) == 3
     assert unseeded == texts(fake_engine(seed=0), [None] * 3) != texts(fake_engine(seed=1), [None] * 3)
+    assert texts(fake_engine(), [None] * 3) != texts(fake_engine(), [None] * 3)
 
 
 def test_logprobs_read_as_a_list_of_dicts():

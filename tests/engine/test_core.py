@@ -10,9 +10,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load_file, save_file
 
 from tests.soak.tiny_llama import KV_BYTES_PER_TOKEN, VOCABULARY, write_tiny_llama
-from tonnage.core.errors import SpillError
+from tonnage.core.errors import NumericalError, SpillError
 from tonnage.core.jobs import Job, Sampling
 from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options, Speculation
@@ -75,7 +76,7 @@ def engine(tmp_path_factory):
     folder = tmp_path_factory.mktemp("core")
     files = ModelFiles.open(str(write_tiny_llama(folder / "model")))
 
-    def start(*, embedding_resident=True, **settings):
+    def start(*, files=files, embedding_resident=True, **settings):
         options = Options(**{"max_num_seqs": 4, "kv_disk_dir": str(folder)} | settings)
         spec = load_spec(files, options)
         plan = make_plan(spec, replace(detect_hardware(options), threads=1), options)
@@ -309,3 +310,34 @@ def test_an_aborted_job_gets_nothing_from_the_step_that_was_open(engine):
         assert [update.job for update in core.step()] == [aborted]
         core.abort(aborted)
         assert_same(run(core, kept), [expected])
+
+
+def with_a_nan(folder, tensor, row):
+    path = write_tiny_llama(folder) / "model.safetensors"
+    tensors = load_file(path)
+    tensors[f"{tensor}.weight"][row, 0] = np.nan
+    save_file(tensors, path)
+    return ModelFiles.open(str(folder))
+
+
+@pytest.mark.parametrize("settings", [{}, {"backend": "reference"}, {"kv_cache_dtype": "int8"}], ids=str)
+def test_a_nan_fails_its_own_request_and_leaves_nothing_in_the_cache(engine, tmp_path, settings):
+    innocent = [token for token in prompt(80) if token != 7]
+    other, later = Job(innocent[::-1], 5, Sampling(logprobs=0)), Job(innocent, 5, Sampling(logprobs=0))
+    with engine(**settings) as core:
+        expected = run(core, other) + run(core, later)
+    with engine(files=with_a_nan(tmp_path, "model.embed_tokens", 7), **settings) as core:
+        broken, beside = run(core, Job([*innocent[:64], 7, 1], 5, Sampling(allowed_token_ids=[3])), other)
+        assert isinstance(broken.end, NumericalError) and "NaN" in str(broken.end) and not broken.tokens
+        assert_same([beside, *run(core, later)], expected)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"backend": "reference"}, {"kv_cache_dtype": "fp8_e4m3"}, {"quantization": "int8"}, {"quantization": "int4"}],
+    ids=str,
+)
+@pytest.mark.parametrize("tensor", ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj"])
+def test_no_kernel_hides_a_nan(engine, tmp_path, settings, tensor):
+    with engine(files=with_a_nan(tmp_path, f"model.layers.1.{tensor}", 0), **settings) as core:
+        assert isinstance(run(core, Job(prompt(5), 1))[0].end, NumericalError)

@@ -34,6 +34,7 @@ def simulations(draw):
         chunk_tokens=chunk,
         max_sequences=min(chunk, draw(st.sampled_from([8, 1, 3]))),
         prefix_caching=draw(st.sampled_from([True, True, False])),
+        long_prefill_tokens=draw(st.sampled_from([0, 0, 5, 40])),
         state_pages=state,
         adapter_slots=draw(st.integers(1, 2)),
         speculation=draw(st.sampled_from([None, Speculation(3, 2, 1), Speculation(40, 4, 2)])),

@@ -23,6 +23,71 @@ def test_a_prompt_is_cut_into_chunks_around_the_tokens_of_running_requests():
     ]
 
 
+def first_token_steps(simulation, requests):
+    """Runs to the end. Returns the step in which each request finished its prompt."""
+    steps = simulation.run()
+    ends = {(work.request, work.start + work.rows): index for index, step in enumerate(steps) for work in step.work}
+    return [ends[request, len(request.job.prompt)] for request in requests]
+
+
+def test_a_short_request_starts_and_decodes_during_long_prompts_which_use_the_rest_of_each_step():
+    simulation = Simulation(100)
+    for topic in range(3):
+        simulation.add(text(900, topic))
+    simulation.step()
+    simulation.add(text(10, topic=3), 3)
+    assert [spans(simulation.step()) for _ in range(4)] == [
+        [(64, 54), (0, 10)],
+        [(118, 63), (10, 1)],
+        [(181, 63), (11, 1)],
+        [(244, 64)],
+    ]
+
+
+def test_a_long_prompt_that_is_nearly_all_cached_counts_as_short():
+    simulation = Simulation(100)
+    simulation.add(text(800))
+    simulation.run()
+    requests = [simulation.add(text(900, topic=1)), simulation.add(text(810))]
+    assert first_token_steps(simulation, requests) == [14, 0]
+
+
+def test_a_long_prompt_keeps_half_of_each_step_under_a_stream_of_short_ones():
+    simulation = Simulation(100, max_sequences=64)
+    long = simulation.add(text(640))
+    for _ in range(20):
+        for _ in range(8):
+            simulation.add(text(8, topic=1))
+        simulation.step()
+    assert long not in simulation.live
+
+
+@pytest.mark.parametrize(
+    ("length", "priority", "expected"), [(640, 0, [8, 18]), (640, -1, [18, 10]), (128, 0, [10, 3]), (8, 1, [8, 9])]
+)
+def test_a_later_prompt_passes_if_it_is_more_urgent_or_much_shorter(length, priority, expected):
+    simulation = Simulation(100)
+    first = simulation.add(text(640))
+    simulation.step()
+    assert first_token_steps(simulation, [first, simulation.add(text(length, topic=1), priority=priority)]) == expected
+
+
+def test_the_threshold_caps_each_prompt_unless_it_is_alone():
+    simulation = Simulation(100, long_prefill_tokens=20)
+    simulation.add(text(640))
+    assert spans(simulation.step()) == [(0, 64)]
+    simulation.add(text(640, topic=1))
+    assert spans(simulation.step()) == [(64, 20), (0, 20)]
+
+
+def test_no_prompt_starts_on_the_pages_that_one_under_way_will_need():
+    simulation = Simulation(24)
+    simulation.add(text(640))
+    simulation.add(text(300, topic=1), 100)
+    simulation.run()
+    assert not simulation.scheduler.preemptions
+
+
 def test_an_encoder_s_prompts_stay_whole_and_in_order():
     simulation = Simulation(20, whole_prompts=True, prefix_caching=False)
     for length in (30, 20, 64, 5, 59):
@@ -91,6 +156,14 @@ def test_copies_of_a_prompt_that_arrive_together_compute_it_once():
     copies = [simulation.add(text(200), 3) for _ in range(4)]
     simulation.run()
     assert [simulation.rows[request] for request in copies] == [202, 10, 10, 10]
+
+
+@pytest.mark.parametrize("stages", [1, 3])
+def test_spilled_copies_of_a_prompt_compute_it_once(stages):
+    simulation = Simulation(16, disk_pages=200, stages=stages)
+    copies = [simulation.add(text(900), 3) for _ in range(4)]
+    simulation.run()
+    assert [simulation.rows[request] for request in copies] == [902, 6, 6, 6]
 
 
 def test_eviction_takes_the_end_of_a_prefix_before_its_start():

@@ -118,6 +118,7 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
 
     max_num_seqs: int = flag(read.positive_size, 256, "most sequences in one step; it reserves nothing")
     max_num_batched_tokens: int | None = flag(read.positive_size, None, "most tokens in one step")
+    long_prefill_token_threshold: int = flag(read.size, 0, "most tokens of one prompt in a step that others want too")
     max_num_queued_reqs: int = flag(read.positive_size, 4096, "most sequences waiting or running")
     max_num_queued_tokens: int | None = flag(read.positive_size, None, "most prompt tokens waiting for their prefill")
     scheduling_policy: str = flag(read.one_of("fcfs", "priority"), "fcfs", "fcfs or priority")
@@ -146,6 +147,9 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
     reasoning_parser: str | None = flag(
         read.optional_one_of(*REASONING_PARSERS), None, "deepseek_r1 or qwen3: set reasoning apart from the answer"
     )
+    structured_outputs_config: dict[str, Any] | None = flag(
+        read.structured_outputs, None, 'another place for the reasoning parser: {"reasoning_parser": "qwen3"}'
+    )
 
     def __post_init__(self) -> None:
         for name, default, entry in self._table():
@@ -154,6 +158,8 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
         if self.model is None:
             raise InputError("name a model: a Hugging Face id, like HuggingFaceTB/SmolLM2-135M-Instruct, or a folder")
         self.tokenizer = self.tokenizer or self.model
+        self._take_reasoning_parser()
+        self._refuse_kv_scales()
         for name in (module.name for module in self.lora_modules or () if module.name in self.model_names):
             raise InputError(f"--lora-modules: {name!r} is the model's own name; choose another", "lora_modules")
 
@@ -202,6 +208,7 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
             allow_long_max_model_len=bool(_from_environment("VLLM_ALLOW_LONG_MAX_MODEL_LEN", read.switch)),
             max_num_seqs=self.max_num_seqs,
             max_num_batched_tokens=self.max_num_batched_tokens,
+            long_prefill_token_threshold=self.long_prefill_token_threshold,
             max_logprobs=self.max_logprobs,
             enable_prefix_caching=self.enable_prefix_caching,
             speculation=Speculation(**ngram) if ngram else None,
@@ -237,6 +244,23 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
     @classmethod
     def _table(cls) -> Iterator[tuple[str, Any, Flag]]:
         return ((each.name, each.default, each.metadata["flag"]) for each in fields(cls) if "flag" in each.metadata)
+
+    def _take_reasoning_parser(self) -> None:
+        """As in vLLM, --reasoning-parser beats the one in --structured-outputs-config."""
+        if not self.reasoning_parser and (parser := (self.structured_outputs_config or {}).get("reasoning_parser")):
+            entry = next(entry for name, _, entry in self._table() if name == "reasoning_parser")
+            self.reasoning_parser = entry.check("structured_outputs_config", parser)
+
+    def _refuse_kv_scales(self) -> None:
+        """These flags mean something only for an fp8 KV cache, which Tonnage stores unscaled."""
+        if not self.kv_cache_dtype.startswith("fp8"):
+            return
+        for name, _, entry in self._table():
+            if name in ("calculate_kv_scales", "quantization_param_path") and entry.asks_for_something(
+                getattr(self, name)
+            ):
+                fix = "remove the flag, or use --kv-cache-dtype int8, which scales each vector"
+                raise InputError(f"{spelling(name)} is not supported: an fp8 KV cache has no scales; {fix}", name)
 
     def _task(self) -> Literal["auto", "generate", "pool", "embed", "classify"]:
         given = {name: value for name in ("runner", "convert", "task") if (value := getattr(self, name)) != "auto"}

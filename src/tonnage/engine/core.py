@@ -6,8 +6,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from tonnage.core.errors import DoesNotFitError, EngineDeadError, InputError, SpillError
-from tonnage.core.jobs import DraftTotals, EngineStats, Job, TierUse, TokenLogprobs, Update
+import numpy as np
+
+from tonnage.core.errors import DoesNotFitError, EngineDeadError, InputError, NumericalError, SpillError
+from tonnage.core.jobs import BROKEN_RANK, DraftTotals, EngineStats, Job, TierUse, TokenLogprobs, Update
 from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.engine.pooled_states import PooledStates
@@ -60,9 +62,9 @@ class EngineCore:
             raise ValueError("the plan has no room for the job's images or adapter")
         self._requests[job] = self._scheduler.add(job)
 
-    def abort(self, job: Job) -> None:
+    def abort(self, job: Job, *, cache: bool = True) -> None:
         if request := self._requests.pop(job, None):
-            self._scheduler.finish(request)
+            self._scheduler.finish(request, cache=cache)
             self._pooled.pop(job, None)
 
     def has_work(self) -> bool:
@@ -86,6 +88,9 @@ class EngineCore:
             if (job := step.work[span].request.job) in self._requests:
                 self.abort(job)
                 updates.append(Update(job, error=InputError(why)))
+        for work, share in zip(step.work, shares, strict=True):
+            if work.request not in step.dropped and _has_nan(outcome, share):
+                updates.append(self._fail_on_nan(work.request.job))
         live = [
             (work, share) for work, share in zip(step.work, shares, strict=True) if work.request not in step.dropped
         ]
@@ -179,6 +184,16 @@ class EngineCore:
             self.abort(job)
         return update
 
+    def _fail_on_nan(self, job: Job) -> Update:
+        """Its pages are not cached: a NaN spreads to earlier tokens of its chunk, since masking multiplies by zero."""
+        self.abort(job, cache=False)
+        causes = "its weights or an adapter's may be damaged"
+        if self._spec.dtype == "fp16":
+            causes = f"float16 may have overflowed, so try --dtype bfloat16 or float32; or {causes}"
+        error = NumericalError(f"the model computed NaN or infinity for this request: {causes}")
+        logger.warning("%s", error)
+        return Update(job, error=error)
+
     def _fail(self, step: Step, outcome: Outcome) -> list[Update]:
         """After a failed pass, what its requests had in the lower tiers is not trusted either."""
         requests = [work.request for work in step.live_work] if outcome.error else []
@@ -194,6 +209,12 @@ class EngineCore:
         return [Update(request.job, error=error) for request in requests]
 
 
+def _has_nan(outcome: Outcome, share: slice) -> bool:
+    if outcome.states is not None:
+        return not np.isfinite(outcome.states[share]).all()
+    return any(result.rank == BROKEN_RANK for result in outcome.results[share])
+
+
 def _limits(spec: ModelSpec, plan: Plan, options: Options) -> Limits:
     """The reference back end runs ahead as a GPU does, so that this can be tested without one."""
     stage = plan.stages[0]
@@ -205,6 +226,7 @@ def _limits(spec: ModelSpec, plan: Plan, options: Options) -> Limits:
         disk_pages=stage.disk_pages,
         chunk_tokens=plan.step.rows,
         max_sequences=plan.step.sequences,
+        long_prefill_tokens=options.long_prefill_token_threshold,
         prefix_caching=options.enable_prefix_caching and spec.causal,
         state_pages=plan.cache.state_pages,
         short_tokens=max((rope.short_tokens for rope in spec.ropes), default=0),

@@ -13,7 +13,7 @@ Takes = Literal["one", "nothing", "several", "optional"]
 
 @dataclass(frozen=True)
 class Flag:
-    read: values.Reader | None = None  # None for a flag that is ignored or refused
+    read: values.Reader | None = None  # None where the value is never looked at
     meaning: str = argparse.SUPPRESS
     aliases: tuple[str, ...] = ()
     takes: Takes = "one"  # how many words follow it on a command line
@@ -57,6 +57,7 @@ _METAVARS: dict[values.Reader | None, str] = {
     values.json_object: "JSON",
     values.media_limits: "JSON",
     values.speculation: "JSON",
+    values.structured_outputs: "JSON",
     values.names: "NAME",
     values.adapters: "NAME=PATH",
 }
@@ -77,8 +78,10 @@ def flag(read: values.Reader, default: Any, meaning: str, *aliases: str) -> Any:
     return field(default=default, metadata={"flag": Flag(read, shown, aliases, _TAKES.get(read, "one"))})
 
 
-def ignored(*aliases: str, takes: Takes = "one", harmless: tuple[str, ...] = ("auto",)) -> Any:
-    return field(default=None, repr=False, metadata={"flag": Flag(aliases=aliases, takes=takes, harmless=harmless)})
+def ignored(*aliases: str, takes: Takes = "one", read: values.Reader | None = None) -> Any:
+    """`read` refuses the values that cannot be ignored."""
+    entry = Flag(read, aliases=aliases, takes=takes, harmless=("auto",))
+    return field(default=None, repr=False, metadata={"flag": entry})
 
 
 def refused(why: str, *aliases: str, takes: Takes = "one", harmless: tuple[str, ...] = ()) -> Any:

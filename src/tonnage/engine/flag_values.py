@@ -154,6 +154,26 @@ def speculation(value: object) -> dict[str, Any]:
     return {"method": "ngram", **counts}
 
 
+def structured_outputs(value: object) -> dict[str, Any]:
+    """Keeps `reasoning_parser`. The keys that are dropped choose a back end, or ask for what Tonnage always does."""
+    config = {key: each for key, each in json_object(value).items() if str(each).lower() not in ("none", "false", "")}
+    harmless = {"backend", "disable_fallback", "disable_any_whitespace", "disable_additional_properties"}
+    if unsupported := sorted(map(str, config.keys() - harmless - {"reasoning_parser"})):
+        raise ValueError(f"{unsupported[0]} is not supported; remove it")
+    return {key: each for key, each in config.items() if key not in harmless}
+
+
+def local_kv_connector(value: object) -> dict[str, Any]:
+    """Takes a connector that only caches the server's own KV, and so changes no result."""
+    config = json_object(value)
+    caches = ("OffloadingConnector", "SimpleCPUOffloadConnector", "LMCacheConnectorV1", "LMCacheMPConnector")
+    if config and not (config.get("kv_connector") in caches and config.get("kv_role") == "kv_both"):
+        raise ValueError(
+            "Tonnage exchanges no KV cache with other servers; remove the flag, or offload with --kv-host-bytes"
+        )
+    return config
+
+
 def one_of(*words: str) -> Reader:
     def read(value: object) -> str:
         if (word := str(value).strip().lower().removeprefix("torch.")) not in words:

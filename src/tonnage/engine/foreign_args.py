@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tonnage.engine.flag_table import ignored, refused
+from tonnage.engine.flag_values import local_kv_connector
 
 _LORA = "Tonnage runs plain LoRA adapters only; merge this one into the model"
 
@@ -46,9 +47,8 @@ class IgnoredArgs:
     safetensors_load_strategy: Any = ignored()
     model_loader_extra_config: Any = ignored()
     kv_offloading_backend: Any = ignored()
-    kv_transfer_config: Any = ignored()
+    kv_transfer_config: Any = ignored(read=local_kv_connector)
     prefix_caching_hash_algo: Any = ignored()
-    long_prefill_token_threshold: Any = ignored()
     max_num_partial_prefills: Any = ignored()
     max_long_partial_prefills: Any = ignored()
     max_seq_len_to_capture: Any = ignored()
@@ -75,7 +75,6 @@ class IgnoredArgs:
     ngram_prompt_lookup_min: Any = ignored()
     quantization_param_path: Any = ignored()
     guided_decoding_backend: Any = ignored()
-    structured_outputs_config: Any = ignored()
     mm_processor_cache_gb: Any = ignored()
     max_cpu_loras: Any = ignored()
     lora_dtype: Any = ignored()

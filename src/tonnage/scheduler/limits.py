@@ -14,6 +14,7 @@ class Limits:
     disk_pages: int
     chunk_tokens: int
     max_sequences: int
+    long_prefill_tokens: int = 0  # the most that one prompt takes of a step while there are other requests; 0 is off
     prefix_caching: bool = True
     state_pages: int = 0  # that each request holds for its linear-attention layers
     short_tokens: int = 0  # LongRoPE: a sequence that grows past this is computed again, as all its angles change

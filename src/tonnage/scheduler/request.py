@@ -71,6 +71,18 @@ class Request:
         """Whether an open step draws a token for it, which may not be its last."""
         return self.scheduled == len(self.tokens) and len(self.tokens) - self.drafts + 1 < self.max_length
 
+    @property
+    def unscheduled(self) -> int:
+        """Its known tokens that no step has taken yet."""
+        return max(0, len(self.tokens) - self.scheduled)
+
+    @property
+    def pages_to_come(self) -> int:
+        """The pages that the rest of its prefill will take."""
+        if self.unscheduled <= 1:
+            return 0
+        return max(0, self.pages_needed - len(self.state) - sum(len(table.pages) for table in self.tables))
+
     def pages(self) -> list[Page]:
         return [page for table in self.tables for page in table.pages]
 

@@ -9,7 +9,7 @@ What a step computed is shared only once it is committed, so a request can leave
 """
 
 import itertools
-from bisect import insort
+from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +19,7 @@ from typing import NamedTuple
 from tonnage.core.jobs import Job
 from tonnage.core.sizes import ceil_div
 from tonnage.planner.cache import PAGE_TOKENS
+from tonnage.scheduler.budget import TokenBudget
 from tonnage.scheduler.drafts import Drafter
 from tonnage.scheduler.limits import Limits
 from tonnage.scheduler.pages import DEVICE, Move, Page, PageStore
@@ -31,6 +32,8 @@ _WORKING_PAGES = 3
 _POLITE_CHUNK_TOKENS = 64
 # Pages that a spilled request takes back to the device in one step, when the others have left it room.
 _RECALL_PAGES = 16
+# Waiting prompts that a step passes over in search of a short one. Each has its pages hashed.
+_LOOKAHEAD = 256
 
 _by_order = attrgetter("order")
 
@@ -78,9 +81,13 @@ class Scheduler:
         self._enqueue(request)
         return request
 
-    def finish(self, request: Request) -> None:
-        (self.spilled if request.spilled else self.running if request.tables else self.waiting).remove(request)
-        self._detach(request, resumes=False)
+    def finish(self, request: Request, *, cache: bool = True) -> None:
+        """Without `cache`, the pages that it alone holds leave the prefix cache."""
+        if request.tables:
+            (self.spilled if request.spilled else self.running).remove(request)
+        else:
+            self._dequeue(request)
+        self._detach(request, cache=cache and self._tables.caching)
 
     def schedule(self) -> Step | None:
         """Opens a step, unless an open one must end first. Read its requests' tables before calling anything else."""
@@ -178,22 +185,27 @@ class Scheduler:
         room_after = self._room([*self.spilled, request])
         if self.spilled and room_after < room:  # a second one may join only if the others keep what they have
             return
+        prefix = self._tables.find_prefix(request)
+        if self._awaits_prefix(request, prefix, (*self.running, *self.spilled)):
+            return
         while self._resident_pages > room_after:
             self._preempt(self.running[-1])
-        self._start(request, self._tables.find_prefix(request), spilled=True)
+        self._start(request, prefix, spilled=True)
         self.spilled.append(request)
 
     def _resident_work(self, room: int) -> list[Work]:
         work: list[Work] = []
-        budget, preemptions, index = self.limits.chunk_tokens, self.preemptions, 0
+        preemptions, index = self.preemptions, 0
         # Decoding requests are dealt out among the stages, unless spilled steps take every other turn.
         seats = ceil_div(len(self.running), 1 if self.spilled else self.limits.stages)
-        while index < len(self.running) and budget:
+        decodes = min(seats, sum(map(self._decodes_next, self.running)))
+        budget = TokenBudget(self.limits.chunk_tokens - decodes, self._prefill_cap())
+        while index < len(self.running):
             request = self.running[index]
-            rows = self._chunk(request, request.scheduled, budget, work)
-            rows = rows or int(request.awaits_token and self._is_fed(request))
-            decoding = request.scheduled >= len(request.tokens) - 1
-            if rows and (seats or not decoding):
+            decoding = self._decodes_next(request)
+            most = min(1, decodes) if decoding else budget.offer(request, request.scheduled)
+            rows = self._chunk(request, request.scheduled, most, work) if request.unscheduled else most
+            if rows:
                 missing = self._tables.missing(request, rows)
                 if missing and self._resident_pages + missing > room:
                     if request.scheduled > request.computed:  # when its step ends, it may finish, or free some pages
@@ -202,13 +214,41 @@ class Scheduler:
                     continue
                 work.append(Work(request, request.scheduled, rows))
                 self._tables.grow(request, rows)
-                budget, seats = budget - rows, seats - decoding
+                if decoding:
+                    decodes -= 1
+                else:
+                    budget.spend(request, work[-1].start, rows)
             index += 1
         if self.waiting and self.preemptions == preemptions:
             self._admit_resident(work, budget, room)
+        self._extend_cut_prompt(work, budget, room)
         if self._drafter:
             self._draft_resident(work, room)
         return work
+
+    def _decodes_next(self, request: Request) -> bool:
+        return request.unscheduled == 1 or (request.awaits_token and self._is_fed(request))
+
+    def _prefill_cap(self) -> int:
+        """The most tokens of one prompt in a step. As in vLLM, the threshold does not slow a request that is alone."""
+        limits, requests = self.limits, len(self.waiting) + len(self.running) + len(self.spilled)
+        if limits.long_prefill_tokens and requests > 1 and not limits.whole_prompts:
+            return min(limits.long_prefill_tokens, limits.chunk_tokens)
+        return limits.chunk_tokens
+
+    def _extend_cut_prompt(self, work: list[Work], budget: TokenBudget, room: int) -> None:
+        """The last prompt that was cut takes back the tokens that later ones have not used."""
+        for index, (request, start, rows) in enumerate(work if budget.left else ()):
+            if request is budget.last_cut:
+                most = min(rows + budget.left, budget.cap, self._reach(request, room) - start)
+                total = self._chunk(request, start, most, work[:index] + work[index + 1 :])
+                self._tables.grow(request, total - rows)
+                work[index] = Work(request, start, total)
+
+    def _reach(self, request: Request, room: int) -> int:
+        """The length to which it can grow without preempting another."""
+        spare_pages = max(0, room - self._resident_pages)
+        return (request.tables[0].end + spare_pages // len(request.tables)) * PAGE_TOKENS
 
     def _chunk(self, request: Request, start: int, most: int, work: Sequence[Work] = ()) -> int:
         """How many of its tokens can join this work. They end before an image whose file the step has no room for."""
@@ -224,8 +264,7 @@ class Scheduler:
         """Drafts take only the rows and pages that real tokens have left."""
         step_rows = sum(item.rows for item in work)
         for index, (request, start, rows) in enumerate(work):
-            end = request.tables[0].end + (room - self._resident_pages) // len(request.tables)
-            most = min(self.limits.chunk_tokens - step_rows, end * PAGE_TOKENS - start - rows)
+            most = min(self.limits.chunk_tokens - step_rows, self._reach(request, room) - start - rows)
             if drafts := self._draft(request, step_rows, most):
                 self._tables.grow(request, drafts)
                 work[index] = Work(request, start, rows + drafts)
@@ -241,33 +280,50 @@ class Scheduler:
             request.drafts = len(drafts)
         return request.drafts
 
-    def _admit_resident(self, work: list[Work], budget: int, room: int) -> None:
-        passed = 0  # requests that wait for a slot, or for their turn to spill
+    def _admit_resident(self, work: list[Work], budget: TokenBudget, room: int) -> None:
+        passed = 0  # requests that wait for a slot, for their turn to spill, or for a prompt that is under way
+        lookahead = _LOOKAHEAD
+        promised = sum(request.pages_to_come for request in self.running)
         slot_is_awaited = False  # then no later request may keep one in use
-        while passed < len(self.waiting) and budget and self._has_seat():
+        while passed < len(self.waiting) and budget.left and lookahead and self._has_seat():
             request = self.waiting[passed]
             slot_is_awaited = slot_is_awaited or not self._has_slot(request)
             if request.pages_needed > room or (slot_is_awaited and request.job.adapter):
                 passed += 1
                 continue
-            if self.limits.whole_prompts and len(request.tokens) > budget:
+            if self.limits.whole_prompts and len(request.tokens) > budget.left:
                 return
-            prefix = self._tables.find_prefix(request)
+            is_short_enough = self._tables.may_have_prefix(request, len(request.tokens) - budget.longest(request))
+            prefix = self._tables.find_prefix(request) if is_short_enough else []
+            start = prefix[0].end * PAGE_TOKENS if prefix else 0
+            if not prefix or not budget.offer(request, start) or self._awaits_prefix(request, prefix, self.running):
+                passed, lookahead = passed + 1, lookahead - 1
+                continue
             shared = sum(page.pins > 0 for table in prefix for page in table.pages)
             # Some pages stay free for the running requests to grow into, or the newcomer would soon be preempted.
             headroom = min(len(self.running) * len(prefix), room // 16)
-            if self._resident_pages + request.pages_needed - shared + headroom > room:
+            if self._resident_pages + promised + request.pages_needed - shared + headroom > room:
                 return
-            under_way = itertools.chain(work, *(step.live_work for step in self.open))
-            if self._tables.caching and _is_being_computed(request, prefix[0].end, under_way):
-                return
-            if not (rows := self._chunk(request, prefix[0].end * PAGE_TOKENS, budget, work)):
+            if not (rows := self._chunk(request, start, budget.offer(request, start), work)):
                 return
             self._start(request, prefix, spilled=False)
             insort(self.running, request, key=_by_order)
             self._tables.grow(request, rows)
-            work.append(Work(request, request.computed, rows))
-            budget -= rows
+            work.append(Work(request, start, rows))
+            budget.spend(request, start, rows)
+            promised += request.pages_to_come
+
+    def _awaits_prefix(self, request: Request, prefix: list[Table], others: Iterable[Request]) -> bool:
+        """Whether one of the others is about to compute the request's next page, so that waiting saves the work."""
+        page = prefix[0].end
+        if not self._tables.caching or page >= request.reusable_pages:
+            return False
+        return any(
+            other.computed // PAGE_TOKENS <= page < (len(other.tokens) - other.drafts) // PAGE_TOKENS
+            and other.job.priority <= request.job.priority
+            and other.key(0, page) == request.key(0, page)
+            for other in others
+        )
 
     def _spilled_step(self) -> Step | None:
         request, store = next(filter(self._can_go_on, self.spilled), None), self.store
@@ -277,7 +333,7 @@ class Scheduler:
         self.spilled.append(request)
         start = request.scheduled
         writable = (self.limits.device_pages - store.pinned) // len(request.tables) * PAGE_TOKENS - start % PAGE_TOKENS
-        chunk = min(self.limits.chunk_tokens, _POLITE_CHUNK_TOKENS) if self.running else self.limits.chunk_tokens
+        chunk = min(self._prefill_cap(), _POLITE_CHUNK_TOKENS) if self.running else self._prefill_cap()
         decoding = start == len(request.tokens) - 1
         self._draft(request, 1, min(chunk, writable) - 1)
         rows = self._chunk(request, start, min(chunk, writable))
@@ -301,7 +357,7 @@ class Scheduler:
         return rows > 0 and pages <= self._tables.pages_for(request.max_length)
 
     def _start(self, request: Request, prefix: list[Table], *, spilled: bool) -> None:
-        self.waiting.remove(request)
+        self._dequeue(request)
         self._tables.attach(request, prefix, spilled=spilled)
         if request.cached_tokens is None:
             request.cached_tokens = request.computed
@@ -311,14 +367,14 @@ class Scheduler:
 
     def _preempt(self, request: Request) -> None:
         self.running.remove(request)
-        self._detach(request, resumes=True)
+        self._detach(request, cache=True)
         self._enqueue(request)
         self.preemptions += 1
 
-    def _detach(self, request: Request, *, resumes: bool) -> None:
+    def _detach(self, request: Request, *, cache: bool) -> None:
         for step in self.open:
             step.dropped.add(request)
-        self._tables.detach(request, resumes=resumes)
+        self._tables.detach(request, cache=cache)
 
     def _has_grown_long(self, request: Request) -> bool:
         return not request.is_long and 0 < self.limits.short_tokens < len(request.tokens)
@@ -329,11 +385,5 @@ class Scheduler:
         request.pages_needed = self._tables.pages_for(len(request.tokens))
         insort(self.waiting, request, key=_by_order)
 
-
-def _is_being_computed(request: Request, page: int, work: Iterable[Work]) -> bool:
-    """Whether this work fills the request's next page for another, so that a short wait saves computing it."""
-    return page < request.reusable_pages and any(
-        start // PAGE_TOKENS <= page < min(start + rows, len(other.tokens) - other.drafts) // PAGE_TOKENS
-        and other.key(0, page) == request.key(0, page)
-        for other, start, rows in work
-    )
+    def _dequeue(self, request: Request) -> None:
+        del self.waiting[bisect_left(self.waiting, request.order, key=_by_order)]

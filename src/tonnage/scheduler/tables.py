@@ -20,6 +20,16 @@ class Tables:
     def pages_for(self, tokens: int) -> int:
         return self._state_pages + sum(pages_at_most(window, tokens, self._chunk_tokens) for window in self.windows)
 
+    def may_have_prefix(self, request: Request, tokens: int) -> bool:
+        """False if `find_prefix` cannot find so many tokens. It looks only at the last of their pages."""
+        pages = ceil_div(tokens, PAGE_TOKENS)
+        if pages <= 0:
+            return True
+        full_groups = (group for group, window in enumerate(self.windows) if window is None)
+        return pages <= request.reusable_pages and all(
+            request.key(group, pages - 1) in self.store.index for group in full_groups
+        )
+
     def find_prefix(self, request: Request) -> list[Table]:
         """The tables of the longest cached prefix. A window needs only its last pages to be there."""
         index, best = self.store.index, 0
@@ -85,14 +95,14 @@ class Tables:
             del table.pages[:passed]
             table.first += passed
 
-    def detach(self, request: Request, *, resumes: bool) -> None:
-        """Its pages stay in the prefix cache, which is how a preempted request finds them again.
+    def detach(self, request: Request, *, cache: bool) -> None:
+        """With `cache`, its pages stay in the prefix cache, which is how a preempted request finds them again.
 
         Later pages go first, and so are evicted first: a prefix is of no use without its start.
         """
         numbered = [(table.first + i, page) for table in request.tables for i, page in enumerate(table.pages)]
         numbered.sort(key=lambda entry: -entry[0])
-        self._release(request, [page for _, page in numbered], cache=self.caching or resumes)
+        self._release(request, [page for _, page in numbered], cache=cache)
         self.store.unpin(request.state)
         for page in request.state:
             self.store.release(page, cache=False)
