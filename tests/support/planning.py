@@ -1,7 +1,8 @@
-"""Models and machines for planning, with no files behind them."""
+"""Models and machines for planning, with no weights behind them."""
 
 import functools
 import json
+import tempfile
 from pathlib import Path
 
 from tonnage.cli.command_line import read_command_line
@@ -26,22 +27,10 @@ def save_config(folder, *architecture, **changes):
     return str(folder)
 
 
-class _OnlyConfig(ModelFiles):
-    def __init__(self, values):
-        self.name, self._values = "model", values
-
-    def path(self, filename):
-        return Path(filename) if filename == "config.json" else None
-
-    def json(self, filename):
-        return self._values if filename == "config.json" else None
-
-    def has_weights(self, stem):
-        return False
-
-
 def spec_of(values, options):
-    return load_spec(_OnlyConfig(values), options)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(values))
+        return load_spec(ModelFiles.open(folder), options)
 
 
 def model(*architecture, **changes):
