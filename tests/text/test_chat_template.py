@@ -8,6 +8,8 @@ from tests.support.tiny_tokenizer import CHAT_TEMPLATE, SPECIAL_TOKENS, save_tok
 from tonnage.core.errors import InputError
 from tonnage.core.model_files import ModelFiles
 from tonnage.text.chat_template import ChatTemplate
+from tonnage.text.messages import ChatInput
+from tonnage.text.template_files import read_templates
 
 RICH = """\
 {{- bos_token }}
@@ -41,6 +43,10 @@ def template_of(source, **options):
     return ChatTemplate({"default": source}, SPECIAL_TOKENS, **options)
 
 
+def render(template, messages, /, **options):
+    return template.render(ChatInput(messages, **options))
+
+
 @pytest.mark.parametrize("source", [CHAT_TEMPLATE, RICH], ids=["plain", "rich"])
 @pytest.mark.parametrize(
     "options",
@@ -48,20 +54,25 @@ def template_of(source, **options):
         {"add_generation_prompt": True},
         {"add_generation_prompt": False},
         {"add_generation_prompt": False, "continue_final_message": True},
-        {"add_generation_prompt": True, "tools": [{"z": "<é>", "a": [1]}], "documents": [{"title": "T"}]},
     ],
 )
 def test_the_prompt_equals_that_of_transformers(source, options):
     (expected,), _ = render_jinja_template(
         [MESSAGES], chat_template=source, thinking=False, **SPECIAL_TOKENS, **options
     )
-    assert template_of(source).render(MESSAGES, chat_template_kwargs={"thinking": False}, **options) == expected
+    assert render(template_of(source), MESSAGES, variables={"thinking": False}, **options) == expected
+
+
+def test_tools_and_documents_are_written_as_transformers_writes_them():
+    options = {"add_generation_prompt": True, "tools": [{"z": "<é>", "a": [1]}], "documents": [{"title": "T"}]}
+    (expected,), _ = render_jinja_template([MESSAGES], chat_template=RICH, **SPECIAL_TOKENS, **options)
+    assert render(template_of(RICH), MESSAGES, **options) == expected
 
 
 def test_a_template_can_tell_the_date_and_refuse_messages():
-    assert template_of("{{ strftime_now('%Y') }}").render(HI) == str(datetime.now().year)
+    assert render(template_of("{{ strftime_now('%Y') }}"), HI) == str(datetime.now().year)
     with pytest.raises(InputError, match="roles must alternate"):
-        template_of("{{ raise_exception('roles must alternate') }}").render(HI)
+        render(template_of("{{ raise_exception('roles must alternate') }}"), HI)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +86,7 @@ def test_a_template_can_tell_the_date_and_refuse_messages():
 )
 def test_a_template_stays_in_its_sandbox(source):
     with pytest.raises(InputError, match="refused"):
-        template_of(source).render(HI)
+        render(template_of(source), HI)
 
 
 @pytest.mark.parametrize(
@@ -88,13 +99,13 @@ def test_a_template_stays_in_its_sandbox(source):
 )
 def test_content_is_given_in_the_form_that_the_template_reads(source, of_parts, of_string):
     parts = [{"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}]
-    assert (template_of(source).render(parts), template_of(source).render(HI)) == (of_parts, of_string)
+    assert (render(template_of(source), parts), render(template_of(source), HI)) == (of_parts, of_string)
 
 
 def test_tool_arguments_reach_the_template_as_objects():
     message = {"role": "assistant", "content": None, "tool_calls": [{"function": {"arguments": '{"x": 1}'}}]}
     source = "{{ messages[0].content }}{{ messages[0].tool_calls[0].function.arguments.x }}"
-    assert template_of(source).render([message]) == "1"
+    assert render(template_of(source), [message]) == "1"
     assert message["tool_calls"][0]["function"]["arguments"] == '{"x": 1}'
 
 
@@ -110,20 +121,21 @@ def test_tool_arguments_reach_the_template_as_objects():
 )
 def test_bad_messages_name_the_field(messages):
     with pytest.raises(InputError) as caught:
-        template_of(CHAT_TEMPLATE).render(messages)
+        render(template_of(CHAT_TEMPLATE), messages)
     assert caught.value.param == "messages"
 
 
 def load(folder, override=None):
-    return ChatTemplate.load(ModelFiles.open(str(folder)), SPECIAL_TOKENS, override)
+    origin, sources = read_templates(ModelFiles.open(str(folder)), override)
+    return ChatTemplate(sources, SPECIAL_TOKENS, origin)
 
 
 def test_templates_are_chosen_by_name_and_by_tools(tmp_path):
     names = ("default", "tool_use", "rag")
     save_tokenizer(tmp_path, chat_template=[{"name": name, "template": f"{{{{ '{name}' }}}}"} for name in names])
     template = load(tmp_path)
-    assert (template.render(HI), template.render(HI, tools=[{}]), template.render(HI, chat_template="rag")) == names
-    assert load(tmp_path, "rag").render(HI) == "rag"
+    assert (render(template, HI), render(template, HI, tools=[{}]), render(template, HI, template="rag")) == names
+    assert render(load(tmp_path, "rag"), HI) == "rag"
 
 
 def test_the_flag_beats_the_jinja_file_which_beats_the_config(tmp_path):
@@ -132,7 +144,7 @@ def test_the_flag_beats_the_jinja_file_which_beats_the_config(tmp_path):
     (tmp_path / "mine.jinja").write_bytes("{% if true %}\r\nmine\r\n{% endif %}\r\n".encode("utf-8-sig"))
     (tmp_path / "mine.json").write_text(json.dumps({"chat_template": "{{ 'json' }}"}))
     overrides = (None, "{{ 'inline' }}", str(tmp_path / "mine.jinja"), str(tmp_path / "mine.json"))
-    assert [load(tmp_path, override).render(HI) for override in overrides] == ["file", "inline", "mine\n", "json"]
+    assert [render(load(tmp_path, override), HI) for override in overrides] == ["file", "inline", "mine\n", "json"]
 
 
 def test_template_mistakes_are_explained(tmp_path):
@@ -142,4 +154,4 @@ def test_template_mistakes_are_explained(tmp_path):
     with pytest.raises(InputError, match="no such file"):
         load(tmp_path, "typo.jinja")
     with pytest.raises(InputError, match="no chat template: give one with --chat-template"):
-        load(tmp_path).render(HI)
+        render(load(tmp_path), HI)

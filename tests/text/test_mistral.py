@@ -1,10 +1,12 @@
 """Mistral's real tokenizers, which come with mistral-common, against that library."""
 
+import json
 import shutil
 import sys
 from importlib.resources import files
 
 import pytest
+import tokenizers
 from mistral_common.protocol.instruct.messages import AssistantMessage, SystemMessage, UserMessage
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 
@@ -14,6 +16,7 @@ from tonnage.core.model_files import ModelFiles
 from tonnage.text.detokenizer import Detokenizer
 from tonnage.text.hf_style import HfStyleTokenizer
 from tonnage.text.loading import load_text
+from tonnage.text.messages import ChatInput
 from tonnage.text.mistral import MistralTokenizer
 
 DATA = files("mistral_common") / "data"
@@ -62,8 +65,15 @@ def test_tool_calls_with_openais_ids_are_written(loaded):
     tokenizer, chat = loaded
     call = {"id": "call_abc123DEF456", "type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}
     answer = {"role": "tool", "tool_call_id": call["id"], "content": "2"}
-    tool = {"type": "function", "function": {"name": "f", "parameters": {}}}
-    text = tokenizer.decode(chat.render([HELLO, {"role": "assistant", "tool_calls": [call]}, answer], tools=[tool]))
+    tool = {"type": "function", "function": {"name": "f"}}
+    messages = [
+        {"role": "developer", "content": "Be brief."},
+        HELLO,
+        {"role": "assistant", "tool_calls": [call], "reasoning": "Hm."},
+        answer,
+    ]
+    text = tokenizer.decode(chat.render(ChatInput(messages, [tool])))
+    assert "Be brief." in text
     assert "[AVAILABLE_TOOLS]" in text and '{"x": 1}' in text and text.count("123DEF456") == 2
 
 
@@ -73,13 +83,13 @@ def test_tool_calls_with_openais_ids_are_written(loaded):
         ([{"role": "wizard", "content": "a"}], {}, "messages"),
         ([HELLO, {"role": "assistant", "content": "a"}], {}, "messages"),
         ([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}], {}, "messages"),
-        ([HELLO], {"chat_template": "{{ a }}"}, "chat_template"),
-        ([HELLO], {"chat_template_kwargs": {"enable_thinking": False}}, "enable_thinking"),
+        ([HELLO], {"template": "{{ a }}"}, "chat_template"),
+        ([HELLO], {"variables": {"enable_thinking": False}}, "enable_thinking"),
     ],
 )
 def test_what_the_format_cannot_say_is_refused(loaded, messages, options, param):
     with pytest.raises(InputError) as caught:
-        loaded[1].render(messages, **options)
+        loaded[1].render(ChatInput(messages, **options))
     assert caught.value.param == param
 
 
@@ -92,6 +102,27 @@ def test_tokenizer_json_wins_unless_the_mode_says_otherwise(tmp_path):
     assert [isinstance(load_text(model, mode)[0], MistralTokenizer) for mode in ("auto", "mistral")] == [False, True]
     with pytest.raises(InputError, match="--chat-template cannot be used"):
         load_text(model, "mistral", "{{ a }}")
+
+
+def test_beside_tekken_json_a_tokenizer_json_splits_words_as_mistral_does(tmp_path):
+    save_tokenizer(tmp_path)
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    trainer = tokenizers.trainers.BpeTrainer(special_tokens=["<s>", "</s>", "[INST]"], show_progress=False)
+    backend.train_from_iterator(["the 12 camelCase"], trainer)
+    backend.save(str(tmp_path / "tokenizer.json"))
+    model = ModelFiles.open(str(tmp_path))
+
+    def words():
+        tokenizer, chat = load_text(model, chat_template="{{ messages[0].content }}")
+        prompt = chat.render(ChatInput([{"role": "user", "content": "[INST] 12 camelCase"}]))
+        return [tokenizer.token_name(token) for token in tokenizer.encode(prompt)]
+
+    assert words() == ["[INST]", "Ġ12", "ĠcamelCase"]
+    config = json.loads((DATA / FILES["tekken.json"]).read_bytes())["config"]
+    (tmp_path / "tekken.json").write_text(json.dumps({"config": config}))
+    model = ModelFiles.open(str(tmp_path))
+    assert words()[:4] == ["[INST]", "Ġ", "1", "2"] and "ĠcamelCase" not in words()
 
 
 def test_a_broken_file_or_a_missing_library_is_explained(tmp_path, monkeypatch):

@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 
 from tests.support.tiny_tokenizer import byte_level, tokens_of
 from tonnage.text.reasoning import thinking_after_prompt
+from tonnage.text.reply_events import FinishEvent, ReasoningEvent, TextEvent, ToolCallEvent
 from tonnage.text.reply_parser import ReplyParser
+from tonnage.text.reply_plan import ReplyPlan
 from tonnage.text.tool_formats import TOOL_FORMATS
 
 NEXT = "\n<|from|> assistant\n<|recipient|> "
@@ -39,20 +41,23 @@ CALLS = st.lists(
 CUTS = st.lists(st.integers(0, 250), max_size=12)
 
 
-def parse(text, form=None, thinking="over", cuts=()):
+def parse(text, form=None, thinking="over", cuts=(), is_forced=False):
     """(reasoning, content, calls, whether the calls are whole), joined as a client would."""
-    parser = ReplyParser(thinking, form and TOOL_FORMATS[form.split()[0]], {"f"})
-    spans = list(itertools.pairwise([0, *sorted(cuts), None]))
-    reasoning, content, calls = "", "", []
-    for start, stop in spans:
-        new = parser.push(text[start:stop], is_last=stop is None)
-        reasoning, content = reasoning + "".join(new.reasoning), content + "".join(new.content)
-        for call in new.calls:
-            if call.name is not None:
-                calls.append((call.name, ""))
-            assert call.index == len(calls) - 1
-            calls[-1] = (calls[-1][0], calls[-1][1] + "".join(call.arguments))
-    return reasoning, content, calls, parser.has_whole_calls
+    parser = ReplyParser(ReplyPlan(thinking, form and TOOL_FORMATS[form.split()[0]], frozenset("f"), is_forced))
+    spans = itertools.pairwise([0, *sorted(cuts), None])
+    *events, finish = (
+        event for start, stop in spans for event in parser.push(text[start:stop], "stop" if stop is None else None)
+    )
+    calls = []
+    for call in (event for event in events if isinstance(event, ToolCallEvent)):
+        assert (call.id is None) == (call.name is None)
+        if call.name is not None:
+            calls.append((call.name, ""))
+        assert call.index == len(calls) - 1
+        calls[-1] = (calls[-1][0], calls[-1][1] + call.arguments)
+    reasoning = "".join(event.text for event in events if isinstance(event, ReasoningEvent))
+    content = "".join(event.text for event in events if isinstance(event, TextEvent))
+    return reasoning, content, calls, finish.reason == "tool_calls"
 
 
 @pytest.mark.parametrize("form", WRITERS)
@@ -132,3 +137,23 @@ def test_a_call_that_breaks_off_is_not_whole(form):
 def test_the_prompt_says_whether_a_reply_begins_in_its_reasoning(parser, prompt, text, expected):
     for given_as in (prompt, tokens_of(prompt)):
         assert parse(text, thinking=thinking_after_prompt(parser, given_as, byte_level()))[:2] == expected
+
+
+@pytest.mark.parametrize("form", TOOL_FORMATS)
+@settings(derandomize=True, deadline=None, max_examples=20)
+@given(calls=CALLS)
+def test_a_format_reads_what_it_writes(form, calls):
+    assert parse(TOOL_FORMATS[form].write_calls(calls), form) == ("", "", calls, True)
+
+
+@pytest.mark.parametrize("form", WRITERS)
+def test_a_forced_call_leaves_no_markup_in_the_content_wherever_it_is_cut(form):
+    text = WRITERS[form]([("f", '{"a": 1}')])
+    assert {parse(text[:stop], form, is_forced=True)[1] for stop in range(len(text))} == {""}
+
+
+def test_events_come_in_the_order_in_which_the_model_wrote_them():
+    parser = ReplyParser(ReplyPlan("inside", TOOL_FORMATS["hermes"]))
+    events = parser.push('Hm.</think>One <tool_call>{"name": "f", "arguments": {}}</tool_call> two', "length")
+    call = ToolCallEvent(0, "{}", "f", events[2].id)
+    assert events == [ReasoningEvent("Hm."), TextEvent("One"), call, TextEvent("  two"), FinishEvent("length")]

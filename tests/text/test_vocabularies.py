@@ -15,6 +15,7 @@ import transformers
 from tonnage.core.errors import InputError
 from tonnage.core.model_files import ModelFiles
 from tonnage.text.loading import load_text
+from tonnage.text.messages import ChatInput
 
 MISTRAL_DATA = files("mistral_common") / "data"
 PARTS = [
@@ -60,7 +61,7 @@ def test_glm_4_equals_tiktoken_and_takes_its_special_tokens_from_the_config(tmp_
     )
     library = tiktoken.Encoding("glm", pat_str=GLM_WORDS, mergeable_ranks=ranks, special_tokens={})
     assert_alike(tokenizer, lambda text: [20011, 20012, *library.encode(text)], lambda ids: library.decode(ids[2:]))
-    prompt = tokenizer.encode(chat.render([{"role": "user", "content": "Hi"}]), add_special_tokens=False)
+    prompt = tokenizer.encode(chat.render(ChatInput([{"role": "user", "content": "Hi"}])), add_special_tokens=False)
     assert prompt.tolist() == [20011, 20012, 20013, *library.encode("\nHi")]
     assert tokenizer.special_id("eos_token") == 20010
 

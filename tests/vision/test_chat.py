@@ -20,7 +20,7 @@ from tonnage.models.config import Config
 from tonnage.models.image_processor import Processor
 from tonnage.text.chat_template import ChatTemplate
 from tonnage.text.loading import load_text
-from tonnage.text.messages import IMAGE_MARK, image_sources
+from tonnage.text.messages import IMAGE_MARK, ChatInput, ImageSpelling, image_sources
 from tonnage.vision.pictures import checked
 from tonnage.vision.placing import Placer
 
@@ -28,7 +28,9 @@ PARTS = [{"type": "text", "text": "a <image>"}, image_part("one"), {"type": "tex
 
 
 def rendered(template, parts, **options):
-    text = ChatTemplate({"default": template}, SPECIAL_TOKENS).render([{"role": "user", "content": parts}], **options)
+    text = ChatTemplate({"default": template}, SPECIAL_TOKENS).render(
+        ChatInput([{"role": "user", "content": parts}], **options)
+    )
     return text.replace(IMAGE_MARK, "#")
 
 
@@ -41,7 +43,7 @@ def rendered(template, parts, **options):
     ],
 )
 def test_images_are_marked_where_the_template_puts_them_or_else_first(template, expected):
-    assert expected in rendered(template, PARTS, image_placeholder="<image>")
+    assert expected in rendered(template, PARTS, images=ImageSpelling("<image>", IMAGE_MARK))
     assert list(image_sources([{"content": PARTS}])) == ["one", "two"]
 
 
@@ -69,7 +71,9 @@ def test_mistrals_format_has_the_tokens_of_its_library(tmp_path, monkeypatch):
         {"role": "assistant", "content": "Yes."},
         {"role": "user", "content": [image_part(data[1]), {"type": "text", "text": "And this?"}]},
     ]
-    pieces = placer.in_tokens(chat.render(messages, image_placeholder="[IMG]"), [checked(d, 10**6) for d in data])
+    pieces = placer.in_tokens(
+        chat.render(ChatInput(messages, images=ImageSpelling("[IMG]", IMAGE_MARK))), [checked(d, 10**6) for d in data]
+    )
     tokens, placed = placer.joined(pieces, 1000)
     assert tokens.tolist() == library.encode_chat_completion(ChatCompletionRequest.from_openai(messages)).tokens
     assert [tokens[each.start : each.stop].count(tower.token) for each in placed] == [64 * 2, 3 * 5]

@@ -13,10 +13,12 @@ from tonnage.cli.command_line import read_command_line
 from tonnage.cli.flags import FlagParser
 from tonnage.core.errors import InputError
 from tonnage.core.sampling_params import RequestOutputKind, SamplingParams
+from tonnage.engine.chat_renderer import ChatPrompt
 from tonnage.engine.intake import Submission
 from tonnage.engine.llm_engine import LLMEngine
 from tonnage.engine.startup import prepare_model
 from tonnage.engine.text_intake import TextDraft
+from tonnage.text.messages import ChatInput
 
 logger = logging.getLogger("tonnage")
 
@@ -59,9 +61,7 @@ class Conversation:
         context = self._engine.model_config.max_model_len
         for start in range(0, len(turns), 2):
             is_last = start == len(turns) - 1
-            prompt = self._engine.chat_template.render(
-                self._system + turns[start:], chat_template_kwargs=self._variables
-            )
+            prompt = ChatPrompt(ChatInput(self._system + turns[start:], variables=self._variables))
             try:
                 draft = cast(TextDraft, self._engine.draft(Submission(prompt, self._params, add_special_tokens=False)))
             except InputError as error:

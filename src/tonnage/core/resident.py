@@ -1,4 +1,4 @@
-"""This process's resident memory, as the kernel counts it."""
+"""A process's resident memory, as the kernel counts it."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +11,10 @@ class ResidentBytes(NamedTuple):
     peak: int
 
 
-def resident_bytes() -> ResidentBytes:
-    status = Path("/proc/self/status").read_bytes()
-    return ResidentBytes(*(int(status.partition(name)[2].split()[0]) * KIB for name in (b"VmRSS:", b"VmHWM:")))
+def resident_bytes(pid: int | None = None) -> ResidentBytes:
+    """This process's by default. One that has ended has none."""
+    try:
+        status = Path(f"/proc/{pid or 'self'}/status").read_bytes()
+        return ResidentBytes(*(int(status.partition(name)[2].split()[0]) * KIB for name in (b"VmRSS:", b"VmHWM:")))
+    except (FileNotFoundError, ProcessLookupError, IndexError):
+        return ResidentBytes(0, 0)

@@ -134,6 +134,11 @@ class Admission:
         return Claim(body, self.reserve.lease(0), jobs, prefill, self.output, state_bytes + result_bytes, result_bytes)
 
 
+def min_request_bytes(n: int) -> int:
+    """What a request of `n` choices holds in the reserve, however short it is."""
+    return _REQUEST_BYTES + n * _JOB_BYTES
+
+
 def _costs_by_field(text: str | None, prompt_tokens: int, max_tokens: int, params: SamplingParams) -> dict[str, int]:
     job_bytes = _JOB_BYTES + prompt_tokens * _CORE_TOKEN_BYTES
     costs = {

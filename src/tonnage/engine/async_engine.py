@@ -1,13 +1,14 @@
 """vLLM's AsyncLLMEngine."""
 
 import asyncio
+import dataclasses
 import functools
 import threading
 import time
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 from tonnage.core.errors import EngineDeadError
 from tonnage.core.jobs import EngineStats
@@ -16,26 +17,28 @@ from tonnage.core.outputs import RequestOutput
 from tonnage.core.pooling_outputs import PoolingOutput, PoolingRequestOutput
 from tonnage.core.pooling_params import PoolingParams, with_tokenization
 from tonnage.core.prompts import Prompt
-from tonnage.core.reply_layout import ReplyLayout
+from tonnage.core.resident import ResidentBytes, resident_bytes
 from tonnage.core.sampling_params import SamplingParams
+from tonnage.engine.chat_renderer import ChatPrompt
 from tonnage.engine.engine_thread import EngineThread
 from tonnage.engine.front import EngineFront
 from tonnage.engine.intake import Draft, Submission
+from tonnage.engine.lanes import SLOW_THREADS, Lanes, TooSlowError, is_small
 from tonnage.engine.prompt_encoder import Side
 from tonnage.engine.reader import Reader
 from tonnage.engine.served_model import ModelConfig, ServedModel
+from tonnage.text.messages import ChatInput
+from tonnage.text.reply_plan import ReplyPlan
 
 if TYPE_CHECKING:
     from tonnage.engine.pooling_intake import Inputs
     from tonnage.engine.speech_intake import Audio
 
-T = TypeVar("T")
-
 
 class RequestHandle:
     """An accepted request: iterate over its outputs, then close it. Until then it holds its part of the reserve."""
 
-    def __init__(self, engine: "AsyncLLMEngine", reader: Reader) -> None:
+    def __init__(self, engine: "AsyncLLMEngine", reader: Reader, reply_plan: ReplyPlan | None) -> None:
         self._engine = engine  # which must outlive its requests
         self._reader = reader
         self._request = request = reader.request
@@ -45,6 +48,7 @@ class RequestHandle:
         self.prompt_token_ids: Sequence[int] = request.prompt  # an array, not a list
         self.max_tokens = request.choices[0].job.max_tokens  # after the cut to the context
         self.metrics = request.metrics
+        self.reply_plan = reply_plan
         self.batch = request.batch  # a pooling request's results are here once its one output has come
 
     def __aiter__(self) -> Self:
@@ -79,17 +83,16 @@ class AsyncLLMEngine(EngineFront):
     def __init__(self, model: ServedModel) -> None:
         super().__init__(model)
         self._thread = EngineThread(model.load_core)
-        # One thread for all text work: it keeps arrivals in order, and the tokenizer's scratch space single.
-        self._text_worker = ThreadPoolExecutor(1, thread_name_prefix="tonnage-text")
-        self._grammar_worker = ThreadPoolExecutor(1, thread_name_prefix="tonnage-grammar")  # holds up no other request
-        self._compiling: dict[threading.Event, str] = {}  # request ids, each under an event that `abort` sets
+        self._lanes = Lanes(self.reserve)
+        self._grammar_workers = ThreadPoolExecutor(SLOW_THREADS, thread_name_prefix="tonnage-grammar")
+        self._arriving: dict[threading.Event, str] = {}  # ids that have no handle yet, under events that `abort` sets
         self._handles: weakref.WeakSet[RequestHandle] = weakref.WeakSet()
         self._handles_lock = threading.Lock()
         self._stopper = weakref.finalize(self, self._thread.stop)
 
     async def submit(
         self,
-        prompt: "Prompt | Inputs | Audio",
+        prompt: "Prompt | ChatPrompt | Inputs | Audio",
         params: SamplingParams | PoolingParams,
         request_id: str,
         priority: int = 0,
@@ -97,17 +100,19 @@ class AsyncLLMEngine(EngineFront):
         add_special_tokens: bool = True,
         truncation_side: Side | None = None,
         lora_request: LoRARequest | None = None,
-        layout: ReplyLayout | None = None,
     ) -> RequestHandle:
-        """Check, tokenize and admit a request. InputError and OverloadedError come from here, before any output."""
+        """Check, render, tokenize and admit a request. InputError and OverloadedError come before any output."""
         arrival_time = time.time()
         aborted = threading.Event()
-        asked = Submission(prompt, params, priority, add_special_tokens, truncation_side, lora_request, layout)
-        make_draft = functools.partial(self._intake.draft, asked)
+        asked = Submission(prompt, params, priority, add_special_tokens, truncation_side, lora_request)
+
+        def make_draft(quickly: bool) -> Draft:
+            draft: Draft = self._intake.draft(dataclasses.replace(asked, quickly=quickly))
+            return draft
 
         def accept(draft: Draft) -> RequestHandle:
             request = self._intake.admit(self._intake.compile(draft), request_id, arrival_time)
-            handle = RequestHandle(self, Reader(request, self.tokenizer))
+            handle = RequestHandle(self, Reader(request, self.tokenizer), draft.reply_plan)
             with self._handles_lock:
                 self._handles.add(handle)
                 self._thread.add(request)
@@ -116,13 +121,20 @@ class AsyncLLMEngine(EngineFront):
             return handle
 
         await self.check_health()
-        if not (isinstance(params, SamplingParams) and (params.is_constrained or (layout and layout.rules))):
-            return await _handle_from(self._text_worker, lambda: accept(make_draft()))
-        self._compiling[aborted] = request_id
+        quickly, has_grammar = _is_quick(asked), _has_grammar(asked)
+        self._arriving[aborted] = request_id
         try:
-            return await _handle_from(self._grammar_worker, functools.partial(accept, await self._off_loop(make_draft)))
+            if quickly and not has_grammar:  # the usual case, in one trip
+                try:
+                    return await _handle_from(self._lanes.quick, lambda: accept(make_draft(True)))
+                except TooSlowError:
+                    quickly = False
+            draft = await self._lanes.run(make_draft, quickly)
+            return await _handle_from(
+                self._grammar_workers if has_grammar else self._lanes.quick, lambda: accept(draft)
+            )
         finally:
-            del self._compiling[aborted]
+            del self._arriving[aborted]
 
     async def generate(
         self,
@@ -167,10 +179,10 @@ class AsyncLLMEngine(EngineFront):
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End these requests at the next step; each yields a last output whose finish reason is "abort"."""
         wanted = {request_id} if isinstance(request_id, str) else set(request_id)
-        await self._off_loop(lambda: None)  # a request that is still being tokenized gets its handle first
+        await asyncio.sleep(0)  # a task that was created just before this call submits its request first
         with self._handles_lock:
-            for aborted, compiling_id in self._compiling.copy().items():
-                if compiling_id in wanted:
+            for aborted, arriving_id in self._arriving.copy().items():
+                if arriving_id in wanted:
                     aborted.set()
             handles = [handle for handle in self._handles if handle.request_id in wanted]
         for handle in handles:
@@ -180,22 +192,21 @@ class AsyncLLMEngine(EngineFront):
         """Check an adapter ahead of its first request, holding up no other."""
         return bool(await asyncio.to_thread(self._intake.adapter, lora_request))
 
-    async def render_chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str | Sequence[int]:
-        """`chat_template.render`, off the event loop. Submit the result with `add_special_tokens=False`."""
-        return await self._off_loop(lambda: self._intake.encoder.render_chat(self.chat_template, messages, options))
+    async def render_chat(self, chat: ChatInput) -> str | Sequence[int]:
+        """A conversation's prompt, for `tokenize` or `submit`. It holds its special tokens already."""
+        return await self._lanes.run(functools.partial(self._intake.renderer.render, chat), _is_small_chat(chat))
 
     async def tokenize(self, text: str, *, add_special_tokens: bool = True) -> Sequence[int]:
         """Encode off the event loop and inside the reserve. The text may be longer than the context."""
-        return await self._off_loop(functools.partial(self._intake.encoder.tokenize, text, add_special_tokens))
+        return await self._lanes.run(lambda _: self._intake.encoder.tokenize(text, add_special_tokens), is_small(text))
 
     async def expand(self, prompt: Prompt, *, add_special_tokens: bool) -> Sequence[int]:
         """The tokens of a prompt that has images."""
-        return (
-            await self._off_loop(lambda: self._intake.encoder.encode(prompt, add_special_tokens, None, "left"))
-        ).tokens
+        encode = self._intake.encoder.encode
+        return await self._lanes.run(lambda _: encode(prompt, add_special_tokens, None, "left").tokens, False)
 
     async def detokenize(self, tokens: Sequence[int]) -> str:
-        return await self._off_loop(functools.partial(self._intake.encoder.detokenize, tokens))
+        return await self._lanes.run(lambda _: self._intake.encoder.detokenize(tokens), is_small(tokens))
 
     async def check_health(self) -> None:
         if self._thread.death is not None:
@@ -213,6 +224,11 @@ class AsyncLLMEngine(EngineFront):
         """As of the last step or abort. Safe from any thread."""
         return self._thread.stats
 
+    def resident_bytes(self) -> ResidentBytes:
+        """Of this process and those that render for it. The ranks' are in `stats`."""
+        each = [resident_bytes(), *map(resident_bytes, self._intake.renderer.pids())]
+        return ResidentBytes(sum(one.now for one in each), sum(one.peak for one in each))
+
     def step_sizes(self) -> Mapping[int, int]:
         """How many steps have run with each number of tokens."""
         return dict(self._thread.step_sizes)
@@ -226,9 +242,25 @@ class AsyncLLMEngine(EngineFront):
     def shutdown(self) -> None:
         """Fail the open requests with EngineDeadError and free the model. Waits for the step in progress."""
         self._stopper()
+        self._intake.renderer.close()
 
-    async def _off_loop(self, work: Callable[[], T]) -> T:
-        return await asyncio.wrap_future(self._text_worker.submit(work))
+
+def _is_quick(asked: Submission) -> bool:
+    if isinstance(asked.params, SamplingParams) and not is_small(asked.params.bad_words):  # they are tokenized
+        return False
+    prompt = asked.prompt
+    return _is_small_chat(prompt.chat) if isinstance(prompt, ChatPrompt) else is_small(prompt)
+
+
+def _is_small_chat(chat: ChatInput) -> bool:
+    return chat.template is None and is_small([chat.messages, chat.tools, chat.documents, chat.variables])
+
+
+def _has_grammar(asked: Submission) -> bool:
+    choice = asked.prompt.tool_choice if isinstance(asked.prompt, ChatPrompt) else None
+    return isinstance(asked.params, SamplingParams) and (
+        asked.params.is_constrained or bool(choice and choice.is_forced)
+    )
 
 
 async def _handle_from(worker: ThreadPoolExecutor, accept: Callable[[], RequestHandle]) -> RequestHandle:

@@ -5,19 +5,20 @@ Each kind of model has its own intake: `text_intake.py`, `pooling_intake.py` and
 
 import random
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from tonnage.core.errors import InputError
 from tonnage.core.jobs import Adapter
 from tonnage.core.lora_request import LoRARequest
 from tonnage.core.pooling_params import PoolingParams
-from tonnage.core.reply_layout import ReplyLayout
 from tonnage.core.sampling_params import SamplingParams
 from tonnage.engine.admission import Admission
+from tonnage.engine.chat_renderer import ChatRenderer
 from tonnage.engine.prompt_encoder import PromptEncoder, Side
 from tonnage.engine.request import Request
 from tonnage.engine.served_model import ServedModel
+from tonnage.text.reply_plan import ReplyPlan
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Submission:
     add_special_tokens: bool = True
     truncation_side: Side | None = None
     lora_request: LoRARequest | None = None
-    layout: ReplyLayout | None = None
+    quickly: bool = False  # raise TooSlowError in place of a long render
 
 
 @dataclass(frozen=True)
@@ -39,13 +40,14 @@ class Draft:
 
     params: SamplingParams  # a private copy
     priority: int
+    reply_plan: ReplyPlan | None = field(default=None, kw_only=True)  # for a ChatPrompt with a tool choice
 
 
 D = TypeVar("D", bound=Draft)
 
 
 class Intake(ABC, Generic[D]):
-    """One thread at a time may draft, and one compile."""
+    """Safe to use from several threads."""
 
     def __init__(self, model: ServedModel) -> None:
         args, config = model.args, model.config
@@ -55,6 +57,7 @@ class Intake(ABC, Generic[D]):
         self.encoder = PromptEncoder(
             model.tokenizer, self.admission.reserve, config.vocab_size, config.max_model_len, model.images
         )
+        self.renderer = ChatRenderer(model, self.admission.reserve)
 
     def draft(self, asked: Submission) -> D:
         """Check and tokenize."""

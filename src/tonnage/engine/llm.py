@@ -25,13 +25,15 @@ from tonnage.core.pooling_outputs import (
     ScoringRequestOutput,
 )
 from tonnage.core.pooling_params import PoolingParams, PoolingTask, with_tokenization
-from tonnage.core.prompts import Prompt, as_prompt
+from tonnage.core.prompts import Prompt
 from tonnage.core.sampling_params import RequestOutputKind, SamplingParams
 from tonnage.engine.args import EngineArgs
+from tonnage.engine.chat_renderer import ChatPrompt
 from tonnage.engine.intake import Submission
 from tonnage.engine.llm_engine import LLMEngine
 from tonnage.engine.scoring import Scoring
 from tonnage.text.hf_style import HfStyleTokenizer
+from tonnage.text.messages import ChatInput
 
 T = TypeVar("T")
 Adapters = LoRARequest | Sequence[LoRARequest | None] | None
@@ -88,18 +90,12 @@ class LLM:
         conversations: Sequence[Any] = messages if is_batch else [messages]
         images = self.llm_engine.images
 
-        def prompt(conversation: Any) -> Prompt:
-            files = images.of_chat(conversation)
-            rendered = self.llm_engine.chat_template.render(
-                conversation,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                tools=tools,
-                chat_template=chat_template,
-                chat_template_kwargs=chat_template_kwargs,
-                image_placeholder=images.placeholder,
+        def prompt(conversation: Any) -> ChatPrompt:
+            variables = chat_template_kwargs or {}
+            chat = ChatInput(
+                conversation, tools, None, add_generation_prompt, continue_final_message, chat_template, variables
             )
-            return as_prompt(rendered, files)
+            return ChatPrompt(chat, images.of_chat(conversation))
 
         prompts = map(prompt, conversations)
         return self._run(
@@ -164,7 +160,7 @@ class LLM:
 
     def _run(
         self,
-        prompts: Iterable[Prompt],
+        prompts: Iterable[Prompt | ChatPrompt],
         count: int,
         params: Params | Sequence[PoolingParams],
         priority: Sequence[int] | None,

@@ -163,4 +163,5 @@ class LLMEngine(EngineFront):
         if self._death is None:
             self._death = reason
             self._loop.close(reason)
+            self._intake.renderer.close()
             self.abort_request([*self._readers, *self._outputs])

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tonnage.core.errors import InputError
+from tonnage.engine.chat_renderer import ChatRenderer
 from tonnage.engine.prompt_encoder import PromptEncoder, Side, as_mapping
 from tonnage.engine.reserve import Reserve
 from tonnage.engine.served_model import ServedModel
+from tonnage.text.messages import ChatInput
 
 
 class Pair(NamedTuple):
@@ -35,22 +37,22 @@ class Tokenizing:
 class PoolingEncoder(PromptEncoder):
     """For the inputs of one request."""
 
-    def __init__(self, model: ServedModel, reserve: Reserve, wishes: Tokenizing) -> None:
+    def __init__(self, model: ServedModel, reserve: Reserve, renderer: ChatRenderer, wishes: Tokenizing) -> None:
         super().__init__(model.tokenizer, reserve, model.config.vocab_size, model.config.max_model_len)
         self._wishes = wishes
         self._lowers = bool(model.config.pooler and model.config.pooler.lowercase)
-        self._pair_template = model.chat_template if model.args.chat_template else None
+        self._pair_renderer = renderer if model.args.chat_template else None
         self._frame = model.tokenizer.pair_framing
         self._last_query: tuple[str, array[int]] | None = None  # one query often goes with every document
 
     def input(self, given: Any) -> Input:
         """`given` is a prompt in any of its forms, or a pair."""
         if isinstance(given, Pair):
-            if self._pair_template is None:
+            if self._pair_renderer is None:
                 return self._pair(given)
             # As in vLLM, a template that the user gave lays out a pair, from messages with these two roles.
             messages = [{"role": role, "content": text} for role, text in given._asdict().items()]
-            given = self.render_chat(self._pair_template, messages, {"add_generation_prompt": False})
+            given = self._pair_renderer.render(ChatInput(messages, add_generation_prompt=False))
         given = as_mapping(given)
         if isinstance(text := given.get("prompt"), str) and given.get("prompt_token_ids") is None:
             before, after = self._tokenizer.framing if self._wishes.add_special_tokens else ([], [])

@@ -70,7 +70,8 @@ class PoolingIntake(Intake[_PoolingDraft]):
         given = asked.prompt if isinstance(asked.prompt, Inputs) else Inputs([asked.prompt], 1, "prompt")
         keep_tokens = self.encoder.tokens_to_keep(params.truncate_prompt_tokens, reply_tokens=0)
         wishes = Tokenizing(asked.add_special_tokens, keep_tokens, asked.truncation_side or "right", given.cache_salt)
-        inputs, input_bytes = self._encode(given, PoolingEncoder(self._model, self.admission.reserve, wishes))
+        encoder = PoolingEncoder(self._model, self.admission.reserve, self.renderer, wishes)
+        inputs, input_bytes = self._encode(given, encoder)
         batch = PoolingBatch(
             inputs,
             self._head,

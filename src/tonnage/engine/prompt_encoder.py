@@ -11,7 +11,7 @@ from tonnage.core.jobs import PlacedImage
 from tonnage.core.sizes import KIB
 from tonnage.engine.images import Images, NoImages, images_given
 from tonnage.engine.reserve import Reserve
-from tonnage.text.chat_template import Chat
+from tonnage.text.control_tokens import unmarked
 from tonnage.text.long_text import PIECE_CHARS, encode_in_pieces, estimate_tokens, measure
 from tonnage.text.tokenizer import Tokenizer
 
@@ -30,7 +30,7 @@ class EncodedPrompt(NamedTuple):
 
 
 class PromptEncoder:
-    """For one thread at a time: the reserve sets aside the scratch space of one piece of text."""
+    """The scratch space of one piece of text is the caller's to lease. `Admission` sets one aside."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class PromptEncoder:
                 lambda piece: self._encode_prompt(piece, False, None, cut),
                 min(keep_tokens or self._max_model_len, self._max_model_len),
             )
-            return EncodedPrompt(text, self.checked_ids(tokens, "prompt"), cache_salt, placed)
+            return EncodedPrompt(text and unmarked(text), self.checked_ids(tokens, "prompt"), cache_salt, placed)
         if ids is None and text is not None:
             ids = self._encode_prompt(text, add_special_tokens, keep_tokens, cut)
         if keep_tokens is not None:
@@ -67,7 +67,7 @@ class PromptEncoder:
             raise InputError("the prompt is empty: it needs at least one token", "prompt")
         if len(ids) > self._max_model_len:
             raise self.too_long(str(len(ids)))
-        return EncodedPrompt(text, self.checked_ids(ids, "prompt"), cache_salt)
+        return EncodedPrompt(text and unmarked(text), self.checked_ids(ids, "prompt"), cache_salt)
 
     def tokens_to_keep(self, wanted: int | None, reply_tokens: int | None) -> int | None:
         """What `truncate_prompt_tokens` comes to."""
@@ -78,10 +78,6 @@ class PromptEncoder:
             message = f"truncate_prompt_tokens is {wanted}, but the maximum context length is {context} tokens"
             raise InputError(message, "truncate_prompt_tokens")
         return wanted
-
-    def render_chat(self, chat: Chat, messages: object, options: Mapping[str, Any]) -> str | Sequence[int]:
-        with self._scratch(chat.scratch_bytes(messages, options.get("tools")), "messages"):
-            return chat.render(messages, image_placeholder=self._images.placeholder, **options)
 
     def tokenize(self, text: str, add_special_tokens: bool) -> "array[int]":
         """The text may be longer than the context, as long as the reserve could hold its tokens in a reply."""
@@ -125,8 +121,8 @@ class PromptEncoder:
         return encode_in_pieces(self._tokenizer, text, add_special_tokens, self._scratch)
 
     @contextmanager
-    def _scratch(self, scratch_bytes: int, param: str = "prompt") -> Iterator[None]:
-        with self._reserve.lease(scratch_bytes, param):
+    def _scratch(self, scratch_bytes: int) -> Iterator[None]:
+        with self._reserve.lease(scratch_bytes, "prompt"):
             yield
             if scratch_bytes > _KEPT_SCRATCH_BYTES:
                 return_free_memory()
@@ -147,8 +143,10 @@ def _unpack(prompt: Any) -> tuple[str | None, Any, str | None]:
     is_sequence = isinstance(ids, Sized) and hasattr(ids, "__getitem__") and not isinstance(ids, str | bytes | Mapping)
     if not (isinstance(text, str) if ids is None else is_sequence):
         raise InputError('a prompt is a string, {"prompt": "..."} or {"prompt_token_ids": [...]}', "prompt")
-    if cache_salt is not None and not (
-        isinstance(cache_salt, str) and 0 < len(cache_salt) <= 256 and cache_salt.isprintable()
-    ):
-        raise InputError("cache_salt must be a string of 1 to 256 printable characters", "cache_salt")
-    return text, ids, cache_salt
+    return text, ids, checked_cache_salt(cache_salt)
+
+
+def checked_cache_salt(salt: object) -> str | None:
+    if salt is None or (isinstance(salt, str) and 0 < len(salt) <= 256 and salt.isprintable()):
+        return salt
+    raise InputError("cache_salt must be a string of 1 to 256 printable characters", "cache_salt")

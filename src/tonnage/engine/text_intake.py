@@ -2,12 +2,15 @@
 
 import dataclasses
 import hashlib
+import sys
 
 from tonnage.core.errors import InputError
 from tonnage.core.jobs import Adapter, Job, Sampling
 from tonnage.core.pooling_params import PoolingParams
+from tonnage.core.prompts import as_prompt
 from tonnage.core.reply_layout import ReplyLayout
 from tonnage.core.sampling_params import SamplingParams
+from tonnage.engine.chat_renderer import ChatPrompt
 from tonnage.engine.grammars import Grammar, GrammarCompiler, GrammarConstraint
 from tonnage.engine.intake import Draft, Intake, Submission
 from tonnage.engine.prompt_encoder import EncodedPrompt
@@ -15,6 +18,7 @@ from tonnage.engine.request import Request
 from tonnage.engine.served_model import ServedModel
 from tonnage.text.lark import grammar_source, marks_of
 from tonnage.text.reasoning import thinking_after_prompt
+from tonnage.text.reply_plan import ReplyPlanner
 from tonnage.text.tokenizer import utf8_bytes
 
 
@@ -33,6 +37,7 @@ class TextIntake(Intake[TextDraft]):
         super().__init__(model)
         vocab_size = model.config.vocab_size
         self._eos_token_ids = frozenset(id_ for id_ in model.generation.eos_token_ids if 0 <= id_ < vocab_size)
+        self._replies = ReplyPlanner(model.tokenizer, model.args.reasoning_parser)
         self._grammars = GrammarCompiler(
             model.tokenizer, vocab_size, self._eos_token_ids, self.admission.reserve, self.admission.output
         )
@@ -70,12 +75,19 @@ class TextIntake(Intake[TextDraft]):
             raise self._refusal(asked)
         params = self._checked_copy(asked.params)
         keep_tokens = self.encoder.tokens_to_keep(params.truncate_prompt_tokens, params.max_tokens)
-        encoded = self.encoder.encode(
-            asked.prompt, asked.add_special_tokens, keep_tokens, asked.truncation_side or "left"
-        )
+        prompt, layout, plan, rendered_bytes = asked.prompt, None, None, 0
+        if isinstance(prompt, ChatPrompt):
+            rendered = self.renderer.render(prompt.chat, asked.quickly)
+            if prompt.tool_choice:
+                layout, plan = self._replies.plan(prompt.chat, prompt.tool_choice, rendered, params.is_constrained)
+            prompt, rendered_bytes = as_prompt(rendered, prompt.images, prompt.cache_salt), sys.getsizeof(rendered)
+        with self.admission.reserve.lease(rendered_bytes, "messages"):
+            encoded = self.encoder.encode(
+                prompt, asked.add_special_tokens, keep_tokens, asked.truncation_side or "left"
+            )
         max_tokens = self._max_tokens(len(encoded.tokens), params)
         sampling = self._sampling(params, max_tokens)
-        return TextDraft(params, asked.priority, encoded, sampling, max_tokens, adapter, asked.layout)
+        return TextDraft(params, asked.priority, encoded, sampling, max_tokens, adapter, layout, reply_plan=plan)
 
     def _checked_copy(self, params: SamplingParams) -> SamplingParams:
         if not isinstance(params, SamplingParams):

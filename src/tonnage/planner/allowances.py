@@ -11,6 +11,8 @@ _TOKENIZER_BYTES_PER_TOKEN = 512
 _UNIGRAM_TOKENS, _UNIGRAM_BYTES_PER_TOKEN = 200_000, 1280
 # What a process that has made its plan still has to import and start.
 _STILL_TO_START_BYTES = 44 * MIB
+# A process that renders chat templates, between renders. It measures 18 MiB.
+RENDERER_BYTES = 22 * MIB
 
 # The first is measured, with the CPU-only build; the second is an estimate for the usual one, with its CUDA libraries.
 _CPU_ONLY_TORCH_BYTES, _TORCH_BYTES = 200 * MIB, 560 * MIB
@@ -32,17 +34,19 @@ def torch_bytes(cpu_only_build: bool) -> int:
     return _CPU_ONLY_TORCH_BYTES if cpu_only_build else _TORCH_BYTES
 
 
-def request_reserve_bytes(context: int, host_budget_bytes: int, weight_bytes: int, image_bytes: int) -> int:
-    """At least one request of the whole context, with logprobs; more for a larger server, if it has room."""
+def request_reserve_bytes(context: int, host_budget_bytes: int, image_bytes: int) -> int:
+    """At least one request of the whole context, with logprobs; more where the host has room.
+
+    64 MiB holds a grammar's tables beside ordinary traffic, and 1 GiB several thousand requests at once.
+    """
     least = 32 * MIB + min(context * KIB, 256 * MIB + context * 64)
-    wanted = 112 * MIB + min(400 * MIB, weight_bytes // 16) + image_bytes
-    return max(least, min(host_budget_bytes // 16, wanted))
+    return max(least, min(host_budget_bytes // 10, 64 * MIB), min(host_budget_bytes // 16, GIB + image_bytes))
 
 
 def server_bytes(hardware: Hardware, library_bytes: int, vocab_size: int, *, is_encoder: bool = False) -> int:
-    """The process that takes requests, with these libraries; more, if it already holds more."""
+    """The process that takes requests, with these libraries, and its renderer; more, if it already holds more."""
     token_bytes = (
         _UNIGRAM_BYTES_PER_TOKEN if is_encoder and vocab_size >= _UNIGRAM_TOKENS else _TOKENIZER_BYTES_PER_TOKEN
     )
     process_bytes = max(INTERPRETER_BYTES + library_bytes, hardware.process_bytes + _STILL_TO_START_BYTES)
-    return process_bytes + token_bytes * vocab_size
+    return process_bytes + RENDERER_BYTES + token_bytes * vocab_size

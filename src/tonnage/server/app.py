@@ -20,7 +20,7 @@ from tonnage.engine.async_engine import AsyncLLMEngine
 from tonnage.server.desk import Desk
 from tonnage.server.errors import error_response
 from tonnage.server.inference import Inference
-from tonnage.server.middleware import RequireKey, SendRequestId, SetRootPath
+from tonnage.server.middleware import CheckAccess, SendRequestId, SetRootPath
 from tonnage.server.options import ServerOptions
 from tonnage.server.route import Route
 from tonnage.server.status import Status
@@ -58,8 +58,7 @@ def create_app(engine: AsyncLLMEngine, options: ServerOptions) -> Starlette:
             app.router.routes.append(routing.Route(path, docs, methods=["GET"]))
 
     # The last one added is the outermost: a browser's preflight request carries no key.
-    if options.api_key:
-        app.add_middleware(RequireKey, options.api_key)
+    app.add_middleware(CheckAccess, options.api_key, options.allowed_origins)
     if options.enable_request_id_headers:
         app.add_middleware(SendRequestId)
     if options.allowed_origins:

@@ -4,15 +4,18 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, Protocol
 
+from tonnage.server.chat import ChatReply
 from tonnage.server.exchange import Part, Submitted
 from tonnage.server.logprobs import LogprobWriter, prompt_logprobs
 from tonnage.server.options import ServerOptions
 from tonnage.server.pieces import Rows
 from tonnage.server.protocol import ChatRequest, CompletionRequest, GenerationRequest
-from tonnage.server.tool_use import ReplyReading
-from tonnage.text.reply_parser import ReplyParser
-from tonnage.text.reply_parts import CallPart
+from tonnage.text.reply_events import ReasoningEvent, TextEvent, ToolCallEvent
 from tonnage.text.tokenizer import Tokenizer
+
+_NULL_MESSAGE = dict.fromkeys(
+    ("role", "content", "refusal", "audio", "function_call", "reasoning", "reasoning_content")
+)
 
 
 class Form(Protocol):
@@ -26,61 +29,57 @@ class Form(Protocol):
 
 
 class ChatForm:
-    def __init__(
-        self, body: ChatRequest, options: ServerOptions, tokenizer: Tokenizer, reading: ReplyReading | None
-    ) -> None:
+    def __init__(self, body: ChatRequest, options: ServerOptions, tokenizer: Tokenizer, reply: ChatReply) -> None:
         self.object_name = "chat.completion.chunk" if body.stream else "chat.completion"
-        self.is_plain = not (body.logprobs or body.echo or body.return_token_ids)
-        self.role = options.response_role if body.add_generation_prompt else str(body.messages[-1].get("role"))[:64]
-        self._key = "delta" if body.stream else "message"
+        self.is_plain = not (body.logprobs or body.echo or body.return_token_ids or body.return_prompt_text)
+        self._is_streamed = body.stream
+        self._with_reasoning = body.include_reasoning
         self._with_token_ids = body.return_token_ids
+        self._with_prompt_text = body.return_prompt_text
         self._logprobs = _logprob_writer(body, body.top_logprobs, options, tokenizer)
-        self._reading = reading
-        self._parsers: dict[int, ReplyParser] = {}  # of the choices that have begun and not ended
+        self._tokenizer = tokenizer
+        self._reply = reply
 
     def choice(self, part: Part) -> dict[str, Any]:
-        message: dict[str, Any] = {"content": part.text}
-        finish_reason = part.finish_reason
-        if self._reading:
-            message, finish_reason = self._read(part, self._reading)
+        texts, thoughts, calls, finish_reason = [], [], [], None
+        for event in self._reply.events(part):
+            if isinstance(event, TextEvent):
+                texts.append(event.text)
+            elif isinstance(event, ReasoningEvent):
+                thoughts.append(event.text)
+            elif isinstance(event, ToolCallEvent):
+                calls.append(self._call(event))
+            else:
+                finish_reason = event.reason
+        message: dict[str, Any] = {}
+        if self._with_reasoning and (reasoning := "".join(thoughts)):
+            message |= {"reasoning": reasoning, "reasoning_content": reasoning}
+        if calls:
+            message["tool_calls"] = calls
+        message["content"] = "".join(texts) or (None if message else "")
         if part.is_first:
-            message["role"] = self.role
-            if part.prompt.echo:
-                message["content"] = part.prompt.echo + (message["content"] or "")
-        choice = {
+            message["role"] = self._reply.role
+        return {
             "index": part.index,
-            self._key: message,
+            **({"delta": message} if self._is_streamed else {"message": _NULL_MESSAGE | message}),
             "logprobs": None if part.logprobs is None else self._logprobs.for_chat(part.logprobs),
             "finish_reason": finish_reason,
             "stop_reason": part.stop_reason,
+            "token_ids": Rows(part.tokens) if self._with_token_ids else None,
         }
-        if self._with_token_ids:
-            choice["token_ids"] = Rows(part.tokens)
-        return choice
 
     def extras(self, prompt: Submitted) -> dict[str, Any]:
-        return _about_prompt(prompt, prompt.prompt_logprobs is not None, self._with_token_ids)
+        text = None
+        if self._with_prompt_text:  # Mistral's format gives only tokens
+            text = prompt.handle.prompt or self._tokenizer.decode(list(prompt.handle.prompt_token_ids))
+        return {**_about_prompt(prompt, True, self._with_token_ids), "prompt_text": text}
 
-    def _read(self, part: Part, reading: ReplyReading) -> tuple[dict[str, Any], str | None]:
-        parser, finish_reason = self._parsers.pop(part.index, None) or reading.new_parser(), part.finish_reason
-        new = parser.push(part.text, is_last=finish_reason is not None)
-        if finish_reason is None:
-            self._parsers[part.index] = parser
-        elif finish_reason == "stop" and parser.has_whole_calls:
-            finish_reason = "tool_calls"
-        message: dict[str, Any] = {}
-        if reading.shows_reasoning and (reasoning := "".join(new.reasoning)):
-            message |= {"reasoning": reasoning, "reasoning_content": reasoning}
-        if calls := [self._call(call, reading) for call in new.calls if reading.several_calls or call.index == 0]:
-            message["tool_calls"] = calls
-        return {"content": "".join(new.content) or (None if message else ""), **message}, finish_reason
-
-    def _call(self, call: CallPart, reading: ReplyReading) -> dict[str, Any]:
-        function = {"arguments": "".join(call.arguments)}
-        place = {"index": call.index} if self._key == "delta" else {}
+    def _call(self, call: ToolCallEvent) -> dict[str, Any]:
+        place = {"index": call.index} if self._is_streamed else {}
         if call.name is None:
-            return {**place, "function": function}
-        return {**place, "id": reading.new_call_id(), "type": "function", "function": {"name": call.name, **function}}
+            return {**place, "function": {"arguments": call.arguments}}
+        function = {"name": call.name, "arguments": call.arguments}
+        return {**place, "id": call.id, "type": "function", "function": function}
 
 
 class CompletionForm:
@@ -97,18 +96,16 @@ class CompletionForm:
         self._next_offsets: dict[int, int] = {}
 
     def choice(self, part: Part) -> dict[str, Any]:
-        choice = {
+        is_first = part.is_first
+        return {
             "index": part.index,
-            "text": part.prompt.echo + part.text if part.is_first else part.text,
+            "text": part.prompt.echo + part.text if is_first else part.text,
             "logprobs": self._logprobs_of(part),
             "finish_reason": part.finish_reason,
             "stop_reason": part.stop_reason,
+            "token_ids": Rows(part.tokens) if self._with_token_ids else None,
+            **_about_prompt(part.prompt, is_first and self._with_prompt_logprobs, is_first and self._with_token_ids),
         }
-        if self._with_token_ids:
-            choice["token_ids"] = Rows(part.tokens)
-        if part.is_first:
-            choice |= _about_prompt(part.prompt, self._with_prompt_logprobs, self._with_token_ids)
-        return choice
 
     def extras(self, prompt: Submitted) -> dict[str, Any]:
         return {}
@@ -147,9 +144,8 @@ def _logprob_writer(body: GenerationRequest, count: int, options: ServerOptions,
 
 
 def _about_prompt(prompt: Submitted, with_logprobs: bool, with_token_ids: bool) -> dict[str, Any]:
-    fields = {}
-    if with_logprobs and prompt.prompt_logprobs is not None:
-        fields["prompt_logprobs"] = prompt_logprobs(prompt.prompt_logprobs)
-    if with_token_ids:
-        fields["prompt_token_ids"] = Rows(prompt.handle.prompt_token_ids)
-    return fields
+    table = prompt.prompt_logprobs if with_logprobs else None
+    return {
+        "prompt_logprobs": None if table is None else prompt_logprobs(table),
+        "prompt_token_ids": Rows(prompt.handle.prompt_token_ids) if with_token_ids else None,
+    }

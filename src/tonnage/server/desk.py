@@ -1,6 +1,7 @@
 """What every route does with a request before its own work: read the body, find the model, open an exchange."""
 
 import contextlib
+import hashlib
 import uuid
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import TypeVar
@@ -10,14 +11,17 @@ from starlette.requests import Request
 from tonnage.core.errors import InputError, OverloadedError
 from tonnage.core.lora_request import LoRARequest
 from tonnage.engine.async_engine import AsyncLLMEngine
+from tonnage.engine.prompt_encoder import checked_cache_salt
 from tonnage.server.adapters import NamedAdapters
 from tonnage.server.body import B, read_body
 from tonnage.server.errors import StatusError
 from tonnage.server.exchange import Exchange
 from tonnage.server.metrics import Metrics
-from tonnage.server.middleware import given_request_id
+from tonnage.server.middleware import given_request_id, key_index
 from tonnage.server.options import ServerOptions
-from tonnage.server.protocol import Body, Conversation
+from tonnage.server.protocol import Body, CachedBody, Conversation
+from tonnage.server.tool_choice import nested
+from tonnage.text.messages import ChatInput
 
 E = TypeVar("E", bound=Exchange)
 
@@ -43,6 +47,8 @@ class Desk:
         try:
             async with read_body(request, shape, self.engine) as body:
                 self.adapter_for(body)
+                if isinstance(body, CachedBody) and len(self.options.api_key) > 1:
+                    body.cache_salt = _salt_of_key(key_index(request), body.cache_salt)
                 yield body
         except OverloadedError:
             if is_idle and arrival == self._bodies_total:  # it had the server to itself, so a retry would fail too
@@ -56,23 +62,34 @@ class Desk:
         if not body.model or body.model in self.model_names:
             return None
         if body.model not in self.adapters.by_name:
-            served = ", ".join([*self.model_names, *self.adapters.by_name])
-            raise StatusError(404, f"the model {body.model!r} does not exist; this server has {served}", "model")
+            raise self.unknown_model(body.model)
         return self.adapters.by_name[body.model]
 
-    async def render(self, body: Conversation) -> str | Sequence[int]:
-        if body.chat_template is not None and not self.options.trust_request_chat_template:
+    def unknown_model(self, name: str) -> StatusError:
+        served = ", ".join([*self.model_names, *self.adapters.by_name])
+        return StatusError(404, f"the model {name[:256]!r} does not exist; this server has {served}", "model")
+
+    def chat_input(self, body: Conversation) -> ChatInput:
+        """A request's variables win over its `reasoning_effort`, and that over the server's defaults."""
+        options = self.options
+        if body.chat_template is not None and not options.trust_request_chat_template:
             raise InputError("chat_template needs a server started with --trust-request-chat-template", "chat_template")
-        effort = {} if body.reasoning_effort is None else {"reasoning_effort": body.reasoning_effort}
-        return await self.engine.render_chat(
+        effort: dict[str, object] = {}
+        if body.reasoning_effort is not None:
+            effort = {"reasoning_effort": body.reasoning_effort, "enable_thinking": body.reasoning_effort != "none"}
+        return ChatInput(
             body.messages,
-            add_generation_prompt=body.add_generation_prompt,
-            continue_final_message=body.continue_final_message,
-            tools=body.tools,
-            documents=body.documents,
-            chat_template=body.chat_template,
-            chat_template_kwargs=self.options.default_chat_template_kwargs | effort | body.chat_template_kwargs,
+            [*map(nested, body.tools or ())],
+            body.documents,
+            body.add_generation_prompt,
+            body.continue_final_message,
+            body.chat_template,
+            options.default_chat_template_kwargs | effort | body.chat_template_kwargs,
+            options.tool_call_parser,
         )
+
+    async def render(self, body: Conversation) -> str | Sequence[int]:
+        return await self.engine.render_chat(self.chat_input(body))
 
     @contextlib.contextmanager
     def exchange(
@@ -80,9 +97,14 @@ class Desk:
     ) -> Iterator[E]:
         """Closed here if the block fails, and otherwise by its response."""
         reply_id = f"{prefix}-{given_request_id(request.headers) or request_id or uuid.uuid4().hex}"
-        exchange = kind(reply_id, n, self.engine.reserve, self.metrics, self.open_exchanges)
+        exchange = kind(reply_id, key_index(request), n, self.engine.reserve, self.metrics, self.open_exchanges)
         try:
             yield exchange
         except BaseException:
             exchange.close()
             raise
+
+
+def _salt_of_key(index: int | None, given: str | None) -> str:
+    """A cache hit would tell the holder of one key what the holder of another has sent."""
+    return hashlib.sha256(f"{index}/{checked_cache_salt(given) or ''}".encode()).hexdigest()

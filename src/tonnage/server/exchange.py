@@ -5,7 +5,7 @@ import time
 from array import array
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tonnage.core.logprobs import Logprobs
 from tonnage.core.sizes import KIB
@@ -13,7 +13,7 @@ from tonnage.engine.async_engine import RequestHandle
 from tonnage.engine.reserve import Reserve
 from tonnage.server.metrics import Metrics
 
-_PROMPT_BYTES = 4 * KIB  # the task and the generators that read one prompt's outputs
+PROMPT_BYTES = 4 * KIB  # the task and the generators that read one prompt's outputs
 
 
 @dataclass(slots=True)
@@ -39,13 +39,36 @@ class Part:
     stop_reason: int | str | None
 
 
+class Usage(NamedTuple):
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int  # of the prompt tokens
+
+    def for_openai(self, with_details: bool) -> dict[str, Any]:
+        usage: dict[str, Any] = {
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self.completion_tokens,
+            "total_tokens": self.prompt_tokens + self.completion_tokens,
+        }
+        if with_details:
+            usage["prompt_tokens_details"] = {"cached_tokens": self.cached_tokens}
+        return usage
+
+
 class Exchange:
     """A member of `open_exchanges` until it is closed, which aborts whatever is still running."""
 
     def __init__(
-        self, reply_id: str, n: int, reserve: Reserve, metrics: Metrics, open_exchanges: dict["Exchange", None]
+        self,
+        reply_id: str,
+        key_index: int | None,
+        n: int,
+        reserve: Reserve,
+        metrics: Metrics,
+        open_exchanges: dict["Exchange", None],
     ) -> None:
         self.id = reply_id
+        self.key_index = key_index  # of the API key that it came with
         self.created = time.time()
         self.prompts: list[Submitted] = []
         self._n = n
@@ -60,7 +83,7 @@ class Exchange:
         self.prompts.append(prompt := Submitted(handle, len(self.prompts) * self._n, ""))
         self._prompt_tokens += len(handle.prompt_token_ids)
         self._unfinished_choices += self._n
-        self.hold(_PROMPT_BYTES, "prompt")
+        self.hold(PROMPT_BYTES, "prompt")
         return prompt
 
     def hold(self, more_bytes: int, param: str) -> None:
@@ -95,15 +118,8 @@ class Exchange:
         metrics.record_request(prompt.handle, list(lengths.values()))
         prompt.handle.make_room_for(self.prompts[-1].handle)
 
-    def usage(self, with_details: bool) -> dict[str, Any]:
-        usage: dict[str, Any] = {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._completion_tokens,
-            "total_tokens": self._prompt_tokens + self._completion_tokens,
-        }
-        if with_details:
-            usage["prompt_tokens_details"] = {"cached_tokens": sum(prompt.cached_tokens for prompt in self.prompts)}
-        return usage
+    def usage(self) -> Usage:
+        return Usage(self._prompt_tokens, self._completion_tokens, sum(each.cached_tokens for each in self.prompts))
 
     def summary(self) -> dict[str, Any]:
         """For the memory page. It holds none of the prompt's text."""

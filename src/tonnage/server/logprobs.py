@@ -54,8 +54,8 @@ class LogprobWriter:
 
     def _completion_row(self, row: TokenLogprobs) -> dict[str, float]:
         entries: dict[str, float] = {}
-        for token, logprob in (*self._top(row), (row.token, row.logprob)):
-            # Parts of characters read alike: keep the likeliest.
+        for token, logprob in ((row.token, row.logprob), *self._top(row)):
+            # The position's own token is first, as in vLLM. Parts of characters read alike: the first one stays.
             entries.setdefault(self._name(token), _finite(logprob))
         return entries
 

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from tonnage.core.outputs import RequestMetrics
-from tonnage.core.resident import resident_bytes
 from tonnage.engine.async_engine import AsyncLLMEngine, RequestHandle
 
 _OTHER_NAMES = {
@@ -182,5 +181,5 @@ class Metrics:
         yield gauge("tonnage:reserve_capacity_bytes", "Room for arriving requests.", engine.reserve.capacity_bytes)
         yield gauge("tonnage:reserve_used_bytes", "The part of it that is leased.", engine.reserve.used_bytes)
         yield gauge("tonnage:planned_peak_host_bytes", "The plan's bound on resident memory.", plan.host.peak_bytes)
-        peak_bytes = resident_bytes().peak + stats.rank_peak_host_bytes
+        peak_bytes = self._engine.resident_bytes().peak + stats.rank_peak_host_bytes
         yield gauge("tonnage:peak_host_bytes", "Peak resident memory.", peak_bytes)

@@ -1,5 +1,6 @@
 """/openapi.json and /docs, which FastAPI makes from the table of routes."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,7 +25,10 @@ def docs_app(routes: Sequence[Route]) -> FastAPI:
             either = [references[shape, "validation"] for shape in bodies]
             content = {"application/json": {"schema": either[0] if len(either) == 1 else {"anyOf": either}}}
         body = {"requestBody": {"required": True, "content": content}} if route.bodies else None
-        app.add_api_route(route.path, route.endpoint, methods=[route.method], openapi_extra=body)
+        names = re.findall(r"{(\w+)", route.path)
+        parameters = [{"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names]
+        extra = (body or {}) | ({"parameters": parameters} if parameters else {})
+        app.add_api_route(route.path, route.endpoint, methods=[route.method], openapi_extra=extra)
     document = app.openapi()  # which the app keeps
     key = {"type": "http", "scheme": "bearer"}
     document["components"] = {"schemas": schemas["$defs"], "securitySchemes": {"key": key}}

@@ -45,6 +45,7 @@ class ServerOptions:
     enable_force_include_usage: bool = False
     enable_request_id_headers: bool = False
     return_tokens_as_token_ids: bool = False
+    enable_tokenizer_info_endpoint: bool = False
     disable_fastapi_docs: bool = False
 
     sse_keep_alive_interval: float = 0.0
@@ -71,7 +72,7 @@ class ServerOptions:
         if self.enable_auto_tool_choice and not self.tool_call_parser:
             message = f"--enable-auto-tool-choice needs --tool-call-parser, one of {', '.join(TOOL_FORMATS)}"
             raise InputError(message, "enable_auto_tool_choice")
-        if not all(self.api_key):
+        if not all(key.strip() for key in self.api_key):
             raise InputError("--api-key is empty: give a key, or leave the flag out to serve without one", "api_key")
         if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs or self.ssl_ciphers):
             raise InputError("TLS needs a certificate: add --ssl-certfile FILE", "ssl_certfile")
@@ -103,9 +104,10 @@ class ServerOptions:
         switch("--enable-auto-tool-choice", "let the model decide when to call a tool")
         flag("--tool-call-parser", metavar="NAME", help=f"how the model writes calls: {', '.join(TOOL_FORMATS)}")
         switch("--enable-prompt-tokens-details", "report cached prompt tokens in usage")
-        switch("--enable-force-include-usage", "end every stream with its usage")
+        switch("--enable-force-include-usage", "send usage in every event of every stream")
         switch("--enable-request-id-headers", "send X-Request-Id with every reply")
         switch("--return-tokens-as-token-ids", "name tokens token_id:N in logprobs")
+        switch("--enable-tokenizer-info-endpoint", "show the chat template in /tokenizer_info")
         switch("--disable-fastapi-docs", "serve neither /docs nor /openapi.json")
         flag("--sse-keep-alive-interval", type=float, metavar="SECONDS", help="send a comment on a silent stream (off)")
         flag("--client-timeout", type=float, metavar="SECONDS", help="drop a client that stalls for this long (60)")
@@ -119,8 +121,11 @@ class ServerOptions:
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace) -> Self:
         given = {each.name: value for each in fields(cls) if (value := getattr(args, each.name, None)) is not None}
-        if key := os.environ.get("VLLM_API_KEY"):
-            given.setdefault("api_key", [key])
+        key = os.environ.get("VLLM_API_KEY")
+        if key is not None and "api_key" not in given:
+            if not key.strip():  # as from a secret that is missing
+                raise InputError("VLLM_API_KEY is empty: give a key, or unset it to serve without one", "api_key")
+            given["api_key"] = [key]
         return cls(**given)
 
 

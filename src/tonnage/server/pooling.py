@@ -234,7 +234,7 @@ class Pooling:
                 "created": int(exchange.created),
                 "model": self._desk.model_names[0],
             }
-            usage = exchange.usage(self._options.enable_prompt_tokens_details)
+            usage = exchange.usage().for_openai(self._options.enable_prompt_tokens_details)
             await send_json(send, {**envelope, **fields(exchange.batch), "usage": usage})
 
         return WatchedResponse(write, exchange.close)

@@ -7,7 +7,7 @@ from pydantic import Field, StrictStr, model_validator
 
 from tonnage.core.errors import InputError
 from tonnage.core.pooling_params import PoolingTask
-from tonnage.server.protocol import Body, Conversation, Int, Items, Name, TokenIds
+from tonnage.server.protocol import CachedBody, Conversation, Int, Items, Name, TokenIds
 
 # vLLM has had each of these names for the two sides of a score request.
 QUERY_NAMES, DOCUMENT_NAMES = ("queries", "text_1", "data_1"), ("documents", "text_2", "data_2", "items")
@@ -15,7 +15,7 @@ QUERY_NAMES, DOCUMENT_NAMES = ("queries", "text_1", "data_1"), ("documents", "te
 _TEXTS = "a string or a list of strings"
 
 
-class PoolingFields(Body):
+class PoolingFields(CachedBody):
     truncate_prompt_tokens: Int | None = None
     truncation_side: Literal["left", "right"] = "right"
     use_activation: bool | None = None
@@ -24,7 +24,6 @@ class PoolingFields(Body):
     softmax: bool | None = None
     priority: Int = 0
     request_id: Name | None = None
-    cache_salt: str | None = None
 
     @model_validator(mode="before")
     @classmethod

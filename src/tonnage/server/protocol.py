@@ -14,23 +14,40 @@ Int = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 Name = Annotated[str, Field(max_length=256)]
 TokenIds = Items[StrictInt]
 
+_LABELS = frozenset({"name", "description", "strict"})  # of a response_format; they constrain nothing
+
 # Fields that would change the result and are not implemented, each with the values, besides null, that ask for nothing.
+_UNSUPPORTED_FOR_MESSAGES: Mapping[str, tuple[object, ...]] = {"media_io_kwargs": ({},), "mm_processor_kwargs": ({},)}
 UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
+    **_UNSUPPORTED_FOR_MESSAGES,
     "audio": (),
+    "ec_transfer_params": ({},),
     "function_call": ("none",),
     "functions": ([],),
     "kv_transfer_params": ({},),
     "logits_processors": ([],),
-    "mm_processor_kwargs": ({},),
+    "logprob_token_ids": ([],),
     "modalities": (["text"],),
     "prompt_embeds": (),
+    "repetition_detection": ({},),
+    "return_weight_versions": (False,),
     "structural_tag": (),
     "suffix": ("",),
     "thinking_token_budget": (),
     "use_beam_search": (False,),
     "vllm_xargs": ({},),
+    "watermarking": (False,),
     "web_search_options": (),
 }
+# The rest of vLLM's fields cannot change a reply here. `user`, `session_id` and `stream_interval` concern accounting
+# and pacing; `length_penalty` needs beam search; `mm_payload`, `return_mm_kwargs` and `return_token_offsets` belong to
+# its /render routes; and `routed_experts_prompt_start` needs a flag that is refused.
+
+
+def _refuse(data: Mapping[str, Any], unsupported: Mapping[str, tuple[object, ...]]) -> None:
+    for name, harmless in unsupported.items():
+        if name in data and data[name] not in harmless:
+            raise InputError(f"{name} is not supported: leave it out", name)
 
 
 class Body(BaseModel):
@@ -45,6 +62,12 @@ class Body(BaseModel):
         return cls
 
 
+class CachedBody(Body):
+    """A request whose prompts go through the prefix cache."""
+
+    cache_salt: str | None = None
+
+
 class Conversation(Body):
     """What the chat template is rendered from."""
 
@@ -57,6 +80,12 @@ class Conversation(Body):
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: Name | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_image_settings(cls, data: dict[str, Any]) -> dict[str, Any]:
+        _refuse(data, _UNSUPPORTED_FOR_MESSAGES)
+        return data
 
 
 class StreamOptions(BaseModel, defer_build=True):
@@ -91,13 +120,25 @@ class SamplingFields(Body):
     spaces_between_special_tokens: bool = True
 
 
-class JsonSchemaFormat(BaseModel, defer_build=True):
-    json_schema: dict[str, Any] = Field({"type": "object"}, alias="schema")
-
-
-class ResponseFormat(BaseModel, defer_build=True):
+class ResponseFormat(BaseModel, defer_build=True, extra="allow"):
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchemaFormat | None = None
+    json_schema: dict[str, Any] | None = Field(None, examples=[{"name": "answer", "schema": {"type": "object"}}])
+    bare_schema: dict[str, Any] | None = Field(None, alias="schema")  # where some other servers have it
+
+    def structure(self) -> dict[str, Any] | None:
+        """The arguments of `StructuredOutputsParams`. A schema that stands anywhere else is refused, not dropped."""
+        wrapper = self.json_schema or {}
+        schemas = [each for each in (wrapper.get("schema"), self.bare_schema) if each is not None]
+        keys = [key for key, value in [*wrapper.items(), *(self.model_extra or {}).items()] if value is not None]
+        has_strays = not schemas and not _LABELS.issuperset(keys)
+        is_missing = self.type == "json_schema" and self.json_schema is None and not schemas
+        is_one_object = all(isinstance(each, dict) and each == schemas[0] for each in schemas)
+        if has_strays or is_missing or not is_one_object or (schemas and self.type == "text"):
+            shape = '{"type": "json_schema", "json_schema": {"schema": {...}}}'
+            raise InputError(f"response_format takes one schema, and as {shape}", "response_format")
+        if schemas:
+            return {"json": schemas[0]}
+        return None if self.type == "text" else {"json_object": True}
 
 
 class StructureFields(Body):
@@ -120,12 +161,8 @@ class StructureFields(Body):
         if self.structured_outputs:
             known = (*KINDS, "structural_tag", "whitespace_pattern", "disable_additional_properties")
             asked["structured_outputs"] = {key: self.structured_outputs.get(key) for key in known}
-        if (wish := self.response_format) and wish.type == "json_object":
-            asked["response_format"] = {"json_object": True}
-        elif wish and wish.type == "json_schema":
-            if wish.json_schema is None:
-                raise InputError('response_format needs "json_schema": {"schema": {...}}', "response_format")
-            asked["response_format"] = {"json": wish.json_schema.json_schema}
+        if self.response_format and (wish := self.response_format.structure()):
+            asked["response_format"] = wish
         if not asked:
             return None
         name, *others = asked
@@ -138,7 +175,8 @@ class StructureFields(Body):
             raise InputError(str(error), name) from None
 
 
-class GenerationRequest(SamplingFields, StructureFields):
+class GenerationRequest(SamplingFields, StructureFields, CachedBody):
+    max_completion_tokens: int | None = Field(None, ge=1, lt=2**63)
     stream: bool = False
     stream_options: StreamOptions | None = None
     echo: bool = False
@@ -146,16 +184,13 @@ class GenerationRequest(SamplingFields, StructureFields):
     truncation_side: Literal["left", "right"] = "left"
     priority: Int = 0
     request_id: Name | None = None
-    cache_salt: str | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool | None = None
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_unsupported(cls, data: dict[str, Any]) -> dict[str, Any]:
-        for name, harmless in UNSUPPORTED.items():
-            if name in data and data[name] not in harmless:
-                raise InputError(f"{name} is not supported: leave it out", name)
+        _refuse(data, UNSUPPORTED)
         return data
 
     @model_validator(mode="after")
@@ -178,14 +213,14 @@ class CompletionRequest(GenerationRequest):
 
 
 class ChatRequest(Conversation, GenerationRequest):
-    max_completion_tokens: int | None = Field(None, ge=1, lt=2**63)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=-1)
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = Field(
-        None, description='"none", "auto", "required", or {"type": "function", "function": {"name": ...}}'
+        None, description='"none", "auto", "required", or an object of the type "function" or "allowed_tools"'
     )
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
+    return_prompt_text: bool = False
 
     @model_validator(mode="after")
     def _check_chat(self) -> Self:

@@ -13,6 +13,9 @@ from tonnage.server.errors import error_body
 from tonnage.server.exchange import Exchange, Submitted
 from tonnage.server.sending import Events, send_error, send_json
 
+# vLLM sends these. The OpenAI client raises AttributeError for a field of vLLM's own that is absent.
+_NULL_FIELDS = dict.fromkeys(("service_tier", "system_fingerprint", "kv_transfer_params"))
+
 
 @dataclass
 class Reply:
@@ -31,7 +34,7 @@ class Reply:
         except Exception as error:
             return await send_error(error, scope, receive, send)
         reply = {**self._envelope, "choices": map(self.form.choice, parts), "usage": self._usage()}
-        await send_json(send, reply | self.form.extras(exchange.prompts[0]))
+        await send_json(send, reply | _NULL_FIELDS | self.form.extras(exchange.prompts[0]))
 
     async def stream(self, scope: Scope, receive: Receive, send: Send) -> None:
         events = await Events.start(send)
@@ -48,7 +51,7 @@ class Reply:
         return {"id": exchange.id, "object": name, "created": int(exchange.created), "model": self.model_name}
 
     def _usage(self) -> dict[str, Any]:
-        return self.exchange.usage(self.usage_details)
+        return self.exchange.usage().for_openai(self.usage_details)
 
     async def _forward_all(self, events: Events) -> None:
         first, *others = self.exchange.prompts

@@ -4,7 +4,6 @@ import base64
 import dataclasses
 import functools
 import hashlib
-import itertools
 import re
 import time
 from importlib.resources import files
@@ -14,11 +13,10 @@ from pydantic_core import to_json
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-from tonnage.core.resident import resident_bytes
 from tonnage.core.version import VERSION
 from tonnage.server.body import body_limit_bytes
 from tonnage.server.desk import Desk
-from tonnage.server.middleware import wants_page
+from tonnage.server.middleware import key_index, wants_page
 from tonnage.server.route import Route
 
 LISTED_REQUESTS = 50
@@ -34,6 +32,7 @@ class Status:
     def routes(self) -> list[Route]:
         return [
             Route("GET", "/v1/models", self.models),
+            Route("GET", "/v1/models/{name:path}", self.model),
             Route("GET", "/health", self.health),
             Route("GET", "/ping", self.health),
             Route("POST", "/ping", self.health),
@@ -45,20 +44,15 @@ class Status:
 
     async def models(self, request: Request) -> Response:
         """One card for each served name, and for each adapter."""
-        config = self._engine.model_config
-        card = {
-            "object": "model",
-            "created": self._started,
-            "owned_by": "vllm",  # gateways recognise the protocol's extensions by this
-            "root": config.model,
-            "parent": None,
-            "max_model_len": config.max_model_len,
-            "permission": [],
-        }
-        cards = [{"id": name, **card} for name in self._desk.model_names]
-        for adapter in self._desk.adapters.by_name.values():
-            cards.append({"id": adapter.name, **card, "root": adapter.path, "parent": config.served_model_name})
-        return _json({"object": "list", "data": cards})
+        return _json({"object": "list", "data": self._cards()})
+
+    async def model(self, request: Request) -> Response:
+        """The card of one served name or adapter."""
+        name = request.path_params["name"]
+        for card in self._cards():
+            if card["id"] == name:
+                return _json(card)
+        raise self._desk.unknown_model(name)
 
     async def health(self, request: Request) -> Response:
         """An empty 200, or 503 once the engine has stopped."""
@@ -78,13 +72,31 @@ class Status:
 
     async def memory(self, request: Request) -> Response:
         """The plan, the measured peak, and what is in use now. A browser gets a page."""
-        response = _page_response() if wants_page(request.headers) else _json(self._report())
+        response = _page_response() if wants_page(request.headers) else _json(self._report(key_index(request)))
         response.headers.update({"Vary": "Accept", "Cache-Control": "no-store"})
         return response
 
-    def _report(self) -> dict[str, object]:
-        engine, exchanges = self._engine, self._desk.open_exchanges
-        stats, resident = engine.stats(), resident_bytes()
+    def _cards(self) -> list[dict[str, object]]:
+        config = self._engine.model_config
+        card: dict[str, object] = {
+            "object": "model",
+            "created": self._started,
+            "owned_by": "vllm",  # gateways recognise the protocol's extensions by this
+            "root": config.model,
+            "parent": None,
+            "max_model_len": config.max_model_len,
+            "permission": [],
+        }
+        cards = [{"id": name, **card} for name in self._desk.model_names]
+        for adapter in self._desk.adapters.by_name.values():
+            cards.append({"id": adapter.name, **card, "root": adapter.path, "parent": config.served_model_name})
+        return cards
+
+    def _report(self, key: int | None) -> dict[str, object]:
+        """Of the requests, it shows only those that came with the same API key."""
+        engine = self._engine
+        exchanges = [exchange for exchange in self._desk.open_exchanges if exchange.key_index == key]
+        stats, resident = engine.stats(), engine.resident_bytes()
         return {
             "model": self._desk.model_names[0],
             "plan": engine.plan.to_json(),
@@ -107,7 +119,7 @@ class Status:
             },
             "requests": {
                 "open": len(exchanges),
-                "oldest": [exchange.summary() for exchange in itertools.islice(exchanges, LISTED_REQUESTS)],
+                "oldest": [exchange.summary() for exchange in exchanges[:LISTED_REQUESTS]],
             },
         }
 

@@ -24,6 +24,7 @@ class Tokens:
         return [
             Route("POST", "/tokenize", self.tokenize, (TokenizeRequest,)),
             Route("POST", "/detokenize", self.detokenize, (DetokenizeRequest,)),
+            Route("GET", "/tokenizer_info", self.tokenizer_info),
         ]
 
     async def tokenize(self, request: Request) -> Response:
@@ -52,3 +53,14 @@ class Tokens:
         async with self._desk.read(request, DetokenizeRequest) as body:
             text = await self._engine.detokenize(body.tokens)
             return json_response({"prompt": text}, self._engine.reserve.lease(sys.getsizeof(text), "tokens").release)
+
+    async def tokenizer_info(self, request: Request) -> Response:
+        """The tokenizer's kind and its special tokens. With --enable-tokenizer-info-endpoint, the chat template too."""
+        tokenizer, source = self._engine.tokenizer, self._engine.chat_template.source
+        info = {
+            "tokenizer_class": tokenizer.class_name,
+            "model_max_length": self._engine.model_config.max_model_len,
+            **tokenizer.special_tokens,
+            "chat_template": source if self._desk.options.enable_tokenizer_info_endpoint else None,
+        }
+        return json_response(info, lambda: None)

@@ -186,6 +186,6 @@ class _Reply:
         }
 
     def _usage(self) -> dict[str, Any]:
-        usage = self.exchange.usage(with_details=False)
+        usage = self.exchange.usage().for_openai(with_details=False)
         openai = {"type": "tokens", "input_tokens": usage["prompt_tokens"], "output_tokens": usage["completion_tokens"]}
         return usage | openai

@@ -1,6 +1,5 @@
 """Reads a window of samples from an audio file, through the process in `audio_child.py`."""
 
-import contextlib
 import json
 import subprocess
 import sys
@@ -14,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tonnage.core.errors import InputError, TonnageError
-from tonnage.core.resident import ResidentBytes
+from tonnage.core.resident import ResidentBytes, resident_bytes
 from tonnage.core.sizes import KIB, format_bytes
 from tonnage.models.whisper import SAMPLE_RATE
 from tonnage.planner.speech import DECODER_HEAP_BYTES
@@ -66,11 +65,8 @@ class AudioDecoder:
         raise InputError(f"the file cannot be read: {reason}. Convert it to flac or mp3, and send it again", "file")
 
     def resident(self) -> ResidentBytes:
-        now = 0
-        with contextlib.suppress(OSError, IndexError):  # it has ended
-            status = Path(f"/proc/{self._process.pid}/status").read_bytes()
-            now, peak = (int(status.partition(name)[2].split()[0]) * KIB for name in (b"VmRSS:", b"VmHWM:"))
-            self._peak_bytes = max(self._peak_bytes, peak)
+        now, peak = resident_bytes(self._process.pid)
+        self._peak_bytes = max(self._peak_bytes, peak)
         return ResidentBytes(now, self._peak_bytes)
 
     def kill(self) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tonnage.text.chat_template import Chat
+from tonnage.text.messages import ChatInput
 from tonnage.text.tokenizer import Tokenizer
 
 
@@ -82,13 +83,9 @@ class HfStyleTokenizer:
         is_batch = bool(conversation) and isinstance(conversation[0], list | tuple)
         prompts = [
             self._template.render(
-                messages,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                tools=tools,
-                documents=documents,
-                chat_template=chat_template,
-                chat_template_kwargs=kwargs,
+                ChatInput(
+                    messages, tools, documents, add_generation_prompt, continue_final_message, chat_template, kwargs
+                )
             )
             for messages in (conversation if is_batch else [conversation])
         ]

@@ -12,6 +12,7 @@ import tokenizers
 from tonnage.core.errors import InputError
 from tonnage.core.model_files import ModelFiles
 from tonnage.core.text_files import read_text
+from tonnage.text.control_tokens import LITERAL_MARK
 from tonnage.text.spelling import byte_level_bytes, fallback_byte
 from tonnage.text.tokenizer import REPLACEMENT, PairFraming, Tokenizer, utf8_bytes
 from tonnage.text.tokenizer_config import TokenizerConfig
@@ -23,12 +24,15 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 
 class HfTokenizer(Tokenizer):
+    class_name = "PreTrainedTokenizerFast"
+
     def __init__(self, backend: tokenizers.Tokenizer, special_tokens: Mapping[str, str]) -> None:
         backend.no_truncation()
         backend.no_padding()
         if isinstance(backend.model, tokenizers.models.BPE | tokenizers.models.Unigram):
             backend.model._resize_cache(0)  # the word cache grows with users' text, to tens of MiB
         self.backend = backend
+        self.set_pre_tokenizer(backend.pre_tokenizer)
         self.special_tokens = dict(special_tokens)
         self.special_ids = frozenset(id_ for id_, token in backend.get_added_tokens_decoder().items() if token.special)
         self.vocab_size = backend.get_vocab_size()
@@ -51,6 +55,11 @@ class HfTokenizer(Tokenizer):
     def blank(cls) -> Self:
         """For `--skip-tokenizer-init`: it refuses to encode, and decodes everything to nothing."""
         return cls(tokenizers.Tokenizer(tokenizers.models.BPE()), {})
+
+    def set_pre_tokenizer(self, own: tokenizers.pre_tokenizers.PreTokenizer | None) -> None:
+        """Pre-tokenizers run after the search for added tokens. So a mark hides a token from it, and is dropped."""
+        unmark = tokenizers.pre_tokenizers.Split(LITERAL_MARK, "removed")
+        self.backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([unmark] if own is None else [unmark, own])
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> "array[int]":
         if not self.vocab_size:
@@ -77,6 +86,10 @@ class HfTokenizer(Tokenizer):
         text, name = self.token_text(token), self.token_name(token)
         partial = (fallback_byte(name) or byte_level_bytes(name)) if REPLACEMENT in text else None
         return partial or text.encode()
+
+    @property
+    def added_tokens(self) -> Mapping[str, bool]:
+        return {token.content: token.special for token in self.backend.get_added_tokens_decoder().values()}
 
     @cached_property
     def pair_framing(self) -> PairFraming:

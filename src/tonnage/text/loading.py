@@ -1,12 +1,17 @@
 """Chooses, from the files that a model has, how its text and its conversations become tokens."""
 
+import importlib.util
 from pathlib import Path
+
+import tokenizers
 
 from tonnage.core.errors import InputError
 from tonnage.core.model_files import ModelFiles
-from tonnage.text.chat_template import Chat, ChatTemplate, FormatChoice
+from tonnage.text.chat_template import Chat, ChatTemplate
 from tonnage.text.hf_tokenizer import HfTokenizer
 from tonnage.text.mistral import MistralChat, MistralTokenizer
+from tonnage.text.template_files import read_templates
+from tonnage.text.template_input import FormatChoice
 from tonnage.text.tokenizer import Tokenizer
 
 # Newest first. A name's ending tells mistral-common the version of the chat format.
@@ -19,10 +24,31 @@ def load_text(
     if (path := _mistral_file(files, mode)) is not None:
         if chat_template is not None:
             raise InputError(f"--chat-template cannot be used with {path.name}, which has a chat format of its own")
-        mistral = MistralTokenizer(path)
-        return mistral, MistralChat(mistral)
+        return _load_mistral(path)
     tokenizer = HfTokenizer.load(files)
-    return tokenizer, ChatTemplate.load(files, tokenizer.special_tokens, chat_template, content_format)
+    origin, sources = read_templates(files, chat_template)
+    if "[INST]" in tokenizer.special_ids_by_name and (path := _first(files, *_MISTRAL_FILES)):  # it has both kinds
+        if mode == "auto" and not sources and importlib.util.find_spec("mistral_common"):
+            return _load_mistral(path)
+        if path.suffix == ".json":
+            _use_tekken_pattern(tokenizer, files)
+    return tokenizer, ChatTemplate(sources, tokenizer.special_tokens, origin, content_format)
+
+
+def _load_mistral(path: Path) -> tuple[Tokenizer, Chat]:
+    tokenizer = MistralTokenizer(path)
+    return tokenizer, MistralChat(tokenizer)
+
+
+def _use_tekken_pattern(tokenizer: HfTokenizer, files: ModelFiles) -> None:
+    """Mistral's tokenizer.json files split words by another pattern than the one that its models were trained with."""
+    try:
+        pattern = tokenizers.Regex((files.json("tekken.json") or {})["config"]["pattern"])
+    except Exception:  # the library raises nothing narrower
+        raise InputError(f"{files.name}/tekken.json has no valid config.pattern: download it again") from None
+    split = tokenizers.pre_tokenizers.Split(pattern, "isolated")
+    to_bytes = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.set_pre_tokenizer(tokenizers.pre_tokenizers.Sequence([split, to_bytes]))
 
 
 def _mistral_file(files: ModelFiles, mode: str) -> Path | None:

@@ -10,7 +10,15 @@ from typing import Any
 from tonnage.core.errors import InputError
 from tonnage.core.text_files import read_bytes
 from tonnage.text.long_text import measure
-from tonnage.text.messages import Message, normalize_messages
+from tonnage.text.messages import (
+    REASONING_KEYS,
+    ChatInput,
+    Message,
+    last_message_text,
+    message_text,
+    normalize_messages,
+    normalize_tool,
+)
 from tonnage.text.spelling import SPACE_MARK, fallback_byte
 from tonnage.text.tokenizer import Tokenizer, utf8_bytes
 
@@ -22,6 +30,8 @@ _CALL_ID_CHARS = 9
 
 class MistralTokenizer(Tokenizer):
     """As in Mistral's own service, text that looks like a control token, such as `[INST]`, stays text."""
+
+    class_name = "MistralTokenizer"
 
     def __init__(self, path: Path) -> None:
         self.library = _load(path)
@@ -73,40 +83,37 @@ class MistralChat:
 
     def __init__(self, tokenizer: MistralTokenizer) -> None:
         self._tokenizer = tokenizer
+        self._reasons = "[THINK]" in tokenizer.special_ids_by_name
         if (instruct := tokenizer.library.instruct_tokenizer).image_encoder is not None:
             instruct.image_encoder = functools.partial(_one_token, instruct.image_encoder.special_ids.img)
 
-    def scratch_bytes(self, messages: object, tools: object = None) -> int:
-        text = json.dumps([normalize_messages(messages, "string", "dropped"), tools], ensure_ascii=False, default=str)
+    def scratch_bytes(self, chat: ChatInput) -> int:
+        """What rendering takes, beyond a few copies of the text."""
+        text = json.dumps([normalize_messages(chat.messages, True), chat.tools], ensure_ascii=False, default=str)
         size = measure(self._tokenizer, text, 4 * len(text))
         return _SCRATCH_PER_BYTE * size.utf8_bytes + _SCRATCH_PER_TOKEN * size.tokens
 
-    def render(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        *,
-        add_generation_prompt: bool = True,  # a conversation in this format always ends where the reply begins
-        continue_final_message: bool = False,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        documents: Sequence[Mapping[str, Any]] | None = None,
-        chat_template: str | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        image_placeholder: str | None = None,
-    ) -> "array[int]":
-        """An image becomes one token, which no text can spell."""
+    def render(self, chat: ChatInput) -> "array[int]":
+        """An image becomes one token. A conversation in this format always ends where the reply begins."""
         from mistral_common.protocol.instruct.request import ChatCompletionRequest
 
-        variables = dict(chat_template_kwargs or {})
+        variables = dict(chat.variables)
         effort = variables.pop("reasoning_effort", None)
-        for name, value in (("chat_template", chat_template), ("documents", documents), *variables.items()):
+        if effort is not None:
+            variables.pop("enable_thinking", None)  # which follows from it
+        for name, value in (
+            ("chat_template", chat.template),
+            ("documents", chat.documents or None),
+            *variables.items(),
+        ):
             if value is not None:
                 raise InputError(f"{name!r:.80} has no place in Mistral's chat format: leave it out", name)
-        normal = normalize_messages(messages, "string", "part" if image_placeholder else "refused")
-        conversation: list[Any] = [_with_blank_urls(_with_short_ids(message)) for message in normal]
-        listed = [dict(tool) for tool in tools] if tools else None
+        messages = normalize_messages([*map(_with_reasoning_apart, chat.messages)], bool(chat.images))
+        conversation: list[Any] = [_for_library(message, self._reasons) for message in messages]
+        tools = [*map(_tool_for_library, chat.tools)] if chat.tools else None
         try:
             request = ChatCompletionRequest.from_openai(
-                conversation, listed, continue_final_message, reasoning_effort=effort
+                conversation, tools, chat.continue_final_message, reasoning_effort=effort
             )
             return array("i", self._tokenizer.library.encode_chat_completion(request).tokens)
         except Exception as error:  # its own classes, pydantic's, and assertions
@@ -121,20 +128,44 @@ def _one_token(token: int, chunk: object) -> Any:
     return ImageEncoding([token], np.empty(0))
 
 
-def _with_blank_urls(message: Message) -> Message:
-    if isinstance(parts := message["content"], list):
-        message["content"] = [part if "text" in part else {"type": "image_url", "image_url": ""} for part in parts]
-    return message
+def _with_reasoning_apart(message: Any) -> Any:
+    """Parts of the type `thinking` have tokens of their own in this format."""
+    parts = message.get("content") if isinstance(message, Mapping) else None
+    if not isinstance(parts, list) or message.get("role") != "assistant":
+        return message
+    thoughts = [part for part in parts if isinstance(part, Mapping) and part.get("type") == "thinking"]
+    if not thoughts:
+        return message
+    others = [part for part in parts if not (isinstance(part, Mapping) and part.get("type") == "thinking")]
+    return {**message, "content": others, "reasoning": last_message_text([{"content": thoughts}])}
 
 
-def _with_short_ids(message: Message) -> Message:
-    """The format wants ids of nine letters and digits, which is how OpenAI's longer ones end."""
+def _for_library(message: Message, with_reasoning: bool) -> Message:
+    """The format has no developer, and wants ids of nine letters and digits, which is how OpenAI's longer ones end."""
+    reasoning = {"reasoning": message["reasoning"]} if with_reasoning and message.get("reasoning") else {}
+    message = {key: value for key, value in message.items() if key not in REASONING_KEYS} | reasoning
+    if message["role"] == "developer":
+        message["role"] = "system"
+    parts = message["content"]
+    if isinstance(parts, list) and any(part["type"] == "image" for part in parts):
+        blank = {"type": "image_url", "image_url": ""}
+        message["content"] = [{"type": "text", "text": part["text"]} if "text" in part else blank for part in parts]
+    else:
+        message["content"] = message_text(message)
     if isinstance(message.get("tool_call_id"), str):
         message["tool_call_id"] = message["tool_call_id"][-_CALL_ID_CHARS:]
-    for place, call in enumerate(message.get("tool_calls", ())):
-        if isinstance(call, Mapping) and isinstance(call.get("id"), str):
-            message["tool_calls"][place] = {**call, "id": call["id"][-_CALL_ID_CHARS:]}
+    for call in message.get("tool_calls", ()):
+        if isinstance(call.get("id"), str):
+            call["id"] = call["id"][-_CALL_ID_CHARS:]
     return message
+
+
+def _tool_for_library(tool: Any) -> Any:
+    """It requires parameters."""
+    tool = normalize_tool(tool)
+    if isinstance(tool, dict) and isinstance(tool.get("function"), dict):
+        tool["function"].setdefault("parameters", {})
+    return tool
 
 
 def _load(path: Path) -> Any:

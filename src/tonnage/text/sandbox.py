@@ -1,5 +1,6 @@
 """The Jinja dialect that chat templates are written in. Templates come with models, so they run in a sandbox."""
 
+import functools
 import json
 from datetime import datetime
 from typing import Any, ClassVar, NoReturn
@@ -48,7 +49,16 @@ def _to_json(
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
-def compile_template(source: str) -> jinja2.Template:
+def parse_template(source: str) -> jinja2.nodes.Template:
+    return _environment().parse(source)
+
+
+def compile_template(tree: jinja2.nodes.Template) -> jinja2.Template:
+    return _environment().from_string(tree)
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
@@ -59,4 +69,4 @@ def compile_template(source: str) -> jinja2.Template:
         namespace=lambda *args, **kwargs: _Namespace(*args, **kwargs),  # functions, so that no class is in reach
         dict=lambda *args, **kwargs: dict(*args, **kwargs),
     )
-    return environment.from_string(source)
+    return environment

@@ -23,6 +23,7 @@ class PairFraming(NamedTuple):
 class Tokenizer(ABC):
     """Safe to use from several threads."""
 
+    class_name: str  # of the class that transformers or vLLM would use
     vocab_size: int
     special_tokens: Mapping[str, str]  # from names like `eos_token` to their text
     special_ids: frozenset[int]
@@ -49,6 +50,11 @@ class Tokenizer(ABC):
     @abstractmethod
     def token_bytes(self, token: int) -> bytes:
         """The token's bytes, which may be only a part of a character."""
+
+    @property
+    def added_tokens(self) -> Mapping[str, bool]:
+        """The tokens that are matched in a text by their spelling, and whether each is special."""
+        return {}
 
     @cached_property
     def pair_framing(self) -> PairFraming:

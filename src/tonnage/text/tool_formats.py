@@ -1,17 +1,22 @@
-"""The ways in which models write tool calls. Each format has a reader, and a grammar for what it reads.
+"""The ways in which models write tool calls. Each format has a reader, a writer, and a grammar for what it reads.
 
 Text counts as a call once its name is known and its arguments have begun. What breaks off before that is content.
 """
 
 import json
 import re
+import secrets
+import string
+import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
-from tonnage.text.reply_parts import Findings
+from tonnage.text.reply_events import Findings
 from tonnage.text.scanner import Reading, Scanner, Trimmed
 
 Mark = Callable[[str], str]  # from a marker's text to its spelling in a grammar
+Calls = Sequence[tuple[str, str]]  # each a function's name, and its arguments as JSON
 
 _NAME_CHARACTER = re.compile(r"[\w.:/-]")
 _ARGUMENT_KEYS = ("arguments", "parameters")
@@ -38,6 +43,21 @@ class ToolFormat(ABC):
     def content_rule(self, content: str, mark: Mark) -> str:
         return content
 
+    @abstractmethod
+    def write_calls(self, calls: Calls) -> str:
+        """Calls as the model writes them. This and the next two serve templates that know nothing of tools."""
+
+    def write_result(self, text: str) -> str:
+        return f"<tool_response>\n{text}\n</tool_response>"
+
+    def describe_tools(self, tools: Sequence[Any]) -> str:
+        listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+        example = self.write_calls([("FUNCTION_NAME", '{"PARAMETER": "VALUE"}')])
+        return f"You may call these functions:\n<tools>\n{listed}\n</tools>\n\nTo call one, write:\n{example}"
+
+    def new_call_id(self) -> str:
+        return f"chatcmpl-tool-{uuid.uuid4().hex}"
+
 
 class Hermes(ToolFormat):
     """`<tool_call>{"name": ..., "arguments": {...}}</tool_call>`, anywhere in the text. Qwen writes this too."""
@@ -59,6 +79,9 @@ class Hermes(ToolFormat):
 
     def calls_rule(self, call: str, several: bool, mark: Mark) -> str:
         return _list_rule(call, '"\\n"', several)
+
+    def write_calls(self, calls: Calls) -> str:
+        return "\n".join(f"<tool_call>\n{_json_call(name, 'arguments', text)}\n</tool_call>" for name, text in calls)
 
 
 class Llama3Json(ToolFormat):
@@ -82,6 +105,9 @@ class Llama3Json(ToolFormat):
 
     def calls_rule(self, call: str, several: bool, mark: Mark) -> str:
         return f"""{mark(self.markers[0])}? {_list_rule(call, '"; "', several)}"""
+
+    def write_calls(self, calls: Calls) -> str:
+        return "; ".join(_json_call(name, "parameters", text) for name, text in calls)
 
 
 class Mistral(ToolFormat):
@@ -122,6 +148,13 @@ class Mistral(ToolFormat):
         if is_token(mark("[ARGS]")):
             return f"{opening} {_list_rule(call, opening, several)}"
         return f"""{opening} " "? "[" {_list_rule(call, '", "', several)} "]" """
+
+    def write_calls(self, calls: Calls) -> str:
+        return f"[TOOL_CALLS][{', '.join(_json_call(name, 'arguments', text) for name, text in calls)}]"
+
+    def new_call_id(self) -> str:
+        """Mistral's templates refuse any other kind."""
+        return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
 
 
 class FunctionaryV2(ToolFormat):
@@ -175,6 +208,9 @@ class FunctionaryV2(ToolFormat):
     def content_rule(self, content: str, mark: Mark) -> str:
         return self.call_rule("all", content, mark)
 
+    def write_calls(self, calls: Calls) -> str:
+        return "\n<|from|>assistant\n<|recipient|>".join(f"{name}\n<|content|>{text}" for name, text in calls)
+
 
 TOOL_FORMATS: dict[str, ToolFormat] = {
     "hermes": Hermes(),
@@ -182,6 +218,11 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
     "mistral": Mistral(),
     "functionary_v2": FunctionaryV2(),
 }
+
+
+def tool_format(parser: str | None) -> ToolFormat:
+    """With no parser, calls are bare JSON, which any model can be made to write."""
+    return TOOL_FORMATS[parser or "llama3_json"]
 
 
 def _read_json_call(scanner: Scanner, found: Findings, names: Collection[str] | None = None) -> Reading[bool]:
@@ -254,6 +295,10 @@ def _unquoted(value: str | None) -> str | None:
 
 def _discard(text: str) -> None:
     pass
+
+
+def _json_call(name: str, key: str, arguments: str) -> str:
+    return f'{{"name": {json.dumps(name)}, "{key}": {arguments}}}'
 
 
 def _json_call_rule(name: str, key: str, arguments: str) -> str:

@@ -1,0 +1,145 @@
+"""Normalized messages and tools, rewritten into the form that one chat template reads, so that none of them is lost."""
+
+import itertools
+import json
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from tonnage.text.jinja_template import ContentFormat, JinjaTemplate
+from tonnage.text.messages import REASONING_KEYS, Message, Part, message_text
+from tonnage.text.tool_formats import ToolFormat
+
+FormatChoice = Literal["auto", "string", "openai"]  # of --chat-template-content-format
+
+_NO_PARAMETERS = {"type": "object", "properties": {}}
+
+
+def adapt_roles(template: JinjaTemplate, messages: list[Message]) -> list[Message]:
+    """`developer` is `system` to a template that does not name it. System messages are then merged, as in vLLM."""
+    renames = any(message["role"] == "developer" for message in messages) and not template.names("developer")
+    if renames:
+        messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
+    if not any(message["role"] == "system" for message in messages[1:]):
+        return messages
+    if not (renames or template.drops_later_system):
+        return messages
+    system = [message for message in messages if message["role"] == "system"]
+    text = "\n\n".join(filter(None, map(message_text, system)))
+    images = [part for message in system for part in _parts(message) if part["type"] == "image"]
+    merged = {"role": "system", "content": [*images, _text_part(text)] if images else text}
+    return [merged, *(message for message in messages if message["role"] != "system")]
+
+
+def adapt_tools(template: JinjaTemplate, tools: list[Any]) -> list[Any]:
+    if not template.needs_whole_tools:
+        return tools
+    return [_whole_tool(tool) if isinstance(tool, dict) and "function" in tool else tool for tool in tools]
+
+
+def write_in_tools(
+    template: JinjaTemplate, messages: list[Message], tools: list[Any], form: ToolFormat
+) -> list[Message]:
+    """For a template that does not read `tools`: they go into the system message, or else the first one."""
+    first, text = messages[0], form.describe_tools(tools)
+    if first["role"] in ("system", "developer"):
+        return [_with_text(first, after=text), *messages[1:]]
+    if template.shows_system:
+        return [{"role": "system", "content": text}, *messages]
+    return [_with_text(first, before=text), *messages[1:]]
+
+
+def adapt_calls(template: JinjaTemplate, messages: list[Message], form: ToolFormat) -> list[Message]:
+    if template.reads_calls:
+        return [_for_template(template, each) if "tool_calls" in each else each for each in messages]
+    has_calls = any("tool_calls" in message for message in messages)
+    if not has_calls and (all(message["role"] != "tool" for message in messages) or template.shows_results):
+        return messages
+    written: list[Message] = []
+    for is_result, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        if is_result:
+            written.append(_results_as_user_message(list(run), form))
+        else:
+            written += (_with_calls_as_text(each, form) if "tool_calls" in each else each for each in run)
+    return written
+
+
+def adapt_content(template: JinjaTemplate, message: Message, choice: FormatChoice, image_mark: str | None) -> Message:
+    """With an `image_mark`, images become that mark at the start of their message's text, where vLLM puts them."""
+    content, wanted = message["content"], _content_format(template, message["role"], choice)
+    if isinstance(content, str):
+        return message if wanted in ("string", "either") else message | {"content": [_text_part(content)]}
+    images = [part for part in content if part["type"] == "image"]
+    if images and (wanted == "string" or not (image_mark is None or template.writes_images(image_mark))):
+        texts = [part["text"] for part in content if "text" in part]
+        marks = [image_mark or ""] * len(images)
+        content, images = [*map(_text_part, ["\n".join([*marks, *texts[:1]]), *texts[1:]])], []
+    if not template.names("tool_reference"):
+        content = [_text_part(part["text"]) if part["type"] == "tool_reference" else part for part in content]
+    text = message_text({"content": content})
+    is_text_result = message["role"] == "tool" and all(part["type"] == "text" for part in content)
+    if wanted == "string" or (wanted == "either" and is_text_result):  # vLLM joins a tool's parts for every template
+        return message | {"content": text}
+    if wanted == "one_part" and len(content) - len(images) > 1:
+        content = [*images, _text_part(text)]
+    return message | {"content": content}
+
+
+def _content_format(template: JinjaTemplate, role: str, choice: FormatChoice) -> ContentFormat:
+    if choice == "string":
+        return "string"
+    return "parts" if choice == "openai" and role != "tool" else template.content_format(role)
+
+
+def _whole_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    function = tool["function"]
+    if not isinstance(function, dict) or not isinstance(function.get("parameters", {}), dict):
+        return tool
+    parameters = function.get("parameters", {})
+    whole = {"name": None, "description": "", **function, "parameters": parameters}
+    if "properties" not in parameters:
+        whole["parameters"] = _NO_PARAMETERS | parameters
+    return tool | {"function": whole}
+
+
+def _for_template(template: JinjaTemplate, message: Message) -> Message:
+    if message["content"] and message.get("thinking") and template.refuses_reasoning_beside_content:
+        both = f"{message['thinking']}\n\n{message_text(message)}"
+        message = message | dict.fromkeys(REASONING_KEYS, both) | {"content": ""}
+    if template.wants_argument_text:
+        return message
+    return message | {"tool_calls": [*map(_with_argument_object, message["tool_calls"])]}
+
+
+def _with_argument_object(call: dict[str, Any]) -> dict[str, Any]:
+    function = call["function"] | {"arguments": json.loads(call["function"]["arguments"])}
+    return call | {"function": function} | ({"arguments": function["arguments"]} if "arguments" in call else {})
+
+
+def _with_calls_as_text(message: Message, form: ToolFormat) -> Message:
+    calls = [(str(call["function"].get("name")), call["function"]["arguments"]) for call in message["tool_calls"]]
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return _with_text(rest, after=form.write_calls(calls))
+
+
+def _results_as_user_message(results: list[Message], form: ToolFormat) -> Message:
+    """One message for the run, since many templates want the user's turns and the model's to alternate."""
+    text = "\n".join(form.write_result(message_text(result)) for result in results)
+    images = [part for result in results for part in _parts(result) if part["type"] == "image"]
+    return {"role": "user", "content": [*images, _text_part(text)] if images else text}
+
+
+def _with_text(message: Message, before: str = "", after: str = "") -> Message:
+    content = message["content"]
+    if isinstance(content, str):
+        return message | {"content": "\n\n".join(filter(None, (before, content, after)))}
+    opening = [_text_part(f"{before}\n")] if before else []
+    closing = [_text_part(f"\n{after}")] if after else []
+    return message | {"content": [*opening, *content, *closing]}
+
+
+def _parts(message: Mapping[str, Any]) -> list[Part]:
+    return [] if isinstance(message["content"], str) else list(message["content"])
+
+
+def _text_part(text: str) -> Part:
+    return {"type": "text", "text": text}
