@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -67,3 +69,10 @@ def test_bad_usage_is_one_line_and_exits_with_2(capsys, words, message):
     assert main(words) == 2
     shown = capsys.readouterr()
     assert message in shown.err and shown.err.count("\n") == 1 and not shown.out
+
+
+@pytest.mark.parametrize(("redirect", "said"), [(">&-", ""), (">/dev/full", "tonnage: error: cannot write the output")])
+def test_a_closed_or_full_stdout_gives_no_traceback(model, redirect, said):
+    command = ["sh", "-c", f'"$0" -m tonnage plan "$1" {redirect}', sys.executable, model]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr.rpartition(":")[0]) == (int(bool(said)), said)

@@ -7,7 +7,7 @@ import pytest
 from tests.support.fake_core import FakeCore, fake_engine
 from tests.support.http_client import read_events, wait_until
 from tonnage.core.sizes import KIB, MIB
-from tonnage.server.connection import CONNECTION_BYTES
+from tonnage.server.connection import IDLE_BYTES
 
 COMPLETIONS = "/v1/completions"
 LARGE_REPLY = {"prompt": "one", "max_tokens": 1000, "logprobs": 20}
@@ -96,7 +96,40 @@ def test_a_full_reserve_answers_429_and_health_still_passes(serve):
             refused = client.request(COMPLETIONS, {"prompt": prompt})
             assert (refused.status, refused.headers["Retry-After"]) == (429, "1")
         with contextlib.ExitStack() as stack:
-            for _ in range(MIB // CONNECTION_BYTES):
+            for _ in range(MIB // IDLE_BYTES):
                 stack.enter_context(client.connect())
             assert client.request("/health").json()["code"] == 429
     wait_until(lambda: client.request(COMPLETIONS, {"prompt": "one"}).status == 200)
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [b"", b"GET /hea", b"POST /tokenize HTTP/1.1\r\nContent-Type: application/json\r\nContent-Length: 9\r\n\r\n{"],
+)
+def test_silent_connections_give_way_to_new_ones(serve, sent):
+    client = serve(fake_engine(reserve_bytes=12 * MIB))
+    with contextlib.ExitStack() as stack:
+        silent = [stack.enter_context(client.connect()) for _ in range(450)]
+        for connection in silent:
+            with contextlib.suppress(ConnectionError):
+                connection.sendall(sent)
+        assert client.request("/health").status == 200
+        assert client.request(COMPLETIONS, {"prompt": "one"}).status == 200
+        assert silent[0].recv(12) == b"HTTP/1.1 429"
+
+
+def test_idle_connections_stay_within_their_leases(serve):
+    client = serve(engine := fake_engine())
+    client.request("/health")
+    leased_bytes = engine.reserve.used_bytes
+    tracemalloc.start()
+    try:
+        with contextlib.ExitStack() as stack:
+            for _ in range(100):
+                connection = stack.enter_context(client.connect())
+                connection.sendall(HEALTH)
+                connection.recv(KIB)
+            wait_until(lambda: engine.reserve.used_bytes <= leased_bytes + 100 * IDLE_BYTES)
+            assert tracemalloc.get_traced_memory()[0] <= 100 * IDLE_BYTES
+    finally:
+        tracemalloc.stop()

@@ -23,8 +23,10 @@ def test_a_completion_has_openais_shape(client):
         "object": "text_completion",
         "model": "fake",
         "choices": [
-            {"index": 0, "text": " two three four", "logprobs": None, "finish_reason": "length", "stop_reason": None}
+            {"index": 0, "text": " two three four", "finish_reason": "length"}
+            | dict.fromkeys(("logprobs", "stop_reason", "token_ids", "prompt_logprobs", "prompt_token_ids"))
         ],
+        **dict.fromkeys(("service_tier", "system_fingerprint", "kv_transfer_params")),
         "usage": {"prompt_tokens": 2, "completion_tokens": 3, "total_tokens": 5},
     }
 
@@ -33,7 +35,11 @@ def test_a_chat_reply_has_openais_shape(serve):
     client = serve(FakeCore(says("Hello world"), cached_tokens=4), enable_prompt_tokens_details=True)
     reply = client.json(CHAT, {**HELLO, "request_id": "mine"})
     assert (reply["id"], reply["object"]) == ("chatcmpl-mine", "chat.completion")
-    assert reply["choices"][0]["message"] == {"role": "assistant", "content": "Hello world"}
+    assert reply["choices"][0]["message"] == {"role": "assistant", "content": "Hello world"} | dict.fromkeys(
+        ("refusal", "audio", "function_call", "reasoning", "reasoning_content")
+    )
+    assert reply["prompt_logprobs"] is reply["prompt_token_ids"] is reply["prompt_text"] is None
+    assert reply["choices"][0]["token_ids"] is None
     assert reply["choices"][0]["finish_reason"] == "stop"
     assert reply["usage"]["prompt_tokens_details"] == {"cached_tokens": 4}
 
@@ -54,8 +60,9 @@ def test_chat_runs_to_the_end_of_the_context_and_completions_to_16_tokens(client
     assert chat["choices"][0]["finish_reason"] == completion["choices"][0]["finish_reason"] == "length"
 
 
-def test_max_completion_tokens_beats_max_tokens(client):
-    assert client.json(CHAT, {**HELLO, "max_tokens": 9, "max_completion_tokens": 2})["usage"]["completion_tokens"] == 2
+@pytest.mark.parametrize(("path", "body"), [(CHAT, HELLO), (COMPLETIONS, ONE)])
+def test_max_completion_tokens_beats_max_tokens(client, path, body):
+    assert client.json(path, {**body, "max_tokens": 9, "max_completion_tokens": 2})["usage"]["completion_tokens"] == 2
 
 
 def test_sampling_fields_reach_the_core_over_the_models_defaults(serve):
@@ -82,7 +89,7 @@ def test_a_list_of_prompts_numbers_its_choices_prompt_by_prompt(client, prompts)
 def test_echo_with_no_new_tokens_returns_the_prompt(client):
     reply = client.json(COMPLETIONS, {"prompt": "one two", "echo": True, "max_tokens": 0})
     assert (reply["choices"][0]["text"], reply["usage"]["completion_tokens"]) == ("one two", 0)
-    assert "prompt_logprobs" not in reply["choices"][0]
+    assert reply["choices"][0]["prompt_logprobs"] is None
 
 
 @pytest.mark.parametrize(("side", "kept"), [("left", " eight nine ten"), ("right", "<s> two three")])
@@ -168,7 +175,7 @@ def test_every_served_name_is_answered_with_the_first(serve):
         (CHAT, {"tools": [TOOL]}, "tool_choice"),
         (CHAT, {"tools": [TOOL], "tool_choice": {"function": {"name": "other"}}}, "tool_choice"),
         (CHAT, {"tools": [TOOL], "tool_choice": "any"}, "tool_choice"),
-        (CHAT, {"tools": [{"name": "flat"}], "tool_choice": "required"}, "tools"),
+        (CHAT, {"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tools"),
         (CHAT, {"tools": [{"function": {"name": "f", "parameters": {"type": 1}}}], "tool_choice": "required"}, "tools"),
         ("/invocations", {"prompt": None, "input": "one"}, "prompt"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
@@ -177,6 +184,11 @@ def test_every_served_name_is_answered_with_the_first(serve):
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "messages"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
         (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        (COMPLETIONS, {"logprobs": 1, "logprob_token_ids": [7]}, "logprob_token_ids"),
+        (CHAT, {"repetition_detection": {"max_pattern_size": 2}}, "repetition_detection"),
+        (CHAT, {"watermarking": True}, "watermarking"),
+        (CHAT, {"documents": [{"text": "a"}]}, "documents"),
+        ("/tokenize", {"mm_processor_kwargs": {"size": 1}}, "mm_processor_kwargs"),
         ("/tokenize", {"prompt": None}, "prompt"),
         ("/detokenize", {"tokens": [-1]}, "tokens"),
     ],
@@ -261,3 +273,49 @@ def test_a_batch_whose_output_fits_in_neither_half_of_the_reserve_is_told_to_spl
         assert response.status == 429 and b"fewer prompts" in response.read()
     connection.close()
     wait_until(lambda: client.is_idle() and not room.used_bytes)
+
+
+def test_the_prompts_text_is_returned_as_it_was_rendered(client):
+    body = {"messages": [{"role": "user", "content": "</s>"}], "max_tokens": 2, "return_prompt_text": True}
+    expected = RENDERED.replace("Hello", "</s>")
+    assert client.json(CHAT, body)["prompt_text"] == client.stream(CHAT, body)[0]["prompt_text"] == expected
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({}, "default"),
+        ({"reasoning_effort": "none"}, "False"),
+        ({"reasoning_effort": "low"}, "True"),
+        ({"reasoning_effort": "none", "chat_template_kwargs": {"enable_thinking": "mine"}}, "mine"),
+    ],
+)
+def test_reasoning_effort_sets_enable_thinking_between_the_default_and_the_requests(serve, fields, expected):
+    engine = fake_engine(chat_template="{{ enable_thinking }}")
+    client = serve(engine, default_chat_template_kwargs={"enable_thinking": "default"})
+    assert (
+        client.json(CHAT, {**HELLO, **fields, "max_tokens": 1, "return_prompt_text": True})["prompt_text"] == expected
+    )
+
+
+def test_forced_usage_is_in_every_event(serve):
+    events = serve(enable_force_include_usage=True).stream(COMPLETIONS, {**ONE, "max_tokens": 3})
+    assert all("usage" in event for event in events) and events[-1]["usage"]["completion_tokens"] == 3
+
+
+def test_too_many_prompts_are_refused_before_any_is_submitted(serve):
+    client = serve(fake_engine(core := FakeCore(), reserve_bytes=32 * 2**20))
+    reply = client.request(COMPLETIONS, {"prompt": ["one"] * 5000})
+    assert (reply.status, reply.json()["param"], core.added) == (413, "prompt", [])
+
+
+def test_a_models_card_is_found_by_its_name(serve):
+    client = serve(fake_engine(served_model_name=["org/name"]))
+    assert [client.json("/v1/models/org/name")] == client.json("/v1/models")["data"]
+    assert client.request("/v1/models/other").status == 404
+
+
+def test_tokenizer_info_shows_the_template_only_with_its_flag(serve, client):
+    info = client.json("/tokenizer_info")
+    assert (info["eos_token"], info["model_max_length"], info["chat_template"]) == ("</s>", 1024, None)
+    assert "{{ bos_token }}" in serve(enable_tokenizer_info_endpoint=True).json("/tokenizer_info")["chat_template"]

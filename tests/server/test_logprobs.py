@@ -82,3 +82,12 @@ LEAVES = st.none() | st.integers() | st.text() | st.text(min_size=1).map(lambda 
 def test_pieces_join_to_the_same_json(value):
     pieces = json_pieces({"plain": value, "rows": Rows(iter([value] * 2)), "lazy": iter([value])})
     assert json.loads(b"".join(pieces)) == {"plain": value, "rows": [value] * 2, "lazy": [value]}
+
+
+def test_a_positions_own_token_is_first_among_its_alternatives(client, monkeypatch):
+    monkeypatch.setattr(fake_core, "logprobs_of", lambda token, _: TokenLogprobs(token, -3.0, 3, [7, 8], [-1.0, -2.0]))
+    body = {"prompt": "one two", "echo": True, "logprobs": 2, "max_tokens": 1, "return_tokens_as_token_ids": True}
+    logprobs = client.json(COMPLETIONS, body)["choices"][0]["logprobs"]
+    assert [list(top) for top in logprobs["top_logprobs"][1:]] == [
+        [own, "token_id:7", "token_id:8"] for own in logprobs["tokens"][1:]
+    ]

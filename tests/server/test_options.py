@@ -61,3 +61,11 @@ def test_the_manual_names_every_flag():
     manual = (Path(__file__).parents[2] / "docs/server.md").read_text()
     names = ["--" + field.name.replace("_", "-") for field in fields(ServerOptions)]
     assert [name for name in names if name not in manual] == []
+
+
+@pytest.mark.parametrize("key", ["", " \n"])
+def test_an_empty_key_in_the_environment_is_refused_unless_a_flag_gives_one(monkeypatch, key):
+    monkeypatch.setenv("VLLM_API_KEY", key)
+    with pytest.raises(InputError, match="VLLM_API_KEY is empty"):
+        ServerOptions.from_cli_args(argparse.Namespace())
+    assert ServerOptions.from_cli_args(argparse.Namespace(api_key=["k"])).api_key == ["k"]

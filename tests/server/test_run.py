@@ -1,5 +1,6 @@
 """The process: what it checks before the load, and how it ends."""
 
+import contextlib
 import re
 import shutil
 import signal
@@ -12,8 +13,8 @@ from http.client import HTTPSConnection
 import pytest
 
 from tests.soak.tiny_llama import write_tiny_llama
-from tests.support.fake_server import COMMAND, FATAL_PROMPT
-from tests.support.http_client import read_events
+from tests.support.fake_server import COMMAND, ENDLESS_PROMPT, FATAL_PROMPT
+from tests.support.http_client import Client, read_events
 from tests.support.server_process import ServerProcess
 from tonnage.core.errors import TonnageError
 from tonnage.server.listener import listen, tls_context
@@ -46,6 +47,38 @@ def test_a_signal_during_the_load_exits_at_once_and_removes_the_socket(tmp_path,
         server.process.send_signal(number)
         assert server.process.wait(5) == 0 and "Traceback" not in server.log()
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_step_that_never_ends_does_not_hold_up_the_exit():
+    with ServerProcess("--drain-timeout", 0, command=COMMAND) as server:
+        connection = server.client().send("/v1/completions", {"prompt": ENDLESS_PROMPT})
+        server.wait_for("Stuck")
+        server.process.terminate()
+        assert server.process.wait(15) == 0
+        connection.close()
+
+
+def test_a_log_that_nobody_reads_stops_neither_requests_nor_the_exit():
+    command = [*COMMAND, "--port", "0", "--enable-log-requests"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            client = Client(int(process.stderr.readline().rpartition(":")[2]))
+            for _ in range(40):
+                assert client.request("/" + "a" * 30000).status == 404
+            process.terminate()
+            assert process.wait(15) == 0
+        finally:
+            process.kill()
+
+
+def test_at_the_limit_of_open_files_silent_connections_are_closed_and_the_log_says_so():
+    command = ("sh", "-c", 'ulimit -n 128 && exec "$@"', "sh", *COMMAND)
+    with ServerProcess(command=command) as server, contextlib.ExitStack() as stack:
+        client = server.client()
+        for _ in range(200):
+            stack.enter_context(client.connect())
+        assert client.request("/v1/completions", {"prompt": "one", "max_tokens": 1}).status == 200
+        server.wait_for("limit of 128 open files")
 
 
 def test_a_dead_engine_fails_requests_and_health_and_the_process():

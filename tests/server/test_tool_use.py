@@ -51,7 +51,7 @@ def whole(client, body):
     choice = client.json(CHAT, body)["choices"][0]
     message = choice["message"]
     calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls", [])]
-    return message.get("reasoning", ""), message["content"] or "", calls, choice["finish_reason"]
+    return message["reasoning"] or "", message["content"] or "", calls, choice["finish_reason"]
 
 
 def streamed(client, body):
@@ -188,3 +188,56 @@ def test_openais_client_gathers_the_calls_and_can_send_them_back(saying):
 def test_a_missing_or_unknown_parser_lists_the_known_ones(flags):
     with pytest.raises(InputError, match="hermes, llama3_json"):
         ServerOptions(**flags)
+
+
+def allowed(mode, *names):
+    tools = [{"type": "function", "function": {"name": name}} for name in names]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+
+def test_allowed_tools_are_enforced_if_required_and_else_are_the_only_ones_shown(saying):
+    client = saying(TWO_CALLS["hermes"], "hermes")
+    calls = whole(client, {**ASK, "tool_choice": allowed("required", "clock"), "max_tokens": 200})[2]
+    assert {name for name, _ in calls} == {"clock"}
+    body = {**ASK, "tool_choice": allowed("auto", "clock"), "return_prompt_text": True}
+    prompt = client.json(CHAT, body)["prompt_text"]
+    assert "clock" in prompt and "weather" not in prompt
+    for choice in (allowed("auto", "other"), allowed("always", "clock"), allowed("auto"), {"type": "allowed_tools"}):
+        assert client.request(CHAT, {**ASK, "tool_choice": choice}).json()["param"] == "tool_choice"
+
+
+def test_a_tool_may_be_only_a_name(client):
+    body = {**HELLO, "tools": [{"name": "clock"}], "tool_choice": {"type": "function", "name": "clock"}}
+    assert whole(client, body) == ("", "", [("clock", "{}")], "tool_calls")
+
+
+def test_a_forced_call_that_is_cut_before_its_arguments_shows_no_markup(saying):
+    client, body = saying(TWO_CALLS["hermes"], "hermes"), {**ASK, "tool_choice": "required", "max_tokens": 5}
+    assert whole(client, body) == streamed(client, body) == ("", "", [], "length")
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"type": "json_object", "schema": CITY},
+        {"type": "json_schema", "schema": CITY},
+        {"type": "json_object", "json_schema": {"name": "city", "schema": CITY}},
+    ],
+)
+def test_a_schema_is_used_where_other_servers_take_it(client, form):
+    jsonschema.validate(json.loads(whole(client, {**HELLO, "response_format": form})[1]), CITY)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"type": "json_schema", "json_schema": CITY},
+        {"type": "json_schema", "json_schema": {"name": "city", "json_schema": CITY}},
+        {"type": "json_schema", "json_schema": {"schema": "{}"}},
+        {"type": "json_schema", "schema": {}, "json_schema": {"schema": CITY}},
+        {"type": "json_object", "properties": CITY["properties"]},
+        {"type": "text", "json_schema": {"schema": CITY}},
+    ],
+)
+def test_a_schema_anywhere_else_is_refused_and_not_dropped(client, form):
+    assert client.request(CHAT, {**HELLO, "response_format": form}).json()["param"] == "response_format"

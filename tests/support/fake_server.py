@@ -12,6 +12,7 @@ from tonnage.server.run import serve_model
 
 COMMAND = (sys.executable, "-m", "tests.support.fake_server")
 FATAL_PROMPT = [13]
+ENDLESS_PROMPT = [14]  # its step never ends
 
 
 def main() -> int:
@@ -22,6 +23,9 @@ def main() -> int:
     def script(job: Job):
         if list(job.prompt) == FATAL_PROMPT:
             core.failure = RuntimeError("a kernel failed")
+        if list(job.prompt) == ENDLESS_PROMPT:
+            core.step_seconds = 3600
+            print("Stuck", flush=True)
         return counts(job)
 
     def load() -> FakeCore:

@@ -1,5 +1,6 @@
 """The entry point: choose a command, and turn its errors into a line and an exit status."""
 
+import errno
 import io
 import os
 import sys
@@ -18,26 +19,40 @@ COMMANDS = {
     "as-vllm": "run a program that was written for vLLM, on Tonnage",
 }
 INTERRUPTED = 130
+_WRITE_ERRORS = (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    _reopen_closed_streams()
     show_log()
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")  # the locale may lack a character, and a pipe may carry any bytes
     try:
-        status = _run(list(sys.argv[1:] if argv is None else argv))
-        sys.stdout.flush()
-        return status
+        try:
+            return _run(list(sys.argv[1:] if argv is None else argv))
+        finally:
+            sys.stdout.flush()
     except TonnageError as error:
         print(error if isinstance(error, DoesNotFitError) else f"tonnage: error: {error}", file=sys.stderr)
         return error.exit_status
-    except BrokenPipeError:  # as in `tonnage plan ... | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        if error.errno not in _WRITE_ERRORS:
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail too
+        if error.errno != errno.EPIPE:  # as in `tonnage plan ... | head`
+            print(f"tonnage: error: cannot write {error.filename or 'the output'}: {error.strerror}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print(file=sys.stderr, flush=True)
         os._exit(INTERRUPTED)  # a load or a download may be under way on another thread; neither leaves anything
+
+
+def _reopen_closed_streams() -> None:
+    """Python leaves them as None, and the next file that is opened would take their descriptors."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
 
 
 def _run(words: list[str]) -> int:

@@ -1,38 +1,27 @@
 """One client's socket. It pays for its buffers from the reserve, and may not keep the server waiting."""
 
 import asyncio
+import contextlib
 from http import HTTPStatus
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tonnage.core.errors import InputError, OverloadedError
-from tonnage.core.sizes import KIB, MIB
-from tonnage.engine.reserve import Lease, Reserve
+from tonnage.core.sizes import KIB
+from tonnage.engine.reserve import Lease
+from tonnage.server.connection_room import ConnectionRoom
 from tonnage.server.errors import StatusError, error_response
 
 # Measured with stalled readers: the protocol's objects, the request's tasks, and two pieces of unsent output.
 CONNECTION_BYTES = 48 * KIB
+IDLE_BYTES = 12 * KIB  # between requests, and until a head is complete
 TLS_BYTES = 160 * KIB
 MAX_HEAD_BYTES = 32 * KIB
-_FREE_INPUT_BYTES = 4 * KIB  # of CONNECTION_BYTES; a health check needs no more
+_FREE_INPUT_BYTES = 4 * KIB  # of either; a health check needs no more
 _HEADER_BYTES = 128  # the objects around a header's text
-_SPARE_BYTES = 1 * MIB
 _LINGER_SECONDS = 2  # closing with input unread resets the connection, which can destroy the reply
-
-
-class ConnectionRoom:
-    """Keeps a little aside, so that health checks and a proper 429 get through when the reserve is full."""
-
-    def __init__(self, reserve: Reserve) -> None:
-        self._reserve = reserve
-        self._spare = Reserve(reserve.lease(_SPARE_BYTES).amount)
-
-    def lease(self, amount: int) -> Lease:
-        try:
-            return self._reserve.lease(amount)
-        except OverloadedError:
-            return self._spare.lease(amount)
+_NO_ROOM = "the server has no room for another connection; try again shortly"
 
 
 class _StopParsing(Exception):
@@ -56,20 +45,19 @@ class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         transport.set_write_buffer_limits(high=1)  # the kernel's buffer is the only queue
-        self._base_bytes = CONNECTION_BYTES + (TLS_BYTES if self.scheme == "https" else 0)
-        try:
-            self._lease = self._room.lease(self._base_bytes)
-        except OverloadedError:
-            self._refuse(OverloadedError("the server has no room for another connection; try again shortly"))
-        self._restart_timer()
+        if self._room.enter():
+            self._hold(0)
+            self._restart_timer()
+        else:
+            self._evict()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        self._is_deaf = True
         if self._timer is not None:
             self._timer.cancel()
-        if self._lease is not None:
-            self._lease.release()
-            self._lease = None
+        self._room.leave()
+        self._release()
 
     def data_received(self, data: bytes) -> None:
         if self._is_deaf or not self._hold(len(data)):
@@ -97,6 +85,7 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         super().on_headers_complete()
+        self.scope["query_string"] = b""  # no route reads one, and the access log would show a key that is in it
         # A close waits for the end of the body, or a client that is still sending would never see its 413.
         self._closes, self.cycle.keep_alive = not self.cycle.keep_alive, True
 
@@ -115,6 +104,7 @@ class Connection(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         self.cycle.body.clear()
         super().on_response_complete()
+        self._hold(0)
         self._restart_timer()
 
     def pause_writing(self) -> None:
@@ -129,15 +119,45 @@ class Connection(HttpToolsProtocol):
         self._refuse(InputError("the request is not valid HTTP/1.1"))
 
     def _hold(self, arriving_bytes: int) -> bool:
-        if self._lease is None:
+        """Lease what the connection takes now. Returns whether it may go on."""
+        if self._is_deaf:
             return False
-        unread_bytes = len(self.cycle.body) if self.cycle is not None else 0
+        cycle = self.cycle
+        is_idle = cycle is None or cycle.response_complete
+        unread_bytes = len(cycle.body) if cycle is not None else 0
         input_bytes = self._head_bytes + self._unparsed_bytes + unread_bytes + arriving_bytes
+        needed_bytes = IDLE_BYTES if is_idle and not arriving_bytes and not self.flow.write_paused else CONNECTION_BYTES
+        needed_bytes += max(0, input_bytes - _FREE_INPUT_BYTES) + (TLS_BYTES if self.scheme == "https" else 0)
+        if not arriving_bytes and (is_idle or cycle.more_body) and not self.flow.write_paused:
+            self._room.start_waiting(self._evict, needed_bytes)
+        else:
+            self._room.stop_waiting(self._evict)
         try:
-            self._lease.resize(self._base_bytes + max(0, input_bytes - _FREE_INPUT_BYTES))
-        except OverloadedError as error:
-            self._refuse(error)
+            self._resize(needed_bytes)
+        except (OverloadedError, InputError):
+            self._refuse(OverloadedError(_NO_ROOM))
         return not self._is_deaf
+
+    def _resize(self, needed_bytes: int) -> None:
+        """A lease that cannot grow is exchanged for a new one, which may come from the spare room."""
+        if self._lease is not None:
+            with contextlib.suppress(OverloadedError, InputError):
+                return self._lease.resize(needed_bytes)
+            self._lease.release()
+        self._lease = self._room.lease(needed_bytes)
+
+    def _release(self) -> None:
+        self._room.stop_waiting(self._evict)
+        if self._lease is not None:
+            self._lease.release()
+
+    def _evict(self) -> None:
+        """A client that has had its answer is only disconnected, as at the end of any keep-alive."""
+        if self.cycle is None or not self.cycle.response_complete:
+            self._refuse(OverloadedError(_NO_ROOM))
+        self._is_deaf = True
+        self.transport.close()
+        self._release()
 
     def _count_head(self, count: int) -> None:
         self._unparsed_bytes = 0

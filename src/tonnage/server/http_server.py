@@ -12,10 +12,12 @@ import uvicorn
 
 from tonnage.engine.async_engine import AsyncLLMEngine
 from tonnage.server.app import create_app
-from tonnage.server.connection import Connection, ConnectionRoom
+from tonnage.server.connection import Connection
+from tonnage.server.connection_room import ConnectionRoom
 from tonnage.server.options import ServerOptions
 
 _LAST_WORDS_SECONDS = 2  # for clients to read their errors, and for a health check to see the 503
+_EXIT_SECONDS = 1
 
 
 class HttpServer(uvicorn.Server):
@@ -46,6 +48,11 @@ class HttpServer(uvicorn.Server):
         self._deadline = time.monotonic() + (0 if self.should_exit else self._drain_seconds)
         self.should_exit = True
 
+    @property
+    def is_overdue(self) -> bool:
+        """Whether it should have stopped by now."""
+        return time.monotonic() > self._deadline + _LAST_WORDS_SECONDS + _EXIT_SECONDS
+
     async def on_tick(self, counter: int) -> bool:
         if self._engine.errored:
             await asyncio.sleep(_LAST_WORDS_SECONDS)
@@ -56,7 +63,7 @@ class HttpServer(uvicorn.Server):
         drained = asyncio.create_task(super().shutdown(sockets))
         while not (drained.done() or self._engine.errored) and time.monotonic() < self._deadline:
             await asyncio.wait([drained], timeout=0.05)
-        self.engine_died = self._engine.errored
+        self.engine_died, self._deadline = self._engine.errored, min(self._deadline, time.monotonic())
         await asyncio.to_thread(self._engine.shutdown)  # which fails the requests that are still open
         await asyncio.wait([drained], timeout=_LAST_WORDS_SECONDS)
         for connection in list(self.server_state.connections):

@@ -8,16 +8,22 @@ import resource
 import signal
 import socket
 import ssl
+import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
-from tonnage.core.log import show_log
+from tonnage.core.log import log_without_blocking, show_log
 from tonnage.engine.args import EngineArgs
 from tonnage.engine.async_engine import AsyncLLMEngine
 from tonnage.engine.served_model import ServedModel
 from tonnage.engine.startup import prepare_model
 from tonnage.server.listener import address, listen, tls_context
 from tonnage.server.options import ServerOptions
+
+if TYPE_CHECKING:
+    from tonnage.server.http_server import HttpServer
 
 logger = logging.getLogger("tonnage")
 
@@ -37,7 +43,8 @@ def serve_model(prepare: Callable[[], ServedModel], options: ServerOptions) -> i
         with listen(options) as listener:
             return _load_and_serve(prepare(), listener, options, tls)
     except KeyboardInterrupt:
-        logger.info("Stopped before the model had loaded")
+        with log_without_blocking():
+            logger.info("Stopped before the model had loaded")
         os._exit(0)  # a download or a load cannot be interrupted, and has nothing that outlives the process
 
 
@@ -51,9 +58,18 @@ def _load_and_serve(
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, server.handle_exit)
     gc.freeze()  # a full collection then skips the libraries' objects, and stalls no stream
-    logger.info("Serving %s at %s", model.config.served_model_name, address(listener, options))
-    server.run([listener])
-    return 1 if server.engine_died else 0
+    threading.Thread(target=_exit_when_overdue, args=(server,), name="tonnage-watchdog", daemon=True).start()
+    with log_without_blocking():
+        logger.info("Serving %s at %s", model.config.served_model_name, address(listener, options))
+        server.run([listener])
+    return int(server.engine_died)
+
+
+def _exit_when_overdue(server: "HttpServer") -> None:
+    """A step, a tokenizer or a fetch cannot be interrupted, and has nothing that outlives the process."""
+    while not server.is_overdue:
+        time.sleep(0.25)
+    os._exit(int(server.engine_died))
 
 
 def _allow_many_connections() -> None:
