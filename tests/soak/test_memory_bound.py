@@ -14,6 +14,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def fill_the_pool(client, prompt_tokens):
     """Different prompts, all at once, with a quarter more tokens than the pool holds."""
+    client.json("/tokenize", {"messages": [{"role": "user", "content": "Hi"}]})  # which starts the renderer
     cache = client.json("/memory")["plan"]["kv_cache"]
     count = 5 * cache["pages"] * cache["page_tokens"] // (4 * prompt_tokens) + 1
     prompts = ([index % 256, index // 256] * (prompt_tokens // 2) for index in range(count))
@@ -38,14 +39,15 @@ def test_a_flood_past_the_reserve_gets_429_and_stays_within_the_memory_limit(tmp
         ("/v1/completions", {"prompt": [[7] * 500] * 12, "max_tokens": 1, "prompt_logprobs": 1}),
         ("/v1/completions", {"prompt": "word 🙂 " * 30000, "max_tokens": 1, "truncate_prompt_tokens": 500}),
         ("/v1/completions", {"prompt": [8] * 100, "max_tokens": 4, "n": 64, "logprobs": 20}),
+        ("/tokenize", {"messages": [{"role": "user", "content": "word 🙂 " * 5000}]}),
         ("/tokenize", {"prompt": "1234 " * 4000}),
     ]
-    with ServerProcess(write_tiny_llama(tmp_path), "--memory-limit", "140MiB") as server:
+    with ServerProcess(write_tiny_llama(tmp_path), "--memory-limit", "162MiB") as server:
         client = server.client()
         with ThreadPoolExecutor(96) as pool:
-            replies = list(pool.map(lambda request: client.request(*request), bodies * 40))
+            replies = list(pool.map(lambda request: client.request(*request), bodies * 32))
         assert {(reply.status, reply.headers["Retry-After"]) for reply in replies} == {(200, None), (429, "1")}
-        assert server.peak_bytes() <= client.json("/memory")["plan"]["host"]["peak_bytes"] <= 140 * MIB
+        assert server.peak_bytes() <= client.json("/memory")["plan"]["host"]["peak_bytes"] <= 162 * MIB
 
 
 def test_the_plan_counts_mistrals_library(tmp_path):

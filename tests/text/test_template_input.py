@@ -139,3 +139,25 @@ def test_documents_that_the_template_would_drop_are_refused():
     with pytest.raises(InputError, match="does not read documents") as caught:
         render(TURNS, said("user", "Hi"), documents=[{"text": "a"}])
     assert caught.value.param == "documents"
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        (  # it names the developer, but reads only the first of two
+            "{{ messages[0].content if messages[0].role in ('system', 'developer') }}|{{ messages[-1].content }}",
+            "One.\n\nTwo.|Hi",
+        ),
+        ("{% for m in messages if m.role == 'user' %}[{{ m.content }}]{% endfor %}", "[One.\n\nTwo.\n\nHi]"),
+    ],
+)
+def test_no_instruction_is_dropped(source, expected):
+    assert render(source, said("system", "One."), said("developer", "Two."), said("user", "Hi")) == expected
+
+
+def test_calls_reach_a_template_that_writes_them_only_beside_null_content():
+    source = (
+        "{% for m in messages %}{% if m.content is none %}{{ '<' + m.tool_calls[0].function.arguments + '>' }}"
+        "{% else %}{{ m.content }}{% endif %}{% endfor %}"
+    )
+    assert render(source, called('{"a": 1}'), called("{}") | {"content": "Wait."}) == '<{"a": 1}>Wait.<{}>'

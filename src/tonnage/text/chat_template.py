@@ -9,7 +9,14 @@ from typing import Any, NamedTuple, Protocol
 from tonnage.core.errors import InputError
 from tonnage.text.control_tokens import AddedTokens
 from tonnage.text.jinja_template import JinjaTemplate
-from tonnage.text.messages import ChatInput, Message, image_sources, normalize_messages, normalize_tool
+from tonnage.text.messages import (
+    INSTRUCTION_ROLES,
+    ChatInput,
+    Message,
+    image_sources,
+    normalize_messages,
+    normalize_tool,
+)
 from tonnage.text.reasoning import CLOSE, OPEN
 from tonnage.text.template_input import (
     FormatChoice,
@@ -17,6 +24,7 @@ from tonnage.text.template_input import (
     adapt_content,
     adapt_roles,
     adapt_tools,
+    with_null_beside_calls,
     write_in_tools,
 )
 from tonnage.text.tool_formats import tool_format
@@ -117,6 +125,8 @@ class ChatTemplate:
         messages = [adapt_content(template, message, self._content_format, image_mark) for message in messages]
         if chat.continue_final_message:
             messages[-1] = _with_end_mark(messages[-1])
+        if any("tool_calls" in message for message in messages) and template.wants_null_beside_calls:
+            messages = with_null_beside_calls(messages)
         return messages
 
     def _choose(self, wanted: str | None, has_tools: bool) -> JinjaTemplate:
@@ -149,7 +159,7 @@ def is_inline(text: str) -> bool:
 def _escaped(message: Message, guard: AddedTokens, controls: _ControlTokens) -> Message:
     if message["role"] == "tool":
         return dict(guard.escape(message, controls.of_tools))
-    if message["role"] not in ("system", "developer", "assistant"):
+    if message["role"] not in (*INSTRUCTION_ROLES, "assistant"):
         return dict(guard.escape(message, controls.of_users))
     return {
         key: guard.escape(value, controls.of_users if key == "tool_calls" else controls.of_turns)

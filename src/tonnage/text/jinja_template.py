@@ -9,7 +9,7 @@ import jinja2
 import jinja2.nodes
 
 from tonnage.core.errors import InputError
-from tonnage.text.messages import REASONING_KEYS, ImageSpelling, Message
+from tonnage.text.messages import INSTRUCTION_ROLES, REASONING_KEYS, ImageSpelling, Message
 from tonnage.text.sandbox import compile_template, parse_template
 
 # How a role's content must come: one string, a list of parts, a list of one part, or whichever of the first two it is.
@@ -30,6 +30,7 @@ class JinjaTemplate:
     def __init__(self, source: str, origin: str, special_tokens: Mapping[str, str]) -> None:
         self.source, self._origin, self._special_tokens = source, origin, special_tokens
         self._content_formats: dict[str, ContentFormat] = {}
+        self._drops: dict[tuple[str, ...], bool] = {}
         self._marking: dict[ImageSpelling, JinjaTemplate] = {}
         try:
             tree = parse_template(source)
@@ -84,21 +85,35 @@ class JinjaTemplate:
     def shows_system(self) -> bool:
         return _SAMPLE in self._sample([_SYSTEM | {"content": _SAMPLE}, _USER])
 
-    @functools.cached_property
-    def drops_later_system(self) -> bool:
-        text = self._sample([_SYSTEM, _USER, _ASSISTANT, _SYSTEM | {"content": _SAMPLE}, _USER])
-        return self.shows_system and bool(text) and _SAMPLE not in text
+    def drops_instructions(self, roles: tuple[str, ...]) -> bool:
+        """Whether it takes a conversation of these roles, and leaves out a system's or a developer's message."""
+        if roles not in self._drops:
+            samples = {at: f"{_SAMPLE}{at}" for at, role in enumerate(roles) if role in INSTRUCTION_ROLES}
+            text = self._sample([{"role": role, "content": samples.get(at, "q")} for at, role in enumerate(roles)])
+            self._drops[roles] = bool(text) and not all(sample in text for sample in samples.values())
+        return self._drops[roles]
 
     @functools.cached_property
     def shows_results(self) -> bool:
         return self.reads_calls or _SAMPLE in self._sample([_USER, _ASSISTANT, _RESULT | {"content": _SAMPLE}])
 
     @functools.cached_property
+    def wants_null_beside_calls(self) -> bool:
+        """Whether it writes a message's calls only if its content is null, as DeepSeek's do."""
+
+        def shows_call(content: str | None) -> bool:
+            calls = (_call(form, content) for form in ({"x": _SAMPLE}, json.dumps({"x": _SAMPLE})))
+            return any(_SAMPLE in self._try([_USER, call, _RESULT], _TOOLS) for call in calls)
+
+        return not shows_call("") and shows_call(None)
+
+    @functools.cached_property
     def wants_argument_text(self) -> bool:
         """Whether a call's arguments must be JSON text. Given an object, such a template fails or prints a repr."""
         arguments = {"x": _SAMPLE}
+        content = None if self.wants_null_beside_calls else ""
         of_object, of_text = (
-            self._try([_USER, _call(form), _RESULT], _TOOLS) for form in (arguments, json.dumps(arguments))
+            self._try([_USER, _call(form, content), _RESULT], _TOOLS) for form in (arguments, json.dumps(arguments))
         )
         return json.dumps(arguments) in of_text and (_SAMPLE not in of_object or repr(arguments) in of_object)
 
@@ -178,6 +193,6 @@ class JinjaTemplate:
             return ""
 
 
-def _call(arguments: object) -> Message:
+def _call(arguments: object, content: str | None = "") -> Message:
     call = {"id": _RESULT["tool_call_id"], "type": "function", "function": {"name": "f", "arguments": arguments}}
-    return {"role": "assistant", "content": "", "tool_calls": [call]}
+    return {"role": "assistant", "content": content, "tool_calls": [call]}

@@ -15,6 +15,7 @@ Part = dict[str, Any]
 IMAGE_MARK = f"<image-{secrets.token_hex(16)}>"
 
 REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")  # clients and templates each know one of them
+INSTRUCTION_ROLES = ("system", "developer")
 
 # The key that holds a part's text, by the part's type.
 _TEXT_KEYS = {

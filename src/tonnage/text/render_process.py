@@ -8,7 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import tonnage
 from tonnage.core.errors import InputError, TonnageError
 from tonnage.core.sizes import KIB
 from tonnage.text.chat_template import Chat
@@ -84,7 +83,7 @@ class RenderProcess:
 
 
 def _start() -> "subprocess.Popen[bytes]":
-    path = [str(Path(tonnage.__file__).parents[1]), *filter(None, sys.path)]
+    path = [str(Path(__file__).parents[2]), *filter(None, sys.path)]
     command = [sys.executable, "-S", "-P", "-c", _START, *path]
     try:
         return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | _ENVIRONMENT)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from tonnage.text.jinja_template import ContentFormat, JinjaTemplate
-from tonnage.text.messages import REASONING_KEYS, Message, Part, message_text
+from tonnage.text.messages import INSTRUCTION_ROLES, REASONING_KEYS, Message, Part, message_text
 from tonnage.text.tool_formats import ToolFormat
 
 FormatChoice = Literal["auto", "string", "openai"]  # of --chat-template-content-format
@@ -15,19 +15,24 @@ _NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
 def adapt_roles(template: JinjaTemplate, messages: list[Message]) -> list[Message]:
-    """`developer` is `system` to a template that does not name it. System messages are then merged, as in vLLM."""
-    renames = any(message["role"] == "developer" for message in messages) and not template.names("developer")
-    if renames:
-        messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
-    if not any(message["role"] == "system" for message in messages[1:]):
+    """`developer` is `system` to a template that does not name it. System messages are then merged, as in vLLM.
+
+    So are those that the template would drop. If it drops even one at the start, they go into the first message.
+    """
+    instructions = [message for message in messages if message["role"] in INSTRUCTION_ROLES]
+    if not instructions:
         return messages
-    if not (renames or template.drops_later_system):
+    renames = any(message["role"] == "developer" for message in instructions) and not template.names("developer")
+    if not renames and not template.drops_instructions(_outline(messages)):
         return messages
-    system = [message for message in messages if message["role"] == "system"]
-    text = "\n\n".join(filter(None, map(message_text, system)))
-    images = [part for message in system for part in _parts(message) if part["type"] == "image"]
-    merged = {"role": "system", "content": [*images, _text_part(text)] if images else text}
-    return [merged, *(message for message in messages if message["role"] != "system")]
+    others = [message for message in messages if message["role"] not in INSTRUCTION_ROLES]
+    text = "\n\n".join(filter(None, map(message_text, instructions)))
+    images = [part for message in instructions for part in _parts(message) if part["type"] == "image"]
+    if others and not images and template.drops_instructions(("system", "user")):
+        return [_with_text(others[0], before=text), *others[1:]]
+    if len(instructions) == 1:
+        return [instructions[0] | {"role": "system"}, *others]
+    return [{"role": "system", "content": [*images, _text_part(text)] if images else text}, *others]
 
 
 def adapt_tools(template: JinjaTemplate, tools: list[Any]) -> list[Any]:
@@ -41,7 +46,7 @@ def write_in_tools(
 ) -> list[Message]:
     """For a template that does not read `tools`: they go into the system message, or else the first one."""
     first, text = messages[0], form.describe_tools(tools)
-    if first["role"] in ("system", "developer"):
+    if first["role"] in INSTRUCTION_ROLES:
         return [_with_text(first, after=text), *messages[1:]]
     if template.shows_system:
         return [{"role": "system", "content": text}, *messages]
@@ -63,6 +68,16 @@ def adapt_calls(template: JinjaTemplate, messages: list[Message], form: ToolForm
     return written
 
 
+def with_null_beside_calls(messages: list[Message]) -> list[Message]:
+    """A message's text goes into one of its own, before its calls."""
+    result = []
+    for message in messages:
+        if "tool_calls" in message and message["content"]:
+            result.append({key: value for key, value in message.items() if key != "tool_calls"})
+        result.append(message | {"content": None} if "tool_calls" in message else message)
+    return result
+
+
 def adapt_content(template: JinjaTemplate, message: Message, choice: FormatChoice, image_mark: str | None) -> Message:
     """With an `image_mark`, images become that mark at the start of their message's text, where vLLM puts them."""
     content, wanted = message["content"], _content_format(template, message["role"], choice)
@@ -82,6 +97,14 @@ def adapt_content(template: JinjaTemplate, message: Message, choice: FormatChoic
     if wanted == "one_part" and len(content) - len(images) > 1:
         content = [*images, _text_part(text)]
     return message | {"content": content}
+
+
+def _outline(messages: list[Message]) -> tuple[str, ...]:
+    """The roles of a short conversation that has instructions where this one has them."""
+    roles = [message["role"] for message in messages]
+    leading = list(itertools.takewhile(INSTRUCTION_ROLES.__contains__, roles))
+    later = [role for role in INSTRUCTION_ROLES if role in roles[len(leading) :]]
+    return (*leading[:3], "user", *(("assistant", *later, "user") if later else ()))
 
 
 def _content_format(template: JinjaTemplate, role: str, choice: FormatChoice) -> ContentFormat:
