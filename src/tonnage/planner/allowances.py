@@ -34,13 +34,14 @@ def torch_bytes(cpu_only_build: bool) -> int:
     return _CPU_ONLY_TORCH_BYTES if cpu_only_build else _TORCH_BYTES
 
 
-def request_reserve_bytes(context: int, host_budget_bytes: int, image_bytes: int) -> int:
+def request_reserve_bytes(context: int, host_budget_bytes: int, weight_bytes: int, image_bytes: int) -> int:
     """At least one request of the whole context, with logprobs; more where the host has room.
 
-    64 MiB holds a grammar's tables beside ordinary traffic, and 1 GiB several thousand requests at once.
+    64 MiB holds a grammar's tables beside ordinary traffic, and 512 MiB some thousands of short requests at once.
     """
     least = 32 * MIB + min(context * KIB, 256 * MIB + context * 64)
-    return max(least, min(host_budget_bytes // 10, 64 * MIB), min(host_budget_bytes // 16, GIB + image_bytes))
+    wanted = min(max(512 * MIB, (host_budget_bytes - weight_bytes) // 16), GIB) + image_bytes
+    return max(least, min(host_budget_bytes // 10, 64 * MIB), min(host_budget_bytes // 16, wanted))
 
 
 def server_bytes(hardware: Hardware, library_bytes: int, vocab_size: int, *, is_encoder: bool = False) -> int:

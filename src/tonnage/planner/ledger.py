@@ -269,7 +269,9 @@ class Ledger:
     @cached_property
     def reserve_bytes(self) -> int:
         problem = self.problem
-        return request_reserve_bytes(self.context, problem.host_budget_bytes, problem.tower.waiting)
+        return request_reserve_bytes(
+            self.context, problem.host_budget_bytes, problem.share.weight_bytes, problem.tower.waiting
+        )
 
     def _on_host(self, size_bytes: int) -> int:
         """The part of something spread over all ranks that the fullest machine holds."""
