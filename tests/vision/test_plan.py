@@ -51,8 +51,8 @@ def test_only_the_first_stage_holds_the_tower():
 
 
 def test_a_lower_limit_on_pixels_is_offered_where_it_is_enough():
-    least = planned(machine(), "--max-model-len", 256, "--max-num-seqs", 1).host.peak_bytes
-    flags = ["--max-model-len", 256, "--memory-limit", least - 700 * 2**20]
+    host = planned(machine(), "--max-model-len", 256, "--max-num-seqs", 1).host
+    flags = ["--max-model-len", 256, "--memory-limit", host.peak_bytes - host.reserve_bytes - 300 * 2**20]
     option = next(option for option in planned(machine(), *flags).options if "--max-image-pixels" in option.flags)
     assert planned(machine(), *flags, *option.flags).merit > planned(machine(), *flags).merit
 
