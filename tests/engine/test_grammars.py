@@ -1,17 +1,24 @@
 """Structured output in the engine: what is allowed, what is refused, and what it holds."""
 
 import asyncio
+import itertools
 import json
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pydantic
 import pytest
 
 from tests.support.fake_core import FakeCore, fake_engine, fake_model, says
+from tests.support.tiny_tokenizer import EOS, byte_level, tokens_of
 from tonnage import GuidedDecodingParams, InputError, LLMEngine, SamplingParams, StructuredOutputsParams
 from tonnage.core.sizes import MIB
 from tonnage.engine import grammars
+from tonnage.engine.reserve import Reserve
+from tonnage.text.lark import grammar_source, tool_rules
+from tonnage.text.tool_formats import TOOL_FORMATS
 
 
 def constrained(max_tokens=200, **structure):
@@ -64,6 +71,13 @@ def test_a_complete_output_ends_whatever_would_keep_it_going(engine):
     assert (run(engine, params).text, run(engine, constrained(1, choice=["a"])).finish_reason) == ("a", "stop")
 
 
+def test_a_stop_inside_the_grammar_does_not_cut_the_output():
+    params = constrained(json=Pet)
+    params.stop, params.stop_token_ids = ["legs", "}"], tokens_of("4")
+    output = run(LLMEngine(fake_model(FakeCore(says('{"legs":4}')))), params)
+    assert (output.text, output.finish_reason, output.stop_reason) == ('{"legs":4}', "stop", None)
+
+
 def test_a_whitespace_pattern_lets_json_take_several_lines():
     text = '{\n "legs": 4\n}'
     assert (
@@ -80,7 +94,7 @@ def test_a_whitespace_pattern_lets_json_take_several_lines():
         ({"json": {"$ref": "other.json"}}, "other.json"),
         ({"json": "[]"}, "not a JSON object"),
         ({"grammar": "root ::= missing"}, "missing"),
-        ({"choice": ["a" * 600_000]}, "limit is 524,288"),
+        ({"choice": ["a" * 2_100_000]}, "limit is 2,097,152"),
         ({"grammar": "start: A0\n" + "".join(f'A{i}: "a" A{i + 1}\n' for i in range(9000))}, "too deeply nested"),
     ],
 )
@@ -93,7 +107,7 @@ def test_a_bad_or_oversized_grammar_is_refused_with_the_reason_and_holds_nothing
 def test_what_compiles_depends_on_the_reserve(engine):
     params = constrained(1, json={"properties": {f"field_{i}": {"type": "null"} for i in range(600)}, "type": "object"})
     assert run(engine, params).text == "{"
-    with pytest.raises(InputError, match="more than 3 MiB"):
+    with pytest.raises(InputError, match="more than 4 MiB"):
         run(LLMEngine(fake_model(reserve_bytes=40 * MIB)), params)
     with pytest.raises(InputError, match="raise --memory-limit"):
         run(LLMEngine(fake_model(reserve_bytes=32 * MIB)), params)
@@ -119,6 +133,53 @@ def test_a_grammar_that_outgrows_its_bound_fails_its_own_request_alone(engine, m
     assert [output.request_id for output in engine.step()] == ["other"]
     engine.abort_request("other")
     assert engine.reserve.used_bytes == 0
+
+
+def test_a_thousand_optional_properties_are_generated():
+    text = '{"field_3":null,"field_998":null}'
+    schema = {"type": "object", "properties": {f"field_{i}": {"type": "null"} for i in range(1000)}}
+    assert run(LLMEngine(fake_model(FakeCore(says(text)))), constrained(json=schema)).text == text
+
+
+def test_right_recursion_leases_what_its_parser_keeps_and_fails_at_the_bound(monkeypatch):
+    monkeypatch.setattr(grammars, "_TOKEN_SECONDS", 1.0)
+    engine, held = LLMEngine(fake_model(FakeCore(says("a," * 2000)), max_model_len=4096, reserve_bytes=40 * MIB)), []
+    engine.add_request("deep", "Hello", constrained(4000, grammar='root ::= item\nitem ::= "a" ("," item)? | "."'))
+    with pytest.raises(InputError, match=r"its parser needs more than .* right recursion"):
+        while engine.has_unfinished_requests():
+            held.append(engine.reserve.used_bytes)
+            engine.step()
+    items = (len(held) // 2) ** 2  # a row of n items for each of the two lexemes at depth n
+    assert len(held) > 1000 and 8 * items < max(held) < 0.6 * engine.reserve.capacity_bytes
+    assert engine.reserve.used_bytes == 0
+
+
+def test_a_grammar_that_takes_too_long_for_each_token_fails_its_own_request(engine, monkeypatch):
+    clock = itertools.count(step=0.1)
+    monkeypatch.setattr(grammars, "time", SimpleNamespace(thread_time=lambda: next(clock)))
+    with pytest.raises(InputError, match="ms a token, which would hold up other requests"):
+        run(engine, constrained(regex="a{20}"))
+    assert run(engine, constrained(regex="a{3}")).text == "aaa" and engine.reserve.used_bytes == 0
+
+
+def test_two_hundred_tools_compile_on_four_threads_that_the_reserve_cannot_hold_at_once():
+    tokenizer, reserve, output = byte_level(), Reserve(64 * MIB), Reserve(64 * MIB)
+    compiler = grammars.GrammarCompiler(tokenizer, tokenizer.vocab_size, [EOS], reserve, output)
+
+    def compile_tools(seed):
+        fields = (
+            {f"field_{seed}_{tool}_{i}": {"type": "string", "description": "?" * 400} for i in range(5)}
+            for tool in range(200)
+        )
+        schemas = {f"tool_{number}": {"properties": each} for number, each in enumerate(fields)}
+        rules = tool_rules(TOOL_FORMATS["hermes"], schemas, True, False, json.dumps)
+        return compiler.compile(grammar_source(None, rules, "over", json.dumps))
+
+    with ThreadPoolExecutor(4) as pool:
+        compiled = list(pool.map(compile_tools, range(4)))
+    assert len({id(grammar.vocabulary) for grammar in compiled}) == 1 and reserve.used_bytes == 0
+    call = '<tool_call>\n{"name": "tool_199", "arguments": {"field_3_199_4": ""}}\n</tool_call>'
+    assert [grammar.matcher.consume_tokens(tokens_of(call)) for grammar in compiled] == [False, False, False, True]
 
 
 def test_constrained_requests_wait_for_room_rather_than_exceed_it():

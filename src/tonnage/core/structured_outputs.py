@@ -21,16 +21,12 @@ class StructuredOutputsParams:
     whitespace_pattern: str | None = None  # a regular expression for the white space inside JSON
     disable_any_whitespace: bool = False  # no effect: without a pattern, JSON is always on one line
     disable_fallback: bool = False  # no effect: there is one back end
-    disable_additional_properties: bool = False
+    disable_additional_properties: bool = False  # no effect: an object that lists properties gets only those
     structural_tag: str | None = None
 
     def __post_init__(self) -> None:
         if self.structural_tag is not None:
             raise _bad("structural_tag is not supported: write it as a grammar")
-        if self.disable_additional_properties:
-            raise _bad(
-                'disable_additional_properties is not supported: put "additionalProperties": false in the schema'
-            )
         if len(given := self._given()) != 1:
             raise _bad(f"give exactly one of {', '.join(KINDS)}" + (f", not {' and '.join(given)}" if given else ""))
         if hasattr(self.json, "model_json_schema"):

@@ -51,8 +51,11 @@ class TextIntake(Intake[TextDraft]):
             thinking_after_prompt(parser, draft.prompt.tokens, tokenizer) if parser else "over"
         )
         source = grammar_source(params.structured_outputs, layout.rules, layout.thinking, marks_of(tokenizer))
-        params = dataclasses.replace(params, structured_outputs=None)
-        sampling = dataclasses.replace(draft.sampling, min_tokens=0)  # the grammar says where the output may end
+        # The grammar says where the output may end. A stop inside its text would cut the output short, and invalid.
+        stop_token_ids = draft.sampling.stop_token_ids & self._grammars.special_ids
+        own_stop_ids = [token for token in params.stop_token_ids or () if token in stop_token_ids]
+        params = dataclasses.replace(params, structured_outputs=None, stop=None, stop_token_ids=own_stop_ids)
+        sampling = dataclasses.replace(draft.sampling, min_tokens=0, stop_token_ids=stop_token_ids)
         return dataclasses.replace(draft, params=params, sampling=sampling, grammar=self._grammars.compile(source))
 
     def admit(self, draft: TextDraft, request_id: str, arrival_time: float) -> Request:

@@ -15,8 +15,6 @@ from tonnage.text.tool_formats import Mark, ToolFormat, is_token
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 
-_LISTING_KEYS = {"type", "properties", "required", "title", "description", "$defs", "definitions", "$schema"}
-
 
 class GrammarSource(NamedTuple):
     outline: str  # Lark, in which `@answer` stands for the other grammar
@@ -36,7 +34,7 @@ def tool_rules(form: ToolFormat, schemas: Mapping[str, Any], several: bool, or_a
     replies += [form.content_rule("@answer", mark)] if or_answer else []
     rules = [f"reply: {' | '.join(replies)}"]
     for number, (name, schema) in enumerate(schemas.items()):
-        parameters = _schema_text(_parameters(schema or _NO_PARAMETERS), None)
+        parameters = _schema_text({"type": "object", **(schema or _NO_PARAMETERS), "title": name}, None)
         rules += [f"call_{number}: {form.call_rule(name, f'arguments_{number}', mark)}"]
         rules += [f"arguments_{number}: %json {parameters}"]
     if schemas:
@@ -50,14 +48,6 @@ def grammar_source(
     # Forcing would spell out the whole of a fixed text at once, however long it is.
     lines = ['%llguidance {"no_forcing": true}', *_start_rules(thinking, mark), rules or "reply: @answer"]
     return GrammarSource("\n".join(lines), *(_answer(answer) if answer else ("", "")))
-
-
-def _parameters(schema: Mapping[str, Any]) -> dict[str, Any]:
-    """A function that only lists its parameters takes no others, though JSON Schema would let a model invent them."""
-    listed, required = schema.get("properties"), schema.get("required", [])
-    is_list = isinstance(listed, dict) and isinstance(required, list) and all(str(name) in listed for name in required)
-    closing = {"additionalProperties": False} if is_list and schema.keys() <= _LISTING_KEYS else {}
-    return {"type": "object", **schema, **closing}
 
 
 def _start_rules(thinking: Thinking, mark: Mark) -> list[str]:
