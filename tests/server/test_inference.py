@@ -92,7 +92,7 @@ def test_echo_with_no_new_tokens_returns_the_prompt(client):
     assert reply["choices"][0]["prompt_logprobs"] is None
 
 
-@pytest.mark.parametrize(("side", "kept"), [("left", " eight nine ten"), ("right", "<s> two three")])
+@pytest.mark.parametrize(("side", "kept"), [("left", " eight nine ten"), ("right", " two three")])
 def test_echo_shows_what_truncation_kept(client, side, kept):
     body = {"prompt": WORDS, "echo": True, "max_tokens": 0, "truncate_prompt_tokens": 3, "truncation_side": side}
     assert client.json(COMPLETIONS, body)["choices"][0]["text"] == kept
@@ -175,6 +175,7 @@ def test_every_served_name_is_answered_with_the_first(serve):
         (CHAT, {"tools": [TOOL]}, "tool_choice"),
         (CHAT, {"tools": [TOOL], "tool_choice": {"function": {"name": "other"}}}, "tool_choice"),
         (CHAT, {"tools": [TOOL], "tool_choice": "any"}, "tool_choice"),
+        (CHAT, {"tool_choice": {}}, "tool_choice"),
         (CHAT, {"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tools"),
         (CHAT, {"tools": [{"function": {"name": "f", "parameters": {"type": 1}}}], "tool_choice": "required"}, "tools"),
         ("/invocations", {"prompt": None, "input": "one"}, "prompt"),
@@ -319,3 +320,18 @@ def test_tokenizer_info_shows_the_template_only_with_its_flag(serve, client):
     info = client.json("/tokenizer_info")
     assert (info["eos_token"], info["model_max_length"], info["chat_template"]) == ("</s>", 1024, None)
     assert "{{ bos_token }}" in serve(enable_tokenizer_info_endpoint=True).json("/tokenizer_info")["chat_template"]
+
+
+@pytest.mark.parametrize(
+    ("keep", "side", "has_bos", "echo"),
+    [
+        (3, None, True, " three four"),
+        (1, None, True, ""),
+        (3, "left", False, " two three four"),
+        (3, "right", True, "one two"),
+    ],
+)
+def test_a_truncated_text_keeps_its_bos_unless_the_left_side_is_named(client, keep, side, has_bos, echo):
+    body = {"prompt": "one two three four", "truncate_prompt_tokens": keep, "truncation_side": side, "max_tokens": 0}
+    choice = client.json(COMPLETIONS, {**body, "echo": True, "return_token_ids": True})["choices"][0]
+    assert (choice["prompt_token_ids"], choice["text"]) == ([BOS] * has_bos + tokens_of(echo), echo)

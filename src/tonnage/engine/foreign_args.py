@@ -28,6 +28,10 @@ class RefusedArgs:
     enable_prompt_adapter: Any = refused(_LORA, takes="nothing")
     prompt_adapters: Any = refused(_LORA, takes="several")
     tool_parser_plugin: Any = refused("choose one of the built-in parsers with --tool-call-parser")
+    watermark_config: Any = refused("replies carry no watermark")
+    reasoning_effort_map: Any = refused("send the template's own value as reasoning_effort")
+    max_tokenize_tokens: Any = refused("the reserve for requests bounds /tokenize")
+    enable_per_request_metrics: Any = refused("read the times from /metrics", takes="nothing")
     middleware: Any = refused("put a proxy in front of the server")
 
 

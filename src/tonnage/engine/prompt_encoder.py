@@ -46,9 +46,15 @@ class PromptEncoder:
         self._vocab_size = vocab_size
         self._max_model_len = max_model_len
 
-    def encode(self, prompt: Any, add_special_tokens: bool, keep_tokens: int | None, cut: Side) -> EncodedPrompt:
-        """With `keep_tokens`, a longer prompt loses the tokens on the side named by `cut`."""
+    def encode(
+        self, prompt: Any, add_special_tokens: bool, keep_tokens: int | None, side: Side | None
+    ) -> EncodedPrompt:
+        """With `keep_tokens`, a longer prompt loses the tokens on that side.
+
+        With no side, it loses those on the left, but for the BOS that was added to its text, as in vLLM.
+        """
         text, ids, cache_salt = _unpack(prompt)
+        cut, kept_start = side or "left", 0
         if images := images_given(prompt):
             text, tokens, placed = self._images.place(
                 text,
@@ -61,8 +67,12 @@ class PromptEncoder:
             return EncodedPrompt(text and unmarked(text), self.checked_ids(tokens, "prompt"), cache_salt, placed)
         if ids is None and text is not None:
             ids = self._encode_prompt(text, add_special_tokens, keep_tokens, cut)
-        if keep_tokens is not None:
-            ids = ids[max(0, len(ids) - keep_tokens) :] if cut == "left" else ids[:keep_tokens]
+            kept_start = len(self._tokenizer.framing[0]) if add_special_tokens and side is None else 0
+        if keep_tokens is not None and len(ids) > keep_tokens:
+            if cut == "right" or keep_tokens <= kept_start:
+                ids = ids[:keep_tokens]
+            else:
+                ids = [*ids[:kept_start], *ids[len(ids) - keep_tokens + kept_start :]]
         if len(ids) == 0:
             raise InputError("the prompt is empty: it needs at least one token", "prompt")
         if len(ids) > self._max_model_len:

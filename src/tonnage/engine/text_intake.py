@@ -85,9 +85,7 @@ class TextIntake(Intake[TextDraft]):
                 layout, plan = self._replies.plan(prompt.chat, prompt.tool_choice, rendered, params.is_constrained)
             prompt, rendered_bytes = as_prompt(rendered, prompt.images, prompt.cache_salt), sys.getsizeof(rendered)
         with self.admission.reserve.lease(rendered_bytes, "messages"):
-            encoded = self.encoder.encode(
-                prompt, asked.add_special_tokens, keep_tokens, asked.truncation_side or "left"
-            )
+            encoded = self.encoder.encode(prompt, asked.add_special_tokens, keep_tokens, asked.truncation_side)
         max_tokens = self._max_tokens(len(encoded.tokens), params)
         sampling = self._sampling(params, max_tokens)
         return TextDraft(params, asked.priority, encoded, sampling, max_tokens, adapter, layout, reply_plan=plan)

@@ -1,5 +1,6 @@
 """The routes that generate text."""
 
+from collections.abc import Sequence
 from typing import Any, cast
 
 from starlette.requests import Request
@@ -71,10 +72,18 @@ class Inference:
                 given = as_prompt(each, cache_salt=body.cache_salt)
                 prompt = await submit(self._desk, exchange, body, given, params, body.add_special_tokens)
                 if body.echo:
-                    if not isinstance(each, str) or body.truncate_prompt_tokens is not None:
-                        each = await self._engine.detokenize(prompt.handle.prompt_token_ids)
-                    exchange.set_echo(prompt, each)
+                    exchange.set_echo(prompt, await self._echo(body, each, prompt.handle.prompt_token_ids))
             return self._respond(exchange, body, CompletionForm(body, self._options, self._engine.tokenizer))
+
+    async def _echo(self, body: CompletionRequest, given: str | list[int], tokens: Sequence[int]) -> str:
+        """The prompt as the model saw it, without the BOS that was added to a text."""
+        if isinstance(given, str):
+            if body.truncate_prompt_tokens is None:
+                return given
+            added = self._engine.tokenizer.framing[0] if body.add_special_tokens else []
+            if list(tokens[: len(added)]) == added:
+                tokens = tokens[len(added) :]
+        return await self._engine.detokenize(tokens)
 
     def _require_room(self, prompts: int, n: int) -> None:
         """Refuses too many prompts before the first is tokenized. A lone prompt's `n` is the engine's to refuse."""

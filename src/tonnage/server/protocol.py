@@ -181,7 +181,7 @@ class GenerationRequest(SamplingFields, StructureFields, CachedBody):
     stream_options: StreamOptions | None = None
     echo: bool = False
     best_of: Int | None = None
-    truncation_side: Literal["left", "right"] = "left"
+    truncation_side: Literal["left", "right"] | None = None
     priority: Int = 0
     request_id: Name | None = None
     return_token_ids: bool = False

@@ -19,7 +19,7 @@ def nested(tool: Tool) -> Tool:
 
 
 def choose_tools(body: ChatRequest, allows_auto: bool) -> tuple[list[Tool], ToolChoice]:
-    tools, choice = [*map(nested, body.tools or ())], body.tool_choice or "auto"
+    tools, choice = [*map(nested, body.tools or ())], "auto" if body.tool_choice is None else body.tool_choice
     if choice == "none" or (choice == "auto" and not tools):
         return tools, ToolChoice()
     if not tools:
