@@ -1,10 +1,12 @@
 import json
+import re
 
 import pytest
+from transformers import GenerationConfig
 
 from tonnage import EngineArgs, InputError
 from tonnage.core.model_files import ModelFiles
-from tonnage.engine.generation import load_generation
+from tonnage.engine.generation import UNIMPLEMENTED, load_generation
 
 
 @pytest.fixture
@@ -39,3 +41,41 @@ def test_mistakes_are_found_at_the_start(load):
         load(override_generation_config={"top_p": 2})
     with pytest.raises(InputError, match="--generation-config nowhere"):
         load(generation_config="nowhere")
+
+
+def generation_of(folder, own, config=None, **flags):
+    if own is not None:
+        (folder / "generation_config.json").write_text(json.dumps(own))
+    return load_generation(EngineArgs("m", **flags), ModelFiles.open(str(folder)), config or {}, None)
+
+
+def test_greedy_decoding_penalties_and_stop_strings_are_defaults_too(tmp_path):
+    own = {"do_sample": False, "temperature": 0.7, "presence_penalty": 1.5, "stop_strings": "7", "num_beams": 1}
+    assert generation_of(tmp_path, own).defaults == {"temperature": 0, "presence_penalty": 1.5, "stop": "7"}
+    assert generation_of(tmp_path, own, override_generation_config={"temperature": 0.5}).defaults["temperature"] == 0.5
+
+
+def test_without_a_generation_config_the_models_config_counts_but_not_the_librarys_defaults(tmp_path):
+    config = {"repetition_penalty": 1.2, "do_sample": False, "top_k": 50, "min_length": 0}
+    assert generation_of(tmp_path, None, config).defaults == {"repetition_penalty": 1.2}
+
+
+@pytest.mark.parametrize("own", [{"num_beams": 4}, {"no_repeat_ngram_size": 3}, {"suppress_tokens": [5]}])
+def test_a_setting_that_is_not_implemented_is_refused_until_the_operator_waives_it(tmp_path, own):
+    with pytest.raises(InputError, match=f"{min(own)} is .*--override-generation-config"):
+        generation_of(tmp_path, own)
+    assert generation_of(tmp_path, own, override_generation_config=dict.fromkeys(own)).defaults == {}
+    assert generation_of(tmp_path, own, generation_config="vllm").defaults == {}
+
+
+def test_every_setting_of_transformers_is_honoured_refused_or_harmless():
+    honoured = "do_sample temperature top_[kp] min_p repetition_penalty max_new_tokens stop_strings eos_token_id"
+    the_requests_to_set = "max_length max_time num_return_sequences"
+    only_with_beams = "early_stopping length_penalty diversity_penalty low_memory renormalize_logits"
+    speed_and_records = (
+        ".*cache.* .*compile.* .*assistant.* .*lookbehind prompt_lookup.* max_matching.* speculation_type"
+    )
+    speed_and_records += " use_mtp continuous_batching_config prefill_chunk_size output_.* return_dict.* _.* .*_version"
+    others = "remove_invalid_values (pad|bos|decoder_start)_token_id"
+    known = "|".join(f"{honoured} {the_requests_to_set} {only_with_beams} {speed_and_records} {others}".split())
+    assert {key for key in vars(GenerationConfig()) if not re.fullmatch(known, key)} == UNIMPLEMENTED.keys()

@@ -149,7 +149,14 @@ def edit_config(**values):
         (lambda folder: (folder / "adapter_model.safetensors").write_text("version https://git-lfs"), "git lfs pull"),
         (edit_config(use_dora=True), "use_dora.*merge"),
         (edit_config(peft_type="IA3"), "peft_type"),
-        (edit_config(init_lora_weights="pissa_niter_4"), "changes the base model"),
+        (edit_config(init_lora_weights="pissa_niter_4"), "change the base model"),
+        (edit_config(init_lora_weights="lora_ga"), "init_lora_weights"),
+        (edit_config(init_lora_weights="astra"), "init_lora_weights"),
+        (edit_config(kasa_config={"beta": 1}), "kasa_config.*merge"),
+        (edit_config(use_next_years_variant=True), "use_next_years_variant"),
+        (edit_config(target_modules=["q_proj"]), "target_modules.*leaves out"),
+        (edit_config(exclude_modules=".*up_proj"), "exclude_modules.*leaves out"),
+        (edit_config(layers_to_transform=0), r"layers_to_transform.*leaves out model\.layers\.1"),
         (edit_config(alpha_pattern={"(": 1}), "regular expression"),
         (edit_tensors(lambda tensors, name: {}), "no tensors"),
         (edit_tensors(lambda tensors, name: {name: tensors[name]}), "lacks .*lora_B"),
@@ -164,6 +171,14 @@ def test_what_is_no_plain_adapter_of_this_model_is_refused(tiny, tmp_path, spoil
     spoil(tmp_path)
     with pytest.raises(InputError, match=words):
         checked(tmp_path, prepare(model.folder, **SLOTS)[1])
+
+
+@pytest.mark.parametrize("targets", [["q_proj", "mlp.up_proj"], r".*\.(q|up)_proj"])
+def test_settings_that_only_training_reads_are_passed_over(tiny, tmp_path, targets):
+    settings = {"init_lora_weights": "gaussian", "lora_dropout": 0.1, "bias": "none", "qalora_group_size": 16}
+    settings |= {"target_modules": targets, "layers_to_transform": [0, 1], "use_dora": False, "peft_version": "0.22"}
+    save_adapter(tiny("llama").folder, tmp_path, targets="(q|up)_proj", **settings)
+    assert checked(tmp_path, prepare(tiny("llama").folder, **SLOTS)[1]).folder == str(tmp_path)
 
 
 @pytest.mark.parametrize("fault", ["changed", "NaN"])

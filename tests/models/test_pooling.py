@@ -23,6 +23,7 @@ from tonnage.models.registry import load_spec
 from tonnage.text.hf_tokenizer import HfTokenizer
 
 HIDDEN, POSITIONS, TOLERANCE = 64, 80, 1e-3
+SENTENCE = "config_sentence_transformers.json"
 LETTERS = "abcdefghijklmnopqrstuvwxyz"
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ",", "the", *LETTERS, *(f"##{each}" for each in LETTERS)]
 SIZES = {"vocab_size": 384, "hidden_size": HIDDEN, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -206,6 +207,36 @@ def test_without_a_normalize_module_nothing_is_normalized(bert):
     assert (pooler.pooling, pooler.activates) == ("mean", False)
 
 
+@pytest.mark.parametrize(("mode", "includes"), [("mean", True), ("mean", False), ("cls", False)])
+def test_the_default_prompt_goes_before_each_text_and_may_be_left_out_of_the_pooling(tmp_path, mode, includes):
+    model = build(tmp_path, "bert")
+    add_modules(tmp_path, {"pooling_mode": mode, "include_prompt": includes}, "Normalize")
+    write(tmp_path, SENTENCE, {"prompts": {"ask": "the q, "}, "default_prompt_name": "ask", "truncate_dim": 16})
+    tokens = transformers.AutoTokenizer.from_pretrained(tmp_path)("the q, fox").input_ids
+    rows = states(model, tokens)[0 if includes else 4 :]
+    with serving(tmp_path) as llm:
+        text, ids = llm.embed(["fox", {"prompt_token_ids": tokens[-3:]}])
+    assert (text.prompt_token_ids, ids.prompt_token_ids) == (tokens, tokens[-3:])
+    expected = unit((rows.mean(0) if mode == "mean" else rows[0])[:16])
+    np.testing.assert_allclose(text.outputs.embedding, expected, atol=TOLERANCE)
+
+
+@pytest.mark.parametrize(("name", "similarity"), [("dot", np.dot), ("euclidean", lambda a, b: -np.linalg.norm(a - b))])
+def test_a_score_is_the_models_own_similarity_and_its_tokenizer_says_where_to_cut(bert, name, similarity):
+    write(bert, SENTENCE, {"similarity_fn_name": name})
+    write(bert, "tokenizer_config.json", {"truncation_side": "left"})
+    with serving(bert) as llm:
+        expected = similarity(*(output.outputs.data for output in llm.encode(["a b", "e f"])))
+        assert llm.score("a b", "c d e f", truncate_prompt_tokens=4)[0].outputs.score == pytest.approx(expected, 1e-4)
+
+
+def test_a_decoder_classifies_by_its_last_token_that_is_no_padding(tmp_path):
+    model, prompt = build(tmp_path, "llama", "ForSequenceClassification", num_labels=3), [5, 1, 6, 1, 1]
+    with serving(tmp_path) as llm:
+        probs = llm.classify({"prompt_token_ids": prompt})[0].outputs.probs
+    np.testing.assert_allclose(probs, model(torch.tensor([prompt])).logits[0].softmax(0), atol=TOLERANCE)
+
+
 def test_files_from_another_editor_mean_the_same(bert):
     spec, tokens = spec_in(bert), HfTokenizer.load(ModelFiles.open(str(bert))).encode("the fox")
     for name in ("modules.json", "1_Pooling/config.json", "vocab.txt"):
@@ -229,6 +260,13 @@ def test_files_from_another_editor_mean_the_same(bert):
         ({"modules.json": {"type": "Pooling"}}, {}, "should hold a list"),
         ({"modules.json": [{"type": "Pooling", "path": "../x"}]}, {}, "not inside the model"),
         ({"modules.json": [{"type": "SpladePooling", "path": ""}]}, {}, "SpladePooling.*Tonnage supports"),
+        ({"modules.json": [{"type": "custom_st.Transformer", "path": ""}]}, {}, r"custom_st\.Transformer"),
+        ({"modules.json": [{"type": "sentence_transformers.Transformer", "path": "0_T"}]}, {}, "in '0_T'"),
+        ({"1_Pooling/config.json": {"pooling_mode": "mean", "novel": 1}}, {}, "novel is 1"),
+        ({SENTENCE: {"default_prompt_name": "ask"}}, {}, "default_prompt_name is 'ask'"),
+        ({"sentence_bert_config.json": {"tokenizer_args": {"do_lower_case": True}}}, {}, "tokenizer_args: do_lower"),
+        ({"sentence_bert_config.json": {"modality_config": {"message": {"format": "flat"}}}}, {}, "chat template"),
+        ({"sentence_roberta_config.json": {"processing_kwargs": {"text": {}}}}, {}, "processing_kwargs"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(bert, files, flags, message):

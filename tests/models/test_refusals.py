@@ -11,6 +11,7 @@ import torch
 from tests.support.model_runs import generate
 from tests.support.tiny_models import NAMES, build
 from tonnage.core.errors import InputError
+from tonnage.models.config import Config
 
 
 def config_of(model):
@@ -25,6 +26,7 @@ def config_of(model):
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type is 'dynamic'.*supports default"),
         ("llama", {"rope_scaling": {"mrope_section": [4, 6, 6]}}, "mrope_section"),
         ("llama", {"rope_scaling": {"factor": 2}}, "lacks rope_type"),
+        ("llama", {"transformers_weights": "tuned.safetensors"}, "transformers_weights"),
         ("llama", {"hidden_act": "relu2"}, "hidden_act is 'relu2'"),
         ("llama", {"num_key_value_heads": 3}, "num_key_value_heads is 3; should divide"),
         ("llama", {"hidden_size": None}, "lacks hidden_size"),
@@ -51,6 +53,30 @@ def test_a_setting_that_cannot_be_honoured(tiny, spec_of, name, change, message)
     config, filename = config_of(tiny(name))
     with pytest.raises(InputError, match=message):
         spec_of(config | change, filename)
+
+
+# What transformers reads only to train, to batch, or to arrange the same arithmetic; and what another file settles.
+HARMLESS = re.compile(
+    r".*(dropout|pdrop)|initializer_range|router_(aux_loss_coef|jitter_noise)|output_router_logits|use_cache"
+    r"|pretraining_tp|block_size|(bos|eos|pad)_token_id|transformers_version|architectures|model_type"
+)
+# Derived from other keys, or switched off by them.
+MOOT = {
+    "qwen3": {"sliding_window"},
+    "gemma3": {"_sliding_window_pattern"},
+    "deepseek": {"qk_head_dim", "num_key_value_heads", "n_group", "topk_group"},
+}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_key_that_transformers_saves_is_read_or_harmless(tiny, spec_of, monkeypatch, name):
+    config, filename = config_of(tiny(name))
+    read, has, require_unset = set(), Config.has, Config.require_unset
+    monkeypatch.setattr(Config, "has", lambda self, key: read.add(key) or has(self, key))
+    monkeypatch.setattr(Config, "require_unset", lambda self, *keys: read.update(keys) or require_unset(self, *keys))
+    spec_of(config, filename)
+    read |= MOOT.get(name.partition("_")[0], set())
+    assert not {key for key in config.get("text_config", config).keys() - read if not HARMLESS.fullmatch(key)}
 
 
 def corruptions(node, junk):

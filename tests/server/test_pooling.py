@@ -130,12 +130,34 @@ def test_score_and_rerank(serve, pooler, score):
         ]
 
 
+def test_documents_may_be_objects_and_may_be_left_out_of_the_reply(serve):
+    client = serve(fake_engine(pooler=CROSS_ENCODER))
+    plain = client.json("/rerank", RERANK)["results"]
+    objects = [{"text": TEXTS[0], "id": 7}, {"content": [{"type": "text", "text": TEXTS[1]}]}, TEXTS[2]]
+    assert client.json("/rerank", {**RERANK, "documents": objects, "padding": "do_not_pad"})["results"] == plain
+    bare = client.json("/rerank", {**RERANK, "return_documents": False})["results"]
+    assert bare == [{"index": each["index"], "relevance_score": each["relevance_score"]} for each in plain]
+
+
+@pytest.mark.parametrize("pooler", [CROSS_ENCODER, EMBEDDER])
+def test_each_side_of_a_score_has_its_own_limit(serve, pooler):
+    client = serve(fake_engine(pooler=pooler))
+    limits = {"max_tokens_per_query": 1, "max_tokens_per_doc": 2, "truncation_side": "left"}
+    cut = client.json("/score", {"queries": "Hello world", "documents": ["one two" + " three" * 9000, "one"], **limits})
+    short = {"queries": "Hello", "documents": ["one two", "one"]}
+    whole = client.json("/score", short)
+    assert cut["data"] == whole["data"] and cut["usage"] == whole["usage"]
+    bare = client.json("/score", {**short, "add_special_tokens": False})
+    assert bare["usage"]["prompt_tokens"] == (5 if pooler.labels else 4)
+
+
 def test_a_template_from_the_user_lays_out_a_pair(serve):
-    core, template = FakeCore(), "{% for m in messages %}{{ m.role }}={{ m.content }};{% endfor %}"
-    serve(fake_engine(core, pooler=CROSS_ENCODER, chat_template=template)).json(
-        "/score", {"text_1": "a", "text_2": "b"}
-    )
+    core, template = FakeCore(), "{% for m in messages %}{{ m.role }}={{ m.content }};{% endfor %}{{ instruction }}"
+    client = serve(fake_engine(core, pooler=CROSS_ENCODER, chat_template=template))
+    client.json("/score", {"text_1": "a", "text_2": "b"})
     assert list(core.added[0].prompt) == [BOS, *tokens_of("query=a;document=b;")]
+    client.json("/score", {"text_1": "a", "text_2": "one two", "max_tokens_per_doc": 1, "instruction": "c"})
+    assert list(core.added[1].prompt) == [BOS, *tokens_of("query=a;document=one;c")]
 
 
 @pytest.mark.parametrize(
@@ -188,7 +210,14 @@ def test_a_bad_request_names_its_field(serve):
         ("/score", {"text_1": "a"}, "documents"),
         ("/score", {"text_1": TEXTS[:2], "text_2": TEXTS}, "queries"),
         ("/rerank", {"query": "a", "documents": []}, "documents"),
-        ("/rerank", {**RERANK, "max_tokens_per_doc": 4}, "max_tokens_per_doc"),
+        ("/rerank", {**RERANK, "max_tokens_per_doc": -1}, "max_tokens_per_doc"),
+        ("/rerank", {**RERANK, "top_n": -1}, "top_n"),
+        ("/rerank", {**RERANK, "instruction": "Find pets"}, "instruction"),
+        ("/rerank", {**RERANK, "rank_fields": ["title"]}, "rank_fields"),
+        ("/rerank", {"query": "a", "documents": [{"title": "a"}]}, "documents"),
+        ("/rerank", {"query": "a", "documents": [{"content": [{"type": "image_url", "image_url": {}}]}]}, "documents"),
+        (EMBED, {"input": "a", "padding": "max_length"}, "padding"),
+        (EMBED, {"input": "a", "mm_processor_kwargs": {"size": 1}}, "mm_processor_kwargs"),
     ):
         error = client.request(path, body).json()
         assert (error.get("code"), error.get("param")) == (400, param), body

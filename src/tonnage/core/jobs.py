@@ -90,6 +90,7 @@ class Job:
     images: Sequence[PlacedImage] = ()  # in the prompt's order
     adapter: Adapter | None = None
     pooling: Pooling | None = None  # every job of a pooling model has one
+    pool_from: int = 0  # the positions before it are left out of the pooling
     second_text: int | None = (
         None  # the position at which a pair's second text starts, for a model that tells them apart
     )

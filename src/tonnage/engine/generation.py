@@ -9,9 +9,28 @@ from tonnage.core.errors import InputError
 from tonnage.core.model_files import ModelFiles
 from tonnage.core.sampling_params import SamplingParams
 from tonnage.engine.args import EngineArgs
+from tonnage.models.config import Config
 
 _FILENAME = "generation_config.json"
-_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens")
+# The keys that set a default, each with its name in SamplingParams.
+_DEFAULTS = {
+    **{key: key for key in ("temperature", "top_p", "top_k", "min_p", "skip_special_tokens")},
+    **{key: key for key in ("repetition_penalty", "presence_penalty", "frequency_penalty")},
+    "max_new_tokens": "max_tokens",
+    "stop_strings": "stop",
+}
+# What else changes the tokens that transformers generates, each with the value at which it does nothing.
+UNIMPLEMENTED: Mapping[str, object] = {
+    **dict.fromkeys(("num_beams", "num_beam_groups", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha", "token_healing"), 0),
+    **dict.fromkeys(("bad_words_ids", "force_words_ids", "constraints", "sequence_bias", "dola_layers", "top_h")),
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id")),
+    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config")),
+}
+# transformers 4 wrote these defaults of its own into many a config.json.
+_LIBRARY_DEFAULTS = {"do_sample": False, "top_k": 50, "temperature": 1.0, "top_p": 1.0, "repetition_penalty": 1.0}
+_IGNORE = "Tonnage does not implement it: to do without it, set it to null with --override-generation-config"
 
 
 @dataclass(frozen=True)
@@ -23,10 +42,13 @@ class Generation:
 
 def load_generation(args: EngineArgs, files: ModelFiles, config: Mapping[str, Any], eos_id: int | None) -> Generation:
     """`config` is the model's and `eos_id` the tokenizer's. The three often disagree, and any of them ends a reply."""
-    own = files.json(_FILENAME) or {}
-    operators = _read_folder(args.generation_config) | (args.override_generation_config or {})
-    values = (own if args.generation_config == "auto" else {}) | operators
-    defaults = {name.replace("_new", ""): _number(values[name]) for name in _DEFAULTS if values.get(name) is not None}
+    own, operators = model_settings(files, config), operator_settings(args)
+    settings = Config((own if args.generation_config == "auto" else {}) | operators, origin_of(files))
+    require_implemented(settings)
+    defaults = {name: settings.values[key] for key, name in _DEFAULTS.items() if settings.has(key)}
+    defaults = {name: value if name == "stop" else _number(value) for name, value in defaults.items()}
+    if not settings.flag("do_sample", True) and ("do_sample" in operators or "temperature" not in operators):
+        defaults["temperature"] = 0
     try:
         SamplingParams(**defaults)
     except InputError as error:
@@ -36,6 +58,25 @@ def load_generation(args: EngineArgs, files: ModelFiles, config: Mapping[str, An
     flat = (token for each in listed for token in (each if isinstance(each, list) else [each]))
     eos_token_ids = frozenset(_eos_id(token, files.name) for token in flat if token is not None)
     return Generation(defaults, eos_token_ids, _number(operators.get("max_new_tokens")))
+
+
+def model_settings(files: ModelFiles, config: Mapping[str, Any]) -> dict[str, Any]:
+    """As in transformers, a model with no generation config has its settings in `config`."""
+    if (own := files.json(_FILENAME)) is not None:
+        return own
+    return {key: value for key, value in config.items() if _LIBRARY_DEFAULTS.get(key) != value}
+
+
+def operator_settings(args: EngineArgs) -> dict[str, Any]:
+    return _read_folder(args.generation_config) | (args.override_generation_config or {})
+
+
+def origin_of(files: ModelFiles) -> str:
+    return f"the generation config of {files.name}"
+
+
+def require_implemented(settings: Config, *honoured: str) -> None:
+    settings.require_usual({key: value for key, value in UNIMPLEMENTED.items() if key not in honoured}, _IGNORE)
 
 
 def _number(value: Any) -> Any:

@@ -8,7 +8,7 @@ from tonnage.core.jobs import Job
 
 class PooledStates:
     def __init__(self, job: Job, hidden_size: int) -> None:
-        self._tokens, self._averages, self._taken = len(job.prompt), job.pooling == "mean", 0
+        self._tokens, self._averages, self._taken = len(job.prompt) - job.pool_from, job.pooling == "mean", 0
         self.states = np.zeros((self._tokens if job.pooling == "all" else 1, hidden_size), np.float32)
 
     def take(self, rows: NDArray[np.float32]) -> None:

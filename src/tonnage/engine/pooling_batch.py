@@ -46,9 +46,19 @@ class PoolingBatch:
         index = len(self.pooled_lengths) + len(self._running)
         if index == len(self.inputs):
             return None
-        tokens, second_text, cache_salt = self.inputs[index]
-        second_text = second_text if self._head.marks_pairs else None
-        job = Job(tokens, 0, priority=priority, cache_salt=cache_salt, pooling=self._pooling, second_text=second_text)
+        each = self.inputs[index]
+        tokens, stop = each.tokens, len(each.tokens)
+        while self._pooling == "last" and stop > 1 and tokens[stop - 1] == self._head.pooler.pad_token:
+            stop -= 1
+        job = Job(
+            tokens if stop == len(tokens) else tokens[:stop],
+            0,
+            priority=priority,
+            cache_salt=each.cache_salt,
+            pooling=self._pooling,
+            pool_from=0 if self.per_token else min(each.pool_from, stop - 1),
+            second_text=each.second_text if self._head.marks_pairs else None,
+        )
         self._running[job] = index
         return job
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import heapq
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tonnage.core.errors import InputError
@@ -29,6 +29,7 @@ class Inputs:
     count: int
     param: str  # the field that they came from
     cache_salt: str | None = None
+    template_kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # for pairs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +60,7 @@ class PoolingIntake(Intake[_PoolingDraft]):
         return request
 
     def _draft(self, asked: Submission, adapter: Adapter | None) -> _PoolingDraft:
-        """Every input is checked before the first one runs. A text that is cut keeps its start, by default."""
+        """Every input is checked before the first one runs."""
         if not isinstance(asked.params, PoolingParams):
             raise self._refusal(asked)
         params, pooler = asked.params.clone(), self._head.pooler
@@ -69,7 +70,10 @@ class PoolingIntake(Intake[_PoolingDraft]):
         activates = pooler.activates if params.activates is None else params.activates
         given = asked.prompt if isinstance(asked.prompt, Inputs) else Inputs([asked.prompt], 1, "prompt")
         keep_tokens = self.encoder.tokens_to_keep(params.truncate_prompt_tokens, reply_tokens=0)
-        wishes = Tokenizing(asked.add_special_tokens, keep_tokens, asked.truncation_side or "right", given.cache_salt)
+        side, is_rendered = asked.truncation_side or self._model.tokenizer.truncation_side, given.param == "messages"
+        wishes = Tokenizing(
+            asked.add_special_tokens, keep_tokens, side, given.cache_salt, given.template_kwargs, is_rendered
+        )
         encoder = PoolingEncoder(self._model, self.admission.reserve, self.renderer, wishes)
         inputs, input_bytes = self._encode(given, encoder)
         batch = PoolingBatch(
@@ -77,7 +81,8 @@ class PoolingIntake(Intake[_PoolingDraft]):
             self._head,
             "all" if task.startswith("token_") else pooler.pooling,
             params.dimensions or pooler.dimensions or self._head.outputs,
-            activates or (task == "score" and not pooler.labels),  # a cosine is the product of two unit vectors
+            # A cosine is the product of two unit vectors.
+            activates or (task == "score" and not pooler.labels and pooler.similarity == "cosine"),
         )
         return _PoolingDraft(self._no_output, asked.priority, batch, input_bytes, given.param)
 

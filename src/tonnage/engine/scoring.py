@@ -7,15 +7,31 @@ from typing import Any
 import numpy as np
 
 from tonnage.core.errors import InputError
-from tonnage.engine.pooling_encoder import Pair
+from tonnage.engine.pooling_encoder import Excerpt, Pair
 from tonnage.engine.pooling_head import Floats
 from tonnage.engine.served_model import ModelConfig
+from tonnage.models.pooler import Similarity
+
+_SIMILARITIES: dict[Similarity, Callable[[Floats, Floats], Any]] = {
+    "cosine": lambda one, other: np.clip((one * other).sum(), -1, 1),  # of unit vectors
+    "dot": lambda one, other: (one * other).sum(),
+    "euclidean": lambda one, other: -np.sqrt(np.square(one - other).sum()),
+    "manhattan": lambda one, other: -np.abs(one - other).sum(),
+}
 
 
 class Scoring:
     """One query against each document, or each query against the document in its place."""
 
-    def __init__(self, config: ModelConfig, queries: str | Sequence[str], documents: str | Sequence[str]) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        max_query_tokens: int = 0,
+        max_document_tokens: int = 0,
+    ) -> None:
+        """A limit of 0 is none."""
         config.require("score")
         self.queries, self.documents = _texts(queries, "queries"), _texts(documents, "documents")
         if len(self.queries) not in (1, len(self.documents)):
@@ -24,21 +40,29 @@ class Scoring:
                 "give one query, or one for each document",
                 "queries",
             )
+        # One token more than the context is refused or cut as any longer text is, and bounds the work.
+        self._limits = [min(limit, config.max_model_len + 1) for limit in (max_query_tokens, max_document_tokens)]
+        self._similarity = _SIMILARITIES[config.pooler.similarity if config.pooler else "cosine"]
         self._reads_pairs = bool(config.pooler and config.pooler.labels)
         self.input_count = len(self.documents) + (0 if self._reads_pairs else len(self.queries))
 
-    def inputs(self) -> Iterator[str | Pair]:
+    def inputs(self) -> Iterator[str | Excerpt | Pair]:
         """The documents come first, so that an error's index is the document's."""
+        queries, documents = map(_excerpts, (self.queries, self.documents), self._limits)
         if self._reads_pairs:
-            return map(Pair, itertools.cycle(self.queries), self.documents)
-        return itertools.chain(self.documents, self.queries)
+            return map(Pair, itertools.cycle(queries), documents)
+        return itertools.chain(documents, queries)
 
     def inputs_of(self, document: int) -> tuple[int, ...]:
         return (document,) if self._reads_pairs else (len(self.documents) + document % len(self.queries), document)
 
     def score(self, document: int, result_of: Callable[[int], Floats]) -> float:
         first, *second = map(result_of, self.inputs_of(document))
-        return float(np.clip((first * second[0]).sum(), -1, 1) if second else first[0])
+        return float(self._similarity(first, second[0]) if second else first[0])
+
+
+def _excerpts(texts: Sequence[str], max_tokens: int) -> Iterator[str | Excerpt]:
+    return (Excerpt(text, max_tokens) if max_tokens else text for text in texts)
 
 
 def _texts(given: Any, param: str) -> Sequence[str]:

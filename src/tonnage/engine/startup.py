@@ -11,7 +11,7 @@ from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.engine.adapters import AdapterChecker
 from tonnage.engine.args import EngineArgs
-from tonnage.engine.generation import load_generation
+from tonnage.engine.generation import Generation, load_generation
 from tonnage.engine.images import Images, NoImages
 from tonnage.engine.preflight import open_model, plan_here, preflight, require_fit, text_files
 from tonnage.engine.served_model import Core, ModelConfig, ServedModel
@@ -55,17 +55,16 @@ def _prepare_text_model(args: EngineArgs, files: ModelFiles, options: Options) -
     require_fit(plan, files)
     logger.info("%s", render_plan(plan, files.name))
 
-    generation = load_generation(args, files, load_config(files, options).values, tokenizer.special_id("eos_token"))
-    head = None
+    generation, head = Generation({}, frozenset(), None), None
     if spec.pooler:
         from tonnage.engine.pooling_head import PoolingHead
 
         head = PoolingHead.load(files, spec, spec.pooler, options.dummy_weights)
         logger.info("Pooling: %s", spec.pooler.summary(spec.hidden_size))
-    elif generation.defaults:
-        logger.info(
-            "Sampling defaults: %s", ", ".join(f"{name} {value}" for name, value in generation.defaults.items())
-        )
+    else:
+        generation = load_generation(args, files, load_config(files, options).values, tokenizer.special_id("eos_token"))
+        if defaults := ", ".join(f"{name} {value}" for name, value in generation.defaults.items()):
+            logger.info("Sampling defaults: %s", defaults)
 
     def load_core() -> Core:
         from tonnage.engine.core import EngineCore

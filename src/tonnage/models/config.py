@@ -1,11 +1,13 @@
 """A model's config, read through accessors that name the key when a value is wrong."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from tonnage.core.errors import InputError
+
+_UNIMPLEMENTED = "Tonnage does not implement it, and results would be wrong without it"
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,19 @@ class Config:
         """For features that would change the results, and that Tonnage lacks."""
         for key in keys:
             if self.values.get(key):
-                self.refuse(key, "Tonnage does not implement it, and results would be wrong without it")
+                self.refuse(key, _UNIMPLEMENTED)
+
+    def require_only(self, known: Collection[str], reason: str = _UNIMPLEMENTED) -> None:
+        """Refuses any other key that is switched on."""
+        for key, value in self.values.items():
+            if value and key not in known:
+                self.refuse(key, reason)
+
+    def require_usual(self, usual: Mapping[str, object], reason: str = _UNIMPLEMENTED) -> None:
+        """Each of these keys is absent, empty, or has the value at which it does nothing."""
+        for key, value in usual.items():
+            if self.values.get(key) not in (value, None, [], {}):
+                self.refuse(key, reason)
 
     def require_on(self, *keys: str) -> None:
         for key in keys:

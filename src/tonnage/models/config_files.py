@@ -34,6 +34,8 @@ def load_config(files: ModelFiles, options: Options) -> Config:
         raise InputError(f"{files.name} has no {filename}, so it is not a model in {kind} format{advice}", "model")
     config = Config(_merged(values, options.hf_overrides), f"{filename} of {files.name}", overridable=True)
     if filename == "config.json":
+        if config.values.get("transformers_weights") not in (None, "model.safetensors", "model.safetensors.index.json"):
+            config.refuse("transformers_weights", "Tonnage reads model.safetensors or its index: rename the file")
         return config
     # params.json often leaves out the context, which a config.json beside it states.
     try:

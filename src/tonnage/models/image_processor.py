@@ -36,6 +36,7 @@ class Processor:
                 "mm_processor_kwargs",
             )
         self.stated.require_on("do_resize", "do_rescale", "do_normalize")
+        self.stated.require_unset("do_center_crop")
         if not math.isclose(self.stated.number("rescale_factor", 1 / 255), 1 / 255, rel_tol=1e-3):
             self.stated.refuse("rescale_factor", "Tonnage implements only 1/255")
         origin = f"--mm-processor-kwargs or {self.stated.origin}" if self.asked else self.stated.origin

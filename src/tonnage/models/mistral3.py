@@ -59,7 +59,9 @@ def describe_tower(b: Blueprint, text: ModelSpec, processor: Processor) -> Image
     vit = read_vit(vision, Vit(1024, 4096, 24, 16, 14, 1540, "gelu", 1e-5))
     vit = up_to_output(vit, config, "vision_feature_layer", -1)
     merge = config.count("spatial_merge_size", 2, least=0)
-    size = processor.settings("size").assuming(size={"longest_edge": vit.side}).section("size")
+    settings = processor.settings("size").assuming(size={"longest_edge": vit.side})
+    settings.require_usual({"resample": 3}, "Tonnage scales this model's images with the bicubic filter, which is 3")
+    size = settings.section("size")
     longest_edge, step = size.count("longest_edge", most=vit.side), vit.patch * max(1, merge)
     has_norm = vision.flag("add_pre_mm_projector_layer_norm", True)
     return PixtralTower(

@@ -17,10 +17,20 @@ from tonnage.models.spec import ModelSpec
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.(?P<half>lora_[AB])(?:\.default)?\.weight")
 _MERGE = "merge the adapter into the model"
-# With any of these, the adapter is more than B A x.
-_VARIANTS = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication", "target_parameters")
-# With these, training started from a base model that was itself changed.
-_CHANGING_STARTS = ("pissa", "olora", "loftq", "corda")
+# Any other setting that is switched on is refused: PEFT keeps adding variants that are more than B A x.
+_HONOURED = (
+    "peft_type r lora_alpha use_rslora rank_pattern alpha_pattern init_lora_weights "
+    "target_modules exclude_modules layers_to_transform layers_pattern"
+)
+_FOR_TRAINING = (
+    "base_model_name_or_path revision task_type inference_mode auto_mapping peft_version runtime_config "
+    "lora_dropout fan_in_fan_out megatron_core qalora_group_size merge_weights lora_dtype lorap_lr_ratio lorap_emb_lr "
+    "loftq_config eva_config corda_config astra_config lora_ga_config"  # these count only with their start
+)
+_SHOWN_BY_TENSORS = "bias lora_bias modules_to_save trainable_token_indices ensure_weight_tying"  # which are refused
+_KNOWN = f"{_HONOURED} {_FOR_TRAINING} {_SHOWN_BY_TENSORS}".split()
+# The values of init_lora_weights that leave the base model as it is.
+_PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 @dataclass(frozen=True)
@@ -72,6 +82,7 @@ def read_adapter(files: ModelFiles, spec: ModelSpec) -> PeftAdapter:
                 f"matrices: check that it was made for this model, or {_MERGE}"
             )
         rank = _checked_rank(files.name, module, tensors, *shapes[module])
+        _require_targeted(config, stored)
         divisor = math.sqrt(rank) if config.flag("use_rslora", False) else rank
         scales[f"{module}.lora_B"] = _alpha(config, stored) / divisor
     return PeftAdapter(files.name, version, tensors, scales)
@@ -86,12 +97,35 @@ def _config_path(files: ModelFiles) -> Path:
 def _read_config(name: str, path: Path) -> Config:
     config = Config(read_json_object(path), f"{name}/{_CONFIG}")
     config.choice("peft_type", {"LORA": None}, "LORA")
-    for key in _VARIANTS:
-        if config.values.get(key):
-            config.refuse(key, f"Tonnage runs plain LoRA, so {_MERGE}")
-    if str(config.values.get("init_lora_weights")).lower().startswith(_CHANGING_STARTS):
-        config.refuse("init_lora_weights", f"that changes the base model, so convert it to plain LoRA or {_MERGE}")
+    notes = [key for key in config.values if key.startswith("unsloth_")]
+    config.require_only([*_KNOWN, *notes], f"Tonnage runs plain LoRA, so {_MERGE}")
+    if str(config.values.get("init_lora_weights")).lower() not in _PLAIN_STARTS:
+        config.refuse("init_lora_weights", f"that may change the base model, so convert it to plain LoRA or {_MERGE}")
     return config
+
+
+def _require_targeted(config: Config, module: str) -> None:
+    """PEFT would leave this module's tensors unread, and vLLM would apply them."""
+    layer = re.search(r"\.(\d+)\.", module)
+    layers = config.values.get("layers_to_transform")
+    layers = layers if isinstance(layers, list) else [layers]
+    reason = f"that leaves out {module}, which the adapter has tensors for: correct it, or save the adapter again"
+    if config.values.get("target_modules") not in (None, "all-linear") and not _names(config, "target_modules", module):
+        config.refuse("target_modules", reason)
+    if config.has("exclude_modules") and _names(config, "exclude_modules", module):
+        config.refuse("exclude_modules", reason)
+    if layer and layers not in ([], [None]) and int(layer[1]) not in layers:
+        config.refuse("layers_to_transform", reason)
+
+
+def _names(config: Config, key: str, module: str) -> bool:
+    """The setting is a regular expression for whole names, or a list of their ends."""
+    if not isinstance(pattern := config.values[key], str):
+        return any(f".{module}".endswith(f".{end}") for end in config.entries(key).values.values())
+    try:
+        return bool(re.fullmatch(pattern, module))
+    except re.error:
+        config.refuse(key, "it is no regular expression")
 
 
 def _checked_rank(name: str, module: str, tensors: dict[str, StoredTensor], rows: int, columns: int) -> int:

@@ -6,6 +6,7 @@ from typing import Literal
 from tonnage.core.jobs import Pooling
 
 HeadActivation = Literal["identity", "tanh", "relu", "sigmoid", "softmax", "normalize"]
+Similarity = Literal["cosine", "dot", "euclidean", "manhattan"]
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,10 @@ class Pooler:
     dimensions: int | None = None
     trained_dimensions: tuple[int, ...] = ()  # the only lengths that an embedding may be cut to, if the model lists any
     lowercase: bool = False  # texts are lowered before they are tokenized
+    prompt: str = ""  # goes before every text, or before a pair's first
+    pools_prompt: bool = True  # whether its tokens count in pooling
+    similarity: Similarity = "cosine"  # an embedding model's score for two texts
+    pad_token: int | None = None  # a decoder that classifies pools the last token that is not this one
 
     @property
     def parameters(self) -> int:
@@ -55,7 +60,8 @@ class Pooler:
         steps = [tokens[self.pooling], *(f"a layer of {layer.outputs:,}" for layer in self.layers)]
         steps += [self.activation] if self.activates and self.activation != "identity" else []
         size = self.dimensions or self.outputs(hidden_size)
-        return f"{', then '.join(steps)}; {size:,} {'label' if self.labels else 'value'}{'s' * (size > 1)}"
+        prompt = f"; texts begin with {self.prompt!r:.200}" if self.prompt else ""
+        return f"{', then '.join(steps)}; {size:,} {'label' if self.labels else 'value'}{'s' * (size > 1)}{prompt}"
 
     def why_not_cut_to(self, dimensions: int, hidden_size: int) -> str | None:
         most = self.outputs(hidden_size)

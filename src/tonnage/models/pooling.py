@@ -46,7 +46,7 @@ def with_pooler(spec: ModelSpec, family: Family, config: Config, files: ModelFil
         pooler = sentence.embedder(spec.hidden_size, pooling) or Pooler(pooling or usual)
         trained = config.entries("matryoshka_dimensions")
         pooler = replace(pooler, trained_dimensions=tuple(map(trained.count, trained.values)))
-    pooler = _as_asked(replace(pooler, lowercase=sentence.lowercase()), asked, spec.hidden_size)
+    pooler = _as_asked(sentence.with_text_settings(pooler), asked, spec.hidden_size)
 
     heads = [*(module for module, _ in family.classifier), spec.head_module]
     is_usual_decoder = spec.embedding.parts[0].module == "model.embed_tokens"
@@ -87,7 +87,8 @@ def _classifier(pooling: Pooling, spec: ModelSpec, family: Family, config: Confi
     )
     last = sentence.classifier_activation(config)
     last = last or config.choice("problem_type", _PROBLEMS, "single_label_classification")
-    return Pooler(pooling, layers, "sigmoid" if last == "softmax" and count == 1 else last, labels)
+    pad_token = config.count("pad_token_id", least=-1) if spec.causal and config.has("pad_token_id") else None
+    return Pooler(pooling, layers, "sigmoid" if last == "softmax" and count == 1 else last, labels, pad_token=pad_token)
 
 
 def _asked(options: Options) -> Config:
@@ -117,7 +118,7 @@ def _as_asked(pooler: Pooler, asked: Config, hidden_size: int) -> Pooler:
     # Of the older names, a classifier's `normalize` and an embedding model's `softmax` switch nothing.
     others = ("normalize",) if pooler.labels else ("activation", "softmax")
     switch = asked.spelling(*(name for name in ACTIVATION_NAMES if name not in others))
-    return replace(pooler, dimensions=dimensions, activates=asked.flag(switch, pooler.activates))
+    return replace(pooler, dimensions=dimensions or pooler.dimensions, activates=asked.flag(switch, pooler.activates))
 
 
 def _context(spec: ModelSpec, trained: int | None, options: Options) -> int:

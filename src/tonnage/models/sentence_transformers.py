@@ -3,18 +3,30 @@
 import posixpath
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from functools import cached_property
+from typing import NamedTuple, get_args
 
 from tonnage.core.errors import InputError
 from tonnage.core.jobs import Pooling
 from tonnage.core.model_files import ModelFiles
 from tonnage.core.text_files import read_json
 from tonnage.models.config import Config
-from tonnage.models.pooler import Dense, HeadActivation, Pooler
+from tonnage.models.pooler import Dense, HeadActivation, Pooler, Similarity
 
-_LIST = "modules.json"
+_LIST, _SETTINGS = "modules.json", "config_sentence_transformers.json"
+_OLDER_FAMILIES = ("roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")  # each had its own file name
+# The Transformer module's keys. The lengths and the expansion are for encode_query and encode_document alone.
+_TRANSFORMER_KEYS = (
+    *("max_seq_length", "do_lower_case", "transformer_task", "modality_config", "module_output_name"),
+    *("unpad_inputs", "backend", "query_length", "document_length", "query_expansion"),
+)
+# Keywords that the module passes on to transformers, and those among them that change no result.
+_PASSED_ON = ("model_args", "model_kwargs", "tokenizer_args", "processor_kwargs", "config_args", "config_kwargs")
+_HARMLESS_KEYWORDS = ("trust_remote_code", "attn_implementation", "dtype", "torch_dtype", "padding_side", "use_cache")
+_DENSE_KEYS = ("in_features", "out_features", "bias", "activation_function", "module_input_name", "module_output_name")
 _MODES: dict[str, Pooling] = {"cls": "first", "mean": "mean", "lasttoken": "last"}
 _OLDER_MODES = {"cls_token": "cls", "mean_tokens": "mean"}
+_SIMILARITIES = {name: name for name in get_args(Similarity)} | {"dot_product": "dot"}
 _TORCH_CLASSES: dict[str, HeadActivation] = {
     "Identity": "identity",
     "Tanh": "tanh",
@@ -50,42 +62,77 @@ class SentenceModel:
                 f"{self._origin} lists {kinds!r:.200}; Tonnage supports Transformer, then Pooling, then any "
                 "number of Dense, then perhaps Normalize"
             )
-        pooler = Pooler(pooling or self._pooling(self._modules[1]), activates=normalizes)
+        config = self._module_config(self._modules[1])
+        pooler = Pooler(
+            pooling or _pooling(config),
+            activates=normalizes,
+            pools_prompt=config.flag("include_prompt", True),
+            similarity=self._settings.choice("similarity_fn_name", _SIMILARITIES, "cosine"),
+        )
         for module in dense:
             pooler = replace(pooler, layers=(*pooler.layers, self._dense(module, pooler.outputs(hidden_size))))
+        if normalizes and self._files.lists(_inside(self._modules[-1], "config.json")):  # only newer versions write it
+            _require_whole_text(self._module_config(self._modules[-1]))
+        if self._settings.has("truncate_dim"):
+            pooler = replace(pooler, dimensions=min(self._settings.count("truncate_dim"), pooler.outputs(hidden_size)))
         return pooler
 
     def classifier_activation(self, config: Config) -> HeadActivation | None:
         """A cross-encoder's, from wherever its version of the library put it."""
-        own = self._config("config_sentence_transformers.json") if self._modules else Config({}, "")
+        if len(self._modules) > 1 and not self.pools:
+            kinds = [module.kind for module in self._modules]
+            raise InputError(f"{self._origin} lists {kinds!r:.200}; in a classifier, Tonnage supports only Transformer")
         places = (
-            (own, "activation_fn"),
+            (self._settings, "activation_fn"),
             (config.section("sentence_transformers"), "activation_fn"),
             (config, "sbert_ce_default_activation_function"),
         )
         known: dict[str, HeadActivation] = {**_TORCH_CLASSES, "Softmax": "softmax"}
         return next((_activation(place, key, known) for place, key in places if place.has(key)), None)
 
-    def lowercase(self) -> bool:
-        return bool(self._modules) and self._config("sentence_bert_config.json").flag("do_lower_case", False)
+    def with_text_settings(self, pooler: Pooler) -> Pooler:
+        """With what is done to a text before it is tokenized."""
+        settings, name = self._settings, self._settings.values.get("default_prompt_name")
+        prompts = settings.section("prompts").assuming(query=None, document=None).values
+        if name is not None and not isinstance(prompts.get(str(name), 0), str | None):
+            settings.refuse("default_prompt_name", "prompts has no text of that name")
+        prompt = None if name is None else prompts[str(name)]
+        return replace(pooler, prompt=prompt or "", lowercase=self._transformer.flag("do_lower_case", False))
 
     def trained_context(self) -> int | None:
         """Newer versions leave it to the tokenizer, which may state a huge number for no limit."""
         if not self._modules:
             return None
-        if (config := self._config("sentence_bert_config.json")).has("max_seq_length"):
-            return config.count("max_seq_length")
+        if self._transformer.has("max_seq_length"):
+            return self._transformer.count("max_seq_length")
         stated = self._config("tokenizer_config.json").values.get("model_max_length")
         return stated if isinstance(stated, int) and stated > 1 else None
+
+    @cached_property
+    def _settings(self) -> Config:
+        return self._config(_SETTINGS) if self._modules else Config({}, _SETTINGS)
+
+    @cached_property
+    def _transformer(self) -> Config:
+        """The settings of the first module."""
+        if not self._modules:
+            return Config({}, _LIST)
+        if self._modules[0] != ("Transformer", "."):
+            raise InputError(
+                f"{self._origin} begins with {self._modules[0].kind!r:.200} in {self._modules[0].folder!r:.200}; "
+                "Tonnage supports the library's own Transformer, in the model's top folder"
+            )
+        older = filter(self._files.lists, (f"sentence_{family}_config.json" for family in _OLDER_FAMILIES))
+        config = self._config("sentence_bert_config.json")
+        config = config if config.values else next(map(self._config, older), config)
+        _require_plain_text(config)
+        return config
 
     def _read_modules(self) -> list[_Module]:
         if (path := self._files.path(_LIST)) is None:
             return []
         try:
-            modules = [
-                _Module(entry["type"].rpartition(".")[2], posixpath.normpath(entry["path"]))
-                for entry in read_json(path)
-            ]
+            modules = [_Module(_kind(entry["type"]), posixpath.normpath(entry["path"])) for entry in read_json(path)]
         except (TypeError, KeyError, AttributeError):
             raise InputError(f"{self._origin} should hold a list of objects, each with a type and a path") from None
         for module in modules:
@@ -102,26 +149,56 @@ class SentenceModel:
             raise InputError(f"{self._files.name} lacks {filename}, which its {_LIST} lists: download all of the model")
         return self._config(filename)
 
-    def _pooling(self, module: _Module) -> Pooling:
-        config = self._module_config(module)
-        modes = config.values.get("pooling_mode")
-        if modes is None:
-            switches = (key for key in config.values if key.startswith("pooling_mode_") and config.flag(key, False))
-            modes = [_OLDER_MODES.get(name := key.removeprefix("pooling_mode_"), name) for key in switches] or "mean"
-        mode = modes[0] if isinstance(modes, list) and len(modes) == 1 else modes
-        chosen: Pooling = config.overriding(pooling_mode=mode).choice("pooling_mode", _MODES)
-        return chosen
-
     def _dense(self, module: _Module, inputs: int) -> Dense:
         config = self._module_config(module).assuming(activation_function="Tanh")
-        config.require_unset("use_residual")
-        for key in ("module_input_name", "module_output_name"):
-            config.choice(key, {"sentence_embedding": None}, "sentence_embedding")
+        config.require_only(_DENSE_KEYS)
+        _require_whole_text(config)
         if config.count("in_features") != inputs:
             config.refuse("in_features", f"the module before it gives {inputs} values")
         activation = _activation(config, "activation_function", _TORCH_CLASSES)
         filename = _inside(module, "model.safetensors")
         return Dense("linear", inputs, config.count("out_features"), config.flag("bias", True), activation, filename)
+
+
+def _kind(class_path: str) -> str:
+    """A class of the model's own code keeps its whole path, and so is none that Tonnage supports."""
+    return class_path.rpartition(".")[2] if class_path.startswith("sentence_transformers.") else class_path
+
+
+def _pooling(config: Config) -> Pooling:
+    switches = [key for key in config.values if key.startswith("pooling_mode_")]
+    config.require_only(
+        [*switches, "pooling_mode", "include_prompt", "embedding_dimension", "word_embedding_dimension"]
+    )
+    modes = config.values.get("pooling_mode")
+    if modes is None:
+        names = (key.removeprefix("pooling_mode_") for key in switches if config.flag(key, False))
+        modes = [_OLDER_MODES.get(name, name) for name in names] or "mean"
+    mode = modes[0] if isinstance(modes, list) and len(modes) == 1 else modes
+    chosen: Pooling = config.overriding(pooling_mode=mode).choice("pooling_mode", _MODES)
+    return chosen
+
+
+def _require_plain_text(config: Config) -> None:
+    """The Transformer module must hand the text to the model as it is, and take its final states or its logits."""
+    config.require_only((*_TRANSFORMER_KEYS, *_PASSED_ON))
+    for key in _PASSED_ON:
+        config.section(key).require_only(_HARMLESS_KEYWORDS)
+    config.choice(
+        "transformer_task", dict.fromkeys(("feature-extraction", "sequence-classification")), "feature-extraction"
+    )
+    config.choice("module_output_name", dict.fromkeys(("token_embeddings", "scores")), "token_embeddings")
+    modalities = config.section("modality_config")
+    modalities.require_usual({"message": None}, "Tonnage does not put this model's texts through its chat template")
+    text = modalities.section("text")
+    text.choice("method", {"forward": None}, "forward")
+    text.choice("method_output_name", dict.fromkeys(("last_hidden_state", "logits")), "logits")
+
+
+def _require_whole_text(config: Config) -> None:
+    """The module must work on the pooled vector, and not on each token's."""
+    for key in ("module_input_name", "module_output_name"):
+        config.choice(key, {"sentence_embedding": None}, "sentence_embedding")
 
 
 def _inside(module: _Module, filename: str) -> str:

@@ -120,5 +120,6 @@ class Request:
 def _reported_positions(job: Job) -> range:
     prompt = range(len(job.prompt))
     if job.pooling:
-        return {"first": prompt[:1], "last": prompt[-1:]}.get(job.pooling, prompt)
+        pooled = prompt[job.pool_from :]
+        return {"first": pooled[:1], "last": pooled[-1:]}.get(job.pooling, pooled)
     return prompt[:-1] if job.sampling.prompt_logprobs is not None else range(0)

@@ -30,6 +30,7 @@ from tonnage.server.pooling_protocol import (
     PoolingRequest,
     RerankRequest,
     ScoreRequest,
+    ScoringFields,
 )
 from tonnage.server.route import Route
 from tonnage.server.sending import WatchedResponse, send_error, send_json
@@ -141,7 +142,7 @@ class Pooling:
         return await self._each_input(request, body, "classify", "classify", item)
 
     async def _score(self, request: Request, body: ScoreRequest) -> Response:
-        scoring = Scoring(self._engine.model_config, body.side(QUERY_NAMES), body.side(DOCUMENT_NAMES))
+        scoring = self._scoring(body, body.side(QUERY_NAMES), body.side(DOCUMENT_NAMES))
 
         def fields(batch: PoolingBatch) -> dict[str, Any]:
             scores = (scoring.score(index, batch.result) for index in range(len(scoring.documents)))
@@ -150,16 +151,22 @@ class Pooling:
         return await self._each_pair(request, body, scoring, "score", fields)
 
     async def _rerank(self, request: Request, body: RerankRequest) -> Response:
-        scoring, top_n = Scoring(self._engine.model_config, body.query, body.documents), body.top_n
+        scoring, top_n, has_text = self._scoring(body, body.query, body.documents), body.top_n, body.return_documents
+
+        def result(index: int, score: float) -> dict[str, Any]:
+            document = {"document": {"text": scoring.documents[index]}} if has_text else {}
+            return {"index": index, **document, "relevance_score": score}
 
         def fields(batch: PoolingBatch) -> dict[str, Any]:
-            texts = scoring.documents
-            scores = np.fromiter((scoring.score(index, batch.result) for index in range(len(texts))), float)
+            scores = np.fromiter((scoring.score(index, batch.result) for index in range(len(scoring.documents))), float)
             best = map(int, np.argsort(-scores, kind="stable")[: top_n or None])
-            results = ({"index": i, "document": {"text": texts[i]}, "relevance_score": float(scores[i])} for i in best)
-            return {"results": results}
+            return {"results": (result(index, float(scores[index])) for index in best)}
 
         return await self._each_pair(request, body, scoring, "rerank", fields)
+
+    def _scoring(self, body: ScoringFields, queries: str | list[str], documents: str | list[str]) -> Scoring:
+        limits = (body.max_tokens_per_query, body.max_tokens_per_doc)
+        return Scoring(self._engine.model_config, queries, documents, *limits)
 
     async def _each_input(
         self,
@@ -184,11 +191,11 @@ class Pooling:
         return await self._answer(request, body, inputs, task, prefix, fields, adds)
 
     async def _each_pair(
-        self, request: Request, body: PoolingFields, scoring: Scoring, prefix: str, fields: Fields
+        self, request: Request, body: ScoringFields, scoring: Scoring, prefix: str, fields: Fields
     ) -> Response:
-        inputs = Inputs(scoring.inputs(), scoring.input_count, "documents", body.cache_salt)
+        inputs = Inputs(scoring.inputs(), scoring.input_count, "documents", body.cache_salt, body.template_kwargs())
         kept = (*scoring.queries, *scoring.documents)
-        return await self._answer(request, body, inputs, "score", prefix, fields, True, kept)
+        return await self._answer(request, body, inputs, "score", prefix, fields, body.add_special_tokens, kept)
 
     async def _answer(
         self,

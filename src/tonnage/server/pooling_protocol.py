@@ -1,9 +1,9 @@
 """The request bodies of the routes for pooling models."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, StrictStr, model_validator
+from pydantic import BeforeValidator, Field, StrictStr, model_validator
 
 from tonnage.core.errors import InputError
 from tonnage.core.pooling_params import PoolingTask
@@ -12,12 +12,35 @@ from tonnage.server.protocol import CachedBody, Conversation, Int, Items, Name, 
 # vLLM has had each of these names for the two sides of a score request.
 QUERY_NAMES, DOCUMENT_NAMES = ("queries", "text_1", "data_1"), ("documents", "text_2", "data_2", "items")
 
-_TEXTS = "a string or a list of strings"
+# Fields of vLLM's and Cohere's that would change the result, each with the values, besides null, that ask for nothing.
+_UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
+    "max_chunks_per_doc": (1,),
+    "mm_processor_kwargs": ({},),
+    "padding": ("do_not_pad", False),
+    "rank_fields": ([], ["text"]),
+}
+_TEXTS = 'a string, {"text": ...} or {"content": [text parts]}, or a list of them'
+
+
+def _text_of(given: object) -> object:
+    """Cohere's and Jina's clients send a document as an object, and vLLM's as content parts."""
+    if not isinstance(given, dict):
+        return given
+    parts = given.get("content")
+    if not isinstance(parts, list):
+        return given if given.keys() & {"image", "image_url"} else given.get("text", given)
+    texts: list[Any] = [part.get("text") if isinstance(part, dict) else None for part in parts]
+    return "\n".join(texts) if all(isinstance(text, str) for text in texts) else given
+
+
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+Text = Annotated[StrictStr, BeforeValidator(_text_of)]
+Texts = Text | Items[Text]
 
 
 class PoolingFields(CachedBody):
     truncate_prompt_tokens: Int | None = None
-    truncation_side: Literal["left", "right"] = "right"
+    truncation_side: Literal["left", "right"] | None = None
     use_activation: bool | None = None
     normalize: bool | None = None
     activation: bool | None = None
@@ -28,12 +51,21 @@ class PoolingFields(CachedBody):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unsupported(cls, data: dict[str, Any]) -> dict[str, Any]:
-        for name in ("max_tokens_per_query", "max_tokens_per_doc"):
-            if data.get(name):
-                raise InputError(f"{name} is not supported: give truncate_prompt_tokens", name)
-        if data.get("instruction"):
-            raise InputError("instruction is not supported: write it into the text", "instruction")
+        for name, harmless in _UNSUPPORTED.items():
+            if data.get(name) not in (None, *harmless):
+                raise InputError(f"{name} is not supported by this route: leave it out", name)
         return data
+
+
+class ScoringFields(PoolingFields):
+    max_tokens_per_query: Count = 0  # 0 is no limit
+    max_tokens_per_doc: Count = 0
+    add_special_tokens: bool = True
+    instruction: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
+
+    def template_kwargs(self) -> dict[str, Any]:
+        return ({"instruction": self.instruction} if self.instruction else {}) | self.chat_template_kwargs
 
 
 class ClassifyRequest(PoolingFields, Conversation):
@@ -63,16 +95,16 @@ class PoolingRequest(EmbeddingRequest):
     task: PoolingTask | None = None
 
 
-class ScoreRequest(PoolingFields):
+class ScoreRequest(ScoringFields):
     """One query and any number of documents, or as many of each."""
 
-    queries: StrictStr | Items[StrictStr] | None = Field(None, description=_TEXTS, examples=["capital of Norway"])
-    documents: StrictStr | Items[StrictStr] | None = Field(None, description=_TEXTS, examples=[["Oslo", "Bergen"]])
-    text_1: StrictStr | Items[StrictStr] | None = Field(None, description=_TEXTS)
-    text_2: StrictStr | Items[StrictStr] | None = Field(None, description=_TEXTS)
-    data_1: StrictStr | Items[StrictStr] | None = Field(None, description=_TEXTS)
-    data_2: StrictStr | Items[StrictStr] | None = Field(None, description=_TEXTS)
-    items: StrictStr | Items[StrictStr] | None = Field(None, description=_TEXTS)
+    queries: Texts | None = Field(None, description=_TEXTS, examples=["capital of Norway"])
+    documents: Texts | None = Field(None, description=_TEXTS, examples=[["Oslo", "Bergen"]])
+    text_1: Texts | None = Field(None, description=_TEXTS)
+    text_2: Texts | None = Field(None, description=_TEXTS)
+    data_1: Texts | None = Field(None, description=_TEXTS)
+    data_2: Texts | None = Field(None, description=_TEXTS)
+    items: Texts | None = Field(None, description=_TEXTS)
 
     def side(self, names: tuple[str, ...]) -> str | list[str]:
         given = [name for name in names if name in self.model_fields_set]
@@ -84,10 +116,11 @@ class ScoreRequest(PoolingFields):
         return texts
 
 
-class RerankRequest(PoolingFields):
-    query: StrictStr = Field(examples=["capital of Norway"])
-    documents: StrictStr | Items[StrictStr] = Field(description=_TEXTS, examples=[["Oslo", "Bergen"]])
-    top_n: Int = Field(0, ge=0)  # 0 is all
+class RerankRequest(ScoringFields):
+    query: Text = Field(description="a string", examples=["capital of Norway"])
+    documents: Texts = Field(description=_TEXTS, examples=[["Oslo", "Bergen"]])
+    top_n: Count = 0  # 0 is all
+    return_documents: bool = True
 
 
 class PoolingInvocation(PoolingFields):

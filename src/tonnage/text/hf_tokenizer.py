@@ -47,9 +47,16 @@ class HfTokenizer(Tokenizer):
     @classmethod
     def load(cls, files: ModelFiles) -> Self:
         config = TokenizerConfig(files)
-        backend = _read_tokenizer_json(files) or build_wordpiece(files, config) or build_backend(files, config)
+        if backend := _read_tokenizer_json(files):
+            config.apply_to(backend)
+        else:
+            backend = build_wordpiece(files, config) or build_backend(files, config)
         config.add_tokens_to(backend)
-        return cls(backend, config.named_tokens)
+        backend.encode_special_tokens = config.splits_special_tokens
+        side = config.truncation_side(backend)
+        tokenizer = cls(backend, config.named_tokens)
+        tokenizer.truncation_side = side
+        return tokenizer
 
     @classmethod
     def blank(cls) -> Self:

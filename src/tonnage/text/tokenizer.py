@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tonnage.core.errors import InputError
 
@@ -28,6 +28,7 @@ class Tokenizer(ABC):
     special_tokens: Mapping[str, str]  # from names like `eos_token` to their text
     special_ids: frozenset[int]
     framing: tuple[list[int], list[int]]  # the ids that `add_special_tokens` puts before and after a text
+    truncation_side: Literal["left", "right"] = "right"  # where a pooling model's input is cut, unless a request says
 
     @abstractmethod
     def encode(self, text: str, *, add_special_tokens: bool = True) -> "array[int]":
