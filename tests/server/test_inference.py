@@ -181,6 +181,7 @@ def test_every_served_name_is_answered_with_the_first(serve):
         ("/invocations", {"prompt": None, "input": "one"}, "prompt"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
         (CHAT, {"messages": []}, "messages"),
+        (CHAT, {"messages": [{"role": "user"}] * 32_769}, "messages"),
         (CHAT, {"messages": [{"content": "no role"}], "add_generation_prompt": False}, "messages"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "messages"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),

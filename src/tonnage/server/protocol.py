@@ -13,6 +13,9 @@ Items = Annotated[list[T], Field(fail_fast=True)]  # an error object per bad ite
 Int = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 Name = Annotated[str, Field(max_length=256)]
 TokenIds = Items[StrictInt]
+# These lists are walked on the event loop, or in the engine's.
+Messages = Annotated[Items[dict[str, Any]], Field(max_length=32_768)]
+TokenSet = Annotated[TokenIds, Field(max_length=300_000)]  # more than any vocabulary
 
 _LABELS = frozenset({"name", "description", "strict"})  # of a response_format; they constrain nothing
 
@@ -71,7 +74,7 @@ class CachedBody(Body):
 class Conversation(Body):
     """What the chat template is rendered from."""
 
-    messages: Items[dict[str, Any]] = Field(min_length=1, examples=[[{"role": "user", "content": "Hello!"}]])
+    messages: Messages = Field(min_length=1, examples=[[{"role": "user", "content": "Hello!"}]])
     tools: Items[dict[str, Any]] | None = None
     documents: Items[dict[str, Any]] | None = None
     add_generation_prompt: bool = True
@@ -106,10 +109,10 @@ class SamplingFields(Body):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     logit_bias: Annotated[dict[int, float], Field(fail_fast=True)] | None = None
-    allowed_token_ids: TokenIds | None = None
+    allowed_token_ids: TokenSet | None = None
     bad_words: Items[str] | None = None
     stop: str | Items[str] | None = Field(None, description="a string or a list of strings")
-    stop_token_ids: TokenIds | None = None
+    stop_token_ids: TokenSet | None = None
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     min_tokens: Int = 0
@@ -247,7 +250,7 @@ class TokenizeRequest(Conversation):
     """Either a prompt or messages. For a prompt, `add_special_tokens` defaults to true."""
 
     prompt: str | None = Field(None, examples=["Hello!"])
-    messages: Items[dict[str, Any]] = []
+    messages: Messages = []
     return_token_strs: bool = False
 
     @model_validator(mode="after")
