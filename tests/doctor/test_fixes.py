@@ -2,6 +2,7 @@ import pytest
 
 from tests.support.logs import BLOCKS, FAILURES, OOM, SGLANG, WEIGHTS, frame, header, read, too_few_gib, too_few_tokens
 from tests.support.planning import save_config
+from tonnage.doctor.findings import Loss
 from tonnage.planner.catalogue import find_gpu
 
 
@@ -44,6 +45,10 @@ def test_failures_that_utilization_does_not_touch(name):
         ("limit", "--max-model-len 40960"),
         ("prompt", "--max-model-len 16384"),
         ("sglang", "--mem-fraction-static 0.93"),
+        ("sglang weights", "--mem-fraction-static 0.95"),
+        ("cpu", "--gpu-memory-utilization 0.31"),
+        ("preempted", "--max-num-seqs 36"),
+        ("prompt, passed", "--max-model-len 8192"),
         ("sglang graphs", "--mem-fraction-static 0.78"),
     ],
 )
@@ -72,7 +77,7 @@ def test_flags_are_those_of_the_version():
 
 def test_a_shorter_context_keeps_the_chunking_that_the_longer_had():
     log = header("0.6.3", context=131072) + BLOCKS + too_few_tokens(131072, 24000)
-    assert flags(log)[-1] == "--max-model-len 24000 --enable-chunked-prefill"
+    assert "--max-model-len 24000 --enable-chunked-prefill" in flags(log)
 
 
 def test_a_tensor_size_divides_the_heads_of_the_config(tmp_path):
@@ -101,7 +106,6 @@ def test_neighbours_and_fragmentation_are_blamed_only_if_the_figures_show_them()
 def test_the_tonnage_command_comes_last_with_its_plan(tmp_path):
     log = "GPU 0: NVIDIA GeForce RTX 3090\n" + FAILURES["v0"][0]
     fixes = read(log, model=save_config(tmp_path)).findings[0].fixes
-    assert [fix.loss for fix in fixes[:-1]] == sorted(fix.loss for fix in fixes[:-1])
     assert (
         fixes[-1].engine == "tonnage" and fixes[-1].effect == "Serves all 32,768 tokens on 1 x RTX 3090, at full speed."
     )
@@ -110,3 +114,71 @@ def test_the_tonnage_command_comes_last_with_its_plan(tmp_path):
 def test_tonnage_is_not_offered_for_a_model_that_it_cannot_run(tmp_path):
     fixes = read(FAILURES["v0"][0], model=save_config(tmp_path, "NovelForCausalLM")).findings[0].fixes
     assert {fix.engine for fix in fixes} == {"vllm"}
+
+
+def theirs(log, **given):
+    return [fix for fix in read(log, **given).findings[0].fixes if fix.engine != "tonnage"]
+
+
+@pytest.mark.parametrize("gpu", [None, find_gpu("H100")])
+def test_a_large_graph_estimate_is_blamed_and_only_what_is_enough_is_offered(gpu):
+    log = FAILURES["graph estimate"][0]
+    assert "60.00 GiB for CUDA graphs" in read(log, gpu=gpu).findings[0].cause
+    assert flags(log, gpu=gpu)[0] == "--enforce-eager"
+    assert not any("utilization" in each or "quantization" in each for each in flags(log, gpu=gpu))
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("I pass `--gpu-memory-utilization 0.95`:\n", ""),
+        ("I raised gpu_memory_utilization from 0.9 to 0.95, and get\n", ""),
+        ("llm = LLM(model='m', gpu_memory_utilization=.95)\n", ""),
+        ("- name: GPU_MEMORY_UTILIZATION\n  value: '0.95'\n", ""),
+        ("", "That is with a GPU memory utilization of 95%.\n"),
+        ("", "The KV cache gets what is left within `gpu_memory_utilization`=0.95; increase it\n"),
+        ("vllm serve m --gpu-memory-utilization 0.9\n", "It fails with gpu_memory_utilization 0.93 and 0.95 too.\n"),
+    ],
+)
+def test_no_share_is_offered_that_has_failed(before, after):
+    offered = flags(before + WEIGHTS + too_few_gib(32768, "4.00", "3.60") + after, gpu=find_gpu("4090"))
+    shares = [float(each.split()[1]) for each in offered if "utilization" in each]
+    assert shares and min(shares) > 0.95
+
+
+def test_a_share_that_is_only_advised_has_not_failed():
+    log = WEIGHTS + too_few_gib(32768, "4.00", "3.60") + "Try --gpu-memory-utilization 0.95\n"
+    assert flags(log, gpu=find_gpu("4090"))[0] == "--gpu-memory-utilization 0.92"
+
+
+@pytest.mark.parametrize("count", [None, 1])
+def test_sure_fixes_for_the_hardware_at_hand_come_first(count):
+    for name, (log, _, _) in FAILURES.items():
+        ranks = [(fix.loss == Loss.HARDWARE, fix.doubtful) for fix in theirs(log, count=count)]
+        assert ranks == sorted(ranks), name
+    assert flags(FAILURES["v1"][0], count=count)[-1] == "--tensor-parallel-size 2"
+    assert "--tensor-parallel-size 2" in flags(FAILURES["v1"][0], count=2)[:2]
+
+
+def test_as_many_gpus_are_offered_as_are_enough():
+    log = header("0.10.1", context=262144) + WEIGHTS + too_few_gib(262144, "32.00", "3.00")
+    assert [each for each in flags(log) if "parallel" in each] == ["--tensor-parallel-size 4"]
+
+
+def workers(count):
+    return "".join(
+        f"(VllmWorkerProcess pid={70 + n}) INFO 08-15 10:00:00 utils.py:9] Worker exiting\n" for n in range(count)
+    )
+
+
+@pytest.mark.parametrize(("lines", "gpu"), [(workers(7), None), ("[rank7]: x\n", None), ("", find_gpu("A100-80GB"))])
+def test_no_fewer_gpus_are_offered_than_it_ran_on(tmp_path, lines, gpu):
+    model = save_config(tmp_path, num_hidden_layers=1000)  # 407 GiB
+    (finding,) = read(too_few_tokens(32768, 13000) + lines, model=model, gpu=gpu).findings
+    (fix,) = (fix for fix in finding.fixes if fix.loss == Loss.HARDWARE)
+    assert not fix.flags and "the 8 or more" in fix.effect and not finding.budget
+
+
+def test_another_makers_device_gets_no_fix_that_needs_nvidias():
+    fixes = read(FAILURES["npu"][0]).findings[0].fixes
+    assert {fix.engine for fix in fixes} == {"vllm"} and not any("fp8" in fix.flags for fix in fixes)

@@ -8,8 +8,20 @@ import tracemalloc
 
 import pytest
 
-from tests.support.logs import BLOCKS, FAILURES, HEALTHY, OOM, SGLANG, header, read, too_few_gib, too_few_tokens
-from tonnage.doctor import lines, runs
+from tests.support.logs import (
+    BLOCKS,
+    FAILURES,
+    HEALTHY,
+    OOM,
+    SGLANG,
+    WEIGHTS,
+    frame,
+    header,
+    read,
+    too_few_gib,
+    too_few_tokens,
+)
+from tonnage.doctor import events, lines
 from tonnage.doctor.diagnose import diagnose
 
 INFO = "INFO 04-15 00:05:58 [worker.py:267] "
@@ -127,7 +139,7 @@ def test_prose_around_a_log_adds_no_finding():
 
 def test_a_message_may_lie_across_two_pieces(monkeypatch):
     log, filler = FAILURES["v0"][0], "GET /health 200 OK\n" * 2000
-    monkeypatch.setattr(runs, "_ALWAYS_READ_CHARACTERS", 0)
+    monkeypatch.setattr(events, "_ALWAYS_READ_CHARACTERS", 0)
     for cut in range(1, len(log), 23):
         monkeypatch.setattr(lines, "_PIECE_BYTES", len(filler) + cut)
         assert read(filler + hard_wrapped(log, 70) + filler * 2) == read(log), cut
@@ -154,3 +166,37 @@ def test_any_figures_give_an_answer():
                 words[index] = re.sub(r"[\d.]*\d", figure, words[index])
         diagnosis = read(" ".join(words))
         assert diagnosis.to_text() and json.dumps(diagnosis.to_json(), allow_nan=False)
+
+
+TITLE = too_few_tokens(131072, 50000)
+SHARDS = "".join(f"Loading safetensors checkpoint shards: {n}0% Completed\n" for n in range(3))
+POST = "Starting to load model /models/mine...\n" + SHARDS + BLOCKS + frame("initialize_cache") + TITLE
+
+
+@pytest.mark.parametrize("heading", ["", "ann commented on Mar 6, 2024\n"])
+def test_a_title_hides_nothing_of_the_log_below_it(heading):
+    assert read(TITLE + heading + POST).findings == read(POST).findings
+    assert read(TITLE + heading + POST).model == "/models/mine"
+    assert read(OOM + heading + SHARDS + WEIGHTS + OOM).findings[0].kind == "oom_profiling"
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "bob commented on Mar 7, 2024\n",
+        "**bob** commented:\n",
+        "author:\tbob\nassociation:\tnone\n",
+        "## Comment 1\n",
+        "I have the same problem:\n",
+    ],
+)
+@pytest.mark.parametrize("post", [POST, frame("initialize_cache") + TITLE, TITLE], ids=["log", "traceback", "error"])
+def test_a_commenters_model_is_not_the_posters(post, reply):
+    for theirs in ("vllm serve org/other\n", FAILURES["v0"][0], BLOCKS + too_few_tokens(4096, 3000)):
+        thread = read(post + reply + theirs)
+        assert (thread.model, thread.findings) == (read(post).model, read(post).findings)
+
+
+def test_a_command_that_cannot_have_failed_so_is_not_the_posters():
+    assert read(TITLE + "vllm serve org/other --max-model-len 4096\n").model is None
+    assert read(TITLE + "vllm serve org/mine --max-model-len 131072\n").model == "org/mine"

@@ -34,6 +34,13 @@ def frame(function):
     return f'Traceback (most recent call last):\n  File "/opt/vllm/worker.py", line 7, in {function}\n'
 
 
+def stats(running, waiting, usage, more=""):
+    return (
+        f"Avg prompt throughput: 9.0 tokens/s, Running: {running} reqs, Waiting: {waiting} reqs, {more}"
+        f"GPU KV cache usage: {usage}%, Prefix cache hit rate: 0.0%\n"
+    )
+
+
 OOM = (
     "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 896.00 MiB. GPU 0 has a total capacity of 23.64 GiB "
     "of which 310.50 MiB is free. Process 41 has 23.30 GiB memory in use. Of the allocated memory 22.70 GiB is "
@@ -54,7 +61,7 @@ HEALTHY = (
     "Possibly too large swap space. 8.00 GiB out of the 15.00 GiB total CPU memory is allocated for the swap space.\n"
     "The object store is using /tmp instead of /dev/shm because /dev/shm has only 67108864 bytes available.\n"
     "Graph capturing finished in 9 secs, took 0.50 GiB\nFree memory on device (23.1/23.64 GiB) on startup. Desired GPU "
-    'memory utilization is (0.9, 21.28 GiB).\n"OOMKilled": false\nApplication startup complete.\n'
+    'memory utilization is (0.9, 21.28 GiB).\n"OOMKilled": false\nApplication startup complete.\n' + stats(9, 0, 99.0)
 )
 SGLANG = "server_args=ServerArgs(model_path='org/m', tp_size=1, mem_fraction_static=0.88)\n"
 
@@ -131,6 +138,80 @@ FAILURES = {
         "The decoder prompt (length 5000) is longer than the maximum model length of 4096.\n",
         "prompt_too_long",
         {"max_model_len": 4096},
+    ),
+    "prompt, passed": (
+        "You passed 3000 input tokens and requested 1500 output tokens. However, the model's context length is only "
+        "4096 tokens, resulting in a maximum input length of 2596 tokens.\n",
+        "prompt_too_long",
+        {"max_model_len": 4096},
+    ),
+    "prompt, input length": (
+        "ValueError: Input length (5000) exceeds model's maximum context length (4096).\n",
+        "prompt_too_long",
+        {"max_model_len": 4096},
+    ),
+    "prompt, output": (
+        "max_tokens=9000 cannot be greater than max_model_len=max_total_tokens=4096. Please request fewer\n",
+        "prompt_too_long",
+        {"max_model_len": 4096},
+    ),
+    "prompt, sglang": (
+        "Input length (50000 tokens) exceeds the maximum allowed length (41000 tokens). Use a shorter input\n",
+        "prompt_too_long",
+        {"max_model_len": 41000},
+    ),
+    "prompt, llama.cpp": (
+        "request (9000 tokens) exceeds the available context size (8192 tokens), try increasing it\n",
+        "prompt_too_long",
+        {"max_model_len": 8192},
+    ),
+    "cpu": (
+        "ValueError: Available memory on node 1 (20.5/64.0 GiB) on startup is less than desired CPU memory "
+        "utilization (0.9, 57.6 GiB).\n",
+        "free_memory_below_utilization",
+        {"free_gib": 20.5, "utilization": 0.9},
+    ),
+    "cpu cache": (
+        "ValueError: Available memory on node 0 (12.5/64.0 GiB) on kv cache allocation is less than requested memory "
+        "for kv (40.0 GiB). Decrease --kv-cache-memory-bytes, VLLM_CPU_KVCACHE_SPACE, or reduce\n",
+        "free_memory_below_utilization",
+        {"free_gib": 12.5},
+    ),
+    "cpu weights": (
+        "ValueError: The worker already uses 17.2 GiB (model weights and runtime), more than the 16.0 GiB of CPU\n",
+        "no_memory_for_cache_blocks",
+        {"weights_gib": 17.2},
+    ),
+    "npu": (
+        frame("load_model") + "RuntimeError: NPU out of memory. Tried to allocate 1.00 GiB (NPU 0; 29.50 GiB total "
+        "capacity; 28.60 GiB already allocated; 28.60 GiB current active; 300.00 MiB free; 28.70 GiB reserved in total",
+        "oom_loading_weights",
+        {"total_gpu_gib": 29.5},
+    ),
+    "warm-up": ("CUDA graph capture and warmup left no memory for the KV cache.\n", "no_memory_for_cache_blocks", {}),
+    "graph estimate": (
+        header("0.27.0", context=8192) + "Model loading took 20.00 GiB memory and 9 seconds\nEstimated CUDA graph "
+        "memory: 60.00 GiB total\nAvailable KV cache memory: -9.50 GiB\nNo available memory for the cache blocks.\n",
+        "no_memory_for_cache_blocks",
+        {"kv_available_gib": -9.5},
+    ),
+    "preempted": (
+        HEALTHY + stats(20, 0, 41.5) + stats(48, 90, 99.6, "Preemptions: 7, ") + stats(3, 0, 5.0),
+        "requests_preempted",
+        {},
+    ),
+    "preempted, v0": (
+        "Sequence group 7 is preempted by PreemptionMode.RECOMPUTE mode because\n",
+        "requests_preempted",
+        {},
+    ),
+    "full": (stats(48, 90, 100.0), "requests_preempted", {}),
+    "sglang retracts": ("KV cache pool is full. Retract requests. #retracted_reqs: 2\n", "requests_preempted", {}),
+    "sglang weights": (
+        "ValueError: Loaded weights leave no GPU memory for the KV cache under --mem-fraction-static=0.90. Raise "
+        "--mem-fraction-static above 0.912 (minimum viable\n",
+        "no_memory_for_cache_blocks",
+        {},
     ),
     "shm": ("Error while creating shared memory segment /dev/shm/nccl-x (size 9637888)\n", "shm_too_small", {}),
     "sglang": (

@@ -1,19 +1,23 @@
 """All that is known about one failure: from its log, the user's flags and the model's config."""
 
+import math
 import re
 from dataclasses import dataclass
 from functools import cached_property
 
 from tonnage.core.errors import InputError
-from tonnage.core.sizes import GIB, parse_size
+from tonnage.core.sizes import GIB, KIB, parse_size
 from tonnage.doctor.forms import EARLIEST, LATEST, Version
-from tonnage.doctor.runs import Run
+from tonnage.doctor.launch import Launch
+from tonnage.doctor.runs import WRAPPERS, Run
 from tonnage.models.ordinary import Described
 from tonnage.models.spec import Attention, LatentAttention, PagedMixer
 from tonnage.models.weights import Matrix
 from tonnage.planner.hardware import Gpu
 
 _BLOCK_TOKENS = 16  # vLLM's default
+_LARGEST_GPU_GIB = 288
+_MOST_TOKEN_GIB = 800 * KIB / GIB  # of cache on one GPU: Llama 2 13B's, which has a KV head for every head
 # Without the model's config, its name is the only clue.
 _MULTIMODAL = re.compile(
     r"vision|[-_.]vl\b|[-_.]vl[-_]|vlm|llava|pixtral|omni|internvl|paligemma|idefics|molmo|minicpm-[vo]|glm-?4v|"
@@ -32,6 +36,7 @@ class Case:
     stated: dict[str, float]  # by the failure's own message
     engine: str | None
     model: str | None
+    launch: Launch | None
     described: Described | None
     gpu: Gpu | None
     gpu_count: int | None
@@ -54,6 +59,12 @@ class Case:
 
     def is_on(self, setting: str) -> bool:
         return self.run.settings.get(setting) == "True"
+
+    @property
+    def wrapper(self) -> str | None:
+        """The program that started vLLM, if `tonnage as-vllm` runs it."""
+        command = self.run.settings.get("wrapper_command", "")
+        return next((name for name in WRAPPERS if self.has(name) or command.startswith(name)), None)
 
     @property
     def is_oom(self) -> bool:
@@ -104,8 +115,19 @@ class Case:
     @property
     def utilization(self) -> float:
         default = 1.0 if self.takes_what_is_free else 0.92 if self.surely_has((0, 20)) else 0.9
-        stated = self.figure("utilization")
-        return stated if stated and 0 < stated <= 1 else default
+        return self.given_utilization or default
+
+    @property
+    def given_utilization(self) -> float | None:
+        """From the log, or else from the prose around it. Of several that failed, the one that came nearest."""
+        if (stated := self.figure("utilization")) and 0 < stated <= 1:
+            return stated
+        wants_less = self.is_oom or self.kind == "free_memory_below_utilization"
+        return (min if wants_less else max)(self.run.mentions("utilization"), default=None)
+
+    @property
+    def tried_utilizations(self) -> list[float]:
+        return [self.utilization, *self.run.mentions("utilization")]
 
     @property
     def is_chunked(self) -> bool:
@@ -118,7 +140,11 @@ class Case:
     @property
     def sequences(self) -> int:
         early_v1 = not self.is_v0 and not self.may_have((0, 9))
-        return self.count("max_num_seqs", 1024 if early_v1 else 256)
+        return self._setting("max_num_seqs") or (1024 if early_v1 else 256)
+
+    def _setting(self, name: str) -> int:
+        """A count that the log states, or else that the prose above the failure does; 0 if neither."""
+        return self.count(name) or int(max(self.run.mentions(name, after_too=False), default=0))
 
     # The model.
 
@@ -128,11 +154,31 @@ class Case:
 
     @property
     def tensor(self) -> int:
-        return self.count("tensor", 1) or 1
+        """Where the log does not state it, the least that it can have been."""
+        return self._setting("tensor") or math.ceil(self._least_ranks / self.pipeline)
 
     @property
     def pipeline(self) -> int:
-        return self.count("pipeline", 1) or 1
+        return self._setting("pipeline") or 1
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor * self.pipeline
+
+    @property
+    def knows_layout(self) -> bool:
+        """Whether `ranks` is the count of GPUs that it ran on, and not only a lower bound."""
+        return bool(self._setting("tensor")) or self.ranks in (self.pipeline, self.gpu_count)
+
+    @cached_property
+    def _least_ranks(self) -> int:
+        """From the workers that wrote the log, and from weights that were loaded but that no one GPU could hold."""
+        pids = self.run.mentions("worker_pid")  # the driver is a rank too, and has no such prefix
+        least = max(1 + int(max(self.run.mentions("rank"), default=0)), 1 + len(pids) if pids else 1)
+        loaded = self.is_cache_too_small or (self.is_oom and self.kind != "oom_loading_weights")
+        if loaded and self._whole_weights_gib and not self.figure("weights_gib") and not self.figure("cpu_offload_gb"):
+            least = max(least, math.ceil(self._whole_weights_gib / max(1, self.total_gib or _LARGEST_GPU_GIB)))
+        return 1 << (least - 1).bit_length()  # tensor sizes are powers of two
 
     @property
     def is_multimodal(self) -> bool:
@@ -183,10 +229,15 @@ class Case:
 
     @cached_property
     def weights_gib(self) -> float | None:
-        if (logged := self.figure("weights_gib")) or not self.described or self.is_quantized:
+        if (logged := self.figure("weights_gib")) or not self._whole_weights_gib or not self.knows_layout:
             return logged
-        value_bytes = 4 if self.is_fp32 else 2
-        return self.described.spec.parameters * value_bytes / GIB / (self.tensor * self.pipeline)
+        return self._whole_weights_gib / self.ranks
+
+    @property
+    def _whole_weights_gib(self) -> float | None:
+        if not self.described or self.is_quantized:
+            return None
+        return self.described.spec.parameters * (4 if self.is_fp32 else 2) / GIB
 
     @property
     def activations_gib(self) -> float | None:
@@ -210,6 +261,16 @@ class Case:
         return None if self.context_gib is None or self.kv_gib is None else self.context_gib - self.kv_gib
 
     @property
+    def least_shortfall_gib(self) -> float:
+        return max(0, self.shortfall_gib or -(self.kv_gib or 0))
+
+    @property
+    def graphs_to_blame_gib(self) -> float | None:
+        """What was set aside for CUDA graphs, if that is far more than is usual, and more than is lacking."""
+        graphs = self.figure("graphs_gib")
+        return graphs if graphs and graphs > max(3, self.least_shortfall_gib) else None
+
+    @property
     def context_gib(self) -> float | None:
         """What the cache takes for one request of the full context."""
         return self.token_gib * self.context if self.token_gib and self.context else None
@@ -225,7 +286,7 @@ class Case:
             return available / tokens
         if (blocks := self.count("cpu_blocks")) and not self.on_cpu:
             return self.swap_space_gib / (blocks * block)
-        if not self.described or not (kv_heads := self.kv_heads):
+        if not self.described or not (kv_heads := self.kv_heads) or not self.knows_layout:
             return None
         mixers = (layer.mixer for layer in self.described.spec.layers)
         values = sum(2 * mixer.head_dim for mixer in mixers if isinstance(mixer, Attention))
@@ -257,8 +318,13 @@ class Case:
 
     def tokens_with(self, more_gib: float) -> int | None:
         """The capacity if the cache had that much more, allowing for the log's rounding."""
-        if self.kv_gib is None or not self.token_gib:
+        if self.kv_gib is None:
             return None
+        if self.kv_gib + more_gib <= 0:
+            return 0
+        if not self.token_gib:  # only a cache that would do for any model is known to be enough
+            least = int((self.kv_gib + more_gib) / _MOST_TOKEN_GIB)
+            return least if least >= self.context > 0 else None
         tokens = (self.kv_gib + more_gib - 0.01) / self.token_gib
         if (estimate := self.count("estimated_len")) and tokens < self.context:  # windows make the need not linear
             tokens = min(tokens, estimate + more_gib / self.token_gib)
@@ -269,7 +335,7 @@ class Case:
         """The GPU's size, or failing that, the least that it can be."""
         if self.total_gib or self.weights_gib is None or self.kv_gib is None:
             return self.total_gib
-        return (self.weights_gib + self.kv_gib) / self.utilization
+        return (self.weights_gib + self.kv_gib + (self.figure("graphs_gib") or 0)) / self.utilization
 
     @property
     def others_gib(self) -> float:

@@ -59,6 +59,15 @@ def _no_blocks(case: Case) -> Sentences:
     if case.engine == "sglang":
         yield "The weights fill the share of the GPU that --mem-fraction-static gives to weights and cache together."
         return
+    if case.on_cpu:
+        yield "The weights and the runtime take all of vLLM's share of the RAM, which --gpu-memory-utilization sets."
+        return
+    if case.graphs_to_blame_gib:
+        yield from _leftover(case)
+        return
+    if case.has("extensible"):
+        yield "The weights, the CUDA graphs and the warm-up take all the memory that vLLM may use."
+        return
     short = f": {-case.kv_gib:.2f} GiB too much" if case.kv_gib and case.kv_gib < 0 else ""
     yield f"The weights and the profiling run take all of vLLM's share of the GPU{short}."
     yield from _leftover(case)
@@ -70,6 +79,10 @@ def _leftover(case: Case) -> Sentences:
         return
     if case.figure("kv_cache_memory_bytes"):
         yield "--kv-cache-memory-bytes set that size."
+        return
+    if graphs := case.graphs_to_blame_gib:
+        yield f"vLLM set aside {graphs:.2f} GiB for CUDA graphs, by its own estimate; they usually take 2 GiB or less."
+        yield "That, and not the weights, is what left too little for the cache."
         return
     batch = "a dummy batch"
     if case.is_multimodal:
@@ -92,9 +105,13 @@ def _leftover(case: Case) -> Sentences:
 
 def _free(case: Case) -> Sentences:
     free, total = case.figure("free_gib"), case.total_gib
-    yield "vLLM reads its utilization as a share of the whole GPU, not of what is free."
+    if (cache := case.figure("cache_gib")) and free is not None:
+        yield f"The KV cache was to take {cache:.2f} GiB of RAM, and only {free:.2f} GiB was free beside the weights."
+        return
+    whole = "all the RAM of a NUMA node" if case.on_cpu else "the whole GPU"
+    yield f"vLLM reads its utilization as a share of {whole}, not of what is free."
     if free is not None and total:
-        holder = "Other processes hold" if total - free > 1 else "The CUDA context and the driver hold"
+        holder = "Other processes hold" if total - free > 1 or case.on_cpu else "The CUDA context and the driver hold"
         yield f"{case.utilization:g} of {total:.2f} GiB is {case.utilization * total:.2f} GiB."
         yield f"{holder} {total - free:.2f} GiB, so only {free:.2f} GiB is free."
 
@@ -168,9 +185,22 @@ def _over_limit(case: Case) -> Sentences:
 def _too_long(case: Case) -> Sentences:
     prompt, requested = case.count("prompt"), case.requested_tokens
     of_prompt = f", {prompt:,} of them the prompt" if 0 < prompt < requested else ""
-    asked = f"A request needed at least {requested:,} tokens{of_prompt}" if requested else "A request was longer"
-    yield f"{asked}; the server's limit for prompt and output together is {case.context:,}."
+    asked = f"A request needed at least {requested:,} tokens{of_prompt}" if requested else "A request was too long"
+    limit = f"is {case.context:,}" if case.context else "is not in the log"
+    yield f"{asked}; the server's limit for prompt and output together {limit}."
+    if case.has("pool_limit"):
+        yield "That limit is the context or what the KV cache holds, whichever is less."
     yield "The server itself is unharmed."
+
+
+def _preempted(case: Case) -> Sentences:
+    if usage := case.figure("cache_usage"):
+        yield (
+            f"The KV cache was {usage:g}% full, with {case.count('running'):,} requests running and "
+            f"{case.count('waiting'):,} waiting."
+        )
+    yield "When the running requests outgrow the cache, some are put back in the queue and computed again later."
+    yield "Nothing fails, but that work is lost, and replies stall."
 
 
 def _shm(_: Case) -> Sentences:
@@ -180,7 +210,7 @@ def _shm(_: Case) -> Sentences:
 _CAUSES: dict[str, tuple[str, Callable[[Case], Sentences]]] = {
     "context_exceeds_kv": ("the context does not fit in the KV cache", _context),
     "no_memory_for_cache_blocks": ("no memory is left for the KV cache", _no_blocks),
-    "free_memory_below_utilization": ("less of the GPU is free than vLLM asks for", _free),
+    "free_memory_below_utilization": ("less memory is free than vLLM asks for", _free),
     "oom_loading_weights": (
         "the weights do not fit on the GPU",
         _out_of_memory("No cache exists yet, so neither the context nor the utilization plays a part."),
@@ -211,5 +241,6 @@ _CAUSES: dict[str, tuple[str, Callable[[Case], Sentences]]] = {
     "tp_heads_not_divisible": ("the tensor-parallel size does not divide the heads", _heads),
     "max_len_over_model_limit": ("the context is longer than the model's own", _over_limit),
     "prompt_too_long": ("a request was longer than the context", _too_long),
+    "requests_preempted": ("the KV cache is too small for the load", _preempted),
     "shm_too_small": ("shared memory is too small", _shm),
 }

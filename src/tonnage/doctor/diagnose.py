@@ -7,13 +7,14 @@ from typing import IO
 from tonnage.core.shown import printable
 from tonnage.doctor.case import Case
 from tonnage.doctor.causes import budget, explain
-from tonnage.doctor.findings import Diagnosis, Finding
+from tonnage.doctor.findings import Diagnosis, Finding, Fix, Loss
 from tonnage.doctor.forms import Phase
+from tonnage.doctor.launch import read_launch
 from tonnage.doctor.lines import read_pieces
 from tonnage.doctor.named_model import describe, describe_if_at_hand, hub_name
 from tonnage.doctor.other_fixes import other_fixes
-from tonnage.doctor.runs import Run, read_runs
-from tonnage.doctor.tonnage_fix import tonnage_fix
+from tonnage.doctor.runs import Paste, Run, read_paste
+from tonnage.doctor.tonnage_fix import tonnage_fixes
 from tonnage.doctor.vllm_fixes import vllm_fixes
 from tonnage.planner.catalogue import find_gpu
 from tonnage.planner.hardware import Gpu
@@ -44,6 +45,8 @@ _FIGURES = (
     *("max_model_len", "kv_tokens", "gpu_blocks", "cpu_blocks", "weights_gib", "kv_needed_gib", "kv_available_gib"),
     *("total_gpu_gib", "free_gib", "utilization"),
 )
+_WHILE_SERVING = ("requests_preempted", "prompt_too_long")  # the server lives on, so these come last
+_FULL_CACHE_PERCENT = 98
 _LINES = (
     "`Initializing ... LLM engine ... with config`, `Model loading took` or `Loading model weights took`, and "
     "`Available KV cache memory` or `# GPU blocks`"
@@ -52,20 +55,24 @@ _LINES = (
 
 def diagnose(log: IO[bytes], model: str | None = None, gpu: Gpu | None = None, count: int | None = None) -> Diagnosis:
     """`model` and `gpu` overrule what the log says."""
-    given = describe(model) if model else None
-    runs = read_runs(read_pieces(log))
+    paste = read_paste(read_pieces(log))
+    runs = paste.runs
     cases: dict[str, Case] = {}
     for run in reversed(runs):  # the latest start is the one that the user is asking about
         name = model or _logged_model(run)
         card = gpu or (find_gpu(run.settings["gpu"]) if "gpu" in run.settings else None)
         for kind, stated in _failures(run):
             if kind not in cases:
-                # A look-up may wait for the network, so only the first finding gets one.
-                described = given or (describe_if_at_hand(name) if name and not cases else None)
-                cases[kind] = Case(run, kind, stated, _engine(run), name, described, card, count)
-    ordered = sorted(cases.values(), key=lambda case: case.kind == "prompt_too_long")
+                launch = read_launch(name or "MODEL", run.settings.get("model"), run.flags)
+                described = describe(model, launch) if model else None
+                if name and not model and not cases:  # a look-up may wait for the network, so there is only one
+                    described = describe_if_at_hand(name, launch)
+                cases[kind] = Case(run, kind, stated, _engine(run), name, launch, described, card, count)
+    if model and not cases:
+        describe(model)  # a wrong name is an error all the same
+    ordered = sorted(cases.values(), key=lambda case: case.kind in _WHILE_SERVING)
     run = ordered[0].run if ordered else runs[-1]
-    findings, notes = [_finding(case) for case in ordered], list(_notes(ordered, runs[-1]))
+    findings, notes = [_finding(case) for case in ordered], list(_notes(ordered, paste))
     return Diagnosis(_engine(run), run.settings.get("version"), model or _logged_model(run), findings, notes)
 
 
@@ -87,6 +94,9 @@ def _failures(run: Run) -> Iterator[tuple[str, dict[str, float]]]:
         pytorch = failures.get("oom", {}) if root.startswith("oom") else {}
         kind = _kind_of_oom(run) if root == "oom" else root
         yield kind, pytorch | failures[root]
+    is_full = run.figures.get("cache_usage", 0) >= _FULL_CACHE_PERCENT and run.figures.get("waiting")
+    if not root and (is_full or "preempted" in run.signs):
+        yield "requests_preempted", {}
     if "prompt_too_long" in failures:
         yield "prompt_too_long", failures["prompt_too_long"]
 
@@ -105,14 +115,21 @@ def _finding(case: Case) -> Finding:
     if case.kind == "oom_at_runtime" and "oom" in run.failures and not shows_when:
         case = replace(case, run=replace(run, signs=run.signs | {"phase_unknown"}))
     engine = case.engine or "vllm"
-    theirs = [*(vllm_fixes(case) if engine == "vllm" else ()), *other_fixes(case, engine)]
-    theirs.sort(key=lambda fix: fix.loss)
+    theirs = _ranked([*(vllm_fixes(case) if engine == "vllm" else ()), *other_fixes(case, engine)])
     figures = {name: value for name in _FIGURES if (value := case.figure(name)) is not None}
     title, cause = explain(case)
-    return Finding(case.kind, title, figures, cause, budget(case), [*theirs, *tonnage_fix(case)])
+    return Finding(case.kind, title, figures, cause, budget(case), [*theirs, *tonnage_fixes(case)])
 
 
-def _notes(cases: list[Case], last: Run) -> Iterator[str]:
+def _ranked(fixes: list[Fix]) -> list[Fix]:
+    """Those for the hardware at hand first. A doubtful one is kept only if it would lose less than each sure one."""
+    least = min((fix.loss for fix in fixes if not fix.doubtful), default=Loss.HARDWARE)
+    kept = (fix for fix in fixes if not fix.doubtful or fix.loss < least or fix.loss == Loss.HARDWARE)
+    return sorted(kept, key=lambda fix: (fix.loss == Loss.HARDWARE, fix.doubtful, fix.loss))
+
+
+def _notes(cases: list[Case], paste: Paste) -> Iterator[str]:
+    last = paste.runs[-1]
     if not cases:
         yield "This log shows no memory failure."
         tokens, context = last.figures.get("kv_tokens"), last.figures.get("max_model_len")
@@ -124,12 +141,16 @@ def _notes(cases: list[Case], last: Run) -> Iterator[str]:
                 f"`ValueError`, `out of memory` or `Killed`, and paste that with the lines that hold {_LINES}."
             )
         return
-    if last.started and not last.failures:
-        yield "A later start in this log succeeded."
     first = cases[0]
+    if last.started and not last.failures and last is not first.run:
+        yield "A later start in this log succeeded."
+    if paste.is_thread:
+        yield "This looks like a thread, so only its first post was read."
+    if first.wrapper:
+        yield "The flags are vLLM's. The program that started it may spell them otherwise, or take them as settings."
     if first.engine is None and first.is_oom:
         yield "The log does not name its engine, so the flags are vLLM's."
-    if first.is_cache_too_small or first.is_oom:
+    if (first.is_cache_too_small or first.is_oom) and not first.on_cpu:
         if not first.run.has_header and first.figure("weights_gib") is None and first.engine in ("vllm", None):
             yield f"For exact figures, also paste the lines above the error that hold {_LINES}."
         elif not first.described or not first.total_gib:

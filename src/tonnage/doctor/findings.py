@@ -15,10 +15,10 @@ class Loss(IntEnum):
 
     NOTHING = 0
     CONCURRENCY = 1
-    HARDWARE = 2
-    SPEED = 3
-    EXACTNESS = 4
-    CONTEXT = 5
+    SPEED = 2
+    EXACTNESS = 3
+    CONTEXT = 4
+    HARDWARE = 5
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Fix:
     engine: str = "vllm"
     environment: Mapping[str, str] = field(default_factory=dict)
     command: Sequence[str] = ()  # quoted for a shell
+    doubtful: bool = False  # the log lacks the figures that would show whether it is enough
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"loss": self.loss.name.lower(), "command": " ".join(self.command) or None}
@@ -67,18 +68,29 @@ class Diagnosis:
 
 def _sections(finding: Finding) -> list[list[str]]:
     budget = [f"  {label:<44}{gib:>8.2f} GiB" for label, gib in finding.budget.items()]
-    theirs, ours = [], []
+    theirs: dict[str, list[str]] = {}
+    ours: list[str] = []
     for number, fix in enumerate((fix for fix in finding.fixes if fix.engine != "tonnage"), 1):
         words = [*(f"{name}={value}" for name, value in fix.environment.items()), *map(shell_word, fix.flags)]
+        lines = theirs.setdefault(_heading(fix), [])
+        effect = (
+            f"{fix.effect} It may take more." if fix.doubtful and fix.loss == Loss.HARDWARE and words else fix.effect
+        )
         if words:
-            theirs += [f"  {number}. {' '.join(words)}", *wrapped(fix.effect, " " * 5)]
+            lines += [f"  {number}. {' '.join(words)}", *wrapped(effect, " " * 5)]
         else:
-            theirs += wrapped(fix.effect, f"  {number}. ")
+            lines += wrapped(effect, f"  {number}. ")
     for fix in (fix for fix in finding.fixes if fix.engine == "tonnage"):
-        ours += ["With Tonnage:", *command_lines(fix.command), *wrapped(fix.effect, " " * 5)]
+        ours += [*command_lines(fix.command), *wrapped(fix.effect, " " * 5)]
     return [
         [f"Cause: {finding.title}", *wrapped(finding.cause, "  ")],
         ["Where the memory went, on each GPU:", *budget] if budget else [],
-        ["Fixes, least loss first:", *theirs] if theirs else [],
-        ours,
+        *([heading, *lines] for heading, lines in theirs.items()),
+        ["With Tonnage:", *ours] if ours else [],
     ]
+
+
+def _heading(fix: Fix) -> str:
+    if fix.loss == Loss.HARDWARE:
+        return "With more hardware:"
+    return "May help, but the log lacks the figures to tell:" if fix.doubtful else "Fixes, least loss first:"

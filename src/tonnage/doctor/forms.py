@@ -85,7 +85,7 @@ def read_figure(name: str, text: str) -> float | None:
     """A name that ends in `gib`, and a share, may have a fraction. The others are counts."""
     unit = next((unit for unit in _GIB_IN_UNIT if text.endswith(unit)), "")
     digits = re.sub("[|~]", "", text.removesuffix(unit)).rstrip(".,")
-    if not name.endswith(("gib", "utilization")):
+    if not name.endswith(("gib", "utilization", "usage")):
         return int(re.sub(r"\.\d\d?$|[.,]", "", digits))  # a scaled context prints as 32768.0
     try:
         return float(digits.replace(",", "" if "." in digits else ".")) * _GIB_IN_UNIT.get(unit, 1)

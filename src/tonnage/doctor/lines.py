@@ -47,8 +47,8 @@ def read_pieces(stream: IO[bytes]) -> Iterator[str]:
         yield text[:cut] if data else text
 
 
-def bare_text(text: str) -> str:
-    """Without the colours, wrappers and prefixes that terminals, containers and loggers add."""
+def plain_text(text: str) -> str:
+    """Without the colours, escapes and JSON that terminals and containers add."""
     text = text.replace("\0", "").replace("\r\n", "\n").replace("\r", "\n")
     if '{"' in text:
         text = "\n".join(_unwrapped(line) if '{"' in line else line for line in text.split("\n"))
@@ -57,6 +57,11 @@ def bare_text(text: str) -> str:
     text = _ESCAPES.sub("", _ESCAPED.sub("\n", text).replace('\\"', '"').replace("\\'", "'").replace("\\_", "_"))
     if not text.isascii():
         text = unicodedata.normalize("NFKC", text).translate(_LOOKALIKES)
+    return text
+
+
+def without_prefixes(text: str) -> str:
+    """The same lines, without what workers and loggers put before them."""
     return _PREFIX.sub("", text)
 
 

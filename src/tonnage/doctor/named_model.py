@@ -5,9 +5,10 @@ import os
 import re
 import threading
 
-from tonnage.core.errors import TonnageError
+from tonnage.core.errors import InputError, TonnageError
 from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options
+from tonnage.doctor.launch import Launch
 from tonnage.models.ordinary import Described, describe_for_planning
 
 _PATIENCE_SECONDS = 3
@@ -24,11 +25,20 @@ def hub_name(logged: str) -> str:
     return logged
 
 
-def describe(model: str) -> Described:
-    return describe_for_planning(ModelFiles.open(model), Options())
+def describe(model: str, launch: Launch | None = None) -> Described:
+    """The model as the launch's flags make it. Where Tonnage refuses those, that is its obstacle."""
+    if launch is None:
+        return describe_for_planning(ModelFiles.open(model), Options())
+    try:
+        args = launch.engine_args()
+        return describe_for_planning(ModelFiles.open(model, revision=args.revision), args.to_options())
+    except InputError as error:
+        if not launch.flags:
+            raise
+        return describe(model)._replace(obstacle=str(error))
 
 
-def describe_if_at_hand(model: str) -> Described | None:
+def describe_if_at_hand(model: str, launch: Launch | None) -> Described | None:
     """A diagnosis does not wait for a slow network, and does without a config that is missing or gated."""
     if not os.path.isdir(model) and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
         return None
@@ -36,7 +46,7 @@ def describe_if_at_hand(model: str) -> Described | None:
 
     def look() -> None:
         with contextlib.suppress(TonnageError):
-            found.append(describe(model))
+            found.append(describe(model, launch))
 
     thread = threading.Thread(target=look, daemon=True)
     thread.start()

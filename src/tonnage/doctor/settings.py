@@ -4,7 +4,7 @@ import re
 
 # Ours, and the engines' own names for each.
 _NAMES = {
-    "model": ("model", "model_tag", "model_path"),
+    "model": ("model", "model_tag", "model_path", "model_id_or_path"),
     "max_model_len": ("max_seq_len", "max_model_len", "context_length"),
     "tensor": ("tensor_parallel_size", "tp_size"),
     "pipeline": ("pipeline_parallel_size", "pp_size"),
@@ -21,7 +21,7 @@ _NAMES = {
 # Markdown eats underscores.
 _OURS = {theirs.replace("_", ""): ours for ours, names in _NAMES.items() for theirs in names}
 _PAIR = re.compile(r"""(?<![\w-])(\w{1,40})(?:=|['"]: ?)(?:'([^']{0,500})'|"([^"]{0,500})"|([\w.-]{1,40}))""")
-_FLAG = re.compile(r"(?<!\S)--([a-z][\w-]{1,40})(?:[ =]+(?!-)['\"]?([^\s'\"]{1,500}))?|(?<!\S)-(tp|pp)[ =](\d)")
+_FLAG = re.compile(r"(?<!\S)--([a-z][\w-]{1,40})(?:[ =]+(?!-)['\"]?([^\s'\"`]{1,500}))?|(?<!\S)-(tp|pp)[ =](\d)")
 _SHORT = {"tp": "tensor", "pp": "pipeline"}
 _VERSION = re.compile(r"(?:engine\(v|serverversionv?)(\d{1,3}\.\d{1,3}(?:\.\d{1,3}|\.?(?:post|dev|rc)\d{1,9}){0,4})")
 
@@ -29,30 +29,48 @@ _VERSION = re.compile(r"(?:engine\(v|serverversionv?)(\d{1,3}\.\d{1,3}(?:\.\d{1,
 _CONTINUES = re.compile(r"\S*[=,'\")}]|\S+$")
 
 LOADING = re.compile(r"Starting to load model +([^\n]{1,500}?)\.\.\.")
-COMMAND = re.compile(r"vllm serve +|vllm\.entrypoints\.[\w.]{1,40}server +|sglang\.launch_server +")
+COMMAND = re.compile(
+    r"vllm serve +|vllm\.entrypoints\.[\w.]{1,40}server +|sglang\.launch_server +|sglang serve +"
+    r"|vllm/vllm-openai[\w:.-]{0,60} +(?=[\\-]|[\w.-]{0,99}/)"
+    r"|(?P<wrapper>python[\d.]{0,4} +[\w./]{0,200}server_vllm\.py|swift (?:deploy|infer)|xinference-local) +(?=[\\-])"
+)
 
 
-def read_settings(lines: list[str]) -> dict[str, str]:
-    """`lines` begin with a header, which may be wrapped. The first value counts, as nested configs reuse names."""
+def header_text(text: str) -> str:
+    """A header, which may be wrapped, on one line."""
+    first, *others = text.split("\n")
+    return first + "".join(line if _CONTINUES.match(line) else f" {line}" for line in others)
+
+
+def command_text(text: str) -> str:
+    """On one line, the command that the text begins within. It goes on after a backslash, in JSON, or with a flag."""
+    command, *others = COMMAND.split(text, maxsplit=1)[0].split("\n")
+    for line in others:
+        goes_on = command.rstrip().endswith("\\") or command.count("{") > command.count("}")
+        if not goes_on and not re.match(r" *--[a-z]", line):
+            break
+        command = " ".join([command.rstrip().removesuffix("\\"), line.strip()])
+    return command.strip()
+
+
+def read_settings(header: str) -> dict[str, str]:
+    """The first value counts, as nested configs reuse names."""
     settings: dict[str, str] = {}
-    text = lines[0] + "".join(line if _CONTINUES.match(line) else f" {line}" for line in lines[1:])
-    if version := _VERSION.search(re.sub(r"\s", "", text[:400])):
+    if version := _VERSION.search(re.sub(r"\s", "", header[:400])):
         settings["version"] = version[1]
-    for key, *values in _PAIR.findall(text):
+    for key, *values in _PAIR.findall(header):
         value = "".join(values)
         if (name := _OURS.get(key.replace("_", ""))) and value not in ("None", ""):
             settings.setdefault(name, value)
     return settings
 
 
-def read_command(lines: list[str]) -> dict[str, str]:
-    """`lines` begin with the words after the program's name."""
-    end = next((index for index, line in enumerate(lines) if not line.rstrip().endswith("\\")), len(lines))
-    text = " ".join(line.rstrip().removesuffix("\\") for line in lines[: end + 1])
+def read_command(text: str) -> dict[str, str]:
+    """`text` holds the words after the program's name."""
     first = re.match(r" *['\"]?([\w/~.][^\s'\"`]{0,500})", text)
     is_prose = first and "/" not in first[1] and re.match(r" +[^-\s]", text[first.end() :])
     settings = {"model": first[1]} if first and not is_prose else {}
     for key, value, short, size in _FLAG.findall(text):
-        if name := _SHORT.get(short or key) or _OURS.get(re.sub("[-_]", "", key)):
-            settings[name] = size or value.rstrip("`") or "True"
+        if name := _SHORT.get(short or key) or _OURS.get(re.sub("^vllm|[-_]", "", key)):
+            settings[name] = size or value or "True"
     return settings

@@ -10,20 +10,25 @@ from tonnage.doctor.findings import Fix, Loss
 from tonnage.doctor.forms import EARLIEST, Version
 from tonnage.doctor.vllm_levers import (
     ROOMY_SHARE,
-    STOP_OTHERS,
     WEIGHTS_SHARE,
     Fixes,
     fewer_requests,
     fix_of,
     free_wasted_memory,
+    guess_of,
     larger_share,
     more_gpus,
+    narrow_kv_type,
     narrower_cache,
+    profile_could_suffice,
     shorter_flags,
     smaller_profile,
     smaller_share,
     smaller_weights,
+    stop_others,
 )
+
+_WORKING_GIB = 1.5  # what the profiling run and the runtime usually take
 
 # The release that brought each flag, or made it work.
 _SINCE: dict[str, Version] = {
@@ -49,9 +54,11 @@ def vllm_fixes(case: Case) -> Fixes:
 
 def _small_cache(case: Case) -> Fixes:
     if case.on_cpu:
-        scaled_gib = 4 * case.context / case.capacity if case.capacity else 40  # from vLLM's default of 4 GiB
-        space = {"VLLM_CPU_KVCACHE_SPACE": str(math.ceil(case.context_gib or scaled_gib) + 1)}
-        yield Fix(Loss.NOTHING, [], "Gives the cache that many GiB of RAM.", environment=space)
+        scaled_gib = 4 * case.context / case.capacity if case.capacity else 0  # from vLLM's default of 4 GiB
+        needed_gib = case.context_gib or scaled_gib
+        space = {"VLLM_CPU_KVCACHE_SPACE": str(math.ceil(needed_gib) + 1 if needed_gib else 4)}
+        effect = "Gives the cache that many GiB of RAM, beside the weights."
+        yield Fix(Loss.NOTHING, [], effect, environment=space, doubtful=not needed_gib)
     elif case.figure("kv_cache_memory_bytes"):
         flags = f"--kv-cache-memory-bytes {math.ceil((case.context_gib + 0.02) * GIB)}" if case.context_gib else ""
         yield fix_of(Loss.NOTHING, flags, "Raise the cache's fixed size, if the GPU has room, or leave that flag out.")
@@ -65,18 +72,23 @@ def _small_cache(case: Case) -> Fixes:
         yield from narrower_cache(case)
     if has_cache and case.capacity:
         yield fix_of(Loss.CONTEXT, shorter_flags(case, case.capacity), "Starts as it is, and refuses longer requests.")
-    elif has_cache or (not case.is_chunked and not 0 < case.context <= 2048):
+    elif has_cache or (not case.is_chunked and not 0 < case.context <= 2048 and profile_could_suffice(case)):
         tokens = 2048 if not has_cache else min(4096, case.context // 2 or 4096)
-        yield fix_of(Loss.CONTEXT, f"--max-model-len {tokens}", "A short context needs less; raise it once it starts.")
+        yield guess_of(
+            Loss.CONTEXT, f"--max-model-len {tokens}", "A short context needs less; raise it once it starts."
+        )
 
 
 def _loading(case: Case) -> Fixes:
-    yield from free_wasted_memory(case)
+    weights, total = case.weights_gib, case.total_gib
+    if not (weights and total) or weights < total:
+        yield from free_wasted_memory(case)
     yield from more_gpus(case)
     room_gib = case.total_gib and WEIGHTS_SHARE * (case.total_gib - case.others_gib)
     yield from smaller_weights(case, case.weights_gib - room_gib if case.weights_gib and room_gib else None)
-    if not case.is_quantized:
-        yield fix_of(Loss.EXACTNESS, "", "Use an AWQ or GPTQ copy of the model, which is under a third of the size.")
+    if not case.is_quantized and not (weights and room_gib and weights / 3 > room_gib):
+        effect = "Use an AWQ or GPTQ copy of the model, which is under a third of the size."
+        yield Fix(Loss.EXACTNESS, [], effect, doubtful=not (weights and room_gib))
 
 
 def _profiling(case: Case) -> Fixes:
@@ -127,13 +139,56 @@ def _serving(case: Case) -> Fixes:
 
 def _free(case: Case) -> Fixes:
     free, total = case.figure("free_gib"), case.total_gib
-    if free is None or not total or total - free > 1:
-        yield fix_of(Loss.NOTHING, "", STOP_OTHERS)
-    if free is None or not total or free <= max(1, case.weights_gib or 0):
+    if case.figure("cache_gib"):  # a CPU's weights are loaded by now
+        yield from _cache_within_ram(case, int((free or 0) - 1))
         return
-    if percent := int(100 * (free - 0.2) / total):
-        effect = f"Asks for {percent * total / 100:.1f} GiB, which must hold the weights and the cache."
-        yield fix_of(Loss.CONCURRENCY, f"--gpu-memory-utilization {percent / 100:g}", effect)
+    if case.on_cpu and total and free is not None:  # RAM is never as empty as a GPU can be
+        effect = f"Free {case.utilization * total - free:.1f} GiB of RAM, by stopping other processes."
+        yield guess_of(Loss.NOTHING, "", effect)
+    elif free is None or not total or total - free > 1:
+        yield stop_others(case)
+    if free is None or not total or (percent := int(100 * (free - 0.2) / total)) <= 0:
+        return
+    share_gib, flags = percent * total / 100, f"--gpu-memory-utilization {percent / 100:g}"
+    cache_gib = share_gib - (case.weights_gib or 0) - _WORKING_GIB
+    effect = f"Asks for {share_gib:.1f} GiB, which must hold the weights and the cache."
+    if cache_gib <= 0:
+        return
+    if not case.weights_gib or not case.token_gib or cache_gib >= (case.context_gib or 0):
+        yield fix_of(Loss.CONCURRENCY, flags, effect)
+    elif (tokens := int(cache_gib / case.token_gib) // 256 * 256) > 0:
+        yield fix_of(Loss.CONTEXT, f"{flags} {shorter_flags(case, tokens)}", f"{effect} The context is cut to fit.")
+
+
+def _cache_within_ram(case: Case, gib: int) -> Fixes:
+    if gib >= 1:
+        tokens = int(gib / case.token_gib) // 256 * 256 if case.token_gib else case.context
+        flags = ["--max-model-len", str(tokens)] if 0 < tokens < case.context else []
+        effect = "Gives the cache that many GiB, which are free. Leave --kv-cache-memory-bytes out."
+        space = {"VLLM_CPU_KVCACHE_SPACE": str(gib)}
+        yield Fix(Loss.CONTEXT if flags else Loss.CONCURRENCY, flags, effect, environment=space)
+    yield fix_of(Loss.HARDWARE, "", "Give it more RAM, or stop other processes.")
+
+
+def _preempted(case: Case) -> Fixes:
+    running = case.count("running")
+    if running > 1:
+        fewer = min(running, case.sequences) * 3 // 4 or 1
+        effect = f"{running} requests filled the cache. With {fewer} it has room for them to grow, and the rest wait."
+        yield fix_of(Loss.CONCURRENCY, f"--max-num-seqs {fewer}", effect)
+    elif case.sequences > 1:
+        effect = "Runs fewer requests at once, and the rest wait. Halve it until the warnings stop."
+        yield fix_of(Loss.CONCURRENCY, f"--max-num-seqs {case.sequences // 2}", effect)
+    if case.on_cpu:
+        yield fix_of(Loss.NOTHING, "", "Raise VLLM_CPU_KVCACHE_SPACE, the GiB of RAM that the cache takes.")
+        return
+    if max(case.tried_utilizations) < ROOMY_SHARE and not case.figure("kv_cache_memory_bytes"):
+        effect = f"Up from {case.utilization:g}: a larger cache holds more requests."
+        yield guess_of(Loss.NOTHING, f"--gpu-memory-utilization {ROOMY_SHARE}", effect)
+    if kv_type := narrow_kv_type(case):
+        effect = "The cache holds twice the tokens, and results change slightly."
+        yield fix_of(Loss.EXACTNESS, f"--kv-cache-dtype {kv_type}", effect)
+    yield from more_gpus(case)
 
 
 def _disturbed(_: Case) -> Fixes:
@@ -143,8 +198,8 @@ def _disturbed(_: Case) -> Fixes:
 def _state(case: Case) -> Fixes:
     if blocks := case.count("state_blocks"):
         yield fix_of(Loss.CONCURRENCY, f"--max-num-seqs {blocks}", f"Runs {blocks} requests at once.")
-    if case.utilization < ROOMY_SHARE and not case.takes_what_is_free:
-        yield fix_of(Loss.CONCURRENCY, f"--gpu-memory-utilization {ROOMY_SHARE}", "Makes room for more blocks.")
+    if max(case.tried_utilizations) < ROOMY_SHARE and not case.takes_what_is_free:
+        yield guess_of(Loss.NOTHING, f"--gpu-memory-utilization {ROOMY_SHARE}", "Makes room for more blocks.")
 
 
 def _killed(case: Case) -> Fixes:
@@ -186,7 +241,7 @@ def _too_long(case: Case) -> Fixes:
     if longer >= least:
         doubts = [name for name, known in (("model", most), ("cache", case.capacity)) if not known]
         effect = "Admits the request" + (f", as far as the {' and the '.join(doubts)} allow it." if doubts else ".")
-        yield fix_of(Loss.NOTHING, f"--max-model-len {longer}", effect)
+        yield Fix(Loss.NOTHING, ["--max-model-len", str(longer)], effect, doubtful=bool(doubts))
 
 
 _BY_KIND: dict[str, Callable[[Case], Fixes]] = {
@@ -205,5 +260,6 @@ _BY_KIND: dict[str, Callable[[Case], Fixes]] = {
     "tp_heads_not_divisible": _heads,
     "max_len_over_model_limit": _over_limit,
     "prompt_too_long": _too_long,
+    "requests_preempted": _preempted,
     "shm_too_small": lambda _: iter(()),
 }

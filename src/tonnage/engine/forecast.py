@@ -1,20 +1,19 @@
 """What `serve` would do with some flags, on this machine or on GPUs that are only named."""
 
-import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from tonnage.core.errors import InputError
-from tonnage.core.lora_request import LoRARequest
 from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import FloatType, Options
-from tonnage.core.shown import command_lines, model_word, shell_word, wrapped
+from tonnage.core.shown import command_lines, wrapped
 from tonnage.engine import flag_values as read
 from tonnage.engine.args import EngineArgs
-from tonnage.engine.flag_table import Flag, spelling
+from tonnage.engine.flag_table import Flag
 from tonnage.engine.plan_flags import without_refused
 from tonnage.engine.preflight import departures, open_model, plan_here
+from tonnage.engine.serve_command import serve_command
 from tonnage.engine.speech_flags import speech_spec
 from tonnage.models.ordinary import describe_for_planning
 from tonnage.models.whisper import WhisperSpec
@@ -24,9 +23,6 @@ from tonnage.planner.plan import Plan
 from tonnage.planner.report import render_plan, render_sizing
 from tonnage.planner.sizing import Sizing, plan_for_gpus, size_every_gpu
 from tonnage.planner.speech import plan_speech, plan_speech_for_gpus, size_speech_on_every_gpu
-
-# A secret is never shown. The shell stops with an error if its variable is unset.
-_SECRETS = {"hf_token": '"${HF_TOKEN:?}"', "api_key": '"${VLLM_API_KEY:?}"'}
 
 
 def plan(model: str, *, gpu: str | None = None, gpu_count: int | None = None, **flags: Any) -> dict[str, Any]:
@@ -98,7 +94,7 @@ def forecast(args: EngineArgs, gpu: object, gpu_count: object, given: Mapping[st
     )
     notes = (*model.notes, *departures(model.dtype, answer, options))
     runs = answer.fits and not obstacles
-    command = ["tonnage", "serve", model_word(args.model), *_flag_words(given)] if runs else None
+    command = serve_command(args.model, given) if runs else None
     return Forecast(files.name, answer, obstacles, notes, command)
 
 
@@ -131,22 +127,3 @@ def _named_gpus(gpu: object, gpu_count: object) -> tuple[Gpu, ...]:
     if gpu is None and count is not None:
         raise InputError("--gpu-count needs one kind of GPU: add --gpu NAME, or leave the count out", "gpu_count")
     return () if gpu is None else find_gpus(str(gpu), count)
-
-
-def _flag_words(given: Mapping[str, Any]) -> Iterator[str]:
-    for name, value in given.items():
-        if value is None or (name == "hf_token" and value is False):
-            continue
-        if isinstance(value, bool):
-            yield spelling(name if value else f"no_{name}")
-        elif name in _SECRETS:
-            yield from (spelling(name), _SECRETS[name])
-        else:
-            yield spelling(name)
-            yield from map(_value_word, value if isinstance(value, list | tuple) else [value])
-
-
-def _value_word(value: object) -> str:
-    if isinstance(value, LoRARequest):
-        value = {"name": value.name, "path": value.path}
-    return shell_word(json.dumps(value, default=str) if isinstance(value, Mapping) else str(value))
