@@ -65,7 +65,7 @@ def test_a_render_that_outlasts_its_turn_gets_a_process_of_its_own(renderer, mon
 
 def test_a_render_gets_more_memory_if_it_needs_it_up_to_a_limit(renderer):
     assert renderer.render(chat("9000000")) == "9000000<|start|>9000000"
-    with pytest.raises(InputError, match=r"more than 32(\.0+)? MiB of memory"):
+    with pytest.raises(InputError, match=r"more than 30(\.0+)? MiB of memory"):
         renderer.render(chat("30000000"))
     assert renderer.render(chat("Hi")) == "<|start|>Hi"
 

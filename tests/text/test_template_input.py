@@ -133,6 +133,8 @@ def test_tools_go_after_a_system_message_or_else_before_the_first_message():
     assert render(TURNS, said("system", "Be brief."), tools=[TOOL]).startswith("[system]Be brief.\n\nYou may call")
     prompt = render(NO_SYSTEM, said("user", "Tide?"), tools=[TOOL])
     assert '"name": "tide"' in prompt and prompt.endswith("\n\nTide?")
+    skips_system = "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
+    assert render(skips_system, said("system", "Be brief."), said("user", "Tide?"), tools=[TOOL]) == prompt
 
 
 def test_documents_that_the_template_would_drop_are_refused():

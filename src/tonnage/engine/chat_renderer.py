@@ -28,6 +28,7 @@ BASE_SECONDS, SECONDS_PER_MESSAGE, MAX_SECONDS = 5, 0.015, 60  # Gemma 4's templ
 # The first try's memory. A template makes several copies of the text, at up to four bytes a character.
 _BYTES_PER_BYTE, _MIN_BYTES = 32, 512 * KIB
 MAX_BYTES = 512 * MIB
+_MAX_GROWTH_BYTES = 16 * MIB  # what the shared process may keep; a restart costs a tenth of a second or two
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +51,9 @@ class ChatRenderer:
         self._guard = None
         if not model.args.allow_control_tokens_in_messages:
             self._guard = AddedTokens(model.tokenizer.added_tokens, LITERAL_MARK)
-        self._shared = RenderProcess(self._template, self._guard)
+        growth_bytes = min(_MAX_GROWTH_BYTES, reserve.capacity_bytes // 16)
+        reserve.set_aside(growth_bytes)
+        self._shared = RenderProcess(self._template, self._guard, growth_bytes)
         self._shared_lock = threading.Lock()
         self._processes = {self._shared}
         self._pid, self._is_closed = os.getpid(), False

@@ -11,7 +11,7 @@ _TOKENIZER_BYTES_PER_TOKEN = 512
 _UNIGRAM_TOKENS, _UNIGRAM_BYTES_PER_TOKEN = 200_000, 1280
 # What a process that has made its plan still has to import and start.
 _STILL_TO_START_BYTES = 44 * MIB
-# A process that renders chat templates, between renders. It measures 18 MiB.
+# A process that renders chat templates, between renders. It measures 18 MiB, and 21.5 with Gemma 4's.
 RENDERER_BYTES = 22 * MIB
 
 # The first is measured, with the CPU-only build; the second is an estimate for the usual one, with its CUDA libraries.

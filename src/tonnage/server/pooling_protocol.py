@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, StrictStr, model_validator
 
 from tonnage.core.errors import InputError
 from tonnage.core.pooling_params import PoolingTask
-from tonnage.server.protocol import CachedBody, Conversation, Int, Items, Name, TokenIds
+from tonnage.server.protocol import CachedBody, Conversation, Int, Items, Messages, Name, TokenIds
 
 # vLLM has had each of these names for the two sides of a score request.
 QUERY_NAMES, DOCUMENT_NAMES = ("queries", "text_1", "data_1"), ("documents", "text_2", "data_2", "items")
@@ -74,7 +74,7 @@ class ClassifyRequest(PoolingFields, Conversation):
     input: StrictStr | TokenIds | Items[StrictStr] | Items[TokenIds] | None = Field(
         None, description="a string, a list of token ids, or a list of either", examples=["A cat sits on the mat."]
     )
-    messages: Items[dict[str, Any]] = []  # noqa: RUF012 (pydantic copies it)
+    messages: Messages = []  # noqa: RUF012 (pydantic copies it)
     add_generation_prompt: bool = False
 
     @model_validator(mode="after")

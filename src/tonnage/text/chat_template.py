@@ -3,6 +3,7 @@
 The result already holds the special tokens that the model expects: encode it with `add_special_tokens=False`.
 """
 
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -66,7 +67,8 @@ class ChatTemplate:
         self._sources, self._special_tokens, self._origin = dict(sources), dict(special_tokens), origin
         self._content_format = content_format
         self._templates = {name: JinjaTemplate(source, origin, special_tokens) for name, source in sources.items()}
-        self._controls: dict[JinjaTemplate, _ControlTokens] = {}
+        self._inline: JinjaTemplate | None = None  # the latest that a caller brought, as a batch brings one many times
+        self._controls = weakref.WeakKeyDictionary[JinjaTemplate, _ControlTokens]()
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         """Another process compiles the templates for itself."""
@@ -131,7 +133,10 @@ class ChatTemplate:
 
     def _choose(self, wanted: str | None, has_tools: bool) -> JinjaTemplate:
         if wanted is not None and is_inline(wanted):
-            return JinjaTemplate(wanted, "chat_template", self._special_tokens)
+            inline = self._inline
+            if inline is None or inline.source != wanted:
+                inline = self._inline = JinjaTemplate(wanted, "chat_template", self._special_tokens)
+            return inline
         name = wanted or ("tool_use" if has_tools and "tool_use" in self._templates else "default")
         if name in self._templates:
             return self._templates[name]
@@ -141,14 +146,12 @@ class ChatTemplate:
 
     def _control_tokens(self, template: JinjaTemplate, guard: AddedTokens) -> _ControlTokens:
         """Not every token that begins a turn is marked special in its tokenizer: DeepSeek's are not."""
-        if template in self._controls:
-            return self._controls[template]
-        of_turns = frozenset(guard.found_in(template.turn_text) - {OPEN, CLOSE})
-        of_users = of_turns | guard.special
-        controls = _ControlTokens(of_turns, of_users, of_users | guard.found_in(template.result_text))
-        if template in self._templates.values():
-            self._controls[template] = controls
-        return controls
+        if template not in self._controls:
+            of_turns = frozenset(guard.found_in(template.turn_text) - {OPEN, CLOSE})
+            of_users = of_turns | guard.special
+            of_tools = of_users | guard.found_in(template.result_text)
+            self._controls[template] = _ControlTokens(of_turns, of_users, of_tools)
+        return self._controls[template]
 
 
 def is_inline(text: str) -> bool:

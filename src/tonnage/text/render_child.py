@@ -17,7 +17,6 @@ from tonnage.core.errors import InputError
 from tonnage.text.control_tokens import AddedTokens
 
 OUT_OF_MEMORY_STATUS = 3
-GROWTH_BYTES = 2**20  # a child that has kept more than this from its renders ends, and is started anew
 
 _TICK_SECONDS = 0.05
 _GRACE_SECONDS = 1  # for a loop in C, which runs no signal handler
@@ -28,20 +27,21 @@ class _OutOfTime(BaseException):
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole process group
+    for number in (signal.SIGINT, signal.SIGTERM):  # sent to a whole process group, they must not end its drain
+        signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     requests, replies = sys.stdin.buffer, sys.stdout.buffer
     _, hard_limit = resource.getrlimit(resource.RLIMIT_DATA)
     try:
-        parent, template, guard = pickle.load(requests)
-        base_bytes = _data_bytes()
+        parent, template, guard, growth_bytes = pickle.load(requests)
+        idle_limit = _data_bytes() + growth_bytes  # a child that has kept more ends, and is started anew
         while True:
             cpu_seconds, heap_bytes = pickle.load(requests)
-            limit = base_bytes + GROWTH_BYTES + heap_bytes
+            limit = idle_limit + heap_bytes
             resource.setrlimit(resource.RLIMIT_DATA, (limit if hard_limit < 0 else min(limit, hard_limit), hard_limit))
             pickle.dump(_answer(template, guard, pickle.load(requests), cpu_seconds, parent), replies)
-            has_grown = _data_bytes() > base_bytes + GROWTH_BYTES
+            has_grown = _data_bytes() > idle_limit
             pickle.dump(has_grown, replies)
             replies.flush()
             if has_grown:

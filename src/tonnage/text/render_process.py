@@ -36,8 +36,9 @@ class OutOfMemoryError(Exception):
 class RenderProcess:
     """A child that is started when it is needed. For one thread at a time, but `kill` is for any."""
 
-    def __init__(self, template: Chat, guard: AddedTokens | None) -> None:
-        self._template, self._guard = template, guard
+    def __init__(self, template: Chat, guard: AddedTokens | None, growth_bytes: int = 0) -> None:
+        """`growth_bytes` is how much the child may keep from its renders, as a heap does."""
+        self._setup = (template, guard, growth_bytes)
         self._child: subprocess.Popen[bytes] | None = None
 
     @property
@@ -54,7 +55,7 @@ class RenderProcess:
         must_end = True
         try:
             if is_new:
-                pickle.dump((os.getpid(), self._template, self._guard), child.stdin)
+                pickle.dump((os.getpid(), *self._setup), child.stdin)
             pickle.dump((cpu_seconds, heap_bytes), child.stdin)
             pickle.dump(pickled_chat, child.stdin)
             child.stdin.flush()

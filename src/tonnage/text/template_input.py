@@ -17,7 +17,7 @@ _NO_PARAMETERS = {"type": "object", "properties": {}}
 def adapt_roles(template: JinjaTemplate, messages: list[Message]) -> list[Message]:
     """`developer` is `system` to a template that does not name it. System messages are then merged, as in vLLM.
 
-    So are those that the template would drop. If it drops even one at the start, they go into the first message.
+    So are those that the template would drop. If it knows of none, and would drop all, they go into the first message.
     """
     instructions = [message for message in messages if message["role"] in INSTRUCTION_ROLES]
     if not instructions:
@@ -28,7 +28,7 @@ def adapt_roles(template: JinjaTemplate, messages: list[Message]) -> list[Messag
     others = [message for message in messages if message["role"] not in INSTRUCTION_ROLES]
     text = "\n\n".join(filter(None, map(message_text, instructions)))
     images = [part for message in instructions for part in _parts(message) if part["type"] == "image"]
-    if others and not images and template.drops_instructions(("system", "user")):
+    if others and not images and not template.names("system") and template.drops_instructions(("system", "user")):
         return [_with_text(others[0], before=text), *others[1:]]
     if len(instructions) == 1:
         return [instructions[0] | {"role": "system"}, *others]
@@ -45,12 +45,13 @@ def write_in_tools(
     template: JinjaTemplate, messages: list[Message], tools: list[Any], form: ToolFormat
 ) -> list[Message]:
     """For a template that does not read `tools`: they go into the system message, or else the first one."""
-    first, text = messages[0], form.describe_tools(tools)
-    if first["role"] in INSTRUCTION_ROLES:
-        return [_with_text(first, after=text), *messages[1:]]
+    text = form.describe_tools(tools)
+    if template.shows_system and messages[0]["role"] in INSTRUCTION_ROLES:
+        return [_with_text(messages[0], after=text), *messages[1:]]
     if template.shows_system:
         return [{"role": "system", "content": text}, *messages]
-    return [_with_text(first, before=text), *messages[1:]]
+    first = next((at for at, message in enumerate(messages) if message["role"] not in INSTRUCTION_ROLES), 0)
+    return [*messages[:first], _with_text(messages[first], before=text), *messages[first + 1 :]]
 
 
 def adapt_calls(template: JinjaTemplate, messages: list[Message], form: ToolFormat) -> list[Message]:
