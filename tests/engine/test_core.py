@@ -341,3 +341,11 @@ def test_a_nan_fails_its_own_request_and_leaves_nothing_in_the_cache(engine, tmp
 def test_no_kernel_hides_a_nan(engine, tmp_path, settings, tensor):
     with engine(files=with_a_nan(tmp_path, f"model.layers.1.{tensor}", 0), **settings) as core:
         assert isinstance(run(core, Job(prompt(5), 1))[0].end, NumericalError)
+
+
+def test_a_checkpoint_that_is_overwritten_under_its_embedding_fails_requests(engine, tmp_path):
+    files = ModelFiles.open(str(write_tiny_llama(tmp_path / "model")))
+    with engine(files=files, embedding_resident=False) as core:
+        (path := files.weight_paths()[0]).write_bytes(path.read_bytes()[:-8] + bytes(8))
+        core.add(Job([1, 2, 3], 1))
+        assert "was overwritten" in str(core.step()[0].error)

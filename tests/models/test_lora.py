@@ -152,6 +152,7 @@ def edit_config(**values):
         (edit_config(init_lora_weights="pissa_niter_4"), "change the base model"),
         (edit_config(init_lora_weights="lora_ga"), "init_lora_weights"),
         (edit_config(init_lora_weights="astra"), "init_lora_weights"),
+        (edit_config(r=8), "r is 8.*rank of 4"),
         (edit_config(kasa_config={"beta": 1}), "kasa_config.*merge"),
         (edit_config(use_next_years_variant=True), "use_next_years_variant"),
         (edit_config(target_modules=["q_proj"]), "target_modules.*leaves out"),

@@ -1,7 +1,9 @@
 import contextlib
 import difflib
+import json
 import random
 import re
+import shutil
 import socket
 from array import array
 
@@ -114,6 +116,9 @@ def test_subtitles_have_their_times_and_hold_no_markup():
         (SHORT, {"response_format": "srt", "stream": "true"}, 400, "stream"),
         (SHORT, {"timestamp_granularities[]": "word"}, 400, "timestamp_granularities"),
         (SHORT, {"top_p": 0.5}, 400, "top_p"),
+        (SHORT, {"n": 2}, 400, "n"),
+        (SHORT, {"to_language": "en", "language": "de"}, 400, "to_language"),
+        (SHORT, {"chunking_strategy[type]": "server_vad"}, 400, "chunking_strategy"),
         (SHORT, dict.fromkeys(map(str, range(70)), ""), 400, None),
     ],
     ids=lambda value: str(value)[:30],
@@ -121,6 +126,21 @@ def test_subtitles_have_their_times_and_hold_no_markup():
 def test_a_bad_request_names_its_field(client, file, fields, status, param):
     reply = client.request(PATH, form(file, fields), FORM)
     assert (reply.status, reply.json()["param"]) == (status, param)
+
+
+def test_hotwords_go_before_the_prompt(client):
+    forms = ({"hotwords": "Oslo", "prompt": "Hi"}, {"prompt": "Oslo Hi"}, {"prompt": "Hi"})
+    first, same, other = (client.request(PATH, form(SHORT, fields), FORM).json()["text"] for fields in forms)
+    assert first == same != other
+
+
+@pytest.mark.parametrize(
+    ("filename", "values"), [("generation_config.json", {"num_beams": 5}), ("preprocessor_config.json", {"n_fft": 512})]
+)
+def test_a_setting_that_is_not_implemented_stops_the_start(folder, tmp_path, filename, values):
+    (shutil.copytree(folder, tmp_path / "m") / filename).write_text(json.dumps(values))
+    with pytest.raises(InputError, match=f"{min(values)} is"):
+        AsyncLLMEngine.from_engine_args(EngineArgs(str(tmp_path / "m")))
 
 
 def test_no_damage_to_a_body_gives_a_5xx(client):
@@ -204,6 +224,10 @@ def test_whisper_tiny_transcribes_a_sentence_and_a_long_clip():
         assert words(audio.transcriptions.create(model="whisper", file=file).text) == words(sentences[1])
         file = encoded(long, rate, "flac", "flac")
         heard = audio.transcriptions.create(model="whisper", file=file, response_format="verbose_json")
+        hiss = np.random.default_rng(0).normal(0, 30, 31 * rate).astype(np.int16)
+        file = encoded(np.concatenate([hiss, said[1][0]]), rate)
+        late = audio.transcriptions.create(model="whisper", file=file, response_format="verbose_json")
+        assert (late.language, words(late.text)) == ("en", words(sentences[1]))
     assert heard.language == "en" and heard.duration > 60 and len({each.seek for each in heard.segments}) >= 3
     expected = words(" ".join(sentences))
     assert difflib.SequenceMatcher(None, words(heard.text), expected).ratio() > 0.9  # it mishears this voice a little

@@ -1,6 +1,8 @@
+import io
 import os
 import signal
 import struct
+import wave
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 
 from tests.support.audio_files import RATE, encoded, sweep
 from tonnage.core.errors import InputError
+from tonnage.planner.speech import DECODER_HEAP_BYTES
 from tonnage.speech.audio import AudioDecoder, Bookmark
 
 TONE = sweep(4)
@@ -58,6 +61,18 @@ def test_files_that_were_joined_or_cut_off_are_read_as_far_as_they_go(decoder):
     assert len(read(decoder, whole[: len(whole) // 2])[0]) == pytest.approx(len(TONE) / 2, rel=0.01)
 
 
+@pytest.mark.parametrize(
+    "gains", [(0, 0, 1), (0, 0, 0, 1, 0, 0), (0,) * 15 + (1,), (1, -1), (1, 1), (-0.9, 0, 1, 0)], ids=str
+)
+@pytest.mark.parametrize("rate", [RATE, 44100])
+def test_every_channel_is_heard_at_its_loudness_and_none_cancels_another(decoder, gains, rate):
+    with wave.open(file := io.BytesIO(), "wb") as writer:
+        writer.setparams((len(gains), 2, rate, 0, "NONE", ""))
+        writer.writeframes(np.outer(sweep(4, rate), gains).astype(np.int16).tobytes())
+    samples = read(decoder, file.getvalue())[0]
+    assert np.corrcoef(samples, TONE)[0, 1] > 0.999 and samples.std() == pytest.approx(TONE.std(), rel=0.05)
+
+
 def test_tags_need_not_be_utf8(decoder):
     file = encoded(TONE).replace(b"Lavf", b"L\xe9vf")
     assert b"\xe9vf" in file[:100] and np.array_equal(read(decoder, file)[0], TONE)
@@ -77,12 +92,13 @@ def test_a_file_that_names_another_is_refused_and_the_decoder_can_open_none(deco
     assert limits.partition("Max open files")[2].split()[:2] == ["0", "0"]
 
 
-def test_a_file_that_needs_too_much_memory_or_ends_the_decoder_harms_no_other(decoder):
+def test_the_decoders_memory_is_bounded_and_a_file_that_ends_it_harms_no_other(decoder):
     good = encoded(TONE)
     at = good.index(b"fmt ") + 12
     one_hertz = good[:at] + struct.pack("<II", 1, 2) + good[at + 8 :]  # each packet is hours of samples
-    with pytest.raises(InputError, match="cannot be read"):
-        read(decoder, one_hertz, count=10**8)
+    assert len(read(decoder, one_hertz)[0]) == 30 * RATE
+    limits = Path(f"/proc/{decoder._process.pid}/limits").read_text()
+    assert int(limits.partition("Max data size")[2].split()[0]) < 3 * DECODER_HEAP_BYTES
     assert np.array_equal(read(decoder, good)[0], TONE)
 
     def kill(offset, size):

@@ -139,3 +139,41 @@ def test_a_transcript_never_outgrows_its_lease(saved, monkeypatch):
     _, ends = rig.run(job := rig.job(sweep(200)))
     assert "send it in parts" in str(ends[job].error)
     assert 0 < sum(segment.held_bytes for segment in job.clip.segments) <= 1500
+
+
+def test_the_language_is_that_of_the_surest_window_with_speech_until_one_is_sure(saved, monkeypatch):
+    rig, heard = Rig(saved[0]), []
+    expectations = iter([("fr", 0.8), ("de", 0.3), ("en", 0.6), ("de", 0.8)])
+    logits, task = rig.network.logits, rig.vocabulary.task
+
+    def expecting(spans):
+        if spans[0].tokens != [IDS["startoftranscript"]]:
+            return logits(spans)
+        (language, prob), probs = next(expectations), torch.zeros(1, CONFIG["vocab_size"])
+        probs[0, [IDS[language], IDS["nocaptions"], 0]] = torch.tensor([prob, 0.15, 0.85 - prob])
+        return probs.log()
+
+    monkeypatch.setattr(rig.network, "logits", expecting)
+    monkeypatch.setattr(rig.vocabulary, "task", lambda language, _: heard.append(language) or task(language, False))
+    monkeypatch.setattr(speech_core.seams, "settle", lambda samples, *_: ([], min(len(samples), 30 * RATE)))
+    monkeypatch.setattr(speech_core, "_NO_SPEECH_LOGPROB", -np.inf)
+    monkeypatch.setattr(speech_core, "_LOOP_COMPRESSION", np.inf)
+    noise = np.random.default_rng(0).normal(0, 100, 110 * RATE)
+    noise[31 * RATE :] *= np.arange(79 * RATE) % RATE < RATE // 2  # steady for one window, and then in bursts
+    rig.run(job := rig.job(noise.astype(np.int16)))
+    assert (heard, job.clip.language) == (["de", "en", "en"], "en")
+
+
+@pytest.mark.parametrize(
+    ("settings", "language"),
+    [
+        ({"language": "German"}, "de"),
+        ({"language": "<|fr|>"}, "fr"),
+        ({"forced_decoder_ids": [[1, IDS["de"]], [2, IDS["transcribe"]]]}, "de"),
+        ({"forced_decoder_ids": [[1, None], [2, IDS["transcribe"]]]}, None),
+    ],
+)
+def test_a_model_that_names_its_language_has_it_as_the_default(saved, settings, language):
+    tokenizer = HfTokenizer.load(ModelFiles.open(str(saved[0])))
+    vocabulary = Vocabulary(tokenizer, Config({"is_multilingual": True, **settings}, ""), CONFIG["vocab_size"])
+    assert [vocabulary.language(asked) for asked in (None, "auto", "en")] == [language, None, "en"]

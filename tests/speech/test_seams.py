@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.support.audio_files import RATE, sweep
-from tonnage.speech.seams import settle, window_length
+from tonnage.speech.seams import is_steady, settle, window_length
 
 FIRST = 1000
 WORD = 7
@@ -56,3 +56,12 @@ def test_text_is_kept_and_the_clip_moves_on_whatever_the_timestamps():
     assert settled(speech(5), [at(0), WORD, at(0.1), at(0.1), WORD, at(0.2)]) == ([(0, 0.1), (0.1, 0.2)], 5)
     assert settled(speech(5), [at(0), WORD, at(29)]) == ([(0, 5)], 5)
     assert settled(np.ones(3, np.int16), [at(0)]) == ([], 3 / RATE)
+
+
+@pytest.mark.parametrize("level", [4, 3000])
+def test_hum_and_hiss_are_steady_but_not_with_a_syllable_in_them(level):
+    times = np.arange(30 * RATE) / RATE
+    hiss, hum = np.random.default_rng(0).normal(0, level, len(times)), level * np.sin(2 * np.pi * 60 * times)
+    syllable = level * np.sin(2 * np.pi * 700 * times) * (np.abs(times - 11) < 0.1)
+    for noise in (hiss, hum, hiss + 3 * hum):
+        assert is_steady(noise.astype(np.int16)) and not is_steady((noise + syllable).astype(np.int16))

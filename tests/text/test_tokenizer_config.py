@@ -68,3 +68,12 @@ def test_the_older_token_map_wins_where_it_does_in_transformers(tmp_path, settin
 def test_what_cannot_be_honoured_is_refused_by_name(tmp_path, settings):
     with pytest.raises(InputError, match=f"tokenizer_config.json .*{min(settings)}"):
         load(tmp_path, byte_level, "llama", **settings)
+
+
+def test_mistrals_word_pattern_is_corrected_if_the_config_asks(tmp_path):
+    backend = Tokenizer(models.WordLevel({"[INST]": 0, "camel": 1, "Case": 2, "camelCase": 3}, "[INST]"))
+    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Whitespace()])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    for fixes, expected in ((False, [3]), (True, [1, 2])):
+        (tmp_path / "tokenizer_config.json").write_text(json.dumps({"fix_mistral_regex": fixes}))
+        assert HfTokenizer.load(ModelFiles.open(str(tmp_path))).encode("camelCase").tolist() == expected

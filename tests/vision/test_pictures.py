@@ -66,6 +66,14 @@ def test_each_kind_of_file_shows_the_colour_that_a_viewer_does(image, kind, sett
 
 
 @pytest.mark.parametrize(
+    ("dtype", "white"), [(np.int32, 255), (np.int32, 65535), (np.uint16, 255), (np.float32, 1), (np.float32, 255)]
+)
+def test_a_wide_grey_image_keeps_its_levels_whatever_their_range(dtype, white):
+    levels = np.arange(256).reshape(16, 16)
+    assert np.array_equal(pixels(Image.fromarray((levels * white / 255).astype(dtype)))[..., 0], levels)
+
+
+@pytest.mark.parametrize(
     ("given", "why"),
     [
         (b"", "not a PNG, JPEG"),

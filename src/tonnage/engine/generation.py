@@ -30,7 +30,7 @@ UNIMPLEMENTED: Mapping[str, object] = {
 }
 # transformers 4 wrote these defaults of its own into many a config.json.
 _LIBRARY_DEFAULTS = {"do_sample": False, "top_k": 50, "temperature": 1.0, "top_p": 1.0, "repetition_penalty": 1.0}
-_IGNORE = "Tonnage does not implement it: to do without it, set it to null with --override-generation-config"
+WAIVE = "Tonnage does not implement it: to do without it, set it to null with --override-generation-config"
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def origin_of(files: ModelFiles) -> str:
 
 
 def require_implemented(settings: Config, *honoured: str) -> None:
-    settings.require_usual({key: value for key, value in UNIMPLEMENTED.items() if key not in honoured}, _IGNORE)
+    settings.require_usual({key: value for key, value in UNIMPLEMENTED.items() if key not in honoured}, WAIVE)
 
 
 def _number(value: Any) -> Any:

@@ -7,13 +7,20 @@ from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.core.packages import require_packages
 from tonnage.engine.args import EngineArgs
-from tonnage.engine.generation import Generation
+from tonnage.engine.generation import (
+    WAIVE,
+    Generation,
+    model_settings,
+    operator_settings,
+    origin_of,
+    require_implemented,
+)
 from tonnage.engine.gpu_context import with_measured_context
 from tonnage.engine.preflight import require_fit, text_files
 from tonnage.engine.served_model import Core, ModelConfig, ServedModel
 from tonnage.models.config import Config
 from tonnage.models.config_files import load_config
-from tonnage.models.whisper import WhisperSpec
+from tonnage.models.whisper import WhisperSpec, require_usual_features
 from tonnage.planner.hardware import detect_hardware
 from tonnage.planner.report import render_plan
 from tonnage.planner.speech import plan_speech
@@ -22,6 +29,9 @@ from tonnage.text.chat_template import ChatTemplate
 from tonnage.text.hf_tokenizer import HfTokenizer
 
 logger = logging.getLogger("tonnage")
+
+# Beside those of any model, each with the value at which it does nothing here.
+_UNIMPLEMENTED = {"repetition_penalty": 1, "do_sample": False, "condition_on_prev_tokens": False}
 
 
 def prepare_speech_model(args: EngineArgs, files: ModelFiles, spec: WhisperSpec, options: Options) -> ServedModel:
@@ -33,8 +43,8 @@ def prepare_speech_model(args: EngineArgs, files: ModelFiles, spec: WhisperSpec,
     require_fit(plan, files)
     tokenizer = HfTokenizer.load(text_files(args, files))
     return_free_memory()
-    settings = {**load_config(files, options).values, **(files.json("generation_config.json") or {})}
-    vocabulary = Vocabulary(tokenizer, Config(settings, f"the generation config of {files.name}"), spec.vocab_size)
+    require_usual_features(files, spec)
+    vocabulary = Vocabulary(tokenizer, _generation_settings(args, files, options), spec.vocab_size)
     logger.info("%s", render_plan(plan, files.name))
 
     def load_core() -> Core:
@@ -48,3 +58,14 @@ def prepare_speech_model(args: EngineArgs, files: ModelFiles, spec: WhisperSpec,
     return ServedModel(
         args, plan, config, generation, tokenizer, ChatTemplate({}, {}), load_core, vocabulary=vocabulary
     )
+
+
+def _generation_settings(args: EngineArgs, files: ModelFiles, options: Options) -> Config:
+    """Whisper cannot do without its own, so `--generation-config vllm` waives only those that are not implemented."""
+    config, operators = load_config(files, options).values, operator_settings(args)
+    own = model_settings(files, config)
+    checked = Config((own if args.generation_config == "auto" else {}) | operators, origin_of(files))
+    # The first token is always a timestamp, which no model suppresses there.
+    require_implemented(checked, "suppress_tokens", "begin_suppress_tokens")
+    checked.require_usual(_UNIMPLEMENTED, WAIVE)
+    return Config({**config, **own, **operators}, origin_of(files))

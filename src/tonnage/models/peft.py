@@ -83,8 +83,10 @@ def read_adapter(files: ModelFiles, spec: ModelSpec) -> PeftAdapter:
             )
         rank = _checked_rank(files.name, module, tensors, *shapes[module])
         _require_targeted(config, stored)
+        if config.has("r") and _setting_for(config, stored, "r", "rank_pattern") != rank:
+            config.refuse("r", f"with rank_pattern, it should give {stored!r:.200} its tensors' rank of {rank}")
         divisor = math.sqrt(rank) if config.flag("use_rslora", False) else rank
-        scales[f"{module}.lora_B"] = _alpha(config, stored) / divisor
+        scales[f"{module}.lora_B"] = _setting_for(config, stored, "lora_alpha", "alpha_pattern") / divisor
     return PeftAdapter(files.name, version, tensors, scales)
 
 
@@ -143,13 +145,13 @@ def _checked_rank(name: str, module: str, tensors: dict[str, StoredTensor], rows
     return rank
 
 
-def _alpha(config: Config, module: str) -> float:
-    """The keys of `alpha_pattern` are regular expressions for the end of a module's name."""
-    patterns = config.section("alpha_pattern")
+def _setting_for(config: Config, module: str, key: str, patterns_key: str) -> float:
+    """The rank or the alpha. The keys of its patterns are regular expressions for the end of a module's name."""
+    patterns = config.section(patterns_key)
     for pattern in patterns.values:
         try:
             if re.fullmatch(rf"(.*\.)?({pattern})", module):
                 return patterns.number(pattern, positive=False)
         except re.error:
             patterns.refuse(pattern, "its name is no regular expression")
-    return config.number("lora_alpha", 8, positive=False)
+    return config.number(key, 8, positive=False)

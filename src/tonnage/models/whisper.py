@@ -14,6 +14,7 @@ POSITION_SAMPLES = 320  # of one position of the encoder, which is also the step
 WINDOW_POSITIONS = 1500
 WINDOW_SAMPLES = WINDOW_POSITIONS * POSITION_SAMPLES
 
+_FEATURES = "preprocessor_config.json"
 _ACTIVATIONS = {name: name for name in ("gelu", "relu", "silu")}
 
 
@@ -85,6 +86,15 @@ def load_whisper(files: ModelFiles, options: Options) -> WhisperSpec | None:
         activation=config.choice("activation_function", _ACTIVATIONS, "gelu"),
         encoder=_stack(config, "encoder"),
         decoder=_stack(config, "decoder"),
+    )
+
+
+def require_usual_features(files: ModelFiles, spec: WhisperSpec) -> None:
+    """The spectrogram is always that of the published models."""
+    stated = Config(files.json(_FEATURES) or {}, f"{_FEATURES} of {files.name}")
+    usual = {"sampling_rate": SAMPLE_RATE, "chunk_length": 30, "hop_length": POSITION_SAMPLES // 2, "n_fft": 400}
+    stated.require_usual(
+        usual | {"feature_size": spec.mel_bins, "padding_value": 0, "padding_side": "right", "dither": 0}
     )
 
 

@@ -31,20 +31,24 @@ logger = logging.getLogger(__name__)
 
 # Fields that would change the result and are not implemented, each with the values that ask for nothing.
 _UNSUPPORTED = {
+    "chunking_strategy": ("auto",),
     "frequency_penalty": ("0",),
     "include": (),
     "keywords": (),
     "known_speaker_names": (),
+    "known_speaker_references": (),
     "languages": (),
     "max_completion_tokens": (),
     "min_p": ("0",),
+    "n": ("1",),
     "presence_penalty": ("0",),
     "repetition_penalty": ("1",),
     "timestamp_granularities": ("segment",),
-    "to_language": ("en",),
     "top_k": ("0", "-1"),
     "top_p": ("1",),
     "use_beam_search": ("false",),
+    "vllm_xargs": ("{}",),
+    "watermarking": ("false",),
 }
 
 
@@ -52,7 +56,9 @@ class AudioRequest(Body):
     """The form's fields, besides `file`. An empty one means the default."""
 
     language: Name | None = None
-    prompt: str = Field("", max_length=PIECE_CHARS)
+    to_language: Name | None = None
+    prompt: str = Field("", max_length=PIECE_CHARS // 2)
+    hotwords: str = Field("", max_length=PIECE_CHARS // 2 - 1)  # they go before the prompt
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
     temperature: float = Field(0.0, ge=0, le=2)
     seed: Int | None = None
@@ -84,7 +90,7 @@ class Transcriptions:
         with contextlib.ExitStack() as held:
             lease = held.enter_context(engine.reserve.lease(0))
             upload = await read_upload(request, lease, upload_limit_bytes(engine.reserve))
-            body = self._checked(upload.fields)
+            body = self._checked(upload.fields, translate)
             clip = Clip(upload.data, upload.size, body.language, translate)
             lease.resize(lease.amount - clip.size + clip.transcript_limit_bytes)  # the transcript succeeds the file
             with self._desk.exchange(Exchange, request, "trsl" if translate else "trsc") as exchange:
@@ -92,15 +98,17 @@ class Transcriptions:
                     shown = body.prompt[: options.max_log_len]
                     logger.info("Request %r: %d bytes, prompt %r", exchange.id, clip.size, shown)
                 params = SamplingParams(temperature=body.temperature, seed=body.seed)
-                exchange.add(await engine.submit(Audio(clip, body.prompt), params, exchange.id))
+                context = " ".join(filter(None, (body.hotwords, body.prompt)))
+                exchange.add(await engine.submit(Audio(clip, context), params, exchange.id))
             held.callback(exchange.close)
             reply = _Reply(exchange, clip, body, self._desk.model_names[0], options)
             return WatchedResponse(reply.stream if body.stream else reply.whole, held.pop_all().close)
 
-    def _checked(self, fields: dict[str, list[str]]) -> AudioRequest:
-        for name, harmless in _UNSUPPORTED.items():
-            for value in fields.get(name, ()):
-                if value and value.lower().removesuffix(".0") not in harmless:
+    def _checked(self, fields: dict[str, list[str]], translate: bool) -> AudioRequest:
+        for key, values in fields.items():
+            harmless = _UNSUPPORTED.get(name := key.partition("[")[0])  # an object's members come as name[member]
+            for value in values:
+                if value and harmless is not None and value.lower().removesuffix(".0") not in harmless:
                     advice = "leave it out" + (f", or give {harmless[0]}" if harmless else "")
                     raise InputError(f"{name}={value!r:.40} is not supported for audio: {advice}", name)
         try:
@@ -108,6 +116,9 @@ class Transcriptions:
         except ValidationError as error:
             raise first_mistake(error, AudioRequest) from None
         self._desk.adapter_for(body)
+        if body.to_language not in (None, "en" if translate else body.language):
+            advice = "Whisper writes the spoken language, or English through /v1/audio/translations"
+            raise InputError(f"to_language={body.to_language!r:.40} is not supported here: {advice}", "to_language")
         if body.stream and body.response_format not in ("json", "text"):
             raise InputError(f"a stream has only text: leave out stream to get {body.response_format}", "stream")
         return body

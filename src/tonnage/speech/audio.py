@@ -17,12 +17,14 @@ from tonnage.core.resident import ResidentBytes, resident_bytes
 from tonnage.core.sizes import KIB, format_bytes
 from tonnage.models.whisper import SAMPLE_RATE
 from tonnage.planner.speech import DECODER_HEAP_BYTES
+from tonnage.speech.downmix import Downmix
 
 Samples = NDArray[np.int16]  # mono, at SAMPLE_RATE
 
 _WINDOW_SECONDS = 30  # to decode one window; a sound file takes well under one
 _START_SECONDS = 120
 _MOST_READ_BYTES = 256 * KIB
+_BLOCK_BYTES = 64 * KIB  # of samples: a second of stereo
 
 
 class Bookmark(NamedTuple):
@@ -50,16 +52,21 @@ class AudioDecoder:
             self.close()
             self._start()
         task = {"size": size, "rate": SAMPLE_RATE, "start": start, "count": count, "bookmark": bookmark}
-        deadline = time.monotonic() + _WINDOW_SECONDS
+        deadline, mix = time.monotonic() + _WINDOW_SECONDS, Downmix(count)
         try:
-            self._child.send_bytes(json.dumps(task).encode())
-            while "read" in (answer := self._receive(deadline)):
-                offset, wanted = answer["read"]
-                self._child.send_bytes(piece(offset, min(wanted, _MOST_READ_BYTES)))
+            self._child.send_bytes(json.dumps(task | {"block_bytes": _BLOCK_BYTES}).encode())
+            while (answer := self._receive(deadline)).keys() & {"read", "channels"}:
+                if "read" in answer:
+                    offset, wanted = answer["read"]
+                    self._child.send_bytes(piece(offset, min(wanted, _MOST_READ_BYTES)))
+                else:
+                    mix.add(
+                        np.frombuffer(self._child.recv_bytes(_BLOCK_BYTES), np.int16).reshape(-1, answer["channels"])
+                    )
             if "error" not in answer:
-                return np.frombuffer(self._child.recv_bytes(2 * count), np.int16), Bookmark(*answer["bookmark"])
+                return mix.samples(), Bookmark(*answer["bookmark"])
             reason = answer["error"]
-        except (EOFError, OSError):
+        except (EOFError, OSError, ValueError):
             self.close()
             reason = f"decoding it fails, or takes over {format_bytes(DECODER_HEAP_BYTES)} or {_WINDOW_SECONDS} s"
         raise InputError(f"the file cannot be read: {reason}. Convert it to flac or mp3, and send it again", "file")

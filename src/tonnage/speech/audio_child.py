@@ -12,7 +12,7 @@ import pkgutil
 import resource
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -76,59 +76,91 @@ def _frames(container: Any, first_packet: int) -> Iterator[tuple[int, av.AudioFr
 
 
 class _Resampler:
-    """To 16-bit mono, from frames whose rate and channels may change midway."""
+    """To interleaved 16-bit samples, from frames whose rate and channels may change midway.
+
+    The channels stay apart, since FFmpeg's mix leaves out whichever it takes for the subwoofer's.
+    """
 
     def __init__(self, rate: int) -> None:
         self._rate = rate
         self._kind: object = None
         self._graph: av.filter.Graph | None = None
 
-    def push(self, frame: av.AudioFrame) -> bytes:
-        before, kind = b"", (frame.format.name, frame.layout.name, frame.rate)
+    def push(self, frame: av.AudioFrame) -> Iterator[av.AudioFrame]:
+        kind = (frame.format.name, frame.layout.name, frame.rate)
         if self._graph is None or kind != self._kind:
-            before, self._kind = self.flush(), kind
-            self._graph = graph = av.filter.Graph()
+            yield from self.flush()
+            self._kind, self._graph = kind, (graph := av.filter.Graph())
             graph.threads = 1  # each thread's stack would count against the heap's limit
             graph.link_nodes(
                 graph.add("abuffer", sample_fmt=kind[0], channel_layout=kind[1], sample_rate=str(frame.rate)),
-                graph.add("aformat", sample_fmts="s16", channel_layouts="mono", sample_rates=str(self._rate)),
+                graph.add("aformat", sample_fmts="s16", sample_rates=str(self._rate)),
                 graph.add("abuffersink"),
             ).configure()
         self._graph.push(frame)
-        return before + b"".join(self._pull(self._graph))
+        yield from self._pull(self._graph)
 
-    def flush(self) -> bytes:
-        if (graph := self._graph) is None:
-            return b""
-        graph.push(None)
-        return b"".join(self._pull(graph))
+    def flush(self) -> Iterator[av.AudioFrame]:
+        if (graph := self._graph) is not None:
+            graph.push(None)
+            yield from self._pull(graph)
 
-    def _pull(self, graph: Any) -> Iterator[bytes]:
+    def _pull(self, graph: Any) -> Iterator[av.AudioFrame]:
         try:
             while frame := graph.pull():
-                yield bytes(frame.planes[0])[: 2 * frame.samples]
+                yield frame
         except (BlockingIOError, EOFError):
             return
 
 
-def _window(container: Any, rate: int, start: int, count: int, bookmark: list[Any]) -> tuple[bytearray, list[Any]]:
-    """The samples from `start` on, and the bookmark of the last packet that begins no later."""
+class _Window:
+    """Sends `count` samples of each channel to the server, in blocks, after skipping the first `unwanted`."""
+
+    def __init__(self, server: Connection, unwanted: int, count: int, block_bytes: int) -> None:
+        self.missing = count
+        self._server, self._unwanted, self._block_bytes = server, unwanted, block_bytes
+        self._channels, self._pending = 1, bytearray()
+
+    def add(self, frames: Iterable[av.AudioFrame]) -> None:
+        for frame in frames:
+            if (channels := frame.layout.nb_channels) != self._channels:
+                self.flush()
+                self._channels = channels
+            first = min(max(self._unwanted, 0), frame.samples)
+            stop = min(frame.samples, first + self.missing)
+            self._unwanted, self.missing = self._unwanted - first, self.missing - (stop - first)
+            self._pending += bytes(frame.planes[0])[2 * channels * first : 2 * channels * stop]
+            while len(self._pending) >= self._block_bytes:
+                self._send()
+
+    def flush(self) -> None:
+        while self._pending:
+            self._send()
+
+    def _send(self) -> None:
+        size = self._block_bytes - self._block_bytes % (2 * self._channels)
+        self._server.send_bytes(json.dumps({"channels": self._channels}).encode())
+        self._server.send_bytes(self._pending[:size])
+        del self._pending[:size]
+
+
+def _send_window(
+    server: Connection, container: Any, rate: int, start: int, count: int, block_bytes: int, bookmark: list[Any]
+) -> list[Any]:
+    """Sends the samples from `start` on. Returns the bookmark of the last packet that begins no later."""
     last_packet, seconds = bookmark
-    unwanted_bytes = 2 * (start - round(seconds * rate))
-    resampler, samples = _Resampler(rate), bytearray()
+    resampler, window = _Resampler(rate), _Window(server, start - round(seconds * rate), count, block_bytes)
     for packet, frame in _frames(container, last_packet):
         if packet != last_packet and seconds * rate <= start:
             bookmark = [packet, seconds]
         last_packet, seconds = packet, seconds + frame.samples / frame.rate
-        samples += resampler.push(frame)
-        dropped_bytes = min(unwanted_bytes, len(samples))
-        del samples[:dropped_bytes]
-        unwanted_bytes -= dropped_bytes
-        if len(samples) >= 2 * count:
+        window.add(resampler.push(frame))
+        if not window.missing:
             break
     else:
-        samples += resampler.flush()[unwanted_bytes:]
-    return samples[: 2 * count], bookmark
+        window.add(resampler.flush())
+    window.flush()
+    return bookmark
 
 
 def _answer(server: Connection, options: dict[str, str], size: int, **asked: Any) -> None:
@@ -140,14 +172,13 @@ def _answer(server: Connection, options: dict[str, str], size: int, **asked: Any
         except Exception:
             raise _Unreadable(f"it is damaged, or is not a {_FORMATS} file") from None
         with container:
-            samples, bookmark = _window(container, **asked)
+            bookmark = _send_window(server, container, **asked)
     except MemoryError:
         sys.exit(1)  # the next file gets a whole heap
     except Exception as error:
         reason = str(error) if isinstance(error, _Unreadable) else "its audio is damaged"
         return server.send_bytes(json.dumps({"error": reason}).encode())
     server.send_bytes(json.dumps({"bookmark": bookmark}).encode())
-    server.send_bytes(samples)
 
 
 def _audio_codecs() -> Iterator[str]:

@@ -20,6 +20,8 @@ _WAIT_SECONDS = 0.05  # for the audio decoder, before the loop's owner looks at 
 # Whisper's own thresholds: for text that repeats itself, and for a window with no speech.
 _LOOP_COMPRESSION = 2.4
 _NO_SPEECH_PROB, _NO_SPEECH_LOGPROB = 0.6, -1.0
+_STEADY_NO_SPEECH_PROB = 0.1  # in hum or hiss the model's own figure may be as low as 0.2, and it then makes words up
+_SURE_LANGUAGE_PROB = 0.5
 _WARMER, _WARMEST = 0.2, 1.0
 
 
@@ -30,6 +32,7 @@ class _Progress:
     start: int = 0  # of its next window, in samples
     bookmark: Bookmark = field(default_factory=Bookmark)
     transcript_bytes: int = 0
+    language_prob: float = 0.0  # of the clip's language, in the window with speech that it was taken from
 
 
 @dataclass(eq=False)
@@ -49,6 +52,8 @@ class _Window:
     slot: int
     samples: Samples
     length: int  # how many of them the model has heard
+    language: str
+    language_prob: float
     prompt: list[int]
     no_speech_prob: float
     draws: Draws
@@ -67,7 +72,7 @@ class SpeechCore:
     def add(self, job: Job) -> None:
         if not isinstance(job, ClipJob):
             raise ValueError("a speech model's job must have a clip")
-        self._waiting[job] = _Progress(job, job.clip)
+        self._waiting[job] = _Progress(job, job.clip, language_prob=float(job.clip.language is not None))
 
     def abort(self, job: Job) -> None:
         self._waiting.pop(job, None)
@@ -152,13 +157,20 @@ class SpeechCore:
         self._network.listen(turn.slot, samples[:length])
         # What the model expects first, with no prompt, is the language or else that nobody speaks.
         expected = self._network.logits([Span(turn.slot, 0, [vocabulary.start])])[0].softmax(0).numpy()
-        clip.language = clip.language or max(
-            vocabulary.languages, key=lambda code: expected[vocabulary.languages[code]]
+        language = max(vocabulary.languages, key=lambda code: expected[vocabulary.languages[code]])
+        language_prob, no_speech_prob = (
+            float(expected[at]) for at in (vocabulary.languages[language], vocabulary.no_speech)
         )
-        prompt = [*job.prompt, *vocabulary.task(clip.language, clip.translate)]
+        clip.language = clip.language or language  # until a window with speech says better
+        if no_speech_prob > _STEADY_NO_SPEECH_PROB and seams.is_steady(samples[:length]):
+            return self._advance(progress, length, len(samples))
+        if progress.language_prob >= min(language_prob, _SURE_LANGUAGE_PROB):
+            language, language_prob = clip.language, progress.language_prob
+        prompt = [*job.prompt, *vocabulary.task(language, clip.translate)]
         draws = self._first_draw(progress, turn.slot, prompt, job.sampling.temperature)
-        no_speech_prob = float(expected[vocabulary.no_speech])
-        self._running[job] = _Window(progress, turn.slot, samples, length, prompt, no_speech_prob, draws)
+        self._running[job] = _Window(
+            progress, turn.slot, samples, length, language, language_prob, prompt, no_speech_prob, draws
+        )
         return []
 
     def _first_draw(self, progress: _Progress, slot: int, prompt: list[int], temperature: float) -> Draws:
@@ -173,17 +185,21 @@ class SpeechCore:
     def _end_window(self, window: _Window) -> list[Update]:
         progress, draws, vocabulary = window.progress, window.draws, self._vocabulary
         job, clip = progress.job, progress.clip
-        is_looping = not draws.ended and compression_ratio(vocabulary.text(draws.tokens)) > _LOOP_COMPRESSION
-        if is_looping and draws.temperature < _WARMEST:
+        repeats = compression_ratio(vocabulary.text(draws.tokens)) > _LOOP_COMPRESSION
+        is_doubtful = repeats or draws.avg_logprob < _NO_SPEECH_LOGPROB
+        if window.no_speech_prob > _NO_SPEECH_PROB and is_doubtful:
+            return self._advance(progress, window.length, len(window.samples))
+        if repeats and not draws.ended and draws.temperature < _WARMEST:
             warmer = min(_WARMEST, round(draws.temperature + _WARMER, 6))
             window.draws = self._first_draw(progress, window.slot, window.prompt, warmer)
             return []
-        if window.no_speech_prob > _NO_SPEECH_PROB and draws.avg_logprob < _NO_SPEECH_LOGPROB:
-            return self._advance(progress, window.length, len(window.samples))
+        if not (is_doubtful and progress.language_prob):
+            clip.language, progress.language_prob = window.language, 0.0 if is_doubtful else window.language_prob
         phrases, covered = seams.settle(window.samples, draws.tokens, vocabulary.first_timestamp, draws.ended)
         updates = []
         for phrase in phrases:
-            if not (text := vocabulary.text(phrase.tokens)).strip():
+            text = vocabulary.text(phrase.tokens)
+            if not text.strip(" \n." if is_doubtful else None):  # a lone full stop is what the model makes of a hum
                 continue
             window_start, start, end = ((progress.start + at) / SAMPLE_RATE for at in (0, phrase.start, phrase.end))
             figures = (draws.temperature, draws.avg_logprob, window.no_speech_prob)

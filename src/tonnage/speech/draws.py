@@ -9,8 +9,6 @@ from transformers import WhisperTimeStampLogitsProcessor
 from tonnage.runner.draws import uniform
 from tonnage.speech.vocabulary import Vocabulary
 
-_LATEST_FIRST_TIMESTAMP = 50  # one second, as in Whisper's own decoder
-
 
 class Draws:
     """The tokens are phrases, each between two timestamps that never run backwards."""
@@ -24,7 +22,7 @@ class Draws:
         settings: Any = SimpleNamespace(
             no_timestamps_token_id=vocabulary.first_timestamp - 1,
             eos_token_id=vocabulary.end,
-            max_initial_timestamp_index=_LATEST_FIRST_TIMESTAMP,
+            max_initial_timestamp_index=vocabulary.latest_first_timestamp,
         )
         self._timestamp_rules = WhisperTimeStampLogitsProcessor(settings, begin_index=0)
 

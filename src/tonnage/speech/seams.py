@@ -19,6 +19,11 @@ _TIMESTAMP_ERROR_SAMPLES = SAMPLE_RATE // 5
 _LEAST_STEP_SAMPLES = SAMPLE_RATE
 _SOUND_SHARE = 0.2  # of the way from the window's quietest moment to its loudest
 
+_FRAME_SAMPLES, _STRETCH_FRAMES = 512, 12  # frames overlap by half, so a stretch is 0.2 s
+_SPEECH_BINS, _BANDS = slice(4, 132), 16  # from 125 Hz to 4 kHz, in bands of 250 Hz
+_STEADY_DECIBELS = 6  # in a window of white noise, the largest jump is about 4
+_FAINTEST_SHARE = 1e-6  # of the loudest band's energy; below it lies only what leaks from a pure tone
+
 
 class Phrase(NamedTuple):
     start: int
@@ -36,6 +41,18 @@ def window_length(samples: Samples) -> int:
 def is_silent(samples: Samples) -> bool:
     """Nothing but dither. Whisper would make words up."""
     return bool(samples.min(initial=0) >= -2 and samples.max(initial=0) <= 2)
+
+
+def is_steady(samples: Samples) -> bool:
+    """Like hum or hiss, of any loudness. In speech, some band's energy jumps from one fifth of a second to the next."""
+    if len(samples) < 2 * _STRETCH_FRAMES * _FRAME_SAMPLES:
+        return False
+    frames = np.lib.stride_tricks.sliding_window_view(samples, _FRAME_SAMPLES)[:: _FRAME_SAMPLES // 2]
+    spectra = np.abs(np.fft.rfft(frames * np.hanning(_FRAME_SAMPLES).astype(np.float32))[:, _SPEECH_BINS])
+    bands = np.square(spectra).reshape(len(frames), _BANDS, -1).sum(axis=2)
+    energy = np.lib.stride_tricks.sliding_window_view(bands, _STRETCH_FRAMES, axis=0).mean(axis=2)
+    decibels = 10 * np.log10(energy + _FAINTEST_SHARE * energy.max() + 1)
+    return bool(np.abs(decibels[_STRETCH_FRAMES:] - decibels[:-_STRETCH_FRAMES]).max() < _STEADY_DECIBELS)
 
 
 def settle(samples: Samples, tokens: Sequence[int], first_timestamp: int, ended: bool) -> tuple[list[Phrase], int]:

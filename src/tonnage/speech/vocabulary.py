@@ -31,10 +31,14 @@ class Vocabulary:
         self.languages = {tokenizer.token_name(token)[2:-2]: token for token in ids}
         marks = range(self.end + 1, self.first_timestamp)
         self.never = [*_token_ids(generation, "suppress_tokens", vocab_size), *marks]
+        self.latest_first_timestamp = generation.count("max_initial_timestamp_index", 50, least=0)  # 50 is one second
+        self._default_language = self._stated_language(generation) if self.is_multilingual else "en"
 
     def language(self, asked: str | None) -> str | None:
         """Whisper's code for a tag such as `pt-BR`. None is for a language that must be detected."""
-        if asked is None or asked.lower() == "auto":
+        if asked is None:
+            return self._default_language
+        if asked.lower() == "auto":
             return None if self.is_multilingual else "en"
         code = re.split("[-_]", asked.lower())[0]
         if (code := _OTHER_CODES.get(code, code)) not in self.languages:
@@ -60,6 +64,18 @@ class Vocabulary:
 
     def text(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode([token for token in tokens if token < self.end])
+
+    def _stated_language(self, generation: Config) -> str | None:
+        """A model that was tuned for one language names it: by its code, its token or its English name."""
+        if not generation.has("language"):
+            forced = generation.entries("forced_decoder_ids").values.values()
+            return next((code for code, token in self.languages.items() if [1, token] in forced), None)
+        from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+        name = str(generation.values["language"]).lower().strip("<|>")
+        if (code := TO_LANGUAGE_CODE.get(name, name)) not in self.languages:
+            generation.refuse("language", "the model has no such language")
+        return code
 
     def _mark(self, name: str) -> int:
         if (token := self.tokenizer.token_id(f"<|{name}|>")) is None:

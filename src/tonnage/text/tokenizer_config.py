@@ -14,6 +14,9 @@ from tonnage.text.spelling import SPACE_MARK
 
 _TOKEN_MAP = "special_tokens_map.json"
 _SPACE_CLASSES = ("GPT2Tokenizer", "Qwen2Tokenizer", "RobertaTokenizer", "XLMRobertaTokenizer", "WhisperTokenizer")
+_UPPER, _LOWER, _LEAD = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", r"[^\r\n\p{L}\p{N}]?"
+_TEKKEN_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|"
+_TEKKEN_WORDS += r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _TRAITS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -63,6 +66,10 @@ class TokenizerConfig:
             _set_prefix_space(backend, settings.flag("add_prefix_space", False))
         if self.class_name == "LlamaTokenizer" and self._is_rebuilt_as_llama(backend):
             _set_llama_spaces(backend, settings.flag("add_prefix_space", True), settings.flag("legacy", False))
+        if settings.flag("fix_mistral_regex", False) and backend.token_to_id("[INST]") is not None:
+            steps: Any = backend.pre_tokenizer
+            if isinstance(steps, pre_tokenizers.Sequence):
+                steps[0] = pre_tokenizers.Split(tokenizers.Regex(_TEKKEN_WORDS), "isolated")
 
     @property
     def splits_special_tokens(self) -> bool:

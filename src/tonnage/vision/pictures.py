@@ -124,7 +124,7 @@ def _upright_rgb(picture: Image.Image) -> Image.Image:
     """What is transparent shows white, as in vLLM and transformers. Each step frees the pixels of the last."""
     picture.load()
     turn = _turn(picture)
-    if picture.mode.startswith("I"):
+    if picture.mode.startswith(("I", "F")):
         picture = _in_8_bits(picture)
     if picture.has_transparency_data:
         if picture.mode != "RGBA":
@@ -138,9 +138,16 @@ def _upright_rgb(picture: Image.Image) -> Image.Image:
 
 
 def _in_8_bits(grey: Image.Image) -> Image.Image:
-    """Pillow would clip 16-bit values at 255."""
+    """Pillow would clip every value at 255. A wide mode may hold narrow levels, so the brightest tells the depth."""
     values = np.asarray(grey)
-    levels = (values >> 8).clip(0, 255).astype(np.uint8)
+    brightest = np.fmax.reduce(values, axis=None)
+    if grey.mode == "F" and brightest <= 1:
+        white = 1
+    else:
+        white = next((most for most in (2**8 - 1, 2**16 - 1) if brightest <= most), 2**31 - 1)
+    levels = np.empty(values.shape, np.uint8)
+    for row, into in zip(values, levels, strict=True):  # a copy in floats would be outside the plan
+        into[:] = np.nan_to_num(row * (255 / white)).clip(0, 255).round()
     if (clear := grey.info.get("transparency")) is not None:
         levels[values == clear] = 255
     return Image.fromarray(levels)
