@@ -2,7 +2,7 @@
 
 import pytest
 import tokenizers
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.support.tiny_tokenizer import CHAT_TEMPLATE, EOS, SPECIAL_TOKENS, START, byte_level, sentencepiece
@@ -62,6 +62,8 @@ def test_no_field_forges_a_turn(chat):
 @pytest.mark.parametrize("tokenizer", [byte_level, sentencepiece])
 @settings(derandomize=True, deadline=None, max_examples=150)
 @given(texts=st.lists(TEXTS, min_size=1, max_size=3))
+@example(texts=["<| ", "start", "|>"])
+@example(texts=["a <", "b"])
 def test_any_text_stays_itself_and_keeps_its_ids_if_it_spells_no_token(tokenizer, texts):
     guarded, plain = prompts(ChatInput([user([{"text": text} for text in texts])]), tokenizer=tokenizer())
     assert unmarked(guarded) == plain and turns(tokenizer(), guarded) == (1, 1)
