@@ -9,7 +9,8 @@ COPY constraints.txt .
 RUN /opt/tonnage/bin/pip install --no-cache-dir --constraint constraints.txt torch triton
 COPY . .
 ARG EXTRAS=audio,cuda,mistral,vision
-RUN /opt/tonnage/bin/pip install --no-cache-dir --constraint constraints.txt ".[$EXTRAS]"
+RUN /opt/tonnage/bin/pip install --no-cache-dir --constraint constraints.txt ".[$EXTRAS]" \
+    && /opt/tonnage/bin/python -c "import tonnage.kernels.cpu._portable"
 
 FROM python:3.12-slim
 # Triton builds a launcher in C for each kernel.

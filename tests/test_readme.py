@@ -1,6 +1,5 @@
 """What the README shows is what happens."""
 
-import json
 import re
 import subprocess
 import sys
@@ -8,21 +7,8 @@ from pathlib import Path
 
 from tests.support.server_process import ServerProcess
 
-README = (Path(__file__).parents[1] / "README.md").read_text()
-GLM_4_9B = {
-    "architectures": ["ChatGLMModel"],
-    "torch_dtype": "bfloat16",
-    "num_layers": 40,
-    "hidden_size": 4096,
-    "ffn_hidden_size": 13696,
-    "num_attention_heads": 32,
-    "kv_channels": 128,
-    "multi_query_attention": True,
-    "multi_query_group_num": 2,
-    "add_qkv_bias": True,
-    "padded_vocab_size": 151552,
-    "seq_length": 131072,
-}
+ROOT = Path(__file__).parents[1]
+README = (ROOT / "README.md").read_text()
 
 
 def blocks(language):
@@ -33,12 +19,14 @@ def python(*arguments, cwd=None):
     return subprocess.run([sys.executable, *arguments], cwd=cwd, capture_output=True, text=True, check=True).stdout
 
 
-def test_the_plan_is_real_output(tmp_path):
+def test_the_plan_is_real_output():
     command, _, shown = blocks("console")[0].partition("\n")
-    _, _, *words = command.split()
-    (tmp_path / words[1]).mkdir()
-    (tmp_path / words[1] / "config.json").write_text(json.dumps(GLM_4_9B))
-    assert python("-m", "tonnage", *words, cwd=tmp_path) == shown
+    assert python("-m", "tonnage", *command.split()[2:], cwd=ROOT) == shown
+
+
+def test_the_doctor_explains_the_example():
+    (command,) = re.findall(r"`(tonnage doctor .*?)`", README)
+    assert "tonnage serve" in python("-m", "tonnage", *command.split()[1:], cwd=ROOT)
 
 
 def test_the_client_gets_an_answer():

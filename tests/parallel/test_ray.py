@@ -107,7 +107,6 @@ def test_a_missing_cluster_is_named(private_ray, llama, monkeypatch):
 
 def test_a_missing_extra_is_named(llama, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    monkeypatch.delitem(sys.modules, "tonnage.parallel.cluster")
     with pytest.raises(ValueError, match=r"pip install ray"):
         LLM(str(llama.folder), distributed_executor_backend="ray")
 

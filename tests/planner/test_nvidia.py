@@ -1,6 +1,7 @@
 """Finding GPUs, with NVML's own package over a made-up driver."""
 
 import logging
+import sys
 from types import SimpleNamespace
 from unittest import mock
 
@@ -15,7 +16,6 @@ from tonnage.engine import gpu_context
 from tonnage.engine.args import EngineArgs
 from tonnage.engine.preflight import open_model, preflight
 from tonnage.engine.startup import prepare_model
-from tonnage.kernels import choose
 from tonnage.planner import nvidia
 from tonnage.planner.hardware import detect_gpus
 
@@ -128,7 +128,7 @@ def test_the_measured_context_can_only_raise_the_allowance(cards, tmp_path, monk
 def test_an_install_without_cuda_says_what_to_install(cards, tmp_path, monkeypatch, ranks):
     args = EngineArgs(save_config(tmp_path), skip_tokenizer_init=True, tensor_parallel_size=ranks)
     if ranks == 1:
-        monkeypatch.setattr(choose, "find_spec", lambda name: None)
+        monkeypatch.setitem(sys.modules, "torch", None)
     elif pytest.importorskip("torch").version.cuda:
         pytest.skip("this torch has CUDA")
     with pytest.raises(TonnageError, match=r"pip install torch.* --device cpu"):

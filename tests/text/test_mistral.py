@@ -129,6 +129,6 @@ def test_a_broken_file_or_a_missing_library_is_explained(tmp_path, monkeypatch):
     (tmp_path / "tekken.json").write_text("{}")
     with pytest.raises(InputError, match="not one of Mistral's tokenizers"):
         load_text(ModelFiles.open(str(tmp_path)))
-    monkeypatch.setitem(sys.modules, "mistral_common.tokens.tokenizers.mistral", None)
+    monkeypatch.setitem(sys.modules, "mistral_common", None)
     with pytest.raises(InputError, match=r"pip install mistral-common"):
         load_text(ModelFiles.open(str(tmp_path)))

@@ -4,12 +4,13 @@ import errno
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 
 from tonnage import __version__
 from tonnage.core.errors import DoesNotFitError, InputError, TonnageError
 from tonnage.core.log import show_log
+from tonnage.core.packages import MissingExtraError, require_linux
 
 COMMANDS = {
     "serve": "serve a model on OpenAI's and vLLM's routes",
@@ -22,7 +23,8 @@ INTERRUPTED = 130
 _WRITE_ERRORS = (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None, on_missing_extra: Callable[[str], None] | None = None) -> int:
+    """Returns the exit status. `make serve` passes `on_missing_extra`, to install an extra and start again."""
     _reopen_closed_streams()
     show_log()
     for stream in (sys.stdin, sys.stdout):
@@ -34,6 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         finally:
             sys.stdout.flush()
     except TonnageError as error:
+        if on_missing_extra and isinstance(error, MissingExtraError):
+            on_missing_extra(error.extra)
         print(error if isinstance(error, DoesNotFitError) else f"tonnage: error: {error}", file=sys.stderr)
         return error.exit_status
     except OSError as error:
@@ -64,6 +68,8 @@ def _run(words: list[str]) -> int:
         return 0 if words else InputError.exit_status
     if words[0] not in COMMANDS:
         raise InputError(f"there is no command {words[0]!r}: use {', '.join(COMMANDS)} or --version")
+    if words[0] not in ("plan", "doctor"):
+        require_linux(f"`tonnage {words[0]}`")
     status: int = import_module(f"tonnage.cli.{words[0].replace('-', '_')}").run(words[1:])
     return status
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from tonnage.core.errors import TonnageError
 from tonnage.core.sizes import MIB
-from tonnage.kernels.choose import require_gpu_packages
 from tonnage.planner.hardware import Gpu
 
 # What comes after the measurement: the code of kernels, which loads on first use; cuBLAS's workspaces for the engine's
@@ -16,7 +15,6 @@ _STILL_TO_COME_BYTES = 192 * MIB
 
 def with_measured_context(gpus: tuple[Gpu, ...], *, here: bool) -> tuple[Gpu, ...]:
     """Measured on the first, and taken for all. Unless the model will run `here`, this process makes no context."""
-    require_gpu_packages()
     free_bytes = _measure_here() if here else _measure_apart()
     if free_bytes is None:
         return gpus

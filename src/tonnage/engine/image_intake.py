@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tonnage.core.errors import InputError, OverloadedError
 from tonnage.core.jobs import PlacedImage
-from tonnage.core.packages import require_packages
+from tonnage.core.packages import require_extra
 from tonnage.engine.args import EngineArgs
 from tonnage.engine.reserve import Reserve
 from tonnage.models.image_tower import ImageTower
@@ -105,7 +105,7 @@ class ImageIntake:
 
 
 def _require_packages(name: str) -> None:
-    require_packages(f"reading images with {name}", "torch", "transformers", "pillow", otherwise=_TEXT_ALONE)
+    require_extra("vision", f"reading images with {name}", otherwise=_TEXT_ALONE)
     version = importlib.metadata.version("transformers")
     if tuple(map(int, version.split(".")[:2])) < _OLDEST_TRANSFORMERS:
         raise InputError(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tonnage.core.errors import DoesNotFitError
 from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import FloatType, Options
+from tonnage.core.packages import require_extra
 from tonnage.engine.args import EngineArgs
 from tonnage.models.registry import load_spec
 from tonnage.models.spec import ModelSpec
@@ -70,6 +71,7 @@ def plan_here(spec: ModelSpec, options: Options, gpus: tuple[Gpu, ...] | None = 
 
 def _hardware(options: Options, gpus: tuple[Gpu, ...] | None = None) -> Hardware:
     if options.on_ray:
+        require_extra("ray", "--distributed-executor-backend ray")
         from tonnage.parallel.cluster import cluster_hardware  # imports Ray
 
         return cluster_hardware(options)

@@ -5,7 +5,7 @@ import logging
 from tonnage.core.heap import return_free_memory
 from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options
-from tonnage.core.packages import require_packages
+from tonnage.core.packages import require_extra
 from tonnage.engine.args import EngineArgs
 from tonnage.engine.generation import (
     WAIVE,
@@ -18,6 +18,7 @@ from tonnage.engine.generation import (
 from tonnage.engine.gpu_context import with_measured_context
 from tonnage.engine.preflight import require_fit, text_files
 from tonnage.engine.served_model import Core, ModelConfig, ServedModel
+from tonnage.kernels.choose import require_backend
 from tonnage.models.config import Config
 from tonnage.models.config_files import load_config
 from tonnage.models.whisper import WhisperSpec, require_usual_features
@@ -36,8 +37,9 @@ _UNIMPLEMENTED = {"repetition_penalty": 1, "do_sample": False, "condition_on_pre
 
 def prepare_speech_model(args: EngineArgs, files: ModelFiles, spec: WhisperSpec, options: Options) -> ServedModel:
     hardware = detect_hardware(options)
-    require_packages("a speech recognition model", "av", "python_multipart", "torch", "transformers")
+    require_extra("audio", "a speech recognition model")
     if hardware.gpus:
+        require_backend(True, options)
         hardware = detect_hardware(options, gpus=with_measured_context(hardware.gpus, here=True))
     plan = plan_speech(spec, hardware, options)
     require_fit(plan, files)

@@ -9,6 +9,7 @@ from tonnage.core.heap import return_free_memory
 from tonnage.core.log import show_log
 from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options
+from tonnage.core.packages import require_extra
 from tonnage.engine.adapters import AdapterChecker
 from tonnage.engine.args import EngineArgs
 from tonnage.engine.generation import Generation, load_generation
@@ -16,6 +17,7 @@ from tonnage.engine.images import Images, NoImages
 from tonnage.engine.preflight import open_model, plan_here, preflight, require_fit, text_files
 from tonnage.engine.served_model import Core, ModelConfig, ServedModel
 from tonnage.engine.speech_flags import speech_spec
+from tonnage.kernels.choose import require_backend
 from tonnage.models.config_files import load_config
 from tonnage.models.spec import ModelSpec
 from tonnage.planner.report import render_plan
@@ -42,6 +44,10 @@ def _prepare_text_model(args: EngineArgs, files: ModelFiles, options: Options) -
     """One that generates or pools."""
     spec, plan, gpus = preflight(files, options)
     require_fit(plan, files)
+    if not options.on_ray:
+        require_backend(bool(gpus), options)
+    if plan.parallel.ranks > 1:
+        require_extra("parallel", "running on several ranks")
     adapters = AdapterChecker(spec, args.open_files, args.lora_modules or ()) if spec.adapter_slots else None
     tokenizer, template = _load_text(args, files)
     images = _image_intake(args, options, spec, tokenizer)

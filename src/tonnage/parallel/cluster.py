@@ -9,18 +9,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tonnage.core.errors import InputError, TonnageError
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from tonnage.core.errors import TonnageError
 from tonnage.core.options import Options
 from tonnage.core.resident import resident_bytes
 from tonnage.core.sizes import ceil_div
 from tonnage.core.version import VERSION
 from tonnage.planner.hardware import Hardware, detect_hardware
-
-try:
-    import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-except ImportError:
-    raise InputError("--distributed-executor-backend ray needs Ray: pip install ray torch") from None
 
 _CONNECT_SECONDS = 30  # Ray itself would go on trying for many minutes
 _ANSWER_SECONDS = 120

@@ -8,16 +8,12 @@ import socket
 import struct
 from datetime import timedelta
 
-from tonnage.core.errors import TonnageError
+import torch
+from torch import distributed
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
 from tonnage.kernels.interface import Tensor
 from tonnage.planner.plan import Parallel
-
-try:
-    import torch
-    from torch import distributed
-    from torch.distributed import TCPStore  # type: ignore[attr-defined]
-except ImportError as error:
-    raise TonnageError(f"several ranks need torch ({error}): pip install torch") from None
 
 _MEETING_TIMEOUT = timedelta(minutes=5)
 # The engine notices a CPU that has stopped working, so a slow one may take as long as it likes. The wait for a GPU

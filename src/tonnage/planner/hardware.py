@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tonnage.core.errors import InputError
 from tonnage.core.options import Options
+from tonnage.core.packages import require_linux
 from tonnage.core.sizes import GIB, MIB
 from tonnage.planner.machine import Machine
 from tonnage.planner.nvidia import NoGpuError, visible_cards
@@ -61,6 +62,7 @@ def detect_hardware(
     machine: Machine = Machine(),  # noqa: B008 (it is frozen)
     gpus: tuple[Gpu, ...] | None = None,
 ) -> Hardware:
+    require_linux("running a model on this machine")
     total, room = machine.memory_bytes("MemTotal"), machine.memory_bytes("MemAvailable")
     if cgroup := machine.cgroup_memory():
         total, room = min(total, cgroup.limit_bytes), min(room, cgroup.room_bytes)

@@ -1,12 +1,12 @@
 """Chooses, from the files that a model has, how its text and its conversations become tokens."""
 
-import importlib.util
 from pathlib import Path
 
 import tokenizers
 
 from tonnage.core.errors import InputError
 from tonnage.core.model_files import ModelFiles
+from tonnage.core.packages import missing_packages
 from tonnage.text.chat_template import Chat, ChatTemplate
 from tonnage.text.hf_tokenizer import HfTokenizer
 from tonnage.text.mistral import MistralChat, MistralTokenizer
@@ -28,7 +28,7 @@ def load_text(
     tokenizer = HfTokenizer.load(files)
     origin, sources = read_templates(files, chat_template)
     if "[INST]" in tokenizer.special_ids_by_name and (path := _first(files, *_MISTRAL_FILES)):  # it has both kinds
-        if mode == "auto" and not sources and importlib.util.find_spec("mistral_common"):
+        if mode == "auto" and not sources and not missing_packages("mistral"):
             return _load_mistral(path)
         if path.suffix == ".json":
             _use_tekken_pattern(tokenizer, files)

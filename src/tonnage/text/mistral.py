@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tonnage.core.errors import InputError
+from tonnage.core.packages import require_extra
 from tonnage.core.text_files import read_bytes
 from tonnage.text.long_text import measure
 from tonnage.text.messages import (
@@ -170,10 +171,9 @@ def _tool_for_library(tool: Any) -> Any:
 
 def _load(path: Path) -> Any:
     read_bytes(path)  # which explains an unreadable file, and a Git LFS pointer
-    try:
-        from mistral_common.tokens.tokenizers.mistral import MistralTokenizer as Library
-    except ImportError:
-        raise InputError(f"{path.name} is read by mistral-common: run `pip install mistral-common`") from None
+    require_extra("mistral", f"reading {path.name}")
+    from mistral_common.tokens.tokenizers.mistral import MistralTokenizer as Library
+
     try:
         return Library.from_file(path)
     except Exception as error:  # it checks the file with assertions

@@ -1,6 +1,7 @@
-"""Chooses the build of the kernels that this processor runs best."""
+"""Chooses the build of the CPU kernels: the best one that is installed and that this processor runs."""
 
 import importlib
+import importlib.util
 import os
 from types import ModuleType
 
@@ -10,8 +11,13 @@ _VARIABLE = "TONNAGE_CPU_ISA"
 
 
 def runnable_builds() -> list[str]:
-    """Best first."""
-    return list(load_build("portable").runnable_builds())
+    """Best first. `make serve` compiles only the first and the last of those that the processor runs."""
+    if not _is_installed("portable"):
+        raise TonnageError(
+            "this installation has no CPU kernels, as a C++20 compiler or Python's headers were missing: install them "
+            "(on Debian or Ubuntu, `sudo apt-get install g++ python3-dev`), and then install Tonnage again"
+        )
+    return [name for name in load_build("portable").runnable_builds() if _is_installed(name)]
 
 
 def choose_build() -> str:
@@ -21,7 +27,9 @@ def choose_build() -> str:
     for name in runnable:
         if asked in ("", name, name.partition("_")[0]):
             return name
-    raise InputError(f"{_VARIABLE} is {asked!r}, but this processor runs only {', '.join(runnable)}")
+    raise InputError(
+        f"{_VARIABLE} is {asked!r}, but of the installed builds this processor runs only {', '.join(runnable)}"
+    )
 
 
 def load_build(name: str) -> ModuleType:
@@ -29,3 +37,7 @@ def load_build(name: str) -> ModuleType:
         return importlib.import_module(f"{__package__}._{name}")
     except ImportError as error:
         raise TonnageError(f"the {name} kernels did not load ({error}); install Tonnage again") from None
+
+
+def _is_installed(name: str) -> bool:
+    return importlib.util.find_spec(f"{__package__}._{name}") is not None

@@ -1,0 +1,99 @@
+"""Installs this clone into the virtual environment that runs it, for the Makefile, with a line for each stage.
+
+install.py dev         every extra, the development tools and every build of the kernels
+install.py runtime     only what a text model needs on this processor
+install.py serve ...   `tonnage serve`; if the model or the GPU needs an extra, install that and start again
+"""
+
+import compileall
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import time
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+_INSTALLED = "TONNAGE_INSTALLED_EXTRAS"  # by this run, so that an install that does not help is not repeated
+
+
+def main(mode: str, *words: str) -> int:
+    if mode == "serve":
+        from tonnage.cli.main import main as tonnage
+
+        return tonnage(["serve", *words], on_missing_extra=install_and_restart)
+    is_dev = mode == "dev"
+    with stage("Installing the build tools"):
+        pip("--no-compile", *PROJECT["build-system"]["requires"], "cmake", "ninja")
+    with stage(f"Installing {'the development packages' if is_dev else 'the packages that serving needs'}"):
+        install_requirements([*PROJECT["project"]["dependencies"], *(requirements("dev") if is_dev else ())])
+    with stage(f"Compiling the kernels for {'every processor (a few minutes)' if is_dev else 'this processor'}"):
+        settings = {
+            "build-dir": "build/editable",
+            "cmake.define.TONNAGE_EMULATE": is_dev,
+            "cmake.define.TONNAGE_NATIVE": not is_dev,
+        }
+        flags = [f"--config-settings={name}={value}" for name, value in settings.items()]
+        pip("--no-build-isolation", "--no-deps", "--editable", ".", *flags)
+        # pip compiles none of an editable package, and with PYTHONDONTWRITEBYTECODE every start would.
+        compileall.compile_dir(ROOT / "src", quiet=1)
+    print("The command is .venv/bin/tonnage; `. .venv/bin/activate` puts it on your PATH.")
+    return 0
+
+
+def install_and_restart(extra: str) -> None:
+    installed = os.environ.get(_INSTALLED, "").split()
+    if extra not in installed:
+        with stage(f"Installing the {extra} packages"):
+            install_requirements(requirements(extra))
+        os.execve(sys.executable, sys.orig_argv, os.environ | {_INSTALLED: " ".join([*installed, extra])})
+
+
+def requirements(extra: str) -> list[str]:
+    found = []
+    for line in PROJECT["project"]["optional-dependencies"][extra]:
+        if line.startswith("tonnage["):
+            others = line.removeprefix("tonnage[").removesuffix("]").split(",")
+            found += [requirement for other in others for requirement in requirements(other)]
+        else:
+            found.append(line)
+    return found
+
+
+def install_requirements(lines: list[str]) -> None:
+    if any(line.startswith("torch") for line in lines) and has_nvidia_gpu():
+        # Take the CUDA build: === rules out one that is marked +cpu, even if it is installed.
+        pins = (ROOT / "constraints.txt").read_text().split()
+        pip(*(pin.replace("==", "===") for pin in pins if pin.startswith("torch==")))
+    pip(*lines)
+
+
+def has_nvidia_gpu() -> bool:
+    program = shutil.which("nvidia-smi")
+    return program is not None and subprocess.run([program, "-L"], capture_output=True, check=False).returncode == 0
+
+
+def pip(*words: str) -> None:
+    command = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])  # for cmake and ninja
+    done = subprocess.run(
+        [*command, "--constraint", "constraints.txt", *words], cwd=ROOT, env=os.environ | {"PATH": path}, check=False
+    )
+    if done.returncode:
+        sys.exit(done.returncode)
+
+
+@contextlib.contextmanager
+def stage(title: str) -> Iterator[None]:
+    print(f"{title} ...", flush=True)
+    started = time.monotonic()
+    yield
+    print(f"  done in {time.monotonic() - started:.0f} s", flush=True)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
