@@ -116,12 +116,12 @@ def test_what_compiles_depends_on_the_reserve(engine):
 def test_a_lexer_that_fills_up_is_renewed_and_if_need_be_grows_out_of_the_reserve(engine):
     output = run(engine, constrained(4000, json={"type": "string", "minLength": 900, "maxLength": 900}))
     assert len(json.loads(output.text)) == 900
-    engine.add_request("long", "Hello", constrained(4000, regex="a{2200}"))
+    engine.add_request("long", "Hello", constrained(4000, regex="a{3000}"))
     held = []
     while engine.has_unfinished_requests():
         held.append(engine.reserve.used_bytes)
         outputs = engine.step()
-    assert outputs[0].outputs[0].text == "a" * 2200
+    assert outputs[0].outputs[0].text == "a" * 3000
     assert held[-1] > held[0] + MIB and engine.reserve.used_bytes == 0
 
 
@@ -129,7 +129,7 @@ def test_a_grammar_that_outgrows_its_bound_fails_its_own_request_alone(engine, m
     monkeypatch.setattr(grammars, "_MOST_STATES", grammars._FIRST_STATES)
     engine.add_request("other", "Hello", SamplingParams(max_tokens=4000))
     with pytest.raises(InputError, match="could not be followed"):
-        run(engine, constrained(4000, regex="a{2200}"))
+        run(engine, constrained(4000, regex="a{3000}"))
     assert [output.request_id for output in engine.step()] == ["other"]
     engine.abort_request("other")
     assert engine.reserve.used_bytes == 0

@@ -144,7 +144,7 @@ def test_linear_attention_carries_its_state_between_steps(build):
     def scenario(rig):
         head_bytes, results = 4 * 40 * 64, []
         pages = rig.backend.allocate(6 * 2 * head_bytes).reshape(6, -1)
-        pages[:] = 0x7F  # what an earlier request left
+        pages[:] = 0xFF  # the NaNs that an earlier request left
         for spans in ([(0, 9, 0), (9, 1, 0)], [(0, 1, 9), (1, 4, 1)]):
             state = PagedState(pages, 1, head_bytes, rig.tensor([2]), rig.tensor(spans), rig.tensor([[5, 0], [2, 3]]))
             results.append(rig.normal(10, 3 * 40))

@@ -8,7 +8,7 @@ import time
 import zlib
 from array import array
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -48,7 +48,24 @@ _SECONDS_PER_PROPERTY = 1e-5
 _MAX_SAVED_SECONDS = 1.0
 
 
-@dataclass
+class CpuAllowance:
+    """The time on the engine's thread that one request's grammar has left. Each token adds to it."""
+
+    def __init__(self, vocab_size: int, width: int) -> None:
+        self.token_seconds = _TOKEN_SECONDS + vocab_size * _SECONDS_PER_VOCABULARY_TOKEN + width * _SECONDS_PER_PROPERTY
+        self.seconds = _MAX_SAVED_SECONDS
+
+    @contextlib.contextmanager
+    def spending(self) -> Iterator[None]:
+        started = time.thread_time()
+        yield
+        self.seconds -= time.thread_time() - started
+
+    def add_token(self) -> None:
+        self.seconds = min(self.seconds + self.token_seconds, _MAX_SAVED_SECONDS)
+
+
+@dataclass(frozen=True)
 class Grammar:
     """One request's grammar, which its jobs share."""
 
@@ -60,12 +77,7 @@ class Grammar:
     is_custom: bool  # Lark or GBNF, whose parser rows can grow with the output
     row_items: int  # the matcher's limit
     max_growth_bytes: int  # that its jobs may lease as they run
-    saved_seconds: float = _MAX_SAVED_SECONDS
-
-    @property
-    def token_seconds(self) -> float:
-        vocabulary_seconds = int(self.vocabulary.vocab_size) * _SECONDS_PER_VOCABULARY_TOKEN
-        return _TOKEN_SECONDS + vocabulary_seconds + self.width * _SECONDS_PER_PROPERTY
+    allowance: CpuAllowance
 
     def job_bytes(self, max_tokens: int) -> int:
         """For one job while it runs: a lexer of its own, its parser's history, and the allowed tokens as ids."""
@@ -100,8 +112,10 @@ class GrammarCompiler:
             self._vocabulary = self._vocabulary or self._load_vocabulary()
         is_custom = source.answer_format == "grammar"
         row_items = max(_FIRST_ROW_ITEMS, verdict.width * _ITEMS_PER_PROPERTY) if is_custom else MAX_ROW_ITEMS
+        # A job's room for a matcher of its own lies idle until the shared lexer is full, so that lexer may use it.
+        states = _FIRST_STATES + verdict.kept_bytes // _STATE_BYTES
         with self._lease(verdict.peak_bytes):
-            matcher = new_matcher(self._vocabulary, verdict.definition, _FIRST_STATES, row_items)
+            matcher = new_matcher(self._vocabulary, verdict.definition, states, row_items)
             if verdict.kept_bytes > MIB:
                 return_free_memory()
         if matcher.is_error() and not (_has_full_lexer(matcher) or _has_full_row(matcher)):
@@ -115,6 +129,7 @@ class GrammarCompiler:
             is_custom=is_custom,
             row_items=row_items,
             max_growth_bytes=self._reserve.capacity_bytes // 2,
+            allowance=CpuAllowance(self._vocab_size, verdict.width),
         )
 
     @property
@@ -207,7 +222,7 @@ class GrammarConstraint:
     """
 
     def __init__(self, grammar: Grammar, stop_token_ids: Collection[int], growth: Lease) -> None:
-        self._grammar: Grammar | None = grammar
+        self._grammar: Grammar | None = replace(grammar, matcher=None)  # a renewal must free the shared lexer
         self._matcher = grammar.matcher.deep_copy()
         self._stop_token_ids = list(stop_token_ids)
         self._growth = growth
@@ -219,18 +234,18 @@ class GrammarConstraint:
 
     def allowed(self) -> NDArray[np.int32]:
         """After a failure it allows token 0, and `accept` then raises."""
-        grammar, started = self._grammar, time.thread_time()
+        grammar = self._grammar
         assert grammar
-        if grammar.saved_seconds < 0:
+        if grammar.allowance.seconds < 0:
             self._failure = (
-                f"it takes more than {grammar.token_seconds * 1000:.0f} ms a token, which would hold up other "
-                "requests; make it less ambiguous, and repeat with * or + in place of recursion"
+                f"it takes more than {grammar.allowance.token_seconds * 1000:.0f} ms a token, which would hold up "
+                "other requests; make it less ambiguous, and repeat with * or + in place of recursion"
             )
             return np.zeros(1, np.int32)
-        bits = self._matcher.compute_bitmask()
-        while self._renew(grammar):
+        with grammar.allowance.spending():
             bits = self._matcher.compute_bitmask()
-        grammar.saved_seconds -= time.thread_time() - started
+            while self._renew(grammar):
+                bits = self._matcher.compute_bitmask()
         mask = np.unpackbits(np.frombuffer(bits, np.uint8), count=grammar.vocabulary.vocab_size, bitorder="little")
         if mask[-1]:
             mask[self._stop_token_ids] = 1
@@ -241,18 +256,18 @@ class GrammarConstraint:
         return allowed
 
     def accept(self, token: int) -> bool:
-        grammar, started = self._grammar, time.thread_time()
+        grammar = self._grammar
         assert grammar
         if not self._failure and token not in self._stop_token_ids:
             self._tokens.append(token)
-            self._matcher.consume_token(token)
-            while self._renew(grammar):
-                pass
+            grammar.allowance.add_token()
+            with grammar.allowance.spending():
+                self._matcher.consume_token(token)
+                while self._renew(grammar):
+                    pass
             self._failure = self._matcher.get_error() or self._lease_history(grammar, token)
         if self._failure:
             raise InputError(f"the grammar could not be followed: {_tidy(self._failure)}", PARAM)
-        saved_seconds = grammar.saved_seconds + grammar.token_seconds - (time.thread_time() - started)
-        grammar.saved_seconds = min(saved_seconds, _MAX_SAVED_SECONDS)
         return bool(self._matcher.is_stopped())
 
     def close(self) -> None:
@@ -271,10 +286,9 @@ class GrammarConstraint:
         self._spare_history_bytes -= items * _ITEM_BYTES
         while self._spare_history_bytes < 0:
             if not self._lease_more(grammar, _HISTORY_STEP_BYTES):
-                return (
-                    f"its parser needs more than the {format_bytes(self._growth.amount)} that the reserve can spare; "
-                    "repeat with * or + in place of right recursion, ask for fewer tokens, or raise --memory-limit"
-                )
+                fix = "repeat with * or + in place of right recursion" if grammar.is_custom else "list fewer properties"
+                need = f"its parser needs more than the {format_bytes(self._growth.amount)} that the reserve can spare"
+                return f"{need}; {fix}, or raise --memory-limit"
             self._spare_history_bytes += _HISTORY_STEP_BYTES
         return ""
 
