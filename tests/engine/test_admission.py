@@ -54,6 +54,16 @@ def test_the_smallest_reserve_serves_256_open_ended_chats(context):
     assert engine.reserve.used_bytes == 0
 
 
+def test_held_requests_keep_their_order_when_others_among_them_are_aborted():
+    engine = smallest_engine(4096, FakeCore(max_running=1), scheduling_policy="priority")
+    for number in range(30):
+        engine.add_request(str(number), "one", SamplingParams(max_tokens=1), priority=-(number % 2))
+    engine.abort_request(str(number) for number in range(0, 30, 3))
+    assert engine.stats().waiting == 20
+    started = [int(output.request_id) for _ in range(20) for output in engine.step()]
+    assert started == [number for number in (*range(1, 30, 2), *range(0, 30, 2)) if number % 3]
+
+
 def test_a_held_request_starts_when_another_is_closed_and_can_itself_be_aborted():
     async def run():
         core = FakeCore(step_seconds=0.001)

@@ -1,14 +1,16 @@
 import asyncio
+import dataclasses
 import gc
+import pickle
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.fake_core import WORDS, FakeCore, fake_engine, says
+from tests.support.fake_core import WORDS, FakeCore, fake_engine, fake_model, says
 from tests.support.tiny_tokenizer import BOS, EOS, tokens_of
-from tonnage import EngineDeadError, InputError, RequestOutputKind, SamplingParams
+from tonnage import EngineDeadError, InputError, LLMEngine, RequestOutputKind, SamplingParams
 from tonnage.core.errors import SpillError
 
 DELTA, FINAL = RequestOutputKind.DELTA, RequestOutputKind.FINAL_ONLY
@@ -71,6 +73,16 @@ def test_every_output_kind_gives_the_same_reply_at_every_length(stop):
 def test_how_a_reply_ends(fields, expected):
     output = reply(says("one two three"), **fields)
     assert (output.text, output.finish_reason, output.stop_reason) == expected
+
+
+def test_a_long_cumulative_output_builds_its_list_of_tokens_only_when_it_is_read():
+    engine = LLMEngine(fake_model())
+    engine.add_request("r", "one", SamplingParams(max_tokens=100))
+    outputs = [engine.step()[0].outputs[0] for _ in range(100)]
+    assert "token_ids" not in vars(outputs[90])
+    assert pickle.loads(pickle.dumps(outputs[90])) == outputs[90]
+    assert dataclasses.asdict(outputs[80])["token_ids"] == outputs[-1].token_ids[:81]
+    assert [output.token_ids for output in outputs] == [outputs[-1].token_ids[:count] for count in range(1, 101)]
 
 
 def test_a_stop_string_ends_the_job_before_the_next_step_with_nobody_reading():

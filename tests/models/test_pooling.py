@@ -17,6 +17,7 @@ from tests.support.tiny_models import renamed
 from tests.support.tiny_tokenizer import save_tokenizer
 from tests.support.triton_rig import mend_interpreter
 from tonnage import LLM, InputError, PoolingParams
+from tonnage.core.errors import NumericalError
 from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.models.registry import load_spec
@@ -235,6 +236,16 @@ def test_a_decoder_classifies_by_its_last_token_that_is_no_padding(tmp_path):
     with serving(tmp_path) as llm:
         probs = llm.classify({"prompt_token_ids": prompt})[0].outputs.probs
     np.testing.assert_allclose(probs, model(torch.tensor([prompt])).logits[0].softmax(0), atol=TOLERANCE)
+
+
+def test_a_nan_fails_the_request_that_meets_it(bert):
+    tensors = load_file(bert / "model.safetensors")
+    tensors["embeddings.word_embeddings.weight"][VOCABULARY.index("z"), 0] = torch.nan
+    save_file(tensors, bert / "model.safetensors")
+    with serving(bert) as llm:
+        with pytest.raises(NumericalError, match="NaN"):
+            llm.embed("a z")
+        assert np.isfinite(llm.embed("a b")[0].outputs.embedding).all()
 
 
 def test_files_from_another_editor_mean_the_same(bert):

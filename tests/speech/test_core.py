@@ -10,7 +10,7 @@ from tests.support.audio_files import RATE, encoded, sweep
 from tests.support.planning import machine
 from tests.support.tiny_whisper import CONFIG, IDS, save_whisper
 from tonnage.core.clips import Clip, ClipJob
-from tonnage.core.errors import InputError
+from tonnage.core.errors import InputError, NumericalError
 from tonnage.core.jobs import Sampling
 from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options
@@ -177,3 +177,11 @@ def test_a_model_that_names_its_language_has_it_as_the_default(saved, settings, 
     tokenizer = HfTokenizer.load(ModelFiles.open(str(saved[0])))
     vocabulary = Vocabulary(tokenizer, Config({"is_multilingual": True, **settings}, ""), CONFIG["vocab_size"])
     assert [vocabulary.language(asked) for asked in (None, "auto", "en")] == [language, None, "en"]
+
+
+def test_nan_logits_fail_the_clip(saved, monkeypatch):
+    rig = Rig(saved[0])
+    logits = rig.network.logits
+    monkeypatch.setattr(rig.network, "logits", lambda spans: logits(spans) * torch.nan)
+    tokens, ends = rig.run(job := rig.job(sweep(1)))
+    assert isinstance(ends[job].error, NumericalError) and not tokens[job]

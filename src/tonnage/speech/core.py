@@ -1,11 +1,12 @@
 """The loop for a speech model. A job is a clip, and it holds a slot of the cache for one window at a time."""
 
+import math
 from array import array
 from concurrent import futures
 from dataclasses import dataclass, field
 
 from tonnage.core.clips import Clip, ClipJob, Segment, compression_ratio
-from tonnage.core.errors import InputError, TonnageError
+from tonnage.core.errors import InputError, NumericalError, TonnageError
 from tonnage.core.jobs import EngineStats, Job, TierUse, Update
 from tonnage.core.sizes import format_bytes
 from tonnage.models.whisper import SAMPLE_RATE, WINDOW_SAMPLES
@@ -99,6 +100,10 @@ class SpeechCore:
             spans = [Span(w.slot, len(w.prompt) + len(w.draws.tokens) - 1, w.draws.tokens[-1:]) for w in windows]
             self._last_step_tokens += len(spans)
             for window, logits in zip(windows, self._network.logits(spans), strict=True):
+                if not (logits < math.inf).all():
+                    error = NumericalError("the model computed NaN or infinity for this clip: try --dtype float32")
+                    updates += self._fail(window.progress.job, error)
+                    continue
                 window.draws.draw(logits)
                 if window.draws.ended or len(window.prompt) + len(window.draws.tokens) >= self._plan.max_model_len:
                     updates += self._end_window(window)
