@@ -198,13 +198,15 @@ class Scheduler:
         preemptions, index = self.preemptions, 0
         # Decoding requests are dealt out among the stages, unless spilled steps take every other turn.
         seats = ceil_div(len(self.running), 1 if self.spilled else self.limits.stages)
-        decodes = min(seats, sum(map(self._decodes_next, self.running)))
+        decoders = set(filter(self._decodes_next, self.running))
+        decodes = min(seats, len(decoders))
         budget = TokenBudget(self.limits.chunk_tokens - decodes, self._prefill_cap())
         while index < len(self.running):
             request = self.running[index]
-            decoding = self._decodes_next(request)
-            most = min(1, decodes) if decoding else budget.offer(request, request.scheduled)
-            rows = self._chunk(request, request.scheduled, most, work) if request.unscheduled else most
+            decoding = request in decoders
+            rows = int(decodes > 0) if decoding else budget.offer(request, request.scheduled)
+            if request.job.images and request.unscheduled:
+                rows = self._chunk(request, request.scheduled, rows, work)
             if rows:
                 missing = self._tables.missing(request, rows)
                 if missing and self._resident_pages + missing > room:
