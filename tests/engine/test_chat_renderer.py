@@ -11,7 +11,7 @@ import pytest
 from tests.support.fake_core import fake_engine, fake_model
 from tests.support.tiny_tokenizer import START
 from tonnage import EngineDeadError, InputError, LLMEngine, SamplingParams
-from tonnage.core.resident import resident_bytes
+from tonnage.core.process import resident_bytes
 from tonnage.core.sizes import MIB
 from tonnage.engine import chat_renderer
 from tonnage.engine.chat_renderer import ChatPrompt, ChatRenderer

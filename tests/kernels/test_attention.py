@@ -3,7 +3,7 @@ import pytest
 
 from tests.support.kernel_rig import Rig, both, relative_error
 from tonnage.kernels.interface import PagedState
-from tonnage.models.rope import Rope
+from tonnage.models.rope_spec import Rope
 from tonnage.planner.cache import PAGE_TOKENS, HeadShape
 
 GROUPED, LATENT = HeadShape(2, 40), HeadShape(1, 56, latent=40)

@@ -15,7 +15,7 @@ from tests.support.triton_rig import triton_backend
 from tonnage.kernels.cuda import uploads
 from tonnage.kernels.cuda.backend import CudaBackend
 from tonnage.kernels.interface import Draw, StepSize
-from tonnage.models.rope import Rope
+from tonnage.models.rope_spec import Rope
 from tonnage.models.spec import Routing
 from tonnage.models.weights import Matrix, Part
 from tonnage.planner.cache import HeadShape

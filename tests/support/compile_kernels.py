@@ -24,7 +24,7 @@ from tonnage.core.sizes import KIB
 from tonnage.kernels.cuda import device
 from tonnage.kernels.cuda.backend import CudaBackend
 from tonnage.kernels.interface import NormWeight, PackedMatrix, PagedCache, Routes
-from tonnage.models.rope import Rope
+from tonnage.models.rope_spec import Rope
 from tonnage.models.weights import Matrix, Part
 from tonnage.planner.cache import HeadShape, layer_page_bytes
 from tonnage.planner.hardware import Gpu

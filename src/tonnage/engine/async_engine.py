@@ -16,8 +16,8 @@ from tonnage.core.lora_request import LoRARequest
 from tonnage.core.outputs import RequestOutput
 from tonnage.core.pooling_outputs import PoolingOutput, PoolingRequestOutput
 from tonnage.core.pooling_params import PoolingParams, with_tokenization
+from tonnage.core.process import ResidentBytes, resident_bytes
 from tonnage.core.prompts import Prompt
-from tonnage.core.resident import ResidentBytes, resident_bytes
 from tonnage.core.sampling_params import SamplingParams
 from tonnage.engine.chat_renderer import ChatPrompt
 from tonnage.engine.engine_thread import EngineThread

@@ -8,8 +8,7 @@ import threading
 from collections.abc import Sequence
 
 from tonnage.core.errors import EngineDeadError, InputError, TonnageError
-from tonnage.core.forks import finalize_in_this_process
-from tonnage.core.heap import return_free_memory
+from tonnage.core.process import finalize_in_this_process, return_free_memory
 from tonnage.core.sizes import KIB, MIB, format_bytes
 from tonnage.engine.lanes import TooSlowError
 from tonnage.engine.reserve import Reserve

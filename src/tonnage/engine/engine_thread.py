@@ -12,12 +12,11 @@ from concurrent.futures import Future
 from typing import Literal
 
 from tonnage.core.errors import EngineDeadError
-from tonnage.core.forks import FORKED
-from tonnage.core.jobs import EngineStats
+from tonnage.core.jobs import Core, EngineStats
+from tonnage.core.process import FORKED
 from tonnage.core.sampling_params import RequestOutputKind
 from tonnage.engine.request import Request
 from tonnage.engine.request_loop import RequestLoop
-from tonnage.engine.served_model import Core
 
 logger = logging.getLogger("tonnage")
 

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tonnage.core.errors import InputError, OverloadedError
-from tonnage.core.heap import return_free_memory
+from tonnage.core.process import return_free_memory
 from tonnage.core.sizes import KIB, MIB, format_bytes
 from tonnage.engine.reserve import Lease, Reserve
 from tonnage.text.grammar_trial import MAX_ROW_ITEMS, TokenTable, Verdict, child_bytes, new_matcher, try_grammar

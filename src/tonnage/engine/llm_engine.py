@@ -9,13 +9,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tonnage.core.errors import EngineDeadError, InputError
-from tonnage.core.forks import FORKED
 from tonnage.core.jobs import EngineStats
 from tonnage.core.lora_request import LoRARequest
 from tonnage.core.pooling_params import PoolingParams
+from tonnage.core.process import FORKED, deferred_signals
 from tonnage.core.prompts import Prompt
 from tonnage.core.sampling_params import SamplingParams
-from tonnage.core.signals import deferred_signals
 from tonnage.engine.front import EngineFront
 from tonnage.engine.intake import Draft, Submission
 from tonnage.engine.reader import Reader

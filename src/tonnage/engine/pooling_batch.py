@@ -3,14 +3,21 @@
 import itertools
 from array import array
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from tonnage.core.errors import TonnageError
 from tonnage.core.jobs import Job, Pooling, Update
 from tonnage.core.pooling_outputs import PoolingOutput, PoolingRequestOutput
-from tonnage.engine.pooling_encoder import Input
 from tonnage.engine.pooling_head import Floats, PoolingHead
+
+
+class Input(NamedTuple):
+    tokens: "array[int]"
+    second_text: int | None = None
+    cache_salt: str | None = None
+    pool_from: int = 0
 
 
 class PoolingBatch:

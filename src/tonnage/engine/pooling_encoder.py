@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tonnage.core.errors import InputError
 from tonnage.engine.chat_renderer import ChatRenderer
+from tonnage.engine.pooling_batch import Input
 from tonnage.engine.prompt_encoder import PromptEncoder, Side, as_mapping
 from tonnage.engine.reserve import Reserve
 from tonnage.engine.served_model import ServedModel
@@ -27,13 +28,6 @@ class Pair(NamedTuple):
 
     query: str | Excerpt
     document: str | Excerpt
-
-
-class Input(NamedTuple):
-    tokens: "array[int]"
-    second_text: int | None = None
-    cache_salt: str | None = None
-    pool_from: int = 0
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from tonnage.core.jobs import Adapter
 from tonnage.core.pooling_params import PoolingParams
 from tonnage.core.sampling_params import RequestOutputKind, SamplingParams
 from tonnage.engine.intake import Draft, Intake, Submission
-from tonnage.engine.pooling_batch import PoolingBatch
-from tonnage.engine.pooling_encoder import Input, PoolingEncoder, Tokenizing
+from tonnage.engine.pooling_batch import Input, PoolingBatch
+from tonnage.engine.pooling_encoder import PoolingEncoder, Tokenizing
 from tonnage.engine.pooling_head import PoolingHead
 from tonnage.engine.request import Request
 from tonnage.engine.served_model import ServedModel

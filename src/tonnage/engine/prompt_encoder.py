@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
 from tonnage.core.errors import InputError
-from tonnage.core.heap import return_free_memory
 from tonnage.core.jobs import PlacedImage
+from tonnage.core.process import return_free_memory
 from tonnage.core.sizes import KIB
 from tonnage.engine.images import Images, NoImages, images_given
 from tonnage.engine.reserve import Reserve

@@ -7,9 +7,8 @@ import time
 from bisect import bisect_left, insort
 
 from tonnage.core.errors import EngineDeadError, InputError, TonnageError
-from tonnage.core.jobs import EngineStats, Job, Update
+from tonnage.core.jobs import Core, EngineStats, Job, Update
 from tonnage.engine.request import Choice, Request
-from tonnage.engine.served_model import Core
 
 logger = logging.getLogger("tonnage")
 

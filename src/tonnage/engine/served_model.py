@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from tonnage.core.errors import InputError
-from tonnage.core.jobs import EngineStats, Job, Update
+from tonnage.core.jobs import Core
 from tonnage.engine.adapters import AdapterChecker
 from tonnage.engine.args import EngineArgs
 from tonnage.engine.generation import Generation
@@ -29,17 +29,6 @@ _NEEDED_MODELS = {
     "score": "a cross-encoder with one label, or an embedding model",
     "transcription": "a speech recognition model, such as Whisper",
 }
-
-
-class Core(Protocol):
-    """The token-level engine, as the layers above it use it: from one thread at a time."""
-
-    def add(self, job: Job) -> None: ...
-    def abort(self, job: Job) -> None: ...
-    def has_work(self) -> bool: ...
-    def step(self) -> list[Update]: ...
-    def stats(self) -> EngineStats: ...
-    def close(self) -> None: ...
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,11 @@
 
 import logging
 
-from tonnage.core.heap import return_free_memory
+from tonnage.core.jobs import Core
 from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.core.packages import require_extra
+from tonnage.core.process import return_free_memory
 from tonnage.engine.args import EngineArgs
 from tonnage.engine.generation import (
     WAIVE,
@@ -17,7 +18,7 @@ from tonnage.engine.generation import (
 )
 from tonnage.engine.gpu_context import with_measured_context
 from tonnage.engine.preflight import require_fit, text_files
-from tonnage.engine.served_model import Core, ModelConfig, ServedModel
+from tonnage.engine.served_model import ModelConfig, ServedModel
 from tonnage.kernels.choose import require_backend
 from tonnage.models.config import Config
 from tonnage.models.config_files import load_config

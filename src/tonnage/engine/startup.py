@@ -5,17 +5,18 @@ Code for speech, pooling and images is imported only for a model that needs it.
 
 import logging
 
-from tonnage.core.heap import return_free_memory
+from tonnage.core.jobs import Core
 from tonnage.core.log import show_log
 from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.core.packages import require_extra
+from tonnage.core.process import return_free_memory
 from tonnage.engine.adapters import AdapterChecker
 from tonnage.engine.args import EngineArgs
 from tonnage.engine.generation import Generation, load_generation
 from tonnage.engine.images import Images, NoImages
 from tonnage.engine.preflight import open_model, plan_here, preflight, require_fit, text_files
-from tonnage.engine.served_model import Core, ModelConfig, ServedModel
+from tonnage.engine.served_model import ModelConfig, ServedModel
 from tonnage.engine.speech_flags import speech_spec
 from tonnage.kernels.choose import require_backend
 from tonnage.models.config_files import load_config

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tonnage.core.jobs import TokenLogprobs
 from tonnage.core.options import FloatType, KvType
-from tonnage.models.rope import Rope
+from tonnage.models.rope_spec import Rope
 from tonnage.models.spec import Activation, Routing
 from tonnage.models.weights import Matrix
 from tonnage.planner.cache import HeadShape

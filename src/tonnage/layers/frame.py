@@ -18,7 +18,7 @@ from tonnage.kernels.interface import (
 )
 from tonnage.layers.peers import Peers
 from tonnage.models.lora import LowRank
-from tonnage.models.rope import Rope
+from tonnage.models.rope_spec import Rope
 from tonnage.models.spec import Activation, Attention, LinearAttention, PagedMixer
 from tonnage.models.weights import Matrix, Norm, Vector
 from tonnage.planner.cache import head_shape

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tonnage.models.blueprint import Blueprint, linear
-from tonnage.models.rope import Rope
+from tonnage.models.rope_spec import Rope
 from tonnage.models.spec import Attention, Branch, DenseMlp, Layer, ModelSpec
 from tonnage.models.weights import Matrix, Norm, Part
 

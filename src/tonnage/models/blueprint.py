@@ -8,7 +8,8 @@ from typing import Any, Self
 from tonnage.core.model_files import WeightStem
 from tonnage.core.options import FloatType
 from tonnage.models.config import Config
-from tonnage.models.rope import Rope, assuming_rope, read_context, read_rope
+from tonnage.models.rope import assuming_rope, read_context, read_rope
+from tonnage.models.rope_spec import Rope
 from tonnage.models.spec import Activation, Attention, Body, Branch, DenseMlp, Layer, ModelSpec, Moe, Routing
 from tonnage.models.weights import Matrix, Norm, Part, split_module
 

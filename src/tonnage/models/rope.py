@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tonnage.models.config import Config
+from tonnage.models.rope_spec import Rope
 
 # The last two hold settings by kind of layer. A family that has them takes them apart first.
 _UNIMPLEMENTED = (
@@ -15,18 +16,6 @@ _UNIMPLEMENTED = (
     "full_attention",
     "sliding_attention",
 )
-
-
-@dataclass(frozen=True)
-class Rope:
-    """Pair i of a head turns by position * frequencies[i]; a head's remaining values do not turn."""
-
-    frequencies: tuple[float, ...]
-    amplitude: float = 1.0  # scales the cosines and sines
-    interleaved: bool = False  # pair i is values (2i, 2i + 1), not (i, i + len(frequencies))
-    # LongRoPE: all positions of a sequence that has more than `short_tokens` tokens turn by these instead.
-    long_frequencies: tuple[float, ...] = ()
-    short_tokens: int = 0
 
 
 def rope_settings(config: Config) -> Config:

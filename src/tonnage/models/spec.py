@@ -9,7 +9,7 @@ from tonnage.core.model_files import WeightStem
 from tonnage.core.options import FloatType
 from tonnage.models.image_tower import ImageTower
 from tonnage.models.pooler import Pooler
-from tonnage.models.rope import Rope
+from tonnage.models.rope_spec import Rope
 from tonnage.models.weights import Matrix, Norm, Vector, Weight
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "sigmoid"]

@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tonnage.core.errors import TonnageError
 from tonnage.core.options import Options
-from tonnage.core.resident import resident_bytes
+from tonnage.core.process import resident_bytes
 from tonnage.core.sizes import ceil_div
 from tonnage.core.version import VERSION
 from tonnage.planner.hardware import Hardware, detect_hardware

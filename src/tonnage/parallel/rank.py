@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from tonnage.core.errors import TonnageError
 from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options
-from tonnage.core.resident import resident_bytes
+from tonnage.core.process import resident_bytes
 from tonnage.layers.peers import Peers
 from tonnage.models.spec import ModelSpec
 from tonnage.parallel.channel import Channel, encode, listen_at

@@ -4,7 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from tonnage.core.forks import finalize_in_this_process
+from tonnage.core.process import finalize_in_this_process
 from tonnage.parallel.channel import Message, encode
 from tonnage.parallel.roster import Member, Roster
 from tonnage.planner.plan import Parallel

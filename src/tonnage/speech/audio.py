@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tonnage.core.errors import InputError, TonnageError
-from tonnage.core.resident import ResidentBytes, resident_bytes
+from tonnage.core.process import ResidentBytes, resident_bytes
 from tonnage.core.sizes import KIB, format_bytes
 from tonnage.models.whisper import SAMPLE_RATE
 from tonnage.planner.speech import DECODER_HEAP_BYTES

@@ -17,7 +17,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tonnage.core.heap import return_free_memory
+from tonnage.core.process import return_free_memory
 from tonnage.text.json_schema import rewrite_schema
 
 CPU_SECONDS = 3

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from tonnage.core.errors import InputError, TonnageError
-from tonnage.core.heap import return_free_memory
 from tonnage.core.jobs import PlacedImage
+from tonnage.core.process import return_free_memory
 from tonnage.models.image_tower import ImageTower, Size
 from tonnage.models.mistral3 import PixtralTower
 from tonnage.models.phi3 import Phi3Tower

@@ -10,7 +10,7 @@ import torch
 import triton
 
 from tonnage.core.errors import DoesNotFitError, TonnageError
-from tonnage.core.forks import finalize_in_this_process
+from tonnage.core.process import finalize_in_this_process
 from tonnage.core.sizes import format_bytes
 from tonnage.kernels.host_memory import HostLane, allocate_host
 from tonnage.kernels.interface import HostBytes, Lane

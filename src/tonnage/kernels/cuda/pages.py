@@ -16,7 +16,7 @@ from tonnage.kernels.cuda.numbers import to_fp8
 from tonnage.kernels.cuda.rows import TILE_VALUES, tiling
 from tonnage.kernels.interface import PagedCache
 from tonnage.kernels.torch_weights import TORCH_TYPES
-from tonnage.models.rope import Rope
+from tonnage.models.rope_spec import Rope
 from tonnage.planner.cache import PAGE_TOKENS
 from tonnage.planner.weights import BLOCK
 

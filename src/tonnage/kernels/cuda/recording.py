@@ -23,7 +23,7 @@ from tonnage.kernels.interface import (
     Update,
     require_rms,
 )
-from tonnage.models.rope import Rope
+from tonnage.models.rope_spec import Rope
 from tonnage.models.spec import Activation, Routing
 
 logger = logging.getLogger("tonnage")

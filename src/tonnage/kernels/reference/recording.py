@@ -19,7 +19,7 @@ from tonnage.kernels.interface import (
 )
 from tonnage.kernels.reference.storage import read_page, write_token
 from tonnage.kernels.torch_weights import weights_of
-from tonnage.models.rope import Rope
+from tonnage.models.rope_spec import Rope
 from tonnage.models.spec import Activation, Routing
 from tonnage.planner.cache import PAGE_TOKENS
 

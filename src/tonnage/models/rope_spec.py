@@ -1,0 +1,15 @@
+"""Rotary position embeddings (RoPE), as the kernels take them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Pair i of a head turns by position * frequencies[i]; a head's remaining values do not turn."""
+
+    frequencies: tuple[float, ...]
+    amplitude: float = 1.0  # scales the cosines and sines
+    interleaved: bool = False  # pair i is values (2i, 2i + 1), not (i, i + len(frequencies))
+    # LongRoPE: all positions of a sequence that has more than `short_tokens` tokens turn by these instead.
+    long_frequencies: tuple[float, ...] = ()
+    short_tokens: int = 0
