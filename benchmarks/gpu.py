@@ -20,22 +20,22 @@ from typing import Any, NamedTuple
 import torch
 
 from tonnage.core.errors import TonnageError
+from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.jobs import Job, Sampling
-from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.core.sizes import GIB
-from tonnage.engine.core import EngineCore
-from tonnage.engine.gpu_context import with_measured_context
-from tonnage.engine.preflight import plan_here
+from tonnage.engine.loop.core import EngineCore
+from tonnage.engine.startup.gpu_context import with_measured_context
+from tonnage.engine.startup.preflight import plan_here
 from tonnage.kernels.cuda.device import Device, open_device
 from tonnage.kernels.torch_weights import TORCH_TYPES
 from tonnage.models.registry import load_spec
-from tonnage.models.spec import ModelSpec
-from tonnage.models.weights import Matrix
-from tonnage.planner.hardware import Gpu, detect_gpus
+from tonnage.planner.hardware.detect import Gpu, detect_gpus
 from tonnage.planner.plan import Plan
 from tonnage.planner.precision import as_run_on
-from tonnage.planner.weights import bundle_bytes
+from tonnage.spec.model import ModelSpec
+from tonnage.spec.weight_layout import bundle_bytes
+from tonnage.spec.weights import Matrix
 
 TARGET = 0.8
 LLAMA_8B = {"architectures": ["LlamaForCausalLM"], "dtype": "bfloat16", "num_hidden_layers": 32, "vocab_size": 128256}

@@ -15,7 +15,7 @@ from benchmarks.peer_tools import model_folder, output_of
 from benchmarks.workloads import THREADS, Workload
 from tonnage.core.sizes import MIB
 from tonnage.kernels.host_memory import allocate_host
-from tonnage.runner.spill_file import SpillFile
+from tonnage.runner.offload.stores import SpillFile
 
 # With scales and zero points. The head is never below int8.
 _WEIGHT_BYTES = {"16-bit": 2.0, "int8": 1 + 2 / 64, "int4": 0.5 + 4 / 32}

@@ -19,13 +19,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tonnage.core.model_files import ModelFiles
+from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.core.sizes import GIB, MIB
-from tonnage.engine.core import EngineCore
-from tonnage.engine.preflight import plan_here
+from tonnage.engine.loop.core import EngineCore
+from tonnage.engine.startup.preflight import plan_here
 from tonnage.models.registry import load_spec
-from tonnage.planner.machine import Machine
+from tonnage.planner.hardware.linux import Machine
 
 # Mistral 7B's layers, as many as the size asks for. The vocabulary is small, so that nearly every byte is quantized.
 HIDDEN, INNER, KEYS, VOCABULARY, GROUP = 4096, 14336, 1024, 4096, 128

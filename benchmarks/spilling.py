@@ -8,7 +8,7 @@ from benchmarks.limits import disk_read_bytes_s
 from benchmarks.served import Served, decode_speed
 from benchmarks.workloads import WORKLOADS, random_prompt
 from tonnage.core.options import Options
-from tonnage.planner.hardware import detect_hardware
+from tonnage.planner.hardware.detect import detect_hardware
 
 CONTEXT, NEW = 8000, 24
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 from tonnage.core.version import VERSION
 
 if TYPE_CHECKING:
-    from tonnage.core.errors import DoesNotFitError, EngineDeadError, InputError, OverloadedError, TonnageError
-    from tonnage.core.logprobs import Logprob
-    from tonnage.core.lora_request import LoRARequest
-    from tonnage.core.outputs import CompletionOutput, RequestOutput
-    from tonnage.core.pooling_outputs import (
+    from tonnage.config.engine_args import AsyncEngineArgs, EngineArgs
+    from tonnage.core.api.logprobs import Logprob
+    from tonnage.core.api.lora_request import LoRARequest
+    from tonnage.core.api.outputs import CompletionOutput, RequestOutput
+    from tonnage.core.api.pooling_outputs import (
         ClassificationOutput,
         ClassificationRequestOutput,
         EmbeddingOutput,
@@ -20,11 +20,11 @@ if TYPE_CHECKING:
         ScoringOutput,
         ScoringRequestOutput,
     )
-    from tonnage.core.pooling_params import PoolerConfig, PoolingParams
-    from tonnage.core.prompts import TextPrompt, TokensPrompt
-    from tonnage.core.sampling_params import RequestOutputKind, SamplingParams
-    from tonnage.core.structured_outputs import GuidedDecodingParams, StructuredOutputsParams
-    from tonnage.engine.args import AsyncEngineArgs, EngineArgs
+    from tonnage.core.api.pooling_params import PoolerConfig, PoolingParams
+    from tonnage.core.api.prompts import TextPrompt, TokensPrompt
+    from tonnage.core.api.sampling_params import RequestOutputKind, SamplingParams
+    from tonnage.core.api.structured_outputs import GuidedDecodingParams, StructuredOutputsParams
+    from tonnage.core.errors import DoesNotFitError, EngineDeadError, InputError, OverloadedError, TonnageError
     from tonnage.engine.async_engine import AsyncLLMEngine
     from tonnage.engine.forecast import plan
     from tonnage.engine.llm import LLM
@@ -69,10 +69,10 @@ __all__ = [
 
 _HOMES = {
     "core.errors": ("DoesNotFitError", "EngineDeadError", "InputError", "OverloadedError", "TonnageError"),
-    "core.logprobs": ("Logprob",),
-    "core.lora_request": ("LoRARequest",),
-    "core.outputs": ("CompletionOutput", "RequestOutput"),
-    "core.pooling_outputs": (
+    "core.api.logprobs": ("Logprob",),
+    "core.api.lora_request": ("LoRARequest",),
+    "core.api.outputs": ("CompletionOutput", "RequestOutput"),
+    "core.api.pooling_outputs": (
         "ClassificationOutput",
         "ClassificationRequestOutput",
         "EmbeddingOutput",
@@ -82,11 +82,11 @@ _HOMES = {
         "ScoringOutput",
         "ScoringRequestOutput",
     ),
-    "core.pooling_params": ("PoolerConfig", "PoolingParams"),
-    "core.prompts": ("TextPrompt", "TokensPrompt"),
-    "core.sampling_params": ("RequestOutputKind", "SamplingParams"),
-    "core.structured_outputs": ("GuidedDecodingParams", "StructuredOutputsParams"),
-    "engine.args": ("AsyncEngineArgs", "EngineArgs"),
+    "core.api.pooling_params": ("PoolerConfig", "PoolingParams"),
+    "core.api.prompts": ("TextPrompt", "TokensPrompt"),
+    "core.api.sampling_params": ("RequestOutputKind", "SamplingParams"),
+    "core.api.structured_outputs": ("GuidedDecodingParams", "StructuredOutputsParams"),
+    "config.engine_args": ("AsyncEngineArgs", "EngineArgs"),
     "engine.async_engine": ("AsyncLLMEngine",),
     "engine.forecast": ("plan",),
     "engine.llm": ("LLM",),

@@ -31,7 +31,7 @@ def vllm(monkeypatch):
         given = {each.name: getattr(args, each.name) for each in fields(args)} | {"max_model_len": 1024}
         return fake_model(FakeCore(says(" one two three")), **given)
 
-    monkeypatch.setattr("tonnage.engine.startup.prepare_model", prepare)
+    monkeypatch.setattr("tonnage.engine.startup.load.prepare_model", prepare)
     monkeypatch.setattr(logging.getLogger("tonnage"), "handlers", [])  # the shim sets both, and this undoes it
     monkeypatch.setattr(logging.getLogger("tonnage"), "propagate", True)
     monkeypatch.syspath_prepend(SHIM_FOLDER)

@@ -13,7 +13,7 @@ from tonnage.cli.command_line import read_command_line
 from tonnage.cli.flags import FlagParser
 from tonnage.cli.main import main
 from tonnage.core.sizes import GIB
-from tonnage.engine.preflight import open_model, preflight
+from tonnage.engine.startup.preflight import open_model, preflight
 
 
 @pytest.fixture
@@ -182,7 +182,7 @@ def test_serve_reads_the_command_as_plan_read_its_flags(model, run):
 
 
 def test_the_command_spells_adapters_that_python_gave_as_objects(model, monkeypatch):
-    monkeypatch.setattr("tonnage.engine.args.stated_rank", lambda files: 8)
+    monkeypatch.setattr("tonnage.config.engine_args.stated_rank", lambda files: 8)
     printed = tonnage.plan(model, gpu="h100", lora_modules=[tonnage.LoRARequest("a", 1, model)], hf_token=False)
     served = read_command_line(FlagParser("serve", ""), shlex.split(printed["command"])[2:])
     assert [(each.name, each.path) for each in served.engine.lora_modules] == [("a", model)]

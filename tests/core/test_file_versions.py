@@ -4,9 +4,9 @@ from unittest.mock import Mock
 
 import pytest
 
-from tonnage.core import file_versions
 from tonnage.core.errors import InputError
-from tonnage.core.file_versions import FileVersion
+from tonnage.core.files import file_versions
+from tonnage.core.files.file_versions import FileVersion
 
 
 @pytest.fixture

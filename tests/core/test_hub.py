@@ -11,7 +11,7 @@ from safetensors.numpy import save
 
 from tests.support.fake_hub import REPO, FakeHub
 from tonnage.core.errors import InputError
-from tonnage.core.model_files import ModelFiles
+from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.models.registry import load_spec
 
@@ -118,7 +118,7 @@ def test_a_wrong_name_or_revision_gives_one_line(hub):
 def test_a_download_whose_server_is_killed_leaves_no_partial_file(hub, tmp_path):
     reached, ended = threading.Event(), threading.Event()
     hub.midway = lambda name: name == "model.safetensors" and (reached.set(), ended.wait())
-    script = f"from tonnage.core.model_files import ModelFiles; ModelFiles.open({REPO!r}).weight_paths()"
+    script = f"from tonnage.core.files.model_files import ModelFiles; ModelFiles.open({REPO!r}).weight_paths()"
     try:
         with subprocess.Popen([sys.executable, "-c", script]) as server:
             reached.wait()

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tonnage.core.errors import InputError
-from tonnage.core.model_files import ModelFiles
+from tonnage.core.files.model_files import ModelFiles
 
 
 @pytest.mark.parametrize("spelling", ["{}", "{}/", "{}/config.json", "~"])

@@ -1,4 +1,4 @@
-from tonnage.core.structured_outputs import GuidedDecodingParams
+from tonnage.core.api.structured_outputs import GuidedDecodingParams
 
 
 def test_optional_fields_that_ask_for_nothing_give_no_constraint():

@@ -3,7 +3,7 @@ import pytest
 from tests.support.logs import BLOCKS, FAILURES, OOM, SGLANG, WEIGHTS, frame, header, read, too_few_gib, too_few_tokens
 from tests.support.planning import save_config
 from tonnage.doctor.findings import Loss
-from tonnage.planner.catalogue import find_gpu
+from tonnage.planner.hardware.gpus import find_gpu
 
 
 def flags(log, **given):

@@ -21,8 +21,8 @@ from tests.support.logs import (
     too_few_gib,
     too_few_tokens,
 )
-from tonnage.doctor import events, lines
 from tonnage.doctor.diagnose import diagnose
+from tonnage.doctor.log import events, lines
 
 INFO = "INFO 04-15 00:05:58 [worker.py:267] "
 PREFIXES = [

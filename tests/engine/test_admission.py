@@ -6,9 +6,9 @@ import pytest
 from tests.support.fake_core import FakeCore, fake_engine, fake_model, says
 from tests.support.tiny_tokenizer import byte_level
 from tonnage import InputError, LLMEngine, OverloadedError, RequestOutputKind, SamplingParams
+from tonnage.core.budget import Reserve
 from tonnage.core.sizes import KIB, MIB
-from tonnage.engine.reserve import Reserve
-from tonnage.text.long_text import PIECE_CHARS
+from tonnage.text.tokenizer.long_text import PIECE_CHARS
 
 
 def smallest_engine(context, core=None, **flags):

@@ -11,15 +11,15 @@ import pytest
 from tests.support.fake_core import fake_engine, fake_model
 from tests.support.tiny_tokenizer import START
 from tonnage import EngineDeadError, InputError, LLMEngine, SamplingParams
+from tonnage.core.budget import Reserve
 from tonnage.core.process import resident_bytes
 from tonnage.core.sizes import MIB
-from tonnage.engine import chat_renderer
-from tonnage.engine.chat_renderer import ChatPrompt, ChatRenderer
-from tonnage.engine.intake import Submission
-from tonnage.engine.lanes import SLOW_THREADS, is_small
-from tonnage.engine.reserve import Reserve
-from tonnage.planner.allowances import RENDERER_BYTES
-from tonnage.text.messages import ChatInput
+from tonnage.engine.inputs import chat_renderer
+from tonnage.engine.inputs.chat_renderer import ChatPrompt, ChatRenderer
+from tonnage.engine.inputs.lanes import SLOW_THREADS, is_small
+from tonnage.engine.inputs.processor import Submission
+from tonnage.planner.memory.allowances import RENDERER_BYTES
+from tonnage.text.chat.messages import ChatInput
 
 LOOP = "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}"
 TEMPLATE = (

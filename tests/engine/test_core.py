@@ -14,14 +14,14 @@ from safetensors.numpy import load_file, save_file
 
 from tests.soak.tiny_llama import KV_BYTES_PER_TOKEN, VOCABULARY, write_tiny_llama
 from tonnage.core.errors import NumericalError, SpillError
+from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.jobs import Job, Sampling
-from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options, Speculation
 from tonnage.core.sizes import MIB
-from tonnage.engine.core import EngineCore
+from tonnage.engine.loop.core import EngineCore
 from tonnage.kernels.reference.backend import ReferenceBackend
 from tonnage.models.registry import load_spec
-from tonnage.planner.hardware import detect_hardware
+from tonnage.planner.hardware.detect import detect_hardware
 from tonnage.planner.ladder import make_plan
 
 CONTEXT = 4096
@@ -213,7 +213,7 @@ def test_a_failing_disk_fails_the_spilled_request_alone(engine, break_disk, monk
 
 def test_a_full_disk_costs_resident_requests_only_their_cache_and_is_logged_once(engine, break_disk, monkeypatch):
     jobs, warnings = [Job(prompt(200, seed % 2), 5, Sampling(logprobs=0)) for seed in range(4)], []
-    monkeypatch.setattr("tonnage.engine.core.logger.warning", lambda *words: warnings.append(words))
+    monkeypatch.setattr("tonnage.engine.loop.core.logger.warning", lambda *words: warnings.append(words))
     with engine(**SMALL_POOL) as core:
         break_disk("pwritev", errno.ENOSPC)
         outcomes = [run(core, job)[0] for job in jobs]
@@ -261,7 +261,7 @@ def test_drafts_save_steps_and_change_no_token(engine, settings, length, samplin
 def test_a_stop_token_among_accepted_drafts_ends_the_job_there(engine, monkeypatch):
     with engine() as core:
         tokens = run(core, Job(prompt(30), 12))[0].tokens
-    monkeypatch.setattr("tonnage.scheduler.drafts.Drafter.guess", lambda *_: tokens[1:])
+    monkeypatch.setattr("tonnage.scheduler.ngram.Drafter.guess", lambda *_: tokens[1:])
     with engine(speculation=NGRAM) as core:
         (outcome,) = run(core, Job(prompt(30), 20, Sampling(stop_token_ids=frozenset({tokens[5]}))))
     assert (outcome.tokens, outcome.end, outcome.steps) == (tokens[:6], "stop", 2)

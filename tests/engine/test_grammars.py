@@ -14,11 +14,11 @@ import pytest
 from tests.support.fake_core import FakeCore, fake_engine, fake_model, says
 from tests.support.tiny_tokenizer import EOS, byte_level, tokens_of
 from tonnage import GuidedDecodingParams, InputError, LLMEngine, SamplingParams, StructuredOutputsParams
+from tonnage.core.budget import Reserve
 from tonnage.core.sizes import MIB
-from tonnage.engine import grammars
-from tonnage.engine.reserve import Reserve
-from tonnage.text.lark import grammar_source, tool_rules
-from tonnage.text.tool_formats import TOOL_FORMATS
+from tonnage.engine.loop import grammars
+from tonnage.text.grammar.lark import grammar_source, tool_rules
+from tonnage.text.parsers.tool_formats import TOOL_FORMATS
 
 
 def constrained(max_tokens=200, **structure):

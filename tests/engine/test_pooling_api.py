@@ -15,7 +15,9 @@ TEXTS = ["one two three", "Hello world", "the lazy dog"]
 @pytest.fixture
 def llm_of(monkeypatch):
     def make(pooler, core=None, **flags):
-        monkeypatch.setattr("tonnage.engine.startup.prepare_model", lambda _: fake_model(core, pooler=pooler, **flags))
+        monkeypatch.setattr(
+            "tonnage.engine.startup.load.prepare_model", lambda _: fake_model(core, pooler=pooler, **flags)
+        )
         return LLM("fake")
 
     return make

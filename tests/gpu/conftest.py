@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.gpu import first_gpu
 from tests.support.triton_rig import ON_GPU, mend_interpreter
-from tonnage.planner import hardware
+from tonnage.planner.hardware import detect
 
 
 @pytest.fixture(autouse=True)
@@ -15,6 +15,6 @@ def device(monkeypatch):
     mend_interpreter()
     if ON_GPU:
         gpu = first_gpu()
-        monkeypatch.setattr(hardware, "visible_cards", lambda: [(gpu.name, 6 << 30, 6 << 30, gpu.capability, None)])
+        monkeypatch.setattr(detect, "visible_cards", lambda: [(gpu.name, 6 << 30, 6 << 30, gpu.capability, None)])
     else:
         warnings.simplefilter("ignore", RuntimeWarning)

@@ -32,13 +32,13 @@ from tests.support.tiny_whisper import IDS, save_whisper
 from tests.support.triton_rig import ON_GPU
 from tests.vision import test_families as vision
 from tests.vision.conftest import tiny_vision
+from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.jobs import Adapter, Job, Sampling
-from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options
-from tonnage.engine.core import EngineCore
+from tonnage.engine.loop.core import EngineCore
 from tonnage.models.peft import read_adapter
 from tonnage.models.whisper import load_whisper
-from tonnage.planner.hardware import detect_gpus, detect_hardware
+from tonnage.planner.hardware.detect import detect_gpus, detect_hardware
 from tonnage.planner.speech import plan_speech
 from tonnage.speech.network import Network, Span
 

@@ -12,7 +12,7 @@ from tests.support.model_runs import PROMPT_LENGTHS, TOLERANCE, generate, larges
 from tests.support.tiny_models import build
 from tests.support.triton_rig import ON_GPU
 from tonnage.kernels.interface import Draw
-from tonnage.planner.cache import HeadShape
+from tonnage.spec.kv_layout import HeadShape
 
 FAMILIES = ("llama", "qwen3_moe", "gemma2", "phi3", "deepseek_v3", "minimax")
 LENGTHS = PROMPT_LENGTHS if ON_GPU else (2,)

@@ -3,8 +3,8 @@ import pytest
 
 from tests.support.kernel_rig import Rig, both, relative_error
 from tonnage.kernels.interface import PagedState
-from tonnage.models.rope_spec import Rope
-from tonnage.planner.cache import PAGE_TOKENS, HeadShape
+from tonnage.spec.kv_layout import PAGE_TOKENS, HeadShape
+from tonnage.spec.rope import Rope
 
 GROUPED, LATENT = HeadShape(2, 40), HeadShape(1, 56, latent=40)
 ROPE = Rope(tuple(0.7**i for i in range(8)), amplitude=1.1)

@@ -15,10 +15,10 @@ from tests.support.triton_rig import triton_backend
 from tonnage.kernels.cuda import uploads
 from tonnage.kernels.cuda.backend import CudaBackend
 from tonnage.kernels.interface import Draw, StepSize
-from tonnage.models.rope_spec import Rope
-from tonnage.models.spec import Routing
-from tonnage.models.weights import Matrix, Part
-from tonnage.planner.cache import HeadShape
+from tonnage.spec.kv_layout import HeadShape
+from tonnage.spec.model import Routing
+from tonnage.spec.rope import Rope
+from tonnage.spec.weights import Matrix, Part
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about the log of zero and masked lanes
 

@@ -6,8 +6,8 @@ import torch
 
 from tests.support.kernel_rig import Rig, as_bytes, both, matrix_of, relative_error
 from tonnage.kernels.interface import AwqCodes, Routes
-from tonnage.models.spec import Routing
-from tonnage.models.weights import Quantized
+from tonnage.spec.model import Routing
+from tonnage.spec.weights import Quantized
 
 FORMATS = {
     "bf16": None,

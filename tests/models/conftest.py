@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.tiny_models import build
-from tonnage.core.model_files import ModelFiles
+from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.models.registry import load_spec
 

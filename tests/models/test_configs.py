@@ -7,9 +7,9 @@ import pytest
 import transformers
 
 from tests.support.tiny_models import CONTEXT, NATIVE_NAMES
-from tonnage.core.model_files import ModelFiles
+from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import Options
-from tonnage.models.families import FAMILIES
+from tonnage.models.families.table import FAMILIES
 from tonnage.models.registry import load_spec
 
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
@@ -123,7 +123,7 @@ def test_params_json_repeats_its_windows_and_takes_overrides(spec_of):
 def test_describing_a_model_imports_nothing_heavy(tiny):
     program = """if True:
         import sys
-        from tonnage.core.model_files import ModelFiles
+        from tonnage.core.files.model_files import ModelFiles
         from tonnage.core.options import Options
         from tonnage.models.registry import load_spec
         load_spec(ModelFiles.open(sys.argv[1]), Options())

@@ -7,7 +7,7 @@ import pytest
 from tests.support.model_runs import TOLERANCE, generate, largest_error, prepare
 from tests.support.tiny_models import SHORT_TOKENS
 from tonnage.core.jobs import Job, Sampling
-from tonnage.engine.core import EngineCore
+from tonnage.engine.loop.core import EngineCore
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])

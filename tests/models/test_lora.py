@@ -24,12 +24,12 @@ from tests.support.thread_ranks import ThreadRanks
 from tests.support.tiny_models import build
 from tests.support.triton_rig import mend_interpreter
 from tonnage.core.errors import InputError
+from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.jobs import Adapter, Job, Sampling
-from tonnage.core.model_files import ModelFiles
 from tonnage.core.sizes import MIB
-from tonnage.engine.core import EngineCore
+from tonnage.engine.loop.core import EngineCore
 from tonnage.models.peft import read_adapter
-from tonnage.runner.tensor_files import TensorFiles
+from tonnage.runner.loader.tensor_files import TensorFiles
 
 SLOTS = {"max_loras": 2, "max_lora_rank": 8}
 PROMPT = [(7 * position) % 300 for position in range(100)]
@@ -79,7 +79,7 @@ def test_the_prefix_cache_keeps_adapters_apart(tiny, tmp_path, options):
 
 
 def test_adapters_are_cut_as_the_model_is(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("tonnage.engine.core.start_ranks", ThreadRanks)
+    monkeypatch.setattr("tonnage.engine.loop.core.start_ranks", ThreadRanks)
     assert_each_is_its_merged_model(tiny("phi3"), tmp_path, **layout(2, 2))
 
 
@@ -215,7 +215,7 @@ def test_an_adapter_that_changes_as_it_loads_is_not_served(tiny, tmp_path, monke
             weights.write_bytes((tmp_path / "b" / weights.name).read_bytes())
         return TensorFiles(*arguments)
 
-    monkeypatch.setattr("tonnage.runner.adapters.TensorFiles", opening)
+    monkeypatch.setattr("tonnage.runner.lora.TensorFiles", opening)
     with closing(EngineCore(files, spec, plan, options)) as core:
         core.add(Job(PROMPT[:9], 2, adapter=checked(tmp_path / "a", spec)))
         (failed,) = core.step()

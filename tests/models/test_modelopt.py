@@ -5,7 +5,7 @@ import pytest
 import tonnage
 from tests.support.planning import save_config
 from tonnage.core.errors import InputError
-from tonnage.core.model_files import ModelFiles
+from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.models.registry import load_spec
 

@@ -18,10 +18,10 @@ from tests.support.tiny_tokenizer import save_tokenizer
 from tests.support.triton_rig import mend_interpreter
 from tonnage import LLM, InputError, PoolingParams
 from tonnage.core.errors import NumericalError
-from tonnage.core.model_files import ModelFiles
+from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.models.registry import load_spec
-from tonnage.text.hf_tokenizer import HfTokenizer
+from tonnage.text.tokenizer.hf import HfTokenizer
 
 HIDDEN, POSITIONS, TOLERANCE = 64, 80, 1e-3
 SENTENCE = "config_sentence_transformers.json"

@@ -8,11 +8,11 @@ from dataclasses import replace
 import pytest
 
 from tonnage.core.errors import InputError
-from tonnage.core.model_files import ModelFiles
+from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import Options
-from tonnage.models.quantization import INT4, INT8
+from tonnage.models.quantization.apply import INT4, INT8
 from tonnage.models.registry import load_spec
-from tonnage.models.weights import Matrix, Quantized
+from tonnage.spec.weights import Matrix, Quantized
 
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "num_hidden_layers": 12}
 SIZES |= {"vocab_size": 1000, "max_position_embeddings": 512}

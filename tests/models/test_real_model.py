@@ -10,7 +10,7 @@ import transformers
 from tests.support.kernel_rig import BUILDS
 from tests.support.model_runs import prepare
 from tonnage.core.jobs import Job, Sampling
-from tonnage.engine.core import EngineCore
+from tonnage.engine.loop.core import EngineCore
 from tonnage.kernels.cpu import builds
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -11,7 +11,7 @@ import torch
 from tests.support.model_runs import generate
 from tests.support.tiny_models import NAMES, build
 from tonnage.core.errors import InputError
-from tonnage.models.config import Config
+from tonnage.models.common.config import Config
 
 
 def config_of(model):

@@ -20,7 +20,7 @@ from tests.support.tiny_models import NAMES, VOCABULARY, build
 from tonnage.core.errors import InputError, SpillError
 from tonnage.core.jobs import Job
 from tonnage.core.sizes import MIB
-from tonnage.engine.core import EngineCore
+from tonnage.engine.loop.core import EngineCore
 from tonnage.scheduler.pages import HOST
 
 pytestmark = pytest.mark.usefixtures("thread_ranks")
@@ -28,7 +28,7 @@ pytestmark = pytest.mark.usefixtures("thread_ranks")
 
 @pytest.fixture
 def thread_ranks(monkeypatch):
-    monkeypatch.setattr("tonnage.engine.core.start_ranks", ThreadRanks)
+    monkeypatch.setattr("tonnage.engine.loop.core.start_ranks", ThreadRanks)
 
 
 @pytest.fixture

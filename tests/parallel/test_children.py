@@ -17,7 +17,7 @@ from tests.support.tiny_models import VOCABULARY, build
 from tonnage.core.errors import EngineDeadError, InputError, TonnageError
 from tonnage.core.jobs import Job, Sampling
 from tonnage.core.sizes import MIB
-from tonnage.engine.core import EngineCore
+from tonnage.engine.loop.core import EngineCore
 
 SAMPLINGS = [
     Sampling(temperature=0.9, top_p=0.9, seed=1),

@@ -4,8 +4,8 @@ from tests.support.fake_machine import fake_machine
 from tonnage.core.errors import InputError
 from tonnage.core.options import Options
 from tonnage.core.sizes import GIB, MIB
-from tonnage.planner.budgets import host_budget_bytes
-from tonnage.planner.hardware import detect_hardware
+from tonnage.planner.hardware.detect import detect_hardware
+from tonnage.planner.memory.budgets import host_budget_bytes
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from tests.support.planning import config, machine, model, spec_of
 from tonnage.core.errors import InputError
 from tonnage.core.options import Options
 from tonnage.core.sizes import GIB, MIB, parse_size
-from tonnage.planner.hardware import Gpu
+from tonnage.planner.hardware.detect import Gpu
 from tonnage.planner.ladder import make_plan
 from tonnage.planner.report import render_plan
 

@@ -9,15 +9,15 @@ import pynvml
 import pytest
 
 from tests.support.planning import save_config
+from tonnage.config.engine_args import EngineArgs
 from tonnage.core.errors import InputError, TonnageError
 from tonnage.core.options import Options
 from tonnage.core.sizes import GIB, MIB
-from tonnage.engine import gpu_context
-from tonnage.engine.args import EngineArgs
-from tonnage.engine.preflight import open_model, preflight
-from tonnage.engine.startup import prepare_model
-from tonnage.planner import nvidia
-from tonnage.planner.hardware import detect_gpus
+from tonnage.engine.startup import gpu_context
+from tonnage.engine.startup.load import prepare_model
+from tonnage.engine.startup.preflight import open_model, preflight
+from tonnage.planner.hardware import nvidia
+from tonnage.planner.hardware.detect import detect_gpus
 
 
 def card(uuid, free_gib, name="NVIDIA A10", capability=(8, 6)):

@@ -10,11 +10,11 @@ import torch
 from tests.support.loading import assert_equal, loaded
 from tests.support.quantized_models import FORMATS, quantize
 from tonnage.core.errors import InputError
-from tonnage.core.model_files import ModelFiles
+from tonnage.core.files.model_files import ModelFiles
+from tonnage.core.files.safetensors_header import read_header
 from tonnage.core.options import Options
 from tonnage.models.registry import load_spec
-from tonnage.models.safetensors_header import read_header
-from tonnage.runner.checkpoint import Checkpoint
+from tonnage.runner.loader.checkpoint import Checkpoint
 
 MODULE = "model.layers.1.mlp.down_proj"
 

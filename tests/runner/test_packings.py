@@ -10,7 +10,7 @@ from tests.support.loading import assert_equal, loaded
 from tests.support.quantized_models import FORMATS, awq_tensors, gptq_tensors, quantize, rounded
 from tests.support.tiny_models import build
 from tonnage.kernels.cpu.builds import runnable_builds
-from tonnage.runner import tensor_files
+from tonnage.runner.loader import tensor_files
 
 BUILDS = ("reference", runnable_builds()[0])
 ONE_OF_EACH_LAYOUT = ("gptq, act-order", "awq", "w4a16, asymmetric", "w8a8, asymmetric", "fp8, per block", "mixed")

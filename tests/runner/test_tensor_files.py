@@ -6,8 +6,8 @@ import pytest
 from safetensors.numpy import save
 
 from tonnage.core.errors import InputError
-from tonnage.models.safetensors_header import read_header
-from tonnage.runner.tensor_files import TensorFiles
+from tonnage.core.files.safetensors_header import read_header
+from tonnage.runner.loader.tensor_files import TensorFiles
 
 OLD, NEW = (save({"t": np.full(4, value, np.uint8)}) for value in (1, 2))
 

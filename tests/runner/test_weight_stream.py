@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.far_device import FarDevice
 from tonnage.core.errors import SpillError
-from tonnage.runner.weight_stream import WeightStream
+from tonnage.runner.offload.weight_stream import WeightStream
 
 SIZES = {1: 8192, 3: 4096, 4: 12288, 6: 4096, 7: 8192}
 

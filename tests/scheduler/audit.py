@@ -3,8 +3,8 @@
 from collections import Counter
 
 from tonnage.core.sizes import ceil_div
-from tonnage.planner.cache import PAGE_TOKENS
 from tonnage.scheduler.pages import DEVICE
+from tonnage.spec.kv_layout import PAGE_TOKENS
 
 
 def audit(scheduler):

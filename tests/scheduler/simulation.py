@@ -8,10 +8,10 @@ from collections import Counter, deque
 
 from tests.scheduler.audit import audit
 from tonnage.core.jobs import Job, Sampling
-from tonnage.planner.cache import PAGE_TOKENS
 from tonnage.scheduler.limits import Limits
 from tonnage.scheduler.pages import DEVICE
 from tonnage.scheduler.scheduler import Scheduler, Step
+from tonnage.spec.kv_layout import PAGE_TOKENS
 
 GARBAGE = object()
 

@@ -9,7 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 from tests.scheduler.simulation import Simulation, text
 from tonnage.core.jobs import Adapter
 from tonnage.core.options import Speculation
-from tonnage.planner.cache import PAGE_TOKENS, pages_at_most
+from tonnage.spec.kv_layout import PAGE_TOKENS, pages_at_most
 
 CONTEXT = 640
 # For a longer search, with new seeds: TONNAGE_TEST_HISTORIES=2000

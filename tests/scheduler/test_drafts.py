@@ -3,8 +3,8 @@ import pytest
 from tests.scheduler.simulation import Simulation, text
 from tonnage.core.jobs import Job
 from tonnage.core.options import Speculation
-from tonnage.scheduler.drafts import Drafter
-from tonnage.scheduler.request import Request
+from tonnage.scheduler.ngram import Drafter
+from tonnage.scheduler.sequence import Request
 
 NGRAM = Speculation(num_speculative_tokens=7, prompt_lookup_max=4, prompt_lookup_min=2)
 
@@ -28,7 +28,7 @@ def test_a_guess_is_what_followed_the_longest_match():
 
 
 def test_a_collision_in_the_table_is_never_taken_for_a_match(monkeypatch):
-    monkeypatch.setattr("tonnage.scheduler.drafts._TABLE_ENTRIES", 3)
+    monkeypatch.setattr("tonnage.scheduler.ngram._TABLE_ENTRIES", 3)
     assert all(guess(text(length)) == [] for length in range(1, 30))
 
 

@@ -7,10 +7,10 @@ import pytest
 
 from tests.support.fake_core import FakeCore, fake_engine
 from tests.support.http_client import Client
+from tonnage.config.server_args import ServerOptions
 from tonnage.engine.async_engine import AsyncLLMEngine
+from tonnage.server.http.listener import listen
 from tonnage.server.http_server import HttpServer
-from tonnage.server.listener import listen
-from tonnage.server.options import ServerOptions
 
 
 @contextlib.contextmanager

@@ -11,8 +11,8 @@ from tests.support.fake_core import FakeCore, fake_engine
 from tests.support.http_client import wait_until
 from tonnage.core.errors import InputError
 from tonnage.core.sizes import KIB, MIB
-from tonnage.server.body import parse_body, parsing_bytes
-from tonnage.server.protocol import ChatRequest, CompletionRequest
+from tonnage.server.protocol.requests import ChatRequest, CompletionRequest
+from tonnage.server.serving.body import parse_body, parsing_bytes
 
 COMPLETIONS = "/v1/completions"
 HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"

@@ -7,7 +7,7 @@ import pytest
 from tests.support.fake_core import FakeCore, fake_engine
 from tests.support.http_client import read_events, wait_until
 from tonnage.core.sizes import KIB, MIB
-from tonnage.server.connection import IDLE_BYTES
+from tonnage.server.http.connection import IDLE_BYTES
 
 COMPLETIONS = "/v1/completions"
 LARGE_REPLY = {"prompt": "one", "max_tokens": 1000, "logprobs": 20}

@@ -12,7 +12,7 @@ from tests.support.fake_core import FakeCore, fake_engine
 from tests.support.http_client import read_events, wait_until
 from tests.support.tiny_tokenizer import EOS, SPECIAL_TOKENS, byte_level, sentencepiece
 from tonnage import AsyncEngineArgs, AsyncLLMEngine, TonnageError
-from tonnage.text.hf_tokenizer import HfTokenizer
+from tonnage.text.tokenizer.hf import HfTokenizer
 
 POOL_TOKENS = 256
 ARGUMENTS = ("{}", '{"a":1}', '{"a":{"b":2}}')  # empty, ending in a number, and ending in an object

@@ -11,7 +11,7 @@ from tests.support.fake_core import FakeCore, fake_engine, says
 from tests.support.tiny_tokenizer import tokens_of
 from tonnage.core.jobs import TokenLogprobs
 from tonnage.core.sizes import MIB
-from tonnage.server.pieces import Rows, json_pieces
+from tonnage.server.http.json_stream import Rows, json_pieces
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = {"messages": [{"role": "user", "content": "Hello"}]}

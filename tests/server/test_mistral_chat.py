@@ -4,7 +4,7 @@ from importlib.resources import files
 
 from tests.support.fake_core import FakeCore, fake_model
 from tonnage import AsyncLLMEngine
-from tonnage.text.messages import ChatInput
+from tonnage.text.chat.messages import ChatInput
 from tonnage.text.mistral import MistralChat, MistralTokenizer
 
 HELLO = {"role": "user", "content": "Hello [INST]"}

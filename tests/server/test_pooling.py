@@ -12,7 +12,7 @@ from tests.support.fake_core import CLASSIFIER, CROSS_ENCODER, EMBEDDER, HIDDEN,
 from tests.support.http_client import wait_until
 from tests.support.tiny_tokenizer import BOS, byte_level, tokens_of
 from tonnage.core.sizes import MIB
-from tonnage.server.connection_room import _SPARE_BYTES
+from tonnage.server.http.connection_room import _SPARE_BYTES
 
 EMBED = "/v1/embeddings"
 TEXTS = ["one two three", "Hello world", "the lazy dog"]

@@ -16,9 +16,9 @@ from tests.soak.tiny_llama import write_tiny_llama
 from tests.support.fake_server import COMMAND, ENDLESS_PROMPT, FATAL_PROMPT
 from tests.support.http_client import Client, read_events
 from tests.support.server_process import ServerProcess
+from tonnage.config.server_args import ServerOptions
 from tonnage.core.errors import TonnageError
-from tonnage.server.listener import listen, tls_context
-from tonnage.server.options import ServerOptions
+from tonnage.server.http.listener import listen, tls_context
 
 
 def start_stream(client, max_tokens):
@@ -106,7 +106,10 @@ def test_a_text_model_answers_without_the_code_of_other_models_or_of_the_docs(tm
         server.client().json("/v1/completions", {"prompt": "one", "max_tokens": 1})
         imported = re.findall(r"^import time:.*\| +(\S+)$", server.log(), re.MULTILINE)
     unwanted = r"(fastapi|torch|tonnage\.(speech|vision|planner\.speech|(engine|server)\.(pooling|image_intake))).*"
-    assert "tonnage.server.inference" in imported and [name for name in imported if re.fullmatch(unwanted, name)] == []
+    assert (
+        "tonnage.server.routes.completions" in imported
+        and [name for name in imported if re.fullmatch(unwanted, name)] == []
+    )
 
 
 def test_a_stale_unix_socket_is_replaced_but_a_live_one_or_a_file_is_not(tmp_path):

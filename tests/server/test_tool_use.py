@@ -10,8 +10,8 @@ import pytest
 from tests.support.fake_core import FakeCore, fake_engine
 from tests.support.tiny_tokenizer import CHAT_TEMPLATE, EOS, byte_level, with_special
 from tonnage import InputError
-from tonnage.server.options import ServerOptions
-from tonnage.text.tool_formats import TOOL_FORMATS
+from tonnage.config.server_args import ServerOptions
+from tonnage.text.parsers.tool_formats import TOOL_FORMATS
 
 CHAT = "/v1/chat/completions"
 CITY = {

@@ -17,11 +17,11 @@ from tests.support.audio_files import FORM, encoded, form, needs_espeak, spoken,
 from tests.support.http_client import read_events, wait_until
 from tests.support.tiny_whisper import save_whisper
 from tonnage.cli.main import main
-from tonnage.core.clips import Clip, Segment
+from tonnage.config.engine_args import EngineArgs
 from tonnage.core.errors import InputError
-from tonnage.engine.args import EngineArgs
 from tonnage.engine.async_engine import AsyncLLMEngine
-from tonnage.server.transcripts import text_transcript
+from tonnage.server.routes.transcripts import text_transcript
+from tonnage.speech.clips import Clip, Segment
 
 PATH = "/v1/audio/transcriptions"
 SHORT = encoded(sweep(0.9))

@@ -9,19 +9,19 @@ from transformers import WhisperFeatureExtractor
 from tests.support.audio_files import RATE, encoded, sweep
 from tests.support.planning import machine
 from tests.support.tiny_whisper import CONFIG, IDS, save_whisper
-from tonnage.core.clips import Clip, ClipJob
 from tonnage.core.errors import InputError, NumericalError
+from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.jobs import Sampling
-from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options
-from tonnage.models.config import Config
+from tonnage.models.common.config import Config
 from tonnage.models.whisper import load_whisper
 from tonnage.planner.speech import plan_speech
 from tonnage.speech import core as speech_core
+from tonnage.speech.clips import Clip, ClipJob
 from tonnage.speech.core import SpeechCore
 from tonnage.speech.network import Network, Span
 from tonnage.speech.vocabulary import Vocabulary
-from tonnage.text.hf_tokenizer import HfTokenizer
+from tonnage.text.tokenizer.hf import HfTokenizer
 
 
 class Rig:

@@ -24,16 +24,16 @@ from tonnage.core.sizes import KIB
 from tonnage.kernels.cuda import device
 from tonnage.kernels.cuda.backend import CudaBackend
 from tonnage.kernels.interface import NormWeight, PackedMatrix, PagedCache, Routes
-from tonnage.models.rope_spec import Rope
-from tonnage.models.weights import Matrix, Part
-from tonnage.planner.cache import HeadShape, layer_page_bytes
-from tonnage.planner.hardware import Gpu
+from tonnage.planner.hardware.detect import Gpu
 from tonnage.planner.ladder import make_plan
 from tonnage.planner.precision import as_run_on
-from tonnage.planner.weights import packed_bytes
-from tonnage.runner.checkpoint import RandomWeights
-from tonnage.runner.loader import Loader
+from tonnage.runner.loader.checkpoint import RandomWeights
+from tonnage.runner.loader.weights import Loader
 from tonnage.runner.runner import Runner
+from tonnage.spec.kv_layout import HeadShape, layer_page_bytes
+from tonnage.spec.rope import Rope
+from tonnage.spec.weight_layout import packed_bytes
+from tonnage.spec.weights import Matrix, Part
 
 # The processors, and the shared memory that one program may have, from NVIDIA's table of compute capabilities.
 CHIPS = {

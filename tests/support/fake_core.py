@@ -15,16 +15,16 @@ from typing import Any
 import numpy as np
 
 from tests.support.tiny_tokenizer import CHAT_TEMPLATE, EOS, SPECIAL_TOKENS, byte_level, tokens_of
+from tonnage.config.engine_args import AsyncEngineArgs
+from tonnage.config.generation_config import Generation
 from tonnage.core.jobs import EngineStats, Job, TierUse, TokenLogprobs, Update
 from tonnage.core.sizes import MIB
-from tonnage.engine.args import AsyncEngineArgs
 from tonnage.engine.async_engine import AsyncLLMEngine
-from tonnage.engine.generation import Generation
-from tonnage.engine.pooling_head import PoolingHead
-from tonnage.engine.served_model import ModelConfig, ServedModel
-from tonnage.models.pooler import Dense, Pooler
-from tonnage.text.chat_template import ChatTemplate
-from tonnage.text.tokenizer import Tokenizer
+from tonnage.engine.inputs.served_model import ModelConfig, ServedModel
+from tonnage.engine.loop.pooling_head import PoolingHead
+from tonnage.spec.pooler import Dense, Pooler
+from tonnage.text.chat.template import ChatTemplate
+from tonnage.text.tokenizer.base import Tokenizer
 
 Script = Callable[[Job], Iterable[int | Exception]]  # a job's tokens; an exception fails that job alone
 

@@ -1,6 +1,6 @@
 """A /proc and a /sys in a folder, spelled as Linux spells them."""
 
-from tonnage.planner.machine import Machine
+from tonnage.planner.hardware.linux import Machine
 
 
 def fake_machine(root, files=(), *, cgroup="", mounts=()):

@@ -6,8 +6,8 @@ import time
 from dataclasses import replace
 
 from tests.support.fake_core import FakeCore, counts, fake_model
+from tonnage.config.server_args import ServerOptions
 from tonnage.core.jobs import Job
-from tonnage.server.options import ServerOptions
 from tonnage.server.run import serve_model
 
 COMMAND = (sys.executable, "-m", "tests.support.fake_server")

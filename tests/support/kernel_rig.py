@@ -9,9 +9,9 @@ from tonnage.kernels.cpu.builds import runnable_builds
 from tonnage.kernels.interface import NormWeight, PackedMatrix, PagedCache
 from tonnage.kernels.reference.backend import ReferenceBackend
 from tonnage.kernels.torch_weights import TORCH_TYPES
-from tonnage.models.weights import Matrix, Part
-from tonnage.planner.cache import layer_page_bytes
-from tonnage.planner.weights import group_columns, packed_bytes
+from tonnage.spec.kv_layout import layer_page_bytes
+from tonnage.spec.weight_layout import group_columns, packed_bytes
+from tonnage.spec.weights import Matrix, Part
 
 BUILDS = [] if ON_GPU else [*runnable_builds(), "emulated"]  # `make test-gpu` needs no C++ build
 _BUFFERS = {"thread_scratch": 3 << 20, "shared_scratch": 16 << 20}

@@ -10,10 +10,10 @@ from tests.support.kernel_rig import Rig
 from tests.support.model_runs import prepare
 from tonnage.kernels.interface import PackedMatrix
 from tonnage.kernels.torch_weights import weights_of
-from tonnage.models.sharding import shard
-from tonnage.planner.weights import bundle_bytes
-from tonnage.runner.checkpoint import Checkpoint
-from tonnage.runner.loader import Loader
+from tonnage.runner.loader.checkpoint import Checkpoint
+from tonnage.runner.loader.weights import Loader
+from tonnage.spec.sharding import shard
+from tonnage.spec.weight_layout import bundle_bytes
 
 
 def loaded(folder, build="reference", share=(0, 1), buffer_bytes=1 << 20):

@@ -9,14 +9,14 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.jobs import EngineStats, Job, Sampling
-from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options
-from tonnage.engine.core import EngineCore
+from tonnage.engine.loop.core import EngineCore
 from tonnage.models.registry import load_spec
-from tonnage.planner.hardware import detect_hardware
+from tonnage.planner.candidate import least_pool_pages
+from tonnage.planner.hardware.detect import detect_hardware
 from tonnage.planner.ladder import make_plan
-from tonnage.planner.ledger import least_pool_pages
 
 TOLERANCE = 1e-3  # of a logprob, with fp32 weights and cache
 CHUNK_TOKENS = 48  # not a multiple of a page

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from tonnage.cli.command_line import read_command_line
 from tonnage.cli.flags import FlagParser
-from tonnage.core.model_files import ModelFiles
+from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.core.sizes import GIB
 from tonnage.models.registry import load_spec
-from tonnage.planner.hardware import Disk, Gpu, Hardware
+from tonnage.planner.hardware.detect import Disk, Gpu, Hardware
 
 
 def config(architecture="LlamaForCausalLM", **changes):

@@ -7,7 +7,7 @@ from pathlib import Path
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from tonnage.text.hf_tokenizer import HfTokenizer
+from tonnage.text.tokenizer.hf import HfTokenizer
 
 BOS, EOS, START = 0, 1, 2  # the ids of <s>, </s> and <|start|>
 SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}

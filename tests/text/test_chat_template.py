@@ -6,10 +6,10 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from tests.support.tiny_tokenizer import CHAT_TEMPLATE, SPECIAL_TOKENS, save_tokenizer
 from tonnage.core.errors import InputError
-from tonnage.core.model_files import ModelFiles
-from tonnage.text.chat_template import ChatTemplate
-from tonnage.text.messages import ChatInput
-from tonnage.text.template_files import read_templates
+from tonnage.core.files.model_files import ModelFiles
+from tonnage.text.chat.messages import ChatInput
+from tonnage.text.chat.template import ChatTemplate
+from tonnage.text.chat.template_files import read_templates
 
 RICH = """\
 {{- bos_token }}

@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.tiny_tokenizer import EOS, byte_level, sentencepiece
-from tonnage.text.detokenizer import Detokenizer
 from tonnage.text.stop_strings import StopStrings
+from tonnage.text.tokenizer.detokenizer import Detokenizer
 
 both_kinds = pytest.mark.parametrize("kind", [byte_level, sentencepiece])
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)

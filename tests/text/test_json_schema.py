@@ -11,8 +11,8 @@ import pytest
 
 from tests.support.schemas import FLAG, NULL, SCHEMAS, ref, whole
 from tonnage import StructuredOutputsParams
-from tonnage.text.grammar_trial import _Converter, new_matcher
-from tonnage.text.lark import grammar_source
+from tonnage.text.grammar.lark import grammar_source
+from tonnage.text.grammar.trial import _Converter, new_matcher
 
 TEXT = {"type": "string"}
 ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"

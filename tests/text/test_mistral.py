@@ -12,12 +12,12 @@ from mistral_common.protocol.instruct.request import ChatCompletionRequest
 
 from tests.support.tiny_tokenizer import save_tokenizer
 from tonnage import InputError
-from tonnage.core.model_files import ModelFiles
-from tonnage.text.detokenizer import Detokenizer
+from tonnage.core.files.model_files import ModelFiles
+from tonnage.text.chat.messages import ChatInput
 from tonnage.text.hf_style import HfStyleTokenizer
 from tonnage.text.loading import load_text
-from tonnage.text.messages import ChatInput
 from tonnage.text.mistral import MistralTokenizer
+from tonnage.text.tokenizer.detokenizer import Detokenizer
 
 DATA = files("mistral_common") / "data"
 FILES = {

@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.tiny_tokenizer import byte_level, tokens_of
-from tonnage.text.reasoning import thinking_after_prompt
-from tonnage.text.reply_events import FinishEvent, ReasoningEvent, TextEvent, ToolCallEvent
+from tonnage.text.parsers.events import FinishEvent, ReasoningEvent, TextEvent, ToolCallEvent
+from tonnage.text.parsers.reasoning import thinking_after_prompt
+from tonnage.text.parsers.tool_formats import TOOL_FORMATS
 from tonnage.text.reply_parser import ReplyParser
 from tonnage.text.reply_plan import ReplyPlan
-from tonnage.text.tool_formats import TOOL_FORMATS
 
 NEXT = "\n<|from|> assistant\n<|recipient|> "
 WRITERS = {

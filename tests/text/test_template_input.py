@@ -3,8 +3,8 @@
 import pytest
 
 from tonnage.core.errors import InputError
-from tonnage.text.chat_template import ChatTemplate
-from tonnage.text.messages import REASONING_KEYS, ChatInput
+from tonnage.text.chat.messages import REASONING_KEYS, ChatInput
+from tonnage.text.chat.template import ChatTemplate
 
 TURNS = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
 KNOWN_ROLES = (

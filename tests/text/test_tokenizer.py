@@ -6,9 +6,9 @@ import pytest
 
 from tests.support.tiny_tokenizer import BOS, EOS, byte_level, save_tokenizer, sentencepiece
 from tonnage.core.errors import InputError
-from tonnage.core.model_files import ModelFiles
-from tonnage.text.hf_tokenizer import HfTokenizer
-from tonnage.text.long_text import PIECE_CHARS, encode_in_pieces, measure
+from tonnage.core.files.model_files import ModelFiles
+from tonnage.text.tokenizer.hf import HfTokenizer
+from tonnage.text.tokenizer.long_text import PIECE_CHARS, encode_in_pieces, measure
 
 
 def test_special_tokens_come_from_both_config_files(tmp_path):

@@ -8,8 +8,8 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 
 from tests.support.tiny_tokenizer import byte_level, sentencepiece
 from tonnage.core.errors import InputError
-from tonnage.core.model_files import ModelFiles
-from tonnage.text.hf_tokenizer import HfTokenizer
+from tonnage.core.files.model_files import ModelFiles
+from tonnage.text.tokenizer.hf import HfTokenizer
 
 TEXTS = ["The café one", "one </s> two", " a</s>b <|start|> c", "the [SEP] 日本"]
 TRAITS = {"lstrip": True, "rstrip": True, "normalized": False, "single_word": False, "special": True}

@@ -13,9 +13,9 @@ import tiktoken
 import transformers
 
 from tonnage.core.errors import InputError
-from tonnage.core.model_files import ModelFiles
+from tonnage.core.files.model_files import ModelFiles
+from tonnage.text.chat.messages import ChatInput
 from tonnage.text.loading import load_text
-from tonnage.text.messages import ChatInput
 
 MISTRAL_DATA = files("mistral_common") / "data"
 PARTS = [

@@ -13,14 +13,15 @@ from tests.support.planning import config
 from tests.support.tiny_tokenizer import CHAT_TEMPLATE, SPECIAL_TOKENS
 from tests.support.tiny_vision import PARTS_TEMPLATE, file_of, image_part, picture
 from tonnage.core.errors import InputError
-from tonnage.core.model_files import ModelFiles
-from tonnage.models import mistral3, mistral_format
-from tonnage.models.blueprint import Blueprint
-from tonnage.models.config import Config
-from tonnage.models.image_processor import Processor
-from tonnage.text.chat_template import ChatTemplate
+from tonnage.core.files.model_files import ModelFiles
+from tonnage.models.common import mistral_format
+from tonnage.models.common.builder import Blueprint
+from tonnage.models.common.config import Config
+from tonnage.models.common.image_processor import Processor
+from tonnage.models.families import mistral3
+from tonnage.text.chat.messages import IMAGE_MARK, ChatInput, ImageSpelling, image_sources
+from tonnage.text.chat.template import ChatTemplate
 from tonnage.text.loading import load_text
-from tonnage.text.messages import IMAGE_MARK, ChatInput, ImageSpelling, image_sources
 from tonnage.vision.pictures import checked
 from tonnage.vision.placing import Placer
 

@@ -17,13 +17,13 @@ from tests.support.thread_ranks import ThreadRanks
 from tests.support.tiny_models import build
 from tests.support.tiny_vision import NAMES, TOKENIZER, file_of, image_part, picture
 from tonnage import LLM, InputError, SamplingParams
-from tonnage.core.model_files import ModelFiles
+from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import Options
-from tonnage.engine import core
-from tonnage.models.image_tower import Size
+from tonnage.engine.loop import core
 from tonnage.models.registry import load_spec
-from tonnage.runner.checkpoint import RandomWeights
-from tonnage.runner.library_module import load_module
+from tonnage.runner.loader.checkpoint import RandomWeights
+from tonnage.runner.loader.torch_module import load_module
+from tonnage.spec.image_tower import Size
 from tonnage.vision.network import Network
 from tonnage.vision.pixtral import PixtralNetwork
 from tonnage.vision.smolvlm import SmolVlmNetwork

@@ -7,10 +7,10 @@ import pytest
 from tests.support.planning import config, machine, options, save_config, spec_of
 from tests.support.tiny_vision import NAMES
 from tonnage.core.errors import InputError
-from tonnage.core.model_files import ModelFiles
+from tonnage.core.files.model_files import ModelFiles
+from tonnage.core.files.safetensors_header import stored_tensors
 from tonnage.core.options import Options
 from tonnage.models.registry import load_spec
-from tonnage.models.safetensors_header import stored_tensors
 from tonnage.planner.ladder import make_plan
 from tonnage.planner.report import render_plan
 
@@ -83,7 +83,7 @@ def test_the_command_shows_the_tower_from_a_config_and_imports_no_library(tmp_pa
     done = subprocess.run([*command, "--gpu", "H100-80GB"], capture_output=True, text=True, check=True)
     assert "image tower" in done.stdout and "image work" in done.stdout
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "tonnage.planner.tower" in imported and not imported & {"torch", "transformers", "PIL"}
+    assert "tonnage.planner.memory.tower" in imported and not imported & {"torch", "transformers", "PIL"}
 
 
 def tower_with(folder, **contents):

@@ -7,7 +7,7 @@ from tests.support.http_client import wait_until
 from tests.support.image_host import image_host
 from tests.support.tiny_vision import file_of, image_part, picture
 from tonnage import AsyncEngineArgs, AsyncLLMEngine
-from tonnage.server.connection_room import _SPARE_BYTES
+from tonnage.server.http.connection_room import _SPARE_BYTES
 from tonnage.vision.urls import MAX_FETCHES
 
 CHAT, IMAGE = "/v1/chat/completions", picture(96, 50)

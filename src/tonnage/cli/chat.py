@@ -11,14 +11,14 @@ from typing import Any, cast
 
 from tonnage.cli.command_line import read_command_line
 from tonnage.cli.flags import FlagParser
+from tonnage.core.api.sampling_params import RequestOutputKind, SamplingParams
 from tonnage.core.errors import InputError
-from tonnage.core.sampling_params import RequestOutputKind, SamplingParams
-from tonnage.engine.chat_renderer import ChatPrompt
-from tonnage.engine.intake import Submission
+from tonnage.engine.inputs.chat_renderer import ChatPrompt
+from tonnage.engine.inputs.processor import Submission
+from tonnage.engine.inputs.text import TextDraft
 from tonnage.engine.llm_engine import LLMEngine
-from tonnage.engine.startup import prepare_model
-from tonnage.engine.text_intake import TextDraft
-from tonnage.text.messages import ChatInput
+from tonnage.engine.startup.load import prepare_model
+from tonnage.text.chat.messages import ChatInput
 
 logger = logging.getLogger("tonnage")
 

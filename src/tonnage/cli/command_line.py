@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from tonnage.cli.flags import FlagParser
+from tonnage.config.engine_args import AsyncEngineArgs
+from tonnage.config.server_args import ServerOptions
 from tonnage.core.errors import InputError
-from tonnage.engine.args import AsyncEngineArgs
-from tonnage.server.options import ServerOptions
 
 T = TypeVar("T")
 

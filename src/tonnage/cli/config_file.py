@@ -11,7 +11,7 @@ import yaml
 
 from tonnage.cli.flags import FlagParser
 from tonnage.core.errors import InputError
-from tonnage.core.text_files import read_text
+from tonnage.core.files.text_files import read_text
 
 logger = logging.getLogger("tonnage")
 

@@ -14,9 +14,9 @@ from typing import Any
 from tonnage.cli.flags import FlagParser
 from tonnage.cli.terminal import show
 from tonnage.core.errors import InputError
-from tonnage.core.shown import printable
+from tonnage.core.terminal import printable
 from tonnage.doctor.diagnose import diagnose
-from tonnage.planner.catalogue import checked_count, find_gpus
+from tonnage.planner.hardware.gpus import checked_count, find_gpus
 
 
 def run(words: Sequence[str]) -> int:

@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from tonnage.config.flag_values import SWITCH_WORDS, json_object
 from tonnage.core.errors import InputError
-from tonnage.engine.flag_values import SWITCH_WORDS, json_object
 
 logger = logging.getLogger("tonnage")
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tonnage.cli.flags import FlagParser
+from tonnage.config.plan_flags import PLAN_FLAGS
 from tonnage.core.errors import InputError
-from tonnage.engine.plan_flags import PLAN_FLAGS
 
 _UNKNOWN = "unknown"
 _TYPO_LIKENESS = 0.88  # --max-modle-len is above it, and vLLM's --max-num-scheduled-tokens below

@@ -8,11 +8,11 @@ from typing import Any
 from tonnage.cli.command_line import read_flags
 from tonnage.cli.lenient_flags import LenientParser
 from tonnage.cli.terminal import show
+from tonnage.config.engine_args import AsyncEngineArgs
+from tonnage.config.plan_flags import without_refused
+from tonnage.config.server_args import ServerOptions
 from tonnage.core.errors import DoesNotFitError, InputError
-from tonnage.engine.args import AsyncEngineArgs
 from tonnage.engine.forecast import Forecast, forecast
-from tonnage.engine.plan_flags import without_refused
-from tonnage.server.options import ServerOptions
 
 _NOT_FOR_SERVE = ("model", "model_name", "config", "gpu", "gpu_count", "json")
 _JSON_LISTS = ("allowed_origins", "allowed_methods", "allowed_headers")  # one word each, unlike other lists

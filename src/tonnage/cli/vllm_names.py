@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 import tonnage
 from tonnage.core.errors import EngineDeadError
 from tonnage.engine import async_engine
-from tonnage.engine.served_model import ModelConfig, ServedModel
+from tonnage.engine.inputs.served_model import ModelConfig, ServedModel
 
 VLLM_VERSION = "0.35.0"  # programs choose their calls, and the models that they offer, by it
 
@@ -31,7 +31,7 @@ class AsyncLLMEngine(async_engine.AsyncLLMEngine):
 
 class _EngineMetrics:
     def collect(self) -> Iterator[Any]:
-        from tonnage.server.metrics import Metrics
+        from tonnage.server.serving.metrics import Metrics
 
         for engine in itertools.islice((each for each in list(_engines) if each.is_running), 1):
             yield from Metrics(engine, sees_requests=False).collect()

@@ -7,13 +7,13 @@ from functools import cached_property
 
 from tonnage.core.errors import InputError
 from tonnage.core.sizes import GIB, KIB, parse_size
-from tonnage.doctor.forms import EARLIEST, LATEST, Version
 from tonnage.doctor.launch import Launch
-from tonnage.doctor.runs import WRAPPERS, Run
-from tonnage.models.ordinary import Described
-from tonnage.models.spec import Attention, LatentAttention, PagedMixer
-from tonnage.models.weights import Matrix
-from tonnage.planner.hardware import Gpu
+from tonnage.doctor.log.forms import EARLIEST, LATEST, Version
+from tonnage.doctor.log.runs import WRAPPERS, Run
+from tonnage.models.estimate import Described
+from tonnage.planner.hardware.detect import Gpu
+from tonnage.spec.model import Attention, LatentAttention, PagedMixer
+from tonnage.spec.weights import Matrix
 
 _BLOCK_TOKENS = 16  # vLLM's default
 _LARGEST_GPU_GIB = 288

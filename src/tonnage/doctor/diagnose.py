@@ -4,20 +4,20 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import IO
 
-from tonnage.core.shown import printable
+from tonnage.core.terminal import printable
 from tonnage.doctor.case import Case
 from tonnage.doctor.causes import budget, explain
 from tonnage.doctor.findings import Diagnosis, Finding, Fix, Loss
-from tonnage.doctor.forms import Phase
+from tonnage.doctor.fixes.other_engines import other_fixes
+from tonnage.doctor.fixes.tonnage_commands import tonnage_fixes
+from tonnage.doctor.fixes.vllm import vllm_fixes
 from tonnage.doctor.launch import read_launch
-from tonnage.doctor.lines import read_pieces
+from tonnage.doctor.log.forms import Phase
+from tonnage.doctor.log.lines import read_pieces
+from tonnage.doctor.log.runs import Paste, Run, read_paste
 from tonnage.doctor.named_model import describe, describe_if_at_hand, hub_name
-from tonnage.doctor.other_fixes import other_fixes
-from tonnage.doctor.runs import Paste, Run, read_paste
-from tonnage.doctor.tonnage_fix import tonnage_fixes
-from tonnage.doctor.vllm_fixes import vllm_fixes
-from tonnage.planner.catalogue import find_gpu
-from tonnage.planner.hardware import Gpu
+from tonnage.planner.hardware.detect import Gpu
+from tonnage.planner.hardware.gpus import find_gpu
 
 # Of the failures of one start, the first here is the cause, and the others follow from it.
 _ROOTS = (

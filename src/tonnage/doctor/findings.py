@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from enum import IntEnum
 from typing import Any
 
-from tonnage.core.shown import command_lines, shell_word, wrapped
+from tonnage.core.terminal import command_lines, shell_word, wrapped
 
 _ENGINE_NAMES = {"vllm": "vLLM", "sglang": "SGLang", "tgi": "TGI", "ollama": "Ollama", "llama.cpp": "llama.cpp"}
 

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from tonnage.config.engine_args import EngineArgs
+from tonnage.config.plan_flags import without_refused
+from tonnage.config.server_args import ServerOptions
+from tonnage.config.unsupported_flags import RefusedArgs
 from tonnage.core.errors import InputError
-from tonnage.doctor.given_flags import UNREADABLE
-from tonnage.engine.args import EngineArgs
-from tonnage.engine.foreign_args import RefusedArgs
-from tonnage.engine.plan_flags import without_refused
-from tonnage.server.options import ServerOptions
+from tonnage.doctor.log.given_flags import UNREADABLE
 
 _ENGINE_FLAGS = {each.name for each in fields(EngineArgs)}
 _SERVER_FLAGS = {each.name for each in fields(ServerOptions)}

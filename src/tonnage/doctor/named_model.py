@@ -6,10 +6,10 @@ import re
 import threading
 
 from tonnage.core.errors import InputError, TonnageError
-from tonnage.core.model_files import ModelFiles
+from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.doctor.launch import Launch
-from tonnage.models.ordinary import Described, describe_for_planning
+from tonnage.models.estimate import Described, describe_for_planning
 
 _PATIENCE_SECONDS = 3
 

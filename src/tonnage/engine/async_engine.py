@@ -10,29 +10,29 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequenc
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Self
 
+from tonnage.core.api.lora_request import LoRARequest
+from tonnage.core.api.outputs import RequestOutput
+from tonnage.core.api.pooling_outputs import PoolingOutput, PoolingRequestOutput
+from tonnage.core.api.pooling_params import PoolingParams, with_tokenization
+from tonnage.core.api.prompts import Prompt
+from tonnage.core.api.sampling_params import SamplingParams
 from tonnage.core.errors import EngineDeadError
 from tonnage.core.jobs import EngineStats
-from tonnage.core.lora_request import LoRARequest
-from tonnage.core.outputs import RequestOutput
-from tonnage.core.pooling_outputs import PoolingOutput, PoolingRequestOutput
-from tonnage.core.pooling_params import PoolingParams, with_tokenization
 from tonnage.core.process import ResidentBytes, resident_bytes
-from tonnage.core.prompts import Prompt
-from tonnage.core.sampling_params import SamplingParams
-from tonnage.engine.chat_renderer import ChatPrompt
-from tonnage.engine.engine_thread import EngineThread
-from tonnage.engine.front import EngineFront
-from tonnage.engine.intake import Draft, Submission
-from tonnage.engine.lanes import SLOW_THREADS, Lanes, TooSlowError, is_small
-from tonnage.engine.prompt_encoder import Side
-from tonnage.engine.reader import Reader
-from tonnage.engine.served_model import ModelConfig, ServedModel
-from tonnage.text.messages import ChatInput
+from tonnage.engine.base import EngineFront
+from tonnage.engine.inputs.chat_renderer import ChatPrompt
+from tonnage.engine.inputs.lanes import SLOW_THREADS, Lanes, TooSlowError, is_small
+from tonnage.engine.inputs.processor import Draft, Submission
+from tonnage.engine.inputs.prompt_encoder import Side
+from tonnage.engine.inputs.served_model import ModelConfig, ServedModel
+from tonnage.engine.loop.engine_thread import EngineThread
+from tonnage.engine.loop.output_processor import Reader
+from tonnage.text.chat.messages import ChatInput
 from tonnage.text.reply_plan import ReplyPlan
 
 if TYPE_CHECKING:
-    from tonnage.engine.pooling_intake import Inputs
-    from tonnage.engine.speech_intake import Audio
+    from tonnage.engine.inputs.pooling import Inputs
+    from tonnage.engine.inputs.speech import Audio
 
 
 class RequestHandle:

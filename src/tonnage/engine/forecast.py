@@ -4,21 +4,21 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from tonnage.config import flag_values as read
+from tonnage.config.engine_args import EngineArgs
+from tonnage.config.flag_table import Flag
+from tonnage.config.plan_flags import without_refused
+from tonnage.config.serve_command import serve_command
+from tonnage.config.speech_flags import speech_spec
 from tonnage.core.errors import InputError
-from tonnage.core.model_files import ModelFiles
+from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import FloatType, Options
-from tonnage.core.shown import command_lines, wrapped
-from tonnage.engine import flag_values as read
-from tonnage.engine.args import EngineArgs
-from tonnage.engine.flag_table import Flag
-from tonnage.engine.plan_flags import without_refused
-from tonnage.engine.preflight import departures, open_model, plan_here
-from tonnage.engine.serve_command import serve_command
-from tonnage.engine.speech_flags import speech_spec
-from tonnage.models.ordinary import describe_for_planning
+from tonnage.core.terminal import command_lines, wrapped
+from tonnage.engine.startup.preflight import departures, open_model, plan_here
+from tonnage.models.estimate import describe_for_planning
 from tonnage.models.whisper import WhisperSpec
-from tonnage.planner.catalogue import find_gpus, why_unsupported
-from tonnage.planner.hardware import Gpu, detect_hardware
+from tonnage.planner.hardware.detect import Gpu, detect_hardware
+from tonnage.planner.hardware.gpus import find_gpus, why_unsupported
 from tonnage.planner.plan import Plan
 from tonnage.planner.report import render_plan, render_sizing
 from tonnage.planner.sizing import Sizing, plan_for_gpus, size_every_gpu

@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from tonnage.core.errors import EngineDeadError, InputError, OverloadedError, TonnageError
-from tonnage.core.lora_request import LoRARequest
-from tonnage.core.outputs import RequestOutput
-from tonnage.core.pooling_outputs import (
+from tonnage.config.engine_args import EngineArgs
+from tonnage.core.api.lora_request import LoRARequest
+from tonnage.core.api.outputs import RequestOutput
+from tonnage.core.api.pooling_outputs import (
     ClassificationRequestOutput,
     EmbeddingRequestOutput,
     PoolingOutput,
@@ -24,16 +24,16 @@ from tonnage.core.pooling_outputs import (
     ScoringOutput,
     ScoringRequestOutput,
 )
-from tonnage.core.pooling_params import PoolingParams, PoolingTask, with_tokenization
-from tonnage.core.prompts import Prompt
-from tonnage.core.sampling_params import RequestOutputKind, SamplingParams
-from tonnage.engine.args import EngineArgs
-from tonnage.engine.chat_renderer import ChatPrompt
-from tonnage.engine.intake import Submission
+from tonnage.core.api.pooling_params import PoolingParams, PoolingTask, with_tokenization
+from tonnage.core.api.prompts import Prompt
+from tonnage.core.api.sampling_params import RequestOutputKind, SamplingParams
+from tonnage.core.errors import EngineDeadError, InputError, OverloadedError, TonnageError
+from tonnage.engine.inputs.chat_renderer import ChatPrompt
+from tonnage.engine.inputs.processor import Submission
 from tonnage.engine.llm_engine import LLMEngine
 from tonnage.engine.scoring import Scoring
+from tonnage.text.chat.messages import ChatInput
 from tonnage.text.hf_style import HfStyleTokenizer
-from tonnage.text.messages import ChatInput
 
 T = TypeVar("T")
 Adapters = LoRARequest | Sequence[LoRARequest | None] | None

@@ -8,18 +8,18 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from tonnage.core.api.lora_request import LoRARequest
+from tonnage.core.api.pooling_params import PoolingParams
+from tonnage.core.api.prompts import Prompt
+from tonnage.core.api.sampling_params import SamplingParams
 from tonnage.core.errors import EngineDeadError, InputError
 from tonnage.core.jobs import EngineStats
-from tonnage.core.lora_request import LoRARequest
-from tonnage.core.pooling_params import PoolingParams
 from tonnage.core.process import FORKED, deferred_signals
-from tonnage.core.prompts import Prompt
-from tonnage.core.sampling_params import SamplingParams
-from tonnage.engine.front import EngineFront
-from tonnage.engine.intake import Draft, Submission
-from tonnage.engine.reader import Reader
-from tonnage.engine.request_loop import RequestLoop
-from tonnage.engine.served_model import ServedModel
+from tonnage.engine.base import EngineFront
+from tonnage.engine.inputs.processor import Draft, Submission
+from tonnage.engine.inputs.served_model import ServedModel
+from tonnage.engine.loop.output_processor import Reader
+from tonnage.engine.loop.request_tracker import RequestLoop
 
 
 class LLMEngine(EngineFront):

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from tonnage.core.errors import InputError
-from tonnage.engine.pooling_encoder import Excerpt, Pair
-from tonnage.engine.pooling_head import Floats
-from tonnage.engine.served_model import ModelConfig
-from tonnage.models.pooler import Similarity
+from tonnage.engine.inputs.pooling_encoder import Excerpt, Pair
+from tonnage.engine.inputs.served_model import ModelConfig
+from tonnage.engine.loop.pooling_head import Floats
+from tonnage.spec.pooler import Similarity
 
 _SIMILARITIES: dict[Similarity, Callable[[Floats, Floats], Any]] = {
     "cosine": lambda one, other: np.clip((one * other).sum(), -1, 1),  # of unit vectors

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 
 from tonnage.core.jobs import TokenLogprobs
 from tonnage.core.options import FloatType, KvType
-from tonnage.models.rope_spec import Rope
-from tonnage.models.spec import Activation, Routing
-from tonnage.models.weights import Matrix
-from tonnage.planner.cache import HeadShape
+from tonnage.spec.kv_layout import HeadShape
+from tonnage.spec.model import Activation, Routing
+from tonnage.spec.rope import Rope
+from tonnage.spec.weights import Matrix
 
 # A back end's own array. The layers above only slice it, reshape it and assign one slice to another.
 Tensor = Any

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from tonnage.core.options import FloatType
 from tonnage.core.sizes import ceil_div, round_up
 from tonnage.kernels.interface import AWQ_PLACES, AwqCodes, Codes, HostBytes, PackedMatrix
-from tonnage.models.weights import Quantized
-from tonnage.planner.weights import BLOCK, group_columns
+from tonnage.spec.weight_layout import BLOCK, group_columns
+from tonnage.spec.weights import Quantized
 
 TORCH_TYPES = {
     "bf16": torch.bfloat16,

@@ -1,7 +1,7 @@
 """The mixers: grouped, latent and linear attention. In the equations, h is norm(x)."""
 
-from tonnage.layers.frame import Flow, Frame, by_head
-from tonnage.models.spec import Attention, LatentAttention, LinearAttention
+from tonnage.layers.graph_builder import Flow, Frame, by_head
+from tonnage.spec.model import Attention, LatentAttention, LinearAttention
 
 
 def add_attention(frame: Frame, flow: Flow, spec: Attention, layer: int) -> None:

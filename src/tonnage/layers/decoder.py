@@ -4,10 +4,11 @@ from dataclasses import replace
 
 from tonnage.kernels.interface import Backend, Tensor
 from tonnage.layers.attention import add_attention, add_latent_attention, add_linear_attention
-from tonnage.layers.frame import Flow, Frame, ImagesNeeded, Memory, Tail, Weights, WeightsNeeded
+from tonnage.layers.graph_builder import Flow, Frame, ImagesNeeded, Memory, Tail, Weights, WeightsNeeded
 from tonnage.layers.mlp import add_dense_mlp, add_moe
 from tonnage.layers.peers import Peers
-from tonnage.models.spec import (
+from tonnage.planner.plan import RankPlan
+from tonnage.spec.model import (
     Attention,
     Body,
     Branch,
@@ -19,7 +20,6 @@ from tonnage.models.spec import (
     Moe,
     Projection,
 )
-from tonnage.planner.plan import RankPlan
 
 
 class Decoder:

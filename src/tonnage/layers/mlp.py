@@ -1,8 +1,8 @@
 """The gated MLP, and mixtures of them. In the equations, h is norm(x)."""
 
 from tonnage.kernels.interface import Routes
-from tonnage.layers.frame import Flow, Frame
-from tonnage.models.spec import DenseMlp, Moe
+from tonnage.layers.graph_builder import Flow, Frame
+from tonnage.spec.model import DenseMlp, Moe
 
 
 def add_dense_mlp(frame: Frame, flow: Flow, spec: DenseMlp) -> None:

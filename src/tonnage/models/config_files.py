@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from tonnage.core.errors import InputError
-from tonnage.core.hub import UnreachableError
-from tonnage.core.model_files import ModelFiles
+from tonnage.core.files.hub import UnreachableError
+from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import FloatType, Options
-from tonnage.core.shown import model_word, shell_word
-from tonnage.models.config import Config
-from tonnage.models.mistral_format import translate_params
+from tonnage.core.terminal import model_word, shell_word
+from tonnage.models.common.config import Config
+from tonnage.models.common.mistral_format import translate_params
 
 _ADAPTER_CONFIG = "adapter_config.json"
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}

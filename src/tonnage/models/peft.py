@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tonnage.core.errors import InputError
-from tonnage.core.file_versions import FileVersion
-from tonnage.core.model_files import ModelFiles
-from tonnage.core.text_files import read_json_object
-from tonnage.models.config import Config
-from tonnage.models.lora import adapted_matrices
-from tonnage.models.safetensors_header import FLOAT_TYPES, StoredTensor, read_header
-from tonnage.models.spec import ModelSpec
+from tonnage.core.files.file_versions import FileVersion
+from tonnage.core.files.model_files import ModelFiles
+from tonnage.core.files.safetensors_header import FLOAT_TYPES, StoredTensor, read_header
+from tonnage.core.files.text_files import read_json_object
+from tonnage.models.common.config import Config
+from tonnage.spec.lora import adapted_matrices
+from tonnage.spec.model import ModelSpec
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.(?P<half>lora_[AB])(?:\.default)?\.weight")

@@ -2,17 +2,17 @@
 
 from dataclasses import replace
 
+from tonnage.core.api.pooling_params import ACTIVATION_NAMES, PoolerConfig
 from tonnage.core.errors import InputError
-from tonnage.core.hub import UnreachableError
+from tonnage.core.files.hub import UnreachableError
+from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.jobs import Pooling
-from tonnage.core.model_files import ModelFiles
 from tonnage.core.options import Options
-from tonnage.core.pooling_params import ACTIVATION_NAMES, PoolerConfig
-from tonnage.models.config import Config
-from tonnage.models.families import FAMILIES, Family
-from tonnage.models.pooler import Dense, HeadActivation, Pooler
+from tonnage.models.common.config import Config
+from tonnage.models.families.table import FAMILIES, Family
 from tonnage.models.sentence_transformers import SentenceModel
-from tonnage.models.spec import ModelSpec
+from tonnage.spec.model import ModelSpec
+from tonnage.spec.pooler import Dense, HeadActivation, Pooler
 
 _POOLING_TYPES: dict[str, Pooling] = {"CLS": "first", "LAST": "last", "MEAN": "mean", "ALL": "all"}
 _PROBLEMS: dict[str, HeadActivation] = {

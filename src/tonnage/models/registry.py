@@ -4,20 +4,20 @@ from collections import Counter
 from dataclasses import replace
 
 from tonnage.core.errors import InputError
-from tonnage.core.model_files import ModelFiles
+from tonnage.core.files.model_files import ModelFiles
+from tonnage.core.files.safetensors_header import FLOAT_TYPES, stored_tensors
 from tonnage.core.options import FloatType, Options
-from tonnage.models import mistral_format
-from tonnage.models.blueprint import Blueprint, Layout
-from tonnage.models.config import Config
+from tonnage.models.common import mistral_format
+from tonnage.models.common.builder import Blueprint, Layout
+from tonnage.models.common.config import Config
+from tonnage.models.common.image_processor import Processor
 from tonnage.models.config_files import config_filename, load_config, stated_dtype
-from tonnage.models.families import FAMILIES, Family, family_of
-from tonnage.models.image_processor import Processor
-from tonnage.models.lora import with_adapter_slots
+from tonnage.models.families.table import FAMILIES, Family, family_of
 from tonnage.models.pooling import with_pooler
-from tonnage.models.quantization import with_quantization
-from tonnage.models.safetensors_header import FLOAT_TYPES, stored_tensors
-from tonnage.models.spec import AdapterSlots, Attention, Branch, Layer, ModelSpec
+from tonnage.models.quantization.apply import with_quantization
 from tonnage.models.tied_head import with_stored_head
+from tonnage.spec.lora import with_adapter_slots
+from tonnage.spec.model import AdapterSlots, Attention, Branch, Layer, ModelSpec
 
 
 def load_spec(files: ModelFiles, options: Options, *, as_floats: bool = False) -> ModelSpec:

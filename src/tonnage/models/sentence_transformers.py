@@ -7,11 +7,11 @@ from functools import cached_property
 from typing import NamedTuple, get_args
 
 from tonnage.core.errors import InputError
+from tonnage.core.files.model_files import ModelFiles
+from tonnage.core.files.text_files import read_json
 from tonnage.core.jobs import Pooling
-from tonnage.core.model_files import ModelFiles
-from tonnage.core.text_files import read_json
-from tonnage.models.config import Config
-from tonnage.models.pooler import Dense, HeadActivation, Pooler, Similarity
+from tonnage.models.common.config import Config
+from tonnage.spec.pooler import Dense, HeadActivation, Pooler, Similarity
 
 _LIST, _SETTINGS = "modules.json", "config_sentence_transformers.json"
 _OLDER_FAMILIES = ("roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")  # each had its own file name

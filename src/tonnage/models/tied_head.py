@@ -4,13 +4,13 @@ import functools
 from dataclasses import replace
 
 from tonnage.core.errors import InputError
-from tonnage.core.file_versions import FileVersion
-from tonnage.core.hub import Span
-from tonnage.core.model_files import ModelFiles
+from tonnage.core.files.file_versions import FileVersion
+from tonnage.core.files.hub import Span
+from tonnage.core.files.model_files import ModelFiles
+from tonnage.core.files.safetensors_header import StoredTensor, stored_tensors
 from tonnage.core.sizes import KIB
-from tonnage.models.blueprint import linear
-from tonnage.models.safetensors_header import StoredTensor, stored_tensors
-from tonnage.models.spec import ModelSpec
+from tonnage.models.common.builder import linear
+from tonnage.spec.model import ModelSpec
 
 _PIECE_BYTES = 64 * KIB
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tonnage.core.model_files import ModelFiles
+from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import FloatType, Options
-from tonnage.models.config import Config
+from tonnage.models.common.config import Config
 from tonnage.models.config_files import load_config, stated_dtype
 
 ARCHITECTURE = "WhisperForConditionalGeneration"

@@ -13,7 +13,7 @@ from tonnage.core.errors import TonnageError
 from tonnage.parallel.channel import listen_at
 from tonnage.parallel.cluster import Node, nodes_of_ranks
 from tonnage.parallel.rank import Rank, Setup
-from tonnage.parallel.roster import Member
+from tonnage.parallel.worker_monitor import Member
 
 _GREETING_SECONDS = 10
 

@@ -11,7 +11,7 @@ import sys
 
 from tonnage.core.errors import TonnageError
 from tonnage.parallel.rank import Rank, Setup
-from tonnage.parallel.roster import Member
+from tonnage.parallel.worker_monitor import Member
 
 
 def start_children(setup: Setup) -> list[Member]:

@@ -17,7 +17,7 @@ from tonnage.core.options import Options
 from tonnage.core.process import resident_bytes
 from tonnage.core.sizes import ceil_div
 from tonnage.core.version import VERSION
-from tonnage.planner.hardware import Hardware, detect_hardware
+from tonnage.planner.hardware.detect import Hardware, detect_hardware
 
 _CONNECT_SECONDS = 30  # Ray itself would go on trying for many minutes
 _ANSWER_SECONDS = 120

@@ -12,15 +12,15 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from tonnage.core.errors import TonnageError
-from tonnage.core.model_files import ModelFiles
+from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.core.process import resident_bytes
 from tonnage.layers.peers import Peers
-from tonnage.models.spec import ModelSpec
 from tonnage.parallel.channel import Channel, encode, listen_at
 from tonnage.planner.plan import Plan
 from tonnage.runner.batch import Batch, Outcome
 from tonnage.runner.runner import Runner, Usage, open_weights
+from tonnage.spec.model import ModelSpec
 
 PULSE_SECONDS = 0.25
 # A rank whose peer has died fails too. It waits this long to say so, for the engine to name the peer.
@@ -58,7 +58,7 @@ class Rank:
             self._inbox.get()
 
     def _start(self, setup: Setup) -> Runner:
-        from tonnage.parallel.links import TorchLinks, meet  # takes seconds, so the pulse starts first
+        from tonnage.parallel.communicator import TorchLinks, meet  # takes seconds, so the pulse starts first
 
         source = open_weights(setup.files, setup.spec, setup.options)  # on another machine, perhaps a long download
         listener = listen_at(self._host) if self._rank == 0 else None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from tonnage.core.process import finalize_in_this_process
 from tonnage.parallel.channel import Message, encode
-from tonnage.parallel.roster import Member, Roster
+from tonnage.parallel.worker_monitor import Member, Roster
 from tonnage.planner.plan import Parallel
 from tonnage.runner.batch import Batch, Outcome
 from tonnage.runner.runner import Usage

@@ -3,17 +3,17 @@
 import logging
 import time
 
-from tonnage.core.model_files import ModelFiles
+from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.core.sizes import format_bytes
-from tonnage.models.spec import ModelSpec
 from tonnage.parallel.children import start_children
 from tonnage.parallel.rank import Setup
 from tonnage.parallel.ranks import Ranks
-from tonnage.parallel.roster import Member, rank_timeout_seconds
+from tonnage.parallel.worker_monitor import Member, rank_timeout_seconds
 from tonnage.planner.plan import Plan
 from tonnage.runner.progress import loading_progress
 from tonnage.runner.runner import Runner, open_weights
+from tonnage.spec.model import ModelSpec
 
 logger = logging.getLogger("tonnage")
 

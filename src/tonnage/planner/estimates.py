@@ -1,11 +1,11 @@
 """What a layout can serve: how many requests at once, and how fast memory lets one of them decode."""
 
 from tonnage.core.sizes import KIB
-from tonnage.models.spec import Layer, Moe
-from tonnage.planner.catalogue import recognize_gpu
-from tonnage.planner.ledger import Ledger
+from tonnage.planner.candidate import Ledger
+from tonnage.planner.hardware.gpus import recognize_gpu
 from tonnage.planner.plan import Concurrency, DecodeSpeed
-from tonnage.planner.weights import weight_bytes
+from tonnage.spec.model import Layer, Moe
+from tonnage.spec.weight_layout import weight_bytes
 
 _LENGTHS = (4 * KIB, 32 * KIB)
 # Bytes a second: what PCIe 4.0 x16 delivers to each GPU, and what an NVMe disk delivers to all.

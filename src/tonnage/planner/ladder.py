@@ -8,18 +8,18 @@ from typing import NamedTuple
 
 from tonnage.core.errors import InputError
 from tonnage.core.options import FloatType, KvType, Options
-from tonnage.models.quantization import quantized_while_loading
-from tonnage.models.sharding import CannotShardError
-from tonnage.models.spec import ModelSpec
-from tonnage.models.weights import Matrix
+from tonnage.models.quantization.apply import quantized_while_loading
+from tonnage.planner.build import summarize, write_plan
+from tonnage.planner.candidate import MIN_POOL_TOKENS, Ledger
 from tonnage.planner.estimates import concurrency, decode_speeds
-from tonnage.planner.hardware import Hardware
-from tonnage.planner.ledger import MIN_POOL_TOKENS, Ledger
+from tonnage.planner.hardware.detect import Hardware
 from tonnage.planner.plan import ModelSummary, Parallel, Plan
 from tonnage.planner.precision import as_run_on
 from tonnage.planner.problem import Problem, Share
 from tonnage.planner.remedies import Remedies
-from tonnage.planner.written import summarize, write_plan
+from tonnage.spec.model import ModelSpec
+from tonnage.spec.sharding import CannotShardError
+from tonnage.spec.weights import Matrix
 
 
 class _Size(NamedTuple):

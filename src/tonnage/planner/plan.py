@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from tonnage.planner.activations import StepShape
-from tonnage.planner.cache import PAGE_TOKENS, CacheLayout
+from tonnage.planner.memory.activations import StepShape
+from tonnage.spec.kv_layout import PAGE_TOKENS, CacheLayout
 
 AMPLE_BYTES = 2**46  # the RAM and the disk of a machine that is only described
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from tonnage.core.errors import InputError
 from tonnage.core.options import FloatType, Options
-from tonnage.models.spec import ModelSpec
-from tonnage.planner.hardware import Gpu
+from tonnage.planner.hardware.detect import Gpu
+from tonnage.spec.model import ModelSpec
 
 # The starts of the names of architectures whose activations pass fp16's largest value, 65,504: Gemma from its second
 # version on, and GLM-4-0414. A CPU is not affected, as its activations are fp32.

@@ -2,18 +2,18 @@
 
 from tonnage.core.options import KvType, Options
 from tonnage.core.sizes import KIB, MIB
-from tonnage.models.lora import stacks
-from tonnage.models.sharding import shard
-from tonnage.models.spec import ModelSpec
-from tonnage.models.weights import Matrix
-from tonnage.planner import allowances
-from tonnage.planner.activations import Activations
-from tonnage.planner.budgets import Room, default_pool_bytes, gpu_room, host_budget_bytes
-from tonnage.planner.cache import CacheLayout, lay_out_cache
-from tonnage.planner.hardware import Hardware
+from tonnage.planner.hardware.detect import Hardware
+from tonnage.planner.memory import allowances
+from tonnage.planner.memory.activations import Activations
+from tonnage.planner.memory.budgets import Room, default_pool_bytes, gpu_room, host_budget_bytes
+from tonnage.planner.memory.tower import decoding_bytes, tower_bytes
 from tonnage.planner.plan import Parallel
-from tonnage.planner.tower import decoding_bytes, tower_bytes
-from tonnage.planner.weights import bundle_bytes
+from tonnage.spec.kv_layout import CacheLayout, lay_out_cache
+from tonnage.spec.lora import stacks
+from tonnage.spec.model import ModelSpec
+from tonnage.spec.sharding import shard
+from tonnage.spec.weight_layout import bundle_bytes
+from tonnage.spec.weights import Matrix
 
 _LOAD_BUFFER_BYTES = 4 * MIB
 

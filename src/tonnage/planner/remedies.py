@@ -8,8 +8,8 @@ from typing import Any
 from tonnage.core.errors import InputError
 from tonnage.core.options import Options
 from tonnage.core.sizes import MIB, format_bytes, parse_size, size_flag
-from tonnage.planner.hardware import Hardware
-from tonnage.planner.ledger import MIN_POOL_TOKENS, least_pool_pages
+from tonnage.planner.candidate import MIN_POOL_TOKENS, least_pool_pages
+from tonnage.planner.hardware.detect import Hardware
 from tonnage.planner.plan import Option, Parallel, Plan
 from tonnage.planner.precision import half_dtype
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, groupby, pairwise
 
-from tonnage.core.shown import printable, wrapped
 from tonnage.core.sizes import GIB, format_bytes
-from tonnage.planner.catalogue import MOST_GPUS, why_unsupported
+from tonnage.core.terminal import printable, wrapped
+from tonnage.planner.hardware.gpus import MOST_GPUS, why_unsupported
 from tonnage.planner.plan import AMPLE_BYTES, Device, ModelSummary, Plan
 from tonnage.planner.sizing import GPUS_PER_MACHINE, Sizing
 

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 from tonnage.core.errors import InputError
 from tonnage.core.options import Options
 from tonnage.core.sizes import ceil_div
-from tonnage.models.spec import ModelSpec
-from tonnage.planner.cards import CARDS
-from tonnage.planner.catalogue import CATALOGUE, MOST_GPUS, why_unsupported
-from tonnage.planner.hardware import Disk, Gpu, Hardware, less_margin
+from tonnage.planner.hardware.cards import CARDS
+from tonnage.planner.hardware.detect import Disk, Gpu, Hardware, less_margin
+from tonnage.planner.hardware.gpus import CATALOGUE, MOST_GPUS, why_unsupported
 from tonnage.planner.ladder import Planner
 from tonnage.planner.plan import AMPLE_BYTES, ModelSummary, Option, Plan
 from tonnage.planner.precision import as_run_on
+from tonnage.spec.model import ModelSpec
 
 GPUS_PER_MACHINE = 8
 # Those of `--gpu all`, the smallest first. Nobody counts up laptops.

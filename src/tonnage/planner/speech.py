@@ -6,13 +6,11 @@ from dataclasses import replace
 from tonnage.core.errors import InputError
 from tonnage.core.options import Options
 from tonnage.core.sizes import KIB, MIB, ceil_div, format_bytes
-from tonnage.models.weights import FLOAT_BYTES
 from tonnage.models.whisper import ARCHITECTURE, WINDOW_POSITIONS, WINDOW_SAMPLES, WhisperSpec
-from tonnage.planner.activations import StepShape
-from tonnage.planner.allowances import CUDA_HOST_BYTES, TRANSFORMERS_BYTES, server_bytes, torch_bytes
-from tonnage.planner.budgets import gpu_room, host_budget_bytes
-from tonnage.planner.cache import PAGE_TOKENS, CacheGroup, CacheLayout
-from tonnage.planner.hardware import Gpu, Hardware
+from tonnage.planner.hardware.detect import Gpu, Hardware
+from tonnage.planner.memory.activations import StepShape
+from tonnage.planner.memory.allowances import CUDA_HOST_BYTES, TRANSFORMERS_BYTES, server_bytes, torch_bytes
+from tonnage.planner.memory.budgets import gpu_room, host_budget_bytes
 from tonnage.planner.plan import (
     Concurrency,
     Decision,
@@ -26,6 +24,8 @@ from tonnage.planner.plan import (
     Spill,
 )
 from tonnage.planner.sizing import LISTED_GPUS, Row, Sizing, described_machines
+from tonnage.spec.kv_layout import PAGE_TOKENS, CacheGroup, CacheLayout
+from tonnage.spec.weights import FLOAT_BYTES
 
 # The process that decodes audio: what the kernel lets it allocate, and an allowance for Python and FFmpeg's code.
 DECODER_HEAP_BYTES = 64 * MIB

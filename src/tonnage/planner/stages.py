@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
-from tonnage.planner.budgets import Room
-from tonnage.planner.cache import CacheLayout
+from tonnage.planner.memory.budgets import Room
 from tonnage.planner.problem import Share
+from tonnage.spec.kv_layout import CacheLayout
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 from tonnage.core.jobs import Adapter, PlacedImage, TokenLogprobs
 from tonnage.kernels.interface import Draw
-from tonnage.models.spec import ModelSpec
-from tonnage.runner.draws import next_draw
+from tonnage.runner.sampling import next_draw
 from tonnage.scheduler.pages import DEVICE, Move
-from tonnage.scheduler.request import Request, Table
 from tonnage.scheduler.scheduler import Step, Work
+from tonnage.scheduler.sequence import Request, Table
+from tonnage.spec.model import ModelSpec
 
 Spilled = list[tuple[int, int, int]]  # the tier, slot and number of each page of a table that is off the device
 

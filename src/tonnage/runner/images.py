@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from tonnage.core.errors import TonnageError
 from tonnage.core.jobs import PlacedImage
 from tonnage.kernels.interface import Backend, Tensor
-from tonnage.models.spec import ModelSpec
 from tonnage.planner.plan import RankPlan
 from tonnage.runner.batch import Failure, ImageRows
-from tonnage.runner.checkpoint import TensorSource
-from tonnage.runner.library_module import load_module
+from tonnage.runner.loader.checkpoint import TensorSource
+from tonnage.runner.loader.torch_module import load_module
+from tonnage.spec.model import ModelSpec
 
 
 class ImageEncoder(Protocol):

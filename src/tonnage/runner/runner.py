@@ -7,25 +7,25 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tonnage.core.errors import TonnageError
-from tonnage.core.model_files import ModelFiles
+from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.kernels.choose import choose_backend
 from tonnage.layers.decoder import Decoder
-from tonnage.layers.frame import ImagesNeeded, Memory, Pause, SpilledPagesNeeded, Tail, WeightsNeeded
+from tonnage.layers.graph_builder import ImagesNeeded, Memory, Pause, SpilledPagesNeeded, Tail, WeightsNeeded
 from tonnage.layers.peers import Peers
-from tonnage.models.sharding import shard
-from tonnage.models.spec import ModelSpec
 from tonnage.planner.plan import RankPlan
-from tonnage.runner.adapters import Adapters
 from tonnage.runner.batch import Batch, Failure, Outcome
-from tonnage.runner.checkpoint import Checkpoint, RandomWeights, TensorSource
-from tonnage.runner.descriptor import Descriptor
-from tonnage.runner.head import Head
 from tonnage.runner.images import load_encoder, write_images
-from tonnage.runner.loader import Loader
-from tonnage.runner.states import States
-from tonnage.runner.tiers import Tiers
-from tonnage.runner.weight_stream import WeightStream
+from tonnage.runner.loader.checkpoint import Checkpoint, RandomWeights, TensorSource
+from tonnage.runner.loader.weights import Loader
+from tonnage.runner.logits import Head
+from tonnage.runner.lora import Adapters
+from tonnage.runner.metadata import Descriptor
+from tonnage.runner.offload.kv_tiers import Tiers
+from tonnage.runner.offload.weight_stream import WeightStream
+from tonnage.runner.pooling import States
+from tonnage.spec.model import ModelSpec
+from tonnage.spec.sharding import shard
 
 
 class Usage(NamedTuple):

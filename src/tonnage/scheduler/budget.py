@@ -1,6 +1,6 @@
 """The token budget of one step, as prompts take from it in their order."""
 
-from tonnage.scheduler.request import Request
+from tonnage.scheduler.sequence import Request
 
 
 class TokenBudget:

@@ -18,13 +18,13 @@ from typing import NamedTuple
 
 from tonnage.core.jobs import Job
 from tonnage.core.sizes import ceil_div
-from tonnage.planner.cache import PAGE_TOKENS
 from tonnage.scheduler.budget import TokenBudget
-from tonnage.scheduler.drafts import Drafter
+from tonnage.scheduler.kv_cache_manager import Tables
 from tonnage.scheduler.limits import Limits
+from tonnage.scheduler.ngram import Drafter
 from tonnage.scheduler.pages import DEVICE, Move, Page, PageStore
-from tonnage.scheduler.request import Request, Table
-from tonnage.scheduler.tables import Tables
+from tonnage.scheduler.sequence import Request, Table
+from tonnage.spec.kv_layout import PAGE_TOKENS
 
 # Device pages, in each group, that resident requests leave free for the step of a spilled one.
 _WORKING_PAGES = 3

@@ -15,16 +15,16 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from tonnage.config.server_args import ServerOptions
 from tonnage.core.errors import TonnageError
 from tonnage.engine.async_engine import AsyncLLMEngine
-from tonnage.server.desk import Desk
-from tonnage.server.errors import error_response
-from tonnage.server.inference import Inference
-from tonnage.server.middleware import CheckAccess, SendRequestId, SetRootPath
-from tonnage.server.options import ServerOptions
-from tonnage.server.route import Route
-from tonnage.server.status import Status
-from tonnage.server.tokens import Tokens
+from tonnage.server.http.errors import error_response
+from tonnage.server.http.middleware import CheckAccess, SendRequestId, SetRootPath
+from tonnage.server.protocol.route import Route
+from tonnage.server.routes.completions import Inference
+from tonnage.server.routes.status import Status
+from tonnage.server.routes.tokenize import Tokens
+from tonnage.server.serving.state import Desk
 
 # What each path needs of the model; None is any pooling task.
 _TASKS = {
@@ -44,7 +44,7 @@ def create_app(engine: AsyncLLMEngine, options: ServerOptions) -> Starlette:
     if config.pooler:
         routes = [*_pooling_routes(desk), *routes]
     if config.transcribes:
-        from tonnage.server.transcriptions import Transcriptions  # needs the audio extra
+        from tonnage.server.routes.transcriptions import Transcriptions  # needs the audio extra
 
         routes += Transcriptions(desk).routes()
     refusals = [_refusal(desk, path, task) for path, task in _TASKS.items() if not config.serves(task)]
@@ -95,7 +95,7 @@ class _Docs:
 
 
 def _pooling_routes(desk: Desk) -> list[Route]:
-    from tonnage.server.pooling import Pooling
+    from tonnage.server.routes.pooling import Pooling
 
     return Pooling(desk).routes()
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import uvicorn
 
+from tonnage.config.server_args import ServerOptions
 from tonnage.engine.async_engine import AsyncLLMEngine
 from tonnage.server.app import create_app
-from tonnage.server.connection import Connection
-from tonnage.server.connection_room import ConnectionRoom
-from tonnage.server.options import ServerOptions
+from tonnage.server.http.connection import Connection
+from tonnage.server.http.connection_room import ConnectionRoom
 
 _LAST_WORDS_SECONDS = 2  # for clients to read their errors, and for a health check to see the 503
 _EXIT_SECONDS = 1

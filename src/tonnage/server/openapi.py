@@ -8,8 +8,8 @@ from fastapi import FastAPI
 from pydantic.json_schema import models_json_schema
 
 from tonnage.core.version import VERSION
-from tonnage.server.protocol import Body
-from tonnage.server.route import Route
+from tonnage.server.protocol.requests import Body
+from tonnage.server.protocol.route import Route
 
 
 def docs_app(routes: Sequence[Route]) -> FastAPI:

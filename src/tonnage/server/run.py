@@ -14,13 +14,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
+from tonnage.config.engine_args import EngineArgs
+from tonnage.config.server_args import ServerOptions
 from tonnage.core.log import log_without_blocking, show_log
-from tonnage.engine.args import EngineArgs
 from tonnage.engine.async_engine import AsyncLLMEngine
-from tonnage.engine.served_model import ServedModel
-from tonnage.engine.startup import prepare_model
-from tonnage.server.listener import address, listen, tls_context
-from tonnage.server.options import ServerOptions
+from tonnage.engine.inputs.served_model import ServedModel
+from tonnage.engine.startup.load import prepare_model
+from tonnage.server.http.listener import address, listen, tls_context
 
 if TYPE_CHECKING:
     from tonnage.server.http_server import HttpServer

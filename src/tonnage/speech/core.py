@@ -5,16 +5,16 @@ from array import array
 from concurrent import futures
 from dataclasses import dataclass, field
 
-from tonnage.core.clips import Clip, ClipJob, Segment, compression_ratio
 from tonnage.core.errors import InputError, NumericalError, TonnageError
 from tonnage.core.jobs import EngineStats, Job, TierUse, Update
 from tonnage.core.sizes import format_bytes
 from tonnage.models.whisper import SAMPLE_RATE, WINDOW_SAMPLES
 from tonnage.planner.plan import Plan
-from tonnage.speech import seams
+from tonnage.speech import segmentation
 from tonnage.speech.audio import AudioDecoder, Bookmark, Samples
-from tonnage.speech.draws import Draws
+from tonnage.speech.clips import Clip, ClipJob, Segment, compression_ratio
 from tonnage.speech.network import Network, Span
+from tonnage.speech.sampling import Draws
 from tonnage.speech.vocabulary import Vocabulary
 
 _WAIT_SECONDS = 0.05  # for the audio decoder, before the loop's owner looks at its commands again
@@ -156,8 +156,8 @@ class SpeechCore:
             return self._fail(job, error.with_traceback(None))
         if not len(samples) and not progress.start:
             return self._fail(job, InputError("the file holds no audio: check the recording", "file"))
-        length = seams.window_length(samples)
-        if seams.is_silent(samples[:length]):
+        length = segmentation.window_length(samples)
+        if segmentation.is_silent(samples[:length]):
             return self._advance(progress, length, len(samples))
         self._network.listen(turn.slot, samples[:length])
         # What the model expects first, with no prompt, is the language or else that nobody speaks.
@@ -167,7 +167,7 @@ class SpeechCore:
             float(expected[at]) for at in (vocabulary.languages[language], vocabulary.no_speech)
         )
         clip.language = clip.language or language  # until a window with speech says better
-        if no_speech_prob > _STEADY_NO_SPEECH_PROB and seams.is_steady(samples[:length]):
+        if no_speech_prob > _STEADY_NO_SPEECH_PROB and segmentation.is_steady(samples[:length]):
             return self._advance(progress, length, len(samples))
         if progress.language_prob >= min(language_prob, _SURE_LANGUAGE_PROB):
             language, language_prob = clip.language, progress.language_prob
@@ -200,7 +200,7 @@ class SpeechCore:
             return []
         if not (is_doubtful and progress.language_prob):
             clip.language, progress.language_prob = window.language, 0.0 if is_doubtful else window.language_prob
-        phrases, covered = seams.settle(window.samples, draws.tokens, vocabulary.first_timestamp, draws.ended)
+        phrases, covered = segmentation.settle(window.samples, draws.tokens, vocabulary.first_timestamp, draws.ended)
         updates = []
         for phrase in phrases:
             text = vocabulary.text(phrase.tokens)

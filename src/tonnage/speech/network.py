@@ -10,12 +10,12 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import WhisperConfig, WhisperFeatureExtractor, WhisperForConditionalGeneration
 
 from tonnage.core.errors import InputError
-from tonnage.core.model_files import ModelFiles
+from tonnage.core.files.model_files import ModelFiles
 from tonnage.models.tied_head import are_equal
 from tonnage.models.whisper import SAMPLE_RATE, WINDOW_POSITIONS, WhisperSpec
 from tonnage.planner.plan import Plan
-from tonnage.runner.checkpoint import RandomWeights, TensorSource
-from tonnage.runner.library_module import PlainCheckpoint, load_module, torch_type
+from tonnage.runner.loader.checkpoint import RandomWeights, TensorSource
+from tonnage.runner.loader.torch_module import PlainCheckpoint, load_module, torch_type
 from tonnage.runner.progress import loading_progress
 from tonnage.speech.audio import Samples
 

@@ -5,9 +5,9 @@ from array import array
 from collections.abc import Sequence
 
 from tonnage.core.errors import InputError
-from tonnage.models.config import Config
+from tonnage.models.common.config import Config
 from tonnage.models.whisper import WINDOW_POSITIONS
-from tonnage.text.tokenizer import Tokenizer
+from tonnage.text.tokenizer.base import Tokenizer
 
 _MULTILINGUAL_VOCAB_SIZE = 51865  # the English models have one token fewer
 _INSIDE_MARK = re.compile(r"(?<=<)(?=\|)")

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tonnage.text.chat_template import Chat
-from tonnage.text.messages import ChatInput
-from tonnage.text.tokenizer import Tokenizer
+from tonnage.text.chat.messages import ChatInput
+from tonnage.text.chat.template import Chat
+from tonnage.text.tokenizer.base import Tokenizer
 
 
 class Encoded(dict[str, Any]):

@@ -5,14 +5,14 @@ from pathlib import Path
 import tokenizers
 
 from tonnage.core.errors import InputError
-from tonnage.core.model_files import ModelFiles
+from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.packages import missing_packages
-from tonnage.text.chat_template import Chat, ChatTemplate
-from tonnage.text.hf_tokenizer import HfTokenizer
+from tonnage.text.chat.template import Chat, ChatTemplate
+from tonnage.text.chat.template_files import read_templates
+from tonnage.text.chat.template_input import FormatChoice
 from tonnage.text.mistral import MistralChat, MistralTokenizer
-from tonnage.text.template_files import read_templates
-from tonnage.text.template_input import FormatChoice
-from tonnage.text.tokenizer import Tokenizer
+from tonnage.text.tokenizer.base import Tokenizer
+from tonnage.text.tokenizer.hf import HfTokenizer
 
 # Newest first. A name's ending tells mistral-common the version of the chat format.
 _MISTRAL_FILES = ("tekken.json", *(f"tokenizer.model.{version}" for version in ("v7m1", "v7", "v3", "v2", "v1")))

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from tonnage.core.errors import InputError
+from tonnage.core.files.text_files import read_bytes
 from tonnage.core.packages import require_extra
-from tonnage.core.text_files import read_bytes
-from tonnage.text.long_text import measure
-from tonnage.text.messages import (
+from tonnage.text.chat.messages import (
     REASONING_KEYS,
     ChatInput,
     Message,
@@ -20,8 +19,9 @@ from tonnage.text.messages import (
     normalize_messages,
     normalize_tool,
 )
-from tonnage.text.spelling import SPACE_MARK, fallback_byte
-from tonnage.text.tokenizer import Tokenizer, utf8_bytes
+from tonnage.text.tokenizer.base import Tokenizer, utf8_bytes
+from tonnage.text.tokenizer.byte_tokens import SPACE_MARK, fallback_byte
+from tonnage.text.tokenizer.long_text import measure
 
 # While a conversation is encoded: copies of its text, the merging of its longest word, and lists of its tokens.
 _SCRATCH_PER_BYTE = 48

@@ -1,9 +1,9 @@
 """Splits a chat reply into events: reasoning, text, tool calls and its end. A whole reply is a stream of one piece."""
 
-from tonnage.text.reasoning import read_reasoning
-from tonnage.text.reply_events import Findings, FinishEvent, ReplyEvent, TextEvent, ToolCallEvent
+from tonnage.text.parsers.events import Findings, FinishEvent, ReplyEvent, TextEvent, ToolCallEvent
+from tonnage.text.parsers.reasoning import read_reasoning
+from tonnage.text.parsers.scanner import Reading, Scanner
 from tonnage.text.reply_plan import ReplyPlan
-from tonnage.text.scanner import Reading, Scanner
 
 
 class ReplyParser:

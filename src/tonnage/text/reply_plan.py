@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tonnage.core.reply_layout import ReplyLayout, Thinking
 from tonnage.core.sizes import KIB
-from tonnage.text.lark import marks_of, tool_rules
-from tonnage.text.messages import ChatInput, last_message_text
-from tonnage.text.reasoning import CLOSE, OPEN, thinking_after_prompt, thinking_in_message
-from tonnage.text.tokenizer import Tokenizer
-from tonnage.text.tool_formats import ToolFormat, tool_format
+from tonnage.text.chat.messages import ChatInput, last_message_text
+from tonnage.text.grammar.lark import marks_of, tool_rules
+from tonnage.text.parsers.layout import ReplyLayout, Thinking
+from tonnage.text.parsers.reasoning import CLOSE, OPEN, thinking_after_prompt, thinking_in_message
+from tonnage.text.parsers.tool_formats import ToolFormat, tool_format
+from tonnage.text.tokenizer.base import Tokenizer
 
 _PARSER_BYTES = 3 * KIB
 

@@ -13,11 +13,11 @@ from PIL import Image
 from tonnage.core.errors import InputError, TonnageError
 from tonnage.core.jobs import PlacedImage
 from tonnage.core.process import return_free_memory
-from tonnage.models.image_tower import ImageTower, Size
-from tonnage.models.mistral3 import PixtralTower
-from tonnage.models.phi3 import Phi3Tower
-from tonnage.models.smolvlm import SmolVlmTower
-from tonnage.planner.tower import OPEN_IMAGES
+from tonnage.models.families.mistral3 import PixtralTower
+from tonnage.models.families.phi3 import Phi3Tower
+from tonnage.models.families.smolvlm import SmolVlmTower
+from tonnage.planner.memory.tower import OPEN_IMAGES
+from tonnage.spec.image_tower import ImageTower, Size
 from tonnage.vision.network import Indices, Network, Tile
 from tonnage.vision.phi3 import Phi3Network
 from tonnage.vision.pictures import with_pixels

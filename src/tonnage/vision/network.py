@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from tonnage.models.image_tower import ImageTower, Size, Vit
+from tonnage.spec.image_tower import ImageTower, Size, Vit
 
 Tile = NDArray[Any]  # [colour, y, x], from 0 to 255
 Indices = NDArray[np.int64]

@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 from transformers import CLIPVisionConfig, CLIPVisionModel
 
-from tonnage.models.image_tower import Size
-from tonnage.models.phi3 import Phi3Tower
+from tonnage.models.families.phi3 import Phi3Tower
+from tonnage.spec.image_tower import Size
 from tonnage.vision.network import Indices, Network, Tile, squares, vit_config
 
 _SEPARATORS = -1  # in place of a tile's index

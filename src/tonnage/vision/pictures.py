@@ -14,7 +14,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from tonnage.core.errors import InputError
 from tonnage.core.process import return_free_memory
 from tonnage.core.sizes import format_bytes
-from tonnage.models.image_tower import Size, most_file_bytes
+from tonnage.spec.image_tower import Size, most_file_bytes
 from tonnage.vision.placing import ImageFile
 
 T = TypeVar("T")

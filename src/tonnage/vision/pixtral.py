@@ -11,9 +11,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PixtralVisionConfig, PixtralVisionModel
 from transformers.activations import ACT2FN
 
-from tonnage.models.image_tower import Size
-from tonnage.models.mistral3 import PixtralTower
-from tonnage.planner.tower import MLP_ROWS
+from tonnage.models.families.mistral3 import PixtralTower
+from tonnage.planner.memory.tower import MLP_ROWS
+from tonnage.spec.image_tower import Size
 from tonnage.vision.network import Network, Tile, squares, vit_config
 
 # The kernels that never hold all the scores. For the largest image, those would take 9 GiB.

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from tonnage.core.errors import InputError
 from tonnage.core.jobs import PlacedImage
-from tonnage.models.image_tower import ImageTower, Size
-from tonnage.text.messages import IMAGE_MARK
-from tonnage.text.tokenizer import Tokenizer
+from tonnage.spec.image_tower import ImageTower, Size
+from tonnage.text.chat.messages import IMAGE_MARK
+from tonnage.text.tokenizer.base import Tokenizer
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,8 +6,8 @@ import torch
 from PIL import Image
 from transformers import Idefics3ImageProcessorPil, Idefics3VisionConfig, Idefics3VisionTransformer
 
-from tonnage.models.image_tower import Size
-from tonnage.models.smolvlm import SmolVlmTower
+from tonnage.models.families.smolvlm import SmolVlmTower
+from tonnage.spec.image_tower import Size
 from tonnage.vision.network import Network, Tile, squares, vit_config
 
 

@@ -20,7 +20,7 @@ from urllib.parse import SplitResult, quote, unquote, unquote_to_bytes, urljoin,
 from tonnage.core.errors import InputError
 from tonnage.core.sizes import KIB, format_bytes
 from tonnage.core.version import VERSION
-from tonnage.models.image_tower import MAX_URL_FILE_BYTES
+from tonnage.spec.image_tower import MAX_URL_FILE_BYTES
 from tonnage.vision.addresses import is_public
 
 Hold = Callable[[int], None]  # leases this many more bytes, or gives some back, or raises

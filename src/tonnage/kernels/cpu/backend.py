@@ -28,9 +28,9 @@ from tonnage.kernels.interface import (
     Update,
     require_rms,
 )
-from tonnage.models.rope_spec import Rope
-from tonnage.models.spec import Activation, Routing
-from tonnage.planner.weights import group_columns
+from tonnage.spec.model import Activation, Routing
+from tonnage.spec.rope import Rope
+from tonnage.spec.weight_layout import group_columns
 
 
 class CpuBackend(HostCopies):

@@ -19,7 +19,7 @@ from tonnage.kernels.cuda.rows import blend, by_vector, finish
 from tonnage.kernels.cuda.tiles import PROGRAMS_PER_PROCESSOR, Tile, has_tensor_cores, product_tiles
 from tonnage.kernels.interface import NormWeight, PackedMatrix, Routes, StepSize, Update
 from tonnage.kernels.torch_weights import TORCH_TYPES, float_view
-from tonnage.models.spec import Activation
+from tonnage.spec.model import Activation
 
 # Unpacking moves about 4.5 bytes for each weight, which takes an H100 as long as multiplying it by 450 rows. Our kernel
 # unpacks once for each tile of rows instead, and is taken to run at a third of cuBLAS's speed.

@@ -23,8 +23,8 @@ from tonnage.kernels.interface import (
     Update,
     require_rms,
 )
-from tonnage.models.rope_spec import Rope
-from tonnage.models.spec import Activation, Routing
+from tonnage.spec.model import Activation, Routing
+from tonnage.spec.rope import Rope
 
 logger = logging.getLogger("tonnage")
 

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tonnage.core.jobs import BROKEN_RANK
 from tonnage.kernels.cuda.numbers import INFINITY, LOG2_E
-from tonnage.planner.gpu_scratch import DRAW_WORDS, MOST_ALTERNATIVES, RESULT_WORDS
+from tonnage.planner.memory.gpu_scratch import DRAW_WORDS, MOST_ALTERNATIVES, RESULT_WORDS
 
 _DRAW_WORDS, _RESULT_WORDS = tl.constexpr(DRAW_WORDS), tl.constexpr(RESULT_WORDS)
 _MOST_ALTERNATIVES = tl.constexpr(MOST_ALTERNATIVES)

@@ -16,7 +16,7 @@ from tonnage.kernels.cuda.launch import Kernel, Scratch, power_of_two
 from tonnage.kernels.cuda.sample_kernels import edit_logits, feed_tokens, sample_rows
 from tonnage.kernels.cuda.uploads import Uploads
 from tonnage.kernels.interface import Draw
-from tonnage.planner.gpu_scratch import DRAW_WORDS, MOST_ALTERNATIVES, RESULT_WORDS
+from tonnage.planner.memory.gpu_scratch import DRAW_WORDS, MOST_ALTERNATIVES, RESULT_WORDS
 
 Words = NDArray[np.int32]
 Results = Callable[[], list[TokenLogprobs]]

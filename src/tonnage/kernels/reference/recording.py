@@ -19,9 +19,9 @@ from tonnage.kernels.interface import (
 )
 from tonnage.kernels.reference.storage import read_page, write_token
 from tonnage.kernels.torch_weights import weights_of
-from tonnage.models.rope_spec import Rope
-from tonnage.models.spec import Activation, Routing
-from tonnage.planner.cache import PAGE_TOKENS
+from tonnage.spec.kv_layout import PAGE_TOKENS
+from tonnage.spec.model import Activation, Routing
+from tonnage.spec.rope import Rope
 
 _P = ParamSpec("_P")
 

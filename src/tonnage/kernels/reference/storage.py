@@ -6,7 +6,7 @@ import torch
 
 from tonnage.kernels.interface import PagedCache
 from tonnage.kernels.torch_weights import TORCH_TYPES
-from tonnage.planner.cache import PAGE_TOKENS
+from tonnage.spec.kv_layout import PAGE_TOKENS
 
 
 def write_token(cache: PagedCache, slot: int, token: int, pair: torch.Tensor) -> None:

@@ -1,0 +1,1 @@
+"""Flags: one table gives the command line, the YAML keys and the Python keywords."""

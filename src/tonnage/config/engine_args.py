@@ -1,0 +1,300 @@
+"""The engine's flags. This one table gives the command line, the YAML keys and the Python keywords."""
+
+# ruff: noqa: RUF009 (the calls in the table return dataclass fields)
+
+import argparse
+import logging
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from typing import Any, Literal, Self
+
+from tonnage.config import flag_values as read
+from tonnage.config.flag_table import Flag, flag, spelling
+from tonnage.config.unsupported_flags import IgnoredArgs, RefusedArgs
+from tonnage.core.api.lora_request import LoRARequest
+from tonnage.core.errors import InputError
+from tonnage.core.files.model_files import ModelFiles
+from tonnage.core.options import MAX_IMAGE_PIXELS, FloatType, KvType, Options, Speculation
+from tonnage.core.sizes import GIB
+from tonnage.models.peft import stated_rank
+from tonnage.text.parsers.reasoning import REASONING_PARSERS
+
+logger = logging.getLogger("tonnage")
+
+# Unless flags say otherwise: slots for the listed adapters, up to so many, each of their rank or at least of this one.
+_USUAL_MOST_SLOTS, _USUAL_LORA_RANK = 8, 16
+_FLOATS: dict[str, FloatType] = {
+    "bfloat16": "bf16",
+    "bf16": "bf16",
+    "float16": "fp16",
+    "fp16": "fp16",
+    "half": "fp16",
+    "float32": "fp32",
+    "fp32": "fp32",
+    "float": "fp32",
+}
+_KV_TYPES: dict[str, KvType] = {"fp8": "fp8_e4m3", "fp8_e4m3": "fp8_e4m3", "fp8_e5m2": "fp8_e5m2", "int8": "int8"}
+_KV_TYPES.update(_FLOATS)
+_LOAD_FORMATS: dict[str, Literal["auto", "safetensors", "mistral"]] = {
+    "auto": "auto",
+    "safetensors": "safetensors",
+    "hf": "safetensors",
+    "mistral": "mistral",
+    "dummy": "auto",
+}
+_TASKS: dict[str, Literal["generate", "pool", "embed", "classify"]] = {
+    "generate": "generate",
+    "transcription": "generate",
+    "embed": "embed",
+    "embedding": "embed",
+    "classify": "classify",
+    "score": "pool",
+}
+
+
+@dataclass
+class EngineArgs(RefusedArgs, IgnoredArgs):
+    """vLLM's names and meanings. Values are checked on construction and again on use; None selects the default."""
+
+    model: str = flag(read.text, None, "a Hugging Face id or a folder")
+    tokenizer: str = flag(read.text, None, "take the tokenizer from another model or folder")
+    tokenizer_mode: str = flag(read.one_of("auto", "hf", "slow", "mistral"), "auto", "hf, or mistral for its own files")
+    skip_tokenizer_init: bool = flag(read.switch, False, "load no tokenizer: token ids in, token ids out")
+    trust_remote_code: bool = flag(read.switch, False, "accepted; Tonnage never runs a model's own code")
+    revision: str | None = flag(read.text, None, "a branch, tag or commit on the Hub")
+    tokenizer_revision: str | None = flag(read.text, None, "the same for the tokenizer")
+    download_dir: str | None = flag(read.text, None, "where downloads go, in place of the Hugging Face cache")
+    hf_token: str | bool | None = flag(read.token, None, "for gated and private models; HF_TOKEN sets it too")
+    served_model_name: list[str] | None = flag(read.names, None, "names that the server answers to")
+    config_format: Literal["auto", "hf", "mistral"] = flag(
+        read.one_of("auto", "hf", "mistral"), "auto", "hf reads config.json, and mistral params.json"
+    )
+    load_format: str = flag(read.one_of(*_LOAD_FORMATS), "auto", "safetensors, mistral, or dummy for random weights")
+    quantization: str | None = flag(read.optional_word, None, "int8 or int4, while loading; or the checkpoint's", "-q")
+    dtype: str = flag(read.one_of("auto", *_FLOATS), "auto", "bfloat16, float16 or float32")
+    hf_overrides: dict[str, Any] | None = flag(read.json_object, None, "values to merge into config.json")
+    rope_scaling: dict[str, Any] | None = flag(read.json_object, None, "replace rope_scaling in config.json")
+    rope_theta: float | None = flag(read.number, None, "replace rope_theta in config.json")
+    disable_sliding_window: bool = flag(read.switch, False, "cut the context to the model's sliding window")
+
+    runner: str = flag(read.one_of("auto", "generate", "pooling"), "auto", "generate text, or pool: embed and classify")
+    convert: str = flag(read.one_of("auto", "none", "embed", "classify"), "auto", "pool with no head, or a classifier")
+    task: str = flag(read.one_of("auto", *_TASKS), "auto", "the older form of --runner and --convert")
+    pooler_config: dict[str, Any] | None = flag(read.json_object, None, 'how to pool: {"pooling_type": "MEAN"}')
+    override_pooler_config: dict[str, Any] | None = flag(read.json_object, None, "the older name of --pooler-config")
+
+    enable_lora: bool = flag(read.switch, False, "plan for LoRA adapters")
+    lora_modules: list[LoRARequest] | None = flag(read.adapters, None, "adapters to serve under these names")
+    max_loras: int | None = flag(read.size, None, "most adapters in one step (those listed, up to 8)")
+    max_lora_rank: int | None = flag(read.positive_size, None, "their highest rank (16, or that of those listed)")
+
+    device: Literal["auto", "cpu", "cuda"] = flag(
+        read.one_of("auto", "cpu", "cuda"), "auto", "cpu or cuda; auto takes an NVIDIA GPU if there is one"
+    )
+    enforce_eager: bool = flag(read.switch, False, "capture no CUDA graphs")
+
+    max_model_len: int | str | None = flag(read.context_length, None, "prompt plus output; auto: what needs no spill")
+    memory_limit: int | str | None = flag(read.size, None, "peak memory of the whole process, like 4GiB")
+    gpu_memory_utilization: float | None = flag(
+        read.share, None, "share of the device's memory to use; of RAM, on a CPU", "--device-memory-utilization"
+    )
+    gpu_memory_limit: int | str | None = flag(read.size, None, "peak memory on each GPU, like 10GiB")
+    kv_cache_memory_bytes: int | str | None = flag(read.size, None, "fix the size of the device's KV pool")
+    kv_cache_dtype: str = flag(read.one_of("auto", *_KV_TYPES), "auto", "fp8, fp8_e5m2 and int8 halve the KV cache")
+    kv_host_bytes: int | str | None = flag(read.size, None, "KV tier in host RAM, between the pool and the disk")
+    swap_space: float | None = flag(read.number, None, "--kv-host-bytes, in GiB")
+    kv_offloading_size: float | None = flag(read.number, None, "--kv-host-bytes, in GiB")
+    kv_disk_bytes: int | str | None = flag(read.size, None, "KV tier on disk; 0 turns it off")
+    kv_disk_dir: str | None = flag(read.text, None, "folder for the disk tier, in place of the user's cache folder")
+    cpu_offload_gb: float = flag(read.number, 0, "GiB of weights to stream from the next tier")
+    enable_prefix_caching: bool = flag(read.switch, True, "reuse the KV of prompts that begin alike")
+
+    tensor_parallel_size: int | None = flag(read.positive_size, None, "devices that share each layer", "-tp")
+    pipeline_parallel_size: int | None = flag(read.positive_size, None, "stages that the layers are cut into", "-pp")
+    distributed_executor_backend: str = flag(
+        read.one_of("mp", "uni", "ray"), "mp", "mp runs ranks as child processes, and ray on an existing Ray cluster"
+    )
+
+    max_num_seqs: int = flag(read.positive_size, 256, "most sequences in one step; it reserves nothing")
+    max_num_batched_tokens: int | None = flag(read.positive_size, None, "most tokens in one step")
+    long_prefill_token_threshold: int = flag(read.size, 0, "most tokens of one prompt in a step that others want too")
+    max_num_queued_reqs: int = flag(read.positive_size, 4096, "most sequences waiting or running")
+    max_num_queued_tokens: int | None = flag(read.positive_size, None, "most prompt tokens waiting for their prefill")
+    scheduling_policy: str = flag(read.one_of("fcfs", "priority"), "fcfs", "fcfs or priority")
+    speculative_config: dict[str, Any] | None = flag(
+        read.speculation, None, 'draft from the text so far: {"method": "ngram", "num_speculative_tokens": 7}', "-sc"
+    )
+
+    limit_mm_per_prompt: dict[str, int] | None = flag(read.media_limits, None, 'most images in a prompt: {"image": 2}')
+    language_model_only: bool = flag(read.switch, False, "take no images, and leave the image encoder unloaded")
+    mm_processor_kwargs: dict[str, Any] | None = flag(read.json_object, None, 'how images are cut: {"num_crops": 4}')
+    max_image_pixels: int = flag(read.positive_size, MAX_IMAGE_PIXELS, "of an image; the plan has room to decode one")
+    allowed_media_domains: list[str] | None = flag(read.names, None, "fetch images from these hosts only, even private")
+    allowed_local_media_path: str | None = flag(read.text, None, "the folder that file: URLs may name")
+
+    seed: int | None = flag(read.integer, None, "seeds the requests that bring no seed (from the system; 0 in LLM)")
+    max_logprobs: int = flag(read.count_or_all, 20, "most alternatives that a request may ask for; -1 for any")
+    generation_config: str = flag(read.text, "auto", "sampling defaults: auto is the model's, vllm none; or a folder")
+    override_generation_config: dict[str, Any] | None = flag(read.json_object, None, "replace some sampling defaults")
+    chat_template: str | None = flag(read.text, None, "a Jinja file, or the template itself")
+    chat_template_content_format: Literal["auto", "string", "openai"] = flag(
+        read.one_of("auto", "string", "openai"), "auto", "give the template a string, or openai's list of parts"
+    )
+    allow_control_tokens_in_messages: bool = flag(
+        read.switch, False, "read text like <|im_start|> in a message as that token, as vLLM does"
+    )
+    reasoning_parser: str | None = flag(
+        read.optional_one_of(*REASONING_PARSERS), None, "deepseek_r1 or qwen3: set reasoning apart from the answer"
+    )
+    structured_outputs_config: dict[str, Any] | None = flag(
+        read.structured_outputs, None, 'another place for the reasoning parser: {"reasoning_parser": "qwen3"}'
+    )
+
+    def __post_init__(self) -> None:
+        for name, default, entry in self._table():
+            value = getattr(self, name)
+            setattr(self, name, default if value is None else entry.check(name, value))
+        if self.model is None:
+            raise InputError("name a model: a Hugging Face id, like HuggingFaceTB/SmolLM2-135M-Instruct, or a folder")
+        self.tokenizer = self.tokenizer or self.model
+        self._take_reasoning_parser()
+        self._refuse_kv_scales()
+        for name in (module.name for module in self.lora_modules or () if module.name in self.model_names):
+            raise InputError(f"--lora-modules: {name!r} is the model's own name; choose another", "lora_modules")
+
+    @property
+    def model_names(self) -> list[str]:
+        """Those that the server answers to; replies carry the first."""
+        return self.served_model_name or [self.model]
+
+    def open_files(self, name: str, revision: str | None = None) -> ModelFiles:
+        return ModelFiles.open(name, revision=revision, download_dir=self.download_dir, token=self.hf_token)
+
+    @classmethod
+    def add_cli_args(cls, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        group = parser.add_argument_group("engine")
+        for name, _, entry in cls._table():
+            entry.add_to(group, name)
+        return parser
+
+    @classmethod
+    def from_cli_args(cls, args: argparse.Namespace) -> Self:
+        return cls(**{name: getattr(args, name) for name, _, _ in cls._table() if hasattr(args, name)})
+
+    def to_options(self) -> Options:
+        """What the planner and the runner need. This is also where the one warning about ignored flags is logged."""
+        self.__post_init__()
+        self._warn_of_ignored_flags()
+        checked: Any = self  # sizes are now integers, whatever form they came in
+        host_gib = self.kv_offloading_size if self.kv_offloading_size is not None else self.swap_space
+        pool_gib = _from_environment("VLLM_CPU_KVCACHE_SPACE", read.number) or None
+        ngram = {key: count for key, count in (self.speculative_config or {}).items() if key != "method"}
+        modules = self.lora_modules or []
+        slots = self.max_loras or min(_USUAL_MOST_SLOTS, len(modules)) or 1
+        ranks = (stated_rank(self.open_files(module.path)) for module in modules)
+        return Options(
+            dtype=_FLOATS.get(self.dtype),
+            kv_cache_dtype=_KV_TYPES.get(self.kv_cache_dtype),
+            hf_overrides=self._config_overrides(),
+            disable_sliding_window=self.disable_sliding_window,
+            config_format=self.config_format,
+            load_format=_LOAD_FORMATS[self.load_format],
+            quantization=self.quantization,
+            task=self._task(),
+            pooler_config=(self.override_pooler_config or {}) | (self.pooler_config or {}),
+            dummy_weights=self.load_format == "dummy",
+            max_model_len=checked.max_model_len,
+            allow_long_max_model_len=bool(_from_environment("VLLM_ALLOW_LONG_MAX_MODEL_LEN", read.switch)),
+            max_num_seqs=self.max_num_seqs,
+            max_num_batched_tokens=self.max_num_batched_tokens,
+            long_prefill_token_threshold=self.long_prefill_token_threshold,
+            max_logprobs=self.max_logprobs,
+            enable_prefix_caching=self.enable_prefix_caching,
+            speculation=Speculation(**ngram) if ngram else None,
+            max_loras=slots if self.enable_lora or modules else 0,
+            max_lora_rank=self.max_lora_rank or max([_USUAL_LORA_RANK, *ranks]),
+            language_model_only=self.language_model_only or not self.max_images,
+            mm_processor_kwargs=self.mm_processor_kwargs or {},
+            max_image_pixels=self.max_image_pixels,
+            memory_limit=checked.memory_limit,
+            gpu_memory_utilization=self.gpu_memory_utilization,
+            gpu_memory_limit=checked.gpu_memory_limit,
+            kv_cache_memory_bytes=_bytes_or_gib(checked.kv_cache_memory_bytes, pool_gib),
+            kv_host_bytes=_bytes_or_gib(checked.kv_host_bytes, host_gib),
+            kv_disk_bytes=checked.kv_disk_bytes,
+            kv_disk_dir=self.kv_disk_dir and os.path.expanduser(self.kv_disk_dir),
+            offload_weight_bytes=int(self.cpu_offload_gb * GIB),
+            tensor_parallel_size=self.tensor_parallel_size,
+            pipeline_parallel_size=self.pipeline_parallel_size,
+            on_ray=self.distributed_executor_backend == "ray",
+            enforce_eager=self.enforce_eager,
+            device=self.device,
+            backend=_from_environment("TONNAGE_BACKEND", read.one_of("cpu", "reference")) or "cpu",
+        )
+
+    @property
+    def max_images(self) -> int:
+        return (self.limit_mm_per_prompt or {}).get("image", 999)  # as in vLLM
+
+    @property
+    def image_fetch_seconds(self) -> float:
+        return _from_environment("VLLM_IMAGE_FETCH_TIMEOUT", read.number) or 15
+
+    @classmethod
+    def _table(cls) -> Iterator[tuple[str, Any, Flag]]:
+        return ((each.name, each.default, each.metadata["flag"]) for each in fields(cls) if "flag" in each.metadata)
+
+    def _take_reasoning_parser(self) -> None:
+        """As in vLLM, --reasoning-parser beats the one in --structured-outputs-config."""
+        if not self.reasoning_parser and (parser := (self.structured_outputs_config or {}).get("reasoning_parser")):
+            entry = next(entry for name, _, entry in self._table() if name == "reasoning_parser")
+            self.reasoning_parser = entry.check("structured_outputs_config", parser)
+
+    def _refuse_kv_scales(self) -> None:
+        """These flags mean something only for an fp8 KV cache, which Tonnage stores unscaled."""
+        if not self.kv_cache_dtype.startswith("fp8"):
+            return
+        for name, _, entry in self._table():
+            if name in ("calculate_kv_scales", "quantization_param_path") and entry.asks_for_something(
+                getattr(self, name)
+            ):
+                fix = "remove the flag, or use --kv-cache-dtype int8, which scales each vector"
+                raise InputError(f"{spelling(name)} is not supported: an fp8 KV cache has no scales; {fix}", name)
+
+    def _task(self) -> Literal["auto", "generate", "pool", "embed", "classify"]:
+        given = {name: value for name in ("runner", "convert", "task") if (value := getattr(self, name)) != "auto"}
+        asked = {_TASKS.get(value, "pool") for value in given.values() if value != "none"}
+        if len(asked - {"pool"}) > 1 or {"generate", "pool"} <= asked:
+            flags = " and ".join(f"{spelling(name)} {value}" for name, value in given.items())
+            raise InputError(f"{flags} ask for different things: give one of them", "runner")
+        return next(iter(asked - {"pool"} or asked), "auto")
+
+    def _config_overrides(self) -> dict[str, Any]:
+        rope = {"rope_scaling": self.rope_scaling, "rope_theta": self.rope_theta}
+        return (self.hf_overrides or {}) | {key: value for key, value in rope.items() if value is not None}
+
+    def _warn_of_ignored_flags(self) -> None:
+        given = [
+            spelling(each.name)
+            for each in fields(IgnoredArgs)
+            if each.metadata["flag"].asks_for_something(getattr(self, each.name))
+        ]
+        if given:
+            logger.warning("Ignoring flags that have no meaning in Tonnage: %s", ", ".join(given))
+
+
+@dataclass
+class AsyncEngineArgs(EngineArgs):
+    enable_log_requests: bool = False  # the server has this flag; it is a field here because wrappers pass it
+
+
+def _bytes_or_gib(count_bytes: int | None, count_gib: float | None) -> int | None:
+    return count_bytes if count_bytes is not None or count_gib is None else int(count_gib * GIB)
+
+
+def _from_environment(name: str, reader: read.Reader) -> Any:
+    try:
+        return reader(value) if (value := os.environ.get(name)) else None
+    except ValueError as error:
+        raise InputError(f"{name}={os.environ[name]}: {error}") from None

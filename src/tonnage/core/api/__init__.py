@@ -1,0 +1,1 @@
+"""The types of vLLM's Python API: parameters, prompts and outputs."""

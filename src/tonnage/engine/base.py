@@ -1,0 +1,45 @@
+"""What the synchronous and the asynchronous engine both offer, apart from running requests."""
+
+from typing import Any, Self
+
+from tonnage.config.engine_args import EngineArgs
+from tonnage.engine.inputs.processor import Intake
+from tonnage.engine.inputs.served_model import ServedModel
+from tonnage.engine.inputs.text import TextIntake
+from tonnage.engine.startup import load
+from tonnage.text.hf_style import HfStyleTokenizer
+
+
+class EngineFront:
+    def __init__(self, model: ServedModel) -> None:
+        self._intake = _intake_for(model)
+        self.args = model.args
+        self.plan = model.plan
+        self.model_config = model.config
+        self.tokenizer = model.tokenizer
+        self.chat_template = model.chat_template
+        self.images = model.images
+        self.default_sampling_params = dict(model.generation.defaults)  # only what the generation config sets
+        self.reserve = self._intake.admission.reserve
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs, **_: Any) -> Self:
+        """Plan and load the model. vLLM's other keywords concern its usage reports and loggers."""
+        return cls(load.prepare_model(engine_args))
+
+    def get_tokenizer(self) -> HfStyleTokenizer:
+        config = self.model_config
+        return HfStyleTokenizer(self.tokenizer, self.chat_template, self.args.tokenizer, config.max_model_len)
+
+
+def _intake_for(model: ServedModel) -> Intake[Any]:
+    """A model loads the code of its own kind only."""
+    if model.head:
+        from tonnage.engine.inputs.pooling import PoolingIntake
+
+        return PoolingIntake(model, model.head)
+    if model.vocabulary:
+        from tonnage.engine.inputs.speech import SpeechIntake
+
+        return SpeechIntake(model, model.vocabulary)
+    return TextIntake(model)

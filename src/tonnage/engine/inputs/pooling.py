@@ -1,0 +1,109 @@
+"""A pooling model's inputs to a request that is checked, tokenized and admitted."""
+
+import dataclasses
+import heapq
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tonnage.core.api.pooling_params import PoolingParams
+from tonnage.core.api.sampling_params import RequestOutputKind, SamplingParams
+from tonnage.core.errors import InputError
+from tonnage.core.jobs import Adapter
+from tonnage.engine.inputs.pooling_encoder import PoolingEncoder, Tokenizing
+from tonnage.engine.inputs.processor import Draft, Intake, Submission
+from tonnage.engine.inputs.served_model import ServedModel
+from tonnage.engine.loop.pooling_batch import Input, PoolingBatch
+from tonnage.engine.loop.pooling_head import PoolingHead
+from tonnage.engine.loop.request_state import Request
+
+_INPUT_BYTES = 256  # its tuple and its array, its place among the results, and its score and rank in a reply
+_TOKEN_BYTES = 5  # an array keeps some room to grow
+_STEPS_AHEAD = 3  # of a request's inputs, this many steps' worth are jobs: enough to fill every step, even on a GPU
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    """In place of a prompt: any number of them, or of pairs, which are pooled as one request."""
+
+    items: Iterable[Any]
+    count: int
+    param: str  # the field that they came from
+    cache_salt: str | None = None
+    template_kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # for pairs
+
+
+@dataclasses.dataclass(frozen=True)
+class _PoolingDraft(Draft):
+    batch: PoolingBatch
+    input_bytes: int
+    param: str
+
+
+class PoolingIntake(Intake[_PoolingDraft]):
+    def __init__(self, model: ServedModel, head: PoolingHead) -> None:
+        super().__init__(model)
+        self._head = head
+        self._no_output = SamplingParams(detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
+
+    def admit(self, draft: _PoolingDraft, request_id: str, arrival_time: float) -> Request:
+        """Everything that the request will need is leased now, so none of its later jobs can be refused."""
+        batch, head = draft.batch, self._head
+        longest = heapq.nlargest(self._width(batch), batch.inputs, key=lambda each: len(each.tokens))
+        # The core holds each job's states, and the head makes a few temporaries of one job's.
+        values = sum(map(batch.rows_of, longest)) * head.hidden_size + 4 * batch.rows_of(longest[0]) * head.widest
+        claim = self.admission.claim_batch(
+            draft.input_bytes, [len(each.tokens) for each in longest], 4 * values, batch.result_bytes, draft.param
+        )
+        jobs = [job for _ in longest if (job := batch.next_job(draft.priority))]
+        request = Request(request_id, None, jobs, draft.params, self._model.tokenizer, claim, arrival_time)
+        request.batch = batch
+        return request
+
+    def _draft(self, asked: Submission, adapter: Adapter | None) -> _PoolingDraft:
+        """Every input is checked before the first one runs."""
+        if not isinstance(asked.params, PoolingParams):
+            raise self._refusal(asked)
+        params, pooler = asked.params.clone(), self._head.pooler
+        self._model.config.require(task := params.task or pooler.tasks[0])
+        if params.dimensions and (reason := pooler.why_not_cut_to(params.dimensions, self._head.hidden_size)):
+            raise InputError(f"dimensions is {params.dimensions}, but {reason}", "dimensions")
+        activates = pooler.activates if params.activates is None else params.activates
+        given = asked.prompt if isinstance(asked.prompt, Inputs) else Inputs([asked.prompt], 1, "prompt")
+        keep_tokens = self.encoder.tokens_to_keep(params.truncate_prompt_tokens, reply_tokens=0)
+        side, is_rendered = asked.truncation_side or self._model.tokenizer.truncation_side, given.param == "messages"
+        wishes = Tokenizing(
+            asked.add_special_tokens, keep_tokens, side, given.cache_salt, given.template_kwargs, is_rendered
+        )
+        encoder = PoolingEncoder(self._model, self.admission.reserve, self.renderer, wishes)
+        inputs, input_bytes = self._encode(given, encoder)
+        batch = PoolingBatch(
+            inputs,
+            self._head,
+            "all" if task.startswith("token_") else pooler.pooling,
+            params.dimensions or pooler.dimensions or self._head.outputs,
+            # A cosine is the product of two unit vectors.
+            activates or (task == "score" and not pooler.labels and pooler.similarity == "cosine"),
+        )
+        return _PoolingDraft(self._no_output, asked.priority, batch, input_bytes, given.param)
+
+    def _width(self, batch: PoolingBatch) -> int:
+        """How many inputs are jobs at a time. Other requests take their turns between these."""
+        args, tokens = self._model.args, sum(len(each.tokens) for each in batch.inputs)
+        filling = _STEPS_AHEAD * self._model.plan.step.rows * len(batch.inputs) // tokens
+        return min(max(2, filling), args.max_num_seqs, args.max_num_queued_reqs)
+
+    def _encode(self, given: Inputs, encoder: PoolingEncoder) -> tuple[list[Input], int]:
+        """The inputs, and the bytes that they take."""
+        if not given.count:
+            raise InputError(f"{given.param} is empty: give at least one text", given.param)
+        inputs = []
+        with self.admission.reserve.lease(given.count * _INPUT_BYTES, given.param) as lease:
+            for index, item in enumerate(given.items):
+                try:
+                    inputs.append(encoder.input(item))
+                except InputError as error:
+                    param = given.param if error.param == "prompt" else error.param
+                    place = f" (The input at index {index}.)" if given.count > 1 else ""
+                    raise InputError(f"{error}{place}", param) from None
+                lease.resize(lease.amount + len(inputs[-1].tokens) * _TOKEN_BYTES, given.param)
+            return inputs, lease.amount

@@ -1,0 +1,52 @@
+"""An audio clip to a request that is checked and admitted."""
+
+from dataclasses import dataclass
+
+from tonnage.core.api.sampling_params import RequestOutputKind, SamplingParams
+from tonnage.core.errors import InputError
+from tonnage.core.jobs import Adapter, Sampling
+from tonnage.engine.inputs.processor import Draft, Intake, Submission
+from tonnage.engine.inputs.served_model import ServedModel
+from tonnage.engine.loop.admission import OUTPUT_TOKEN_BYTES
+from tonnage.engine.loop.request_state import Request
+from tonnage.speech.clips import Clip, ClipJob
+from tonnage.speech.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Audio:
+    """In place of a prompt. Each of the request's outputs tells of new segments in `clip`.
+
+    The caller leases the clip's bytes. Its transcript is leased here until the job ends and frees them.
+    """
+
+    clip: Clip
+    context: str  # names and spellings to expect
+
+
+@dataclass(frozen=True)
+class _SpeechDraft(Draft):
+    job: ClipJob
+
+
+class SpeechIntake(Intake[_SpeechDraft]):
+    def __init__(self, model: ServedModel, vocabulary: Vocabulary) -> None:
+        super().__init__(model)
+        self._vocabulary = vocabulary
+
+    def admit(self, draft: _SpeechDraft, request_id: str, arrival_time: float) -> Request:
+        claim = self.admission.claim(None, draft.job.prompt, draft.job.max_tokens, draft.params)
+        return Request(request_id, None, [draft.job], draft.params, self._model.tokenizer, claim, arrival_time)
+
+    def _draft(self, asked: Submission, adapter: Adapter | None) -> _SpeechDraft:
+        """Of the parameters, only the temperature and the seed apply."""
+        if not (isinstance(asked.prompt, Audio) and isinstance(asked.params, SamplingParams)):
+            raise self._refusal(asked)
+        clip, vocabulary = asked.prompt.clip, self._vocabulary
+        if clip.translate and not vocabulary.is_multilingual:
+            raise InputError("this model knows only English: translating needs a multilingual Whisper", "model")
+        clip.language = vocabulary.language(clip.language)
+        tokens = vocabulary.context(asked.prompt.context, self._model.config.max_model_len // 2 - 1)
+        sampling = Sampling(asked.params.temperature, seed=self._seed(asked.params.seed))
+        job = ClipJob(tokens, clip.transcript_limit_bytes // OUTPUT_TOKEN_BYTES, sampling, clip=clip)
+        return _SpeechDraft(SamplingParams(detokenize=False, output_kind=RequestOutputKind.DELTA), asked.priority, job)

@@ -1,0 +1,153 @@
+"""A prompt and its sampling parameters to a request that is checked, tokenized and admitted."""
+
+import dataclasses
+import hashlib
+import sys
+
+from tonnage.core.api.pooling_params import PoolingParams
+from tonnage.core.api.prompts import as_prompt
+from tonnage.core.api.sampling_params import SamplingParams
+from tonnage.core.errors import InputError
+from tonnage.core.jobs import Adapter, Job, Sampling
+from tonnage.engine.inputs.chat_renderer import ChatPrompt
+from tonnage.engine.inputs.processor import Draft, Intake, Submission
+from tonnage.engine.inputs.prompt_encoder import EncodedPrompt
+from tonnage.engine.inputs.served_model import ServedModel
+from tonnage.engine.loop.grammars import Grammar, GrammarCompiler, GrammarConstraint
+from tonnage.engine.loop.request_state import Request
+from tonnage.text.grammar.lark import grammar_source, marks_of
+from tonnage.text.parsers.layout import ReplyLayout
+from tonnage.text.parsers.reasoning import thinking_after_prompt
+from tonnage.text.reply_plan import ReplyPlanner
+from tonnage.text.tokenizer.base import utf8_bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class TextDraft(Draft):
+    prompt: EncodedPrompt
+    sampling: Sampling
+    max_tokens: int
+    adapter: Adapter | None
+    layout: ReplyLayout | None = None
+    grammar: Grammar | None = None
+
+
+class TextIntake(Intake[TextDraft]):
+    def __init__(self, model: ServedModel) -> None:
+        super().__init__(model)
+        vocab_size = model.config.vocab_size
+        self._eos_token_ids = frozenset(id_ for id_ in model.generation.eos_token_ids if 0 <= id_ < vocab_size)
+        self._replies = ReplyPlanner(model.tokenizer, model.args.reasoning_parser)
+        self._grammars = GrammarCompiler(
+            model.tokenizer, vocab_size, self._eos_token_ids, self.admission.reserve, self.admission.output
+        )
+
+    def compile(self, draft: TextDraft) -> TextDraft:
+        params, tokenizer, parser = draft.params, self._model.tokenizer, self._model.args.reasoning_parser
+        if not (params.is_constrained or (draft.layout and draft.layout.rules)):
+            return draft
+        params.require_grammar_compatible()
+        layout = draft.layout or ReplyLayout(
+            thinking_after_prompt(parser, draft.prompt.tokens, tokenizer) if parser else "over"
+        )
+        source = grammar_source(params.structured_outputs, layout.rules, layout.thinking, marks_of(tokenizer))
+        # The grammar says where the output may end. A stop inside its text would cut the output short, and invalid.
+        stop_token_ids = draft.sampling.stop_token_ids & self._grammars.special_ids
+        own_stop_ids = [token for token in params.stop_token_ids or () if token in stop_token_ids]
+        params = dataclasses.replace(params, structured_outputs=None, stop=None, stop_token_ids=own_stop_ids)
+        sampling = dataclasses.replace(draft.sampling, min_tokens=0, stop_token_ids=stop_token_ids)
+        return dataclasses.replace(draft, params=params, sampling=sampling, grammar=self._grammars.compile(source))
+
+    def admit(self, draft: TextDraft, request_id: str, arrival_time: float) -> Request:
+        (text, tokens, cache_salt, images), params = draft.prompt, draft.params
+        claim = self.admission.claim(text, tokens, draft.max_tokens, params, draft.grammar, images)
+        seed = self._seed(params.seed)
+        jobs = []
+        for index in range(params.n):
+            scores = params.prompt_logprobs if index == 0 else None
+            sampling = dataclasses.replace(draft.sampling, seed=_job_seed(seed, index), prompt_logprobs=scores)
+            if draft.grammar:
+                constraint = GrammarConstraint(draft.grammar, sampling.stop_token_ids, claim.grammar)
+                sampling = dataclasses.replace(sampling, constraint=constraint)
+            jobs.append(Job(tokens, draft.max_tokens, sampling, draft.priority, cache_salt, images, draft.adapter))
+        marker_ids = draft.layout.marker_ids if draft.layout else frozenset()
+        return Request(request_id, text, jobs, params, self._model.tokenizer, claim, arrival_time, marker_ids)
+
+    def _draft(self, asked: Submission, adapter: Adapter | None) -> TextDraft:
+        if isinstance(asked.params, PoolingParams):
+            raise self._refusal(asked)
+        params = self._checked_copy(asked.params)
+        keep_tokens = self.encoder.tokens_to_keep(params.truncate_prompt_tokens, params.max_tokens)
+        prompt, layout, plan, rendered_bytes = asked.prompt, None, None, 0
+        if isinstance(prompt, ChatPrompt):
+            rendered = self.renderer.render(prompt.chat, asked.quickly)
+            if prompt.tool_choice:
+                layout, plan = self._replies.plan(prompt.chat, prompt.tool_choice, rendered, params.is_constrained)
+            prompt, rendered_bytes = as_prompt(rendered, prompt.images, prompt.cache_salt), sys.getsizeof(rendered)
+        with self.admission.reserve.lease(rendered_bytes, "messages"):
+            encoded = self.encoder.encode(prompt, asked.add_special_tokens, keep_tokens, asked.truncation_side)
+        max_tokens = self._max_tokens(len(encoded.tokens), params)
+        sampling = self._sampling(params, max_tokens)
+        return TextDraft(params, asked.priority, encoded, sampling, max_tokens, adapter, layout, reply_plan=plan)
+
+    def _checked_copy(self, params: SamplingParams) -> SamplingParams:
+        if not isinstance(params, SamplingParams):
+            raise InputError(f"sampling_params must be a SamplingParams, not a {type(params).__name__}")
+        params, config = dataclasses.replace(params), self._model.config
+        for name in ("logprobs", "prompt_logprobs"):
+            if (wanted := getattr(params, name)) is not None:
+                count = config.vocab_size if wanted == -1 else min(wanted, config.vocab_size)
+                if count > config.max_logprobs:
+                    raise InputError(f"{name} is {wanted}, but --max-logprobs allows {config.max_logprobs}", name)
+                setattr(params, name, count)
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+            self.encoder.checked_ids(list(getattr(params, name) or ()), name)
+        if params.stop and not self._model.tokenizer.vocab_size:
+            raise InputError("stop strings need a tokenizer, and --skip-tokenizer-init loads none", "stop")
+        utf8_bytes("".join(params.stop or ()), "stop")
+        utf8_bytes("".join(params.bad_words or ()), "bad_words")
+        return params
+
+    def _max_tokens(self, prompt_tokens: int, params: SamplingParams) -> int:
+        room = self._model.config.max_model_len - prompt_tokens
+        if room == 0 and params.max_tokens != 0:
+            raise self.encoder.too_long(str(prompt_tokens))
+        limits = (room, params.max_tokens, self._model.generation.max_tokens_cap)
+        return min(limit for limit in limits if limit is not None)
+
+    def _sampling(self, params: SamplingParams, max_tokens: int) -> Sampling:
+        stop_token_ids = frozenset(params.stop_token_ids or ()).union(() if params.ignore_eos else self._eos_token_ids)
+        bad_words = self._bad_word_tokens(params.bad_words or [])
+        if params.allowed_token_ids is not None:
+            banned = {word[0] for word in bad_words if len(word) == 1}.union(
+                stop_token_ids if params.min_tokens else ()
+            )
+            if banned.issuperset(params.allowed_token_ids):
+                raise InputError("bad_words or min_tokens rule out all of allowed_token_ids", "allowed_token_ids")
+        return Sampling(
+            temperature=params.temperature,
+            top_k=params.top_k if 0 < params.top_k < self._model.config.vocab_size else 0,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            repetition_penalty=params.repetition_penalty,
+            logit_bias=params.logit_bias or {},
+            allowed_token_ids=params.allowed_token_ids,
+            bad_words=bad_words,
+            stop_token_ids=stop_token_ids,
+            min_tokens=min(params.min_tokens, max_tokens),
+            logprobs=params.logprobs,
+        )
+
+    def _bad_word_tokens(self, words: list[str]) -> list[list[int]]:
+        """A word has other tokens at the start of a text than after a space. Both spellings are banned."""
+        spellings = dict.fromkeys(space + word.lstrip() for word in words if word.strip() for space in ("", " "))
+        spellings |= dict.fromkeys(word for word in words if not word.strip())
+        runs = (self._model.tokenizer.encode(text, add_special_tokens=False) for text in spellings)
+        return [self.encoder.checked_ids(run, "bad_words").tolist() for run in runs if run]
+
+
+def _job_seed(seed: int, index: int) -> int:
+    """Hashed rather than added, so that seeds 1 and 2 with n > 1 do not share their choices."""
+    return int.from_bytes(hashlib.blake2b(f"{seed}/{index}".encode(), digest_size=8).digest()) >> 1

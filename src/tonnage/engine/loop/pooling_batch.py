@@ -1,0 +1,93 @@
+"""The inputs of one pooling request, and their results. A few of the inputs at a time are jobs in the core."""
+
+import itertools
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tonnage.core.api.pooling_outputs import PoolingOutput, PoolingRequestOutput
+from tonnage.core.errors import TonnageError
+from tonnage.core.jobs import Job, Pooling, Update
+from tonnage.engine.loop.pooling_head import Floats, PoolingHead
+
+
+class Input(NamedTuple):
+    tokens: "array[int]"
+    second_text: int | None = None
+    cache_salt: str | None = None
+    pool_from: int = 0
+
+
+class PoolingBatch:
+    """The loop's thread writes it. Its results may be read once its request has ended."""
+
+    def __init__(
+        self, inputs: Sequence[Input], head: PoolingHead, pooling: Pooling, dimensions: int, activates: bool
+    ) -> None:
+        self.inputs = inputs
+        self.per_token = pooling == "all"
+        self.dimensions = dimensions
+        self.pooled_lengths = array("i")  # of the inputs that are done
+        self.cached_tokens = 0
+        self._head = head
+        self._pooling = pooling
+        self._activates = activates
+        self._starts = array("q", itertools.accumulate(map(self.rows_of, inputs), initial=0))
+        self._results: Floats | None = None  # made when the first job ends; the request has its room by then
+        self._running: dict[Job, int] = {}
+
+    @property
+    def result_bytes(self) -> int:
+        return 4 * self._starts[-1] * self.dimensions
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.pooled_lengths) == len(self.inputs)
+
+    def rows_of(self, each: Input) -> int:
+        return len(each.tokens) if self.per_token else 1
+
+    def next_job(self, priority: int) -> Job | None:
+        index = len(self.pooled_lengths) + len(self._running)
+        if index == len(self.inputs):
+            return None
+        each = self.inputs[index]
+        tokens, stop = each.tokens, len(each.tokens)
+        while self._pooling == "last" and stop > 1 and tokens[stop - 1] == self._head.pooler.pad_token:
+            stop -= 1
+        job = Job(
+            tokens if stop == len(tokens) else tokens[:stop],
+            0,
+            priority=priority,
+            cache_salt=each.cache_salt,
+            pooling=self._pooling,
+            pool_from=0 if self.per_token else min(each.pool_from, stop - 1),
+            second_text=each.second_text if self._head.marks_pairs else None,
+        )
+        self._running[job] = index
+        return job
+
+    def record(self, update: Update, states: Floats) -> None:
+        """Raises TonnageError if the result is not finite."""
+        result = self._head.apply(states, self.dimensions, self._activates)
+        if not np.isfinite(result).all():
+            raise TonnageError("the model's result is not a finite number: check its weights, or give --dtype float32")
+        if self._results is None:
+            self._results = np.empty((self._starts[-1], self.dimensions), np.float32)
+        index = self._running.pop(update.job)
+        self._results[self._starts[index] : self._starts[index + 1]] = result
+        self.pooled_lengths.append(len(update.job.prompt))
+        self.cached_tokens += update.cached_tokens
+
+    def result(self, index: int) -> Floats:
+        """A vector, or one for each token."""
+        assert self._results is not None
+        rows = self._results[self._starts[index] : self._starts[index + 1]]
+        return rows if self.per_token else rows.reshape(-1)
+
+    def output(self, request_id: str) -> PoolingRequestOutput[PoolingOutput]:
+        """For a request with one input."""
+        tokens = self.inputs[0].tokens.tolist()
+        return PoolingRequestOutput(request_id, PoolingOutput(self.result(0)), tokens, self.cached_tokens)

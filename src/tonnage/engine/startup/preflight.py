@@ -1,0 +1,78 @@
+"""From flags to a plan. It reads the model's config and nothing else, and imports nothing heavy."""
+
+import logging
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tonnage.config.engine_args import EngineArgs
+from tonnage.core.errors import DoesNotFitError
+from tonnage.core.files.model_files import ModelFiles
+from tonnage.core.options import FloatType, Options
+from tonnage.core.packages import require_extra
+from tonnage.models.registry import load_spec
+from tonnage.planner.hardware.detect import Gpu, Hardware, detect_hardware
+from tonnage.planner.ladder import make_plan
+from tonnage.planner.plan import Plan
+from tonnage.planner.precision import as_run_on, why_converted
+from tonnage.planner.report import render_plan
+from tonnage.spec.model import ModelSpec
+
+logger = logging.getLogger("tonnage")
+
+
+class Preflight(NamedTuple):
+    spec: ModelSpec
+    plan: Plan
+    gpus: tuple[Gpu, ...]
+
+
+def open_model(args: EngineArgs) -> tuple[ModelFiles, Options]:
+    options = args.to_options()
+    files = args.open_files(args.model, args.revision)
+    return files, options
+
+
+def text_files(args: EngineArgs, files: ModelFiles) -> ModelFiles:
+    """Where the tokenizer comes from."""
+    if args.tokenizer == args.model and args.tokenizer_revision is None:
+        return files
+    return args.open_files(args.tokenizer, args.tokenizer_revision)
+
+
+def require_fit(plan: Plan, files: ModelFiles) -> None:
+    if not plan.fits:
+        raise DoesNotFitError(render_plan(plan, files.name))
+
+
+def preflight(files: ModelFiles, options: Options) -> Preflight:
+    stored, hardware = load_spec(files, options), _hardware(options)
+    spec = as_run_on(stored, hardware.gpus, options)
+    plan = make_plan(spec, hardware, options)
+    for note in departures(stored.dtype, plan, options):
+        logger.warning("%s", note)
+    return Preflight(spec, plan, hardware.gpus)
+
+
+def departures(dtype: FloatType, plan: Plan, options: Options) -> Iterator[str]:
+    """Where the server runs otherwise than the model's config, with its `dtype`, or the flags ask."""
+    if plan.model.dtype != dtype:
+        yield why_converted(dtype, plan.model.dtype)
+    if options.speculation and plan.cache.state_pages:
+        yield (
+            "--speculative-config is left off, as this model's recurrent state cannot take back a wrong draft. "
+            "Results are the same."
+        )
+
+
+def plan_here(spec: ModelSpec, options: Options, gpus: tuple[Gpu, ...] | None = None) -> Plan:
+    """For this machine or its cluster, counting what this process holds now; with `gpus` as they were before it."""
+    return make_plan(spec, _hardware(options, gpus), options)
+
+
+def _hardware(options: Options, gpus: tuple[Gpu, ...] | None = None) -> Hardware:
+    if options.on_ray:
+        require_extra("ray", "--distributed-executor-backend ray")
+        from tonnage.parallel.cluster import cluster_hardware  # imports Ray
+
+        return cluster_hardware(options)
+    return detect_hardware(options, gpus=gpus)

@@ -1,0 +1,202 @@
+"""What a layer is written against: named buffers, the step's tables, its weights, and the recording."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from tonnage.kernels.interface import (
+    Backend,
+    NormWeight,
+    PackedMatrix,
+    PagedCache,
+    PagedState,
+    Recording,
+    Routes,
+    Tensor,
+    Update,
+)
+from tonnage.layers.peers import Peers
+from tonnage.planner.plan import RankPlan
+from tonnage.spec.kv_layout import head_shape
+from tonnage.spec.lora import LowRank
+from tonnage.spec.model import Activation, Attention, LinearAttention, PagedMixer
+from tonnage.spec.rope import Rope
+from tonnage.spec.weights import Matrix, Norm, Vector
+
+
+@dataclass(frozen=True)
+class Weights:
+    matrices: dict[Matrix, PackedMatrix]  # by piece
+    vectors: dict[Vector, Tensor]
+    low_ranks: dict[Matrix, LowRank]  # their stacks are among the matrices
+
+    def norm(self, norm: Norm | None) -> NormWeight | None:
+        if norm is None:
+            return None
+        return NormWeight(self.vectors[norm.scale], norm.eps, self.vectors[norm.bias] if norm.bias else None)
+
+
+@dataclass(frozen=True)
+class Staged:
+    """The staging buffers, seen as pages of one layer, and a table for one sequence over them."""
+
+    pages: Tensor
+    ranges: Tensor
+    slots: Tensor
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The buffers that recordings refer to."""
+
+    pool: Tensor  # [slot, bytes]
+    step: Mapping[str, Tensor]  # see StepShape.fields
+    staged: Staged | None
+
+
+class Flow(NamedTuple):
+    """A branch's body reads norm(x), and updates `out`. That may be x itself, so it is written last."""
+
+    x: Tensor
+    norm: Norm | None
+    out: Tensor
+    update: Update
+
+
+class ImagesNeeded(NamedTuple):
+    """At this position in the recording, the tokens are embedded, and images' rows replace their placeholders'."""
+
+    position: int
+
+
+class WeightsNeeded(NamedTuple):
+    """At this position, a streamed layer's weights must have arrived."""
+
+    position: int
+    layer: int
+
+
+class SpilledPagesNeeded(NamedTuple):
+    """At this position, attention has covered the device's pages. `merge` adds the staged ones."""
+
+    position: int
+    group: int
+    layer_in_group: int
+    merge: Recording
+
+
+class Tail(NamedTuple):
+    """From this position on, nothing is cached and no row affects another, so only rows with a result need to run."""
+
+    position: int
+
+
+Pause = ImagesNeeded | WeightsNeeded | SpilledPagesNeeded | Tail
+
+
+def by_head(x: Tensor, heads: int) -> Tensor:
+    return x.reshape(len(x), heads, -1)
+
+
+class Frame:
+    def __init__(self, backend: Backend, plan: RankPlan, weights: Weights, memory: Memory, peers: Peers | None) -> None:
+        """`peers` is None unless the stage has several ranks."""
+        self.kernels = backend.record()
+        self.weights, self.peers = weights, peers
+        self.rows = memory.step["rows"]
+        self.angles: dict[Rope, Tensor] = {}
+        self.pauses: list[Pause] = []
+        self.exchanges: list[int] = []  # their positions in the recording
+        self._backend, self._plan, self._memory = backend, plan, memory
+        self._buffers: dict[str, Tensor] = {}
+        self._state_heads = 0
+
+    def buffer(self, name: str, *widths: int) -> Tensor:
+        """The plan's buffer of that name, as fp32, with a row for each token of a step."""
+        return self.array(name, "float32", self._plan.step.rows, *widths)
+
+    def array(self, name: str, dtype: Literal["float32", "int32"], *shape: int) -> Tensor:
+        if name not in self._buffers:
+            self._buffers[name] = self._backend.allocate(self._plan.buffers[name])
+        return self._backend.view(self._buffers[name], dtype)[: math.prod(shape)].reshape(shape)
+
+    def linear(
+        self,
+        out: Tensor,
+        x: Tensor,
+        matrix: Matrix,
+        *,
+        norm: Norm | None = None,
+        routes: Routes | None = None,
+        activation: Activation | None = None,
+        update: Update = "set",
+    ) -> None:
+        scale, start = self.weights.norm(norm), 0
+        for piece in matrix.pieces:
+            weight = self.weights.matrices[piece]
+            target = out if matrix.gated else out[..., start : (start := start + piece.outputs)]
+            self.kernels.linear(
+                self.rows, target, x, weight, routes=routes, norm=scale, activation=activation, update=update
+            )
+            if matrix.gated:
+                activation, update = None, "multiply"
+        if low_rank := self.weights.low_ranks.get(matrix):
+            self._adapt(out, x, low_rank, scale)
+
+    def blend(self, out: Tensor, x: Tensor, *, norm: Norm | None = None, scale: float = 1, keep: float = 0) -> None:
+        self.kernels.blend(self.rows, out, x, norm=self.weights.norm(norm), scale=scale, keep=keep)
+
+    def add_up(self, x: Tensor, own: slice | None = None) -> None:
+        """Sum x over the stage's ranks. With `own`, each gives only those columns, so this gathers them."""
+        if not self.peers:
+            return
+        links, graph_sizes = self.peers.links, self._plan.graph_sizes
+
+        def collective(rows: int) -> None:
+            # One rank may replay a padded graph while another, whose capture failed, does not.
+            some = x[: next((size for size in graph_sizes if size >= rows), rows)]
+            if own:
+                some[:, : own.start] = some[:, own.stop :] = 0
+            links.add_up(some)
+
+        self.exchanges.append(len(self.kernels))
+        self.kernels.exchange(self.rows, collective)
+
+    def cache(self, layer: int, spec: PagedMixer) -> PagedCache:
+        group, place = self._plan.cache.place(layer)
+        size, step = self._plan.cache.groups[group].layer_bytes, self._memory.step
+        pages = self._memory.pool[:, place * size : (place + 1) * size]
+        tables = (step["span_count"], step["spans"], step["ranges"][group], step["slots"][group])
+        return PagedCache(pages, self._plan.cache.dtype, head_shape(spec), *tables)
+
+    def next_state(self, spec: LinearAttention) -> PagedState:
+        first, step = self._state_heads, self._memory.step
+        self._state_heads += spec.heads
+        tables = (step["span_count"], step["spans"], step["state_slots"])
+        return PagedState(self._memory.pool, first, self._plan.cache.state_head_bytes, *tables)
+
+    def attend(self, out: Tensor, queries: Tensor, layer: int, spec: PagedMixer) -> None:
+        """Attention over the layer's pages in every tier."""
+        log_sums, cache = self.buffer("log_sums", spec.heads), self.cache(layer, spec)
+        window, cap, causal = (
+            (spec.window, spec.score_cap, spec.causal) if isinstance(spec, Attention) else (None, None, True)
+        )
+        self.kernels.attend(out, log_sums, queries, cache, scale=spec.scale, window=window, cap=cap, causal=causal)
+        if staged := self._memory.staged:
+            pages = staged.pages[:, : cache.pages.shape[1]]
+            cache = replace(cache, pages=pages, spans=cache.spans[:1], ranges=staged.ranges, slots=staged.slots)
+            merge = self._backend.record()
+            merge.attend(out, log_sums, queries, cache, scale=spec.scale, window=window, cap=cap, merge=True)
+            self.pauses.append(SpilledPagesNeeded(len(self.kernels), *self._plan.cache.place(layer), merge))
+
+    def _adapt(self, out: Tensor, x: Tensor, low_rank: LowRank, norm: NormWeight | None) -> None:
+        """out += B A norm(x), in each row that has an adapter"""
+        step, stacks = self._memory.step, self.weights.matrices
+        routes = Routes(None, step["adapter_order"], step["adapter_starts"])
+        low, start = self.buffer("low_rank", 1, low_rank.down.rows), 0
+        self.kernels.linear(self.rows, low, x, stacks[low_rank.down], routes=routes, norm=norm)
+        for index, up in enumerate(low_rank.ups):
+            target = by_head(out, 1)[..., start : (start := start + up.rows)]
+            source = low[..., index * up.columns : (index + 1) * up.columns]
+            self.kernels.linear(self.rows, target, source, stacks[up], routes=routes, update="add")

@@ -1,0 +1,1 @@
+"""What the families share: the config reader, the spec builder, RoPE scaling and vision towers."""

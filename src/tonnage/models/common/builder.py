@@ -1,0 +1,184 @@
+"""The blocks that families share, sized by a config. A family says only how it differs from them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+from tonnage.core.files.model_files import WeightStem
+from tonnage.core.options import FloatType
+from tonnage.models.common.config import Config
+from tonnage.models.common.rope_config import assuming_rope, read_context, read_rope
+from tonnage.spec.model import Activation, Attention, Body, Branch, DenseMlp, Layer, ModelSpec, Moe, Routing
+from tonnage.spec.rope import Rope
+from tonnage.spec.weights import Matrix, Norm, Part, split_module
+
+_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
+_UNIMPLEMENTED = (
+    "use_bidirectional_attention",
+    "attention_chunk_size",
+    "dual_chunk_attention_config",
+    "per_layer_config",
+    "llama_4_scaling",
+    "use_mrope",
+)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a checkpoint names and arranges its modules; the defaults are Llama's.
+
+    Where `qkv` or `gate_up` has one name, that module holds the projections one after another.
+    """
+
+    stem: WeightStem = "model"
+    prefix: str = ""  # of every name, in a model that wraps its text model
+    embedding: str = "model.embed_tokens"
+    layers: str = "model.layers"
+    final_norm: str = "model.norm"
+    head: str = "lm_head"
+    mixer_norm: str = "input_layernorm"
+    mixer: str = "self_attn"
+    qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
+    out: str = "o_proj"
+    mlp_norm: str = "post_attention_layernorm"
+    mlp: str = "mlp"
+    gate_up: tuple[str, ...] = ("gate_proj", "up_proj")
+    down: str = "down_proj"
+    interleaved_rope: bool = False
+    norm_offset: float = 0.0
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """Methods take the index of a layer."""
+
+    config: Config
+    architecture: str
+    dtype: FloatType
+    layout: Layout
+
+    def assuming(self, **defaults: Any) -> Self:
+        """With the defaults of the family's config class, which real configs often leave out."""
+        return replace(self, config=self.config.assuming(**defaults))
+
+    def assuming_rope(self, **defaults: float) -> Self:
+        return replace(self, config=assuming_rope(self.config, **defaults))
+
+    def overriding(self, **values: Any) -> Self:
+        return replace(self, config=self.config.overriding(**values))
+
+    def laid_out(self, **changes: Any) -> Self:
+        return replace(self, layout=replace(self.layout, **changes))
+
+    @cached_property
+    def hidden(self) -> int:
+        return self.config.count("hidden_size")
+
+    @cached_property
+    def indices(self) -> range:
+        return range(self.config.count("num_hidden_layers", most=4096))
+
+    @cached_property
+    def heads(self) -> int:
+        return self.config.count("num_attention_heads", most=4096)
+
+    @cached_property
+    def head_dim(self) -> int:
+        return self.config.count("head_dim", self.hidden // self.heads, most=4096)
+
+    @cached_property
+    def rope(self) -> Rope:
+        return read_rope(self.config, self.head_dim, self.layout.interleaved_rope)
+
+    @cached_property
+    def activation(self) -> Activation:
+        chosen: Activation = self.config.choice("hidden_act", _ACTIVATIONS, "silu")
+        return chosen
+
+    @cached_property
+    def _layer_types(self) -> Config:
+        return self.config.entries("layer_types", len(self.indices))
+
+    def layer_is(self, index: int, kind: str, usually: bool) -> bool:
+        """Whether it has this `kind` of attention rather than full attention. `layer_types`, if present, decides."""
+        if not self.config.has("layer_types"):
+            return usually
+        return bool(self._layer_types.choice(f"layer_types[{index}]", {"full_attention": False, kind: True}))
+
+    def at(self, index: int, *path: str) -> str:
+        return ".".join((self.layout.prefix + self.layout.layers, str(index), *path))
+
+    def norm(self, module: str, size: int | None = None) -> Norm:
+        return Norm(module, size or self.hidden, self.config.number("rms_norm_eps", 1e-6), self.layout.norm_offset)
+
+    def attention(self, index: int, *, slides: bool = False, out_bias: bool | None = None) -> Attention:
+        config, at, heads, size = self.config, self.at(index, self.layout.mixer), self.heads, self.head_dim
+        kv_heads = config.count("num_key_value_heads", heads)
+        if heads % kv_heads:
+            config.refuse("num_key_value_heads", f"should divide the {heads} attention heads")
+        window = None
+        if self.layer_is(index, "sliding_attention", slides) and config.has("sliding_window"):
+            window = config.count("sliding_window")
+        bias = config.flag("attention_bias", False)
+        qkv = Matrix(_parts(at, self.layout.qkv, heads * size, kv_heads * size, kv_heads * size), self.hidden, bias)
+        out = linear(f"{at}.{self.layout.out}", self.hidden, heads * size, bias if out_bias is None else out_bias)
+        return Attention(qkv, out, heads, kv_heads, size, size**-0.5, self.rope, window)
+
+    def with_head_norms(self, index: int, attention: Attention) -> Attention:
+        query, key = (self.norm(self.at(index, self.layout.mixer, n), self.head_dim) for n in ("q_norm", "k_norm"))
+        return replace(attention, query_norm=query, key_norm=key)
+
+    def mlp(self, index: int, *path: str, inner: int | None = None, count: int = 1) -> DenseMlp:
+        """`path` leads from the layer's MLP to one within it."""
+        at, inner = self.at(index, self.layout.mlp, *path), inner or self.config.count("intermediate_size")
+        bias = count == 1 and self.config.flag("mlp_bias", False)
+        gate_up = Matrix(_parts(at, self.layout.gate_up, inner, inner), self.hidden, bias, gated=True, count=count)
+        down = Matrix((Part(f"{at}.{self.layout.down}", self.hidden),), inner, bias, count=count)
+        return DenseMlp(gate_up, down, self.activation)
+
+    def moe(self, index: int, count_key: str, inner_key: str, **routing: Any) -> Moe:
+        count = self.config.count(count_key, least=2, most=65536)
+        return Moe(
+            router=Matrix((Part(self.at(index, self.layout.mlp, "gate"), count),), self.hidden, kept_as="fp32"),
+            routing=Routing(self.config.count("num_experts_per_tok", most=count), **routing),
+            experts=self.mlp(index, "experts", "{}", inner=self.config.count(inner_key), count=count),
+        )
+
+    def layer(self, index: int, mixer: Body | None, mlp: Body | None) -> Layer:
+        halves = ((self.layout.mixer_norm, mixer), (self.layout.mlp_norm, mlp))
+        return Layer(tuple(Branch(self.norm(self.at(index, norm)), body) for norm, body in halves if body))
+
+    def with_output_norms(self, index: int, layer: Layer, *names: str) -> Layer:
+        pairs = zip(layer.branches, names, strict=True)
+        return Layer(tuple(replace(branch, output_norm=self.norm(self.at(index, name))) for branch, name in pairs))
+
+    def model(self, layers: Iterable[Layer], unused: Iterable[str] = ()) -> ModelSpec:
+        config, layout = self.config, self.layout
+        config.require_unset(*_UNIMPLEMENTED)
+        config.require_on("is_causal")
+        vocab, tied = config.count("vocab_size"), config.flag("tie_word_embeddings", False)
+        embedding = linear(layout.prefix + layout.embedding, vocab, self.hidden)
+        head = layout.prefix + layout.head
+        return ModelSpec(
+            self.architecture,
+            self.dtype,
+            max_context=read_context(config),
+            embedding=embedding,
+            layers=tuple(layers),
+            final_norm=self.norm(layout.prefix + layout.final_norm),
+            head=embedding if tied else linear(head, vocab, self.hidden),
+            unused_prefixes=tuple(unused),
+            head_module=head,
+            weight_stem=layout.stem,
+        )
+
+
+def linear(module: str, rows: int, columns: int, bias: bool = False) -> Matrix:
+    return Matrix((Part(module, rows),), columns, bias)
+
+
+def _parts(at: str, names: tuple[str, ...], *rows: int) -> tuple[Part, ...]:
+    if len(names) == 1:
+        return split_module(f"{at}.{names[0]}", *rows)
+    return tuple(Part(f"{at}.{name}", count) for name, count in zip(names, rows, strict=True))

@@ -1,0 +1,60 @@
+"""The settings by which a model's images are scaled and normalized."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tonnage.core.errors import InputError
+from tonnage.core.files.model_files import ModelFiles
+from tonnage.models.common.config import Config
+from tonnage.spec.image_tower import Colour
+from tonnage.spec.model import ModelSpec
+
+
+@dataclass(frozen=True)
+class Processor:
+    """How images are prepared: as the model's files say, if it has them, and then as the user does."""
+
+    stated: Config
+    asked: Mapping[str, Any]
+    max_pixels: int
+
+    @classmethod
+    def load(cls, files: ModelFiles, asked: Mapping[str, Any], max_pixels: int) -> "Processor":
+        """As in transformers, the newer file wins: saving a model again leaves the older one behind."""
+        whole = Config(files.json("processor_config.json") or {}, f"processor_config.json of {files.name}")
+        if whole.has("image_processor"):
+            return cls(whole.section("image_processor"), asked, max_pixels)
+        older = Config(files.json("preprocessor_config.json") or {}, f"preprocessor_config.json of {files.name}")
+        return cls(older, asked, max_pixels)
+
+    def settings(self, *changeable: str) -> Config:
+        if unknown := [key for key in self.asked if key not in changeable]:
+            raise InputError(
+                f"--mm-processor-kwargs has {unknown[0]!r:.80}; this model takes {', '.join(changeable)}",
+                "mm_processor_kwargs",
+            )
+        self.stated.require_on("do_resize", "do_rescale", "do_normalize")
+        self.stated.require_unset("do_center_crop")
+        if not math.isclose(self.stated.number("rescale_factor", 1 / 255), 1 / 255, rel_tol=1e-3):
+            self.stated.refuse("rescale_factor", "Tonnage implements only 1/255")
+        origin = f"--mm-processor-kwargs or {self.stated.origin}" if self.asked else self.stated.origin
+        return Config({**self.stated.values, **self.asked}, origin)
+
+    def common(
+        self, config: Config, token_key: str, token: int, text: ModelSpec, mean: Colour, std: Colour
+    ) -> dict[str, Any]:
+        """The fields that every tower has, but for its shape. `token`, `mean` and `std` are the family's usual ones."""
+        config = config.assuming(**{token_key: token})
+        return {
+            "token": config.count(token_key, least=0),
+            "hidden": text.hidden_size,
+            "mean": self._colour("image_mean", mean, positive=False),
+            "std": self._colour("image_std", std, positive=True),
+            "max_pixels": self.max_pixels,
+        }
+
+    def _colour(self, key: str, usual: Colour, positive: bool) -> Colour:
+        channels = self.stated.assuming(**{key: usual}).entries(key, 3)
+        return tuple(channels.number(name, positive=positive) for name in channels.values)

@@ -1,0 +1,93 @@
+"""Mistral's own format: params.json and consolidated*.safetensors. The models in it are those of the other format."""
+
+from typing import Any
+
+from tonnage.models.common.builder import Layout
+from tonnage.models.common.config import Config
+
+LAYOUT = Layout(
+    stem="consolidated",
+    embedding="tok_embeddings",
+    layers="layers",
+    final_norm="norm",
+    head="output",
+    mixer_norm="attention_norm",
+    mixer="attention",
+    qkv=("wq", "wk", "wv"),
+    out="wo",
+    mlp_norm="ffn_norm",
+    mlp="feed_forward",
+    gate_up=("w1", "w3"),
+    down="w2",
+    interleaved_rope=True,
+)
+
+_SIZES = {
+    "hidden_size": "dim",
+    "intermediate_size": "hidden_dim",
+    "num_hidden_layers": "n_layers",
+    "num_attention_heads": "n_heads",
+    "num_key_value_heads": "n_kv_heads",
+}
+_UNIMPLEMENTED = (
+    "yarn",
+    "use_scaled_rope",
+    "quantization",
+    "lora",
+    "multimodal",
+    "use_biases",
+    "kv_lora_rank",
+    "ragged_attention",
+)
+_USUAL_CONTEXT = 128_000  # as in vLLM
+
+
+def translate_params(params: Config, beside: Config) -> Config:
+    """Into the keys of config.json. `beside` is that file, which is empty if the model has none."""
+    params.require_unset(*_UNIMPLEMENTED)
+    params.require_on("causal")
+    params.choice("model_type", {"transformer": None}, "transformer")
+    beside = beside.section("text_config") if beside.has("text_config") else beside
+    text = params.assuming(
+        **{theirs: params.count(ours) for theirs, ours in _SIZES.items()},
+        rms_norm_eps=params.number("norm_eps"),
+        hidden_act=params.values.get("activation"),
+        tie_word_embeddings=params.flag("tied_embeddings", False),
+        rope_parameters={"rope_theta": 1e4 if params.has("sliding_window") else 1e6},  # only the first model slid
+    ).overriding(model_type=None, **_windows(params))
+    if not text.has("max_position_embeddings"):
+        context = params.count("max_seq_len", beside.count("max_position_embeddings", _USUAL_CONTEXT))
+        text = text.overriding(max_position_embeddings=context)
+    if params.has("moe"):
+        moe = params.section("moe")
+        moe.require_unset("num_shared_experts", "expert_hidden_dim", "first_k_dense_replace")
+        counts = {
+            "num_local_experts": moe.count("num_experts"),
+            "num_experts_per_tok": moe.count("num_experts_per_tok"),
+        }
+        return text.overriding(architectures=["MixtralForCausalLM"], **counts)
+    if not params.has("vision_encoder"):
+        return text.overriding(architectures=["MistralForCausalLM"])
+    vision = params.section("vision_encoder")
+    merges = vision.values.get("mm_projector_id") == "patch_merge"
+    return params.overriding(
+        architectures=["Mistral3ForConditionalGeneration"],
+        text_config=text.values,
+        vision_config=vision.assuming(hidden_act="silu", add_pre_mm_projector_layer_norm=False).values,
+        image_token_index=vision.count("image_token_id", 10, least=0),
+        spatial_merge_size=vision.count("spatial_merge_size", 1) if merges else 0,
+        multimodal_projector_bias=vision.flag("adapter_bias", True),
+    )
+
+
+def _windows(params: Config) -> dict[str, Any]:
+    """A list is a pattern that repeats down the layers, with null for full attention."""
+    if not isinstance(params.values.get("sliding_window"), list):
+        return {"sliding_window": params.values.get("sliding_window")}
+    entries = params.entries("sliding_window")
+    pattern = [entries.count(key) if entries.has(key) else None for key in entries.values]
+    if len(sizes := set(pattern) - {None}) != 1:
+        params.refuse("sliding_window", "should hold windows of one size, and nulls")
+    layers = range(params.count("n_layers", most=4096))
+    kinds = ["sliding_attention" if pattern[i % len(pattern)] else "full_attention" for i in layers]
+    return {"sliding_window": sizes.pop(), "layer_types": kinds}

@@ -1,0 +1,34 @@
+"""Checkpoints that hold a whole text model beside an image tower, as Gemma 3's and Mistral 3's do."""
+
+from dataclasses import replace
+
+from tonnage.models.common.builder import Blueprint
+from tonnage.spec.model import ModelSpec
+
+# transformers has saved these models under three sets of names. The first is the published one.
+_ALIASES = (
+    ("language_model.model.", "language_model.model."),
+    ("language_model.lm_head.", "language_model.lm_head."),
+    ("language_model.", "language_model.model."),
+    ("model.language_model.", "language_model.model."),
+    ("lm_head.", "language_model.lm_head."),
+    ("model.", ""),
+)
+_TOWERS = {
+    "model": ("vision_tower.", "multi_modal_projector."),
+    "consolidated": ("vision_encoder.", "vision_language_adapter.", "patch_merger.", "pre_mm_projector_norm."),
+}
+
+
+def text_model(b: Blueprint, *model_types: str) -> Blueprint:
+    text = b.config.section("text_config")
+    text.choice("model_type", dict.fromkeys(model_types), model_types[0])
+    # The wrapper says true by default, even around an untied model, so only its false counts.
+    if not b.config.flag("tie_word_embeddings", True):
+        text = text.overriding(tie_word_embeddings=False)
+    return replace(b, config=text).laid_out(prefix="language_model." if b.layout.stem == "model" else "")
+
+
+def with_tower(text: ModelSpec, parameters: int) -> ModelSpec:
+    unused = (*text.unused_prefixes, *_TOWERS[text.weight_stem])
+    return replace(text, tower_parameters=parameters, unused_prefixes=unused, prefix_aliases=_ALIASES)

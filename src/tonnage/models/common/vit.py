@@ -1,0 +1,65 @@
+"""Reads a vision transformer from a config, and counts the parameters of each kind."""
+
+from dataclasses import replace
+
+from tonnage.models.common.config import Config
+from tonnage.spec.image_tower import Vit
+
+ACTIVATIONS = {name: name for name in ("gelu", "gelu_new", "gelu_pytorch_tanh", "quick_gelu", "relu", "silu")}
+
+
+def read_vit(vision: Config, usual: Vit) -> Vit:
+    vit = Vit(
+        width=vision.count("hidden_size", usual.width),
+        inner=vision.count("intermediate_size", usual.inner),
+        layers=vision.count("num_hidden_layers", usual.layers, most=4096),
+        heads=vision.count("num_attention_heads", usual.heads),
+        patch=vision.count("patch_size", usual.patch),
+        side=vision.count("image_size", usual.side),
+        activation=vision.choice("hidden_act", ACTIVATIONS, usual.activation),
+        eps=vision.number("layer_norm_eps", usual.eps),
+    )
+    if vit.width % vit.heads:
+        vision.refuse("num_attention_heads", f"should divide the hidden_size of {vit.width}")
+    if vit.patch > vit.side:
+        vision.refuse("patch_size", f"should be at most the image_size of {vit.side}")
+    return vit
+
+
+def read_merge(config: Config, key: str, vit: Vit) -> int:
+    merge = config.count(key, 2)
+    if (across := vit.side // vit.patch) % merge:
+        config.refuse(key, f"should divide the {across} patches of a tile's side")
+    return merge
+
+
+def up_to_output(vit: Vit, config: Config, key: str, usual: int) -> Vit:
+    """`key` is an index into the hidden states, of which the first is the patches' embedding."""
+    index = config.count(key, usual, least=-vit.layers, most=vit.layers)
+    return replace(vit, layers=index % (vit.layers + 1))
+
+
+def siglip_parameters(vision: Config) -> int:
+    width, inner = vision.count("hidden_size", 768), vision.count("intermediate_size", 3072)
+    patch = vision.count("patch_size", 16)
+    positions = (vision.count("image_size", 224) // patch) ** 2
+    embeddings = width * (vision.count("num_channels", 3) * patch**2 + 1 + positions)
+    layer = _vit_layer(width, inner)
+    pooling = layer - width if vision.flag("vision_use_head", True) else 0  # a layer with one norm, and a probe
+    return embeddings + vision.count("num_hidden_layers", 12) * layer + 2 * width + pooling
+
+
+def clip_parameters(vit: Vit) -> int:
+    """It has a class token, and a norm before and after its layers."""
+    return vit.width * (1 + 3 * vit.patch**2 + (1 + vit.patches) + 4) + vit.layers * _vit_layer(vit.width, vit.inner)
+
+
+def pixtral_parameters(vision: Config) -> int:
+    width, inner = vision.count("hidden_size", 1024), vision.count("intermediate_size", 4096)
+    embeddings = width * (vision.count("num_channels", 3) * vision.count("patch_size", 14) ** 2 + 1)
+    return embeddings + vision.count("num_hidden_layers", 24) * width * (4 * width + 3 * inner + 2)
+
+
+def _vit_layer(width: int, inner: int) -> int:
+    """Attention, an MLP and two norms, all with biases."""
+    return 4 * width * (width + 1) + inner * (width + 1) + width * (inner + 1) + 4 * width

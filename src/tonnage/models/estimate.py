@@ -1,0 +1,261 @@
+"""A description good enough to plan with, of a model that Tonnage cannot run but whose config is ordinary."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from tonnage.core.errors import InputError
+from tonnage.core.files.model_files import ModelFiles
+from tonnage.core.files.safetensors_header import stored_tensors
+from tonnage.core.options import Options
+from tonnage.models.common.builder import Blueprint, Layout, linear
+from tonnage.models.common.config import Config
+from tonnage.models.common.rope_config import read_context
+from tonnage.models.config_files import load_config, stated_dtype
+from tonnage.models.families import deepseek
+from tonnage.models.quantization.apply import with_quantization
+from tonnage.models.quantization.modelopt import with_modelopt_sizes
+from tonnage.models.quantization.schemes import find_settings, is_modelopt
+from tonnage.models.registry import fit_windows, load_spec
+from tonnage.spec.model import (
+    Body,
+    Branch,
+    DenseMlp,
+    Layer,
+    LinearAttention,
+    ModelSpec,
+    Moe,
+    Projection,
+    map_matrices,
+)
+from tonnage.spec.weights import Matrix, Quantized
+
+_ALIASES = {
+    "hidden_size": ("n_embd", "n_embed", "d_model", "model_dim"),
+    "num_hidden_layers": ("n_layer", "n_layers", "num_layers"),
+    "num_attention_heads": ("n_head", "n_heads", "num_heads"),
+    "num_key_value_heads": ("num_kv_heads", "n_head_kv", "multi_query_group_num", "num_attention_groups"),
+    "head_dim": ("kv_channels", "attention_head_dim"),
+    "intermediate_size": ("ffn_dim", "ffn_hidden_size", "n_inner", "d_ff"),
+    "vocab_size": ("padded_vocab_size",),
+    "max_position_embeddings": ("n_positions", "seq_length", "max_seq_len", "max_sequence_length", "model_max_length"),
+    "num_experts": ("num_local_experts", "n_routed_experts", "moe_num_experts"),
+    "num_experts_per_tok": ("experts_per_token", "moe_k", "moe_topk", "top_k_experts"),
+    "hidden_act": ("hidden_activation", "activation_function", "activation"),
+}
+_GENERATES = re.compile("CausalLM|LMHead|ConditionalGeneration|Chat")
+_UNUSUAL = re.compile("mamba|^ssm_|hybrid_override|^layers_block_type|^block_configs|^is_encoder_decoder|^state_size")
+_KINDS = {f"{kind}_attention": kind for kind in ("full", "chunked", "sliding", "linear")}  # chunked counts as full
+_TOWER = re.compile("vision|visual|audio|projector|^mlp1")
+_LAYER = re.compile(r"(?<!mtp)\.(?:layers|h|blocks)\.(\d+)\.")
+
+
+class Described(NamedTuple):
+    spec: ModelSpec
+    obstacle: str | None = None  # why Tonnage cannot run it
+    assumptions: tuple[str, ...] = ()
+
+
+def describe_for_planning(files: ModelFiles, options: Options) -> Described:
+    try:
+        return Described(load_spec(files, options))
+    except InputError as error:
+        if error.param not in ("architectures", "model_type", "quant_method"):
+            raise
+        refusal = error
+    config = load_config(files, options)
+    if refusal.param == "quant_method":
+        spec, assumption = _roughly_quantized(load_spec(files, options, as_floats=True), find_settings(config, files))
+        return Described(spec, "it does not read this quantization format", (assumption,))
+    try:
+        return _Reader(files, options, config).describe()
+    except InputError as error:
+        if error.param == "quantization":
+            raise
+        name = f"{config.values.get('architectures') or config.values.get('model_type')!s:.80}".strip("[']")
+        message = f"Tonnage cannot run {name}, nor plan it as an ordinary decoder: {error}"
+        raise InputError(message, refusal.param) from None
+
+
+class _Reader:
+    def __init__(self, files: ModelFiles, options: Options, whole: Config) -> None:
+        self._files, self._options, self._whole = files, options, whole
+        names = whole.entries("architectures")
+        self._name = f"{names.values.get('architectures[0]') or whole.values.get('model_type')!s:.80}"
+        if names.values and not _GENERATES.search(self._name):
+            raise InputError("it does not generate text")
+        text = whole.section(whole.spelling("text_config", "llm_config", "language_config"))
+        self._config = _in_usual_keys(text.assuming(**whole.values) if text.values else whole)
+        if unusual := [key for key, value in self._config.values.items() if value and _UNUSUAL.search(key)]:
+            raise InputError(f"it has {unusual[0]!r:.80}")
+
+    def describe(self) -> Described:
+        spec, whole = self._spec(), self._whole
+        notes = [_shape_in_words(spec)]
+        if tensors := {} if find_settings(whole, self._files).values else stored_tensors(self._files):
+            # Some checkpoints store causal masks, which have four dimensions.
+            spec = self._matched({name: math.prod(t.shape) for name, t in tensors.items() if len(t.shape) != 4})
+            notes.append("the parameters are counted in the safetensors headers")
+        elif whole.has("vision_config"):
+            spec = replace(spec, tower_parameters=_tower_parameters(whole.section("vision_config"), spec.hidden_size))
+        if not (self._options.dtype or stated_dtype(whole) or stated_dtype(self._config)):
+            notes.append("it runs in 16 bits, as its config states no dtype")
+        if spec.tower_parameters:
+            notes.append("its image encoder counts in the parameters, but gets no memory")
+        try:
+            spec = with_quantization(spec, whole, self._files, self._options.quantization)
+        except InputError as error:
+            if error.param == "quantization":
+                raise
+            spec, assumption = _roughly_quantized(spec, find_settings(whole, self._files))
+            notes.append(assumption)
+        spec = fit_windows(spec, self._options.disable_sliding_window)
+        return Described(spec, f"it does not implement {self._name}", tuple(notes))
+
+    def _matched(self, counts: Mapping[str, int]) -> ModelSpec:
+        """With MLPs as much wider or narrower as makes the layers as large as the checkpoint's."""
+        tied = not any(re.search(r"(lm_head|embed_out|output|output_layer)\.weight$", name) for name in counts)
+        self._config = self._config.overriding(tie_word_embeddings=tied)
+        tower = sum(count for name, count in counts.items() if _TOWER.search(name))
+        spec, wider = self._spec(), self._spec(2.0)
+        places = ((_LAYER.search(f".{name}"), count) for name, count in counts.items() if not _TOWER.search(name))
+        stored = sum(count for place, count in places if place and int(place[1]) < len(spec.layers))
+        assumed = sum(weight.parameters for layer in spec.layers for weight in layer.weights)
+        stretch = 1 + (stored - assumed) / (wider.parameters - spec.parameters)
+        return replace(self._spec(stretch) if stored and stretch > 0 else spec, tower_parameters=tower)
+
+    def _spec(self, stretch: float = 1.0) -> ModelSpec:
+        dtype = self._options.dtype or stated_dtype(self._whole) or stated_dtype(self._config) or "bf16"
+        config = self._config
+        activation = str(config.values.get("hidden_act") or ("gelu" if config.has("n_layer") else "silu"))
+        gated = not re.search("gelu|relu", activation.lower()) or "gemma" in self._name.lower()
+        # Two matrices hold as much as three that are a third narrower.
+        stretch *= 1 if gated else 2 / 3
+        # What does not change a size is set to what the shared blocks accept.
+        plain = {key: config.values[key] for key in config.values if key in _ALIASES or _is_size(key)}
+        plain |= {"max_position_embeddings": _context(config), "hidden_act": "silu"}
+        b = Blueprint(replace(config, values=plain), self._name, dtype, Layout())
+        return b.model(self._layer(b, index, self._mlp(b, index, stretch)) for index in b.indices)
+
+    def _layer(self, b: Blueprint, index: int, mlp: Body) -> Layer:
+        kind = self._kind(b, index)
+        if kind == "linear":
+            return b.layer(index, _linear_attention(b, index), mlp)
+        if b.config.has("kv_lora_rank"):
+            latent = b.overriding(head_dim=b.config.count("qk_rope_head_dim", most=4096))
+            return b.layer(index, deepseek.latent_attention(latent, index), mlp)
+        layer = b.layer(index, b.attention(index, slides=kind == "sliding"), mlp)
+        if not self._config.flag("attn_output_gate", b.config.has("linear_key_head_dim")):
+            return layer
+        gate = linear(b.at(index, "self_attn.q_proj"), b.heads * b.head_dim, b.hidden)
+        return Layer((*layer.branches, Branch(layer.branches[0].norm, Projection(gate))))
+
+    def _kind(self, b: Blueprint, index: int) -> str:
+        config = self._config
+        if config.has("layer_types"):
+            return str(config.entries("layer_types", len(b.indices)).choice(f"layer_types[{index}]", _KINDS))
+        if (index + 1) % config.count("full_attention_interval", 1):
+            return "linear"
+        # Without a pattern that says which layers slide, all count as full, which can only overstate the cache.
+        pattern = config.values.get("sliding_window_pattern")
+        slides = isinstance(pattern, int) and (index + 1) % config.count("sliding_window_pattern")
+        return "sliding" if slides and config.flag("use_sliding_window", True) else "full"
+
+    def _mlp(self, b: Blueprint, index: int, stretch: float) -> Body:
+        config = self._config
+
+        def width(*keys: str) -> int:
+            return max(1, round(stretch * config.count(config.spelling(*keys), 4 * b.hidden)))
+
+        step = config.count(config.spelling("decoder_sparse_step", "interleave_moe_layer_step"), 1)
+        dense = index < config.count("first_k_dense_replace", 0, least=0) or (index + 1) % step
+        dense = dense or index in config.entries("mlp_only_layers").values.values()
+        if dense or config.count("num_experts", 0, least=0) < 2:
+            return b.mlp(index, inner=width("intermediate_size_mlp", "intermediate_size"))
+        inner = width("moe_intermediate_size", "intermediate_size")
+        moe = b.overriding(inner=inner).moe(index, "num_experts", "inner")
+        shared_key = config.spelling("shared_expert_intermediate_size", "shared_intermediate_size")
+        shared = config.count(shared_key, 0, least=0)
+        shared = shared or inner * config.count(config.spelling("n_shared_experts", "num_shared_experts"), 0, least=0)
+        return replace(moe, shared=b.mlp(index, "shared_expert", inner=shared)) if shared else moe
+
+
+def _is_size(key: str) -> bool:
+    return key.endswith(("_dim", "_rank", "_heads")) or key in ("sliding_window", "tie_word_embeddings")
+
+
+def _in_usual_keys(config: Config) -> Config:
+    found = {key: config.values.get(config.spelling(key, *others)) for key, others in _ALIASES.items()}
+    if config.flag("multi_query", False) and not config.flag("new_decoder_architecture", False):
+        found["num_key_value_heads"] = 1
+    return config.overriding(**found)
+
+
+def _context(config: Config) -> int:
+    try:
+        return read_context(config)
+    except InputError:  # RoPE settings of its own
+        return config.count("max_position_embeddings")
+
+
+def _linear_attention(b: Blueprint, index: int) -> LinearAttention:
+    """A gated delta rule keeps a state of the same shape as lightning attention does."""
+    config, at = b.config, b.at(index, "linear_attn")
+    heads = config.count("linear_num_value_heads", b.heads, most=4096)
+    size = config.count("linear_value_head_dim", b.head_dim, most=4096)
+    keys = config.count("linear_num_key_heads", heads) * config.count("linear_key_head_dim", size)
+    return LinearAttention(
+        qkv=linear(f"{at}.in_proj_qkv", 2 * keys + heads * size, b.hidden),
+        activation="silu",
+        decays=(1.0,) * heads,
+        head_dim=size,
+        norm=b.norm(f"{at}.norm", heads * size),
+        gate=linear(f"{at}.in_proj_z", heads * size, b.hidden),
+        out=linear(f"{at}.out_proj", b.hidden, heads * size),
+    )
+
+
+def _tower_parameters(vision: Config, hidden: int) -> int:
+    """A vision transformer, and two layers that project merged patches to the text's width."""
+    width = vision.count(vision.spelling("embed_dim", "width", "hidden_size"), 1024)
+    depth = vision.count(vision.spelling("depth", "layers", "num_hidden_layers"), 24)
+    mlp = (3 if vision.values.get("hidden_act") == "silu" else 2) * vision.count("intermediate_size", 4 * width)
+    merged = width * vision.count("spatial_merge_size", 1) ** 2
+    return depth * width * (4 * width + mlp) + merged * (merged + hidden)
+
+
+def _roughly_quantized(spec: ModelSpec, settings: Config) -> tuple[ModelSpec, str]:
+    if is_modelopt(settings):
+        algorithm = f"{settings.values['quant_algo']!s:.40}"
+        return with_modelopt_sizes(spec, settings), f"its weights stay as NVIDIA's ModelOpt stored them ({algorithm})"
+    method = str(settings.values.get("quant_method")).lower()
+    if "fp4" in method or settings.flag("load_in_4bit", False) or settings.values.get("bits") == 4:
+        bits = 4
+    elif "8" in method or settings.flag("load_in_8bit", False) or settings.values.get("bits") == 8:
+        bits = 8
+    else:
+        settings.refuse("quant_method", "Tonnage does not read it, and cannot tell how large its weights are")
+    experts_only = "mxfp4" in method and any(isinstance(b.body, Moe) for x in spec.layers for b in x.branches)
+    quantized = Quantized("int4" if bits == 4 else "int8", 64, "unpacked")
+
+    def change(matrix: Matrix) -> Matrix:
+        if matrix.kept_as != "stored" or matrix in (spec.embedding, spec.head) or (experts_only and matrix.count == 1):
+            return matrix
+        return replace(matrix, parts=tuple(replace(part, quantized=quantized) for part in matrix.parts))
+
+    what = "experts" if experts_only else "layers' matrices"
+    return map_matrices(spec, change), f"its {what} take {bits}.25 bits a weight, scales included"
+
+
+def _shape_in_words(spec: ModelSpec) -> str:
+    mixers = [layer.mixer for layer in spec.layers]
+    linears = sum(isinstance(mixer, LinearAttention) for mixer in mixers)
+    sliding = sum(bool(getattr(mixer, "window", None)) for mixer in mixers)
+    counts = {"full": len(mixers) - linears - sliding, "sliding": sliding, "linear": linears}
+    attention = " and ".join(f"{count} {kind}" for kind, count in counts.items() if count)
+    bodies = (branch.body for branch in spec.layers[-1].branches)
+    mlp = next(body for body in bodies if isinstance(body, DenseMlp | Moe))
+    experts = f"{mlp.router.rows} experts, {mlp.routing.top_k} to a token" if isinstance(mlp, Moe) else "dense MLPs"
+    return f"it is an ordinary decoder with {attention} attention layers, and {experts}"

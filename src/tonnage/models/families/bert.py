@@ -1,0 +1,103 @@
+"""BERT, RoBERTa, XLM-RoBERTa and DistilBERT: encoders with learned positions, and a layer norm after each branch."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from tonnage.models.common.builder import Blueprint, linear
+from tonnage.spec.model import Attention, Branch, DenseMlp, Layer, ModelSpec
+from tonnage.spec.rope import Rope
+from tonnage.spec.weights import Matrix, Norm, Part
+
+_ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "silu": "silu"}
+# The heads for pretraining, and tables of indices that older versions of transformers saved.
+_UNUSED = ("cls.", "lm_head.", "vocab_", "pooler.", "embeddings.position_ids", "embeddings.token_type_ids")
+
+
+class _Names(NamedTuple):
+    layers: str = "encoder.layer"
+    qkv: tuple[str, ...] = ("attention.self.query", "attention.self.key", "attention.self.value")
+    out: str = "attention.output.dense"
+    mixer_norm: str = "attention.output.LayerNorm"
+    up: str = "intermediate.dense"
+    down: str = "output.dense"
+    mlp_norm: str = "output.LayerNorm"
+
+
+_DISTILLED = _Names(
+    "transformer.layer",
+    ("attention.q_lin", "attention.k_lin", "attention.v_lin"),
+    "attention.out_lin",
+    "sa_layer_norm",
+    "ffn.lin1",
+    "ffn.lin2",
+    "output_layer_norm",
+)
+
+
+def describe(b: Blueprint) -> ModelSpec:
+    return _with_text_embedding(b, _encoder(b, _Names(), "bert."))
+
+
+def describe_roberta(b: Blueprint) -> ModelSpec:
+    """Its positions are counted on from the padding token's id."""
+    first_position = b.config.count("pad_token_id", 1, least=0) + 1
+    return _with_text_embedding(b, _encoder(b, _Names(), "roberta.", first_position))
+
+
+def describe_distilled(b: Blueprint) -> ModelSpec:
+    config = b.config
+    config.choice("activation", _ACTIVATIONS, "gelu")
+    b = b.overriding(
+        hidden_size=config.count("dim"),
+        intermediate_size=config.count("hidden_dim"),
+        num_hidden_layers=config.count("n_layers", most=4096),
+        num_attention_heads=config.count("n_heads", most=4096),
+        hidden_act=config.values.get("activation"),
+    )
+    return _encoder(b, _DISTILLED, "distilbert.")
+
+
+def _encoder(b: Blueprint, names: _Names, prefix: str, first_position: int = 0) -> ModelSpec:
+    """A norm that follows one branch is described as the norm that leads into the next."""
+    config, hidden, heads = b.config, b.hidden, b.heads
+    config.require_unset("is_decoder", "add_cross_attention")
+    config.choice("position_embedding_type", {"absolute": None}, "absolute")
+    if hidden % heads:
+        config.refuse("num_attention_heads", f"should divide the hidden size of {hidden}")
+    inner, size = config.count("intermediate_size"), hidden // heads
+    activation = config.choice("hidden_act", _ACTIVATIONS, "gelu")
+    positions = config.count("max_position_embeddings", 512, least=first_position + 1)
+
+    def norm(module: str) -> Norm:
+        return Norm(module, hidden, config.number("layer_norm_eps", 1e-12), centered=True)
+
+    layers, last_norm = [], norm("embeddings.LayerNorm")
+    for at in (f"{names.layers}.{index}." for index in b.indices):
+        qkv = Matrix(tuple(Part(at + name, hidden) for name in names.qkv), hidden, bias=True)
+        out = linear(at + names.out, hidden, hidden, bias=True)
+        attention = Attention(qkv, out, heads, heads, size, size**-0.5, Rope(()), causal=False)
+        up, down = linear(at + names.up, inner, hidden, bias=True), linear(at + names.down, hidden, inner, bias=True)
+        mixing = Branch(last_norm, attention, normalized_residual=True)
+        mlp = Branch(norm(at + names.mixer_norm), DenseMlp(up, down, activation), normalized_residual=True)
+        layers.append(Layer((mixing, mlp)))
+        last_norm = norm(at + names.mlp_norm)
+
+    embedding = linear("embeddings.word_embeddings", config.count("vocab_size"), hidden)
+    by_position = Part("embeddings.position_embeddings", positions - first_position, first_position, positions)
+    return ModelSpec(
+        b.architecture,
+        b.dtype,
+        max_context=by_position.rows,
+        embedding=embedding,
+        layers=tuple(layers),
+        final_norm=last_norm,
+        head=embedding,
+        position_embedding=Matrix((by_position,), hidden),
+        unused_prefixes=_UNUSED,
+        prefix_aliases=((prefix, ""),),
+    )
+
+
+def _with_text_embedding(b: Blueprint, spec: ModelSpec) -> ModelSpec:
+    table = linear("embeddings.token_type_embeddings", b.config.count("type_vocab_size", 2), b.hidden)
+    return replace(spec, text_embedding=table)

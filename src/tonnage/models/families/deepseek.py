@@ -1,0 +1,112 @@
+"""DeepSeek-V2 and V3, and so R1: latent attention, and many small experts beside shared ones."""
+
+from dataclasses import replace
+
+from tonnage.models.common.builder import Blueprint, linear
+from tonnage.models.common.rope_config import rope_settings, yarn_gain
+from tonnage.spec.model import DenseMlp, LatentAttention, ModelSpec, Moe
+from tonnage.spec.weights import Matrix, Norm, Part, Vector
+
+_SIZES = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+_V2 = {"n_routed_experts": 64, "n_shared_experts": 2, "scoring_func": "softmax", "topk_method": "greedy"}
+_V3 = {
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+    "first_k_dense_replace": 3,
+}
+_GROUP_BEST = {"greedy": 0, "group_limited_greedy": 1, "noaux_tc": 2}  # the scores that rank a group; 0 is no groups
+_INNER_EPS = 1e-6  # the norms inside attention ignore rms_norm_eps
+
+
+def describe_v2(b: Blueprint) -> ModelSpec:
+    if b.config.flag("norm_topk_prob", False):  # V2 scales only weights that it does not normalize
+        b = b.overriding(routed_scaling_factor=1)
+    return _describe(b.assuming(**_V2))
+
+
+def describe_v3(b: Blueprint) -> ModelSpec:
+    return _describe(b.assuming(**_V3))
+
+
+def _describe(b: Blueprint) -> ModelSpec:
+    config = b.config.assuming(**_SIZES)
+    b = b.assuming(**_SIZES).overriding(head_dim=config.count("qk_rope_head_dim", most=4096))
+    b = b.laid_out(interleaved_rope=config.flag("rope_interleave", True))
+    drafts = config.count(config.spelling("num_nextn_predict_layers", "num_mtp_layers"), 1, least=0, most=4096)
+    layers = (b.layer(i, latent_attention(b, i), _mlp(b, i)) for i in b.indices)
+    return b.model(layers, unused=(b.at(len(b.indices) + i, "") for i in range(drafts)))
+
+
+def latent_attention(b: Blueprint, index: int) -> LatentAttention:
+    config, at, heads, turning = b.config, b.at(index, "self_attn"), b.heads, b.head_dim
+    rank, still, value = (config.count(key, most=65536) for key in ("kv_lora_rank", "qk_nope_head_dim", "v_head_dim"))
+    bias = config.flag("attention_bias", False)
+    query_rank = config.count("q_lora_rank", 0, least=0)
+
+    def expansion(rows: int, start: int) -> Matrix:
+        part = Part(f"{at}.kv_b_proj", rows, start, of_rows=heads * (still + value), stride=still + value)
+        return Matrix((part,), rank, count=heads, kept_as="floats")
+
+    return LatentAttention(
+        query_down=linear(f"{at}.q_a_proj", query_rank, b.hidden, bias) if query_rank else None,
+        query_norm=Norm(f"{at}.q_a_layernorm", query_rank, _INNER_EPS) if query_rank else None,
+        query=linear(
+            f"{at}.q_b_proj" if query_rank else f"{at}.q_proj", heads * (still + turning), query_rank or b.hidden
+        ),
+        latent=linear(f"{at}.kv_a_proj_with_mqa", rank + turning, b.hidden, bias),
+        latent_norm=Norm(f"{at}.kv_a_layernorm", rank, _INNER_EPS),
+        expand_keys=replace(expansion(still, 0), transposed=True),
+        expand_values=expansion(value, still),
+        out=linear(f"{at}.o_proj", b.hidden, heads * value, bias),
+        scale=(still + turning) ** -0.5 * _temperature(b) ** 2,
+        rope=b.rope,
+    )
+
+
+def _temperature(b: Blueprint) -> float:
+    """YaRN's gain also applies to the values that do not turn."""
+    settings = rope_settings(b.config)
+    if settings.values["rope_type"] == "default":
+        return 1.0
+    return yarn_gain(settings.number("factor", 1), settings.number("mscale_all_dim", 0, positive=False))
+
+
+def _mlp(b: Blueprint, index: int) -> DenseMlp | Moe:
+    config = b.config
+    dense = index < config.count("first_k_dense_replace", 0, least=0) or index % config.count("moe_layer_freq", 1)
+    if dense or not config.has("n_routed_experts"):
+        return b.mlp(index)
+    moe = b.moe(
+        index,
+        "n_routed_experts",
+        "moe_intermediate_size",
+        score=config.choice("scoring_func", {"softmax": "softmax", "sigmoid": "sigmoid"}),
+        normalize=config.flag("norm_topk_prob", False),
+        scale=config.number("routed_scaling_factor", 1),
+    )
+    if shared := config.count("n_shared_experts", 0, least=0):
+        moe = replace(moe, shared=b.mlp(index, "shared_experts", inner=shared * moe.experts.down.columns))
+    if config.values["topk_method"] == "noaux_tc":
+        moe = replace(moe, choice_bias=Vector(b.at(index, "mlp.gate.e_score_correction_bias"), moe.router.rows))
+    return _grouped(b, moe)
+
+
+def _grouped(b: Blueprint, moe: Moe) -> Moe:
+    config, experts = b.config, moe.router.rows
+    best = config.choice("topk_method", _GROUP_BEST)
+    if not best:
+        return moe
+    groups = config.count("n_group", 1)
+    if experts % groups or experts // groups < best:
+        config.refuse("n_group", f"should divide the {experts} experts into groups of {best} or more")
+    top_groups = config.count("topk_group", groups, most=groups)
+    if top_groups * (experts // groups) < moe.routing.top_k:
+        config.refuse("topk_group", f"so few groups do not hold the {moe.routing.top_k} experts of a token")
+    return replace(moe, routing=replace(moe.routing, groups=groups, top_groups=top_groups, group_best=best))

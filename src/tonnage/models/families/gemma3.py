@@ -1,0 +1,38 @@
+"""Gemma 3: Gemma 2 with norms on queries and keys, and five sliding layers, with a RoPE of their own, to a full one."""
+
+from dataclasses import replace
+
+from tonnage.models.common import towers
+from tonnage.models.common.builder import Blueprint
+from tonnage.models.common.rope_config import read_rope
+from tonnage.models.common.vit import siglip_parameters
+from tonnage.models.families import gemma2
+from tonnage.spec.model import Attention, ModelSpec
+
+
+def describe(b: Blueprint) -> ModelSpec:
+    b = gemma2.adapted(b).assuming(vocab_size=262208, max_position_embeddings=131072)
+    config, by_kind = b.config, b.config.section("rope_parameters")
+    period = config.count(config.spelling("sliding_window_pattern", "_sliding_window_pattern"), 6)
+    for key in by_kind.values.keys() - {"full_attention", "sliding_attention"}:
+        by_kind.refuse(key, "Gemma 3 takes its settings under full_attention and sliding_attention")
+    local = {
+        "rope_parameters": by_kind.section("sliding_attention").values,
+        "rope_theta": config.number("rope_local_base_freq") if config.has("rope_local_base_freq") else None,
+    }
+    local_rope = read_rope(replace(config, values=local), b.head_dim)
+    b = b.overriding(rope_parameters=by_kind.section("full_attention").values).assuming_rope(rope_theta=1e6)
+
+    def attention(index: int) -> Attention:
+        slides = b.layer_is(index, "sliding_attention", (index + 1) % period > 0)
+        normed = b.with_head_norms(index, b.attention(index, slides=slides))
+        return replace(normed, rope=local_rope) if slides else normed
+
+    # The stated context already includes the stretch of its linear scaling.
+    return replace(gemma2.model(b, map(attention, b.indices)), max_context=config.count("max_position_embeddings"))
+
+
+def describe_with_tower(b: Blueprint) -> ModelSpec:
+    text, vision = describe(towers.text_model(b, "gemma3_text")), b.config.section("vision_config")
+    projector = vision.count("hidden_size", 768) * (text.hidden_size + 1)
+    return towers.with_tower(text, siglip_parameters(vision) + projector)

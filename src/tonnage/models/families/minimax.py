@@ -1,0 +1,68 @@
+"""MiniMax-Text-01 and M1: Mixtral with lightning attention in most layers, and scaled residuals."""
+
+import math
+from dataclasses import replace
+
+from tonnage.models.common.builder import Blueprint, linear
+from tonnage.models.families import mixtral
+from tonnage.spec.model import Branch, Layer, LinearAttention, ModelSpec
+from tonnage.spec.weights import Norm
+
+# A branch's name in the original configs, and in those of transformers.
+_FULL, _LINEAR, _MLP = ("full_attention", "full_attn"), ("linear_attention", "linear_attn"), ("mlp", "mlp")
+_DERIVED_TABLES = ("slope_rate", "query_decay", "key_decay", "diagonal_decay")  # transformers saves them
+
+
+def describe_original(b: Blueprint) -> ModelSpec:
+    if b.heads.bit_count() > 1:  # only then does the original code order its decays differently
+        b.config.refuse("num_attention_heads", "Tonnage supports a power of two in this architecture")
+    return describe(b.assuming(postnorm=False))
+
+
+def describe(b: Blueprint) -> ModelSpec:
+    b = mixtral.adapted(b)
+    config = b.config
+    # Shared experts are refused. A config says that it has none with 0, or with [0].
+    if config.values.get("shared_intermediate_size") != [0] and config.count("shared_intermediate_size", 0, least=0):
+        config.require_unset("shared_intermediate_size")
+    if config.has("rotary_dim"):
+        # RoPE rounds the share down, and the half keeps that from losing a value.
+        b = b.overriding(partial_rotary_factor=(config.count("rotary_dim", most=b.head_dim) + 0.5) / b.head_dim)
+    if config.has("attn_type_list"):
+        types = config.entries("attn_type_list", len(b.indices))
+        is_linear = [types.count(key, least=0, most=1) == 0 for key in types.values]
+    else:
+        is_linear = [b.layer_is(i, "linear_attention", i % 2 == 1) for i in b.indices]
+    b = b.overriding(layer_types=None)
+
+    def scaled(branch: Branch, names: tuple[str, str]) -> Branch:
+        alpha, beta = (
+            config.number(config.spelling(f"layernorm_{names[0]}_{factor}", f"{names[1]}_{factor}_factor"), 1)
+            for factor in ("alpha", "beta")
+        )
+        return replace(
+            branch, normalized_residual=config.flag("postnorm", True), residual_scale=alpha, output_scale=beta
+        )
+
+    def layer(index: int) -> Layer:
+        mixer = _lightning(b, index) if is_linear[index] else b.attention(index, slides=True)
+        first, second = b.layer(index, mixer, mixtral.experts(b, index)).branches
+        return Layer((scaled(first, _LINEAR if is_linear[index] else _FULL), scaled(second, _MLP)))
+
+    tables = (b.at(i, "self_attn", table) for i in b.indices if is_linear[i] for table in _DERIVED_TABLES)
+    return b.model(map(layer, b.indices), unused=tables)
+
+
+def _lightning(b: Blueprint, index: int) -> LinearAttention:
+    """Heads forget at ALiBi's rates, and deeper layers forget more slowly."""
+    at, width = b.at(index, "self_attn"), b.heads * b.head_dim
+    pace = 1 - index / max(1, len(b.indices) - 1) + 1e-5
+    return LinearAttention(
+        qkv=linear(f"{at}.qkv_proj", 3 * width, b.hidden),
+        activation=b.activation,
+        decays=tuple(math.exp(-pace * 2 ** (-8 * (head + 1) / b.heads)) for head in range(b.heads)),
+        head_dim=b.head_dim,
+        norm=Norm(f"{at}.norm", width, eps=1e-6),
+        gate=linear(f"{at}.output_gate", width, b.hidden),
+        out=linear(f"{at}.out_proj", b.hidden, width),
+    )

@@ -1,0 +1,44 @@
+"""Nemotron-NAS (DeciLM): Llama after a search has narrowed, flattened or removed each half of each layer."""
+
+from tonnage.core.sizes import round_up
+from tonnage.models.common.builder import Blueprint, linear
+from tonnage.models.common.config import Config
+from tonnage.spec.model import Body, Layer, ModelSpec, Projection
+
+
+def describe(b: Blueprint) -> ModelSpec:
+    blocks = b.config.entries("block_configs", len(b.indices))
+
+    def layer(index: int) -> Layer:
+        block = blocks.section(f"block_configs[{index}]")
+        return b.layer(index, _mixer(b, index, block.section("attention")), _mlp(b, index, block.section("ffn")))
+
+    return b.model(map(layer, b.indices))
+
+
+def _mixer(b: Blueprint, index: int, half: Config) -> Body | None:
+    if _is_cut(half, "n_heads_in_group"):
+        return _remnant(b, half, b.at(index, "self_attn.linear_attn"))
+    group = half.count("n_heads_in_group")
+    if b.heads % group:
+        half.refuse("n_heads_in_group", f"should divide the {b.heads} attention heads")
+    return b.overriding(num_key_value_heads=b.heads // group).attention(index)
+
+
+def _mlp(b: Blueprint, index: int, half: Config) -> Body | None:
+    if _is_cut(half, "ffn_mult", "intermediate_size"):
+        return _remnant(b, half, b.at(index, "mlp.linear_mlp"))
+    if half.has("intermediate_size"):
+        return b.mlp(index, inner=half.count("intermediate_size"))
+    width = min(2 * half.number("ffn_mult") * b.hidden / 3, 2**31)  # an absurd factor must not overflow
+    return b.mlp(index, inner=round_up(max(1, int(width)), 256))
+
+
+def _is_cut(half: Config, *size_keys: str) -> bool:
+    """Windows, sink tokens and whatever else the search may add are refused."""
+    half.require_unset(*(key for key in half.values if key not in ("no_op", "replace_with_linear", *size_keys)))
+    return half.flag("no_op", False) or half.flag("replace_with_linear", False)
+
+
+def _remnant(b: Blueprint, half: Config, module: str) -> Projection | None:
+    return None if half.flag("no_op", False) else Projection(linear(module, b.hidden, b.hidden))

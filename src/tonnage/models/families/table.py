@@ -1,0 +1,95 @@
+"""The architectures that Tonnage runs."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tonnage.core.options import FloatType
+from tonnage.models.common.builder import Blueprint
+from tonnage.models.common.image_processor import Processor
+from tonnage.models.families import (
+    bert,
+    chatglm,
+    deepseek,
+    gemma2,
+    gemma3,
+    glm,
+    llama,
+    minimax,
+    mistral,
+    mistral3,
+    mixtral,
+    nemotron_nas,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_moe,
+    smolvlm,
+)
+from tonnage.spec.image_tower import ImageTower
+from tonnage.spec.model import ModelSpec
+from tonnage.spec.pooler import HeadActivation
+
+
+class Family(NamedTuple):
+    model_type: str
+    describe: Callable[[Blueprint], ModelSpec]
+    # For a config that states none, when no weights are at hand. Where it is not known, fp32 loses nothing.
+    usual_dtype: FloatType = "fp32"
+    has_mistral_format: bool = False
+    tower: Callable[[Blueprint, ModelSpec, Processor], ImageTower] | None = None
+    # The modules of its ForSequenceClassification head, each with the activation that follows it.
+    classifier: tuple[tuple[str, HeadActivation], ...] = (("score", "identity"),)
+
+
+_ROBERTA_HEAD: tuple[tuple[str, HeadActivation], ...] = (
+    ("classifier.dense", "tanh"),
+    ("classifier.out_proj", "identity"),
+)
+
+FAMILIES = {
+    "LlamaForCausalLM": Family("llama", llama.describe),
+    "LLaMAForCausalLM": Family("llama", llama.describe),
+    "MistralForCausalLM": Family("mistral", mistral.describe, "bf16", has_mistral_format=True),
+    "MinistralForCausalLM": Family("ministral", mistral.describe, "bf16", has_mistral_format=True),
+    "Mistral3ForConditionalGeneration": Family("mistral3", mistral3.describe, "bf16", True, mistral3.describe_tower),
+    "MixtralForCausalLM": Family("mixtral", mixtral.describe, "bf16", has_mistral_format=True),
+    "Qwen2ForCausalLM": Family("qwen2", qwen2.describe),
+    "Qwen3ForCausalLM": Family("qwen3", qwen3.describe),
+    "Qwen3MoeForCausalLM": Family("qwen3_moe", qwen3_moe.describe),
+    "Gemma2ForCausalLM": Family("gemma2", gemma2.describe),
+    "Gemma3ForCausalLM": Family("gemma3_text", gemma3.describe),
+    "Gemma3ForConditionalGeneration": Family("gemma3", gemma3.describe_with_tower),
+    "Phi3ForCausalLM": Family("phi3", phi3.describe),
+    "Phi3VForCausalLM": Family("phi3_v", phi3.describe_with_tower, tower=phi3.describe_tower),
+    "Idefics3ForConditionalGeneration": Family("idefics3", smolvlm.describe, tower=smolvlm.describe_tower),
+    "SmolVLMForConditionalGeneration": Family("smolvlm", smolvlm.describe, tower=smolvlm.describe_tower),
+    "GlmForCausalLM": Family("glm", glm.describe),
+    "Glm4ForCausalLM": Family("glm4", glm.describe_0414),
+    "ChatGLMModel": Family("chatglm", chatglm.describe),
+    "ChatGLMForConditionalGeneration": Family("chatglm", chatglm.describe),
+    "DeciLMForCausalLM": Family("nemotron-nas", nemotron_nas.describe),
+    "DeepseekV2ForCausalLM": Family("deepseek_v2", deepseek.describe_v2),
+    "DeepseekV3ForCausalLM": Family("deepseek_v3", deepseek.describe_v3),
+    "MiniMaxForCausalLM": Family("minimax", minimax.describe, "bf16"),
+    "MiniMaxText01ForCausalLM": Family("minimax_text_01", minimax.describe_original, "bf16"),
+    "MiniMaxM1ForCausalLM": Family("minimax_m1", minimax.describe_original, "bf16"),
+    "BertModel": Family("bert", bert.describe, classifier=(("pooler.dense", "tanh"), ("classifier", "identity"))),
+    "RobertaModel": Family("roberta", bert.describe_roberta, classifier=_ROBERTA_HEAD),
+    "XLMRobertaModel": Family("xlm-roberta", bert.describe_roberta, classifier=_ROBERTA_HEAD),
+    "DistilBertModel": Family(
+        "distilbert", bert.describe_distilled, classifier=(("pre_classifier", "relu"), ("classifier", "identity"))
+    ),
+}
+
+_POOLING_FORM = re.compile(r"(\w+?)(?:Text)?(?:Model|ForMaskedLM|ForPreTraining|ForSequenceClassification)")
+
+
+def family_of(architecture: object, model_type: object) -> Family | None:
+    """A family also runs the forms of its architecture that have no head, or a classifier."""
+    if not isinstance(architecture, str):
+        return None
+    if architecture in FAMILIES or not (form := _POOLING_FORM.fullmatch(architecture)):
+        return FAMILIES.get(architecture)
+    kin = [family for name, family in FAMILIES.items() if name.startswith((f"{form[1]}For", f"{form[1]}Model"))]
+    return min(kin, key=lambda family: family.model_type != model_type, default=None)

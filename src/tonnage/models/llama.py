@@ -1,8 +1,0 @@
-"""Llama 1 to 3, and the many models that share its layout (SmolLM2, Yi, TinyLlama)."""
-
-from tonnage.models.blueprint import Blueprint
-from tonnage.models.spec import ModelSpec
-
-
-def describe(b: Blueprint) -> ModelSpec:
-    return b.model(b.layer(i, b.attention(i), b.mlp(i)) for i in b.indices)

@@ -1,0 +1,1 @@
+"""Quantization settings: which matrices are quantized, and in what format."""

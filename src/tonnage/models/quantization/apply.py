@@ -1,0 +1,95 @@
+"""Decides in what numbers each matrix of a model is kept."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from tonnage.core.errors import InputError
+from tonnage.core.files.model_files import ModelFiles
+from tonnage.models.common.config import Config
+from tonnage.models.quantization.schemes import Role, Scheme, read_scheme
+from tonnage.spec.model import ModelSpec, map_matrices
+from tonnage.spec.weights import Matrix, Part, Quantized
+
+INT8 = Quantized("int8", 64, None)
+INT4 = Quantized("int4", 32, None, zero_points=True)
+
+_WHILE_LOADING = {"int8": INT8, "int4": INT4, "fp8": INT8, "experts_int8": INT8}
+# vLLM names a format after the kernel that runs it.
+_FLAG_VALUES = {
+    "gptq": ("gptq", "auto_gptq", "gptq_marlin", "gptq_bitblas", "moe_wna16"),
+    "awq": ("awq", "auto_awq", "awq_marlin", "moe_wna16"),
+    "compressed-tensors": ("compressed-tensors", "compressed_tensors"),
+    "fp8": ("fp8",),
+}
+
+
+def with_quantization(spec: ModelSpec, config: Config, files: ModelFiles, asked: str | None) -> ModelSpec:
+    """`asked` is the value of --quantization."""
+    scheme = read_scheme(config, files)
+    asked = asked and asked.lower()
+    if scheme is None:
+        return quantized_while_loading(spec, asked) if asked else spec
+    if asked and asked not in _FLAG_VALUES[scheme.method]:
+        trouble = "cannot be quantized again" if asked in _WHILE_LOADING else "is read as that"
+        raise InputError(
+            f"--quantization is {asked!r:.200}, but {files.name} is already quantized as {scheme.method} "
+            f"and {trouble}: leave the flag out",
+            "quantization",
+        )
+    return _with_formats(spec, lambda matrix, part: _stored_format(spec, scheme, matrix, part))
+
+
+def quantized_while_loading(spec: ModelSpec, asked: str) -> ModelSpec:
+    if asked not in _WHILE_LOADING:
+        raise InputError(
+            f"--quantization is {asked!r:.200}, but the checkpoint is not quantized: "
+            "leave the flag out, or give int8 or int4 to quantize it while it loads",
+            "quantization",
+        )
+
+    def chosen(matrix: Matrix, _: Part) -> Quantized | None:
+        if matrix.kept_as != "stored" or (asked == "experts_int8" and matrix.count == 1):
+            return None
+        if matrix == spec.head:
+            return INT8
+        return None if matrix in (spec.embedding, *spec.added_embeddings) else _WHILE_LOADING[asked]
+
+    quantized = _with_formats(spec, chosen)
+    if quantized == spec:
+        raise InputError(
+            f"--quantization is {asked}, but {spec.architecture} has no experts: give int8 instead", "quantization"
+        )
+    return quantized
+
+
+def _with_formats(spec: ModelSpec, format_of: Callable[[Matrix, Part], Quantized | None]) -> ModelSpec:
+    def change(matrix: Matrix) -> Matrix:
+        return replace(matrix, parts=tuple(replace(part, quantized=format_of(matrix, part)) for part in matrix.parts))
+
+    return map_matrices(spec, change)
+
+
+def _stored_format(spec: ModelSpec, scheme: Scheme, matrix: Matrix, part: Part) -> Quantized | None:
+    tables = (spec.embedding, *spec.added_embeddings)
+    role: Role = "embedding" if matrix in tables else "head" if matrix == spec.head else "linear"
+    names = _spellings(spec, part.module)
+    first = scheme.format_of([name.format(0) for name in names], role)
+    for index in range(1, matrix.count if scheme.rules and "{}" in part.module else 1):
+        if scheme.format_of([name.format(index) for name in names], role) != first:
+            raise InputError(
+                f"{scheme.origin} gives {part.module.format(index)} another format than {part.module.format(0)}; "
+                "Tonnage needs one format for all the experts of a layer"
+            )
+    if first and matrix.columns * first.bits % 32:
+        raise InputError(
+            f"{scheme.origin} quantizes {part.module.format(0)}, whose rows of {matrix.columns:,} values "
+            "do not fill whole 32-bit words; Tonnage cannot read that"
+        )
+    return first
+
+
+def _spellings(spec: ModelSpec, module: str) -> list[str]:
+    """Settings may name a wrapped model's modules under any of the prefixes that it has been saved with."""
+    path = f"{module}."
+    others = (theirs + path.removeprefix(ours) for theirs, ours in spec.prefix_aliases if path.startswith(ours))
+    return [module, *(other[:-1] for other in others if other != path and spec.tensor_name(other) == path)]

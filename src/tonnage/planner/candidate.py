@@ -1,0 +1,352 @@
+"""The arithmetic of one candidate layout: what each choice costs, and what that leaves for the KV pool.
+
+The scheduler has one set of page tables, so every rank has as many pages; each holds its own layers' share of them.
+"""
+
+import math
+from bisect import bisect_right
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from tonnage.core.sizes import KIB, MIB, ceil_div
+from tonnage.planner.memory.activations import StepShape
+from tonnage.planner.memory.allowances import request_reserve_bytes
+from tonnage.planner.problem import Problem
+from tonnage.planner.stages import Stage, balance, cut_for_pool, end_bytes
+from tonnage.spec.kv_layout import PAGE_TOKENS, CacheLayout
+
+MIN_POOL_TOKENS = 256
+# Reads run this many buffers ahead of attention. Together they hold more than a fast disk delivers during the rest of
+# a layer, so it never idles; each is a read long enough to reach the disk's full speed.
+STAGING_BUFFERS = 8
+# On a GPU, each also takes longer to cross PCIe than its kernels take to launch.
+_CPU_STAGING_BUFFER_BYTES, _GPU_STAGING_BUFFER_BYTES = 2 * MIB, 8 * MIB
+_PAGE_RECORD_BYTES = 320  # a page's entry in the scheduler and the prefix index
+# An allowance. All buffers are fixed, so a graph owns no activations: only its launches, and a block of the driver's.
+_GRAPH_BYTES, _GRAPH_LAYER_BYTES = 2 * MIB, 128 * KIB
+
+
+def least_pool_pages(cache: CacheLayout) -> int:
+    """The smallest pool that can serve any context by spilling."""
+    return cache.state_pages + len(cache.groups) * MIN_POOL_TOKENS // PAGE_TOKENS
+
+
+class Overrun(NamedTuple):
+    kind: str
+    budget_bytes: int
+    shortfall_bytes: int
+
+
+@dataclass(frozen=True)
+class Ledger:
+    problem: Problem
+    context: int
+    chunk_tokens: int
+    graph_rows: int  # the largest decode step that is captured
+    raised: bool = False  # a GPU's budget may grow to its ceiling
+    embedding_resident: bool = True
+    spills: bool = False
+    least_pool: bool = False  # weights stream for want of room, so the pool takes no more than it must
+    whole_context: bool = False  # and what it must hold is the whole context
+    cut: tuple[range, ...] = ()  # each stage's layers, where they are given
+
+    # The stages' layers, and their shares of the pages.
+
+    @cached_property
+    def layer_runs(self) -> list[range]:
+        """The cut that gives the largest pool, or else the one that shares the weights out evenly.
+
+        A state's pages depend on the cut, so no search for the largest pool is exact if the model has any. With an even
+        cut, more memory at least never gives less.
+        """
+        problem, share, count = self.problem, self.problem.share, self.problem.parallel.pipeline
+        if self.cut or count == 1:
+            return list(self.cut) or [range(len(share.layer_bytes))]
+        rooms = [room.ceiling_bytes - room.runtime_bytes for room in map(problem.stage_room, range(count))]
+        sizes = list(share.layer_bytes)
+        sizes[0] += end_bytes(share, True, False, self.embedding_resident) + sum(problem.tower.items.values())
+        sizes[-1] += end_bytes(share, False, True, self.embedding_resident)
+        even, cache = balance(sizes, rooms), share.whole_cache
+        if self.least_pool or cache.state_pages or cache.transient or sum(rooms) < sum(sizes):
+            return even
+        # What a stage holds besides its layers hardly depends on the cut, so any cut shows it.
+        trial = replace(self, cut=tuple(even))
+        graph_bytes = len(trial.graph_sizes) * _GRAPH_LAYER_BYTES
+        costs = [sum(sizes) + graph_bytes for sizes in zip(share.layer_bytes, share.layer_adapter_bytes, strict=True)]
+        free = [
+            trial._room_bytes(stage, raised=self.raised) + sum(costs[stage.layers.start : stage.layers.stop])
+            for stage in trial.stages
+        ]
+        return cut_for_pool(share, costs, free) or even
+
+    @cached_property
+    def _shares_of_cache(self) -> list[CacheLayout]:
+        share = self.problem.share
+        return [share.whole_cache.share(share.spec, layers) for layers in self.layer_runs]
+
+    @cached_property
+    def cache(self) -> CacheLayout:
+        """Of the whole model."""
+        state_pages = max(share.state_pages for share in self._shares_of_cache)
+        return replace(self.problem.share.whole_cache, state_pages=state_pages)
+
+    @cached_property
+    def page_bytes(self) -> int:
+        """A page on the device that holds most of it."""
+        return max(share.page_bytes for share in self._shares_of_cache)
+
+    @cached_property
+    def spilled_page_bytes(self) -> int:
+        """A page in a lower tier, over all ranks."""
+        return self.problem.parallel.tensor * sum(share.spilled_page_bytes for share in self._shares_of_cache)
+
+    @cached_property
+    def context_pages(self) -> int:
+        return self.pages_for(self.context)
+
+    @cached_property
+    def least_pool_pages(self) -> int:
+        return self.context_pages if self.cache.transient or self.whole_context else least_pool_pages(self.cache)
+
+    def pages_for(self, tokens: int) -> int:
+        return self.cache.pages_for(tokens, self.chunk_tokens)
+
+    # What every rank allocates.
+
+    @cached_property
+    def step(self) -> StepShape:
+        problem, cache = self.problem, self.cache
+        sequences, table_pages = (
+            min(problem.options.max_num_seqs, self.chunk_tokens),
+            ceil_div(self.context, PAGE_TOKENS),
+        )
+        # Sequences that share a prefix list the same pages, but each of a batch fits in the pool.
+        most_pages = max(room.ceiling_bytes for room in problem.rooms) // self.page_bytes
+        slots = max(table_pages, sequences * min(table_pages, most_pages))
+        spec = problem.share.spec
+        extras = (bool(spec.text_embedding), spec.adapter_slots.count if spec.adapter_slots else 0)
+        tables = (len(cache.groups), slots, cache.state_pages)
+        return StepShape(self.chunk_tokens, sequences, *tables, problem.on_gpu, *extras)
+
+    @cached_property
+    def graph_sizes(self) -> tuple[int, ...]:
+        most = min(self.graph_rows, self.step.sequences)
+        return tuple(sorted({min(most, 1 << power) for power in range(most.bit_length() + 1)} - {0}))
+
+    @cached_property
+    def activations(self) -> dict[str, int]:
+        sizes = self.problem.share.activations.sizes(self.step, self.problem.threads)
+        sizes["step"] = 4 * sum(math.prod(shape) for shape in self.step.fields().values())
+        sizes["selection"] = 4 * (1 + self.step.logit_rows)
+        sizes["drawn"] = 4 * self.step.rows
+        sizes["load"] = self.problem.share.load_buffer_bytes
+        return sizes
+
+    @cached_property
+    def staging_pages(self) -> int:
+        buffer_bytes = _GPU_STAGING_BUFFER_BYTES if self.problem.on_gpu else _CPU_STAGING_BUFFER_BYTES
+        pages = max(1, buffer_bytes // self._shares_of_cache[0].spilled_layer_bytes)
+        return min(pages, ceil_div(self.context, PAGE_TOKENS)) if self.spills else 0
+
+    @cached_property
+    def staging(self) -> dict[str, int]:
+        if not self.spills:
+            return {}
+        ring = STAGING_BUFFERS * self.staging_pages * self._shares_of_cache[0].spilled_layer_bytes
+        return {"kv_staging": ring, "staged_table": 4 * (3 + ceil_div(self.context, PAGE_TOKENS))}
+
+    # The devices.
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        problem, stages = self.problem, []
+        for index, (layers, cache) in enumerate(zip(self.layer_runs, self._shares_of_cache, strict=True)):
+            room = problem.stage_room(index)
+            items = {
+                "runtime": room.runtime_bytes,
+                "activations": sum(self.activations.values()),
+                "graphs": len(self.graph_sizes) * (_GRAPH_BYTES + len(layers) * _GRAPH_LAYER_BYTES),
+                "staging": sum(self.staging.values()),
+                **({} if index else problem.tower.items),
+            }
+            stages.append(self._streaming(Stage(problem.share, room, layers, cache, self.embedding_resident, items)))
+        return stages
+
+    def _streaming(self, stage: Stage) -> Stage:
+        """With the layers streamed that the user asked for, and on the last rung, as many more as it must."""
+        while stage.streamed_bytes < self.problem.options.offload_weight_bytes and stage.streamed_count < len(
+            stage.layers
+        ):
+            stage = replace(stage, streamed_count=stage.streamed_count + 1)
+        if not self.least_pool:
+            return stage
+        counts = range(stage.streamed_count, len(stage.layers) + 1)
+        return min((replace(stage, streamed_count=count) for count in counts), key=self._shortfall)  # the first best
+
+    @cached_property
+    def streamed_bytes(self) -> int:
+        return self.problem.parallel.tensor * sum(stage.streamed_bytes for stage in self.stages)
+
+    def _page_cost(self, stage: Stage) -> int:
+        return stage.cache.page_bytes + (0 if self.problem.ram_is_a_tier else _PAGE_RECORD_BYTES)
+
+    def _room_bytes(self, stage: Stage, *, raised: bool) -> int:
+        """What the budget leaves for the pool; negative if the rest is over it."""
+        room = (stage.room.ceiling_bytes if raised else stage.room.budget_bytes) - stage.fixed_bytes
+        problem = self.problem
+        if problem.ram_is_a_tier:
+            return room
+        records = (self.host_pages + self._wanted_disk_pages) * _PAGE_RECORD_BYTES
+        beside = records + self.host_tier_bytes + self.reserve_bytes
+        if problem.unified:
+            processes = problem.server_bytes + self._behind_gpu_bytes(stage)
+            return min(room, problem.host_budget_bytes - processes - beside - stage.fixed_bytes)
+        return room - ceil_div(beside, problem.ranks_on_host)
+
+    def _pages_within(self, *, raised: bool) -> int:
+        costs = ((self._room_bytes(stage, raised=raised), self._page_cost(stage)) for stage in self.stages)
+        return max(0, min(room // cost for room, cost in costs if cost))
+
+    @cached_property
+    def _fixed_pool_pages(self) -> int | None:
+        size = self.problem.options.kv_cache_memory_bytes
+        return None if size is None else size // self.page_bytes
+
+    @cached_property
+    def pool_pages(self) -> int:
+        if self._fixed_pool_pages is not None:
+            return self._fixed_pool_pages
+        most = self.least_pool_pages if self.least_pool else self.problem.options.max_num_seqs * self.context_pages
+        if self.cache.transient:  # the prompts of a step, and of each other step that is open
+            step_pages = self.pages_for(self.chunk_tokens) + self.step.sequences
+            most = min(most, step_pages * (self.problem.parallel.pipeline + self.problem.on_gpu))
+        if (default_bytes := self.problem.default_pool_bytes) is not None:
+            default_pages = default_bytes // (self.page_bytes * self.problem.ranks_on_host)
+            most = min(most, max(self.context_pages, default_pages))
+        if self.spills:
+            most = max(most, self.least_pool_pages)
+        for_context = min(self.context_pages, self._pages_within(raised=self.raised))
+        return min(most, max(for_context, self._pages_within(raised=False)))
+
+    def _shortfall(self, stage: Stage) -> int:
+        pages = self._fixed_pool_pages
+        if pages is None:
+            pages = self.least_pool_pages if self.spills else min(self.least_pool_pages, self.context_pages)
+        return max(0, pages * self._page_cost(stage) - self._room_bytes(stage, raised=self.raised))
+
+    @cached_property
+    def shortfall_bytes(self) -> int:
+        """What the fullest device lacks for its weights and the smallest pool that works."""
+        return max(map(self._shortfall, self.stages))
+
+    @cached_property
+    def overrun(self) -> Overrun:
+        """The budget that is too small, where there is a shortfall. With unified memory, it can be the host's."""
+        problem, stage = self.problem, max(self.stages, key=self._shortfall)
+        if not problem.on_gpu:  # the ranks share it equally
+            return Overrun("memory", problem.host_budget_bytes, self.shortfall_bytes * problem.ranks_on_host)
+        if self._room_bytes(stage, raised=True) < stage.room.ceiling_bytes - stage.fixed_bytes:
+            return Overrun("memory", problem.host_budget_bytes, self.shortfall_bytes)
+        return Overrun("GPU memory", stage.room.ceiling_bytes, self.shortfall_bytes)
+
+    def items(self, stage: Stage) -> dict[str, int]:
+        return {**stage.fixed_items, "kv_cache": self.pool_pages * stage.cache.page_bytes}
+
+    @cached_property
+    def holds_context(self) -> bool:
+        """Whether a sequence of the whole context runs from the pool alone."""
+        return self.shortfall_bytes == 0 and self.pool_pages >= self.context_pages
+
+    @cached_property
+    def resident_tokens(self) -> int:
+        if self.shortfall_bytes:
+            return 0
+        return bisect_right(range(1, self.context + 1), self.pool_pages, key=self.pages_for)
+
+    # The host and the disk.
+
+    @cached_property
+    def reserve_bytes(self) -> int:
+        problem = self.problem
+        return request_reserve_bytes(
+            self.context, problem.host_budget_bytes, problem.share.weight_bytes, problem.tower.waiting
+        )
+
+    def _on_host(self, size_bytes: int) -> int:
+        """The part of something spread over all ranks that the fullest machine holds."""
+        return ceil_div(size_bytes * self.problem.ranks_on_host, self.problem.parallel.ranks)
+
+    def _behind_gpu_bytes(self, stage: Stage) -> int:
+        """What the process of a rank on a GPU holds in RAM."""
+        mirrors = sum(self.activations.get(name, 0) for name in ("step", "load", "states")) + sum(self.staging.values())
+        tower = 0 if stage.layers.start else self.problem.tower.behind_gpu
+        return self.problem.rank_process_bytes + mirrors + stage.layer_staging_bytes + tower
+
+    @cached_property
+    def host_budget_bytes(self) -> int:
+        """Unified memory counts once, so what the GPU takes of it is not the host's."""
+        on_device = max(sum(self.items(stage).values()) for stage in self.stages) if self.problem.unified else 0
+        return self.problem.host_budget_bytes - on_device
+
+    @cached_property
+    def _host_base_bytes(self) -> int:
+        """All that the host holds but the KV tier and streamed weights."""
+        problem = self.problem
+        if problem.on_gpu:
+            ranks = [self._behind_gpu_bytes(stage) for stage in self.stages]
+        else:
+            ranks = [sum(self.items(stage).values()) for stage in self.stages]
+        fullest = sorted(ranks * problem.parallel.tensor)[-problem.ranks_on_host :]
+        return problem.server_bytes + sum(fullest) + self.reserve_bytes + self.pool_pages * _PAGE_RECORD_BYTES
+
+    @cached_property
+    def _host_room_bytes(self) -> int:
+        """Behind GPUs: what the host has for streamed weights and the KV tier."""
+        return self.problem.host_budget_bytes - self._host_base_bytes - self._spilling_pages * _PAGE_RECORD_BYTES
+
+    @cached_property
+    def weights_on_host(self) -> bool:
+        """Whether streamed weights come from RAM. They are read in every step, so they go before the KV tier."""
+        return self.problem.ram_is_a_tier and self._on_host(self.streamed_bytes) <= self._host_room_bytes
+
+    @cached_property
+    def _spilling_pages(self) -> int:
+        """By default the lower tiers hold a whole context, so a spilled request can leave the pool to the others."""
+        return self.context_pages + 1 if self.spills else 0
+
+    @cached_property
+    def host_pages(self) -> int:
+        problem, size = self.problem, self.problem.options.kv_host_bytes
+        if not self.spills or not (problem.ram_is_a_tier or self._fixed_pool_pages is not None):
+            return 0  # where the device is RAM already, a tier in RAM makes sense only behind a pool of fixed size
+        if not problem.ram_is_a_tier:
+            return (size or 0) // self.spilled_page_bytes
+        wanted = self._spilling_pages if size is None else size // self.spilled_page_bytes
+        room = self._host_room_bytes - self.weights_on_host * self._on_host(self.streamed_bytes)
+        return max(0, min(wanted, room // (self._on_host(self.spilled_page_bytes) + _PAGE_RECORD_BYTES)))
+
+    @cached_property
+    def host_tier_bytes(self) -> int:
+        return self.host_pages * self.spilled_page_bytes
+
+    @cached_property
+    def _wanted_disk_pages(self) -> int:
+        size = self.problem.options.kv_disk_bytes
+        if size is None or not self.spills:
+            return max(0, self._spilling_pages - self.host_pages)
+        return min(size, self.problem.hardware.disk.free_bytes) // self.spilled_page_bytes
+
+    @cached_property
+    def disk_weight_bytes(self) -> int:
+        return 0 if self.weights_on_host else self.streamed_bytes
+
+    @cached_property
+    def disk_pages(self) -> int:
+        free = max(0, self.problem.hardware.disk.free_bytes - self.disk_weight_bytes)
+        return min(self._wanted_disk_pages, free // self.spilled_page_bytes)
+
+    @cached_property
+    def host_peak_bytes(self) -> int:
+        tiers = self._on_host(self.host_tier_bytes + self.weights_on_host * self.streamed_bytes)
+        return self._host_base_bytes + tiers + (self.host_pages + self.disk_pages) * _PAGE_RECORD_BYTES

@@ -1,0 +1,1 @@
+"""Weight loading: from a checkpoint's tensors to the back end's packed buffers."""

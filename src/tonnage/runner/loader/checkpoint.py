@@ -1,0 +1,172 @@
+"""Where weights come from: a checkpoint, checked against the model's description, or random numbers."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from tonnage.core.errors import InputError
+from tonnage.core.files.safetensors_header import FLOAT_TYPES, StoredTensor, read_header
+from tonnage.core.options import FloatType
+from tonnage.kernels.interface import HostBytes
+from tonnage.models.tied_head import are_equal
+from tonnage.runner.loader.packings import PACKINGS, Expected, StoredModule
+from tonnage.runner.loader.quantized_module import CodeTile, QuantizedModule, ScaleTile
+from tonnage.runner.loader.tensor_files import CHECK_CONFIG, TensorFiles, batches
+from tonnage.spec.model import ModelSpec
+from tonnage.spec.weights import Matrix, Part
+
+# What checkpoints carry besides their weights: derived tables, and scales for rounding activations and the KV cache,
+# which we keep finer.
+_REDUNDANT = re.compile(
+    r".*rotary_emb\.(inv_freq|cos_cached|sin_cached)"
+    r"|.*\.(input|output|activation|q|k|v|kv|prob)_(scale|zero_point)"
+)
+
+
+class TensorSource(Protocol):
+    def dtype(self, name: str) -> FloatType: ...
+
+    def read(self, name: str, offset: int, into: HostBytes) -> None:
+        """Fill `into` with the tensor's bytes from `offset` on."""
+
+    def quantized(self, matrix: Matrix, part: Part) -> QuantizedModule | None:
+        """The part's module, unless it is to be read as floats."""
+
+    def close(self) -> None: ...
+
+
+class Checkpoint(TensorFiles):
+    """Checks every name, shape and type against the model's description when it opens."""
+
+    def __init__(self, name: str, paths: Sequence[Path], spec: ModelSpec) -> None:
+        tensors: dict[str, StoredTensor] = {}
+        for path in paths:
+            tensors |= {spec.tensor_name(_modern(stored)): tensor for stored, tensor in read_header(path).items()}
+        self._apart = spec.unused_prefixes  # a tower checks its own as it loads
+        if spec.tied and (head := tensors.pop(f"{spec.head_module}.weight", None)):
+            # Some tools keep the head's name for the shared table, and others store it under both names.
+            embedding = tensors.setdefault(f"{spec.embedding.parts[0].module}.weight", head)
+            if not spec.pooler and not are_equal(head, embedding):
+                raise InputError(
+                    f"{name} has a {spec.head_module} that differs from its embedding, though its config ties them, "
+                    "and the plan was made before that could be seen: start again"
+                )
+        super().__init__(name, tensors)
+        try:
+            self._check({tensor.name: tensor for tensor in self._expected(spec)})
+        except InputError:
+            self.close()
+            raise
+
+    def dtype(self, name: str) -> FloatType:
+        return FLOAT_TYPES[self.tensors[name].dtype]
+
+    def quantized(self, matrix: Matrix, part: Part) -> StoredModule | None:
+        if not (part.quantized and part.quantized.packing):
+            return None
+        packing = PACKINGS[part.quantized.packing]
+        module = packing(part.module, part.quantized, part.module_rows, matrix.module_columns, self)
+        # Settings seldom say whether routers were quantized. What we keep as floats takes the same room either way.
+        return module if matrix.quantized or module.is_present else None
+
+    def _expected(self, spec: ModelSpec) -> Iterator[Expected]:
+        for weight in spec.weights:
+            if not isinstance(weight, Matrix):
+                yield Expected(weight.name, FLOAT_TYPES, (weight.size,))
+                continue
+            for part in {p.module: p for index in range(weight.count) for p in weight.member(index).parts}.values():
+                if module := self.quantized(weight, part):
+                    if not module.is_present and self._holds_floats(part.module):
+                        self._refuse_mismatch(part.module, "floats", "quantized")
+                    yield from module.expected()
+                else:
+                    if self._holds_codes(part.module):
+                        self._refuse_mismatch(part.module, "quantized", "floats")
+                    yield Expected(f"{part.module}.weight", FLOAT_TYPES, (part.module_rows, weight.module_columns))
+                if weight.bias or module:  # old GPTQ packers give every module a bias
+                    bias = f"{part.module}.bias"
+                    yield Expected(bias, FLOAT_TYPES, (part.module_rows,), "required" if weight.bias else "zeros")
+
+    def _holds_floats(self, module: str) -> bool:
+        weight = self.tensors.get(f"{module}.weight")
+        return weight is not None and weight.dtype in FLOAT_TYPES
+
+    def _holds_codes(self, module: str) -> bool:
+        marks = ("qweight", "weight_scale", "weight_scale_inv")
+        return not self._holds_floats(module) and any(f"{module}.{mark}" in self.tensors for mark in marks)
+
+    def _refuse_mismatch(self, module: str, held: str, described: str) -> None:
+        raise InputError(
+            f"{self.model} holds {module} as {held}, but its config describes it as {described}: "
+            "correct quantization_config in config.json, or with --hf-overrides"
+        )
+
+    def _check(self, expected: dict[str, Expected]) -> None:
+        model, tensors = self.model, self.tensors
+        if missing := [name for name, e in expected.items() if e.presence == "required" and name not in tensors]:
+            raise InputError(f"{model} lacks the tensor {_some(missing)}: {CHECK_CONFIG}, and that no shard is missing")
+        for name, types, shape, presence in (tensor for tensor in expected.values() if tensor.name in tensors):
+            self.require_form(name, types, shape, squeezes=True)
+            if presence == "zeros" and not self._is_zero(name):
+                raise InputError(f"{model}: {name} is not all zeros, and its config has no use for it: {CHECK_CONFIG}")
+        others = (name for name in tensors if name not in expected and not name.startswith(self._apart))
+        if unused := [name for name in others if not _REDUNDANT.fullmatch(name)]:
+            raise InputError(
+                f"{model} has the tensor {_some(unused)}, which its architecture does not use: {CHECK_CONFIG}"
+            )
+
+    def _is_zero(self, name: str) -> bool:
+        for offset, some in batches(range(self.tensors[name].size_bytes), 1):
+            self.read(name, offset, data := np.empty(len(some), np.uint8))
+            if data.any():
+                return False
+        return True
+
+
+class RandomWeights:
+    """For `--load-format dummy`: a model's shapes without its files."""
+
+    def __init__(self) -> None:
+        self._values = np.random.default_rng(0).normal(0, 0.02, 65521).astype(np.float16)
+
+    def dtype(self, name: str) -> FloatType:
+        return "fp16"
+
+    def read(self, name: str, offset: int, into: HostBytes) -> None:
+        into.view(np.float16)[:] = np.resize(np.roll(self._values, -(offset // 2)), len(into) // 2)
+
+    def quantized(self, matrix: Matrix, part: Part) -> QuantizedModule | None:
+        if not (matrix.quantized and matrix.quantized.packing):
+            return None
+        return _RandomModule(part.module, matrix.quantized, part.module_rows, matrix.module_columns)
+
+    def close(self) -> None:
+        """It holds no file."""
+
+
+class _RandomModule(QuantizedModule):
+    def codes(self, rows: range, words: range, buffer: HostBytes) -> Iterator[CodeTile]:
+        random = np.random.default_rng([rows.start, *self.name.encode()])
+        for first, some in batches(rows, 4 * len(words)):
+            tile = random.integers(2**32, size=(len(some), len(words)), dtype=np.uint32)
+            if self.format.number == "fp8":
+                tile &= 0xBFBFBFBF  # below 2 in size, and so never the code for NaN
+            yield first, 0, tile
+
+    def scales(self, rows: range, groups: range, buffer: HostBytes) -> Iterator[ScaleTile]:
+        scale = 0.03 if self.format.number == "fp8" else 0.03 / self.middle
+        for first, some in batches(rows, 4 * len(groups)):
+            scales = np.full((len(some), len(groups)), scale, np.float32)
+            yield first, 0, scales, np.full_like(scales, self.middle) if self.format.zero_points else None
+
+
+def _modern(name: str) -> str:
+    """The first BERT checkpoints keep TensorFlow's names for a norm's weights."""
+    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+
+
+def _some(names: list[str]) -> str:
+    return f"{names[0]!r:.200}" + (f" and {len(names) - 1} more" if len(names) > 1 else "")

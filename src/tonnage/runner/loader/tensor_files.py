@@ -1,0 +1,108 @@
+"""Reads tensors from safetensors files, a piece at a time, into the caller's buffer."""
+
+import contextlib
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tonnage.core.errors import InputError
+from tonnage.core.files.safetensors_header import StoredTensor
+from tonnage.core.options import FloatType
+from tonnage.core.sizes import KIB
+from tonnage.kernels.interface import HostBytes
+
+# Fills the buffer with the named tensor's bytes from an offset on.
+Read = Callable[[str, int, HostBytes], None]
+
+PIECE_BYTES = 512 * KIB  # of a piece that is copied or converted: it stays in the cache, and temporaries stay small
+_CHEAP_GAP_BYTES = 16 * KIB  # reading this much more costs about as much as another call
+CHECK_CONFIG = "check that config.json belongs to these weights"
+
+
+class TensorFiles:
+    def __init__(self, model: str, tensors: Mapping[str, StoredTensor]) -> None:
+        self.model, self.tensors = model, tensors
+        with contextlib.ExitStack() as opened:
+            paths = {tensor.path for tensor in tensors.values()}
+            try:
+                self._files = {path: opened.enter_context(path.open("rb", buffering=0)) for path in paths}
+            except OSError as error:
+                raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+            self._stamps = {path: _stamp(file.fileno()) for path, file in self._files.items()}
+            self._opened = opened.pop_all()
+
+    def read(self, name: str, offset: int, into: HostBytes) -> None:
+        """Fails if the file was written to since it was opened. One that was replaced by renaming is still read."""
+        tensor, done = self.tensors[name], 0
+        descriptor = self._files[tensor.path].fileno()
+        while done < len(into):
+            try:
+                count = os.preadv(descriptor, [into[done:].data], tensor.offset + offset + done)
+            except OSError as error:
+                raise InputError(f"cannot read {tensor.path}: {error.strerror}") from None
+            if count == 0:
+                raise InputError(f"{tensor.path} was cut short while it was in use: download it again")
+            done += count
+        if _stamp(descriptor) != self._stamps[tensor.path]:
+            raise InputError(
+                f"{tensor.path} was overwritten while it was in use: restart the server. To update a model that is "
+                "being served, write the new file under another name and then rename it"
+            )
+
+    def require_form(
+        self, name: str, types: Collection[str], shape: tuple[int, ...], *, squeezes: bool = False
+    ) -> None:
+        """If it `squeezes`, axes of length 1 do not count."""
+        tensor = self.tensors[name]
+        if tensor.dtype not in types:
+            raise InputError(f"{self.model}: {name} is {tensor.dtype!r:.40}; it should be {', '.join(types)}")
+        if tensor.shape != shape and not (squeezes and _squeezed(tensor.shape) == _squeezed(shape)):
+            raise InputError(f"{self.model}: {name} has shape {list(tensor.shape)}, not {list(shape)}: {CHECK_CONFIG}")
+
+    def close(self) -> None:
+        self._opened.close()
+
+
+def batches(items: range, item_bytes: int, pieces: int = 1) -> Iterator[tuple[int, range]]:
+    """Runs of about the size of so many pieces, each with the index of its first item."""
+    step = max(1, pieces * PIECE_BYTES // item_bytes)
+    return ((first, items[first : first + step]) for first in range(0, len(items), step))
+
+
+def read_rows(
+    read: Read, name: str, rows: range, within: range, row_bytes: int, buffer: HostBytes
+) -> Iterator[tuple[int, HostBytes]]:
+    """The bytes `within` each of a tensor's `rows`, in pieces of [row, byte], each with its first index."""
+    gap_bytes = row_bytes - len(within)
+    whole_rows = gap_bytes <= _CHEAP_GAP_BYTES and row_bytes <= len(buffer)
+    step = len(buffer) // (row_bytes if whole_rows else len(within))
+    if whole_rows and gap_bytes:  # the caller may have to close the gaps, in a copy
+        step = min(step, max(1, PIECE_BYTES // row_bytes))
+    for first in range(0, len(rows), step):
+        some = rows[first : first + step]
+        if whole_rows:
+            read(name, some.start * row_bytes, piece := buffer[: len(some) * row_bytes])
+            yield first, piece.reshape(len(some), -1)[:, within.start : within.stop]
+        else:
+            piece = buffer[: len(some) * len(within)].reshape(len(some), -1)
+            for row, into in zip(some, piece, strict=True):
+                read(name, row * row_bytes + within.start, into)
+            yield first, piece
+
+
+def as_float32(data: HostBytes, dtype: FloatType) -> NDArray[np.float32]:
+    if dtype == "bf16":
+        return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return data.view(np.float16 if dtype == "fp16" else np.float32).astype(np.float32)
+
+
+def _stamp(descriptor: int) -> tuple[int, int]:
+    stat = os.fstat(descriptor)
+    return stat.st_size, stat.st_mtime_ns
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    """Tools differ in whether a single scale, or a column of them, has axes of length 1."""
+    return [size for size in shape if size != 1]

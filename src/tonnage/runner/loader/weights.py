@@ -1,0 +1,144 @@
+"""Streams weights from a checkpoint into their final, packed places. There are never two copies."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tonnage.core.options import FloatType
+from tonnage.kernels.host_memory import allocate_host
+from tonnage.kernels.interface import Backend, HostBytes, PackedMatrix, Tensor
+from tonnage.layers.graph_builder import Weights
+from tonnage.planner.plan import RankPlan
+from tonnage.runner.loader.checkpoint import TensorSource
+from tonnage.runner.loader.quantized_module import QuantizedModule, covering
+from tonnage.runner.loader.tensor_files import as_float32, read_rows
+from tonnage.runner.offload.weight_stream import WeightStream
+from tonnage.spec.lora import low_ranks
+from tonnage.spec.model import ModelSpec
+from tonnage.spec.weight_layout import bundle_bytes, float_type, matrix_sections, weight_bytes
+from tonnage.spec.weights import FLOAT_BYTES, Matrix, Part, Weight
+
+
+class Loader:
+    def __init__(self, spec: ModelSpec, plan: RankPlan, backend: Backend, source: TensorSource) -> None:
+        self._spec, self._plan, self._backend, self._source = spec, plan, backend, source
+        self._buffer = allocate_host(plan.buffers["load"])
+        self._weights = Weights({}, {}, low_ranks(spec, plan.layers))
+
+    def load(self, stream: WeightStream | None, advance: Callable[[int], None]) -> Weights:
+        """Reports the bytes of each bundle to `advance` when it is in place."""
+        spec, layers = self._spec, self._plan.layers
+        last = layers.stop == len(spec.layers)
+        bundles: list[tuple[int | None, list[Weight]]] = [(None, [*spec.final_norm.vectors, spec.head])] if last else []
+        if layers.start == 0 and self._plan.embedding_resident and not (last and spec.tied):
+            bundles.append((None, [spec.embedding]))
+        if layers.start == 0:
+            bundles.append((None, list(spec.added_embeddings)))
+        bundles += [(index, list(spec.layers[index].weights)) for index in layers]
+
+        memory, offset = self._backend.allocate(self._plan.buffers["weights"]), 0
+        with self._backend.populating(memory):
+            for layer, weights in bundles:
+                size = bundle_bytes(weights, spec.dtype)
+                if stream and layer is not None and layer in self._plan.streamed_layers:
+                    self._load_bundle(weights, stream.blank_buffer(layer))
+                    stream.save(layer, size)
+                else:
+                    self._load_bundle(weights, memory[offset : (offset := offset + size)])
+                advance(size)
+        return self._weights
+
+    def embed(self, tokens: Sequence[int], out: Tensor) -> None:
+        """Look tokens up in the checkpoint itself, for a table that is not resident."""
+        table = self._spec.embedding
+        most = max(1, len(self._buffer) // (4 * table.columns))  # rows in a copy: all of a decode step's
+        for first in range(0, len(tokens), most):
+            rows = [
+                as_float32(row[0], dtype)
+                for token in tokens[first : first + most]
+                for _, row, dtype in self._read_floats(table, table.parts[0], range(token, token + 1))
+            ]
+            self._backend.write(out[first : first + len(rows)], np.stack(rows))
+
+    def _load_bundle(self, weights: Iterable[Weight], memory: Tensor) -> None:
+        offset = 0
+        for weight in weights:
+            place = memory[offset : (offset := offset + weight_bytes(weight, self._spec.dtype))]
+            if isinstance(weight, Matrix):
+                self._weights.matrices[weight] = self._load_matrix(weight, place)
+            else:
+                vector = self._weights.vectors[weight] = self._backend.view(place, "float32")[: weight.size]
+                self._backend.write(vector, self._read_vector(weight.name, 0, weight.size) + np.float32(weight.offset))
+
+    def _load_matrix(self, matrix: Matrix, place: Tensor) -> PackedMatrix:
+        data_bytes, bias_bytes, order_bytes = matrix_sections(matrix, self._spec.dtype)
+        bias = order = None
+        if bias_bytes:
+            bias = self._backend.view(place[data_bytes:], "float32")[: matrix.count * matrix.outputs]
+        if order_bytes:
+            order = self._backend.view(place[-order_bytes:], "int32")[: matrix.count * matrix.inputs]
+        tensors = [t if t is None else t.reshape(matrix.count, -1) for t in (place[:data_bytes], bias, order)]
+        stack = PackedMatrix(matrix, float_type(matrix, self._spec.dtype), *tensors)
+        for index in range(matrix.count):
+            data, bias, order = (t if t is None else t[index : index + 1] for t in tensors)
+            self._load_member(replace(stack, spec=matrix.member(index), data=data, bias=bias, order=order))
+        return stack
+
+    def _load_member(self, packed: PackedMatrix) -> None:
+        matrix, first_row = packed.spec, 0
+        for part in matrix.parts:
+            rows = range(part.start, part.start + part.rows)
+            if packed.bias is not None:
+                values = self._read_vector(f"{part.module}.bias", part.start, part.rows)
+                self._backend.write(packed.bias[0, first_row : first_row + part.rows], values)
+            if matrix.quantized and (module := self._source.quantized(matrix, part)):
+                self._load_codes(packed, first_row, module, rows)
+            else:
+                self._load_floats(packed, first_row, part, rows)
+            first_row += part.rows
+        if packed.order is not None:
+            self._backend.sort_columns(packed)
+
+    def _load_codes(self, packed: PackedMatrix, first_row: int, module: QuantizedModule, rows: range) -> None:
+        columns, group_of_column = _columns(packed.spec), module.group_of_column()
+        assert columns.start % module.word_codes == 0, "a rank's share starts inside a word"
+        if packed.order is not None:
+            self._backend.write(packed.order[0], group_of_column.argsort(kind="stable").astype(np.int32))
+        for row, word, codes in module.codes(rows, covering(columns, module.word_codes), self._buffer):
+            self._backend.pack_codes(packed, first_row + row, word, codes)
+        for row, group, scales, zeros in module.scales(rows, covering(columns, module.group_columns), self._buffer):
+            self._backend.pack_scales(packed, first_row + row, group, scales, zeros)
+
+    def _load_floats(self, packed: PackedMatrix, first_row: int, part: Part, rows: range) -> None:
+        pieces = self._read_floats(packed.spec, part, rows)
+        if packed.spec.transposed:  # one head's share, which is small
+            values = np.concatenate([as_float32(piece, dtype) for _, piece, dtype in pieces])
+            self._backend.pack(packed, 0, values.T.ravel().view(np.uint8), "fp32")
+            return
+        for row, piece, dtype in pieces:
+            self._backend.pack(packed, first_row + row, piece.ravel(), dtype)
+
+    def _read_floats(self, matrix: Matrix, part: Part, rows: range) -> Iterator[tuple[int, HostBytes, FloatType]]:
+        """Pieces of [row, byte], each with its first index and its type."""
+        columns, name = _columns(matrix), f"{part.module}.weight"
+        if module := self._source.quantized(matrix, part):
+            for row, values in module.floats(rows, columns, self._buffer):
+                yield row, values.view(np.uint8), "fp32"
+            return
+        dtype = self._source.dtype(name)
+        size = FLOAT_BYTES[dtype]
+        within, row_bytes = range(columns.start * size, columns.stop * size), matrix.module_columns * size
+        for row, piece in read_rows(self._source.read, name, rows, within, row_bytes, self._buffer):
+            yield row, piece, dtype
+
+    def _read_vector(self, name: str, start: int, size: int) -> NDArray[np.float32]:
+        dtype = self._source.dtype(name)
+        data = np.empty(size * FLOAT_BYTES[dtype], np.uint8)
+        self._source.read(name, start * FLOAT_BYTES[dtype], data)
+        return as_float32(data, dtype)
+
+
+def _columns(matrix: Matrix) -> range:
+    return range(matrix.first_column, matrix.first_column + matrix.columns)

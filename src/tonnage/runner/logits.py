@@ -1,0 +1,69 @@
+"""The end of a step: logits for the rows that need them, gathered on the stage's first rank, which draws the tokens."""
+
+import itertools
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from tonnage.core.jobs import TokenLogprobs
+from tonnage.kernels.interface import Backend, Draw, StepSize, Tensor
+from tonnage.layers.graph_builder import Weights
+from tonnage.layers.peers import Peers
+from tonnage.planner.plan import RankPlan
+from tonnage.spec.model import ModelSpec
+from tonnage.spec.sharding import vocabulary_share
+
+
+class Head:
+    def __init__(
+        self, spec: ModelSpec, plan: RankPlan, backend: Backend, weights: Weights, hidden: Tensor, peers: Peers | None
+    ) -> None:
+        """`peers` is None unless the stage has several ranks."""
+        self._backend, self._peers, self._rows = backend, peers, plan.step.logit_rows
+        self._drawn = backend.view(backend.allocate(plan.buffers["drawn"]), "int32")
+        self._selection = backend.mirror(plan.buffers["selection"])  # a count, then the rows
+        self._logits = backend.view(backend.allocate(plan.buffers["logits"]), "float32").reshape(self._rows, -1)
+        out = self._logits[:, : spec.head.rows]
+        self._parts: list[tuple[range, Tensor]] = []  # each share's tokens, and the buffer in which its logits travel
+        if peers:
+            buffer = backend.view(backend.allocate(plan.buffers["logit_share"]), "float32")
+            for tokens in (vocabulary_share(spec, share, peers.shares) for share in range(peers.shares)):
+                self._parts.append((tokens, buffer[: self._rows * len(tokens)].reshape(self._rows, -1)))
+            out = self._parts[peers.share][1] if peers.share else out
+
+        selection, self._product = backend.view(self._selection.device, "int32"), backend.record()
+        matrix, norm = weights.matrices[spec.head], weights.norm(spec.final_norm)
+        self._product.linear(selection[:1], out, hidden, matrix, select=selection[1:], norm=norm, cap=spec.logit_cap)
+        self._product.prepare([])
+        backend.sample(self._logits, [Draw()], self._drawn)()  # so that no request waits for it to compile
+
+    def launch(self, logit_rows: list[int], draws: Iterable[Draw]) -> list[Callable[[], list[TokenLogprobs]]]:
+        """Returns the functions that wait for the results, in order."""
+        backend, selection, draws, reads = self._backend, self._selection.host.view(np.int32), iter(draws), []
+        for first in range(0, len(logit_rows), self._rows):
+            rows = logit_rows[first : first + self._rows]
+            selection[: 1 + len(rows)] = len(rows), *rows
+            backend.send(self._selection, 0, len(self._selection.host))
+            backend.expect(StepSize(len(rows)))
+            self._product.run(0, len(self._product))
+            if self._gather(len(rows)):
+                reads.append(backend.sample(self._logits, [*itertools.islice(draws, len(rows))], self._drawn[first:]))
+        return reads
+
+    def feed(self, tokens: Tensor) -> None:
+        """Fill in the tokens that the previous batch drew."""
+        if self._peers:
+            self._peers.links.broadcast(self._drawn)
+        self._backend.feed(tokens, self._drawn)
+
+    def _gather(self, rows: int) -> bool:
+        """Returns whether the logits are now here."""
+        if not (peers := self._peers):
+            return True
+        if peers.share:
+            peers.links.send(self._parts[peers.share][1][:rows], peers.rank - peers.share)
+            return False
+        for rank, (tokens, part) in enumerate(self._parts[1:], peers.rank + 1):
+            peers.links.receive(part[:rows], rank)
+            self._logits[:rows, tokens.start : tokens.stop] = part[:rows]
+        return True

@@ -1,0 +1,168 @@
+"""KV pages behind the device: moving them in and out, and streaming them through attention.
+
+A tier is laid out layer by layer, so one layer's share of neighbouring slots is one long run. Everything passes through
+a ring of staging buffers, which reader threads keep full while the kernels work. Each buffer has a lane of its own.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tonnage.core.errors import SpillError
+from tonnage.kernels.interface import Backend, Tensor
+from tonnage.layers.graph_builder import SpilledPagesNeeded, Staged
+from tonnage.planner.candidate import STAGING_BUFFERS
+from tonnage.planner.plan import RankPlan
+from tonnage.runner.batch import Failure, PageCopy, Spilled
+from tonnage.runner.offload.stores import DiskStore, HostStore, Store
+from tonnage.scheduler.pages import DISK, HOST
+
+_READERS = 4  # a disk reaches its bandwidth only with several reads in flight
+
+
+@dataclass(frozen=True)
+class Piece:
+    """As many pages as one staging buffer holds, given as runs: (tier, first slot, place in the buffer, pages)."""
+
+    runs: list[tuple[int, int, int, int]]
+    pages: int
+
+    @classmethod
+    def of(cls, places: Sequence[tuple[int, int]]) -> "Piece":
+        """From each page's tier and slot, sorted."""
+        runs = []
+        for (tier, shift), run in itertools.groupby(range(len(places)), lambda i: (places[i][0], places[i][1] - i)):
+            indices = list(run)
+            runs.append((tier, shift + indices[0], indices[0], len(indices)))
+        return cls(runs, len(places))
+
+
+class Tiers:
+    def __init__(self, plan: RankPlan, backend: Backend, pool: Tensor) -> None:
+        self.written_bytes = self.read_bytes = 0
+        self._backend, self._pool, self._groups = backend, pool, plan.cache.groups
+        self._stride, self._piece_pages = plan.cache.spilled_layer_bytes, plan.staging_pages
+        self._capacity = {HOST: plan.host_pages, DISK: plan.disk_pages}
+        self._stores: dict[int, Store] = {}
+        if plan.host_pages:
+            self._stores[HOST] = HostStore(backend.allocate_pinned(plan.buffers["kv_host"]))
+        if plan.disk_pages:
+            self._stores[DISK] = DiskStore(plan.disk_folder)
+        self._ring = backend.mirror(plan.buffers["kv_staging"])
+        self._lanes = [backend.lane() for _ in range(STAGING_BUFFERS)]
+        self._table = backend.mirror(plan.buffers["staged_table"])
+        table = backend.view(self._table.device, "int32")
+        self.staged = Staged(self._ring.device.reshape(-1, self._stride), table[:3].reshape(1, 3), table[3:])
+
+        self._readers = ThreadPoolExecutor(_READERS, "tonnage-spill")
+        self._pieces: list[list[tuple[Piece, NDArray[np.intp]]]] = []  # by group, with their pages' numbers
+        self._upcoming: Iterator[tuple[Piece, int]] = iter(())
+        self._reads: deque[tuple[int, Future[None]]] = deque()
+
+    def move(self, moves: Sequence[PageCopy]) -> list[Failure]:
+        lost: list[Failure] = []
+        # Moves in one direction do not depend on each other, unless a later page took an earlier one's slot.
+        for inward, run in itertools.groupby(range(len(moves)), lambda i: moves[i].inward):
+            latest = {(moves[i].tier, moves[i].tier_slot): i for i in run}
+            ordered = sorted(latest.values(), key=lambda i: (moves[i].group, moves[i].tier, moves[i].tier_slot))
+            for _, alike in itertools.groupby(ordered, lambda i: (moves[i].group, moves[i].tier)):
+                while some := list(itertools.islice(alike, self._piece_pages)):
+                    try:
+                        self._copy([moves[i] for i in some], inward)
+                    except SpillError as error:
+                        lost += [Failure(i, str(error)) for i in some]
+        return lost
+
+    def begin(self, tables: Sequence[Spilled], pauses: Sequence[SpilledPagesNeeded]) -> None:
+        """Start reading one sequence's spilled pages, in the order in which `attend` will ask for them."""
+        self._pieces = [list(self._cut(table)) for table in tables]
+        self._upcoming = ((piece, p.layer_in_group) for p in pauses for piece, _ in self._pieces[p.group])
+        for buffer in range(STAGING_BUFFERS):
+            self._refill(buffer)
+
+    def attend(self, pause: SpilledPagesNeeded) -> None:
+        table = self._table.host.view(np.int32)
+        for piece, numbers in self._pieces[pause.group]:
+            buffer, read = self._reads.popleft()
+            first_place, first, count = buffer * self._piece_pages, numbers.min(), np.ptp(numbers) + 1
+            table[:3] = 0, first, count
+            table[3 : 3 + count] = -1
+            table[3 - first + numbers] = np.arange(first_place, first_place + piece.pages)
+            self._backend.send(self._table, 0, 4 * int(3 + count))
+            self._finish(buffer, read)
+            read.result()
+            pause.merge.run(0, len(pause.merge))
+            self._refill(buffer)
+
+    def end(self) -> None:
+        """After a failed pass, reads may still be on their way into the ring."""
+        while self._reads:
+            self._finish(*self._reads.popleft())
+
+    def close(self) -> None:
+        self._readers.shutdown()
+        for store in self._stores.values():
+            store.close()
+
+    def _cut(self, spilled: Spilled) -> Iterator[tuple[Piece, NDArray[np.intp]]]:
+        for start in range(0, len(spilled), self._piece_pages):
+            some = spilled[start : start + self._piece_pages]
+            yield Piece.of([(tier, slot) for tier, slot, _ in some]), np.array([number for *_, number in some])
+
+    def _refill(self, buffer: int) -> None:
+        for piece, layer in itertools.islice(self._upcoming, 1):
+            self.read_bytes += piece.pages * self._stride
+            self._reads.append((buffer, self._start(piece, layer, buffer, inward=True)))
+
+    def _start(self, piece: Piece, layer: int, buffer: int, *, inward: bool) -> Future[None]:
+        """Copy between the tiers and a buffer, once the kernels so far are done with it."""
+        lane = self._lanes[buffer]
+
+        def transfer() -> None:
+            for tier, slot, place, pages in piece.runs:
+                staged = self._ring.part((buffer * self._piece_pages + place) * self._stride, pages * self._stride)
+                store, offset = self._stores[tier], (layer * self._capacity[tier] + slot) * self._stride
+                (store.read if inward else store.write)(offset, staged, lane)
+
+        lane.follow_kernels()
+        return self._readers.submit(transfer)
+
+    def _finish(self, buffer: int, transfer: Future[None]) -> None:
+        """Kernels from now on come after the transfer, even a failed one; so do the transfers that follow them."""
+        wait([transfer])
+        self._lanes[buffer].lead_kernels()
+
+    def _copy(self, moves: list[PageCopy], inward: bool) -> None:
+        """Pages of one group and tier, a layer in each buffer of the ring."""
+        group = self._groups[moves[0].group]
+        piece, size = Piece.of([(move.tier, move.tier_slot) for move in moves]), group.layer_bytes
+        self._table.host.view(np.int32)[3 : 3 + piece.pages] = [move.device_slot for move in moves]
+        self._backend.send(self._table, 0, 4 * (3 + piece.pages))
+
+        def exchange(buffer: int, layer: int) -> None:
+            resident = self._pool[:, layer * size : (layer + 1) * size]
+            staged = self.staged.pages[buffer * self._piece_pages :][: piece.pages, :size]
+            self._backend.copy_pages(resident, self.staged.slots[: piece.pages], staged, inward=inward)
+
+        for first_layer in range(0, len(group.layers), STAGING_BUFFERS):
+            layers = list(enumerate(range(first_layer, min(first_layer + STAGING_BUFFERS, len(group.layers)))))
+            transfers = []
+            for buffer, layer in layers:
+                if not inward:
+                    exchange(buffer, layer)
+                transfers.append(self._start(piece, layer, buffer, inward=inward))
+            for buffer, transfer in enumerate(transfers):
+                self._finish(buffer, transfer)
+            for (buffer, layer), transfer in zip(layers, transfers, strict=True):
+                transfer.result()
+                if inward:
+                    exchange(buffer, layer)
+        if inward:
+            self.read_bytes += piece.pages * len(group.layers) * self._stride
+        else:
+            self.written_bytes += piece.pages * len(group.layers) * self._stride

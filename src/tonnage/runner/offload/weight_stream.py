@@ -1,0 +1,70 @@
+"""Layers that live in the next tier. They are written there once, packed, and read back through two buffers in turn."""
+
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+from tonnage.kernels.interface import Backend, Mirror, Tensor
+from tonnage.planner.plan import RankPlan
+from tonnage.runner.offload.stores import DiskStore, HostStore, Store
+
+
+class WeightStream:
+    def __init__(self, plan: RankPlan, backend: Backend) -> None:
+        self.read_bytes = 0
+        self._layers = plan.streamed_layers
+        self._buffers = backend.mirror(plan.buffers["layer_staging"])
+        self._buffer_bytes = plan.buffers["layer_staging"] // 2
+        self._lanes = (backend.lane(), backend.lane())
+        self._store: Store = (
+            HostStore(backend.allocate_pinned(plan.streamed_bytes))
+            if plan.weights_on_host
+            else DiskStore(plan.disk_folder)
+        )
+        self._extents: list[tuple[int, int]] = []  # offset in the store and size, in the order of `_layers`
+        self._reader = ThreadPoolExecutor(1, "tonnage-weights")
+        self._reads: dict[int, Future[None]] = {}
+
+    def blank_buffer(self, layer: int) -> Tensor:
+        """Where the layer's weights will be whenever it runs."""
+        buffer = self._buffer(self._layers.index(layer), self._buffer_bytes).device
+        buffer[:] = 0
+        return buffer
+
+    def save(self, layer: int, size_bytes: int) -> None:
+        """Layers are saved in order."""
+        turn, offset = self._layers.index(layer), sum(size for _, size in self._extents)
+        lane = self._lanes[turn % 2]
+        lane.follow_kernels()
+        self._store.write(offset, self._buffer(turn, size_bytes), lane)
+        lane.lead_kernels()
+        self._extents.append((offset, size_bytes))
+
+    def bring(self, layer: int) -> None:
+        """Wait for the layer, and start on the next one, whose buffer the previous one has just left."""
+        turn = self._layers.index(layer)
+        self._request(turn)
+        self._request(turn + 1)
+        if self._reads.pop(turn).exception():  # it was read ahead, perhaps long ago; only a fault that lasts counts
+            self._request(turn)
+            self._reads.pop(turn).result()
+        self._lanes[turn % 2].lead_kernels()
+        self.read_bytes += self._extents[turn][1]
+
+    def rewind(self) -> None:
+        """After a pass, whole or failed: start on the next pass's first layers."""
+        wait(self._reads.values())
+        self._reads.clear()
+        self._request(0)
+        self._request(1)
+
+    def close(self) -> None:
+        self._reader.shutdown()
+        self._store.close()
+
+    def _buffer(self, turn: int, size_bytes: int) -> Mirror:
+        return self._buffers.part(turn % 2 * self._buffer_bytes, size_bytes)
+
+    def _request(self, turn: int) -> None:
+        if turn < len(self._layers) and turn not in self._reads:
+            lane, (offset, size) = self._lanes[turn % 2], self._extents[turn]
+            lane.follow_kernels()
+            self._reads[turn] = self._reader.submit(self._store.read, offset, self._buffer(turn, size), lane)

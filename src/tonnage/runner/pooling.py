@@ -1,0 +1,23 @@
+"""The end of a pooling model's step: the final states of the rows that are pooled."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tonnage.kernels.interface import Backend, Tensor
+from tonnage.layers.graph_builder import Weights
+from tonnage.spec.model import ModelSpec
+
+
+class States:
+    def __init__(self, spec: ModelSpec, backend: Backend, weights: Weights, rows: Tensor, hidden: Tensor) -> None:
+        self._backend, self._hidden, self._norm = backend, hidden, backend.record()
+        self._norm.blend(rows, hidden, hidden, norm=weights.norm(spec.final_norm))
+        self._norm.prepare([])
+
+    def launch(self, rows: list[int]) -> Callable[[], NDArray[np.float32]]:
+        """The rows are in order. Returns a function that waits for their states."""
+        self._norm.run(0, len(self._norm))
+        read = self._backend.read(self._hidden[: rows[-1] + 1])
+        return read if len(rows) == rows[-1] + 1 else lambda: read()[rows]

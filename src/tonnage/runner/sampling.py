@@ -1,0 +1,49 @@
+"""Turns a request's sampling settings into the draw for its next token."""
+
+import math
+from hashlib import blake2b
+
+import numpy as np
+
+from tonnage.kernels.interface import Draw
+from tonnage.scheduler.sequence import Request
+
+_FLOAT32_RANGE = (1e-30, 1e30)  # keeps a divisor from becoming zero or infinite
+
+
+def next_draw(request: Request, length: int, vocab_size: int) -> Draw:
+    """For the token after the request's first `length`, which may end in drafts."""
+    sampling, prompt_tokens = request.job.sampling, len(request.job.prompt)
+    generated = length - prompt_tokens
+    bias = dict(sampling.logit_bias)
+    if generated < sampling.min_tokens:
+        bias |= dict.fromkeys(sampling.stop_token_ids, -math.inf)
+    for *start, last in sampling.bad_words:
+        if len(start) <= generated and request.tokens[length - len(start) : length].tolist() == start:
+            bias[last] = -math.inf
+    allowed = np.array(sampling.allowed_token_ids, np.int32) if sampling.allowed_token_ids else None
+    return Draw(
+        top_count=-1 if sampling.logprobs is None else min(sampling.logprobs, vocab_size),
+        uniform=uniform(sampling.seed, generated) if sampling.temperature else 0.0,
+        temperature=sampling.temperature and _representable(sampling.temperature),
+        top_k=min(sampling.top_k, vocab_size),
+        top_p=sampling.top_p,
+        min_p=sampling.min_p,
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        repetition_penalty=_representable(sampling.repetition_penalty),
+        history=np.array(request.tokens, np.int32)[:length] if sampling.penalizes else None,
+        prompt_tokens=prompt_tokens,
+        allowed=sampling.constraint.allowed() if sampling.constraint else allowed,
+        bias_tokens=np.fromiter(bias, np.int32) if bias else None,
+        bias_values=np.fromiter(bias.values(), np.float32) if bias else None,
+    )
+
+
+def uniform(seed: int, position: int) -> float:
+    """A function of its arguments alone, so batching and preemption cannot change a draw. It is exact in fp32."""
+    return int.from_bytes(blake2b(b"%x %x" % (seed, position), digest_size=3).digest()) / 2**24
+
+
+def _representable(value: float) -> float:
+    return min(max(value, _FLOAT32_RANGE[0]), _FLOAT32_RANGE[1])

@@ -1,0 +1,125 @@
+"""One sequence as the scheduler sees it: its tokens, how many of them are computed, and its page tables."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from hashlib import blake2b
+
+from tonnage.core.jobs import Job, PlacedImage
+from tonnage.scheduler.pages import Page
+from tonnage.spec.kv_layout import PAGE_TOKENS
+
+
+def first_page_needed(window: int | None, computed_tokens: int) -> int:
+    """It counts from the start of the last page, where a preempted request resumes."""
+    if window is None:
+        return 0
+    return max(0, computed_tokens // PAGE_TOKENS * PAGE_TOKENS - window + 1) // PAGE_TOKENS
+
+
+@dataclass(slots=True)
+class Table:
+    """The pages of one group of layers, from page number `first` on."""
+
+    first: int = 0
+    pages: list[Page] = field(default_factory=list)
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.pages)
+
+
+@dataclass(slots=True)
+class Echo:
+    """How the request's latest tokens repeat its earlier ones."""
+
+    read: int = 0  # tokens that the drafter has taken in
+    source: int = 0  # position of the token that is expected to come again; 0 if there is none
+    hit_rate: float = 0.5  # of the recent guesses
+
+
+class Request:
+    def __init__(self, job: Job, arrival: int, salt: bytes) -> None:
+        self.job = job
+        self.order = (job.priority, arrival)
+        self.tokens = array("i", job.prompt)
+        self.drafts = 0  # while a step is open, this many of the last tokens are guesses
+        self.echo = Echo()
+        self.computed = 0  # tokens whose keys and values are in the tables
+        self.scheduled = 0  # those, and the ones that open steps are computing
+        self.cached_tokens: int | None = None  # of the prompt: those that it has never had to compute
+        # Prompt positions whose logits or states must still be reported; the cache cannot stand in for them.
+        self.unreported = _reported_positions(job)
+        self.tables: list[Table] = []  # empty while it waits
+        self.state: list[Page] = []  # of its linear-attention layers; on the device for as long as it has tables
+        self.spilled = False
+        self.pages_needed = 0  # to run from the device, as of when it last joined the queue
+        self.is_long = False  # see Limits.short_tokens
+        self._digests = [blake2b(salt, digest_size=16, key=job.adapter.digest if job.adapter else b"").digest()]
+
+    @property
+    def max_length(self) -> int:
+        return len(self.job.prompt) + self.job.max_tokens
+
+    @property
+    def reusable_pages(self) -> int:
+        """The last token is always computed, for its logits."""
+        return (self.unreported.start if self.unreported else len(self.tokens) - 1) // PAGE_TOKENS
+
+    @property
+    def awaits_token(self) -> bool:
+        """Whether an open step draws a token for it, which may not be its last."""
+        return self.scheduled == len(self.tokens) and len(self.tokens) - self.drafts + 1 < self.max_length
+
+    @property
+    def unscheduled(self) -> int:
+        """Its known tokens that no step has taken yet."""
+        return max(0, len(self.tokens) - self.scheduled)
+
+    @property
+    def pages_to_come(self) -> int:
+        """The pages that the rest of its prefill will take."""
+        if self.unscheduled <= 1:
+            return 0
+        return max(0, self.pages_needed - len(self.state) - sum(len(table.pages) for table in self.tables))
+
+    def pages(self) -> list[Page]:
+        return [page for table in self.tables for page in table.pages]
+
+    def images_in(self, start: int, rows: int) -> list[PlacedImage]:
+        return [image for image in self.job.images if max(start, image.start) < min(start + rows, image.stop)]
+
+    def accept(self, drawn: Sequence[int]) -> int:
+        """The drafts that equal the tokens drawn in their places, up to the first that does not, become real."""
+        accepted = 0
+        while self.drafts and self.tokens[-self.drafts] == drawn[accepted]:
+            self.drafts -= 1
+            accepted += 1
+        return accepted
+
+    def drop_drafts(self) -> None:
+        del self.tokens[len(self.tokens) - self.drafts :]
+        self.scheduled, self.drafts = self.scheduled - self.drafts, 0
+
+    def become_long(self) -> None:
+        """Its pages will differ from those of a short sequence with the same tokens."""
+        self.is_long, self._digests = True, [blake2b(self._digests[0], digest_size=16, person=b"long").digest()]
+
+    def key(self, group: int, number: int) -> bytes:
+        """Names a full page by the salt, the adapter, and all the tokens and images up to its end."""
+        while len(self._digests) <= number + 1:
+            start = (len(self._digests) - 1) * PAGE_TOKENS
+            content = self._digests[-1] + self.tokens[start : start + PAGE_TOKENS].tobytes()
+            for image in self.job.images:
+                if start <= image.start < start + PAGE_TOKENS:
+                    content += (image.start - start).to_bytes() + image.digest
+            self._digests.append(blake2b(content, digest_size=16).digest())
+        return self._digests[number + 1] + group.to_bytes(2)
+
+
+def _reported_positions(job: Job) -> range:
+    prompt = range(len(job.prompt))
+    if job.pooling:
+        pooled = prompt[job.pool_from :]
+        return {"first": pooled[:1], "last": pooled[-1:]}.get(job.pooling, pooled)
+    return prompt[:-1] if job.sampling.prompt_logprobs is not None else range(0)

@@ -1,0 +1,1 @@
+"""HTTP itself: connections, middleware, errors, uploads and streaming."""

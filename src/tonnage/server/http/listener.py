@@ -1,0 +1,91 @@
+"""The listening socket and its TLS settings, both checked before the model loads."""
+
+import contextlib
+import errno
+import os
+import socket
+import ssl
+from collections.abc import Iterator
+from pathlib import Path
+
+from tonnage.config.server_args import ServerOptions
+from tonnage.core.errors import InputError, TonnageError
+from tonnage.core.sizes import KIB
+
+# The kernel would otherwise queue megabytes for each client that stops reading, and charge them to our cgroup.
+UNSENT_KERNEL_BYTES = 32 * KIB
+
+
+@contextlib.contextmanager
+def listen(options: ServerOptions) -> Iterator[socket.socket]:
+    """Clients that connect during the load wait in the backlog. Only listening keeps another server off the port."""
+    try:
+        listener = _listen_unix(options.uds) if options.uds else _listen_tcp(options.host, options.port)
+    except (OSError, UnicodeError) as error:
+        if options.uds:
+            place, flag = options.uds, "--uds"
+        else:
+            busy = isinstance(error, PermissionError) or (
+                isinstance(error, OSError) and error.errno == errno.EADDRINUSE
+            )
+            place, flag = f"{options.host}:{options.port}", "--port" if busy else "--host"
+        raise TonnageError(f"cannot listen on {place} ({_reason(error)}): choose another {flag}") from None
+    try:
+        with listener:
+            yield listener
+    finally:
+        if options.uds:
+            Path(options.uds).unlink(missing_ok=True)
+
+
+def address(listener: socket.socket, options: ServerOptions) -> str:
+    if options.uds:
+        return f"unix:{options.uds}"
+    host, port = listener.getsockname()[:2]
+    return f"{'https' if options.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def tls_context(options: ServerOptions) -> ssl.SSLContext | None:
+    if options.ssl_certfile is None:
+        return None
+    files = {"certfile": options.ssl_certfile, "keyfile": options.ssl_keyfile, "ca-certs": options.ssl_ca_certs}
+    for name, path in files.items():
+        if path is not None and not (os.path.isfile(path) and os.access(path, os.R_OK)):
+            raise InputError(f"--ssl-{name} {path} is not a readable file")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.verify_mode = ssl.VerifyMode(options.ssl_cert_reqs)
+    try:
+        wanted = "--ssl-certfile and --ssl-keyfile must be a PEM certificate and its unencrypted key"
+        context.load_cert_chain(options.ssl_certfile, options.ssl_keyfile, password="")
+        if options.ssl_ca_certs:
+            wanted = "--ssl-ca-certs must hold PEM certificates"
+            context.load_verify_locations(options.ssl_ca_certs)
+        if options.ssl_ciphers:
+            wanted = "--ssl-ciphers must name ciphers that `openssl ciphers` lists"
+            context.set_ciphers(options.ssl_ciphers)
+    except ssl.SSLError as error:
+        raise InputError(f"{wanted} ({error})") from None
+    return context
+
+
+def _listen_tcp(host: str, port: int) -> socket.socket:
+    family, *_, place = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    listener = socket.create_server(place, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=host == "::")
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # accepted sockets inherit both options
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_KERNEL_BYTES)
+    return listener
+
+
+def _listen_unix(path: str) -> socket.socket:
+    if Path(path).is_socket():
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            if probe.connect_ex(path) == errno.ECONNREFUSED:  # left by a server that was killed
+                os.unlink(path)
+    return socket.create_server(path, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, OSError) and error.errno and error.errno > 0:
+        return os.strerror(error.errno)
+    return str(error)

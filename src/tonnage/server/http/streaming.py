@@ -1,0 +1,125 @@
+"""Responses that are written at the client's pace, and dropped the moment that it leaves."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from typing import Any, Self
+
+from pydantic_core import to_json
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from tonnage.server.http.errors import error_response
+from tonnage.server.http.json_stream import json_pieces
+
+_JSON = [(b"content-type", b"application/json")]
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # nginx would hold events back
+]
+
+Writer = Callable[[Scope, Receive, Send], Coroutine[Any, Any, None]]
+
+
+class WatchedResponse(Response):
+    """Runs `write` until it ends or the client leaves, and then `close`."""
+
+    def __init__(self, write: Writer, close: Callable[[], None]) -> None:
+        super().__init__()
+        self._write = write
+        self._close = close
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await _race(self._write(scope, receive, send), _disconnect(receive))
+        finally:
+            self._close()
+
+
+def json_response(value: object, close: Callable[[], None]) -> Response:
+    return WatchedResponse(lambda scope, receive, send: send_json(send, value), close)
+
+
+class Events:
+    """A stream of server-sent events."""
+
+    def __init__(self, send: Send) -> None:
+        self.turn = asyncio.Lock()  # held for a whole event, which may take several writes
+        self._send = send
+        self._written_at = time.monotonic()
+
+    @classmethod
+    async def start(cls, send: Send) -> Self:
+        await send({"type": "http.response.start", "status": 200, "headers": [*_EVENT_HEADERS]})
+        return cls(send)
+
+    def write(self, data: bytes) -> Awaitable[None]:
+        self._written_at = time.monotonic()
+        return self._send({"type": "http.response.body", "body": data, "more_body": True})
+
+    async def write_large(self, event: object) -> None:
+        await _write_pieces(self.write, json_pieces(event, b"data: ", b"\n\n"))
+
+    async def kept_alive(self, writing: Coroutine[Any, Any, None], interval_seconds: float) -> None:
+        """Await `writing`, and send a comment after each silence of that length; never, if it is 0."""
+        await (_race(writing, self._keep_alive(interval_seconds)) if interval_seconds else writing)
+
+    async def end(self, last_event: object = None) -> None:
+        ending = b"" if last_event is None else b"data: %b\n\n" % to_json(last_event)
+        await self._send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
+
+    async def _keep_alive(self, interval_seconds: float) -> None:
+        while True:
+            await asyncio.sleep(self._written_at + interval_seconds - time.monotonic())
+            async with self.turn:
+                if time.monotonic() >= self._written_at + interval_seconds:
+                    await self.write(b": keep-alive\n\n")
+
+
+async def send_json(send: Send, value: object) -> None:
+    """A reply of one piece has a length; a longer one is chunked."""
+    pieces = json_pieces(value)
+    start = next(pieces) + (second := next(pieces, b""))
+    length = [] if second else [(b"content-length", b"%d" % len(start))]
+    await send({"type": "http.response.start", "status": 200, "headers": [*_JSON, *length]})
+    await send({"type": "http.response.body", "body": start, "more_body": bool(second)})
+    if second:
+        del start, second
+        await send_rest(send, pieces)
+
+
+async def send_rest(send: Send, pieces: Iterator[bytes]) -> None:
+    """The rest of a response's body, and its end."""
+    await _write_pieces(lambda piece: send({"type": "http.response.body", "body": piece, "more_body": True}), pieces)
+    await send({"type": "http.response.body"})
+
+
+async def send_error(error: Exception, scope: Scope, receive: Receive, send: Send) -> None:
+    """For a request that failed in the engine."""
+    response = error_response(error)
+    error.__traceback__ = None  # its frames hold the request, which holds the error
+    await response(scope, receive, send)
+
+
+async def _write_pieces(write: Callable[[bytes], Awaitable[None]], pieces: Iterator[bytes]) -> None:
+    for piece in pieces:
+        await write(piece)
+        await asyncio.sleep(0)  # a write to a fast reader never waits, and other clients need their turn
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+async def _race(*work: Coroutine[Any, Any, None]) -> None:
+    """Until the first ends, with its exception if it has one."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+    for task in done:
+        task.result()

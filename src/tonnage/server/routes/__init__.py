@@ -1,0 +1,1 @@
+"""The route handlers, and the shapes of their replies."""

@@ -1,0 +1,119 @@
+"""The routes that generate text."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tonnage.core.api.prompts import as_prompt
+from tonnage.engine.loop.admission import min_request_bytes
+from tonnage.server.http.errors import StatusError
+from tonnage.server.http.streaming import WatchedResponse
+from tonnage.server.protocol.requests import (
+    ChatRequest,
+    CompletionRequest,
+    GenerationRequest,
+    Invocation,
+    StreamOptions,
+)
+from tonnage.server.protocol.route import Route
+from tonnage.server.routes.choices import ChatForm, CompletionForm, Form
+from tonnage.server.routes.replies import Reply
+from tonnage.server.serving.chat import ChatService
+from tonnage.server.serving.generation import sampling_params, submit
+from tonnage.server.serving.request_context import PROMPT_BYTES, Exchange
+from tonnage.server.serving.state import Desk
+
+_COMPLETION_TOKENS = 16  # OpenAI's default
+
+
+class Inference:
+    def __init__(self, desk: Desk) -> None:
+        self._desk, self._engine, self._options = desk, desk.engine, desk.options
+        self._chats = ChatService(desk)
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("POST", "/v1/chat/completions", self.chat_completion, (ChatRequest,)),
+            Route("POST", "/v1/completions", self.completion, (CompletionRequest,)),
+            Route("POST", "/invocations", self.invocation, (ChatRequest, CompletionRequest)),
+        ]
+
+    async def chat_completion(self, request: Request) -> Response:
+        """Answer a conversation, whole or as server-sent events."""
+        async with self._desk.read(request, ChatRequest) as body:
+            return await self._chat(request, body)
+
+    async def completion(self, request: Request) -> Response:
+        """Continue one prompt or several, each a text or token ids."""
+        async with self._desk.read(request, CompletionRequest) as body:
+            return await self._complete(request, body)
+
+    async def invocation(self, request: Request) -> Response:
+        """SageMaker's one route: takes the body of any other route that the model serves."""
+        self._engine.model_config.require("generate", "/invocations")
+        async with self._desk.read(request, Invocation) as body:
+            if isinstance(body, ChatRequest):
+                return await self._chat(request, body)
+            return await self._complete(request, cast(CompletionRequest, body))
+
+    async def _chat(self, request: Request, body: ChatRequest) -> Response:
+        with self._desk.exchange(Exchange, request, "chatcmpl", body.request_id, body.n) as exchange:
+            reply = await self._chats.start(exchange, body)
+            return self._respond(exchange, body, ChatForm(body, self._options, self._engine.tokenizer, reply))
+
+    async def _complete(self, request: Request, body: CompletionRequest) -> Response:
+        chosen: dict[str, Any] = {"logprobs": body.logprobs}
+        if body.echo and (body.logprobs is not None or body.max_tokens == 0):
+            counts = (body.logprobs or 0, body.prompt_logprobs or 0)
+            chosen["prompt_logprobs"] = -1 if -1 in counts else max(counts)
+        defaults = self._engine.default_sampling_params | {"max_tokens": _COMPLETION_TOKENS}
+        params = sampling_params(body, defaults, **chosen)
+        is_list = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
+        prompts = cast(list[str | list[int]], body.prompt if is_list else [body.prompt])
+        self._require_room(len(prompts), body.n)
+        with self._desk.exchange(Exchange, request, "cmpl", body.request_id, body.n) as exchange:
+            for each in prompts:
+                given = as_prompt(each, cache_salt=body.cache_salt)
+                prompt = await submit(self._desk, exchange, body, given, params, body.add_special_tokens)
+                if body.echo:
+                    exchange.set_echo(prompt, await self._echo(body, each, prompt.handle.prompt_token_ids))
+            return self._respond(exchange, body, CompletionForm(body, self._options, self._engine.tokenizer))
+
+    async def _echo(self, body: CompletionRequest, given: str | list[int], tokens: Sequence[int]) -> str:
+        """The prompt as the model saw it, without the BOS that was added to a text."""
+        if isinstance(given, str):
+            if body.truncate_prompt_tokens is None:
+                return given
+            added = self._engine.tokenizer.framing[0] if body.add_special_tokens else []
+            if list(tokens[: len(added)]) == added:
+                tokens = tokens[len(added) :]
+        return await self._engine.detokenize(tokens)
+
+    def _require_room(self, prompts: int, n: int) -> None:
+        """Refuses too many prompts before the first is tokenized. A lone prompt's `n` is the engine's to refuse."""
+        by_memory = self._engine.reserve.capacity_bytes // (min_request_bytes(n) + PROMPT_BYTES)
+        by_count = self._engine.args.max_num_queued_reqs // n
+        if prompts > max(1, min(by_memory, by_count)):
+            bound = "memory" if by_memory < by_count else "--max-num-queued-reqs"
+            raise StatusError(
+                413,
+                f"the request alone is more than the queue holds: it has {prompts:,} prompts, and {bound} allows "
+                f"{min(by_memory, by_count):,} at most; split it into several",
+                "prompt",
+            )
+
+    def _respond(self, exchange: Exchange, body: GenerationRequest, form: Form) -> Response:
+        options, names, wishes = self._options, self._desk.model_names, body.stream_options or StreamOptions()
+        is_forced = options.enable_force_include_usage
+        reply = Reply(
+            exchange,
+            form,
+            body.model if body.model and body.model not in names else names[0],
+            usage_at_end=is_forced or bool(wishes.include_usage),
+            usage_in_every_event=is_forced or bool(wishes.include_usage and wishes.continuous_usage_stats),
+            usage_details=options.enable_prompt_tokens_details,
+            keep_alive_seconds=options.sse_keep_alive_interval,
+        )
+        return WatchedResponse(reply.stream if body.stream else reply.whole, exchange.close)

@@ -1,0 +1,66 @@
+"""The routes that run only the tokenizer."""
+
+import sys
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tonnage.core.api.prompts import as_prompt
+from tonnage.server.http.json_stream import Rows
+from tonnage.server.http.streaming import json_response
+from tonnage.server.protocol.requests import (
+    DetokenizeRequest,
+    TokenizeRequest,
+)
+from tonnage.server.protocol.route import Route
+from tonnage.server.serving.state import Desk
+
+
+class Tokens:
+    def __init__(self, desk: Desk) -> None:
+        self._desk, self._engine = desk, desk.engine
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("POST", "/tokenize", self.tokenize, (TokenizeRequest,)),
+            Route("POST", "/detokenize", self.detokenize, (DetokenizeRequest,)),
+            Route("GET", "/tokenizer_info", self.tokenizer_info),
+        ]
+
+    async def tokenize(self, request: Request) -> Response:
+        """The token ids of a prompt, or of messages after the chat template."""
+        engine = self._engine
+        async with (
+            self._desk.read(request, TokenizeRequest) as body,
+            engine.images.holding(body.messages, engine.reserve) as images,
+        ):
+            given = await self._desk.render(body) if body.prompt is None else body.prompt
+            is_given = "add_special_tokens" in body.model_fields_set
+            adds = body.add_special_tokens if is_given else body.prompt is not None
+            if images:
+                given = await engine.expand(as_prompt(given, images), add_special_tokens=adds)
+            tokens = await engine.tokenize(given, add_special_tokens=adds) if isinstance(given, str) else given
+            reply = {
+                "count": len(tokens),
+                "max_model_len": engine.model_config.max_model_len,
+                "tokens": Rows(tokens),
+                "token_strs": Rows(map(engine.tokenizer.token_name, tokens)) if body.return_token_strs else None,
+            }
+            return json_response(reply, engine.reserve.lease(sys.getsizeof(tokens), "prompt").release)
+
+    async def detokenize(self, request: Request) -> Response:
+        """The text of token ids."""
+        async with self._desk.read(request, DetokenizeRequest) as body:
+            text = await self._engine.detokenize(body.tokens)
+            return json_response({"prompt": text}, self._engine.reserve.lease(sys.getsizeof(text), "tokens").release)
+
+    async def tokenizer_info(self, request: Request) -> Response:
+        """The tokenizer's kind and its special tokens. With --enable-tokenizer-info-endpoint, the chat template too."""
+        tokenizer, source = self._engine.tokenizer, self._engine.chat_template.source
+        info = {
+            "tokenizer_class": tokenizer.class_name,
+            "model_max_length": self._engine.model_config.max_model_len,
+            **tokenizer.special_tokens,
+            "chat_template": source if self._desk.options.enable_tokenizer_info_endpoint else None,
+        }
+        return json_response(info, lambda: None)

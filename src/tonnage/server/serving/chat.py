@@ -1,0 +1,72 @@
+"""The chat service: messages in, typed events out. A protocol's route only translates on the two sides of it."""
+
+import dataclasses
+
+from tonnage.core.errors import InputError
+from tonnage.engine.inputs.chat_renderer import ChatPrompt
+from tonnage.server.protocol.requests import ChatRequest
+from tonnage.server.serving.generation import sampling_params, submit
+from tonnage.server.serving.request_context import Exchange, Part
+from tonnage.server.serving.state import Desk
+from tonnage.server.serving.tool_choice import choose_tools
+from tonnage.text.chat.messages import last_message_text
+from tonnage.text.parsers.events import FinishEvent, ReplyEvent, TextEvent
+from tonnage.text.parsers.tool_formats import tool_format
+from tonnage.text.reply_parser import ReplyParser
+from tonnage.text.reply_plan import ReplyPlan
+
+
+class ChatReply:
+    """Turns the engine's outputs for one conversation into events. It keeps nothing of the request's body."""
+
+    def __init__(self, role: str, plan: ReplyPlan) -> None:
+        self.role = role
+        self._plan = plan
+        self._parsers: dict[int, ReplyParser] = {}  # of the choices that have begun and not ended
+
+    def events(self, part: Part) -> list[ReplyEvent]:
+        """What this part adds to its choice. The last part's end with a FinishEvent."""
+        events: list[ReplyEvent] = [TextEvent(part.prompt.echo)] if part.is_first and part.prompt.echo else []
+        if self._plan.is_plain:
+            if part.text:
+                events.append(TextEvent(part.text))
+            if part.finish_reason is not None:
+                events.append(FinishEvent(part.finish_reason, part.stop_reason))
+            return events
+        parser = self._parsers.pop(part.index, None) or ReplyParser(self._plan)
+        if part.finish_reason is None:
+            self._parsers[part.index] = parser
+        return events + parser.push(part.text, part.finish_reason, part.stop_reason)
+
+
+class ChatService:
+    def __init__(self, desk: Desk) -> None:
+        self._desk, self._engine, self._options = desk, desk.engine, desk.options
+        marker = tool_format(desk.options.tool_call_parser).stop_marker
+        stop_id = desk.engine.tokenizer.token_id(marker) if marker else None
+        self._stop_token_ids = [] if stop_id is None else [stop_id]
+
+    async def start(self, exchange: Exchange, body: ChatRequest) -> ChatReply:
+        """Submit the conversation. Read the reply from `exchange.parts`, and its usage from the exchange."""
+        engine, options = self._engine, self._options
+        if body.top_logprobs > engine.model_config.max_logprobs:
+            allowed = f"--max-logprobs allows {engine.model_config.max_logprobs}"
+            raise InputError(f"top_logprobs is {body.top_logprobs}, but {allowed}", "top_logprobs")
+        params = sampling_params(
+            body,
+            engine.default_sampling_params,
+            logprobs=body.top_logprobs if body.logprobs else None,
+            stop_token_ids=[*(body.stop_token_ids or ()), *self._stop_token_ids],
+        )
+        tools, tool_choice = choose_tools(body, options.enable_auto_tool_choice)
+        chat = dataclasses.replace(self._desk.chat_input(body), tools=tools)
+        async with engine.images.holding(body.messages, engine.reserve) as images:
+            conversation = ChatPrompt(chat, images, body.cache_salt, tool_choice)
+            prompt = await submit(self._desk, exchange, body, conversation, params, body.add_special_tokens)
+        plan = prompt.handle.reply_plan or ReplyPlan()
+        exchange.hold(plan.parser_bytes(body.n), "n")
+        last_role = body.messages[-1]["role"]
+        role = options.response_role if body.add_generation_prompt else last_role[:64]
+        if body.echo and last_role == role:
+            exchange.set_echo(prompt, last_message_text(body.messages))
+        return ChatReply(role, plan)

@@ -1,0 +1,110 @@
+"""What every route does with a request before its own work: read the body, find the model, open an exchange."""
+
+import contextlib
+import hashlib
+import uuid
+from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import TypeVar
+
+from starlette.requests import Request
+
+from tonnage.config.server_args import ServerOptions
+from tonnage.core.api.lora_request import LoRARequest
+from tonnage.core.errors import InputError, OverloadedError
+from tonnage.engine.async_engine import AsyncLLMEngine
+from tonnage.engine.inputs.prompt_encoder import checked_cache_salt
+from tonnage.server.http.errors import StatusError
+from tonnage.server.http.middleware import given_request_id, key_index
+from tonnage.server.protocol.requests import Body, CachedBody, Conversation
+from tonnage.server.serving.body import B, read_body
+from tonnage.server.serving.lora import NamedAdapters
+from tonnage.server.serving.metrics import Metrics
+from tonnage.server.serving.request_context import Exchange
+from tonnage.server.serving.tool_choice import nested
+from tonnage.text.chat.messages import ChatInput
+
+E = TypeVar("E", bound=Exchange)
+
+
+class Desk:
+    """One for each server."""
+
+    def __init__(self, engine: AsyncLLMEngine, options: ServerOptions) -> None:
+        self.engine = engine
+        self.options = options
+        self.metrics = Metrics(engine)
+        self.model_names: Sequence[str] = engine.args.model_names
+        self.adapters = NamedAdapters(engine)
+        self.open_exchanges: dict[Exchange, None] = {}  # oldest first
+        self._bodies_total = 0
+
+    @contextlib.asynccontextmanager
+    async def read(self, request: Request, shape: type[B]) -> AsyncIterator[B]:
+        """A JSON body that names a model of this server, or none."""
+        reserve, stats = self.engine.reserve, self.engine.stats()
+        is_idle = not (self.open_exchanges or stats.running or stats.waiting) and reserve.used < reserve.capacity // 8
+        self._bodies_total = arrival = self._bodies_total + 1
+        try:
+            async with read_body(request, shape, self.engine) as body:
+                self.adapter_for(body)
+                if isinstance(body, CachedBody) and len(self.options.api_key) > 1:
+                    body.cache_salt = _salt_of_key(key_index(request), body.cache_salt)
+                yield body
+        except OverloadedError:
+            if is_idle and arrival == self._bodies_total:  # it had the server to itself, so a retry would fail too
+                raise StatusError(
+                    413, "the request alone is more than the queue holds: split it into several"
+                ) from None
+            raise
+
+    def adapter_for(self, body: Body) -> LoRARequest | None:
+        """None for the model itself. A name that is neither gets a 404."""
+        if not body.model or body.model in self.model_names:
+            return None
+        if body.model not in self.adapters.by_name:
+            raise self.unknown_model(body.model)
+        return self.adapters.by_name[body.model]
+
+    def unknown_model(self, name: str) -> StatusError:
+        served = ", ".join([*self.model_names, *self.adapters.by_name])
+        return StatusError(404, f"the model {name[:256]!r} does not exist; this server has {served}", "model")
+
+    def chat_input(self, body: Conversation) -> ChatInput:
+        """A request's variables win over its `reasoning_effort`, and that over the server's defaults."""
+        options = self.options
+        if body.chat_template is not None and not options.trust_request_chat_template:
+            raise InputError("chat_template needs a server started with --trust-request-chat-template", "chat_template")
+        effort: dict[str, object] = {}
+        if body.reasoning_effort is not None:
+            effort = {"reasoning_effort": body.reasoning_effort, "enable_thinking": body.reasoning_effort != "none"}
+        return ChatInput(
+            body.messages,
+            [*map(nested, body.tools or ())],
+            body.documents,
+            body.add_generation_prompt,
+            body.continue_final_message,
+            body.chat_template,
+            options.default_chat_template_kwargs | effort | body.chat_template_kwargs,
+            options.tool_call_parser,
+        )
+
+    async def render(self, body: Conversation) -> str | Sequence[int]:
+        return await self.engine.render_chat(self.chat_input(body))
+
+    @contextlib.contextmanager
+    def exchange(
+        self, kind: type[E], request: Request, prefix: str, request_id: str | None = None, n: int = 1
+    ) -> Iterator[E]:
+        """Closed here if the block fails, and otherwise by its response."""
+        reply_id = f"{prefix}-{given_request_id(request.headers) or request_id or uuid.uuid4().hex}"
+        exchange = kind(reply_id, key_index(request), n, self.engine.reserve, self.metrics, self.open_exchanges)
+        try:
+            yield exchange
+        except BaseException:
+            exchange.close()
+            raise
+
+
+def _salt_of_key(index: int | None, given: str | None) -> str:
+    """A cache hit would tell the holder of one key what the holder of another has sent."""
+    return hashlib.sha256(f"{index}/{checked_cache_salt(given) or ''}".encode()).hexdigest()

@@ -1,0 +1,80 @@
+"""Where a model takes LoRA adapters: y = W x + B A x, with a slot for each adapter that a step can use."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from tonnage.core.errors import InputError
+from tonnage.spec.model import (
+    AdapterSlots,
+    Attention,
+    Body,
+    DenseMlp,
+    LatentAttention,
+    ModelSpec,
+    Moe,
+    Projection,
+    map_matrices,
+)
+from tonnage.spec.weights import Matrix, Part
+
+
+class LowRank(NamedTuple):
+    """The adapters of one matrix, as stacks with a member for each slot. One of a lower rank is padded with zeros."""
+
+    down: Matrix  # the A of each of the matrix's parts
+    ups: tuple[Matrix, ...]  # the B of each
+
+
+def with_adapter_slots(spec: ModelSpec, slots: AdapterSlots) -> ModelSpec:
+    """An adapter adds to a gate before its activation, so the product can no longer do the gating."""
+    if spec.pooler:
+        raise InputError(
+            "--enable-lora is for models that generate text: merge the adapter into this one", "enable_lora"
+        )
+    adapted = set(adapted_matrices(spec, range(len(spec.layers))))
+    spec = map_matrices(spec, lambda matrix: replace(matrix, gated=False) if matrix in adapted else matrix)
+    return replace(spec, adapter_slots=slots)
+
+
+def adapted_matrices(spec: ModelSpec, layers: range) -> Iterator[Matrix]:
+    for index in layers:
+        for branch in spec.layers[index].branches:
+            yield from _adapted_in(branch.body)
+
+
+def low_ranks(spec: ModelSpec, layers: range) -> dict[Matrix, LowRank]:
+    """`spec` may be a rank's share. Of a share of columns, B A x is a partial sum, as W x is."""
+    slots = spec.adapter_slots
+    return {matrix: _low_rank(matrix, slots) for matrix in adapted_matrices(spec, layers)} if slots else {}
+
+
+def stacks(spec: ModelSpec, layers: range) -> list[Matrix]:
+    return [stack for down, ups in low_ranks(spec, layers).values() for stack in (down, *ups)]
+
+
+def _adapted_in(body: Body | None) -> tuple[Matrix, ...]:
+    """Not the stacks of experts or heads, nor linear attention, whose products end in an activation."""
+    match body:
+        case Attention():
+            return body.qkv, body.out
+        case LatentAttention():
+            return *filter(None, [body.query_down]), body.query, body.latent, body.out
+        case DenseMlp():
+            return body.gate_up, body.down
+        case Moe():
+            return _adapted_in(body.shared)
+        case Projection():
+            return (body.matrix,)
+    return ()
+
+
+def _low_rank(matrix: Matrix, slots: AdapterSlots) -> LowRank:
+    downs = tuple(Part(f"{part.module}.lora_A", slots.rank) for part in matrix.parts)
+    ups = (Part(f"{part.module}.lora_B", part.rows, part.start, part.of_rows) for part in matrix.parts)
+    return LowRank(
+        Matrix(
+            downs, matrix.columns, count=slots.count, first_column=matrix.first_column, of_columns=matrix.of_columns
+        ),
+        tuple(Matrix((up,), slots.rank, count=slots.count) for up in ups),
+    )

@@ -1,0 +1,272 @@
+"""One description of a model, layer by layer. The planner sums it and the decoder executes it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import cached_property
+from typing import Any, Literal, TypeVar, cast
+
+from tonnage.core.files.model_files import WeightStem
+from tonnage.core.options import FloatType
+from tonnage.spec.image_tower import ImageTower
+from tonnage.spec.pooler import Pooler
+from tonnage.spec.rope import Rope
+from tonnage.spec.weights import Matrix, Norm, Vector, Weight
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "sigmoid"]
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Attention with grouped keys and values; with a `window`, a token sees that many, itself included."""
+
+    qkv: Matrix  # three parts
+    out: Matrix
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    rope: Rope
+    window: int | None = None
+    score_cap: float | None = None  # scores become cap * tanh(score / cap)
+    query_norm: Norm | None = None  # of each head, before RoPE
+    key_norm: Norm | None = None
+    causal: bool = True  # or else a token sees its whole prompt, which must then run in one step
+
+
+@dataclass(frozen=True)
+class LatentAttention:
+    """Multi-head latent attention. A token caches one vector: its latent, then a rotated key that all heads share.
+
+    The matrices that would expand a latent into each head's key and value are applied to the queries and the outputs.
+    """
+
+    query_down: Matrix | None  # with `query_norm`, a bottleneck before `query`
+    query_norm: Norm | None
+    query: Matrix  # for each head, the values that do not turn, then those that do
+    latent: Matrix  # the latent, then the shared key
+    latent_norm: Norm
+    expand_keys: Matrix  # a stack by head, transposed and kept as floats
+    expand_values: Matrix  # a stack by head, kept as floats
+    out: Matrix
+    scale: float
+    rope: Rope
+
+    @property
+    def heads(self) -> int:
+        return self.expand_keys.count
+
+
+@dataclass(frozen=True)
+class LinearAttention:
+    """Lightning attention. Each head keeps a fixed state: S = decay * S + k^T v, and its output is q S."""
+
+    qkv: Matrix  # q, k and v of the first head, then of the next; all go through `activation`
+    activation: Activation
+    decays: tuple[float, ...]  # by head
+    head_dim: int
+    norm: Norm  # over the outputs of all heads
+    gate: Matrix  # its sigmoid multiplies the normalized outputs
+    out: Matrix
+
+    @property
+    def heads(self) -> int:
+        return len(self.decays)
+
+
+@dataclass(frozen=True)
+class DenseMlp:
+    """down(activation(gate x) * up x), or down(activation(up x)). With stacks, it describes a layer's experts."""
+
+    gate_up: Matrix
+    down: Matrix
+    activation: Activation
+
+    @property
+    def gates_apart(self) -> bool:
+        """Whether it has a gate that its first product does not apply."""
+        return len(self.gate_up.parts) == 2 and not self.gate_up.gated
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a token picks `top_k` experts by their scores, and weighs them."""
+
+    top_k: int
+    score: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = True  # the chosen weights sum to 1, before `scale`
+    scale: float = 1.0
+    # Experts lie in `groups`. Only the best `top_groups` count, ranked by the sum of their `group_best` best scores.
+    groups: int = 1
+    top_groups: int = 1
+    group_best: int = 1
+
+
+@dataclass(frozen=True)
+class Moe:
+    """The weighted sum of the chosen experts, plus the shared one."""
+
+    router: Matrix  # kept as fp32
+    routing: Routing
+    experts: DenseMlp
+    shared: DenseMlp | None = None
+    choice_bias: Vector | None = None  # added to the scores for choosing, but not for weighing
+
+
+@dataclass(frozen=True)
+class Projection:
+    """One product, where architecture search has cut a mixer or an MLP down to that."""
+
+    matrix: Matrix
+
+
+PagedMixer = Attention | LatentAttention
+Mixer = PagedMixer | LinearAttention
+Body = Mixer | DenseMlp | Moe | Projection
+
+
+@dataclass(frozen=True)
+class Branch:
+    """residual_scale * x + output_scale * output_norm(body(norm(x)))"""
+
+    norm: Norm
+    body: Body
+    output_norm: Norm | None = None
+    normalized_residual: bool = False  # the residual is norm(x), not x
+    residual_scale: float = 1.0
+    output_scale: float = 1.0
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the body can add its output straight to x. A projection would still be reading x."""
+        plain = Branch(self.norm, self.body, normalized_residual=self.normalized_residual)
+        return self == plain and not isinstance(self.body, Projection)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Its branches in order: usually a mixer and then an MLP, but either may be absent."""
+
+    branches: tuple[Branch, ...]
+
+    @cached_property
+    def mixer(self) -> Mixer | None:
+        return next((branch.body for branch in self.branches if isinstance(branch.body, Mixer)), None)
+
+    @cached_property
+    def weights(self) -> tuple[Weight, ...]:
+        return tuple(_weights_in(self))
+
+
+@dataclass(frozen=True)
+class AdapterSlots:
+    """Room for this many LoRA adapters at a time, each of up to this rank."""
+
+    count: int
+    rank: int
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    architecture: str
+    dtype: FloatType  # of the weights in memory that are not quantized
+    max_context: int
+    embedding: Matrix
+    layers: tuple[Layer, ...]
+    final_norm: Norm
+    head: Matrix  # equal to `embedding` when the two are tied, and in a pooling model, which has none
+    # Tables whose rows are added to the token's: by position, from the first row of the part on; and by text of a pair.
+    position_embedding: Matrix | None = None
+    text_embedding: Matrix | None = None
+    pooler: Pooler | None = None  # makes it a pooling model
+    tower: ImageTower | None = None  # if it is served images
+    adapter_slots: AdapterSlots | None = None
+    embedding_scale: float = 1.0
+    logit_cap: float | None = None  # logits become cap * tanh(logit / cap)
+    tower_parameters: int = 0  # of an image encoder and its projector, which text does not use
+    unused_prefixes: tuple[str, ...] = ()  # of the checkpoint's tensors that are left unread: towers, draft layers
+    prefix_aliases: tuple[tuple[str, str], ...] = ()  # (stored, ours); the first that fits renames a tensor
+    head_module: str = "lm_head"  # where a checkpoint stores its head, which it may do even if the head is tied
+    weight_stem: WeightStem = "model"  # the files that use these names
+
+    @property
+    def vocab_size(self) -> int:
+        return self.embedding.parts[0].module_rows
+
+    @property
+    def hidden_size(self) -> int:
+        return self.embedding.columns
+
+    @property
+    def tied(self) -> bool:
+        return self.head == self.embedding
+
+    @property
+    def added_embeddings(self) -> tuple[Matrix, ...]:
+        return tuple(table for table in (self.position_embedding, self.text_embedding) if table)
+
+    @cached_property
+    def causal(self) -> bool:
+        return all(layer.mixer.causal for layer in self.layers if isinstance(layer.mixer, Attention))
+
+    @cached_property
+    def weights(self) -> tuple[Weight, ...]:
+        """Every weight, once."""
+        inner = (weight for layer in self.layers for weight in layer.weights)
+        head = () if self.tied else (self.head,)
+        return (self.embedding, *self.added_embeddings, *inner, *self.final_norm.vectors, *head)
+
+    @property
+    def parameters_apart(self) -> int:
+        """Those that the decoder does not run."""
+        return self.tower_parameters + (self.pooler.parameters if self.pooler else 0)
+
+    @cached_property
+    def parameters(self) -> int:
+        return self.parameters_apart + sum(weight.parameters for weight in self.weights)
+
+    def tensor_name(self, stored: str) -> str:
+        """What this description calls a tensor of the checkpoint."""
+        fitting = (
+            ours + stored.removeprefix(theirs) for theirs, ours in self.prefix_aliases if stored.startswith(theirs)
+        )
+        return next(fitting, stored)
+
+    @cached_property
+    def ropes(self) -> tuple[Rope, ...]:
+        """The distinct ones that turn anything."""
+        ropes = (layer.mixer.rope for layer in self.layers if isinstance(layer.mixer, PagedMixer))
+        return tuple(dict.fromkeys(rope for rope in ropes if rope.frequencies))
+
+
+_Node = TypeVar("_Node")
+
+
+def map_matrices(node: _Node, change: Callable[[Matrix], Matrix]) -> _Node:
+    """A spec, or a part of one, with every matrix changed."""
+    if isinstance(node, Matrix):
+        return cast(_Node, change(node))
+    if isinstance(node, tuple):
+        return cast(_Node, tuple(map_matrices(item, change) for item in node))
+    if children := dict(_children(node)):
+        return cast(_Node, replace(cast(Any, node), **{k: map_matrices(v, change) for k, v in children.items()}))
+    return node
+
+
+def _weights_in(node: object) -> Iterator[Weight]:
+    if isinstance(node, Matrix):
+        yield from node.pieces
+    elif isinstance(node, Norm):
+        yield from node.vectors
+    elif isinstance(node, Vector):
+        yield node
+    else:
+        for child in node if isinstance(node, tuple) else (child for _, child in _children(node)):
+            yield from _weights_in(child)
+
+
+def _children(node: object) -> Iterator[tuple[str, object]]:
+    """The fields that may hold weights."""
+    if is_dataclass(node) and not isinstance(node, Rope | Pooler | ImageTower):
+        for field in fields(node):
+            if not isinstance(value := getattr(node, field.name), int | float | str | None):
+                yield field.name, value

@@ -1,0 +1,125 @@
+"""A tensor-parallel rank's share of a model: a ModelSpec of its own, whose matrices are cuts of the checkpoint's.
+
+Each body is cut so that its output is a partial sum, which the ranks add up. The first rank's share is the largest.
+"""
+
+import math
+from dataclasses import replace
+
+from tonnage.core.sizes import ceil_div
+from tonnage.spec.model import Attention, Body, DenseMlp, LatentAttention, Layer, LinearAttention, ModelSpec, Moe
+from tonnage.spec.weights import Matrix
+
+_UNIT = 32  # widths are cut at multiples of a kernel's block
+
+
+class CannotShardError(Exception):
+    """The message completes "the model cannot be cut into that many shares, as ..."."""
+
+
+def shard(spec: ModelSpec, rank: int, size: int) -> ModelSpec:
+    if size == 1:
+        return spec
+    cutter = _Cutter(rank, size)
+    layers = (Layer(tuple(replace(b, body=cutter.body(b.body)) for b in layer.branches)) for layer in spec.layers)
+    tokens = vocabulary_share(spec, rank, size)
+    return replace(spec, embedding=_rows(spec.embedding, tokens), layers=tuple(layers), head=_rows(spec.head, tokens))
+
+
+def vocabulary_share(spec: ModelSpec, rank: int, size: int) -> range:
+    """The tokens whose embeddings and logits the rank has. `spec` may be any share of the model."""
+    return _Cutter(rank, size).units(spec.vocab_size, _row_unit(spec.head), "vocabulary")
+
+
+class _Cutter:
+    def __init__(self, rank: int, size: int) -> None:
+        self._rank, self._size = rank, size
+
+    def body(self, body: Body) -> Body:
+        match body:
+            case Attention():
+                return self._attention(body)
+            case LatentAttention():
+                return self._latent_attention(body)
+            case LinearAttention():
+                return self._linear_attention(body)
+            case DenseMlp():
+                return self._mlp(body)
+            case Moe():
+                return replace(body, experts=self._mlp(body.experts), shared=body.shared and self._mlp(body.shared))
+        return body  # every rank computes a lone projection whole
+
+    def units(self, width: int, unit: int, what: str) -> range:
+        each, extra = divmod(ceil_div(width, unit), self._size)
+        if not each:
+            raise CannotShardError(f"its {what} of {width:,} is cut only at multiples of {unit}")
+        start, stop = (unit * (rank * each + min(rank, extra)) for rank in (self._rank, self._rank + 1))
+        return range(start, min(stop, width))
+
+    def _heads(self, heads: int) -> range:
+        if heads % self._size:
+            raise CannotShardError(f"its {heads} attention heads do not divide by {self._size}")
+        return range(self._rank * heads // self._size, (self._rank + 1) * heads // self._size)
+
+    def _attention(self, spec: Attention) -> Attention:
+        heads, group = self._heads(spec.heads), spec.heads // spec.kv_heads
+        if spec.kv_heads % self._size and self._size % spec.kv_heads:
+            raise CannotShardError(f"its {spec.kv_heads} key-value heads neither divide by {self._size} nor divide it")
+        kv_heads = range(heads.start // group, ceil_div(heads.stop, group))  # several ranks may hold the same one
+        queries, keys = _scaled(heads, spec.head_dim), _scaled(kv_heads, spec.head_dim)
+        qkv, out = _rows(spec.qkv, queries, keys, keys), _columns(spec.out, queries)
+        return replace(spec, qkv=qkv, out=out, heads=len(heads), kv_heads=len(kv_heads))
+
+    def _latent_attention(self, spec: LatentAttention) -> LatentAttention:
+        heads = self._heads(spec.heads)
+        return replace(
+            spec,
+            query=_rows(spec.query, _scaled(heads, spec.query.rows // spec.heads)),
+            expand_keys=replace(spec.expand_keys.member(heads.start), count=len(heads)),
+            expand_values=replace(spec.expand_values.member(heads.start), count=len(heads)),
+            out=_columns(spec.out, _scaled(heads, spec.expand_values.rows)),
+        )
+
+    def _linear_attention(self, spec: LinearAttention) -> LinearAttention:
+        """The norm stays whole, as it spans the outputs of all heads."""
+        heads = self._heads(spec.heads)
+        values = _scaled(heads, spec.head_dim)
+        qkv, gate, out = _rows(spec.qkv, _scaled(values, 3)), _rows(spec.gate, values), _columns(spec.out, values)
+        return replace(spec, qkv=qkv, decays=spec.decays[heads.start : heads.stop], gate=gate, out=out)
+
+    def _mlp(self, spec: DenseMlp) -> DenseMlp:
+        inner = self.units(spec.down.columns, math.lcm(_row_unit(spec.gate_up), _column_unit(spec.down)), "MLP width")
+        gate_up = _rows(spec.gate_up, *[inner] * len(spec.gate_up.parts))
+        return replace(spec, gate_up=gate_up, down=_columns(spec.down, inner))
+
+
+def _scaled(indices: range, size: int) -> range:
+    return range(indices.start * size, indices.stop * size)
+
+
+def _row_unit(matrix: Matrix) -> int:
+    return math.lcm(_UNIT, *(part.quantized.block_rows or 1 for part in matrix.parts if part.quantized))
+
+
+def _column_unit(matrix: Matrix) -> int:
+    return (matrix.quantized and matrix.quantized.group) or _UNIT
+
+
+def _rows(matrix: Matrix, *cuts: range) -> Matrix:
+    """A cut of each part."""
+    parts = zip(matrix.parts, cuts, strict=True)
+    return replace(
+        matrix, parts=tuple(replace(p, rows=len(c), start=p.start + c.start, of_rows=p.module_rows) for p, c in parts)
+    )
+
+
+def _columns(matrix: Matrix, cut: range) -> Matrix:
+    """The first share adds the bias."""
+    if quantized := matrix.quantized:
+        if quantized.permuted:
+            raise CannotShardError("act-order scatters each quantization group over all the columns")
+        unit = _column_unit(matrix)
+        if quantized.packing and (cut.start % unit or (cut.stop % unit and cut.stop < matrix.columns)):
+            raise CannotShardError(f"that would split its quantization groups of {unit}")
+    bias = matrix.bias and cut.start == 0
+    return replace(matrix, columns=len(cut), first_column=cut.start, of_columns=matrix.columns, bias=bias)

@@ -1,0 +1,54 @@
+"""The sizes of weights in memory. The runner lays them out with these same functions."""
+
+from collections.abc import Iterable
+
+from tonnage.core.options import FloatType
+from tonnage.core.sizes import ceil_div, round_up
+from tonnage.spec.weights import FLOAT_BYTES, Matrix, Weight
+
+BLOCK = 32  # kernels store matrices, keys and values in blocks of 32 x 32
+ALIGN_BYTES = 64
+DISK_ALIGN_BYTES = 4096  # of the offsets, lengths and addresses of direct I/O
+
+
+def float_type(matrix: Matrix, dtype: FloatType) -> FloatType:
+    return "fp32" if matrix.kept_as == "fp32" else dtype
+
+
+def group_columns(matrix: Matrix) -> int:
+    """The columns of a quantized matrix that share a scale."""
+    whole = round_up(matrix.inputs, BLOCK)
+    return min(whole, matrix.quantized.group or whole) if matrix.quantized else whole
+
+
+def packed_bytes(matrix: Matrix, dtype: FloatType) -> int:
+    """Of one member of a stack. Scales and zero points are fp16."""
+    rows, columns = round_up(matrix.outputs, BLOCK), round_up(matrix.inputs, BLOCK)
+    if not (quantized := matrix.quantized):
+        return rows * columns * FLOAT_BYTES[float_type(matrix, dtype)]
+    groups = ceil_div(columns, group_columns(matrix))
+    return rows * (columns * quantized.bits // 8 + groups * 2 * (1 + quantized.zero_points))
+
+
+def vector_bytes(size: int) -> int:
+    """Norm weights and biases are fp32, and column orders int32."""
+    return round_up(4 * size, ALIGN_BYTES)
+
+
+def matrix_sections(matrix: Matrix, dtype: FloatType) -> tuple[int, int, int]:
+    """The bytes of the packed values, the biases and the column orders, which lie in that order."""
+    permuted = matrix.quantized is not None and matrix.quantized.permuted
+    return (
+        matrix.count * packed_bytes(matrix, dtype),
+        vector_bytes(matrix.count * matrix.outputs) if matrix.bias else 0,
+        vector_bytes(matrix.count * matrix.inputs) if permuted else 0,
+    )
+
+
+def weight_bytes(weight: Weight, dtype: FloatType) -> int:
+    return sum(matrix_sections(weight, dtype)) if isinstance(weight, Matrix) else vector_bytes(weight.size)
+
+
+def bundle_bytes(weights: Iterable[Weight], dtype: FloatType) -> int:
+    """Weights that lie together, such as one layer's, and can be read from a disk as one piece."""
+    return round_up(sum(weight_bytes(weight, dtype) for weight in weights), DISK_ALIGN_BYTES)

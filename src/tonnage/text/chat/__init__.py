@@ -1,0 +1,1 @@
+"""Chat templates: from a client's messages to a prompt."""

@@ -1,0 +1,169 @@
+"""Normalized messages and tools, rewritten into the form that one chat template reads, so that none of them is lost."""
+
+import itertools
+import json
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from tonnage.text.chat.jinja_template import ContentFormat, JinjaTemplate
+from tonnage.text.chat.messages import INSTRUCTION_ROLES, REASONING_KEYS, Message, Part, message_text
+from tonnage.text.parsers.tool_formats import ToolFormat
+
+FormatChoice = Literal["auto", "string", "openai"]  # of --chat-template-content-format
+
+_NO_PARAMETERS = {"type": "object", "properties": {}}
+
+
+def adapt_roles(template: JinjaTemplate, messages: list[Message]) -> list[Message]:
+    """`developer` is `system` to a template that does not name it. System messages are then merged, as in vLLM.
+
+    So are those that the template would drop. If it knows of none, and would drop all, they go into the first message.
+    """
+    instructions = [message for message in messages if message["role"] in INSTRUCTION_ROLES]
+    if not instructions:
+        return messages
+    renames = any(message["role"] == "developer" for message in instructions) and not template.names("developer")
+    if not renames and not template.drops_instructions(_outline(messages)):
+        return messages
+    others = [message for message in messages if message["role"] not in INSTRUCTION_ROLES]
+    text = "\n\n".join(filter(None, map(message_text, instructions)))
+    images = [part for message in instructions for part in _parts(message) if part["type"] == "image"]
+    if others and not images and not template.names("system") and template.drops_instructions(("system", "user")):
+        return [_with_text(others[0], before=text), *others[1:]]
+    if len(instructions) == 1:
+        return [instructions[0] | {"role": "system"}, *others]
+    return [{"role": "system", "content": [*images, _text_part(text)] if images else text}, *others]
+
+
+def adapt_tools(template: JinjaTemplate, tools: list[Any]) -> list[Any]:
+    if not template.needs_whole_tools:
+        return tools
+    return [_whole_tool(tool) if isinstance(tool, dict) and "function" in tool else tool for tool in tools]
+
+
+def write_in_tools(
+    template: JinjaTemplate, messages: list[Message], tools: list[Any], form: ToolFormat
+) -> list[Message]:
+    """For a template that does not read `tools`: they go into the system message, or else the first one."""
+    text = form.describe_tools(tools)
+    if template.shows_system and messages[0]["role"] in INSTRUCTION_ROLES:
+        return [_with_text(messages[0], after=text), *messages[1:]]
+    if template.shows_system:
+        return [{"role": "system", "content": text}, *messages]
+    first = next((at for at, message in enumerate(messages) if message["role"] not in INSTRUCTION_ROLES), 0)
+    return [*messages[:first], _with_text(messages[first], before=text), *messages[first + 1 :]]
+
+
+def adapt_calls(template: JinjaTemplate, messages: list[Message], form: ToolFormat) -> list[Message]:
+    if template.reads_calls:
+        return [_for_template(template, each) if "tool_calls" in each else each for each in messages]
+    has_calls = any("tool_calls" in message for message in messages)
+    if not has_calls and (all(message["role"] != "tool" for message in messages) or template.shows_results):
+        return messages
+    written: list[Message] = []
+    for is_result, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        if is_result:
+            written.append(_results_as_user_message(list(run), form))
+        else:
+            written += (_with_calls_as_text(each, form) if "tool_calls" in each else each for each in run)
+    return written
+
+
+def with_null_beside_calls(messages: list[Message]) -> list[Message]:
+    """A message's text goes into one of its own, before its calls."""
+    result = []
+    for message in messages:
+        if "tool_calls" in message and message["content"]:
+            result.append({key: value for key, value in message.items() if key != "tool_calls"})
+        result.append(message | {"content": None} if "tool_calls" in message else message)
+    return result
+
+
+def adapt_content(template: JinjaTemplate, message: Message, choice: FormatChoice, image_mark: str | None) -> Message:
+    """With an `image_mark`, images become that mark at the start of their message's text, where vLLM puts them."""
+    content, wanted = message["content"], _content_format(template, message["role"], choice)
+    if isinstance(content, str):
+        return message if wanted in ("string", "either") else message | {"content": [_text_part(content)]}
+    images = [part for part in content if part["type"] == "image"]
+    if images and (wanted == "string" or not (image_mark is None or template.writes_images(image_mark))):
+        texts = [part["text"] for part in content if "text" in part]
+        marks = [image_mark or ""] * len(images)
+        content, images = [*map(_text_part, ["\n".join([*marks, *texts[:1]]), *texts[1:]])], []
+    if not template.names("tool_reference"):
+        content = [_text_part(part["text"]) if part["type"] == "tool_reference" else part for part in content]
+    text = message_text({"content": content})
+    is_text_result = message["role"] == "tool" and all(part["type"] == "text" for part in content)
+    if wanted == "string" or (wanted == "either" and is_text_result):  # vLLM joins a tool's parts for every template
+        return message | {"content": text}
+    if wanted == "one_part" and len(content) - len(images) > 1:
+        content = [*images, _text_part(text)]
+    return message | {"content": content}
+
+
+def _outline(messages: list[Message]) -> tuple[str, ...]:
+    """The roles of a short conversation that has instructions where this one has them."""
+    roles = [message["role"] for message in messages]
+    leading = list(itertools.takewhile(INSTRUCTION_ROLES.__contains__, roles))
+    later = [role for role in INSTRUCTION_ROLES if role in roles[len(leading) :]]
+    return (*leading[:3], "user", *(("assistant", *later, "user") if later else ()))
+
+
+def _content_format(template: JinjaTemplate, role: str, choice: FormatChoice) -> ContentFormat:
+    if choice == "string":
+        return "string"
+    return "parts" if choice == "openai" and role != "tool" else template.content_format(role)
+
+
+def _whole_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    function = tool["function"]
+    if not isinstance(function, dict) or not isinstance(function.get("parameters", {}), dict):
+        return tool
+    parameters = function.get("parameters", {})
+    whole = {"name": None, "description": "", **function, "parameters": parameters}
+    if "properties" not in parameters:
+        whole["parameters"] = _NO_PARAMETERS | parameters
+    return tool | {"function": whole}
+
+
+def _for_template(template: JinjaTemplate, message: Message) -> Message:
+    if message["content"] and message.get("thinking") and template.refuses_reasoning_beside_content:
+        both = f"{message['thinking']}\n\n{message_text(message)}"
+        message = message | dict.fromkeys(REASONING_KEYS, both) | {"content": ""}
+    if template.wants_argument_text:
+        return message
+    return message | {"tool_calls": [*map(_with_argument_object, message["tool_calls"])]}
+
+
+def _with_argument_object(call: dict[str, Any]) -> dict[str, Any]:
+    function = call["function"] | {"arguments": json.loads(call["function"]["arguments"])}
+    return call | {"function": function} | ({"arguments": function["arguments"]} if "arguments" in call else {})
+
+
+def _with_calls_as_text(message: Message, form: ToolFormat) -> Message:
+    calls = [(str(call["function"].get("name")), call["function"]["arguments"]) for call in message["tool_calls"]]
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return _with_text(rest, after=form.write_calls(calls))
+
+
+def _results_as_user_message(results: list[Message], form: ToolFormat) -> Message:
+    """One message for the run, since many templates want the user's turns and the model's to alternate."""
+    text = "\n".join(form.write_result(message_text(result)) for result in results)
+    images = [part for result in results for part in _parts(result) if part["type"] == "image"]
+    return {"role": "user", "content": [*images, _text_part(text)] if images else text}
+
+
+def _with_text(message: Message, before: str = "", after: str = "") -> Message:
+    content = message["content"]
+    if isinstance(content, str):
+        return message | {"content": "\n\n".join(filter(None, (before, content, after)))}
+    opening = [_text_part(f"{before}\n")] if before else []
+    closing = [_text_part(f"\n{after}")] if after else []
+    return message | {"content": [*opening, *content, *closing]}
+
+
+def _parts(message: Mapping[str, Any]) -> list[Part]:
+    return [] if isinstance(message["content"], str) else list(message["content"])
+
+
+def _text_part(text: str) -> Part:
+    return {"type": "text", "text": text}

@@ -1,0 +1,1 @@
+"""Streaming parsers for a reply's reasoning and tool calls."""

@@ -1,0 +1,71 @@
+import argparse
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+from tonnage.config.server_args import ServerOptions
+from tonnage.core.errors import InputError
+
+
+def namespace(*words: str) -> argparse.Namespace:
+    return ServerOptions.add_cli_args(argparse.ArgumentParser(exit_on_error=False)).parse_args(words)
+
+
+def parse(*words: str) -> ServerOptions:
+    return ServerOptions.from_cli_args(namespace(*words))
+
+
+def test_every_field_has_a_flag_and_the_default_is_loopback():
+    assert set(vars(namespace())) == {each.name for each in fields(ServerOptions)}
+    assert (parse().host, parse().port) == ("127.0.0.1", 8000)
+
+
+def test_keys_come_from_the_flag_then_the_environment_and_are_never_shown(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "secret")
+    assert parse().api_key == ["secret"]
+    assert parse("--api-key", "a", "b").api_key == ["a", "b"]
+    assert "secret" not in repr(parse())
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"),
+    [
+        ("--port", "70000"),
+        ("--api-key", ""),
+        ("--root-path", "llm"),
+        ("--client-timeout", "0"),
+        ("--sse-keep-alive-interval", "nan"),
+        ("--allowed-origins", "*"),
+        ("--default-chat-template-kwargs", "[]"),
+    ],
+)
+def test_a_bad_value_names_its_flag(flag, value):
+    with pytest.raises((InputError, argparse.ArgumentError), match=flag):
+        parse(flag, value)
+
+
+def test_a_private_key_without_a_certificate_is_refused_rather_than_served_in_the_clear():
+    with pytest.raises(InputError, match="--ssl-certfile"):
+        parse("--ssl-keyfile", "key.pem")
+
+
+def test_nothing_before_the_load_imports_a_web_framework():
+    script = "import sys, tonnage.server.run; sys.exit(bool({'fastapi', 'pydantic', 'uvicorn'} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_the_manual_names_every_flag():
+    manual = (Path(__file__).parents[2] / "docs/server.md").read_text()
+    names = ["--" + field.name.replace("_", "-") for field in fields(ServerOptions)]
+    assert [name for name in names if name not in manual] == []
+
+
+@pytest.mark.parametrize("key", ["", " \n"])
+def test_an_empty_key_in_the_environment_is_refused_unless_a_flag_gives_one(monkeypatch, key):
+    monkeypatch.setenv("VLLM_API_KEY", key)
+    with pytest.raises(InputError, match="VLLM_API_KEY is empty"):
+        ServerOptions.from_cli_args(argparse.Namespace())
+    assert ServerOptions.from_cli_args(argparse.Namespace(api_key=["k"])).api_key == ["k"]

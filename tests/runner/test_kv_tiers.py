@@ -1,0 +1,143 @@
+import errno
+import os
+import random
+from contextlib import closing
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from tests.support.far_device import FarDevice
+from tonnage.core.errors import SpillError
+from tonnage.planner.candidate import STAGING_BUFFERS
+from tonnage.runner.batch import PageCopy, spilled_pages
+from tonnage.runner.offload.kv_tiers import Piece, Tiers
+from tonnage.scheduler.pages import DEVICE, DISK, HOST, PageStore
+from tonnage.scheduler.sequence import Table
+
+DEVICE_PAGES, HOST_PAGES, DISK_PAGES, STAGING_PAGES, STRIDE = 6, 5, 20, 3, 4096
+# One group has more layers than the ring has buffers, and neither fills its stride.
+GROUPS = [SimpleNamespace(layers=range(count), layer_bytes=size) for count, size in ((11, 100), (2, 550))]
+
+
+class Cache:
+    """A page store whose moves are really made, and what each of its pages should hold."""
+
+    def __init__(self, folder):
+        buffers = {
+            "kv_host": HOST_PAGES * 11 * STRIDE,
+            "kv_staging": STAGING_BUFFERS * STAGING_PAGES * STRIDE,
+            "staged_table": 4 * (3 + 40),
+        }
+        sizes = {"host_pages": HOST_PAGES, "disk_pages": DISK_PAGES, "staging_pages": STAGING_PAGES}
+        layout = SimpleNamespace(groups=GROUPS, spilled_layer_bytes=STRIDE)
+        self.pool = np.zeros((DEVICE_PAGES, 1100), np.uint8)
+        plan = SimpleNamespace(cache=layout, buffers=buffers, disk_folder=folder, **sizes)
+        self.tiers = Tiers(plan, FarDevice(), self.pool)
+        self.store = PageStore(DEVICE_PAGES, HOST_PAGES, DISK_PAGES)
+        self.contents = {}
+        self._bytes = np.random.default_rng(0)
+
+    def move(self):
+        """Returns the pages that were lost."""
+        moves = self.store.take_moves()
+        return [moves[index].page for index, _ in self.tiers.move(list(map(PageCopy.of, moves)))]
+
+    def write(self, group):
+        (page,) = self.store.allocate(group, 1)
+        assert not self.move()
+        self.pool[page.slot] = self.contents[page] = self._bytes.integers(0, 256, 1100, np.uint8)
+        self.store.unpin([page])
+        return page
+
+
+@pytest.fixture
+def cache(tmp_path):
+    cache = Cache(tmp_path)
+    with closing(cache.tiers):
+        yield cache
+
+
+class Merge:
+    """Stands for attention: it notes what the staged table shows it."""
+
+    def __init__(self, staged):
+        self.seen = []
+        self._staged = staged
+
+    def __len__(self):
+        return 1
+
+    def run(self, first, last):
+        offset, number, count = self._staged.ranges[0]
+        slots = enumerate(self._staged.slots[offset : offset + count], number)
+        self.seen += [(number, self._staged.pages[slot].copy()) for number, slot in slots if slot >= 0]
+
+
+def attend(cache, tables):
+    pauses = [
+        SimpleNamespace(group=group, layer_in_group=layer, merge=Merge(cache.tiers.staged))
+        for layer in range(11)
+        for group in range(2)
+        if layer in GROUPS[group].layers
+    ]
+    try:
+        cache.tiers.begin(list(map(spilled_pages, tables)), pauses)
+        for pause in pauses:
+            cache.tiers.attend(pause)
+    finally:
+        cache.tiers.end()
+    for pause in pauses:
+        table, size = tables[pause.group], GROUPS[pause.group].layer_bytes
+        spilled = {number: page for number, page in enumerate(table.pages, table.first) if page.tier != DEVICE}
+        assert sorted(number for number, _ in pause.merge.seen) == list(spilled)
+        for number, seen in pause.merge.seen:
+            assert np.array_equal(seen[:size], cache.contents[spilled[number]].reshape(-1, size)[pause.layer_in_group])
+
+
+def test_neighbouring_slots_are_one_run():
+    piece = Piece.of([(HOST, 3), (HOST, 4), (DISK, 5), (DISK, 6), (DISK, 7), (DISK, 9)])
+    assert piece.runs == [(HOST, 3, 0, 2), (DISK, 5, 2, 3), (DISK, 9, 5, 1)]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_pages_keep_their_bytes_through_any_moves(cache, seed):
+    chance, store = random.Random(seed), cache.store
+    held = [cache.write(index % 2) for index in range(28)]
+    for turn in range(40):
+        for _ in range(chance.randint(1, 3)):  # so that one list of moves takes pages out, in and out again
+            wanted = chance.sample(held, chance.randint(1, DEVICE_PAGES))
+            store.pin(wanted)
+            store.unpin(wanted)
+        assert not cache.move()
+        assert all(np.array_equal(cache.pool[page.slot], cache.contents[page]) for page in held if page.tier == DEVICE)
+        leaving = held.pop(chance.randrange(len(held)))
+        store.publish(leaving, b"%d" % turn)
+        store.release(leaving, cache=True)
+        held.append(cache.write(turn % 2))
+
+
+def test_attention_is_shown_each_spilled_page_once_for_each_layer(cache):
+    pages = [cache.write(index % 2) for index in range(30)]
+    random.Random(0).shuffle(pages)
+    attend(cache, [Table(first, [page for page in pages if page.group == group]) for group, first in enumerate((0, 9))])
+    assert cache.tiers.read_bytes == cache.tiers.written_bytes == 12 * (11 + 2) * STRIDE
+
+
+def failing(*_):
+    raise OSError(errno.EIO, "Input/output error")
+
+
+def test_a_failed_write_loses_only_the_pages_bound_for_the_disk(cache, monkeypatch):
+    pages = [cache.write(0) for _ in range(DEVICE_PAGES)]
+    monkeypatch.setattr(os, "pwritev", failing)
+    cache.store.allocate(0, DEVICE_PAGES)
+    assert cache.move() == [page for page in pages if page.tier == DISK] == pages[HOST_PAGES:]
+
+
+def test_the_ring_works_again_after_a_failed_read(cache, monkeypatch):
+    tables = [Table(0, [cache.write(group) for _ in range(14)]) for group in range(2)]
+    with monkeypatch.context() as patch, pytest.raises(SpillError, match="cannot read"):
+        patch.setattr(os, "preadv", failing)
+        attend(cache, tables)
+    attend(cache, tables)
