@@ -21,8 +21,8 @@ import torch
 
 from tonnage.core.errors import TonnageError
 from tonnage.core.files.model_files import ModelFiles
-from tonnage.core.jobs import Job, Sampling
 from tonnage.core.options import Options
+from tonnage.core.sequences import Sampling, SequenceInput
 from tonnage.core.sizes import GIB
 from tonnage.engine.loop.core import EngineCore
 from tonnage.engine.startup.gpu_context import with_measured_context
@@ -80,8 +80,10 @@ def random_engine(config: dict[str, Any], gpu: Gpu, **settings: Any) -> Iterator
             yield Engine(core, spec, plan, gpus[0])
 
 
-def random_job(engine: Engine, prompt_tokens: int, new_tokens: int, sampling: Sampling | None = None) -> Job:
-    job = Job(random.choices(range(engine.spec.vocab_size), k=prompt_tokens), new_tokens, sampling or Sampling())
+def random_job(engine: Engine, prompt_tokens: int, new_tokens: int, sampling: Sampling | None = None) -> SequenceInput:
+    job = SequenceInput(
+        random.choices(range(engine.spec.vocab_size), k=prompt_tokens), new_tokens, sampling or Sampling()
+    )
     engine.core.add(job)
     return job
 
@@ -115,7 +117,7 @@ def decode(engine: Engine, requests: int, prompt_tokens: int, steps: int) -> tup
     """The seconds of a step, and the bytes that it must read: the cache, and all weights but the embedding."""
     core, spec, plan = engine.core, engine.spec, engine.plan
     jobs = [random_job(engine, prompt_tokens, plan.max_model_len - prompt_tokens) for _ in range(requests)]
-    drawn: Counter[Job] = Counter()
+    drawn: Counter[SequenceInput] = Counter()
     while min(drawn[job] for job in jobs) < 2:
         drawn.update(update.job for update in core.step() if update.token is not None)
     started = time.perf_counter()

@@ -10,7 +10,7 @@ from typing import Any
 from benchmarks.served import Served
 from benchmarks.workloads import smol
 from tonnage.cli.main import main
-from tonnage.kernels.cpu.backend import CpuBackend, CpuRecording
+from tonnage.kernels.cpu.backend import CpuBackend, CpuProgram
 
 _TOKENS = 256
 
@@ -49,7 +49,7 @@ def _serve_timed() -> None:
         print(f"reading {len(server_times) - 2}:", seconds, between, server_times[-1] - server_times[-2], flush=True)
         calls.clear()
 
-    CpuRecording.run, CpuBackend.sample = timed(CpuRecording.run), timed(CpuBackend.sample)
+    CpuProgram.run, CpuBackend.sample = timed(CpuProgram.run), timed(CpuBackend.sample)
     signal.signal(signal.SIGUSR1, report)
     main()
 

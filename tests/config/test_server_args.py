@@ -6,20 +6,20 @@ from pathlib import Path
 
 import pytest
 
-from tonnage.config.server_args import ServerOptions
+from tonnage.config.server_args import ServerArgs
 from tonnage.core.errors import InputError
 
 
 def namespace(*words: str) -> argparse.Namespace:
-    return ServerOptions.add_cli_args(argparse.ArgumentParser(exit_on_error=False)).parse_args(words)
+    return ServerArgs.add_cli_args(argparse.ArgumentParser(exit_on_error=False)).parse_args(words)
 
 
-def parse(*words: str) -> ServerOptions:
-    return ServerOptions.from_cli_args(namespace(*words))
+def parse(*words: str) -> ServerArgs:
+    return ServerArgs.from_cli_args(namespace(*words))
 
 
 def test_every_field_has_a_flag_and_the_default_is_loopback():
-    assert set(vars(namespace())) == {each.name for each in fields(ServerOptions)}
+    assert set(vars(namespace())) == {each.name for each in fields(ServerArgs)}
     assert (parse().host, parse().port) == ("127.0.0.1", 8000)
 
 
@@ -59,7 +59,7 @@ def test_nothing_before_the_load_imports_a_web_framework():
 
 def test_the_manual_names_every_flag():
     manual = (Path(__file__).parents[2] / "docs/server.md").read_text()
-    names = ["--" + field.name.replace("_", "-") for field in fields(ServerOptions)]
+    names = ["--" + field.name.replace("_", "-") for field in fields(ServerArgs)]
     assert [name for name in names if name not in manual] == []
 
 
@@ -67,5 +67,5 @@ def test_the_manual_names_every_flag():
 def test_an_empty_key_in_the_environment_is_refused_unless_a_flag_gives_one(monkeypatch, key):
     monkeypatch.setenv("VLLM_API_KEY", key)
     with pytest.raises(InputError, match="VLLM_API_KEY is empty"):
-        ServerOptions.from_cli_args(argparse.Namespace())
-    assert ServerOptions.from_cli_args(argparse.Namespace(api_key=["k"])).api_key == ["k"]
+        ServerArgs.from_cli_args(argparse.Namespace())
+    assert ServerArgs.from_cli_args(argparse.Namespace(api_key=["k"])).api_key == ["k"]

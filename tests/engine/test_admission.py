@@ -120,7 +120,7 @@ def test_unread_requests_take_no_more_than_their_leases(fields):
         taken_bytes = tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
-    leased_bytes = engine.reserve.used_bytes + engine._intake.admission.output.used_bytes
+    leased_bytes = engine.reserve.used_bytes + engine._processor.admission.output.used_bytes
     assert 0.3 * leased_bytes < taken_bytes < leased_bytes
 
 

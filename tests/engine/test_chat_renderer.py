@@ -89,7 +89,9 @@ def test_errors_show_the_text_as_it_was_sent(renderer):
 @pytest.mark.parametrize(("allowed", "starts"), [(False, 1), (True, 2)])
 def test_control_tokens_stay_text_unless_the_flag_allows_them(allowed, starts):
     engine = LLMEngine(fake_model(chat_template=TEMPLATE, allow_control_tokens_in_messages=allowed))
-    prompt = engine.draft(Submission(ChatPrompt(chat("<|start|>")), SamplingParams(), add_special_tokens=False)).prompt
+    prompt = engine.process(
+        Submission(ChatPrompt(chat("<|start|>")), SamplingParams(), add_special_tokens=False)
+    ).prompt
     assert (prompt.text, prompt.tokens.count(START)) == ("<|start|><|start|>", starts)
     engine.shutdown()
 
@@ -99,7 +101,7 @@ def test_other_requests_pass_looping_ones_and_shutdown_ends_those():
 
     async def run():
         looping = [asyncio.create_task(engine.submit(ChatPrompt(chat("loop")), params, str(i))) for i in range(2)]
-        while len(pids := engine._intake.renderer.pids()) < 3:
+        while len(pids := engine._processor.renderer.pids()) < 3:
             await asyncio.sleep(0.02)
         for text in ("Hi", "." * 20000):
             assert await engine.render_chat(chat(text)) == f"<|start|>{text}"

@@ -15,8 +15,8 @@ from safetensors.numpy import load_file, save_file
 from tests.soak.tiny_llama import KV_BYTES_PER_TOKEN, VOCABULARY, write_tiny_llama
 from tonnage.core.errors import NumericalError, SpillError
 from tonnage.core.files.model_files import ModelFiles
-from tonnage.core.jobs import Job, Sampling
 from tonnage.core.options import Options, Speculation
+from tonnage.core.sequences import Sampling, SequenceInput
 from tonnage.core.sizes import MIB
 from tonnage.engine.loop.core import EngineCore
 from tonnage.kernels.reference.backend import ReferenceBackend
@@ -111,7 +111,7 @@ def resident(engine):
     @functools.cache
     def outcomes(backend, windowed, kv_cache_dtype):
         with engine(backend=backend, hf_overrides=WINDOW if windowed else {}, kv_cache_dtype=kv_cache_dtype) as core:
-            return run(core, Job(prompt(CONTEXT - 8), 8, SCORED))
+            return run(core, SequenceInput(prompt(CONTEXT - 8), 8, SCORED))
 
     return outcomes
 
@@ -135,7 +135,7 @@ def test_a_pool_of_a_sixteenth_gives_the_resident_logprobs(
 ):
     settings = {"hf_overrides": WINDOW if windowed else {}, "kv_cache_dtype": kv_cache_dtype, **SMALL_POOL}
     with engine(backend=backend, kv_host_bytes=host_bytes, **settings) as core:
-        outcomes = run(core, Job(prompt(CONTEXT - 8), 8, SCORED))
+        outcomes = run(core, SequenceInput(prompt(CONTEXT - 8), 8, SCORED))
         stats = core.stats()
     assert {tier.name for tier in stats.tiers if tier.cached_bytes} == {"device", *tiers}
     assert stats.spill_read_bytes_total > stats.spill_written_bytes_total > 0
@@ -152,7 +152,10 @@ def test_the_back_ends_agree(resident, windowed):
 @BACKENDS
 def test_a_crowd_on_a_small_pool_gets_what_each_would_alone(engine, backend):
     lengths = (90, 900, 60, 240, 90, 600)
-    jobs = [Job(prompt(size, n % 3), 50, SCORED if n % 2 else Sampling(logprobs=0)) for n, size in enumerate(lengths)]
+    jobs = [
+        SequenceInput(prompt(size, n % 3), 50, SCORED if n % 2 else Sampling(logprobs=0))
+        for n, size in enumerate(lengths)
+    ]
     with engine(backend=backend, enable_prefix_caching=False, max_num_seqs=1) as core:
         alone = run(core, *jobs)
     with engine(backend=backend, kv_host_bytes=MIB // 4, **SMALL_POOL) as core:
@@ -161,10 +164,10 @@ def test_a_crowd_on_a_small_pool_gets_what_each_would_alone(engine, backend):
 
 
 def test_an_evicted_conversation_goes_on_from_the_disk(engine):
-    turn = Job(prompt(220), 8, Sampling(logprobs=0))
+    turn = SequenceInput(prompt(220), 8, Sampling(logprobs=0))
     with engine(**SMALL_POOL) as core:
         first = run(core, turn)
-        run(core, Job(prompt(250, seed=1), 1))
+        run(core, SequenceInput(prompt(250, seed=1), 1))
         again = run(core, turn)
         assert again[0].cached_tokens == 192 and core.stats().spill_read_bytes_total >= 192 * KV_BYTES_PER_TOKEN
     assert_same(again, first)
@@ -172,7 +175,7 @@ def test_an_evicted_conversation_goes_on_from_the_disk(engine):
 
 def test_a_job_of_no_new_tokens_only_scores_its_prompt(engine):
     with engine(max_num_batched_tokens=64) as core:
-        long, single = run(core, Job(prompt(200), 0, SCORED), Job([5], 0, SCORED))
+        long, single = run(core, SequenceInput(prompt(200), 0, SCORED), SequenceInput([5], 0, SCORED))
     assert (len(long.logprobs), long.tokens, long.end) == (199, [], "length")
     assert (single.logprobs, single.tokens, single.end) == ([], [], "length")
 
@@ -187,7 +190,7 @@ def test_a_job_of_no_new_tokens_only_scores_its_prompt(engine):
     ],
 )
 def test_weights_off_the_device_give_the_resident_results(engine, backend, settings):
-    jobs = Job(prompt(600), 10, SCORED), Job(prompt(20, seed=1), 10, SCORED)
+    jobs = SequenceInput(prompt(600), 10, SCORED), SequenceInput(prompt(20, seed=1), 10, SCORED)
     with engine(backend=backend) as core:
         expected = run(core, *jobs)
     with engine(backend=backend, **settings) as core:
@@ -199,7 +202,10 @@ def test_weights_off_the_device_give_the_resident_results(engine, backend, setti
     ("call", "code", "after"), [("pwritev", errno.ENOSPC, 0), ("pwritev", errno.ENOSPC, 5), ("preadv", errno.EIO, 5)]
 )
 def test_a_failing_disk_fails_the_spilled_request_alone(engine, break_disk, monkeypatch, call, code, after):
-    long, short = Job(prompt(1500), 5, Sampling(logprobs=0)), Job(prompt(40, seed=1), 100, Sampling(logprobs=0))
+    long, short = (
+        SequenceInput(prompt(1500), 5, Sampling(logprobs=0)),
+        SequenceInput(prompt(40, seed=1), 100, Sampling(logprobs=0)),
+    )
     with engine() as core:
         expected = run(core, long, short)
     with engine(**SMALL_POOL) as core:
@@ -212,7 +218,7 @@ def test_a_failing_disk_fails_the_spilled_request_alone(engine, break_disk, monk
 
 
 def test_a_full_disk_costs_resident_requests_only_their_cache_and_is_logged_once(engine, break_disk, monkeypatch):
-    jobs, warnings = [Job(prompt(200, seed % 2), 5, Sampling(logprobs=0)) for seed in range(4)], []
+    jobs, warnings = [SequenceInput(prompt(200, seed % 2), 5, Sampling(logprobs=0)) for seed in range(4)], []
     monkeypatch.setattr("tonnage.engine.loop.core.logger.warning", lambda *words: warnings.append(words))
     with engine(**SMALL_POOL) as core:
         break_disk("pwritev", errno.ENOSPC)
@@ -222,7 +228,7 @@ def test_a_full_disk_costs_resident_requests_only_their_cache_and_is_logged_once
 
 
 def test_a_streamed_layer_that_cannot_be_read_fails_the_step_and_no_more(engine, break_disk, monkeypatch):
-    job = Job(prompt(50), 5, Sampling(logprobs=0))
+    job = SequenceInput(prompt(50), 5, Sampling(logprobs=0))
     with engine(offload_weight_bytes=100 * MIB) as core:
         expected = run(core, job)
         break_disk("preadv", errno.EIO)
@@ -249,7 +255,7 @@ FEW = {"allowed_token_ids": [3, 4, 5], "logit_bias": {3: 3.0}, "logprobs": 1}  #
     ids=["greedy", "sampled", "penalties", "bad words", "min tokens"],
 )
 def test_drafts_save_steps_and_change_no_token(engine, settings, length, sampling):
-    job = Job(prompt(length), 70, sampling)
+    job = SequenceInput(prompt(length), 70, sampling)
     with engine(**settings) as core:
         plain = run(core, job)
     with engine(speculation=NGRAM, **settings) as core:
@@ -260,10 +266,10 @@ def test_drafts_save_steps_and_change_no_token(engine, settings, length, samplin
 
 def test_a_stop_token_among_accepted_drafts_ends_the_job_there(engine, monkeypatch):
     with engine() as core:
-        tokens = run(core, Job(prompt(30), 12))[0].tokens
-    monkeypatch.setattr("tonnage.scheduler.ngram.Drafter.guess", lambda *_: tokens[1:])
+        tokens = run(core, SequenceInput(prompt(30), 12))[0].tokens
+    monkeypatch.setattr("tonnage.scheduler.ngram.NgramProposer.guess", lambda *_: tokens[1:])
     with engine(speculation=NGRAM) as core:
-        (outcome,) = run(core, Job(prompt(30), 20, Sampling(stop_token_ids=frozenset({tokens[5]}))))
+        (outcome,) = run(core, SequenceInput(prompt(30), 20, Sampling(stop_token_ids=frozenset({tokens[5]}))))
     assert (outcome.tokens, outcome.end, outcome.steps) == (tokens[:6], "stop", 2)
 
 
@@ -271,7 +277,7 @@ def test_a_step_that_runs_ahead_is_fed_its_tokens_and_changes_none(engine, monke
     """The reference back end runs ahead as a GPU does. Requests stop, and one is preempted, with their steps open."""
     stops = frozenset(range(0, VOCABULARY, 40))
     samplings = [Sampling(temperature=1.0, seed=seed, stop_token_ids=stops, min_tokens=35) for seed in range(5)]
-    jobs = [Job(prompt(30 + 9 * seed, seed), 90, sampling) for seed, sampling in enumerate(samplings)]
+    jobs = [SequenceInput(prompt(30 + 9 * seed, seed), 90, sampling) for seed, sampling in enumerate(samplings)]
     with engine(dtype="fp32") as core:
         expected = run(core, *jobs)
     fed, feed = [], ReferenceBackend.feed
@@ -298,12 +304,14 @@ class Round:
 @pytest.mark.parametrize("settings", [{"speculation": NGRAM}, {"backend": "reference"}], ids=["drafts", "runs ahead"])
 def test_a_constraint_knows_each_token_before_the_next_is_drawn(engine, settings):
     with engine(**settings) as core:
-        outcome, _ = run(core, Job(prompt(20), 18, Sampling(constraint=Round())), Job(prompt(20, seed=1), 18))
+        outcome, _ = run(
+            core, SequenceInput(prompt(20), 18, Sampling(constraint=Round())), SequenceInput(prompt(20, seed=1), 18)
+        )
     assert outcome.tokens == [0, 1, 2] * 6
 
 
 def test_an_aborted_job_gets_nothing_from_the_step_that_was_open(engine):
-    kept, aborted = Job(prompt(20), 10), Job(prompt(20, seed=1), 10)
+    kept, aborted = SequenceInput(prompt(20), 10), SequenceInput(prompt(20, seed=1), 10)
     with engine(backend="reference") as core:
         (expected,) = run(core, kept)
         core.add(aborted)
@@ -323,11 +331,14 @@ def with_a_nan(folder, tensor, row):
 @pytest.mark.parametrize("settings", [{}, {"backend": "reference"}, {"kv_cache_dtype": "int8"}], ids=str)
 def test_a_nan_fails_its_own_request_and_leaves_nothing_in_the_cache(engine, tmp_path, settings):
     innocent = [token for token in prompt(80) if token != 7]
-    other, later = Job(innocent[::-1], 5, Sampling(logprobs=0)), Job(innocent, 5, Sampling(logprobs=0))
+    other, later = (
+        SequenceInput(innocent[::-1], 5, Sampling(logprobs=0)),
+        SequenceInput(innocent, 5, Sampling(logprobs=0)),
+    )
     with engine(**settings) as core:
         expected = run(core, other) + run(core, later)
     with engine(files=with_a_nan(tmp_path, "model.embed_tokens", 7), **settings) as core:
-        broken, beside = run(core, Job([*innocent[:64], 7, 1], 5, Sampling(allowed_token_ids=[3])), other)
+        broken, beside = run(core, SequenceInput([*innocent[:64], 7, 1], 5, Sampling(allowed_token_ids=[3])), other)
         assert isinstance(broken.end, NumericalError) and "NaN" in str(broken.end) and not broken.tokens
         assert_same([beside, *run(core, later)], expected)
 
@@ -340,12 +351,12 @@ def test_a_nan_fails_its_own_request_and_leaves_nothing_in_the_cache(engine, tmp
 @pytest.mark.parametrize("tensor", ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj"])
 def test_no_kernel_hides_a_nan(engine, tmp_path, settings, tensor):
     with engine(files=with_a_nan(tmp_path, f"model.layers.1.{tensor}", 0), **settings) as core:
-        assert isinstance(run(core, Job(prompt(5), 1))[0].end, NumericalError)
+        assert isinstance(run(core, SequenceInput(prompt(5), 1))[0].end, NumericalError)
 
 
 def test_a_checkpoint_that_is_overwritten_under_its_embedding_fails_requests(engine, tmp_path):
     files = ModelFiles.open(str(write_tiny_llama(tmp_path / "model")))
     with engine(files=files, embedding_resident=False) as core:
         (path := files.weight_paths()[0]).write_bytes(path.read_bytes()[:-8] + bytes(8))
-        core.add(Job([1, 2, 3], 1))
+        core.add(SequenceInput([1, 2, 3], 1))
         assert "was overwritten" in str(core.step()[0].error)

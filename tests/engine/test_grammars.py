@@ -126,7 +126,7 @@ def test_a_lexer_that_fills_up_is_renewed_and_if_need_be_grows_out_of_the_reserv
 
 
 def test_a_grammar_that_outgrows_its_bound_fails_its_own_request_alone(engine, monkeypatch):
-    monkeypatch.setattr(grammars, "_MOST_STATES", grammars._FIRST_STATES)
+    monkeypatch.setattr(grammars, "_MAX_STATES", grammars._FIRST_STATES)
     engine.add_request("other", "Hello", SamplingParams(max_tokens=4000))
     with pytest.raises(InputError, match="could not be followed"):
         run(engine, constrained(4000, regex="a{3000}"))

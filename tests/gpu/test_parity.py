@@ -11,7 +11,7 @@ from tests.support.kernel_rig import both, matrix_of, relative_error
 from tests.support.model_runs import PROMPT_LENGTHS, TOLERANCE, generate, largest_error, spilling
 from tests.support.tiny_models import build
 from tests.support.triton_rig import ON_GPU
-from tonnage.kernels.interface import Draw
+from tonnage.kernels.interface import SampleRequest
 from tonnage.spec.kv_layout import HeadShape
 
 FAMILIES = ("llama", "qwen3_moe", "gemma2", "phi3", "deepseek_v3", "minimax")
@@ -87,7 +87,10 @@ def test_products_with_the_rows_of_real_models(form, rows, dtype):
 def test_sampling_from_a_real_vocabulary():
     def scenario(rig):
         logits = rig.tensor(rig.random.normal(0, 4, (2, 128256 if ON_GPU else 300)))
-        draws = [Draw(-1, 3, 0.37, 0.8, top_p=0.9), Draw(-1, 3, 0.81, 1.0, 40, history=np.arange(200, dtype=np.int32))]
+        draws = [
+            SampleRequest(-1, 3, 0.37, 0.8, top_p=0.9),
+            SampleRequest(-1, 3, 0.81, 1.0, 40, history=np.arange(200, dtype=np.int32)),
+        ]
         return [(result.token, result.rank, result.top_tokens) for result in rig.sample(logits, draws)]
 
     actual, expected = both("triton", scenario)

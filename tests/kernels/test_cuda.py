@@ -14,7 +14,7 @@ from tests.support.kernel_rig import Rig, both, relative_error
 from tests.support.triton_rig import triton_backend
 from tonnage.kernels.cuda import uploads
 from tonnage.kernels.cuda.backend import CudaBackend
-from tonnage.kernels.interface import Draw, StepSize
+from tonnage.kernels.interface import SampleRequest, StepSize
 from tonnage.spec.kv_layout import HeadShape
 from tonnage.spec.model import Routing
 from tonnage.spec.rope import Rope
@@ -155,7 +155,7 @@ def test_results_keep_until_they_are_read():
         logits, drawn, reads = rig.normal(1, 50), rig.tensor([0, 0]), []
         for count in (0, 1, 2, 1, 40, -1):
             rig.backend.write(logits, rig.random.normal(size=(1, 50)).astype(np.float32))
-            reads.append(rig.backend.sample(logits, [Draw(top_count=count)], drawn[1:]))
+            reads.append(rig.backend.sample(logits, [SampleRequest(top_count=count)], drawn[1:]))
         tokens = rig.tensor([7, -2])
         rig.backend.feed(tokens, drawn)
         return rig.run(tokens)[0].tolist(), [(each.token, each.top_tokens) for read in reads for each in read()]

@@ -8,7 +8,7 @@ import torch
 from tests.support.model_runs import TOLERANCE, generate, largest_error, spilling
 from tests.support.tiny_models import build
 from tests.support.triton_rig import mend_interpreter
-from tonnage.core.jobs import Sampling
+from tonnage.core.sequences import Sampling
 from tonnage.kernels.cuda.device import InterpretedDevice
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from tests.support.kernel_rig import Rig, both
-from tonnage.core.jobs import BROKEN_RANK
-from tonnage.kernels.interface import Draw
+from tonnage.core.sequences import BROKEN_RANK
+from tonnage.kernels.interface import SampleRequest
 
 VOCABULARY = 1003
 
@@ -40,7 +40,7 @@ SETTINGS = {
 def test_draws_match_the_reference(build, name, rows=60):
     def scenario(rig):
         logits = rig.tensor(rig.random.normal(0, 3, (rows, VOCABULARY)))
-        return rig.sample(logits, [Draw(top_count=5, uniform=i / rows, **SETTINGS[name]) for i in range(rows)])
+        return rig.sample(logits, [SampleRequest(top_count=5, uniform=i / rows, **SETTINGS[name]) for i in range(rows)])
 
     for actual, expected in zip(*both(build, scenario), strict=True):
         assert (actual.token, actual.rank, actual.top_tokens) == (expected.token, expected.rank, expected.top_tokens)
@@ -52,21 +52,27 @@ def test_draws_match_the_reference(build, name, rows=60):
 def test_even_draws_follow_the_distribution(build):
     rig, shares = Rig(build), np.array([0.5, 0.05, 0.3, 0.15])
     logits = rig.tensor(np.tile(np.log(shares), (200, 1)))
-    drawn = rig.sample(logits, [Draw(uniform=(i + 0.5) / 200, temperature=1.0) for i in range(200)])
+    drawn = rig.sample(logits, [SampleRequest(uniform=(i + 0.5) / 200, temperature=1.0) for i in range(200)])
     assert (np.bincount([result.token for result in drawn]) == np.round(shares * 200)).all()
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 def test_broken_logits_still_give_a_token(build, value):
     rig = Rig(build)
-    draws = [Draw(top_count=3, uniform=0.5, **SETTINGS[name]) for name in ("greedy", "all filters")]
+    draws = [SampleRequest(top_count=3, uniform=0.5, **SETTINGS[name]) for name in ("greedy", "all filters")]
     drawn = rig.sample(rig.tensor(np.full((2, VOCABULARY), value)), draws)
     assert all(0 <= token < VOCABULARY for result in drawn for token in (result.token, *result.top_tokens))
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_one_broken_logit_marks_its_row_alone(build, value):
-    draws = [Draw(), Draw(top_count=2, target=17), Draw(**SETTINGS["allowed and biased"]), Draw(), Draw(top_count=0)]
+    draws = [
+        SampleRequest(),
+        SampleRequest(top_count=2, target=17),
+        SampleRequest(**SETTINGS["allowed and biased"]),
+        SampleRequest(),
+        SampleRequest(top_count=0),
+    ]
 
     def scenario(rig):
         logits = rig.random.normal(0, 3, (len(draws), VOCABULARY))
@@ -80,7 +86,7 @@ def test_one_broken_logit_marks_its_row_alone(build, value):
 def test_drawn_tokens_feed_the_next_step(build):
     def scenario(rig):
         drawn, tokens = rig.tensor([0, 0, 0]), rig.tensor([5, -3, 0, -1])
-        rig.backend.sample(rig.tensor(np.eye(VOCABULARY)[[70, 80, 90]]), [Draw()] * 3, drawn)
+        rig.backend.sample(rig.tensor(np.eye(VOCABULARY)[[70, 80, 90]]), [SampleRequest()] * 3, drawn)
         rig.backend.feed(tokens, drawn)
         return rig.run(tokens)[0].tolist()
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.model_runs import TOLERANCE, generate, largest_error, prepare
 from tests.support.tiny_models import SHORT_TOKENS
-from tonnage.core.jobs import Job, Sampling
+from tonnage.core.sequences import Sampling, SequenceInput
 from tonnage.engine.loop.core import EngineCore
 
 
@@ -21,7 +21,7 @@ def test_short_and_long_sequences_share_no_cached_prefix(tiny, lengths):
     model = tiny("phi3")
     with closing(EngineCore(*prepare(model.folder))) as core:
         for prompt in (list(range(length)) for length in lengths):
-            core.add(Job(prompt, 1, Sampling(logprobs=0)))
+            core.add(SequenceInput(prompt, 1, Sampling(logprobs=0)))
             while core.has_work():
                 updates = core.step()
             drawn = updates[0].logprobs

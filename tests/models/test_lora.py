@@ -25,7 +25,7 @@ from tests.support.tiny_models import build
 from tests.support.triton_rig import mend_interpreter
 from tonnage.core.errors import InputError
 from tonnage.core.files.model_files import ModelFiles
-from tonnage.core.jobs import Adapter, Job, Sampling
+from tonnage.core.sequences import Adapter, Sampling, SequenceInput
 from tonnage.core.sizes import MIB
 from tonnage.engine.loop.core import EngineCore
 from tonnage.models.peft import read_adapter
@@ -41,24 +41,24 @@ def checked(folder, spec):
 
 def scores(folder, prompt=PROMPT, sampling=SCORING, **options):
     with closing(EngineCore(*prepare(folder, **options))) as core:
-        return run_jobs(core, [Job(prompt, NEW_TOKENS, sampling)])
+        return run_jobs(core, [SequenceInput(prompt, NEW_TOKENS, sampling)])
 
 
 def adapted(folder, adapter_folder, prompt=PROMPT, **options):
     files, spec, plan, options = prepare(folder, **SLOTS, **options)
     with closing(EngineCore(files, spec, plan, options)) as core:
-        return run_jobs(core, [Job(prompt, NEW_TOKENS, SCORING, adapter=checked(adapter_folder, spec))])
+        return run_jobs(core, [SequenceInput(prompt, NEW_TOKENS, SCORING, adapter=checked(adapter_folder, spec))])
 
 
 def assert_each_is_its_merged_model(model, tmp_path, *, prompt=PROMPT, sampling=SCORING, **options):
     """Three adapters take turns in two slots, beside the model itself."""
     files, spec, plan, options = prepare(model.folder, **SLOTS, **options)
-    jobs, expected = [Job(prompt, NEW_TOKENS, sampling)], [scores(model.folder, prompt, sampling)]
+    jobs, expected = [SequenceInput(prompt, NEW_TOKENS, sampling)], [scores(model.folder, prompt, sampling)]
     for seed, shape in enumerate(
         [{"rank": 8}, {"rank": 3, "targets": r"layers\.[01]\.(self_attn.o|mlp.down)_proj"}, {"rank": 4}]
     ):
         deltas = save_adapter(model.folder, tmp_path / f"adapter-{seed}", seed=seed, **shape)
-        jobs.append(Job(prompt, NEW_TOKENS, sampling, adapter=checked(tmp_path / f"adapter-{seed}", spec)))
+        jobs.append(SequenceInput(prompt, NEW_TOKENS, sampling, adapter=checked(tmp_path / f"adapter-{seed}", spec)))
         expected.append(scores(save_merged(model.folder, tmp_path / f"merged-{seed}", deltas), prompt, sampling))
     assert len({run.sequences[0].scores[-1].logprob for run in expected}) == 4
     with closing(EngineCore(files, spec, plan, options)) as core:
@@ -189,8 +189,8 @@ def test_an_adapter_that_cannot_be_loaded_fails_only_its_own_request(tiny, tmp_p
     save_adapter(model.folder, tmp_path)
     before = checked(tmp_path, spec)
     edit_tensors(lambda tensors, name: tensors | {name: tensors[name] * math.nan})(tmp_path)
-    bad = Job(PROMPT[:9], 2, adapter=before if fault == "changed" else checked(tmp_path, spec))
-    good = Job(PROMPT[:9], 1, Sampling(logprobs=0))
+    bad = SequenceInput(PROMPT[:9], 2, adapter=before if fault == "changed" else checked(tmp_path, spec))
+    good = SequenceInput(PROMPT[:9], 1, Sampling(logprobs=0))
     with closing(EngineCore(files, spec, plan, options)) as core:
         core.add(bad)
         core.add(good)
@@ -217,6 +217,6 @@ def test_an_adapter_that_changes_as_it_loads_is_not_served(tiny, tmp_path, monke
 
     monkeypatch.setattr("tonnage.runner.lora.TensorFiles", opening)
     with closing(EngineCore(files, spec, plan, options)) as core:
-        core.add(Job(PROMPT[:9], 2, adapter=checked(tmp_path / "a", spec)))
+        core.add(SequenceInput(PROMPT[:9], 2, adapter=checked(tmp_path / "a", spec)))
         (failed,) = core.step()
     assert words in str(failed.error)

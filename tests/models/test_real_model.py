@@ -9,7 +9,7 @@ import transformers
 
 from tests.support.kernel_rig import BUILDS
 from tests.support.model_runs import prepare
-from tonnage.core.jobs import Job, Sampling
+from tonnage.core.sequences import Sampling, SequenceInput
 from tonnage.engine.loop.core import EngineCore
 from tonnage.kernels.cpu import builds
 
@@ -48,7 +48,9 @@ def test_logprobs_agree_within_bf16_rounding(reference, build, monkeypatch):
     monkeypatch.setattr(builds, "runnable_builds", lambda: [build])
     monkeypatch.delenv("TONNAGE_CPU_ISA", raising=False)
     with engine() as core:
-        scores = [s for u in run(core, Job(tokens, 0, Sampling(prompt_logprobs=10))) for s in u.prompt_logprobs]
+        scores = [
+            s for u in run(core, SequenceInput(tokens, 0, Sampling(prompt_logprobs=10))) for s in u.prompt_logprobs
+        ]
     errors = [abs(row[score.top_tokens] - score.top_logprobs) for row, score in zip(expected[:-1], scores, strict=True)]
     assert np.mean(errors) < 0.03 and np.max(errors) < 0.25
 
@@ -57,11 +59,14 @@ def test_greedy_output_is_the_same_alone_batched_chunked_and_cached(reference):
     tokens, _ = reference
 
     def text(core, *others):
-        updates = run(core, Job(tokens, 16), *others)
+        updates = run(core, SequenceInput(tokens, 16), *others)
         return [update.token for update in updates if update.token is not None], updates[-1].cached_tokens
 
     with engine(max_num_batched_tokens=512) as core:
         (alone, _), (cached, cached_tokens) = text(core), text(core)
     with engine(max_num_batched_tokens=7, enable_prefix_caching=False) as core:
-        (chunked, _), (batched, _) = text(core), text(core, Job(tokens[5:], 20), Job(tokens[:3], 20))
+        (chunked, _), (batched, _) = (
+            text(core),
+            text(core, SequenceInput(tokens[5:], 20), SequenceInput(tokens[:3], 20)),
+        )
     assert len(alone) == 16 and cached_tokens == 32 and alone == cached == chunked == batched

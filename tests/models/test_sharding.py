@@ -18,7 +18,7 @@ from tests.support.quantized_models import FORMATS, quantize
 from tests.support.thread_ranks import ThreadRanks
 from tests.support.tiny_models import NAMES, VOCABULARY, build
 from tonnage.core.errors import InputError, SpillError
-from tonnage.core.jobs import Job
+from tonnage.core.sequences import SequenceInput
 from tonnage.core.sizes import MIB
 from tonnage.engine.loop.core import EngineCore
 from tonnage.scheduler.pages import HOST
@@ -84,7 +84,7 @@ def test_one_ranks_failing_disk_fails_the_spilled_request_alone(tiny, monkeypatc
         raise SpillError("the disk is gone")
 
     model = tiny("llama")
-    long, short = Job(list(range(300)) * 2, 5), Job([1, 2, 3], 40)
+    long, short = SequenceInput(list(range(300)) * 2, 5), SequenceInput([1, 2, 3], 40)
     with closing(EngineCore(*prepare(model.folder, **spilling(model.folder, **layout(tensor, pipeline))))) as core:
         with monkeypatch.context() as patch:
             patch.setattr(core._ranks.runners[rank]._tiers._stores[HOST], method, fail)

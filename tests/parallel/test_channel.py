@@ -3,7 +3,7 @@ import threading
 
 import numpy as np
 
-from tonnage.core.jobs import PlacedImage
+from tonnage.core.sequences import PlacedImage
 from tonnage.parallel.channel import Channel, encode
 
 

@@ -15,7 +15,7 @@ from tests.support.processes import children, is_alive, listening_hosts
 from tests.support.quantized_models import FORMATS, quantize
 from tests.support.tiny_models import VOCABULARY, build
 from tonnage.core.errors import EngineDeadError, InputError, TonnageError
-from tonnage.core.jobs import Job, Sampling
+from tonnage.core.sequences import Sampling, SequenceInput
 from tonnage.core.sizes import MIB
 from tonnage.engine.loop.core import EngineCore
 
@@ -34,7 +34,7 @@ def nothing_is_left_behind():
 
 
 def sampled(core):
-    tokens = {Job([5, 6, 7], 20, sampling): [] for sampling in SAMPLINGS}
+    tokens = {SequenceInput([5, 6, 7], 20, sampling): [] for sampling in SAMPLINGS}
     for job in tokens:
         core.add(job)
     while core.has_work():

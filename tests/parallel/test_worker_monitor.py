@@ -8,7 +8,7 @@ import pytest
 
 from tonnage.core.errors import EngineDeadError, InputError
 from tonnage.parallel.channel import Channel, encode
-from tonnage.parallel.worker_monitor import Member, Roster, rank_timeout_seconds
+from tonnage.parallel.worker_monitor import Member, WorkerMonitor, rank_timeout_seconds
 
 
 def roster_of(pulses):
@@ -25,7 +25,7 @@ def roster_of(pulses):
         channel.close()
 
     threading.Thread(target=be_rank, daemon=True).start()
-    roster = Roster([Member(ours, "here", "a thread", lambda: "was stopped")], 1, lambda _: None)
+    roster = WorkerMonitor([Member(ours, "here", "a thread", lambda: "was stopped")], 1, lambda _: None)
     roster.started = True
     return roster
 

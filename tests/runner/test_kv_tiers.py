@@ -12,8 +12,8 @@ from tonnage.core.errors import SpillError
 from tonnage.planner.candidate import STAGING_BUFFERS
 from tonnage.runner.batch import PageCopy, spilled_pages
 from tonnage.runner.offload.kv_tiers import Piece, Tiers
-from tonnage.scheduler.pages import DEVICE, DISK, HOST, PageStore
-from tonnage.scheduler.sequence import Table
+from tonnage.scheduler.pages import DEVICE, DISK, HOST, PagePool
+from tonnage.scheduler.sequence import PageTable
 
 DEVICE_PAGES, HOST_PAGES, DISK_PAGES, STAGING_PAGES, STRIDE = 6, 5, 20, 3, 4096
 # One group has more layers than the ring has buffers, and neither fills its stride.
@@ -34,7 +34,7 @@ class Cache:
         self.pool = np.zeros((DEVICE_PAGES, 1100), np.uint8)
         plan = SimpleNamespace(cache=layout, buffers=buffers, disk_folder=folder, **sizes)
         self.tiers = Tiers(plan, FarDevice(), self.pool)
-        self.store = PageStore(DEVICE_PAGES, HOST_PAGES, DISK_PAGES)
+        self.store = PagePool(DEVICE_PAGES, HOST_PAGES, DISK_PAGES)
         self.contents = {}
         self._bytes = np.random.default_rng(0)
 
@@ -120,7 +120,9 @@ def test_pages_keep_their_bytes_through_any_moves(cache, seed):
 def test_attention_is_shown_each_spilled_page_once_for_each_layer(cache):
     pages = [cache.write(index % 2) for index in range(30)]
     random.Random(0).shuffle(pages)
-    attend(cache, [Table(first, [page for page in pages if page.group == group]) for group, first in enumerate((0, 9))])
+    attend(
+        cache, [PageTable(first, [page for page in pages if page.group == group]) for group, first in enumerate((0, 9))]
+    )
     assert cache.tiers.read_bytes == cache.tiers.written_bytes == 12 * (11 + 2) * STRIDE
 
 
@@ -136,7 +138,7 @@ def test_a_failed_write_loses_only_the_pages_bound_for_the_disk(cache, monkeypat
 
 
 def test_the_ring_works_again_after_a_failed_read(cache, monkeypatch):
-    tables = [Table(0, [cache.write(group) for _ in range(14)]) for group in range(2)]
+    tables = [PageTable(0, [cache.write(group) for _ in range(14)]) for group in range(2)]
     with monkeypatch.context() as patch, pytest.raises(SpillError, match="cannot read"):
         patch.setattr(os, "preadv", failing)
         attend(cache, tables)

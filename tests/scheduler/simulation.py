@@ -7,7 +7,7 @@ import zlib
 from collections import Counter, deque
 
 from tests.scheduler.audit import audit
-from tonnage.core.jobs import Job, Sampling
+from tonnage.core.sequences import Sampling, SequenceInput
 from tonnage.scheduler.limits import Limits
 from tonnage.scheduler.pages import DEVICE
 from tonnage.scheduler.scheduler import Scheduler, Step
@@ -48,7 +48,7 @@ class Simulation:
 
     def add(self, prompt, max_tokens=1, *, scored=False, penalty=0.0, **settings):
         sampling = Sampling(prompt_logprobs=0 if scored else None, presence_penalty=penalty)
-        job = Job(prompt, max_tokens, sampling, **settings)
+        job = SequenceInput(prompt, max_tokens, sampling, **settings)
         request = self.scheduler.add(job)
         shares = self.limits.prefix_caching and not self.limits.state_pages
         tokens = list(prompt)

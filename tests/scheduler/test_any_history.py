@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 from tests.scheduler.simulation import Simulation, text
-from tonnage.core.jobs import Adapter
 from tonnage.core.options import Speculation
+from tonnage.core.sequences import Adapter
 from tonnage.spec.kv_layout import PAGE_TOKENS, pages_at_most
 
 CONTEXT = 640

@@ -1,9 +1,9 @@
 import pytest
 
 from tests.scheduler.simulation import Simulation, text
-from tonnage.core.jobs import Job
 from tonnage.core.options import Speculation
-from tonnage.scheduler.ngram import Drafter
+from tonnage.core.sequences import SequenceInput
+from tonnage.scheduler.ngram import NgramProposer
 from tonnage.scheduler.sequence import Request
 
 NGRAM = Speculation(num_speculative_tokens=7, prompt_lookup_max=4, prompt_lookup_min=2)
@@ -15,9 +15,9 @@ def copying(length):
 
 
 def guess(tokens, speculation=NGRAM):
-    request = Request(Job(tokens, 100), 0, b"")
+    request = Request(SequenceInput(tokens, 100), 0, b"")
     request.echo.hit_rate = 1.0
-    return Drafter(speculation).guess(request, step_rows=1)
+    return NgramProposer(speculation).guess(request, step_rows=1)
 
 
 def test_a_guess_is_what_followed_the_longest_match():

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.scheduler.simulation import Simulation, text
-from tonnage.core.jobs import Adapter, PlacedImage
+from tonnage.core.sequences import Adapter, PlacedImage
 from tonnage.scheduler.pages import DEVICE, DISK, HOST
 
 TIERS = [{"host_pages": 60}, {"disk_pages": 60}, {"host_pages": 2, "disk_pages": 60}]

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.fake_core import FakeCore, fake_engine
 from tests.support.http_client import Client
-from tonnage.config.server_args import ServerOptions
+from tonnage.config.server_args import ServerArgs
 from tonnage.engine.async_engine import AsyncLLMEngine
 from tonnage.server.http.listener import listen
 from tonnage.server.http_server import HttpServer
@@ -15,7 +15,7 @@ from tonnage.server.http_server import HttpServer
 
 @contextlib.contextmanager
 def _serving(engine: AsyncLLMEngine, **flags: Any) -> Iterator[Client]:
-    options = ServerOptions(port=0, drain_timeout=0, **flags)
+    options = ServerArgs(port=0, drain_timeout=0, **flags)
     with listen(options) as listener:
         server = HttpServer(engine, options, None)
         thread = threading.Thread(target=server.run, args=([listener],))
@@ -29,7 +29,7 @@ def _serving(engine: AsyncLLMEngine, **flags: Any) -> Iterator[Client]:
 
 @pytest.fixture
 def serve() -> Iterator[Callable[..., Client]]:
-    """Starts the real server, in a thread, on a fake core or an engine built on one. Keywords are `ServerOptions`."""
+    """Starts the real server, in a thread, on a fake core or an engine built on one. Keywords are `ServerArgs`."""
     with contextlib.ExitStack() as stack:
 
         def start(backing: FakeCore | AsyncLLMEngine | None = None, **flags: Any) -> Client:

@@ -250,7 +250,7 @@ def test_a_logged_prompt_cannot_forge_a_line(serve, caplog):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_batch_whose_output_is_more_than_the_room_for_output_ends(serve, stream):
     engine = fake_engine()
-    room = engine._intake.admission.output
+    room = engine._processor.admission.output
     room.set_aside(room.capacity_bytes - 100 * OUTPUT_TOKEN_BYTES)
     client = serve(engine)
     connection = client.send(COMPLETIONS, {"prompt": ["one"] * 10, "max_tokens": 30, "stream": stream})
@@ -264,7 +264,7 @@ def test_a_batch_whose_output_fits_in_neither_half_of_the_reserve_is_told_to_spl
     core = FakeCore()
     core.gate.clear()
     engine = fake_engine(core)
-    room = engine._intake.admission.output
+    room = engine._processor.admission.output
     room.set_aside(room.capacity_bytes - 1000 * OUTPUT_TOKEN_BYTES)
     client = serve(engine)
     connection = client.send(COMPLETIONS, {"prompt": ["one"] * 20, "max_tokens": 1000})

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.support import fake_core
 from tests.support.fake_core import FakeCore, fake_engine, says
 from tests.support.tiny_tokenizer import tokens_of
-from tonnage.core.jobs import TokenLogprobs
+from tonnage.core.sequences import TokenLogprobs
 from tonnage.core.sizes import MIB
 from tonnage.server.http.json_stream import Rows, json_pieces
 

@@ -38,7 +38,7 @@ def near(expected):
 
 def holds_nothing(engine):
     """But the room that is kept for refusing connections."""
-    admission, stats = engine._intake.admission, engine.stats()
+    admission, stats = engine._processor.admission, engine.stats()
     return admission.reserve.used == _SPARE_BYTES and not (admission.output.used or stats.running or stats.waiting)
 
 

@@ -16,7 +16,7 @@ from tests.soak.tiny_llama import write_tiny_llama
 from tests.support.fake_server import COMMAND, ENDLESS_PROMPT, FATAL_PROMPT
 from tests.support.http_client import Client, read_events
 from tests.support.server_process import ServerProcess
-from tonnage.config.server_args import ServerOptions
+from tonnage.config.server_args import ServerArgs
 from tonnage.core.errors import TonnageError
 from tonnage.server.http.listener import listen, tls_context
 
@@ -92,7 +92,7 @@ def test_a_dead_engine_fails_requests_and_health_and_the_process():
 
 
 def test_a_busy_port_is_one_line_before_the_model_is_looked_at():
-    with listen(ServerOptions(port=0)) as taken:
+    with listen(ServerArgs(port=0)) as taken:
         port = taken.getsockname()[1]
         with ServerProcess("./no/such/model", "--port", port) as server:
             assert server.process.wait(30) == 1
@@ -113,7 +113,7 @@ def test_a_text_model_answers_without_the_code_of_other_models_or_of_the_docs(tm
 
 
 def test_a_stale_unix_socket_is_replaced_but_a_live_one_or_a_file_is_not(tmp_path):
-    options = ServerOptions(uds=str(tmp_path / "s"))
+    options = ServerArgs(uds=str(tmp_path / "s"))
     with socket.socket(socket.AF_UNIX) as killed:
         killed.bind(options.uds)
     with listen(options), pytest.raises(TonnageError, match="--uds"), listen(options):
@@ -125,7 +125,7 @@ def test_a_stale_unix_socket_is_replaced_but_a_live_one_or_a_file_is_not(tmp_pat
 
 
 def test_bad_tls_files_name_their_flag(tmp_path):
-    options = ServerOptions(ssl_certfile=str(tmp_path / "cert.pem"))
+    options = ServerArgs(ssl_certfile=str(tmp_path / "cert.pem"))
     with pytest.raises(TonnageError, match=r"--ssl-certfile .*cert\.pem is not a readable file"):
         tls_context(options)
     (tmp_path / "cert.pem").write_text("not a certificate")

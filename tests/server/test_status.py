@@ -64,7 +64,7 @@ def test_metrics_count_requests_under_both_generations_of_names(serve, stream):
 
 def test_metrics_count_drafts_only_when_there_may_be_some(client, serve, tmp_path, monkeypatch):
     assert not [each for each in scrape(client) if "spec_decode" in each.name]
-    monkeypatch.setattr("tonnage.scheduler.ngram.Drafter.guess", lambda *_: [7, 7, 8])
+    monkeypatch.setattr("tonnage.scheduler.ngram.NgramProposer.guess", lambda *_: [7, 7, 8])
     ngram = {"method": "ngram", "num_speculative_tokens": 3}
     args = tonnage.EngineArgs(str(write_tiny_llama(tmp_path)), speculative_config=ngram, kv_cache_memory_bytes="8MiB")
     client = serve(tonnage.AsyncLLMEngine.from_engine_args(args))

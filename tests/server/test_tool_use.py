@@ -10,7 +10,7 @@ import pytest
 from tests.support.fake_core import FakeCore, fake_engine
 from tests.support.tiny_tokenizer import CHAT_TEMPLATE, EOS, byte_level, with_special
 from tonnage import InputError
-from tonnage.config.server_args import ServerOptions
+from tonnage.config.server_args import ServerArgs
 from tonnage.text.parsers.tool_formats import TOOL_FORMATS
 
 CHAT = "/v1/chat/completions"
@@ -187,7 +187,7 @@ def test_openais_client_gathers_the_calls_and_can_send_them_back(saying):
 @pytest.mark.parametrize("flags", [{"enable_auto_tool_choice": True}, {"tool_call_parser": "pythonic"}])
 def test_a_missing_or_unknown_parser_lists_the_known_ones(flags):
     with pytest.raises(InputError, match="hermes, llama3_json"):
-        ServerOptions(**flags)
+        ServerArgs(**flags)
 
 
 def allowed(mode, *names):

@@ -56,7 +56,7 @@ def client(server):
     client, _, engine = server
     yield client
     wait_until(client.is_idle)
-    wait_until(lambda: engine.reserve.used_bytes < 1.2 * 2**20 and not engine._intake.admission.output.used_bytes)
+    wait_until(lambda: engine.reserve.used_bytes < 1.2 * 2**20 and not engine._processor.admission.output.used_bytes)
 
 
 def test_every_format_has_the_same_text(server):

@@ -11,13 +11,13 @@ from tests.support.planning import machine
 from tests.support.tiny_whisper import CONFIG, IDS, save_whisper
 from tonnage.core.errors import InputError, NumericalError
 from tonnage.core.files.model_files import ModelFiles
-from tonnage.core.jobs import Sampling
 from tonnage.core.options import Options
+from tonnage.core.sequences import Sampling
 from tonnage.models.common.config import Config
 from tonnage.models.whisper import load_whisper
 from tonnage.planner.speech import plan_speech
 from tonnage.speech import core as speech_core
-from tonnage.speech.clips import Clip, ClipJob
+from tonnage.speech.clips import Clip, ClipInput
 from tonnage.speech.core import SpeechCore
 from tonnage.speech.network import Network, Span
 from tonnage.speech.vocabulary import Vocabulary
@@ -36,7 +36,7 @@ class Rig:
     def job(self, samples, language=None, translate=False, prompt="", **sampling):
         file = samples if isinstance(samples, bytes) else encoded(samples)
         clip = Clip(file, len(file), language, translate)
-        return ClipJob(self.vocabulary.context(prompt, 19), 10**6, Sampling(**sampling), clip=clip)
+        return ClipInput(self.vocabulary.context(prompt, 19), 10**6, Sampling(**sampling), clip=clip)
 
     def run(self, *jobs):
         """Each job's tokens, and its last update, in the order of their ends."""

@@ -16,8 +16,8 @@ import numpy as np
 
 from tests.support.tiny_tokenizer import CHAT_TEMPLATE, EOS, SPECIAL_TOKENS, byte_level, tokens_of
 from tonnage.config.engine_args import AsyncEngineArgs
-from tonnage.config.generation_config import Generation
-from tonnage.core.jobs import EngineStats, Job, TierUse, TokenLogprobs, Update
+from tonnage.config.generation_config import GenerationConfig
+from tonnage.core.sequences import EngineStats, SequenceInput, SequenceOutput, TierUse, TokenLogprobs
 from tonnage.core.sizes import MIB
 from tonnage.engine.async_engine import AsyncLLMEngine
 from tonnage.engine.inputs.served_model import ModelConfig, ServedModel
@@ -26,7 +26,7 @@ from tonnage.spec.pooler import Dense, Pooler
 from tonnage.text.chat.template import ChatTemplate
 from tonnage.text.tokenizer.base import Tokenizer
 
-Script = Callable[[Job], Iterable[int | Exception]]  # a job's tokens; an exception fails that job alone
+Script = Callable[[SequenceInput], Iterable[int | Exception]]  # a job's tokens; an exception fails that job alone
 
 WORDS = " two three four five six seven eight nine ten"
 TOKEN_BYTES = 1024
@@ -37,7 +37,7 @@ CROSS_ENCODER = Pooler("mean", (Dense("score", HIDDEN, 1, False, "identity"),), 
 CLASSIFIER = Pooler("mean", (Dense("score", HIDDEN, 3, False, "identity"),), "softmax", ("red", "green", "blue"))
 
 
-def counts(job: Job) -> Iterator[int]:
+def counts(job: SequenceInput) -> Iterator[int]:
     """WORDS for ever, a token each: in order at temperature 0, and otherwise drawn by the job's seed."""
     words, draws = tokens_of(WORDS), random.Random(job.sampling.seed)
     return (draws.choice(words) if job.sampling.temperature else word for word in itertools.cycle(words))
@@ -89,24 +89,24 @@ class FakeCore:
         self.failure: Exception | None = None  # set it, and the next step raises it
         self.gate = threading.Event()  # clear it, and steps do nothing until it is set again
         self.gate.set()
-        self.added: list[Job] = []
-        self.aborted: list[Job] = []
+        self.added: list[SequenceInput] = []
+        self.aborted: list[SequenceInput] = []
         self.steps = 0
         self.closed = False
-        self._jobs: dict[Job, _Progress] = {}
+        self._jobs: dict[SequenceInput, _Progress] = {}
 
-    def add(self, job: Job) -> None:
+    def add(self, job: SequenceInput) -> None:
         self.added.append(job)
         self._jobs[job] = _Progress(iter(self.script(job)))
 
-    def abort(self, job: Job) -> None:
+    def abort(self, job: SequenceInput) -> None:
         if self._jobs.pop(job, None) is not None:
             self.aborted.append(job)
 
     def has_work(self) -> bool:
         return bool(self._jobs)
 
-    def step(self) -> list[Update]:
+    def step(self) -> list[SequenceOutput]:
         time.sleep(self.step_seconds)  # even at 0 this lets go of the GIL, as a real step does
         if self.failure is not None:
             raise self.failure
@@ -128,9 +128,9 @@ class FakeCore:
     def close(self) -> None:
         self.closed = True
 
-    def _advance(self, job: Job) -> Update:
+    def _advance(self, job: SequenceInput) -> SequenceOutput:
         progress, sampling = self._jobs[job], job.sampling
-        update = Update(job, cached_tokens=min(self.cached_tokens, len(job.prompt) - 1))
+        update = SequenceOutput(job, cached_tokens=min(self.cached_tokens, len(job.prompt) - 1))
         start, progress.computed = progress.computed, min(len(job.prompt), progress.computed + self.chunk_tokens)
         if sampling.prompt_logprobs is not None:
             scored = job.prompt[max(1, start) : progress.computed]
@@ -198,7 +198,7 @@ def fake_model(
         args,
         fake_plan(args.max_model_len, reserve_bytes),
         ModelConfig(args.model, name, args.max_model_len, tokenizer.vocab_size, args.max_logprobs, pooler),
-        Generation(defaults or {}, frozenset([EOS]), None),
+        GenerationConfig(defaults or {}, frozenset([EOS]), None),
         tokenizer,
         ChatTemplate({"default": args.chat_template or CHAT_TEMPLATE}, SPECIAL_TOKENS),
         lambda: core,

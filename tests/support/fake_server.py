@@ -6,8 +6,8 @@ import time
 from dataclasses import replace
 
 from tests.support.fake_core import FakeCore, counts, fake_model
-from tonnage.config.server_args import ServerOptions
-from tonnage.core.jobs import Job
+from tonnage.config.server_args import ServerArgs
+from tonnage.core.sequences import SequenceInput
 from tonnage.server.run import serve_model
 
 COMMAND = (sys.executable, "-m", "tests.support.fake_server")
@@ -16,11 +16,11 @@ ENDLESS_PROMPT = [14]  # its step never ends
 
 
 def main() -> int:
-    parser = ServerOptions.add_cli_args(argparse.ArgumentParser())
+    parser = ServerArgs.add_cli_args(argparse.ArgumentParser())
     parser.add_argument("--load-seconds", type=float, default=0)
     args = parser.parse_args()
 
-    def script(job: Job):
+    def script(job: SequenceInput):
         if list(job.prompt) == FATAL_PROMPT:
             core.failure = RuntimeError("a kernel failed")
         if list(job.prompt) == ENDLESS_PROMPT:
@@ -34,7 +34,7 @@ def main() -> int:
         return core
 
     core = FakeCore(script, step_seconds=0.02)
-    return serve_model(lambda: replace(fake_model(), load_core=load), ServerOptions.from_cli_args(args))
+    return serve_model(lambda: replace(fake_model(), load_core=load), ServerArgs.from_cli_args(args))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tonnage.kernels.host_memory import HostCopies, allocate_host
-from tonnage.kernels.interface import Mirror
+from tonnage.kernels.interface import StagedBuffer
 
 
 class LateLane:
@@ -36,7 +36,7 @@ class FarDevice(HostCopies):
         return LateLane()
 
     def mirror(self, size_bytes):
-        return Mirror(allocate_host(size_bytes), np.zeros(size_bytes, np.uint8))
+        return StagedBuffer(allocate_host(size_bytes), np.zeros(size_bytes, np.uint8))
 
     def send(self, mirror, start, stop):
         mirror.device[start:stop] = mirror.host[start:stop]

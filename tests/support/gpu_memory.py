@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.gpu import drain, first_gpu, random_engine, random_job
 from tests.support.triton_rig import ON_GPU, mend_interpreter
-from tonnage.core.jobs import Sampling
+from tonnage.core.sequences import Sampling
 from tonnage.kernels.cuda import device
 from tonnage.planner.hardware.linux import Machine
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tonnage.core.files.model_files import ModelFiles
-from tonnage.core.jobs import EngineStats, Job, Sampling
 from tonnage.core.options import Options
+from tonnage.core.sequences import EngineStats, Sampling, SequenceInput
 from tonnage.engine.loop.core import EngineCore
 from tonnage.models.registry import load_spec
 from tonnage.planner.candidate import least_pool_pages
@@ -68,7 +68,7 @@ def run_batch(core, vocabulary, lengths=PROMPT_LENGTHS, sampling=SCORING):
     """Random prompts, all at once, so that steps mix prefill and decode."""
     draw = random.Random(0)
     prompts = [draw.choices(range(vocabulary), k=length) for length in lengths]
-    return run_jobs(core, [Job(prompt, NEW_TOKENS, sampling) for prompt in prompts])
+    return run_jobs(core, [SequenceInput(prompt, NEW_TOKENS, sampling) for prompt in prompts])
 
 
 def run_jobs(core, jobs):

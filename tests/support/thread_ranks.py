@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from tonnage.layers.peers import Peers
-from tonnage.runner.batch import Outcome
+from tonnage.runner.batch import StepOutput
 from tonnage.runner.runner import Runner, Usage, open_weights
 
 _PATIENCE_SECONDS = 60
@@ -63,7 +63,7 @@ class ThreadRanks:
             thread.submit(runner.launch, batch) for thread, runner in zip(self._threads, self.runners, strict=True)
         ]
 
-        return lambda: Outcome.joined([launch.result()() for launch in launches], self._sampler)
+        return lambda: StepOutput.joined([launch.result()() for launch in launches], self._sampler)
 
     def usage(self):
         return Usage(*map(sum, zip(*(runner.usage() for runner in self.runners), strict=True)))

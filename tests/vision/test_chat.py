@@ -15,7 +15,7 @@ from tests.support.tiny_vision import PARTS_TEMPLATE, file_of, image_part, pictu
 from tonnage.core.errors import InputError
 from tonnage.core.files.model_files import ModelFiles
 from tonnage.models.common import mistral_format
-from tonnage.models.common.builder import Blueprint
+from tonnage.models.common.builder import SpecBuilder
 from tonnage.models.common.config import Config
 from tonnage.models.common.image_processor import Processor
 from tonnage.models.families import mistral3
@@ -61,8 +61,8 @@ def test_mistrals_format_has_the_tokens_of_its_library(tmp_path, monkeypatch):
     )
     tokenizer, chat = load_text(ModelFiles.open(str(tmp_path)))
     values = {"text_config": config(), "vision_config": {"patch_size": 16, "image_size": 1024}, "spatial_merge_size": 0}
-    blueprint = Blueprint(Config(values, ""), "", "bf16", mistral_format.LAYOUT)
-    tower = mistral3.describe_tower(blueprint, mistral3.describe(blueprint), Processor(Config({}, ""), {}, 10**6))
+    builder = SpecBuilder(Config(values, ""), "", "bf16", mistral_format.LAYOUT)
+    tower = mistral3.describe_tower(builder, mistral3.describe(builder), Processor(Config({}, ""), {}, 10**6))
     placer, library = Placer(tower, tokenizer), MistralTokenizer.from_file(path)
     monkeypatch.setattr(library_images, "transform_image", lambda *_: np.empty(0))  # it needs OpenCV
 

@@ -15,7 +15,7 @@ from tonnage.core.api.sampling_params import RequestOutputKind, SamplingParams
 from tonnage.core.errors import InputError
 from tonnage.engine.inputs.chat_renderer import ChatPrompt
 from tonnage.engine.inputs.processor import Submission
-from tonnage.engine.inputs.text import TextDraft
+from tonnage.engine.inputs.text import TextInput
 from tonnage.engine.llm_engine import LLMEngine
 from tonnage.engine.startup.load import prepare_model
 from tonnage.text.chat.messages import ChatInput
@@ -39,10 +39,10 @@ class Conversation:
 
     def reply(self, message: str) -> None:
         """Stream the answer to stdout. Ctrl-C ends the answer, and keeps what there is of it."""
-        turns, draft = self._fit([*self.turns, {"role": "user", "content": message}])
+        turns, processed = self._fit([*self.turns, {"role": "user", "content": message}])
         answer, finish_reason = "", None
         with _interruptions() as interrupted:
-            self._engine.add_draft("chat", draft)
+            self._engine.add_processed("chat", processed)
             try:
                 while self._engine.has_unfinished_requests() and not interrupted.is_set():
                     for output in self._engine.step():
@@ -53,26 +53,28 @@ class Conversation:
                 self._engine.abort_request("chat")
         print(flush=True)
         if finish_reason == "length":
-            logger.info("(cut off at %d tokens)", draft.max_tokens)
+            logger.info("(cut off at %d tokens)", processed.max_tokens)
         self.turns = [*turns, {"role": "assistant", "content": answer}]
 
-    def _fit(self, turns: list[dict[str, str]]) -> tuple[list[dict[str, str]], TextDraft]:
+    def _fit(self, turns: list[dict[str, str]]) -> tuple[list[dict[str, str]], TextInput]:
         """The most recent turns that leave room for an answer, and the request that they make."""
         context = self._engine.model_config.max_model_len
         for start in range(0, len(turns), 2):
             is_last = start == len(turns) - 1
             prompt = ChatPrompt(ChatInput(self._system + turns[start:], variables=self._variables))
             try:
-                draft = cast(TextDraft, self._engine.draft(Submission(prompt, self._params, add_special_tokens=False)))
+                processed = cast(
+                    TextInput, self._engine.process(Submission(prompt, self._params, add_special_tokens=False))
+                )
             except InputError as error:
                 if is_last or error.param != "input_tokens":
                     raise
                 continue
-            if context - len(draft.prompt.tokens) >= min(_REPLY_TOKENS, context // 4):
+            if context - len(processed.prompt.tokens) >= min(_REPLY_TOKENS, context // 4):
                 break
         if start:
             logger.info("(the context is full: forgetting the oldest %d messages)", start)
-        return turns[start:], draft
+        return turns[start:], processed
 
 
 def run(words: Sequence[str]) -> int:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from tonnage.cli.flags import FlagParser
 from tonnage.config.engine_args import AsyncEngineArgs
-from tonnage.config.server_args import ServerOptions
+from tonnage.config.server_args import ServerArgs
 from tonnage.core.errors import InputError
 
 T = TypeVar("T")
@@ -32,14 +32,14 @@ class Flags(NamedTuple):
 class CommandLine(NamedTuple):
     flags: argparse.Namespace  # None for each flag that was not given
     engine: AsyncEngineArgs
-    server: ServerOptions
+    server: ServerArgs
 
 
 def read_command_line(parser: FlagParser, words: Sequence[str], *, show_server_flags: bool = False) -> CommandLine:
     flags = read_flags(parser, words, show_server_flags=show_server_flags)
     engine = flags.checked(AsyncEngineArgs.from_cli_args, flags.values)
     return CommandLine(
-        argparse.Namespace(**flags.values), engine, flags.checked(ServerOptions.from_cli_args, flags.values)
+        argparse.Namespace(**flags.values), engine, flags.checked(ServerArgs.from_cli_args, flags.values)
     )
 
 
@@ -49,7 +49,7 @@ def read_flags(parser: FlagParser, words: Sequence[str], *, show_server_flags: b
     parser.add_argument("--config", metavar="FILE", help="read flags from this YAML file; the command line wins")
     AsyncEngineArgs.add_cli_args(parser)
     others = len(parser._actions)
-    ServerOptions.add_cli_args(parser)
+    ServerArgs.add_cli_args(parser)
     if not show_server_flags:
         for action in parser._actions[others:]:
             action.help = argparse.SUPPRESS

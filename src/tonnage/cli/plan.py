@@ -10,7 +10,7 @@ from tonnage.cli.lenient_flags import LenientParser
 from tonnage.cli.terminal import show
 from tonnage.config.engine_args import AsyncEngineArgs
 from tonnage.config.plan_flags import without_refused
-from tonnage.config.server_args import ServerOptions
+from tonnage.config.server_args import ServerArgs
 from tonnage.core.errors import DoesNotFitError, InputError
 from tonnage.engine.forecast import Forecast, forecast
 
@@ -35,7 +35,7 @@ def run(words: Sequence[str]) -> int:
         return forecast(engine, values["gpu"], values["gpu_count"], given)
 
     try:
-        without_refused(lambda values: flags.checked(ServerOptions.from_cli_args, values), flags.values, refusals)
+        without_refused(lambda values: flags.checked(ServerArgs.from_cli_args, values), flags.values, refusals)
     except InputError as error:  # it is about the environment, or a flag that is missing
         refusals[error.param or "server"] = str(error)
     result = without_refused(plan_with, flags.values, refusals).refusing(refusals)

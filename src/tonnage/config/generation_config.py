@@ -34,13 +34,15 @@ WAIVE = "Tonnage does not implement it: to do without it, set it to null with --
 
 
 @dataclass(frozen=True)
-class Generation:
+class GenerationConfig:
     defaults: Mapping[str, Any]  # keywords of SamplingParams
     eos_token_ids: frozenset[int]
     max_tokens_cap: int | None  # the operator's max_new_tokens binds every request; the model's is only a default
 
 
-def load_generation(args: EngineArgs, files: ModelFiles, config: Mapping[str, Any], eos_id: int | None) -> Generation:
+def load_generation(
+    args: EngineArgs, files: ModelFiles, config: Mapping[str, Any], eos_id: int | None
+) -> GenerationConfig:
     """`config` is the model's and `eos_id` the tokenizer's. The three often disagree, and any of them ends a reply."""
     own, operators = model_settings(files, config), operator_settings(args)
     settings = Config((own if args.generation_config == "auto" else {}) | operators, origin_of(files))
@@ -57,7 +59,7 @@ def load_generation(args: EngineArgs, files: ModelFiles, config: Mapping[str, An
     listed = [eos_id, *(source.get("eos_token_id") for source in sources if isinstance(source, Mapping))]
     flat = (token for each in listed for token in (each if isinstance(each, list) else [each]))
     eos_token_ids = frozenset(_eos_id(token, files.name) for token in flat if token is not None)
-    return Generation(defaults, eos_token_ids, _number(operators.get("max_new_tokens")))
+    return GenerationConfig(defaults, eos_token_ids, _number(operators.get("max_new_tokens")))
 
 
 def model_settings(files: ModelFiles, config: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
 
 
 @dataclass(frozen=True)
-class ServerOptions:
+class ServerArgs:
     """One field per flag, under vLLM's names. Only `client_timeout` and `drain_timeout` are ours."""
 
     host: str = "127.0.0.1"

@@ -7,7 +7,7 @@ from tonnage.core.errors import InputError, OverloadedError
 from tonnage.core.sizes import format_bytes
 
 
-class Ledger:
+class Budget:
     """A bounded count, safe to use from any thread."""
 
     def __init__(self, capacity: int, unit: str, remedy: str) -> None:
@@ -45,7 +45,7 @@ class Ledger:
         return f"{amount:,}"
 
 
-class Reserve(Ledger):
+class Reserve(Budget):
     """A ledger of bytes, drawn on the plan's `host.reserve_bytes`."""
 
     def __init__(self, capacity_bytes: int) -> None:
@@ -71,19 +71,19 @@ class Reserve(Ledger):
 class Lease:
     """Part of a ledger, held until `release()` or the end of a `with` block."""
 
-    __slots__ = ("_ledger", "amount")
+    __slots__ = ("_budget", "amount")
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
         self.amount = 0
 
     def resize(self, amount: int, param: str | None = None) -> None:
-        """Fails as `Ledger.lease` does, and then keeps what it had. Shrinking never fails."""
-        self._ledger.require_possible(amount, param)
-        self._ledger._resize(self, amount)
+        """Fails as `Budget.lease` does, and then keeps what it had. Shrinking never fails."""
+        self._budget.require_possible(amount, param)
+        self._budget._resize(self, amount)
 
     def release(self) -> None:
-        self._ledger._resize(self, 0)
+        self._budget._resize(self, 0)
 
     def __enter__(self) -> Self:
         return self

@@ -17,7 +17,7 @@ from tonnage.spec.weights import Matrix
 
 _BLOCK_TOKENS = 16  # vLLM's default
 _LARGEST_GPU_GIB = 288
-_MOST_TOKEN_GIB = 800 * KIB / GIB  # of cache on one GPU: Llama 2 13B's, which has a KV head for every head
+_MAX_TOKEN_GIB = 800 * KIB / GIB  # of cache on one GPU: Llama 2 13B's, which has a KV head for every head
 # Without the model's config, its name is the only clue.
 _MULTIMODAL = re.compile(
     r"vision|[-_.]vl\b|[-_.]vl[-_]|vlm|llava|pixtral|omni|internvl|paligemma|idefics|molmo|minicpm-[vo]|glm-?4v|"
@@ -323,7 +323,7 @@ class Case:
         if self.kv_gib + more_gib <= 0:
             return 0
         if not self.token_gib:  # only a cache that would do for any model is known to be enough
-            least = int((self.kv_gib + more_gib) / _MOST_TOKEN_GIB)
+            least = int((self.kv_gib + more_gib) / _MAX_TOKEN_GIB)
             return least if least >= self.context > 0 else None
         tokens = (self.kv_gib + more_gib - 0.01) / self.token_gib
         if (estimate := self.count("estimated_len")) and tokens < self.context:  # windows make the need not linear

@@ -7,13 +7,13 @@ from typing import Any
 
 from tonnage.config.engine_args import EngineArgs
 from tonnage.config.plan_flags import without_refused
-from tonnage.config.server_args import ServerOptions
+from tonnage.config.server_args import ServerArgs
 from tonnage.config.unsupported_flags import RefusedArgs
 from tonnage.core.errors import InputError
 from tonnage.doctor.log.given_flags import UNREADABLE
 
 _ENGINE_FLAGS = {each.name for each in fields(EngineArgs)}
-_SERVER_FLAGS = {each.name for each in fields(ServerOptions)}
+_SERVER_FLAGS = {each.name for each in fields(ServerArgs)}
 _KV_TYPES = ("fp8", "fp8_e4m3", "fp8_e5m2")  # without any other, the cache only gets more exact
 _SNAPSHOT = re.compile(r"models--.*[/\\]snapshots[/\\]([0-9a-f]{40})\b")
 
@@ -49,7 +49,7 @@ def read_launch(model: str, logged_model: str | None, given: Mapping[str, Any]) 
 
     def check(kept: dict[str, Any]) -> dict[str, Any]:
         EngineArgs(model=model, **{name: value for name, value in kept.items() if name in _ENGINE_FLAGS})
-        ServerOptions(**{name: value for name, value in kept.items() if name in _SERVER_FLAGS})
+        ServerArgs(**{name: value for name, value in kept.items() if name in _SERVER_FLAGS})
         return kept
 
     refusals: dict[str, str] = {}

@@ -17,16 +17,16 @@ from tonnage.core.api.pooling_params import PoolingParams, with_tokenization
 from tonnage.core.api.prompts import Prompt
 from tonnage.core.api.sampling_params import SamplingParams
 from tonnage.core.errors import EngineDeadError
-from tonnage.core.jobs import EngineStats
 from tonnage.core.process import ResidentBytes, resident_bytes
-from tonnage.engine.base import EngineFront
+from tonnage.core.sequences import EngineStats
+from tonnage.engine.base import EngineBase
 from tonnage.engine.inputs.chat_renderer import ChatPrompt
 from tonnage.engine.inputs.lanes import SLOW_THREADS, Lanes, TooSlowError, is_small
-from tonnage.engine.inputs.processor import Draft, Submission
+from tonnage.engine.inputs.processor import ProcessedInput, Submission
 from tonnage.engine.inputs.prompt_encoder import Side
 from tonnage.engine.inputs.served_model import ModelConfig, ServedModel
 from tonnage.engine.loop.engine_thread import EngineThread
-from tonnage.engine.loop.output_processor import Reader
+from tonnage.engine.loop.output_processor import OutputProcessor
 from tonnage.text.chat.messages import ChatInput
 from tonnage.text.reply_plan import ReplyPlan
 
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 class RequestHandle:
     """An accepted request: iterate over its outputs, then close it. Until then it holds its part of the reserve."""
 
-    def __init__(self, engine: "AsyncLLMEngine", reader: Reader, reply_plan: ReplyPlan | None) -> None:
+    def __init__(self, engine: "AsyncLLMEngine", reader: OutputProcessor, reply_plan: ReplyPlan | None) -> None:
         self._engine = engine  # which must outlive its requests
         self._reader = reader
         self._request = request = reader.request
@@ -77,7 +77,7 @@ class RequestHandle:
         self._closer()
 
 
-class AsyncLLMEngine(EngineFront):
+class AsyncLLMEngine(EngineBase):
     """The loop runs on a thread of its own. The engine belongs to no event loop, and may be used from several."""
 
     def __init__(self, model: ServedModel) -> None:
@@ -106,13 +106,13 @@ class AsyncLLMEngine(EngineFront):
         aborted = threading.Event()
         asked = Submission(prompt, params, priority, add_special_tokens, truncation_side, lora_request)
 
-        def make_draft(quickly: bool) -> Draft:
-            draft: Draft = self._intake.draft(dataclasses.replace(asked, quickly=quickly))
-            return draft
+        def process(quickly: bool) -> ProcessedInput:
+            processed: ProcessedInput = self._processor.process(dataclasses.replace(asked, quickly=quickly))
+            return processed
 
-        def accept(draft: Draft) -> RequestHandle:
-            request = self._intake.admit(self._intake.compile(draft), request_id, arrival_time)
-            handle = RequestHandle(self, Reader(request, self.tokenizer), draft.reply_plan)
+        def accept(processed: ProcessedInput) -> RequestHandle:
+            request = self._processor.admit(self._processor.compile(processed), request_id, arrival_time)
+            handle = RequestHandle(self, OutputProcessor(request, self.tokenizer), processed.reply_plan)
             with self._handles_lock:
                 self._handles.add(handle)
                 self._thread.add(request)
@@ -126,12 +126,12 @@ class AsyncLLMEngine(EngineFront):
         try:
             if quickly and not has_grammar:  # the usual case, in one trip
                 try:
-                    return await _handle_from(self._lanes.quick, lambda: accept(make_draft(True)))
+                    return await _handle_from(self._lanes.quick, lambda: accept(process(True)))
                 except TooSlowError:
                     quickly = False
-            draft = await self._lanes.run(make_draft, quickly)
+            processed = await self._lanes.run(process, quickly)
             return await _handle_from(
-                self._grammar_workers if has_grammar else self._lanes.quick, lambda: accept(draft)
+                self._grammar_workers if has_grammar else self._lanes.quick, lambda: accept(processed)
             )
         finally:
             del self._arriving[aborted]
@@ -190,23 +190,25 @@ class AsyncLLMEngine(EngineFront):
 
     async def add_lora(self, lora_request: LoRARequest) -> bool:
         """Check an adapter ahead of its first request, holding up no other."""
-        return bool(await asyncio.to_thread(self._intake.adapter, lora_request))
+        return bool(await asyncio.to_thread(self._processor.adapter, lora_request))
 
     async def render_chat(self, chat: ChatInput) -> str | Sequence[int]:
         """A conversation's prompt, for `tokenize` or `submit`. It holds its special tokens already."""
-        return await self._lanes.run(functools.partial(self._intake.renderer.render, chat), _is_small_chat(chat))
+        return await self._lanes.run(functools.partial(self._processor.renderer.render, chat), _is_small_chat(chat))
 
     async def tokenize(self, text: str, *, add_special_tokens: bool = True) -> Sequence[int]:
         """Encode off the event loop and inside the reserve. The text may be longer than the context."""
-        return await self._lanes.run(lambda _: self._intake.encoder.tokenize(text, add_special_tokens), is_small(text))
+        return await self._lanes.run(
+            lambda _: self._processor.encoder.tokenize(text, add_special_tokens), is_small(text)
+        )
 
     async def expand(self, prompt: Prompt, *, add_special_tokens: bool) -> Sequence[int]:
         """The tokens of a prompt that has images."""
-        encode = self._intake.encoder.encode
+        encode = self._processor.encoder.encode
         return await self._lanes.run(lambda _: encode(prompt, add_special_tokens, None, "left").tokens, False)
 
     async def detokenize(self, tokens: Sequence[int]) -> str:
-        return await self._lanes.run(lambda _: self._intake.encoder.detokenize(tokens), is_small(tokens))
+        return await self._lanes.run(lambda _: self._processor.encoder.detokenize(tokens), is_small(tokens))
 
     async def check_health(self) -> None:
         if self._thread.death is not None:
@@ -226,7 +228,7 @@ class AsyncLLMEngine(EngineFront):
 
     def resident_bytes(self) -> ResidentBytes:
         """Of this process and those that render for it. The ranks' are in `stats`."""
-        each = [resident_bytes(), *map(resident_bytes, self._intake.renderer.pids())]
+        each = [resident_bytes(), *map(resident_bytes, self._processor.renderer.pids())]
         return ResidentBytes(sum(one.now for one in each), sum(one.peak for one in each))
 
     def step_sizes(self) -> Mapping[int, int]:
@@ -242,7 +244,7 @@ class AsyncLLMEngine(EngineFront):
     def shutdown(self) -> None:
         """Fail the open requests with EngineDeadError and free the model. Waits for the step in progress."""
         self._stopper()
-        self._intake.renderer.close()
+        self._processor.renderer.close()
 
 
 def _is_quick(asked: Submission) -> bool:

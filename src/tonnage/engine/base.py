@@ -3,16 +3,16 @@
 from typing import Any, Self
 
 from tonnage.config.engine_args import EngineArgs
-from tonnage.engine.inputs.processor import Intake
+from tonnage.engine.inputs.processor import InputProcessor
 from tonnage.engine.inputs.served_model import ServedModel
-from tonnage.engine.inputs.text import TextIntake
+from tonnage.engine.inputs.text import TextProcessor
 from tonnage.engine.startup import load
 from tonnage.text.hf_style import HfStyleTokenizer
 
 
-class EngineFront:
+class EngineBase:
     def __init__(self, model: ServedModel) -> None:
-        self._intake = _intake_for(model)
+        self._processor = _processor_for(model)
         self.args = model.args
         self.plan = model.plan
         self.model_config = model.config
@@ -20,7 +20,7 @@ class EngineFront:
         self.chat_template = model.chat_template
         self.images = model.images
         self.default_sampling_params = dict(model.generation.defaults)  # only what the generation config sets
-        self.reserve = self._intake.admission.reserve
+        self.reserve = self._processor.admission.reserve
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs, **_: Any) -> Self:
@@ -32,14 +32,14 @@ class EngineFront:
         return HfStyleTokenizer(self.tokenizer, self.chat_template, self.args.tokenizer, config.max_model_len)
 
 
-def _intake_for(model: ServedModel) -> Intake[Any]:
+def _processor_for(model: ServedModel) -> InputProcessor[Any]:
     """A model loads the code of its own kind only."""
     if model.head:
-        from tonnage.engine.inputs.pooling import PoolingIntake
+        from tonnage.engine.inputs.pooling import PoolingProcessor
 
-        return PoolingIntake(model, model.head)
+        return PoolingProcessor(model, model.head)
     if model.vocabulary:
-        from tonnage.engine.inputs.speech import SpeechIntake
+        from tonnage.engine.inputs.speech import SpeechProcessor
 
-        return SpeechIntake(model, model.vocabulary)
-    return TextIntake(model)
+        return SpeechProcessor(model, model.vocabulary)
+    return TextProcessor(model)

@@ -210,9 +210,9 @@ def _run_batch(
     try:
         for request_id in request_ids:
             culprit = request_id
-            draft = _when_there_is_room(step, partial(engine.draft, next(submissions)))
-            draft.params.output_kind = RequestOutputKind.FINAL_ONLY
-            _when_there_is_room(step, partial(engine.add_draft, request_id, draft))
+            processed = _when_there_is_room(step, partial(engine.process, next(submissions)))
+            processed.params.output_kind = RequestOutputKind.FINAL_ONLY
+            _when_there_is_room(step, partial(engine.add_processed, request_id, processed))
         while engine.has_unfinished_requests():
             step()
     except TonnageError as error:

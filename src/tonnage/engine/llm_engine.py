@@ -13,16 +13,16 @@ from tonnage.core.api.pooling_params import PoolingParams
 from tonnage.core.api.prompts import Prompt
 from tonnage.core.api.sampling_params import SamplingParams
 from tonnage.core.errors import EngineDeadError, InputError
-from tonnage.core.jobs import EngineStats
 from tonnage.core.process import FORKED, deferred_signals
-from tonnage.engine.base import EngineFront
-from tonnage.engine.inputs.processor import Draft, Submission
+from tonnage.core.sequences import EngineStats
+from tonnage.engine.base import EngineBase
+from tonnage.engine.inputs.processor import ProcessedInput, Submission
 from tonnage.engine.inputs.served_model import ServedModel
-from tonnage.engine.loop.output_processor import Reader
-from tonnage.engine.loop.request_tracker import RequestLoop
+from tonnage.engine.loop.output_processor import OutputProcessor
+from tonnage.engine.loop.request_tracker import RequestTracker
 
 
-class LLMEngine(EngineFront):
+class LLMEngine(EngineBase):
     """Calls from several threads take turns. Ctrl-C takes effect when the call ends, so the engine stays usable."""
 
     def __init__(self, model: ServedModel) -> None:
@@ -32,9 +32,9 @@ class LLMEngine(EngineFront):
             model = dataclasses.replace(model, args=dataclasses.replace(model.args, seed=0))
         super().__init__(model)
         self.failed_request_id: str | None = None  # whose error the last `step` raised
-        self._loop = RequestLoop(model.load_core())
-        self._readers: dict[str, Reader] = {}
-        self._unread: dict[str, Reader] = {}  # those with news that has not been read yet
+        self._loop = RequestTracker(model.load_core())
+        self._readers: dict[str, OutputProcessor] = {}
+        self._unread: dict[str, OutputProcessor] = {}  # those with news that has not been read yet
         self._outputs: dict[str, list[Any]] = {}  # read, and kept for the next `step` if Ctrl-C ends this one
         self._death: str | None = None
         self._lock = threading.RLock()
@@ -50,23 +50,23 @@ class LLMEngine(EngineFront):
         priority: int = 0,
     ) -> None:
         """Raises InputError for a bad request, and OverloadedError when the queue is full: step, then try again."""
-        draft = self.draft(Submission(prompt, params, priority, lora_request=lora_request))
-        self.add_draft(request_id, draft, arrival_time)
+        processed = self.process(Submission(prompt, params, priority, lora_request=lora_request))
+        self.add_processed(request_id, processed, arrival_time)
 
-    def draft(self, asked: Submission) -> Draft:
+    def process(self, asked: Submission) -> ProcessedInput:
         """The first half of `add_request`: check, tokenize, and compile a grammar."""
         with self._exclusive():
-            draft: Draft = self._intake.compile(self._intake.draft(asked))
-        return draft
+            processed: ProcessedInput = self._processor.compile(self._processor.process(asked))
+        return processed
 
-    def add_draft(self, request_id: str, draft: Draft, arrival_time: float | None = None) -> None:
+    def add_processed(self, request_id: str, processed: ProcessedInput, arrival_time: float | None = None) -> None:
         """The second half: admit."""
         with self._exclusive():
             self.check_health()
             if request_id in self._readers:
                 raise InputError(f"request_id {request_id!r} is already in use", "request_id")
-            request = self._intake.admit(draft, request_id, arrival_time or time.time())
-            self._readers[request_id] = Reader(request, self.tokenizer)
+            request = self._processor.admit(processed, request_id, arrival_time or time.time())
+            self._readers[request_id] = OutputProcessor(request, self.tokenizer)
             self._loop.add(request)
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
@@ -162,5 +162,5 @@ class LLMEngine(EngineFront):
         if self._death is None:
             self._death = reason
             self._loop.close(reason)
-            self._intake.renderer.close()
+            self._processor.renderer.close()
             self.abort_request([*self._readers, *self._outputs])

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tonnage.core.errors import DoesNotFitError
 from tonnage.core.sizes import MIB, format_bytes
-from tonnage.kernels.interface import HostBytes, Lane, Tensor
+from tonnage.kernels.interface import CopyStream, HostBytes, Tensor
 
 _MADV_POPULATE_WRITE = 23  # from Linux 5.14; older kernels refuse it, and pages then come when they are written
 _POPULATED_BYTES = 16 * MIB  # in one call
@@ -31,7 +31,7 @@ def allocate_host(size_bytes: int) -> HostBytes:
     return np.frombuffer(memory, np.uint8, size_bytes)
 
 
-class HostLane:
+class HostCopyStream:
     """Its copies are done on return, so there is nothing to put in order."""
 
     def upload(self, target: Tensor, source: Tensor) -> None:
@@ -57,8 +57,8 @@ class HostCopies:
         rows = np.asarray(tensor).copy()
         return lambda: rows
 
-    def lane(self) -> Lane:
-        return HostLane()
+    def lane(self) -> CopyStream:
+        return HostCopyStream()
 
     def copy_pages(self, pool: Tensor, slots: Tensor, staged: Tensor, *, inward: bool) -> None:
         for slot, outside in zip(slots.tolist(), staged, strict=True):

@@ -12,8 +12,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from tonnage.core.jobs import TokenLogprobs
 from tonnage.core.options import FloatType, KvType
+from tonnage.core.sequences import TokenLogprobs
 from tonnage.spec.kv_layout import HeadShape
 from tonnage.spec.model import Activation, Routing
 from tonnage.spec.rope import Rope
@@ -27,14 +27,14 @@ Update = Literal["set", "add", "multiply"]
 
 
 @dataclass(frozen=True)
-class Mirror:
+class StagedBuffer:
     """A buffer on the host and its twin on the device. On a CPU they are the same memory."""
 
     host: HostBytes
     device: Tensor
 
-    def part(self, start: int, size_bytes: int) -> "Mirror":
-        return Mirror(self.host[start : start + size_bytes], self.device[start : start + size_bytes])
+    def part(self, start: int, size_bytes: int) -> "StagedBuffer":
+        return StagedBuffer(self.host[start : start + size_bytes], self.device[start : start + size_bytes])
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class Routes(NamedTuple):
     starts: Tensor  # int32 [experts + 1]: where each expert's begin in `order`, from 0
 
 
-class Draw(NamedTuple):
+class SampleRequest(NamedTuple):
     """What to do with one row of logits, in this order: allowed, bias, penalties, temperature, min_p, top_k, top_p."""
 
     target: int = -1  # score this token instead of drawing one
@@ -141,7 +141,7 @@ class StepSize(NamedTuple):
     most_pages: int = 0  # in one sequence's table, in any tier
 
 
-class Recording(Protocol):
+class Program(Protocol):
     """Calls are recorded once and run many times. `rows` is an int32 tensor that holds the row count at that time."""
 
     def __len__(self) -> int:
@@ -238,7 +238,7 @@ class Recording(Protocol):
         """
 
 
-class Lane(Protocol):
+class CopyStream(Protocol):
     """Copies between the device and pinned memory. They run in order, beside the kernels and the other lanes.
 
     Any one thread may start copies and wait for them. Only the kernels' thread puts them in order with those.
@@ -270,16 +270,16 @@ class Backend(Protocol):
     def allocate_pinned(self, size_bytes: int) -> HostBytes:
         """Host memory that a lane can copy, aligned for direct I/O."""
 
-    def mirror(self, size_bytes: int) -> Mirror:
+    def mirror(self, size_bytes: int) -> StagedBuffer:
         """Its host side is pinned."""
 
-    def send(self, mirror: Mirror, start: int, stop: int) -> None:
+    def send(self, mirror: StagedBuffer, start: int, stop: int) -> None:
         """Make these bytes of the device side equal the host side. The host side is free again on return.
 
         A small copy does not wait for the device, which may still be running the previous step.
         """
 
-    def lane(self) -> Lane: ...
+    def lane(self) -> CopyStream: ...
 
     def copy_pages(self, pool: Tensor, slots: Tensor, staged: Tensor, *, inward: bool) -> None:
         """staged[i] = pool[slots[i]], or `inward`, the reverse."""
@@ -318,12 +318,14 @@ class Backend(Protocol):
     def sort_columns(self, matrix: PackedMatrix) -> None:
         """Once all codes are packed in the checkpoint's order, move them to `matrix.order`."""
 
-    def record(self) -> Recording: ...
+    def record(self) -> Program: ...
 
     def expect(self, size: StepSize) -> None:
         """Comes before each step's body and each pass of the head, and holds for all that runs until the next."""
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw], drawn: Tensor) -> Callable[[], list[TokenLogprobs]]:
+    def sample(
+        self, logits: Tensor, draws: Sequence[SampleRequest], drawn: Tensor
+    ) -> Callable[[], list[TokenLogprobs]]:
         """Start each draw on the row of the same index, and put its token in that place of the int32 `drawn`.
 
         Only the function that it returns waits for the device, and only for these results. It is called at most once,

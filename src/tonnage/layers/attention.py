@@ -1,10 +1,10 @@
 """The mixers: grouped, latent and linear attention. In the equations, h is norm(x)."""
 
-from tonnage.layers.graph_builder import Flow, Frame, by_head
+from tonnage.layers.graph_builder import BranchIO, GraphBuilder, by_head
 from tonnage.spec.model import Attention, LatentAttention, LinearAttention
 
 
-def add_attention(frame: Frame, flow: Flow, spec: Attention, layer: int) -> None:
+def add_attention(frame: GraphBuilder, flow: BranchIO, spec: Attention, layer: int) -> None:
     """out(softmax(rope(q) rope(k)^T * scale) v), where q, k, v = qkv(h)"""
     qkv = frame.buffer("wide", spec.qkv.rows)
     frame.linear(qkv, flow.x, spec.qkv, norm=flow.norm)
@@ -19,7 +19,7 @@ def add_attention(frame: Frame, flow: Flow, spec: Attention, layer: int) -> None
     frame.linear(flow.out, mixed, spec.out, update=flow.update)
 
 
-def add_latent_attention(frame: Frame, flow: Flow, spec: LatentAttention, layer: int) -> None:
+def add_latent_attention(frame: GraphBuilder, flow: BranchIO, spec: LatentAttention, layer: int) -> None:
     """out(V softmax((K^T q) c^T * scale) c): attention over the latents c, which K and V would expand."""
     heads, rank, still = spec.heads, spec.latent_norm.size, spec.expand_keys.inputs
     x, norm = flow.x, flow.norm
@@ -43,7 +43,7 @@ def add_latent_attention(frame: Frame, flow: Flow, spec: LatentAttention, layer:
     frame.linear(flow.out, mixed, spec.out, update=flow.update)
 
 
-def add_linear_attention(frame: Frame, flow: Flow, spec: LinearAttention) -> None:
+def add_linear_attention(frame: GraphBuilder, flow: BranchIO, spec: LinearAttention) -> None:
     """out(sigmoid(gate h) * norm(q S)), where S = decay * S + k^T v, and q, k, v = activation(qkv h)"""
     qkv, all_heads = frame.buffer("wide", spec.qkv.rows), frame.buffer("mixed", spec.norm.size)
     own = slice(spec.out.first_column, spec.out.first_column + spec.out.columns)

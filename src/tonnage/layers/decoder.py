@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tonnage.kernels.interface import Backend, Tensor
 from tonnage.layers.attention import add_attention, add_latent_attention, add_linear_attention
-from tonnage.layers.graph_builder import Flow, Frame, ImagesNeeded, Memory, Tail, Weights, WeightsNeeded
+from tonnage.layers.graph_builder import BranchIO, GraphBuilder, ImagesNeeded, Memory, Tail, Weights, WeightsNeeded
 from tonnage.layers.mlp import add_dense_mlp, add_moe
 from tonnage.layers.peers import Peers
 from tonnage.planner.plan import RankPlan
@@ -32,7 +32,7 @@ class Decoder:
     def __init__(
         self, spec: ModelSpec, plan: RankPlan, backend: Backend, weights: Weights, memory: Memory, peers: Peers | None
     ) -> None:
-        frame = Frame(backend, plan, weights, memory, peers)
+        frame = GraphBuilder(backend, plan, weights, memory, peers)
         self.body, self.exchanges = frame.kernels, frame.exchanges
         self.hidden = x = frame.buffer("hidden", spec.hidden_size)
         if plan.layers.start == 0:
@@ -50,7 +50,7 @@ class Decoder:
         self.pauses = sorted([*frame.pauses, Tail(tail)], key=lambda pause: pause.position)
 
 
-def _embed(frame: Frame, x: Tensor, spec: ModelSpec, plan: RankPlan, memory: Memory) -> None:
+def _embed(frame: GraphBuilder, x: Tensor, spec: ModelSpec, plan: RankPlan, memory: Memory) -> None:
     tables, step = frame.weights.matrices, memory.step
     if plan.embedding_resident:
         frame.kernels.embed(frame.rows, x, step["tokens"], tables[spec.embedding])
@@ -65,21 +65,21 @@ def _embed(frame: Frame, x: Tensor, spec: ModelSpec, plan: RankPlan, memory: Mem
         frame.pauses.append(ImagesNeeded(len(frame.kernels)))
 
 
-def _add_branch(frame: Frame, x: Tensor, branch: Branch, layer: int) -> None:
+def _add_branch(frame: GraphBuilder, x: Tensor, branch: Branch, layer: int) -> None:
     norm = None if branch.normalized_residual else branch.norm
     if branch.normalized_residual:
         frame.blend(x, x, norm=branch.norm)
     if branch.is_plain and not frame.peers:
-        _add_body(frame, Flow(x, norm, x, "add"), branch.body, layer)
+        _add_body(frame, BranchIO(x, norm, x, "add"), branch.body, layer)
         return
     out = frame.buffer("branch", x.shape[1])
-    _add_body(frame, Flow(x, norm, out, "set"), branch.body, layer)
+    _add_body(frame, BranchIO(x, norm, out, "set"), branch.body, layer)
     if not isinstance(branch.body, Projection):  # which every rank computes whole
         frame.add_up(out)
     frame.blend(x, out, norm=branch.output_norm, scale=branch.output_scale, keep=branch.residual_scale)
 
 
-def _add_body(frame: Frame, flow: Flow, body: Body, layer: int) -> None:
+def _add_body(frame: GraphBuilder, flow: BranchIO, body: Body, layer: int) -> None:
     match body:
         case Attention():
             add_attention(frame, flow, body, layer)
@@ -95,7 +95,7 @@ def _add_body(frame: Frame, flow: Flow, body: Body, layer: int) -> None:
             frame.linear(flow.out, flow.x, body.matrix, norm=flow.norm, update=flow.update)
 
 
-def _record_angles(frame: Frame, spec: ModelSpec, memory: Memory) -> None:
+def _record_angles(frame: GraphBuilder, spec: ModelSpec, memory: Memory) -> None:
     """Once a step for each distinct RoPE, in place of a table that would grow with the context."""
     if not spec.ropes:
         return

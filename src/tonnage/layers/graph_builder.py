@@ -11,7 +11,7 @@ from tonnage.kernels.interface import (
     PackedMatrix,
     PagedCache,
     PagedState,
-    Recording,
+    Program,
     Routes,
     Tensor,
     Update,
@@ -55,7 +55,7 @@ class Memory:
     staged: Staged | None
 
 
-class Flow(NamedTuple):
+class BranchIO(NamedTuple):
     """A branch's body reads norm(x), and updates `out`. That may be x itself, so it is written last."""
 
     x: Tensor
@@ -83,7 +83,7 @@ class SpilledPagesNeeded(NamedTuple):
     position: int
     group: int
     layer_in_group: int
-    merge: Recording
+    merge: Program
 
 
 class Tail(NamedTuple):
@@ -99,7 +99,7 @@ def by_head(x: Tensor, heads: int) -> Tensor:
     return x.reshape(len(x), heads, -1)
 
 
-class Frame:
+class GraphBuilder:
     def __init__(self, backend: Backend, plan: RankPlan, weights: Weights, memory: Memory, peers: Peers | None) -> None:
         """`peers` is None unless the stage has several ranks."""
         self.kernels = backend.record()

@@ -1,11 +1,11 @@
 """The gated MLP, and mixtures of them. In the equations, h is norm(x)."""
 
 from tonnage.kernels.interface import Routes
-from tonnage.layers.graph_builder import Flow, Frame
+from tonnage.layers.graph_builder import BranchIO, GraphBuilder
 from tonnage.spec.model import DenseMlp, Moe
 
 
-def add_dense_mlp(frame: Frame, flow: Flow, spec: DenseMlp) -> None:
+def add_dense_mlp(frame: GraphBuilder, flow: BranchIO, spec: DenseMlp) -> None:
     """down(activation(gate h) * up h), or without a gate, down(activation(up h))"""
     if spec.gates_apart:
         both = frame.buffer("wide", spec.gate_up.rows)
@@ -17,7 +17,7 @@ def add_dense_mlp(frame: Frame, flow: Flow, spec: DenseMlp) -> None:
     frame.linear(flow.out, inner, spec.down, update=flow.update)
 
 
-def add_moe(frame: Frame, flow: Flow, spec: Moe) -> None:
+def add_moe(frame: GraphBuilder, flow: BranchIO, spec: Moe) -> None:
     """shared(h) + the sum of weight * expert(h) over the experts that router(h) chooses"""
     experts, top_k, rows = spec.experts, spec.routing.top_k, len(flow.x)
     logits = frame.buffer("narrow", spec.router.rows)

@@ -6,7 +6,7 @@ from typing import Protocol
 from tonnage.kernels.interface import Tensor
 
 
-class Links(Protocol):
+class Communicator(Protocol):
     """Tensors are contiguous. On a GPU, each call only launches work, in order with the kernels."""
 
     def add_up(self, x: Tensor) -> None:
@@ -26,7 +26,7 @@ class Peers:
 
     rank: int
     shares: int  # the ranks of each stage
-    links: Links
+    links: Communicator
 
     @property
     def share(self) -> int:

@@ -10,7 +10,7 @@ from tonnage.core.errors import InputError
 from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.files.safetensors_header import stored_tensors
 from tonnage.core.options import Options
-from tonnage.models.common.builder import Blueprint, Layout, linear
+from tonnage.models.common.builder import Layout, SpecBuilder, linear
 from tonnage.models.common.config import Config
 from tonnage.models.common.rope_config import read_context
 from tonnage.models.config_files import load_config, stated_dtype
@@ -87,7 +87,7 @@ class _Reader:
         if names.values and not _GENERATES.search(self._name):
             raise InputError("it does not generate text")
         text = whole.section(whole.spelling("text_config", "llm_config", "language_config"))
-        self._config = _in_usual_keys(text.assuming(**whole.values) if text.values else whole)
+        self._config = _in_usual_keys(text.with_defaults(**whole.values) if text.values else whole)
         if unusual := [key for key, value in self._config.values.items() if value and _UNUSUAL.search(key)]:
             raise InputError(f"it has {unusual[0]!r:.80}")
 
@@ -136,10 +136,10 @@ class _Reader:
         # What does not change a size is set to what the shared blocks accept.
         plain = {key: config.values[key] for key in config.values if key in _ALIASES or _is_size(key)}
         plain |= {"max_position_embeddings": _context(config), "hidden_act": "silu"}
-        b = Blueprint(replace(config, values=plain), self._name, dtype, Layout())
+        b = SpecBuilder(replace(config, values=plain), self._name, dtype, Layout())
         return b.model(self._layer(b, index, self._mlp(b, index, stretch)) for index in b.indices)
 
-    def _layer(self, b: Blueprint, index: int, mlp: Body) -> Layer:
+    def _layer(self, b: SpecBuilder, index: int, mlp: Body) -> Layer:
         kind = self._kind(b, index)
         if kind == "linear":
             return b.layer(index, _linear_attention(b, index), mlp)
@@ -152,7 +152,7 @@ class _Reader:
         gate = linear(b.at(index, "self_attn.q_proj"), b.heads * b.head_dim, b.hidden)
         return Layer((*layer.branches, Branch(layer.branches[0].norm, Projection(gate))))
 
-    def _kind(self, b: Blueprint, index: int) -> str:
+    def _kind(self, b: SpecBuilder, index: int) -> str:
         config = self._config
         if config.has("layer_types"):
             return str(config.entries("layer_types", len(b.indices)).choice(f"layer_types[{index}]", _KINDS))
@@ -163,7 +163,7 @@ class _Reader:
         slides = isinstance(pattern, int) and (index + 1) % config.count("sliding_window_pattern")
         return "sliding" if slides and config.flag("use_sliding_window", True) else "full"
 
-    def _mlp(self, b: Blueprint, index: int, stretch: float) -> Body:
+    def _mlp(self, b: SpecBuilder, index: int, stretch: float) -> Body:
         config = self._config
 
         def width(*keys: str) -> int:
@@ -200,7 +200,7 @@ def _context(config: Config) -> int:
         return config.count("max_position_embeddings")
 
 
-def _linear_attention(b: Blueprint, index: int) -> LinearAttention:
+def _linear_attention(b: SpecBuilder, index: int) -> LinearAttention:
     """A gated delta rule keeps a state of the same shape as lightning attention does."""
     config, at = b.config, b.at(index, "linear_attn")
     heads = config.count("linear_num_value_heads", b.heads, most=4096)

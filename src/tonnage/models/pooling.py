@@ -6,8 +6,8 @@ from tonnage.core.api.pooling_params import ACTIVATION_NAMES, PoolerConfig
 from tonnage.core.errors import InputError
 from tonnage.core.files.hub import UnreachableError
 from tonnage.core.files.model_files import ModelFiles
-from tonnage.core.jobs import Pooling
 from tonnage.core.options import Options
+from tonnage.core.sequences import Pooling
 from tonnage.models.common.config import Config
 from tonnage.models.families.table import FAMILIES, Family
 from tonnage.models.sentence_transformers import SentenceModel

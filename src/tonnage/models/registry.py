@@ -8,7 +8,7 @@ from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.files.safetensors_header import FLOAT_TYPES, stored_tensors
 from tonnage.core.options import FloatType, Options
 from tonnage.models.common import mistral_format
-from tonnage.models.common.builder import Blueprint, Layout
+from tonnage.models.common.builder import Layout, SpecBuilder
 from tonnage.models.common.config import Config
 from tonnage.models.common.image_processor import Processor
 from tonnage.models.config_files import config_filename, load_config, stated_dtype
@@ -50,10 +50,10 @@ def _described(files: ModelFiles, options: Options, config: Config, architecture
         raise InputError(f"--load-format mistral is for Mistral's models, not {architecture}: leave it out")
     layout = mistral_format.LAYOUT if family.has_mistral_format and _reads_consolidated(files, options) else Layout()
     dtype = options.dtype or stated_dtype(config) or _stored_dtype(files) or family.usual_dtype
-    spec = family.describe(blueprint := Blueprint(config, architecture, dtype, layout))
+    spec = family.describe(builder := SpecBuilder(config, architecture, dtype, layout))
     if family.tower and not options.language_model_only:
         processor = Processor.load(files, options.mm_processor_kwargs, options.max_image_pixels)
-        spec = replace(spec, tower=family.tower(blueprint, spec, processor))
+        spec = replace(spec, tower=family.tower(builder, spec, processor))
     return spec
 
 

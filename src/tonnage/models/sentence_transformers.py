@@ -9,7 +9,7 @@ from typing import NamedTuple, get_args
 from tonnage.core.errors import InputError
 from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.files.text_files import read_json
-from tonnage.core.jobs import Pooling
+from tonnage.core.sequences import Pooling
 from tonnage.models.common.config import Config
 from tonnage.spec.pooler import Dense, HeadActivation, Pooler, Similarity
 
@@ -93,7 +93,7 @@ class SentenceModel:
     def with_text_settings(self, pooler: Pooler) -> Pooler:
         """With what is done to a text before it is tokenized."""
         settings, name = self._settings, self._settings.values.get("default_prompt_name")
-        prompts = settings.section("prompts").assuming(query=None, document=None).values
+        prompts = settings.section("prompts").with_defaults(query=None, document=None).values
         if name is not None and not isinstance(prompts.get(str(name), 0), str | None):
             settings.refuse("default_prompt_name", "prompts has no text of that name")
         prompt = None if name is None else prompts[str(name)]
@@ -150,7 +150,7 @@ class SentenceModel:
         return self._config(filename)
 
     def _dense(self, module: _Module, inputs: int) -> Dense:
-        config = self._module_config(module).assuming(activation_function="Tanh")
+        config = self._module_config(module).with_defaults(activation_function="Tanh")
         config.require_only(_DENSE_KEYS)
         _require_whole_text(config)
         if config.count("in_features") != inputs:

@@ -13,7 +13,7 @@ import numpy as np
 
 _LENGTH = struct.Struct("<Q")
 _ARRAY_TYPES = ("int32", "float32")
-_MOST_INLINE_BYTES = 1024
+_MAX_INLINE_BYTES = 1024
 
 Message = tuple[bytes, ...]  # the JSON, then the images' files that it lists, which the sender does not copy
 
@@ -66,7 +66,7 @@ def encode(kind: str, content: object = None) -> Message:
     def written(value: Any) -> object:
         if dataclasses.is_dataclass(value):
             return [getattr(value, field.name) for field in dataclasses.fields(value)]
-        if isinstance(value, bytes) and len(value) > _MOST_INLINE_BYTES:
+        if isinstance(value, bytes) and len(value) > _MAX_INLINE_BYTES:
             files.append(value)
             return {"following": len(value)}
         fields = {"data": base64.b64encode(value).decode()}

@@ -30,7 +30,7 @@ def meet(host: str, port: int, listener: socket.socket | None) -> TCPStore:
     )
 
 
-class TorchLinks:
+class TorchCommunicator:
     def __init__(self, store: TCPStore, rank: int, parallel: Parallel, host: str, gpu: int | None) -> None:
         """`host` is the address at which the others reach this rank."""
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):

@@ -18,7 +18,7 @@ from tonnage.core.process import resident_bytes
 from tonnage.layers.peers import Peers
 from tonnage.parallel.channel import Channel, encode, listen_at
 from tonnage.planner.plan import Plan
-from tonnage.runner.batch import Batch, Outcome
+from tonnage.runner.batch import Batch, StepOutput
 from tonnage.runner.runner import Runner, Usage, open_weights
 from tonnage.spec.model import ModelSpec
 
@@ -58,21 +58,21 @@ class Rank:
             self._inbox.get()
 
     def _start(self, setup: Setup) -> Runner:
-        from tonnage.parallel.communicator import TorchLinks, meet  # takes seconds, so the pulse starts first
+        from tonnage.parallel.communicator import TorchCommunicator, meet  # takes seconds, so the pulse starts first
 
         source = open_weights(setup.files, setup.spec, setup.options)  # on another machine, perhaps a long download
         listener = listen_at(self._host) if self._rank == 0 else None
         self._channel.send(encode("address", listener and listener.getsockname()[:2]))
         _, (host, port) = self._inbox.get()  # the first rank's, which the engine passes on to all
         parallel = setup.plan.parallel
-        links = TorchLinks(meet(host, port, listener), self._rank, parallel, self._host, self._gpu)
+        links = TorchCommunicator(meet(host, port, listener), self._rank, parallel, self._host, self._gpu)
         stage, peers = setup.plan.stages[self._rank // parallel.tensor], Peers(self._rank, parallel.tensor, links)
         runner = Runner(source, setup.spec, stage, setup.options, self._advance, peers)
         self._channel.send(encode("ready", [runner.kernels, _usage(runner)]))
         return runner
 
     def _obey(self, runner: Runner) -> NoReturn:
-        unread: deque[Callable[[], Outcome]] = deque()
+        unread: deque[Callable[[], StepOutput]] = deque()
         while True:
             kind, content = self._inbox.get()
             if kind == "launch":

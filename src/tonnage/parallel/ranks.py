@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 from tonnage.core.process import finalize_in_this_process
 from tonnage.parallel.channel import Message, encode
-from tonnage.parallel.worker_monitor import Member, Roster
+from tonnage.parallel.worker_monitor import Member, WorkerMonitor
 from tonnage.planner.plan import Parallel
-from tonnage.runner.batch import Batch, Outcome
+from tonnage.runner.batch import Batch, StepOutput
 from tonnage.runner.runner import Usage
 
 _READ = encode("read")
@@ -22,7 +22,7 @@ class Ranks:
         self._ranks, self._machines = range(parallel.ranks), [member.machine for member in members]
         self._first_stage, self._pipelined = range(parallel.tensor), parallel.pipeline > 1
         self._sampler = parallel.ranks - parallel.tensor  # the first rank of the last stage
-        self._roster = roster = Roster(members, timeout_seconds, advance)
+        self._roster = roster = WorkerMonitor(members, timeout_seconds, advance)
         self.close = finalize_in_this_process(self, roster.stop)
         try:
             first_address, *_ = map(roster.hear, self._ranks)  # each answers when it is ready to meet the others
@@ -39,7 +39,7 @@ class Ranks:
     def failure(self) -> str | None:
         return str(self._roster.failure) if self._roster.failure else None
 
-    def launch(self, batch: Batch) -> Callable[[], Outcome]:
+    def launch(self, batch: Batch) -> Callable[[], StepOutput]:
         """The outcomes must be waited for in order."""
 
         @functools.cache
@@ -62,12 +62,12 @@ class Ranks:
         fullest = max(map(_total, by_machine.values()), key=lambda usage: usage.peak_host)
         return _total(self._usages)._replace(host=fullest.host, peak_host=fullest.peak_host)
 
-    def _wait(self) -> Outcome:
+    def _wait(self) -> StepOutput:
         if not self._pipelined:  # only now, so that a GPU has been given its next step before its rank waits
             self._tell_all(_READ)
         answers = [self._roster.hear(rank) for rank in self._ranks]
         self._usages = [Usage(*usage) for _, usage in answers]
-        return Outcome.joined([Outcome.from_lists(outcome) for outcome, _ in answers], self._sampler)
+        return StepOutput.joined([StepOutput.from_lists(outcome) for outcome, _ in answers], self._sampler)
 
     def _tell_all(self, message: Message) -> None:
         for rank in self._ranks:

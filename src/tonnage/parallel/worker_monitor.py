@@ -41,7 +41,7 @@ def rank_timeout_seconds() -> int:
     return int(asked)
 
 
-class Roster:
+class WorkerMonitor:
     def __init__(self, members: Sequence[Member], timeout_seconds: int, advance: Callable[[int], None]) -> None:
         """The ranks' progress in loading goes to `advance`."""
         self.started = False

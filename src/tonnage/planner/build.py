@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tonnage.core.sizes import format_bytes
-from tonnage.planner.candidate import Ledger
+from tonnage.planner.candidate import Candidate
 from tonnage.planner.memory.budgets import DEFAULT_GPU_SHARE
 from tonnage.planner.plan import Decision, Device, Host, ModelSummary, Plan, RankPlan, Spill
-from tonnage.planner.problem import Share
+from tonnage.planner.problem import ShardSizes
 from tonnage.planner.stages import Stage
 from tonnage.spec.kv_layout import PAGE_TOKENS
 from tonnage.spec.weights import FLOAT_BYTES, Matrix
 
 
-def summarize(whole: Share) -> ModelSummary:
+def summarize(whole: ShardSizes) -> ModelSummary:
     """All but the KV cache, which depends on the context."""
     spec, numbers = whole.spec, Counter[str]()
     for matrix in (weight for weight in spec.weights if isinstance(weight, Matrix)):
@@ -25,7 +25,7 @@ def summarize(whole: Share) -> ModelSummary:
     return ModelSummary(spec.architecture, spec.parameters, weight_bytes, 0, spec.dtype, quantization)
 
 
-def write_plan(ledger: Ledger, first_try: Ledger, model: ModelSummary) -> Plan:
+def write_plan(ledger: Candidate, first_try: Candidate, model: ModelSummary) -> Plan:
     problem, whole_cache = ledger.problem, ledger.problem.share.whole_cache
     kv_bytes = whole_cache.pages_for(ledger.context, ledger.chunk_tokens) * whole_cache.page_bytes
     devices = []
@@ -52,7 +52,7 @@ def write_plan(ledger: Ledger, first_try: Ledger, model: ModelSummary) -> Plan:
     )
 
 
-def _rank_plan(ledger: Ledger, stage: Stage) -> RankPlan:
+def _rank_plan(ledger: Candidate, stage: Stage) -> RankPlan:
     buffers = {"weights": stage.weight_bytes, "kv_cache": ledger.items(stage)["kv_cache"]}
     if ledger.host_pages:
         buffers["kv_host"] = ledger.host_pages * stage.cache.spilled_page_bytes
@@ -79,12 +79,12 @@ def _rank_plan(ledger: Ledger, stage: Stage) -> RankPlan:
     )
 
 
-def _need(ledger: Ledger) -> str:
+def _need(ledger: Candidate) -> str:
     each = " on each device" if ledger.problem.parallel.ranks > 1 else ""
     return f"{ledger.context:,} tokens need {format_bytes(ledger.context_pages * ledger.page_bytes)} of KV cache{each}"
 
 
-def _refusal(ledger: Ledger) -> str | None:
+def _refusal(ledger: Candidate) -> str | None:
     problem, options, disk = ledger.problem, ledger.problem.options, ledger.problem.hardware.disk
     device, pool = "the GPU" if problem.on_gpu else "memory", format_bytes(ledger.pool_pages * ledger.page_bytes)
     if ledger.shortfall_bytes:
@@ -119,7 +119,7 @@ def _refusal(ledger: Ledger) -> str | None:
     return f"{_need(ledger)}; {device} has {pool} for it, and {reason}"
 
 
-def _decisions(ledger: Ledger, first: Ledger, devices: list[Device]) -> Iterator[Decision]:
+def _decisions(ledger: Candidate, first: Candidate, devices: list[Device]) -> Iterator[Decision]:
     problem, options = ledger.problem, ledger.problem.options
     if extra := max(d.budget_bytes - room.budget_bytes for d, room in zip(devices, problem.rooms, strict=True)):
         why = f"{_need(ledger)}, which takes {format_bytes(extra)} more than {DEFAULT_GPU_SHARE} of the GPU"

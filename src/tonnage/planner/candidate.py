@@ -39,7 +39,7 @@ class Overrun(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Ledger:
+class Candidate:
     problem: Problem
     context: int
     chunk_tokens: int

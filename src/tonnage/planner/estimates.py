@@ -1,7 +1,7 @@
 """What a layout can serve: how many requests at once, and how fast memory lets one of them decode."""
 
 from tonnage.core.sizes import KIB
-from tonnage.planner.candidate import Ledger
+from tonnage.planner.candidate import Candidate
 from tonnage.planner.hardware.gpus import recognize_gpu
 from tonnage.planner.plan import Concurrency, DecodeSpeed
 from tonnage.spec.model import Layer, Moe
@@ -12,7 +12,7 @@ _LENGTHS = (4 * KIB, 32 * KIB)
 _HOST_RATE, _DISK_RATE = 25e9, 3e9
 
 
-def concurrency(ledger: Ledger) -> tuple[Concurrency, ...]:
+def concurrency(ledger: Candidate) -> tuple[Concurrency, ...]:
     """Of requests that lie wholly in the pool, and share no prefix."""
     lengths = [*(tokens for tokens in _LENGTHS if tokens < ledger.context), ledger.context]
     most = 0 if ledger.shortfall_bytes else ledger.step.sequences
@@ -24,7 +24,7 @@ def concurrency(ledger: Ledger) -> tuple[Concurrency, ...]:
     return tuple(Concurrency(tokens, requests(tokens)) for tokens in lengths)
 
 
-def decode_speeds(ledger: Ledger) -> tuple[DecodeSpeed, ...]:
+def decode_speeds(ledger: Candidate) -> tuple[DecodeSpeed, ...]:
     """A step of one request reads the weights that its token uses, and its whole cache. Nothing else is counted."""
     problem = ledger.problem
     cards = problem.hardware.gpus[: problem.parallel.ranks]
@@ -47,7 +47,7 @@ def decode_speeds(ledger: Ledger) -> tuple[DecodeSpeed, ...]:
     return tuple(map(speed, sorted(lengths)))
 
 
-def _idle_bytes(ledger: Ledger, layer: Layer) -> int:
+def _idle_bytes(ledger: Candidate, layer: Layer) -> int:
     """Of the experts that a token does not choose."""
     dtype, idle = ledger.problem.share.spec.dtype, 0
     for moe in (branch.body for branch in layer.branches if isinstance(branch.body, Moe)):

@@ -10,12 +10,12 @@ from tonnage.core.errors import InputError
 from tonnage.core.options import FloatType, KvType, Options
 from tonnage.models.quantization.apply import quantized_while_loading
 from tonnage.planner.build import summarize, write_plan
-from tonnage.planner.candidate import MIN_POOL_TOKENS, Ledger
+from tonnage.planner.candidate import MIN_POOL_TOKENS, Candidate
 from tonnage.planner.estimates import concurrency, decode_speeds
 from tonnage.planner.hardware.detect import Hardware
 from tonnage.planner.plan import ModelSummary, Parallel, Plan
 from tonnage.planner.precision import as_run_on
-from tonnage.planner.problem import Problem, Share
+from tonnage.planner.problem import Problem, ShardSizes
 from tonnage.planner.remedies import Remedies
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.sharding import CannotShardError
@@ -46,8 +46,8 @@ class _Model:
         self.spec = spec
         self.share = functools.cache(self._share)
 
-    def _share(self, tensor: int, kv_dtype: KvType | None) -> Share:
-        return Share(self.spec, tensor, kv_dtype or self.spec.dtype)
+    def _share(self, tensor: int, kv_dtype: KvType | None) -> ShardSizes:
+        return ShardSizes(self.spec, tensor, kv_dtype or self.spec.dtype)
 
     @functools.cached_property
     def summary(self) -> ModelSummary:
@@ -110,7 +110,7 @@ class Planner:
         return self._models[key]
 
 
-def _with_estimates(plan: Plan, ledger: Ledger) -> Plan:
+def _with_estimates(plan: Plan, ledger: Candidate) -> Plan:
     return replace(plan, concurrency=concurrency(ledger), decode=decode_speeds(ledger)) if plan.fits else plan
 
 
@@ -118,7 +118,7 @@ class _Ladder:
     def __init__(self, model: _Model, hardware: Hardware, options: Options) -> None:
         self._model, self._spec, self._hardware, self._options = model, model.spec, hardware, options
 
-    def write(self, ledger: Ledger) -> Plan:
+    def write(self, ledger: Candidate) -> Plan:
         return write_plan(ledger, _first_try(ledger.problem, ledger.context), self._model.summary)
 
     def context(self) -> int:
@@ -141,11 +141,11 @@ class _Ladder:
             )
         return asked
 
-    def holding(self, context: int) -> Ledger | None:
+    def holding(self, context: int) -> Candidate | None:
         """The first layout whose devices hold the context by themselves."""
         return next((ledger for ledger in self._layouts(context) if ledger.holds_context), None)
 
-    def climb(self, context: int) -> Ledger:
+    def climb(self, context: int) -> Candidate:
         tried = []
         for ledger in self._layouts(context):
             if ledger.holds_context:
@@ -154,7 +154,7 @@ class _Ladder:
         # A small card among the others can make all the GPUs worse than the first alone.
         return max(reversed(tried), key=lambda ledger: self.write(ledger).merit) if tried[1:] else tried[0]
 
-    def _layouts(self, context: int) -> Iterator[Ledger]:
+    def _layouts(self, context: int) -> Iterator[Candidate]:
         options, gpus = self._options, len(self._hardware.gpus)
         yield _make_room(_first_try(self._problem(self._asked_layout()), context))
         if gpus > 1 and not (options.tensor_parallel_size or options.pipeline_parallel_size):
@@ -199,7 +199,7 @@ def _chunk_tokens(problem: Problem) -> _Size:
     return _GPU_CHUNK_TOKENS if problem.on_gpu else _CPU_CHUNK_TOKENS
 
 
-def _first_try(problem: Problem, context: int) -> Ledger:
+def _first_try(problem: Problem, context: int) -> Candidate:
     """The layout that the user asked for, before any rung."""
     options, spec = problem.options, problem.share.spec
     chunk_tokens = options.max_num_batched_tokens or _chunk_tokens(problem).first_try
@@ -207,7 +207,7 @@ def _first_try(problem: Problem, context: int) -> Ledger:
     tiers = options.kv_disk_bytes or (
         options.kv_host_bytes and (problem.ram_is_a_tier or options.kv_cache_memory_bytes)
     )
-    return Ledger(
+    return Candidate(
         problem,
         context,
         chunk_tokens=min(max(chunk_tokens, 0 if spec.causal else context), context * options.max_num_seqs),
@@ -216,13 +216,13 @@ def _first_try(problem: Problem, context: int) -> Ledger:
     )
 
 
-def _make_room(ledger: Ledger) -> Ledger:
+def _make_room(ledger: Candidate) -> Candidate:
     """The rungs that free memory on the devices at hand."""
     problem, least_chunk = ledger.problem, _chunk_tokens(ledger.problem).floor
     if not problem.share.spec.causal:
         least_chunk = max(least_chunk, ledger.context)
 
-    def is_enough(ledger: Ledger) -> bool:
+    def is_enough(ledger: Candidate) -> bool:
         """With a pool of fixed size, freeing memory helps only while the whole is over the budget."""
         fixed = problem.options.kv_cache_memory_bytes is not None
         return ledger.shortfall_bytes == 0 if fixed else ledger.holds_context
@@ -239,7 +239,7 @@ def _make_room(ledger: Ledger) -> Ledger:
     return next(filter(is_enough, rungs)) if is_enough(rungs[-1]) else rungs[-1]
 
 
-def _use_lower_tiers(ledger: Ledger) -> Ledger:
+def _use_lower_tiers(ledger: Candidate) -> Candidate:
     """The last rungs: spill KV, and stream weights."""
     if ledger.pool_pages < ledger.context_pages and ledger.context_pages > ledger.least_pool_pages:
         spilling = _make_room(replace(ledger, spills=True))
@@ -254,5 +254,5 @@ def _use_lower_tiers(ledger: Ledger) -> Ledger:
     return _stream_if_short(ledger)
 
 
-def _stream_if_short(ledger: Ledger) -> Ledger:
+def _stream_if_short(ledger: Candidate) -> Candidate:
     return replace(ledger, least_pool=True) if ledger.shortfall_bytes else ledger

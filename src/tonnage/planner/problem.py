@@ -5,7 +5,7 @@ from tonnage.core.sizes import KIB, MIB
 from tonnage.planner.hardware.detect import Hardware
 from tonnage.planner.memory import allowances
 from tonnage.planner.memory.activations import Activations
-from tonnage.planner.memory.budgets import Room, default_pool_bytes, gpu_room, host_budget_bytes
+from tonnage.planner.memory.budgets import DeviceBudget, default_pool_bytes, gpu_room, host_budget_bytes
 from tonnage.planner.memory.tower import decoding_bytes, tower_bytes
 from tonnage.planner.plan import Parallel
 from tonnage.spec.kv_layout import CacheLayout, lay_out_cache
@@ -18,7 +18,7 @@ from tonnage.spec.weights import Matrix
 _LOAD_BUFFER_BYTES = 4 * MIB
 
 
-class Share:
+class ShardSizes:
     """The sizes of the largest tensor-parallel share of a model."""
 
     def __init__(self, whole: ModelSpec, tensor: int, kv_dtype: KvType) -> None:
@@ -39,7 +39,7 @@ class Share:
 
 
 class Problem:
-    def __init__(self, share: Share, hardware: Hardware, options: Options, parallel: Parallel) -> None:
+    def __init__(self, share: ShardSizes, hardware: Hardware, options: Options, parallel: Parallel) -> None:
         self.share, self.hardware, self.options, self.parallel = share, hardware, options, parallel
         self.on_gpu = bool(hardware.gpus)
         self.threads = max(1, hardware.threads * hardware.nodes // parallel.ranks)
@@ -69,14 +69,14 @@ class Problem:
             self.rooms = [gpu_room(gpu, options, nccl_bytes) for gpu in hardware.gpus[: parallel.ranks]]
         else:
             budget = (self.host_budget_bytes - self.server_bytes) // self.ranks_on_host
-            self.rooms = [Room("cpu", budget, budget, self.rank_process_bytes)] * parallel.ranks
+            self.rooms = [DeviceBudget("cpu", budget, budget, self.rank_process_bytes)] * parallel.ranks
 
     @property
     def ranks_on_host(self) -> int:
         return min(self.parallel.ranks, self.hardware.most_ranks_on_node or self.parallel.ranks)
 
-    def stage_room(self, stage: int) -> Room:
+    def stage_room(self, stage: int) -> DeviceBudget:
         """A stage's ranks hold equal shares, so the smallest of them counts."""
         tensor = self.parallel.tensor
         names, budgets, ceilings, runtimes = zip(*self.rooms[stage * tensor : (stage + 1) * tensor], strict=True)
-        return Room(names[0], min(budgets), min(ceilings), max(runtimes))
+        return DeviceBudget(names[0], min(budgets), min(ceilings), max(runtimes))

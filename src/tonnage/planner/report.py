@@ -5,7 +5,7 @@ from itertools import accumulate, groupby, pairwise
 
 from tonnage.core.sizes import GIB, format_bytes
 from tonnage.core.terminal import printable, wrapped
-from tonnage.planner.hardware.gpus import MOST_GPUS, why_unsupported
+from tonnage.planner.hardware.gpus import MAX_GPUS, why_unsupported
 from tonnage.planner.plan import AMPLE_BYTES, Device, ModelSummary, Plan
 from tonnage.planner.sizing import GPUS_PER_MACHINE, Sizing
 
@@ -62,7 +62,7 @@ def render_sizing(sizing: Sizing, name: str, obstacles: Sequence[str] = ()) -> s
         lines.append(f"{line}{len(plan.devices):>7}  {layout:<15}{plan.pool_tokens:>11,}{speed:>10}")
     notes = ["tokens/s: an estimate of the most that bandwidth allows one short request"]
     if any(plan is None for _, plan in rows):
-        notes.append(f"-: no count up to {MOST_GPUS} will do")
+        notes.append(f"-: no count up to {MAX_GPUS} will do")
     if any(plan and len(plan.devices) > GPUS_PER_MACHINE for _, plan in rows):
         notes.append(f"count: over {GPUS_PER_MACHINE} takes several machines")
     notes.append("Laptops are left out; name one like --gpu '4070 Laptop'")

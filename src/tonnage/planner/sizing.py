@@ -10,7 +10,7 @@ from tonnage.core.options import Options
 from tonnage.core.sizes import ceil_div
 from tonnage.planner.hardware.cards import CARDS
 from tonnage.planner.hardware.detect import Disk, Gpu, Hardware, less_margin
-from tonnage.planner.hardware.gpus import CATALOGUE, MOST_GPUS, why_unsupported
+from tonnage.planner.hardware.gpus import CATALOGUE, MAX_GPUS, why_unsupported
 from tonnage.planner.ladder import Planner
 from tonnage.planner.plan import AMPLE_BYTES, ModelSummary, Option, Plan
 from tonnage.planner.precision import as_run_on
@@ -107,7 +107,7 @@ def _size_like_gpus(spec: ModelSpec, gpus: Sequence[Gpu], options: Options) -> I
 
 
 def _fewest(planner: Planner, gpu: Gpu, options: Options, least: int) -> Plan | None:
-    for count in range(max(least, planner.least_bytes(options) // gpu.total_bytes), MOST_GPUS + 1):
+    for count in range(max(least, planner.least_bytes(options) // gpu.total_bytes), MAX_GPUS + 1):
         if plan := planner.resident_plan(described_machines([gpu] * count, options), options):
             return plan if len(plan.devices) == count else None  # fewer would do, but for the user's own flags
     return None

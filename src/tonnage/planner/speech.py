@@ -31,11 +31,11 @@ from tonnage.spec.weights import FLOAT_BYTES
 DECODER_HEAP_BYTES = 64 * MIB
 _DECODER_BYTES = DECODER_HEAP_BYTES + 80 * MIB
 # Windows share the reading of the decoder's weights, but each has a long cache of its own.
-_MOST_CPU_WINDOWS, _MOST_GPU_WINDOWS = 8, 32
-_LEAST_RESERVE_BYTES, _WANTED_RESERVE_BYTES = 48 * MIB, 224 * MIB  # uploads of about 10 and 54 MiB
+_MAX_CPU_WINDOWS, _MAX_GPU_WINDOWS = 8, 32
+_MIN_RESERVE_BYTES, _WANTED_RESERVE_BYTES = 48 * MIB, 224 * MIB  # uploads of about 10 and 54 MiB
 _SPECTROGRAM_BYTES = 24 * MIB  # a window as floats, its frames, and their transform
 _WIDENING_BYTES = 8 * MIB  # for loading weights, and for 16-bit ones on their way into a product
-_LEAST_CONTEXT = 16
+_MIN_CONTEXT = 16
 
 
 def plan_speech(spec: WhisperSpec, hardware: Hardware, options: Options) -> Plan:
@@ -93,14 +93,14 @@ class _Fit:
 
     def plan(self) -> Plan:
         spec, gpu, pool_bytes = self._spec, self._gpu, self._options.kv_cache_memory_bytes
-        most = min(self._options.max_num_seqs, _MOST_GPU_WINDOWS if gpu else _MOST_CPU_WINDOWS)
+        most = min(self._options.max_num_seqs, _MAX_GPU_WINDOWS if gpu else _MAX_CPU_WINDOWS)
         if pool_bytes is not None:
             most = min(self._options.max_num_seqs, pool_bytes // self._slot_bytes, WINDOW_POSITIONS)
         counts = range(most, 0, -1) if pool_bytes is None else [most]
         slots = next((count for count in counts if not self._refusal(count)), counts[-1])
         refusal, items = self._refusal(slots), self._items(slots)
         spare_bytes = max(0, self._host_room(slots) - self._host_bytes(slots))
-        reserve_bytes = max(_LEAST_RESERVE_BYTES, min(_WANTED_RESERVE_BYTES, spare_bytes))
+        reserve_bytes = max(_MIN_RESERVE_BYTES, min(_WANTED_RESERVE_BYTES, spare_bytes))
         budget = self._room.budget_bytes if self._room else self._host_budget
         why = f"memory is short, and each window's cache takes {format_bytes(self._slot_bytes)}"
         fewer = Decision("fewer_windows", why, f"{slots} of them run at once, not {most}; results are the same")
@@ -132,7 +132,7 @@ class _Fit:
     def _refusal(self, slots: int) -> str | None:
         if not slots:
             return f"a window needs {format_bytes(self._slot_bytes)} of cache, more than --kv-cache-memory-bytes gives"
-        needs = [(self._host_bytes(slots) + _LEAST_RESERVE_BYTES, self._host_room(slots), "host memory")]
+        needs = [(self._host_bytes(slots) + _MIN_RESERVE_BYTES, self._host_room(slots), "host memory")]
         if self._room:
             needs.insert(0, (sum(self._items(slots).values()), self._room.budget_bytes, "GPU memory"))
         windows = "one window" if slots == 1 else f"{slots} windows"
@@ -209,9 +209,9 @@ class _Fit:
 def _context(spec: WhisperSpec, options: Options) -> int:
     if not isinstance(asked := options.max_model_len, int):
         return spec.max_context
-    if not _LEAST_CONTEXT <= asked <= spec.max_context:
+    if not _MIN_CONTEXT <= asked <= spec.max_context:
         raise InputError(
-            f"--max-model-len is {asked}, and this model takes from {_LEAST_CONTEXT} to {spec.max_context} tokens for "
+            f"--max-model-len is {asked}, and this model takes from {_MIN_CONTEXT} to {spec.max_context} tokens for "
             "each 30 s of audio: leave it out",
             "max_model_len",
         )

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
-from tonnage.planner.memory.budgets import Room
-from tonnage.planner.problem import Share
+from tonnage.planner.memory.budgets import DeviceBudget
+from tonnage.planner.problem import ShardSizes
 from tonnage.spec.kv_layout import CacheLayout
 
 
 @dataclass(frozen=True)
 class Stage:
-    share: Share
-    room: Room
+    share: ShardSizes
+    room: DeviceBudget
     layers: range
     cache: CacheLayout  # this stage's share of each page
     embedding_resident: bool
@@ -59,7 +59,7 @@ class Stage:
         return sum(self.fixed_items.values())
 
 
-def end_bytes(share: Share, first: bool, last: bool, embedding_resident: bool) -> int:
+def end_bytes(share: ShardSizes, first: bool, last: bool, embedding_resident: bool) -> int:
     """The first stage holds the embedding and the last the head; tied, and in one stage, they are one table."""
     own_table = first and embedding_resident and not (last and share.spec.tied)
     return own_table * share.embedding_bytes + first * share.added_embedding_bytes + last * share.head_bytes
@@ -82,7 +82,7 @@ def balance(layer_bytes: Sequence[int], rooms_bytes: Sequence[int]) -> list[rang
     return cut(bisect_left(range(enough), True, key=lambda n: cut(n)[-1].stop == len(layer_bytes)))
 
 
-def cut_for_pool(share: Share, layer_bytes: Sequence[int], rooms_bytes: Sequence[int]) -> list[range] | None:
+def cut_for_pool(share: ShardSizes, layer_bytes: Sequence[int], rooms_bytes: Sequence[int]) -> list[range] | None:
     """Cut the layers into one run for each room, so that as many pages as can be fit beside them in every room."""
     count, cache = len(layer_bytes), share.whole_cache.share(share.spec, range(len(layer_bytes)))
     ends = [0, *accumulate(layer_bytes)]

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tonnage.core.jobs import Adapter, PlacedImage, TokenLogprobs
-from tonnage.kernels.interface import Draw
+from tonnage.core.sequences import Adapter, PlacedImage, TokenLogprobs
+from tonnage.kernels.interface import SampleRequest
 from tonnage.runner.sampling import next_draw
 from tonnage.scheduler.pages import DEVICE, Move
-from tonnage.scheduler.scheduler import Step, Work
-from tonnage.scheduler.sequence import Request, Table
+from tonnage.scheduler.scheduler import ScheduledSeq, Step
+from tonnage.scheduler.sequence import PageTable, Request
 from tonnage.spec.model import ModelSpec
 
 Spilled = list[tuple[int, int, int]]  # the tier, slot and number of each page of a table that is off the device
@@ -51,7 +51,7 @@ class Batch(NamedTuple):
     adapters: list[Adapter | None]  # by span, if the model takes any
     second_texts: list[int | None]  # by span, if the model tells them apart
     result_rows: list[int]  # those whose logits are wanted, or whose final states
-    draws: Iterable[Draw]  # one for each row of logits. Some are large, so each is made when it is needed.
+    draws: Iterable[SampleRequest]  # one for each row of logits. Some are large, so each is made when it is needed.
 
     @classmethod
     def from_lists(cls, fields: list[Any]) -> Self:
@@ -63,7 +63,7 @@ class Batch(NamedTuple):
             moves=list(map(PageCopy._make, batch.moves)),
             images=[ImageRows(span, PlacedImage(*image), *rows) for span, image, *rows in images],
             adapters=[adapter and Adapter(*adapter) for adapter in adapters],
-            draws=map(Draw._make, batch.draws),
+            draws=map(SampleRequest._make, batch.draws),
         )
 
 
@@ -74,7 +74,7 @@ class Failure(NamedTuple):
     why: str
 
 
-class Outcome(NamedTuple):
+class StepOutput(NamedTuple):
     results: list[TokenLogprobs]  # one for each draw
     states: NDArray[np.float32] | None  # in their place, from a pooling model
     lost_moves: list[Failure]
@@ -135,11 +135,11 @@ def write_batch(step: Step, fed: Mapping[Request, int], spec: ModelSpec) -> tupl
     ), shares
 
 
-def spilled_pages(table: Table) -> Spilled:
+def spilled_pages(table: PageTable) -> Spilled:
     return sorted((page.tier, page.slot, n) for n, page in enumerate(table.pages, table.first) if page.tier != DEVICE)
 
 
-def _images(work: list[Work], spans: list[tuple[int, int, int]], token: int) -> Iterator[ImageRows]:
+def _images(work: list[ScheduledSeq], spans: list[tuple[int, int, int]], token: int) -> Iterator[ImageRows]:
     for span, (request, start, rows) in enumerate(work):
         tokens, shift = request.tokens, spans[span][0] - start
         for image in request.images_in(start, rows):
@@ -155,7 +155,7 @@ def _positions(request: Request, start: int, end: int) -> Sequence[int]:
     return [*range(max(start, unreported.start), min(end, unreported.stop)), *drawn] if unreported else drawn
 
 
-def _draw(request: Request, position: int, vocab_size: int) -> Draw:
+def _draw(request: Request, position: int, vocab_size: int) -> SampleRequest:
     if position in request.unreported:
-        return Draw(request.tokens[position + 1], min(request.job.sampling.prompt_logprobs or 0, vocab_size))
+        return SampleRequest(request.tokens[position + 1], min(request.job.sampling.prompt_logprobs or 0, vocab_size))
     return next_draw(request, position + 1, vocab_size)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tonnage.core.errors import TonnageError
-from tonnage.core.jobs import PlacedImage
+from tonnage.core.sequences import PlacedImage
 from tonnage.kernels.interface import Backend, Tensor
 from tonnage.planner.plan import RankPlan
 from tonnage.runner.batch import Failure, ImageRows

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from tonnage.core.jobs import TokenLogprobs
-from tonnage.kernels.interface import Backend, Draw, StepSize, Tensor
+from tonnage.core.sequences import TokenLogprobs
+from tonnage.kernels.interface import Backend, SampleRequest, StepSize, Tensor
 from tonnage.layers.graph_builder import Weights
 from tonnage.layers.peers import Peers
 from tonnage.planner.plan import RankPlan
@@ -14,7 +14,7 @@ from tonnage.spec.model import ModelSpec
 from tonnage.spec.sharding import vocabulary_share
 
 
-class Head:
+class LogitsProcessor:
     def __init__(
         self, spec: ModelSpec, plan: RankPlan, backend: Backend, weights: Weights, hidden: Tensor, peers: Peers | None
     ) -> None:
@@ -35,9 +35,9 @@ class Head:
         matrix, norm = weights.matrices[spec.head], weights.norm(spec.final_norm)
         self._product.linear(selection[:1], out, hidden, matrix, select=selection[1:], norm=norm, cap=spec.logit_cap)
         self._product.prepare([])
-        backend.sample(self._logits, [Draw()], self._drawn)()  # so that no request waits for it to compile
+        backend.sample(self._logits, [SampleRequest()], self._drawn)()  # so that no request waits for it to compile
 
-    def launch(self, logit_rows: list[int], draws: Iterable[Draw]) -> list[Callable[[], list[TokenLogprobs]]]:
+    def launch(self, logit_rows: list[int], draws: Iterable[SampleRequest]) -> list[Callable[[], list[TokenLogprobs]]]:
         """Returns the functions that wait for the results, in order."""
         backend, selection, draws, reads = self._backend, self._selection.host.view(np.int32), iter(draws), []
         for first in range(0, len(logit_rows), self._rows):

@@ -9,7 +9,7 @@ import numpy as np
 from tonnage.core.errors import InputError, TonnageError
 from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.files.safetensors_header import FLOAT_TYPES
-from tonnage.core.jobs import Adapter
+from tonnage.core.sequences import Adapter
 from tonnage.kernels.interface import Backend, PackedMatrix
 from tonnage.models.peft import PeftAdapter, read_adapter
 from tonnage.planner.plan import RankPlan

@@ -11,7 +11,7 @@ from tonnage.planner.plan import RankPlan
 from tonnage.runner.batch import Batch
 
 
-class Descriptor:
+class BatchMetadata:
     def __init__(self, plan: RankPlan, backend: Backend) -> None:
         self._backend = backend
         self._mirror = backend.mirror(plan.buffers["step"])

@@ -14,13 +14,13 @@ from tonnage.layers.decoder import Decoder
 from tonnage.layers.graph_builder import ImagesNeeded, Memory, Pause, SpilledPagesNeeded, Tail, WeightsNeeded
 from tonnage.layers.peers import Peers
 from tonnage.planner.plan import RankPlan
-from tonnage.runner.batch import Batch, Failure, Outcome
+from tonnage.runner.batch import Batch, Failure, StepOutput
 from tonnage.runner.images import load_encoder, write_images
 from tonnage.runner.loader.checkpoint import Checkpoint, RandomWeights, TensorSource
 from tonnage.runner.loader.weights import Loader
-from tonnage.runner.logits import Head
+from tonnage.runner.logits import LogitsProcessor
 from tonnage.runner.lora import Adapters
-from tonnage.runner.metadata import Descriptor
+from tonnage.runner.metadata import BatchMetadata
 from tonnage.runner.offload.kv_tiers import Tiers
 from tonnage.runner.offload.weight_stream import WeightStream
 from tonnage.runner.pooling import States
@@ -78,12 +78,12 @@ class Runner:
                 self._adapters = Adapters(whole, spec, plan, backend)
                 weights.matrices.update(self._adapters.matrices)
 
-            self._descriptor = Descriptor(plan, backend)
+            self._descriptor = BatchMetadata(plan, backend)
             memory = Memory(pool, self._descriptor.fields, self._tiers.staged if self._tiers else None)
             self._decoder = decoder = Decoder(spec, plan, backend, weights, memory, sharers)
             self._is_last = plan.layers.stop == len(spec.layers)
             if self._is_last and not spec.pooler:
-                self._head = Head(spec, plan, backend, weights, decoder.hidden, sharers)
+                self._head = LogitsProcessor(spec, plan, backend, weights, decoder.hidden, sharers)
             elif self._is_last and not (peers and peers.share):
                 self._states = States(spec, backend, weights, memory.step["rows"], decoder.hidden)
             # On a GPU, the copies that narrowing takes would cost what it saves.
@@ -93,7 +93,7 @@ class Runner:
             self._prepare()
             self._resources = resources.pop_all()
 
-    def launch(self, batch: Batch) -> Callable[[], Outcome]:
+    def launch(self, batch: Batch) -> Callable[[], StepOutput]:
         """Returns a function that waits for the outcome. Even if a read fails, the peers are not left waiting."""
         peers, hidden = self._peers, self._decoder.hidden[: len(batch.tokens)]
         lost = self._tiers.move(batch.moves) if self._tiers else []
@@ -110,7 +110,7 @@ class Runner:
         rows = list(range(len(batch.result_rows))) if narrows else batch.result_rows
         reads = self._head.launch(rows, batch.draws) if self._head else []
         states = self._states.launch(rows) if self._states and rows else lambda: None
-        return lambda: Outcome([result for read in reads for result in read()], states(), lost, failed, error)
+        return lambda: StepOutput([result for read in reads for result in read()], states(), lost, failed, error)
 
     def usage(self) -> Usage:
         spilled = (self._tiers.written_bytes, self._tiers.read_bytes) if self._tiers else (0, 0)

@@ -5,13 +5,13 @@ from hashlib import blake2b
 
 import numpy as np
 
-from tonnage.kernels.interface import Draw
+from tonnage.kernels.interface import SampleRequest
 from tonnage.scheduler.sequence import Request
 
 _FLOAT32_RANGE = (1e-30, 1e30)  # keeps a divisor from becoming zero or infinite
 
 
-def next_draw(request: Request, length: int, vocab_size: int) -> Draw:
+def next_draw(request: Request, length: int, vocab_size: int) -> SampleRequest:
     """For the token after the request's first `length`, which may end in drafts."""
     sampling, prompt_tokens = request.job.sampling, len(request.job.prompt)
     generated = length - prompt_tokens
@@ -22,7 +22,7 @@ def next_draw(request: Request, length: int, vocab_size: int) -> Draw:
         if len(start) <= generated and request.tokens[length - len(start) : length].tolist() == start:
             bias[last] = -math.inf
     allowed = np.array(sampling.allowed_token_ids, np.int32) if sampling.allowed_token_ids else None
-    return Draw(
+    return SampleRequest(
         top_count=-1 if sampling.logprobs is None else min(sampling.logprobs, vocab_size),
         uniform=uniform(sampling.seed, generated) if sampling.temperature else 0.0,
         temperature=sampling.temperature and _representable(sampling.temperature),

@@ -6,13 +6,13 @@ Both pin their state. A state sums up every token so far and cannot be wound bac
 
 from tonnage.core.sizes import ceil_div
 from tonnage.scheduler.limits import Limits
-from tonnage.scheduler.pages import Page, PageStore
-from tonnage.scheduler.sequence import Request, Table, first_page_needed
+from tonnage.scheduler.pages import Page, PagePool
+from tonnage.scheduler.sequence import PageTable, Request, first_page_needed
 from tonnage.spec.kv_layout import PAGE_TOKENS, pages_at_most
 
 
-class Tables:
-    def __init__(self, store: PageStore, limits: Limits) -> None:
+class KVCacheManager:
+    def __init__(self, store: PagePool, limits: Limits) -> None:
         self.store, self.windows = store, limits.windows
         self._chunk_tokens, self._state_pages = limits.chunk_tokens, limits.state_pages
         self.caching = limits.prefix_caching and not limits.state_pages
@@ -30,7 +30,7 @@ class Tables:
             request.key(group, pages - 1) in self.store.index for group in full_groups
         )
 
-    def find_prefix(self, request: Request) -> list[Table]:
+    def find_prefix(self, request: Request) -> list[PageTable]:
         """The tables of the longest cached prefix. A window needs only its last pages to be there."""
         index, best = self.store.index, 0
         last_missing = [-1] * len(self.windows)
@@ -45,11 +45,11 @@ class Tables:
                 break
         firsts = [first_page_needed(window, best * PAGE_TOKENS) for window in self.windows]
         return [
-            Table(first, [index[request.key(group, number)] for number in range(first, best)])
+            PageTable(first, [index[request.key(group, number)] for number in range(first, best)])
             for group, first in enumerate(firsts)
         ]
 
-    def attach(self, request: Request, prefix: list[Table], *, spilled: bool) -> None:
+    def attach(self, request: Request, prefix: list[PageTable], *, spilled: bool) -> None:
         request.tables, request.spilled = prefix, spilled
         request.scheduled = request.computed = prefix[0].end * PAGE_TOKENS
         for page in request.pages():

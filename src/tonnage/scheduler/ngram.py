@@ -16,11 +16,11 @@ _HIT_WEIGHT = 0.2
 # On a CPU, the first rows of a step share its wait for the weights, and each adds about 7% to its time. A later row
 # adds 20%, to a step that already yields three tokens or more. A spilled step waits for its pages, so all are cheap.
 _CHEAP_ROWS = 4
-_LEAST_CHANCE_CHEAP, _LEAST_CHANCE_DEAR = 0.3, 0.7
+_MIN_CHANCE_CHEAP, _MIN_CHANCE_DEAR = 0.3, 0.7
 _FULL_STEP_ROWS = 8
 
 
-class Drafter:
+class NgramProposer:
     def __init__(self, speculation: Speculation) -> None:
         self._most = speculation.num_speculative_tokens
         longest, shortest = speculation.prompt_lookup_max, speculation.prompt_lookup_min
@@ -36,7 +36,7 @@ class Drafter:
         drafts: list[int] = []
         while source and len(drafts) < min(self._most, request.max_length - len(tokens) - 1):
             cheap = request.spilled or step_rows + len(drafts) < _CHEAP_ROWS
-            if request.echo.hit_rate ** (len(drafts) + 1) < (_LEAST_CHANCE_CHEAP if cheap else _LEAST_CHANCE_DEAR):
+            if request.echo.hit_rate ** (len(drafts) + 1) < (_MIN_CHANCE_CHEAP if cheap else _MIN_CHANCE_DEAR):
                 break
             drafts.append(tokens[source + len(drafts) % (len(tokens) - source)])  # past the end, the text loops
         return drafts

@@ -61,7 +61,7 @@ class Tier:
         heapq.heappush(self._returned, slot)
 
 
-class PageStore:
+class PagePool:
     def __init__(self, device_pages: int, host_pages: int, disk_pages: int) -> None:
         self.tiers = (Tier(device_pages), Tier(host_pages), Tier(disk_pages))
         self.device = self.tiers[DEVICE]

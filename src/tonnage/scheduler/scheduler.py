@@ -16,14 +16,14 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
-from tonnage.core.jobs import Job
+from tonnage.core.sequences import SequenceInput
 from tonnage.core.sizes import ceil_div
 from tonnage.scheduler.budget import TokenBudget
-from tonnage.scheduler.kv_cache_manager import Tables
+from tonnage.scheduler.kv_cache_manager import KVCacheManager
 from tonnage.scheduler.limits import Limits
-from tonnage.scheduler.ngram import Drafter
-from tonnage.scheduler.pages import DEVICE, Move, Page, PageStore
-from tonnage.scheduler.sequence import Request, Table
+from tonnage.scheduler.ngram import NgramProposer
+from tonnage.scheduler.pages import DEVICE, Move, Page, PagePool
+from tonnage.scheduler.sequence import PageTable, Request
 from tonnage.spec.kv_layout import PAGE_TOKENS
 
 # Device pages, in each group, that resident requests leave free for the step of a spilled one.
@@ -38,7 +38,7 @@ _LOOKAHEAD = 256
 _by_order = attrgetter("order")
 
 
-class Work(NamedTuple):
+class ScheduledSeq(NamedTuple):
     request: Request
     start: int
     rows: int  # with the request's drafts, or the token that the step before this one draws
@@ -46,34 +46,34 @@ class Work(NamedTuple):
 
 @dataclass
 class Step:
-    work: list[Work]
+    work: list[ScheduledSeq]
     moves: list[Move]
     spilled: bool = False
     dropped: set[Request] = field(default_factory=set)  # they have finished or been preempted since it opened
 
     @property
-    def live_work(self) -> list[Work]:
+    def live_work(self) -> list[ScheduledSeq]:
         return [work for work in self.work if work.request not in self.dropped] if self.dropped else self.work
 
 
 class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.store = PageStore(limits.device_pages, limits.host_pages, limits.disk_pages)
+        self.store = PagePool(limits.device_pages, limits.host_pages, limits.disk_pages)
         self.waiting: list[Request] = []
         self.running: list[Request] = []
         self.spilled: deque[Request] = deque()
         self.open: deque[Step] = deque()  # oldest first
         self.preemptions = self.queried_tokens = self.hit_tokens = 0
-        self._tables = Tables(self.store, limits)
+        self._tables = KVCacheManager(self.store, limits)
         # A state cannot be wound back past a rejected draft.
-        self._drafter = Drafter(limits.speculation) if limits.speculation and not limits.state_pages else None
+        self._drafter = NgramProposer(limits.speculation) if limits.speculation and not limits.state_pages else None
         self._arrivals = itertools.count()
         # Resident steps earn the time that a spilled step spends, in advance.
         self._earned_ns = 0
         self._spilled_step_ns = 1
 
-    def add(self, job: Job) -> Request:
+    def add(self, job: SequenceInput) -> Request:
         arrival = next(self._arrivals)
         # With caching off, a salt of its own lets a request find only the pages that it left when it was preempted.
         salt = repr(job.cache_salt if self.limits.prefix_caching else arrival).encode()
@@ -193,8 +193,8 @@ class Scheduler:
         self._start(request, prefix, spilled=True)
         self.spilled.append(request)
 
-    def _resident_work(self, room: int) -> list[Work]:
-        work: list[Work] = []
+    def _resident_work(self, room: int) -> list[ScheduledSeq]:
+        work: list[ScheduledSeq] = []
         preemptions, index = self.preemptions, 0
         # Decoding requests are dealt out among the stages, unless spilled steps take every other turn.
         seats = ceil_div(len(self.running), 1 if self.spilled else self.limits.stages)
@@ -214,7 +214,7 @@ class Scheduler:
                         return work
                     self._preempt(self.running[-1])
                     continue
-                work.append(Work(request, request.scheduled, rows))
+                work.append(ScheduledSeq(request, request.scheduled, rows))
                 self._tables.grow(request, rows)
                 if decoding:
                     decodes -= 1
@@ -238,21 +238,21 @@ class Scheduler:
             return min(limits.long_prefill_tokens, limits.chunk_tokens)
         return limits.chunk_tokens
 
-    def _extend_cut_prompt(self, work: list[Work], budget: TokenBudget, room: int) -> None:
+    def _extend_cut_prompt(self, work: list[ScheduledSeq], budget: TokenBudget, room: int) -> None:
         """The last prompt that was cut takes back the tokens that later ones have not used."""
         for index, (request, start, rows) in enumerate(work if budget.left else ()):
             if request is budget.last_cut:
                 most = min(rows + budget.left, budget.cap, self._reach(request, room) - start)
                 total = self._chunk(request, start, most, work[:index] + work[index + 1 :])
                 self._tables.grow(request, total - rows)
-                work[index] = Work(request, start, total)
+                work[index] = ScheduledSeq(request, start, total)
 
     def _reach(self, request: Request, room: int) -> int:
         """The length to which it can grow without preempting another."""
         spare_pages = max(0, room - self._resident_pages)
         return (request.tables[0].end + spare_pages // len(request.tables)) * PAGE_TOKENS
 
-    def _chunk(self, request: Request, start: int, most: int, work: Sequence[Work] = ()) -> int:
+    def _chunk(self, request: Request, start: int, most: int, work: Sequence[ScheduledSeq] = ()) -> int:
         """How many of its tokens can join this work. They end before an image whose file the step has no room for."""
         rows = min(len(request.tokens) - start, most)
         if request.job.images:
@@ -262,14 +262,14 @@ class Scheduler:
                     return max(0, image.start - start)
         return rows
 
-    def _draft_resident(self, work: list[Work], room: int) -> None:
+    def _draft_resident(self, work: list[ScheduledSeq], room: int) -> None:
         """Drafts take only the rows and pages that real tokens have left."""
         step_rows = sum(item.rows for item in work)
         for index, (request, start, rows) in enumerate(work):
             most = min(self.limits.chunk_tokens - step_rows, self._reach(request, room) - start - rows)
             if drafts := self._draft(request, step_rows, most):
                 self._tables.grow(request, drafts)
-                work[index] = Work(request, start, rows + drafts)
+                work[index] = ScheduledSeq(request, start, rows + drafts)
                 step_rows += drafts
 
     def _draft(self, request: Request, step_rows: int, most: int) -> int:
@@ -282,7 +282,7 @@ class Scheduler:
             request.drafts = len(drafts)
         return request.drafts
 
-    def _admit_resident(self, work: list[Work], budget: TokenBudget, room: int) -> None:
+    def _admit_resident(self, work: list[ScheduledSeq], budget: TokenBudget, room: int) -> None:
         passed = 0  # requests that wait for a slot, for their turn to spill, or for a prompt that is under way
         lookahead = _LOOKAHEAD
         promised = sum(request.pages_to_come for request in self.running)
@@ -311,11 +311,11 @@ class Scheduler:
             self._start(request, prefix, spilled=False)
             insort(self.running, request, key=_by_order)
             self._tables.grow(request, rows)
-            work.append(Work(request, start, rows))
+            work.append(ScheduledSeq(request, start, rows))
             budget.spend(request, start, rows)
             promised += request.pages_to_come
 
-    def _awaits_prefix(self, request: Request, prefix: list[Table], others: Iterable[Request]) -> bool:
+    def _awaits_prefix(self, request: Request, prefix: list[PageTable], others: Iterable[Request]) -> bool:
         """Whether one of the others is about to compute the request's next page, so that waiting saves the work."""
         page = prefix[0].end
         if not self._tables.caching or page >= request.reusable_pages:
@@ -348,7 +348,7 @@ class Scheduler:
             store.pin(recalled)
             pinned += recalled
         store.unpin(pinned)  # only a later step can move them
-        return Step([Work(request, start, rows)], store.take_moves(), spilled=True)
+        return Step([ScheduledSeq(request, start, rows)], store.take_moves(), spilled=True)
 
     def _can_go_on(self, request: Request) -> bool:
         """Windows let go of pages when a step ends, so a spilled request may have to wait to stay within its room."""
@@ -358,7 +358,7 @@ class Scheduler:
         pages = len(request.state) + len(request.pages()) + self._tables.missing(request, rows)
         return rows > 0 and pages <= self._tables.pages_for(request.max_length)
 
-    def _start(self, request: Request, prefix: list[Table], *, spilled: bool) -> None:
+    def _start(self, request: Request, prefix: list[PageTable], *, spilled: bool) -> None:
         self._dequeue(request)
         self._tables.attach(request, prefix, spilled=spilled)
         if request.cached_tokens is None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
 
-from tonnage.core.jobs import Job, PlacedImage
+from tonnage.core.sequences import PlacedImage, SequenceInput
 from tonnage.scheduler.pages import Page
 from tonnage.spec.kv_layout import PAGE_TOKENS
 
@@ -18,7 +18,7 @@ def first_page_needed(window: int | None, computed_tokens: int) -> int:
 
 
 @dataclass(slots=True)
-class Table:
+class PageTable:
     """The pages of one group of layers, from page number `first` on."""
 
     first: int = 0
@@ -39,7 +39,7 @@ class Echo:
 
 
 class Request:
-    def __init__(self, job: Job, arrival: int, salt: bytes) -> None:
+    def __init__(self, job: SequenceInput, arrival: int, salt: bytes) -> None:
         self.job = job
         self.order = (job.priority, arrival)
         self.tokens = array("i", job.prompt)
@@ -50,7 +50,7 @@ class Request:
         self.cached_tokens: int | None = None  # of the prompt: those that it has never had to compute
         # Prompt positions whose logits or states must still be reported; the cache cannot stand in for them.
         self.unreported = _reported_positions(job)
-        self.tables: list[Table] = []  # empty while it waits
+        self.tables: list[PageTable] = []  # empty while it waits
         self.state: list[Page] = []  # of its linear-attention layers; on the device for as long as it has tables
         self.spilled = False
         self.pages_needed = 0  # to run from the device, as of when it last joined the queue
@@ -117,7 +117,7 @@ class Request:
         return self._digests[number + 1] + group.to_bytes(2)
 
 
-def _reported_positions(job: Job) -> range:
+def _reported_positions(job: SequenceInput) -> range:
     prompt = range(len(job.prompt))
     if job.pooling:
         pooled = prompt[job.pool_from :]

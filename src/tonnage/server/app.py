@@ -15,16 +15,16 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tonnage.config.server_args import ServerOptions
+from tonnage.config.server_args import ServerArgs
 from tonnage.core.errors import TonnageError
 from tonnage.engine.async_engine import AsyncLLMEngine
 from tonnage.server.http.errors import error_response
 from tonnage.server.http.middleware import CheckAccess, SendRequestId, SetRootPath
 from tonnage.server.protocol.route import Route
-from tonnage.server.routes.completions import Inference
-from tonnage.server.routes.status import Status
-from tonnage.server.routes.tokenize import Tokens
-from tonnage.server.serving.state import Desk
+from tonnage.server.routes.completions import CompletionRoutes
+from tonnage.server.routes.status import StatusRoutes
+from tonnage.server.routes.tokenize import TokenizeRoutes
+from tonnage.server.serving.state import ServerState
 
 # What each path needs of the model; None is any pooling task.
 _TASKS = {
@@ -38,22 +38,27 @@ _TASKS = {
 }
 
 
-def create_app(engine: AsyncLLMEngine, options: ServerOptions) -> Starlette:
-    desk, config = Desk(engine, options), engine.model_config
-    routes = [*Inference(desk).routes(), *Tokens(desk).routes(), *desk.adapters.routes(), *Status(desk).routes()]
+def create_app(engine: AsyncLLMEngine, options: ServerArgs) -> Starlette:
+    server, config = ServerState(engine, options), engine.model_config
+    routes = [
+        *CompletionRoutes(server).routes(),
+        *TokenizeRoutes(server).routes(),
+        *server.adapters.routes(),
+        *StatusRoutes(server).routes(),
+    ]
     if config.pooler:
-        routes = [*_pooling_routes(desk), *routes]
+        routes = [*_pooling_routes(server), *routes]
     if config.transcribes:
-        from tonnage.server.routes.transcriptions import Transcriptions  # needs the audio extra
+        from tonnage.server.routes.transcriptions import TranscriptionRoutes  # needs the audio extra
 
-        routes += Transcriptions(desk).routes()
-    refusals = [_refusal(desk, path, task) for path, task in _TASKS.items() if not config.serves(task)]
+        routes += TranscriptionRoutes(server).routes()
+    refusals = [_refusal(server, path, task) for path, task in _TASKS.items() if not config.serves(task)]
 
     app = Starlette(exception_handlers=dict.fromkeys((TonnageError, HTTPException, Exception), _answer_error))
     for route in (*refusals, *routes):  # the first that matches answers
         app.add_route(route.path, route.endpoint, [route.method])
     if not options.disable_fastapi_docs:
-        docs = _Docs(lambda: routes if config.pooler else [*routes, *_pooling_routes(desk)])
+        docs = _Docs(lambda: routes if config.pooler else [*routes, *_pooling_routes(server)])
         for path in ("/docs", "/openapi.json"):
             app.router.routes.append(routing.Route(path, docs, methods=["GET"]))
 
@@ -94,15 +99,15 @@ class _Docs:
         return docs_app(self._routes())
 
 
-def _pooling_routes(desk: Desk) -> list[Route]:
-    from tonnage.server.routes.pooling import Pooling
+def _pooling_routes(server: ServerState) -> list[Route]:
+    from tonnage.server.routes.pooling import PoolingRoutes
 
-    return Pooling(desk).routes()
+    return PoolingRoutes(server).routes()
 
 
-def _refusal(desk: Desk, path: str, task: str | None) -> Route:
+def _refusal(server: ServerState, path: str, task: str | None) -> Route:
     async def refuse(request: Request) -> Response:
-        raise desk.engine.model_config.refusal(task, path)
+        raise server.engine.model_config.refusal(task, path)
 
     return Route("POST", path, refuse)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import uvicorn
 
-from tonnage.config.server_args import ServerOptions
+from tonnage.config.server_args import ServerArgs
 from tonnage.engine.async_engine import AsyncLLMEngine
 from tonnage.server.app import create_app
 from tonnage.server.http.connection import Connection
@@ -21,7 +21,7 @@ _EXIT_SECONDS = 1
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, engine: AsyncLLMEngine, options: ServerOptions, tls: ssl.SSLContext | None) -> None:
+    def __init__(self, engine: AsyncLLMEngine, options: ServerArgs, tls: ssl.SSLContext | None) -> None:
         protocol: Any = functools.partial(Connection, ConnectionRoom(engine.reserve), options.client_timeout)
         config = uvicorn.Config(
             create_app(engine, options),

@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from tonnage.config.engine_args import EngineArgs
-from tonnage.config.server_args import ServerOptions
+from tonnage.config.server_args import ServerArgs
 from tonnage.core.log import log_without_blocking, show_log
 from tonnage.engine.async_engine import AsyncLLMEngine
 from tonnage.engine.inputs.served_model import ServedModel
@@ -28,12 +28,12 @@ if TYPE_CHECKING:
 logger = logging.getLogger("tonnage")
 
 
-def serve(engine_args: EngineArgs, server_options: ServerOptions) -> int:
+def serve(engine_args: EngineArgs, server_options: ServerArgs) -> int:
     """Returns the exit status. Call it on the main thread, since it handles SIGTERM and SIGINT."""
     return serve_model(lambda: prepare_model(engine_args), server_options)
 
 
-def serve_model(prepare: Callable[[], ServedModel], options: ServerOptions) -> int:
+def serve_model(prepare: Callable[[], ServedModel], options: ServerArgs) -> int:
     show_log()
     logging.getLogger("uvicorn").handlers = logger.handlers
     _allow_many_connections()
@@ -49,7 +49,7 @@ def serve_model(prepare: Callable[[], ServedModel], options: ServerOptions) -> i
 
 
 def _load_and_serve(
-    model: ServedModel, listener: socket.socket, options: ServerOptions, tls: ssl.SSLContext | None
+    model: ServedModel, listener: socket.socket, options: ServerArgs, tls: ssl.SSLContext | None
 ) -> int:
     loading = ThreadPoolExecutor(1).submit(AsyncLLMEngine, model)
     from tonnage.server.http_server import HttpServer  # the web libraries load while the weights do

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from tonnage.core.jobs import Pooling
+from tonnage.core.sequences import Pooling
 
 HeadActivation = Literal["identity", "tanh", "relu", "sigmoid", "softmax", "normalize"]
 Similarity = Literal["cosine", "dot", "euclidean", "manhattan"]

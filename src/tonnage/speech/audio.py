@@ -23,7 +23,7 @@ Samples = NDArray[np.int16]  # mono, at SAMPLE_RATE
 
 _WINDOW_SECONDS = 30  # to decode one window; a sound file takes well under one
 _START_SECONDS = 120
-_MOST_READ_BYTES = 256 * KIB
+_MAX_READ_BYTES = 256 * KIB
 _BLOCK_BYTES = 64 * KIB  # of samples: a second of stereo
 
 
@@ -58,7 +58,7 @@ class AudioDecoder:
             while (answer := self._receive(deadline)).keys() & {"read", "channels"}:
                 if "read" in answer:
                     offset, wanted = answer["read"]
-                    self._child.send_bytes(piece(offset, min(wanted, _MOST_READ_BYTES)))
+                    self._child.send_bytes(piece(offset, min(wanted, _MAX_READ_BYTES)))
                 else:
                     mix.add(
                         np.frombuffer(self._child.recv_bytes(_BLOCK_BYTES), np.int16).reshape(-1, answer["channels"])

@@ -24,7 +24,7 @@ _FORMATS = "wav, flac, mp3, ogg, m4a, mp4 or webm"
 # A packet leans on those before it: on 80 ms in Opus, whose packets may be of 2.5 ms, and on ten frames in MP3.
 _LEAD_IN_PACKETS = 32
 # Real files have a few: a tag between two MP3 frames, or the last packet of a recording that was cut off.
-_MOST_BAD_PACKETS = 8
+_MAX_BAD_PACKETS = 8
 
 
 class _Unreadable(Exception):
@@ -68,7 +68,7 @@ def _frames(container: Any, first_packet: int) -> Iterator[tuple[int, av.AudioFr
         try:
             frames = packet.decode()
         except av.InvalidDataError:
-            if (bad_packets := bad_packets + (number >= first_packet)) > _MOST_BAD_PACKETS:
+            if (bad_packets := bad_packets + (number >= first_packet)) > _MAX_BAD_PACKETS:
                 raise _Unreadable("its audio is damaged") from None
             continue
         if number >= first_packet:

@@ -6,12 +6,12 @@ import zlib
 from array import array
 from dataclasses import dataclass, field
 
-from tonnage.core.jobs import Job
+from tonnage.core.sequences import SequenceInput
 from tonnage.core.sizes import KIB
 
 _SEGMENT_BYTES = 400  # the object, with its numbers and its empty array
 _TOKEN_BYTES = 12  # here and in the request, in arrays that grow ahead of need
-_LEAST_TRANSCRIPT_BYTES = 64 * KIB
+_MIN_TRANSCRIPT_BYTES = 64 * KIB
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,14 +50,14 @@ class Clip:
 
         Speech at 6 kbit/s, the least that Opus allows, takes about half of this.
         """
-        return _LEAST_TRANSCRIPT_BYTES + self.size
+        return _MIN_TRANSCRIPT_BYTES + self.size
 
     def piece(self, offset: int, size: int) -> bytes:
         return self.data[offset : min(offset + size, self.size)]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class ClipJob(Job):
+class ClipInput(SequenceInput):
     """Its prompt starts each of the clip's windows. `max_tokens` is for all of them, so it may exceed the context."""
 
     clip: Clip = field(kw_only=True)

@@ -6,13 +6,13 @@ from concurrent import futures
 from dataclasses import dataclass, field
 
 from tonnage.core.errors import InputError, NumericalError, TonnageError
-from tonnage.core.jobs import EngineStats, Job, TierUse, Update
+from tonnage.core.sequences import EngineStats, SequenceInput, SequenceOutput, TierUse
 from tonnage.core.sizes import format_bytes
 from tonnage.models.whisper import SAMPLE_RATE, WINDOW_SAMPLES
 from tonnage.planner.plan import Plan
 from tonnage.speech import segmentation
 from tonnage.speech.audio import AudioDecoder, Bookmark, Samples
-from tonnage.speech.clips import Clip, ClipJob, Segment, compression_ratio
+from tonnage.speech.clips import Clip, ClipInput, Segment, compression_ratio
 from tonnage.speech.network import Network, Span
 from tonnage.speech.sampling import Draws
 from tonnage.speech.vocabulary import Vocabulary
@@ -28,7 +28,7 @@ _WARMER, _WARMEST = 0.2, 1.0
 
 @dataclass(eq=False)
 class _Progress:
-    job: Job
+    job: SequenceInput
     clip: Clip
     start: int = 0  # of its next window, in samples
     bookmark: Bookmark = field(default_factory=Bookmark)
@@ -65,27 +65,27 @@ class SpeechCore:
         self._network, self._vocabulary, self._plan = network, vocabulary, plan
         self._decoder = AudioDecoder()
         self._reader = futures.ThreadPoolExecutor(1, thread_name_prefix="tonnage-audio")
-        self._waiting: dict[Job, _Progress] = {}  # a clip goes to the back after each window
-        self._running: dict[Job, _Turn | _Window] = {}
+        self._waiting: dict[SequenceInput, _Progress] = {}  # a clip goes to the back after each window
+        self._running: dict[SequenceInput, _Turn | _Window] = {}
         self._last_step_tokens = 0
         self._decoder_bytes = self._decoder.resident()
 
-    def add(self, job: Job) -> None:
-        if not isinstance(job, ClipJob):
+    def add(self, job: SequenceInput) -> None:
+        if not isinstance(job, ClipInput):
             raise ValueError("a speech model's job must have a clip")
         self._waiting[job] = _Progress(job, job.clip, language_prob=float(job.clip.language is not None))
 
-    def abort(self, job: Job) -> None:
+    def abort(self, job: SequenceInput) -> None:
         self._waiting.pop(job, None)
         if isinstance(turn := self._running.pop(job, None), _Turn):
             turn.audio.cancel()
-        if isinstance(job, ClipJob):
+        if isinstance(job, ClipInput):
             job.clip.data = b""  # a read that has begun now meets the file's end
 
     def has_work(self) -> bool:
         return bool(self._waiting or self._running)
 
-    def step(self) -> list[Update]:
+    def step(self) -> list[SequenceOutput]:
         """Fill the free slots, encode at most one window, and add a token to each of the others."""
         self._last_step_tokens = 0
         updates = self._start_turns()
@@ -136,7 +136,7 @@ class SpeechCore:
         self._reader.shutdown()
         self._decoder.close()
 
-    def _start_turns(self) -> list[Update]:
+    def _start_turns(self) -> list[SequenceOutput]:
         free = set(range(self._plan.step.sequences)).difference(each.slot for each in self._running.values())
         updates = []
         for slot in sorted(free)[: len(self._waiting)]:
@@ -144,10 +144,10 @@ class SpeechCore:
             # One sample more than a window tells whether the clip goes on.
             asked = (progress.clip.piece, progress.clip.size, progress.start, WINDOW_SAMPLES + 1, progress.bookmark)
             self._running[progress.job] = _Turn(progress, slot, self._reader.submit(self._decoder.read, *asked))
-            updates.append(Update(progress.job))
+            updates.append(SequenceOutput(progress.job))
         return updates
 
-    def _listen(self, turn: _Turn) -> list[Update]:
+    def _listen(self, turn: _Turn) -> list[SequenceOutput]:
         progress, vocabulary = turn.progress, self._vocabulary
         job, clip = progress.job, progress.clip
         try:
@@ -187,7 +187,7 @@ class SpeechCore:
         self._last_step_tokens += len(prompt)
         return draws
 
-    def _end_window(self, window: _Window) -> list[Update]:
+    def _end_window(self, window: _Window) -> list[SequenceOutput]:
         progress, draws, vocabulary = window.progress, window.draws, self._vocabulary
         job, clip = progress.job, progress.clip
         repeats = compression_ratio(vocabulary.text(draws.tokens)) > _LOOP_COMPRESSION
@@ -215,20 +215,20 @@ class SpeechCore:
                 reason = f"the transcript is over the {limit} that a file of this size may have: send it in parts"
                 return self._fail(job, InputError(reason, "file"))
             clip.segments.append(segment)
-            updates += [Update(job, token=token) for token in phrase.tokens]
+            updates += [SequenceOutput(job, token=token) for token in phrase.tokens]
         return updates + self._advance(progress, covered, len(window.samples))
 
-    def _advance(self, progress: _Progress, covered: int, decoded: int) -> list[Update]:
+    def _advance(self, progress: _Progress, covered: int, decoded: int) -> list[SequenceOutput]:
         """Give up the slot, with `covered` of the window's `decoded` samples done."""
         progress.start += covered
         progress.clip.seconds = progress.start / SAMPLE_RATE
         if covered == decoded:
             self.abort(progress.job)
-            return [Update(progress.job, finish_reason="stop")]
+            return [SequenceOutput(progress.job, finish_reason="stop")]
         del self._running[progress.job]
         self._waiting[progress.job] = progress
         return []
 
-    def _fail(self, job: Job, error: Exception) -> list[Update]:
+    def _fail(self, job: SequenceInput, error: Exception) -> list[SequenceOutput]:
         self.abort(job)
-        return [Update(job, error=error)]
+        return [SequenceOutput(job, error=error)]

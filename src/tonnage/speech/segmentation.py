@@ -16,7 +16,7 @@ from tonnage.speech.audio import Samples
 _PAUSE_SAMPLES = SAMPLE_RATE // 5  # longer than the silence inside a word, before a p or a t
 _CUT_SEARCH_SAMPLES = 6 * SAMPLE_RATE
 _TIMESTAMP_ERROR_SAMPLES = SAMPLE_RATE // 5
-_LEAST_STEP_SAMPLES = SAMPLE_RATE
+_MIN_STEP_SAMPLES = SAMPLE_RATE
 _SOUND_SHARE = 0.2  # of the way from the window's quietest moment to its loudest
 
 _FRAME_SAMPLES, _STRETCH_FRAMES = 512, 12  # frames overlap by half, so a stretch is 0.2 s
@@ -65,9 +65,9 @@ def settle(samples: Samples, tokens: Sequence[int], first_timestamp: int, ended:
             opened = index + 1
     rest = tokens[opened:]
     has_open_phrase = len(rest) > 1
-    if phrases and phrases[-1].end >= _LEAST_STEP_SAMPLES and not (ended and has_open_phrase):
+    if phrases and phrases[-1].end >= _MIN_STEP_SAMPLES and not (ended and has_open_phrase):
         end = phrases[-1].end
-        least_samples = _LEAST_STEP_SAMPLES if len(heard) == len(samples) else 0  # given a scrap, it makes words up
+        least_samples = _MIN_STEP_SAMPLES if len(heard) == len(samples) else 0  # given a scrap, it makes words up
         if len(heard) - end >= least_samples and _has_sound(heard, end + _TIMESTAMP_ERROR_SAMPLES):
             resumed = _pause(heard, end - _TIMESTAMP_ERROR_SAMPLES, end + _TIMESTAMP_ERROR_SAMPLES)
             return [*phrases[:-1], phrases[-1]._replace(end=max(phrases[-1].start, min(end, resumed)))], resumed

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from tonnage.core.errors import InputError, TonnageError
-from tonnage.core.jobs import PlacedImage
 from tonnage.core.process import return_free_memory
+from tonnage.core.sequences import PlacedImage
 from tonnage.models.families.mistral3 import PixtralTower
 from tonnage.models.families.phi3 import Phi3Tower
 from tonnage.models.families.smolvlm import SmolVlmTower

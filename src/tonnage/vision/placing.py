@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tonnage.core.errors import InputError
-from tonnage.core.jobs import PlacedImage
+from tonnage.core.sequences import PlacedImage
 from tonnage.spec.image_tower import ImageTower, Size
 from tonnage.text.chat.messages import IMAGE_MARK
 from tonnage.text.tokenizer.base import Tokenizer

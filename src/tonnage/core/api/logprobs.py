@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import overload
 
-from tonnage.core.jobs import TokenLogprobs
+from tonnage.core.sequences import TokenLogprobs
 
 
 @dataclass

@@ -8,7 +8,7 @@ from tonnage.doctor.case import Case
 from tonnage.doctor.findings import Fix, Loss
 from tonnage.doctor.fixes.vllm_levers import more_gpus, quantized_weights
 
-_MOST_FRACTION = 0.95  # SGLang's activations and graphs take the rest
+_MAX_FRACTION = 0.95  # SGLang's activations and graphs take the rest
 
 Advice = Iterator[tuple[Loss, str, str]]  # the loss, the flags and the effect
 
@@ -66,7 +66,7 @@ def _sglang_for_room(case: Case) -> Iterator[Fix]:
         weights, free = case.figure("weights_gib"), case.figure("free_at_start_gib")
         least = case.figure("least_utilization") or (weights / free if weights and free and free > 0 else 0)
         tried = max(case.run.mentions("utilization"), default=case.given_utilization or 0.88)
-        larger = min(_MOST_FRACTION, math.ceil(round(100 * max(0.83, tried, least), 2) + 5) / 100)
+        larger = min(_MAX_FRACTION, math.ceil(round(100 * max(0.83, tried, least), 2) + 5) / 100)
         if larger > max(tried, least + 0.01):
             is_sure = bool(least) and case.kind == "no_memory_for_cache_blocks"
             flags = ["--mem-fraction-static", f"{larger:.2f}"]

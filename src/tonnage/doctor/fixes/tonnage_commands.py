@@ -15,7 +15,7 @@ from tonnage.doctor.case import Case
 from tonnage.doctor.findings import Fix, Loss
 from tonnage.doctor.launch import Launch
 from tonnage.planner.hardware.detect import Gpu
-from tonnage.planner.hardware.gpus import MOST_GPUS, why_unsupported
+from tonnage.planner.hardware.gpus import MAX_GPUS, why_unsupported
 from tonnage.planner.plan import Plan
 from tonnage.planner.sizing import plan_for_gpus
 
@@ -118,7 +118,7 @@ def _plan(case: Case, options: Options) -> Plan | None:
     free_bytes = int(min(total, max(0, total if free is None else free)) * GIB)
     card = case.gpu or Gpu(f"GPU of {total:.2f} GiB", 0, 0)
     gpu = replace(card, total_bytes=int(total * GIB), free_bytes=free_bytes)
-    plan = plan_for_gpus(described.spec, [gpu] * min(MOST_GPUS, case.gpu_count or case.ranks), options)
+    plan = plan_for_gpus(described.spec, [gpu] * min(MAX_GPUS, case.gpu_count or case.ranks), options)
     logged = case.figure("weights_gib")  # a folder or an id here may hold another model than the one that failed
     is_same_model = not logged or 0.7 < logged * case.ranks * GIB / plan.model.weight_bytes < 1.4
     return plan if is_same_model else None

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 from tonnage.doctor.case import Case
 from tonnage.doctor.findings import Fix, Loss
-from tonnage.planner.hardware.gpus import MOST_GPUS
+from tonnage.planner.hardware.gpus import MAX_GPUS
 
 Fixes = Iterator[Fix]
 
 # Above the first share, CUDA graphs that the budget does not count may not fit. Above the second, nothing else does.
-ROOMY_SHARE, _MOST_SHARE = 0.95, 0.98
+ROOMY_SHARE, _MAX_SHARE = 0.95, 0.98
 _IMAGES_SHARE = 0.75  # of a V0 profiling run on dummy images: what is counted on to shrink with their number
 WEIGHTS_SHARE = 0.8  # of a GPU: the most that leaves the profiling run and a cache some room
 
@@ -59,7 +59,7 @@ def larger_share(case: Case) -> Fixes:
             effect = "Leave out the utilization flag: this version then takes all that is free."
             yield from _with_capacity(case, Loss.NOTHING, "", effect, holds)
         return
-    shares = [percent / 100 for percent in range(1, 101) if max(case.tried_utilizations) < percent / 100 <= _MOST_SHARE]
+    shares = [percent / 100 for percent in range(1, 101) if max(case.tried_utilizations) < percent / 100 <= _MAX_SHARE]
     if not shares:
         return
 
@@ -67,9 +67,9 @@ def larger_share(case: Case) -> Fixes:
         return case.tokens_with((larger - share) * total) if total else None
 
     enough = (larger for larger in shares if case.context and (tokens(larger) or 0) >= case.context)
-    chosen = next(enough, ROOMY_SHARE if ROOMY_SHARE in shares else _MOST_SHARE)
+    chosen = next(enough, ROOMY_SHARE if ROOMY_SHARE in shares else _MAX_SHARE)
     if tokens(chosen) == 0:
-        chosen = _MOST_SHARE
+        chosen = _MAX_SHARE
     eager = chosen > ROOMY_SHARE and not case.is_on("enforce_eager") and not case.has("graphs_counted")
     flags = f"--gpu-memory-utilization {chosen:g}" + (" --enforce-eager" if eager else "")
     effect = f"Up from {share:g}{'' if case.given_utilization else ' (the default)'}"
@@ -148,7 +148,7 @@ def more_gpus(case: Case) -> Fixes:
         yield guess_of(Loss.HARDWARE, "", f"Use more GPUs than the {case.ranks} or more that it ran on.")
         return
     spare = (case.gpu_count or 0) // case.ranks
-    factors = sorted({factor for factor in (2, 4, 8, 16, 32, spare) if 2 <= factor <= MOST_GPUS // case.ranks})
+    factors = sorted({factor for factor in (2, 4, 8, 16, 32, spare) if 2 <= factor <= MAX_GPUS // case.ranks})
     tried = ((factor, fix) for factor in factors for fix in _with_gpus(case, factor, owned=factor <= spare))
     partial: list[Fix] = []
     for factor, fix in tried:

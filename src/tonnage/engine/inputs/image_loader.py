@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from tonnage.config.engine_args import EngineArgs
 from tonnage.core.budget import Reserve
 from tonnage.core.errors import InputError, OverloadedError
-from tonnage.core.jobs import PlacedImage
 from tonnage.core.packages import require_extra
+from tonnage.core.sequences import PlacedImage
 from tonnage.spec.image_tower import ImageTower
 from tonnage.text.chat.messages import image_sources
 from tonnage.text.tokenizer.base import Tokenizer
@@ -24,7 +24,7 @@ _TEXT_ALONE = "serve text alone with --language-model-only"
 _OLDEST_TRANSFORMERS = (5, 27)
 
 
-class ImageIntake:
+class ImageLoader:
     """Safe to use from several threads."""
 
     def __init__(self, tower: ImageTower, tokenizer: Tokenizer, args: EngineArgs) -> None:

@@ -7,7 +7,7 @@ from typing import NoReturn, Protocol
 
 from tonnage.core.budget import Reserve
 from tonnage.core.errors import InputError
-from tonnage.core.jobs import PlacedImage
+from tonnage.core.sequences import PlacedImage
 from tonnage.spec.model import ModelSpec
 from tonnage.text.chat.messages import image_sources
 

@@ -8,11 +8,11 @@ from tonnage.core.api.lora_request import LoRARequest
 from tonnage.core.errors import InputError
 from tonnage.core.files.file_versions import FileVersion
 from tonnage.core.files.model_files import ModelFiles
-from tonnage.core.jobs import Adapter
+from tonnage.core.sequences import Adapter
 from tonnage.models.peft import read_adapter
 from tonnage.spec.model import ModelSpec
 
-MOST_ADAPTERS = 4096  # that are remembered, or that a server knows by name
+MAX_ADAPTERS = 4096  # that are remembered, or that a server knows by name
 
 
 class _Checked(NamedTuple):
@@ -37,7 +37,7 @@ class AdapterChecker:
         path = os.fspath(request.path)
         checked = self._checked.get(path)
         if checked is None or checked.version.is_replaced():
-            if len(self._checked) >= MOST_ADAPTERS:
+            if len(self._checked) >= MAX_ADAPTERS:
                 self._checked = {}
             checked = self._checked[path] = self._read(path)
         return checked.adapter

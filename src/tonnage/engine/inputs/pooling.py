@@ -8,13 +8,13 @@ from typing import Any
 from tonnage.core.api.pooling_params import PoolingParams
 from tonnage.core.api.sampling_params import RequestOutputKind, SamplingParams
 from tonnage.core.errors import InputError
-from tonnage.core.jobs import Adapter
+from tonnage.core.sequences import Adapter
 from tonnage.engine.inputs.pooling_encoder import PoolingEncoder, Tokenizing
-from tonnage.engine.inputs.processor import Draft, Intake, Submission
+from tonnage.engine.inputs.processor import InputProcessor, ProcessedInput, Submission
 from tonnage.engine.inputs.served_model import ServedModel
 from tonnage.engine.loop.pooling_batch import Input, PoolingBatch
 from tonnage.engine.loop.pooling_head import PoolingHead
-from tonnage.engine.loop.request_state import Request
+from tonnage.engine.loop.request_state import RequestState
 
 _INPUT_BYTES = 256  # its tuple and its array, its place among the results, and its score and rank in a reply
 _TOKEN_BYTES = 5  # an array keeps some room to grow
@@ -33,33 +33,37 @@ class Inputs:
 
 
 @dataclasses.dataclass(frozen=True)
-class _PoolingDraft(Draft):
+class _PoolingInput(ProcessedInput):
     batch: PoolingBatch
     input_bytes: int
     param: str
 
 
-class PoolingIntake(Intake[_PoolingDraft]):
+class PoolingProcessor(InputProcessor[_PoolingInput]):
     def __init__(self, model: ServedModel, head: PoolingHead) -> None:
         super().__init__(model)
         self._head = head
         self._no_output = SamplingParams(detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
 
-    def admit(self, draft: _PoolingDraft, request_id: str, arrival_time: float) -> Request:
+    def admit(self, processed: _PoolingInput, request_id: str, arrival_time: float) -> RequestState:
         """Everything that the request will need is leased now, so none of its later jobs can be refused."""
-        batch, head = draft.batch, self._head
+        batch, head = processed.batch, self._head
         longest = heapq.nlargest(self._width(batch), batch.inputs, key=lambda each: len(each.tokens))
         # The core holds each job's states, and the head makes a few temporaries of one job's.
         values = sum(map(batch.rows_of, longest)) * head.hidden_size + 4 * batch.rows_of(longest[0]) * head.widest
         claim = self.admission.claim_batch(
-            draft.input_bytes, [len(each.tokens) for each in longest], 4 * values, batch.result_bytes, draft.param
+            processed.input_bytes,
+            [len(each.tokens) for each in longest],
+            4 * values,
+            batch.result_bytes,
+            processed.param,
         )
-        jobs = [job for _ in longest if (job := batch.next_job(draft.priority))]
-        request = Request(request_id, None, jobs, draft.params, self._model.tokenizer, claim, arrival_time)
+        jobs = [job for _ in longest if (job := batch.next_job(processed.priority))]
+        request = RequestState(request_id, None, jobs, processed.params, self._model.tokenizer, claim, arrival_time)
         request.batch = batch
         return request
 
-    def _draft(self, asked: Submission, adapter: Adapter | None) -> _PoolingDraft:
+    def _process(self, asked: Submission, adapter: Adapter | None) -> _PoolingInput:
         """Every input is checked before the first one runs."""
         if not isinstance(asked.params, PoolingParams):
             raise self._refusal(asked)
@@ -84,7 +88,7 @@ class PoolingIntake(Intake[_PoolingDraft]):
             # A cosine is the product of two unit vectors.
             activates or (task == "score" and not pooler.labels and pooler.similarity == "cosine"),
         )
-        return _PoolingDraft(self._no_output, asked.priority, batch, input_bytes, given.param)
+        return _PoolingInput(self._no_output, asked.priority, batch, input_bytes, given.param)
 
     def _width(self, batch: PoolingBatch) -> int:
         """How many inputs are jobs at a time. Other requests take their turns between these."""

@@ -12,12 +12,12 @@ from tonnage.core.api.lora_request import LoRARequest
 from tonnage.core.api.pooling_params import PoolingParams
 from tonnage.core.api.sampling_params import SamplingParams
 from tonnage.core.errors import InputError
-from tonnage.core.jobs import Adapter
+from tonnage.core.sequences import Adapter
 from tonnage.engine.inputs.chat_renderer import ChatRenderer
 from tonnage.engine.inputs.prompt_encoder import PromptEncoder, Side
 from tonnage.engine.inputs.served_model import ServedModel
 from tonnage.engine.loop.admission import Admission
-from tonnage.engine.loop.request_state import Request
+from tonnage.engine.loop.request_state import RequestState
 from tonnage.text.reply_plan import ReplyPlan
 
 
@@ -35,7 +35,7 @@ class Submission:
 
 
 @dataclass(frozen=True)
-class Draft:
+class ProcessedInput:
     """A request that is valid, and holds no lease yet."""
 
     params: SamplingParams  # a private copy
@@ -43,10 +43,10 @@ class Draft:
     reply_plan: ReplyPlan | None = field(default=None, kw_only=True)  # for a ChatPrompt with a tool choice
 
 
-D = TypeVar("D", bound=Draft)
+D = TypeVar("D", bound=ProcessedInput)
 
 
-class Intake(ABC, Generic[D]):
+class InputProcessor(ABC, Generic[D]):
     """Safe to use from several threads."""
 
     def __init__(self, model: ServedModel) -> None:
@@ -59,20 +59,20 @@ class Intake(ABC, Generic[D]):
         )
         self.renderer = ChatRenderer(model, self.admission.reserve)
 
-    def draft(self, asked: Submission) -> D:
+    def process(self, asked: Submission) -> D:
         """Check and tokenize."""
         if asked.priority and self._model.args.scheduling_policy != "priority":
             raise InputError("a priority other than 0 needs --scheduling-policy priority", "priority")
         if not isinstance(asked.priority, int):
             raise InputError("priority must be an integer; lower runs first", "priority")
-        return self._draft(asked, self.adapter(asked.lora_request))
+        return self._process(asked, self.adapter(asked.lora_request))
 
-    def compile(self, draft: D) -> D:
+    def compile(self, processed: D) -> D:
         """Give the draft its grammar, if it asks for one. This can take seconds."""
-        return draft
+        return processed
 
     @abstractmethod
-    def admit(self, draft: D, request_id: str, arrival_time: float) -> Request:
+    def admit(self, processed: D, request_id: str, arrival_time: float) -> RequestState:
         """Raises OverloadedError when there is no room; the same draft may be offered again."""
 
     def adapter(self, request: LoRARequest | None) -> Adapter | None:
@@ -84,7 +84,7 @@ class Intake(ABC, Generic[D]):
         return self._model.adapters.check(request)
 
     @abstractmethod
-    def _draft(self, asked: Submission, adapter: Adapter | None) -> D: ...
+    def _process(self, asked: Submission, adapter: Adapter | None) -> D: ...
 
     def _refusal(self, asked: Submission) -> InputError:
         """For a request that needs another kind of model."""

@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 from tonnage.core.budget import Reserve
 from tonnage.core.errors import InputError
-from tonnage.core.jobs import PlacedImage
 from tonnage.core.process import return_free_memory
+from tonnage.core.sequences import PlacedImage
 from tonnage.core.sizes import KIB
 from tonnage.engine.inputs.images import Images, NoImages, images_given
 from tonnage.text.control_tokens import unmarked

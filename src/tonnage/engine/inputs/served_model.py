@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from tonnage.config.engine_args import EngineArgs
-from tonnage.config.generation_config import Generation
+from tonnage.config.generation_config import GenerationConfig
 from tonnage.core.errors import InputError
-from tonnage.core.jobs import Core
+from tonnage.core.sequences import Core
 from tonnage.engine.inputs.images import Images, NoImages
 from tonnage.engine.inputs.lora import AdapterChecker
 from tonnage.planner.plan import Plan
@@ -89,7 +89,7 @@ class ServedModel:
     args: EngineArgs
     plan: Plan
     config: ModelConfig
-    generation: Generation
+    generation: GenerationConfig
     tokenizer: Tokenizer
     chat_template: Chat
     load_core: Callable[[], Core]  # reads the weights; best called on the thread that will run the steps

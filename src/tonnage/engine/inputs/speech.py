@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from tonnage.core.api.sampling_params import RequestOutputKind, SamplingParams
 from tonnage.core.errors import InputError
-from tonnage.core.jobs import Adapter, Sampling
-from tonnage.engine.inputs.processor import Draft, Intake, Submission
+from tonnage.core.sequences import Adapter, Sampling
+from tonnage.engine.inputs.processor import InputProcessor, ProcessedInput, Submission
 from tonnage.engine.inputs.served_model import ServedModel
 from tonnage.engine.loop.admission import OUTPUT_TOKEN_BYTES
-from tonnage.engine.loop.request_state import Request
-from tonnage.speech.clips import Clip, ClipJob
+from tonnage.engine.loop.request_state import RequestState
+from tonnage.speech.clips import Clip, ClipInput
 from tonnage.speech.vocabulary import Vocabulary
 
 
@@ -25,20 +25,22 @@ class Audio:
 
 
 @dataclass(frozen=True)
-class _SpeechDraft(Draft):
-    job: ClipJob
+class _SpeechInput(ProcessedInput):
+    job: ClipInput
 
 
-class SpeechIntake(Intake[_SpeechDraft]):
+class SpeechProcessor(InputProcessor[_SpeechInput]):
     def __init__(self, model: ServedModel, vocabulary: Vocabulary) -> None:
         super().__init__(model)
         self._vocabulary = vocabulary
 
-    def admit(self, draft: _SpeechDraft, request_id: str, arrival_time: float) -> Request:
-        claim = self.admission.claim(None, draft.job.prompt, draft.job.max_tokens, draft.params)
-        return Request(request_id, None, [draft.job], draft.params, self._model.tokenizer, claim, arrival_time)
+    def admit(self, processed: _SpeechInput, request_id: str, arrival_time: float) -> RequestState:
+        claim = self.admission.claim(None, processed.job.prompt, processed.job.max_tokens, processed.params)
+        return RequestState(
+            request_id, None, [processed.job], processed.params, self._model.tokenizer, claim, arrival_time
+        )
 
-    def _draft(self, asked: Submission, adapter: Adapter | None) -> _SpeechDraft:
+    def _process(self, asked: Submission, adapter: Adapter | None) -> _SpeechInput:
         """Of the parameters, only the temperature and the seed apply."""
         if not (isinstance(asked.prompt, Audio) and isinstance(asked.params, SamplingParams)):
             raise self._refusal(asked)
@@ -48,5 +50,5 @@ class SpeechIntake(Intake[_SpeechDraft]):
         clip.language = vocabulary.language(clip.language)
         tokens = vocabulary.context(asked.prompt.context, self._model.config.max_model_len // 2 - 1)
         sampling = Sampling(asked.params.temperature, seed=self._seed(asked.params.seed))
-        job = ClipJob(tokens, clip.transcript_limit_bytes // OUTPUT_TOKEN_BYTES, sampling, clip=clip)
-        return _SpeechDraft(SamplingParams(detokenize=False, output_kind=RequestOutputKind.DELTA), asked.priority, job)
+        job = ClipInput(tokens, clip.transcript_limit_bytes // OUTPUT_TOKEN_BYTES, sampling, clip=clip)
+        return _SpeechInput(SamplingParams(detokenize=False, output_kind=RequestOutputKind.DELTA), asked.priority, job)

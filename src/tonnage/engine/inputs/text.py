@@ -8,13 +8,13 @@ from tonnage.core.api.pooling_params import PoolingParams
 from tonnage.core.api.prompts import as_prompt
 from tonnage.core.api.sampling_params import SamplingParams
 from tonnage.core.errors import InputError
-from tonnage.core.jobs import Adapter, Job, Sampling
+from tonnage.core.sequences import Adapter, Sampling, SequenceInput
 from tonnage.engine.inputs.chat_renderer import ChatPrompt
-from tonnage.engine.inputs.processor import Draft, Intake, Submission
+from tonnage.engine.inputs.processor import InputProcessor, ProcessedInput, Submission
 from tonnage.engine.inputs.prompt_encoder import EncodedPrompt
 from tonnage.engine.inputs.served_model import ServedModel
 from tonnage.engine.loop.grammars import Grammar, GrammarCompiler, GrammarConstraint
-from tonnage.engine.loop.request_state import Request
+from tonnage.engine.loop.request_state import RequestState
 from tonnage.text.grammar.lark import grammar_source, marks_of
 from tonnage.text.parsers.layout import ReplyLayout
 from tonnage.text.parsers.reasoning import thinking_after_prompt
@@ -23,7 +23,7 @@ from tonnage.text.tokenizer.base import utf8_bytes
 
 
 @dataclasses.dataclass(frozen=True)
-class TextDraft(Draft):
+class TextInput(ProcessedInput):
     prompt: EncodedPrompt
     sampling: Sampling
     max_tokens: int
@@ -32,7 +32,7 @@ class TextDraft(Draft):
     grammar: Grammar | None = None
 
 
-class TextIntake(Intake[TextDraft]):
+class TextProcessor(InputProcessor[TextInput]):
     def __init__(self, model: ServedModel) -> None:
         super().__init__(model)
         vocab_size = model.config.vocab_size
@@ -42,38 +42,42 @@ class TextIntake(Intake[TextDraft]):
             model.tokenizer, vocab_size, self._eos_token_ids, self.admission.reserve, self.admission.output
         )
 
-    def compile(self, draft: TextDraft) -> TextDraft:
-        params, tokenizer, parser = draft.params, self._model.tokenizer, self._model.args.reasoning_parser
-        if not (params.is_constrained or (draft.layout and draft.layout.rules)):
-            return draft
+    def compile(self, processed: TextInput) -> TextInput:
+        params, tokenizer, parser = processed.params, self._model.tokenizer, self._model.args.reasoning_parser
+        if not (params.is_constrained or (processed.layout and processed.layout.rules)):
+            return processed
         params.require_grammar_compatible()
-        layout = draft.layout or ReplyLayout(
-            thinking_after_prompt(parser, draft.prompt.tokens, tokenizer) if parser else "over"
+        layout = processed.layout or ReplyLayout(
+            thinking_after_prompt(parser, processed.prompt.tokens, tokenizer) if parser else "over"
         )
         source = grammar_source(params.structured_outputs, layout.rules, layout.thinking, marks_of(tokenizer))
         # The grammar says where the output may end. A stop inside its text would cut the output short, and invalid.
-        stop_token_ids = draft.sampling.stop_token_ids & self._grammars.special_ids
+        stop_token_ids = processed.sampling.stop_token_ids & self._grammars.special_ids
         own_stop_ids = [token for token in params.stop_token_ids or () if token in stop_token_ids]
         params = dataclasses.replace(params, structured_outputs=None, stop=None, stop_token_ids=own_stop_ids)
-        sampling = dataclasses.replace(draft.sampling, min_tokens=0, stop_token_ids=stop_token_ids)
-        return dataclasses.replace(draft, params=params, sampling=sampling, grammar=self._grammars.compile(source))
+        sampling = dataclasses.replace(processed.sampling, min_tokens=0, stop_token_ids=stop_token_ids)
+        return dataclasses.replace(processed, params=params, sampling=sampling, grammar=self._grammars.compile(source))
 
-    def admit(self, draft: TextDraft, request_id: str, arrival_time: float) -> Request:
-        (text, tokens, cache_salt, images), params = draft.prompt, draft.params
-        claim = self.admission.claim(text, tokens, draft.max_tokens, params, draft.grammar, images)
+    def admit(self, processed: TextInput, request_id: str, arrival_time: float) -> RequestState:
+        (text, tokens, cache_salt, images), params = processed.prompt, processed.params
+        claim = self.admission.claim(text, tokens, processed.max_tokens, params, processed.grammar, images)
         seed = self._seed(params.seed)
         jobs = []
         for index in range(params.n):
             scores = params.prompt_logprobs if index == 0 else None
-            sampling = dataclasses.replace(draft.sampling, seed=_job_seed(seed, index), prompt_logprobs=scores)
-            if draft.grammar:
-                constraint = GrammarConstraint(draft.grammar, sampling.stop_token_ids, claim.grammar)
+            sampling = dataclasses.replace(processed.sampling, seed=_job_seed(seed, index), prompt_logprobs=scores)
+            if processed.grammar:
+                constraint = GrammarConstraint(processed.grammar, sampling.stop_token_ids, claim.grammar)
                 sampling = dataclasses.replace(sampling, constraint=constraint)
-            jobs.append(Job(tokens, draft.max_tokens, sampling, draft.priority, cache_salt, images, draft.adapter))
-        marker_ids = draft.layout.marker_ids if draft.layout else frozenset()
-        return Request(request_id, text, jobs, params, self._model.tokenizer, claim, arrival_time, marker_ids)
+            jobs.append(
+                SequenceInput(
+                    tokens, processed.max_tokens, sampling, processed.priority, cache_salt, images, processed.adapter
+                )
+            )
+        marker_ids = processed.layout.marker_ids if processed.layout else frozenset()
+        return RequestState(request_id, text, jobs, params, self._model.tokenizer, claim, arrival_time, marker_ids)
 
-    def _draft(self, asked: Submission, adapter: Adapter | None) -> TextDraft:
+    def _process(self, asked: Submission, adapter: Adapter | None) -> TextInput:
         if isinstance(asked.params, PoolingParams):
             raise self._refusal(asked)
         params = self._checked_copy(asked.params)
@@ -88,7 +92,7 @@ class TextIntake(Intake[TextDraft]):
             encoded = self.encoder.encode(prompt, asked.add_special_tokens, keep_tokens, asked.truncation_side)
         max_tokens = self._max_tokens(len(encoded.tokens), params)
         sampling = self._sampling(params, max_tokens)
-        return TextDraft(params, asked.priority, encoded, sampling, max_tokens, adapter, layout, reply_plan=plan)
+        return TextInput(params, asked.priority, encoded, sampling, max_tokens, adapter, layout, reply_plan=plan)
 
     def _checked_copy(self, params: SamplingParams) -> SamplingParams:
         if not isinstance(params, SamplingParams):

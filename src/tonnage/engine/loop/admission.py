@@ -11,9 +11,9 @@ from contextlib import ExitStack
 
 from tonnage.core.api.logprobs import LogprobTable
 from tonnage.core.api.sampling_params import SamplingParams
-from tonnage.core.budget import Lease, Ledger, Reserve
+from tonnage.core.budget import Budget, Lease, Reserve
 from tonnage.core.errors import InputError, OverloadedError
-from tonnage.core.jobs import PlacedImage
+from tonnage.core.sequences import PlacedImage
 from tonnage.core.sizes import KIB
 from tonnage.engine.loop.grammars import PARAM, Grammar
 from tonnage.text.tokenizer.long_text import PIECE_SCRATCH_BYTES
@@ -90,8 +90,8 @@ class Admission:
     def __init__(self, reserve_bytes: int, max_jobs: int, max_queued_tokens: int | None) -> None:
         self.output = Reserve(reserve_bytes // 2)
         self.reserve = Reserve(reserve_bytes - self.output.capacity_bytes - PIECE_SCRATCH_BYTES)
-        self._jobs = Ledger(max_jobs, "sequences", "lower it, or raise --max-num-queued-reqs")
-        self._prefill = Ledger(max_queued_tokens or sys.maxsize, "prompt tokens", "raise --max-num-queued-tokens")
+        self._jobs = Budget(max_jobs, "sequences", "lower it, or raise --max-num-queued-reqs")
+        self._prefill = Budget(max_queued_tokens or sys.maxsize, "prompt tokens", "raise --max-num-queued-tokens")
 
     def claim(
         self,

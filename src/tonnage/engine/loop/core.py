@@ -10,15 +10,23 @@ import numpy as np
 
 from tonnage.core.errors import DoesNotFitError, EngineDeadError, InputError, NumericalError, SpillError
 from tonnage.core.files.model_files import ModelFiles
-from tonnage.core.jobs import BROKEN_RANK, DraftTotals, EngineStats, Job, TierUse, TokenLogprobs, Update
 from tonnage.core.options import Options
+from tonnage.core.sequences import (
+    BROKEN_RANK,
+    DraftTotals,
+    EngineStats,
+    SequenceInput,
+    SequenceOutput,
+    TierUse,
+    TokenLogprobs,
+)
 from tonnage.engine.loop.pooled_states import PooledStates
 from tonnage.parallel.start import start_ranks
 from tonnage.planner.plan import Plan
-from tonnage.runner.batch import Outcome, write_batch
+from tonnage.runner.batch import StepOutput, write_batch
 from tonnage.scheduler.limits import Limits
 from tonnage.scheduler.pages import DEVICE
-from tonnage.scheduler.scheduler import Scheduler, Step, Work
+from tonnage.scheduler.scheduler import ScheduledSeq, Scheduler, Step
 from tonnage.scheduler.sequence import Request
 from tonnage.spec.image_tower import most_file_bytes
 from tonnage.spec.model import ModelSpec
@@ -28,12 +36,12 @@ logger = logging.getLogger("tonnage")
 _TIER_NAMES: tuple[Literal["device", "host", "disk"], ...] = ("device", "host", "disk")
 
 
-class _Flight(NamedTuple):
+class InflightStep(NamedTuple):
     """An open step."""
 
     step: Step
     shares: list[slice]  # of the results, for each piece of work
-    wait: Callable[[], Outcome]
+    wait: Callable[[], StepOutput]
 
 
 class EngineCore:
@@ -43,15 +51,15 @@ class EngineCore:
         self._plan, self._spec = plan, spec
         self._scheduler = Scheduler(_limits(spec, plan, options))
         self._ranks = start_ranks(files, spec, plan, options)
-        self._requests: dict[Job, Request] = {}
-        self._pooled: dict[Job, PooledStates] = {}
-        self._flights: deque[_Flight] = deque()
+        self._requests: dict[SequenceInput, Request] = {}
+        self._pooled: dict[SequenceInput, PooledStates] = {}
+        self._flights: deque[InflightStep] = deque()
         self._page_sizes = _page_sizes(plan)
         self._last_step_tokens = 0
         self._drafted = DraftTotals()
         self._last_failure = ""
 
-    def add(self, job: Job) -> None:
+    def add(self, job: SequenceInput) -> None:
         if not job.prompt or len(job.prompt) + job.max_tokens > self._plan.max_model_len:
             raise ValueError(f"a job must have from 1 to {self._plan.max_model_len} tokens")
         if bool(job.pooling) != bool(self._spec.pooler) or (job.pooling and job.max_tokens):
@@ -62,7 +70,7 @@ class EngineCore:
             raise ValueError("the plan has no room for the job's images or adapter")
         self._requests[job] = self._scheduler.add(job)
 
-    def abort(self, job: Job, *, cache: bool = True) -> None:
+    def abort(self, job: SequenceInput, *, cache: bool = True) -> None:
         if request := self._requests.pop(job, None):
             self._scheduler.finish(request, cache=cache)
             self._pooled.pop(job, None)
@@ -71,14 +79,14 @@ class EngineCore:
         """A rank's failure counts, so that the next step reports it."""
         return bool(self._requests or self._flights or self._ranks.failure)
 
-    def step(self) -> list[Update]:
+    def step(self) -> list[SequenceOutput]:
         """Launch as many steps as may be open, and end the oldest."""
         if self._ranks.failure:
             raise EngineDeadError(self._ranks.failure)
         started_ns = time.perf_counter_ns()
         while step := self._scheduler.schedule():
             batch, shares = write_batch(step, self._last_draws(), self._spec)
-            self._flights.append(_Flight(step, shares, self._ranks.launch(batch)))
+            self._flights.append(InflightStep(step, shares, self._ranks.launch(batch)))
         if not self._flights:
             return []
         step, shares, wait = self._flights.popleft()
@@ -87,7 +95,7 @@ class EngineCore:
         for span, why in outcome.failed_spans:
             if (job := step.work[span].request.job) in self._requests:
                 self.abort(job)
-                updates.append(Update(job, error=InputError(why)))
+                updates.append(SequenceOutput(job, error=InputError(why)))
         for work, share in zip(step.work, shares, strict=True):
             if work.request not in step.dropped and _has_nan(outcome, share):
                 updates.append(self._fail_on_nan(work.request.job))
@@ -136,7 +144,7 @@ class EngineCore:
         return {work.request: share.stop - 1 for work, share in zip(step.work, shares, strict=True)}
 
     def _verify(
-        self, work: Work, results: list[TokenLogprobs]
+        self, work: ScheduledSeq, results: list[TokenLogprobs]
     ) -> tuple[Request, list[TokenLogprobs], list[TokenLogprobs]]:
         """Split the results into scored prompt tokens and new tokens, less those drawn after a wrong draft."""
         request = work.request
@@ -150,18 +158,20 @@ class EngineCore:
         self._drafted = DraftTotals(before.drafts + 1, before.tokens + guesses, before.accepted_tokens + accepted)
         return request, scored, drawn[: 1 + accepted]
 
-    def _updates(self, request: Request, scored: list[TokenLogprobs], drawn: list[TokenLogprobs]) -> list[Update]:
+    def _updates(
+        self, request: Request, scored: list[TokenLogprobs], drawn: list[TokenLogprobs]
+    ) -> list[SequenceOutput]:
         job, cached_tokens = request.job, request.cached_tokens or 0
         updates = []
         for result in drawn:
             logprobs = None if job.sampling.logprobs is None else result
-            updates.append(Update(job, cached_tokens, token=result.token, logprobs=logprobs))
+            updates.append(SequenceOutput(job, cached_tokens, token=result.token, logprobs=logprobs))
             if result.token in job.sampling.stop_token_ids:
                 updates[-1].finish_reason = "stop"
                 break
         if drawn:
             request.tokens.append(drawn[-1].token)  # the others were drafts, and are there already
-        updates = updates or [Update(job, cached_tokens)]
+        updates = updates or [SequenceOutput(job, cached_tokens)]
         if scored:
             updates[0].prompt_logprobs = scored
             request.unreported = request.unreported[len(scored) :]
@@ -171,9 +181,9 @@ class EngineCore:
             self.abort(job)
         return updates
 
-    def _pool(self, request: Request, outcome: Outcome, share: slice) -> Update:
+    def _pool(self, request: Request, outcome: StepOutput, share: slice) -> SequenceOutput:
         job = request.job
-        update = Update(job, request.cached_tokens or 0)
+        update = SequenceOutput(job, request.cached_tokens or 0)
         if outcome.states is not None and len(rows := outcome.states[share]):
             if job not in self._pooled:
                 self._pooled[job] = PooledStates(job, self._spec.hidden_size)
@@ -184,7 +194,7 @@ class EngineCore:
             self.abort(job)
         return update
 
-    def _fail_on_nan(self, job: Job) -> Update:
+    def _fail_on_nan(self, job: SequenceInput) -> SequenceOutput:
         """Its pages are not cached: a NaN spreads to earlier tokens of its chunk, since masking multiplies by zero."""
         self.abort(job, cache=False)
         causes = "its weights or an adapter's may be damaged"
@@ -192,9 +202,9 @@ class EngineCore:
             causes = f"float16 may have overflowed, so try --dtype bfloat16 or float32; or {causes}"
         error = NumericalError(f"the model computed NaN or infinity for this request: {causes}")
         logger.warning("%s", error)
-        return Update(job, error=error)
+        return SequenceOutput(job, error=error)
 
-    def _fail(self, step: Step, outcome: Outcome) -> list[Update]:
+    def _fail(self, step: Step, outcome: StepOutput) -> list[SequenceOutput]:
         """After a failed pass, what its requests had in the lower tiers is not trusted either."""
         requests = [work.request for work in step.live_work] if outcome.error else []
         lost = {step.moves[index].page for index, _ in outcome.lost_moves}
@@ -206,10 +216,10 @@ class EngineCore:
         self._last_failure = str(error)
         for request in requests:
             self.abort(request.job)
-        return [Update(request.job, error=error) for request in requests]
+        return [SequenceOutput(request.job, error=error) for request in requests]
 
 
-def _has_nan(outcome: Outcome, share: slice) -> bool:
+def _has_nan(outcome: StepOutput, share: slice) -> bool:
     if outcome.states is not None:
         return not np.isfinite(outcome.states[share]).all()
     return any(result.rank == BROKEN_RANK for result in outcome.results[share])

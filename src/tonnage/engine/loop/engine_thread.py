@@ -13,10 +13,10 @@ from typing import Literal
 
 from tonnage.core.api.sampling_params import RequestOutputKind
 from tonnage.core.errors import EngineDeadError
-from tonnage.core.jobs import Core, EngineStats
 from tonnage.core.process import FORKED
-from tonnage.engine.loop.request_state import Request
-from tonnage.engine.loop.request_tracker import RequestLoop
+from tonnage.core.sequences import Core, EngineStats
+from tonnage.engine.loop.request_state import RequestState
+from tonnage.engine.loop.request_tracker import RequestTracker
 
 logger = logging.getLogger("tonnage")
 
@@ -33,7 +33,7 @@ class EngineThread:
         self._death: str | None = None
         self._pid = os.getpid()
         self.step_sizes = Counter[int]()
-        self._inbox: queue.SimpleQueue[tuple[Command, Request] | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[tuple[Command, RequestState] | None] = queue.SimpleQueue()
         self._door = threading.Lock()  # nothing is added after the last look at the inbox
         loaded: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, args=(load_core, loaded), name="tonnage-engine", daemon=True)
@@ -49,7 +49,7 @@ class EngineThread:
         """Why the engine has stopped, or cannot be used from this process."""
         return self._death if os.getpid() == self._pid else FORKED
 
-    def add(self, request: Request) -> None:
+    def add(self, request: RequestState) -> None:
         if os.getpid() != self._pid:  # before any lock, which may have been held at the fork
             raise EngineDeadError(FORKED)
         with self._door:
@@ -58,10 +58,10 @@ class EngineThread:
                 raise EngineDeadError(self.death)
             self._inbox.put(("add", request))
 
-    def abort(self, request: Request) -> None:
+    def abort(self, request: RequestState) -> None:
         self._inbox.put(("abort", request))
 
-    def close(self, request: Request) -> None:
+    def close(self, request: RequestState) -> None:
         """Abort, and return the leases once the core has let go. Finalizers call this, so it must not block."""
         if os.getpid() != self._pid:
             return
@@ -79,7 +79,7 @@ class EngineThread:
 
     def _run(self, load_core: Callable[[], Core], loaded: Future[None]) -> None:
         try:
-            loop = RequestLoop(load_core())
+            loop = RequestTracker(load_core())
             self.stats = loop.stats()
         except BaseException as error:
             loaded.set_exception(error)
@@ -104,7 +104,7 @@ class EngineThread:
             request.claim.release()
         _wake(ended)
 
-    def _serve(self, loop: RequestLoop) -> None:
+    def _serve(self, loop: RequestTracker) -> None:
         while True:
             if loop.has_work():
                 self._publish(loop, loop.step())
@@ -115,7 +115,7 @@ class EngineThread:
             if count and not self._obey(loop, count):
                 return
 
-    def _obey(self, loop: RequestLoop, count: int) -> bool:
+    def _obey(self, loop: RequestTracker, count: int) -> bool:
         """Carry out `count` commands. Returns False when told to stop."""
         ended = []
         try:
@@ -139,12 +139,12 @@ class EngineThread:
         finally:
             self._publish(loop, ended)
 
-    def _publish(self, loop: RequestLoop, news: list[Request]) -> None:
+    def _publish(self, loop: RequestTracker, news: list[RequestState]) -> None:
         self.stats = loop.stats()
         _wake(news)
 
 
-def _wake(requests: Iterable[Request]) -> None:
+def _wake(requests: Iterable[RequestState]) -> None:
     """One call to each event loop, however many of its readers have news."""
     waiters: defaultdict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
     for request in requests:

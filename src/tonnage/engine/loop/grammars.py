@@ -34,11 +34,11 @@ _HISTORY_BYTES_PER_TOKEN = 192  # of the parser, which keeps a row of items for 
 _ITEM_BYTES = 8
 _ITEMS_PER_PROPERTY = 5
 
-_FIRST_STATES, _MOST_STATES = 2048, 65536
+_FIRST_STATES, _MAX_STATES = 2048, 65536
 _RENEWAL_TOKENS = 64  # a lexer that fills up again within so many tokens is too small
 _FIRST_ROW_ITEMS = 32
 _HISTORY_STEP_BYTES = 256 * KIB  # a job's long rows start with this much, and lease as much again at a time
-_USUAL_TRIAL_BYTES, _MOST_TRIAL_BYTES = 4 * MIB, 64 * MIB
+_USUAL_TRIAL_BYTES, _MAX_TRIAL_BYTES = 4 * MIB, 64 * MIB
 _REMEMBERED_BYTES = 512 * KIB  # of verdicts, compressed
 
 # A request's grammar may take this much of the engine's thread for each token, and save up to a second of it.
@@ -160,7 +160,7 @@ class GrammarCompiler:
         base_bytes = child_bytes(self._vocab_size) + 4 * chars  # the task is copied on its way, and so is the verdict
         if base_bytes + _USUAL_TRIAL_BYTES > self._reserve.capacity_bytes:
             raise _no_room(base_bytes + _USUAL_TRIAL_BYTES, "to compile this grammar")
-        most_bytes = max(_USUAL_TRIAL_BYTES, min(_MOST_TRIAL_BYTES, self._max_compiling_bytes - base_bytes))
+        most_bytes = max(_USUAL_TRIAL_BYTES, min(_MAX_TRIAL_BYTES, self._max_compiling_bytes - base_bytes))
         special = {token: self._tokenizer.token_name(token) for token in self.special_ids}
         for limit_bytes in sorted({_USUAL_TRIAL_BYTES, most_bytes}):
             with self._lease(base_bytes + limit_bytes):
@@ -171,7 +171,7 @@ class GrammarCompiler:
             if not verdict.hit_limit:
                 break
         assert verdict
-        can_get_more = verdict.hit_limit and most_bytes < _MOST_TRIAL_BYTES
+        can_get_more = verdict.hit_limit and most_bytes < _MAX_TRIAL_BYTES
         raise _refusal(f"{verdict.error}; make it smaller, or raise --memory-limit" if can_get_more else verdict.error)
 
     def _load_vocabulary(self) -> Any:
@@ -309,7 +309,7 @@ class GrammarConstraint:
         return True
 
     def _grow_lexer(self, grammar: Grammar) -> bool:
-        if self._states == _MOST_STATES or not self._lease_more(grammar, self._states * _STATE_BYTES):
+        if self._states == _MAX_STATES or not self._lease_more(grammar, self._states * _STATE_BYTES):
             return False
         self._states *= 2
         return True

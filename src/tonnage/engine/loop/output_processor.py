@@ -3,7 +3,7 @@
 from tonnage.core.api.logprobs import Logprobs
 from tonnage.core.api.outputs import CompletionOutput, RequestOutput
 from tonnage.core.api.sampling_params import RequestOutputKind
-from tonnage.engine.loop.request_state import Choice, ChoiceText, Request
+from tonnage.engine.loop.request_state import Choice, ChoiceText, RequestState
 from tonnage.text.tokenizer.base import Tokenizer
 
 # A reader that fell behind catches up in deltas of this size, so that each one is small and quick to make.
@@ -25,8 +25,8 @@ class _Cursor:
         self.finish_reason: str | None = None
 
 
-class Reader:
-    def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
+class OutputProcessor:
+    def __init__(self, request: RequestState, tokenizer: Tokenizer) -> None:
         params = request.params
         self.request = request
         self.done = False  # the last output has been read

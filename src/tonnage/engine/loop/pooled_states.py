@@ -3,11 +3,11 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tonnage.core.jobs import Job
+from tonnage.core.sequences import SequenceInput
 
 
 class PooledStates:
-    def __init__(self, job: Job, hidden_size: int) -> None:
+    def __init__(self, job: SequenceInput, hidden_size: int) -> None:
         self._tokens, self._averages, self._taken = len(job.prompt) - job.pool_from, job.pooling == "mean", 0
         self.states = np.zeros((self._tokens if job.pooling == "all" else 1, hidden_size), np.float32)
 

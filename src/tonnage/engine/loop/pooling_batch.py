@@ -9,7 +9,7 @@ import numpy as np
 
 from tonnage.core.api.pooling_outputs import PoolingOutput, PoolingRequestOutput
 from tonnage.core.errors import TonnageError
-from tonnage.core.jobs import Job, Pooling, Update
+from tonnage.core.sequences import Pooling, SequenceInput, SequenceOutput
 from tonnage.engine.loop.pooling_head import Floats, PoolingHead
 
 
@@ -36,7 +36,7 @@ class PoolingBatch:
         self._activates = activates
         self._starts = array("q", itertools.accumulate(map(self.rows_of, inputs), initial=0))
         self._results: Floats | None = None  # made when the first job ends; the request has its room by then
-        self._running: dict[Job, int] = {}
+        self._running: dict[SequenceInput, int] = {}
 
     @property
     def result_bytes(self) -> int:
@@ -49,7 +49,7 @@ class PoolingBatch:
     def rows_of(self, each: Input) -> int:
         return len(each.tokens) if self.per_token else 1
 
-    def next_job(self, priority: int) -> Job | None:
+    def next_job(self, priority: int) -> SequenceInput | None:
         index = len(self.pooled_lengths) + len(self._running)
         if index == len(self.inputs):
             return None
@@ -57,7 +57,7 @@ class PoolingBatch:
         tokens, stop = each.tokens, len(each.tokens)
         while self._pooling == "last" and stop > 1 and tokens[stop - 1] == self._head.pooler.pad_token:
             stop -= 1
-        job = Job(
+        job = SequenceInput(
             tokens if stop == len(tokens) else tokens[:stop],
             0,
             priority=priority,
@@ -69,7 +69,7 @@ class PoolingBatch:
         self._running[job] = index
         return job
 
-    def record(self, update: Update, states: Floats) -> None:
+    def record(self, update: SequenceOutput, states: Floats) -> None:
         """Raises TonnageError if the result is not finite."""
         result = self._head.apply(states, self.dimensions, self._activates)
         if not np.isfinite(result).all():

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from tonnage.core.api.logprobs import LogprobTable
 from tonnage.core.api.outputs import RequestMetrics
 from tonnage.core.api.sampling_params import SamplingParams
-from tonnage.core.jobs import Job, Update
+from tonnage.core.sequences import SequenceInput, SequenceOutput
 from tonnage.engine.loop.admission import Claim
 from tonnage.text.stop_strings import StopStrings
 from tonnage.text.tokenizer.base import Tokenizer
@@ -28,7 +28,9 @@ class ChoiceText:
 
     __slots__ = ("_detokenizer", "_hidden")
 
-    def __init__(self, tokenizer: Tokenizer, job: Job, params: SamplingParams, marker_ids: frozenset[int]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, job: SequenceInput, params: SamplingParams, marker_ids: frozenset[int]
+    ) -> None:
         self._detokenizer = Detokenizer(
             tokenizer, job.prompt, skip_special_tokens=params.skip_special_tokens, never_skipped=marker_ids
         )
@@ -46,7 +48,9 @@ class Choice:
 
     __slots__ = ("_text", "finish_reason", "job", "logprobs", "stop_reason", "stops", "tokens")
 
-    def __init__(self, job: Job, params: SamplingParams, tokenizer: Tokenizer, marker_ids: frozenset[int]) -> None:
+    def __init__(
+        self, job: SequenceInput, params: SamplingParams, tokenizer: Tokenizer, marker_ids: frozenset[int]
+    ) -> None:
         self.job = job
         self.tokens = array("i")
         self.logprobs = None if params.logprobs is None else LogprobTable()
@@ -55,7 +59,7 @@ class Choice:
         self.stops = StopStrings(params.stop, include_match=params.include_stop_str_in_output) if params.stop else None
         self._text = ChoiceText(tokenizer, job, params, marker_ids) if self.stops else None
 
-    def record(self, update: Update, params: SamplingParams) -> str | None:
+    def record(self, update: SequenceOutput, params: SamplingParams) -> str | None:
         """Store the update's token. Returns why the choice must finish, if it must; the loop then publishes that.
 
         Raises InputError if the job's constraint fails.
@@ -76,12 +80,12 @@ class Choice:
         return finish_reason
 
 
-class Request:
+class RequestState:
     def __init__(
         self,
         request_id: str,
         text: str | None,
-        jobs: Sequence[Job],
+        jobs: Sequence[SequenceInput],
         params: SamplingParams,
         tokenizer: Tokenizer,
         claim: Claim,

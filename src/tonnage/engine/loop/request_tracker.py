@@ -7,27 +7,27 @@ import time
 from bisect import bisect_left, insort
 
 from tonnage.core.errors import EngineDeadError, InputError, TonnageError
-from tonnage.core.jobs import Core, EngineStats, Job, Update
-from tonnage.engine.loop.request_state import Choice, Request
+from tonnage.core.sequences import Core, EngineStats, SequenceInput, SequenceOutput
+from tonnage.engine.loop.request_state import Choice, RequestState
 
 logger = logging.getLogger("tonnage")
 
 
-class RequestLoop:
+class RequestTracker:
     def __init__(self, core: Core) -> None:
         self._core = core
-        self._owners: dict[Job, tuple[Request, Choice]] = {}
-        self._held: list[Request] = []  # those that wait for room for their output, in order
-        self._held_order: dict[Request, tuple[int, int]] = {}  # their priorities and arrivals
+        self._owners: dict[SequenceInput, tuple[RequestState, Choice]] = {}
+        self._held: list[RequestState] = []  # those that wait for room for their output, in order
+        self._held_order: dict[RequestState, tuple[int, int]] = {}  # their priorities and arrivals
         self._held_jobs = 0
         self._arrivals = itertools.count()
 
-    def add(self, request: Request) -> None:
+    def add(self, request: RequestState) -> None:
         self._held_order[request] = (request.priority, next(self._arrivals))
         insort(self._held, request, key=self._held_order.__getitem__)
         self._held_jobs += len(request.choices)
 
-    def abort(self, request: Request, error: Exception | None = None) -> None:
+    def abort(self, request: RequestState, error: Exception | None = None) -> None:
         """End a request early. Its reader gets `error`, or else a last output whose finish reason is "abort"."""
         if request.ended:
             return
@@ -52,7 +52,7 @@ class RequestLoop:
     def has_work(self) -> bool:
         return self._core.has_work()
 
-    def step(self) -> list[Request]:
+    def step(self) -> list[RequestState]:
         """Run one step. Returns the requests that have news, one for each of their jobs that does."""
         started = time.time()
         updates = self._core.step()
@@ -67,7 +67,7 @@ class RequestLoop:
         stats = self._core.stats()
         return dataclasses.replace(stats, waiting=stats.waiting + self._held_jobs) if self._held_jobs else stats
 
-    def close(self, reason: str) -> list[Request]:
+    def close(self, reason: str) -> list[RequestState]:
         """Fail every open request, and return them. The core may be broken, so it is asked for nothing but to close."""
         requests = [*dict.fromkeys(request for request, _ in self._owners.values()), *self._held]
         self._owners.clear()
@@ -79,7 +79,9 @@ class RequestLoop:
             logger.exception("The engine did not close cleanly")
         return requests
 
-    def _record(self, request: Request, choice: Choice, update: Update, started: float, now: float) -> bool:
+    def _record(
+        self, request: RequestState, choice: Choice, update: SequenceOutput, started: float, now: float
+    ) -> bool:
         metrics = request.metrics
         if metrics.first_scheduled_time is None:
             metrics.first_scheduled_time = started
@@ -117,7 +119,7 @@ class RequestLoop:
             self._finish(request, choice, finish_reason)
         return update.token is not None or finish_reason is not None
 
-    def _finish(self, request: Request, choice: Choice, reason: str) -> None:
+    def _finish(self, request: RequestState, choice: Choice, reason: str) -> None:
         """The last finish reason is published after the times and leases are settled, since a reader may act on it."""
         self._owners.pop(choice.job, None)
         if constraint := choice.job.sampling.constraint:
@@ -129,7 +131,7 @@ class RequestLoop:
         choice.finish_reason = reason
         request.ended = not request.open_choices
 
-    def _forget_held(self, request: Request) -> None:
+    def _forget_held(self, request: RequestState) -> None:
         del self._held[bisect_left(self._held, self._held_order[request], key=self._held_order.__getitem__)]
         del self._held_order[request]
         self._held_jobs -= len(request.choices)

@@ -6,14 +6,14 @@ Code for speech, pooling and images is imported only for a model that needs it.
 import logging
 
 from tonnage.config.engine_args import EngineArgs
-from tonnage.config.generation_config import Generation, load_generation
+from tonnage.config.generation_config import GenerationConfig, load_generation
 from tonnage.config.speech_flags import speech_spec
 from tonnage.core.files.model_files import ModelFiles
-from tonnage.core.jobs import Core
 from tonnage.core.log import show_log
 from tonnage.core.options import Options
 from tonnage.core.packages import require_extra
 from tonnage.core.process import return_free_memory
+from tonnage.core.sequences import Core
 from tonnage.engine.inputs.images import Images, NoImages
 from tonnage.engine.inputs.lora import AdapterChecker
 from tonnage.engine.inputs.served_model import ModelConfig, ServedModel
@@ -51,7 +51,7 @@ def _prepare_text_model(args: EngineArgs, files: ModelFiles, options: Options) -
         require_extra("parallel", "running on several ranks")
     adapters = AdapterChecker(spec, args.open_files, args.lora_modules or ()) if spec.adapter_slots else None
     tokenizer, template = _load_text(args, files)
-    images = _image_intake(args, options, spec, tokenizer)
+    images = _image_loader(args, options, spec, tokenizer)
     # A CUDA context, and Mistral's library, may take more than the plan allows them.
     if gpus and not options.on_ray:
         from tonnage.engine.startup.gpu_context import with_measured_context
@@ -62,7 +62,7 @@ def _prepare_text_model(args: EngineArgs, files: ModelFiles, options: Options) -
     require_fit(plan, files)
     logger.info("%s", render_plan(plan, files.name))
 
-    generation, head = Generation({}, frozenset(), None), None
+    generation, head = GenerationConfig({}, frozenset(), None), None
     if spec.pooler:
         from tonnage.engine.loop.pooling_head import PoolingHead
 
@@ -85,12 +85,12 @@ def _prepare_text_model(args: EngineArgs, files: ModelFiles, options: Options) -
     return ServedModel(args, plan, config, generation, tokenizer, template, load_core, head, adapters, images)
 
 
-def _image_intake(args: EngineArgs, options: Options, spec: ModelSpec, tokenizer: Tokenizer) -> Images:
+def _image_loader(args: EngineArgs, options: Options, spec: ModelSpec, tokenizer: Tokenizer) -> Images:
     if not spec.tower:
         return NoImages(spec, options.language_model_only)
-    from tonnage.engine.inputs.image_loader import ImageIntake
+    from tonnage.engine.inputs.image_loader import ImageLoader
 
-    return ImageIntake(spec.tower, tokenizer, args)
+    return ImageLoader(spec.tower, tokenizer, args)
 
 
 def _load_text(args: EngineArgs, files: ModelFiles) -> tuple[Tokenizer, Chat]:

@@ -5,17 +5,17 @@ import logging
 from tonnage.config.engine_args import EngineArgs
 from tonnage.config.generation_config import (
     WAIVE,
-    Generation,
+    GenerationConfig,
     model_settings,
     operator_settings,
     origin_of,
     require_implemented,
 )
 from tonnage.core.files.model_files import ModelFiles
-from tonnage.core.jobs import Core
 from tonnage.core.options import Options
 from tonnage.core.packages import require_extra
 from tonnage.core.process import return_free_memory
+from tonnage.core.sequences import Core
 from tonnage.engine.inputs.served_model import ModelConfig, ServedModel
 from tonnage.engine.startup.gpu_context import with_measured_context
 from tonnage.engine.startup.preflight import require_fit, text_files
@@ -57,7 +57,7 @@ def prepare_speech_model(args: EngineArgs, files: ModelFiles, spec: WhisperSpec,
         return SpeechCore(Network(files, spec, plan, options.dummy_weights), vocabulary, plan)
 
     config = ModelConfig(args.model, args.model_names[0], plan.max_model_len, spec.vocab_size, 0, transcribes=True)
-    generation = Generation({}, frozenset([vocabulary.end]), None)
+    generation = GenerationConfig({}, frozenset([vocabulary.end]), None)
     return ServedModel(
         args, plan, config, generation, tokenizer, ChatTemplate({}, {}), load_core, vocabulary=vocabulary
     )

@@ -8,21 +8,21 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from tonnage.core.jobs import TokenLogprobs
 from tonnage.core.options import FloatType
+from tonnage.core.sequences import TokenLogprobs
 from tonnage.kernels.cpu.builds import choose_build, load_build
 from tonnage.kernels.host_memory import HostCopies, allocate_host
 from tonnage.kernels.interface import (
     AwqCodes,
     Codes,
-    Draw,
     HostBytes,
-    Mirror,
     NormWeight,
     PackedMatrix,
     PagedCache,
     PagedState,
     Routes,
+    SampleRequest,
+    StagedBuffer,
     StepSize,
     Tensor,
     Update,
@@ -44,11 +44,11 @@ class CpuBackend(HostCopies):
     def allocate(self, size_bytes: int) -> Tensor:
         return allocate_host(size_bytes)
 
-    def mirror(self, size_bytes: int) -> Mirror:
+    def mirror(self, size_bytes: int) -> StagedBuffer:
         memory = allocate_host(size_bytes)
-        return Mirror(memory, memory)
+        return StagedBuffer(memory, memory)
 
-    def send(self, mirror: Mirror, start: int, stop: int) -> None:
+    def send(self, mirror: StagedBuffer, start: int, stop: int) -> None:
         """Both sides are the same memory."""
 
     def view(self, buffer: Tensor, dtype: Literal["float32", "int32"]) -> Tensor:
@@ -80,13 +80,15 @@ class CpuBackend(HostCopies):
     def sort_columns(self, matrix: PackedMatrix) -> None:
         self._team.sort_columns(_packed(self._native, matrix))
 
-    def record(self) -> "CpuRecording":
-        return CpuRecording(self._native, self._native.Program(self._team, self._shared_scratch))
+    def record(self) -> "CpuProgram":
+        return CpuProgram(self._native, self._native.Program(self._team, self._shared_scratch))
 
     def expect(self, size: StepSize) -> None:
         """The kernels read their sizes from the descriptor."""
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw], drawn: Tensor) -> Callable[[], list[TokenLogprobs]]:
+    def sample(
+        self, logits: Tensor, draws: Sequence[SampleRequest], drawn: Tensor
+    ) -> Callable[[], list[TokenLogprobs]]:
         results = list(map(TokenLogprobs._make, self._team.sample(logits, draws)))
         drawn[: len(results)] = [result.token for result in results]
         return lambda: results
@@ -95,7 +97,7 @@ class CpuBackend(HostCopies):
         tokens[tokens < 0] = drawn[-1 - tokens[tokens < 0]]
 
 
-class CpuRecording:
+class CpuProgram:
     def __init__(self, native: ModuleType, program: Any) -> None:
         self._native, self._program = native, program
         self._in_use: list[object] = []  # the program holds bare addresses

@@ -10,14 +10,14 @@ import torch
 import triton
 from numpy.typing import NDArray
 
-from tonnage.core.jobs import TokenLogprobs
+from tonnage.core.sequences import TokenLogprobs
 from tonnage.kernels.cuda.device import Device
 from tonnage.kernels.cuda.launch import Scratch
 from tonnage.kernels.cuda.pages import PageCopier
-from tonnage.kernels.cuda.recording import CudaRecording, Sizes
+from tonnage.kernels.cuda.recording import CudaProgram, Sizes
 from tonnage.kernels.cuda.sampler import Sampler
 from tonnage.kernels.cuda.uploads import Uploads
-from tonnage.kernels.interface import Draw, HostBytes, Lane, Mirror, StepSize, Tensor
+from tonnage.kernels.interface import CopyStream, HostBytes, SampleRequest, StagedBuffer, StepSize, Tensor
 from tonnage.kernels.torch_weights import TorchPacker
 
 
@@ -38,13 +38,13 @@ class CudaBackend(TorchPacker):
     def allocate_pinned(self, size_bytes: int) -> HostBytes:
         return self._device.allocate_pinned(size_bytes)
 
-    def mirror(self, size_bytes: int) -> Mirror:
-        return Mirror(self.allocate_pinned(size_bytes), self.allocate(size_bytes))
+    def mirror(self, size_bytes: int) -> StagedBuffer:
+        return StagedBuffer(self.allocate_pinned(size_bytes), self.allocate(size_bytes))
 
-    def send(self, mirror: Mirror, start: int, stop: int) -> None:
+    def send(self, mirror: StagedBuffer, start: int, stop: int) -> None:
         self._uploads.send(mirror.device[start:stop], mirror.host[start:stop])
 
-    def lane(self) -> Lane:
+    def lane(self) -> CopyStream:
         return self._device.lane()
 
     def copy_pages(self, pool: Tensor, slots: Tensor, staged: Tensor, *, inward: bool) -> None:
@@ -76,14 +76,16 @@ class CudaBackend(TorchPacker):
         self._uploads.send(tensor, values)
         return tensor
 
-    def record(self) -> CudaRecording:
+    def record(self) -> CudaProgram:
         self._device.trim()
-        return CudaRecording(self._device, self._scratch, self._sizes)
+        return CudaProgram(self._device, self._scratch, self._sizes)
 
     def expect(self, size: StepSize) -> None:
         self._sizes.expect(size)
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw], drawn: Tensor) -> Callable[[], list[TokenLogprobs]]:
+    def sample(
+        self, logits: Tensor, draws: Sequence[SampleRequest], drawn: Tensor
+    ) -> Callable[[], list[TokenLogprobs]]:
         return self._sampler.sample(logits, draws, drawn)
 
     def feed(self, tokens: Tensor, drawn: Tensor) -> None:

@@ -12,8 +12,8 @@ import triton
 from tonnage.core.errors import DoesNotFitError, TonnageError
 from tonnage.core.process import finalize_in_this_process
 from tonnage.core.sizes import format_bytes
-from tonnage.kernels.host_memory import HostLane, allocate_host
-from tonnage.kernels.interface import HostBytes, Lane
+from tonnage.kernels.host_memory import HostCopyStream, allocate_host
+from tonnage.kernels.interface import CopyStream, HostBytes
 
 Grid = tuple[int, int, int]
 # Starts a kernel on a grid, with all its arguments in order.
@@ -47,7 +47,7 @@ class Device(Protocol):
     def mark(self) -> Callable[[], None]:
         """A function that waits for all that has been started so far."""
 
-    def lane(self) -> Lane: ...
+    def lane(self) -> CopyStream: ...
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None] | None:
         """A function that does the same work in one launch, or None for lack of memory. The work has run before."""
@@ -128,7 +128,7 @@ class CudaDevice:
         event.record(torch.cuda.current_stream(self.place))
         return event.synchronize
 
-    def lane(self) -> Lane:
+    def lane(self) -> CopyStream:
         return _CudaLane(self.place)
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None] | None:
@@ -235,8 +235,8 @@ class InterpretedDevice:
     def mark(self) -> Callable[[], None]:
         return lambda: None
 
-    def lane(self) -> Lane:
-        return HostLane()
+    def lane(self) -> CopyStream:
+        return HostCopyStream()
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None] | None:
         return work

@@ -23,10 +23,10 @@ from tonnage.spec.model import Activation
 
 # Unpacking moves about 4.5 bytes for each weight, which takes an H100 as long as multiplying it by 450 rows. Our kernel
 # unpacks once for each tile of rows instead, and is taken to run at a third of cuBLAS's speed.
-_MOST_FUSED_ROWS = 256
+_MAX_FUSED_ROWS = 256
 _SPLITS = (8, 4, 2)  # of the inputs, where the outputs alone give too few programs
-_LEAST_SPLIT_INPUTS = 512
-_MOST_SPLIT_STACK_OUTPUTS = 256  # a stack's members give it programs enough, unless it is as thin as an adapter
+_MIN_SPLIT_INPUTS = 512
+_MAX_SPLIT_STACK_OUTPUTS = 256  # a stack's members give it programs enough, unless it is as thin as an adapter
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class Linear:
         if quantized:
             yield tiles[0].vectors, tiles[0]
             if has_tensor_cores(chip, value_bytes):
-                yield _MOST_FUSED_ROWS, tiles[1]
+                yield _MAX_FUSED_ROWS, tiles[1]
         yield len(self.out), None
 
     def _multiply_and_finish(self, most_rows: int, tile: Tile | None, following: Operand | None) -> list[Work]:
@@ -128,11 +128,11 @@ class Linear:
 
     def _splits(self, most_rows: int, tile: Tile) -> int:
         spec = self.weight.spec
-        if self._is_stack and (self.out.shape[1] > 1 or spec.outputs > _MOST_SPLIT_STACK_OUTPUTS or spec.bias):
+        if self._is_stack and (self.out.shape[1] > 1 or spec.outputs > _MAX_SPLIT_STACK_OUTPUTS or spec.bias):
             return 1
         most = min(
             PROGRAMS_PER_PROCESSOR * self.device.chip.processors // ceil_div(spec.outputs, tile.outputs),
-            spec.inputs // _LEAST_SPLIT_INPUTS,
+            spec.inputs // _MIN_SPLIT_INPUTS,
             self.scratch.capacity("sums", torch.float32) // (most_rows * spec.outputs),
         )
         return next((splits for splits in _SPLITS if splits <= most), 1)

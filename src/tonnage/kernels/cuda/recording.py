@@ -42,7 +42,7 @@ class Sizes:
         self.now = next(padded, size)
 
 
-class CudaRecording:
+class CudaProgram:
     def __init__(self, device: Device, scratch: Scratch, sizes: Sizes) -> None:
         self._device, self._scratch, self._sizes = device, scratch, sizes
         self._operations: list[Operation] = []

@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
-from tonnage.core.jobs import BROKEN_RANK
+from tonnage.core.sequences import BROKEN_RANK
 from tonnage.kernels.cuda.numbers import INFINITY, LOG2_E
-from tonnage.planner.memory.gpu_scratch import DRAW_WORDS, MOST_ALTERNATIVES, RESULT_WORDS
+from tonnage.planner.memory.gpu_scratch import DRAW_WORDS, MAX_ALTERNATIVES, RESULT_WORDS
 
 _DRAW_WORDS, _RESULT_WORDS = tl.constexpr(DRAW_WORDS), tl.constexpr(RESULT_WORDS)
-_MOST_ALTERNATIVES = tl.constexpr(MOST_ALTERNATIVES)
+_MAX_ALTERNATIVES = tl.constexpr(MAX_ALTERNATIVES)
 _BROKEN_RANK = tl.constexpr(BROKEN_RANK)
 _NO_TOKEN = tl.constexpr(0x7FFFFFFF)
 _ONE_BITS = tl.constexpr(0x3F800000)
@@ -145,7 +145,7 @@ def _report(result, values, vocabulary, token, top_count, TOKENS: tl.constexpr):
         if place > 0:
             value, best = _next_best(values, vocabulary, value, best, TOKENS)
         tl.store(result + 3 + place, best)
-        tl.store(result + 3 + _MOST_ALTERNATIVES + place, (value - peak - log_mass).to(tl.int32, bitcast=True))
+        tl.store(result + 3 + _MAX_ALTERNATIVES + place, (value - peak - log_mass).to(tl.int32, bitcast=True))
 
 
 @triton.jit(do_not_specialize_on_alignment=["drawn"])

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tonnage.core.jobs import TokenLogprobs
+from tonnage.core.sequences import TokenLogprobs
 from tonnage.core.sizes import ceil_div
 from tonnage.kernels.cuda.device import Device
 from tonnage.kernels.cuda.launch import Kernel, Scratch, power_of_two
 from tonnage.kernels.cuda.sample_kernels import edit_logits, feed_tokens, sample_rows
 from tonnage.kernels.cuda.uploads import Uploads
-from tonnage.kernels.interface import Draw
-from tonnage.planner.memory.gpu_scratch import DRAW_WORDS, MOST_ALTERNATIVES, RESULT_WORDS
+from tonnage.kernels.interface import SampleRequest
+from tonnage.planner.memory.gpu_scratch import DRAW_WORDS, MAX_ALTERNATIVES, RESULT_WORDS
 
 Words = NDArray[np.int32]
 Results = Callable[[], list[TokenLogprobs]]
@@ -39,14 +39,14 @@ class Sampler:
         self._kernels: dict[tuple[int, ...], tuple[Kernel, Kernel]] = {}
         self._feeding = Kernel(device, feed_tokens, tokens=self._draws, drawn=self._draws, count=0, TOKENS=_FED_TOKENS)
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[Draw], drawn: torch.Tensor) -> Results:
+    def sample(self, logits: torch.Tensor, draws: Sequence[SampleRequest], drawn: torch.Tensor) -> Results:
         (editing, sampling), vocabulary = self._kernels_for(logits), logits.shape[1]
         for count, words in self._batches_of_edits(draws):
             self._uploads.send(self._edits[: len(words)], words)
             editing.start((count, 1, 1))
         settings = _table(
             [
-                (draw.target, min(draw.top_count, MOST_ALTERNATIVES, vocabulary), _edits(draw), draw.top_k)
+                (draw.target, min(draw.top_count, MAX_ALTERNATIVES, vocabulary), _edits(draw), draw.top_k)
                 for draw in draws
             ],
             [(draw.uniform, draw.temperature, draw.top_p, draw.min_p) for draw in draws],
@@ -92,9 +92,9 @@ class Sampler:
             )
         return self._kernels[key]
 
-    def _batches_of_edits(self, draws: Sequence[Draw]) -> Iterator[tuple[int, Words]]:
+    def _batches_of_edits(self, draws: Sequence[SampleRequest]) -> Iterator[tuple[int, Words]]:
         """As many rows' edits at a time as the buffer holds. It holds any one row's."""
-        batch: list[tuple[int, Draw, Words]] = []
+        batch: list[tuple[int, SampleRequest, Words]] = []
         words = 0
         for row, draw in enumerate(draws):
             if _edits(draw):
@@ -108,7 +108,7 @@ class Sampler:
             yield len(batch), _with_headers(batch)
 
 
-def _edits(draw: Draw) -> bool:
+def _edits(draw: SampleRequest) -> bool:
     return draw.allowed is not None or draw.bias_tokens is not None or draw.history is not None
 
 
@@ -116,7 +116,7 @@ def _table(integers: Sequence[tuple[int, ...]], reals: Sequence[tuple[float, ...
     return np.hstack([np.array(integers, np.int32), np.array(reals, np.float32).view(np.int32)])
 
 
-def _entries(draw: Draw) -> Words:
+def _entries(draw: SampleRequest) -> Words:
     """(token, uses in the output or -1 if the history lacks it, bias) for each token that matters."""
     none = np.empty(0, np.int32)
     history, biased, allowed = (
@@ -134,7 +134,7 @@ def _entries(draw: Draw) -> Words:
     return np.stack([tokens, uses[tokens], bias[tokens].view(np.int32)], axis=1)
 
 
-def _with_headers(batch: Sequence[tuple[int, Draw, Words]]) -> Words:
+def _with_headers(batch: Sequence[tuple[int, SampleRequest, Words]]) -> Words:
     firsts = itertools.accumulate((entries.size for *_, entries in batch), initial=DRAW_WORDS * len(batch))
     headers = _table(
         [
@@ -150,7 +150,7 @@ def _result(words: Words, top_count: int) -> TokenLogprobs:
     if top_count < 0:
         return TokenLogprobs(int(words[0]), 0.0, int(words[2]), [], [])
     reals = words.view(np.float32)
-    tokens, logprobs = words[3:][:top_count], reals[3 + MOST_ALTERNATIVES :][:top_count]
+    tokens, logprobs = words[3:][:top_count], reals[3 + MAX_ALTERNATIVES :][:top_count]
     return TokenLogprobs(int(words[0]), float(reals[1]), int(words[2]), tokens.tolist(), logprobs.tolist())
 
 

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tonnage.core.jobs import BROKEN_RANK, TokenLogprobs
+from tonnage.core.sequences import BROKEN_RANK, TokenLogprobs
 from tonnage.kernels.host_memory import HostCopies, allocate_host
-from tonnage.kernels.interface import Draw, Mirror, StepSize, Tensor
-from tonnage.kernels.reference.recording import ReferenceRecording
+from tonnage.kernels.interface import SampleRequest, StagedBuffer, StepSize, Tensor
+from tonnage.kernels.reference.recording import ReferenceProgram
 from tonnage.kernels.torch_weights import TorchPacker
 
 
@@ -20,10 +20,10 @@ class ReferenceBackend(TorchPacker, HostCopies):
     def allocate(self, size_bytes: int) -> Tensor:
         return torch.from_numpy(allocate_host(size_bytes))
 
-    def mirror(self, size_bytes: int) -> Mirror:
-        return Mirror(allocate_host(size_bytes), self.allocate(size_bytes))
+    def mirror(self, size_bytes: int) -> StagedBuffer:
+        return StagedBuffer(allocate_host(size_bytes), self.allocate(size_bytes))
 
-    def send(self, mirror: Mirror, start: int, stop: int) -> None:
+    def send(self, mirror: StagedBuffer, start: int, stop: int) -> None:
         mirror.device[start:stop] = torch.from_numpy(mirror.host[start:stop])
 
     def view(self, buffer: Tensor, dtype: Literal["float32", "int32"]) -> Tensor:
@@ -32,13 +32,15 @@ class ReferenceBackend(TorchPacker, HostCopies):
     def write(self, tensor: Tensor, values: NDArray[np.float32] | NDArray[np.int32]) -> None:
         tensor[...] = torch.from_numpy(values)
 
-    def record(self) -> ReferenceRecording:
-        return ReferenceRecording()
+    def record(self) -> ReferenceProgram:
+        return ReferenceProgram()
 
     def expect(self, size: StepSize) -> None:
         """Each operation reads its sizes from the descriptor."""
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw], drawn: Tensor) -> Callable[[], list[TokenLogprobs]]:
+    def sample(
+        self, logits: Tensor, draws: Sequence[SampleRequest], drawn: Tensor
+    ) -> Callable[[], list[TokenLogprobs]]:
         results = [
             _report(row, draw.target if draw.target >= 0 else _choose(row, draw), draw)
             for row, draw in zip(logits, draws, strict=False)
@@ -50,7 +52,7 @@ class ReferenceBackend(TorchPacker, HostCopies):
         tokens[tokens < 0] = drawn[-1 - tokens[tokens < 0]]
 
 
-def _adjusted(logits: torch.Tensor, draw: Draw) -> torch.Tensor:
+def _adjusted(logits: torch.Tensor, draw: SampleRequest) -> torch.Tensor:
     logits = logits.clone()
     if draw.allowed is not None:
         logits[~torch.isin(torch.arange(len(logits)), torch.from_numpy(draw.allowed))] = -torch.inf
@@ -66,7 +68,7 @@ def _adjusted(logits: torch.Tensor, draw: Draw) -> torch.Tensor:
     return logits
 
 
-def _choose(logits: torch.Tensor, draw: Draw) -> int:
+def _choose(logits: torch.Tensor, draw: SampleRequest) -> int:
     logits = _adjusted(logits, draw)
     if draw.temperature == 0 or not logits.max().isfinite():
         return int(logits.argmax())
@@ -81,7 +83,7 @@ def _choose(logits: torch.Tensor, draw: Draw) -> int:
     return int((ends <= draw.uniform * ends[-1]).sum())
 
 
-def _report(logits: torch.Tensor, token: int, draw: Draw) -> TokenLogprobs:
+def _report(logits: torch.Tensor, token: int, draw: SampleRequest) -> TokenLogprobs:
     if not (logits < torch.inf).all():
         return TokenLogprobs(token, 0.0, BROKEN_RANK, [], [])
     if draw.top_count < 0:

@@ -35,15 +35,15 @@ _ACTIVATIONS: dict[Activation | None, Callable[[torch.Tensor], torch.Tensor]] = 
 
 
 def _recorded(
-    operation: Callable[Concatenate["ReferenceRecording", _P], None],
-) -> Callable[Concatenate["ReferenceRecording", _P], None]:
-    def record(self: "ReferenceRecording", /, *args: _P.args, **kwargs: _P.kwargs) -> None:
+    operation: Callable[Concatenate["ReferenceProgram", _P], None],
+) -> Callable[Concatenate["ReferenceProgram", _P], None]:
+    def record(self: "ReferenceProgram", /, *args: _P.args, **kwargs: _P.kwargs) -> None:
         self.calls.append(lambda: operation(self, *args, **kwargs))
 
     return record
 
 
-class ReferenceRecording:
+class ReferenceProgram:
     def __init__(self) -> None:
         self.calls: list[Callable[[], None]] = []
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 from tonnage.core.files.model_files import WeightStem
 from tonnage.core.options import FloatType
 from tonnage.models.common.config import Config
-from tonnage.models.common.rope_config import assuming_rope, read_context, read_rope
+from tonnage.models.common.rope_config import read_context, read_rope, with_rope_defaults
 from tonnage.spec.model import Activation, Attention, Body, Branch, DenseMlp, Layer, ModelSpec, Moe, Routing
 from tonnage.spec.rope import Rope
 from tonnage.spec.weights import Matrix, Norm, Part, split_module
@@ -50,7 +50,7 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class SpecBuilder:
     """Methods take the index of a layer."""
 
     config: Config
@@ -58,17 +58,17 @@ class Blueprint:
     dtype: FloatType
     layout: Layout
 
-    def assuming(self, **defaults: Any) -> Self:
+    def with_defaults(self, **defaults: Any) -> Self:
         """With the defaults of the family's config class, which real configs often leave out."""
-        return replace(self, config=self.config.assuming(**defaults))
+        return replace(self, config=self.config.with_defaults(**defaults))
 
-    def assuming_rope(self, **defaults: float) -> Self:
-        return replace(self, config=assuming_rope(self.config, **defaults))
+    def with_rope_defaults(self, **defaults: float) -> Self:
+        return replace(self, config=with_rope_defaults(self.config, **defaults))
 
     def overriding(self, **values: Any) -> Self:
         return replace(self, config=self.config.overriding(**values))
 
-    def laid_out(self, **changes: Any) -> Self:
+    def with_names(self, **changes: Any) -> Self:
         return replace(self, layout=replace(self.layout, **changes))
 
     @cached_property

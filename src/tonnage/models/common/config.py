@@ -70,7 +70,7 @@ class Config:
         """The first of a setting's names that is present; the last if none is."""
         return next((key for key in keys if self.has(key)), keys[-1])
 
-    def assuming(self, **defaults: Any) -> "Config":
+    def with_defaults(self, **defaults: Any) -> "Config":
         """With values for the keys that are left out. A stated null stays, since it turns a feature off."""
         return replace(self, values={**defaults, **self.values})
 

@@ -46,7 +46,7 @@ class Processor:
         self, config: Config, token_key: str, token: int, text: ModelSpec, mean: Colour, std: Colour
     ) -> dict[str, Any]:
         """The fields that every tower has, but for its shape. `token`, `mean` and `std` are the family's usual ones."""
-        config = config.assuming(**{token_key: token})
+        config = config.with_defaults(**{token_key: token})
         return {
             "token": config.count(token_key, least=0),
             "hidden": text.hidden_size,
@@ -56,5 +56,5 @@ class Processor:
         }
 
     def _colour(self, key: str, usual: Colour, positive: bool) -> Colour:
-        channels = self.stated.assuming(**{key: usual}).entries(key, 3)
+        channels = self.stated.with_defaults(**{key: usual}).entries(key, 3)
         return tuple(channels.number(name, positive=positive) for name in channels.values)

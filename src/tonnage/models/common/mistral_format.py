@@ -48,7 +48,7 @@ def translate_params(params: Config, beside: Config) -> Config:
     params.require_on("causal")
     params.choice("model_type", {"transformer": None}, "transformer")
     beside = beside.section("text_config") if beside.has("text_config") else beside
-    text = params.assuming(
+    text = params.with_defaults(
         **{theirs: params.count(ours) for theirs, ours in _SIZES.items()},
         rms_norm_eps=params.number("norm_eps"),
         hidden_act=params.values.get("activation"),
@@ -73,7 +73,7 @@ def translate_params(params: Config, beside: Config) -> Config:
     return params.overriding(
         architectures=["Mistral3ForConditionalGeneration"],
         text_config=text.values,
-        vision_config=vision.assuming(hidden_act="silu", add_pre_mm_projector_layer_norm=False).values,
+        vision_config=vision.with_defaults(hidden_act="silu", add_pre_mm_projector_layer_norm=False).values,
         image_token_index=vision.count("image_token_id", 10, least=0),
         spatial_merge_size=vision.count("spatial_merge_size", 1) if merges else 0,
         multimodal_projector_bias=vision.flag("adapter_bias", True),

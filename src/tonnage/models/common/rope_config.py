@@ -42,9 +42,9 @@ def rope_settings(config: Config) -> Config:
     return Config(settings, f"{config.origin}, RoPE settings", config.overridable)
 
 
-def assuming_rope(config: Config, **defaults: float) -> Config:
+def with_rope_defaults(config: Config, **defaults: float) -> Config:
     """With a family's own defaults, which either spelling of a setting overrules."""
-    return config.overriding(rope_parameters=config.section("rope_parameters").assuming(**defaults).values)
+    return config.overriding(rope_parameters=config.section("rope_parameters").with_defaults(**defaults).values)
 
 
 def read_rope(config: Config, head_dim: int, interleaved: bool = False) -> Rope:

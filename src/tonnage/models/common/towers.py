@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tonnage.models.common.builder import Blueprint
+from tonnage.models.common.builder import SpecBuilder
 from tonnage.spec.model import ModelSpec
 
 # transformers has saved these models under three sets of names. The first is the published one.
@@ -20,13 +20,13 @@ _TOWERS = {
 }
 
 
-def text_model(b: Blueprint, *model_types: str) -> Blueprint:
+def text_model(b: SpecBuilder, *model_types: str) -> SpecBuilder:
     text = b.config.section("text_config")
     text.choice("model_type", dict.fromkeys(model_types), model_types[0])
     # The wrapper says true by default, even around an untied model, so only its false counts.
     if not b.config.flag("tie_word_embeddings", True):
         text = text.overriding(tie_word_embeddings=False)
-    return replace(b, config=text).laid_out(prefix="language_model." if b.layout.stem == "model" else "")
+    return replace(b, config=text).with_names(prefix="language_model." if b.layout.stem == "model" else "")
 
 
 def with_tower(text: ModelSpec, parameters: int) -> ModelSpec:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from tonnage.models.common.builder import Blueprint, linear
+from tonnage.models.common.builder import SpecBuilder, linear
 from tonnage.spec.model import Attention, Branch, DenseMlp, Layer, ModelSpec
 from tonnage.spec.rope import Rope
 from tonnage.spec.weights import Matrix, Norm, Part
@@ -34,17 +34,17 @@ _DISTILLED = _Names(
 )
 
 
-def describe(b: Blueprint) -> ModelSpec:
+def describe(b: SpecBuilder) -> ModelSpec:
     return _with_text_embedding(b, _encoder(b, _Names(), "bert."))
 
 
-def describe_roberta(b: Blueprint) -> ModelSpec:
+def describe_roberta(b: SpecBuilder) -> ModelSpec:
     """Its positions are counted on from the padding token's id."""
     first_position = b.config.count("pad_token_id", 1, least=0) + 1
     return _with_text_embedding(b, _encoder(b, _Names(), "roberta.", first_position))
 
 
-def describe_distilled(b: Blueprint) -> ModelSpec:
+def describe_distilled(b: SpecBuilder) -> ModelSpec:
     config = b.config
     config.choice("activation", _ACTIVATIONS, "gelu")
     b = b.overriding(
@@ -57,7 +57,7 @@ def describe_distilled(b: Blueprint) -> ModelSpec:
     return _encoder(b, _DISTILLED, "distilbert.")
 
 
-def _encoder(b: Blueprint, names: _Names, prefix: str, first_position: int = 0) -> ModelSpec:
+def _encoder(b: SpecBuilder, names: _Names, prefix: str, first_position: int = 0) -> ModelSpec:
     """A norm that follows one branch is described as the norm that leads into the next."""
     config, hidden, heads = b.config, b.hidden, b.heads
     config.require_unset("is_decoder", "add_cross_attention")
@@ -98,6 +98,6 @@ def _encoder(b: Blueprint, names: _Names, prefix: str, first_position: int = 0) 
     )
 
 
-def _with_text_embedding(b: Blueprint, spec: ModelSpec) -> ModelSpec:
+def _with_text_embedding(b: SpecBuilder, spec: ModelSpec) -> ModelSpec:
     table = linear("embeddings.token_type_embeddings", b.config.count("type_vocab_size", 2), b.hidden)
     return replace(spec, text_embedding=table)

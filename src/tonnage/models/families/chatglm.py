@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tonnage.models.common.builder import Blueprint, Layout
+from tonnage.models.common.builder import Layout, SpecBuilder
 from tonnage.spec.model import ModelSpec
 
 _LAYOUT = Layout(
@@ -20,8 +20,8 @@ _LAYOUT = Layout(
 )
 
 
-def describe(b: Blueprint) -> ModelSpec:
-    config = b.config.assuming(multi_query_attention=False)
+def describe(b: SpecBuilder) -> ModelSpec:
+    config = b.config.with_defaults(multi_query_attention=False)
     config.require_unset("position_encoding_2d", "apply_residual_connection_post_layernorm")
     config.require_unset("pre_seq_len", "quantization_bit", "vision_config")
     config.require_on("multi_query_attention", "rmsnorm", "post_layer_norm", "original_rope")
@@ -36,7 +36,7 @@ def describe(b: Blueprint) -> ModelSpec:
         attention_bias=all_biases or config.flag("add_qkv_bias", False),
         mlp_bias=all_biases,
     )
-    b = b.assuming(max_position_embeddings=config.count("seq_length", 2048))
-    b = b.assuming_rope(rope_theta=10000 * config.number("rope_ratio", 1), partial_rotary_factor=0.5)
+    b = b.with_defaults(max_position_embeddings=config.count("seq_length", 2048))
+    b = b.with_rope_defaults(rope_theta=10000 * config.number("rope_ratio", 1), partial_rotary_factor=0.5)
     layers = (b.layer(i, b.attention(i, out_bias=all_biases), b.mlp(i)) for i in b.indices)
     return b.model(layers, unused=["transformer.rotary_pos_emb."])

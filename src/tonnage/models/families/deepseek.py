@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tonnage.models.common.builder import Blueprint, linear
+from tonnage.models.common.builder import SpecBuilder, linear
 from tonnage.models.common.rope_config import rope_settings, yarn_gain
 from tonnage.spec.model import DenseMlp, LatentAttention, ModelSpec, Moe
 from tonnage.spec.weights import Matrix, Norm, Part, Vector
@@ -25,26 +25,26 @@ _GROUP_BEST = {"greedy": 0, "group_limited_greedy": 1, "noaux_tc": 2}  # the sco
 _INNER_EPS = 1e-6  # the norms inside attention ignore rms_norm_eps
 
 
-def describe_v2(b: Blueprint) -> ModelSpec:
+def describe_v2(b: SpecBuilder) -> ModelSpec:
     if b.config.flag("norm_topk_prob", False):  # V2 scales only weights that it does not normalize
         b = b.overriding(routed_scaling_factor=1)
-    return _describe(b.assuming(**_V2))
+    return _describe(b.with_defaults(**_V2))
 
 
-def describe_v3(b: Blueprint) -> ModelSpec:
-    return _describe(b.assuming(**_V3))
+def describe_v3(b: SpecBuilder) -> ModelSpec:
+    return _describe(b.with_defaults(**_V3))
 
 
-def _describe(b: Blueprint) -> ModelSpec:
-    config = b.config.assuming(**_SIZES)
-    b = b.assuming(**_SIZES).overriding(head_dim=config.count("qk_rope_head_dim", most=4096))
-    b = b.laid_out(interleaved_rope=config.flag("rope_interleave", True))
+def _describe(b: SpecBuilder) -> ModelSpec:
+    config = b.config.with_defaults(**_SIZES)
+    b = b.with_defaults(**_SIZES).overriding(head_dim=config.count("qk_rope_head_dim", most=4096))
+    b = b.with_names(interleaved_rope=config.flag("rope_interleave", True))
     drafts = config.count(config.spelling("num_nextn_predict_layers", "num_mtp_layers"), 1, least=0, most=4096)
     layers = (b.layer(i, latent_attention(b, i), _mlp(b, i)) for i in b.indices)
     return b.model(layers, unused=(b.at(len(b.indices) + i, "") for i in range(drafts)))
 
 
-def latent_attention(b: Blueprint, index: int) -> LatentAttention:
+def latent_attention(b: SpecBuilder, index: int) -> LatentAttention:
     config, at, heads, turning = b.config, b.at(index, "self_attn"), b.heads, b.head_dim
     rank, still, value = (config.count(key, most=65536) for key in ("kv_lora_rank", "qk_nope_head_dim", "v_head_dim"))
     bias = config.flag("attention_bias", False)
@@ -70,7 +70,7 @@ def latent_attention(b: Blueprint, index: int) -> LatentAttention:
     )
 
 
-def _temperature(b: Blueprint) -> float:
+def _temperature(b: SpecBuilder) -> float:
     """YaRN's gain also applies to the values that do not turn."""
     settings = rope_settings(b.config)
     if settings.values["rope_type"] == "default":
@@ -78,7 +78,7 @@ def _temperature(b: Blueprint) -> float:
     return yarn_gain(settings.number("factor", 1), settings.number("mscale_all_dim", 0, positive=False))
 
 
-def _mlp(b: Blueprint, index: int) -> DenseMlp | Moe:
+def _mlp(b: SpecBuilder, index: int) -> DenseMlp | Moe:
     config = b.config
     dense = index < config.count("first_k_dense_replace", 0, least=0) or index % config.count("moe_layer_freq", 1)
     if dense or not config.has("n_routed_experts"):
@@ -98,7 +98,7 @@ def _mlp(b: Blueprint, index: int) -> DenseMlp | Moe:
     return _grouped(b, moe)
 
 
-def _grouped(b: Blueprint, moe: Moe) -> Moe:
+def _grouped(b: SpecBuilder, moe: Moe) -> Moe:
     config, experts = b.config, moe.router.rows
     best = config.choice("topk_method", _GROUP_BEST)
     if not best:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from tonnage.models.common.builder import Blueprint
+from tonnage.models.common.builder import SpecBuilder
 from tonnage.models.common.config import Config
 from tonnage.spec.model import Attention, Layer, ModelSpec
 
@@ -19,20 +19,20 @@ _DEFAULTS = {
 }
 
 
-def describe(b: Blueprint) -> ModelSpec:
-    b = adapted(b).assuming(vocab_size=256000, max_position_embeddings=8192)
-    b = b.assuming(attn_logit_softcapping=50, final_logit_softcapping=30)
+def describe(b: SpecBuilder) -> ModelSpec:
+    b = adapted(b).with_defaults(vocab_size=256000, max_position_embeddings=8192)
+    b = b.with_defaults(attn_logit_softcapping=50, final_logit_softcapping=30)
     return model(b, (b.attention(i, slides=i % 2 == 0) for i in b.indices))
 
 
-def adapted(b: Blueprint) -> Blueprint:
+def adapted(b: SpecBuilder) -> SpecBuilder:
     # This only refuses other activations: the two names are one function.
     b.config.choice("hidden_activation", dict.fromkeys(("gelu_pytorch_tanh", "gelu_new")), "gelu_pytorch_tanh")
-    b = b.assuming(**_DEFAULTS).overriding(hidden_act="gelu_pytorch_tanh")  # Gemma never reads its own hidden_act
-    return b.laid_out(mlp_norm="pre_feedforward_layernorm", norm_offset=1.0)
+    b = b.with_defaults(**_DEFAULTS).overriding(hidden_act="gelu_pytorch_tanh")  # Gemma never reads its own hidden_act
+    return b.with_names(mlp_norm="pre_feedforward_layernorm", norm_offset=1.0)
 
 
-def model(b: Blueprint, attentions: Iterable[Attention]) -> ModelSpec:
+def model(b: SpecBuilder, attentions: Iterable[Attention]) -> ModelSpec:
     scale, score_cap = b.config.number("query_pre_attn_scalar", 256) ** -0.5, _cap(b.config, "attn_logit_softcapping")
 
     def layer(index: int, attention: Attention) -> Layer:

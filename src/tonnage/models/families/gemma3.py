@@ -3,15 +3,15 @@
 from dataclasses import replace
 
 from tonnage.models.common import towers
-from tonnage.models.common.builder import Blueprint
+from tonnage.models.common.builder import SpecBuilder
 from tonnage.models.common.rope_config import read_rope
 from tonnage.models.common.vit import siglip_parameters
 from tonnage.models.families import gemma2
 from tonnage.spec.model import Attention, ModelSpec
 
 
-def describe(b: Blueprint) -> ModelSpec:
-    b = gemma2.adapted(b).assuming(vocab_size=262208, max_position_embeddings=131072)
+def describe(b: SpecBuilder) -> ModelSpec:
+    b = gemma2.adapted(b).with_defaults(vocab_size=262208, max_position_embeddings=131072)
     config, by_kind = b.config, b.config.section("rope_parameters")
     period = config.count(config.spelling("sliding_window_pattern", "_sliding_window_pattern"), 6)
     for key in by_kind.values.keys() - {"full_attention", "sliding_attention"}:
@@ -21,7 +21,7 @@ def describe(b: Blueprint) -> ModelSpec:
         "rope_theta": config.number("rope_local_base_freq") if config.has("rope_local_base_freq") else None,
     }
     local_rope = read_rope(replace(config, values=local), b.head_dim)
-    b = b.overriding(rope_parameters=by_kind.section("full_attention").values).assuming_rope(rope_theta=1e6)
+    b = b.overriding(rope_parameters=by_kind.section("full_attention").values).with_rope_defaults(rope_theta=1e6)
 
     def attention(index: int) -> Attention:
         slides = b.layer_is(index, "sliding_attention", (index + 1) % period > 0)
@@ -32,7 +32,7 @@ def describe(b: Blueprint) -> ModelSpec:
     return replace(gemma2.model(b, map(attention, b.indices)), max_context=config.count("max_position_embeddings"))
 
 
-def describe_with_tower(b: Blueprint) -> ModelSpec:
+def describe_with_tower(b: SpecBuilder) -> ModelSpec:
     text, vision = describe(towers.text_model(b, "gemma3_text")), b.config.section("vision_config")
     projector = vision.count("hidden_size", 768) * (text.hidden_size + 1)
     return towers.with_tower(text, siglip_parameters(vision) + projector)

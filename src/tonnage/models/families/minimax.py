@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from tonnage.models.common.builder import Blueprint, linear
+from tonnage.models.common.builder import SpecBuilder, linear
 from tonnage.models.families import mixtral
 from tonnage.spec.model import Branch, Layer, LinearAttention, ModelSpec
 from tonnage.spec.weights import Norm
@@ -13,13 +13,13 @@ _FULL, _LINEAR, _MLP = ("full_attention", "full_attn"), ("linear_attention", "li
 _DERIVED_TABLES = ("slope_rate", "query_decay", "key_decay", "diagonal_decay")  # transformers saves them
 
 
-def describe_original(b: Blueprint) -> ModelSpec:
+def describe_original(b: SpecBuilder) -> ModelSpec:
     if b.heads.bit_count() > 1:  # only then does the original code order its decays differently
         b.config.refuse("num_attention_heads", "Tonnage supports a power of two in this architecture")
-    return describe(b.assuming(postnorm=False))
+    return describe(b.with_defaults(postnorm=False))
 
 
-def describe(b: Blueprint) -> ModelSpec:
+def describe(b: SpecBuilder) -> ModelSpec:
     b = mixtral.adapted(b)
     config = b.config
     # Shared experts are refused. A config says that it has none with 0, or with [0].
@@ -53,7 +53,7 @@ def describe(b: Blueprint) -> ModelSpec:
     return b.model(map(layer, b.indices), unused=tables)
 
 
-def _lightning(b: Blueprint, index: int) -> LinearAttention:
+def _lightning(b: SpecBuilder, index: int) -> LinearAttention:
     """Heads forget at ALiBi's rates, and deeper layers forget more slowly."""
     at, width = b.at(index, "self_attn"), b.heads * b.head_dim
     pace = 1 - index / max(1, len(b.indices) - 1) + 1e-5

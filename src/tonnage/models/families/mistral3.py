@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from tonnage.core.sizes import ceil_div
 from tonnage.models.common import towers
-from tonnage.models.common.builder import Blueprint
+from tonnage.models.common.builder import SpecBuilder
 from tonnage.models.common.image_processor import Processor
 from tonnage.models.common.vit import ACTIVATIONS, pixtral_parameters, read_vit, up_to_output
 from tonnage.models.families import mistral
@@ -45,7 +45,7 @@ class PixtralTower(ImageTower):
             yield from (across, "[IMG_END]" if line == lines else "[IMG_BREAK]")
 
 
-def describe(b: Blueprint) -> ModelSpec:
+def describe(b: SpecBuilder) -> ModelSpec:
     text = mistral.describe(towers.text_model(b, "mistral"))
     vision = b.config.section("vision_config")
     width, bias = vision.count("hidden_size", 1024), b.config.flag("multimodal_projector_bias", False)
@@ -55,12 +55,12 @@ def describe(b: Blueprint) -> ModelSpec:
     return towers.with_tower(text, pixtral_parameters(vision) + merger + projector)
 
 
-def describe_tower(b: Blueprint, text: ModelSpec, processor: Processor) -> ImageTower:
+def describe_tower(b: SpecBuilder, text: ModelSpec, processor: Processor) -> ImageTower:
     config, vision = b.config, b.config.section("vision_config")
     vit = read_vit(vision, Vit(1024, 4096, 24, 16, 14, 1540, "gelu", 1e-5))
     vit = up_to_output(vit, config, "vision_feature_layer", -1)
     merge = config.count("spatial_merge_size", 2, least=0)
-    settings = processor.settings("size").assuming(size={"longest_edge": vit.side})
+    settings = processor.settings("size").with_defaults(size={"longest_edge": vit.side})
     settings.require_usual({"resample": 3}, "Tonnage scales this model's images with the bicubic filter, which is 3")
     size = settings.section("size")
     longest_edge, step = size.count("longest_edge", most=vit.side), vit.patch * max(1, merge)

@@ -1,12 +1,12 @@
 """Nemotron-NAS (DeciLM): Llama after a search has narrowed, flattened or removed each half of each layer."""
 
 from tonnage.core.sizes import round_up
-from tonnage.models.common.builder import Blueprint, linear
+from tonnage.models.common.builder import SpecBuilder, linear
 from tonnage.models.common.config import Config
 from tonnage.spec.model import Body, Layer, ModelSpec, Projection
 
 
-def describe(b: Blueprint) -> ModelSpec:
+def describe(b: SpecBuilder) -> ModelSpec:
     blocks = b.config.entries("block_configs", len(b.indices))
 
     def layer(index: int) -> Layer:
@@ -16,7 +16,7 @@ def describe(b: Blueprint) -> ModelSpec:
     return b.model(map(layer, b.indices))
 
 
-def _mixer(b: Blueprint, index: int, half: Config) -> Body | None:
+def _mixer(b: SpecBuilder, index: int, half: Config) -> Body | None:
     if _is_cut(half, "n_heads_in_group"):
         return _remnant(b, half, b.at(index, "self_attn.linear_attn"))
     group = half.count("n_heads_in_group")
@@ -25,7 +25,7 @@ def _mixer(b: Blueprint, index: int, half: Config) -> Body | None:
     return b.overriding(num_key_value_heads=b.heads // group).attention(index)
 
 
-def _mlp(b: Blueprint, index: int, half: Config) -> Body | None:
+def _mlp(b: SpecBuilder, index: int, half: Config) -> Body | None:
     if _is_cut(half, "ffn_mult", "intermediate_size"):
         return _remnant(b, half, b.at(index, "mlp.linear_mlp"))
     if half.has("intermediate_size"):
@@ -40,5 +40,5 @@ def _is_cut(half: Config, *size_keys: str) -> bool:
     return half.flag("no_op", False) or half.flag("replace_with_linear", False)
 
 
-def _remnant(b: Blueprint, half: Config, module: str) -> Projection | None:
+def _remnant(b: SpecBuilder, half: Config, module: str) -> Projection | None:
     return None if half.flag("no_op", False) else Projection(linear(module, b.hidden, b.hidden))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tonnage.core.sizes import ceil_div
-from tonnage.models.common.builder import Blueprint
+from tonnage.models.common.builder import SpecBuilder
 from tonnage.models.common.image_processor import Processor
 from tonnage.models.common.vit import clip_parameters, read_vit, up_to_output
 from tonnage.spec.image_tower import CLIP_MEAN, CLIP_STD, ImageTower, Size, Vit
@@ -52,13 +52,13 @@ class Phi3Tower(ImageTower):
         yield grid.height * across * (grid.width * across + 1) + 1 + across * (across + 1)
 
 
-def describe(b: Blueprint) -> ModelSpec:
-    b = b.assuming(rms_norm_eps=1e-5, max_position_embeddings=4096)
-    b = b.laid_out(qkv=("qkv_proj",), gate_up=("gate_up_proj",))
+def describe(b: SpecBuilder) -> ModelSpec:
+    b = b.with_defaults(rms_norm_eps=1e-5, max_position_embeddings=4096)
+    b = b.with_names(qkv=("qkv_proj",), gate_up=("gate_up_proj",))
     return b.model(b.layer(i, b.attention(i, slides=True), b.mlp(i)) for i in b.indices)
 
 
-def describe_with_tower(b: Blueprint) -> ModelSpec:
+def describe_with_tower(b: SpecBuilder) -> ModelSpec:
     """Four patches make a token, which passes through two linear layers."""
     text, vit = describe(b), read_vit(b.config.section("vision_config"), _CLIP_LARGE)
     merged = 4 * vit.width
@@ -70,7 +70,7 @@ def describe_with_tower(b: Blueprint) -> ModelSpec:
     )
 
 
-def describe_tower(b: Blueprint, text: ModelSpec, processor: Processor) -> ImageTower:
+def describe_tower(b: SpecBuilder, text: ModelSpec, processor: Processor) -> ImageTower:
     embedding, clip = b.config.section("embd_layer"), b.config.section("img_processor")
     embedding.require_on("use_hd_transform", "with_learnable_separator")
     embedding.choice("hd_transform_order", {"sub_glb": None}, "sub_glb")

@@ -1,12 +1,12 @@
 """Qwen3-MoE: Qwen3 with experts for some or all of its MLPs."""
 
-from tonnage.models.common.builder import Blueprint
+from tonnage.models.common.builder import SpecBuilder
 from tonnage.models.families import qwen2
 from tonnage.spec.model import DenseMlp, ModelSpec, Moe
 
 
-def describe(b: Blueprint) -> ModelSpec:
-    b = qwen2.adapted(b.assuming(num_key_value_heads=4, num_experts_per_tok=8, moe_intermediate_size=768))
+def describe(b: SpecBuilder) -> ModelSpec:
+    b = qwen2.adapted(b.with_defaults(num_key_value_heads=4, num_experts_per_tok=8, moe_intermediate_size=768))
     config = b.config
     count_key = config.spelling("num_local_experts", "num_experts")
     listed = config.entries("mlp_only_layers")

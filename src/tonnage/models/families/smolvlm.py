@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tonnage.core.sizes import ceil_div
-from tonnage.models.common.builder import Blueprint
+from tonnage.models.common.builder import SpecBuilder
 from tonnage.models.common.config import Config
 from tonnage.models.common.image_processor import Processor
 from tonnage.models.common.vit import read_merge, read_vit, siglip_parameters
@@ -59,12 +59,14 @@ class SmolVlmTower(ImageTower):
         yield from (f"{gap * 2}{_FRAME}<global-img>", self.tile_rows, _FRAME)
 
 
-def describe(b: Blueprint) -> ModelSpec:
-    config, vision = b.config.section("text_config"), b.config.section("vision_config").assuming(**_SIGLIP)
+def describe(b: SpecBuilder) -> ModelSpec:
+    config, vision = b.config.section("text_config"), b.config.section("vision_config").with_defaults(**_SIGLIP)
     config.choice("model_type", {"llama": None}, "llama")
     config = config.overriding(tie_word_embeddings=b.config.flag("tie_word_embeddings", False))
     names = {"embedding": "embed_tokens", "layers": "layers", "final_norm": "norm"}
-    text = llama.describe(replace(b, config=config).laid_out(**{k: f"model.text_model.{v}" for k, v in names.items()}))
+    text = llama.describe(
+        replace(b, config=config).with_names(**{k: f"model.text_model.{v}" for k, v in names.items()})
+    )
     connector = text.hidden_size * vision.count("hidden_size") * b.config.count("scale_factor", 2) ** 2
     return replace(
         text,
@@ -73,11 +75,11 @@ def describe(b: Blueprint) -> ModelSpec:
     )
 
 
-def describe_tower(b: Blueprint, text: ModelSpec, processor: Processor) -> ImageTower:
-    vision = b.config.section("vision_config").assuming(**_SIGLIP)
+def describe_tower(b: SpecBuilder, text: ModelSpec, processor: Processor) -> ImageTower:
+    vision = b.config.section("vision_config").with_defaults(**_SIGLIP)
     vit = read_vit(vision, Vit(1152, 3072, 12, 16, 32, 224, "gelu_pytorch_tanh", 1e-6))
     usual = {"longest_edge": vision.section("size").count("longest_edge", min(4 * vit.side, _LONGEST_EDGE))}
-    settings = processor.settings("size", "do_image_splitting", "max_image_size").assuming(size=usual)
+    settings = processor.settings("size", "do_image_splitting", "max_image_size").with_defaults(size=usual)
     _require_tile_size(settings, vit)
     return SmolVlmTower(
         **processor.common(b.config, "image_token_id", 128257, text, (0.5,) * 3, (0.5,) * 3),

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tonnage.core.options import FloatType
-from tonnage.models.common.builder import Blueprint
+from tonnage.models.common.builder import SpecBuilder
 from tonnage.models.common.image_processor import Processor
 from tonnage.models.families import (
     bert,
@@ -33,11 +33,11 @@ from tonnage.spec.pooler import HeadActivation
 
 class Family(NamedTuple):
     model_type: str
-    describe: Callable[[Blueprint], ModelSpec]
+    describe: Callable[[SpecBuilder], ModelSpec]
     # For a config that states none, when no weights are at hand. Where it is not known, fp32 loses nothing.
     usual_dtype: FloatType = "fp32"
     has_mistral_format: bool = False
-    tower: Callable[[Blueprint, ModelSpec, Processor], ImageTower] | None = None
+    tower: Callable[[SpecBuilder, ModelSpec, Processor], ImageTower] | None = None
     # The modules of its ForSequenceClassification head, each with the activation that follows it.
     classifier: tuple[tuple[str, HeadActivation], ...] = (("score", "identity"),)
 

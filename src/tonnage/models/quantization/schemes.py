@@ -79,11 +79,11 @@ def _stated_settings(config: Config, files: ModelFiles) -> Config:
         if holder.section("quantization_config").has("quant_method"):
             return holder.section("quantization_config")
         if (old := holder.section("compression_config")).values:
-            return old.overriding(**settings.values).assuming(quant_method="compressed-tensors")
+            return old.overriding(**settings.values).with_defaults(quant_method="compressed-tensors")
     for filename, method in _SIDE_FILES.items():
         if (values := _side_file(files, filename)) is not None:
             beside = Config({**values, **settings.values}, f"{filename} of {files.name}", settings.overridable)
-            return beside.assuming(quant_method=values.get("method", method))
+            return beside.with_defaults(quant_method=values.get("method", method))
     return settings
 
 
@@ -143,7 +143,7 @@ def _with_overrides(
     usual, dynamic = format_in(settings), settings.section("dynamic")
     for key in sorted(dynamic.values, key=lambda key: not key.startswith("-:")):
         changed = dynamic.section(key)
-        quantized = None if key.startswith("-:") else format_in(changed.assuming(**settings.values))
+        quantized = None if key.startswith("-:") else format_in(changed.with_defaults(**settings.values))
         rules.append(Rule(_pattern(settings, "dynamic", re.sub("^[+-]:", "", key)), quantized))
     return Scheme(method, settings.origin, dict.fromkeys(roles, usual), rules)
 
@@ -189,7 +189,7 @@ def _target_rules(settings: Config, key: str, targets: Mapping[str, Quantized | 
 
 
 def _compressed_format(weights: Config, holder: Config) -> Quantized:
-    weights = _lowered(weights, "type", "strategy", "actorder").assuming(num_bits=8)
+    weights = _lowered(weights, "type", "strategy", "actorder").with_defaults(num_bits=8)
     weights.require_unset("dynamic")
     unpacked = dict.fromkeys(("int-quantized", "float-quantized", "naive-quantized"), "unpacked")
     packing: Packing = holder.choice("format", {"pack-quantized": "pack_quantized", **unpacked})

@@ -8,9 +8,9 @@ from tonnage.core.errors import InputError
 from tonnage.core.sizes import GIB, format_bytes, parse_size
 from tonnage.planner.hardware.cards import CARDS, PCIE_BANDWIDTHS, USUAL_SIZES
 from tonnage.planner.hardware.detect import Gpu
-from tonnage.planner.hardware.nvidia import LEAST_CAPABILITY
+from tonnage.planner.hardware.nvidia import MIN_CAPABILITY
 
-MOST_GPUS = 128
+MAX_GPUS = 128
 CATALOGUE = {
     name: Gpu(
         name,
@@ -25,7 +25,7 @@ CATALOGUE = {
 
 # A unit must be spelled out, as `3090ti` and `4090m` are cards. No GPU has more memory than the limit.
 _MEMORY = re.compile(r"\d{1,6}(\.\d{1,6})? ?(g|gi|gi?b|mi|mi?b)", re.IGNORECASE)
-_MOST_MEMORY_BYTES = 512 * GIB
+_MAX_MEMORY_BYTES = 512 * GIB
 _SIZE = re.compile(r"(?<![a-z\d])(\d{1,3}) ?g(?:i?b)?(?![a-z])")
 # Makers, lines and form factors, as nvidia-smi and the clouds add them.
 _NOISE = re.compile(
@@ -67,15 +67,15 @@ def find_gpus(typed: str, count: int | None = None) -> tuple[Gpu, ...]:
 
 
 def checked_count(count: int) -> int:
-    if not 1 <= count <= MOST_GPUS:
-        raise InputError(f"the count of GPUs is {count}; it should be from 1 to {MOST_GPUS}", "gpu_count")
+    if not 1 <= count <= MAX_GPUS:
+        raise InputError(f"the count of GPUs is {count}; it should be from 1 to {MAX_GPUS}", "gpu_count")
     return count
 
 
 def find_gpu(typed: str) -> Gpu:
     """A card's name, or a size of memory."""
     shown = f"--gpu {typed!r:.60}"
-    if _MEMORY.fullmatch(typed.strip()) and GIB <= (size := parse_size(typed)) <= _MOST_MEMORY_BYTES:
+    if _MEMORY.fullmatch(typed.strip()) and GIB <= (size := parse_size(typed)) <= _MAX_MEMORY_BYTES:
         return Gpu(f"GPU of {format_bytes(size)}", size, size)
     matches = _matches(typed)
     if len(matches) == 1:
@@ -102,8 +102,8 @@ def recognize_gpu(reported: str) -> Gpu | None:
 def why_unsupported(gpu: Gpu) -> str | None:
     if gpu.name in CARDS and gpu.capability is None:
         return "it runs only on NVIDIA's GPUs"
-    if gpu.capability and gpu.capability < LEAST_CAPABILITY:
-        return "it needs compute capability {}.{}, and this GPU has {}.{}".format(*LEAST_CAPABILITY, *gpu.capability)
+    if gpu.capability and gpu.capability < MIN_CAPABILITY:
+        return "it needs compute capability {}.{}, and this GPU has {}.{}".format(*MIN_CAPABILITY, *gpu.capability)
     return None
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import NamedTuple
 
-LEAST_CAPABILITY = (7, 5)
+MIN_CAPABILITY = (7, 5)
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg", "/proc/driver/nvidia")  # the second is WSL's
 
 # Run in a process of its own: once CUDA has started in ours, it ignores changes to CUDA_VISIBLE_DEVICES.
@@ -61,9 +61,9 @@ def visible_cards() -> list[Card]:
         raise NoGpuError(f"the NVIDIA driver says {str(error)!r} (see nvidia-smi)", fault=True) from None
     if not cards:
         raise NoGpuError(names_none if wanted else "the NVIDIA driver lists none", fault=bool(wanted))
-    usable = next((index for index, card in enumerate(cards) if card.capability < LEAST_CAPABILITY), len(cards))
+    usable = next((index for index, card in enumerate(cards) if card.capability < MIN_CAPABILITY), len(cards))
     if not usable:
-        versions = "compute capability {}.{}, and Tonnage needs {}.{}".format(*cards[0].capability, *LEAST_CAPABILITY)
+        versions = "compute capability {}.{}, and Tonnage needs {}.{}".format(*cards[0].capability, *MIN_CAPABILITY)
         raise NoGpuError(f"the {cards[0].name} has {versions}", fault=True)
     return cards[:usable]
 

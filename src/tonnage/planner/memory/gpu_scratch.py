@@ -9,8 +9,8 @@ from tonnage.spec.weights import FLOAT_BYTES, Matrix
 
 # The words that describe a draw, and its result: a token, its logprob and rank, and alternatives with their logprobs.
 DRAW_WORDS = 8
-MOST_ALTERNATIVES = 32
-RESULT_WORDS = 3 + 2 * MOST_ALTERNATIVES
+MAX_ALTERNATIVES = 32
+RESULT_WORDS = 3 + 2 * MAX_ALTERNATIVES
 
 # Attention over split keys keeps this many partial results: a tile of 128 queries for each processor of a large GPU.
 _PARTIAL_RESULTS = 128 * 128

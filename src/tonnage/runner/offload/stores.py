@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Protocol
 
 from tonnage.core.errors import SpillError
-from tonnage.kernels.interface import HostBytes, Lane, Mirror
+from tonnage.kernels.interface import CopyStream, HostBytes, StagedBuffer
 
 
 class Store(Protocol):
@@ -18,9 +18,9 @@ class Store(Protocol):
     Offsets, lengths and addresses are multiples of DISK_ALIGN_BYTES. Failures raise SpillError.
     """
 
-    def read(self, offset: int, into: Mirror, lane: Lane) -> None: ...
+    def read(self, offset: int, into: StagedBuffer, lane: CopyStream) -> None: ...
 
-    def write(self, offset: int, data: Mirror, lane: Lane) -> None: ...
+    def write(self, offset: int, data: StagedBuffer, lane: CopyStream) -> None: ...
 
     def close(self) -> None: ...
 
@@ -31,10 +31,10 @@ class HostStore:
     def __init__(self, memory: HostBytes) -> None:
         self._memory = memory
 
-    def read(self, offset: int, into: Mirror, lane: Lane) -> None:
+    def read(self, offset: int, into: StagedBuffer, lane: CopyStream) -> None:
         lane.upload(into.device, self._memory[offset : offset + len(into.host)])
 
-    def write(self, offset: int, data: Mirror, lane: Lane) -> None:
+    def write(self, offset: int, data: StagedBuffer, lane: CopyStream) -> None:
         lane.download(self._memory[offset : offset + len(data.host)], data.device)
 
     def close(self) -> None:
@@ -45,12 +45,12 @@ class DiskStore:
     def __init__(self, folder: Path) -> None:
         self._file = SpillFile(folder)
 
-    def read(self, offset: int, into: Mirror, lane: Lane) -> None:
+    def read(self, offset: int, into: StagedBuffer, lane: CopyStream) -> None:
         lane.wait()  # the last upload may still be reading the host side
         self._file.read(offset, into.host)
         lane.upload(into.device, into.host)
 
-    def write(self, offset: int, data: Mirror, lane: Lane) -> None:
+    def write(self, offset: int, data: StagedBuffer, lane: CopyStream) -> None:
         lane.download(data.host, data.device)
         lane.wait()
         self._file.write(offset, data.host)

@@ -2,7 +2,7 @@
 
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
-from tonnage.kernels.interface import Backend, Mirror, Tensor
+from tonnage.kernels.interface import Backend, StagedBuffer, Tensor
 from tonnage.planner.plan import RankPlan
 from tonnage.runner.offload.stores import DiskStore, HostStore, Store
 
@@ -60,7 +60,7 @@ class WeightStream:
         self._reader.shutdown()
         self._store.close()
 
-    def _buffer(self, turn: int, size_bytes: int) -> Mirror:
+    def _buffer(self, turn: int, size_bytes: int) -> StagedBuffer:
         return self._buffers.part(turn % 2 * self._buffer_bytes, size_bytes)
 
     def _request(self, turn: int) -> None:

@@ -8,7 +8,7 @@ import ssl
 from collections.abc import Iterator
 from pathlib import Path
 
-from tonnage.config.server_args import ServerOptions
+from tonnage.config.server_args import ServerArgs
 from tonnage.core.errors import InputError, TonnageError
 from tonnage.core.sizes import KIB
 
@@ -17,7 +17,7 @@ UNSENT_KERNEL_BYTES = 32 * KIB
 
 
 @contextlib.contextmanager
-def listen(options: ServerOptions) -> Iterator[socket.socket]:
+def listen(options: ServerArgs) -> Iterator[socket.socket]:
     """Clients that connect during the load wait in the backlog. Only listening keeps another server off the port."""
     try:
         listener = _listen_unix(options.uds) if options.uds else _listen_tcp(options.host, options.port)
@@ -38,14 +38,14 @@ def listen(options: ServerOptions) -> Iterator[socket.socket]:
             Path(options.uds).unlink(missing_ok=True)
 
 
-def address(listener: socket.socket, options: ServerOptions) -> str:
+def address(listener: socket.socket, options: ServerArgs) -> str:
     if options.uds:
         return f"unix:{options.uds}"
     host, port = listener.getsockname()[:2]
     return f"{'https' if options.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
-def tls_context(options: ServerOptions) -> ssl.SSLContext | None:
+def tls_context(options: ServerArgs) -> ssl.SSLContext | None:
     if options.ssl_certfile is None:
         return None
     files = {"certfile": options.ssl_certfile, "keyfile": options.ssl_keyfile, "ca-certs": options.ssl_ca_certs}

@@ -15,8 +15,8 @@ from tonnage.core.errors import InputError
 from tonnage.core.sizes import KIB
 from tonnage.server.http.errors import StatusError
 
-_MOST_PARTS = 64
-_MOST_FORM_BYTES = 32 * KIB  # of all that is not the file: boundaries, headers and fields
+_MAX_PARTS = 64
+_MAX_FORM_BYTES = 32 * KIB  # of all that is not the file: boundaries, headers and fields
 _BYTES_PER_FORM_BYTE = 8  # as bytes, and as text of four bytes a character
 
 logging.getLogger("python_multipart").setLevel(logging.ERROR)  # it warns of each bad body, whose sender is told
@@ -40,20 +40,20 @@ async def read_upload(request: Request, lease: Lease, limit_bytes: int) -> Uploa
     if not (boundary := parameters.get(b"boundary")):
         raise InputError("Content-Type lacks its boundary: let the client library write that header")
     announced_bytes = int(request.headers.get("content-length", limit_bytes))
-    if announced_bytes > limit_bytes + _MOST_FORM_BYTES:
+    if announced_bytes > limit_bytes + _MAX_FORM_BYTES:
         raise _too_large(limit_bytes)
     try:
         form, received_bytes = _Form(min(announced_bytes, limit_bytes)), 0
         parser = form.parser(boundary)
         async for chunk in request.stream():
-            for start in range(0, len(chunk), _MOST_FORM_BYTES):  # so that fields are not far over when it is seen
-                piece = chunk[start : start + _MOST_FORM_BYTES]
+            for start in range(0, len(chunk), _MAX_FORM_BYTES):  # so that fields are not far over when it is seen
+                piece = chunk[start : start + _MAX_FORM_BYTES]
                 received_bytes += len(piece)
                 lease.resize(form.size + _BYTES_PER_FORM_BYTE * (received_bytes - form.size))
                 parser.write(piece)
-                if received_bytes - form.size > _MOST_FORM_BYTES:
+                if received_bytes - form.size > _MAX_FORM_BYTES:
                     raise StatusError(
-                        413, f"the form has over {_MOST_FORM_BYTES:,} bytes besides the audio, whose field is `file`"
+                        413, f"the form has over {_MAX_FORM_BYTES:,} bytes besides the audio, whose field is `file`"
                     )
     except ClientDisconnect:
         raise InputError("the client left before its body had arrived") from None
@@ -114,8 +114,8 @@ class _Form:
         name, self._name, self._parts = self._name, None, self._parts + 1
         if not name:
             raise InputError("a part of the form has no name in its Content-Disposition")
-        if self._parts > _MOST_PARTS:
-            raise InputError(f"the form has over {_MOST_PARTS} fields")
+        if self._parts > _MAX_PARTS:
+            raise InputError(f"the form has over {_MAX_PARTS} fields")
         if name != "file":
             try:
                 self.fields.setdefault(name.removesuffix("[]"), []).append(self._value.decode("utf-8-sig"))

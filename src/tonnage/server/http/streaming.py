@@ -41,7 +41,7 @@ def json_response(value: object, close: Callable[[], None]) -> Response:
     return WatchedResponse(lambda scope, receive, send: send_json(send, value), close)
 
 
-class Events:
+class EventStream:
     """A stream of server-sent events."""
 
     def __init__(self, send: Send) -> None:

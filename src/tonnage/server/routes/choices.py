@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, Protocol
 
-from tonnage.config.server_args import ServerOptions
+from tonnage.config.server_args import ServerArgs
 from tonnage.server.http.json_stream import Rows
 from tonnage.server.protocol.requests import ChatRequest, CompletionRequest, GenerationRequest
 from tonnage.server.routes.logprobs import LogprobWriter, prompt_logprobs
 from tonnage.server.serving.chat import ChatReply
-from tonnage.server.serving.request_context import Part, Submitted
+from tonnage.server.serving.request_context import ChoiceDelta, SubmittedPrompt
 from tonnage.text.parsers.events import ReasoningEvent, TextEvent, ToolCallEvent
 from tonnage.text.tokenizer.base import Tokenizer
 
@@ -18,18 +18,18 @@ _NULL_MESSAGE = dict.fromkeys(
 )
 
 
-class Form(Protocol):
+class ResponseFormatter(Protocol):
     object_name: str
     is_plain: bool  # every choice is small and holds no `Rows`, so it can be encoded at one go
 
-    def choice(self, part: Part) -> dict[str, Any]: ...
+    def choice(self, part: ChoiceDelta) -> dict[str, Any]: ...
 
-    def extras(self, prompt: Submitted) -> dict[str, Any]:
+    def extras(self, prompt: SubmittedPrompt) -> dict[str, Any]:
         """Fields that stand beside the choices, in a whole reply or a stream's first event."""
 
 
-class ChatForm:
-    def __init__(self, body: ChatRequest, options: ServerOptions, tokenizer: Tokenizer, reply: ChatReply) -> None:
+class ChatFormatter:
+    def __init__(self, body: ChatRequest, options: ServerArgs, tokenizer: Tokenizer, reply: ChatReply) -> None:
         self.object_name = "chat.completion.chunk" if body.stream else "chat.completion"
         self.is_plain = not (body.logprobs or body.echo or body.return_token_ids or body.return_prompt_text)
         self._is_streamed = body.stream
@@ -40,7 +40,7 @@ class ChatForm:
         self._tokenizer = tokenizer
         self._reply = reply
 
-    def choice(self, part: Part) -> dict[str, Any]:
+    def choice(self, part: ChoiceDelta) -> dict[str, Any]:
         texts, thoughts, calls, finish_reason = [], [], [], None
         for event in self._reply.events(part):
             if isinstance(event, TextEvent):
@@ -68,7 +68,7 @@ class ChatForm:
             "token_ids": Rows(part.tokens) if self._with_token_ids else None,
         }
 
-    def extras(self, prompt: Submitted) -> dict[str, Any]:
+    def extras(self, prompt: SubmittedPrompt) -> dict[str, Any]:
         text = None
         if self._with_prompt_text:  # Mistral's format gives only tokens
             text = prompt.handle.prompt or self._tokenizer.decode(list(prompt.handle.prompt_token_ids))
@@ -82,10 +82,10 @@ class ChatForm:
         return {**place, "id": call.id, "type": "function", "function": function}
 
 
-class CompletionForm:
+class CompletionFormatter:
     object_name = "text_completion"
 
-    def __init__(self, body: CompletionRequest, options: ServerOptions, tokenizer: Tokenizer) -> None:
+    def __init__(self, body: CompletionRequest, options: ServerArgs, tokenizer: Tokenizer) -> None:
         self.is_plain = body.logprobs is None and not (body.echo or body.return_token_ids)
         self._tokenizer = tokenizer
         self._echoes = body.echo
@@ -95,7 +95,7 @@ class CompletionForm:
         self._logprobs = _logprob_writer(body, body.logprobs or 0, options, tokenizer)
         self._next_offsets: dict[int, int] = {}
 
-    def choice(self, part: Part) -> dict[str, Any]:
+    def choice(self, part: ChoiceDelta) -> dict[str, Any]:
         is_first = part.is_first
         return {
             "index": part.index,
@@ -107,10 +107,10 @@ class CompletionForm:
             **_about_prompt(part.prompt, is_first and self._with_prompt_logprobs, is_first and self._with_token_ids),
         }
 
-    def extras(self, prompt: Submitted) -> dict[str, Any]:
+    def extras(self, prompt: SubmittedPrompt) -> dict[str, Any]:
         return {}
 
-    def _logprobs_of(self, part: Part) -> dict[str, Any] | None:
+    def _logprobs_of(self, part: ChoiceDelta) -> dict[str, Any] | None:
         if part.logprobs is None:
             return None
         prompt = part.prompt
@@ -120,7 +120,7 @@ class CompletionForm:
         offsets = itertools.chain(self._prompt_offsets(prompt), self._output_offsets(part))
         return self._logprobs.for_completion([prompt.prompt_logprobs, part.logprobs], tokens, offsets)
 
-    def _prompt_offsets(self, prompt: Submitted) -> Iterator[int]:
+    def _prompt_offsets(self, prompt: SubmittedPrompt) -> Iterator[int]:
         """The first token may hold what the tokenizer put before the text: all of a BOS token, or a space."""
         tokens = prompt.handle.prompt_token_ids
         first = self._tokenizer.token_text(tokens[0])
@@ -131,19 +131,19 @@ class CompletionForm:
         offsets = self._logprobs.offsets(tokens, -added_chars, special_tokens_show=True)
         return (max(0, offset) for offset in itertools.islice(offsets, len(tokens)))
 
-    def _output_offsets(self, part: Part) -> Iterator[int]:
+    def _output_offsets(self, part: ChoiceDelta) -> Iterator[int]:
         start = self._next_offsets.get(part.index, len(part.prompt.echo))
         offsets = self._logprobs.offsets(part.tokens, start, self._special_tokens_show)
         yield from itertools.islice(offsets, len(part.tokens))
         self._next_offsets[part.index] = next(offsets)
 
 
-def _logprob_writer(body: GenerationRequest, count: int, options: ServerOptions, tokenizer: Tokenizer) -> LogprobWriter:
+def _logprob_writer(body: GenerationRequest, count: int, options: ServerArgs, tokenizer: Tokenizer) -> LogprobWriter:
     asked = body.return_tokens_as_token_ids
     return LogprobWriter(tokenizer, count, options.return_tokens_as_token_ids if asked is None else asked)
 
 
-def _about_prompt(prompt: Submitted, with_logprobs: bool, with_token_ids: bool) -> dict[str, Any]:
+def _about_prompt(prompt: SubmittedPrompt, with_logprobs: bool, with_token_ids: bool) -> dict[str, Any]:
     table = prompt.prompt_logprobs if with_logprobs else None
     return {
         "prompt_logprobs": None if table is None else prompt_logprobs(table),

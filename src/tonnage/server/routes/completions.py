@@ -18,20 +18,20 @@ from tonnage.server.protocol.requests import (
     StreamOptions,
 )
 from tonnage.server.protocol.route import Route
-from tonnage.server.routes.choices import ChatForm, CompletionForm, Form
-from tonnage.server.routes.replies import Reply
+from tonnage.server.routes.choices import ChatFormatter, CompletionFormatter, ResponseFormatter
+from tonnage.server.routes.replies import GenerationResponse
 from tonnage.server.serving.chat import ChatService
 from tonnage.server.serving.generation import sampling_params, submit
-from tonnage.server.serving.request_context import PROMPT_BYTES, Exchange
-from tonnage.server.serving.state import Desk
+from tonnage.server.serving.request_context import PROMPT_BYTES, RequestContext
+from tonnage.server.serving.state import ServerState
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
 
 
-class Inference:
-    def __init__(self, desk: Desk) -> None:
-        self._desk, self._engine, self._options = desk, desk.engine, desk.options
-        self._chats = ChatService(desk)
+class CompletionRoutes:
+    def __init__(self, server: ServerState) -> None:
+        self._server, self._engine, self._options = server, server.engine, server.options
+        self._chats = ChatService(server)
 
     def routes(self) -> list[Route]:
         return [
@@ -42,26 +42,26 @@ class Inference:
 
     async def chat_completion(self, request: Request) -> Response:
         """Answer a conversation, whole or as server-sent events."""
-        async with self._desk.read(request, ChatRequest) as body:
+        async with self._server.read(request, ChatRequest) as body:
             return await self._chat(request, body)
 
     async def completion(self, request: Request) -> Response:
         """Continue one prompt or several, each a text or token ids."""
-        async with self._desk.read(request, CompletionRequest) as body:
+        async with self._server.read(request, CompletionRequest) as body:
             return await self._complete(request, body)
 
     async def invocation(self, request: Request) -> Response:
         """SageMaker's one route: takes the body of any other route that the model serves."""
         self._engine.model_config.require("generate", "/invocations")
-        async with self._desk.read(request, Invocation) as body:
+        async with self._server.read(request, Invocation) as body:
             if isinstance(body, ChatRequest):
                 return await self._chat(request, body)
             return await self._complete(request, cast(CompletionRequest, body))
 
     async def _chat(self, request: Request, body: ChatRequest) -> Response:
-        with self._desk.exchange(Exchange, request, "chatcmpl", body.request_id, body.n) as exchange:
-            reply = await self._chats.start(exchange, body)
-            return self._respond(exchange, body, ChatForm(body, self._options, self._engine.tokenizer, reply))
+        with self._server.open_request(RequestContext, request, "chatcmpl", body.request_id, body.n) as ctx:
+            reply = await self._chats.start(ctx, body)
+            return self._respond(ctx, body, ChatFormatter(body, self._options, self._engine.tokenizer, reply))
 
     async def _complete(self, request: Request, body: CompletionRequest) -> Response:
         chosen: dict[str, Any] = {"logprobs": body.logprobs}
@@ -73,13 +73,13 @@ class Inference:
         is_list = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
         prompts = cast(list[str | list[int]], body.prompt if is_list else [body.prompt])
         self._require_room(len(prompts), body.n)
-        with self._desk.exchange(Exchange, request, "cmpl", body.request_id, body.n) as exchange:
+        with self._server.open_request(RequestContext, request, "cmpl", body.request_id, body.n) as ctx:
             for each in prompts:
                 given = as_prompt(each, cache_salt=body.cache_salt)
-                prompt = await submit(self._desk, exchange, body, given, params, body.add_special_tokens)
+                prompt = await submit(self._server, ctx, body, given, params, body.add_special_tokens)
                 if body.echo:
-                    exchange.set_echo(prompt, await self._echo(body, each, prompt.handle.prompt_token_ids))
-            return self._respond(exchange, body, CompletionForm(body, self._options, self._engine.tokenizer))
+                    ctx.set_echo(prompt, await self._echo(body, each, prompt.handle.prompt_token_ids))
+            return self._respond(ctx, body, CompletionFormatter(body, self._options, self._engine.tokenizer))
 
     async def _echo(self, body: CompletionRequest, given: str | list[int], tokens: Sequence[int]) -> str:
         """The prompt as the model saw it, without the BOS that was added to a text."""
@@ -104,16 +104,16 @@ class Inference:
                 "prompt",
             )
 
-    def _respond(self, exchange: Exchange, body: GenerationRequest, form: Form) -> Response:
-        options, names, wishes = self._options, self._desk.model_names, body.stream_options or StreamOptions()
+    def _respond(self, ctx: RequestContext, body: GenerationRequest, formatter: ResponseFormatter) -> Response:
+        options, names, wishes = self._options, self._server.model_names, body.stream_options or StreamOptions()
         is_forced = options.enable_force_include_usage
-        reply = Reply(
-            exchange,
-            form,
+        reply = GenerationResponse(
+            ctx,
+            formatter,
             body.model if body.model and body.model not in names else names[0],
             usage_at_end=is_forced or bool(wishes.include_usage),
             usage_in_every_event=is_forced or bool(wishes.include_usage and wishes.continuous_usage_stats),
             usage_details=options.enable_prompt_tokens_details,
             keep_alive_seconds=options.sse_keep_alive_interval,
         )
-        return WatchedResponse(reply.stream if body.stream else reply.whole, exchange.close)
+        return WatchedResponse(reply.stream if body.stream else reply.whole, ctx.close)

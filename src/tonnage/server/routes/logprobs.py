@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tonnage.core.api.logprobs import Logprobs
-from tonnage.core.jobs import TokenLogprobs
+from tonnage.core.sequences import TokenLogprobs
 from tonnage.server.http.json_stream import Rows
 from tonnage.text.tokenizer.base import Tokenizer
 

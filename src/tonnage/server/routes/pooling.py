@@ -32,8 +32,8 @@ from tonnage.server.protocol.pooling import (
     ScoringFields,
 )
 from tonnage.server.protocol.route import Route
-from tonnage.server.serving.request_context import Exchange
-from tonnage.server.serving.state import Desk
+from tonnage.server.serving.request_context import RequestContext
+from tonnage.server.serving.state import ServerState
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ _BYTE_ORDERS = {"native": "=", "big": ">", "little": "<"}
 Fields = Callable[[PoolingBatch], dict[str, Any]]  # a reply's own, from its results
 
 
-class _PoolingExchange(Exchange):
+class _PoolingContext(RequestContext):
     """Each input counts as one sequence."""
 
     batch: PoolingBatch
@@ -67,9 +67,9 @@ class _PoolingExchange(Exchange):
         super().close()
 
 
-class Pooling:
-    def __init__(self, desk: Desk) -> None:
-        self._desk, self._engine, self._options = desk, desk.engine, desk.options
+class PoolingRoutes:
+    def __init__(self, server: ServerState) -> None:
+        self._server, self._engine, self._options = server, server.engine, server.options
 
     def routes(self) -> list[Route]:
         return [
@@ -83,33 +83,33 @@ class Pooling:
 
     async def embeddings(self, request: Request) -> Response:
         """A vector for each input."""
-        async with self._desk.read(request, EmbeddingRequest) as body:
+        async with self._server.read(request, EmbeddingRequest) as body:
             return await self._embed(request, body)
 
     async def pooling(self, request: Request) -> Response:
         """The model's own result for each input, or with a task like token_embed, one for each of its tokens."""
-        async with self._desk.read(request, PoolingRequest) as body:
+        async with self._server.read(request, PoolingRequest) as body:
             return await self._pool(request, body)
 
     async def classify(self, request: Request) -> Response:
         """The probability of each label, for each input."""
-        async with self._desk.read(request, ClassifyRequest) as body:
+        async with self._server.read(request, ClassifyRequest) as body:
             return await self._classify(request, body)
 
     async def score(self, request: Request) -> Response:
         """How well each document answers its query."""
-        async with self._desk.read(request, ScoreRequest) as body:
+        async with self._server.read(request, ScoreRequest) as body:
             return await self._score(request, body)
 
     async def rerank(self, request: Request) -> Response:
         """The documents, with the one that best answers the query first."""
-        async with self._desk.read(request, RerankRequest) as body:
+        async with self._server.read(request, RerankRequest) as body:
             return await self._rerank(request, body)
 
     async def invocation(self, request: Request) -> Response:
         """SageMaker's one route: takes the body of any other route that the model serves."""
         tasks = self._engine.model_config.supported_tasks
-        async with self._desk.read(request, PoolingInvocation) as body:
+        async with self._server.read(request, PoolingInvocation) as body:
             if isinstance(body, RerankRequest):
                 return await self._rerank(request, body)
             if isinstance(body, ScoreRequest):
@@ -176,7 +176,7 @@ class Pooling:
         prefix: str,
         item: Callable[[int, Floats], dict[str, Any]],
     ) -> Response:
-        given: Any = await self._desk.render(body) if body.input is None else body.input
+        given: Any = await self._server.render(body) if body.input is None else body.input
         is_list = isinstance(given, list) and not (given and isinstance(given[0], int))
         items = given if is_list else [given]
         inputs = Inputs(items, len(items), "messages" if body.input is None else "input", body.cache_salt)
@@ -215,36 +215,36 @@ class Pooling:
             truncate_prompt_tokens=body.truncate_prompt_tokens,
             **{name: getattr(body, name) for name in ACTIVATION_NAMES},
         )
-        with self._desk.exchange(_PoolingExchange, request, prefix, body.request_id, inputs.count) as exchange:
+        with self._server.open_request(_PoolingContext, request, prefix, body.request_id, inputs.count) as ctx:
             if self._options.enable_log_requests:
-                logger.info("Request %r: %d inputs, %r", exchange.id, inputs.count, params)
-            exchange.hold(sum(map(sys.getsizeof, kept_texts)), inputs.param)
+                logger.info("Request %r: %d inputs, %r", ctx.id, inputs.count, params)
+            ctx.hold(sum(map(sys.getsizeof, kept_texts)), inputs.param)
             handle = await engine.submit(
                 inputs,
                 params,
-                exchange.id,
+                ctx.id,
                 body.priority,
                 add_special_tokens=add_special_tokens,
                 truncation_side=body.truncation_side,
             )
-            exchange.add_batch(handle)
-            exchange.hold(_writing_bytes(exchange.batch, encoding), inputs.param)
+            ctx.add_batch(handle)
+            ctx.hold(_writing_bytes(ctx.batch, encoding), inputs.param)
 
         async def write(scope: Scope, receive: Receive, send: Send) -> None:
             try:
-                await exchange.wait()
+                await ctx.wait()
             except Exception as error:
                 return await send_error(error, scope, receive, send)
             envelope = {
-                "id": exchange.id,
+                "id": ctx.id,
                 "object": "list",
-                "created": int(exchange.created),
-                "model": self._desk.model_names[0],
+                "created": int(ctx.created),
+                "model": self._server.model_names[0],
             }
-            usage = exchange.usage().for_openai(self._options.enable_prompt_tokens_details)
-            await send_json(send, {**envelope, **fields(exchange.batch), "usage": usage})
+            usage = ctx.usage().for_openai(self._options.enable_prompt_tokens_details)
+            await send_json(send, {**envelope, **fields(ctx.batch), "usage": usage})
 
-        return WatchedResponse(write, exchange.close)
+        return WatchedResponse(write, ctx.close)
 
 
 def _encoded(result: Floats, body: EmbeddingRequest) -> object:

@@ -9,18 +9,18 @@ from pydantic_core import to_json
 from starlette.types import Receive, Scope, Send
 
 from tonnage.server.http.errors import error_body
-from tonnage.server.http.streaming import Events, send_error, send_json
-from tonnage.server.routes.choices import Form
-from tonnage.server.serving.request_context import Exchange, Submitted
+from tonnage.server.http.streaming import EventStream, send_error, send_json
+from tonnage.server.routes.choices import ResponseFormatter
+from tonnage.server.serving.request_context import RequestContext, SubmittedPrompt
 
 # vLLM sends these. The OpenAI client raises AttributeError for a field of vLLM's own that is absent.
 _NULL_FIELDS = dict.fromkeys(("service_tier", "system_fingerprint", "kv_transfer_params"))
 
 
 @dataclass
-class Reply:
-    exchange: Exchange
-    form: Form
+class GenerationResponse:
+    ctx: RequestContext
+    formatter: ResponseFormatter
     model_name: str
     usage_at_end: bool
     usage_in_every_event: bool
@@ -28,16 +28,16 @@ class Reply:
     keep_alive_seconds: float
 
     async def whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = self.exchange
+        ctx = self.ctx
         try:
-            parts = [part for prompt in exchange.prompts async for part in exchange.parts(prompt)]
+            parts = [part for prompt in ctx.prompts async for part in ctx.parts(prompt)]
         except Exception as error:
             return await send_error(error, scope, receive, send)
-        reply = {**self._envelope, "choices": map(self.form.choice, parts), "usage": self._usage()}
-        await send_json(send, reply | _NULL_FIELDS | self.form.extras(exchange.prompts[0]))
+        reply = {**self._envelope, "choices": map(self.formatter.choice, parts), "usage": self._usage()}
+        await send_json(send, reply | _NULL_FIELDS | self.formatter.extras(ctx.prompts[0]))
 
     async def stream(self, scope: Scope, receive: Receive, send: Send) -> None:
-        events = await Events.start(send)
+        events = await EventStream.start(send)
         try:
             await events.kept_alive(self._forward_all(events), self.keep_alive_seconds)
             last = {**self._envelope, "choices": [], "usage": self._usage()} if self.usage_at_end else None
@@ -47,17 +47,17 @@ class Reply:
 
     @functools.cached_property
     def _envelope(self) -> dict[str, Any]:
-        exchange, name = self.exchange, self.form.object_name
-        return {"id": exchange.id, "object": name, "created": int(exchange.created), "model": self.model_name}
+        ctx, name = self.ctx, self.formatter.object_name
+        return {"id": ctx.id, "object": name, "created": int(ctx.created), "model": self.model_name}
 
     def _usage(self) -> dict[str, Any]:
-        return self.exchange.usage().for_openai(self.usage_details)
+        return self.ctx.usage().for_openai(self.usage_details)
 
-    async def _forward_all(self, events: Events) -> None:
-        first, *others = self.exchange.prompts
+    async def _forward_all(self, events: EventStream) -> None:
+        first, *others = self.ctx.prompts
         if not others:
             return await self._forward(first, events)
-        tasks = [asyncio.create_task(self._forward(prompt, events)) for prompt in self.exchange.prompts]
+        tasks = [asyncio.create_task(self._forward(prompt, events)) for prompt in self.ctx.prompts]
         try:
             await asyncio.gather(*tasks)
         except Exception:
@@ -67,15 +67,15 @@ class Reply:
             for task in tasks:
                 task.cancel()
 
-    async def _forward(self, prompt: Submitted, events: Events) -> None:
-        extras = self.form.extras(prompt)
-        async for part in self.exchange.parts(prompt):
+    async def _forward(self, prompt: SubmittedPrompt, events: EventStream) -> None:
+        extras = self.formatter.extras(prompt)
+        async for part in self.ctx.parts(prompt):
             async with events.turn:
-                event = {**self._envelope, "choices": [self.form.choice(part)], **extras}
+                event = {**self._envelope, "choices": [self.formatter.choice(part)], **extras}
                 extras = {}
                 if self.usage_in_every_event:
                     event["usage"] = self._usage()
-                if self.form.is_plain:
+                if self.formatter.is_plain:
                     await events.write(b"data: %b\n\n" % to_json(event))
                 else:
                     await events.write_large(event)

@@ -17,16 +17,16 @@ from tonnage.core.version import VERSION
 from tonnage.server.http.middleware import key_index, wants_page
 from tonnage.server.protocol.route import Route
 from tonnage.server.serving.body import body_limit_bytes
-from tonnage.server.serving.state import Desk
+from tonnage.server.serving.state import ServerState
 
 LISTED_REQUESTS = 50
 
 
-class Status:
-    def __init__(self, desk: Desk) -> None:
-        self._desk, self._engine = desk, desk.engine
+class StatusRoutes:
+    def __init__(self, server: ServerState) -> None:
+        self._server, self._engine = server, server.engine
         self._registry = CollectorRegistry()
-        self._registry.register(desk.metrics)
+        self._registry.register(server.metrics)
         self._started = int(time.time())
 
     def routes(self) -> list[Route]:
@@ -52,7 +52,7 @@ class Status:
         for card in self._cards():
             if card["id"] == name:
                 return _json(card)
-        raise self._desk.unknown_model(name)
+        raise self._server.unknown_model(name)
 
     async def health(self, request: Request) -> Response:
         """An empty 200, or 503 once the engine has stopped."""
@@ -61,7 +61,7 @@ class Status:
 
     async def load(self, request: Request) -> Response:
         """The number of open requests."""
-        return _json({"server_load": len(self._desk.open_exchanges)})
+        return _json({"server_load": len(self._server.open_requests)})
 
     async def version(self, request: Request) -> Response:
         return _json({"version": VERSION})
@@ -87,18 +87,18 @@ class Status:
             "max_model_len": config.max_model_len,
             "permission": [],
         }
-        cards = [{"id": name, **card} for name in self._desk.model_names]
-        for adapter in self._desk.adapters.by_name.values():
+        cards = [{"id": name, **card} for name in self._server.model_names]
+        for adapter in self._server.adapters.by_name.values():
             cards.append({"id": adapter.name, **card, "root": adapter.path, "parent": config.served_model_name})
         return cards
 
     def _report(self, key: int | None) -> dict[str, object]:
         """Of the requests, it shows only those that came with the same API key."""
         engine = self._engine
-        exchanges = [exchange for exchange in self._desk.open_exchanges if exchange.key_index == key]
+        exchanges = [ctx for ctx in self._server.open_requests if ctx.key_index == key]
         stats, resident = engine.stats(), engine.resident_bytes()
         return {
-            "model": self._desk.model_names[0],
+            "model": self._server.model_names[0],
             "plan": engine.plan.to_json(),
             "measured": {
                 "peak_host_bytes": resident.peak + stats.rank_peak_host_bytes,
@@ -119,7 +119,7 @@ class Status:
             },
             "requests": {
                 "open": len(exchanges),
-                "oldest": [exchange.summary() for exchange in exchanges[:LISTED_REQUESTS]],
+                "oldest": [ctx.summary() for ctx in exchanges[:LISTED_REQUESTS]],
             },
         }
 

@@ -13,12 +13,12 @@ from tonnage.server.protocol.requests import (
     TokenizeRequest,
 )
 from tonnage.server.protocol.route import Route
-from tonnage.server.serving.state import Desk
+from tonnage.server.serving.state import ServerState
 
 
-class Tokens:
-    def __init__(self, desk: Desk) -> None:
-        self._desk, self._engine = desk, desk.engine
+class TokenizeRoutes:
+    def __init__(self, server: ServerState) -> None:
+        self._server, self._engine = server, server.engine
 
     def routes(self) -> list[Route]:
         return [
@@ -31,10 +31,10 @@ class Tokens:
         """The token ids of a prompt, or of messages after the chat template."""
         engine = self._engine
         async with (
-            self._desk.read(request, TokenizeRequest) as body,
+            self._server.read(request, TokenizeRequest) as body,
             engine.images.holding(body.messages, engine.reserve) as images,
         ):
-            given = await self._desk.render(body) if body.prompt is None else body.prompt
+            given = await self._server.render(body) if body.prompt is None else body.prompt
             is_given = "add_special_tokens" in body.model_fields_set
             adds = body.add_special_tokens if is_given else body.prompt is not None
             if images:
@@ -50,7 +50,7 @@ class Tokens:
 
     async def detokenize(self, request: Request) -> Response:
         """The text of token ids."""
-        async with self._desk.read(request, DetokenizeRequest) as body:
+        async with self._server.read(request, DetokenizeRequest) as body:
             text = await self._engine.detokenize(body.tokens)
             return json_response({"prompt": text}, self._engine.reserve.lease(sys.getsizeof(text), "tokens").release)
 
@@ -61,6 +61,6 @@ class Tokens:
             "tokenizer_class": tokenizer.class_name,
             "model_max_length": self._engine.model_config.max_model_len,
             **tokenizer.special_tokens,
-            "chat_template": source if self._desk.options.enable_tokenizer_info_endpoint else None,
+            "chat_template": source if self._server.options.enable_tokenizer_info_endpoint else None,
         }
         return json_response(info, lambda: None)

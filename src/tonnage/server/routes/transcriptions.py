@@ -11,19 +11,19 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tonnage.config.server_args import ServerOptions
+from tonnage.config.server_args import ServerArgs
 from tonnage.core.api.sampling_params import SamplingParams
 from tonnage.core.errors import InputError
 from tonnage.engine.inputs.speech import Audio
 from tonnage.server.http.errors import error_body
 from tonnage.server.http.multipart import read_upload, upload_limit_bytes
-from tonnage.server.http.streaming import Events, WatchedResponse, send_error, send_json, send_rest
+from tonnage.server.http.streaming import EventStream, WatchedResponse, send_error, send_json, send_rest
 from tonnage.server.protocol.requests import Body, Int, Name
 from tonnage.server.protocol.route import Route
 from tonnage.server.routes.transcripts import MEDIA_TYPES, json_transcript, text_transcript, whole_text
 from tonnage.server.serving.body import first_mistake
-from tonnage.server.serving.request_context import Exchange
-from tonnage.server.serving.state import Desk
+from tonnage.server.serving.request_context import RequestContext
+from tonnage.server.serving.state import ServerState
 from tonnage.speech.clips import Clip
 from tonnage.text.tokenizer.long_text import PIECE_CHARS
 
@@ -67,9 +67,9 @@ class AudioRequest(Body):
     stream_continuous_usage_stats: bool = False
 
 
-class Transcriptions:
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
+class TranscriptionRoutes:
+    def __init__(self, server: ServerState) -> None:
+        self._server = server
 
     def routes(self) -> list[Route]:
         return [
@@ -86,22 +86,22 @@ class Transcriptions:
         return await self._accept(request, translate=True)
 
     async def _accept(self, request: Request, translate: bool) -> Response:
-        engine, options = self._desk.engine, self._desk.options
+        engine, options = self._server.engine, self._server.options
         with contextlib.ExitStack() as held:
             lease = held.enter_context(engine.reserve.lease(0))
             upload = await read_upload(request, lease, upload_limit_bytes(engine.reserve))
             body = self._checked(upload.fields, translate)
             clip = Clip(upload.data, upload.size, body.language, translate)
             lease.resize(lease.amount - clip.size + clip.transcript_limit_bytes)  # the transcript succeeds the file
-            with self._desk.exchange(Exchange, request, "trsl" if translate else "trsc") as exchange:
+            with self._server.open_request(RequestContext, request, "trsl" if translate else "trsc") as ctx:
                 if options.enable_log_requests:
                     shown = body.prompt[: options.max_log_len]
-                    logger.info("Request %r: %d bytes, prompt %r", exchange.id, clip.size, shown)
+                    logger.info("Request %r: %d bytes, prompt %r", ctx.id, clip.size, shown)
                 params = SamplingParams(temperature=body.temperature, seed=body.seed)
                 context = " ".join(filter(None, (body.hotwords, body.prompt)))
-                exchange.add(await engine.submit(Audio(clip, context), params, exchange.id))
-            held.callback(exchange.close)
-            reply = _Reply(exchange, clip, body, self._desk.model_names[0], options)
+                ctx.add(await engine.submit(Audio(clip, context), params, ctx.id))
+            held.callback(ctx.close)
+            reply = _Reply(ctx, clip, body, self._server.model_names[0], options)
             return WatchedResponse(reply.stream if body.stream else reply.whole, held.pop_all().close)
 
     def _checked(self, fields: dict[str, list[str]], translate: bool) -> AudioRequest:
@@ -115,7 +115,7 @@ class Transcriptions:
             body = AudioRequest.model_validate({name: values[-1] for name, values in fields.items() if values[-1]})
         except ValidationError as error:
             raise first_mistake(error, AudioRequest) from None
-        self._desk.adapter_for(body)
+        self._server.adapter_for(body)
         if body.to_language not in (None, "en" if translate else body.language):
             advice = "Whisper writes the spoken language, or English through /v1/audio/translations"
             raise InputError(f"to_language={body.to_language!r:.40} is not supported here: {advice}", "to_language")
@@ -126,15 +126,15 @@ class Transcriptions:
 
 @dataclass
 class _Reply:
-    exchange: Exchange
+    ctx: RequestContext
     clip: Clip
     body: AudioRequest
     model_name: str
-    options: ServerOptions
+    options: ServerArgs
 
     async def whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            async for _ in self.exchange.parts(self.exchange.prompts[0]):
+            async for _ in self.ctx.parts(self.ctx.prompts[0]):
                 pass
         except Exception as error:
             return await send_error(error, scope, receive, send)
@@ -146,12 +146,12 @@ class _Reply:
 
     async def stream(self, scope: Scope, receive: Receive, send: Send) -> None:
         """The status waits for the first text, so that a broken file gets its 400."""
-        parts = self.exchange.parts(self.exchange.prompts[0])
+        parts = self.ctx.parts(self.ctx.prompts[0])
         try:
             await anext(parts)
         except Exception as error:
             return await send_error(error, scope, receive, send)
-        events = await Events.start(send)
+        events = await EventStream.start(send)
 
         async def write(event: dict[str, Any]) -> None:
             async with events.turn:
@@ -189,14 +189,14 @@ class _Reply:
 
     def _event(self, delta: dict[str, str], finish_reason: str | None) -> dict[str, Any]:
         return {
-            "id": self.exchange.id,
+            "id": self.ctx.id,
             "object": "translation.chunk" if self.clip.translate else "transcription.chunk",
-            "created": int(self.exchange.created),
+            "created": int(self.ctx.created),
             "model": self.model_name,
             "choices": [{"delta": delta, "finish_reason": finish_reason, "stop_reason": None}],
         }
 
     def _usage(self) -> dict[str, Any]:
-        usage = self.exchange.usage().for_openai(with_details=False)
+        usage = self.ctx.usage().for_openai(with_details=False)
         openai = {"type": "tokens", "input_tokens": usage["prompt_tokens"], "output_tokens": usage["completion_tokens"]}
         return usage | openai

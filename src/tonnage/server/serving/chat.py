@@ -6,8 +6,8 @@ from tonnage.core.errors import InputError
 from tonnage.engine.inputs.chat_renderer import ChatPrompt
 from tonnage.server.protocol.requests import ChatRequest
 from tonnage.server.serving.generation import sampling_params, submit
-from tonnage.server.serving.request_context import Exchange, Part
-from tonnage.server.serving.state import Desk
+from tonnage.server.serving.request_context import ChoiceDelta, RequestContext
+from tonnage.server.serving.state import ServerState
 from tonnage.server.serving.tool_choice import choose_tools
 from tonnage.text.chat.messages import last_message_text
 from tonnage.text.parsers.events import FinishEvent, ReplyEvent, TextEvent
@@ -24,7 +24,7 @@ class ChatReply:
         self._plan = plan
         self._parsers: dict[int, ReplyParser] = {}  # of the choices that have begun and not ended
 
-    def events(self, part: Part) -> list[ReplyEvent]:
+    def events(self, part: ChoiceDelta) -> list[ReplyEvent]:
         """What this part adds to its choice. The last part's end with a FinishEvent."""
         events: list[ReplyEvent] = [TextEvent(part.prompt.echo)] if part.is_first and part.prompt.echo else []
         if self._plan.is_plain:
@@ -40,13 +40,13 @@ class ChatReply:
 
 
 class ChatService:
-    def __init__(self, desk: Desk) -> None:
-        self._desk, self._engine, self._options = desk, desk.engine, desk.options
-        marker = tool_format(desk.options.tool_call_parser).stop_marker
-        stop_id = desk.engine.tokenizer.token_id(marker) if marker else None
+    def __init__(self, server: ServerState) -> None:
+        self._server, self._engine, self._options = server, server.engine, server.options
+        marker = tool_format(server.options.tool_call_parser).stop_marker
+        stop_id = server.engine.tokenizer.token_id(marker) if marker else None
         self._stop_token_ids = [] if stop_id is None else [stop_id]
 
-    async def start(self, exchange: Exchange, body: ChatRequest) -> ChatReply:
+    async def start(self, ctx: RequestContext, body: ChatRequest) -> ChatReply:
         """Submit the conversation. Read the reply from `exchange.parts`, and its usage from the exchange."""
         engine, options = self._engine, self._options
         if body.top_logprobs > engine.model_config.max_logprobs:
@@ -59,14 +59,14 @@ class ChatService:
             stop_token_ids=[*(body.stop_token_ids or ()), *self._stop_token_ids],
         )
         tools, tool_choice = choose_tools(body, options.enable_auto_tool_choice)
-        chat = dataclasses.replace(self._desk.chat_input(body), tools=tools)
+        chat = dataclasses.replace(self._server.chat_input(body), tools=tools)
         async with engine.images.holding(body.messages, engine.reserve) as images:
             conversation = ChatPrompt(chat, images, body.cache_salt, tool_choice)
-            prompt = await submit(self._desk, exchange, body, conversation, params, body.add_special_tokens)
+            prompt = await submit(self._server, ctx, body, conversation, params, body.add_special_tokens)
         plan = prompt.handle.reply_plan or ReplyPlan()
-        exchange.hold(plan.parser_bytes(body.n), "n")
+        ctx.hold(plan.parser_bytes(body.n), "n")
         last_role = body.messages[-1]["role"]
         role = options.response_role if body.add_generation_prompt else last_role[:64]
         if body.echo and last_role == role:
-            exchange.set_echo(prompt, last_message_text(body.messages))
+            ctx.set_echo(prompt, last_message_text(body.messages))
         return ChatReply(role, plan)

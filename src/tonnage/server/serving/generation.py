@@ -9,8 +9,8 @@ from tonnage.core.api.sampling_params import RequestOutputKind, SamplingParams
 from tonnage.core.errors import InputError
 from tonnage.engine.inputs.chat_renderer import ChatPrompt
 from tonnage.server.protocol.requests import GenerationRequest, SamplingFields
-from tonnage.server.serving.request_context import Exchange, Submitted
-from tonnage.server.serving.state import Desk
+from tonnage.server.serving.request_context import RequestContext, SubmittedPrompt
+from tonnage.server.serving.state import ServerState
 
 logger = logging.getLogger(__name__)
 
@@ -29,30 +29,30 @@ def sampling_params(body: GenerationRequest, defaults: Mapping[str, Any], **chos
 
 
 async def submit(
-    desk: Desk,
-    exchange: Exchange,
+    server: ServerState,
+    ctx: RequestContext,
     body: GenerationRequest,
     prompt: Prompt | ChatPrompt,
     params: SamplingParams,
     add_special_tokens: bool,
-) -> Submitted:
+) -> SubmittedPrompt:
     try:
-        handle = await desk.engine.submit(
+        handle = await server.engine.submit(
             prompt,
             params,
-            exchange.id,
+            ctx.id,
             body.priority,
             add_special_tokens=add_special_tokens,
             truncation_side=body.truncation_side,
-            lora_request=desk.adapter_for(body),
+            lora_request=server.adapter_for(body),
         )
     except InputError as error:
         if error.param == "structured_outputs":  # the engine's one name for every grammar
             structure = body.structure()
             error.param = structure[0] if structure else "tools"
         raise
-    if desk.options.enable_log_requests:  # repr keeps a prompt from forging lines or driving the terminal
-        limit = desk.options.max_log_len
+    if server.options.enable_log_requests:  # repr keeps a prompt from forging lines or driving the terminal
+        limit = server.options.max_log_len
         shown = list(handle.prompt_token_ids[:limit]) if handle.prompt is None else handle.prompt[:limit]
-        logger.info("Request %r: prompt %r, %r", exchange.id, shown, params)
-    return exchange.add(handle)
+        logger.info("Request %r: prompt %r, %r", ctx.id, shown, params)
+    return ctx.add(handle)

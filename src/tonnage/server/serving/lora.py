@@ -9,7 +9,7 @@ from tonnage.config.flag_values import SWITCH_WORDS
 from tonnage.core.api.lora_request import LoRARequest
 from tonnage.core.errors import InputError
 from tonnage.engine.async_engine import AsyncLLMEngine
-from tonnage.engine.inputs.lora import MOST_ADAPTERS
+from tonnage.engine.inputs.lora import MAX_ADAPTERS
 from tonnage.server.http.errors import StatusError
 from tonnage.server.protocol.requests import LoadAdapterRequest, UnloadAdapterRequest
 from tonnage.server.protocol.route import Route
@@ -18,7 +18,7 @@ from tonnage.server.serving.body import read_body
 _PERMISSION = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 
 
-class NamedAdapters:
+class LoraRegistry:
     def __init__(self, engine: AsyncLLMEngine) -> None:
         self._engine = engine
         self.by_name = {module.name: module for module in engine.args.lora_modules or ()}
@@ -39,8 +39,8 @@ class NamedAdapters:
                 adapter.name in self.by_name and not body.load_inplace
             ):
                 raise InputError(f"the name {adapter.name!r} is taken: unload it first, or choose another", "lora_name")
-            if adapter.name not in self.by_name and len(self.by_name) >= MOST_ADAPTERS:
-                raise InputError(f"this server has {MOST_ADAPTERS} adapters already: unload one", "lora_name")
+            if adapter.name not in self.by_name and len(self.by_name) >= MAX_ADAPTERS:
+                raise InputError(f"this server has {MAX_ADAPTERS} adapters already: unload one", "lora_name")
             self.by_name[adapter.name] = adapter
             return PlainTextResponse(f"Serving the adapter {adapter.name!r}")
 

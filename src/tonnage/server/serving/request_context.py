@@ -17,7 +17,7 @@ PROMPT_BYTES = 4 * KIB  # the task and the generators that read one prompt's out
 
 
 @dataclass(slots=True)
-class Submitted:
+class SubmittedPrompt:
     handle: RequestHandle
     first_index: int  # of its n choices, in the reply
     echo: str
@@ -26,10 +26,10 @@ class Submitted:
 
 
 @dataclass(slots=True)
-class Part:
+class ChoiceDelta:
     """What is new in one choice: a stream's delta, or all of it."""
 
-    prompt: Submitted
+    prompt: SubmittedPrompt
     index: int
     is_first: bool
     text: str
@@ -55,8 +55,8 @@ class Usage(NamedTuple):
         return usage
 
 
-class Exchange:
-    """A member of `open_exchanges` until it is closed, which aborts whatever is still running."""
+class RequestContext:
+    """A member of `open_requests` until it is closed, which aborts whatever is still running."""
 
     def __init__(
         self,
@@ -65,22 +65,22 @@ class Exchange:
         n: int,
         reserve: Reserve,
         metrics: Metrics,
-        open_exchanges: dict["Exchange", None],
+        open_requests: dict["RequestContext", None],
     ) -> None:
         self.id = reply_id
         self.key_index = key_index  # of the API key that it came with
         self.created = time.time()
-        self.prompts: list[Submitted] = []
+        self.prompts: list[SubmittedPrompt] = []
         self._n = n
         self._lease = reserve.lease(0)
         self._metrics = metrics
-        self._open_exchanges = open_exchanges
+        self._open_requests = open_requests
         self._prompt_tokens = self._completion_tokens = 0
         self._unfinished_choices = 0
-        open_exchanges[self] = None
+        open_requests[self] = None
 
-    def add(self, handle: RequestHandle) -> Submitted:
-        self.prompts.append(prompt := Submitted(handle, len(self.prompts) * self._n, ""))
+    def add(self, handle: RequestHandle) -> SubmittedPrompt:
+        self.prompts.append(prompt := SubmittedPrompt(handle, len(self.prompts) * self._n, ""))
         self._prompt_tokens += len(handle.prompt_token_ids)
         self._unfinished_choices += self._n
         self.hold(PROMPT_BYTES, "prompt")
@@ -89,11 +89,11 @@ class Exchange:
     def hold(self, more_bytes: int, param: str) -> None:
         self._lease.resize(self._lease.amount + more_bytes, param)
 
-    def set_echo(self, prompt: Submitted, text: str) -> None:
+    def set_echo(self, prompt: SubmittedPrompt, text: str) -> None:
         self.hold(sys.getsizeof(text), "echo")
         prompt.echo = text
 
-    async def parts(self, prompt: Submitted) -> AsyncIterator[Part]:
+    async def parts(self, prompt: SubmittedPrompt) -> AsyncIterator[ChoiceDelta]:
         lengths: dict[int, int] = {}
         times, metrics = prompt.handle.metrics, self._metrics
         last_time = 0.0
@@ -114,7 +114,9 @@ class Exchange:
                 tokens = array("i", new.token_ids)  # a tenth of the list, for as long as the client takes to read
                 new.token_ids.clear()
                 index = prompt.first_index + new.index
-                yield Part(prompt, index, is_first, new.text, tokens, new.logprobs, new.finish_reason, new.stop_reason)
+                yield ChoiceDelta(
+                    prompt, index, is_first, new.text, tokens, new.logprobs, new.finish_reason, new.stop_reason
+                )
         metrics.record_request(prompt.handle, list(lengths.values()))
         prompt.handle.make_room_for(self.prompts[-1].handle)
 
@@ -143,4 +145,4 @@ class Exchange:
             prompt.handle.close()
         self._metrics.record_ending("abort", self._unfinished_choices)
         self._lease.release()
-        del self._open_exchanges[self]
+        del self._open_requests[self]

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from starlette.requests import Request
 
-from tonnage.config.server_args import ServerOptions
+from tonnage.config.server_args import ServerArgs
 from tonnage.core.api.lora_request import LoRARequest
 from tonnage.core.errors import InputError, OverloadedError
 from tonnage.engine.async_engine import AsyncLLMEngine
@@ -17,32 +17,32 @@ from tonnage.server.http.errors import StatusError
 from tonnage.server.http.middleware import given_request_id, key_index
 from tonnage.server.protocol.requests import Body, CachedBody, Conversation
 from tonnage.server.serving.body import B, read_body
-from tonnage.server.serving.lora import NamedAdapters
+from tonnage.server.serving.lora import LoraRegistry
 from tonnage.server.serving.metrics import Metrics
-from tonnage.server.serving.request_context import Exchange
+from tonnage.server.serving.request_context import RequestContext
 from tonnage.server.serving.tool_choice import nested
 from tonnage.text.chat.messages import ChatInput
 
-E = TypeVar("E", bound=Exchange)
+E = TypeVar("E", bound=RequestContext)
 
 
-class Desk:
+class ServerState:
     """One for each server."""
 
-    def __init__(self, engine: AsyncLLMEngine, options: ServerOptions) -> None:
+    def __init__(self, engine: AsyncLLMEngine, options: ServerArgs) -> None:
         self.engine = engine
         self.options = options
         self.metrics = Metrics(engine)
         self.model_names: Sequence[str] = engine.args.model_names
-        self.adapters = NamedAdapters(engine)
-        self.open_exchanges: dict[Exchange, None] = {}  # oldest first
+        self.adapters = LoraRegistry(engine)
+        self.open_requests: dict[RequestContext, None] = {}  # oldest first
         self._bodies_total = 0
 
     @contextlib.asynccontextmanager
     async def read(self, request: Request, shape: type[B]) -> AsyncIterator[B]:
         """A JSON body that names a model of this server, or none."""
         reserve, stats = self.engine.reserve, self.engine.stats()
-        is_idle = not (self.open_exchanges or stats.running or stats.waiting) and reserve.used < reserve.capacity // 8
+        is_idle = not (self.open_requests or stats.running or stats.waiting) and reserve.used < reserve.capacity // 8
         self._bodies_total = arrival = self._bodies_total + 1
         try:
             async with read_body(request, shape, self.engine) as body:
@@ -92,16 +92,16 @@ class Desk:
         return await self.engine.render_chat(self.chat_input(body))
 
     @contextlib.contextmanager
-    def exchange(
+    def open_request(
         self, kind: type[E], request: Request, prefix: str, request_id: str | None = None, n: int = 1
     ) -> Iterator[E]:
         """Closed here if the block fails, and otherwise by its response."""
         reply_id = f"{prefix}-{given_request_id(request.headers) or request_id or uuid.uuid4().hex}"
-        exchange = kind(reply_id, key_index(request), n, self.engine.reserve, self.metrics, self.open_exchanges)
+        ctx = kind(reply_id, key_index(request), n, self.engine.reserve, self.metrics, self.open_requests)
         try:
-            yield exchange
+            yield ctx
         except BaseException:
-            exchange.close()
+            ctx.close()
             raise
 
 

@@ -76,7 +76,7 @@ Pooling = Literal["first", "last", "mean", "all"]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Job:
+class SequenceInput:
     """One sequence to generate or to pool.
 
     A request with n > 1 is n jobs, which share the prompt through the prefix cache.
@@ -110,13 +110,13 @@ class TokenLogprobs(NamedTuple):
 
 
 @dataclass(slots=True)
-class Update:
+class SequenceOutput:
     """What one step did for one job. Every job that ran in a step gets one, even in the middle of its prompt.
 
     It carries at most one token: a step that accepts drafts gives the job several, in order.
     """
 
-    job: Job
+    job: SequenceInput
     cached_tokens: int = 0  # of the prompt, found in the prefix cache
     prompt_logprobs: Sequence[TokenLogprobs] = ()  # each prompt position from the second on comes once, in order
     token: int | None = None
@@ -164,9 +164,9 @@ class EngineStats:
 class Core(Protocol):
     """The token-level engine, as the layers above it use it: from one thread at a time."""
 
-    def add(self, job: Job) -> None: ...
-    def abort(self, job: Job) -> None: ...
+    def add(self, job: SequenceInput) -> None: ...
+    def abort(self, job: SequenceInput) -> None: ...
     def has_work(self) -> bool: ...
-    def step(self) -> list[Update]: ...
+    def step(self) -> list[SequenceOutput]: ...
     def stats(self) -> EngineStats: ...
     def close(self) -> None: ...
