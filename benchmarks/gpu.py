@@ -80,19 +80,21 @@ def random_engine(config: dict[str, Any], gpu: Gpu, **settings: Any) -> Iterator
             yield Engine(core, spec, plan, gpus[0])
 
 
-def random_job(engine: Engine, prompt_tokens: int, new_tokens: int, sampling: Sampling | None = None) -> SequenceInput:
-    job = SequenceInput(
+def add_random_sequence(
+    engine: Engine, prompt_tokens: int, new_tokens: int, sampling: Sampling | None = None
+) -> SequenceInput:
+    seq_input = SequenceInput(
         random.choices(range(engine.spec.vocab_size), k=prompt_tokens), new_tokens, sampling or Sampling()
     )
-    engine.core.add(job)
-    return job
+    engine.core.add(seq_input)
+    return seq_input
 
 
 def drain(core: EngineCore) -> None:
     while core.has_work():
-        for update in core.step():
-            if update.error:
-                raise update.error
+        for output in core.step():
+            if output.error:
+                raise output.error
 
 
 def median_seconds(work: Callable[[], object], device: Device, repeats: int) -> float:
@@ -116,15 +118,17 @@ def copy_bytes_per_second(device: Device, load: Workload) -> float:
 def decode(engine: Engine, requests: int, prompt_tokens: int, steps: int) -> tuple[float, float]:
     """The seconds of a step, and the bytes that it must read: the cache, and all weights but the embedding."""
     core, spec, plan = engine.core, engine.spec, engine.plan
-    jobs = [random_job(engine, prompt_tokens, plan.max_model_len - prompt_tokens) for _ in range(requests)]
+    seq_inputs = [
+        add_random_sequence(engine, prompt_tokens, plan.max_model_len - prompt_tokens) for _ in range(requests)
+    ]
     drawn: Counter[SequenceInput] = Counter()
-    while min(drawn[job] for job in jobs) < 2:
-        drawn.update(update.job for update in core.step() if update.token is not None)
+    while min(drawn[seq_input] for seq_input in seq_inputs) < 2:
+        drawn.update(output.input for output in core.step() if output.token is not None)
     started = time.perf_counter()
     tokens = sum(len(core.step()) for _ in range(steps))
     seconds = (time.perf_counter() - started) / steps
-    for job in jobs:
-        core.abort(job)
+    for seq_input in seq_inputs:
+        core.abort(seq_input)
     drain(core)
     if tokens != requests * steps:
         raise TonnageError(f"{requests} requests of {prompt_tokens} tokens do not decode together on this GPU")
@@ -169,7 +173,9 @@ def run(config: dict[str, Any], load: Workload, **settings: Any) -> list[float]:
             print("\n| Prompt | ms | Tokens/s | cuBLAS alone, ms | Share of cuBLAS |\n|---|---|---|---|---|")
             for tokens in load.prefills:
                 seconds = median_seconds(
-                    lambda tokens=tokens: (random_job(engine, tokens, 1), drain(engine.core)), device, load.repeats
+                    lambda tokens=tokens: (add_random_sequence(engine, tokens, 1), drain(engine.core)),
+                    device,
+                    load.repeats,
                 )
                 alone = cublas_seconds(engine, device, tokens, load.repeats)
                 shares.append(alone / seconds)

@@ -20,7 +20,7 @@ def talk(monkeypatch, capsys):
         monkeypatch.setattr(chat, "prepare_model", lambda args: fake_model(core, **keywords))
         monkeypatch.setattr("sys.stdin", io.StringIO(typed))
         assert chat.run(["fake", *flags]) == 0
-        return capsys.readouterr().out, [byte_level().decode(job.prompt.tolist()) for job in core.added]
+        return capsys.readouterr().out, [byte_level().decode(seq_input.prompt.tolist()) for seq_input in core.added]
 
     return run
 
@@ -43,7 +43,7 @@ def test_old_turns_are_forgotten_when_the_context_is_full(talk):
 
 
 def test_ctrl_c_ends_the_answer_and_not_the_talk(talk):
-    def interrupted(job):
+    def interrupted(seq_input):
         yield from tokens_of("one")
         signal.raise_signal(signal.SIGINT)
         yield from itertools.cycle(tokens_of(" two"))

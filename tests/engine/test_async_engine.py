@@ -85,7 +85,7 @@ def test_a_long_cumulative_output_builds_its_list_of_tokens_only_when_it_is_read
     assert [output.token_ids for output in outputs] == [outputs[-1].token_ids[:count] for count in range(1, 101)]
 
 
-def test_a_stop_string_ends_the_job_before_the_next_step_with_nobody_reading():
+def test_a_stop_string_ends_the_sequence_before_the_next_step_with_nobody_reading():
     core = FakeCore()
     engine = fake_engine(core)
     handle = asyncio.run(engine.submit("one", SamplingParams(temperature=0, stop="four", max_tokens=500), "r"))
@@ -118,7 +118,7 @@ def test_logprobs_read_as_a_list_of_dicts():
     two = tokens_of(" two")[0]
     assert output.prompt_logprobs[0] is None and output.num_cached_tokens == 1
     assert [list(position) for position in output.prompt_logprobs[1:]] == [[id_] for id_ in output.prompt_token_ids[1:]]
-    assert [job.sampling.prompt_logprobs for job in core.added] == [0, None]
+    assert [seq_input.sampling.prompt_logprobs for seq_input in core.added] == [0, None]
     choice = output.outputs[1]
     assert [(id_, each.logprob, each.rank) for id_, each in choice.logprobs[0].items()] == [
         (two, -0.5, 1),
@@ -253,8 +253,10 @@ def test_one_engine_serves_several_event_loops():
         assert set(texts) == {WORDS * 10}
 
 
-def test_a_job_that_fails_takes_only_its_own_request():
-    core = FakeCore(lambda job: [5, SpillError("the disk is full")] if len(job.prompt) == 1 else says("one")(job))
+def test_a_sequence_that_fails_takes_only_its_own_request():
+    core = FakeCore(
+        lambda seq_input: [5, SpillError("the disk is full")] if len(seq_input.prompt) == 1 else says("one")(seq_input)
+    )
     engine = fake_engine(core)
 
     async def run():

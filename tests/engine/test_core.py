@@ -45,22 +45,22 @@ class Outcome:
     end: object = None  # the finish reason, or the error
 
 
-def run(core, *jobs):
-    outcomes = {job: Outcome() for job in jobs}
-    for job in jobs:
-        core.add(job)
+def run(core, *seq_inputs):
+    outcomes = {seq_input: Outcome() for seq_input in seq_inputs}
+    for seq_input in seq_inputs:
+        core.add(seq_input)
     while core.has_work():
-        updates = core.step()
-        for job in {update.job for update in updates}:
-            outcomes[job].steps += 1
-        for update in updates:
-            outcome = outcomes[update.job]
+        outputs = core.step()
+        for seq_input in {output.input for output in outputs}:
+            outcomes[seq_input].steps += 1
+        for output in outputs:
+            outcome = outcomes[output.input]
             assert outcome.end is None
-            if update.token is not None and update.job.sampling.constraint:
-                update.job.sampling.constraint.accept(update.token)
-            outcome.tokens += [] if update.token is None else [update.token]
-            outcome.logprobs += [row.logprob for row in (*update.prompt_logprobs, update.logprobs) if row]
-            outcome.cached_tokens, outcome.end = update.cached_tokens, update.error or update.finish_reason
+            if output.token is not None and output.input.sampling.constraint:
+                output.input.sampling.constraint.accept(output.token)
+            outcome.tokens += [] if output.token is None else [output.token]
+            outcome.logprobs += [row.logprob for row in (*output.prompt_logprobs, output.logprobs) if row]
+            outcome.cached_tokens, outcome.end = output.cached_tokens, output.error or output.finish_reason
     assert not any(tier.used_bytes for tier in core.stats().tiers)
     return list(outcomes.values())
 
@@ -152,14 +152,14 @@ def test_the_back_ends_agree(resident, windowed):
 @BACKENDS
 def test_a_crowd_on_a_small_pool_gets_what_each_would_alone(engine, backend):
     lengths = (90, 900, 60, 240, 90, 600)
-    jobs = [
+    seq_inputs = [
         SequenceInput(prompt(size, n % 3), 50, SCORED if n % 2 else Sampling(logprobs=0))
         for n, size in enumerate(lengths)
     ]
     with engine(backend=backend, enable_prefix_caching=False, max_num_seqs=1) as core:
-        alone = run(core, *jobs)
+        alone = run(core, *seq_inputs)
     with engine(backend=backend, kv_host_bytes=MIB // 4, **SMALL_POOL) as core:
-        assert_same(run(core, *jobs), alone)
+        assert_same(run(core, *seq_inputs), alone)
         assert core.stats().preemptions_total
 
 
@@ -173,7 +173,7 @@ def test_an_evicted_conversation_goes_on_from_the_disk(engine):
     assert_same(again, first)
 
 
-def test_a_job_of_no_new_tokens_only_scores_its_prompt(engine):
+def test_a_sequence_of_no_new_tokens_only_scores_its_prompt(engine):
     with engine(max_num_batched_tokens=64) as core:
         long, single = run(core, SequenceInput(prompt(200), 0, SCORED), SequenceInput([5], 0, SCORED))
     assert (len(long.logprobs), long.tokens, long.end) == (199, [], "length")
@@ -190,11 +190,11 @@ def test_a_job_of_no_new_tokens_only_scores_its_prompt(engine):
     ],
 )
 def test_weights_off_the_device_give_the_resident_results(engine, backend, settings):
-    jobs = SequenceInput(prompt(600), 10, SCORED), SequenceInput(prompt(20, seed=1), 10, SCORED)
+    seq_inputs = SequenceInput(prompt(600), 10, SCORED), SequenceInput(prompt(20, seed=1), 10, SCORED)
     with engine(backend=backend) as core:
-        expected = run(core, *jobs)
+        expected = run(core, *seq_inputs)
     with engine(backend=backend, **settings) as core:
-        assert_same(run(core, *jobs), expected)
+        assert_same(run(core, *seq_inputs), expected)
         assert bool(core.stats().weight_read_bytes_total) == ("offload_weight_bytes" in settings)
 
 
@@ -218,23 +218,23 @@ def test_a_failing_disk_fails_the_spilled_request_alone(engine, break_disk, monk
 
 
 def test_a_full_disk_costs_resident_requests_only_their_cache_and_is_logged_once(engine, break_disk, monkeypatch):
-    jobs, warnings = [SequenceInput(prompt(200, seed % 2), 5, Sampling(logprobs=0)) for seed in range(4)], []
+    seq_inputs, warnings = [SequenceInput(prompt(200, seed % 2), 5, Sampling(logprobs=0)) for seed in range(4)], []
     monkeypatch.setattr("tonnage.engine.loop.core.logger.warning", lambda *words: warnings.append(words))
     with engine(**SMALL_POOL) as core:
         break_disk("pwritev", errno.ENOSPC)
-        outcomes = [run(core, job)[0] for job in jobs]
+        outcomes = [run(core, seq_input)[0] for seq_input in seq_inputs]
     assert_same(outcomes[2:], outcomes[:2])
     assert outcomes[0].end == "length" and len(warnings) == 1
 
 
 def test_a_streamed_layer_that_cannot_be_read_fails_the_step_and_no_more(engine, break_disk, monkeypatch):
-    job = SequenceInput(prompt(50), 5, Sampling(logprobs=0))
+    seq_input = SequenceInput(prompt(50), 5, Sampling(logprobs=0))
     with engine(offload_weight_bytes=100 * MIB) as core:
-        expected = run(core, job)
+        expected = run(core, seq_input)
         break_disk("preadv", errno.EIO)
-        assert isinstance(run(core, job)[0].end, SpillError)
+        assert isinstance(run(core, seq_input)[0].end, SpillError)
         monkeypatch.undo()
-        assert_same(run(core, job), expected)
+        assert_same(run(core, seq_input), expected)
 
 
 FEW = {"allowed_token_ids": [3, 4, 5], "logit_bias": {3: 3.0}, "logprobs": 1}  # so that the text repeats itself
@@ -255,19 +255,19 @@ FEW = {"allowed_token_ids": [3, 4, 5], "logit_bias": {3: 3.0}, "logprobs": 1}  #
     ids=["greedy", "sampled", "penalties", "bad words", "min tokens"],
 )
 def test_drafts_save_steps_and_change_no_token(engine, settings, length, sampling):
-    job = SequenceInput(prompt(length), 70, sampling)
+    seq_input = SequenceInput(prompt(length), 70, sampling)
     with engine(**settings) as core:
-        plain = run(core, job)
+        plain = run(core, seq_input)
     with engine(speculation=NGRAM, **settings) as core:
-        drafted = run(core, job)
+        drafted = run(core, seq_input)
     assert_same(drafted, plain)
     assert drafted[0].steps < plain[0].steps - 3
 
 
-def test_a_stop_token_among_accepted_drafts_ends_the_job_there(engine, monkeypatch):
+def test_a_stop_token_among_accepted_drafts_ends_the_sequence_there(engine, monkeypatch):
     with engine() as core:
         tokens = run(core, SequenceInput(prompt(30), 12))[0].tokens
-    monkeypatch.setattr("tonnage.scheduler.ngram.NgramProposer.guess", lambda *_: tokens[1:])
+    monkeypatch.setattr("tonnage.scheduler.ngram.NgramProposer.propose_for", lambda *_: tokens[1:])
     with engine(speculation=NGRAM) as core:
         (outcome,) = run(core, SequenceInput(prompt(30), 20, Sampling(stop_token_ids=frozenset({tokens[5]}))))
     assert (outcome.tokens, outcome.end, outcome.steps) == (tokens[:6], "stop", 2)
@@ -277,13 +277,13 @@ def test_a_step_that_runs_ahead_is_fed_its_tokens_and_changes_none(engine, monke
     """The reference back end runs ahead as a GPU does. Requests stop, and one is preempted, with their steps open."""
     stops = frozenset(range(0, VOCABULARY, 40))
     samplings = [Sampling(temperature=1.0, seed=seed, stop_token_ids=stops, min_tokens=35) for seed in range(5)]
-    jobs = [SequenceInput(prompt(30 + 9 * seed, seed), 90, sampling) for seed, sampling in enumerate(samplings)]
+    seq_inputs = [SequenceInput(prompt(30 + 9 * seed, seed), 90, sampling) for seed, sampling in enumerate(samplings)]
     with engine(dtype="fp32") as core:
-        expected = run(core, *jobs)
+        expected = run(core, *seq_inputs)
     fed, feed = [], ReferenceBackend.feed
     monkeypatch.setattr(ReferenceBackend, "feed", lambda *arguments: fed.append(feed(*arguments)))
     with engine(backend="reference", dtype="fp32", kv_cache_memory_bytes=640 * KV_BYTES_PER_TOKEN) as core:
-        outcomes = run(core, *jobs)
+        outcomes = run(core, *seq_inputs)
         assert core.stats().preemptions_total
     assert_same(outcomes, expected)
     assert "stop" in {outcome.end for outcome in outcomes} and len(fed) >= max(each.steps for each in outcomes)
@@ -310,12 +310,12 @@ def test_a_constraint_knows_each_token_before_the_next_is_drawn(engine, settings
     assert outcome.tokens == [0, 1, 2] * 6
 
 
-def test_an_aborted_job_gets_nothing_from_the_step_that_was_open(engine):
+def test_an_aborted_sequence_gets_nothing_from_the_step_that_was_open(engine):
     kept, aborted = SequenceInput(prompt(20), 10), SequenceInput(prompt(20, seed=1), 10)
     with engine(backend="reference") as core:
         (expected,) = run(core, kept)
         core.add(aborted)
-        assert [update.job for update in core.step()] == [aborted]
+        assert [output.input for output in core.step()] == [aborted]
         core.abort(aborted)
         assert_same(run(core, kept), [expected])
 

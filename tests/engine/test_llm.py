@@ -15,8 +15,8 @@ from tonnage import LLM, EngineDeadError, InputError, LLMEngine, RequestOutputKi
 from tonnage.core.errors import SpillError
 
 
-def repeats_the_prompt(job):
-    return [token for token in job.prompt if token != BOS]
+def repeats_the_prompt(seq_input):
+    return [token for token in seq_input.prompt if token != BOS]
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def test_the_generation_config_applies_only_without_parameters(llm_on):
     llm = llm_on(core, defaults={"temperature": 0.25})
     llm.generate("a")
     llm.generate("a", SamplingParams(bad_words=["two"]))
-    assert [job.sampling.temperature for job in core.added] == [0.25, 1.0]
+    assert [seq_input.sampling.temperature for seq_input in core.added] == [0.25, 1.0]
     assert core.added[1].sampling.bad_words == [tokens_of("two"), tokens_of(" two")]
 
 
@@ -115,8 +115,10 @@ def test_stepping_by_hand_gives_cumulative_outputs():
     assert not engine.has_unfinished_requests() and engine.step() == []
 
 
-def test_a_failed_job_raises_once_and_a_failed_step_for_ever():
-    core = FakeCore(lambda job: [SpillError("the disk is full")] if len(job.prompt) == 1 else says("one two")(job))
+def test_a_failed_sequence_raises_once_and_a_failed_step_for_ever():
+    core = FakeCore(
+        lambda seq_input: [SpillError("the disk is full")] if len(seq_input.prompt) == 1 else says("one two")(seq_input)
+    )
     engine = LLMEngine(fake_model(core))
     engine.add_request("good", "one", SamplingParams())
     engine.add_request("bad", [7], SamplingParams())
@@ -132,7 +134,11 @@ def test_a_failed_job_raises_once_and_a_failed_step_for_ever():
 
 def test_an_error_names_the_index_of_the_prompt_that_caused_it(llm_on):
     long = " two" * 2000
-    llm = llm_on(FakeCore(lambda job: [SpillError("the disk is full")] if len(job.prompt) == 1 else says("one")(job)))
+    llm = llm_on(
+        FakeCore(
+            lambda seq_input: [SpillError("the disk is full")] if len(seq_input.prompt) == 1 else says("one")(seq_input)
+        )
+    )
     with pytest.raises(InputError, match=r"^the prompt at index 2: .*maximum context length") as raised:
         llm.generate(["a", "b", long, "c"])
     assert raised.value.param == "input_tokens"

@@ -24,7 +24,7 @@ from tests.support.model_runs import (
     generate,
     largest_error,
     prepare,
-    run_jobs,
+    run_sequences,
 )
 from tests.support.tiny_models import build
 from tests.support.tiny_vision import NAMES
@@ -96,17 +96,17 @@ def test_a_quantized_checkpoint_matches_its_dequantized_model(tmp_path, kind):
 def test_adapters_share_a_batch_and_match_their_merged_models(tmp_path):
     folder, prompt = build("llama", tmp_path / "plain").folder, list(range(100))
     files, spec, plan, options = prepare(folder, max_loras=2, max_lora_rank=8)
-    jobs, merged = [SequenceInput(prompt, NEW_TOKENS, SCORING)], [folder]
+    seq_inputs, merged = [SequenceInput(prompt, NEW_TOKENS, SCORING)], [folder]
     for seed in range(3):
         path = tmp_path / f"adapter-{seed}"
         merged.append(save_merged(folder, tmp_path / f"merged-{seed}", save_adapter(folder, path, seed=seed)))
         adapter = Adapter(str(path), read_adapter(ModelFiles.open(str(path)), spec).digest())
-        jobs.append(SequenceInput(prompt, NEW_TOKENS, SCORING, adapter=adapter))
+        seq_inputs.append(SequenceInput(prompt, NEW_TOKENS, SCORING, adapter=adapter))
     with closing(EngineCore(files, spec, plan, options)) as adapted:
-        sequences = run_jobs(adapted, jobs).sequences
+        sequences = run_sequences(adapted, seq_inputs).sequences
     for sequence, each in zip(sequences, merged, strict=True):
         with closing(EngineCore(*prepare(each, backend="reference"))) as reference:
-            expected = run_jobs(reference, [SequenceInput(prompt, NEW_TOKENS, SCORING)])
+            expected = run_sequences(reference, [SequenceInput(prompt, NEW_TOKENS, SCORING)])
         assert_same_scores(expected._replace(sequences=[sequence]), expected)
 
 

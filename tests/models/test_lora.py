@@ -16,7 +16,7 @@ from tests.support.model_runs import (
     assert_same_scores,
     layout,
     prepare,
-    run_jobs,
+    run_sequences,
     spilling,
 )
 from tests.support.quantized_models import FORMATS, quantize
@@ -41,28 +41,30 @@ def checked(folder, spec):
 
 def scores(folder, prompt=PROMPT, sampling=SCORING, **options):
     with closing(EngineCore(*prepare(folder, **options))) as core:
-        return run_jobs(core, [SequenceInput(prompt, NEW_TOKENS, sampling)])
+        return run_sequences(core, [SequenceInput(prompt, NEW_TOKENS, sampling)])
 
 
 def adapted(folder, adapter_folder, prompt=PROMPT, **options):
     files, spec, plan, options = prepare(folder, **SLOTS, **options)
     with closing(EngineCore(files, spec, plan, options)) as core:
-        return run_jobs(core, [SequenceInput(prompt, NEW_TOKENS, SCORING, adapter=checked(adapter_folder, spec))])
+        return run_sequences(core, [SequenceInput(prompt, NEW_TOKENS, SCORING, adapter=checked(adapter_folder, spec))])
 
 
 def assert_each_is_its_merged_model(model, tmp_path, *, prompt=PROMPT, sampling=SCORING, **options):
     """Three adapters take turns in two slots, beside the model itself."""
     files, spec, plan, options = prepare(model.folder, **SLOTS, **options)
-    jobs, expected = [SequenceInput(prompt, NEW_TOKENS, sampling)], [scores(model.folder, prompt, sampling)]
+    seq_inputs, expected = [SequenceInput(prompt, NEW_TOKENS, sampling)], [scores(model.folder, prompt, sampling)]
     for seed, shape in enumerate(
         [{"rank": 8}, {"rank": 3, "targets": r"layers\.[01]\.(self_attn.o|mlp.down)_proj"}, {"rank": 4}]
     ):
         deltas = save_adapter(model.folder, tmp_path / f"adapter-{seed}", seed=seed, **shape)
-        jobs.append(SequenceInput(prompt, NEW_TOKENS, sampling, adapter=checked(tmp_path / f"adapter-{seed}", spec)))
+        seq_inputs.append(
+            SequenceInput(prompt, NEW_TOKENS, sampling, adapter=checked(tmp_path / f"adapter-{seed}", spec))
+        )
         expected.append(scores(save_merged(model.folder, tmp_path / f"merged-{seed}", deltas), prompt, sampling))
     assert len({run.sequences[0].scores[-1].logprob for run in expected}) == 4
     with closing(EngineCore(files, spec, plan, options)) as core:
-        run = run_jobs(core, jobs)
+        run = run_sequences(core, seq_inputs)
     assert_same_scores(run, run._replace(sequences=[each.sequences[0] for each in expected]))
     return run
 
@@ -196,7 +198,7 @@ def test_an_adapter_that_cannot_be_loaded_fails_only_its_own_request(tiny, tmp_p
         core.add(good)
         failed, finished = core.step()
         assert not core.has_work()
-    assert failed.job is bad and fault in str(failed.error)
+    assert failed.input is bad and fault in str(failed.error)
     alone = scores(model.folder, PROMPT[:9], good.sampling).sequences[0].scores[0]
     assert finished.logprobs.logprob == pytest.approx(alone.logprob, abs=1e-4)
 

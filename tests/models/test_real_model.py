@@ -32,14 +32,14 @@ def engine(**options):
     return closing(EngineCore(*prepare(MODEL, max_model_len=512, **options)))
 
 
-def run(core, *jobs):
-    """The updates of the first job."""
-    for job in jobs:
-        core.add(job)
-    updates = []
+def run(core, *seq_inputs):
+    """The updates of the first sequence."""
+    for seq_input in seq_inputs:
+        core.add(seq_input)
+    outputs = []
     while core.has_work():
-        updates += [update for update in core.step() if update.job is jobs[0]]
-    return updates
+        outputs += [output for output in core.step() if output.input is seq_inputs[0]]
+    return outputs
 
 
 @pytest.mark.parametrize("build", [build for build in BUILDS if build != "emulated"])
@@ -59,8 +59,8 @@ def test_greedy_output_is_the_same_alone_batched_chunked_and_cached(reference):
     tokens, _ = reference
 
     def text(core, *others):
-        updates = run(core, SequenceInput(tokens, 16), *others)
-        return [update.token for update in updates if update.token is not None], updates[-1].cached_tokens
+        outputs = run(core, SequenceInput(tokens, 16), *others)
+        return [output.token for output in outputs if output.token is not None], outputs[-1].cached_tokens
 
     with engine(max_num_batched_tokens=512) as core:
         (alone, _), (cached, cached_tokens) = text(core), text(core)

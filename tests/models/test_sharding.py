@@ -90,8 +90,8 @@ def test_one_ranks_failing_disk_fails_the_spilled_request_alone(tiny, monkeypatc
             patch.setattr(core._ranks.runners[rank]._tiers._stores[HOST], method, fail)
             core.add(long)
             core.add(short)
-            updates = [update for _ in iter(core.has_work, False) for update in core.step()]
-        assert [(update.job, str(update.error)) for update in updates if update.error] == [(long, "the disk is gone")]
-        tokens = [*short.prompt, *(update.token for update in updates if update.job is short)]
+            outputs = [output for _ in iter(core.has_work, False) for output in core.step()]
+        assert [(output.input, str(output.error)) for output in outputs if output.error] == [(long, "the disk is gone")]
+        tokens = [*short.prompt, *(output.token for output in outputs if output.input is short)]
         assert model.logprobs(tokens[:-1], 3)[2:].argmax(-1).tolist() == tokens[3:] and len(tokens) == 43
         assert largest_error(model, run_batch(core, VOCABULARY).sequences) < TOLERANCE

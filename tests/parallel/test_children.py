@@ -35,11 +35,11 @@ def nothing_is_left_behind():
 
 def sampled(core):
     tokens = {SequenceInput([5, 6, 7], 20, sampling): [] for sampling in SAMPLINGS}
-    for job in tokens:
-        core.add(job)
+    for seq_input in tokens:
+        core.add(seq_input)
     while core.has_work():
-        for update in core.step():
-            tokens[update.job].append(update.token)
+        for output in core.step():
+            tokens[output.input].append(output.token)
     return list(tokens.values())
 
 

@@ -1,4 +1,4 @@
-"""Recounts, from the requests' tables alone, everything that the page store keeps count of."""
+"""Recounts, from the sequences' tables alone, everything that the page store keeps count of."""
 
 from collections import Counter
 
@@ -8,49 +8,47 @@ from tonnage.spec.kv_layout import PAGE_TOKENS
 
 
 def audit(scheduler):
-    store, limits = scheduler.store, scheduler.limits
+    pool, limits = scheduler.pool, scheduler.limits
     started = [*scheduler.running, *scheduler.spilled]
     assert len({*started, *scheduler.waiting}) == len(started) + len(scheduler.waiting)
     assert len(started) <= limits.max_sequences
     for queue in (scheduler.waiting, scheduler.running):
-        assert queue == sorted(queue, key=lambda request: request.order)
-    assert not any(
-        request.tables or request.state or request.scheduled or request.drafts for request in scheduler.waiting
-    )
+        assert queue == sorted(queue, key=lambda seq: seq.order)
+    assert not any(seq.tables or seq.state or seq.scheduled or seq.drafts for seq in scheduler.waiting)
 
     assert len(scheduler.open) <= limits.open_steps
-    holders, pins, rows = Counter(), Counter(), Counter()
-    for request, start, count in (work for step in scheduler.open for work in step.live_work):
-        assert request in started and start == request.computed + rows[request]
-        rows[request] += count
-    for request in started:
-        assert request.spilled == (request in scheduler.spilled)
-        assert len(request.state) == limits.state_pages
-        assert all(page.holders == 1 and page.key is None for page in request.state)
-        assert request in rows or not request.drafts
-        assert request.scheduled == request.computed + rows[request]
-        holders.update(request.pages() + request.state)
-        pins.update(request.state if request.spilled else request.pages() + request.state)
-        for group, table in enumerate(request.tables):
-            assert table.end == ceil_div(request.scheduled, PAGE_TOKENS)
+    ref_count, pins, num_tokens = Counter(), Counter(), Counter()
+    for seq, start, count in (entry for step in scheduler.open for entry in step.live_seqs):
+        assert seq in started and start == seq.computed + num_tokens[seq]
+        num_tokens[seq] += count
+    for seq in started:
+        assert seq.spilled == (seq in scheduler.spilled)
+        assert len(seq.state) == limits.state_pages
+        assert all(page.ref_count == 1 and page.key is None for page in seq.state)
+        assert seq in num_tokens or not seq.drafts
+        assert seq.scheduled == seq.computed + num_tokens[seq]
+        ref_count.update(seq.pages() + seq.state)
+        pins.update(seq.state if seq.spilled else seq.pages() + seq.state)
+        for group, table in enumerate(seq.tables):
+            assert table.end == ceil_div(seq.scheduled, PAGE_TOKENS)
             for number, page in enumerate(table.pages, table.first):
                 assert page.group == group
                 if page.key is None:
-                    assert page.holders == 1
+                    assert page.ref_count == 1
                 else:
-                    assert number < request.computed // PAGE_TOKENS and page.key == request.key(group, number)
+                    assert number < seq.computed // PAGE_TOKENS and page.key == seq.key(group, number)
 
-    idle = [page for tier in store.tiers for page in tier.idle]
-    assert all(page.key is not None and page not in holders for page in idle)
-    pages = [*holders, *idle]
-    assert all((page.holders, page.pins) == (holders[page], pins[page]) for page in pages)
-    assert all(page.tier == DEVICE and page in holders for page in pins)
-    assert store.pinned == len(pins)
-    assert set(store._loose) == {page for page in holders if page.tier == DEVICE and page not in pins}
-    assert store.index == {page.key: page for page in pages if page.key is not None}
-    assert len(store.index) == sum(page.key is not None for page in pages)
-    for number, tier in enumerate(store.tiers):
-        assert all(page.tier == number for page in tier.idle)
+    evictable = [page for tier in pool.tiers for page in tier.evictable]
+    assert all(page.key is not None and page not in ref_count for page in evictable)
+    pages = [*ref_count, *evictable]
+    assert all((page.ref_count, page.pins) == (ref_count[page], pins[page]) for page in pages)
+    assert all(page.tier == DEVICE and page in ref_count for page in pins)
+    assert pool.pinned == len(pins)
+    assert set(pool._loose) == {page for page in ref_count if page.tier == DEVICE and page not in pins}
+    assert pool.index == {page.key: page for page in pages if page.key is not None}
+    assert len(pool.index) == sum(page.key is not None for page in pages)
+    for number, tier in enumerate(pool.tiers):
+        assert all(page.tier == number for page in tier.evictable)
         taken = [page.slot for page in pages if page.tier == number]
         assert sorted([*taken, *tier._returned, *range(tier._touched, tier.capacity)]) == list(range(tier.capacity))
-        assert tier.held == sum(page.tier == number for page in holders)
+        assert tier.held == sum(page.tier == number for page in ref_count)

@@ -38,32 +38,34 @@ class Simulation:
         self.scheduler = Scheduler(self.limits)
         self.live = []
         self.failed = []
-        self.rows = Counter()  # computed for each request
+        self.computed = Counter()  # computed for each sequence
         self.moves = []
         self.most_open = 0
         self._model = model
         self._outcomes = deque()  # of the open steps, which run as soon as they open
         self._memory = {}  # by (tier, slot)
-        self._truth = {}  # for each request, the tokens that it must end with and their digests
+        self._truth = {}  # for each sequence, the tokens that it must end with and their digests
 
     def add(self, prompt, max_tokens=1, *, scored=False, penalty=0.0, **settings):
         sampling = Sampling(prompt_logprobs=0 if scored else None, presence_penalty=penalty)
-        job = SequenceInput(prompt, max_tokens, sampling, **settings)
-        request = self.scheduler.add(job)
+        seq_input = SequenceInput(prompt, max_tokens, sampling, **settings)
+        seq = self.scheduler.add(seq_input)
         shares = self.limits.prefix_caching and not self.limits.state_pages
         tokens = list(prompt)
-        marks = digests(tokens, zlib.crc32(repr((job.cache_salt, job.adapter) if shares else request.order).encode()))
+        marks = digests(
+            tokens, zlib.crc32(repr((seq_input.cache_salt, seq_input.adapter) if shares else seq.order).encode())
+        )
         for _ in range(max_tokens):
             tokens.append(self._model(len(tokens), marks[-1]))
             marks += digests(tokens[-1:], marks[-1])
-        self._truth[request] = tokens, marks
-        self.live.append(request)
-        return request
+        self._truth[seq] = tokens, marks
+        self.live.append(seq)
+        return seq
 
-    def finish(self, *requests):
-        for request in requests:
-            self.scheduler.finish(request)
-            self.live.remove(request)
+    def finish(self, *seqs):
+        for seq in seqs:
+            self.scheduler.finish(seq)
+            self.live.remove(seq)
         audit(self.scheduler)
 
     def step(self, *, loses=lambda move: False, breaks=False, nanoseconds=lambda step: 1000):
@@ -74,12 +76,12 @@ class Simulation:
         scheduler, preemptions = self.scheduler, self.scheduler.preemptions
         while step := scheduler.schedule():
             audit(scheduler)
-            assert 0 < sum(work.rows for work in step.work) <= self.limits.chunk_tokens
-            assert all(work.rows > 0 and work.request.spilled == step.spilled for work in step.work)
-            assert len(step.work) == 1 or not step.spilled
-            assert len({work.request.job.adapter for work in step.work} - {None}) <= self.limits.adapter_slots
+            assert 0 < sum(entry.num_tokens for entry in step.seqs) <= self.limits.chunk_tokens
+            assert all(entry.num_tokens > 0 and entry.seq.spilled == step.spilled for entry in step.seqs)
+            assert len(step.seqs) == 1 or not step.spilled
+            assert len({entry.seq.input.adapter for entry in step.seqs} - {None}) <= self.limits.adapter_slots
             lost = self._move(step.moves, loses)
-            self._outcomes.append((lost, breaks, {work.request: self._compute(*work, breaks) for work in step.work}))
+            self._outcomes.append((lost, breaks, {entry.seq: self._compute(*entry, breaks) for entry in step.seqs}))
         self.most_open = max(self.most_open, len(scheduler.open))
         if not scheduler.open:
             assert not self.live or scheduler.preemptions > preemptions, "nothing can run"
@@ -88,39 +90,39 @@ class Simulation:
         self._end(step, *self._outcomes.popleft(), nanoseconds(step))
         return step
 
-    def _end(self, step, lost, broken, drawn, elapsed_ns):
+    def _end(self, step, lost, broken, sampled, elapsed_ns):
         scheduler = self.scheduler
-        failed = [work.request for work in step.live_work] if broken else []
-        suspect = {page for request in failed for page in request.pages() if page.tier != DEVICE}
-        self._fail(dict.fromkeys([*failed, *scheduler.lose(lost | suspect)]))
-        live = step.live_work
-        assert all(drawn[work.request] is not GARBAGE for work in live), "a result rests on a lost page"
-        accepted = {request: request.accept(drawn[request]) for request, _, _ in live}
+        failed = [entry.seq for entry in step.live_seqs] if broken else []
+        suspect = {page for seq in failed for page in seq.pages() if page.tier != DEVICE}
+        self._fail(dict.fromkeys([*failed, *scheduler.lose_pages(lost | suspect)]))
+        live = step.live_seqs
+        assert all(sampled[entry.seq] is not GARBAGE for entry in live), "a result rests on a lost page"
+        accepted = {seq: seq.accept(sampled[seq]) for seq, _, _ in live}
         scheduler.commit(elapsed_ns)
-        for request, start, rows in live:
-            if request.unreported:
-                assert start <= request.unreported.start, "the cache stood in for a position whose logits are wanted"
-                request.unreported = request.unreported[max(0, start + rows - request.unreported.start) :]
-            if tokens := drawn[request]:
-                request.tokens.append(tokens[accepted[request]])
-            assert request.tokens.tolist() == self._truth[request][0][: len(request.tokens)]
-            if len(request.tokens) == request.max_length and (tokens or request.computed == request.max_length):
-                assert not request.unreported
-                self.finish(request)
+        for seq, start, num_tokens in live:
+            if seq.unreported:
+                assert start <= seq.unreported.start, "the cache stood in for a position whose logits are wanted"
+                seq.unreported = seq.unreported[max(0, start + num_tokens - seq.unreported.start) :]
+            if tokens := sampled[seq]:
+                seq.tokens.append(tokens[accepted[seq]])
+            assert seq.tokens.tolist() == self._truth[seq][0][: len(seq.tokens)]
+            if len(seq.tokens) == seq.max_length and (tokens or seq.computed == seq.max_length):
+                assert not seq.unreported
+                self.finish(seq)
         audit(scheduler)
 
     def run(self, **faults):
         """To the end. Returns the steps."""
-        steps, most = [], self.limits.open_steps + 3 * sum(request.max_length for request in self.live)
+        steps, most = [], self.limits.open_steps + 3 * sum(seq.max_length for seq in self.live)
         while self.live or self.scheduler.open:
             steps.append(self.step(**faults))
             assert len(steps) <= most, "it goes round in circles"
-        assert not any(tier.held for tier in self.scheduler.store.tiers)
+        assert not any(tier.held for tier in self.scheduler.pool.tiers)
         return steps
 
-    def _fail(self, requests):
-        self.failed += requests
-        self.finish(*requests)
+    def _fail(self, seqs):
+        self.failed += seqs
+        self.finish(*seqs)
 
     def _move(self, moves, loses):
         lost = set()
@@ -134,22 +136,22 @@ class Simulation:
         self.moves += moves
         return lost
 
-    def _compute(self, request, start, rows, breaks):
+    def _compute(self, seq, start, num_tokens, breaks):
         """Returns the tokens drawn: one for each draft, and one more. Garbage that it reads spreads to all it gives."""
-        end, (truth, marks), tokens = start + rows, self._truth[request], request.tokens.tolist()
+        end, (truth, marks), tokens = start + num_tokens, self._truth[seq], seq.tokens.tolist()
         if end > len(tokens):
-            assert self.limits.feeds and not request.job.sampling.reads_output
-            assert request in self._outcomes[-1][2] and (start, rows) == (len(tokens), 1)
+            assert self.limits.feeds_tokens and not seq.input.sampling.reads_output
+            assert seq in self._outcomes[-1][2] and (start, num_tokens) == (len(tokens), 1)
             tokens.append(truth[start])
-        assert end <= len(tokens) <= request.max_length - bool(request.job.max_tokens)
+        assert end <= len(tokens) <= seq.max_length - bool(seq.input.max_tokens)
         marks = marks[:start] + digests(tokens[start:end], marks[start - 1]) if start else marks[:end]
-        self.rows[request] += rows
+        self.computed[seq] += num_tokens
 
         reads, writes = [], {}
-        for index, page in enumerate(request.state):
+        for index, page in enumerate(seq.state):
             reads += [(page, [index, marks[start - 1]])] if start else []
             writes[page] = [index, marks[-1]]
-        for group, (window, table) in enumerate(zip(self.limits.windows, request.tables, strict=True)):
+        for group, (window, table) in enumerate(zip(self.limits.windows, seq.tables, strict=True)):
             first_seen = max(0, start - window + 1) if window else 0
             assert table.first * PAGE_TOKENS <= first_seen
             for number, page in enumerate(table.pages, table.first):
@@ -158,7 +160,7 @@ class Simulation:
                 if first < start and first + PAGE_TOKENS > first_seen:
                     reads.append((page, wanted[: 1 + start - first]))
                 if first + PAGE_TOKENS > start:
-                    assert page.tier == DEVICE and page.holders == 1 and page.key is None
+                    assert page.tier == DEVICE and page.ref_count == 1 and page.key is None
                     writes[page] = wanted
         for page, wanted in reads:
             held = self._memory[page.tier, page.slot]
@@ -168,6 +170,6 @@ class Simulation:
 
         if breaks:
             return GARBAGE
-        if end < len(tokens) or not request.job.max_tokens:
+        if end < len(tokens) or not seq.input.max_tokens:
             return []
-        return [self._model(length, marks[length - 1]) for length in range(end - request.drafts, end + 1)]
+        return [self._model(length, marks[length - 1]) for length in range(end - seq.drafts, end + 1)]

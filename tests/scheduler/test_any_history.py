@@ -1,4 +1,4 @@
-"""Whatever arrives, leaves or breaks, on whatever pool: steps read the right pages, and every request ends."""
+"""Whatever arrives, leaves or breaks, on whatever pool: steps read the right pages, and every sequence ends."""
 
 import os
 
@@ -39,7 +39,15 @@ def simulations(draw):
         adapter_slots=draw(st.integers(1, 2)),
         speculation=draw(st.sampled_from([None, Speculation(3, 2, 1), Speculation(40, 4, 2)])),
         **draw(
-            st.sampled_from([{}, {"overlaps": True, "feeds": True}, {"overlaps": True}, {"stages": 2}, {"stages": 4}])
+            st.sampled_from(
+                [
+                    {},
+                    {"async_scheduling": True, "feeds_tokens": True},
+                    {"async_scheduling": True},
+                    {"stages": 2},
+                    {"stages": 4},
+                ]
+            )
         ),
     )
 

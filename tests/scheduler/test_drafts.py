@@ -4,7 +4,7 @@ from tests.scheduler.simulation import Simulation, text
 from tonnage.core.options import Speculation
 from tonnage.core.sequences import SequenceInput
 from tonnage.scheduler.ngram import NgramProposer
-from tonnage.scheduler.sequence import Request
+from tonnage.scheduler.sequence import Sequence
 
 NGRAM = Speculation(num_speculative_tokens=7, prompt_lookup_max=4, prompt_lookup_min=2)
 
@@ -14,22 +14,22 @@ def copying(length):
     return lambda position, digest: 1000 + position % length if position % 50 else 7
 
 
-def guess(tokens, speculation=NGRAM):
-    request = Request(SequenceInput(tokens, 100), 0, b"")
-    request.echo.hit_rate = 1.0
-    return NgramProposer(speculation).guess(request, step_rows=1)
+def propose_for(tokens, speculation=NGRAM):
+    seq = Sequence(SequenceInput(tokens, 100), 0, b"")
+    seq.ngram_match.hit_rate = 1.0
+    return NgramProposer(speculation).propose_for(seq, step_tokens=1)
 
 
 def test_a_guess_is_what_followed_the_longest_match():
-    assert guess([1, 2, 3, 4, 50, 51, 3, 4, 60, 1, 2, 3, 4]) == [50, 51, 3, 4, 60, 1, 2]
-    assert guess([1, 2, 3, 4, 50, 51, 3, 4, 60, 9, 9, 3, 4])[0] == 60
-    assert guess([4, 50, 51, 4]) == []
-    assert guess([9, 1, 2, 1, 2]) == [1, 2, 1, 2, 1, 2, 1]
+    assert propose_for([1, 2, 3, 4, 50, 51, 3, 4, 60, 1, 2, 3, 4]) == [50, 51, 3, 4, 60, 1, 2]
+    assert propose_for([1, 2, 3, 4, 50, 51, 3, 4, 60, 9, 9, 3, 4])[0] == 60
+    assert propose_for([4, 50, 51, 4]) == []
+    assert propose_for([9, 1, 2, 1, 2]) == [1, 2, 1, 2, 1, 2, 1]
 
 
 def test_a_collision_in_the_table_is_never_taken_for_a_match(monkeypatch):
     monkeypatch.setattr("tonnage.scheduler.ngram._TABLE_ENTRIES", 3)
-    assert all(guess(text(length)) == [] for length in range(1, 30))
+    assert all(propose_for(text(length)) == [] for length in range(1, 30))
 
 
 @pytest.mark.parametrize(("device_pages", "spilled"), [(40, False), (8, True)])
@@ -38,20 +38,20 @@ def test_a_copy_takes_a_quarter_of_the_steps(device_pages, spilled):
     simulation.add(text(400), 300)
     steps = simulation.run()
     assert len(steps) < 300 / 4 and steps[-1].spilled == spilled
-    assert max(step.work[0].rows for step in steps[5:]) == 8
+    assert max(step.seqs[0].num_tokens for step in steps[5:]) == 8
 
 
 def test_few_rows_go_to_guesses_that_keep_failing():
     simulation = Simulation(40, speculation=NGRAM, model=lambda position, digest: digest % 1009 % 12)
-    request = simulation.add(text(10), 1000)
+    seq = simulation.add(text(10), 1000)
     steps = simulation.run()
-    assert 0 < simulation.rows[request] - 9 - len(steps) < 50
+    assert 0 < simulation.computed[seq] - 9 - len(steps) < 50
 
 
-@pytest.mark.parametrize(("requests", "limits"), [(8, {}), (1, {"state_pages": 1})])
-def test_there_are_no_drafts_in_a_large_batch_or_with_a_state(requests, limits):
+@pytest.mark.parametrize(("seqs", "limits"), [(8, {}), (1, {"state_pages": 1})])
+def test_there_are_no_drafts_in_a_large_batch_or_with_a_state(seqs, limits):
     simulation = Simulation(40, speculation=NGRAM, model=copying(8), **limits)
-    for _ in range(requests):
+    for _ in range(seqs):
         simulation.add(text(8), 60)
     assert len(simulation.run()) == 60
 

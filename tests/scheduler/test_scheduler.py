@@ -8,7 +8,7 @@ TIERS = [{"host_pages": 60}, {"disk_pages": 60}, {"host_pages": 2, "disk_pages":
 
 
 def spans(step):
-    return [(work.start, work.rows) for work in step.work]
+    return [(entry.start, entry.num_tokens) for entry in step.seqs]
 
 
 def test_a_prompt_is_cut_into_chunks_around_the_tokens_of_running_requests():
@@ -23,11 +23,13 @@ def test_a_prompt_is_cut_into_chunks_around_the_tokens_of_running_requests():
     ]
 
 
-def first_token_steps(simulation, requests):
-    """Runs to the end. Returns the step in which each request finished its prompt."""
+def first_token_steps(simulation, seqs):
+    """Runs to the end. Returns the step in which each sequence finished its prompt."""
     steps = simulation.run()
-    ends = {(work.request, work.start + work.rows): index for index, step in enumerate(steps) for work in step.work}
-    return [ends[request, len(request.job.prompt)] for request in requests]
+    ends = {
+        (entry.seq, entry.start + entry.num_tokens): index for index, step in enumerate(steps) for entry in step.seqs
+    }
+    return [ends[seq, len(seq.input.prompt)] for seq in seqs]
 
 
 def test_a_short_request_starts_and_decodes_during_long_prompts_which_use_the_rest_of_each_step():
@@ -48,8 +50,8 @@ def test_a_long_prompt_that_is_nearly_all_cached_counts_as_short():
     simulation = Simulation(100)
     simulation.add(text(800))
     simulation.run()
-    requests = [simulation.add(text(900, topic=1)), simulation.add(text(810))]
-    assert first_token_steps(simulation, requests) == [14, 0]
+    seqs = [simulation.add(text(900, topic=1)), simulation.add(text(810))]
+    assert first_token_steps(simulation, seqs) == [14, 0]
 
 
 def test_a_long_prompt_keeps_half_of_each_step_under_a_stream_of_short_ones():
@@ -97,8 +99,8 @@ def test_an_encoder_s_prompts_stay_whole_and_in_order():
 
 def test_a_request_that_waits_for_a_slot_is_passed_only_by_those_that_need_none():
     simulation, one, other = Simulation(20, adapter_slots=1), Adapter("", b"one"), Adapter("", b"other")
-    requests = [simulation.add(text(5), adapter=adapter) for adapter in (one, other, one, None)]
-    assert [[requests.index(work.request) for work in step.work] for step in simulation.run()] == [[0, 3], [1], [2]]
+    seqs = [simulation.add(text(5), adapter=adapter) for adapter in (one, other, one, None)]
+    assert [[seqs.index(entry.seq) for entry in step.seqs] for step in simulation.run()] == [[0, 3], [1], [2]]
 
 
 @pytest.mark.parametrize(("digest", "start", "cached"), [(b"same", 40, 96), (b"other", 40, 32), (b"same", 41, 32)])
@@ -122,8 +124,8 @@ def test_a_step_ends_before_the_image_whose_file_it_has_no_room_for():
 
 def test_requests_start_by_priority_and_then_by_arrival():
     simulation = Simulation(20, max_sequences=1)
-    requests = [simulation.add(text(5), priority=priority) for priority in (1, 0, -1, 0)]
-    assert [requests.index(step.work[0].request) for step in simulation.run()] == [2, 1, 3, 0]
+    seqs = [simulation.add(text(5), priority=priority) for priority in (1, 0, -1, 0)]
+    assert [seqs.index(step.seqs[0].seq) for step in simulation.run()] == [2, 1, 3, 0]
 
 
 @pytest.mark.parametrize(
@@ -145,17 +147,17 @@ def test_only_what_the_prefix_cache_lacks_is_computed(prompt, settings, limits, 
     simulation = Simulation(20, **limits)
     simulation.add(text(100))
     simulation.run()
-    request = simulation.add(prompt, **settings)
+    seq = simulation.add(prompt, **settings)
     simulation.run()
-    assert request.cached_tokens == simulation.scheduler.hit_tokens == cached
-    assert simulation.rows[request] == len(prompt) - cached
+    assert seq.cached_tokens == simulation.scheduler.hit_tokens == cached
+    assert simulation.computed[seq] == len(prompt) - cached
 
 
 def test_copies_of_a_prompt_that_arrive_together_compute_it_once():
     simulation = Simulation(20, chunk_tokens=512)
     copies = [simulation.add(text(200), 3) for _ in range(4)]
     simulation.run()
-    assert [simulation.rows[request] for request in copies] == [202, 10, 10, 10]
+    assert [simulation.computed[seq] for seq in copies] == [202, 10, 10, 10]
 
 
 @pytest.mark.parametrize("stages", [1, 3])
@@ -163,24 +165,24 @@ def test_spilled_copies_of_a_prompt_compute_it_once(stages):
     simulation = Simulation(16, disk_pages=200, stages=stages)
     copies = [simulation.add(text(900), 3) for _ in range(4)]
     simulation.run()
-    assert [simulation.rows[request] for request in copies] == [902, 6, 6, 6]
+    assert [simulation.computed[seq] for seq in copies] == [902, 6, 6, 6]
 
 
 def test_eviction_takes_the_end_of_a_prefix_before_its_start():
     simulation = Simulation(8)
     for prompt in (text(200), text(128, topic=1), text(200)):
-        request = simulation.add(prompt)
+        seq = simulation.add(prompt)
         simulation.run()
-    assert request.cached_tokens == 128
+    assert seq.cached_tokens == 128
 
 
 @pytest.mark.parametrize("tiers", TIERS)
 def test_an_evicted_prefix_comes_back_from_the_lower_tiers(tiers):
     simulation = Simulation(8, **tiers)
     for prompt in (text(200), text(256, topic=1), text(210)):
-        request = simulation.add(prompt)
+        seq = simulation.add(prompt)
         simulation.run()
-    assert simulation.rows[request] == 210 - 192
+    assert simulation.computed[seq] == 210 - 192
     assert sum(move.inward for move in simulation.moves) == 6
 
 
@@ -193,8 +195,8 @@ def test_the_last_to_arrive_is_preempted_and_computes_again_what_was_evicted():
     simulation, first, second = crowded()
     simulation.run()
     assert simulation.scheduler.preemptions == 1
-    assert simulation.rows[first] == 249
-    assert simulation.rows[second] > 189 + 64
+    assert simulation.computed[first] == 249
+    assert simulation.computed[second] > 189 + 64
 
 
 @pytest.mark.parametrize("caching", [True, False])
@@ -203,14 +205,14 @@ def test_a_preempted_request_comes_back_from_the_lower_tiers(tiers, caching):
     simulation, _, second = crowded(prefix_caching=caching, **tiers)
     simulation.run()
     assert simulation.scheduler.preemptions == 1
-    assert simulation.rows[second] < 189 + 32  # only its unfinished page
+    assert simulation.computed[second] < 189 + 32  # only its unfinished page
     assert second.cached_tokens == 0
-    assert bool(simulation.scheduler.store.index) == caching
+    assert bool(simulation.scheduler.pool.index) == caching
 
 
 def test_a_preempted_request_with_a_state_starts_again():
     simulation, _, second = crowded(state_pages=3, disk_pages=60)
-    starts = [work.start for step in simulation.run() for work in step.work if work.request is second]
+    starts = [entry.start for step in simulation.run() for entry in step.seqs if entry.seq is second]
     assert starts.count(0) == 2
     assert not simulation.moves
 
@@ -223,17 +225,17 @@ def test_a_state_stays_in_its_slots_while_the_rest_of_its_request_spills():
     simulation.step()
     state = list(long.state)
     simulation.run()
-    assert len(state) == 5 and simulation.rows[long] == 919
+    assert len(state) == 5 and simulation.computed[long] == 919
     assert simulation.moves and not any(move.page in state for move in simulation.moves)
 
 
 def test_a_window_keeps_only_its_pages():
     simulation = Simulation(60, windows=[None, 64], chunk_tokens=32)
-    request = simulation.add(text(990), 20)
-    while request.computed < 1000:
+    seq = simulation.add(text(990), 20)
+    while seq.computed < 1000:
         simulation.step()
-        assert len(request.tables[1].pages) <= 3
-    assert len(request.tables[0].pages) == 32
+        assert len(seq.tables[1].pages) <= 3
+    assert len(seq.tables[0].pages) == 32
 
 
 def test_a_window_lets_a_long_request_run_from_a_small_pool():
@@ -245,17 +247,17 @@ def test_a_window_lets_a_long_request_run_from_a_small_pool():
 @pytest.mark.parametrize("tiers", [*TIERS, {"disk_pages": 25}])
 def test_a_request_of_four_pools_is_computed_once(tiers):
     simulation = Simulation(8, **tiers)
-    request = simulation.add(text(1000), 24)
+    seq = simulation.add(text(1000), 24)
     assert all(step.spilled for step in simulation.run())
-    assert simulation.rows[request] == 1023
+    assert simulation.computed[seq] == 1023
     assert {move.tier for move in simulation.moves} == {HOST if name == "host_pages" else DISK for name in tiers}
 
 
 def test_a_request_that_outgrows_the_pool_goes_on_spilled():
     simulation = Simulation(8, disk_pages=20)
-    request = simulation.add(text(250), 60)
+    seq = simulation.add(text(250), 60)
     steps = simulation.run()
-    assert (steps[0].spilled, steps[-1].spilled, simulation.rows[request]) == (False, True, 309)
+    assert (steps[0].spilled, steps[-1].spilled, simulation.computed[seq]) == (False, True, 309)
 
 
 def test_a_spilled_request_takes_back_the_room_that_others_leave():
@@ -311,8 +313,8 @@ def test_a_large_request_is_not_starved_by_a_stream_of_small_ones(length):
 
 def test_spilled_requests_take_turns_if_the_tiers_hold_them_all():
     simulation = Simulation(8, disk_pages=60)
-    requests = [simulation.add(text(400, topic), 5) for topic in range(2)]
-    turns = [requests.index(step.work[0].request) for step in simulation.run()]
+    seqs = [simulation.add(text(400, topic), 5) for topic in range(2)]
+    turns = [seqs.index(step.seqs[0].seq) for step in simulation.run()]
     assert turns[2:10] in ([0, 1] * 4, [1, 0] * 4)
 
 
@@ -322,7 +324,7 @@ def test_a_lost_page_fails_every_spilled_request_that_shares_it():
     while first.computed < 600:
         simulation.step()
     second, apart = simulation.add(text(610), 50), simulation.add(text(400, topic=1), 5)
-    while simulation.step().work[0].request is not apart:
+    while simulation.step().seqs[0].seq is not apart:
         pass
     while not simulation.failed:
         simulation.step(breaks=simulation.scheduler.spilled[0] is first)
@@ -336,13 +338,13 @@ def test_a_full_disk_fails_the_spilled_request_alone():
     others = [simulation.add(text(100, topic), 40) for topic in (1, 2, 3)]
     simulation.run(loses=lambda move: True)
     assert simulation.failed == [long]
-    assert all(len(request.tokens) == 140 for request in others)
+    assert all(len(seq.tokens) == 140 for seq in others)
 
 
 def test_a_cached_page_that_cannot_be_read_is_computed_again():
     simulation = Simulation(8, disk_pages=40)
     for prompt in (text(200), text(256, topic=1), text(210)):
-        request = simulation.add(prompt)
+        seq = simulation.add(prompt)
         simulation.run(loses=lambda move: move.inward)
-    assert not simulation.failed and simulation.rows[request] == 18 + 210
-    assert request.cached_tokens == 0
+    assert not simulation.failed and simulation.computed[seq] == 18 + 210
+    assert seq.cached_tokens == 0

@@ -70,9 +70,14 @@ def test_sampling_fields_reach_the_core_over_the_models_defaults(serve):
     client = serve(fake_engine(core, defaults={"temperature": 0.6, "top_k": 9}, scheduling_policy="priority"))
     fields = {"top_k": 5, "top_p": 0.5, "min_p": 0.1, "presence_penalty": 1, "repetition_penalty": 2, "min_tokens": 2}
     client.json(COMPLETIONS, {"prompt": "one", **fields, "logit_bias": {"7": -3}, "priority": 4, "cache_salt": "x"})
-    (job,) = core.added
-    assert {name: getattr(job.sampling, name) for name in fields} == fields
-    assert (job.sampling.temperature, job.sampling.logit_bias, job.priority, job.cache_salt) == (0.6, {7: -3}, 4, "x")
+    (seq_input,) = core.added
+    assert {name: getattr(seq_input.sampling, name) for name in fields} == fields
+    assert (
+        seq_input.sampling.temperature,
+        seq_input.sampling.logit_bias,
+        seq_input.priority,
+        seq_input.cache_salt,
+    ) == (0.6, {7: -3}, 4, "x")
 
 
 @pytest.mark.parametrize("prompts", [["one", "Hello"], [tokens_of("one"), tokens_of("Hello")]])

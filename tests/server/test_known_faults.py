@@ -31,7 +31,7 @@ def saying(serve):
 
     def start(text, tokenizer, parser=None, **engine_flags):
         tokens = [*tokenizer.encode(text, add_special_tokens=False), EOS]
-        core = FakeCore(lambda job: itertools.cycle(tokens), step_seconds=0.0005)
+        core = FakeCore(lambda seq_input: itertools.cycle(tokens), step_seconds=0.0005)
         engine = fake_engine(core, vocabulary=tokenizer, **engine_flags)
         return serve(engine, tool_call_parser=parser, enable_auto_tool_choice=bool(parser))
 

@@ -90,7 +90,7 @@ def test_keys_share_no_cache_and_see_only_their_own_requests(serve):
         client.json("/v1/completions", {"prompt": "a", "cache_salt": salt})
     other.json("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1})
     other.json("/v1/completions", {"prompt": "a", "cache_salt": core.added[0].cache_salt})
-    salts = [job.cache_salt for job in core.added]
+    salts = [seq_input.cache_salt for seq_input in core.added]
     assert [salts.index(salt) for salt in salts] == [0, 0, 2, 3, 4, 2, 6]
     core.gate.clear()
     connection = one.send("/v1/completions", {"prompt": "a"})

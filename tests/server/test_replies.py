@@ -74,10 +74,10 @@ def test_a_chat_stream_names_the_role_once_and_counts_as_it_goes(serve):
 
 
 def test_a_token_is_sent_before_the_next_is_made(serve):
-    def one_then_wait(job):
+    def one_then_wait(seq_input):
         yield from tokens_of("one")
         core.gate.clear()
-        yield from counts(job)
+        yield from counts(seq_input)
 
     core = FakeCore(one_then_wait)
     events = read_events(serve(core).send(COMPLETIONS, {"prompt": "a", "stream": True}).getresponse())
@@ -117,9 +117,9 @@ def test_a_bad_request_leaves_a_running_stream_alone(serve):
     wait_until(client.is_idle)
 
 
-def test_a_failed_job_ends_its_own_request_with_the_reason(serve):
-    def fails_on_short_prompts(job):
-        return [*tokens_of("one"), SpillError("the disk is full")] if len(job.prompt) == 1 else counts(job)
+def test_a_failed_sequence_ends_its_own_request_with_the_reason(serve):
+    def fails_on_short_prompts(seq_input):
+        return [*tokens_of("one"), SpillError("the disk is full")] if len(seq_input.prompt) == 1 else counts(seq_input)
 
     client = serve(FakeCore(fails_on_short_prompts, step_seconds=0.002))
     body = {"prompt": [[5, 6], [5], [5, 6]], "max_tokens": 1000, "logprobs": 20}

@@ -40,7 +40,7 @@ SPECIAL = with_special("<think>", "</think>", "<|stop|>", *(m for f in TOOL_FORM
 @pytest.fixture
 def saying(serve):
     def start(text, parser=None, tokenizer=SPECIAL, **engine_flags):
-        core = FakeCore(lambda job: itertools.cycle([*tokenizer.encode(text, add_special_tokens=False), EOS]))
+        core = FakeCore(lambda seq_input: itertools.cycle([*tokenizer.encode(text, add_special_tokens=False), EOS]))
         engine = fake_engine(core, vocabulary=tokenizer, **engine_flags)
         return serve(engine, tool_call_parser=parser, enable_auto_tool_choice=bool(parser))
 

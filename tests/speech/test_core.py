@@ -33,21 +33,21 @@ class Rig:
         settings = Config(files.json("generation_config.json"), "")
         self.vocabulary = Vocabulary(HfTokenizer.load(files), settings, self.spec.vocab_size)
 
-    def job(self, samples, language=None, translate=False, prompt="", **sampling):
+    def seq_input(self, samples, language=None, translate=False, prompt="", **sampling):
         file = samples if isinstance(samples, bytes) else encoded(samples)
         clip = Clip(file, len(file), language, translate)
         return ClipInput(self.vocabulary.context(prompt, 19), 10**6, Sampling(**sampling), clip=clip)
 
-    def run(self, *jobs):
-        """Each job's tokens, and its last update, in the order of their ends."""
+    def run(self, *seq_inputs):
+        """Each sequence's tokens, and its last output, in the order of their ends."""
         core, tokens, ends = SpeechCore(self.network, self.vocabulary, self.plan), defaultdict(list), {}
         try:
-            for job in jobs:
-                core.add(job)
+            for seq_input in seq_inputs:
+                core.add(seq_input)
             while core.has_work():
-                for update in core.step():
-                    tokens[update.job] += [] if update.token is None else [update.token]
-                    ends |= {update.job: update} if update.finish_reason or update.error else {}
+                for output in core.step():
+                    tokens[output.input] += [] if output.token is None else [output.token]
+                    ends |= {output.input: output} if output.finish_reason or output.error else {}
         finally:
             core.close()
         return tokens, ends
@@ -71,24 +71,24 @@ def test_greedy_tokens_match_transformers_in_one_batch(saved, monkeypatch):
         drawn[len(samples)] = list(tokens)
         return [], len(samples)
 
-    monkeypatch.setattr(speech_core.seams, "settle", keep_and_end)
+    monkeypatch.setattr(speech_core.segmentation, "settle", keep_and_end)
     monkeypatch.setattr(speech_core, "_LOOP_COMPRESSION", np.inf)
     cases = [(sweep(30), None, False, ""), (sweep(3, lowest=900), "fr", True, ""), (sweep(9), "de", False, "a <|en|>")]
-    jobs = [rig.job(*case) for case in cases]
-    rig.run(*jobs)
-    for (samples, language, translate, prompt), job in zip(cases, jobs, strict=True):
+    seq_inputs = [rig.seq_input(*case) for case in cases]
+    rig.run(*seq_inputs)
+    for (samples, language, translate, prompt), seq_input in zip(cases, seq_inputs, strict=True):
         expected = model.generate(
             features(samples),
             language=language,
             task="translate" if translate else "transcribe",
-            prompt_ids=torch.tensor(job.prompt[:-1]) if prompt else None,
+            prompt_ids=torch.tensor(seq_input.prompt[:-1]) if prompt else None,
             return_timestamps=True,
             force_unique_generate_call=True,
         )[0].tolist()
         language_token, _, *expected = expected[expected.index(IDS["startoftranscript"]) + 1 :]
-        assert IDS[job.clip.language] == language_token
+        assert IDS[seq_input.clip.language] == language_token
         assert drawn[len(samples)] == [token for token in expected if token != IDS["endoftext"]]
-        assert len(drawn[len(samples)]) > 10 and IDS["en"] not in job.prompt
+        assert len(drawn[len(samples)]) > 10 and IDS["en"] not in seq_input.prompt
     assert len({tuple(tokens[:10]) for tokens in drawn.values()}) == 3
 
 
@@ -109,7 +109,7 @@ def test_logits_match_transformers_and_the_plan_counts_what_is_allocated(saved, 
 
 def test_a_long_clip_takes_turns_and_a_broken_one_fails_alone(saved):
     rig = Rig(saved[0], max_num_seqs=1)
-    long, broken, short = rig.job(sweep(65)), rig.job(b"RIFF" * 99), rig.job(sweep(0.9))
+    long, broken, short = rig.seq_input(sweep(65)), rig.seq_input(b"RIFF" * 99), rig.seq_input(sweep(0.9))
     _, ends = rig.run(long, broken, short)
     assert list(ends) == [broken, short, long] and isinstance(ends[broken].error, InputError)
     assert ends[long].finish_reason == "stop" and long.clip.seconds == 65 and not long.clip.data
@@ -119,26 +119,26 @@ def test_a_long_clip_takes_turns_and_a_broken_one_fails_alone(saved):
 
 def test_a_seed_decides_the_draws_and_silence_has_no_text(saved):
     rig = Rig(saved[0])
-    jobs = [rig.job(sweep(0.9), temperature=1.0, seed=seed) for seed in (1, 2, 1)]
-    silent = rig.job(np.zeros(40 * RATE, np.int16))
-    tokens, ends = rig.run(*jobs, silent)
-    assert tokens[jobs[0]] == tokens[jobs[2]] != tokens[jobs[1]]
+    seq_inputs = [rig.seq_input(sweep(0.9), temperature=1.0, seed=seed) for seed in (1, 2, 1)]
+    silent = rig.seq_input(np.zeros(40 * RATE, np.int16))
+    tokens, ends = rig.run(*seq_inputs, silent)
+    assert tokens[seq_inputs[0]] == tokens[seq_inputs[2]] != tokens[seq_inputs[1]]
     assert ends[silent].finish_reason == "stop" and not tokens[silent] and silent.clip.seconds == 40
 
 
 def test_a_window_that_loops_is_drawn_again_warmer(saved, monkeypatch):
     rig, ratios = Rig(saved[0], max_model_len=CONFIG["max_target_positions"] // 2), iter([3, 3, 1])
     monkeypatch.setattr(speech_core, "compression_ratio", lambda text: next(ratios))
-    rig.run(job := rig.job(sweep(0.9)))
-    assert {segment.temperature for segment in job.clip.segments} == {0.4}
+    rig.run(seq_input := rig.seq_input(sweep(0.9)))
+    assert {segment.temperature for segment in seq_input.clip.segments} == {0.4}
 
 
 def test_a_transcript_never_outgrows_its_lease(saved, monkeypatch):
     rig = Rig(saved[0])
     monkeypatch.setattr(Clip, "transcript_limit_bytes", 1500)
-    _, ends = rig.run(job := rig.job(sweep(200)))
-    assert "send it in parts" in str(ends[job].error)
-    assert 0 < sum(segment.held_bytes for segment in job.clip.segments) <= 1500
+    _, ends = rig.run(seq_input := rig.seq_input(sweep(200)))
+    assert "send it in parts" in str(ends[seq_input].error)
+    assert 0 < sum(segment.held_bytes for segment in seq_input.clip.segments) <= 1500
 
 
 def test_the_language_is_that_of_the_surest_window_with_speech_until_one_is_sure(saved, monkeypatch):
@@ -155,13 +155,13 @@ def test_the_language_is_that_of_the_surest_window_with_speech_until_one_is_sure
 
     monkeypatch.setattr(rig.network, "logits", expecting)
     monkeypatch.setattr(rig.vocabulary, "task", lambda language, _: heard.append(language) or task(language, False))
-    monkeypatch.setattr(speech_core.seams, "settle", lambda samples, *_: ([], min(len(samples), 30 * RATE)))
+    monkeypatch.setattr(speech_core.segmentation, "settle", lambda samples, *_: ([], min(len(samples), 30 * RATE)))
     monkeypatch.setattr(speech_core, "_NO_SPEECH_LOGPROB", -np.inf)
     monkeypatch.setattr(speech_core, "_LOOP_COMPRESSION", np.inf)
     noise = np.random.default_rng(0).normal(0, 100, 110 * RATE)
     noise[31 * RATE :] *= np.arange(79 * RATE) % RATE < RATE // 2  # steady for one window, and then in bursts
-    rig.run(job := rig.job(noise.astype(np.int16)))
-    assert (heard, job.clip.language) == (["de", "en", "en"], "en")
+    rig.run(seq_input := rig.seq_input(noise.astype(np.int16)))
+    assert (heard, seq_input.clip.language) == (["de", "en", "en"], "en")
 
 
 @pytest.mark.parametrize(
@@ -183,5 +183,5 @@ def test_nan_logits_fail_the_clip(saved, monkeypatch):
     rig = Rig(saved[0])
     logits = rig.network.logits
     monkeypatch.setattr(rig.network, "logits", lambda spans: logits(spans) * torch.nan)
-    tokens, ends = rig.run(job := rig.job(sweep(1)))
-    assert isinstance(ends[job].error, NumericalError) and not tokens[job]
+    tokens, ends = rig.run(seq_input := rig.seq_input(sweep(1)))
+    assert isinstance(ends[seq_input].error, NumericalError) and not tokens[seq_input]

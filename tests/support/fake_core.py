@@ -26,7 +26,9 @@ from tonnage.spec.pooler import Dense, Pooler
 from tonnage.text.chat.template import ChatTemplate
 from tonnage.text.tokenizer.base import Tokenizer
 
-Script = Callable[[SequenceInput], Iterable[int | Exception]]  # a job's tokens; an exception fails that job alone
+Script = Callable[
+    [SequenceInput], Iterable[int | Exception]
+]  # a sequence's tokens; an exception fails that sequence alone
 
 WORDS = " two three four five six seven eight nine ten"
 TOKEN_BYTES = 1024
@@ -37,15 +39,15 @@ CROSS_ENCODER = Pooler("mean", (Dense("score", HIDDEN, 1, False, "identity"),), 
 CLASSIFIER = Pooler("mean", (Dense("score", HIDDEN, 3, False, "identity"),), "softmax", ("red", "green", "blue"))
 
 
-def counts(job: SequenceInput) -> Iterator[int]:
-    """WORDS for ever, a token each: in order at temperature 0, and otherwise drawn by the job's seed."""
-    words, draws = tokens_of(WORDS), random.Random(job.sampling.seed)
-    return (draws.choice(words) if job.sampling.temperature else word for word in itertools.cycle(words))
+def counts(seq_input: SequenceInput) -> Iterator[int]:
+    """WORDS for ever, a token each: in order at temperature 0, and otherwise drawn by the sequence's seed."""
+    words, draws = tokens_of(WORDS), random.Random(seq_input.sampling.seed)
+    return (draws.choice(words) if seq_input.sampling.temperature else word for word in itertools.cycle(words))
 
 
 def says(text: str) -> Script:
-    """The text, then the end-of-sequence token; and again, for a job that ignores it."""
-    return lambda job: itertools.cycle([*tokens_of(text), EOS])
+    """The text, then the end-of-sequence token; and again, for a sequence that ignores it."""
+    return lambda seq_input: itertools.cycle([*tokens_of(text), EOS])
 
 
 def logprobs_of(token: int, alternatives: int) -> TokenLogprobs:
@@ -55,7 +57,7 @@ def logprobs_of(token: int, alternatives: int) -> TokenLogprobs:
 
 
 def states_of(tokens: Iterable[int]) -> np.ndarray:
-    """A pooling job's states, which depend on each token alone. A fake classifier's logits are their first values."""
+    """Final states, which depend on each token alone. A fake classifier's logits are their first values."""
     return np.sin(np.outer(list(tokens), np.arange(1, HIDDEN + 1))).astype(np.float32)
 
 
@@ -67,9 +69,9 @@ class _Progress:
 
 
 class FakeCore:
-    """Each step prefills `chunk_tokens` of, or adds one token to, each of the first `max_running` jobs.
+    """Each step prefills `chunk_tokens` of, or adds one token to, each of the first `max_running` sequences.
 
-    Where a job's constraint does not allow the script's token, one that it allows is drawn by the job's seed.
+    Where a sequence's constraint does not allow the script's token, one that it allows is drawn by the sequence's seed.
     """
 
     def __init__(
@@ -93,18 +95,18 @@ class FakeCore:
         self.aborted: list[SequenceInput] = []
         self.steps = 0
         self.closed = False
-        self._jobs: dict[SequenceInput, _Progress] = {}
+        self._seqs: dict[SequenceInput, _Progress] = {}
 
-    def add(self, job: SequenceInput) -> None:
-        self.added.append(job)
-        self._jobs[job] = _Progress(iter(self.script(job)))
+    def add(self, seq_input: SequenceInput) -> None:
+        self.added.append(seq_input)
+        self._seqs[seq_input] = _Progress(iter(self.script(seq_input)))
 
-    def abort(self, job: SequenceInput) -> None:
-        if self._jobs.pop(job, None) is not None:
-            self.aborted.append(job)
+    def abort(self, seq_input: SequenceInput) -> None:
+        if self._seqs.pop(seq_input, None) is not None:
+            self.aborted.append(seq_input)
 
     def has_work(self) -> bool:
-        return bool(self._jobs)
+        return bool(self._seqs)
 
     def step(self) -> list[SequenceOutput]:
         time.sleep(self.step_seconds)  # even at 0 this lets go of the GIL, as a real step does
@@ -113,51 +115,54 @@ class FakeCore:
         if not self.gate.wait(0.002):
             return []
         self.steps += 1
-        updates = [self._advance(job) for job in sorted(self._jobs, key=lambda job: job.priority)[: self.max_running]]
-        for update in updates:
-            if update.finish_reason or update.error:
-                del self._jobs[update.job]
-        return updates
+        outputs = [
+            self._advance(seq_input)
+            for seq_input in sorted(self._seqs, key=lambda seq_input: seq_input.priority)[: self.max_running]
+        ]
+        for output in outputs:
+            if output.finish_reason or output.error:
+                del self._seqs[output.input]
+        return outputs
 
     def stats(self) -> EngineStats:
-        running = min(len(self._jobs), self.max_running)
-        used = TOKEN_BYTES * sum(each.computed + each.generated for each in self._jobs.values())
+        running = min(len(self._seqs), self.max_running)
+        used = TOKEN_BYTES * sum(each.computed + each.generated for each in self._seqs.values())
         tiers = (TierUse("device", 64 * MIB, min(used, 64 * MIB), 0), TierUse("disk", 256 * MIB, 0, 0))
-        return EngineStats(running, len(self._jobs) - running, 0, tiers, 0, 0, 0, 0, 0, 0, running)
+        return EngineStats(running, len(self._seqs) - running, 0, tiers, 0, 0, 0, 0, 0, 0, running)
 
     def close(self) -> None:
         self.closed = True
 
-    def _advance(self, job: SequenceInput) -> SequenceOutput:
-        progress, sampling = self._jobs[job], job.sampling
-        update = SequenceOutput(job, cached_tokens=min(self.cached_tokens, len(job.prompt) - 1))
-        start, progress.computed = progress.computed, min(len(job.prompt), progress.computed + self.chunk_tokens)
+    def _advance(self, seq_input: SequenceInput) -> SequenceOutput:
+        progress, sampling = self._seqs[seq_input], seq_input.sampling
+        output = SequenceOutput(seq_input, cached_tokens=min(self.cached_tokens, len(seq_input.prompt) - 1))
+        start, progress.computed = progress.computed, min(len(seq_input.prompt), progress.computed + self.chunk_tokens)
         if sampling.prompt_logprobs is not None:
-            scored = job.prompt[max(1, start) : progress.computed]
-            update.prompt_logprobs = [logprobs_of(token, sampling.prompt_logprobs) for token in scored]
-        if progress.computed < len(job.prompt):
-            return update
-        if job.pooling:
-            states = states_of(job.prompt)
+            scored = seq_input.prompt[max(1, start) : progress.computed]
+            output.prompt_logprobs = [logprobs_of(token, sampling.prompt_logprobs) for token in scored]
+        if progress.computed < len(seq_input.prompt):
+            return output
+        if seq_input.pooling:
+            states = states_of(seq_input.prompt)
             pooled = {"first": states[:1], "last": states[-1:], "mean": states.mean(0, keepdims=True), "all": states}
-            update.states, update.finish_reason = pooled[job.pooling], "stop"
-            return update
-        if job.max_tokens:
+            output.states, output.finish_reason = pooled[seq_input.pooling], "stop"
+            return output
+        if seq_input.max_tokens:
             banned = sampling.stop_token_ids if progress.generated < sampling.min_tokens else ()
             token = next((token for token in progress.script if token not in banned), EOS)
             if sampling.constraint and token not in (allowed := sampling.constraint.allowed()):
                 token = int(random.Random(f"{sampling.seed} {progress.generated}").choice(allowed))
             if isinstance(token, Exception):
-                update.error = token
-                return update
+                output.error = token
+                return output
             progress.generated += 1
-            update.token = token
-            update.logprobs = None if sampling.logprobs is None else logprobs_of(token, sampling.logprobs)
-        if update.token in sampling.stop_token_ids:
-            update.finish_reason = "stop"
-        elif progress.generated == job.max_tokens:
-            update.finish_reason = "length"
-        return update
+            output.token = token
+            output.logprobs = None if sampling.logprobs is None else logprobs_of(token, sampling.logprobs)
+        if output.token in sampling.stop_token_ids:
+            output.finish_reason = "stop"
+        elif progress.generated == seq_input.max_tokens:
+            output.finish_reason = "length"
+        return output
 
 
 def fake_plan(max_model_len: int, reserve_bytes: int) -> Any:

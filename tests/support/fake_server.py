@@ -20,13 +20,13 @@ def main() -> int:
     parser.add_argument("--load-seconds", type=float, default=0)
     args = parser.parse_args()
 
-    def script(job: SequenceInput):
-        if list(job.prompt) == FATAL_PROMPT:
+    def script(seq_input: SequenceInput):
+        if list(seq_input.prompt) == FATAL_PROMPT:
             core.failure = RuntimeError("a kernel failed")
-        if list(job.prompt) == ENDLESS_PROMPT:
+        if list(seq_input.prompt) == ENDLESS_PROMPT:
             core.step_seconds = 3600
             print("Stuck", flush=True)
-        return counts(job)
+        return counts(seq_input)
 
     def load() -> FakeCore:
         print("Loading", flush=True)

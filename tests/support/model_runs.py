@@ -68,17 +68,17 @@ def run_batch(core, vocabulary, lengths=PROMPT_LENGTHS, sampling=SCORING):
     """Random prompts, all at once, so that steps mix prefill and decode."""
     draw = random.Random(0)
     prompts = [draw.choices(range(vocabulary), k=length) for length in lengths]
-    return run_jobs(core, [SequenceInput(prompt, NEW_TOKENS, sampling) for prompt in prompts])
+    return run_sequences(core, [SequenceInput(prompt, NEW_TOKENS, sampling) for prompt in prompts])
 
 
-def run_jobs(core, jobs):
-    sequences = {job: Sequence(job.prompt) for job in jobs}
-    for job in sequences:
-        core.add(job)
+def run_sequences(core, seq_inputs):
+    sequences = {seq_input: Sequence(seq_input.prompt) for seq_input in seq_inputs}
+    for seq_input in sequences:
+        core.add(seq_input)
     while core.has_work():
-        for update in core.step():
-            assert update.error is None
-            sequences[update.job].scores += [*update.prompt_logprobs, *filter(None, [update.logprobs])]
+        for output in core.step():
+            assert output.error is None
+            sequences[output.input].scores += [*output.prompt_logprobs, *filter(None, [output.logprobs])]
     return Run(list(sequences.values()), core.stats())
 
 

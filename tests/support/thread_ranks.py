@@ -58,7 +58,7 @@ class ThreadRanks:
             self.runners.append(Runner(source, spec, plan.stages[rank // tensor], options, lambda _: None, peers))
 
     def launch(self, batch):
-        batch = batch._replace(draws=[*batch.draws])
+        batch = batch._replace(sample_requests=[*batch.sample_requests])
         launches = [
             thread.submit(runner.launch, batch) for thread, runner in zip(self._threads, self.runners, strict=True)
         ]

@@ -209,7 +209,6 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
             max_num_seqs=self.max_num_seqs,
             max_num_batched_tokens=self.max_num_batched_tokens,
             long_prefill_token_threshold=self.long_prefill_token_threshold,
-            max_logprobs=self.max_logprobs,
             enable_prefix_caching=self.enable_prefix_caching,
             speculation=Speculation(**ngram) if ngram else None,
             max_loras=slots if self.enable_lora or modules else 0,

@@ -39,7 +39,6 @@ class Options:
     max_num_seqs: int = 256
     max_num_batched_tokens: int | None = None
     long_prefill_token_threshold: int = 0
-    max_logprobs: int = 20
     enable_prefix_caching: bool = True
     speculation: Speculation | None = None
     max_loras: int = 0  # slots for adapters

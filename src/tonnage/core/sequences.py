@@ -10,13 +10,13 @@ if TYPE_CHECKING:
 
 
 class Constraint(Protocol):
-    """Narrows each of one job's draws. Whoever drives the core gives it each new token before the next step."""
+    """Narrows each of one sequence's draws. Whoever drives the core gives it each new token before the next step."""
 
     def allowed(self) -> "NDArray[np.int32]":
         """The tokens that may come next: at least one. Asking changes nothing."""
 
     def accept(self, token: int) -> bool:
-        """Returns whether the output is now complete. Raises InputError if the job cannot go on."""
+        """Returns whether the output is now complete. Raises InputError if the sequence cannot go on."""
 
     def close(self) -> None:
         """Free its memory."""
@@ -41,7 +41,7 @@ class Sampling:
     min_tokens: int = 0  # no stop token is drawn before this many
     logprobs: int | None = None  # alternatives to report beside each new token
     prompt_logprobs: int | None = None
-    constraint: Constraint | None = None  # in place of allowed_token_ids; such a job takes no drafts
+    constraint: Constraint | None = None  # in place of allowed_token_ids; such a sequence takes no drafts
 
     @property
     def penalizes(self) -> bool:
@@ -71,7 +71,7 @@ class Adapter:
     digest: bytes  # of its files, as they were when it was checked
 
 
-# Which of a prompt's final states a job wants: one, their mean, or all.
+# Which of a prompt's final states a sequence wants: one, their mean, or all.
 Pooling = Literal["first", "last", "mean", "all"]
 
 
@@ -79,7 +79,7 @@ Pooling = Literal["first", "last", "mean", "all"]
 class SequenceInput:
     """One sequence to generate or to pool.
 
-    A request with n > 1 is n jobs, which share the prompt through the prefix cache.
+    A request with n > 1 is n sequences, which share the prompt through the prefix cache.
     """
 
     prompt: Sequence[int]  # not empty; len(prompt) + max_tokens <= max_model_len
@@ -89,7 +89,7 @@ class SequenceInput:
     cache_salt: str | None = None
     images: Sequence[PlacedImage] = ()  # in the prompt's order
     adapter: Adapter | None = None
-    pooling: Pooling | None = None  # every job of a pooling model has one
+    pooling: Pooling | None = None  # every sequence of a pooling model has one
     pool_from: int = 0  # the positions before it are left out of the pooling
     second_text: int | None = (
         None  # the position at which a pair's second text starts, for a model that tells them apart
@@ -111,19 +111,19 @@ class TokenLogprobs(NamedTuple):
 
 @dataclass(slots=True)
 class SequenceOutput:
-    """What one step did for one job. Every job that ran in a step gets one, even in the middle of its prompt.
+    """What one step did for one sequence. Every sequence that ran in a step gets one, even in the middle of its prompt.
 
-    It carries at most one token: a step that accepts drafts gives the job several, in order.
+    It carries at most one token: a step that accepts drafts gives the sequence several, in order.
     """
 
-    job: SequenceInput
+    input: SequenceInput
     cached_tokens: int = 0  # of the prompt, found in the prefix cache
     prompt_logprobs: Sequence[TokenLogprobs] = ()  # each prompt position from the second on comes once, in order
     token: int | None = None
     logprobs: TokenLogprobs | None = None
-    states: "NDArray[np.float32] | None" = None  # [row, hidden], after the final norm; with a pooling job's finish
+    states: "NDArray[np.float32] | None" = None  # [row, hidden], after the final norm; with a pooling sequence's finish
     finish_reason: Literal["stop", "length"] | None = None
-    error: Exception | None = None  # the job has ended with this; other jobs go on
+    error: Exception | None = None  # the sequence has ended with this; other sequences go on
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,14 +135,14 @@ class TierUse:
 
 
 class DraftTotals(NamedTuple):
-    drafts: int = 0  # one for each step in which a job had guesses checked
+    drafts: int = 0  # one for each step in which a sequence had guesses checked
     tokens: int = 0
     accepted_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class EngineStats:
-    """A snapshot of the loop. Counts are of jobs; totals are since the start."""
+    """A snapshot of the loop. Counts are of sequences; totals are since the start."""
 
     running: int  # with the spilled ones
     waiting: int
@@ -164,8 +164,8 @@ class EngineStats:
 class Core(Protocol):
     """The token-level engine, as the layers above it use it: from one thread at a time."""
 
-    def add(self, job: SequenceInput) -> None: ...
-    def abort(self, job: SequenceInput) -> None: ...
+    def add(self, seq_input: SequenceInput) -> None: ...
+    def abort(self, seq_input: SequenceInput) -> None: ...
     def has_work(self) -> bool: ...
     def step(self) -> list[SequenceOutput]: ...
     def stats(self) -> EngineStats: ...

@@ -38,15 +38,15 @@ if TYPE_CHECKING:
 class RequestHandle:
     """An accepted request: iterate over its outputs, then close it. Until then it holds its part of the reserve."""
 
-    def __init__(self, engine: "AsyncLLMEngine", reader: OutputProcessor, reply_plan: ReplyPlan | None) -> None:
+    def __init__(self, engine: "AsyncLLMEngine", processor: OutputProcessor, reply_plan: ReplyPlan | None) -> None:
         self._engine = engine  # which must outlive its requests
-        self._reader = reader
-        self._request = request = reader.request
+        self._output_processor = processor
+        self._request = request = processor.request
         self._closer = weakref.finalize(self, engine._thread.close, request)
         self.request_id = request.request_id
         self.prompt = request.text
         self.prompt_token_ids: Sequence[int] = request.prompt  # an array, not a list
-        self.max_tokens = request.choices[0].job.max_tokens  # after the cut to the context
+        self.max_tokens = request.choices[0].input.max_tokens  # after the cut to the context
         self.metrics = request.metrics
         self.reply_plan = reply_plan
         self.batch = request.batch  # a pooling request's results are here once its one output has come
@@ -55,11 +55,11 @@ class RequestHandle:
         return self
 
     async def __anext__(self) -> RequestOutput:
-        while self._closer.alive and not self._reader.done:
+        while self._closer.alive and not self._output_processor.done:
             # The waiter is in place before the look for news, so none can arrive unannounced in between.
             self._request.waiter = waiter = asyncio.get_running_loop().create_future()
             try:
-                if (output := self._reader.pull()) is not None:
+                if (output := self._output_processor.pull()) is not None:
                     return output
                 await waiter
             finally:

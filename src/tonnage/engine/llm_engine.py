@@ -33,7 +33,7 @@ class LLMEngine(EngineBase):
         super().__init__(model)
         self.failed_request_id: str | None = None  # whose error the last `step` raised
         self._loop = RequestTracker(model.load_core())
-        self._readers: dict[str, OutputProcessor] = {}
+        self._output_processors: dict[str, OutputProcessor] = {}
         self._unread: dict[str, OutputProcessor] = {}  # those with news that has not been read yet
         self._outputs: dict[str, list[Any]] = {}  # read, and kept for the next `step` if Ctrl-C ends this one
         self._death: str | None = None
@@ -63,10 +63,10 @@ class LLMEngine(EngineBase):
         """The second half: admit."""
         with self._exclusive():
             self.check_health()
-            if request_id in self._readers:
+            if request_id in self._output_processors:
                 raise InputError(f"request_id {request_id!r} is already in use", "request_id")
             request = self._processor.admit(processed, request_id, arrival_time or time.time())
-            self._readers[request_id] = OutputProcessor(request, self.tokenizer)
+            self._output_processors[request_id] = OutputProcessor(request, self.tokenizer)
             self._loop.add(request)
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
@@ -77,11 +77,13 @@ class LLMEngine(EngineBase):
                 self._drop(request_id)
 
     def has_unfinished_requests(self) -> bool:
-        return bool(self._readers or self._outputs)
+        return bool(self._output_processors or self._outputs)
 
     def get_num_unfinished_requests(self) -> int:
         with self._exclusive():
-            return len(self._readers) + sum(request_id not in self._readers for request_id in self._outputs)
+            return len(self._output_processors) + sum(
+                request_id not in self._output_processors for request_id in self._outputs
+            )
 
     def step(self) -> list[Any]:
         """Run one step, and return a RequestOutput for each request that has news; a PoolingRequestOutput, if it pools.
@@ -127,7 +129,7 @@ class LLMEngine(EngineBase):
         try:
             self._loop.start_held()
             for request in self._loop.step() if self._loop.has_work() else ():
-                self._unread[request.request_id] = self._readers[request.request_id]
+                self._unread[request.request_id] = self._output_processors[request.request_id]
         except Exception as error:
             self._die(f"the engine has stopped: {type(error).__name__}: {error}")
             raise EngineDeadError(self._death) from error
@@ -136,31 +138,31 @@ class LLMEngine(EngineBase):
             raise
 
     def _read_news(self) -> None:
-        for request_id, reader in self._unread.items():
-            if reader.request.error is not None:
+        for request_id, processor in self._unread.items():
+            if processor.request.error is not None:
                 self.failed_request_id = request_id
                 self._drop(request_id)
-                raise reader.request.error
-        for request_id, reader in list(self._unread.items()):
-            request = reader.request
-            outputs: list[Any] = list(iter(reader.pull, None))
-            if request.batch and reader.done:
+                raise processor.request.error
+        for request_id, processor in list(self._unread.items()):
+            request = processor.request
+            outputs: list[Any] = list(iter(processor.pull, None))
+            if request.batch and processor.done:
                 outputs = [request.batch.output(request_id)]
             if outputs:
                 self._outputs.setdefault(request_id, []).extend(outputs)
             del self._unread[request_id]
-            if reader.done:
+            if processor.done:
                 self._drop(request_id)
 
     def _drop(self, request_id: str) -> None:
         self._unread.pop(request_id, None)
-        if (reader := self._readers.pop(request_id, None)) is not None:
-            self._loop.abort(reader.request)
-            reader.request.claim.release()
+        if (processor := self._output_processors.pop(request_id, None)) is not None:
+            self._loop.abort(processor.request)
+            processor.request.claim.release()
 
     def _die(self, reason: str) -> None:
         if self._death is None:
             self._death = reason
             self._loop.close(reason)
             self._processor.renderer.close()
-            self.abort_request([*self._readers, *self._outputs])
+            self.abort_request([*self._output_processors, *self._outputs])

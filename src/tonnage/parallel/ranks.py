@@ -45,8 +45,8 @@ class Ranks:
         @functools.cache
         def message(with_images: bool, with_draws: bool) -> Message:
             """Both can be large, so they go only to the ranks that use them."""
-            images, draws = batch.images if with_images else [], list(batch.draws) if with_draws else []
-            return encode("launch", batch._replace(images=images, draws=draws))
+            images, draws = batch.images if with_images else [], list(batch.sample_requests) if with_draws else []
+            return encode("launch", batch._replace(images=images, sample_requests=draws))
 
         for rank in self._ranks:
             self._roster.tell(rank, message(rank in self._first_stage and bool(batch.images), rank == self._sampler))

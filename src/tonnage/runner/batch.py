@@ -1,6 +1,6 @@
 """A step as the ranks see it: plain numbers, which stay true however the scheduler's tables change afterwards."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from tonnage.core.sequences import Adapter, PlacedImage, TokenLogprobs
 from tonnage.kernels.interface import SampleRequest
-from tonnage.runner.sampling import next_draw
+from tonnage.runner.sampling import sample_request
 from tonnage.scheduler.pages import DEVICE, Move
 from tonnage.scheduler.scheduler import ScheduledSeq, Step
-from tonnage.scheduler.sequence import PageTable, Request
+from tonnage.scheduler.sequence import PageTable, Sequence
 from tonnage.spec.model import ModelSpec
 
 Spilled = list[tuple[int, int, int]]  # the tier, slot and number of each page of a table that is off the device
@@ -46,12 +46,14 @@ class Batch(NamedTuple):
     ranges: list[list[tuple[int, int, int]]]
     slots: list[list[int]]
     state_slots: list[list[int]]
-    spilled: list[Spilled]  # for a spilled request: by group
+    spilled: list[Spilled]  # for a spilled sequence: by group
     images: list[ImageRows]
     adapters: list[Adapter | None]  # by span, if the model takes any
     second_texts: list[int | None]  # by span, if the model tells them apart
     result_rows: list[int]  # those whose logits are wanted, or whose final states
-    draws: Iterable[SampleRequest]  # one for each row of logits. Some are large, so each is made when it is needed.
+    sample_requests: Iterable[
+        SampleRequest
+    ]  # one for each row of logits. Some are large, so each is made when it is needed.
 
     @classmethod
     def from_lists(cls, fields: list[Any]) -> Self:
@@ -63,7 +65,7 @@ class Batch(NamedTuple):
             moves=list(map(PageCopy._make, batch.moves)),
             images=[ImageRows(span, PlacedImage(*image), *rows) for span, image, *rows in images],
             adapters=[adapter and Adapter(*adapter) for adapter in adapters],
-            draws=map(SampleRequest._make, batch.draws),
+            sample_requests=map(SampleRequest._make, batch.sample_requests),
         )
 
 
@@ -89,33 +91,33 @@ class StepOutput(NamedTuple):
         return cls._make((list(map(TokenLogprobs._make, results)), states, *failures, error))
 
     @classmethod
-    def joined(cls, outcomes: Sequence[Self], sampler: int) -> Self:
+    def joined(cls, outputs: list[Self], sampler: int) -> Self:
         """Of all ranks, of which one has the results."""
-        return outcomes[sampler]._replace(
-            lost_moves=[failure for outcome in outcomes for failure in outcome.lost_moves],
-            failed_spans=[failure for outcome in outcomes for failure in outcome.failed_spans],
-            error=next(filter(None, (outcome.error for outcome in outcomes)), None),
+        return outputs[sampler]._replace(
+            lost_moves=[failure for output in outputs for failure in output.lost_moves],
+            failed_spans=[failure for output in outputs for failure in output.failed_spans],
+            error=next(filter(None, (output.error for output in outputs)), None),
         )
 
 
-def write_batch(step: Step, fed: Mapping[Request, int], spec: ModelSpec) -> tuple[Batch, list[slice]]:
-    """Also returns which results belong to each piece of work. `fed` gives a request's draw in the last batch."""
+def write_batch(step: Step, fed: Mapping[Sequence, int], spec: ModelSpec) -> tuple[Batch, list[slice]]:
+    """Also returns which results belong to each piece of work. `fed` gives a sequence's draw in the last batch."""
     tokens: list[int] = []
     result_rows: list[int] = []
-    wanted: list[tuple[Request, int]] = []  # with the position whose logits each draw takes
-    spans, lengths, shares, tables = [], [], [], step.work[0].request.tables
+    wanted: list[tuple[Sequence, int]] = []  # with the position whose logits each draw takes
+    spans, lengths, result_slices, tables = [], [], [], step.seqs[0].seq.tables
     ranges: list[list[tuple[int, int, int]]] = [[] for _ in tables]
     slots: list[list[int]] = [[] for _ in tables]
-    for request, start, rows in step.work:
-        first_row, first_draw, end = len(tokens), len(wanted), start + rows
-        spans.append((first_row, rows, start))
-        lengths.append(max(len(request.tokens), end))
-        tokens += request.tokens[start:end] or [-1 - fed[request]]
-        for position in _positions(request, start, end):
+    for seq, start, num_tokens in step.seqs:
+        first_row, first_result, end = len(tokens), len(wanted), start + num_tokens
+        spans.append((first_row, num_tokens, start))
+        lengths.append(max(len(seq.tokens), end))
+        tokens += seq.tokens[start:end] or [-1 - fed[seq]]
+        for position in _positions(seq, start, end):
             result_rows.append(first_row + position - start)
-            wanted.append((request, position))
-        shares.append(slice(first_draw, len(wanted)))
-        for group, table in enumerate(request.tables):
+            wanted.append((seq, position))
+        result_slices.append(slice(first_result, len(wanted)))
+        for group, table in enumerate(seq.tables):
             ranges[group].append((len(slots[group]), table.first, len(table.pages)))
             slots[group] += [page.slot if page.tier == DEVICE else -1 for page in table.pages]
     return Batch(
@@ -125,37 +127,39 @@ def write_batch(step: Step, fed: Mapping[Request, int], spec: ModelSpec) -> tupl
         lengths=lengths,
         ranges=ranges,
         slots=slots,
-        state_slots=[[page.slot for page in work.request.state] for work in step.work if work.request.state],
+        state_slots=[[page.slot for page in entry.seq.state] for entry in step.seqs if entry.seq.state],
         spilled=list(map(spilled_pages, tables)) if step.spilled else [],
-        images=list(_images(step.work, spans, spec.tower.token)) if spec.tower else [],
-        adapters=[work.request.job.adapter for work in step.work] if spec.adapter_slots else [],
-        second_texts=[work.request.job.second_text for work in step.work] if spec.text_embedding else [],
+        images=list(_images(step.seqs, spans, spec.tower.token)) if spec.tower else [],
+        adapters=[entry.seq.input.adapter for entry in step.seqs] if spec.adapter_slots else [],
+        second_texts=[entry.seq.input.second_text for entry in step.seqs] if spec.text_embedding else [],
         result_rows=result_rows,
-        draws=() if spec.pooler else (_draw(request, position, spec.vocab_size) for request, position in wanted),
-    ), shares
+        sample_requests=()
+        if spec.pooler
+        else (_sample_request(seq, position, spec.vocab_size) for seq, position in wanted),
+    ), result_slices
 
 
 def spilled_pages(table: PageTable) -> Spilled:
     return sorted((page.tier, page.slot, n) for n, page in enumerate(table.pages, table.first) if page.tier != DEVICE)
 
 
-def _images(work: list[ScheduledSeq], spans: list[tuple[int, int, int]], token: int) -> Iterator[ImageRows]:
-    for span, (request, start, rows) in enumerate(work):
-        tokens, shift = request.tokens, spans[span][0] - start
-        for image in request.images_in(start, rows):
-            inside = range(max(start, image.start), min(start + rows, image.stop))
+def _images(batch: list[ScheduledSeq], spans: list[tuple[int, int, int]], token: int) -> Iterator[ImageRows]:
+    for span, (seq, start, num_tokens) in enumerate(batch):
+        tokens, shift = seq.tokens, spans[span][0] - start
+        for image in seq.images_in(start, num_tokens):
+            inside = range(max(start, image.start), min(start + num_tokens, image.stop))
             if places := [position + shift for position in inside if tokens[position] == token]:
                 yield ImageRows(span, image, tokens[image.start : inside.start].count(token), places)
 
 
-def _positions(request: Request, start: int, end: int) -> Sequence[int]:
+def _positions(seq: Sequence, start: int, end: int) -> Iterable[int]:
     """Those that score or pool the prompt, then those that give a token: one for each draft, and one more."""
-    draws = request.drafts + 1 if end >= len(request.tokens) and request.job.max_tokens else 0
-    drawn, unreported = range(end - draws, end), request.unreported
-    return [*range(max(start, unreported.start), min(end, unreported.stop)), *drawn] if unreported else drawn
+    draws = seq.drafts + 1 if end >= len(seq.tokens) and seq.input.max_tokens else 0
+    sampled, unreported = range(end - draws, end), seq.unreported
+    return [*range(max(start, unreported.start), min(end, unreported.stop)), *sampled] if unreported else sampled
 
 
-def _draw(request: Request, position: int, vocab_size: int) -> SampleRequest:
-    if position in request.unreported:
-        return SampleRequest(request.tokens[position + 1], min(request.job.sampling.prompt_logprobs or 0, vocab_size))
-    return next_draw(request, position + 1, vocab_size)
+def _sample_request(seq: Sequence, position: int, vocab_size: int) -> SampleRequest:
+    if position in seq.unreported:
+        return SampleRequest(seq.tokens[position + 1], min(seq.input.sampling.prompt_logprobs or 0, vocab_size))
+    return sample_request(seq, position + 1, vocab_size)

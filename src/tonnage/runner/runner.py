@@ -108,7 +108,7 @@ class Runner:
         if peers and not self._is_last:
             peers.links.send(hidden, peers.rank + peers.shares)
         rows = list(range(len(batch.result_rows))) if narrows else batch.result_rows
-        reads = self._head.launch(rows, batch.draws) if self._head else []
+        reads = self._head.launch(rows, batch.sample_requests) if self._head else []
         states = self._states.launch(rows) if self._states and rows else lambda: None
         return lambda: StepOutput([result for read in reads for result in read()], states(), lost, failed, error)
 

@@ -1,4 +1,4 @@
-"""Turns a request's sampling settings into the draw for its next token."""
+"""Turns a sequence's sampling settings into the draw for its next token."""
 
 import math
 from hashlib import blake2b
@@ -6,20 +6,20 @@ from hashlib import blake2b
 import numpy as np
 
 from tonnage.kernels.interface import SampleRequest
-from tonnage.scheduler.sequence import Request
+from tonnage.scheduler.sequence import Sequence
 
 _FLOAT32_RANGE = (1e-30, 1e30)  # keeps a divisor from becoming zero or infinite
 
 
-def next_draw(request: Request, length: int, vocab_size: int) -> SampleRequest:
-    """For the token after the request's first `length`, which may end in drafts."""
-    sampling, prompt_tokens = request.job.sampling, len(request.job.prompt)
+def sample_request(seq: Sequence, length: int, vocab_size: int) -> SampleRequest:
+    """For the token after the sequence's first `length`, which may end in drafts."""
+    sampling, prompt_tokens = seq.input.sampling, len(seq.input.prompt)
     generated = length - prompt_tokens
     bias = dict(sampling.logit_bias)
     if generated < sampling.min_tokens:
         bias |= dict.fromkeys(sampling.stop_token_ids, -math.inf)
     for *start, last in sampling.bad_words:
-        if len(start) <= generated and request.tokens[length - len(start) : length].tolist() == start:
+        if len(start) <= generated and seq.tokens[length - len(start) : length].tolist() == start:
             bias[last] = -math.inf
     allowed = np.array(sampling.allowed_token_ids, np.int32) if sampling.allowed_token_ids else None
     return SampleRequest(
@@ -32,7 +32,7 @@ def next_draw(request: Request, length: int, vocab_size: int) -> SampleRequest:
         presence_penalty=sampling.presence_penalty,
         frequency_penalty=sampling.frequency_penalty,
         repetition_penalty=_representable(sampling.repetition_penalty),
-        history=np.array(request.tokens, np.int32)[:length] if sampling.penalizes else None,
+        history=np.array(seq.tokens, np.int32)[:length] if sampling.penalizes else None,
         prompt_tokens=prompt_tokens,
         allowed=sampling.constraint.allowed() if sampling.constraint else allowed,
         bias_tokens=np.fromiter(bias, np.int32) if bias else None,

@@ -1,1 +1,1 @@
-"""Requests, pages, tiers and the prefix cache. Integers only: nothing here holds a tensor."""
+"""Sequences, pages, tiers and the prefix cache. Integers only: nothing here holds a tensor."""

@@ -1,6 +1,6 @@
 """The token budget of one step, as prompts take from it in their order."""
 
-from tonnage.scheduler.sequence import Request
+from tonnage.scheduler.sequence import Sequence
 
 
 class TokenBudget:
@@ -12,27 +12,27 @@ class TokenBudget:
     def __init__(self, tokens: int, cap: int) -> None:
         self.left = tokens
         self.cap = cap  # the most that one prompt may take
-        self.last_cut: Request | None = None
+        self.last_cut: Sequence | None = None
         self._cut_tokens = 0  # that it had left to compute
 
-    def longest(self, request: Request) -> int:
-        """The most tokens that the request may have left to compute, if it is to join this step."""
-        if self.last_cut is None or request.job.priority < self.last_cut.job.priority:
-            return len(request.tokens)
-        return max(self.left, self._cut_tokens // 2) if request.job.priority == self.last_cut.job.priority else 0
+    def longest(self, seq: Sequence) -> int:
+        """The most tokens that the sequence may have left to compute, if it is to join this step."""
+        if self.last_cut is None or seq.input.priority < self.last_cut.input.priority:
+            return len(seq.tokens)
+        return max(self.left, self._cut_tokens // 2) if seq.input.priority == self.last_cut.input.priority else 0
 
-    def offer(self, request: Request, start: int) -> int:
-        """The tokens that the request may take, from position `start` on."""
-        tokens = max(0, len(request.tokens) - start)
-        if tokens > self.longest(request):
+    def offer(self, seq: Sequence, start: int) -> int:
+        """The tokens that the sequence may take, from position `start` on."""
+        tokens = max(0, len(seq.tokens) - start)
+        if tokens > self.longest(seq):
             return 0
         return (self.left + 1) // 2 if self._must_cut(tokens) else min(tokens, self.cap)
 
-    def spend(self, request: Request, start: int, rows: int) -> None:
-        tokens = len(request.tokens) - start
+    def spend(self, seq: Sequence, start: int, num_tokens: int) -> None:
+        tokens = len(seq.tokens) - start
         if self._must_cut(tokens):
-            self.last_cut, self._cut_tokens = request, tokens
-        self.left -= rows
+            self.last_cut, self._cut_tokens = seq, tokens
+        self.left -= num_tokens
 
     def _must_cut(self, tokens: int) -> bool:
         return tokens > self.left and self.cap >= self.left

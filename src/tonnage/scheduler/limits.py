@@ -14,18 +14,18 @@ class Limits:
     disk_pages: int
     chunk_tokens: int
     max_sequences: int
-    long_prefill_tokens: int = 0  # the most that one prompt takes of a step while there are other requests; 0 is off
+    long_prefill_tokens: int = 0  # the most that one prompt takes of a step while there are other sequences; 0 is off
     prefix_caching: bool = True
-    state_pages: int = 0  # that each request holds for its linear-attention layers
+    state_pages: int = 0  # that each sequence holds for its linear-attention layers
     short_tokens: int = 0  # LongRoPE: a sequence that grows past this is computed again, as all its angles change
     whole_prompts: bool = False  # an encoder's prompt is never cut into chunks
-    adapter_slots: int = 0  # the requests under way have at most this many adapters between them
+    adapter_slots: int = 0  # the sequences under way have at most this many adapters between them
     image_bytes: int = 0  # the most that the files of one step's images take; no one file takes more
     speculation: Speculation | None = None
     stages: int = 1  # of the pipeline; each can work on a step of its own
-    overlaps: bool = False  # a single stage takes the next step while it runs this one
-    feeds: bool = False  # and can give it the tokens that this one draws, before the host has seen them
+    async_scheduling: bool = False  # a single stage takes the next step while it runs this one
+    feeds_tokens: bool = False  # and can give it the tokens that this one draws, before the host has seen them
 
     @property
     def open_steps(self) -> int:
-        return self.stages + self.overlaps
+        return self.stages + self.async_scheduling

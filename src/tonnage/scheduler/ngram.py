@@ -1,15 +1,15 @@
-"""Guesses a request's next tokens from its own text: what followed its last few tokens before will follow them again.
+"""Guesses a sequence's next tokens from its own text: what followed its last few tokens before will follow them again.
 
-A guess is scored against the token that then comes, whether or not a step ran it. So a request whose guesses fail
+A guess is scored against the token that then comes, whether or not a step ran it. So a sequence whose guesses fail
 spends no rows on them, and still notices when its text starts to repeat.
 """
 
 from array import array
 
 from tonnage.core.options import Speculation
-from tonnage.scheduler.sequence import Request
+from tonnage.scheduler.sequence import Sequence
 
-# One table of 1 MiB serves all requests. An entry is checked against the text, so a collision only loses a guess.
+# One table of 1 MiB serves all sequences. An entry is checked against the text, so a collision only loses a guess.
 _TABLE_ENTRIES = 1 << 18
 # How fast the hit rate forgets. One miss in a long copy must not stop the drafts; a few in a row must.
 _HIT_WEIGHT = 0.2
@@ -27,34 +27,34 @@ class NgramProposer:
         self._sizes = sorted({longest, (longest + shortest) // 2, shortest}, reverse=True)
         self._ends = array("i", [0]) * _TABLE_ENTRIES  # where each n-gram last ended
 
-    def guess(self, request: Request, step_rows: int) -> list[int]:
+    def propose_for(self, seq: Sequence, step_tokens: int) -> list[int]:
         """The next tokens that are likely enough to be worth a row each, in a step that has so many already."""
-        if request.job.sampling.constraint or (step_rows >= _FULL_STEP_ROWS and not request.spilled):
+        if seq.input.sampling.constraint or (step_tokens >= _FULL_STEP_ROWS and not seq.spilled):
             return []
-        self._read(request)
-        tokens, source = request.tokens, request.echo.source
+        self._read(seq)
+        tokens, source = seq.tokens, seq.ngram_match.source
         drafts: list[int] = []
-        while source and len(drafts) < min(self._most, request.max_length - len(tokens) - 1):
-            cheap = request.spilled or step_rows + len(drafts) < _CHEAP_ROWS
-            if request.echo.hit_rate ** (len(drafts) + 1) < (_MIN_CHANCE_CHEAP if cheap else _MIN_CHANCE_DEAR):
+        while source and len(drafts) < min(self._most, seq.max_length - len(tokens) - 1):
+            cheap = seq.spilled or step_tokens + len(drafts) < _CHEAP_ROWS
+            if seq.ngram_match.hit_rate ** (len(drafts) + 1) < (_MIN_CHANCE_CHEAP if cheap else _MIN_CHANCE_DEAR):
                 break
             drafts.append(tokens[source + len(drafts) % (len(tokens) - source)])  # past the end, the text loops
         return drafts
 
-    def _read(self, request: Request) -> None:
+    def _read(self, seq: Sequence) -> None:
         """Take in the tokens that are new. A copy is followed for as long as it holds, and only then looked up anew."""
-        tokens, echo, prompt_tokens = request.tokens, request.echo, len(request.job.prompt)
-        for end in range(echo.read + 1, len(tokens) + 1):
-            if echo.source:
-                hit = tokens[echo.source] == tokens[end - 1]
-                echo.hit_rate += _HIT_WEIGHT * (hit - echo.hit_rate)
-                echo.source = echo.source + 1 if hit else 0
+        tokens, ngram_match, prompt_tokens = seq.tokens, seq.ngram_match, len(seq.input.prompt)
+        for end in range(ngram_match.read + 1, len(tokens) + 1):
+            if ngram_match.source:
+                hit = tokens[ngram_match.source] == tokens[end - 1]
+                ngram_match.hit_rate += _HIT_WEIGHT * (hit - ngram_match.hit_rate)
+                ngram_match.source = ngram_match.source + 1 if hit else 0
             for size in self._sizes:
                 if size <= end:
                     gram = tokens[end - size : end]
-                    entry = hash((request.order, *gram)) % _TABLE_ENTRIES
+                    entry = hash((seq.order, *gram)) % _TABLE_ENTRIES
                     before, self._ends[entry] = self._ends[entry], end
-                    wanted = end >= prompt_tokens and not echo.source
+                    wanted = end >= prompt_tokens and not ngram_match.source
                     if wanted and size <= before < end and tokens[before - size : before] == gram:
-                        echo.source = before
-        echo.read = len(tokens)
+                        ngram_match.source = before
+        ngram_match.read = len(tokens)

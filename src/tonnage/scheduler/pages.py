@@ -1,7 +1,7 @@
-"""Who holds each page of the KV cache, which tier it is in, and which prefix it caches.
+"""The page pool (vLLM's block pool): each KV page's reference count, tier and prefix hash.
 
-A page is in exactly one tier. On the device it is pinned (a step needs it there), loose (held, but free to move down)
-or idle (held by nothing but the prefix cache). Room is made from idle pages first, oldest first, then from loose ones.
+A page is in exactly one tier. On the device it is pinned (a step needs it there), loose (in use, but free to move down)
+or evictable (only the prefix cache has it). Room is made from evictable pages, oldest first, then from loose ones.
 """
 
 import heapq
@@ -18,7 +18,7 @@ class Page:
     group: int
     slot: int
     tier: int = DEVICE
-    holders: int = 1
+    ref_count: int = 1
     pins: int = 1
     key: bytes | None = None  # set once it is full, and so will never change
 
@@ -38,7 +38,7 @@ class Tier:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.idle: OrderedDict[Page, None] = OrderedDict()
+        self.evictable: OrderedDict[Page, None] = OrderedDict()
         self._returned: list[int] = []
         self._touched = 0
 
@@ -48,7 +48,7 @@ class Tier:
 
     @property
     def held(self) -> int:
-        return self.capacity - self.free - len(self.idle)
+        return self.capacity - self.free - len(self.evictable)
 
     def take(self) -> int:
         if self._returned:
@@ -78,19 +78,19 @@ class PagePool:
         self._make_room(count)
         return [Page(group, self.device.take()) for _ in range(count)]
 
-    def hold(self, page: Page) -> None:
-        if page.holders == 0:
-            del self.tiers[page.tier].idle[page]
+    def acquire(self, page: Page) -> None:
+        if page.ref_count == 0:
+            del self.tiers[page.tier].evictable[page]
             if page.tier == DEVICE:
                 self._loose[page] = None
-        page.holders += 1
+        page.ref_count += 1
 
     def release(self, page: Page, *, cache: bool) -> None:
         """Let go of a page that this holder does not pin."""
-        page.holders -= 1
-        if page.holders == 0:
+        page.ref_count -= 1
+        if page.ref_count == 0:
             self._loose.pop(page, None)
-            self.tiers[page.tier].idle[page] = None
+            self.tiers[page.tier].evictable[page] = None
             if page.key is None or not cache:
                 self._drop(page)
 
@@ -120,7 +120,7 @@ class PagePool:
 
     def forget(self, page: Page) -> None:
         """Take a page whose contents are lost out of the prefix cache."""
-        if page in self.tiers[page.tier].idle:
+        if page in self.tiers[page.tier].evictable:
             self._drop(page)
         self._unpublish(page)
 
@@ -130,11 +130,11 @@ class PagePool:
 
     def _make_room(self, count: int) -> None:
         """Free `count` device slots, or as many as can be."""
-        while self.device.free < count and (movable := self.device.idle or self._loose):
+        while self.device.free < count and (movable := self.device.evictable or self._loose):
             page = next(iter(movable))
             tier = self._lower_tier_with_room()
             if tier is None:
-                if page.holders:
+                if page.ref_count:
                     return
                 self._drop(page)
                 continue
@@ -143,21 +143,21 @@ class PagePool:
             self._moves.append(Move(page, page.slot, tier, slot, inward=False))
             self.device.give_back(page.slot)
             page.tier, page.slot = tier, slot
-            if page.holders == 0:
-                self.tiers[tier].idle[page] = None
+            if page.ref_count == 0:
+                self.tiers[tier].evictable[page] = None
 
     def _lower_tier_with_room(self) -> int | None:
         for tier in (HOST, DISK):
             if self.tiers[tier].free:
                 return tier
         for tier in (DISK, HOST):
-            if self.tiers[tier].idle:
-                self._drop(next(iter(self.tiers[tier].idle)))
+            if self.tiers[tier].evictable:
+                self._drop(next(iter(self.tiers[tier].evictable)))
                 return tier
         return None
 
     def _drop(self, page: Page) -> None:
-        del self.tiers[page.tier].idle[page]
+        del self.tiers[page.tier].evictable[page]
         self.tiers[page.tier].give_back(page.slot)
         self._unpublish(page)
 

@@ -1,7 +1,6 @@
 """One sequence as the scheduler sees it: its tokens, how many of them are computed, and its page tables."""
 
 from array import array
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
 
@@ -11,7 +10,7 @@ from tonnage.spec.kv_layout import PAGE_TOKENS
 
 
 def first_page_needed(window: int | None, computed_tokens: int) -> int:
-    """It counts from the start of the last page, where a preempted request resumes."""
+    """It counts from the start of the last page, where a preempted sequence resumes."""
     if window is None:
         return 0
     return max(0, computed_tokens // PAGE_TOKENS * PAGE_TOKENS - window + 1) // PAGE_TOKENS
@@ -30,36 +29,38 @@ class PageTable:
 
 
 @dataclass(slots=True)
-class Echo:
-    """How the request's latest tokens repeat its earlier ones."""
+class NgramMatch:
+    """How the sequence's latest tokens repeat its earlier ones."""
 
     read: int = 0  # tokens that the drafter has taken in
     source: int = 0  # position of the token that is expected to come again; 0 if there is none
     hit_rate: float = 0.5  # of the recent guesses
 
 
-class Request:
-    def __init__(self, job: SequenceInput, arrival: int, salt: bytes) -> None:
-        self.job = job
-        self.order = (job.priority, arrival)
-        self.tokens = array("i", job.prompt)
+class Sequence:
+    def __init__(self, seq_input: SequenceInput, arrival: int, salt: bytes) -> None:
+        self.input = seq_input
+        self.order = (seq_input.priority, arrival)
+        self.tokens = array("i", seq_input.prompt)
         self.drafts = 0  # while a step is open, this many of the last tokens are guesses
-        self.echo = Echo()
+        self.ngram_match = NgramMatch()
         self.computed = 0  # tokens whose keys and values are in the tables
         self.scheduled = 0  # those, and the ones that open steps are computing
         self.cached_tokens: int | None = None  # of the prompt: those that it has never had to compute
         # Prompt positions whose logits or states must still be reported; the cache cannot stand in for them.
-        self.unreported = _reported_positions(job)
+        self.unreported = _reported_positions(seq_input)
         self.tables: list[PageTable] = []  # empty while it waits
         self.state: list[Page] = []  # of its linear-attention layers; on the device for as long as it has tables
         self.spilled = False
         self.pages_needed = 0  # to run from the device, as of when it last joined the queue
         self.is_long = False  # see Limits.short_tokens
-        self._digests = [blake2b(salt, digest_size=16, key=job.adapter.digest if job.adapter else b"").digest()]
+        self._digests = [
+            blake2b(salt, digest_size=16, key=seq_input.adapter.digest if seq_input.adapter else b"").digest()
+        ]
 
     @property
     def max_length(self) -> int:
-        return len(self.job.prompt) + self.job.max_tokens
+        return len(self.input.prompt) + self.input.max_tokens
 
     @property
     def reusable_pages(self) -> int:
@@ -86,13 +87,13 @@ class Request:
     def pages(self) -> list[Page]:
         return [page for table in self.tables for page in table.pages]
 
-    def images_in(self, start: int, rows: int) -> list[PlacedImage]:
-        return [image for image in self.job.images if max(start, image.start) < min(start + rows, image.stop)]
+    def images_in(self, start: int, num_tokens: int) -> list[PlacedImage]:
+        return [image for image in self.input.images if max(start, image.start) < min(start + num_tokens, image.stop)]
 
-    def accept(self, drawn: Sequence[int]) -> int:
+    def accept(self, sampled: list[int]) -> int:
         """The drafts that equal the tokens drawn in their places, up to the first that does not, become real."""
         accepted = 0
-        while self.drafts and self.tokens[-self.drafts] == drawn[accepted]:
+        while self.drafts and self.tokens[-self.drafts] == sampled[accepted]:
             self.drafts -= 1
             accepted += 1
         return accepted
@@ -110,16 +111,16 @@ class Request:
         while len(self._digests) <= number + 1:
             start = (len(self._digests) - 1) * PAGE_TOKENS
             content = self._digests[-1] + self.tokens[start : start + PAGE_TOKENS].tobytes()
-            for image in self.job.images:
+            for image in self.input.images:
                 if start <= image.start < start + PAGE_TOKENS:
                     content += (image.start - start).to_bytes() + image.digest
             self._digests.append(blake2b(content, digest_size=16).digest())
         return self._digests[number + 1] + group.to_bytes(2)
 
 
-def _reported_positions(job: SequenceInput) -> range:
-    prompt = range(len(job.prompt))
-    if job.pooling:
-        pooled = prompt[job.pool_from :]
-        return {"first": pooled[:1], "last": pooled[-1:]}.get(job.pooling, pooled)
-    return prompt[:-1] if job.sampling.prompt_logprobs is not None else range(0)
+def _reported_positions(seq_input: SequenceInput) -> range:
+    prompt = range(len(seq_input.prompt))
+    if seq_input.pooling:
+        pooled = prompt[seq_input.pool_from :]
+        return {"first": pooled[:1], "last": pooled[-1:]}.get(seq_input.pooling, pooled)
+    return prompt[:-1] if seq_input.sampling.prompt_logprobs is not None else range(0)

@@ -37,7 +37,7 @@ class Segment:
 class Clip:
     """The loop's thread fills in the results. A segment is here before its tokens are reported."""
 
-    data: bytes | mmap.mmap = field(repr=False)  # as its file holds it; dropped when the job ends
+    data: bytes | mmap.mmap = field(repr=False)  # as its file holds it; dropped when the sequence ends
     size: int
     language: str | None  # None until it is detected
     translate: bool = False

@@ -10,7 +10,7 @@ from tonnage.runner.sampling import uniform
 from tonnage.speech.vocabulary import Vocabulary
 
 
-class Draws:
+class WindowSampler:
     """The tokens are phrases, each between two timestamps that never run backwards."""
 
     def __init__(self, vocabulary: Vocabulary, temperature: float, seed: int) -> None:
@@ -31,7 +31,7 @@ class Draws:
         return self._logprob / (len(self.tokens) + self.ended)
 
     @torch.inference_mode()
-    def draw(self, logits: torch.Tensor) -> None:
+    def sample(self, logits: torch.Tensor) -> None:
         logits[self._vocabulary.never] = -torch.inf
         history: Any = torch.tensor([self.tokens], dtype=torch.long)
         logprobs = self._timestamp_rules(history, logits[None])[0].log_softmax(0)

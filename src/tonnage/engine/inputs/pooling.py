@@ -18,7 +18,9 @@ from tonnage.engine.loop.request_state import RequestState
 
 _INPUT_BYTES = 256  # its tuple and its array, its place among the results, and its score and rank in a reply
 _TOKEN_BYTES = 5  # an array keeps some room to grow
-_STEPS_AHEAD = 3  # of a request's inputs, this many steps' worth are jobs: enough to fill every step, even on a GPU
+_STEPS_AHEAD = (
+    3  # of a request's inputs, this many steps' worth are sequences: enough to fill every step, even on a GPU
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,10 +48,10 @@ class PoolingProcessor(InputProcessor[_PoolingInput]):
         self._no_output = SamplingParams(detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
 
     def admit(self, processed: _PoolingInput, request_id: str, arrival_time: float) -> RequestState:
-        """Everything that the request will need is leased now, so none of its later jobs can be refused."""
+        """Everything that the request will need is leased now, so none of its later sequences can be refused."""
         batch, head = processed.batch, self._head
         longest = heapq.nlargest(self._width(batch), batch.inputs, key=lambda each: len(each.tokens))
-        # The core holds each job's states, and the head makes a few temporaries of one job's.
+        # The core holds each sequence's states, and the head makes a few temporaries of one sequence's.
         values = sum(map(batch.rows_of, longest)) * head.hidden_size + 4 * batch.rows_of(longest[0]) * head.widest
         claim = self.admission.claim_batch(
             processed.input_bytes,
@@ -58,8 +60,10 @@ class PoolingProcessor(InputProcessor[_PoolingInput]):
             batch.result_bytes,
             processed.param,
         )
-        jobs = [job for _ in longest if (job := batch.next_job(processed.priority))]
-        request = RequestState(request_id, None, jobs, processed.params, self._model.tokenizer, claim, arrival_time)
+        seq_inputs = [seq_input for _ in longest if (seq_input := batch.next_input(processed.priority))]
+        request = RequestState(
+            request_id, None, seq_inputs, processed.params, self._model.tokenizer, claim, arrival_time
+        )
         request.batch = batch
         return request
 
@@ -91,7 +95,7 @@ class PoolingProcessor(InputProcessor[_PoolingInput]):
         return _PoolingInput(self._no_output, asked.priority, batch, input_bytes, given.param)
 
     def _width(self, batch: PoolingBatch) -> int:
-        """How many inputs are jobs at a time. Other requests take their turns between these."""
+        """How many inputs are sequences at a time. Other requests take their turns between these."""
         args, tokens = self._model.args, sum(len(each.tokens) for each in batch.inputs)
         filling = _STEPS_AHEAD * self._model.plan.step.rows * len(batch.inputs) // tokens
         return min(max(2, filling), args.max_num_seqs, args.max_num_queued_reqs)

@@ -17,7 +17,7 @@ from tonnage.speech.vocabulary import Vocabulary
 class Audio:
     """In place of a prompt. Each of the request's outputs tells of new segments in `clip`.
 
-    The caller leases the clip's bytes. Its transcript is leased here until the job ends and frees them.
+    The caller leases the clip's bytes. Its transcript is leased here until the sequence ends and frees them.
     """
 
     clip: Clip
@@ -26,7 +26,7 @@ class Audio:
 
 @dataclass(frozen=True)
 class _SpeechInput(ProcessedInput):
-    job: ClipInput
+    input: ClipInput
 
 
 class SpeechProcessor(InputProcessor[_SpeechInput]):
@@ -35,9 +35,9 @@ class SpeechProcessor(InputProcessor[_SpeechInput]):
         self._vocabulary = vocabulary
 
     def admit(self, processed: _SpeechInput, request_id: str, arrival_time: float) -> RequestState:
-        claim = self.admission.claim(None, processed.job.prompt, processed.job.max_tokens, processed.params)
+        claim = self.admission.claim(None, processed.input.prompt, processed.input.max_tokens, processed.params)
         return RequestState(
-            request_id, None, [processed.job], processed.params, self._model.tokenizer, claim, arrival_time
+            request_id, None, [processed.input], processed.params, self._model.tokenizer, claim, arrival_time
         )
 
     def _process(self, asked: Submission, adapter: Adapter | None) -> _SpeechInput:
@@ -50,5 +50,7 @@ class SpeechProcessor(InputProcessor[_SpeechInput]):
         clip.language = vocabulary.language(clip.language)
         tokens = vocabulary.context(asked.prompt.context, self._model.config.max_model_len // 2 - 1)
         sampling = Sampling(asked.params.temperature, seed=self._seed(asked.params.seed))
-        job = ClipInput(tokens, clip.transcript_limit_bytes // OUTPUT_TOKEN_BYTES, sampling, clip=clip)
-        return _SpeechInput(SamplingParams(detokenize=False, output_kind=RequestOutputKind.DELTA), asked.priority, job)
+        seq_input = ClipInput(tokens, clip.transcript_limit_bytes // OUTPUT_TOKEN_BYTES, sampling, clip=clip)
+        return _SpeechInput(
+            SamplingParams(detokenize=False, output_kind=RequestOutputKind.DELTA), asked.priority, seq_input
+        )

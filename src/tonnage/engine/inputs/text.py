@@ -62,20 +62,22 @@ class TextProcessor(InputProcessor[TextInput]):
         (text, tokens, cache_salt, images), params = processed.prompt, processed.params
         claim = self.admission.claim(text, tokens, processed.max_tokens, params, processed.grammar, images)
         seed = self._seed(params.seed)
-        jobs = []
+        seq_inputs = []
         for index in range(params.n):
             scores = params.prompt_logprobs if index == 0 else None
-            sampling = dataclasses.replace(processed.sampling, seed=_job_seed(seed, index), prompt_logprobs=scores)
+            sampling = dataclasses.replace(processed.sampling, seed=_seq_seed(seed, index), prompt_logprobs=scores)
             if processed.grammar:
                 constraint = GrammarConstraint(processed.grammar, sampling.stop_token_ids, claim.grammar)
                 sampling = dataclasses.replace(sampling, constraint=constraint)
-            jobs.append(
+            seq_inputs.append(
                 SequenceInput(
                     tokens, processed.max_tokens, sampling, processed.priority, cache_salt, images, processed.adapter
                 )
             )
         marker_ids = processed.layout.marker_ids if processed.layout else frozenset()
-        return RequestState(request_id, text, jobs, params, self._model.tokenizer, claim, arrival_time, marker_ids)
+        return RequestState(
+            request_id, text, seq_inputs, params, self._model.tokenizer, claim, arrival_time, marker_ids
+        )
 
     def _process(self, asked: Submission, adapter: Adapter | None) -> TextInput:
         if isinstance(asked.params, PoolingParams):
@@ -152,6 +154,6 @@ class TextProcessor(InputProcessor[TextInput]):
         return [self.encoder.checked_ids(run, "bad_words").tolist() for run in runs if run]
 
 
-def _job_seed(seed: int, index: int) -> int:
+def _seq_seed(seed: int, index: int) -> int:
     """Hashed rather than added, so that seeds 1 and 2 with n > 1 do not share their choices."""
     return int.from_bytes(hashlib.blake2b(f"{seed}/{index}".encode(), digest_size=8).digest()) >> 1

@@ -19,14 +19,14 @@ from tonnage.engine.loop.grammars import PARAM, Grammar
 from tonnage.text.tokenizer.long_text import PIECE_SCRATCH_BYTES
 
 _REQUEST_BYTES = 3 * KIB  # the request, its reader and its copy of the parameters
-_JOB_BYTES = 5 * KIB  # 3 in the core; the rest is its choice and two detokenizers
+_SEQ_BYTES = 5 * KIB  # 3 in the core; the rest is its choice and two detokenizers
 _CORE_TOKEN_BYTES = 8
-_PROMPT_TOKEN_BYTES = 4  # shared by a request's jobs
+_PROMPT_TOKEN_BYTES = 4  # shared by a request's sequences
 OUTPUT_TOKEN_BYTES = _CORE_TOKEN_BYTES + 8  # its id, and its text when it is read
 _ENTRY_BYTES = 160  # a token id in logit_bias or a list like it: Python objects here, arrays in the core
 _USUAL_ALTERNATIVES = 20
 _LISTED_ALTERNATIVE_BYTES = 72  # an int, a float and their two slots
-_PHRASE_CHAR_BYTES = 8  # a stop string's character may be held back twice in each job, at four bytes
+_PHRASE_CHAR_BYTES = 8  # a stop string's character may be held back twice in each sequence, at four bytes
 
 
 class Claim:
@@ -36,16 +36,16 @@ class Claim:
         self,
         body: Lease,
         grammar: Lease,
-        jobs: Lease,
+        seqs: Lease,
         prefill: Lease,
         room: Reserve,
         output_bytes: int,
         result_bytes: int = 0,
     ) -> None:
-        self.grammar = grammar  # its jobs' constraints may enlarge it
+        self.grammar = grammar  # its sequences' constraints may enlarge it
         self.has_started = False
         self._body = body
-        self._jobs = jobs
+        self._seqs = seqs
         self._prefill = prefill
         self._room = room
         self._output = room.lease(0)
@@ -66,7 +66,7 @@ class Claim:
 
     def finished(self, output_tokens: int) -> None:
         """Keep only what the unread output takes."""
-        self._jobs.release()
+        self._seqs.release()
         self.grammar.release()
         self._prefill.release()
         self._output.resize(min(self._output.amount, self._result_bytes + output_tokens * OUTPUT_TOKEN_BYTES))
@@ -82,15 +82,15 @@ class Claim:
         self._output.release()
 
     def release(self) -> None:
-        for lease in (self._jobs, self._prefill, self._output, self.grammar, self._body):
+        for lease in (self._seqs, self._prefill, self._output, self.grammar, self._body):
             lease.release()
 
 
 class Admission:
-    def __init__(self, reserve_bytes: int, max_jobs: int, max_queued_tokens: int | None) -> None:
+    def __init__(self, reserve_bytes: int, max_seqs: int, max_queued_tokens: int | None) -> None:
         self.output = Reserve(reserve_bytes // 2)
         self.reserve = Reserve(reserve_bytes - self.output.capacity_bytes - PIECE_SCRATCH_BYTES)
-        self._jobs = Budget(max_jobs, "sequences", "lower it, or raise --max-num-queued-reqs")
+        self._seqs = Budget(max_seqs, "sequences", "lower it, or raise --max-num-queued-reqs")
         self._prefill = Budget(max_queued_tokens or sys.maxsize, "prompt tokens", "raise --max-num-queued-tokens")
 
     def claim(
@@ -106,44 +106,44 @@ class Admission:
         costs = _costs_by_field(text, len(prompt), max_tokens, params)
         costs["prompt"] += sum(_ENTRY_BYTES + sys.getsizeof(image.data) for image in images)
         body_bytes, costliest = _REQUEST_BYTES + sum(costs.values()), max(costs, key=costs.__getitem__)
-        output_bytes = params.n * (max_tokens * OUTPUT_TOKEN_BYTES + (grammar.job_bytes(max_tokens) if grammar else 0))
-        self._jobs.require_possible(params.n, "n")
+        output_bytes = params.n * (max_tokens * OUTPUT_TOKEN_BYTES + (grammar.seq_bytes(max_tokens) if grammar else 0))
+        self._seqs.require_possible(params.n, "n")
         self.reserve.require_possible(body_bytes, costliest)
         self.output.require_possible(output_bytes, "max_tokens")
         with ExitStack() as undo:
-            jobs = undo.enter_context(self._jobs.lease(params.n))
+            seqs = undo.enter_context(self._seqs.lease(params.n))
             # A prompt longer than the whole bound is still served, when no other is waiting.
             prefill = undo.enter_context(self._prefill.lease(min(len(prompt), self._prefill.capacity)))
             compiled = undo.enter_context(self.reserve.lease(grammar.kept_bytes if grammar else 0, PARAM))
             body = self.reserve.lease(body_bytes)
             undo.pop_all()
-        return Claim(body, compiled, jobs, prefill, self.output, output_bytes)
+        return Claim(body, compiled, seqs, prefill, self.output, output_bytes)
 
     def claim_batch(
-        self, input_bytes: int, job_tokens: Sequence[int], state_bytes: int, result_bytes: int, param: str
+        self, input_bytes: int, seq_tokens: Sequence[int], state_bytes: int, result_bytes: int, param: str
     ) -> Claim:
-        """For a pooling request. `job_tokens` are the lengths of the largest jobs that it may run at a time."""
-        body_bytes = _REQUEST_BYTES + input_bytes + len(job_tokens) * _JOB_BYTES + sum(job_tokens) * _CORE_TOKEN_BYTES
+        """For a pooling request. `sequence_tokens` are the lengths of the largest sequences that it may run at a time."""
+        body_bytes = _REQUEST_BYTES + input_bytes + len(seq_tokens) * _SEQ_BYTES + sum(seq_tokens) * _CORE_TOKEN_BYTES
         self.reserve.require_possible(body_bytes, param)
         self.output.require_possible(state_bytes + result_bytes, param)
         with ExitStack() as undo:
-            jobs = undo.enter_context(self._jobs.lease(len(job_tokens)))
-            prefill = undo.enter_context(self._prefill.lease(min(sum(job_tokens), self._prefill.capacity)))
+            seqs = undo.enter_context(self._seqs.lease(len(seq_tokens)))
+            prefill = undo.enter_context(self._prefill.lease(min(sum(seq_tokens), self._prefill.capacity)))
             body = self.reserve.lease(body_bytes)
             undo.pop_all()
-        return Claim(body, self.reserve.lease(0), jobs, prefill, self.output, state_bytes + result_bytes, result_bytes)
+        return Claim(body, self.reserve.lease(0), seqs, prefill, self.output, state_bytes + result_bytes, result_bytes)
 
 
 def min_request_bytes(n: int) -> int:
     """What a request of `n` choices holds in the reserve, however short it is."""
-    return _REQUEST_BYTES + n * _JOB_BYTES
+    return _REQUEST_BYTES + n * _SEQ_BYTES
 
 
 def _costs_by_field(text: str | None, prompt_tokens: int, max_tokens: int, params: SamplingParams) -> dict[str, int]:
-    job_bytes = _JOB_BYTES + prompt_tokens * _CORE_TOKEN_BYTES
+    seq_bytes = _SEQ_BYTES + prompt_tokens * _CORE_TOKEN_BYTES
     costs = {
-        "prompt": sys.getsizeof(text) + prompt_tokens * _PROMPT_TOKEN_BYTES + job_bytes,
-        "n": (params.n - 1) * job_bytes,
+        "prompt": sys.getsizeof(text) + prompt_tokens * _PROMPT_TOKEN_BYTES + seq_bytes,
+        "n": (params.n - 1) * seq_bytes,
         "stop": params.n * _PHRASE_CHAR_BYTES * sum(map(len, params.stop or ())),
         "bad_words": params.n * _ENTRY_BYTES * sum(map(len, params.bad_words or ())),
     }

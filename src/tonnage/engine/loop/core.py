@@ -27,7 +27,7 @@ from tonnage.runner.batch import StepOutput, write_batch
 from tonnage.scheduler.limits import Limits
 from tonnage.scheduler.pages import DEVICE
 from tonnage.scheduler.scheduler import ScheduledSeq, Scheduler, Step
-from tonnage.scheduler.sequence import Request
+from tonnage.scheduler.sequence import Sequence
 from tonnage.spec.image_tower import most_file_bytes
 from tonnage.spec.model import ModelSpec
 
@@ -40,7 +40,7 @@ class InflightStep(NamedTuple):
     """An open step."""
 
     step: Step
-    shares: list[slice]  # of the results, for each piece of work
+    result_slices: list[slice]  # of the results, for each piece of work
     wait: Callable[[], StepOutput]
 
 
@@ -51,33 +51,33 @@ class EngineCore:
         self._plan, self._spec = plan, spec
         self._scheduler = Scheduler(_limits(spec, plan, options))
         self._ranks = start_ranks(files, spec, plan, options)
-        self._requests: dict[SequenceInput, Request] = {}
+        self._seqs: dict[SequenceInput, Sequence] = {}
         self._pooled: dict[SequenceInput, PooledStates] = {}
-        self._flights: deque[InflightStep] = deque()
+        self._inflight: deque[InflightStep] = deque()
         self._page_sizes = _page_sizes(plan)
         self._last_step_tokens = 0
         self._drafted = DraftTotals()
         self._last_failure = ""
 
-    def add(self, job: SequenceInput) -> None:
-        if not job.prompt or len(job.prompt) + job.max_tokens > self._plan.max_model_len:
-            raise ValueError(f"a job must have from 1 to {self._plan.max_model_len} tokens")
-        if bool(job.pooling) != bool(self._spec.pooler) or (job.pooling and job.max_tokens):
+    def add(self, seq_input: SequenceInput) -> None:
+        if not seq_input.prompt or len(seq_input.prompt) + seq_input.max_tokens > self._plan.max_model_len:
+            raise ValueError(f"a sequence must have from 1 to {self._plan.max_model_len} tokens")
+        if bool(seq_input.pooling) != bool(self._spec.pooler) or (seq_input.pooling and seq_input.max_tokens):
             raise ValueError(
-                "a pooling model takes only pooling jobs, which draw no token, and no other model takes any"
+                "a pooling model takes only pooling inputs, which sample no token, and no other model takes any"
             )
-        if (job.images and not self._spec.tower) or (job.adapter and not self._spec.adapter_slots):
-            raise ValueError("the plan has no room for the job's images or adapter")
-        self._requests[job] = self._scheduler.add(job)
+        if (seq_input.images and not self._spec.tower) or (seq_input.adapter and not self._spec.adapter_slots):
+            raise ValueError("the plan has no room for the sequence's images or adapter")
+        self._seqs[seq_input] = self._scheduler.add(seq_input)
 
-    def abort(self, job: SequenceInput, *, cache: bool = True) -> None:
-        if request := self._requests.pop(job, None):
-            self._scheduler.finish(request, cache=cache)
-            self._pooled.pop(job, None)
+    def abort(self, seq_input: SequenceInput, *, cache: bool = True) -> None:
+        if seq := self._seqs.pop(seq_input, None):
+            self._scheduler.finish(seq, cache=cache)
+            self._pooled.pop(seq_input, None)
 
     def has_work(self) -> bool:
         """A rank's failure counts, so that the next step reports it."""
-        return bool(self._requests or self._flights or self._ranks.failure)
+        return bool(self._seqs or self._inflight or self._ranks.failure)
 
     def step(self) -> list[SequenceOutput]:
         """Launch as many steps as may be open, and end the oldest."""
@@ -85,29 +85,35 @@ class EngineCore:
             raise EngineDeadError(self._ranks.failure)
         started_ns = time.perf_counter_ns()
         while step := self._scheduler.schedule():
-            batch, shares = write_batch(step, self._last_draws(), self._spec)
-            self._flights.append(InflightStep(step, shares, self._ranks.launch(batch)))
-        if not self._flights:
+            batch, result_slices = write_batch(step, self._last_sample_indices(), self._spec)
+            self._inflight.append(InflightStep(step, result_slices, self._ranks.launch(batch)))
+        if not self._inflight:
             return []
-        step, shares, wait = self._flights.popleft()
-        outcome = wait()
-        updates = self._fail(step, outcome) if outcome.lost_moves or outcome.error else []
-        for span, why in outcome.failed_spans:
-            if (job := step.work[span].request.job) in self._requests:
-                self.abort(job)
-                updates.append(SequenceOutput(job, error=InputError(why)))
-        for work, share in zip(step.work, shares, strict=True):
-            if work.request not in step.dropped and _has_nan(outcome, share):
-                updates.append(self._fail_on_nan(work.request.job))
+        step, result_slices, wait = self._inflight.popleft()
+        step_output = wait()
+        outputs = self._fail(step, step_output) if step_output.lost_moves or step_output.error else []
+        for span, why in step_output.failed_spans:
+            if (seq_input := step.seqs[span].seq.input) in self._seqs:
+                self.abort(seq_input)
+                outputs.append(SequenceOutput(seq_input, error=InputError(why)))
+        for entry, result_slice in zip(step.seqs, result_slices, strict=True):
+            if entry.seq not in step.dropped and _has_nan(step_output, result_slice):
+                outputs.append(self._fail_on_nan(entry.seq.input))
         live = [
-            (work, share) for work, share in zip(step.work, shares, strict=True) if work.request not in step.dropped
+            (entry, result_slice)
+            for entry, result_slice in zip(step.seqs, result_slices, strict=True)
+            if entry.seq not in step.dropped
         ]
-        verified = [] if self._spec.pooler else [self._verify(work, outcome.results[share]) for work, share in live]
+        verified = (
+            []
+            if self._spec.pooler
+            else [self._verify(entry, step_output.results[result_slice]) for entry, result_slice in live]
+        )
         self._scheduler.commit(time.perf_counter_ns() - started_ns)
-        self._last_step_tokens = sum(work.rows for work in step.work)
+        self._last_step_tokens = sum(entry.num_tokens for entry in step.seqs)
         if self._spec.pooler:
-            return updates + [self._pool(work.request, outcome, share) for work, share in live]
-        return updates + [update for each in verified for update in self._updates(*each)]
+            return outputs + [self._pool(entry.seq, step_output, result_slice) for entry, result_slice in live]
+        return outputs + [output for each in verified for output in self._outputs(*each)]
 
     def stats(self) -> EngineStats:
         scheduler, usage = self._scheduler, self._ranks.usage()
@@ -116,8 +122,8 @@ class EngineCore:
             waiting=len(scheduler.waiting),
             spilled=len(scheduler.spilled),
             tiers=tuple(
-                TierUse(name, tier.capacity * size, tier.held * size, len(tier.idle) * size)
-                for name, tier, size in zip(_TIER_NAMES, scheduler.store.tiers, self._page_sizes, strict=True)
+                TierUse(name, tier.capacity * size, tier.held * size, len(tier.evictable) * size)
+                for name, tier, size in zip(_TIER_NAMES, scheduler.pool.tiers, self._page_sizes, strict=True)
                 if tier.capacity
             ),
             preemptions_total=scheduler.preemptions,
@@ -133,102 +139,102 @@ class EngineCore:
         )
 
     def close(self) -> None:
-        self._flights.clear()
+        self._inflight.clear()
         self._ranks.close()
 
-    def _last_draws(self) -> dict[Request, int]:
-        """Where each request's token will be, among the draws of the latest open step."""
-        if not self._flights:
+    def _last_sample_indices(self) -> dict[Sequence, int]:
+        """Where each sequence's token will be, among the draws of the latest open step."""
+        if not self._inflight:
             return {}
-        step, shares, _ = self._flights[-1]
-        return {work.request: share.stop - 1 for work, share in zip(step.work, shares, strict=True)}
+        step, result_slices, _ = self._inflight[-1]
+        return {entry.seq: result_slice.stop - 1 for entry, result_slice in zip(step.seqs, result_slices, strict=True)}
 
     def _verify(
-        self, work: ScheduledSeq, results: list[TokenLogprobs]
-    ) -> tuple[Request, list[TokenLogprobs], list[TokenLogprobs]]:
+        self, entry: ScheduledSeq, results: list[TokenLogprobs]
+    ) -> tuple[Sequence, list[TokenLogprobs], list[TokenLogprobs]]:
         """Split the results into scored prompt tokens and new tokens, less those drawn after a wrong draft."""
-        request = work.request
-        if work.start + work.rows < len(request.tokens) or not request.job.max_tokens:
-            return request, results, []
-        guesses = request.drafts
-        scored, drawn = results[: -1 - guesses], results[-1 - guesses :]
-        if not guesses:
-            return request, scored, drawn
-        accepted, before = request.accept([result.token for result in drawn]), self._drafted
-        self._drafted = DraftTotals(before.drafts + 1, before.tokens + guesses, before.accepted_tokens + accepted)
-        return request, scored, drawn[: 1 + accepted]
+        seq = entry.seq
+        if entry.start + entry.num_tokens < len(seq.tokens) or not seq.input.max_tokens:
+            return seq, results, []
+        num_drafts = seq.drafts
+        scored, sampled = results[: -1 - num_drafts], results[-1 - num_drafts :]
+        if not num_drafts:
+            return seq, scored, sampled
+        accepted, before = seq.accept([result.token for result in sampled]), self._drafted
+        self._drafted = DraftTotals(before.drafts + 1, before.tokens + num_drafts, before.accepted_tokens + accepted)
+        return seq, scored, sampled[: 1 + accepted]
 
-    def _updates(
-        self, request: Request, scored: list[TokenLogprobs], drawn: list[TokenLogprobs]
+    def _outputs(
+        self, seq: Sequence, scored: list[TokenLogprobs], sampled: list[TokenLogprobs]
     ) -> list[SequenceOutput]:
-        job, cached_tokens = request.job, request.cached_tokens or 0
-        updates = []
-        for result in drawn:
-            logprobs = None if job.sampling.logprobs is None else result
-            updates.append(SequenceOutput(job, cached_tokens, token=result.token, logprobs=logprobs))
-            if result.token in job.sampling.stop_token_ids:
-                updates[-1].finish_reason = "stop"
+        seq_input, cached_tokens = seq.input, seq.cached_tokens or 0
+        outputs = []
+        for result in sampled:
+            logprobs = None if seq_input.sampling.logprobs is None else result
+            outputs.append(SequenceOutput(seq_input, cached_tokens, token=result.token, logprobs=logprobs))
+            if result.token in seq_input.sampling.stop_token_ids:
+                outputs[-1].finish_reason = "stop"
                 break
-        if drawn:
-            request.tokens.append(drawn[-1].token)  # the others were drafts, and are there already
-        updates = updates or [SequenceOutput(job, cached_tokens)]
+        if sampled:
+            seq.tokens.append(sampled[-1].token)  # the others were drafts, and are there already
+        outputs = outputs or [SequenceOutput(seq_input, cached_tokens)]
         if scored:
-            updates[0].prompt_logprobs = scored
-            request.unreported = request.unreported[len(scored) :]
-        if len(request.tokens) == request.max_length and (drawn or request.computed == request.max_length):
-            updates[-1].finish_reason = updates[-1].finish_reason or "length"
-        if updates[-1].finish_reason:
-            self.abort(job)
-        return updates
+            outputs[0].prompt_logprobs = scored
+            seq.unreported = seq.unreported[len(scored) :]
+        if len(seq.tokens) == seq.max_length and (sampled or seq.computed == seq.max_length):
+            outputs[-1].finish_reason = outputs[-1].finish_reason or "length"
+        if outputs[-1].finish_reason:
+            self.abort(seq_input)
+        return outputs
 
-    def _pool(self, request: Request, outcome: StepOutput, share: slice) -> SequenceOutput:
-        job = request.job
-        update = SequenceOutput(job, request.cached_tokens or 0)
-        if outcome.states is not None and len(rows := outcome.states[share]):
-            if job not in self._pooled:
-                self._pooled[job] = PooledStates(job, self._spec.hidden_size)
-            self._pooled[job].take(rows)
-            request.unreported = request.unreported[len(rows) :]
-        if not request.unreported:
-            update.states, update.finish_reason = self._pooled[job].states, "stop"
-            self.abort(job)
-        return update
+    def _pool(self, seq: Sequence, step_output: StepOutput, result_slice: slice) -> SequenceOutput:
+        seq_input = seq.input
+        output = SequenceOutput(seq_input, seq.cached_tokens or 0)
+        if step_output.states is not None and len(num_tokens := step_output.states[result_slice]):
+            if seq_input not in self._pooled:
+                self._pooled[seq_input] = PooledStates(seq_input, self._spec.hidden_size)
+            self._pooled[seq_input].take(num_tokens)
+            seq.unreported = seq.unreported[len(num_tokens) :]
+        if not seq.unreported:
+            output.states, output.finish_reason = self._pooled[seq_input].states, "stop"
+            self.abort(seq_input)
+        return output
 
-    def _fail_on_nan(self, job: SequenceInput) -> SequenceOutput:
+    def _fail_on_nan(self, seq_input: SequenceInput) -> SequenceOutput:
         """Its pages are not cached: a NaN spreads to earlier tokens of its chunk, since masking multiplies by zero."""
-        self.abort(job, cache=False)
+        self.abort(seq_input, cache=False)
         causes = "its weights or an adapter's may be damaged"
         if self._spec.dtype == "fp16":
             causes = f"float16 may have overflowed, so try --dtype bfloat16 or float32; or {causes}"
         error = NumericalError(f"the model computed NaN or infinity for this request: {causes}")
         logger.warning("%s", error)
-        return SequenceOutput(job, error=error)
+        return SequenceOutput(seq_input, error=error)
 
-    def _fail(self, step: Step, outcome: StepOutput) -> list[SequenceOutput]:
-        """After a failed pass, what its requests had in the lower tiers is not trusted either."""
-        requests = [work.request for work in step.live_work] if outcome.error else []
-        lost = {step.moves[index].page for index, _ in outcome.lost_moves}
-        lost |= {page for request in requests for page in request.pages() if page.tier != DEVICE}
-        requests = list(dict.fromkeys([*requests, *self._scheduler.lose(lost)]))
-        error = SpillError(outcome.lost_moves[0].why if outcome.lost_moves else outcome.error)
-        if requests or str(error) != self._last_failure:  # a full disk loses a cached page in step after step
-            logger.warning("%s (%d requests failed)", error, len(requests))
+    def _fail(self, step: Step, step_output: StepOutput) -> list[SequenceOutput]:
+        """After a failed pass, what its sequences had in the lower tiers is not trusted either."""
+        seqs = [entry.seq for entry in step.live_seqs] if step_output.error else []
+        lost = {step.moves[index].page for index, _ in step_output.lost_moves}
+        lost |= {page for seq in seqs for page in seq.pages() if page.tier != DEVICE}
+        seqs = list(dict.fromkeys([*seqs, *self._scheduler.lose_pages(lost)]))
+        error = SpillError(step_output.lost_moves[0].why if step_output.lost_moves else step_output.error)
+        if seqs or str(error) != self._last_failure:  # a full disk loses a cached page in step after step
+            logger.warning("%s (%d requests failed)", error, len(seqs))
         self._last_failure = str(error)
-        for request in requests:
-            self.abort(request.job)
-        return [SequenceOutput(request.job, error=error) for request in requests]
+        for seq in seqs:
+            self.abort(seq.input)
+        return [SequenceOutput(seq.input, error=error) for seq in seqs]
 
 
-def _has_nan(outcome: StepOutput, share: slice) -> bool:
-    if outcome.states is not None:
-        return not np.isfinite(outcome.states[share]).all()
-    return any(result.rank == BROKEN_RANK for result in outcome.results[share])
+def _has_nan(step_output: StepOutput, result_slice: slice) -> bool:
+    if step_output.states is not None:
+        return not np.isfinite(step_output.states[result_slice]).all()
+    return any(result.rank == BROKEN_RANK for result in step_output.results[result_slice])
 
 
 def _limits(spec: ModelSpec, plan: Plan, options: Options) -> Limits:
     """The reference back end runs ahead as a GPU does, so that this can be tested without one."""
     stage = plan.stages[0]
-    overlaps = len(plan.stages) == 1 and (plan.step.on_gpu or options.backend == "reference")
+    async_scheduling = len(plan.stages) == 1 and (plan.step.on_gpu or options.backend == "reference")
     return Limits(
         windows=[group.window for group in plan.cache.groups],
         device_pages=plan.pool_pages,
@@ -245,8 +251,8 @@ def _limits(spec: ModelSpec, plan: Plan, options: Options) -> Limits:
         image_bytes=most_file_bytes(spec.tower.max_pixels) if spec.tower else 0,
         speculation=options.speculation,
         stages=len(plan.stages),
-        overlaps=overlaps,
-        feeds=overlaps and stage.embedding_resident,
+        async_scheduling=async_scheduling,
+        feeds_tokens=async_scheduling and stage.embedding_resident,
     )
 
 

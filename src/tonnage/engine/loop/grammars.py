@@ -1,4 +1,4 @@
-"""Grammars, compiled by llguidance into the constraints that jobs carry. The library loads with the first one."""
+"""Grammars, compiled by llguidance into the constraints that sequences carry. The library loads with the first one."""
 
 import contextlib
 import hashlib
@@ -37,7 +37,7 @@ _ITEMS_PER_PROPERTY = 5
 _FIRST_STATES, _MAX_STATES = 2048, 65536
 _RENEWAL_TOKENS = 64  # a lexer that fills up again within so many tokens is too small
 _FIRST_ROW_ITEMS = 32
-_HISTORY_STEP_BYTES = 256 * KIB  # a job's long rows start with this much, and lease as much again at a time
+_HISTORY_STEP_BYTES = 256 * KIB  # a sequence's long rows start with this much, and lease as much again at a time
 _USUAL_TRIAL_BYTES, _MAX_TRIAL_BYTES = 4 * MIB, 64 * MIB
 _REMEMBERED_BYTES = 512 * KIB  # of verdicts, compressed
 
@@ -67,7 +67,7 @@ class CpuAllowance:
 
 @dataclass(frozen=True)
 class Grammar:
-    """One request's grammar, which its jobs share."""
+    """One request's grammar, which its sequences share."""
 
     vocabulary: Any
     definition: str
@@ -76,11 +76,11 @@ class Grammar:
     width: int  # of its widest schema
     is_custom: bool  # Lark or GBNF, whose parser rows can grow with the output
     row_items: int  # the matcher's limit
-    max_growth_bytes: int  # that its jobs may lease as they run
+    max_growth_bytes: int  # that its sequences may lease as they run
     allowance: CpuAllowance
 
-    def job_bytes(self, max_tokens: int) -> int:
-        """For one job while it runs: a lexer of its own, its parser's history, and the allowed tokens as ids."""
+    def seq_bytes(self, max_tokens: int) -> int:
+        """For one sequence while it runs: a lexer of its own, its parser's history, and the allowed tokens as ids."""
         growing_bytes = _FIRST_STATES * _STATE_BYTES + _HISTORY_STEP_BYTES + max_tokens * _HISTORY_BYTES_PER_TOKEN
         return self.kept_bytes + growing_bytes + 4 * int(self.vocabulary.vocab_size)
 
@@ -112,7 +112,7 @@ class GrammarCompiler:
             self._vocabulary = self._vocabulary or self._load_vocabulary()
         is_custom = source.answer_format == "grammar"
         row_items = max(_FIRST_ROW_ITEMS, verdict.width * _ITEMS_PER_PROPERTY) if is_custom else MAX_ROW_ITEMS
-        # A job's room for a matcher of its own lies idle until the shared lexer is full, so that lexer may use it.
+        # A sequence's room for a matcher of its own lies idle until the shared lexer is full, so that lexer may use it.
         states = _FIRST_STATES + verdict.kept_bytes // _STATE_BYTES
         with self._lease(verdict.peak_bytes):
             matcher = new_matcher(self._vocabulary, verdict.definition, states, row_items)
@@ -215,7 +215,7 @@ class _VerdictCache:
 
 
 class GrammarConstraint:
-    """One job's place in its grammar, within bounds on memory and time.
+    """One sequence's place in its grammar, within bounds on memory and time.
 
     llguidance does not tell what a matcher holds, but it enforces limits on lexer states and on the items of a parser
     row. So a matcher starts with low limits, and one that reaches a limit is made anew, with more leased if need be.

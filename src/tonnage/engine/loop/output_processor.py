@@ -33,7 +33,7 @@ class OutputProcessor:
         self._kind = params.output_kind
         self._token_text = tokenizer.token_text if params.detokenize else None
         self._cursors = [
-            _Cursor(ChoiceText(tokenizer, choice.job, params, request.marker_ids) if params.detokenize else None)
+            _Cursor(ChoiceText(tokenizer, choice.input, params, request.marker_ids) if params.detokenize else None)
             for choice in request.choices
         ]
         self._is_first = True
@@ -71,7 +71,7 @@ class OutputProcessor:
         )
 
     def _may_stream(self) -> bool:
-        """The first output carries the prompt's logprobs, so it waits for the job that computes them."""
+        """The first output carries the prompt's logprobs, so it waits for the sequence that computes them."""
         scored = self.request.prompt_logprobs
         is_scored = scored is None or len(scored) == len(self.request.prompt) - 1
         return is_scored and self._kind is not RequestOutputKind.FINAL_ONLY

@@ -1,4 +1,4 @@
-"""Gathers a pooling job's final states as its chunks are computed."""
+"""Gathers a pooling sequence's final states as its chunks are computed."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -7,9 +7,13 @@ from tonnage.core.sequences import SequenceInput
 
 
 class PooledStates:
-    def __init__(self, job: SequenceInput, hidden_size: int) -> None:
-        self._tokens, self._averages, self._taken = len(job.prompt) - job.pool_from, job.pooling == "mean", 0
-        self.states = np.zeros((self._tokens if job.pooling == "all" else 1, hidden_size), np.float32)
+    def __init__(self, seq_input: SequenceInput, hidden_size: int) -> None:
+        self._tokens, self._averages, self._taken = (
+            len(seq_input.prompt) - seq_input.pool_from,
+            seq_input.pooling == "mean",
+            0,
+        )
+        self.states = np.zeros((self._tokens if seq_input.pooling == "all" else 1, hidden_size), np.float32)
 
     def take(self, rows: NDArray[np.float32]) -> None:
         if self._averages:

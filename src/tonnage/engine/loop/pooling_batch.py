@@ -1,4 +1,4 @@
-"""The inputs of one pooling request, and their results. A few of the inputs at a time are jobs in the core."""
+"""The inputs of one pooling request, and their results. A few of the inputs at a time are sequences in the core."""
 
 import itertools
 from array import array
@@ -35,7 +35,7 @@ class PoolingBatch:
         self._pooling = pooling
         self._activates = activates
         self._starts = array("q", itertools.accumulate(map(self.rows_of, inputs), initial=0))
-        self._results: Floats | None = None  # made when the first job ends; the request has its room by then
+        self._results: Floats | None = None  # made when the first sequence ends; the request has its room by then
         self._running: dict[SequenceInput, int] = {}
 
     @property
@@ -49,7 +49,7 @@ class PoolingBatch:
     def rows_of(self, each: Input) -> int:
         return len(each.tokens) if self.per_token else 1
 
-    def next_job(self, priority: int) -> SequenceInput | None:
+    def next_input(self, priority: int) -> SequenceInput | None:
         index = len(self.pooled_lengths) + len(self._running)
         if index == len(self.inputs):
             return None
@@ -57,7 +57,7 @@ class PoolingBatch:
         tokens, stop = each.tokens, len(each.tokens)
         while self._pooling == "last" and stop > 1 and tokens[stop - 1] == self._head.pooler.pad_token:
             stop -= 1
-        job = SequenceInput(
+        seq_input = SequenceInput(
             tokens if stop == len(tokens) else tokens[:stop],
             0,
             priority=priority,
@@ -66,20 +66,20 @@ class PoolingBatch:
             pool_from=0 if self.per_token else min(each.pool_from, stop - 1),
             second_text=each.second_text if self._head.marks_pairs else None,
         )
-        self._running[job] = index
-        return job
+        self._running[seq_input] = index
+        return seq_input
 
-    def record(self, update: SequenceOutput, states: Floats) -> None:
+    def record(self, output: SequenceOutput, states: Floats) -> None:
         """Raises TonnageError if the result is not finite."""
         result = self._head.apply(states, self.dimensions, self._activates)
         if not np.isfinite(result).all():
             raise TonnageError("the model's result is not a finite number: check its weights, or give --dtype float32")
         if self._results is None:
             self._results = np.empty((self._starts[-1], self.dimensions), np.float32)
-        index = self._running.pop(update.job)
+        index = self._running.pop(output.input)
         self._results[self._starts[index] : self._starts[index + 1]] = result
-        self.pooled_lengths.append(len(update.job.prompt))
-        self.cached_tokens += update.cached_tokens
+        self.pooled_lengths.append(len(output.input.prompt))
+        self.cached_tokens += output.cached_tokens
 
     def result(self, index: int) -> Floats:
         """A vector, or one for each token."""

@@ -24,17 +24,17 @@ if TYPE_CHECKING:
 
 
 class ChoiceText:
-    """One job's tokens as the text that its request asked for. Equal tokens always give equal text."""
+    """One sequence's tokens as the text that its request asked for. Equal tokens always give equal text."""
 
     __slots__ = ("_detokenizer", "_hidden")
 
     def __init__(
-        self, tokenizer: Tokenizer, job: SequenceInput, params: SamplingParams, marker_ids: frozenset[int]
+        self, tokenizer: Tokenizer, seq_input: SequenceInput, params: SamplingParams, marker_ids: frozenset[int]
     ) -> None:
         self._detokenizer = Detokenizer(
-            tokenizer, job.prompt, skip_special_tokens=params.skip_special_tokens, never_skipped=marker_ids
+            tokenizer, seq_input.prompt, skip_special_tokens=params.skip_special_tokens, never_skipped=marker_ids
         )
-        self._hidden = frozenset() if params.include_stop_str_in_output else job.sampling.stop_token_ids
+        self._hidden = frozenset() if params.include_stop_str_in_output else seq_input.sampling.stop_token_ids
 
     def push(self, token: int) -> str:
         return "" if token in self._hidden else self._detokenizer.push(token)
@@ -46,34 +46,34 @@ class ChoiceText:
 class Choice:
     """One of a request's n sequences."""
 
-    __slots__ = ("_text", "finish_reason", "job", "logprobs", "stop_reason", "stops", "tokens")
+    __slots__ = ("_text", "finish_reason", "input", "logprobs", "stop_reason", "stops", "tokens")
 
     def __init__(
-        self, job: SequenceInput, params: SamplingParams, tokenizer: Tokenizer, marker_ids: frozenset[int]
+        self, seq_input: SequenceInput, params: SamplingParams, tokenizer: Tokenizer, marker_ids: frozenset[int]
     ) -> None:
-        self.job = job
+        self.input = seq_input
         self.tokens = array("i")
         self.logprobs = None if params.logprobs is None else LogprobTable()
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None
         self.stops = StopStrings(params.stop, include_match=params.include_stop_str_in_output) if params.stop else None
-        self._text = ChoiceText(tokenizer, job, params, marker_ids) if self.stops else None
+        self._text = ChoiceText(tokenizer, seq_input, params, marker_ids) if self.stops else None
 
-    def record(self, update: SequenceOutput, params: SamplingParams) -> str | None:
-        """Store the update's token. Returns why the choice must finish, if it must; the loop then publishes that.
+    def record(self, output: SequenceOutput, params: SamplingParams) -> str | None:
+        """Store the output's token. Returns why the choice must finish, if it must; the loop then publishes that.
 
-        Raises InputError if the job's constraint fails.
+        Raises InputError if the sequence's constraint fails.
         """
-        finish_reason, token = update.finish_reason, update.token
+        finish_reason, token = output.finish_reason, output.token
         if token is not None:
-            if (constraint := self.job.sampling.constraint) and constraint.accept(token):
+            if (constraint := self.input.sampling.constraint) and constraint.accept(token):
                 finish_reason = "stop"
-            if self.logprobs is not None and update.logprobs is not None:
-                self.logprobs.append(update.logprobs)
+            if self.logprobs is not None and output.logprobs is not None:
+                self.logprobs.append(output.logprobs)
             if finish_reason == "stop" and token in (params.stop_token_ids or ()):
                 self.stop_reason = token
             if self._text is not None and self.stops is not None:
-                self.stops.push(self._text.push(token), may_stop=len(self.tokens) >= self.job.sampling.min_tokens)
+                self.stops.push(self._text.push(token), may_stop=len(self.tokens) >= self.input.sampling.min_tokens)
                 if self.stops.match is not None:
                     finish_reason, self.stop_reason = "stop", self.stops.match
             self.tokens.append(token)
@@ -85,7 +85,7 @@ class RequestState:
         self,
         request_id: str,
         text: str | None,
-        jobs: Sequence[SequenceInput],
+        seq_inputs: Sequence[SequenceInput],
         params: SamplingParams,
         tokenizer: Tokenizer,
         claim: Claim,
@@ -94,14 +94,14 @@ class RequestState:
     ) -> None:
         self.request_id = request_id
         self.text = text
-        self.prompt = jobs[0].prompt
-        self.priority = jobs[0].priority
+        self.prompt = seq_inputs[0].prompt
+        self.priority = seq_inputs[0].priority
         self.params = params
         self.claim = claim
         self.marker_ids = marker_ids  # special tokens that stay in the text, for the chat parsers
-        self.choices = [Choice(job, params, tokenizer, marker_ids) for job in jobs]
-        self.open_choices = len(jobs)
-        self.prompt_logprobs = None if params.prompt_logprobs is None else LogprobTable()  # from the first job
+        self.choices = [Choice(seq_input, params, tokenizer, marker_ids) for seq_input in seq_inputs]
+        self.open_choices = len(seq_inputs)
+        self.prompt_logprobs = None if params.prompt_logprobs is None else LogprobTable()  # from the first sequence
         self.batch: PoolingBatch | None = None  # of a pooling request, whose choices each run one input after another
         self.cached_tokens = 0
         self.metrics = RequestMetrics(arrival_time)

@@ -1,4 +1,4 @@
-"""Requests on top of the core's jobs: start them, record each step, end them. For one thread at a time."""
+"""Requests on top of the core's sequences: start them, record each step, end them. For one thread at a time."""
 
 import dataclasses
 import itertools
@@ -19,13 +19,13 @@ class RequestTracker:
         self._owners: dict[SequenceInput, tuple[RequestState, Choice]] = {}
         self._held: list[RequestState] = []  # those that wait for room for their output, in order
         self._held_order: dict[RequestState, tuple[int, int]] = {}  # their priorities and arrivals
-        self._held_jobs = 0
+        self._held_seqs = 0
         self._arrivals = itertools.count()
 
     def add(self, request: RequestState) -> None:
         self._held_order[request] = (request.priority, next(self._arrivals))
         insort(self._held, request, key=self._held_order.__getitem__)
-        self._held_jobs += len(request.choices)
+        self._held_seqs += len(request.choices)
 
     def abort(self, request: RequestState, error: Exception | None = None) -> None:
         """End a request early. Its reader gets `error`, or else a last output whose finish reason is "abort"."""
@@ -36,8 +36,8 @@ class RequestTracker:
             self._forget_held(request)
         for choice in request.choices:
             if choice.finish_reason is None:
-                if choice.job in self._owners:
-                    self._core.abort(choice.job)
+                if choice.input in self._owners:
+                    self._core.abort(choice.input)
                 self._finish(request, choice, "abort")
 
     def start_held(self) -> None:
@@ -45,27 +45,27 @@ class RequestTracker:
         while self._held and self._held[0].claim.try_start():
             request = self._held[0]
             self._forget_held(request)
-            self._owners.update((choice.job, (request, choice)) for choice in request.choices)
+            self._owners.update((choice.input, (request, choice)) for choice in request.choices)
             for choice in request.choices:
-                self._core.add(choice.job)
+                self._core.add(choice.input)
 
     def has_work(self) -> bool:
         return self._core.has_work()
 
     def step(self) -> list[RequestState]:
-        """Run one step. Returns the requests that have news, one for each of their jobs that does."""
+        """Run one step. Returns the requests that have news, one for each of their sequences that does."""
         started = time.time()
-        updates = self._core.step()
+        outputs = self._core.step()
         now, news = time.time(), []
-        for update in updates:
-            if (owner := self._owners.get(update.job)) is not None and self._record(*owner, update, started, now):
+        for output in outputs:
+            if (owner := self._owners.get(output.input)) is not None and self._record(*owner, output, started, now):
                 news.append(owner[0])
         self.start_held()
         return news
 
     def stats(self) -> EngineStats:
         stats = self._core.stats()
-        return dataclasses.replace(stats, waiting=stats.waiting + self._held_jobs) if self._held_jobs else stats
+        return dataclasses.replace(stats, waiting=stats.waiting + self._held_seqs) if self._held_seqs else stats
 
     def close(self, reason: str) -> list[RequestState]:
         """Fail every open request, and return them. The core may be broken, so it is asked for nothing but to close."""
@@ -80,49 +80,49 @@ class RequestTracker:
         return requests
 
     def _record(
-        self, request: RequestState, choice: Choice, update: SequenceOutput, started: float, now: float
+        self, request: RequestState, choice: Choice, output: SequenceOutput, started: float, now: float
     ) -> bool:
         metrics = request.metrics
         if metrics.first_scheduled_time is None:
             metrics.first_scheduled_time = started
-        if update.error is not None:
-            self.abort(request, update.error)
+        if output.error is not None:
+            self.abort(request, output.error)
             return True
-        if request.batch is not None and update.states is not None:
+        if request.batch is not None and output.states is not None:
             try:
-                request.batch.record(update, update.states)
+                request.batch.record(output, output.states)
             except TonnageError as error:
                 self.abort(request, error.with_traceback(None))
                 return True
-            if (job := request.batch.next_job(request.priority)) is not None:
-                self._owners[job], choice.job = self._owners.pop(update.job), job
-                self._core.add(job)
+            if (seq_input := request.batch.next_input(request.priority)) is not None:
+                self._owners[seq_input], choice.input = self._owners.pop(output.input), seq_input
+                self._core.add(seq_input)
                 return False
         if choice is request.choices[0] and not choice.tokens:
-            request.cached_tokens = max(request.cached_tokens, update.cached_tokens)
+            request.cached_tokens = max(request.cached_tokens, output.cached_tokens)
             if request.prompt_logprobs is not None:
-                for row in update.prompt_logprobs:
+                for row in output.prompt_logprobs:
                     request.prompt_logprobs.append(row)
-        if update.token is not None:
+        if output.token is not None:
             metrics.last_token_time = now
             if metrics.first_token_time is None:
                 metrics.first_token_time = now
                 request.claim.prefilled()
         try:
-            finish_reason = choice.record(update, request.params)
+            finish_reason = choice.record(output, request.params)
         except InputError as error:
             self.abort(request, error.with_traceback(None))
             return True
         if finish_reason is not None:
-            if update.finish_reason is None:  # a stop string or the end of a grammar, which the core cannot see
-                self._core.abort(choice.job)
+            if output.finish_reason is None:  # a stop string or the end of a grammar, which the core cannot see
+                self._core.abort(choice.input)
             self._finish(request, choice, finish_reason)
-        return update.token is not None or finish_reason is not None
+        return output.token is not None or finish_reason is not None
 
     def _finish(self, request: RequestState, choice: Choice, reason: str) -> None:
         """The last finish reason is published after the times and leases are settled, since a reader may act on it."""
-        self._owners.pop(choice.job, None)
-        if constraint := choice.job.sampling.constraint:
+        self._owners.pop(choice.input, None)
+        if constraint := choice.input.sampling.constraint:
             constraint.close()
         request.open_choices -= 1
         if not request.open_choices:
@@ -134,4 +134,4 @@ class RequestTracker:
     def _forget_held(self, request: RequestState) -> None:
         del self._held[bisect_left(self._held, self._held_order[request], key=self._held_order.__getitem__)]
         del self._held_order[request]
-        self._held_jobs -= len(request.choices)
+        self._held_seqs -= len(request.choices)
