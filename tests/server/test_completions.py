@@ -7,7 +7,7 @@ import pytest
 from tests.support.fake_core import WORDS, FakeCore, fake_engine, says
 from tests.support.http_client import wait_until
 from tests.support.tiny_tokenizer import BOS, byte_level, tokens_of
-from tonnage.engine.loop.admission import OUTPUT_TOKEN_BYTES
+from tonnage.engine.frontend.admission import OUTPUT_TOKEN_BYTES
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "temperature": 0}

@@ -20,8 +20,8 @@ from tonnage.config.generation_config import GenerationConfig
 from tonnage.core.sequences import EngineStats, SequenceInput, SequenceOutput, TierUse, TokenLogprobs
 from tonnage.core.sizes import MIB
 from tonnage.engine.async_engine import AsyncLLMEngine
+from tonnage.engine.frontend.pooling_head import PoolingHead
 from tonnage.engine.inputs.served_model import ModelConfig, ServedModel
-from tonnage.engine.loop.pooling_head import PoolingHead
 from tonnage.spec.pooler import Dense, Pooler
 from tonnage.text.chat.template import ChatTemplate
 from tonnage.text.tokenizer.base import Tokenizer

@@ -20,13 +20,13 @@ from tonnage.core.errors import EngineDeadError
 from tonnage.core.process import ResidentBytes, resident_bytes
 from tonnage.core.sequences import EngineStats
 from tonnage.engine.base import EngineBase
+from tonnage.engine.frontend.engine_thread import EngineThread
+from tonnage.engine.frontend.output_processor import OutputProcessor
 from tonnage.engine.inputs.chat_renderer import ChatPrompt
 from tonnage.engine.inputs.lanes import SLOW_THREADS, Lanes, TooSlowError, is_small
 from tonnage.engine.inputs.processor import ProcessedInput, Submission
 from tonnage.engine.inputs.prompt_encoder import Side
 from tonnage.engine.inputs.served_model import ModelConfig, ServedModel
-from tonnage.engine.loop.engine_thread import EngineThread
-from tonnage.engine.loop.output_processor import OutputProcessor
 from tonnage.text.chat.messages import ChatInput
 from tonnage.text.reply_plan import ReplyPlan
 

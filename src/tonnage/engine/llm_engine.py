@@ -16,10 +16,10 @@ from tonnage.core.errors import EngineDeadError, InputError
 from tonnage.core.process import FORKED, deferred_signals
 from tonnage.core.sequences import EngineStats
 from tonnage.engine.base import EngineBase
+from tonnage.engine.frontend.output_processor import OutputProcessor
+from tonnage.engine.frontend.request_tracker import RequestTracker
 from tonnage.engine.inputs.processor import ProcessedInput, Submission
 from tonnage.engine.inputs.served_model import ServedModel
-from tonnage.engine.loop.output_processor import OutputProcessor
-from tonnage.engine.loop.request_tracker import RequestTracker
 
 
 class LLMEngine(EngineBase):

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from tonnage.core.errors import InputError
+from tonnage.engine.frontend.pooling_head import Floats
 from tonnage.engine.inputs.pooling_encoder import Excerpt, Pair
 from tonnage.engine.inputs.served_model import ModelConfig
-from tonnage.engine.loop.pooling_head import Floats
 from tonnage.spec.pooler import Similarity
 
 _SIMILARITIES: dict[Similarity, Callable[[Floats, Floats], Any]] = {

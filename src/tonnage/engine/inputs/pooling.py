@@ -9,12 +9,12 @@ from tonnage.core.api.pooling_params import PoolingParams
 from tonnage.core.api.sampling_params import RequestOutputKind, SamplingParams
 from tonnage.core.errors import InputError
 from tonnage.core.sequences import Adapter
+from tonnage.engine.frontend.pooling_batch import Input, PoolingBatch
+from tonnage.engine.frontend.pooling_head import PoolingHead
+from tonnage.engine.frontend.request_state import RequestState
 from tonnage.engine.inputs.pooling_encoder import PoolingEncoder, Tokenizing
 from tonnage.engine.inputs.processor import InputProcessor, ProcessedInput, Submission
 from tonnage.engine.inputs.served_model import ServedModel
-from tonnage.engine.loop.pooling_batch import Input, PoolingBatch
-from tonnage.engine.loop.pooling_head import PoolingHead
-from tonnage.engine.loop.request_state import RequestState
 
 _INPUT_BYTES = 256  # its tuple and its array, its place among the results, and its score and rank in a reply
 _TOKEN_BYTES = 5  # an array keeps some room to grow

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from tonnage.core.budget import Reserve
 from tonnage.core.errors import InputError
+from tonnage.engine.frontend.pooling_batch import Input
 from tonnage.engine.inputs.chat_renderer import ChatRenderer
 from tonnage.engine.inputs.prompt_encoder import PromptEncoder, Side, as_mapping
 from tonnage.engine.inputs.served_model import ServedModel
-from tonnage.engine.loop.pooling_batch import Input
 from tonnage.spec.pooler import Pooler
 from tonnage.text.chat.messages import ChatInput
 from tonnage.text.tokenizer.base import PairFraming

@@ -13,11 +13,11 @@ from tonnage.core.api.pooling_params import PoolingParams
 from tonnage.core.api.sampling_params import SamplingParams
 from tonnage.core.errors import InputError
 from tonnage.core.sequences import Adapter
+from tonnage.engine.frontend.admission import Admission
+from tonnage.engine.frontend.request_state import RequestState
 from tonnage.engine.inputs.chat_renderer import ChatRenderer
 from tonnage.engine.inputs.prompt_encoder import PromptEncoder, Side
 from tonnage.engine.inputs.served_model import ServedModel
-from tonnage.engine.loop.admission import Admission
-from tonnage.engine.loop.request_state import RequestState
 from tonnage.text.reply_plan import ReplyPlan
 
 

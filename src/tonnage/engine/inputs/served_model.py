@@ -16,7 +16,7 @@ from tonnage.text.chat.template import Chat
 from tonnage.text.tokenizer.base import Tokenizer
 
 if TYPE_CHECKING:
-    from tonnage.engine.loop.pooling_head import PoolingHead
+    from tonnage.engine.frontend.pooling_head import PoolingHead
     from tonnage.speech.vocabulary import Vocabulary
 
 _NEEDED_MODELS = {

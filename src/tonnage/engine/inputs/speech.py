@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from tonnage.core.api.sampling_params import RequestOutputKind, SamplingParams
 from tonnage.core.errors import InputError
 from tonnage.core.sequences import Adapter, Sampling
+from tonnage.engine.frontend.admission import OUTPUT_TOKEN_BYTES
+from tonnage.engine.frontend.request_state import RequestState
 from tonnage.engine.inputs.processor import InputProcessor, ProcessedInput, Submission
 from tonnage.engine.inputs.served_model import ServedModel
-from tonnage.engine.loop.admission import OUTPUT_TOKEN_BYTES
-from tonnage.engine.loop.request_state import RequestState
 from tonnage.speech.clips import Clip, ClipInput
 from tonnage.speech.vocabulary import Vocabulary
 

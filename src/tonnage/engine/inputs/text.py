@@ -9,12 +9,12 @@ from tonnage.core.api.prompts import as_prompt
 from tonnage.core.api.sampling_params import SamplingParams
 from tonnage.core.errors import InputError
 from tonnage.core.sequences import Adapter, Sampling, SequenceInput
+from tonnage.engine.frontend.request_state import RequestState
 from tonnage.engine.inputs.chat_renderer import ChatPrompt
 from tonnage.engine.inputs.processor import InputProcessor, ProcessedInput, Submission
 from tonnage.engine.inputs.prompt_encoder import EncodedPrompt
 from tonnage.engine.inputs.served_model import ServedModel
 from tonnage.engine.loop.grammars import Grammar, GrammarCompiler, GrammarConstraint
-from tonnage.engine.loop.request_state import RequestState
 from tonnage.text.grammar.lark import grammar_source, marks_of
 from tonnage.text.parsers.layout import ReplyLayout
 from tonnage.text.parsers.reasoning import thinking_after_prompt

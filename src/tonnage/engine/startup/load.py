@@ -64,7 +64,7 @@ def _prepare_text_model(args: EngineArgs, files: ModelFiles, options: Options) -
 
     generation, head = GenerationConfig({}, frozenset(), None), None
     if spec.pooler:
-        from tonnage.engine.loop.pooling_head import PoolingHead
+        from tonnage.engine.frontend.pooling_head import PoolingHead
 
         head = PoolingHead.load(files, spec, spec.pooler, options.dummy_weights)
         logger.info("Pooling: %s", spec.pooler.summary(spec.hidden_size))

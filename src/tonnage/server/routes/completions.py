@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tonnage.core.api.prompts import as_prompt
-from tonnage.engine.loop.admission import min_request_bytes
+from tonnage.engine.frontend.admission import min_request_bytes
 from tonnage.server.http.errors import StatusError
 from tonnage.server.http.streaming import WatchedResponse
 from tonnage.server.protocol.requests import (

@@ -13,9 +13,9 @@ from starlette.types import Receive, Scope, Send
 
 from tonnage.core.api.pooling_params import ACTIVATION_NAMES, PoolingParams, PoolingTask
 from tonnage.engine.async_engine import RequestHandle
+from tonnage.engine.frontend.pooling_batch import PoolingBatch
+from tonnage.engine.frontend.pooling_head import Floats
 from tonnage.engine.inputs.pooling import Inputs
-from tonnage.engine.loop.pooling_batch import PoolingBatch
-from tonnage.engine.loop.pooling_head import Floats
 from tonnage.engine.scoring import Scoring
 from tonnage.server.http.json_stream import Rows
 from tonnage.server.http.streaming import WatchedResponse, send_error, send_json

@@ -8,7 +8,7 @@ from bisect import bisect_left, insort
 
 from tonnage.core.errors import EngineDeadError, InputError, TonnageError
 from tonnage.core.sequences import Core, EngineStats, SequenceInput, SequenceOutput
-from tonnage.engine.loop.request_state import Choice, RequestState
+from tonnage.engine.frontend.request_state import Choice, RequestState
 
 logger = logging.getLogger("tonnage")
 

@@ -10,7 +10,7 @@ import numpy as np
 from tonnage.core.api.pooling_outputs import PoolingOutput, PoolingRequestOutput
 from tonnage.core.errors import TonnageError
 from tonnage.core.sequences import Pooling, SequenceInput, SequenceOutput
-from tonnage.engine.loop.pooling_head import Floats, PoolingHead
+from tonnage.engine.frontend.pooling_head import Floats, PoolingHead
 
 
 class Input(NamedTuple):

@@ -122,7 +122,7 @@ class Admission:
     def claim_batch(
         self, input_bytes: int, seq_tokens: Sequence[int], state_bytes: int, result_bytes: int, param: str
     ) -> Claim:
-        """For a pooling request. `sequence_tokens` are the lengths of the largest sequences that it may run at a time."""
+        """For a pooling request. `sequence_tokens` are the lengths of the longest inputs that may run at a time."""
         body_bytes = _REQUEST_BYTES + input_bytes + len(seq_tokens) * _SEQ_BYTES + sum(seq_tokens) * _CORE_TOKEN_BYTES
         self.reserve.require_possible(body_bytes, param)
         self.output.require_possible(state_bytes + result_bytes, param)

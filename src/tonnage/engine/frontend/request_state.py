@@ -14,13 +14,13 @@ from tonnage.core.api.logprobs import LogprobTable
 from tonnage.core.api.outputs import RequestMetrics
 from tonnage.core.api.sampling_params import SamplingParams
 from tonnage.core.sequences import SequenceInput, SequenceOutput
-from tonnage.engine.loop.admission import Claim
+from tonnage.engine.frontend.admission import Claim
 from tonnage.text.stop_strings import StopStrings
 from tonnage.text.tokenizer.base import Tokenizer
 from tonnage.text.tokenizer.detokenizer import Detokenizer
 
 if TYPE_CHECKING:
-    from tonnage.engine.loop.pooling_batch import PoolingBatch
+    from tonnage.engine.frontend.pooling_batch import PoolingBatch
 
 
 class ChoiceText:

@@ -3,7 +3,7 @@
 from tonnage.core.api.logprobs import Logprobs
 from tonnage.core.api.outputs import CompletionOutput, RequestOutput
 from tonnage.core.api.sampling_params import RequestOutputKind
-from tonnage.engine.loop.request_state import Choice, ChoiceText, RequestState
+from tonnage.engine.frontend.request_state import Choice, ChoiceText, RequestState
 from tonnage.text.tokenizer.base import Tokenizer
 
 # A reader that fell behind catches up in deltas of this size, so that each one is small and quick to make.

@@ -15,8 +15,8 @@ from tonnage.core.api.sampling_params import RequestOutputKind
 from tonnage.core.errors import EngineDeadError
 from tonnage.core.process import FORKED
 from tonnage.core.sequences import Core, EngineStats
-from tonnage.engine.loop.request_state import RequestState
-from tonnage.engine.loop.request_tracker import RequestTracker
+from tonnage.engine.frontend.request_state import RequestState
+from tonnage.engine.frontend.request_tracker import RequestTracker
 
 logger = logging.getLogger("tonnage")
 
