@@ -28,22 +28,20 @@ class Sequences:
         cache = rig.cache(shape, self.dtype, spans, ranges, self.slots, self.pages)
         self.pages = cache.pages
 
-        queries, angles = rig.normal(total, self.query_heads * shape.size), rig.normal(total, 16)
+        queries, cos_sin = rig.normal(total, self.query_heads * shape.size), rig.normal(total, 16)
         keys, values = rig.normal(2, total, shape.heads * shape.size)
         out = rig.normal(total, self.query_heads * (shape.latent or shape.size))
-        log_sums = rig.normal(total, self.query_heads)
+        lse = rig.normal(total, self.query_heads)
         if self.rope.frequencies:
-            rig.calls.angles(rig.tensor([total]), angles, rig.tensor(positions), rig.tensor(lengths), self.rope)
+            rig.calls.rope_cos_sin(rig.tensor([total]), cos_sin, rig.tensor(positions), rig.tensor(lengths), self.rope)
         else:
-            angles = None
-        rig.calls.rotate_and_store(queries, keys, None if shape.latent else values, angles, self.rope, cache)
+            cos_sin = None
+        rig.calls.rope_and_cache(queries, keys, None if shape.latent else values, cos_sin, self.rope, cache)
         for tier in range(tiers):
             slots = [slot if slot % tiers == tier else -1 for slot in self.slots]
             part = rig.cache(shape, self.dtype, spans, ranges, slots, self.pages)
-            rig.calls.attend(
-                out, log_sums, queries, part, **{"scale": 0.25, "window": None, **attention}, merge=tier > 0
-            )
-        return rig.run(out, log_sums)
+            rig.calls.attend(out, lse, queries, part, **{"scale": 0.25, "window": None, **attention}, merge=tier > 0)
+        return rig.run(out, lse)
 
 
 def prefill_then_decode(
@@ -112,13 +110,13 @@ def test_the_reference_is_textbook_attention(causal):
     rig = Rig("reference")
     q, k, v = rig.random.normal(size=(3, 50, 8)).astype(np.float32)
     cache = rig.cache(HeadShape(1, 8), "fp32", [(0, 50, 0)], [(0, 0, 2)], [1, 0])
-    out, log_sums, queries = rig.normal(50, 8), rig.normal(50, 1), rig.tensor(q)
-    rig.calls.rotate_and_store(queries, rig.tensor(k), rig.tensor(v), None, Rope(()), cache)
-    rig.calls.attend(out, log_sums, queries, cache, scale=0.3, window=None, causal=causal)
-    out, log_sums = rig.run(out, log_sums)
+    out, lse, queries = rig.normal(50, 8), rig.normal(50, 1), rig.tensor(q)
+    rig.calls.rope_and_cache(queries, rig.tensor(k), rig.tensor(v), None, Rope(()), cache)
+    rig.calls.attend(out, lse, queries, cache, scale=0.3, window=None, causal=causal)
+    out, lse = rig.run(out, lse)
     weights = np.tril(np.exp(q @ k.T * 0.3), 0 if causal else 50)
     np.testing.assert_allclose(out, weights @ v / weights.sum(1, keepdims=True), atol=1e-5)
-    np.testing.assert_allclose(log_sums[:, 0], np.log(weights.sum(1)), atol=1e-5)
+    np.testing.assert_allclose(lse[:, 0], np.log(weights.sum(1)), atol=1e-5)
 
 
 def test_a_reused_page_does_not_leak_infinities(build):
@@ -135,7 +133,7 @@ def test_the_cache_keeps_a_nan(build, dtype):
     cache = rig.cache(GROUPED, dtype, [(0, 2, 0)], [(0, 0, 1)], [0], None)
     keys, out, queries = np.ones((2, 80)), rig.normal(2, 80), rig.normal(2, 80)
     keys[0, 3] = np.nan
-    rig.calls.rotate_and_store(queries, rig.tensor(keys), rig.normal(2, 80), None, Rope(()), cache)
+    rig.calls.rope_and_cache(queries, rig.tensor(keys), rig.normal(2, 80), None, Rope(()), cache)
     rig.calls.attend(out, rig.normal(2, 2), queries, cache, scale=0.25, window=None)
     assert np.isnan(rig.run(out)[0][1, :40]).all()
 
@@ -148,7 +146,7 @@ def test_linear_attention_carries_its_state_between_steps(build):
         for spans in ([(0, 9, 0), (9, 1, 0)], [(0, 1, 9), (1, 4, 1)]):
             state = PagedState(pages, 1, head_bytes, rig.tensor([2]), rig.tensor(spans), rig.tensor([[5, 0], [2, 3]]))
             results.append(rig.normal(10, 3 * 40))
-            rig.calls.recur(results[-1], rig.normal(10, 9 * 40), state, (0.5, 0.9, 0.999))
+            rig.calls.linear_attention(results[-1], rig.normal(10, 9 * 40), state, (0.5, 0.9, 0.999))
         return rig.run(*results)
 
     for actual, expected in zip(*both(build, scenario), strict=True):

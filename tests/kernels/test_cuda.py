@@ -41,7 +41,7 @@ SHORT_STEPS = ([67, 1], [1])  # both launches, with the keys whole; then keys th
         (linear.test_experts_run_as_grouped_products, (ACT_ORDER_4, 1, Routing(4, "sigmoid", True, 2.5, 4, 2, 2))),
         (linear.test_a_stack_without_routes_multiplies_each_head_by_its_own_member, ()),
         *((linear.test_embedding_rows_are_read_back_exactly, (form,)) for form in linear.FORMATS),
-        (linear.test_blend_normalizes_each_head, (3.5,)),
+        (linear.test_norm_add_normalizes_each_head, (3.5,)),
         (linear.test_a_norm_with_a_bias_centers_rows_that_lie_far_from_zero, (3.5,)),
         (linear.test_a_product_refuses_a_norm_with_a_bias, ()),
         (linear.test_norm_selection_gate_and_activation_are_fused, ("fp32", {"activation": "gelu"}, False)),
@@ -125,7 +125,7 @@ def test_keys_round_to_fp8_as_torch_rounds_them(dtype, stored):
     rig = Rig("triton")
     cache = rig.cache(HeadShape(1, 512), dtype, [(0, 1, 0)], [(0, 0, 1)], [0])
     rows = [rig.tensor(values[None].numpy()) for _ in range(3)]
-    rig.calls.rotate_and_store(*rows, rig.tensor([[1.0, 0.0]]), Rope((0,)), cache)
+    rig.calls.rope_and_cache(*rows, rig.tensor([[1.0, 0.0]]), Rope((0,)), cache)
     written = torch.from_numpy(rig.run(cache.pages)[0][0, :512]).view(stored)
     assert torch.equal(written.float(), values.clamp(-codes[-1], codes[-1]).to(stored).float())
 

@@ -71,13 +71,13 @@ def test_a_capture_always_ends_and_hides_only_a_lack_of_memory(gpu):
 
 
 def test_a_lane_copies_both_ways(gpu):
-    lane, buffer, (source, target) = gpu[0].lane(), gpu[0].allocate(4), gpu[0].allocate_pinned(8).reshape(2, 4)
+    stream, buffer, (source, target) = gpu[0].copy_stream(), gpu[0].allocate(4), gpu[0].allocate_pinned(8).reshape(2, 4)
     source[:] = 7
-    lane.follow_kernels()
-    lane.upload(buffer, source)
-    lane.download(target, buffer)
-    lane.lead_kernels()
-    lane.wait()
+    stream.wait_for_compute()
+    stream.upload(buffer, source)
+    stream.download(target, buffer)
+    stream.make_compute_wait()
+    stream.wait()
     gpu[0].mark()()
     gpu[0].close()
     assert target.tolist() == [7] * 4

@@ -109,40 +109,40 @@ def test_experts_run_as_grouped_products(build, form, count, routing):
         routes = Routes(rig.normal(41, top_k), rig.tensor([0] * 41 * top_k), rig.tensor([0] * 21))
         bias = rig.tensor(rig.random.uniform(0, 0.2, 20)) if routing.score == "sigmoid" else None
         inner, parts, out = rig.normal(41, top_k, 40), rig.normal(41, top_k, 72), rig.normal(41, 72)
-        rig.calls.route(rows, routes, rig.normal(41, 20), bias, routing)
+        rig.calls.moe_route(rows, routes, rig.normal(41, 20), bias, routing)
         gate_up = weight(rig, form, 80, 72, gated=True, count=20)
         rig.calls.linear(rows, inner, out, gate_up, routes=routes, norm=rig.norm(72), activation="silu")
         rig.calls.linear(rows, parts, inner, weight(rig, form, 72, 40, count=20, bias=True), routes=routes)
-        rig.calls.mix(rows, out, parts, routes, "add")
+        rig.calls.moe_combine(rows, out, parts, routes, "add")
         return rig.run(out)[0]
 
     assert relative_error(*both(build, scenario)) < 2 * tolerance(build, form)
 
 
-def listing(rig, slots, members):
+def listing(rig, slots, experts):
     """Routes as the host writes them. A row with a negative slot is not listed, and the order ends in rubbish."""
     order = sorted((row for row, slot in enumerate(slots) if slot >= 0), key=slots.__getitem__)
-    starts = [sum(0 <= slot < member for slot in slots) for member in range(members + 1)]
+    starts = [sum(0 <= slot < expert for slot in slots) for expert in range(experts + 1)]
     return Routes(None, rig.tensor(order + [1 << 30] * (len(slots) - len(order))), rig.tensor(starts))
 
 
 @pytest.mark.parametrize(("form", "inputs", "rank"), [("fp32", 72, 8), ("bf16", 1100, 192)])
 @pytest.mark.parametrize(
-    ("members", "slots"),
+    ("experts", "slots"),
     [(1, [0, -1, 0]), (1, [-1, -1]), (3, [-1]), (3, [2]), (4, [3, -1, 1, 1, -1, 1] * 12)],
-    ids=["one member", "one unused member", "no row", "one row", "many rows"],
+    ids=["one expert", "one unused expert", "no row", "one row", "many rows"],
 )
-def test_an_adapter_changes_only_the_listed_rows(build, form, inputs, rank, members, slots):
+def test_an_adapter_changes_only_the_listed_rows(build, form, inputs, rank, experts, slots):
     count = len(slots)
 
     def scenario(rig):
-        rows, routes = rig.tensor([count]), listing(rig, [*slots, -1], members)
+        rows, routes = rig.tensor([count]), listing(rig, [*slots, -1], experts)
         x, thin, out = (
             rig.normal(count + 1, inputs + 9),
             rig.normal(count + 1, 1, rank + 5),
             rig.normal(count + 1, 1, 150),
         )
-        down, up = (weight(rig, form, *shape, count=members) for shape in ((rank, inputs), (70, rank)))
+        down, up = (weight(rig, form, *shape, count=experts) for shape in ((rank, inputs), (70, rank)))
         rig.calls.linear(rows, thin[..., 5:], x[:, 3:-6], down, routes=routes, norm=rig.norm(inputs))
         rig.calls.linear(rows, out[..., 3:73], thin[..., 5:], up, routes=routes, update="add")
         rig.calls.linear(rows, out[..., 75:145], thin[:, 0, 5:], up, routes=routes, activation="silu", update="add")
@@ -170,16 +170,16 @@ def test_a_product_reads_the_rows_that_other_routes_left_alone(build):
 @pytest.mark.parametrize("dtype", ["bf16", "fp32"])
 def test_a_member_is_overwritten_in_place(build, dtype):
     rig = Rig(build)
-    stack, values = weight(rig, dtype, 9, 33, count=3), rig.random.integers(-9, 9, (9, 33)).astype(np.float32)
+    grouped, values = weight(rig, dtype, 9, 33, count=3), rig.random.integers(-9, 9, (9, 33)).astype(np.float32)
     values[4:] = 0
     before, after = rig.normal(2, 33, 3, 9)
-    rig.calls.linear(rig.tensor([33]), before, rig.tensor(np.eye(33)), stack)
+    rig.calls.linear(rig.tensor([33]), before, rig.tensor(np.eye(33)), grouped)
     (expected,) = rig.run(before)
     expected[:, 1] = values.T
     rig.backend.pack(
-        replace(stack, spec=stack.spec.member(1), data=stack.data[1:2]), 0, as_bytes(values, "fp32"), "fp32"
+        replace(grouped, spec=grouped.spec.expert(1), data=grouped.data[1:2]), 0, as_bytes(values, "fp32"), "fp32"
     )
-    rig.calls.linear(rig.tensor([33]), after, rig.tensor(np.eye(33)), stack)
+    rig.calls.linear(rig.tensor([33]), after, rig.tensor(np.eye(33)), grouped)
     np.testing.assert_array_equal(rig.run(after)[0], expected)
 
 
@@ -257,11 +257,11 @@ def test_quantizing_loses_little_and_keeps_zeros(build, quantized, most):
 
 
 @pytest.mark.parametrize("keep", [0, 3.5])
-def test_blend_normalizes_each_head(build, keep):
+def test_norm_add_normalizes_each_head(build, keep):
     def scenario(rig):
         out, heads = rig.normal(4, 50), rig.normal(4, 3, 21)
-        rig.calls.blend(rig.tensor([3]), out, rig.normal(4, 50), scale=0.5, keep=keep)
-        rig.calls.blend(rig.tensor([3]), heads, heads, norm=rig.norm(21), keep=keep)
+        rig.calls.norm_add(rig.tensor([3]), out, rig.normal(4, 50), scale=0.5, keep=keep)
+        rig.calls.norm_add(rig.tensor([3]), heads, heads, norm=rig.norm(21), keep=keep)
         return rig.run(out, heads)
 
     for actual, expected in zip(*both(build, scenario), strict=True):
@@ -272,8 +272,8 @@ def test_blend_normalizes_each_head(build, keep):
 def test_a_norm_with_a_bias_centers_rows_that_lie_far_from_zero(build, keep):
     def scenario(rig):
         out, heads, x = rig.normal(4, 50), rig.normal(4, 3, 21), rig.tensor(rig.random.normal(100, 1, (4, 50)))
-        rig.calls.blend(rig.tensor([3]), out, x, norm=rig.norm(50, centered=True), scale=0.5, keep=keep)
-        rig.calls.blend(rig.tensor([3]), heads, heads, norm=rig.norm(21, centered=True), keep=keep)
+        rig.calls.norm_add(rig.tensor([3]), out, x, norm=rig.norm(50, centered=True), scale=0.5, keep=keep)
+        rig.calls.norm_add(rig.tensor([3]), heads, heads, norm=rig.norm(21, centered=True), keep=keep)
         return rig.run(out, heads)
 
     for actual, expected in zip(*both(build, scenario), strict=True):
@@ -292,8 +292,8 @@ def test_a_product_refuses_a_norm_with_a_bias(build):
 def test_a_gate_may_write_over_its_first_half(build, activation):
     def scenario(rig):
         rows, x, apart, out = rig.tensor([3]), rig.normal(4, 86), rig.normal(4, 43), rig.normal(4, 20)
-        rig.calls.gate(rows, apart, x, activation)
-        rig.calls.gate(rows, x[:, :43], x, activation)
+        rig.calls.act_and_mul(rows, apart, x, activation)
+        rig.calls.act_and_mul(rows, x[:, :43], x, activation)
         rig.calls.linear(rows, out, x[:, :43], weight(rig, "fp32", 20, 43))
         return rig.run(apart, x, out)
 
@@ -304,7 +304,7 @@ def test_a_gate_may_write_over_its_first_half(build, activation):
 def test_gelu_is_exact_to_a_millionth(build):
     rig, x = Rig(build), np.array([*np.linspace(-9, 9, 1801), -1e30, -1e4, 1e4, 1e30], np.float32)
     out = rig.normal(1, len(x))
-    rig.calls.gate(rig.tensor([1]), out, rig.tensor([[*x, *np.ones_like(x)]]), "gelu")
+    rig.calls.act_and_mul(rig.tensor([1]), out, rig.tensor([[*x, *np.ones_like(x)]]), "gelu")
     np.testing.assert_allclose(rig.run(out)[0][0], torch.nn.functional.gelu(torch.tensor(x).double()), 0, 1e-6)
 
 
@@ -312,7 +312,7 @@ def test_rows_are_read_as_they_were_when_the_read_started(build):
     for rig in (Rig(build), Rig("reference")):
         x = rig.tensor(np.arange(12.0).reshape(3, 4))
         read = rig.backend.read(x[1:, :3])
-        rig.calls.blend(rig.tensor([3]), x, x, scale=2)
+        rig.calls.norm_add(rig.tensor([3]), x, x, scale=2)
         assert rig.run(x)[0][1, 0] == 8 and read().tolist() == [[4, 5, 6], [8, 9, 10]]
 
 

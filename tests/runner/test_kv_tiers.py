@@ -75,24 +75,24 @@ class Merge:
 
 
 def attend(cache, tables):
-    pauses = [
+    hooks = [
         SimpleNamespace(group=group, layer_in_group=layer, merge=Merge(cache.tiers.staged))
         for layer in range(11)
         for group in range(2)
         if layer in GROUPS[group].layers
     ]
     try:
-        cache.tiers.begin(list(map(spilled_pages, tables)), pauses)
-        for pause in pauses:
-            cache.tiers.attend(pause)
+        cache.tiers.begin(list(map(spilled_pages, tables)), hooks)
+        for hook in hooks:
+            cache.tiers.attend(hook)
     finally:
         cache.tiers.end()
-    for pause in pauses:
-        table, size = tables[pause.group], GROUPS[pause.group].layer_bytes
+    for hook in hooks:
+        table, size = tables[hook.group], GROUPS[hook.group].layer_bytes
         spilled = {number: page for number, page in enumerate(table.pages, table.first) if page.tier != DEVICE}
-        assert sorted(number for number, _ in pause.merge.seen) == list(spilled)
-        for number, seen in pause.merge.seen:
-            assert np.array_equal(seen[:size], cache.contents[spilled[number]].reshape(-1, size)[pause.layer_in_group])
+        assert sorted(number for number, _ in hook.merge.seen) == list(spilled)
+        for number, seen in hook.merge.seen:
+            assert np.array_equal(seen[:size], cache.contents[spilled[number]].reshape(-1, size)[hook.layer_in_group])
 
 
 def test_neighbouring_slots_are_one_run():

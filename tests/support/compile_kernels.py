@@ -100,7 +100,7 @@ def kernels_of(model, chip):
     gpus, collector = (Gpu(chip.name, 80 << 30, 80 << 30, divmod(chip.architecture, 10)),), Collector(chip)
     spec = as_run_on(planning.spec_of(config, options), gpus, options)
     plan = make_plan(spec, replace(planning.machine(), gpus=gpus), options)
-    with mock.patch.object(device, "open_device", lambda: collector), mock.patch.object(Loader, "_load_member"):
+    with mock.patch.object(device, "open_device", lambda: collector), mock.patch.object(Loader, "_load_expert"):
         Runner(RandomWeights(), spec, plan.stages[0], options, lambda _: None).close()
     return collector.kernels
 
@@ -117,18 +117,20 @@ def encoder_and_adapter_kernels(chip):
         spec = Matrix((Part("m", outputs),), inputs, count=count)
         return PackedMatrix(spec, "fp16", torch.empty(count, packed_bytes(spec, "fp16"), dtype=torch.uint8), None, None)
 
-    count, x, wide, thin = ints(1), torch.empty(rows, width), torch.empty(rows, 2 * width), torch.empty(rows, 1, 16)
+    count, x, gate_up, thin = ints(1), torch.empty(rows, width), torch.empty(rows, 2 * width), torch.empty(rows, 1, 16)
     calls.embed(count, x, ints(rows), floats(rows, width), "add")
-    calls.blend(count, x, x, norm=NormWeight(x[0], 1e-12, x[1]))
-    calls.gate(count, wide[:, :width], wide, "gelu")
+    calls.norm_add(count, x, x, norm=NormWeight(x[0], 1e-12, x[1]))
+    calls.act_and_mul(count, gate_up[:, :width], gate_up, "gelu")
     for shape, dtype in ((HeadShape(12, 64), "fp16"), (HeadShape(24, 32), "bf16"), (HeadShape(12, 64), "fp32")):
         pages = torch.empty(2, layer_page_bytes(shape, dtype), dtype=torch.uint8)
         cache = PagedCache(pages, dtype, shape, count, ints(64, 3), ints(64, 3), ints(64))
-        calls.rotate_and_store(x, x, x, None, Rope(()), cache)
-        calls.attend(x, wide, x, cache, scale=0.125, window=None, causal=False)
+        calls.rope_and_cache(x, x, x, None, Rope(()), cache)
+        calls.attend(x, gate_up, x, cache, scale=0.125, window=None, causal=False)
     for slots in (1, 4):
         routes = Routes(None, ints(rows), ints(slots + 1))
-        calls.linear(count, thin, wide, floats(16, 2 * width, slots), routes=routes, norm=NormWeight(wide[0], 1e-6))
+        calls.linear(
+            count, thin, gate_up, floats(16, 2 * width, slots), routes=routes, norm=NormWeight(gate_up[0], 1e-6)
+        )
         calls.linear(count, x[:, None], thin, floats(width, 16, slots), routes=routes, update="add")
     calls.prepare([])
     return collector.kernels

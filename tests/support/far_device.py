@@ -6,7 +6,7 @@ from tonnage.kernels.host_memory import HostCopies, allocate_host
 from tonnage.kernels.interface import StagedBuffer
 
 
-class LateLane:
+class LateCopyStream:
     """Its copies are made as late as a GPU might make them, and it refuses one that could overtake the kernels."""
 
     def __init__(self):
@@ -18,10 +18,10 @@ class LateLane:
 
     download = upload
 
-    def follow_kernels(self):
+    def wait_for_compute(self):
         self._follows = True
 
-    def lead_kernels(self):
+    def make_compute_wait(self):
         self.wait()
         self._follows = False
 
@@ -32,14 +32,14 @@ class LateLane:
 
 
 class FarDevice(HostCopies):
-    def lane(self):
-        return LateLane()
+    def copy_stream(self):
+        return LateCopyStream()
 
-    def mirror(self, size_bytes):
+    def allocate_staged(self, size_bytes):
         return StagedBuffer(allocate_host(size_bytes), np.zeros(size_bytes, np.uint8))
 
-    def send(self, mirror, start, stop):
-        mirror.device[start:stop] = mirror.host[start:stop]
+    def send(self, staged, start, stop):
+        staged.device[start:stop] = staged.host[start:stop]
 
     def view(self, buffer, dtype):
         return buffer.view(dtype)

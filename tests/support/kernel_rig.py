@@ -76,19 +76,19 @@ class Rig:
 
     def matrix(self, spec, dtype="bf16"):
         """Random weights, packed in two uneven pieces."""
-        stack = self.blank_matrix(spec, dtype)
+        grouped = self.blank_matrix(spec, dtype)
         for index in range(spec.count):
-            order = None if stack.order is None else stack.order[index : index + 1]
-            member = PackedMatrix(spec.member(index), dtype, stack.data[index : index + 1], None, order)
+            order = None if grouped.order is None else grouped.order[index : index + 1]
+            expert = PackedMatrix(spec.expert(index), dtype, grouped.data[index : index + 1], None, order)
             for rows in (range(spec.outputs // 3), range(spec.outputs // 3, spec.outputs)):
                 if spec.quantized:
-                    self._pack_codes(member, rows)
+                    self._pack_codes(expert, rows)
                 else:
                     values = self.random.normal(0, spec.inputs**-0.5, (len(rows), spec.inputs))
-                    self.backend.pack(member, rows.start, as_bytes(values, dtype), dtype)
+                    self.backend.pack(expert, rows.start, as_bytes(values, dtype), dtype)
             if order is not None:
-                self.backend.sort_columns(member)
-        return stack
+                self.backend.sort_columns(expert)
+        return grouped
 
     def cache(self, shape, dtype, spans, ranges, slots, pages=None):
         if pages is None:

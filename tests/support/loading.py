@@ -29,13 +29,13 @@ def loaded(folder, build="reference", share=(0, 1), buffer_bytes=1 << 20):
     return {m: torch.stack([_rows(rig, p, i) for i in range(m.count)]) for m, p in matrices.items() if m.quantized}
 
 
-def _rows(rig, stack, index):
-    spec, order = stack.spec.member(index), None if stack.order is None else stack.order[index : index + 1]
-    member, out = (
-        PackedMatrix(spec, stack.dtype, stack.data[index : index + 1], None, order),
+def _rows(rig, grouped, index):
+    spec, order = grouped.spec.expert(index), None if grouped.order is None else grouped.order[index : index + 1]
+    expert, out = (
+        PackedMatrix(spec, grouped.dtype, grouped.data[index : index + 1], None, order),
         rig.normal(spec.rows, spec.columns),
     )
-    rig.calls.embed(rig.tensor([spec.rows]), out, rig.tensor(spec.parts[0].start + np.arange(spec.rows)), member)
+    rig.calls.embed(rig.tensor([spec.rows]), out, rig.tensor(spec.parts[0].start + np.arange(spec.rows)), expert)
     return torch.from_numpy(rig.run(out)[0])
 
 
@@ -44,7 +44,7 @@ def assert_equal(matrices, floats):
     assert any(matrix.quantized for matrix in matrices)
     for matrix, values in matrices.items():
         for index in range(matrix.count):
-            parts = matrix.member(index).parts
+            parts = matrix.expert(index).parts
             rows = torch.cat([floats[f"{part.module}.weight"][part.start : part.start + part.rows] for part in parts])
             expected = rows[:, matrix.first_column : matrix.first_column + matrix.columns]
             assert torch.equal(values[index], expected.T if matrix.transposed else expected), parts

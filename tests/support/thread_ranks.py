@@ -17,7 +17,7 @@ class _Links:
         self._rank, self._mailboxes = rank, mailboxes
         self._stage = range(rank - rank % tensor, rank - rank % tensor + tensor)
 
-    def add_up(self, x):
+    def all_reduce(self, x):
         for rank in self._stage:
             self.send(x, rank)
         torch.as_tensor(x)[:] = sum(self._take(x, rank) for rank in self._stage)

@@ -30,7 +30,7 @@ def triton_backend():
 
 
 class SizedCalls:
-    """A recording whose calls may differ in size. It reads from their tables what a runner would tell the back end."""
+    """A program whose calls may differ in size. It reads from their tables what a runner would tell the back end."""
 
     def __init__(self, backend):
         self._backend, self._calls, self._sizes = backend, backend.record(), []

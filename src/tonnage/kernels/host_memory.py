@@ -41,7 +41,7 @@ class HostCopyStream:
 
     def wait(self) -> None: ...
 
-    follow_kernels = lead_kernels = wait
+    wait_for_compute = make_compute_wait = wait
 
 
 class HostCopies:
@@ -57,7 +57,7 @@ class HostCopies:
         rows = np.asarray(tensor).copy()
         return lambda: rows
 
-    def lane(self) -> CopyStream:
+    def copy_stream(self) -> CopyStream:
         return HostCopyStream()
 
     def copy_pages(self, pool: Tensor, slots: Tensor, staged: Tensor, *, inward: bool) -> None:

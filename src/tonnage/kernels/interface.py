@@ -39,27 +39,27 @@ class StagedBuffer:
 
 @dataclass(frozen=True)
 class PackedMatrix:
-    """One piece of a matrix, or a stack of them."""
+    """A weight matrix in a back end's layout. A grouped one holds an expert for each MoE expert, head or LoRA slot."""
 
     spec: Matrix
     dtype: FloatType  # unless it is quantized
-    data: Tensor  # [member, bytes]
-    bias: Tensor | None  # [member, output], fp32
-    order: Tensor | None  # [member, input], int32: packed column i is the checkpoint's column order[i]
+    data: Tensor  # [expert, bytes]
+    bias: Tensor | None  # [expert, output], fp32
+    order: Tensor | None  # [expert, input], int32: packed column i is the checkpoint's column order[i]
 
 
 AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of eight adjacent rows lies
 
 
 class AwqCodes(NamedTuple):
-    """4-bit codes as AWQ saves them. A back end turns them as it packs, which takes NumPy several times as long."""
+    """4-bit codes as AWQ saves them. A back end transposes them as it packs, several times as fast as NumPy."""
 
     octets: NDArray[np.uint32]  # [column, eight rows], for whole words' worth of columns
     skipped: int  # rows at the start of the first octet that are not wanted
     rows: int
 
 
-# [row, word], with any strides, where a word holds the codes of adjacent columns, first lowest; or the same, unturned.
+# [row, word], with any strides, where a word holds the codes of adjacent columns, first lowest; or as AWQ has it.
 Codes = NDArray[np.uint32] | AwqCodes
 
 
@@ -73,7 +73,7 @@ class NormWeight(NamedTuple):
 
 def require_rms(norm: NormWeight | None) -> None:
     if norm and norm.bias is not None:
-        raise ValueError("a product takes only an RMS norm; a norm with a bias goes in a `blend` before it")
+        raise ValueError("a GEMM takes only an RMS norm; a norm with a bias goes in a `norm_add` before it")
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class PagedState:
 class Routes(NamedTuple):
     """Where each row goes. Choice j of row i has the number i * top_k + j.
 
-    `route` lists every choice. The host may list fewer: those in order[:starts[-1]]. The rest is not read.
+    `moe_route` lists every choice. The host may list fewer: those in order[:starts[-1]]. The rest is not read.
     """
 
     weights: Tensor  # [row, choice], fp32; `linear` does not read them
@@ -138,7 +138,6 @@ class StepSize(NamedTuple):
     rows: int
     sequences: int = 0  # this and the rest are 0 for the head, which reads no page
     longest_span: int = 0  # the most rows of one sequence
-    most_pages: int = 0  # in one sequence's table, in any tier
 
 
 class Program(Protocol):
@@ -150,10 +149,10 @@ class Program(Protocol):
     def run(self, first: int, last: int) -> None:
         """Run the calls between two positions."""
 
-    def prepare(self, pauses: Sequence[int], *, decodes: bool = False) -> None:
+    def prepare(self, hooks: Sequence[int], *, decodes: bool = False) -> None:
         """Compile the runs between these positions before a request needs them; if it `decodes`, capture them too.
 
-        It may run them, exchanges included, so it comes while the descriptor is still blank.
+        It may run them, exchanges included, so it comes while the batch metadata is still blank.
         """
 
     def embed(self, rows: Tensor, out: Tensor, tokens: Tensor, table: PackedMatrix, update: Update = "set") -> None:
@@ -183,44 +182,50 @@ class Program(Protocol):
         """Update `out` with y = activation(W norm(x[select]) + b), or with cap * tanh(y / cap).
 
         If the matrix is gated, only the first half of y is activated, and is then multiplied by the second.
-        If `out` is [row, choice, output], W is a stack: the member is the one that `routes` gives for that choice, or,
-        without routes, the one of that index. x then has either a vector for each choice, or one for each row.
+        If `out` is [row, choice, output], this is a grouped GEMM: the expert is the one that `routes` gives for that
+        choice, or, without routes, the one of that index. x then has a vector for each choice, or one for each row.
         A choice that `routes` does not list is skipped, and its part of `out` stays as it is. The norm has no bias.
         """
 
-    def blend(
+    def norm_add(
         self, rows: Tensor, out: Tensor, x: Tensor, *, norm: NormWeight | None = None, scale: float = 1, keep: float = 0
     ) -> None:
         """out = keep * out + scale * norm(x), along each row, or each head of [row, head, value]. x may be out."""
 
-    def gate(self, rows: Tensor, out: Tensor, x: Tensor, activation: Activation) -> None:
+    def act_and_mul(self, rows: Tensor, out: Tensor, x: Tensor, activation: Activation) -> None:
         """out = activation(the first half of x's row) * its second half. `out` may be that first half."""
 
-    def route(self, rows: Tensor, routes: Routes, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
+    def moe_route(self, rows: Tensor, routes: Routes, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
         """Choose each row's experts. Of equal scores, the lower index wins."""
 
-    def mix(self, rows: Tensor, out: Tensor, parts: Tensor, routes: Routes, update: Update) -> None:
-        """Update out[i] with the sum over j of routes.weights[i, j] * parts[i, j]."""
+    def moe_combine(self, rows: Tensor, out: Tensor, expert_out: Tensor, routes: Routes, update: Update) -> None:
+        """Update out[i] with the sum over j of routes.weights[i, j] * expert_out[i, j]."""
 
-    def angles(self, rows: Tensor, out: Tensor, positions: Tensor, lengths: Tensor, rope: Rope) -> None:
+    def rope_cos_sin(self, rows: Tensor, out: Tensor, positions: Tensor, lengths: Tensor, rope: Rope) -> None:
         """out[i] = the cosines, then the sines, of each pair's angle at positions[i] of a sequence of lengths[i]"""
 
-    def rotate_and_store(
-        self, queries: Tensor, keys: Tensor, values: Tensor | None, angles: Tensor | None, rope: Rope, cache: PagedCache
+    def rope_and_cache(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor | None,
+        cos_sin: Tensor | None,
+        rope: Rope,
+        cache: PagedCache,
     ) -> None:
         """Rotate the queries and keys in place, and write the keys and values to their pages.
 
-        With a latent cache there are no values, and the part of a head that turns comes after the latent.
-        If `rope` has no frequencies, nothing turns, and `angles` is ignored: it may be None.
+        With a latent cache there are no values, and the rotated part of a head comes after the latent.
+        If `rope` has no frequencies, nothing is rotated, and `cos_sin` is ignored: it may be None.
         """
 
-    def recur(self, out: Tensor, qkv: Tensor, state: PagedState, decays: Sequence[float]) -> None:
+    def linear_attention(self, out: Tensor, qkv: Tensor, state: PagedState, decays: Sequence[float]) -> None:
         """Linear attention, row after row: S = decay * S + k^T v; out = q S. At position 0, S starts from zero."""
 
     def attend(
         self,
         out: Tensor,
-        log_sums: Tensor,
+        lse: Tensor,
         queries: Tensor,
         cache: PagedCache,
         *,
@@ -233,13 +238,13 @@ class Program(Protocol):
         """Attention over the listed pages, and the log-sum-exp of each head's scores.
 
         A row sees the keys up to its own position; if not `causal`, up to its span's last, and there is no window.
-        A row that sees no key gets zeros and minus infinity. With `merge`, `out` and `log_sums` hold the attention over
+        A row that sees no key gets zeros and minus infinity. With `merge`, `out` and `lse` hold the attention over
         other pages, and end up holding the attention over both.
         """
 
 
 class CopyStream(Protocol):
-    """Copies between the device and pinned memory. They run in order, beside the kernels and the other lanes.
+    """Copies between the device and pinned memory. They run in order, beside the kernels and the other streams.
 
     Any one thread may start copies and wait for them. Only the kernels' thread puts them in order with those.
     """
@@ -248,10 +253,10 @@ class CopyStream(Protocol):
 
     def download(self, target: HostBytes, source: Tensor) -> None: ...
 
-    def follow_kernels(self) -> None:
+    def wait_for_compute(self) -> None:
         """Later copies wait for the kernels that have been started."""
 
-    def lead_kernels(self) -> None:
+    def make_compute_wait(self) -> None:
         """Later kernels wait for the copies that have been started."""
 
     def wait(self) -> None:
@@ -268,18 +273,18 @@ class Backend(Protocol):
         """Around code that fills a new buffer from start to end. On a CPU, its pages become resident ahead of that."""
 
     def allocate_pinned(self, size_bytes: int) -> HostBytes:
-        """Host memory that a lane can copy, aligned for direct I/O."""
+        """Host memory that a copy stream can copy, aligned for direct I/O."""
 
-    def mirror(self, size_bytes: int) -> StagedBuffer:
+    def allocate_staged(self, size_bytes: int) -> StagedBuffer:
         """Its host side is pinned."""
 
-    def send(self, mirror: StagedBuffer, start: int, stop: int) -> None:
+    def send(self, staged: StagedBuffer, start: int, stop: int) -> None:
         """Make these bytes of the device side equal the host side. The host side is free again on return.
 
         A small copy does not wait for the device, which may still be running the previous step.
         """
 
-    def lane(self) -> CopyStream: ...
+    def copy_stream(self) -> CopyStream: ...
 
     def copy_pages(self, pool: Tensor, slots: Tensor, staged: Tensor, *, inward: bool) -> None:
         """staged[i] = pool[slots[i]], or `inward`, the reverse."""
@@ -297,8 +302,8 @@ class Backend(Protocol):
     def pack(self, matrix: PackedMatrix, first_row: int, rows: HostBytes, dtype: FloatType) -> None:
         """Put whole rows of floats in their place, quantized if the matrix is.
 
-        This and the next three fill a matrix that is no stack, and whose buffer started out zeroed. That may be one
-        member of a stack. Rows of floats replace whatever those rows held, so a member can be overwritten between
+        This and the next three fill a single matrix, whose buffer started out zeroed. That may be one expert of a
+        grouped matrix. Rows of floats replace whatever those rows held, so an expert can be overwritten between
         steps; the steps that have started see the old rows.
         """
 

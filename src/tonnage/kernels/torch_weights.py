@@ -28,13 +28,13 @@ _FITTING_ROUNDS = 4
 class QuantizedViews(NamedTuple):
     format: Quantized
     group: int
-    codes: torch.Tensor  # [member, row, byte]; of two 4-bit codes, the first is the low one
-    scales: torch.Tensor  # [member, row, group], fp16, times SCALE_GAIN
+    codes: torch.Tensor  # [expert, row, byte]; of two 4-bit codes, the first is the low one
+    scales: torch.Tensor  # [expert, row, group], fp16, times SCALE_GAIN
     zeros: torch.Tensor | None
 
 
 def float_view(matrix: PackedMatrix) -> torch.Tensor:
-    """[member, output, input]"""
+    """[expert, output, input]"""
     rows, columns = matrix.spec.outputs, matrix.spec.inputs
     values: torch.Tensor = matrix.data.view(TORCH_TYPES[matrix.dtype])
     return values[:, : rows * columns].view(-1, rows, columns)
@@ -52,19 +52,19 @@ def quantized_views(matrix: PackedMatrix) -> QuantizedViews:
     return QuantizedViews(quantized, group, codes, scales, zeros)
 
 
-def weights_of(matrix: PackedMatrix, member: int = 0) -> torch.Tensor:
+def weights_of(matrix: PackedMatrix, expert: int = 0) -> torch.Tensor:
     """[output, input] in fp32, with the columns in the checkpoint's order."""
     if not matrix.spec.quantized:
-        return float_view(matrix)[member].float()
+        return float_view(matrix)[expert].float()
     quantized, group, codes, scales, zeros = quantized_views(matrix)
     groups = torch.arange(matrix.spec.inputs, device=codes.device) // group
     if quantized.number == "fp8":
-        values = codes[member].view(torch.float8_e4m3fn).float()[:, : len(groups)]
+        values = codes[expert].view(torch.float8_e4m3fn).float()[:, : len(groups)]
     else:
-        zero = 2 ** (quantized.bits - 1) if zeros is None else zeros[member][:, groups]
-        values = _unpacked(codes[member], quantized.bits)[:, : len(groups)].float() - zero
-    values = values * scales[member].float()[:, groups] / SCALE_GAIN
-    return values if matrix.order is None else values[:, matrix.order[member].argsort()]
+        zero = 2 ** (quantized.bits - 1) if zeros is None else zeros[expert][:, groups]
+        values = _unpacked(codes[expert], quantized.bits)[:, : len(groups)].float() - zero
+    values = values * scales[expert].float()[:, groups] / SCALE_GAIN
+    return values if matrix.order is None else values[:, matrix.order[expert].argsort()]
 
 
 class TorchPacker:

@@ -1,4 +1,4 @@
-"""What a layer is written against: named buffers, the step's tables, its weights, and the recording."""
+"""What a layer is written against: named buffers, the step's tables, its weights, and the program."""
 
 import math
 from collections.abc import Mapping
@@ -29,7 +29,7 @@ from tonnage.spec.weights import Matrix, Norm, Vector
 class Weights:
     matrices: dict[Matrix, PackedMatrix]  # by piece
     vectors: dict[Vector, Tensor]
-    low_ranks: dict[Matrix, LowRank]  # their stacks are among the matrices
+    low_ranks: dict[Matrix, LowRank]  # their matrices are among the matrices
 
     def norm(self, norm: Norm | None) -> NormWeight | None:
         if norm is None:
@@ -48,7 +48,7 @@ class Staged:
 
 @dataclass(frozen=True)
 class Memory:
-    """The buffers that recordings refer to."""
+    """The buffers that programs refer to."""
 
     pool: Tensor  # [slot, bytes]
     step: Mapping[str, Tensor]  # see StepShape.fields
@@ -65,7 +65,7 @@ class BranchIO(NamedTuple):
 
 
 class ImagesNeeded(NamedTuple):
-    """At this position in the recording, the tokens are embedded, and images' rows replace their placeholders'."""
+    """At this position in the program, the tokens are embedded, and images' rows replace their placeholders'."""
 
     position: int
 
@@ -92,7 +92,7 @@ class Tail(NamedTuple):
     position: int
 
 
-Pause = ImagesNeeded | WeightsNeeded | SpilledPagesNeeded | Tail
+HostHook = ImagesNeeded | WeightsNeeded | SpilledPagesNeeded | Tail
 
 
 def by_head(x: Tensor, heads: int) -> Tensor:
@@ -105,9 +105,9 @@ class GraphBuilder:
         self.kernels = backend.record()
         self.weights, self.peers = weights, peers
         self.rows = memory.step["rows"]
-        self.angles: dict[Rope, Tensor] = {}
-        self.pauses: list[Pause] = []
-        self.exchanges: list[int] = []  # their positions in the recording
+        self.cos_sin: dict[Rope, Tensor] = {}
+        self.hooks: list[HostHook] = []
+        self.exchanges: list[int] = []  # their positions in the program
         self._backend, self._plan, self._memory = backend, plan, memory
         self._buffers: dict[str, Tensor] = {}
         self._state_heads = 0
@@ -144,21 +144,21 @@ class GraphBuilder:
         if low_rank := self.weights.low_ranks.get(matrix):
             self._adapt(out, x, low_rank, scale)
 
-    def blend(self, out: Tensor, x: Tensor, *, norm: Norm | None = None, scale: float = 1, keep: float = 0) -> None:
-        self.kernels.blend(self.rows, out, x, norm=self.weights.norm(norm), scale=scale, keep=keep)
+    def norm_add(self, out: Tensor, x: Tensor, *, norm: Norm | None = None, scale: float = 1, keep: float = 0) -> None:
+        self.kernels.norm_add(self.rows, out, x, norm=self.weights.norm(norm), scale=scale, keep=keep)
 
-    def add_up(self, x: Tensor, own: slice | None = None) -> None:
+    def all_reduce(self, x: Tensor, own: slice | None = None) -> None:
         """Sum x over the stage's ranks. With `own`, each gives only those columns, so this gathers them."""
         if not self.peers:
             return
-        links, graph_sizes = self.peers.links, self._plan.graph_sizes
+        communicator, graph_sizes = self.peers.communicator, self._plan.graph_sizes
 
         def collective(rows: int) -> None:
             # One rank may replay a padded graph while another, whose capture failed, does not.
             some = x[: next((size for size in graph_sizes if size >= rows), rows)]
             if own:
                 some[:, : own.start] = some[:, own.stop :] = 0
-            links.add_up(some)
+            communicator.all_reduce(some)
 
         self.exchanges.append(len(self.kernels))
         self.kernels.exchange(self.rows, collective)
@@ -178,25 +178,25 @@ class GraphBuilder:
 
     def attend(self, out: Tensor, queries: Tensor, layer: int, spec: PagedMixer) -> None:
         """Attention over the layer's pages in every tier."""
-        log_sums, cache = self.buffer("log_sums", spec.heads), self.cache(layer, spec)
+        lse, cache = self.buffer("log_sums", spec.heads), self.cache(layer, spec)
         window, cap, causal = (
             (spec.window, spec.score_cap, spec.causal) if isinstance(spec, Attention) else (None, None, True)
         )
-        self.kernels.attend(out, log_sums, queries, cache, scale=spec.scale, window=window, cap=cap, causal=causal)
+        self.kernels.attend(out, lse, queries, cache, scale=spec.scale, window=window, cap=cap, causal=causal)
         if staged := self._memory.staged:
             pages = staged.pages[:, : cache.pages.shape[1]]
             cache = replace(cache, pages=pages, spans=cache.spans[:1], ranges=staged.ranges, slots=staged.slots)
             merge = self._backend.record()
-            merge.attend(out, log_sums, queries, cache, scale=spec.scale, window=window, cap=cap, merge=True)
-            self.pauses.append(SpilledPagesNeeded(len(self.kernels), *self._plan.cache.place(layer), merge))
+            merge.attend(out, lse, queries, cache, scale=spec.scale, window=window, cap=cap, merge=True)
+            self.hooks.append(SpilledPagesNeeded(len(self.kernels), *self._plan.cache.place(layer), merge))
 
     def _adapt(self, out: Tensor, x: Tensor, low_rank: LowRank, norm: NormWeight | None) -> None:
         """out += B A norm(x), in each row that has an adapter"""
-        step, stacks = self._memory.step, self.weights.matrices
+        step, matrices = self._memory.step, self.weights.matrices
         routes = Routes(None, step["adapter_order"], step["adapter_starts"])
         low, start = self.buffer("low_rank", 1, low_rank.down.rows), 0
-        self.kernels.linear(self.rows, low, x, stacks[low_rank.down], routes=routes, norm=norm)
+        self.kernels.linear(self.rows, low, x, matrices[low_rank.down], routes=routes, norm=norm)
         for index, up in enumerate(low_rank.ups):
             target = by_head(out, 1)[..., start : (start := start + up.rows)]
             source = low[..., index * up.columns : (index + 1) * up.columns]
-            self.kernels.linear(self.rows, target, source, stacks[up], routes=routes, update="add")
+            self.kernels.linear(self.rows, target, source, matrices[up], routes=routes, update="add")

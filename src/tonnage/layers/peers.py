@@ -9,7 +9,7 @@ from tonnage.kernels.interface import Tensor
 class Communicator(Protocol):
     """Tensors are contiguous. On a GPU, each call only launches work, in order with the kernels."""
 
-    def add_up(self, x: Tensor) -> None:
+    def all_reduce(self, x: Tensor) -> None:
         """Replace x with its sum over the ranks of this stage."""
 
     def broadcast(self, x: Tensor) -> None:
@@ -25,9 +25,9 @@ class Peers:
     """A lone rank has none."""
 
     rank: int
-    shares: int  # the ranks of each stage
-    links: Communicator
+    tp_size: int  # the ranks of each stage
+    communicator: Communicator
 
     @property
-    def share(self) -> int:
-        return self.rank % self.shares
+    def tp_rank(self) -> int:
+        return self.rank % self.tp_size

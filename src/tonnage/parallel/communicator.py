@@ -52,7 +52,7 @@ class TorchCommunicator:
         groups = [distributed.new_group(ranks, timeout) for ranks in stages]  # every rank must make every group
         self._stage, self._first = groups[rank // parallel.tensor], rank - rank % parallel.tensor
 
-    def add_up(self, x: Tensor) -> None:
+    def all_reduce(self, x: Tensor) -> None:
         distributed.all_reduce(torch.as_tensor(x), group=self._stage)
 
     def broadcast(self, x: Tensor) -> None:

@@ -65,8 +65,11 @@ class Rank:
         self._channel.send(encode("address", listener and listener.getsockname()[:2]))
         _, (host, port) = self._inbox.get()  # the first rank's, which the engine passes on to all
         parallel = setup.plan.parallel
-        links = TorchCommunicator(meet(host, port, listener), self._rank, parallel, self._host, self._gpu)
-        stage, peers = setup.plan.stages[self._rank // parallel.tensor], Peers(self._rank, parallel.tensor, links)
+        communicator = TorchCommunicator(meet(host, port, listener), self._rank, parallel, self._host, self._gpu)
+        stage, peers = (
+            setup.plan.stages[self._rank // parallel.tensor],
+            Peers(self._rank, parallel.tensor, communicator),
+        )
         runner = Runner(source, setup.spec, stage, setup.options, self._advance, peers)
         self._channel.send(encode("ready", [runner.kernels, _usage(runner)]))
         return runner

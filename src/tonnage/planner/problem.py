@@ -9,7 +9,7 @@ from tonnage.planner.memory.budgets import DeviceBudget, default_pool_bytes, gpu
 from tonnage.planner.memory.tower import decoding_bytes, tower_bytes
 from tonnage.planner.plan import Parallel
 from tonnage.spec.kv_layout import CacheLayout, lay_out_cache
-from tonnage.spec.lora import stacks
+from tonnage.spec.lora import lora_matrices
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.sharding import shard
 from tonnage.spec.weight_layout import bundle_bytes
@@ -32,7 +32,7 @@ class ShardSizes:
         tables_bytes = (0 if spec.tied else self.embedding_bytes) + self.added_embedding_bytes
         self.weight_bytes = tables_bytes + sum(self.layer_bytes) + self.head_bytes
         layers = (range(index, index + 1) for index in range(len(spec.layers)))
-        self.layer_adapter_bytes = [bundle_bytes(stacks(spec, layer), spec.dtype) for layer in layers]
+        self.layer_adapter_bytes = [bundle_bytes(lora_matrices(spec, layer), spec.dtype) for layer in layers]
         matrices = [weight for weight in spec.weights if isinstance(weight, Matrix)]
         widest_row_bytes = max(4 * max(m.columns, m.rows if m.quantized else 0) for m in matrices)
         self.load_buffer_bytes = max(_LOAD_BUFFER_BYTES, widest_row_bytes)

@@ -21,20 +21,20 @@ class LogitsProcessor:
         """`peers` is None unless the stage has several ranks."""
         self._backend, self._peers, self._rows = backend, peers, plan.step.logit_rows
         self._drawn = backend.view(backend.allocate(plan.buffers["drawn"]), "int32")
-        self._selection = backend.mirror(plan.buffers["selection"])  # a count, then the rows
+        self._selection = backend.allocate_staged(plan.buffers["selection"])  # a count, then the rows
         self._logits = backend.view(backend.allocate(plan.buffers["logits"]), "float32").reshape(self._rows, -1)
         out = self._logits[:, : spec.head.rows]
         self._parts: list[tuple[range, Tensor]] = []  # each share's tokens, and the buffer in which its logits travel
         if peers:
             buffer = backend.view(backend.allocate(plan.buffers["logit_share"]), "float32")
-            for tokens in (vocabulary_share(spec, share, peers.shares) for share in range(peers.shares)):
+            for tokens in (vocabulary_share(spec, share, peers.tp_size) for share in range(peers.tp_size)):
                 self._parts.append((tokens, buffer[: self._rows * len(tokens)].reshape(self._rows, -1)))
-            out = self._parts[peers.share][1] if peers.share else out
+            out = self._parts[peers.tp_rank][1] if peers.tp_rank else out
 
-        selection, self._product = backend.view(self._selection.device, "int32"), backend.record()
+        selection, self._lm_head = backend.view(self._selection.device, "int32"), backend.record()
         matrix, norm = weights.matrices[spec.head], weights.norm(spec.final_norm)
-        self._product.linear(selection[:1], out, hidden, matrix, select=selection[1:], norm=norm, cap=spec.logit_cap)
-        self._product.prepare([])
+        self._lm_head.linear(selection[:1], out, hidden, matrix, select=selection[1:], norm=norm, cap=spec.logit_cap)
+        self._lm_head.prepare([])
         backend.sample(self._logits, [SampleRequest()], self._drawn)()  # so that no request waits for it to compile
 
     def launch(self, logit_rows: list[int], draws: Iterable[SampleRequest]) -> list[Callable[[], list[TokenLogprobs]]]:
@@ -45,7 +45,7 @@ class LogitsProcessor:
             selection[: 1 + len(rows)] = len(rows), *rows
             backend.send(self._selection, 0, len(self._selection.host))
             backend.expect(StepSize(len(rows)))
-            self._product.run(0, len(self._product))
+            self._lm_head.run(0, len(self._lm_head))
             if self._gather(len(rows)):
                 reads.append(backend.sample(self._logits, [*itertools.islice(draws, len(rows))], self._drawn[first:]))
         return reads
@@ -53,17 +53,17 @@ class LogitsProcessor:
     def feed(self, tokens: Tensor) -> None:
         """Fill in the tokens that the previous batch drew."""
         if self._peers:
-            self._peers.links.broadcast(self._drawn)
+            self._peers.communicator.broadcast(self._drawn)
         self._backend.feed(tokens, self._drawn)
 
     def _gather(self, rows: int) -> bool:
         """Returns whether the logits are now here."""
         if not (peers := self._peers):
             return True
-        if peers.share:
-            peers.links.send(self._parts[peers.share][1][:rows], peers.rank - peers.share)
+        if peers.tp_rank:
+            peers.communicator.send(self._parts[peers.tp_rank][1][:rows], peers.rank - peers.tp_rank)
             return False
         for rank, (tokens, part) in enumerate(self._parts[1:], peers.rank + 1):
-            peers.links.receive(part[:rows], rank)
+            peers.communicator.receive(part[:rows], rank)
             self._logits[:rows, tokens.start : tokens.stop] = part[:rows]
         return True

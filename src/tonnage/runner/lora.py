@@ -15,7 +15,7 @@ from tonnage.models.peft import PeftAdapter, read_adapter
 from tonnage.planner.plan import RankPlan
 from tonnage.runner.batch import Failure
 from tonnage.runner.loader.tensor_files import TensorFiles, as_float32, batches
-from tonnage.spec.lora import stacks
+from tonnage.spec.lora import lora_matrices
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.weight_layout import weight_bytes
 from tonnage.spec.weights import Matrix, Part
@@ -28,9 +28,9 @@ class Adapters:
         self._slots: dict[Adapter, int] = {}  # the latest to be used comes last
         self.matrices: dict[Matrix, PackedMatrix] = {}
         memory, offset = backend.allocate(plan.buffers["adapters"]), 0
-        for stack in stacks(spec, plan.layers):
-            data = memory[offset : (offset := offset + weight_bytes(stack, spec.dtype))]
-            self.matrices[stack] = PackedMatrix(stack, spec.dtype, data.reshape(stack.count, -1), None, None)
+        for matrix in lora_matrices(spec, plan.layers):
+            data = memory[offset : (offset := offset + weight_bytes(matrix, spec.dtype))]
+            self.matrices[matrix] = PackedMatrix(matrix, spec.dtype, data.reshape(matrix.count, -1), None, None)
 
     def bring(self, adapters: Sequence[Adapter | None]) -> tuple[list[int | None], list[Failure]]:
         """Each span's slot, and the spans whose adapter could not be read."""
@@ -53,12 +53,12 @@ class Adapters:
         stored = read_adapter(ModelFiles.open(adapter.folder), self._whole)
         _require_unchanged(adapter, stored)
         with contextlib.closing(TensorFiles(stored.name, stored.tensors)) as files:
-            for stack, packed in self.matrices.items():
-                member, first_row = replace(packed, spec=replace(stack, count=1), data=packed.data[slot : slot + 1]), 0
-                member.data[:] = 0
-                for part in stack.parts:
+            for matrix, packed in self.matrices.items():
+                expert, first_row = replace(packed, spec=replace(matrix, count=1), data=packed.data[slot : slot + 1]), 0
+                expert.data[:] = 0
+                for part in matrix.parts:
                     if part.module in stored.tensors:
-                        self._load_part(stored, files, member, first_row, part)
+                        self._load_part(stored, files, expert, first_row, part)
                     first_row += part.rows
         _require_unchanged(adapter, stored)  # or the slot could hold a later version's weights
 

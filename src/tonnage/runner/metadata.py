@@ -1,4 +1,4 @@
-"""The step descriptor: the one buffer through which a recording learns what a step holds."""
+"""Batch metadata: the one buffer through which a recorded program learns what a step holds."""
 
 import itertools
 import math
@@ -14,9 +14,9 @@ from tonnage.runner.batch import Batch
 class BatchMetadata:
     def __init__(self, plan: RankPlan, backend: Backend) -> None:
         self._backend = backend
-        self._mirror = backend.mirror(plan.buffers["step"])
-        self._host = _carve(self._mirror.host.view(np.int32), plan)
-        self.fields = _carve(backend.view(self._mirror.device, "int32"), plan)
+        self._staged = backend.allocate_staged(plan.buffers["step"])
+        self._host = _carve(self._staged.host.view(np.int32), plan)
+        self.fields = _carve(backend.view(self._staged.device, "int32"), plan)
         self._row_slots: list[int | None] = []
 
     def write(self, batch: Batch, adapter_slots: Sequence[int | None]) -> None:
@@ -45,20 +45,19 @@ class BatchMetadata:
             self._route(self._row_slots)
 
         # The slots come last, and most of their room is unused, so each group's is left out of the copy.
-        first_byte, stop_byte = 0, len(self._mirror.host) - host["slots"].nbytes
+        first_byte, stop_byte = 0, len(self._staged.host) - host["slots"].nbytes
         for place, slots in zip(host["slots"], batch.slots, strict=True):
             place[: len(slots)] = slots
-            self._backend.send(self._mirror, first_byte, stop_byte + 4 * len(slots))
+            self._backend.send(self._staged, first_byte, stop_byte + 4 * len(slots))
             first_byte = stop_byte = stop_byte + place.nbytes
-        most_pages = max(pages for ranges in batch.ranges for _, _, pages in ranges)
-        self._backend.expect(StepSize(rows, sequences, max(count for _, count, _ in batch.spans), most_pages))
+        self._backend.expect(StepSize(rows, sequences, max(count for _, count, _ in batch.spans)))
 
     def keep_rows(self, rows: Sequence[int]) -> None:
         """These have moved to the top, for the rest of a pass, in which no call reads the spans."""
         self._host["rows"][0] = len(rows)
         if self._row_slots:
             self._route([self._row_slots[row] for row in rows])
-        self._backend.send(self._mirror, 0, len(self._mirror.host) - self._host["slots"].nbytes)
+        self._backend.send(self._staged, 0, len(self._staged.host) - self._host["slots"].nbytes)
         self._backend.expect(StepSize(len(rows)))
 
     def _route(self, row_slots: Sequence[int | None]) -> None:

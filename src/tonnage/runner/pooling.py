@@ -13,7 +13,7 @@ from tonnage.spec.model import ModelSpec
 class States:
     def __init__(self, spec: ModelSpec, backend: Backend, weights: Weights, rows: Tensor, hidden: Tensor) -> None:
         self._backend, self._hidden, self._norm = backend, hidden, backend.record()
-        self._norm.blend(rows, hidden, hidden, norm=weights.norm(spec.final_norm))
+        self._norm.norm_add(rows, hidden, hidden, norm=weights.norm(spec.final_norm))
         self._norm.prepare([])
 
     def launch(self, rows: list[int]) -> Callable[[], NDArray[np.float32]]:

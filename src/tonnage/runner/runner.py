@@ -11,7 +11,7 @@ from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.kernels.choose import choose_backend
 from tonnage.layers.decoder import Decoder
-from tonnage.layers.graph_builder import ImagesNeeded, Memory, Pause, SpilledPagesNeeded, Tail, WeightsNeeded
+from tonnage.layers.graph_builder import HostHook, ImagesNeeded, Memory, SpilledPagesNeeded, Tail, WeightsNeeded
 from tonnage.layers.peers import Peers
 from tonnage.planner.plan import RankPlan
 from tonnage.runner.batch import Batch, Failure, StepOutput
@@ -59,8 +59,8 @@ class Runner:
         """It takes `source` over, and reports each further count of loaded bytes to `advance`."""
         with contextlib.ExitStack() as resources:
             resources.callback(source.close)
-            spec = shard(whole, peers.share, peers.shares) if peers else whole
-            sharers = peers if peers and peers.shares > 1 else None
+            spec = shard(whole, peers.tp_rank, peers.tp_size) if peers else whole
+            sharers = peers if peers and peers.tp_size > 1 else None
             self._plan, self._peers = plan, peers
             self._backend = backend = choose_backend(plan, options)
             resources.callback(backend.close)
@@ -78,18 +78,18 @@ class Runner:
                 self._adapters = Adapters(whole, spec, plan, backend)
                 weights.matrices.update(self._adapters.matrices)
 
-            self._descriptor = BatchMetadata(plan, backend)
-            memory = Memory(pool, self._descriptor.fields, self._tiers.staged if self._tiers else None)
+            self._metadata = BatchMetadata(plan, backend)
+            memory = Memory(pool, self._metadata.fields, self._tiers.staged if self._tiers else None)
             self._decoder = decoder = Decoder(spec, plan, backend, weights, memory, sharers)
             self._is_last = plan.layers.stop == len(spec.layers)
             if self._is_last and not spec.pooler:
                 self._head = LogitsProcessor(spec, plan, backend, weights, decoder.hidden, sharers)
-            elif self._is_last and not (peers and peers.share):
+            elif self._is_last and not (peers and peers.tp_rank):
                 self._states = States(spec, backend, weights, memory.step["rows"], decoder.hidden)
             # On a GPU, the copies that narrowing takes would cost what it saves.
             self._narrows = not (peers or plan.step.on_gpu)
-            self._pauses = functools.cache(functools.partial(_pauses_for, decoder.pauses))
-            self._spill_pauses = [pause for pause in decoder.pauses if isinstance(pause, SpilledPagesNeeded)]
+            self._hooks = functools.cache(functools.partial(_hooks_for, decoder.hooks))
+            self._spill_hooks = [hook for hook in decoder.hooks if isinstance(hook, SpilledPagesNeeded)]
             self._prepare()
             self._resources = resources.pop_all()
 
@@ -98,15 +98,15 @@ class Runner:
         peers, hidden = self._peers, self._decoder.hidden[: len(batch.tokens)]
         lost = self._tiers.move(batch.moves) if self._tiers else []
         adapter_slots, failed = self._adapters.bring(batch.adapters) if self._adapters else ([], [])
-        self._descriptor.write(batch, adapter_slots)
+        self._metadata.write(batch, adapter_slots)
         if self._head and min(batch.tokens) < 0:
-            self._head.feed(self._descriptor.fields["tokens"][: len(batch.tokens)])
+            self._head.feed(self._metadata.fields["tokens"][: len(batch.tokens)])
         if peers and self._plan.layers.start:
-            peers.links.receive(hidden, peers.rank - peers.shares)
+            peers.communicator.receive(hidden, peers.rank - peers.tp_size)
         narrows = self._narrows and len(batch.result_rows) < len(batch.tokens)
-        error = self._forward(batch, self._pauses(bool(batch.images), bool(batch.spilled), narrows), failed)
+        error = self._forward(batch, self._hooks(bool(batch.images), bool(batch.spilled), narrows), failed)
         if peers and not self._is_last:
-            peers.links.send(hidden, peers.rank + peers.shares)
+            peers.communicator.send(hidden, peers.rank + peers.tp_size)
         rows = list(range(len(batch.result_rows))) if narrows else batch.result_rows
         reads = self._head.launch(rows, batch.sample_requests) if self._head else []
         states = self._states.launch(rows) if self._states and rows else lambda: None
@@ -126,12 +126,12 @@ class Runner:
     def _prepare(self) -> None:
         body = self._decoder.body
         for images, spilled in itertools.product((False, True), repeat=2):
-            body.prepare([pause.position for pause in self._pauses(images, spilled, False)])
-        for pause in self._spill_pauses:
-            pause.merge.prepare([])
-        body.prepare([pause.position for pause in self._pauses(False, False, False)], decodes=True)
+            body.prepare([hook.position for hook in self._hooks(images, spilled, False)])
+        for hook in self._spill_hooks:
+            hook.merge.prepare([])
+        body.prepare([hook.position for hook in self._hooks(False, False, False)], decodes=True)
 
-    def _forward(self, batch: Batch, pauses: list[Pause], failed: list[Failure]) -> str | None:
+    def _forward(self, batch: Batch, hooks: list[HostHook], failed: list[Failure]) -> str | None:
         """One native call, unless the host has to fetch something on the way. Returns why that failed, if it did."""
         body, hidden, position = self._decoder.body, self._decoder.hidden, 0
         tiers = self._tiers if batch.spilled else None
@@ -139,22 +139,22 @@ class Runner:
             if not (self._plan.embedding_resident or self._plan.layers.start):
                 self._loader.embed(batch.tokens, hidden)
             if tiers:
-                tiers.begin(batch.spilled, self._spill_pauses)
-            for pause in pauses:
-                body.run(position, position := pause.position)
-                match pause:
+                tiers.begin(batch.spilled, self._spill_hooks)
+            for hook in hooks:
+                body.run(position, position := hook.position)
+                match hook:
                     case ImagesNeeded() if self._encoder:
                         failed += write_images(batch.images, self._encoder, self._backend, hidden)
                     case WeightsNeeded() if self._stream:
-                        self._stream.bring(pause.layer)
+                        self._stream.bring(hook.layer)
                     case SpilledPagesNeeded() if tiers:
-                        tiers.attend(pause)
+                        tiers.attend(hook)
                     case Tail() if not batch.result_rows:
                         return None
                     case Tail():
                         for place, row in enumerate(batch.result_rows):
                             hidden[place] = hidden[row]
-                        self._descriptor.keep_rows(batch.result_rows)
+                        self._metadata.keep_rows(batch.result_rows)
             body.run(position, len(body))
         except TonnageError as error:
             for exchange in itertools.dropwhile(lambda at: at < position, self._decoder.exchanges):
@@ -168,6 +168,6 @@ class Runner:
         return None
 
 
-def _pauses_for(pauses: list[Pause], images: bool, spilled: bool, narrows: bool) -> list[Pause]:
+def _hooks_for(hooks: list[HostHook], images: bool, spilled: bool, narrows: bool) -> list[HostHook]:
     taken = {ImagesNeeded: images, WeightsNeeded: True, SpilledPagesNeeded: spilled, Tail: narrows}
-    return [pause for pause in pauses if taken[type(pause)]]
+    return [hook for hook in hooks if taken[type(hook)]]

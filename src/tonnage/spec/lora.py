@@ -20,14 +20,17 @@ from tonnage.spec.weights import Matrix, Part
 
 
 class LowRank(NamedTuple):
-    """The adapters of one matrix, as stacks with a member for each slot. One of a lower rank is padded with zeros."""
+    """The LoRA weights of one matrix. They run through the experts' grouped GEMM, with an expert for each slot.
+
+    An adapter of a lower rank is padded with zeros.
+    """
 
     down: Matrix  # the A of each of the matrix's parts
     ups: tuple[Matrix, ...]  # the B of each
 
 
 def with_adapter_slots(spec: ModelSpec, slots: AdapterSlots) -> ModelSpec:
-    """An adapter adds to a gate before its activation, so the product can no longer do the gating."""
+    """An adapter adds to a gate before its activation, so the GEMM can no longer do the gating."""
     if spec.pooler:
         raise InputError(
             "--enable-lora is for models that generate text: merge the adapter into this one", "enable_lora"
@@ -49,12 +52,12 @@ def low_ranks(spec: ModelSpec, layers: range) -> dict[Matrix, LowRank]:
     return {matrix: _low_rank(matrix, slots) for matrix in adapted_matrices(spec, layers)} if slots else {}
 
 
-def stacks(spec: ModelSpec, layers: range) -> list[Matrix]:
-    return [stack for down, ups in low_ranks(spec, layers).values() for stack in (down, *ups)]
+def lora_matrices(spec: ModelSpec, layers: range) -> list[Matrix]:
+    return [matrix for down, ups in low_ranks(spec, layers).values() for matrix in (down, *ups)]
 
 
 def _adapted_in(body: Body | None) -> tuple[Matrix, ...]:
-    """Not the stacks of experts or heads, nor linear attention, whose products end in an activation."""
+    """Not the grouped matrices of experts or heads, nor linear attention, whose GEMMs end in an activation."""
     match body:
         case Attention():
             return body.qkv, body.out

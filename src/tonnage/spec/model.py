@@ -42,11 +42,11 @@ class LatentAttention:
 
     query_down: Matrix | None  # with `query_norm`, a bottleneck before `query`
     query_norm: Norm | None
-    query: Matrix  # for each head, the values that do not turn, then those that do
+    query: Matrix  # for each head, its nope_dim values, then the rope_dim that RoPE rotates
     latent: Matrix  # the latent, then the shared key
     latent_norm: Norm
-    expand_keys: Matrix  # a stack by head, transposed and kept as floats
-    expand_values: Matrix  # a stack by head, kept as floats
+    expand_keys: Matrix  # grouped by head, transposed and kept as floats
+    expand_values: Matrix  # grouped by head, kept as floats
     out: Matrix
     scale: float
     rope: Rope
@@ -75,7 +75,7 @@ class LinearAttention:
 
 @dataclass(frozen=True)
 class DenseMlp:
-    """down(activation(gate x) * up x), or down(activation(up x)). With stacks, it describes a layer's experts."""
+    """down(activation(gate x) * up x), or down(activation(up x)). If grouped, it is a layer's experts."""
 
     gate_up: Matrix
     down: Matrix
@@ -83,7 +83,7 @@ class DenseMlp:
 
     @property
     def gates_apart(self) -> bool:
-        """Whether it has a gate that its first product does not apply."""
+        """Whether it has a gate that its first GEMM does not apply."""
         return len(self.gate_up.parts) == 2 and not self.gate_up.gated
 
 
@@ -114,7 +114,7 @@ class Moe:
 
 @dataclass(frozen=True)
 class Projection:
-    """One product, where architecture search has cut a mixer or an MLP down to that."""
+    """One GEMM, where architecture search has cut a mixer or an MLP down to that."""
 
     matrix: Matrix
 
@@ -233,7 +233,7 @@ class ModelSpec:
 
     @cached_property
     def ropes(self) -> tuple[Rope, ...]:
-        """The distinct ones that turn anything."""
+        """The distinct ones that rotate anything."""
         ropes = (layer.mixer.rope for layer in self.layers if isinstance(layer.mixer, PagedMixer))
         return tuple(dict.fromkeys(rope for rope in ropes if rope.frequencies))
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Rope:
-    """Pair i of a head turns by position * frequencies[i]; a head's remaining values do not turn."""
+    """RoPE's parameters. Pair i of a head rotates by position * frequencies[i]; its remaining values do not."""
 
     frequencies: tuple[float, ...]
     amplitude: float = 1.0  # scales the cosines and sines
     interleaved: bool = False  # pair i is values (2i, 2i + 1), not (i, i + len(frequencies))
-    # LongRoPE: all positions of a sequence that has more than `short_tokens` tokens turn by these instead.
+    # LongRoPE: all positions of a sequence that has more than `short_tokens` tokens rotate by these instead.
     long_frequencies: tuple[float, ...] = ()
     short_tokens: int = 0

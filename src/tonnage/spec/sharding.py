@@ -75,8 +75,8 @@ class _Cutter:
         return replace(
             spec,
             query=_rows(spec.query, _scaled(heads, spec.query.rows // spec.heads)),
-            expand_keys=replace(spec.expand_keys.member(heads.start), count=len(heads)),
-            expand_values=replace(spec.expand_values.member(heads.start), count=len(heads)),
+            expand_keys=replace(spec.expand_keys.expert(heads.start), count=len(heads)),
+            expand_values=replace(spec.expand_values.expert(heads.start), count=len(heads)),
             out=_columns(spec.out, _scaled(heads, spec.expand_values.rows)),
         )
 

@@ -22,7 +22,7 @@ def group_columns(matrix: Matrix) -> int:
 
 
 def packed_bytes(matrix: Matrix, dtype: FloatType) -> int:
-    """Of one member of a stack. Scales and zero points are fp16."""
+    """Of one matrix, or one expert of a grouped one. Scales and zero points are fp16."""
     rows, columns = round_up(matrix.outputs, BLOCK), round_up(matrix.inputs, BLOCK)
     if not (quantized := matrix.quantized):
         return rows * columns * FLOAT_BYTES[float_type(matrix, dtype)]

@@ -33,7 +33,7 @@ class Quantized:
 class Part:
     """Rows `start` to `start + rows` of a checkpoint module: of its weight, and perhaps its bias.
 
-    In a stack, member i takes the module with `{}` replaced by i, from row `start + i * stride`.
+    In a grouped matrix, expert i takes the module with `{}` replaced by i, from row `start + i * stride`.
     """
 
     module: str
@@ -56,14 +56,14 @@ def split_module(module: str, *rows: int) -> tuple[Part, ...]:
 
 @dataclass(frozen=True)
 class Matrix:
-    """The weights of y = W x + b. Its parts are stacked, so that one product serves several projections."""
+    """The weights of y = W x + b. Its parts are stacked, so that one GEMM serves several projections."""
 
     parts: tuple[Part, ...]
     columns: int
     bias: bool = False
     gated: bool = False  # it has two parts, and the first gates the second
-    count: int = 1  # more is a stack of like matrices, one for each expert or head
-    transposed: bool = False  # the product is with the transpose of the checkpoint's rows
+    count: int = 1  # more makes it grouped: like matrices, one for each expert, head or LoRA slot
+    transposed: bool = False  # the GEMM is with the transpose of the checkpoint's rows
     # `floats` is unpacked even from a quantized checkpoint; `fp32` is also never rounded to the model's dtype.
     kept_as: Literal["stored", "floats", "fp32"] = "stored"
     first_column: int = 0
@@ -103,7 +103,7 @@ class Matrix:
             return (self,)
         return tuple(replace(self, parts=(part,), gated=False) for part in self.parts)
 
-    def member(self, index: int) -> "Matrix":
+    def expert(self, index: int) -> "Matrix":
         parts = (replace(p, module=p.module.format(index), start=p.start + index * p.stride) for p in self.parts)
         return replace(self, parts=tuple(parts), count=1)
 

@@ -1,4 +1,4 @@
-"""SmolVLM's tower: SigLIP, and one product for each square of patches."""
+"""SmolVLM's tower: SigLIP, and one GEMM for each square of patches."""
 
 from collections.abc import Sequence
 

@@ -38,17 +38,17 @@ class CpuBackend(HostCopies):
         build = build or choose_build()
         self.name = f"cpu, {build} build, {threads} thread{'s' * (threads > 1)}"
         self._native = load_build(build)
-        self._team = self._native.Team(threads, allocate_host(buffers["thread_scratch"]))
+        self._pool = self._native.Team(threads, allocate_host(buffers["thread_scratch"]))
         self._shared_scratch = allocate_host(buffers["shared_scratch"])
 
     def allocate(self, size_bytes: int) -> Tensor:
         return allocate_host(size_bytes)
 
-    def mirror(self, size_bytes: int) -> StagedBuffer:
+    def allocate_staged(self, size_bytes: int) -> StagedBuffer:
         memory = allocate_host(size_bytes)
         return StagedBuffer(memory, memory)
 
-    def send(self, mirror: StagedBuffer, start: int, stop: int) -> None:
+    def send(self, staged: StagedBuffer, start: int, stop: int) -> None:
         """Both sides are the same memory."""
 
     def view(self, buffer: Tensor, dtype: Literal["float32", "int32"]) -> Tensor:
@@ -58,14 +58,14 @@ class CpuBackend(HostCopies):
         tensor[...] = values
 
     def pack(self, matrix: PackedMatrix, first_row: int, rows: HostBytes, dtype: FloatType) -> None:
-        self._team.pack(_packed(self._native, matrix), first_row, rows, self._native.Format[dtype])
+        self._pool.pack(_packed(self._native, matrix), first_row, rows, self._native.Format[dtype])
 
     def pack_codes(self, matrix: PackedMatrix, first_row: int, first_word: int, words: Codes) -> None:
         place = (_packed(self._native, matrix), first_row, first_word)
         if isinstance(words, AwqCodes):
-            self._team.pack_awq_codes(*place, *words)
+            self._pool.pack_awq_codes(*place, *words)
         else:
-            self._team.pack_codes(*place, words)
+            self._pool.pack_codes(*place, words)
 
     def pack_scales(
         self,
@@ -75,21 +75,21 @@ class CpuBackend(HostCopies):
         scales: NDArray[np.float32],
         zeros: NDArray[np.float32] | None,
     ) -> None:
-        self._team.pack_scales(_packed(self._native, matrix), first_row, first_group, scales, zeros)
+        self._pool.pack_scales(_packed(self._native, matrix), first_row, first_group, scales, zeros)
 
     def sort_columns(self, matrix: PackedMatrix) -> None:
-        self._team.sort_columns(_packed(self._native, matrix))
+        self._pool.sort_columns(_packed(self._native, matrix))
 
     def record(self) -> "CpuProgram":
-        return CpuProgram(self._native, self._native.Program(self._team, self._shared_scratch))
+        return CpuProgram(self._native, self._native.Program(self._pool, self._shared_scratch))
 
     def expect(self, size: StepSize) -> None:
-        """The kernels read their sizes from the descriptor."""
+        """The kernels read their sizes from the batch metadata."""
 
     def sample(
         self, logits: Tensor, draws: Sequence[SampleRequest], drawn: Tensor
     ) -> Callable[[], list[TokenLogprobs]]:
-        results = list(map(TokenLogprobs._make, self._team.sample(logits, draws)))
+        results = list(map(TokenLogprobs._make, self._pool.sample(logits, draws)))
         drawn[: len(results)] = [result.token for result in results]
         return lambda: results
 
@@ -116,7 +116,7 @@ class CpuProgram:
             collective(int(rows[0]))
         self._program.run(first, last - until)
 
-    def prepare(self, pauses: Sequence[int], *, decodes: bool = False) -> None:
+    def prepare(self, hooks: Sequence[int], *, decodes: bool = False) -> None:
         """The kernels are compiled already."""
 
     def exchange(self, rows: Tensor, collective: Callable[[int], None]) -> None:
@@ -145,34 +145,40 @@ class CpuProgram:
         after = (weight.bias, self._native.Activation[activation or "none"], cap or 0.0, self._native.Update[update])
         self._add("linear", rows, out, x, *before, weight, *after)
 
-    def blend(
+    def norm_add(
         self, rows: Tensor, out: Tensor, x: Tensor, *, norm: NormWeight | None = None, scale: float = 1, keep: float = 0
     ) -> None:
         self._add("blend", rows, out, x, *(norm or (None, 0.0, None)), scale, keep)
 
-    def gate(self, rows: Tensor, out: Tensor, x: Tensor, activation: Activation) -> None:
+    def act_and_mul(self, rows: Tensor, out: Tensor, x: Tensor, activation: Activation) -> None:
         self._add("gate", rows, out, x, self._native.Activation[activation])
 
-    def route(self, rows: Tensor, routes: Routes, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
+    def moe_route(self, rows: Tensor, routes: Routes, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
         weighing = (routing.score == "sigmoid", routing.normalize, routing.scale)
         grouping = (routing.groups, routing.top_groups, routing.group_best)
         self._add("route", rows, *routes, logits, bias, *weighing, *grouping)
 
-    def mix(self, rows: Tensor, out: Tensor, parts: Tensor, routes: Routes, update: Update) -> None:
-        self._add("mix", rows, out, parts, routes.weights, self._native.Update[update])
+    def moe_combine(self, rows: Tensor, out: Tensor, expert_out: Tensor, routes: Routes, update: Update) -> None:
+        self._add("mix", rows, out, expert_out, routes.weights, self._native.Update[update])
 
-    def angles(self, rows: Tensor, out: Tensor, positions: Tensor, lengths: Tensor, rope: Rope) -> None:
+    def rope_cos_sin(self, rows: Tensor, out: Tensor, positions: Tensor, lengths: Tensor, rope: Rope) -> None:
         speeds = (rope.frequencies, rope.long_frequencies, rope.short_tokens)
         self._add("angles", rows, out, positions, lengths, *speeds, rope.amplitude)
 
-    def rotate_and_store(
-        self, queries: Tensor, keys: Tensor, values: Tensor | None, angles: Tensor | None, rope: Rope, cache: PagedCache
+    def rope_and_cache(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor | None,
+        cos_sin: Tensor | None,
+        rope: Rope,
+        cache: PagedCache,
     ) -> None:
         self._add(
-            "rotate_and_store", queries, keys, values, angles if rope.frequencies else None, rope.interleaved, cache
+            "rotate_and_store", queries, keys, values, cos_sin if rope.frequencies else None, rope.interleaved, cache
         )
 
-    def recur(self, out: Tensor, qkv: Tensor, state: PagedState, decays: Sequence[float]) -> None:
+    def linear_attention(self, out: Tensor, qkv: Tensor, state: PagedState, decays: Sequence[float]) -> None:
         out, qkv = (rows.reshape(len(rows), len(decays), -1) for rows in (out, qkv))
         tables = (state.span_count, state.spans, state.slots)
         self._add("recur", out, qkv, decays, state.pages, state.first_head, state.head_bytes, *tables)
@@ -180,7 +186,7 @@ class CpuProgram:
     def attend(
         self,
         out: Tensor,
-        log_sums: Tensor,
+        lse: Tensor,
         queries: Tensor,
         cache: PagedCache,
         *,
@@ -190,7 +196,7 @@ class CpuProgram:
         merge: bool = False,
         causal: bool = True,
     ) -> None:
-        self._add("attend", out, log_sums, queries, cache, scale, cap or 0.0, window or 0, merge, causal)
+        self._add("attend", out, lse, queries, cache, scale, cap or 0.0, window or 0, merge, causal)
 
     def _add(self, operation: str, *arguments: object) -> None:
         getattr(self._program, operation)(*map(self._converted, arguments))

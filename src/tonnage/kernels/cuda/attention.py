@@ -18,17 +18,17 @@ from tonnage.kernels.cuda.pages import PAGE, cache_arguments, span_arguments
 from tonnage.kernels.cuda.tiles import attention_tile
 from tonnage.kernels.interface import PagedCache, StepSize
 
-_LOWEST = tl.constexpr(-1e30)  # stands for the peak of no scores, as infinities cannot be subtracted
+_LOWEST = tl.constexpr(-1e30)  # stands for the maximum of no scores, as infinities cannot be subtracted
 # Keys are split until a processor has this many programs. It runs one of prefill at once, or two or three that decode.
 _PROGRAMS = {False: 2, True: 6}
 _MERGED_VALUES = 16384  # in a program of the second kernel: 64 registers for each thread of eight warps
 
 
 @triton.jit
-def _find_tile(span_count, spans, most_spans, HEADS, GROUP, DECODES, SPANS, QUERIES):
+def _find_tile(span_count, spans, max_spans, HEADS, GROUP, DECODES, SPANS, QUERIES):
     """This program's span, or SPANS, and its tile there. The last tiles see the most keys, so they start first."""
     index = tl.arange(0, SPANS)
-    rows = tl.load(spans + 3 * index + 1, index < most_spans, 0)
+    rows = tl.load(spans + 3 * index + 1, index < max_spans, 0)
     own = (index < tl.load(span_count)) & (rows == 1 if DECODES else rows > 1)
     number = (tl.num_programs(0) - 1 - tl.program_id(0)) // HEADS
     return find_owner(tl.where(own, tl.cdiv(rows * GROUP, QUERIES), 0), number)
@@ -49,23 +49,23 @@ def _load_vectors(pages, starts, scale, here, first, count, COLUMNS, KV, NATIVE_
 
 
 @triton.jit
-def _deliver(
-    result, log_sum, row, head, live, out, log_sums, operand, out_row, log_sums_row, QUERY_HEADS, VALUES, DEPTH, MERGE
+def _store_or_merge(
+    result, row_lse, row, head, live, out, lse, operand, out_row, lse_row, QUERY_HEADS, VALUES, DEPTH, MERGE
 ):  # fmt: skip
     columns = tl.arange(0, DEPTH)[None, :]
     inside = live[:, None] & (columns < VALUES)
-    target, log_target = out + (row * out_row + head * VALUES)[:, None] + columns, log_sums + row * log_sums_row + head
+    target, lse_target = out + (row * out_row + head * VALUES)[:, None] + columns, lse + row * lse_row + head
     if MERGE:
-        old = tl.load(log_target, live, 0.0)
-        peak = tl.maximum(tl.maximum(old, log_sum), _LOWEST)
-        old_share, new_share = tl.exp(old - peak), tl.exp(log_sum - peak)
-        mass = old_share + new_share
+        old = tl.load(lse_target, live, 0.0)
+        row_max = tl.maximum(tl.maximum(old, row_lse), _LOWEST)
+        old_share, new_share = tl.exp(old - row_max), tl.exp(row_lse - row_max)
+        row_sum = old_share + new_share
         result = old_share[:, None] * tl.load(target, inside, 0.0) + new_share[:, None] * result
-        result /= tl.where(mass > 0, mass, 1.0)[:, None]
-        log_sum = peak + tl.log(mass)
+        result /= tl.where(row_sum > 0, row_sum, 1.0)[:, None]
+        row_lse = row_max + tl.log(row_sum)
         tl.debug_barrier()  # many threads read a log-sum, and one writes it
     tl.store(target, result, inside)
-    tl.store(log_target, log_sum, live)
+    tl.store(lse_target, row_lse, live)
     if operand is not None:
         places = ((row * QUERY_HEADS + head) * VALUES)[:, None] + columns
         tl.store(operand + places, result.to(operand.dtype.element_ty), inside)
@@ -73,14 +73,14 @@ def _deliver(
 
 @triton.jit
 def _attend(
-    out, log_sums, operand, parts, part_log_sums, queries, pages, scales, span_count, spans, ranges, slots,
-    out_row, log_sums_row, queries_row, page_stride, page_scales, most_spans, scale, window, cap,
+    out, lse, operand, parts, part_lse, queries, pages, scales, span_count, spans, ranges, slots,
+    out_row, lse_row, queries_row, page_stride, page_scales, max_spans, scale, window, cap,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, STORED: tl.constexpr, LATENT: tl.constexpr,
     VALUES: tl.constexpr, KV: tl.constexpr, NATIVE_FP8: tl.constexpr, MERGE: tl.constexpr, DECODES: tl.constexpr,
     CAUSAL: tl.constexpr, SPANS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, DEPTH: tl.constexpr,
     REST: tl.constexpr,
 ):  # fmt: skip
-    span, tile = _find_tile(span_count, spans, most_spans, HEADS, GROUP, DECODES, SPANS, QUERIES)
+    span, tile = _find_tile(span_count, spans, max_spans, HEADS, GROUP, DECODES, SPANS, QUERIES)
     if span == SPANS:
         return
     first_row, rows, start = tl.load(spans + 3 * span), tl.load(spans + 3 * span + 1), tl.load(spans + 3 * span + 2)
@@ -103,7 +103,7 @@ def _attend(
     share = tl.cdiv(tl.maximum(tl.cdiv(high, KEYS) - low // KEYS, 0), tl.num_programs(1))
     first_block = low // KEYS + tl.program_id(1) * share
 
-    peak, mass = tl.full((QUERIES,), _LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    row_max, row_sum = tl.full((QUERIES,), _LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
     result = tl.zeros((QUERIES, DEPTH), tl.float32)
     for block in range(first_block, tl.minimum(first_block + share, tl.cdiv(high, KEYS))):
         at = block * KEYS + tl.arange(0, KEYS)
@@ -132,33 +132,33 @@ def _attend(
         else:
             scores = tl.where(here[None, :], scores, -INFINITY)
 
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        peak, mass = new_peak, mass * fade + tl.sum(weights, 1)
-        result = tl.dot(weights.to(multiplied), v, result * fade[:, None], input_precision="ieee")
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights, alpha = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
+        row_max, row_sum = new_max, row_sum * alpha + tl.sum(weights, 1)
+        result = tl.dot(weights.to(multiplied), v, result * alpha[:, None], input_precision="ieee")
 
-    result /= tl.where(mass > 0, mass, 1.0)[:, None]
-    log_sum = (peak + tl.log2(mass)) / LOG2_E
+    result /= tl.where(row_sum > 0, row_sum, 1.0)[:, None]
+    row_lse = (row_max + tl.log2(row_sum)) / LOG2_E
     if tl.num_programs(1) == 1:
-        _deliver(
-            result, log_sum, row, head, live, out, log_sums, operand, out_row, log_sums_row,
+        _store_or_merge(
+            result, row_lse, row, head, live, out, lse, operand, out_row, lse_row,
             HEADS * GROUP, VALUES, DEPTH, MERGE,
         )  # fmt: skip
     else:
         part = (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)) * QUERIES + tl.arange(0, QUERIES)
         columns = tl.arange(0, DEPTH)[None, :]
         tl.store(parts + part[:, None] * VALUES + columns, result, live[:, None] & (columns < VALUES))
-        tl.store(part_log_sums + part, log_sum, live)
+        tl.store(part_lse + part, row_lse, live)
 
 
 @triton.jit(do_not_specialize=["splits"])
 def _merge_splits(
-    splits, out, log_sums, operand, parts, part_log_sums, span_count, spans, out_row, log_sums_row, most_spans,
+    splits, out, lse, operand, parts, part_lse, span_count, spans, out_row, lse_row, max_spans,
     HEADS: tl.constexpr, GROUP: tl.constexpr, VALUES: tl.constexpr, MERGE: tl.constexpr, DECODES: tl.constexpr,
     SPANS: tl.constexpr, QUERIES: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr, SOME: tl.constexpr,
 ):  # fmt: skip
     """The first axis of the grid is that of _attend. The second takes SOME of a tile's queries at a time."""
-    span, tile = _find_tile(span_count, spans, most_spans, HEADS, GROUP, DECODES, SPANS, QUERIES)
+    span, tile = _find_tile(span_count, spans, max_spans, HEADS, GROUP, DECODES, SPANS, QUERIES)
     if span == SPANS:
         return
     in_tile = tl.program_id(1) * SOME + tl.arange(0, SOME)
@@ -169,14 +169,14 @@ def _merge_splits(
 
     split, columns = tl.arange(0, SPLITS)[None, :], tl.arange(0, DEPTH)[None, None, :]
     part, written = (tl.program_id(0) * splits + split) * QUERIES + in_tile[:, None], live[:, None] & (split < splits)
-    logs = tl.load(part_log_sums + part, written, -INFINITY)
+    split_lse = tl.load(part_lse + part, written, -INFINITY)
     results = tl.load(parts + part[:, :, None] * VALUES + columns, written[:, :, None] & (columns < VALUES), 0.0)
-    peak = tl.maximum(tl.max(logs, 1), _LOWEST)
-    shares = tl.exp(logs - peak[:, None])
-    mass = tl.sum(shares, 1)
-    result = tl.sum(results * shares[:, :, None], 1) / tl.where(mass > 0, mass, 1.0)[:, None]
-    _deliver(
-        result, peak + tl.log(mass), row, head, live, out, log_sums, operand, out_row, log_sums_row,
+    row_max = tl.maximum(tl.max(split_lse, 1), _LOWEST)
+    shares = tl.exp(split_lse - row_max[:, None])
+    row_sum = tl.sum(shares, 1)
+    result = tl.sum(results * shares[:, :, None], 1) / tl.where(row_sum > 0, row_sum, 1.0)[:, None]
+    _store_or_merge(
+        result, row_max + tl.log(row_sum), row, head, live, out, lse, operand, out_row, lse_row,
         HEADS * GROUP, VALUES, DEPTH, MERGE,
     )  # fmt: skip
 
@@ -185,7 +185,7 @@ def attend(
     device: Device,
     scratch: Scratch,
     out: torch.Tensor,
-    log_sums: torch.Tensor,
+    lse: torch.Tensor,
     queries: torch.Tensor,
     cache: PagedCache,
     scale: float,
@@ -202,13 +202,13 @@ def attend(
 
     def launch(following: Operand | None, decodes: bool) -> Work:
         tile = attention_tile(chip, 4 if cache.dtype == "fp32" else 2, values, rest, group if decodes else None)
-        most_splits = min(64, _MERGED_VALUES // tile.depth) if decodes else 8
-        some = min(tile.vectors, max(1, _MERGED_VALUES // 2 // (most_splits * tile.depth)))
+        max_splits = min(64, _MERGED_VALUES // tile.depth) if decodes else 8
+        some = min(tile.vectors, max(1, _MERGED_VALUES // 2 // (max_splits * tile.depth)))
         programs = min(chip.processors * _PROGRAMS[decodes], capacity // tile.vectors)
         shared: dict[str, Any] = span_arguments(cache) | {
-            "out": out, "log_sums": log_sums, "operand": following and following.buffer,
-            "parts": room, "part_log_sums": room[capacity * values :],
-            "out_row": out.stride(0), "log_sums_row": log_sums.stride(0),
+            "out": out, "lse": lse, "operand": following and following.buffer,
+            "parts": room, "part_lse": room[capacity * values :],
+            "out_row": out.stride(0), "lse_row": lse.stride(0),
             "GROUP": group, "VALUES": values, "MERGE": merge, "DECODES": decodes,
             "QUERIES": tile.vectors, "DEPTH": tile.depth,
         }  # fmt: skip
@@ -218,11 +218,11 @@ def attend(
             cap=float(cap) if cap else None, CAUSAL=causal, KEYS=tile.outputs, REST=rest,
             NATIVE_FP8=cache.dtype == "fp8_e4m3" and chip.architecture >= NATIVE_FP8_ARCHITECTURE,
         )  # fmt: skip
-        merging = Kernel(device, _merge_splits, warps=8, **shared, splits=2, SPLITS=most_splits, SOME=some)
+        merging = Kernel(device, _merge_splits, warps=8, **shared, splits=2, SPLITS=max_splits, SOME=some)
 
         def run(step: StepSize) -> None:
-            if tiles := heads * _most_tiles(step, group, tile.vectors, decodes):
-                splits = max(1, min(most_splits, programs // tiles))
+            if tiles := heads * _max_tiles(step, group, tile.vectors, decodes):
+                splits = max(1, min(max_splits, programs // tiles))
                 attention.start((tiles, splits, 1))
                 if splits > 1:
                     merging.start((tiles, ceil_div(min(tile.vectors, group * step.longest_span), some), 1), splits)
@@ -232,7 +232,7 @@ def attend(
     return Operation(lambda _, following: [launch(following, False), launch(following, True)], gives=out)
 
 
-def _most_tiles(step: StepSize, group: int, tile_queries: int, decodes: bool) -> int:
+def _max_tiles(step: StepSize, group: int, tile_queries: int, decodes: bool) -> int:
     """For each key head, in the spans of one row, or in the longer ones."""
     prefills = step.longest_span > 1
     if decodes:

@@ -14,7 +14,7 @@ from tonnage.core.sequences import TokenLogprobs
 from tonnage.kernels.cuda.device import Device
 from tonnage.kernels.cuda.launch import Scratch
 from tonnage.kernels.cuda.pages import PageCopier
-from tonnage.kernels.cuda.recording import CudaProgram, Sizes
+from tonnage.kernels.cuda.program import CudaProgram, Sizes
 from tonnage.kernels.cuda.sampler import Sampler
 from tonnage.kernels.cuda.uploads import Uploads
 from tonnage.kernels.interface import CopyStream, HostBytes, SampleRequest, StagedBuffer, StepSize, Tensor
@@ -38,14 +38,14 @@ class CudaBackend(TorchPacker):
     def allocate_pinned(self, size_bytes: int) -> HostBytes:
         return self._device.allocate_pinned(size_bytes)
 
-    def mirror(self, size_bytes: int) -> StagedBuffer:
+    def allocate_staged(self, size_bytes: int) -> StagedBuffer:
         return StagedBuffer(self.allocate_pinned(size_bytes), self.allocate(size_bytes))
 
-    def send(self, mirror: StagedBuffer, start: int, stop: int) -> None:
-        self._uploads.send(mirror.device[start:stop], mirror.host[start:stop])
+    def send(self, staged: StagedBuffer, start: int, stop: int) -> None:
+        self._uploads.send(staged.device[start:stop], staged.host[start:stop])
 
-    def lane(self) -> CopyStream:
-        return self._device.lane()
+    def copy_stream(self) -> CopyStream:
+        return self._device.copy_stream()
 
     def copy_pages(self, pool: Tensor, slots: Tensor, staged: Tensor, *, inward: bool) -> None:
         assert self._copier

@@ -47,7 +47,7 @@ class Device(Protocol):
     def mark(self) -> Callable[[], None]:
         """A function that waits for all that has been started so far."""
 
-    def lane(self) -> CopyStream: ...
+    def copy_stream(self) -> CopyStream: ...
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None] | None:
         """A function that does the same work in one launch, or None for lack of memory. The work has run before."""
@@ -128,8 +128,8 @@ class CudaDevice:
         event.record(torch.cuda.current_stream(self.place))
         return event.synchronize
 
-    def lane(self) -> CopyStream:
-        return _CudaLane(self.place)
+    def copy_stream(self) -> CopyStream:
+        return _CudaCopyStream(self.place)
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None] | None:
         torch.cuda.synchronize(self.place)
@@ -174,7 +174,7 @@ def _unpin(place: torch.device, pinned: list[HostBytes]) -> None:
         pinned.pop()
 
 
-class _CudaLane:
+class _CudaCopyStream:
     """A stream of its own."""
 
     def __init__(self, place: torch.device) -> None:
@@ -186,10 +186,10 @@ class _CudaLane:
     def download(self, target: HostBytes, source: torch.Tensor) -> None:
         self._copy(torch.from_numpy(target), source)
 
-    def follow_kernels(self) -> None:
+    def wait_for_compute(self) -> None:
         self._stream.wait_stream(torch.cuda.current_stream(self._place))
 
-    def lead_kernels(self) -> None:
+    def make_compute_wait(self) -> None:
         torch.cuda.current_stream(self._place).wait_stream(self._stream)
 
     def wait(self) -> None:
@@ -235,7 +235,7 @@ class InterpretedDevice:
     def mark(self) -> Callable[[], None]:
         return lambda: None
 
-    def lane(self) -> CopyStream:
+    def copy_stream(self) -> CopyStream:
         return HostCopyStream()
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None] | None:

@@ -29,7 +29,7 @@ class Kernel:
 
 
 class Operand(NamedTuple):
-    """A product reads norm(x) from `buffer`, as [vector, value] in the type of its weights."""
+    """A GEMM reads norm(x) from `buffer`, as [vector, value] in the type of its weights."""
 
     x: torch.Tensor
     norm: NormWeight | None
@@ -38,7 +38,7 @@ class Operand(NamedTuple):
 
 @dataclass(frozen=True)
 class Operation:
-    """A recorded call. One that ends with a product's x in its registers writes the operand too, and saves a pass."""
+    """A recorded call. One that ends with a GEMM's x in its registers writes the operand too, and saves a pass."""
 
     # From whether its own operand has been written, and the next one's if it is to write that.
     bind: Callable[[bool, Operand | None], list[Work]]

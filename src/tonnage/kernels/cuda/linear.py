@@ -1,7 +1,7 @@
-"""A product in three stages: write the operand, multiply, and finish the sums. Which kernels do it depends on the rows.
+"""A GEMM in three stages: write the operand, multiply, and run the epilogue. Which kernels do it depends on the rows.
 
 Floats go to cuBLAS. Quantized matrices go to our kernel while reading them takes longer than multiplying; with more
-rows they are unpacked, a slab at a time, for cuBLAS. Stacks always go to our kernel.
+rows they are unpacked, a slab at a time, for cuBLAS. Grouped GEMMs always go to our kernel.
 """
 
 from collections.abc import Iterator
@@ -13,10 +13,10 @@ import torch
 
 from tonnage.core.sizes import ceil_div
 from tonnage.kernels.cuda.device import Device
+from tonnage.kernels.cuda.elementwise import by_vector, finish, norm_add
+from tonnage.kernels.cuda.gemm import Unpacker, multiply
 from tonnage.kernels.cuda.launch import Operand, Operation, Scratch, Work
-from tonnage.kernels.cuda.matrices import Unpacker, multiply
-from tonnage.kernels.cuda.rows import blend, by_vector, finish
-from tonnage.kernels.cuda.tiles import PROGRAMS_PER_PROCESSOR, Tile, has_tensor_cores, product_tiles
+from tonnage.kernels.cuda.tiles import PROGRAMS_PER_PROCESSOR, Tile, gemm_tiles, has_tensor_cores
 from tonnage.kernels.interface import NormWeight, PackedMatrix, Routes, StepSize, Update
 from tonnage.kernels.torch_weights import TORCH_TYPES, float_view
 from tonnage.spec.model import Activation
@@ -26,7 +26,7 @@ from tonnage.spec.model import Activation
 _MAX_FUSED_ROWS = 256
 _SPLITS = (8, 4, 2)  # of the inputs, where the outputs alone give too few programs
 _MIN_SPLIT_INPUTS = 512
-_MAX_SPLIT_STACK_OUTPUTS = 256  # a stack's members give it programs enough, unless it is as thin as an adapter
+_MAX_SPLIT_GROUPED_OUTPUTS = 256  # the experts give it programs enough, unless it is as thin as an adapter
 
 
 @dataclass(frozen=True)
@@ -60,24 +60,24 @@ class Linear:
         return self.scratch.take("operand", dtype, len(self.out), choices, self.weight.spec.inputs)
 
     @property
-    def _is_stack(self) -> bool:
+    def _is_grouped(self) -> bool:
         return self.out.ndim == 3
 
     @property
     def _accumulates(self) -> bool:
         """Our kernel adds to `out` itself, and nothing is left to finish."""
         plain = not (self.weight.spec.gated or self.activation or self.cap) and self.weight.bias is None
-        return self._is_stack and self.update == "add" and plain
+        return self._is_grouped and self.update == "add" and plain
 
     def _bind(self, written: bool, following: Operand | None) -> list[Work]:
         ways = []
-        for most_rows, tile in self._tiles():
-            ways.append((most_rows, self._multiply_and_finish(min(most_rows, len(self.out)), tile, following)))
-            if most_rows >= len(self.out):
+        for max_rows, tile in self._tiles():
+            ways.append((max_rows, self._multiply_and_finish(min(max_rows, len(self.out)), tile, following)))
+            if max_rows >= len(self.out):
                 break
 
         def run(size: StepSize) -> None:
-            for work in next(works for most_rows, works in ways if size.rows <= most_rows):
+            for work in next(works for max_rows, works in ways if size.rows <= max_rows):
                 work(size)
 
         if written:
@@ -88,13 +88,13 @@ class Linear:
             "order": self.weight.order,
             "routes": self.routes if by_choice else None,
         }
-        return [blend(self.device, self.rows, self._operand, self.x, norm=self.norm, **options), run]
+        return [norm_add(self.device, self.rows, self._operand, self.x, norm=self.norm, **options), run]
 
     def _tiles(self) -> Iterator[tuple[int, Tile | None]]:
         """Each tile, or None for cuBLAS, with the most rows that it takes."""
         chip, value_bytes, quantized = self.device.chip, self._operand.itemsize, bool(self.weight.spec.quantized)
-        tiles = product_tiles(chip, value_bytes, quantized=quantized)
-        if self._is_stack:
+        tiles = gemm_tiles(chip, value_bytes, quantized=quantized)
+        if self._is_grouped:
             yield from ((tile.vectors * len(self.weight.data) // self.out.shape[1], tile) for tile in tiles[:-1])
             yield len(self.out), tiles[-1]
             return
@@ -104,17 +104,17 @@ class Linear:
                 yield _MAX_FUSED_ROWS, tiles[1]
         yield len(self.out), None
 
-    def _multiply_and_finish(self, most_rows: int, tile: Tile | None, following: Operand | None) -> list[Work]:
+    def _multiply_and_finish(self, max_rows: int, tile: Tile | None, following: Operand | None) -> list[Work]:
         weight, out = self.weight, by_vector(self.out)
         if tile and self._accumulates:
             return [multiply(self.device, self.rows, out[None], self._operand, weight, self.routes, tile, adds=True)]
-        splits = self._splits(most_rows, tile) if tile else 1
+        splits = self._splits(max_rows, tile) if tile else 1
         in_place = splits == 1 and self.update == "set" and not weight.spec.gated
         if in_place:
             sums = out[None]
         else:  # a gate's sums are the widest, and their product is about to be rounded anyway
             dtype = self._operand.dtype if weight.spec.gated and splits == 1 else torch.float32
-            sums = self.scratch.take("sums", dtype, splits, most_rows, out.shape[1], weight.spec.outputs)
+            sums = self.scratch.take("sums", dtype, splits, max_rows, out.shape[1], weight.spec.outputs)
 
         if tile:
             works = [multiply(self.device, self.rows, sums, self._operand, weight, self.routes, tile)]
@@ -126,14 +126,14 @@ class Linear:
             works.append(finish(self.device, self.rows, out, sums, following, routes=self.routes, bias=bias, **fused))
         return works
 
-    def _splits(self, most_rows: int, tile: Tile) -> int:
+    def _splits(self, max_rows: int, tile: Tile) -> int:
         spec = self.weight.spec
-        if self._is_stack and (self.out.shape[1] > 1 or spec.outputs > _MAX_SPLIT_STACK_OUTPUTS or spec.bias):
+        if self._is_grouped and (self.out.shape[1] > 1 or spec.outputs > _MAX_SPLIT_GROUPED_OUTPUTS or spec.bias):
             return 1
         most = min(
             PROGRAMS_PER_PROCESSOR * self.device.chip.processors // ceil_div(spec.outputs, tile.outputs),
             spec.inputs // _MIN_SPLIT_INPUTS,
-            self.scratch.capacity("sums", torch.float32) // (most_rows * spec.outputs),
+            self.scratch.capacity("sums", torch.float32) // (max_rows * spec.outputs),
         )
         return next((splits for splits in _SPLITS if splits <= most), 1)
 

@@ -1,4 +1,4 @@
-"""How pages are kept, turning and writing keys, and copying pages.
+"""The paged KV cache: its layout, RoPE fused with the write of keys and values, and page copies.
 
 A layer's share of a page is [key or value, head, token, value]. In int8, an fp32 scale for each vector follows.
 """
@@ -11,9 +11,9 @@ import triton.language as tl
 
 from tonnage.core.sizes import ceil_div, round_up
 from tonnage.kernels.cuda.device import Device
+from tonnage.kernels.cuda.elementwise import TILE_VALUES, tiling
 from tonnage.kernels.cuda.launch import Kernel, Work, power_of_two
 from tonnage.kernels.cuda.numbers import to_fp8
-from tonnage.kernels.cuda.rows import TILE_VALUES, tiling
 from tonnage.kernels.interface import PagedCache
 from tonnage.kernels.torch_weights import TORCH_TYPES
 from tonnage.spec.kv_layout import PAGE_TOKENS
@@ -25,7 +25,7 @@ _ROUNDER = tl.constexpr(1.5 * 2**23)  # a sum with this has no bits left for a f
 
 
 @triton.jit
-def _angles(
+def _rope_cos_sin(
     rows, out, positions, lengths, frequencies, width, out_row, short_tokens, amplitude,
     VECTORS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -60,9 +60,9 @@ def _store_vectors(x, pages, scales, slot, vector, live, columns, page_stride, p
 
 
 @triton.jit
-def _rotate_and_store(
-    queries, keys, values, angles, pages, scales, span_count, spans, ranges, slots,
-    queries_row, keys_row, values_row, angles_row, page_stride, page_scales, most_spans,
+def _rope_and_cache(
+    queries, keys, values, cos_sin, pages, scales, span_count, spans, ranges, slots,
+    queries_row, keys_row, values_row, cos_sin_row, page_stride, page_scales, max_spans,
     QUERY_HEADS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, STORED: tl.constexpr, LATENT: tl.constexpr,
     PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, KV: tl.constexpr,
     SPANS: tl.constexpr, VECTORS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -76,7 +76,7 @@ def _rotate_and_store(
         source, row_stride = values, values_row.to(tl.int64)
     heads = tl.where(part == 0, QUERY_HEADS if PAIRS > 0 else 0, HEADS)
     index = tl.arange(0, SPANS)
-    listed = index < tl.minimum(tl.load(span_count), most_spans)
+    listed = index < tl.minimum(tl.load(span_count), max_spans)
     ends = tl.load(spans + 3 * index, listed, 0) + tl.load(spans + 3 * index + 1, listed, 0)
     vector_count = tl.max(ends, 0) * heads
     if tl.program_id(0) * VECTORS >= vector_count:
@@ -89,16 +89,16 @@ def _rotate_and_store(
     x = tl.load(starts + columns, live[:, None] & (columns < SIZE), 0.0)
     if PAIRS > 0 and part < 2:
         place = columns - LATENT
-        turns = live[:, None] & (place >= 0) & (place < 2 * PAIRS)
+        rotated = live[:, None] & (place >= 0) & (place < 2 * PAIRS)
         if INTERLEAVED:
             pair, leads, apart = place // 2, place % 2 == 0, 1
         else:
             pair, leads, apart = place % PAIRS, place < PAIRS, PAIRS
-        other = tl.load(starts + columns + tl.where(leads, apart, -apart), turns, 0.0)
-        cosines = angles + row[:, None] * angles_row + pair
-        x = x * tl.load(cosines, turns, 1.0) + tl.where(leads, -other, other) * tl.load(cosines + PAIRS, turns, 0.0)
+        other = tl.load(starts + columns + tl.where(leads, apart, -apart), rotated, 0.0)
+        cosines = cos_sin + row[:, None] * cos_sin_row + pair
+        x = x * tl.load(cosines, rotated, 1.0) + tl.where(leads, -other, other) * tl.load(cosines + PAIRS, rotated, 0.0)
         tl.debug_barrier()  # both of a pair are read before either is written
-        tl.store(starts + columns, x, turns)
+        tl.store(starts + columns, x, rotated)
     if part > 0:
         span = tl.sum((listed[None, :] & (ends[None, :] <= row[:, None])).to(tl.int32), 1)
         position = tl.load(spans + 3 * span + 2, live, 0) + row - tl.load(spans + 3 * span, live, 0)
@@ -133,38 +133,38 @@ def cache_arguments(cache: PagedCache) -> dict[str, Any]:
 
 def span_arguments(cache: PagedCache) -> dict[str, Any]:
     most = len(cache.spans)
-    tables = {"span_count": cache.span_count, "spans": cache.spans, "most_spans": most}
+    tables = {"span_count": cache.span_count, "spans": cache.spans, "max_spans": most}
     return tables | {"HEADS": cache.shape.heads, "SPANS": max(32, power_of_two(most))}
 
 
-def angles(
+def rope_cos_sin(
     device: Device, rows: torch.Tensor, out: torch.Tensor, positions: torch.Tensor, lengths: torch.Tensor, rope: Rope
 ) -> Work:
     table = [rope.frequencies, rope.long_frequencies or rope.frequencies]
     arguments, grid = tiling(out[:, None, : len(rope.frequencies)], whole_rows=True)
     return Kernel(
-        device, _angles, **arguments, rows=rows, out=out, positions=positions, lengths=lengths,
+        device, _rope_cos_sin, **arguments, rows=rows, out=out, positions=positions, lengths=lengths,
         frequencies=torch.tensor(table, dtype=torch.float32, device=device.place), out_row=out.stride(0),
         short_tokens=rope.short_tokens, amplitude=float(rope.amplitude),
     ).over(grid)  # fmt: skip
 
 
-def rotate_and_store(
+def rope_and_cache(
     device: Device,
     queries: torch.Tensor,
     keys: torch.Tensor,
     values: torch.Tensor | None,
-    angles: torch.Tensor | None,
+    cos_sin: torch.Tensor | None,
     rope: Rope,
     cache: PagedCache,
 ) -> Work:
-    angles = angles if rope.frequencies else None
+    cos_sin = cos_sin if rope.frequencies else None
     query_heads, columns = queries.shape[1] // cache.shape.size, power_of_two(cache.shape.size)
     vectors, parts, values = max(1, TILE_VALUES // columns), *((2, keys) if values is None else (3, values))
     return Kernel(
-        device, _rotate_and_store, warps=8, **cache_arguments(cache), **span_arguments(cache),
-        queries=queries, keys=keys, values=values, angles=angles, queries_row=queries.stride(0),
-        keys_row=keys.stride(0), values_row=values.stride(0), angles_row=0 if angles is None else angles.stride(0),
+        device, _rope_and_cache, warps=8, **cache_arguments(cache), **span_arguments(cache),
+        queries=queries, keys=keys, values=values, cos_sin=cos_sin, queries_row=queries.stride(0),
+        keys_row=keys.stride(0), values_row=values.stride(0), cos_sin_row=0 if cos_sin is None else cos_sin.stride(0),
         QUERY_HEADS=query_heads, PAIRS=len(rope.frequencies), INTERLEAVED=rope.interleaved,
         VECTORS=vectors, COLUMNS=columns,
     ).over(lambda size: (ceil_div(size.rows * query_heads, vectors), parts, 1))  # fmt: skip

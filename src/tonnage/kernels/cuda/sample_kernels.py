@@ -1,4 +1,4 @@
-"""Sampling, with a program for each row. Nothing is sorted: a filter is a floor on the weights, found by halving."""
+"""Sampling, with a program for each row. Nothing is sorted: top-k and top-p are thresholds, found by bisection."""
 
 import triton
 import triton.language as tl
@@ -65,58 +65,61 @@ def _next_best(values, vocabulary, last_value, last_token, TOKENS: tl.constexpr)
 
 
 @triton.jit
-def _weights(values, token, vocabulary, peak, scale):
+def _weights(values, token, vocabulary, row_max, scale):
     """The likeliest token weighs 1."""
-    return tl.exp2((_read(values, token, vocabulary) - peak) * scale)
+    return tl.exp2((_read(values, token, vocabulary) - row_max) * scale)
 
 
 @triton.jit
-def _survey(values, vocabulary, peak, scale, floor, counts, TOKENS: tl.constexpr):
-    """The count or the sum of the weights from the floor up, the least of them, and the greatest of the others."""
+def _survey(values, vocabulary, row_max, scale, threshold, counts, TOKENS: tl.constexpr):
+    """The count or the sum of the weights from the threshold up, the least of them, and the greatest of the others."""
     amount, below = tl.zeros((TOKENS,), tl.float32), tl.zeros((TOKENS,), tl.float32)
     least = tl.full((TOKENS,), 1.0, tl.float32)
     for first in range(0, vocabulary, TOKENS):
-        weights = _weights(values, first + tl.arange(0, TOKENS), vocabulary, peak, scale)
-        kept = weights >= floor
+        weights = _weights(values, first + tl.arange(0, TOKENS), vocabulary, row_max, scale)
+        kept = weights >= threshold
         amount += tl.where(kept, tl.where(counts, 1.0, weights), 0.0)
         least, below = tl.minimum(least, tl.where(kept, weights, 1.0)), tl.maximum(below, tl.where(kept, 0.0, weights))
     return tl.sum(amount, 0), tl.min(least, 0), tl.max(below, 0)
 
 
 @triton.jit
-def _highest_floor(values, vocabulary, peak, scale, floor, needed, counts, TOKENS: tl.constexpr):
-    """That keeps what is needed. Positive floats order as their bits do, and each bound moves on to a real weight."""
-    low, high = floor.to(tl.int32, bitcast=True), tl.full((), _ONE_BITS, tl.int32)
+def _find_threshold(values, vocabulary, row_max, scale, threshold, needed, counts, TOKENS: tl.constexpr):
+    """Binary search for the top-k or top-p threshold: the highest that keeps the count or the sum that is `needed`.
+
+    Positive floats order as their bits do, and each bound moves on to a real weight.
+    """
+    low, high = threshold.to(tl.int32, bitcast=True), tl.full((), _ONE_BITS, tl.int32)
     while low < high:
         middle = ((low + high + 1) // 2).to(tl.float32, bitcast=True)
-        amount, least, below = _survey(values, vocabulary, peak, scale, middle, counts, TOKENS)
+        amount, least, below = _survey(values, vocabulary, row_max, scale, middle, counts, TOKENS)
         low = tl.where(amount >= needed, least.to(tl.int32, bitcast=True), low)
         high = tl.where(amount >= needed, high, below.to(tl.int32, bitcast=True))
     return low.to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _draw_token(values, vocabulary, peak, settings, TOKENS: tl.constexpr):
+def _draw_token(values, vocabulary, row_max, settings, TOKENS: tl.constexpr):
     top_k, top_p, scale = tl.load(settings + 3), _real(settings + 6), 1 / _real(settings + 5) * LOG2_E
-    floor, mass = tl.maximum(_real(settings + 7), 1.2e-38), 0.0
+    threshold, row_sum = tl.maximum(_real(settings + 7), 1.2e-38), 0.0
     for stage in range(2):  # top_k, then top_p; in a loop, so that the search is compiled once
         filters = tl.where(stage == 0, top_k > 0, top_p < 1)
         if filters:
-            needed = tl.where(stage == 0, top_k.to(tl.float32), top_p * mass)
-            floor = _highest_floor(values, vocabulary, peak, scale, floor, needed, stage == 0, TOKENS)
+            needed = tl.where(stage == 0, top_k.to(tl.float32), top_p * row_sum)
+            threshold = _find_threshold(values, vocabulary, row_max, scale, threshold, needed, stage == 0, TOKENS)
         if filters | (stage == 0):
-            mass, _least, _below = _survey(values, vocabulary, peak, scale, floor, False, TOKENS)
+            row_sum, _least, _below = _survey(values, vocabulary, row_max, scale, threshold, False, TOKENS)
 
     # The last block, and in it the last token, that has weight and starts at or before the draw.
-    left, block, within = _real(settings + 4) * mass, 0, 0.0
+    left, block, within = _real(settings + 4) * row_sum, 0, 0.0
     for first in range(0, vocabulary, TOKENS):
-        some = _weights(values, first + tl.arange(0, TOKENS), vocabulary, peak, scale)
-        part = tl.sum(tl.where(some >= floor, some, 0.0), 0)
+        some = _weights(values, first + tl.arange(0, TOKENS), vocabulary, row_max, scale)
+        part = tl.sum(tl.where(some >= threshold, some, 0.0), 0)
         reached = (left >= 0) & (part > 0)
         block, within, left = tl.where(reached, first, block), tl.where(reached, left, within), left - part
     token = tl.multiple_of(block, TOKENS) + tl.arange(0, TOKENS)
-    weights = _weights(values, token, vocabulary, peak, scale)
-    weights = tl.where(weights >= floor, weights, 0.0)
+    weights = _weights(values, token, vocabulary, row_max, scale)
+    weights = tl.where(weights >= threshold, weights, 0.0)
     return tl.max(tl.where((weights > 0) & (tl.cumsum(weights, 0) - weights <= within), token, block), 0)
 
 
@@ -131,21 +134,21 @@ def _has_nan_or_overflow(values, vocabulary, TOKENS: tl.constexpr):
 
 @triton.jit
 def _report(result, values, vocabulary, token, top_count, TOKENS: tl.constexpr):
-    peak, best = _next_best(values, vocabulary, INFINITY, -1, TOKENS)
+    row_max, best = _next_best(values, vocabulary, INFINITY, -1, TOKENS)
     own = tl.load(values + token)
-    mass, above = tl.zeros((TOKENS,), tl.float32), tl.zeros((TOKENS,), tl.int32)
+    row_sum, above = tl.zeros((TOKENS,), tl.float32), tl.zeros((TOKENS,), tl.int32)
     for first in range(0, vocabulary, TOKENS):
         x = _read(values, first + tl.arange(0, TOKENS), vocabulary)
-        mass, above = mass + tl.exp(x - peak), above + (x > own).to(tl.int32)
-    log_mass = tl.log(tl.sum(mass, 0))
-    tl.store(result + 1, (own - peak - log_mass).to(tl.int32, bitcast=True))
+        row_sum, above = row_sum + tl.exp(x - row_max), above + (x > own).to(tl.int32)
+    log_sum = tl.log(tl.sum(row_sum, 0))
+    tl.store(result + 1, (own - row_max - log_sum).to(tl.int32, bitcast=True))
     tl.store(result + 2, 1 + tl.sum(above, 0))
-    value = peak
+    value = row_max
     for place in range(top_count):
         if place > 0:
             value, best = _next_best(values, vocabulary, value, best, TOKENS)
         tl.store(result + 3 + place, best)
-        tl.store(result + 3 + _MAX_ALTERNATIVES + place, (value - peak - log_mass).to(tl.int32, bitcast=True))
+        tl.store(result + 3 + _MAX_ALTERNATIVES + place, (value - row_max - log_sum).to(tl.int32, bitcast=True))
 
 
 @triton.jit(do_not_specialize_on_alignment=["drawn"])
@@ -161,9 +164,9 @@ def sample_rows(drawn, results, logits, edited, draws, vocabulary, logits_row, T
         values = raw
         if tl.load(settings + 2) != 0:
             values = edited + row * vocabulary
-        peak, token = _next_best(values, vocabulary, INFINITY, -1, TOKENS)
-        if (_real(settings + 5) > 0) & (tl.abs(peak) < INFINITY):
-            token = _draw_token(values, vocabulary, peak, settings, TOKENS)
+        row_max, token = _next_best(values, vocabulary, INFINITY, -1, TOKENS)
+        if (_real(settings + 5) > 0) & (tl.abs(row_max) < INFINITY):
+            token = _draw_token(values, vocabulary, row_max, settings, TOKENS)
     tl.store(drawn + row, token)
     tl.store(result, token)
     if top_count >= 0:

@@ -16,7 +16,7 @@ _SUMS = 128 * 128  # fp32 sums in a program: 64 registers for each thread of eig
 
 
 class Tile(NamedTuple):
-    vectors: int  # rows of a product, or queries
+    vectors: int  # rows of a GEMM, or queries
     outputs: int  # or keys
     depth: int  # inputs at a time, or the values of a head
     warps: int
@@ -27,7 +27,7 @@ def has_tensor_cores(chip: Chip, value_bytes: int) -> bool:
     return chip.architecture >= 80 and value_bytes == 2
 
 
-def product_tiles(chip: Chip, value_bytes: int, *, quantized: bool) -> tuple[Tile, ...]:
+def gemm_tiles(chip: Chip, value_bytes: int, *, quantized: bool) -> tuple[Tile, ...]:
     """From few vectors to many. The first waits on the weights, and reads 64 to 128 bytes of each row at a time."""
     if not has_tensor_cores(chip, value_bytes):
         return (Tile(16, 64, 32, 4, 2),)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tonnage.core.sizes import MIB, round_up
 from tonnage.kernels.cuda.device import Device
 
-_HALF_BYTES = 16 * MIB  # several steps' descriptors, or a few pieces of a checkpoint
+_HALF_BYTES = 16 * MIB  # several steps' metadata, or a few pieces of a checkpoint
 
 
 class Uploads:

@@ -1,4 +1,4 @@
-"""The reference back end's memory and sampling. Its mirrors are two buffers, as on a GPU, so a missing copy shows."""
+"""The reference back end's memory and sampling. A staged buffer is two, as on a GPU, so a missing copy shows."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tonnage.core.sequences import BROKEN_RANK, TokenLogprobs
 from tonnage.kernels.host_memory import HostCopies, allocate_host
 from tonnage.kernels.interface import SampleRequest, StagedBuffer, StepSize, Tensor
-from tonnage.kernels.reference.recording import ReferenceProgram
+from tonnage.kernels.reference.program import ReferenceProgram
 from tonnage.kernels.torch_weights import TorchPacker
 
 
@@ -20,11 +20,11 @@ class ReferenceBackend(TorchPacker, HostCopies):
     def allocate(self, size_bytes: int) -> Tensor:
         return torch.from_numpy(allocate_host(size_bytes))
 
-    def mirror(self, size_bytes: int) -> StagedBuffer:
+    def allocate_staged(self, size_bytes: int) -> StagedBuffer:
         return StagedBuffer(allocate_host(size_bytes), self.allocate(size_bytes))
 
-    def send(self, mirror: StagedBuffer, start: int, stop: int) -> None:
-        mirror.device[start:stop] = torch.from_numpy(mirror.host[start:stop])
+    def send(self, staged: StagedBuffer, start: int, stop: int) -> None:
+        staged.device[start:stop] = torch.from_numpy(staged.host[start:stop])
 
     def view(self, buffer: Tensor, dtype: Literal["float32", "int32"]) -> Tensor:
         return buffer.view(getattr(torch, dtype))
@@ -36,7 +36,7 @@ class ReferenceBackend(TorchPacker, HostCopies):
         return ReferenceProgram()
 
     def expect(self, size: StepSize) -> None:
-        """Each operation reads its sizes from the descriptor."""
+        """Each operation reads its sizes from the batch metadata."""
 
     def sample(
         self, logits: Tensor, draws: Sequence[SampleRequest], drawn: Tensor

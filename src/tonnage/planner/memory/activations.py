@@ -7,7 +7,7 @@ from tonnage.core.options import KvType
 from tonnage.core.sizes import KIB, round_up
 from tonnage.planner.memory.gpu_scratch import GpuScratch
 from tonnage.spec.kv_layout import KV_VALUE_BYTES, HeadShape, head_shape
-from tonnage.spec.lora import low_ranks, stacks
+from tonnage.spec.lora import lora_matrices, low_ranks
 from tonnage.spec.model import Attention, Branch, DenseMlp, LatentAttention, LinearAttention, ModelSpec, Moe
 from tonnage.spec.weight_layout import BLOCK
 from tonnage.spec.weights import Matrix
@@ -58,7 +58,7 @@ class Activations:
         """With `summed`, the spec is one of several shares, whose outputs are added up."""
         self._vocab_size = 0 if spec.pooler else spec.vocab_size
         self._share_tokens = spec.head.rows if summed and not spec.pooler else 0
-        adapters = stacks(spec, range(len(spec.layers)))
+        adapters = lora_matrices(spec, range(len(spec.layers)))
         matrices = [*adapters, *(weight for weight in spec.weights if isinstance(weight, Matrix))]
         self._widths = {
             "hidden": spec.hidden_size,

@@ -77,7 +77,7 @@ class Checkpoint(TensorFiles):
             if not isinstance(weight, Matrix):
                 yield Expected(weight.name, FLOAT_TYPES, (weight.size,))
                 continue
-            for part in {p.module: p for index in range(weight.count) for p in weight.member(index).parts}.values():
+            for part in {p.module: p for index in range(weight.count) for p in weight.expert(index).parts}.values():
                 if module := self.quantized(weight, part):
                     if not module.is_present and self._holds_floats(part.module):
                         self._refuse_mismatch(part.module, "floats", "quantized")

@@ -80,13 +80,13 @@ class Loader:
         if order_bytes:
             order = self._backend.view(place[-order_bytes:], "int32")[: matrix.count * matrix.inputs]
         tensors = [t if t is None else t.reshape(matrix.count, -1) for t in (place[:data_bytes], bias, order)]
-        stack = PackedMatrix(matrix, float_type(matrix, self._spec.dtype), *tensors)
+        grouped = PackedMatrix(matrix, float_type(matrix, self._spec.dtype), *tensors)
         for index in range(matrix.count):
             data, bias, order = (t if t is None else t[index : index + 1] for t in tensors)
-            self._load_member(replace(stack, spec=matrix.member(index), data=data, bias=bias, order=order))
-        return stack
+            self._load_expert(replace(grouped, spec=matrix.expert(index), data=data, bias=bias, order=order))
+        return grouped
 
-    def _load_member(self, packed: PackedMatrix) -> None:
+    def _load_expert(self, packed: PackedMatrix) -> None:
         matrix, first_row = packed.spec, 0
         for part in matrix.parts:
             rows = range(part.start, part.start + part.rows)

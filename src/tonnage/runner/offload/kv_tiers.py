@@ -1,7 +1,7 @@
 """KV pages behind the device: moving them in and out, and streaming them through attention.
 
 A tier is laid out layer by layer, so one layer's share of neighbouring slots is one long run. Everything passes through
-a ring of staging buffers, which reader threads keep full while the kernels work. Each buffer has a lane of its own.
+a ring of staging buffers, which reader threads keep full while the kernels work. Each buffer has its own stream.
 """
 
 import itertools
@@ -53,9 +53,9 @@ class Tiers:
             self._stores[HOST] = HostStore(backend.allocate_pinned(plan.buffers["kv_host"]))
         if plan.disk_pages:
             self._stores[DISK] = DiskStore(plan.disk_folder)
-        self._ring = backend.mirror(plan.buffers["kv_staging"])
-        self._lanes = [backend.lane() for _ in range(STAGING_BUFFERS)]
-        self._table = backend.mirror(plan.buffers["staged_table"])
+        self._ring = backend.allocate_staged(plan.buffers["kv_staging"])
+        self._streams = [backend.copy_stream() for _ in range(STAGING_BUFFERS)]
+        self._table = backend.allocate_staged(plan.buffers["staged_table"])
         table = backend.view(self._table.device, "int32")
         self.staged = Staged(self._ring.device.reshape(-1, self._stride), table[:3].reshape(1, 3), table[3:])
 
@@ -78,16 +78,16 @@ class Tiers:
                         lost += [Failure(i, str(error)) for i in some]
         return lost
 
-    def begin(self, tables: Sequence[Spilled], pauses: Sequence[SpilledPagesNeeded]) -> None:
+    def begin(self, tables: Sequence[Spilled], hooks: Sequence[SpilledPagesNeeded]) -> None:
         """Start reading one sequence's spilled pages, in the order in which `attend` will ask for them."""
         self._pieces = [list(self._cut(table)) for table in tables]
-        self._upcoming = ((piece, p.layer_in_group) for p in pauses for piece, _ in self._pieces[p.group])
+        self._upcoming = ((piece, p.layer_in_group) for p in hooks for piece, _ in self._pieces[p.group])
         for buffer in range(STAGING_BUFFERS):
             self._refill(buffer)
 
-    def attend(self, pause: SpilledPagesNeeded) -> None:
+    def attend(self, hook: SpilledPagesNeeded) -> None:
         table = self._table.host.view(np.int32)
-        for piece, numbers in self._pieces[pause.group]:
+        for piece, numbers in self._pieces[hook.group]:
             buffer, read = self._reads.popleft()
             first_place, first, count = buffer * self._piece_pages, numbers.min(), np.ptp(numbers) + 1
             table[:3] = 0, first, count
@@ -96,7 +96,7 @@ class Tiers:
             self._backend.send(self._table, 0, 4 * int(3 + count))
             self._finish(buffer, read)
             read.result()
-            pause.merge.run(0, len(pause.merge))
+            hook.merge.run(0, len(hook.merge))
             self._refill(buffer)
 
     def end(self) -> None:
@@ -121,21 +121,21 @@ class Tiers:
 
     def _start(self, piece: Piece, layer: int, buffer: int, *, inward: bool) -> Future[None]:
         """Copy between the tiers and a buffer, once the kernels so far are done with it."""
-        lane = self._lanes[buffer]
+        stream = self._streams[buffer]
 
         def transfer() -> None:
             for tier, slot, place, pages in piece.runs:
                 staged = self._ring.part((buffer * self._piece_pages + place) * self._stride, pages * self._stride)
                 store, offset = self._stores[tier], (layer * self._capacity[tier] + slot) * self._stride
-                (store.read if inward else store.write)(offset, staged, lane)
+                (store.read if inward else store.write)(offset, staged, stream)
 
-        lane.follow_kernels()
+        stream.wait_for_compute()
         return self._readers.submit(transfer)
 
     def _finish(self, buffer: int, transfer: Future[None]) -> None:
         """Kernels from now on come after the transfer, even a failed one; so do the transfers that follow them."""
         wait([transfer])
-        self._lanes[buffer].lead_kernels()
+        self._streams[buffer].make_compute_wait()
 
     def _copy(self, moves: list[PageCopy], inward: bool) -> None:
         """Pages of one group and tier, a layer in each buffer of the ring."""

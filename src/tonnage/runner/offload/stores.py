@@ -13,29 +13,29 @@ from tonnage.kernels.interface import CopyStream, HostBytes, StagedBuffer
 
 
 class Store(Protocol):
-    """Holds what the device side of a mirror held. Copies go through the lane, and may end after the call.
+    """A tier behind the device. It saves the device side of a staged buffer; the stream's copy may end after the call.
 
     Offsets, lengths and addresses are multiples of DISK_ALIGN_BYTES. Failures raise SpillError.
     """
 
-    def read(self, offset: int, into: StagedBuffer, lane: CopyStream) -> None: ...
+    def read(self, offset: int, into: StagedBuffer, stream: CopyStream) -> None: ...
 
-    def write(self, offset: int, data: StagedBuffer, lane: CopyStream) -> None: ...
+    def write(self, offset: int, data: StagedBuffer, stream: CopyStream) -> None: ...
 
     def close(self) -> None: ...
 
 
 class HostStore:
-    """Pinned, so the mirror's host side is not needed."""
+    """A store in host RAM. It is pinned, so a staged buffer's host side is not needed."""
 
     def __init__(self, memory: HostBytes) -> None:
         self._memory = memory
 
-    def read(self, offset: int, into: StagedBuffer, lane: CopyStream) -> None:
-        lane.upload(into.device, self._memory[offset : offset + len(into.host)])
+    def read(self, offset: int, into: StagedBuffer, stream: CopyStream) -> None:
+        stream.upload(into.device, self._memory[offset : offset + len(into.host)])
 
-    def write(self, offset: int, data: StagedBuffer, lane: CopyStream) -> None:
-        lane.download(self._memory[offset : offset + len(data.host)], data.device)
+    def write(self, offset: int, data: StagedBuffer, stream: CopyStream) -> None:
+        stream.download(self._memory[offset : offset + len(data.host)], data.device)
 
     def close(self) -> None:
         del self._memory
@@ -45,14 +45,14 @@ class DiskStore:
     def __init__(self, folder: Path) -> None:
         self._file = SpillFile(folder)
 
-    def read(self, offset: int, into: StagedBuffer, lane: CopyStream) -> None:
-        lane.wait()  # the last upload may still be reading the host side
+    def read(self, offset: int, into: StagedBuffer, stream: CopyStream) -> None:
+        stream.wait()  # the last upload may still be reading the host side
         self._file.read(offset, into.host)
-        lane.upload(into.device, into.host)
+        stream.upload(into.device, into.host)
 
-    def write(self, offset: int, data: StagedBuffer, lane: CopyStream) -> None:
-        lane.download(data.host, data.device)
-        lane.wait()
+    def write(self, offset: int, data: StagedBuffer, stream: CopyStream) -> None:
+        stream.download(data.host, data.device)
+        stream.wait()
         self._file.write(offset, data.host)
 
     def close(self) -> None:

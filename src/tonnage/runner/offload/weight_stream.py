@@ -11,9 +11,9 @@ class WeightStream:
     def __init__(self, plan: RankPlan, backend: Backend) -> None:
         self.read_bytes = 0
         self._layers = plan.streamed_layers
-        self._buffers = backend.mirror(plan.buffers["layer_staging"])
+        self._buffers = backend.allocate_staged(plan.buffers["layer_staging"])
         self._buffer_bytes = plan.buffers["layer_staging"] // 2
-        self._lanes = (backend.lane(), backend.lane())
+        self._streams = (backend.copy_stream(), backend.copy_stream())
         self._store: Store = (
             HostStore(backend.allocate_pinned(plan.streamed_bytes))
             if plan.weights_on_host
@@ -32,10 +32,10 @@ class WeightStream:
     def save(self, layer: int, size_bytes: int) -> None:
         """Layers are saved in order."""
         turn, offset = self._layers.index(layer), sum(size for _, size in self._extents)
-        lane = self._lanes[turn % 2]
-        lane.follow_kernels()
-        self._store.write(offset, self._buffer(turn, size_bytes), lane)
-        lane.lead_kernels()
+        stream = self._streams[turn % 2]
+        stream.wait_for_compute()
+        self._store.write(offset, self._buffer(turn, size_bytes), stream)
+        stream.make_compute_wait()
         self._extents.append((offset, size_bytes))
 
     def bring(self, layer: int) -> None:
@@ -46,7 +46,7 @@ class WeightStream:
         if self._reads.pop(turn).exception():  # it was read ahead, perhaps long ago; only a fault that lasts counts
             self._request(turn)
             self._reads.pop(turn).result()
-        self._lanes[turn % 2].lead_kernels()
+        self._streams[turn % 2].make_compute_wait()
         self.read_bytes += self._extents[turn][1]
 
     def rewind(self) -> None:
@@ -65,6 +65,6 @@ class WeightStream:
 
     def _request(self, turn: int) -> None:
         if turn < len(self._layers) and turn not in self._reads:
-            lane, (offset, size) = self._lanes[turn % 2], self._extents[turn]
-            lane.follow_kernels()
-            self._reads[turn] = self._reader.submit(self._store.read, offset, self._buffer(turn, size), lane)
+            stream, (offset, size) = self._streams[turn % 2], self._extents[turn]
+            stream.wait_for_compute()
+            self._reads[turn] = self._reader.submit(self._store.read, offset, self._buffer(turn, size), stream)

@@ -26,26 +26,26 @@ def _normalized(x, scale, columns, width, eps):
 
 
 @triton.jit
-def _vector_count(rows, heads, starts, members):
+def _vector_count(rows, heads, starts, experts):
     """All of the rows' heads, or the choices that routes list."""
-    return tl.load(rows) * heads if starts is None else tl.load(starts + members)
+    return tl.load(rows) * heads if starts is None else tl.load(starts + experts)
 
 
 @triton.jit
-def _blend(
+def _norm_add(
     rows, out, x, select, norm, bias, order, choices, starts,
-    heads, members, width, out_row, out_head, x_row, x_head, eps, scale, keep,
-    KEEPS: tl.constexpr, MEMBERS: tl.constexpr, VECTORS: tl.constexpr, COLUMNS: tl.constexpr,
+    heads, experts, width, out_row, out_head, x_row, x_head, eps, scale, keep,
+    KEEPS: tl.constexpr, EXPERTS: tl.constexpr, VECTORS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    count = _vector_count(rows, heads, starts, members)
+    count = _vector_count(rows, heads, starts, experts)
     if tl.program_id(0) * VECTORS >= count:
         return
     vector = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)
-    live, member = vector < count, vector % heads
+    live, expert = vector < count, vector % heads
     if choices is not None:  # vectors are taken in the order of their experts
-        expert = tl.arange(0, MEMBERS)
-        ends = tl.load(starts + 1 + expert, expert < members, 0x7FFFFFFF)
-        member = tl.sum((ends[None, :] <= vector[:, None]).to(tl.int32), 1)
+        index = tl.arange(0, EXPERTS)
+        ends = tl.load(starts + 1 + index, index < experts, 0x7FFFFFFF)
+        expert = tl.sum((ends[None, :] <= vector[:, None]).to(tl.int32), 1)
         vector = tl.load(choices + vector, live, 0)
     row, head = (vector // heads).to(tl.int64), vector % heads
     columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
@@ -55,7 +55,7 @@ def _blend(
     if select is not None:
         source_row = tl.load(select + row, live, 0).to(tl.int64)
     if order is not None:
-        source_columns = tl.load(order + member[:, None] * width + columns, inside, width)
+        source_columns = tl.load(order + expert[:, None] * width + columns, inside, width)
     y = tl.load(x + (source_row * x_row + head * x_head)[:, None] + source_columns, inside, 0.0)
     if bias is not None:
         y = tl.where(inside, y - (tl.sum(y, 1) / width)[:, None], 0.0)
@@ -85,11 +85,11 @@ def _sum_terms(first, inside, weights, live, term_stride, TERMS: tl.constexpr):
 @triton.jit
 def _finish(
     rows, out, sums, weights, bias, operand, norm, choices, starts,
-    heads, members, width, out_row, out_head, sums_term, sums_row, sums_head, cap, eps,
+    heads, experts, width, out_row, out_head, sums_term, sums_row, sums_head, cap, eps,
     TERMS: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr, UPDATE: tl.constexpr,
     VECTORS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    count = _vector_count(rows, heads, starts, members)
+    count = _vector_count(rows, heads, starts, experts)
     if tl.program_id(0) * VECTORS >= count:
         return
     vector = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)
@@ -128,7 +128,7 @@ def _finish(
         y += tl.load(target, inside, 0.0)
     elif UPDATE == "multiply":
         y *= tl.load(target, inside, 0.0)
-    tl.debug_barrier()  # as in _blend
+    tl.debug_barrier()  # as in _norm_add
     tl.store(target, y, inside)
     if operand is not None:
         if norm is not None:
@@ -155,11 +155,11 @@ def tiling(out: torch.Tensor, *, whole_rows: bool) -> tuple[dict[str, Any], Call
 def _listed(routes: Routes | None) -> dict[str, Any]:
     """The arguments that limit a kernel to the choices that `routes` lists."""
     if routes is None:
-        return {"choices": None, "starts": None, "members": 1}
-    return {"choices": routes.order, "starts": routes.starts, "members": len(routes.starts) - 1}
+        return {"choices": None, "starts": None, "experts": 1}
+    return {"choices": routes.order, "starts": routes.starts, "experts": len(routes.starts) - 1}
 
 
-def blend(
+def norm_add(
     device: Device,
     rows: torch.Tensor,
     out: torch.Tensor,
@@ -178,11 +178,11 @@ def blend(
     arguments, grid = tiling(out, whole_rows=norm is not None)
     listed = _listed(routes)
     return Kernel(
-        device, _blend, **arguments, **listed, rows=rows, out=out, x=x, select=select,
+        device, _norm_add, **arguments, **listed, rows=rows, out=out, x=x, select=select,
         norm=norm and norm.scale, bias=norm and norm.bias, order=order, heads=out.shape[1],
         out_row=out.stride(0), out_head=out.stride(1), x_row=x.stride(0), x_head=x.stride(1),
         eps=float(norm.eps if norm else 0), scale=float(scale), keep=float(keep),
-        KEEPS=keep != 0, MEMBERS=power_of_two(listed["members"]),
+        KEEPS=keep != 0, EXPERTS=power_of_two(listed["experts"]),
     ).over(grid)  # fmt: skip
 
 

@@ -1,4 +1,4 @@
-"""A recording is a list of operations. Each run of them between two pauses is fused and bound once, then replayed."""
+"""Programs on a GPU. Each run of operations between two host hooks is fused and bound once, then replayed."""
 
 import functools
 import itertools
@@ -6,12 +6,12 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tonnage.kernels.cuda import attention, matrices, pages, recurrence
+from tonnage.kernels.cuda import attention, gemm, linear_attention, pages
 from tonnage.kernels.cuda.device import Device
+from tonnage.kernels.cuda.elementwise import by_vector, finish, norm_add
 from tonnage.kernels.cuda.launch import Operation, Scratch, Work
 from tonnage.kernels.cuda.linear import Linear
-from tonnage.kernels.cuda.routing import route
-from tonnage.kernels.cuda.rows import blend, by_vector, finish
+from tonnage.kernels.cuda.moe import moe_route
 from tonnage.kernels.interface import (
     NormWeight,
     PackedMatrix,
@@ -31,7 +31,7 @@ logger = logging.getLogger("tonnage")
 
 @dataclass
 class Sizes:
-    """What a back end's recordings run at."""
+    """What a back end's programs run at."""
 
     graph_rows: Sequence[int]
     now: StepSize = StepSize(0)  # noqa: RUF009 (it is a tuple)
@@ -59,10 +59,8 @@ class CudaProgram:
         else:
             self._launch(first, last, size)
 
-    def prepare(self, pauses: Sequence[int], *, decodes: bool = False) -> None:
-        runs = [
-            (first, last) for first, last in itertools.pairwise([0, *pauses, len(self)]) if self._bound(first, last)
-        ]
+    def prepare(self, hooks: Sequence[int], *, decodes: bool = False) -> None:
+        runs = [(first, last) for first, last in itertools.pairwise([0, *hooks, len(self)]) if self._bound(first, last)]
         steps = [_decoding(rows) for rows in reversed(self._sizes.graph_rows)] if decodes else []
         # Libraries set themselves up on first use, which a capture forbids. Every rank runs this, whatever follows.
         for size, run in itertools.product(steps, runs):
@@ -76,7 +74,7 @@ class CudaProgram:
             self._graphs[*run, size] = replay
 
     def embed(self, rows: Tensor, out: Tensor, tokens: Tensor, table: PackedMatrix, update: Update = "set") -> None:
-        self._add(matrices.embed(self._device, rows, out, tokens, table, update))
+        self._add(gemm.embed(self._device, rows, out, tokens, table, update))
 
     def exchange(self, rows: Tensor, collective: Callable[[int], None]) -> None:
         self._add(lambda size: collective(size.rows))
@@ -99,40 +97,46 @@ class CudaProgram:
         fused = (select, routes, norm, activation, cap, update)
         self._operations.append(Linear(self._device, self._scratch, rows, out, x, weight, *fused).operation())
 
-    def blend(
+    def norm_add(
         self, rows: Tensor, out: Tensor, x: Tensor, *, norm: NormWeight | None = None, scale: float = 1, keep: float = 0
     ) -> None:
-        self._add(blend(self._device, rows, out, x, norm=norm, scale=scale, keep=keep))
+        self._add(norm_add(self._device, rows, out, x, norm=norm, scale=scale, keep=keep))
 
-    def gate(self, rows: Tensor, out: Tensor, x: Tensor, activation: Activation) -> None:
+    def act_and_mul(self, rows: Tensor, out: Tensor, x: Tensor, activation: Activation) -> None:
         if x.shape[1:] != (2 * out.shape[1],):
             raise ValueError(f"wrong shape: a gate from {list(x.shape)} to {list(out.shape)}")
         gating = functools.partial(finish, self._device, rows, out, by_vector(x)[None], activation=activation)
         self._operations.append(Operation(lambda _, following: [gating(following)], gives=out, gives_norms=True))
 
-    def route(self, rows: Tensor, routes: Routes, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
-        self._add(*route(self._device, self._scratch, rows, routes, logits, bias, routing))
+    def moe_route(self, rows: Tensor, routes: Routes, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
+        self._add(*moe_route(self._device, self._scratch, rows, routes, logits, bias, routing))
 
-    def mix(self, rows: Tensor, out: Tensor, parts: Tensor, routes: Routes, update: Update) -> None:
-        terms = parts.transpose(0, 1)[:, :, None]
+    def moe_combine(self, rows: Tensor, out: Tensor, expert_out: Tensor, routes: Routes, update: Update) -> None:
+        terms = expert_out.transpose(0, 1)[:, :, None]
         summing = functools.partial(finish, self._device, rows, out, terms, weights=routes.weights, update=update)
         self._operations.append(Operation(lambda _, following: [summing(following)], gives=out, gives_norms=True))
 
-    def angles(self, rows: Tensor, out: Tensor, positions: Tensor, lengths: Tensor, rope: Rope) -> None:
-        self._add(pages.angles(self._device, rows, out, positions, lengths, rope))
+    def rope_cos_sin(self, rows: Tensor, out: Tensor, positions: Tensor, lengths: Tensor, rope: Rope) -> None:
+        self._add(pages.rope_cos_sin(self._device, rows, out, positions, lengths, rope))
 
-    def rotate_and_store(
-        self, queries: Tensor, keys: Tensor, values: Tensor | None, angles: Tensor | None, rope: Rope, cache: PagedCache
+    def rope_and_cache(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor | None,
+        cos_sin: Tensor | None,
+        rope: Rope,
+        cache: PagedCache,
     ) -> None:
-        self._add(pages.rotate_and_store(self._device, queries, keys, values, angles, rope, cache))
+        self._add(pages.rope_and_cache(self._device, queries, keys, values, cos_sin, rope, cache))
 
-    def recur(self, out: Tensor, qkv: Tensor, state: PagedState, decays: Sequence[float]) -> None:
-        self._add(recurrence.recur(self._device, out, qkv, state, decays))
+    def linear_attention(self, out: Tensor, qkv: Tensor, state: PagedState, decays: Sequence[float]) -> None:
+        self._add(linear_attention.linear_attention(self._device, out, qkv, state, decays))
 
     def attend(
         self,
         out: Tensor,
-        log_sums: Tensor,
+        lse: Tensor,
         queries: Tensor,
         cache: PagedCache,
         *,
@@ -145,7 +149,7 @@ class CudaProgram:
         if window and not causal:
             raise ValueError("only causal attention has a window")
         settings = (scale, window, cap, merge, causal)
-        self._operations.append(attention.attend(self._device, self._scratch, out, log_sums, queries, cache, *settings))
+        self._operations.append(attention.attend(self._device, self._scratch, out, lse, queries, cache, *settings))
 
     def _add(self, *works: Work) -> None:
         self._operations.append(Operation.of(*works))
@@ -155,7 +159,7 @@ class CudaProgram:
             work(size)
 
     def _bound(self, first: int, last: int) -> list[Work]:
-        """Nothing is fused across a pause, where the host may change any buffer."""
+        """Nothing is fused across a host hook, where the host may change any buffer."""
         if (first, last) not in self._runs:
             operations = self._operations[first:last]
             passed = [None, *itertools.starmap(Operation.operand_for, itertools.pairwise(operations)), None]

@@ -17,7 +17,7 @@ _ROWS, _COLUMNS = 16, 32
 
 
 @triton.jit(do_not_specialize=["first_head"])
-def _recur(
+def _linear_attention(
     out, qkv, log_decays, pages, span_count, spans, slots,
     first_head, page_heads, head_stride, page_stride, slots_row, out_row, qkv_row,
     SIZE: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -36,7 +36,7 @@ def _recur(
 
     log_decay, i = tl.load(log_decays + head), tl.arange(0, ROWS)
     age = i[:, None] - i[None, :]
-    fading = tl.where(age >= 0, tl.exp2(log_decay * tl.maximum(age, 0)), 0.0)
+    decay_mask = tl.where(age >= 0, tl.exp2(log_decay * tl.maximum(age, 0)), 0.0)
     for first in range(0, rows, ROWS):
         count = tl.minimum(rows - first, ROWS)
         row, live = (first_row + first + i).to(tl.int64)[:, None], (i < count)[:, None]
@@ -45,7 +45,7 @@ def _recur(
         k = tl.load(source + SIZE + depth[None, :], live & (depth < SIZE)[None, :], 0.0)
         v = tl.load(source + 2 * SIZE + columns, live & (columns < SIZE), 0.0)
         earlier = tl.dot(q, state, input_precision="ieee") * tl.exp2(log_decay * (i + 1))[:, None]
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * fading
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * decay_mask
         result = tl.dot(scores, v, earlier, input_precision="ieee")
         tl.store(out + row * out_row + head * SIZE + columns, result, live & (columns < SIZE))
         v *= tl.exp2(log_decay * tl.maximum(count - 1 - i, 0))[:, None]
@@ -53,11 +53,13 @@ def _recur(
     tl.store(memory, state, held)
 
 
-def recur(device: Device, out: torch.Tensor, qkv: torch.Tensor, state: PagedState, decays: Sequence[float]) -> Work:
+def linear_attention(
+    device: Device, out: torch.Tensor, qkv: torch.Tensor, state: PagedState, decays: Sequence[float]
+) -> Work:
     size, pages = out.shape[1] // len(decays), state.pages.view(torch.float32)
     log_decays = [math.log2(max(decay, 1e-45)) for decay in decays]
     return Kernel(
-        device, _recur, warps=8, out=out, qkv=qkv, pages=pages,
+        device, _linear_attention, warps=8, out=out, qkv=qkv, pages=pages,
         log_decays=torch.tensor(log_decays, dtype=torch.float32, device=device.place),
         span_count=state.span_count, spans=state.spans, slots=state.slots, first_head=state.first_head,
         page_heads=state.pages.shape[1] // state.head_bytes, head_stride=state.head_bytes // 4,

@@ -1,4 +1,4 @@
-"""The kernels that read packed weights: looking rows up, and multiplying by quantized matrices and by stacks."""
+"""The kernels that read packed weights: embedding lookup, dequantization, and quantized and grouped GEMMs."""
 
 import math
 from typing import Any
@@ -9,9 +9,9 @@ import triton.language as tl
 
 from tonnage.core.sizes import ceil_div
 from tonnage.kernels.cuda.device import Device, Grid
+from tonnage.kernels.cuda.elementwise import tiling
 from tonnage.kernels.cuda.launch import Kernel, Work, power_of_two
 from tonnage.kernels.cuda.numbers import NATIVE_FP8_ARCHITECTURE, find_owner, from_e4m3
-from tonnage.kernels.cuda.rows import tiling
 from tonnage.kernels.cuda.tiles import Tile
 from tonnage.kernels.interface import PackedMatrix, Routes, StepSize, Update
 from tonnage.kernels.torch_weights import SCALE_GAIN, float_view, quantized_views
@@ -112,9 +112,9 @@ def _look_up(
 @triton.jit
 def _multiply(
     rows, sums, operand, bias, order, starts, values, scales, zeros,
-    choices, members, outputs, inputs, operand_row, operand_choice, sums_split, sums_row, sums_choice,
-    member_stride, member_scales, row_stride, groups,
-    NUMBER: tl.constexpr, NATIVE_FP8: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, MEMBERS: tl.constexpr,
+    choices, experts, outputs, inputs, operand_row, operand_choice, sums_split, sums_row, sums_choice,
+    expert_stride, expert_scales, row_stride, groups,
+    NUMBER: tl.constexpr, NATIVE_FP8: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, EXPERTS: tl.constexpr,
     ADDS: tl.constexpr, VECTORS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """The weights are the left factor: that one may stay in registers, and the right one may be as thin as 8.
@@ -122,28 +122,28 @@ def _multiply(
     Triton unpacks codes straight into those registers only if all that goes into them is loaded in the same turn.
     """
     if order is not None:
-        expert = tl.arange(0, MEMBERS)
-        counts = tl.load(starts + expert + 1, expert < members, 0) - tl.load(starts + expert, expert < members, 0)
-        member, tile = find_owner(tl.cdiv(counts, VECTORS), tl.program_id(0))
-        if member >= members:
+        index = tl.arange(0, EXPERTS)
+        counts = tl.load(starts + index + 1, index < experts, 0) - tl.load(starts + index, index < experts, 0)
+        expert, tile = find_owner(tl.cdiv(counts, VECTORS), tl.program_id(0))
+        if expert >= experts:
             return
-        place = tl.load(starts + member) + tile * VECTORS + tl.arange(0, VECTORS)
-        live = place < tl.load(starts + member + 1)
+        place = tl.load(starts + expert) + tile * VECTORS + tl.arange(0, VECTORS)
+        live = place < tl.load(starts + expert + 1)
         number = tl.load(order + place, live, 0)
         row, choice = number // choices, number % choices
     else:
-        member = tl.program_id(0) % members
-        row = tl.program_id(0) // members * VECTORS + tl.arange(0, VECTORS)
+        expert = tl.program_id(0) % experts
+        row = tl.program_id(0) // experts * VECTORS + tl.arange(0, VECTORS)
         live = row < tl.load(rows)
-        choice = member + tl.zeros_like(row)
+        choice = expert + tl.zeros_like(row)
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     read = tl.minimum(output, outputs - 1)
-    weight_rows = values + member.to(tl.int64) * member_stride + read.to(tl.int64) * row_stride
+    weight_rows = values + expert.to(tl.int64) * expert_stride + read.to(tl.int64) * row_stride
     vectors = operand + row.to(tl.int64) * operand_row + choice * operand_choice
 
     share = tl.cdiv(tl.cdiv(inputs, DEPTH), tl.num_programs(2))
     first_block = tl.program_id(2) * share
-    lines = member.to(tl.int64) * member_scales + read * groups
+    lines = expert.to(tl.int64) * expert_scales + read * groups
     total = tl.zeros((OUTPUTS, VECTORS), tl.float32)
     for block in range(first_block, tl.minimum(first_block + share, tl.cdiv(inputs, DEPTH))):
         first = block * DEPTH
@@ -158,7 +158,7 @@ def _multiply(
             weights = _scaled(codes, scale, zero, NUMBER, RUN).to(x.dtype)
         total = tl.dot(weights, x, total, input_precision="ieee")
     if bias is not None:
-        total += tl.load(bias + member * outputs + read)[:, None]
+        total += tl.load(bias + expert * outputs + read)[:, None]
     target = sums + tl.program_id(2) * sums_split + row.to(tl.int64) * sums_row + choice * sums_choice
     inside = live[None, :] & (output < outputs)[:, None]
     if ADDS:
@@ -223,26 +223,26 @@ def multiply(
 ) -> Work:
     """sums[split, row, choice] = W operand[row, choice], over that split's inputs; if it `adds`, +=.
 
-    A stack of several members adds its bias.
+    A grouped GEMM of several experts adds its bias.
     """
-    stored, members, (splits, _, choices, outputs) = _stored(device, matrix, tile.depth), len(matrix.data), sums.shape
-    operand, stack = operand.expand(-1, choices, -1), members > 1
+    stored, experts, (splits, _, choices, outputs) = _stored(device, matrix, tile.depth), len(matrix.data), sums.shape
+    operand, is_grouped = operand.expand(-1, choices, -1), experts > 1
 
     def grid(size: StepSize) -> Grid:
-        tiles = members * ceil_div(size.rows, tile.vectors)
+        tiles = experts * ceil_div(size.rows, tile.vectors)
         if routes:  # each expert that is chosen may end in a tile with one vector
-            chosen = min(members, size.rows * choices)
+            chosen = min(experts, size.rows * choices)
             tiles = chosen + (size.rows * choices - chosen) // tile.vectors
         return tiles, ceil_div(outputs, tile.outputs), splits
 
     return Kernel(
         device, _multiply, warps=tile.warps, stages=tile.stages, **stored,
-        rows=rows, sums=sums, operand=operand, bias=matrix.bias if stack else None,
-        order=routes and routes.order, starts=routes and routes.starts, choices=choices, members=members,
+        rows=rows, sums=sums, operand=operand, bias=matrix.bias if is_grouped else None,
+        order=routes and routes.order, starts=routes and routes.starts, choices=choices, experts=experts,
         inputs=matrix.spec.inputs, operand_row=operand.stride(0), operand_choice=operand.stride(1),
         sums_split=sums.stride(0) if splits > 1 else 0, sums_row=sums.stride(1), sums_choice=sums.stride(2),
-        member_stride=stored["values"].stride(0) if stack else 0,
-        member_scales=stored["scales"].stride(0) if stack and stored["NUMBER"] else 0,
-        MEMBERS=power_of_two(members) if routes else 1, ADDS=adds,
+        expert_stride=stored["values"].stride(0) if is_grouped else 0,
+        expert_scales=stored["scales"].stride(0) if is_grouped and stored["NUMBER"] else 0,
+        EXPERTS=power_of_two(experts) if routes else 1, ADDS=adds,
         VECTORS=tile.vectors, OUTPUTS=tile.outputs, DEPTH=tile.depth,
     ).over(grid)  # fmt: skip

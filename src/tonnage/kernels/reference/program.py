@@ -54,7 +54,7 @@ class ReferenceProgram:
         for call in self.calls[first:last]:
             call()
 
-    def prepare(self, pauses: Sequence[int], *, decodes: bool = False) -> None:
+    def prepare(self, hooks: Sequence[int], *, decodes: bool = False) -> None:
         """It compiles nothing."""
 
     @_recorded
@@ -83,19 +83,19 @@ class ReferenceProgram:
         update: Update = "set",
     ) -> None:
         require_rms(norm)
-        count, members = int(rows), len(weight.data)
+        count, experts = int(rows), len(weight.data)
         x = _normalized(x[:count] if select is None else x[select[:count]], norm)
         choices = out.shape[1] if out.ndim == 3 else 1
         x = x.reshape(count, -1, x.shape[-1]).expand(-1, choices, -1).flatten(0, 1)
         y = torch.zeros(len(x), weight.spec.outputs)
-        for member in range(members):
+        for expert in range(experts):
             own = (
-                routes.order[routes.starts[member] : routes.starts[member + 1]]
+                routes.order[routes.starts[expert] : routes.starts[expert + 1]]
                 if routes
-                else slice(member, None, members)
+                else slice(expert, None, experts)
             )
-            bias = None if weight.bias is None else weight.bias[member]
-            y[own] = functional.linear(x[own], weights_of(weight, member), bias)
+            bias = None if weight.bias is None else weight.bias[expert]
+            y[own] = functional.linear(x[own], weights_of(weight, expert), bias)
         y = _gated(y, activation) if weight.spec.gated else _ACTIVATIONS[activation](y)
         updated = out[:count].clone()
         _update(updated, (cap * (y / cap).tanh() if cap else y).view_as(updated), update)
@@ -103,18 +103,18 @@ class ReferenceProgram:
         out[:count] = updated if listed is None else updated.where(listed.view(count, choices, 1), out[:count])
 
     @_recorded
-    def blend(
+    def norm_add(
         self, rows: Tensor, out: Tensor, x: Tensor, *, norm: NormWeight | None = None, scale: float = 1, keep: float = 0
     ) -> None:
         y = scale * _normalized(x[: int(rows)], norm)
         out[: int(rows)] = keep * out[: int(rows)] + y if keep else y
 
     @_recorded
-    def gate(self, rows: Tensor, out: Tensor, x: Tensor, activation: Activation) -> None:
+    def act_and_mul(self, rows: Tensor, out: Tensor, x: Tensor, activation: Activation) -> None:
         out[: int(rows)] = _gated(x[: int(rows)], activation)
 
     @_recorded
-    def route(self, rows: Tensor, routes: Routes, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
+    def moe_route(self, rows: Tensor, routes: Routes, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
         logits = logits[: int(rows)]
         scores = logits.sigmoid() if routing.score == "sigmoid" else logits.softmax(-1)
         ranks = (scores if bias is None else scores + bias).unflatten(1, (routing.groups, -1))
@@ -129,37 +129,43 @@ class ReferenceProgram:
         routes.starts[:] = (experts.flatten() < torch.arange(len(routes.starts))[:, None]).sum(-1)
 
     @_recorded
-    def mix(self, rows: Tensor, out: Tensor, parts: Tensor, routes: Routes, update: Update) -> None:
+    def moe_combine(self, rows: Tensor, out: Tensor, expert_out: Tensor, routes: Routes, update: Update) -> None:
         count = int(rows)
-        _update(out[:count], torch.einsum("rc,rcv->rv", routes.weights[:count], parts[:count]), update)
+        _update(out[:count], torch.einsum("rc,rcv->rv", routes.weights[:count], expert_out[:count]), update)
 
     @_recorded
-    def angles(self, rows: Tensor, out: Tensor, positions: Tensor, lengths: Tensor, rope: Rope) -> None:
+    def rope_cos_sin(self, rows: Tensor, out: Tensor, positions: Tensor, lengths: Tensor, rope: Rope) -> None:
         short, long = torch.tensor(rope.frequencies), torch.tensor(rope.long_frequencies or rope.frequencies)
         angles = positions[: int(rows), None] * torch.where(lengths[: int(rows), None] > rope.short_tokens, long, short)
         out[: int(rows)] = torch.cat([angles.cos(), angles.sin()], dim=-1) * rope.amplitude
 
     @_recorded
-    def rotate_and_store(
-        self, queries: Tensor, keys: Tensor, values: Tensor | None, angles: Tensor | None, rope: Rope, cache: PagedCache
+    def rope_and_cache(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor | None,
+        cos_sin: Tensor | None,
+        rope: Rope,
+        cache: PagedCache,
     ) -> None:
-        pairs, still = torch.arange(len(rope.frequencies)), cache.shape.latent
+        pairs, nope_dim = torch.arange(len(rope.frequencies)), cache.shape.latent
         first, second = (2 * pairs, 2 * pairs + 1) if rope.interleaved else (pairs, pairs + len(pairs))
         for rows, positions, slots in _sequences(cache):
             q, *stored = (
                 p[rows].unflatten(1, (-1, cache.shape.size)) for p in (queries, keys, values) if p is not None
             )
             if rope.frequencies:
-                assert angles is not None
-                cos, sin = angles[rows, None].chunk(2, dim=-1)
-                for heads in (q[..., still:], stored[0][..., still:]):
+                assert cos_sin is not None
+                cos, sin = cos_sin[rows, None].chunk(2, dim=-1)
+                for heads in (q[..., nope_dim:], stored[0][..., nope_dim:]):
                     a, b = heads[..., first], heads[..., second]
                     heads[..., first], heads[..., second] = a * cos - b * sin, b * cos + a * sin
             for position, pair in zip(positions.tolist(), torch.stack(stored, dim=1), strict=True):
                 write_token(cache, slots[position // PAGE_TOKENS], position % PAGE_TOKENS, pair)
 
     @_recorded
-    def recur(self, out: Tensor, qkv: Tensor, state: PagedState, decays: Sequence[float]) -> None:
+    def linear_attention(self, out: Tensor, qkv: Tensor, state: PagedState, decays: Sequence[float]) -> None:
         size, page_heads = out.shape[1] // len(decays), state.pages.shape[1] // state.head_bytes
         for (first_row, rows, position), slots in zip(state.spans[: int(state.span_count)], state.slots, strict=False):
             for head, decay in enumerate(decays):
@@ -177,7 +183,7 @@ class ReferenceProgram:
     def attend(
         self,
         out: Tensor,
-        log_sums: Tensor,
+        lse: Tensor,
         queries: Tensor,
         cache: PagedCache,
         *,
@@ -200,13 +206,13 @@ class ReferenceProgram:
             scores = torch.einsum("qhd,khd->qhk", q, k) * scale
             scores = (cap * (scores / cap).tanh() if cap else scores).masked_fill(hidden, -torch.inf)
             result = torch.einsum("qhk,khd->qhd", _softmax(scores, -1), v)
-            log_sum = scores.logsumexp(-1)
+            row_lse = scores.logsumexp(-1)
             if merge:
-                both = torch.stack([log_sums[rows], log_sum])
+                both = torch.stack([lse[rows], row_lse])
                 old_share, new_share = _softmax(both, 0)[..., None]
                 result = old_share * out[rows].view_as(result) + new_share * result
-                log_sum = both.logsumexp(0)
-            out[rows], log_sums[rows] = result.flatten(1), log_sum
+                row_lse = both.logsumexp(0)
+            out[rows], lse[rows] = result.flatten(1), row_lse
 
 
 def _softmax(scores: torch.Tensor, dim: int) -> torch.Tensor:

@@ -89,7 +89,7 @@ def _sort_choices(rows, order, starts, chosen, TOP_K: tl.constexpr, CHOICES: tl.
         tl.store(starts + expert + 1, total)
 
 
-def route(
+def moe_route(
     device: Device,
     scratch: Scratch,
     rows: torch.Tensor,
