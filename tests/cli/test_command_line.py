@@ -3,7 +3,7 @@ import shlex
 import pytest
 
 from tonnage.cli.command_line import read_command_line
-from tonnage.cli.flags import FlagParser
+from tonnage.cli.parser import FlagParser
 from tonnage.core.errors import InputError
 
 

@@ -10,8 +10,8 @@ import pytest
 import tonnage
 from tests.support.planning import save_config
 from tonnage.cli.command_line import read_command_line
-from tonnage.cli.flags import FlagParser
 from tonnage.cli.main import main
+from tonnage.cli.parser import FlagParser
 from tonnage.core.sizes import GIB
 from tonnage.engine.startup.preflight import open_model, preflight
 

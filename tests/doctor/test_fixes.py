@@ -142,8 +142,8 @@ def test_a_large_graph_estimate_is_blamed_and_only_what_is_enough_is_offered(gpu
 )
 def test_no_share_is_offered_that_has_failed(before, after):
     offered = flags(before + WEIGHTS + too_few_gib(32768, "4.00", "3.60") + after, gpu=find_gpu("4090"))
-    shares = [float(each.split()[1]) for each in offered if "utilization" in each]
-    assert shares and min(shares) > 0.95
+    fractions = [float(each.split()[1]) for each in offered if "utilization" in each]
+    assert fractions and min(fractions) > 0.95
 
 
 def test_a_share_that_is_only_advised_has_not_failed():

@@ -6,7 +6,7 @@ import pytest
 from tests.support.logs import WEIGHTS, header, read, too_few_gib
 from tests.support.planning import save_config
 from tonnage.cli.command_line import read_command_line
-from tonnage.cli.flags import FlagParser
+from tonnage.cli.parser import FlagParser
 from tonnage.planner.hardware.gpus import find_gpu
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}

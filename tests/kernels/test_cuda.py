@@ -18,7 +18,7 @@ from tonnage.kernels.interface import SampleRequest, StepSize
 from tonnage.spec.kv_layout import HeadShape
 from tonnage.spec.model import Routing
 from tonnage.spec.rope import Rope
-from tonnage.spec.weights import Matrix, Part
+from tonnage.spec.weights import Matrix, ModuleSlice
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about the log of zero and masked lanes
 
@@ -140,7 +140,7 @@ def test_below_sm_89_fp8_is_decoded_from_bytes(monkeypatch):
 
 def test_tokens_outside_a_share_of_the_table_are_zeros():
     def scenario(rig):
-        out, share = rig.normal(4, 64), Matrix((Part("m", 40, 50, 200, quantized=linear.FORMATS["int4"]),), 64)
+        out, share = rig.normal(4, 64), Matrix((ModuleSlice("m", 40, 50, 200, quantized=linear.FORMATS["int4"]),), 64)
         rig.calls.embed(rig.tensor([4]), out, rig.tensor([49, 50, 89, 90]), rig.matrix(share))
         return rig.run(out)[0]
 

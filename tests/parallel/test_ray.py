@@ -15,7 +15,7 @@ from tests.support.http_client import wait_until
 from tests.support.processes import is_alive, listening_hosts
 from tests.support.server_process import ServerProcess
 from tonnage import LLM, SamplingParams
-from tonnage.parallel.actors import accept_engine
+from tonnage.parallel.ray_actors import accept_engine
 
 RAY = ("--distributed-executor-backend", "ray")
 # `ray start` would swap loopback for the machine's own address. This starts the same services.

@@ -8,37 +8,37 @@ import pytest
 
 from tonnage.core.errors import EngineDeadError, InputError
 from tonnage.parallel.channel import Channel, encode
-from tonnage.parallel.worker_monitor import Member, WorkerMonitor, rank_timeout_seconds
+from tonnage.parallel.worker_monitor import WorkerHandle, WorkerMonitor, rank_timeout_seconds
 
 
-def roster_of(pulses):
+def monitor_of(heartbeats):
     """Of one rank, which sends these readings of its work clock, twenty for each timeout, and then answers."""
     ours, theirs = socket.socketpair()
 
     def be_rank():
         channel = Channel(theirs)
-        for worked_ns in pulses:
-            channel.send(encode("pulse", [worked_ns, 0]))
+        for worked_ns in heartbeats:
+            channel.send(encode("heartbeat", [worked_ns, 0]))
             time.sleep(0.05)
         channel.send(encode("outcome", "done"))
         channel.receive()
         channel.close()
 
     threading.Thread(target=be_rank, daemon=True).start()
-    roster = WorkerMonitor([Member(ours, "here", "a thread", lambda: "was stopped")], 1, lambda _: None)
-    roster.started = True
-    return roster
+    monitor = WorkerMonitor([WorkerHandle(ours, "here", "a thread", lambda: "was stopped")], 1, lambda _: None)
+    monitor.started = True
+    return monitor
 
 
 def test_a_slow_step_is_no_hang():
-    roster = roster_of(range(60))
-    assert roster.hear(0) == "done"
-    roster.stop()
+    monitor = monitor_of(range(60))
+    assert monitor.receive(0) == "done"
+    monitor.stop()
 
 
 def test_a_rank_that_lives_but_does_no_work_has_hung():
     with pytest.raises(EngineDeadError, match=r"rank 0 \(a thread\) has not finished its step"):
-        roster_of([5] * 400).hear(0)
+        monitor_of([5] * 400).receive(0)
 
 
 @pytest.mark.parametrize("value", ["0", "soon", "1.5"])

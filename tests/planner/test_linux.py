@@ -68,7 +68,7 @@ V1_UNLIMITED = 9223372036854771712
 )
 def test_the_tightest_enclosing_cgroup_sets_the_room(tmp_path, layout, files, room):
     cgroup = fake_machine(tmp_path, files, **layout).cgroup_memory()
-    assert (cgroup and cgroup.room_bytes) == room
+    assert (cgroup and cgroup.free_bytes) == room
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ from tonnage.runner.runner import Runner
 from tonnage.spec.kv_layout import HeadShape, layer_page_bytes
 from tonnage.spec.rope import Rope
 from tonnage.spec.weight_layout import packed_bytes
-from tonnage.spec.weights import Matrix, Part
+from tonnage.spec.weights import Matrix, ModuleSlice
 
 # The processors, and the shared memory that one program may have, from NVIDIA's table of compute capabilities.
 CHIPS = {
@@ -114,7 +114,7 @@ def encoder_and_adapter_kernels(chip):
         return torch.zeros(shape, dtype=torch.int32)
 
     def floats(outputs, inputs, count=1):
-        spec = Matrix((Part("m", outputs),), inputs, count=count)
+        spec = Matrix((ModuleSlice("m", outputs),), inputs, count=count)
         return PackedMatrix(spec, "fp16", torch.empty(count, packed_bytes(spec, "fp16"), dtype=torch.uint8), None, None)
 
     count, x, gate_up, thin = ints(1), torch.empty(rows, width), torch.empty(rows, 2 * width), torch.empty(rows, 1, 16)

@@ -11,7 +11,7 @@ from tonnage.kernels.reference.backend import ReferenceBackend
 from tonnage.kernels.torch_weights import TORCH_TYPES
 from tonnage.spec.kv_layout import layer_page_bytes
 from tonnage.spec.weight_layout import group_columns, packed_bytes
-from tonnage.spec.weights import Matrix, Part
+from tonnage.spec.weights import Matrix, ModuleSlice
 
 BUILDS = [] if ON_GPU else [*runnable_builds(), "emulated"]  # `make test-gpu` needs no C++ build
 _BUFFERS = {"thread_scratch": 3 << 20, "shared_scratch": 16 << 20}
@@ -22,7 +22,7 @@ def as_bytes(values, dtype):
 
 
 def matrix_of(outputs, inputs, quantized=None, **fields):
-    return Matrix((Part("m", outputs, quantized=quantized),), inputs, **fields)
+    return Matrix((ModuleSlice("m", outputs, quantized=quantized),), inputs, **fields)
 
 
 def relative_error(actual, expected):

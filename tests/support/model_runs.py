@@ -14,7 +14,7 @@ from tonnage.core.options import Options
 from tonnage.core.sequences import EngineStats, Sampling, SequenceInput
 from tonnage.engine.loop.core import EngineCore
 from tonnage.models.registry import load_spec
-from tonnage.planner.candidate import least_pool_pages
+from tonnage.planner.candidate import min_pool_pages
 from tonnage.planner.hardware.detect import detect_hardware
 from tonnage.planner.ladder import make_plan
 
@@ -49,7 +49,7 @@ def prepare(folder, **options):
 def spilling(folder, **options):
     """`options`, with the smallest pool and a tier in RAM behind it."""
     plan = prepare(folder, **options)[2]
-    pool_bytes = max(stage.cache.page_bytes for stage in plan.stages) * least_pool_pages(plan.cache)
+    pool_bytes = max(stage.cache.page_bytes for stage in plan.stages) * min_pool_pages(plan.cache)
     return {
         "kv_cache_memory_bytes": pool_bytes,
         "kv_host_bytes": 16 * plan.parallel.ranks * pool_bytes,

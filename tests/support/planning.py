@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from tonnage.cli.command_line import read_command_line
-from tonnage.cli.flags import FlagParser
+from tonnage.cli.parser import FlagParser
 from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.core.sizes import GIB

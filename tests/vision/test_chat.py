@@ -17,7 +17,7 @@ from tonnage.core.files.model_files import ModelFiles
 from tonnage.models.common import mistral_format
 from tonnage.models.common.builder import SpecBuilder
 from tonnage.models.common.config import Config
-from tonnage.models.common.image_processor import Processor
+from tonnage.models.common.image_processor import ImageProcessorConfig
 from tonnage.models.families import mistral3
 from tonnage.text.chat.messages import IMAGE_MARK, ChatInput, ImageSpelling, image_sources
 from tonnage.text.chat.template import ChatTemplate
@@ -62,7 +62,9 @@ def test_mistrals_format_has_the_tokens_of_its_library(tmp_path, monkeypatch):
     tokenizer, chat = load_text(ModelFiles.open(str(tmp_path)))
     values = {"text_config": config(), "vision_config": {"patch_size": 16, "image_size": 1024}, "spatial_merge_size": 0}
     builder = SpecBuilder(Config(values, ""), "", "bf16", mistral_format.LAYOUT)
-    tower = mistral3.describe_tower(builder, mistral3.describe(builder), Processor(Config({}, ""), {}, 10**6))
+    tower = mistral3.describe_tower(
+        builder, mistral3.describe(builder), ImageProcessorConfig(Config({}, ""), {}, 10**6)
+    )
     placer, library = Placer(tower, tokenizer), MistralTokenizer.from_file(path)
     monkeypatch.setattr(library_images, "transform_image", lambda *_: np.empty(0))  # it needs OpenCV
 

@@ -100,7 +100,7 @@ def test_the_tiles_counted_from_a_size_are_those_that_are_cut(tiny_vision):
     tower, draw = tower_of(tiny_vision("idefics3")), random.Random(0)
     network = load_module(lambda: SmolVlmNetwork(tower), RandomWeights(), "fp32")
     for size in [Size(1, 900), Size(900, 1), *(Size(draw.randint(1, 200), draw.randint(1, 200)) for _ in range(100))]:
-        assert len(network.cut(picture(*size))) == tower.tiles(size) <= tower.most_tiles
+        assert len(network.cut(picture(*size))) == tower.tiles(size) <= tower.max_tiles
 
 
 def test_pixtral_holds_nothing_of_patches_by_patches(tiny_vision):

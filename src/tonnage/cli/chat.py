@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
 from tonnage.cli.command_line import read_command_line
-from tonnage.cli.flags import FlagParser
+from tonnage.cli.parser import FlagParser
 from tonnage.core.api.sampling_params import RequestOutputKind, SamplingParams
 from tonnage.core.errors import InputError
 from tonnage.engine.inputs.chat_renderer import ChatPrompt

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from tonnage.cli.flags import FlagParser
+from tonnage.cli.parser import FlagParser
 from tonnage.config.engine_args import AsyncEngineArgs
 from tonnage.config.server_args import ServerArgs
 from tonnage.core.errors import InputError

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from tonnage.cli.flags import FlagParser
+from tonnage.cli.parser import FlagParser
 from tonnage.core.errors import InputError
 from tonnage.core.files.text_files import read_text
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from tonnage.cli.flags import FlagParser
+from tonnage.cli.parser import FlagParser
 from tonnage.cli.terminal import show
 from tonnage.core.errors import InputError
 from tonnage.core.terminal import printable

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tonnage.cli.command_line import read_flags
-from tonnage.cli.lenient_flags import LenientParser
+from tonnage.cli.lenient_parser import LenientParser
 from tonnage.cli.terminal import show
 from tonnage.config.engine_args import AsyncEngineArgs
 from tonnage.config.plan_flags import without_refused

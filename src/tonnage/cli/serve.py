@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tonnage.cli.command_line import read_command_line
-from tonnage.cli.flags import FlagParser
+from tonnage.cli.parser import FlagParser
 
 
 def run(words: Sequence[str]) -> int:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal, Self
 
 from tonnage.config import flag_values as read
-from tonnage.config.flag_table import Flag, flag, spelling
+from tonnage.config.flag_table import Flag, flag, flag_name
 from tonnage.config.unsupported_flags import IgnoredArgs, RefusedArgs
 from tonnage.core.api.lora_request import LoRARequest
 from tonnage.core.errors import InputError
@@ -23,7 +23,7 @@ from tonnage.text.parsers.reasoning import REASONING_PARSERS
 logger = logging.getLogger("tonnage")
 
 # Unless flags say otherwise: slots for the listed adapters, up to so many, each of their rank or at least of this one.
-_USUAL_MOST_SLOTS, _USUAL_LORA_RANK = 8, 16
+_DEFAULT_MAX_SLOTS, _DEFAULT_LORA_RANK = 8, 16
 _FLOATS: dict[str, FloatType] = {
     "bfloat16": "bf16",
     "bf16": "bf16",
@@ -97,7 +97,7 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
     max_model_len: int | str | None = flag(read.context_length, None, "prompt plus output; auto: what needs no spill")
     memory_limit: int | str | None = flag(read.size, None, "peak memory of the whole process, like 4GiB")
     gpu_memory_utilization: float | None = flag(
-        read.share, None, "share of the device's memory to use; of RAM, on a CPU", "--device-memory-utilization"
+        read.fraction, None, "share of the device's memory to use; of RAM, on a CPU", "--device-memory-utilization"
     )
     gpu_memory_limit: int | str | None = flag(read.size, None, "peak memory on each GPU, like 10GiB")
     kv_cache_memory_bytes: int | str | None = flag(read.size, None, "fix the size of the device's KV pool")
@@ -191,7 +191,7 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
         pool_gib = _from_environment("VLLM_CPU_KVCACHE_SPACE", read.number) or None
         ngram = {key: count for key, count in (self.speculative_config or {}).items() if key != "method"}
         modules = self.lora_modules or []
-        slots = self.max_loras or min(_USUAL_MOST_SLOTS, len(modules)) or 1
+        slots = self.max_loras or min(_DEFAULT_MAX_SLOTS, len(modules)) or 1
         ranks = (stated_rank(self.open_files(module.path)) for module in modules)
         return Options(
             dtype=_FLOATS.get(self.dtype),
@@ -212,7 +212,7 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
             enable_prefix_caching=self.enable_prefix_caching,
             speculation=Speculation(**ngram) if ngram else None,
             max_loras=slots if self.enable_lora or modules else 0,
-            max_lora_rank=self.max_lora_rank or max([_USUAL_LORA_RANK, *ranks]),
+            max_lora_rank=self.max_lora_rank or max([_DEFAULT_LORA_RANK, *ranks]),
             language_model_only=self.language_model_only or not self.max_images,
             mm_processor_kwargs=self.mm_processor_kwargs or {},
             max_image_pixels=self.max_image_pixels,
@@ -259,13 +259,13 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
                 getattr(self, name)
             ):
                 fix = "remove the flag, or use --kv-cache-dtype int8, which scales each vector"
-                raise InputError(f"{spelling(name)} is not supported: an fp8 KV cache has no scales; {fix}", name)
+                raise InputError(f"{flag_name(name)} is not supported: an fp8 KV cache has no scales; {fix}", name)
 
     def _task(self) -> Literal["auto", "generate", "pool", "embed", "classify"]:
         given = {name: value for name in ("runner", "convert", "task") if (value := getattr(self, name)) != "auto"}
         asked = {_TASKS.get(value, "pool") for value in given.values() if value != "none"}
         if len(asked - {"pool"}) > 1 or {"generate", "pool"} <= asked:
-            flags = " and ".join(f"{spelling(name)} {value}" for name, value in given.items())
+            flags = " and ".join(f"{flag_name(name)} {value}" for name, value in given.items())
             raise InputError(f"{flags} ask for different things: give one of them", "runner")
         return next(iter(asked - {"pool"} or asked), "auto")
 
@@ -275,7 +275,7 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
 
     def _warn_of_ignored_flags(self) -> None:
         given = [
-            spelling(each.name)
+            flag_name(each.name)
             for each in fields(IgnoredArgs)
             if each.metadata["flag"].asks_for_something(getattr(self, each.name))
         ]

@@ -22,9 +22,9 @@ class Flag:
 
     def check(self, name: str, value: Any) -> Any:
         """The value in its one spelling, or an error that names the flag."""
-        shown = f"{spelling(name)} {reprlib.repr(value)}"
+        shown = f"{flag_name(name)} {reprlib.repr(value)}"
         if self.refusal is not None and self.asks_for_something(value):
-            raise InputError(f"{spelling(name) if value is True else shown} is not supported: {self.refusal}", name)
+            raise InputError(f"{flag_name(name) if value is True else shown} is not supported: {self.refusal}", name)
         try:
             return value if self.read is None else self.read(value)
         except ValueError as error:
@@ -36,7 +36,7 @@ class Flag:
 
     def add_to(self, group: "argparse._ArgumentGroup", name: str) -> None:
         """Values stay as they were typed, since the dataclass reads them; a flag that is left out stays None."""
-        if spelling(name) in group._option_string_actions:  # a wrapper's parser may have one of vLLM's server flags
+        if flag_name(name) in group._option_string_actions:  # a wrapper's parser may have one of vLLM's server flags
             return
         shape: dict[str, Any] = {"metavar": _METAVARS.get(self.read, "VALUE")}
         if self.takes == "nothing":
@@ -45,7 +45,7 @@ class Flag:
             shape["nargs"] = "+"
         elif self.takes == "optional":
             shape |= {"nargs": "?", "const": True}
-        group.add_argument(spelling(name), *self.aliases, dest=name, help=self.meaning, **shape)
+        group.add_argument(flag_name(name), *self.aliases, dest=name, help=self.meaning, **shape)
 
 
 _METAVARS: dict[values.Reader | None, str] = {
@@ -69,7 +69,7 @@ _TAKES: dict[values.Reader, Takes] = {
 }
 
 
-def spelling(name: str) -> str:
+def flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 

@@ -89,7 +89,7 @@ def number(value: Any) -> float:
     raise ValueError("it should be a plain number, 0 or more")
 
 
-def share(value: object) -> float:
+def fraction(value: object) -> float:
     if not 0 < (fraction := number(value)) <= 1:
         raise ValueError("it should be above 0 and at most 1, like 0.9")
     return fraction

@@ -49,7 +49,7 @@ def load_generation(
     require_implemented(settings)
     defaults = {name: settings.values[key] for key, name in _DEFAULTS.items() if settings.has(key)}
     defaults = {name: value if name == "stop" else _number(value) for name, value in defaults.items()}
-    if not settings.flag("do_sample", True) and ("do_sample" in operators or "temperature" not in operators):
+    if not settings.get_bool("do_sample", True) and ("do_sample" in operators or "temperature" not in operators):
         defaults["temperature"] = 0
     try:
         SamplingParams(**defaults)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from tonnage.config.flag_table import spelling
+from tonnage.config.flag_table import flag_name
 from tonnage.core.errors import InputError
 
 T = TypeVar("T")
@@ -37,5 +37,5 @@ def without_refused(use: Callable[[dict[str, Any]], T], flags: Mapping[str, Any]
             if error.param is None or error.param in PLAN_FLAGS or kept.pop(error.param, None) is None:
                 raise
             # One flag may be refused only because another was left out.
-            follows = any(f"needs {spelling(name)}" in str(error) for name in refusals)
+            follows = any(f"needs {flag_name(name)}" in str(error) for name in refusals)
             refusals[error.param] = "" if follows else str(error)

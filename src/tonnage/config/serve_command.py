@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tonnage.config.flag_table import spelling
+from tonnage.config.flag_table import flag_name
 from tonnage.core.api.lora_request import LoRARequest
 from tonnage.core.terminal import model_word, shell_word
 
@@ -22,11 +22,11 @@ def _flag_words(given: Mapping[str, Any]) -> Iterator[str]:
         if value is None or (name == "hf_token" and value is False):
             continue
         if isinstance(value, bool):
-            yield spelling(name if value else f"no_{name}")
+            yield flag_name(name if value else f"no_{name}")
         elif name in SECRETS:
-            yield from (spelling(name), SECRETS[name])
+            yield from (flag_name(name), SECRETS[name])
         else:
-            yield spelling(name)
+            yield flag_name(name)
             yield from map(_value_word, value if isinstance(value, list | tuple) else [value])
 
 

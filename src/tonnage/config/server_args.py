@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Self
 
-from tonnage.config.flag_table import spelling
+from tonnage.config.flag_table import flag_name
 from tonnage.core.errors import InputError
 from tonnage.text.parsers.tool_formats import TOOL_FORMATS
 
@@ -68,7 +68,7 @@ class ServerArgs:
             ("tool_call_parser", self.tool_call_parser in (None, *TOOL_FORMATS), f"one of {', '.join(TOOL_FORMATS)}"),
         ):
             if not valid:
-                raise InputError(f"{spelling(name)} must be {wanted}, not {getattr(self, name)!r}", name)
+                raise InputError(f"{flag_name(name)} must be {wanted}, not {getattr(self, name)!r}", name)
         if self.enable_auto_tool_choice and not self.tool_call_parser:
             message = f"--enable-auto-tool-choice needs --tool-call-parser, one of {', '.join(TOOL_FORMATS)}"
             raise InputError(message, "enable_auto_tool_choice")

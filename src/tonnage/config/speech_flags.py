@@ -1,7 +1,7 @@
 """Finds out whether a model is a speech model, and refuses the flags that cannot apply to one."""
 
 from tonnage.config.engine_args import EngineArgs
-from tonnage.config.flag_table import spelling
+from tonnage.config.flag_table import flag_name
 from tonnage.core.errors import InputError
 from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import Options
@@ -32,5 +32,5 @@ def speech_spec(args: EngineArgs, files: ModelFiles, options: Options) -> Whispe
         ("skip_tokenizer_init", args.skip_tokenizer_init, "needs its tokenizer"),
     ):
         if is_asked:
-            raise InputError(f"leave out {spelling(name)}: a speech recognition model {reason}", name)
+            raise InputError(f"leave out {flag_name(name)}: a speech recognition model {reason}", name)
     return spec

@@ -8,9 +8,9 @@ from functools import cached_property
 from tonnage.core.errors import InputError
 from tonnage.core.sizes import GIB, KIB, parse_size
 from tonnage.doctor.launch import Launch
-from tonnage.doctor.log.forms import EARLIEST, LATEST, Version
+from tonnage.doctor.log.patterns import EARLIEST, LATEST, Version
 from tonnage.doctor.log.runs import WRAPPERS, Run
-from tonnage.models.estimate import Described
+from tonnage.models.estimate import PlanningSpec
 from tonnage.planner.hardware.detect import Gpu
 from tonnage.spec.model import Attention, LatentAttention, PagedMixer
 from tonnage.spec.weights import Matrix
@@ -37,7 +37,7 @@ class Case:
     engine: str | None
     model: str | None
     launch: Launch | None
-    described: Described | None
+    described: PlanningSpec | None
     gpu: Gpu | None
     gpu_count: int | None
 
@@ -51,7 +51,7 @@ class Case:
         except InputError:
             return None
 
-    def count(self, name: str, default: int = 0) -> int:
+    def int_figure(self, name: str, default: int = 0) -> int:
         return max(0, int(self.figure(name) or default))
 
     def has(self, sign: str) -> bool:
@@ -78,7 +78,7 @@ class Case:
     @property
     def requested_tokens(self) -> int:
         """By a request that was refused for its length."""
-        return self.count("requested") or self.count("prompt") + self.count("output")
+        return self.int_figure("requested") or self.int_figure("prompt") + self.int_figure("output")
 
     # vLLM's version, and what follows from it.
 
@@ -88,8 +88,8 @@ class Case:
         numbers = re.match(r"(\d+)\.(\d+)(?:\.(\d+))?", self.run.settings.get("version", ""))
         if numbers and (exact := tuple(int(part or 0) for part in numbers.groups())) >= (0, 2):  # 0.1.dev is any build
             return exact, (*exact, 1)
-        since = max((form.since for form in self.run.forms), default=EARLIEST)
-        before = min((form.before for form in self.run.forms), default=LATEST)
+        since = max((pattern.since for pattern in self.run.patterns), default=EARLIEST)
+        before = min((pattern.before for pattern in self.run.patterns), default=LATEST)
         before = min(before, (0, 11) if self.has("v0") else LATEST)
         return (since if since < before else EARLIEST), before
 
@@ -144,13 +144,13 @@ class Case:
 
     def _setting(self, name: str) -> int:
         """A count that the log states, or else that the prose above the failure does; 0 if neither."""
-        return self.count(name) or int(max(self.run.mentions(name, after_too=False), default=0))
+        return self.int_figure(name) or int(max(self.run.mentions(name, after_too=False), default=0))
 
     # The model.
 
     @property
     def context(self) -> int:
-        return self.count("max_model_len", self.described.spec.max_context if self.described else 0)
+        return self.int_figure("max_model_len", self.described.spec.max_context if self.described else 0)
 
     @property
     def tensor(self) -> int:
@@ -214,7 +214,7 @@ class Case:
 
     def divides_heads(self, tensor: int) -> bool:
         """Where the counts are not known, only sizes that nearly every model allows."""
-        heads = self.count("heads") or (self._attention.heads if self._attention else 0)
+        heads = self.int_figure("heads") or (self._attention.heads if self._attention else 0)
         if not heads:
             return tensor in (1, 2, 4)
         if self.kv_heads:
@@ -279,12 +279,12 @@ class Case:
     def token_gib(self) -> float | None:
         """What the cache takes for a token. V0's swap space shows it without the model's name."""
         needed, available, tokens = self.figure("kv_needed_gib"), self.figure("kv_available_gib"), self._logged_tokens
-        block = self.count("block_size", _BLOCK_TOKENS) or _BLOCK_TOKENS
+        block = self.int_figure("block_size", _BLOCK_TOKENS) or _BLOCK_TOKENS
         if needed and needed > 0 and self.context:
             return needed / self.context
         if available and tokens and available > 0:
             return available / tokens
-        if (blocks := self.count("cpu_blocks")) and not self.on_cpu:
+        if (blocks := self.int_figure("cpu_blocks")) and not self.on_cpu:
             return self.swap_space_gib / (blocks * block)
         if not self.described or not (kv_heads := self.kv_heads) or not self.knows_layout:
             return None
@@ -303,7 +303,9 @@ class Case:
 
     @property
     def _logged_tokens(self) -> int:
-        return self.count("kv_tokens") or self.count("gpu_blocks") * self.count("block_size", _BLOCK_TOKENS)
+        return self.int_figure("kv_tokens") or self.int_figure("gpu_blocks") * self.int_figure(
+            "block_size", _BLOCK_TOKENS
+        )
 
     @property
     def kv_gib(self) -> float | None:
@@ -314,7 +316,7 @@ class Case:
     @property
     def capacity(self) -> int:
         """The longest context that the cache holds; 0 if there is none, or if the log does not show it."""
-        return self.count("estimated_len") or self._logged_tokens or self.tokens_with(0) or 0
+        return self.int_figure("estimated_len") or self._logged_tokens or self.tokens_with(0) or 0
 
     def tokens_with(self, more_gib: float) -> int | None:
         """The capacity if the cache had that much more, allowing for the log's rounding."""
@@ -326,7 +328,7 @@ class Case:
             least = int((self.kv_gib + more_gib) / _MAX_TOKEN_GIB)
             return least if least >= self.context > 0 else None
         tokens = (self.kv_gib + more_gib - 0.01) / self.token_gib
-        if (estimate := self.count("estimated_len")) and tokens < self.context:  # windows make the need not linear
+        if (estimate := self.int_figure("estimated_len")) and tokens < self.context:  # windows make the need not linear
             tokens = min(tokens, estimate + more_gib / self.token_gib)
         return max(0, int(tokens) // _BLOCK_TOKENS * _BLOCK_TOKENS)
 

@@ -44,7 +44,9 @@ def _charges_neighbours(case: Case) -> bool:
 def _context(case: Case) -> Sentences:
     need = f"{case.context:,} tokens" if case.context else "the full context"
     holds = (
-        f"holds {'only' if case.count('kv_tokens') else 'about'} {case.capacity:,}" if case.capacity else "is smaller"
+        f"holds {'only' if case.int_figure('kv_tokens') else 'about'} {case.capacity:,}"
+        if case.capacity
+        else "is smaller"
     )
     yield f"vLLM starts only if one request of {need} fits in its KV cache, and the cache {holds}."
     if case.token_gib and case.context_gib and case.kv_gib is not None:
@@ -154,7 +156,7 @@ def _disturbed(case: Case) -> Sentences:
 def _state(case: Case) -> Sentences:
     yield (
         f"Each running request of this model holds one block of recurrent state. There is room for "
-        f"{case.count('state_blocks'):,}, and vLLM wants to capture graphs for {case.sequences:,}."
+        f"{case.int_figure('state_blocks'):,}, and vLLM wants to capture graphs for {case.sequences:,}."
     )
 
 
@@ -173,17 +175,17 @@ def _killed(case: Case) -> Sentences:
 
 
 def _heads(case: Case) -> Sentences:
-    yield f"Each GPU takes equally many attention heads, and {case.count('heads')} do not divide by {case.tensor}."
+    yield f"Each GPU takes equally many attention heads, and {case.int_figure('heads')} do not divide by {case.tensor}."
 
 
 def _over_limit(case: Case) -> Sentences:
-    limit = f"{case.count('model_limit'):,}" if case.count("model_limit") else "fewer"
+    limit = f"{case.int_figure('model_limit'):,}" if case.int_figure("model_limit") else "fewer"
     yield f"The engine was asked for {case.context:,} tokens, and the model's config allows {limit}."
     yield "Memory plays no part."
 
 
 def _too_long(case: Case) -> Sentences:
-    prompt, requested = case.count("prompt"), case.requested_tokens
+    prompt, requested = case.int_figure("prompt"), case.requested_tokens
     of_prompt = f", {prompt:,} of them the prompt" if 0 < prompt < requested else ""
     asked = f"A request needed at least {requested:,} tokens{of_prompt}" if requested else "A request was too long"
     limit = f"is {case.context:,}" if case.context else "is not in the log"
@@ -196,8 +198,8 @@ def _too_long(case: Case) -> Sentences:
 def _preempted(case: Case) -> Sentences:
     if usage := case.figure("cache_usage"):
         yield (
-            f"The KV cache was {usage:g}% full, with {case.count('running'):,} requests running and "
-            f"{case.count('waiting'):,} waiting."
+            f"The KV cache was {usage:g}% full, with {case.int_figure('running'):,} requests running and "
+            f"{case.int_figure('waiting'):,} waiting."
         )
     yield "When the running requests outgrow the cache, some are put back in the queue and computed again later."
     yield "Nothing fails, but that work is lost, and replies stall."

@@ -12,8 +12,8 @@ from tonnage.doctor.fixes.other_engines import other_fixes
 from tonnage.doctor.fixes.tonnage_commands import tonnage_fixes
 from tonnage.doctor.fixes.vllm import vllm_fixes
 from tonnage.doctor.launch import read_launch
-from tonnage.doctor.log.forms import Phase
 from tonnage.doctor.log.lines import read_pieces
+from tonnage.doctor.log.patterns import Phase
 from tonnage.doctor.log.runs import Paste, Run, read_paste
 from tonnage.doctor.named_model import describe, describe_if_at_hand, hub_name
 from tonnage.planner.hardware.detect import Gpu
@@ -82,7 +82,7 @@ def _logged_model(run: Run) -> str | None:
 
 def _engine(run: Run) -> str | None:
     """SGLang and TGI use parts of vLLM, and Ollama uses llama.cpp."""
-    named = {form.engine for form in run.forms}
+    named = {pattern.engine for pattern in run.patterns}
     return next((engine for engine in ("sglang", "tgi", "ollama", "llama.cpp", "vllm") if engine in named), None)
 
 

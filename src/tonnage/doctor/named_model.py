@@ -9,7 +9,7 @@ from tonnage.core.errors import InputError, TonnageError
 from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.doctor.launch import Launch
-from tonnage.models.estimate import Described, describe_for_planning
+from tonnage.models.estimate import PlanningSpec, describe_for_planning
 
 _PATIENCE_SECONDS = 3
 
@@ -25,7 +25,7 @@ def hub_name(logged: str) -> str:
     return logged
 
 
-def describe(model: str, launch: Launch | None = None) -> Described:
+def describe(model: str, launch: Launch | None = None) -> PlanningSpec:
     """The model as the launch's flags make it. Where Tonnage refuses those, that is its obstacle."""
     if launch is None:
         return describe_for_planning(ModelFiles.open(model), Options())
@@ -38,11 +38,11 @@ def describe(model: str, launch: Launch | None = None) -> Described:
         return describe(model)._replace(obstacle=str(error))
 
 
-def describe_if_at_hand(model: str, launch: Launch | None) -> Described | None:
+def describe_if_at_hand(model: str, launch: Launch | None) -> PlanningSpec | None:
     """A diagnosis does not wait for a slow network, and does without a config that is missing or gated."""
     if not os.path.isdir(model) and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
         return None
-    found: list[Described] = []
+    found: list[PlanningSpec] = []
 
     def look() -> None:
         with contextlib.suppress(TonnageError):

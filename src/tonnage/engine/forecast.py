@@ -14,7 +14,7 @@ from tonnage.core.errors import InputError
 from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import FloatType, Options
 from tonnage.core.terminal import command_lines, wrapped
-from tonnage.engine.startup.preflight import departures, open_model, plan_here
+from tonnage.engine.startup.preflight import deviations, open_model, plan_here
 from tonnage.models.estimate import describe_for_planning
 from tonnage.models.whisper import WhisperSpec
 from tonnage.planner.hardware.detect import Gpu, detect_hardware
@@ -92,7 +92,7 @@ def forecast(args: EngineArgs, gpu: object, gpu_count: object, given: Mapping[st
         *model.obstacles,
         *(f"Tonnage cannot run on the {name}, as {why}." for name, why in unsupported.items()),
     )
-    notes = (*model.notes, *departures(model.dtype, answer, options))
+    notes = (*model.notes, *deviations(model.dtype, answer, options))
     runs = answer.fits and not obstacles
     command = serve_command(args.model, given) if runs else None
     return Forecast(files.name, answer, obstacles, notes, command)

@@ -48,9 +48,9 @@ def load_config(files: ModelFiles, options: Options) -> Config:
 
 
 def stated_dtype(config: Config) -> FloatType | None:
-    for section in (config, config.section("text_config")):
-        if section.has(key := section.spelling("dtype", "torch_dtype")):
-            stated: FloatType = section.choice(key, _DTYPES)
+    for section in (config, config.get_section("text_config")):
+        if section.has(key := section.first_key("dtype", "torch_dtype")):
+            stated: FloatType = section.get_choice(key, _DTYPES)
             return stated
     return None
 

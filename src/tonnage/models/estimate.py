@@ -10,7 +10,7 @@ from tonnage.core.errors import InputError
 from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.files.safetensors_header import stored_tensors
 from tonnage.core.options import Options
-from tonnage.models.common.builder import Layout, SpecBuilder, linear
+from tonnage.models.common.builder import CheckpointLayout, SpecBuilder, linear
 from tonnage.models.common.config import Config
 from tonnage.models.common.rope_config import read_context
 from tonnage.models.config_files import load_config, stated_dtype
@@ -52,15 +52,15 @@ _TOWER = re.compile("vision|visual|audio|projector|^mlp1")
 _LAYER = re.compile(r"(?<!mtp)\.(?:layers|h|blocks)\.(\d+)\.")
 
 
-class Described(NamedTuple):
+class PlanningSpec(NamedTuple):
     spec: ModelSpec
     obstacle: str | None = None  # why Tonnage cannot run it
     assumptions: tuple[str, ...] = ()
 
 
-def describe_for_planning(files: ModelFiles, options: Options) -> Described:
+def describe_for_planning(files: ModelFiles, options: Options) -> PlanningSpec:
     try:
-        return Described(load_spec(files, options))
+        return PlanningSpec(load_spec(files, options))
     except InputError as error:
         if error.param not in ("architectures", "model_type", "quant_method"):
             raise
@@ -68,7 +68,7 @@ def describe_for_planning(files: ModelFiles, options: Options) -> Described:
     config = load_config(files, options)
     if refusal.param == "quant_method":
         spec, assumption = _roughly_quantized(load_spec(files, options, as_floats=True), find_settings(config, files))
-        return Described(spec, "it does not read this quantization format", (assumption,))
+        return PlanningSpec(spec, "it does not read this quantization format", (assumption,))
     try:
         return _Reader(files, options, config).describe()
     except InputError as error:
@@ -82,16 +82,16 @@ def describe_for_planning(files: ModelFiles, options: Options) -> Described:
 class _Reader:
     def __init__(self, files: ModelFiles, options: Options, whole: Config) -> None:
         self._files, self._options, self._whole = files, options, whole
-        names = whole.entries("architectures")
+        names = whole.get_list("architectures")
         self._name = f"{names.values.get('architectures[0]') or whole.values.get('model_type')!s:.80}"
         if names.values and not _GENERATES.search(self._name):
             raise InputError("it does not generate text")
-        text = whole.section(whole.spelling("text_config", "llm_config", "language_config"))
+        text = whole.get_section(whole.first_key("text_config", "llm_config", "language_config"))
         self._config = _in_usual_keys(text.with_defaults(**whole.values) if text.values else whole)
         if unusual := [key for key, value in self._config.values.items() if value and _UNUSUAL.search(key)]:
             raise InputError(f"it has {unusual[0]!r:.80}")
 
-    def describe(self) -> Described:
+    def describe(self) -> PlanningSpec:
         spec, whole = self._spec(), self._whole
         notes = [_shape_in_words(spec)]
         if tensors := {} if find_settings(whole, self._files).values else stored_tensors(self._files):
@@ -99,7 +99,9 @@ class _Reader:
             spec = self._matched({name: math.prod(t.shape) for name, t in tensors.items() if len(t.shape) != 4})
             notes.append("the parameters are counted in the safetensors headers")
         elif whole.has("vision_config"):
-            spec = replace(spec, tower_parameters=_tower_parameters(whole.section("vision_config"), spec.hidden_size))
+            spec = replace(
+                spec, tower_parameters=_tower_parameters(whole.get_section("vision_config"), spec.hidden_size)
+            )
         if not (self._options.dtype or stated_dtype(whole) or stated_dtype(self._config)):
             notes.append("it runs in 16 bits, as its config states no dtype")
         if spec.tower_parameters:
@@ -112,7 +114,7 @@ class _Reader:
             spec, assumption = _roughly_quantized(spec, find_settings(whole, self._files))
             notes.append(assumption)
         spec = fit_windows(spec, self._options.disable_sliding_window)
-        return Described(spec, f"it does not implement {self._name}", tuple(notes))
+        return PlanningSpec(spec, f"it does not implement {self._name}", tuple(notes))
 
     def _matched(self, counts: Mapping[str, int]) -> ModelSpec:
         """With MLPs as much wider or narrower as makes the layers as large as the checkpoint's."""
@@ -136,7 +138,7 @@ class _Reader:
         # What does not change a size is set to what the shared blocks accept.
         plain = {key: config.values[key] for key in config.values if key in _ALIASES or _is_size(key)}
         plain |= {"max_position_embeddings": _context(config), "hidden_act": "silu"}
-        b = SpecBuilder(replace(config, values=plain), self._name, dtype, Layout())
+        b = SpecBuilder(replace(config, values=plain), self._name, dtype, CheckpointLayout())
         return b.model(self._layer(b, index, self._mlp(b, index, stretch)) for index in b.indices)
 
     def _layer(self, b: SpecBuilder, index: int, mlp: Body) -> Layer:
@@ -144,10 +146,10 @@ class _Reader:
         if kind == "linear":
             return b.layer(index, _linear_attention(b, index), mlp)
         if b.config.has("kv_lora_rank"):
-            latent = b.overriding(head_dim=b.config.count("qk_rope_head_dim", most=4096))
+            latent = b.overriding(head_dim=b.config.get_int("qk_rope_head_dim", maximum=4096))
             return b.layer(index, deepseek.latent_attention(latent, index), mlp)
-        layer = b.layer(index, b.attention(index, slides=kind == "sliding"), mlp)
-        if not self._config.flag("attn_output_gate", b.config.has("linear_key_head_dim")):
+        layer = b.layer(index, b.attention(index, sliding=kind == "sliding"), mlp)
+        if not self._config.get_bool("attn_output_gate", b.config.has("linear_key_head_dim")):
             return layer
         gate = linear(b.at(index, "self_attn.q_proj"), b.heads * b.head_dim, b.hidden)
         return Layer((*layer.branches, Branch(layer.branches[0].norm, Projection(gate))))
@@ -155,30 +157,32 @@ class _Reader:
     def _kind(self, b: SpecBuilder, index: int) -> str:
         config = self._config
         if config.has("layer_types"):
-            return str(config.entries("layer_types", len(b.indices)).choice(f"layer_types[{index}]", _KINDS))
-        if (index + 1) % config.count("full_attention_interval", 1):
+            return str(config.get_list("layer_types", len(b.indices)).get_choice(f"layer_types[{index}]", _KINDS))
+        if (index + 1) % config.get_int("full_attention_interval", 1):
             return "linear"
         # Without a pattern that says which layers slide, all count as full, which can only overstate the cache.
         pattern = config.values.get("sliding_window_pattern")
-        slides = isinstance(pattern, int) and (index + 1) % config.count("sliding_window_pattern")
-        return "sliding" if slides and config.flag("use_sliding_window", True) else "full"
+        sliding = isinstance(pattern, int) and (index + 1) % config.get_int("sliding_window_pattern")
+        return "sliding" if sliding and config.get_bool("use_sliding_window", True) else "full"
 
     def _mlp(self, b: SpecBuilder, index: int, stretch: float) -> Body:
         config = self._config
 
         def width(*keys: str) -> int:
-            return max(1, round(stretch * config.count(config.spelling(*keys), 4 * b.hidden)))
+            return max(1, round(stretch * config.get_int(config.first_key(*keys), 4 * b.hidden)))
 
-        step = config.count(config.spelling("decoder_sparse_step", "interleave_moe_layer_step"), 1)
-        dense = index < config.count("first_k_dense_replace", 0, least=0) or (index + 1) % step
-        dense = dense or index in config.entries("mlp_only_layers").values.values()
-        if dense or config.count("num_experts", 0, least=0) < 2:
+        step = config.get_int(config.first_key("decoder_sparse_step", "interleave_moe_layer_step"), 1)
+        dense = index < config.get_int("first_k_dense_replace", 0, minimum=0) or (index + 1) % step
+        dense = dense or index in config.get_list("mlp_only_layers").values.values()
+        if dense or config.get_int("num_experts", 0, minimum=0) < 2:
             return b.mlp(index, inner=width("intermediate_size_mlp", "intermediate_size"))
         inner = width("moe_intermediate_size", "intermediate_size")
         moe = b.overriding(inner=inner).moe(index, "num_experts", "inner")
-        shared_key = config.spelling("shared_expert_intermediate_size", "shared_intermediate_size")
-        shared = config.count(shared_key, 0, least=0)
-        shared = shared or inner * config.count(config.spelling("n_shared_experts", "num_shared_experts"), 0, least=0)
+        shared_key = config.first_key("shared_expert_intermediate_size", "shared_intermediate_size")
+        shared = config.get_int(shared_key, 0, minimum=0)
+        shared = shared or inner * config.get_int(
+            config.first_key("n_shared_experts", "num_shared_experts"), 0, minimum=0
+        )
         return replace(moe, shared=b.mlp(index, "shared_expert", inner=shared)) if shared else moe
 
 
@@ -187,8 +191,8 @@ def _is_size(key: str) -> bool:
 
 
 def _in_usual_keys(config: Config) -> Config:
-    found = {key: config.values.get(config.spelling(key, *others)) for key, others in _ALIASES.items()}
-    if config.flag("multi_query", False) and not config.flag("new_decoder_architecture", False):
+    found = {key: config.values.get(config.first_key(key, *others)) for key, others in _ALIASES.items()}
+    if config.get_bool("multi_query", False) and not config.get_bool("new_decoder_architecture", False):
         found["num_key_value_heads"] = 1
     return config.overriding(**found)
 
@@ -197,15 +201,15 @@ def _context(config: Config) -> int:
     try:
         return read_context(config)
     except InputError:  # RoPE settings of its own
-        return config.count("max_position_embeddings")
+        return config.get_int("max_position_embeddings")
 
 
 def _linear_attention(b: SpecBuilder, index: int) -> LinearAttention:
     """A gated delta rule keeps a state of the same shape as lightning attention does."""
     config, at = b.config, b.at(index, "linear_attn")
-    heads = config.count("linear_num_value_heads", b.heads, most=4096)
-    size = config.count("linear_value_head_dim", b.head_dim, most=4096)
-    keys = config.count("linear_num_key_heads", heads) * config.count("linear_key_head_dim", size)
+    heads = config.get_int("linear_num_value_heads", b.heads, maximum=4096)
+    size = config.get_int("linear_value_head_dim", b.head_dim, maximum=4096)
+    keys = config.get_int("linear_num_key_heads", heads) * config.get_int("linear_key_head_dim", size)
     return LinearAttention(
         qkv=linear(f"{at}.in_proj_qkv", 2 * keys + heads * size, b.hidden),
         activation="silu",
@@ -219,10 +223,10 @@ def _linear_attention(b: SpecBuilder, index: int) -> LinearAttention:
 
 def _tower_parameters(vision: Config, hidden: int) -> int:
     """A vision transformer, and two layers that project merged patches to the text's width."""
-    width = vision.count(vision.spelling("embed_dim", "width", "hidden_size"), 1024)
-    depth = vision.count(vision.spelling("depth", "layers", "num_hidden_layers"), 24)
-    mlp = (3 if vision.values.get("hidden_act") == "silu" else 2) * vision.count("intermediate_size", 4 * width)
-    merged = width * vision.count("spatial_merge_size", 1) ** 2
+    width = vision.get_int(vision.first_key("embed_dim", "width", "hidden_size"), 1024)
+    depth = vision.get_int(vision.first_key("depth", "layers", "num_hidden_layers"), 24)
+    mlp = (3 if vision.values.get("hidden_act") == "silu" else 2) * vision.get_int("intermediate_size", 4 * width)
+    merged = width * vision.get_int("spatial_merge_size", 1) ** 2
     return depth * width * (4 * width + mlp) + merged * (merged + hidden)
 
 
@@ -231,9 +235,9 @@ def _roughly_quantized(spec: ModelSpec, settings: Config) -> tuple[ModelSpec, st
         algorithm = f"{settings.values['quant_algo']!s:.40}"
         return with_modelopt_sizes(spec, settings), f"its weights stay as NVIDIA's ModelOpt stored them ({algorithm})"
     method = str(settings.values.get("quant_method")).lower()
-    if "fp4" in method or settings.flag("load_in_4bit", False) or settings.values.get("bits") == 4:
+    if "fp4" in method or settings.get_bool("load_in_4bit", False) or settings.values.get("bits") == 4:
         bits = 4
-    elif "8" in method or settings.flag("load_in_8bit", False) or settings.values.get("bits") == 8:
+    elif "8" in method or settings.get_bool("load_in_8bit", False) or settings.values.get("bits") == 8:
         bits = 8
     else:
         settings.refuse("quant_method", "Tonnage does not read it, and cannot tell how large its weights are")

@@ -51,8 +51,8 @@ class PeftAdapter:
 def stated_rank(files: ModelFiles) -> int:
     """The highest, from the config alone."""
     config = _read_config(files.name, _config_path(files))
-    patterns = config.section("rank_pattern")
-    return max([config.count("r", 8), *map(patterns.count, patterns.values)])
+    patterns = config.get_section("rank_pattern")
+    return max([config.get_int("r", 8), *map(patterns.get_int, patterns.values)])
 
 
 def read_adapter(files: ModelFiles, spec: ModelSpec) -> PeftAdapter:
@@ -85,7 +85,7 @@ def read_adapter(files: ModelFiles, spec: ModelSpec) -> PeftAdapter:
         _require_targeted(config, stored)
         if config.has("r") and _setting_for(config, stored, "r", "rank_pattern") != rank:
             config.refuse("r", f"with rank_pattern, it should give {stored!r:.200} its tensors' rank of {rank}")
-        divisor = math.sqrt(rank) if config.flag("use_rslora", False) else rank
+        divisor = math.sqrt(rank) if config.get_bool("use_rslora", False) else rank
         scales[f"{module}.lora_B"] = _setting_for(config, stored, "lora_alpha", "alpha_pattern") / divisor
     return PeftAdapter(files.name, version, tensors, scales)
 
@@ -98,7 +98,7 @@ def _config_path(files: ModelFiles) -> Path:
 
 def _read_config(name: str, path: Path) -> Config:
     config = Config(read_json_object(path), f"{name}/{_CONFIG}")
-    config.choice("peft_type", {"LORA": None}, "LORA")
+    config.get_choice("peft_type", {"LORA": None}, "LORA")
     notes = [key for key in config.values if key.startswith("unsloth_")]
     config.require_only([*_KNOWN, *notes], f"Tonnage runs plain LoRA, so {_MERGE}")
     if str(config.values.get("init_lora_weights")).lower() not in _PLAIN_STARTS:
@@ -123,7 +123,7 @@ def _require_targeted(config: Config, module: str) -> None:
 def _names(config: Config, key: str, module: str) -> bool:
     """The setting is a regular expression for whole names, or a list of their ends."""
     if not isinstance(pattern := config.values[key], str):
-        return any(f".{module}".endswith(f".{end}") for end in config.entries(key).values.values())
+        return any(f".{module}".endswith(f".{end}") for end in config.get_list(key).values.values())
     try:
         return bool(re.fullmatch(pattern, module))
     except re.error:
@@ -147,11 +147,11 @@ def _checked_rank(name: str, module: str, tensors: dict[str, StoredTensor], rows
 
 def _setting_for(config: Config, module: str, key: str, patterns_key: str) -> float:
     """The rank or the alpha. The keys of its patterns are regular expressions for the end of a module's name."""
-    patterns = config.section(patterns_key)
+    patterns = config.get_section(patterns_key)
     for pattern in patterns.values:
         try:
             if re.fullmatch(rf"(.*\.)?({pattern})", module):
-                return patterns.number(pattern, positive=False)
+                return patterns.get_float(pattern, positive=False)
         except re.error:
             patterns.refuse(pattern, "its name is no regular expression")
-    return config.number(key, 8, positive=False)
+    return config.get_float(key, 8, positive=False)

@@ -44,8 +44,8 @@ def with_pooler(spec: ModelSpec, family: Family, config: Config, files: ModelFil
         pooler = _classifier(pooling or usual, spec, family, config, sentence)
     else:
         pooler = sentence.embedder(spec.hidden_size, pooling) or Pooler(pooling or usual)
-        trained = config.entries("matryoshka_dimensions")
-        pooler = replace(pooler, trained_dimensions=tuple(map(trained.count, trained.values)))
+        trained = config.get_list("matryoshka_dimensions")
+        pooler = replace(pooler, trained_dimensions=tuple(map(trained.get_int, trained.values)))
     pooler = _as_asked(sentence.with_text_settings(pooler), asked, spec.hidden_size)
 
     heads = [*(module for module, _ in family.classifier), spec.head_module]
@@ -77,8 +77,8 @@ def _usual_pooling(spec: ModelSpec) -> Pooling:
 
 def _classifier(pooling: Pooling, spec: ModelSpec, family: Family, config: Config, sentence: SentenceModel) -> Pooler:
     config.require_unset("classifier_from_token")
-    names = config.section("id2label").values
-    count = len(names) or config.count("num_labels", 2, most=2**20)
+    names = config.get_section("id2label").values
+    count = len(names) or config.get_int("num_labels", 2, maximum=2**20)
     labels = tuple(str(names.get(str(index), f"LABEL_{index}")) for index in range(count))
     hidden, sizes = spec.hidden_size, [spec.hidden_size] * (len(family.classifier) - 1) + [count]
     layers = tuple(
@@ -86,8 +86,8 @@ def _classifier(pooling: Pooling, spec: ModelSpec, family: Family, config: Confi
         for (module, activation), outputs in zip(family.classifier, sizes, strict=True)
     )
     last = sentence.classifier_activation(config)
-    last = last or config.choice("problem_type", _PROBLEMS, "single_label_classification")
-    pad_token = config.count("pad_token_id", least=-1) if spec.causal and config.has("pad_token_id") else None
+    last = last or config.get_choice("problem_type", _PROBLEMS, "single_label_classification")
+    pad_token = config.get_int("pad_token_id", minimum=-1) if spec.causal and config.has("pad_token_id") else None
     return Pooler(pooling, layers, "sigmoid" if last == "softmax" and count == 1 else last, labels, pad_token=pad_token)
 
 
@@ -100,25 +100,27 @@ def _asked(options: Options) -> Config:
 
 
 def _asked_pooling(asked: Config) -> Pooling | None:
-    asked.choice("tok_pooling_type", {"ALL": None}, "ALL")
+    asked.get_choice("tok_pooling_type", {"ALL": None}, "ALL")
     if str(asked.values.get("task")).startswith("token_"):
         return "all"
-    key = asked.spelling("seq_pooling_type", "pooling_type")
+    key = asked.first_key("seq_pooling_type", "pooling_type")
     if not asked.has(key):
         return None
-    chosen: Pooling = asked.overriding(**{key: str(asked.values[key]).upper()}).choice(key, _POOLING_TYPES)
+    chosen: Pooling = asked.overriding(**{key: str(asked.values[key]).upper()}).get_choice(key, _POOLING_TYPES)
     return chosen
 
 
 def _as_asked(pooler: Pooler, asked: Config, hidden_size: int) -> Pooler:
-    asked.choice("task", dict.fromkeys(pooler.tasks), pooler.tasks[0])
-    dimensions = asked.count("dimensions") if asked.has("dimensions") else None
+    asked.get_choice("task", dict.fromkeys(pooler.tasks), pooler.tasks[0])
+    dimensions = asked.get_int("dimensions") if asked.has("dimensions") else None
     if dimensions and (reason := pooler.why_not_cut_to(dimensions, hidden_size)):
         asked.refuse("dimensions", reason)
     # Of the older names, a classifier's `normalize` and an embedding model's `softmax` switch nothing.
     others = ("normalize",) if pooler.labels else ("activation", "softmax")
-    switch = asked.spelling(*(name for name in ACTIVATION_NAMES if name not in others))
-    return replace(pooler, dimensions=dimensions or pooler.dimensions, activates=asked.flag(switch, pooler.activates))
+    switch = asked.first_key(*(name for name in ACTIVATION_NAMES if name not in others))
+    return replace(
+        pooler, dimensions=dimensions or pooler.dimensions, activates=asked.get_bool(switch, pooler.activates)
+    )
 
 
 def _context(spec: ModelSpec, trained: int | None, options: Options) -> int:

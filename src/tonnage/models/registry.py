@@ -8,9 +8,9 @@ from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.files.safetensors_header import FLOAT_TYPES, stored_tensors
 from tonnage.core.options import FloatType, Options
 from tonnage.models.common import mistral_format
-from tonnage.models.common.builder import Layout, SpecBuilder
+from tonnage.models.common.builder import CheckpointLayout, SpecBuilder
 from tonnage.models.common.config import Config
-from tonnage.models.common.image_processor import Processor
+from tonnage.models.common.image_processor import ImageProcessorConfig
 from tonnage.models.config_files import config_filename, load_config, stated_dtype
 from tonnage.models.families.table import FAMILIES, Family, family_of
 from tonnage.models.pooling import with_pooler
@@ -37,7 +37,7 @@ def load_spec(files: ModelFiles, options: Options, *, as_floats: bool = False) -
 def _architecture(config: Config) -> tuple[str, Family]:
     if not config.values.get("architectures"):
         by_type = {family.model_type: name for name, family in reversed(FAMILIES.items())}
-        return (name := config.choice("model_type", by_type)), FAMILIES[name]
+        return (name := config.get_choice("model_type", by_type)), FAMILIES[name]
     names = config.values["architectures"]
     for name in names if isinstance(names, list) else [names]:
         if family := family_of(name, config.values.get("model_type")):
@@ -48,11 +48,15 @@ def _architecture(config: Config) -> tuple[str, Family]:
 def _described(files: ModelFiles, options: Options, config: Config, architecture: str, family: Family) -> ModelSpec:
     if options.load_format == "mistral" and not family.has_mistral_format:
         raise InputError(f"--load-format mistral is for Mistral's models, not {architecture}: leave it out")
-    layout = mistral_format.LAYOUT if family.has_mistral_format and _reads_consolidated(files, options) else Layout()
+    layout = (
+        mistral_format.LAYOUT
+        if family.has_mistral_format and _reads_consolidated(files, options)
+        else CheckpointLayout()
+    )
     dtype = options.dtype or stated_dtype(config) or _stored_dtype(files) or family.usual_dtype
     spec = family.describe(builder := SpecBuilder(config, architecture, dtype, layout))
     if family.tower and not options.language_model_only:
-        processor = Processor.load(files, options.mm_processor_kwargs, options.max_image_pixels)
+        processor = ImageProcessorConfig.load(files, options.mm_processor_kwargs, options.max_image_pixels)
         spec = replace(spec, tower=family.tower(builder, spec, processor))
     return spec
 

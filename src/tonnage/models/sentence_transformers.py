@@ -66,15 +66,17 @@ class SentenceModel:
         pooler = Pooler(
             pooling or _pooling(config),
             activates=normalizes,
-            pools_prompt=config.flag("include_prompt", True),
-            similarity=self._settings.choice("similarity_fn_name", _SIMILARITIES, "cosine"),
+            pools_prompt=config.get_bool("include_prompt", True),
+            similarity=self._settings.get_choice("similarity_fn_name", _SIMILARITIES, "cosine"),
         )
         for module in dense:
             pooler = replace(pooler, layers=(*pooler.layers, self._dense(module, pooler.outputs(hidden_size))))
         if normalizes and self._files.lists(_inside(self._modules[-1], "config.json")):  # only newer versions write it
             _require_whole_text(self._module_config(self._modules[-1]))
         if self._settings.has("truncate_dim"):
-            pooler = replace(pooler, dimensions=min(self._settings.count("truncate_dim"), pooler.outputs(hidden_size)))
+            pooler = replace(
+                pooler, dimensions=min(self._settings.get_int("truncate_dim"), pooler.outputs(hidden_size))
+            )
         return pooler
 
     def classifier_activation(self, config: Config) -> HeadActivation | None:
@@ -84,7 +86,7 @@ class SentenceModel:
             raise InputError(f"{self._origin} lists {kinds!r:.200}; in a classifier, Tonnage supports only Transformer")
         places = (
             (self._settings, "activation_fn"),
-            (config.section("sentence_transformers"), "activation_fn"),
+            (config.get_section("sentence_transformers"), "activation_fn"),
             (config, "sbert_ce_default_activation_function"),
         )
         known: dict[str, HeadActivation] = {**_TORCH_CLASSES, "Softmax": "softmax"}
@@ -93,18 +95,18 @@ class SentenceModel:
     def with_text_settings(self, pooler: Pooler) -> Pooler:
         """With what is done to a text before it is tokenized."""
         settings, name = self._settings, self._settings.values.get("default_prompt_name")
-        prompts = settings.section("prompts").with_defaults(query=None, document=None).values
+        prompts = settings.get_section("prompts").with_defaults(query=None, document=None).values
         if name is not None and not isinstance(prompts.get(str(name), 0), str | None):
             settings.refuse("default_prompt_name", "prompts has no text of that name")
         prompt = None if name is None else prompts[str(name)]
-        return replace(pooler, prompt=prompt or "", lowercase=self._transformer.flag("do_lower_case", False))
+        return replace(pooler, prompt=prompt or "", lowercase=self._transformer.get_bool("do_lower_case", False))
 
     def trained_context(self) -> int | None:
         """Newer versions leave it to the tokenizer, which may state a huge number for no limit."""
         if not self._modules:
             return None
         if self._transformer.has("max_seq_length"):
-            return self._transformer.count("max_seq_length")
+            return self._transformer.get_int("max_seq_length")
         stated = self._config("tokenizer_config.json").values.get("model_max_length")
         return stated if isinstance(stated, int) and stated > 1 else None
 
@@ -153,11 +155,13 @@ class SentenceModel:
         config = self._module_config(module).with_defaults(activation_function="Tanh")
         config.require_only(_DENSE_KEYS)
         _require_whole_text(config)
-        if config.count("in_features") != inputs:
+        if config.get_int("in_features") != inputs:
             config.refuse("in_features", f"the module before it gives {inputs} values")
         activation = _activation(config, "activation_function", _TORCH_CLASSES)
         filename = _inside(module, "model.safetensors")
-        return Dense("linear", inputs, config.count("out_features"), config.flag("bias", True), activation, filename)
+        return Dense(
+            "linear", inputs, config.get_int("out_features"), config.get_bool("bias", True), activation, filename
+        )
 
 
 def _kind(class_path: str) -> str:
@@ -172,10 +176,10 @@ def _pooling(config: Config) -> Pooling:
     )
     modes = config.values.get("pooling_mode")
     if modes is None:
-        names = (key.removeprefix("pooling_mode_") for key in switches if config.flag(key, False))
+        names = (key.removeprefix("pooling_mode_") for key in switches if config.get_bool(key, False))
         modes = [_OLDER_MODES.get(name, name) for name in names] or "mean"
     mode = modes[0] if isinstance(modes, list) and len(modes) == 1 else modes
-    chosen: Pooling = config.overriding(pooling_mode=mode).choice("pooling_mode", _MODES)
+    chosen: Pooling = config.overriding(pooling_mode=mode).get_choice("pooling_mode", _MODES)
     return chosen
 
 
@@ -183,22 +187,22 @@ def _require_plain_text(config: Config) -> None:
     """The Transformer module must hand the text to the model as it is, and take its final states or its logits."""
     config.require_only((*_TRANSFORMER_KEYS, *_PASSED_ON))
     for key in _PASSED_ON:
-        config.section(key).require_only(_HARMLESS_KEYWORDS)
-    config.choice(
+        config.get_section(key).require_only(_HARMLESS_KEYWORDS)
+    config.get_choice(
         "transformer_task", dict.fromkeys(("feature-extraction", "sequence-classification")), "feature-extraction"
     )
-    config.choice("module_output_name", dict.fromkeys(("token_embeddings", "scores")), "token_embeddings")
-    modalities = config.section("modality_config")
+    config.get_choice("module_output_name", dict.fromkeys(("token_embeddings", "scores")), "token_embeddings")
+    modalities = config.get_section("modality_config")
     modalities.require_usual({"message": None}, "Tonnage does not put this model's texts through its chat template")
-    text = modalities.section("text")
-    text.choice("method", {"forward": None}, "forward")
-    text.choice("method_output_name", dict.fromkeys(("last_hidden_state", "logits")), "logits")
+    text = modalities.get_section("text")
+    text.get_choice("method", {"forward": None}, "forward")
+    text.get_choice("method_output_name", dict.fromkeys(("last_hidden_state", "logits")), "logits")
 
 
 def _require_whole_text(config: Config) -> None:
     """The module must work on the pooled vector, and not on each token's."""
     for key in ("module_input_name", "module_output_name"):
-        config.choice(key, {"sentence_embedding": None}, "sentence_embedding")
+        config.get_choice(key, {"sentence_embedding": None}, "sentence_embedding")
 
 
 def _inside(module: _Module, filename: str) -> str:
@@ -208,5 +212,5 @@ def _inside(module: _Module, filename: str) -> str:
 def _activation(config: Config, key: str, known: Mapping[str, HeadActivation]) -> HeadActivation:
     """It is saved as the full name of a torch class."""
     name = str(config.values[key]).rpartition(".")[2]
-    chosen: HeadActivation = config.overriding(**{key: name}).choice(key, known)
+    chosen: HeadActivation = config.overriding(**{key: name}).get_choice(key, known)
     return chosen

@@ -19,7 +19,7 @@ _ACTIVATIONS = {name: name for name in ("gelu", "relu", "silu")}
 
 
 @dataclass(frozen=True)
-class Stack:
+class WhisperStack:
     layers: int
     heads: int
     mlp_size: int
@@ -33,8 +33,8 @@ class WhisperSpec:
     mel_bins: int
     width: int
     activation: str
-    encoder: Stack
-    decoder: Stack
+    encoder: WhisperStack
+    decoder: WhisperStack
 
     @property
     def matrix_parameters(self) -> int:
@@ -73,17 +73,17 @@ def load_whisper(files: ModelFiles, options: Options) -> WhisperSpec | None:
         return None
     if config.values.get("architectures") not in (None, [], [ARCHITECTURE], ["WhisperModel"]):
         config.refuse("architectures", f"of Whisper's forms, Tonnage supports {ARCHITECTURE}")
-    if config.count("max_source_positions", WINDOW_POSITIONS) != WINDOW_POSITIONS:
+    if config.get_int("max_source_positions", WINDOW_POSITIONS) != WINDOW_POSITIONS:
         config.refuse("max_source_positions", f"Tonnage supports {WINDOW_POSITIONS}, which is 30 s")
     config.require_unset("quantization_config")
     config.require_on("tie_word_embeddings")
     return WhisperSpec(
         dtype=options.dtype or stated_dtype(config) or "fp32",
-        vocab_size=config.count("vocab_size"),
-        max_context=config.count("max_target_positions", 448, least=16, most=WINDOW_POSITIONS),
-        mel_bins=config.count("num_mel_bins", 80),
-        width=config.count("d_model"),
-        activation=config.choice("activation_function", _ACTIVATIONS, "gelu"),
+        vocab_size=config.get_int("vocab_size"),
+        max_context=config.get_int("max_target_positions", 448, minimum=16, maximum=WINDOW_POSITIONS),
+        mel_bins=config.get_int("num_mel_bins", 80),
+        width=config.get_int("d_model"),
+        activation=config.get_choice("activation_function", _ACTIVATIONS, "gelu"),
         encoder=_stack(config, "encoder"),
         decoder=_stack(config, "decoder"),
     )
@@ -98,8 +98,8 @@ def require_usual_features(files: ModelFiles, spec: WhisperSpec) -> None:
     )
 
 
-def _stack(config: Config, name: str) -> Stack:
-    heads = config.count(f"{name}_attention_heads")
-    if config.count("d_model") % heads:
+def _stack(config: Config, name: str) -> WhisperStack:
+    heads = config.get_int(f"{name}_attention_heads")
+    if config.get_int("d_model") % heads:
         config.refuse(f"{name}_attention_heads", "should divide d_model")
-    return Stack(config.count(f"{name}_layers", most=1024), heads, config.count(f"{name}_ffn_dim"))
+    return WhisperStack(config.get_int(f"{name}_layers", maximum=1024), heads, config.get_int(f"{name}_ffn_dim"))

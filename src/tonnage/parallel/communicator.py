@@ -15,18 +15,18 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from tonnage.kernels.interface import Tensor
 from tonnage.planner.plan import Parallel
 
-_MEETING_TIMEOUT = timedelta(minutes=5)
+_RENDEZVOUS_TIMEOUT = timedelta(minutes=5)
 # The engine notices a CPU that has stopped working, so a slow one may take as long as it likes. The wait for a GPU
 # that has stopped looks like work, and only NCCL's own watchdog ends it.
 _TIMEOUTS = {"gloo": timedelta(days=7), "nccl": timedelta(minutes=10)}
 _SIOCGIFADDR = 0x8915  # fills a `struct ifreq`, which has the IPv4 address in bytes 20 to 24
 
 
-def meet(host: str, port: int, listener: socket.socket | None) -> TCPStore:
+def rendezvous(host: str, port: int, listener: socket.socket | None) -> TCPStore:
     """The first rank brings the socket that listens there. Left to itself, torch would listen on every address."""
     first, descriptor = listener is not None, listener.detach() if listener else None
     return TCPStore(
-        host, port, is_master=first, timeout=_MEETING_TIMEOUT, wait_for_workers=False, master_listen_fd=descriptor
+        host, port, is_master=first, timeout=_RENDEZVOUS_TIMEOUT, wait_for_workers=False, master_listen_fd=descriptor
     )
 
 

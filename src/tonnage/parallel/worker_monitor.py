@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from tonnage.core.errors import EngineDeadError, InputError, TonnageError
 from tonnage.parallel.channel import Channel, Message
-from tonnage.parallel.rank import PULSE_SECONDS
+from tonnage.parallel.worker import HEARTBEAT_SECONDS
 
 _DEFAULT_TIMEOUT_SECONDS = 30
-_STARTING_TIMEOUT_SECONDS = 600  # at least: loading torch's libraries from a cold disk holds up even the pulse
+_STARTING_TIMEOUT_SECONDS = 600  # at least: loading torch's libraries from a cold disk holds up even the heartbeat
 
 
-class Member(NamedTuple):
+class WorkerHandle(NamedTuple):
     """A rank's process."""
 
     connection: socket.socket
@@ -26,7 +26,7 @@ class Member(NamedTuple):
 
 
 @dataclass
-class _Line:
+class _WorkerState:
     channel: Channel
     inbox: queue.SimpleQueue[tuple[str, Any] | None] = field(default_factory=queue.SimpleQueue)
     silent_seconds: float = 0
@@ -42,26 +42,26 @@ def rank_timeout_seconds() -> int:
 
 
 class WorkerMonitor:
-    def __init__(self, members: Sequence[Member], timeout_seconds: int, advance: Callable[[int], None]) -> None:
+    def __init__(self, workers: Sequence[WorkerHandle], timeout_seconds: int, advance: Callable[[int], None]) -> None:
         """The ranks' progress in loading goes to `advance`."""
         self.started = False
         self.failure: TonnageError | None = None
-        self._members, self._timeout_seconds, self._advance = members, timeout_seconds, advance
-        self._lines = [_Line(Channel(member.connection)) for member in members]
+        self._workers, self._timeout_seconds, self._advance = workers, timeout_seconds, advance
+        self._states = [_WorkerState(Channel(worker.connection)) for worker in workers]
         self._awaited: int | None = None
         self._idle_seconds = 0.0  # that the engine has waited, with no rank at work
         self._lock, self._stopped = threading.RLock(), threading.Event()
-        for rank in range(len(members)):
+        for rank in range(len(workers)):
             threading.Thread(target=self._listen, args=(rank,), name=f"tonnage-rank-{rank}", daemon=True).start()
         threading.Thread(target=self._watch, name="tonnage-watch", daemon=True).start()
 
-    def tell(self, rank: int, message: Message) -> None:
-        self._lines[rank].channel.send(message)
+    def send(self, rank: int, message: Message) -> None:
+        self._states[rank].channel.send(message)
 
-    def hear(self, rank: int) -> Any:
+    def receive(self, rank: int) -> Any:
         """Waits for the content of the rank's next answer."""
         self._awaited, self._idle_seconds = rank, 0
-        message = None if self._stopped.is_set() else self._lines[rank].inbox.get()
+        message = None if self._stopped.is_set() else self._states[rank].inbox.get()
         self._awaited = None
         if message is None:
             raise self.failure or EngineDeadError("the ranks have been stopped")
@@ -71,43 +71,43 @@ class WorkerMonitor:
         with self._lock:
             if not self._stopped.is_set():
                 self._stopped.set()
-                for member, line in zip(self._members, self._lines, strict=True):
-                    member.stop()
-                    line.channel.close()
-                    line.inbox.put(None)
+                for worker, state in zip(self._workers, self._states, strict=True):
+                    worker.stop()
+                    state.channel.close()
+                    state.inbox.put(None)
 
     def _listen(self, rank: int) -> None:
-        line = self._lines[rank]
-        while message := line.channel.receive():
+        state = self._states[rank]
+        while message := state.channel.receive():
             kind, content = message
-            line.silent_seconds = 0
-            if kind == "pulse":
-                self._note_pulse(line, *content)
+            state.silent_seconds = 0
+            if kind == "heartbeat":
+                self._note_heartbeat(state, *content)
             elif kind == "failed":
                 exit_status, reason = content
                 self._fail(rank, f"failed: {reason}", is_input=exit_status == InputError.exit_status)
             else:
-                line.inbox.put(message)
+                state.inbox.put(message)
         if not self._stopped.is_set():
-            self._fail(rank, self._members[rank].stop())
+            self._fail(rank, self._workers[rank].stop())
 
-    def _note_pulse(self, line: _Line, worked_ns: int, loaded_bytes: int) -> None:
-        if worked_ns > line.worked_ns:
+    def _note_heartbeat(self, state: _WorkerState, worked_ns: int, loaded_bytes: int) -> None:
+        if worked_ns > state.worked_ns:
             self._idle_seconds = 0
-        if loaded_bytes > line.loaded_bytes and not self.started:
+        if loaded_bytes > state.loaded_bytes and not self.started:
             with self._lock:
-                self._advance(loaded_bytes - line.loaded_bytes)
-        line.worked_ns, line.loaded_bytes = worked_ns, loaded_bytes
+                self._advance(loaded_bytes - state.loaded_bytes)
+        state.worked_ns, state.loaded_bytes = worked_ns, loaded_bytes
 
     def _watch(self) -> None:
         """It counts its own turns, not the clock, so time in which the engine itself was suspended does not count."""
-        while not self._stopped.wait(PULSE_SECONDS):
+        while not self._stopped.wait(HEARTBEAT_SECONDS):
             timeout = self._timeout_seconds if self.started else max(self._timeout_seconds, _STARTING_TIMEOUT_SECONDS)
             advice = f"for {timeout} s; if it is only slow, raise TONNAGE_RANK_TIMEOUT"
-            self._idle_seconds += PULSE_SECONDS
-            for rank, line in enumerate(self._lines):
-                line.silent_seconds += PULSE_SECONDS
-                if line.silent_seconds > timeout:
+            self._idle_seconds += HEARTBEAT_SECONDS
+            for rank, state in enumerate(self._states):
+                state.silent_seconds += HEARTBEAT_SECONDS
+                if state.silent_seconds > timeout:
                     self._fail(rank, f"has given no sign of life {advice}")
             # A little later, so that a silent rank is named rather than one that waits for it.
             if self.started and (awaited := self._awaited) is not None and self._idle_seconds > timeout + 1:
@@ -117,5 +117,5 @@ class WorkerMonitor:
         with self._lock:
             if not self._stopped.is_set():
                 kind = EngineDeadError if self.started else InputError if is_input else TonnageError
-                self.failure = kind(f"rank {rank} ({self._members[rank].place}) {what}")
+                self.failure = kind(f"rank {rank} ({self._workers[rank].place}) {what}")
                 self.stop()

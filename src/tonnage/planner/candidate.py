@@ -27,7 +27,7 @@ _PAGE_RECORD_BYTES = 320  # a page's entry in the scheduler and the prefix index
 _GRAPH_BYTES, _GRAPH_LAYER_BYTES = 2 * MIB, 128 * KIB
 
 
-def least_pool_pages(cache: CacheLayout) -> int:
+def min_pool_pages(cache: CacheLayout) -> int:
     """The smallest pool that can serve any context by spilling."""
     return cache.state_pages + len(cache.groups) * MIN_POOL_TOKENS // PAGE_TOKENS
 
@@ -47,7 +47,7 @@ class Candidate:
     raised: bool = False  # a GPU's budget may grow to its ceiling
     embedding_resident: bool = True
     spills: bool = False
-    least_pool: bool = False  # weights stream for want of room, so the pool takes no more than it must
+    min_pool: bool = False  # weights stream for want of room, so the pool takes no more than it must
     whole_context: bool = False  # and what it must hold is the whole context
     cut: tuple[range, ...] = ()  # each stage's layers, where they are given
 
@@ -60,54 +60,54 @@ class Candidate:
         A state's pages depend on the cut, so no search for the largest pool is exact if the model has any. With an even
         cut, more memory at least never gives less.
         """
-        problem, share, count = self.problem, self.problem.share, self.problem.parallel.pipeline
+        problem, shard, count = self.problem, self.problem.shard, self.problem.parallel.pipeline
         if self.cut or count == 1:
-            return list(self.cut) or [range(len(share.layer_bytes))]
-        rooms = [room.ceiling_bytes - room.runtime_bytes for room in map(problem.stage_room, range(count))]
-        sizes = list(share.layer_bytes)
-        sizes[0] += end_bytes(share, True, False, self.embedding_resident) + sum(problem.tower.items.values())
-        sizes[-1] += end_bytes(share, False, True, self.embedding_resident)
-        even, cache = balance(sizes, rooms), share.whole_cache
-        if self.least_pool or cache.state_pages or cache.transient or sum(rooms) < sum(sizes):
+            return list(self.cut) or [range(len(shard.layer_bytes))]
+        usable = [device.ceiling_bytes - device.runtime_bytes for device in map(problem.stage_budget, range(count))]
+        sizes = list(shard.layer_bytes)
+        sizes[0] += end_bytes(shard, True, False, self.embedding_resident) + sum(problem.tower.items.values())
+        sizes[-1] += end_bytes(shard, False, True, self.embedding_resident)
+        even, cache = balance(sizes, usable), shard.whole_cache
+        if self.min_pool or cache.state_pages or cache.transient or sum(usable) < sum(sizes):
             return even
         # What a stage holds besides its layers hardly depends on the cut, so any cut shows it.
         trial = replace(self, cut=tuple(even))
         graph_bytes = len(trial.graph_sizes) * _GRAPH_LAYER_BYTES
-        costs = [sum(sizes) + graph_bytes for sizes in zip(share.layer_bytes, share.layer_adapter_bytes, strict=True)]
+        costs = [sum(sizes) + graph_bytes for sizes in zip(shard.layer_bytes, shard.layer_adapter_bytes, strict=True)]
         free = [
-            trial._room_bytes(stage, raised=self.raised) + sum(costs[stage.layers.start : stage.layers.stop])
+            trial._pool_budget_bytes(stage, raised=self.raised) + sum(costs[stage.layers.start : stage.layers.stop])
             for stage in trial.stages
         ]
-        return cut_for_pool(share, costs, free) or even
+        return cut_for_pool(shard, costs, free) or even
 
     @cached_property
-    def _shares_of_cache(self) -> list[CacheLayout]:
-        share = self.problem.share
-        return [share.whole_cache.share(share.spec, layers) for layers in self.layer_runs]
+    def _stage_caches(self) -> list[CacheLayout]:
+        shard = self.problem.shard
+        return [shard.whole_cache.share(shard.spec, layers) for layers in self.layer_runs]
 
     @cached_property
     def cache(self) -> CacheLayout:
         """Of the whole model."""
-        state_pages = max(share.state_pages for share in self._shares_of_cache)
-        return replace(self.problem.share.whole_cache, state_pages=state_pages)
+        state_pages = max(cache.state_pages for cache in self._stage_caches)
+        return replace(self.problem.shard.whole_cache, state_pages=state_pages)
 
     @cached_property
     def page_bytes(self) -> int:
         """A page on the device that holds most of it."""
-        return max(share.page_bytes for share in self._shares_of_cache)
+        return max(cache.page_bytes for cache in self._stage_caches)
 
     @cached_property
     def spilled_page_bytes(self) -> int:
         """A page in a lower tier, over all ranks."""
-        return self.problem.parallel.tensor * sum(share.spilled_page_bytes for share in self._shares_of_cache)
+        return self.problem.parallel.tensor * sum(cache.spilled_page_bytes for cache in self._stage_caches)
 
     @cached_property
     def context_pages(self) -> int:
         return self.pages_for(self.context)
 
     @cached_property
-    def least_pool_pages(self) -> int:
-        return self.context_pages if self.cache.transient or self.whole_context else least_pool_pages(self.cache)
+    def min_pool_pages(self) -> int:
+        return self.context_pages if self.cache.transient or self.whole_context else min_pool_pages(self.cache)
 
     def pages_for(self, tokens: int) -> int:
         return self.cache.pages_for(tokens, self.chunk_tokens)
@@ -122,9 +122,9 @@ class Candidate:
             ceil_div(self.context, PAGE_TOKENS),
         )
         # Sequences that share a prefix list the same pages, but each of a batch fits in the pool.
-        most_pages = max(room.ceiling_bytes for room in problem.rooms) // self.page_bytes
+        most_pages = max(device.ceiling_bytes for device in problem.device_budgets) // self.page_bytes
         slots = max(table_pages, sequences * min(table_pages, most_pages))
-        spec = problem.share.spec
+        spec = problem.shard.spec
         extras = (bool(spec.text_embedding), spec.adapter_slots.count if spec.adapter_slots else 0)
         tables = (len(cache.groups), slots, cache.state_pages)
         return StepShape(self.chunk_tokens, sequences, *tables, problem.on_gpu, *extras)
@@ -136,24 +136,24 @@ class Candidate:
 
     @cached_property
     def activations(self) -> dict[str, int]:
-        sizes = self.problem.share.activations.sizes(self.step, self.problem.threads)
+        sizes = self.problem.shard.activations.sizes(self.step, self.problem.threads)
         sizes["step"] = 4 * sum(math.prod(shape) for shape in self.step.fields().values())
         sizes["selection"] = 4 * (1 + self.step.logit_rows)
         sizes["drawn"] = 4 * self.step.rows
-        sizes["load"] = self.problem.share.load_buffer_bytes
+        sizes["load"] = self.problem.shard.load_buffer_bytes
         return sizes
 
     @cached_property
     def staging_pages(self) -> int:
         buffer_bytes = _GPU_STAGING_BUFFER_BYTES if self.problem.on_gpu else _CPU_STAGING_BUFFER_BYTES
-        pages = max(1, buffer_bytes // self._shares_of_cache[0].spilled_layer_bytes)
+        pages = max(1, buffer_bytes // self._stage_caches[0].spilled_layer_bytes)
         return min(pages, ceil_div(self.context, PAGE_TOKENS)) if self.spills else 0
 
     @cached_property
     def staging(self) -> dict[str, int]:
         if not self.spills:
             return {}
-        ring = STAGING_BUFFERS * self.staging_pages * self._shares_of_cache[0].spilled_layer_bytes
+        ring = STAGING_BUFFERS * self.staging_pages * self._stage_caches[0].spilled_layer_bytes
         return {"kv_staging": ring, "staged_table": 4 * (3 + ceil_div(self.context, PAGE_TOKENS))}
 
     # The devices.
@@ -161,16 +161,16 @@ class Candidate:
     @cached_property
     def stages(self) -> list[Stage]:
         problem, stages = self.problem, []
-        for index, (layers, cache) in enumerate(zip(self.layer_runs, self._shares_of_cache, strict=True)):
-            room = problem.stage_room(index)
+        for index, (layers, cache) in enumerate(zip(self.layer_runs, self._stage_caches, strict=True)):
+            device = problem.stage_budget(index)
             items = {
-                "runtime": room.runtime_bytes,
+                "runtime": device.runtime_bytes,
                 "activations": sum(self.activations.values()),
                 "graphs": len(self.graph_sizes) * (_GRAPH_BYTES + len(layers) * _GRAPH_LAYER_BYTES),
                 "staging": sum(self.staging.values()),
                 **({} if index else problem.tower.items),
             }
-            stages.append(self._streaming(Stage(problem.share, room, layers, cache, self.embedding_resident, items)))
+            stages.append(self._streaming(Stage(problem.shard, device, layers, cache, self.embedding_resident, items)))
         return stages
 
     def _streaming(self, stage: Stage) -> Stage:
@@ -179,7 +179,7 @@ class Candidate:
             stage.layers
         ):
             stage = replace(stage, streamed_count=stage.streamed_count + 1)
-        if not self.least_pool:
+        if not self.min_pool:
             return stage
         counts = range(stage.streamed_count, len(stage.layers) + 1)
         return min((replace(stage, streamed_count=count) for count in counts), key=self._shortfall)  # the first best
@@ -191,22 +191,22 @@ class Candidate:
     def _page_cost(self, stage: Stage) -> int:
         return stage.cache.page_bytes + (0 if self.problem.ram_is_a_tier else _PAGE_RECORD_BYTES)
 
-    def _room_bytes(self, stage: Stage, *, raised: bool) -> int:
+    def _pool_budget_bytes(self, stage: Stage, *, raised: bool) -> int:
         """What the budget leaves for the pool; negative if the rest is over it."""
-        room = (stage.room.ceiling_bytes if raised else stage.room.budget_bytes) - stage.fixed_bytes
+        free = (stage.device.ceiling_bytes if raised else stage.device.budget_bytes) - stage.fixed_bytes
         problem = self.problem
         if problem.ram_is_a_tier:
-            return room
+            return free
         records = (self.host_pages + self._wanted_disk_pages) * _PAGE_RECORD_BYTES
         beside = records + self.host_tier_bytes + self.reserve_bytes
         if problem.unified:
             processes = problem.server_bytes + self._behind_gpu_bytes(stage)
-            return min(room, problem.host_budget_bytes - processes - beside - stage.fixed_bytes)
-        return room - ceil_div(beside, problem.ranks_on_host)
+            return min(free, problem.host_budget_bytes - processes - beside - stage.fixed_bytes)
+        return free - ceil_div(beside, problem.ranks_on_host)
 
     def _pages_within(self, *, raised: bool) -> int:
-        costs = ((self._room_bytes(stage, raised=raised), self._page_cost(stage)) for stage in self.stages)
-        return max(0, min(room // cost for room, cost in costs if cost))
+        costs = ((self._pool_budget_bytes(stage, raised=raised), self._page_cost(stage)) for stage in self.stages)
+        return max(0, min(free // cost for free, cost in costs if cost))
 
     @cached_property
     def _fixed_pool_pages(self) -> int | None:
@@ -217,7 +217,7 @@ class Candidate:
     def pool_pages(self) -> int:
         if self._fixed_pool_pages is not None:
             return self._fixed_pool_pages
-        most = self.least_pool_pages if self.least_pool else self.problem.options.max_num_seqs * self.context_pages
+        most = self.min_pool_pages if self.min_pool else self.problem.options.max_num_seqs * self.context_pages
         if self.cache.transient:  # the prompts of a step, and of each other step that is open
             step_pages = self.pages_for(self.chunk_tokens) + self.step.sequences
             most = min(most, step_pages * (self.problem.parallel.pipeline + self.problem.on_gpu))
@@ -225,15 +225,15 @@ class Candidate:
             default_pages = default_bytes // (self.page_bytes * self.problem.ranks_on_host)
             most = min(most, max(self.context_pages, default_pages))
         if self.spills:
-            most = max(most, self.least_pool_pages)
+            most = max(most, self.min_pool_pages)
         for_context = min(self.context_pages, self._pages_within(raised=self.raised))
         return min(most, max(for_context, self._pages_within(raised=False)))
 
     def _shortfall(self, stage: Stage) -> int:
         pages = self._fixed_pool_pages
         if pages is None:
-            pages = self.least_pool_pages if self.spills else min(self.least_pool_pages, self.context_pages)
-        return max(0, pages * self._page_cost(stage) - self._room_bytes(stage, raised=self.raised))
+            pages = self.min_pool_pages if self.spills else min(self.min_pool_pages, self.context_pages)
+        return max(0, pages * self._page_cost(stage) - self._pool_budget_bytes(stage, raised=self.raised))
 
     @cached_property
     def shortfall_bytes(self) -> int:
@@ -246,9 +246,9 @@ class Candidate:
         problem, stage = self.problem, max(self.stages, key=self._shortfall)
         if not problem.on_gpu:  # the ranks share it equally
             return Overrun("memory", problem.host_budget_bytes, self.shortfall_bytes * problem.ranks_on_host)
-        if self._room_bytes(stage, raised=True) < stage.room.ceiling_bytes - stage.fixed_bytes:
+        if self._pool_budget_bytes(stage, raised=True) < stage.device.ceiling_bytes - stage.fixed_bytes:
             return Overrun("memory", problem.host_budget_bytes, self.shortfall_bytes)
-        return Overrun("GPU memory", stage.room.ceiling_bytes, self.shortfall_bytes)
+        return Overrun("GPU memory", stage.device.ceiling_bytes, self.shortfall_bytes)
 
     def items(self, stage: Stage) -> dict[str, int]:
         return {**stage.fixed_items, "kv_cache": self.pool_pages * stage.cache.page_bytes}
@@ -270,7 +270,7 @@ class Candidate:
     def reserve_bytes(self) -> int:
         problem = self.problem
         return request_reserve_bytes(
-            self.context, problem.host_budget_bytes, problem.share.weight_bytes, problem.tower.waiting
+            self.context, problem.host_budget_bytes, problem.shard.weight_bytes, problem.tower.waiting
         )
 
     def _on_host(self, size_bytes: int) -> int:
@@ -279,9 +279,9 @@ class Candidate:
 
     def _behind_gpu_bytes(self, stage: Stage) -> int:
         """What the process of a rank on a GPU holds in RAM."""
-        mirrors = sum(self.activations.get(name, 0) for name in ("step", "load", "states")) + sum(self.staging.values())
+        staged = sum(self.activations.get(name, 0) for name in ("step", "load", "states")) + sum(self.staging.values())
         tower = 0 if stage.layers.start else self.problem.tower.behind_gpu
-        return self.problem.rank_process_bytes + mirrors + stage.layer_staging_bytes + tower
+        return self.problem.rank_process_bytes + staged + stage.layer_staging_bytes + tower
 
     @cached_property
     def host_budget_bytes(self) -> int:
@@ -301,14 +301,14 @@ class Candidate:
         return problem.server_bytes + sum(fullest) + self.reserve_bytes + self.pool_pages * _PAGE_RECORD_BYTES
 
     @cached_property
-    def _host_room_bytes(self) -> int:
+    def _host_free_bytes(self) -> int:
         """Behind GPUs: what the host has for streamed weights and the KV tier."""
         return self.problem.host_budget_bytes - self._host_base_bytes - self._spilling_pages * _PAGE_RECORD_BYTES
 
     @cached_property
     def weights_on_host(self) -> bool:
         """Whether streamed weights come from RAM. They are read in every step, so they go before the KV tier."""
-        return self.problem.ram_is_a_tier and self._on_host(self.streamed_bytes) <= self._host_room_bytes
+        return self.problem.ram_is_a_tier and self._on_host(self.streamed_bytes) <= self._host_free_bytes
 
     @cached_property
     def _spilling_pages(self) -> int:
@@ -323,8 +323,8 @@ class Candidate:
         if not problem.ram_is_a_tier:
             return (size or 0) // self.spilled_page_bytes
         wanted = self._spilling_pages if size is None else size // self.spilled_page_bytes
-        room = self._host_room_bytes - self.weights_on_host * self._on_host(self.streamed_bytes)
-        return max(0, min(wanted, room // (self._on_host(self.spilled_page_bytes) + _PAGE_RECORD_BYTES)))
+        free = self._host_free_bytes - self.weights_on_host * self._on_host(self.streamed_bytes)
+        return max(0, min(wanted, free // (self._on_host(self.spilled_page_bytes) + _PAGE_RECORD_BYTES)))
 
     @cached_property
     def host_tier_bytes(self) -> int:

@@ -16,7 +16,7 @@ from tonnage.planner.hardware.detect import Hardware
 from tonnage.planner.plan import ModelSummary, Parallel, Plan
 from tonnage.planner.precision import as_run_on
 from tonnage.planner.problem import Problem, ShardSizes
-from tonnage.planner.remedies import Remedies
+from tonnage.planner.remedies import RemedyFinder
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.sharding import CannotShardError
 from tonnage.spec.weights import Matrix
@@ -44,14 +44,14 @@ class _Model:
 
     def __init__(self, spec: ModelSpec) -> None:
         self.spec = spec
-        self.share = functools.cache(self._share)
+        self.shard_sizes = functools.cache(self._shard_sizes)
 
-    def _share(self, tensor: int, kv_dtype: KvType | None) -> ShardSizes:
+    def _shard_sizes(self, tensor: int, kv_dtype: KvType | None) -> ShardSizes:
         return ShardSizes(self.spec, tensor, kv_dtype or self.spec.dtype)
 
     @functools.cached_property
     def summary(self) -> ModelSummary:
-        return summarize(self.share(1, None))
+        return summarize(self.shard_sizes(1, None))
 
 
 class Planner:
@@ -68,22 +68,22 @@ class Planner:
     def plan_with_options(self, hardware: Hardware) -> Plan:
         plan_with = functools.partial(self.plan, hardware)
         ladder = _Ladder(self._model(self._options), hardware, self._options)
-        ledger = ladder.climb(ladder.context())
-        plan = _with_estimates(ladder.write(ledger), ledger)
+        candidate = ladder.climb(ladder.context())
+        plan = _with_estimates(ladder.write(candidate), candidate)
         formats = (weight.quantized for weight in self._spec.weights if isinstance(weight, Matrix))
         quantizable = not any(each and each.packing for each in formats)
-        return replace(plan, options=Remedies(plan, self._options, hardware, plan_with, quantizable).find())
+        return replace(plan, options=RemedyFinder(plan, self._options, hardware, plan_with, quantizable).find())
 
     def resident_plan(self, hardware: Hardware, options: Options) -> Plan | None:
         """Quick to say no."""
         ladder = _Ladder(self._model(options), hardware, options)
-        if (ledger := ladder.holding(ladder.context())) and (plan := ladder.write(ledger)).is_resident:
-            return _with_estimates(plan, ledger)
+        if (candidate := ladder.holding(ladder.context())) and (plan := ladder.write(candidate)).is_resident:
+            return _with_estimates(plan, candidate)
         return None
 
-    def least_bytes(self, options: Options) -> int:
+    def min_bytes(self, options: Options) -> int:
         """The devices of a resident plan hold at least this much between them."""
-        whole = self._model(options).share(1, options.kv_cache_dtype)
+        whole = self._model(options).shard_sizes(1, options.kv_cache_dtype)
         context = options.max_model_len if isinstance(options.max_model_len, int) else self._spec.max_context
         return sum(whole.layer_bytes) + sum(whole.whole_cache.bytes_by_layer(whole.spec, context, 1))
 
@@ -110,16 +110,16 @@ class Planner:
         return self._models[key]
 
 
-def _with_estimates(plan: Plan, ledger: Candidate) -> Plan:
-    return replace(plan, concurrency=concurrency(ledger), decode=decode_speeds(ledger)) if plan.fits else plan
+def _with_estimates(plan: Plan, candidate: Candidate) -> Plan:
+    return replace(plan, concurrency=concurrency(candidate), decode=decode_speeds(candidate)) if plan.fits else plan
 
 
 class _Ladder:
     def __init__(self, model: _Model, hardware: Hardware, options: Options) -> None:
         self._model, self._spec, self._hardware, self._options = model, model.spec, hardware, options
 
-    def write(self, ledger: Candidate) -> Plan:
-        return write_plan(ledger, _first_try(ledger.problem, ledger.context), self._model.summary)
+    def write(self, candidate: Candidate) -> Plan:
+        return write_plan(candidate, _first_try(candidate.problem, candidate.context), self._model.summary)
 
     def context(self) -> int:
         asked, most = self._options.max_model_len, self._spec.max_context
@@ -143,26 +143,26 @@ class _Ladder:
 
     def holding(self, context: int) -> Candidate | None:
         """The first layout whose devices hold the context by themselves."""
-        return next((ledger for ledger in self._layouts(context) if ledger.holds_context), None)
+        return next((candidate for candidate in self._layouts(context) if candidate.holds_context), None)
 
     def climb(self, context: int) -> Candidate:
         tried = []
-        for ledger in self._layouts(context):
-            if ledger.holds_context:
-                return ledger
-            tried.append(_use_lower_tiers(ledger))
+        for candidate in self._layouts(context):
+            if candidate.holds_context:
+                return candidate
+            tried.append(_use_lower_tiers(candidate))
         # A small card among the others can make all the GPUs worse than the first alone.
-        return max(reversed(tried), key=lambda ledger: self.write(ledger).merit) if tried[1:] else tried[0]
+        return max(reversed(tried), key=lambda candidate: self.write(candidate).merit) if tried[1:] else tried[0]
 
     def _layouts(self, context: int) -> Iterator[Candidate]:
         options, gpus = self._options, len(self._hardware.gpus)
-        yield _make_room(_first_try(self._problem(self._asked_layout()), context))
+        yield _free_device_memory(_first_try(self._problem(self._asked_layout()), context))
         if gpus > 1 and not (options.tensor_parallel_size or options.pipeline_parallel_size):
-            yield _make_room(_first_try(self._problem(self._layout_over(gpus)), context))
+            yield _free_device_memory(_first_try(self._problem(self._layout_over(gpus)), context))
 
     def _problem(self, parallel: Parallel) -> Problem:
-        share = self._model.share(parallel.tensor, self._options.kv_cache_dtype)
-        return Problem(share, self._hardware, self._options, parallel)
+        shard = self._model.shard_sizes(parallel.tensor, self._options.kv_cache_dtype)
+        return Problem(shard, self._hardware, self._options, parallel)
 
     def _asked_layout(self) -> Parallel:
         asked = Parallel(self._options.tensor_parallel_size or 1, self._options.pipeline_parallel_size or 1)
@@ -183,13 +183,13 @@ class _Ladder:
 
     def _layout_over(self, ranks: int) -> Parallel:
         """The largest valid tensor size that divides their count and stays within a machine; stages for the rest."""
-        most = min(ranks, self._hardware.most_ranks_on_node or ranks)
+        most = min(ranks, self._hardware.max_ranks_per_node or ranks)
         tensor = next(size for size in range(most, 0, -1) if ranks % size == 0 and not self._cannot_shard(size))
         return Parallel(tensor, min(ranks // tensor, len(self._spec.layers)))
 
     def _cannot_shard(self, tensor: int) -> str | None:
         try:
-            self._model.share(tensor, self._options.kv_cache_dtype)
+            self._model.shard_sizes(tensor, self._options.kv_cache_dtype)
         except CannotShardError as error:
             return str(error)
         return None
@@ -201,7 +201,7 @@ def _chunk_tokens(problem: Problem) -> _Size:
 
 def _first_try(problem: Problem, context: int) -> Candidate:
     """The layout that the user asked for, before any rung."""
-    options, spec = problem.options, problem.share.spec
+    options, spec = problem.options, problem.shard.spec
     chunk_tokens = options.max_num_batched_tokens or _chunk_tokens(problem).first_try
     # Tiers that the user sized are there even if the context fits, to hold the prefix cache.
     tiers = options.kv_disk_bytes or (
@@ -216,43 +216,43 @@ def _first_try(problem: Problem, context: int) -> Candidate:
     )
 
 
-def _make_room(ledger: Candidate) -> Candidate:
+def _free_device_memory(candidate: Candidate) -> Candidate:
     """The rungs that free memory on the devices at hand."""
-    problem, least_chunk = ledger.problem, _chunk_tokens(ledger.problem).floor
-    if not problem.share.spec.causal:
-        least_chunk = max(least_chunk, ledger.context)
+    problem, min_chunk = candidate.problem, _chunk_tokens(candidate.problem).floor
+    if not problem.shard.spec.causal:
+        min_chunk = max(min_chunk, candidate.context)
 
-    def is_enough(ledger: Candidate) -> bool:
+    def is_enough(candidate: Candidate) -> bool:
         """With a pool of fixed size, freeing memory helps only while the whole is over the budget."""
         fixed = problem.options.kv_cache_memory_bytes is not None
-        return ledger.shortfall_bytes == 0 if fixed else ledger.holds_context
+        return candidate.shortfall_bytes == 0 if fixed else candidate.holds_context
 
-    rungs = [ledger]
+    rungs = [candidate]
     if problem.on_gpu:
         rungs.append(replace(rungs[-1], raised=True))
-    if not problem.share.spec.tied and not problem.share.spec.embedding.quantized:
+    if not problem.shard.spec.tied and not problem.shard.spec.embedding.quantized:
         rungs.append(replace(rungs[-1], embedding_resident=False))
-    while rungs[-1].chunk_tokens > least_chunk:
-        rungs.append(replace(rungs[-1], chunk_tokens=max(least_chunk, rungs[-1].chunk_tokens // 2)))
-    if ledger.graph_rows > _GRAPH_ROWS.floor:
+    while rungs[-1].chunk_tokens > min_chunk:
+        rungs.append(replace(rungs[-1], chunk_tokens=max(min_chunk, rungs[-1].chunk_tokens // 2)))
+    if candidate.graph_rows > _GRAPH_ROWS.floor:
         rungs.append(replace(rungs[-1], graph_rows=_GRAPH_ROWS.floor))
     return next(filter(is_enough, rungs)) if is_enough(rungs[-1]) else rungs[-1]
 
 
-def _use_lower_tiers(ledger: Candidate) -> Candidate:
+def _use_lower_tiers(candidate: Candidate) -> Candidate:
     """The last rungs: spill KV, and stream weights."""
-    if ledger.pool_pages < ledger.context_pages and ledger.context_pages > ledger.least_pool_pages:
-        spilling = _make_room(replace(ledger, spills=True))
+    if candidate.pool_pages < candidate.context_pages and candidate.context_pages > candidate.min_pool_pages:
+        spilling = _free_device_memory(replace(candidate, spills=True))
         if spilling.host_pages + spilling.disk_pages > 0:
             spilling = _stream_if_short(spilling)
             if not spilling.shortfall_bytes:
                 return spilling
             # A small model's whole cache can be less than the buffers that spilling takes.
-            whole = replace(ledger, least_pool=True, whole_context=True)
-            fixed = ledger.problem.options.kv_cache_memory_bytes is not None
+            whole = replace(candidate, min_pool=True, whole_context=True)
+            fixed = candidate.problem.options.kv_cache_memory_bytes is not None
             return whole if not fixed and whole.shortfall_bytes < spilling.shortfall_bytes else spilling
-    return _stream_if_short(ledger)
+    return _stream_if_short(candidate)
 
 
-def _stream_if_short(ledger: Candidate) -> Candidate:
-    return replace(ledger, least_pool=True) if ledger.shortfall_bytes else ledger
+def _stream_if_short(candidate: Candidate) -> Candidate:
+    return replace(candidate, min_pool=True) if candidate.shortfall_bytes else candidate

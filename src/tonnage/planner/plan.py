@@ -51,7 +51,7 @@ class Decision:
 
 
 @dataclass(frozen=True)
-class Option:
+class Remedy:
     """Flags that give a plan that fits, when added to the command line."""
 
     flags: list[str]
@@ -124,7 +124,7 @@ class Plan:
     host: Host
     spill: Spill
     decisions: tuple[Decision, ...]
-    options: tuple[Option, ...]
+    options: tuple[Remedy, ...]
     cache: CacheLayout  # of the whole model
     stages: tuple[RankPlan, ...]
     concurrency: tuple[Concurrency, ...] = ()

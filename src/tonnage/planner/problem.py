@@ -39,8 +39,8 @@ class ShardSizes:
 
 
 class Problem:
-    def __init__(self, share: ShardSizes, hardware: Hardware, options: Options, parallel: Parallel) -> None:
-        self.share, self.hardware, self.options, self.parallel = share, hardware, options, parallel
+    def __init__(self, shard: ShardSizes, hardware: Hardware, options: Options, parallel: Parallel) -> None:
+        self.shard, self.hardware, self.options, self.parallel = shard, hardware, options, parallel
         self.on_gpu = bool(hardware.gpus)
         self.threads = max(1, hardware.threads * hardware.nodes // parallel.ranks)
         self.host_budget_bytes = host_budget_bytes(hardware, options)
@@ -48,7 +48,7 @@ class Problem:
         self.unified = any(gpu.unified for gpu in hardware.gpus)  # then each machine has one GPU
         self.ram_is_a_tier = self.on_gpu and not self.unified
 
-        spec = share.spec
+        spec = shard.spec
         alone = parallel.ranks == 1 and not options.on_ray  # then the rank runs in the server's own process
         needs_torch = options.backend == "reference" or not alone
         torch = allowances.torch_bytes(hardware.cpu_only_torch and options.backend == "cpu")
@@ -66,17 +66,19 @@ class Problem:
 
         if self.on_gpu:
             nccl_bytes = allowances.NCCL_BYTES if parallel.ranks > 1 else 0
-            self.rooms = [gpu_room(gpu, options, nccl_bytes) for gpu in hardware.gpus[: parallel.ranks]]
+            self.device_budgets = [gpu_room(gpu, options, nccl_bytes) for gpu in hardware.gpus[: parallel.ranks]]
         else:
             budget = (self.host_budget_bytes - self.server_bytes) // self.ranks_on_host
-            self.rooms = [DeviceBudget("cpu", budget, budget, self.rank_process_bytes)] * parallel.ranks
+            self.device_budgets = [DeviceBudget("cpu", budget, budget, self.rank_process_bytes)] * parallel.ranks
 
     @property
     def ranks_on_host(self) -> int:
-        return min(self.parallel.ranks, self.hardware.most_ranks_on_node or self.parallel.ranks)
+        return min(self.parallel.ranks, self.hardware.max_ranks_per_node or self.parallel.ranks)
 
-    def stage_room(self, stage: int) -> DeviceBudget:
+    def stage_budget(self, stage: int) -> DeviceBudget:
         """A stage's ranks hold equal shares, so the smallest of them counts."""
         tensor = self.parallel.tensor
-        names, budgets, ceilings, runtimes = zip(*self.rooms[stage * tensor : (stage + 1) * tensor], strict=True)
+        names, budgets, ceilings, runtimes = zip(
+            *self.device_budgets[stage * tensor : (stage + 1) * tensor], strict=True
+        )
         return DeviceBudget(names[0], min(budgets), min(ceilings), max(runtimes))

@@ -8,14 +8,14 @@ from typing import Any
 from tonnage.core.errors import InputError
 from tonnage.core.options import Options
 from tonnage.core.sizes import MIB, format_bytes, parse_size, size_flag
-from tonnage.planner.candidate import MIN_POOL_TOKENS, least_pool_pages
+from tonnage.planner.candidate import MIN_POOL_TOKENS, min_pool_pages
 from tonnage.planner.hardware.detect import Hardware
-from tonnage.planner.plan import Option, Parallel, Plan
+from tonnage.planner.plan import Parallel, Plan, Remedy
 from tonnage.planner.precision import half_dtype
 
 Change = dict[str, Any]  # fields of Options, which are named as their flags are
 
-_SPELLINGS = {"fp8_e4m3": "fp8", "bf16": "bfloat16", "fp16": "float16"}
+_FLAG_VALUES = {"fp8_e4m3": "fp8", "bf16": "bfloat16", "fp16": "float16"}
 _LOSSES = {
     "dtype": "slightly different results",
     "kv_cache_dtype": "slightly different results",
@@ -28,14 +28,14 @@ _IMAGE_PIXELS = (16_000_000, 12_500_000, 8_500_000, 4_000_000, 2_100_000)  # amo
 
 
 @dataclass(frozen=True)
-class Remedies:
+class RemedyFinder:
     plan: Plan
     options: Options
     hardware: Hardware
     plan_with: Callable[[Options], Plan]
     quantizable: bool  # the checkpoint holds floats
 
-    def find(self) -> tuple[Option, ...]:
+    def find(self) -> tuple[Remedy, ...]:
         """Lossless ones first, and the others by how much they lose."""
         if self.plan.is_resident:
             return tuple(self._for_idle_gpus())
@@ -46,18 +46,18 @@ class Remedies:
     def _with(self, change: Change) -> Plan:
         return self.plan_with(replace(self.options, **change))
 
-    def _option(self, change: Change, other: Plan | None = None) -> Option | None:
+    def _option(self, change: Change, other: Plan | None = None) -> Remedy | None:
         plan, other = self.plan, other or self._with(change)
         gains = other.resident_tokens > plan.resident_tokens or other.spill.weight_bytes < plan.spill.weight_bytes
         if not other.fits or (plan.fits and not gains and not other.is_resident):
             return None
         flags = [word for name, value in change.items() for word in _flag(name, value)]
-        return Option(flags, not _LOSSES.keys().isdisjoint(change), other.resident_tokens, _effect(other, change))
+        return Remedy(flags, not _LOSSES.keys().isdisjoint(change), other.resident_tokens, _effect(other, change))
 
     def _layouts(self) -> Iterator[tuple[Change, Plan]]:
         """The other ways to use all the GPUs, the largest tensor size first."""
         count = len(self.hardware.gpus)
-        for tensor in range(min(count, self.hardware.most_ranks_on_node or count), 0, -1):
+        for tensor in range(min(count, self.hardware.max_ranks_per_node or count), 0, -1):
             if count % tensor == 0 and Parallel(tensor, count // tensor) != self.plan.parallel:
                 change = {"tensor_parallel_size": tensor, "pipeline_parallel_size": count // tensor}
                 try:
@@ -65,14 +65,14 @@ class Remedies:
                 except InputError:  # the model cannot be cut that way
                     continue
 
-    def _for_idle_gpus(self) -> Iterator[Option]:
+    def _for_idle_gpus(self) -> Iterator[Remedy]:
         for _, other in self._layouts() if self.plan.idle_gpus else ():
             if other.is_resident:
                 effect = (
                     f"uses all {len(other.devices)} GPUs; the KV cache holds {other.pool_tokens:,} tokens, "
                     f"not {self.plan.pool_tokens:,}"
                 )
-                yield Option(other.parallel.flags, False, other.resident_tokens, effect)
+                yield Remedy(other.parallel.flags, False, other.resident_tokens, effect)
                 return
 
     def _least(self, name: str, values: Sequence[Any], enough: Callable[[Plan], bool]) -> Iterator[Change]:
@@ -84,13 +84,13 @@ class Remedies:
         if options.kv_cache_memory_bytes is not None:
             page_bytes = max(stage.cache.page_bytes for stage in plan.stages)
             context_pages = plan.cache.pages_for(plan.max_model_len, plan.step.rows)
-            for pages in (context_pages,) if plan.fits else (context_pages, least_pool_pages(plan.cache)):
+            for pages in (context_pages,) if plan.fits else (context_pages, min_pool_pages(plan.cache)):
                 yield {"kv_cache_memory_bytes": _as_written(pages * page_bytes)}
         if options.offload_weight_bytes:
             yield {"offload_weight_bytes": 0}
-        if (share := options.gpu_memory_utilization) is not None:
-            shares = [percent / 100 for percent in range(1, 101) if percent / 100 > share]
-            yield next(self._least("gpu_memory_utilization", shares, _is_resident), {"gpu_memory_utilization": 1.0})
+        if (utilization := options.gpu_memory_utilization) is not None:
+            higher = [percent / 100 for percent in range(1, 101) if percent / 100 > utilization]
+            yield next(self._least("gpu_memory_utilization", higher, _is_resident), {"gpu_memory_utilization": 1.0})
         if options.gpu_memory_limit is not None and hardware.gpus:
             most = _as_written(max(gpu.total_bytes for gpu in hardware.gpus))
             yield next(self._least_size("gpu_memory_limit", most, _is_resident), {"gpu_memory_limit": most})
@@ -118,7 +118,7 @@ class Remedies:
         sizes = range((getattr(self.options, name) // MIB + 1) * MIB, most_bytes + 1, MIB)
         return ({name: _as_written(change[name])} for change in self._least(name, sizes, enough))
 
-    def _lossy_options(self) -> Iterator[Option]:
+    def _lossy_options(self) -> Iterator[Remedy]:
         """Narrower numbers, until one choice holds the whole context; then a shorter context."""
         plan, narrow_kv = self.plan, {"kv_cache_dtype": "fp8_e4m3"}
         if "image_tower" in plan.devices[0].items:
@@ -148,7 +148,7 @@ class Remedies:
         if shorter < plan.max_model_len and (option := self._option({"max_model_len": shorter})):
             yield option
 
-    def _image_options(self) -> Iterator[Option]:
+    def _image_options(self) -> Iterator[Remedy]:
         """The highest limit on an image's size with which it starts, the highest that gains most, and no images."""
         limits = (pixels for pixels in _IMAGE_PIXELS if pixels < self.options.max_image_pixels)
         plans = {pixels: self._with({"max_image_pixels": pixels}) for pixels in limits}
@@ -173,7 +173,7 @@ def _flag(name: str, value: Any) -> tuple[str, ...]:
     if name.endswith(("_bytes", "_limit")):
         value = size_flag(value - 1) if value else 0  # less one, as a tenth of a GiB is no whole number of bytes
     name = "cpu_offload_gb" if name == "offload_weight_bytes" else name
-    return "--" + name.replace("_", "-"), _SPELLINGS.get(value, str(value))
+    return "--" + name.replace("_", "-"), _FLAG_VALUES.get(value, str(value))
 
 
 def _effect(plan: Plan, change: Change) -> str:

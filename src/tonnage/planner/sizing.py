@@ -12,7 +12,7 @@ from tonnage.planner.hardware.cards import CARDS
 from tonnage.planner.hardware.detect import Disk, Gpu, Hardware, less_margin
 from tonnage.planner.hardware.gpus import CATALOGUE, MAX_GPUS, why_unsupported
 from tonnage.planner.ladder import Planner
-from tonnage.planner.plan import AMPLE_BYTES, ModelSummary, Option, Plan
+from tonnage.planner.plan import AMPLE_BYTES, ModelSummary, Plan, Remedy
 from tonnage.planner.precision import as_run_on
 from tonnage.spec.model import ModelSpec
 
@@ -71,7 +71,7 @@ def plan_for_gpus(spec: ModelSpec, gpus: Sequence[Gpu], options: Options) -> Pla
     if not (larger := _fewest(planner, gpus[0], free, len(gpus) + 1)):
         return plan
     flags = ["--gpu-count", str(len(larger.devices)), *(larger.parallel.flags if free != options else ())]
-    more = Option(flags, False, larger.resident_tokens, "same results; all at full speed")
+    more = Remedy(flags, False, larger.resident_tokens, "same results; all at full speed")
     lossless = sum(not option.lossy for option in plan.options)
     return replace(plan, options=(*plan.options[:lossless], more, *plan.options[lossless:]))
 
@@ -107,7 +107,7 @@ def _size_like_gpus(spec: ModelSpec, gpus: Sequence[Gpu], options: Options) -> I
 
 
 def _fewest(planner: Planner, gpu: Gpu, options: Options, least: int) -> Plan | None:
-    for count in range(max(least, planner.least_bytes(options) // gpu.total_bytes), MAX_GPUS + 1):
+    for count in range(max(least, planner.min_bytes(options) // gpu.total_bytes), MAX_GPUS + 1):
         if plan := planner.resident_plan(described_machines([gpu] * count, options), options):
             return plan if len(plan.devices) == count else None  # fewer would do, but for the user's own flags
     return None
@@ -127,5 +127,5 @@ def described_machines(gpus: Sequence[Gpu], options: Options) -> Hardware:
         disk=disk,
         gpus=tuple(gpus),
         nodes=nodes,
-        most_ranks_on_node=per_machine if nodes > 1 else None,
+        max_ranks_per_node=per_machine if nodes > 1 else None,
     )

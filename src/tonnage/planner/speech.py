@@ -17,10 +17,10 @@ from tonnage.planner.plan import (
     Device,
     Host,
     ModelSummary,
-    Option,
     Parallel,
     Plan,
     RankPlan,
+    Remedy,
     Spill,
 )
 from tonnage.planner.sizing import LISTED_GPUS, Row, Sizing, described_machines
@@ -55,7 +55,7 @@ def size_speech_on_every_gpu(spec: WhisperSpec, options: Options) -> Sizing:
     return Sizing(plans[-1].model, plans[-1].max_model_len, rows)
 
 
-def _remedies(spec: WhisperSpec, hardware: Hardware, options: Options) -> Iterator[Option]:
+def _remedies(spec: WhisperSpec, hardware: Hardware, options: Options) -> Iterator[Remedy]:
     least = _Fit(spec, hardware, options).plan()
     on_device = sum(least.devices[0].items.values()) if least.unified else 0
     limit = ceil_div(least.host.peak_bytes + on_device, 64 * MIB) * 64
@@ -67,7 +67,7 @@ def _remedies(spec: WhisperSpec, hardware: Hardware, options: Options) -> Iterat
     ]
     for flags, changed_spec, changed_options, effect in candidates:
         if (plan := _Fit(changed_spec, hardware, changed_options).plan()).fits:
-            yield Option(flags, effect is rounded, plan.resident_tokens, effect)
+            yield Remedy(flags, effect is rounded, plan.resident_tokens, effect)
 
 
 class _Fit:
@@ -86,7 +86,7 @@ class _Fit:
         self._weight_bytes = spec.matrix_parameters * FLOAT_BYTES[spec.dtype] + others * self._value_bytes
 
         self._host_budget = host_budget_bytes(hardware, options)
-        self._room = gpu_room(gpu, options) if gpu else None
+        self._gpu_budget = gpu_room(gpu, options) if gpu else None
         libraries = TRANSFORMERS_BYTES + (CUDA_HOST_BYTES if gpu else torch_bytes(hardware.cpu_only_torch))
         self._process_bytes = server_bytes(hardware, libraries, spec.vocab_size)
         self._process_bytes += 512 * KIB * hardware.threads + _DECODER_BYTES
@@ -99,9 +99,9 @@ class _Fit:
         counts = range(most, 0, -1) if pool_bytes is None else [most]
         slots = next((count for count in counts if not self._refusal(count)), counts[-1])
         refusal, items = self._refusal(slots), self._items(slots)
-        spare_bytes = max(0, self._host_room(slots) - self._host_bytes(slots))
+        spare_bytes = max(0, self._host_budget_left(slots) - self._host_bytes(slots))
         reserve_bytes = max(_MIN_RESERVE_BYTES, min(_WANTED_RESERVE_BYTES, spare_bytes))
-        budget = self._room.budget_bytes if self._room else self._host_budget
+        budget = self._gpu_budget.budget_bytes if self._gpu_budget else self._host_budget
         why = f"memory is short, and each window's cache takes {format_bytes(self._slot_bytes)}"
         fewer = Decision("fewer_windows", why, f"{slots} of them run at once, not {most}; results are the same")
         stored_bytes = spec.parameters * FLOAT_BYTES[spec.dtype]
@@ -114,7 +114,7 @@ class _Fit:
             parallel=Parallel(),
             devices=(Device(gpu.name if gpu else "cpu", gpu.total_bytes if gpu else budget, budget, items),),
             idle_gpus=len(self._hardware.gpus[1:]),
-            host=Host(self._host_room(slots), self._host_bytes(slots) + reserve_bytes, reserve_bytes),
+            host=Host(self._host_budget_left(slots), self._host_bytes(slots) + reserve_bytes, reserve_bytes),
             spill=Spill(0, 0, 0),
             decisions=(fewer,) if slots < most and not refusal else (),
             options=(),
@@ -124,7 +124,7 @@ class _Fit:
             unified=bool(gpu and gpu.unified),
         )
 
-    def _host_room(self, slots: int) -> int:
+    def _host_budget_left(self, slots: int) -> int:
         """The host's budget. Unified memory counts once, so what the GPU takes of it is not the host's."""
         on_device = sum(self._items(slots).values()) if self._gpu and self._gpu.unified else 0
         return max(0, self._host_budget - on_device)
@@ -132,9 +132,9 @@ class _Fit:
     def _refusal(self, slots: int) -> str | None:
         if not slots:
             return f"a window needs {format_bytes(self._slot_bytes)} of cache, more than --kv-cache-memory-bytes gives"
-        needs = [(self._host_bytes(slots) + _MIN_RESERVE_BYTES, self._host_room(slots), "host memory")]
-        if self._room:
-            needs.insert(0, (sum(self._items(slots).values()), self._room.budget_bytes, "GPU memory"))
+        needs = [(self._host_bytes(slots) + _MIN_RESERVE_BYTES, self._host_budget_left(slots), "host memory")]
+        if self._gpu_budget:
+            needs.insert(0, (sum(self._items(slots).values()), self._gpu_budget.budget_bytes, "GPU memory"))
         windows = "one window" if slots == 1 else f"{slots} windows"
         for need, budget, kind in needs:
             if need > budget:
@@ -167,7 +167,7 @@ class _Fit:
     def _items(self, slots: int) -> dict[str, int]:
         buffers = self._activations(slots) | ({} if self._gpu else self._host_buffers(slots))
         return {
-            "runtime": self._room.runtime_bytes if self._room else self._process_bytes,
+            "runtime": self._gpu_budget.runtime_bytes if self._gpu_budget else self._process_bytes,
             "weights": self._weight_bytes,
             "activations": sum(buffers.values()),
             "graphs": 0,

@@ -11,7 +11,7 @@ from tonnage.layers.graph_builder import Weights
 from tonnage.layers.peers import Peers
 from tonnage.planner.plan import RankPlan
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.sharding import vocabulary_share
+from tonnage.spec.sharding import vocab_shard
 
 
 class LogitsProcessor:
@@ -27,7 +27,7 @@ class LogitsProcessor:
         self._parts: list[tuple[range, Tensor]] = []  # each share's tokens, and the buffer in which its logits travel
         if peers:
             buffer = backend.view(backend.allocate(plan.buffers["logit_share"]), "float32")
-            for tokens in (vocabulary_share(spec, share, peers.tp_size) for share in range(peers.tp_size)):
+            for tokens in (vocab_shard(spec, share, peers.tp_size) for share in range(peers.tp_size)):
                 self._parts.append((tokens, buffer[: self._rows * len(tokens)].reshape(self._rows, -1)))
             out = self._parts[peers.tp_rank][1] if peers.tp_rank else out
 

@@ -18,7 +18,7 @@ from tonnage.runner.loader.tensor_files import TensorFiles, as_float32, batches
 from tonnage.spec.lora import lora_matrices
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.weight_layout import weight_bytes
-from tonnage.spec.weights import Matrix, Part
+from tonnage.spec.weights import Matrix, ModuleSlice
 
 
 class Adapters:
@@ -62,7 +62,9 @@ class Adapters:
                     first_row += part.rows
         _require_unchanged(adapter, stored)  # or the slot could hold a later version's weights
 
-    def _load_part(self, stored: PeftAdapter, files: TensorFiles, to: PackedMatrix, first_row: int, part: Part) -> None:
+    def _load_part(
+        self, stored: PeftAdapter, files: TensorFiles, to: PackedMatrix, first_row: int, part: ModuleSlice
+    ) -> None:
         """A tensor of a lower rank than the slot's has fewer rows, or fewer columns."""
         tensor, matrix = stored.tensors[part.module], to.spec
         row_bytes = tensor.size_bytes // tensor.shape[0]

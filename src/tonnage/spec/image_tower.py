@@ -18,7 +18,7 @@ MAX_URL_FILE_BYTES = 32 * MIB
 CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 
 
-def most_file_bytes(max_pixels: int) -> int:
+def max_file_bytes(max_pixels: int) -> int:
     """Of one image, and of those of one step. Pixels that are given in Python may not compress."""
     return max(MAX_URL_FILE_BYTES, 13 * max_pixels // 4)
 
@@ -68,7 +68,7 @@ class ImageTower(ABC):
 
     @property
     @abstractmethod
-    def most_tiles(self) -> int: ...
+    def max_tiles(self) -> int: ...
 
     @abstractmethod
     def placeholder(self, index: int) -> str:
@@ -79,5 +79,5 @@ class ImageTower(ABC):
         """The size to which an image is first scaled."""
 
     @abstractmethod
-    def spelling(self, size: Size) -> Iterator[str | int]:
+    def prompt_replacement(self, size: Size) -> Iterator[str | int]:
         """What the placeholder of an image of this size becomes: pieces of text, and counts of rows."""

@@ -16,7 +16,7 @@ from tonnage.spec.model import (
     Projection,
     map_matrices,
 )
-from tonnage.spec.weights import Matrix, Part
+from tonnage.spec.weights import Matrix, ModuleSlice
 
 
 class LowRank(NamedTuple):
@@ -73,8 +73,8 @@ def _adapted_in(body: Body | None) -> tuple[Matrix, ...]:
 
 
 def _low_rank(matrix: Matrix, slots: AdapterSlots) -> LowRank:
-    downs = tuple(Part(f"{part.module}.lora_A", slots.rank) for part in matrix.parts)
-    ups = (Part(f"{part.module}.lora_B", part.rows, part.start, part.of_rows) for part in matrix.parts)
+    downs = tuple(ModuleSlice(f"{part.module}.lora_A", slots.rank) for part in matrix.parts)
+    ups = (ModuleSlice(f"{part.module}.lora_B", part.rows, part.start, part.of_rows) for part in matrix.parts)
     return LowRank(
         Matrix(
             downs, matrix.columns, count=slots.count, first_column=matrix.first_column, of_columns=matrix.of_columns

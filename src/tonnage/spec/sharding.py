@@ -20,18 +20,23 @@ class CannotShardError(Exception):
 def shard(spec: ModelSpec, rank: int, size: int) -> ModelSpec:
     if size == 1:
         return spec
-    cutter = _Cutter(rank, size)
-    layers = (Layer(tuple(replace(b, body=cutter.body(b.body)) for b in layer.branches)) for layer in spec.layers)
-    tokens = vocabulary_share(spec, rank, size)
-    return replace(spec, embedding=_rows(spec.embedding, tokens), layers=tuple(layers), head=_rows(spec.head, tokens))
+    sharder = _Sharder(rank, size)
+    layers = (Layer(tuple(replace(b, body=sharder.body(b.body)) for b in layer.branches)) for layer in spec.layers)
+    tokens = vocab_shard(spec, rank, size)
+    return replace(
+        spec,
+        embedding=_column_parallel(spec.embedding, tokens),
+        layers=tuple(layers),
+        head=_column_parallel(spec.head, tokens),
+    )
 
 
-def vocabulary_share(spec: ModelSpec, rank: int, size: int) -> range:
+def vocab_shard(spec: ModelSpec, rank: int, size: int) -> range:
     """The tokens whose embeddings and logits the rank has. `spec` may be any share of the model."""
-    return _Cutter(rank, size).units(spec.vocab_size, _row_unit(spec.head), "vocabulary")
+    return _Sharder(rank, size).units(spec.vocab_size, _row_unit(spec.head), "vocabulary")
 
 
-class _Cutter:
+class _Sharder:
     def __init__(self, rank: int, size: int) -> None:
         self._rank, self._size = rank, size
 
@@ -67,30 +72,34 @@ class _Cutter:
             raise CannotShardError(f"its {spec.kv_heads} key-value heads neither divide by {self._size} nor divide it")
         kv_heads = range(heads.start // group, ceil_div(heads.stop, group))  # several ranks may hold the same one
         queries, keys = _scaled(heads, spec.head_dim), _scaled(kv_heads, spec.head_dim)
-        qkv, out = _rows(spec.qkv, queries, keys, keys), _columns(spec.out, queries)
+        qkv, out = _column_parallel(spec.qkv, queries, keys, keys), _row_parallel(spec.out, queries)
         return replace(spec, qkv=qkv, out=out, heads=len(heads), kv_heads=len(kv_heads))
 
     def _latent_attention(self, spec: LatentAttention) -> LatentAttention:
         heads = self._heads(spec.heads)
         return replace(
             spec,
-            query=_rows(spec.query, _scaled(heads, spec.query.rows // spec.heads)),
+            query=_column_parallel(spec.query, _scaled(heads, spec.query.rows // spec.heads)),
             expand_keys=replace(spec.expand_keys.expert(heads.start), count=len(heads)),
             expand_values=replace(spec.expand_values.expert(heads.start), count=len(heads)),
-            out=_columns(spec.out, _scaled(heads, spec.expand_values.rows)),
+            out=_row_parallel(spec.out, _scaled(heads, spec.expand_values.rows)),
         )
 
     def _linear_attention(self, spec: LinearAttention) -> LinearAttention:
         """The norm stays whole, as it spans the outputs of all heads."""
         heads = self._heads(spec.heads)
         values = _scaled(heads, spec.head_dim)
-        qkv, gate, out = _rows(spec.qkv, _scaled(values, 3)), _rows(spec.gate, values), _columns(spec.out, values)
+        qkv, gate, out = (
+            _column_parallel(spec.qkv, _scaled(values, 3)),
+            _column_parallel(spec.gate, values),
+            _row_parallel(spec.out, values),
+        )
         return replace(spec, qkv=qkv, decays=spec.decays[heads.start : heads.stop], gate=gate, out=out)
 
     def _mlp(self, spec: DenseMlp) -> DenseMlp:
         inner = self.units(spec.down.columns, math.lcm(_row_unit(spec.gate_up), _column_unit(spec.down)), "MLP width")
-        gate_up = _rows(spec.gate_up, *[inner] * len(spec.gate_up.parts))
-        return replace(spec, gate_up=gate_up, down=_columns(spec.down, inner))
+        gate_up = _column_parallel(spec.gate_up, *[inner] * len(spec.gate_up.parts))
+        return replace(spec, gate_up=gate_up, down=_row_parallel(spec.down, inner))
 
 
 def _scaled(indices: range, size: int) -> range:
@@ -105,7 +114,7 @@ def _column_unit(matrix: Matrix) -> int:
     return (matrix.quantized and matrix.quantized.group) or _UNIT
 
 
-def _rows(matrix: Matrix, *cuts: range) -> Matrix:
+def _column_parallel(matrix: Matrix, *cuts: range) -> Matrix:
     """A cut of each part."""
     parts = zip(matrix.parts, cuts, strict=True)
     return replace(
@@ -113,7 +122,7 @@ def _rows(matrix: Matrix, *cuts: range) -> Matrix:
     )
 
 
-def _columns(matrix: Matrix, cut: range) -> Matrix:
+def _row_parallel(matrix: Matrix, cut: range) -> Matrix:
     """The first share adds the bias."""
     if quantized := matrix.quantized:
         if quantized.permuted:

@@ -30,7 +30,7 @@ class Quantized:
 
 
 @dataclass(frozen=True)
-class Part:
+class ModuleSlice:
     """Rows `start` to `start + rows` of a checkpoint module: of its weight, and perhaps its bias.
 
     In a grouped matrix, expert i takes the module with `{}` replaced by i, from row `start + i * stride`.
@@ -48,17 +48,17 @@ class Part:
         return self.of_rows or self.rows
 
 
-def split_module(module: str, *rows: int) -> tuple[Part, ...]:
+def split_module(module: str, *rows: int) -> tuple[ModuleSlice, ...]:
     """The parts of a module that holds several projections, one after another."""
     starts = itertools.accumulate(rows, initial=0)
-    return tuple(Part(module, count, start, sum(rows)) for count, start in zip(rows, starts, strict=False))
+    return tuple(ModuleSlice(module, count, start, sum(rows)) for count, start in zip(rows, starts, strict=False))
 
 
 @dataclass(frozen=True)
 class Matrix:
     """The weights of y = W x + b. Its parts are stacked, so that one GEMM serves several projections."""
 
-    parts: tuple[Part, ...]
+    parts: tuple[ModuleSlice, ...]
     columns: int
     bias: bool = False
     gated: bool = False  # it has two parts, and the first gates the second

@@ -26,12 +26,13 @@ class Vocabulary:
         self.no_speech = self.first_timestamp - 2
         if self.first_timestamp + WINDOW_POSITIONS + 1 != vocab_size:
             raise InputError(f"the tokenizer does not belong to this model of {vocab_size:,} tokens: see --tokenizer")
-        self.is_multilingual = generation.flag("is_multilingual", vocab_size >= _MULTILINGUAL_VOCAB_SIZE)
+        self.is_multilingual = generation.get_bool("is_multilingual", vocab_size >= _MULTILINGUAL_VOCAB_SIZE)
         ids = range(self.start + 1, self._translate if self.is_multilingual else self.start + 2)
         self.languages = {tokenizer.token_name(token)[2:-2]: token for token in ids}
         marks = range(self.end + 1, self.first_timestamp)
         self.never = [*_token_ids(generation, "suppress_tokens", vocab_size), *marks]
-        self.latest_first_timestamp = generation.count("max_initial_timestamp_index", 50, least=0)  # 50 is one second
+        # 50 is one second
+        self.latest_first_timestamp = generation.get_int("max_initial_timestamp_index", 50, minimum=0)
         self._default_language = self._stated_language(generation) if self.is_multilingual else "en"
 
     def language(self, asked: str | None) -> str | None:
@@ -68,7 +69,7 @@ class Vocabulary:
     def _stated_language(self, generation: Config) -> str | None:
         """A model that was tuned for one language names it: by its code, its token or its English name."""
         if not generation.has("language"):
-            forced = generation.entries("forced_decoder_ids").values.values()
+            forced = generation.get_list("forced_decoder_ids").values.values()
             return next((code for code, token in self.languages.items() if [1, token] in forced), None)
         from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
@@ -84,5 +85,5 @@ class Vocabulary:
 
 
 def _token_ids(config: Config, key: str, vocab_size: int) -> list[int]:
-    entries = config.entries(key)
-    return [entries.count(entry, least=0, most=vocab_size - 1) for entry in entries.values]
+    entries = config.get_list(key)
+    return [entries.get_int(entry, minimum=0, maximum=vocab_size - 1) for entry in entries.values]

@@ -31,7 +31,7 @@ class Network(torch.nn.Module):
 
     def order(self, size: Size) -> tuple[Indices, Indices]:
         """For each row of an image, its tile and its place among that tile's rows."""
-        rows = sum(piece for piece in self.tower.spelling(size) if isinstance(piece, int))
+        rows = sum(piece for piece in self.tower.prompt_replacement(size) if isinstance(piece, int))
         return np.divmod(np.arange(rows), self.tower.tile_rows)
 
     def encode(self, tiles: Sequence[Tile], index: int) -> torch.Tensor:

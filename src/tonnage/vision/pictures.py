@@ -14,7 +14,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from tonnage.core.errors import InputError
 from tonnage.core.process import return_free_memory
 from tonnage.core.sizes import format_bytes
-from tonnage.spec.image_tower import Size, most_file_bytes
+from tonnage.spec.image_tower import Size, max_file_bytes
 from tonnage.vision.placing import ImageFile
 
 T = TypeVar("T")
@@ -45,7 +45,7 @@ def checked(image: object, max_pixels: int) -> ImageFile:
             size = _upright_size(_decoded(data, max_pixels))
         else:
             data, size = _saved(image, max_pixels)
-    if len(data) > (most := most_file_bytes(max_pixels)):
+    if len(data) > (most := max_file_bytes(max_pixels)):
         raise InputError(f"the image's file is over the limit of {format_bytes(most)}: scale it down", "image")
     return ImageFile(data, hashlib.sha256(data).digest(), size)
 

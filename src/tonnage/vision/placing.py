@@ -83,7 +83,7 @@ class Placer:
 
     def tokens(self, image: ImageFile) -> "array[int]":
         tokens, tokenizer = array("i"), self._tokenizer
-        for piece in self._tower.spelling(image.size):
+        for piece in self._tower.prompt_replacement(image.size):
             if isinstance(piece, int):
                 tokens.extend([self._tower.token] * piece)
             elif (single := tokenizer.token_id(piece)) is not None:  # Mistral's tokenizers encode no control token

@@ -18,7 +18,7 @@ def other_fixes(case: Case, engine: str) -> Iterator[Fix]:
     for loss, flags, effect in (*(own(case) if own else ()), *_for_any(case)):
         yield Fix(loss, flags.split(), effect, engine)
     if engine == "sglang":
-        yield from (replace(fix, engine=engine) for fix in _sglang_for_room(case))
+        yield from (replace(fix, engine=engine) for fix in _sglang_for_memory(case))
 
 
 def _for_any(case: Case) -> Advice:
@@ -29,17 +29,19 @@ def _for_any(case: Case) -> Advice:
         yield Loss.NOTHING, "", "In Docker, add --ipc=host or --shm-size=16g to `docker run`."
         yield Loss.NOTHING, "", "In Kubernetes, mount an emptyDir with medium Memory at /dev/shm."
     elif case.kind == "prompt_too_long":
-        if (room := case.context - case.count("prompt")) > 0 and 0 < case.count("prompt") < case.requested_tokens:
-            yield Loss.CONTEXT, "", f"In the request, ask for at most {room:,} tokens of output."
-        elif case.count("output") > case.context > 0:
+        if (left := case.context - case.int_figure("prompt")) > 0 and 0 < case.int_figure(
+            "prompt"
+        ) < case.requested_tokens:
+            yield Loss.CONTEXT, "", f"In the request, ask for at most {left:,} tokens of output."
+        elif case.int_figure("output") > case.context > 0:
             yield Loss.CONTEXT, "", f"In the request, ask for fewer than {case.context:,} tokens, less the prompt's."
-        if case.count("output") < case.context or not case.count("output"):
+        if case.int_figure("output") < case.context or not case.int_figure("output"):
             yield Loss.CONTEXT, "", "Shorten the prompt."
 
 
 def _sglang(case: Case) -> Advice:
     """Its fraction covers only the weights and the cache, so it goes up for the cache and down for all else."""
-    kind, share = case.kind, case.given_utilization
+    kind, fraction = case.kind, case.given_utilization
     if kind == "requests_preempted":
         yield Loss.CONCURRENCY, "--schedule-conservativeness 1.3", "Admits fewer requests, so that they can finish."
     elif kind == "prompt_too_long" and not case.has("pool_limit"):
@@ -48,19 +50,19 @@ def _sglang(case: Case) -> Advice:
             yield Loss.NOTHING, f"--context-length {most}", "Admits the request, as far as the cache allows it."
     elif case.is_oom and kind != "oom_loading_weights":
         if not case.has("workspace"):
-            smaller = max(0.1, (share or 0.85) - 0.1)
+            smaller = max(0.1, (fraction or 0.85) - 0.1)
             yield Loss.CONCURRENCY, f"--mem-fraction-static {smaller:.2f}", "A smaller cache leaves room for the rest."
         if kind == "oom_cuda_graphs":
             yield Loss.CONCURRENCY, "--cuda-graph-max-bs 16", "Captures fewer and smaller graphs."
             yield Loss.SPEED, "--disable-cuda-graph", "Captures no graphs; decoding is slower."
         elif kind == "oom_at_runtime":
-            chunk = max(256, case.count("batched_tokens", 4096) // 2)
+            chunk = max(256, case.int_figure("batched_tokens", 4096) // 2)
             yield Loss.CONCURRENCY, f"--chunked-prefill-size {chunk}", "Runs long prompts in smaller pieces."
-    elif kind == "max_len_over_model_limit" and (limit := case.count("model_limit")):
+    elif kind == "max_len_over_model_limit" and (limit := case.int_figure("model_limit")):
         yield Loss.NOTHING, f"--context-length {limit}", "Serves all that the model was made for."
 
 
-def _sglang_for_room(case: Case) -> Iterator[Fix]:
+def _sglang_for_memory(case: Case) -> Iterator[Fix]:
     """The fixes that give SGLang's weights and cache more room."""
     if case.kind in ("no_memory_for_cache_blocks", "requests_preempted") or case.has("pool_limit"):
         weights, free = case.figure("weights_gib"), case.figure("free_at_start_gib")
@@ -81,10 +83,10 @@ def _tgi(case: Case) -> Advice:
     if case.kind == "oom_loading_weights":
         yield Loss.HARDWARE, "--num-shard 2", "Needs 2 GPUs, and halves the weights on each."
     elif case.is_oom:
-        tokens = max(1, case.count("batched_tokens", 4096) // 2)
+        tokens = max(1, case.int_figure("batched_tokens", 4096) // 2)
         flags = f"--max-batch-prefill-tokens {tokens} --max-input-tokens {tokens}"
         yield Loss.CONTEXT, flags, "Halves the batch that it warms up with, and limits a prompt to that."
-        if total := case.count("batch_total_tokens"):
+        if total := case.int_figure("batch_total_tokens"):
             yield Loss.CONCURRENCY, f"--max-batch-total-tokens {total // 2}", "Halves the cache."
 
 

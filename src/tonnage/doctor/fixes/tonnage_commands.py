@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tonnage.config.flag_table import spelling
+from tonnage.config.flag_table import flag_name
 from tonnage.config.serve_command import SECRETS, serve_command
 from tonnage.core.errors import InputError
 from tonnage.core.options import Options
@@ -62,11 +62,11 @@ def tonnage_fixes(case: Case) -> Iterator[Fix]:
 
 def _remarks(launch: Launch, *, needs_scaling: bool) -> Iterator[str]:
     if launch.unreadable:
-        yield f"Add your {', '.join(map(spelling, launch.unreadable))}, which the log does not show in full."
+        yield f"Add your {', '.join(map(flag_name, launch.unreadable))}, which the log does not show in full."
     elif needs_scaling:
         yield "Add the RoPE scaling that gave the model this context, which the log does not show."
     if launch.refused:
-        yield f"It leaves out {', '.join(map(spelling, launch.refused))}, which Tonnage does not take as given."
+        yield f"It leaves out {', '.join(map(flag_name, launch.refused))}, which Tonnage does not take as given."
 
 
 def _as_vllm(case: Case, wrapper: str, options: Options) -> Iterator[Fix]:

@@ -8,25 +8,25 @@ from tonnage.core.sizes import GIB
 from tonnage.doctor.case import Case
 from tonnage.doctor.findings import Fix, Loss
 from tonnage.doctor.fixes.vllm_levers import (
-    ROOMY_SHARE,
-    WEIGHTS_SHARE,
+    SAFE_UTILIZATION,
+    WEIGHTS_FRACTION,
     Fixes,
     fewer_requests,
     fix_of,
     free_wasted_memory,
     guess_of,
-    larger_share,
+    lower_utilization,
     more_gpus,
     narrow_kv_type,
     narrower_cache,
     profile_could_suffice,
+    raise_utilization,
     shorter_flags,
     smaller_profile,
-    smaller_share,
     smaller_weights,
     stop_others,
 )
-from tonnage.doctor.log.forms import EARLIEST, Version
+from tonnage.doctor.log.patterns import EARLIEST, Version
 
 _WORKING_GIB = 1.5  # what the profiling run and the runtime usually take
 
@@ -63,7 +63,7 @@ def _small_cache(case: Case) -> Fixes:
         flags = f"--kv-cache-memory-bytes {math.ceil((case.context_gib + 0.02) * GIB)}" if case.context_gib else ""
         yield fix_of(Loss.NOTHING, flags, "Raise the cache's fixed size, if the GPU has room, or leave that flag out.")
     else:
-        yield from larger_share(case)
+        yield from raise_utilization(case)
         yield from smaller_profile(case)
         yield from more_gpus(case)
         yield from smaller_weights(case, case.shortfall_gib)
@@ -84,11 +84,11 @@ def _loading(case: Case) -> Fixes:
     if not (weights and total) or weights < total:
         yield from free_wasted_memory(case)
     yield from more_gpus(case)
-    room_gib = case.total_gib and WEIGHTS_SHARE * (case.total_gib - case.others_gib)
-    yield from smaller_weights(case, case.weights_gib - room_gib if case.weights_gib and room_gib else None)
-    if not case.is_quantized and not (weights and room_gib and weights / 3 > room_gib):
+    usable_gib = case.total_gib and WEIGHTS_FRACTION * (case.total_gib - case.others_gib)
+    yield from smaller_weights(case, case.weights_gib - usable_gib if case.weights_gib and usable_gib else None)
+    if not case.is_quantized and not (weights and usable_gib and weights / 3 > usable_gib):
         effect = "Use an AWQ or GPTQ copy of the model, which is under a third of the size."
-        yield Fix(Loss.EXACTNESS, [], effect, doubtful=not (weights and room_gib))
+        yield Fix(Loss.EXACTNESS, [], effect, doubtful=not (weights and usable_gib))
 
 
 def _profiling(case: Case) -> Fixes:
@@ -108,7 +108,7 @@ def _allocating(case: Case) -> Fixes:
             Loss.CONCURRENCY, "", f"Lower --kv-cache-memory-bytes from {fixed / GIB:.1f} GiB, or leave it out."
         )
     else:
-        yield from smaller_share(case)
+        yield from lower_utilization(case)
 
 
 def _graphs(case: Case) -> Fixes:
@@ -129,7 +129,7 @@ def _serving(case: Case) -> Fixes:
         yield fix_of(Loss.NOTHING, f"--swap-space {swap}", "Doubles the host RAM for preempted requests.")
     else:
         yield from _allocating(case)
-        batched = case.count("batched_tokens", 2048)
+        batched = case.int_figure("batched_tokens", 2048)
         if not case.is_chunked and not case.is_multimodal:
             yield fix_of(Loss.NOTHING, "--enable-chunked-prefill", "Runs a long prompt in pieces.")
         elif case.is_chunked and batched > 512 and not case.is_multimodal:
@@ -149,9 +149,9 @@ def _free(case: Case) -> Fixes:
         yield stop_others(case)
     if free is None or not total or (percent := int(100 * (free - 0.2) / total)) <= 0:
         return
-    share_gib, flags = percent * total / 100, f"--gpu-memory-utilization {percent / 100:g}"
-    cache_gib = share_gib - (case.weights_gib or 0) - _WORKING_GIB
-    effect = f"Asks for {share_gib:.1f} GiB, which must hold the weights and the cache."
+    asked_gib, flags = percent * total / 100, f"--gpu-memory-utilization {percent / 100:g}"
+    cache_gib = asked_gib - (case.weights_gib or 0) - _WORKING_GIB
+    effect = f"Asks for {asked_gib:.1f} GiB, which must hold the weights and the cache."
     if cache_gib <= 0:
         return
     if not case.weights_gib or not case.token_gib or cache_gib >= (case.context_gib or 0):
@@ -171,7 +171,7 @@ def _cache_within_ram(case: Case, gib: int) -> Fixes:
 
 
 def _preempted(case: Case) -> Fixes:
-    running = case.count("running")
+    running = case.int_figure("running")
     if running > 1:
         fewer = min(running, case.sequences) * 3 // 4 or 1
         effect = f"{running} requests filled the cache. With {fewer} it has room for them to grow, and the rest wait."
@@ -182,9 +182,9 @@ def _preempted(case: Case) -> Fixes:
     if case.on_cpu:
         yield fix_of(Loss.NOTHING, "", "Raise VLLM_CPU_KVCACHE_SPACE, the GiB of RAM that the cache takes.")
         return
-    if max(case.tried_utilizations) < ROOMY_SHARE and not case.figure("kv_cache_memory_bytes"):
+    if max(case.tried_utilizations) < SAFE_UTILIZATION and not case.figure("kv_cache_memory_bytes"):
         effect = f"Up from {case.utilization:g}: a larger cache holds more requests."
-        yield guess_of(Loss.NOTHING, f"--gpu-memory-utilization {ROOMY_SHARE}", effect)
+        yield guess_of(Loss.NOTHING, f"--gpu-memory-utilization {SAFE_UTILIZATION}", effect)
     if kv_type := narrow_kv_type(case):
         effect = "The cache holds twice the tokens, and results change slightly."
         yield fix_of(Loss.EXACTNESS, f"--kv-cache-dtype {kv_type}", effect)
@@ -196,10 +196,10 @@ def _disturbed(_: Case) -> Fixes:
 
 
 def _state(case: Case) -> Fixes:
-    if blocks := case.count("state_blocks"):
+    if blocks := case.int_figure("state_blocks"):
         yield fix_of(Loss.CONCURRENCY, f"--max-num-seqs {blocks}", f"Runs {blocks} requests at once.")
-    if max(case.tried_utilizations) < ROOMY_SHARE and not case.takes_what_is_free:
-        yield guess_of(Loss.NOTHING, f"--gpu-memory-utilization {ROOMY_SHARE}", "Makes room for more blocks.")
+    if max(case.tried_utilizations) < SAFE_UTILIZATION and not case.takes_what_is_free:
+        yield guess_of(Loss.NOTHING, f"--gpu-memory-utilization {SAFE_UTILIZATION}", "Makes room for more blocks.")
 
 
 def _killed(case: Case) -> Fixes:
@@ -223,7 +223,7 @@ def _heads(case: Case) -> Fixes:
 
 
 def _over_limit(case: Case) -> Fixes:
-    if limit := case.count("model_limit"):
+    if limit := case.int_figure("model_limit"):
         yield fix_of(Loss.NOTHING, f"--max-model-len {limit}", "Serves all the context that the model was made for.")
     yield fix_of(
         Loss.EXACTNESS, "", "If the model's card gives RoPE scaling for a longer context, add it to the config."

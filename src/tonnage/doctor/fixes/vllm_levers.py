@@ -10,9 +10,9 @@ from tonnage.planner.hardware.gpus import MAX_GPUS
 Fixes = Iterator[Fix]
 
 # Above the first share, CUDA graphs that the budget does not count may not fit. Above the second, nothing else does.
-ROOMY_SHARE, _MAX_SHARE = 0.95, 0.98
-_IMAGES_SHARE = 0.75  # of a V0 profiling run on dummy images: what is counted on to shrink with their number
-WEIGHTS_SHARE = 0.8  # of a GPU: the most that leaves the profiling run and a cache some room
+SAFE_UTILIZATION, _MAX_UTILIZATION = 0.95, 0.98
+_IMAGES_FRACTION = 0.75  # of a V0 profiling run on dummy images: what is counted on to shrink with their number
+WEIGHTS_FRACTION = 0.8  # of a GPU: the most that leaves the profiling run and a cache some room
 
 
 def fix_of(loss: Loss, flags: str, effect: str) -> Fix:
@@ -51,39 +51,41 @@ def shorter_flags(case: Case, tokens: int) -> str:
     return f"--max-model-len {tokens}" + (" --enable-chunked-prefill" if cliff else "")
 
 
-def larger_share(case: Case) -> Fixes:
-    share, total = case.utilization, case.least_total_gib
+def raise_utilization(case: Case) -> Fixes:
+    fraction, total = case.utilization, case.least_total_gib
     if case.takes_what_is_free:
         if max(case.tried_utilizations) < 1:  # it keeps at least 1 GiB free
-            holds = case.tokens_with((1 - share) * total - 1) if total else None
+            holds = case.tokens_with((1 - fraction) * total - 1) if total else None
             effect = "Leave out the utilization flag: this version then takes all that is free."
             yield from _with_capacity(case, Loss.NOTHING, "", effect, holds)
         return
-    shares = [percent / 100 for percent in range(1, 101) if max(case.tried_utilizations) < percent / 100 <= _MAX_SHARE]
-    if not shares:
+    fractions = [
+        percent / 100 for percent in range(1, 101) if max(case.tried_utilizations) < percent / 100 <= _MAX_UTILIZATION
+    ]
+    if not fractions:
         return
 
     def tokens(larger: float) -> int | None:
-        return case.tokens_with((larger - share) * total) if total else None
+        return case.tokens_with((larger - fraction) * total) if total else None
 
-    enough = (larger for larger in shares if case.context and (tokens(larger) or 0) >= case.context)
-    chosen = next(enough, ROOMY_SHARE if ROOMY_SHARE in shares else _MAX_SHARE)
+    enough = (larger for larger in fractions if case.context and (tokens(larger) or 0) >= case.context)
+    chosen = next(enough, SAFE_UTILIZATION if SAFE_UTILIZATION in fractions else _MAX_UTILIZATION)
     if tokens(chosen) == 0:
-        chosen = _MAX_SHARE
-    eager = chosen > ROOMY_SHARE and not case.is_on("enforce_eager") and not case.has("graphs_counted")
+        chosen = _MAX_UTILIZATION
+    eager = chosen > SAFE_UTILIZATION and not case.is_on("enforce_eager") and not case.has("graphs_counted")
     flags = f"--gpu-memory-utilization {chosen:g}" + (" --enforce-eager" if eager else "")
-    effect = f"Up from {share:g}{'' if case.given_utilization else ' (the default)'}"
+    effect = f"Up from {fraction:g}{'' if case.given_utilization else ' (the default)'}"
     effect += ", which leaves no room for CUDA graphs, so decoding is slower." if eager else "."
     yield from _with_capacity(case, Loss.SPEED if eager else Loss.NOTHING, flags, effect, tokens(chosen))
 
 
-def smaller_share(case: Case) -> Fixes:
+def lower_utilization(case: Case) -> Fixes:
     """Memory outside the cache is what ran out."""
-    total, share = case.total_gib, min(*case.tried_utilizations, ROOMY_SHARE)
+    total, fraction = case.total_gib, min(*case.tried_utilizations, SAFE_UTILIZATION)
     wanted_gib = max(2, 1.5 * (case.figure("tried_gib") or 0))
     if case.kind == "oom_allocating_kv":
         wanted_gib += case.others_gib
-    lower = round(share - max(0.05, math.ceil(100 * wanted_gib / total) / 100 if total else 0), 2)
+    lower = round(fraction - max(0.05, math.ceil(100 * wanted_gib / total) / 100 if total else 0), 2)
     tokens = case.tokens_with((lower - case.utilization) * total) if total else None
     if lower <= 0 or tokens == 0 or (total and lower * total < (case.weights_gib or 0)):
         return
@@ -101,7 +103,7 @@ def profile_could_suffice(case: Case) -> bool:
 
 
 def smaller_profile(case: Case) -> Fixes:
-    activations, batched, can_suffice = case.profile_gib, case.count("batched_tokens"), profile_could_suffice(case)
+    activations, batched, can_suffice = case.profile_gib, case.int_figure("batched_tokens"), profile_could_suffice(case)
     unproven = fix_of if case.is_oom else guess_of
     if not case.is_chunked and not case.is_multimodal and not 0 < case.context <= 4096:
         effect = "Profiles 2,048 tokens at a time, not the whole context."
@@ -121,7 +123,7 @@ def smaller_profile(case: Case) -> Fixes:
         fewer = 16 if what == "images" or case.sequences <= 64 else 64
         effect = f"Profiles {fewer} dummy {what}, not {case.sequences}, and runs {fewer} requests at once."
         if what == "images" and activations and case.is_cache_too_small:  # the run grows with the images
-            tokens = case.tokens_with(_IMAGES_SHARE * activations * (1 - fewer / case.sequences))
+            tokens = case.tokens_with(_IMAGES_FRACTION * activations * (1 - fewer / case.sequences))
             yield from _with_capacity(case, Loss.CONCURRENCY, f"--max-num-seqs {fewer}", effect, tokens)
         else:
             yield unproven(Loss.CONCURRENCY, f"--max-num-seqs {fewer}", effect)
@@ -174,16 +176,16 @@ def _with_gpus(case: Case, factor: int, *, owned: bool) -> Fixes:
     if case.kind == "oom_loading_weights" or (case.is_cache_too_small and case.engine == "sglang"):
         if not (weights and total):
             yield guess_of(loss, flags, effect)
-        elif weights / factor <= WEIGHTS_SHARE * total:
+        elif weights / factor <= WEIGHTS_FRACTION * total:
             yield fix_of(loss, flags, effect)
     elif not case.is_cache_too_small:
         yield fix_of(loss, flags, effect)
     else:
         tokens = case.tokens_with(weights * (1 - 1 / factor) - 1) if weights else None  # NCCL takes about 1 GiB
-        cache_shares = factor
+        cache_shards = factor
         if by_tensor and (case.is_latent or case.kv_heads):  # a GPU holds at least one whole KV head
-            cache_shares = max(1, min(factor, (case.kv_heads or 1) // case.tensor))
-        yield from _with_capacity(case, loss, flags, effect, tokens and tokens * cache_shares)
+            cache_shards = max(1, min(factor, (case.kv_heads or 1) // case.tensor))
+        yield from _with_capacity(case, loss, flags, effect, tokens and tokens * cache_shards)
 
 
 def smaller_weights(case: Case, short_gib: float | None) -> Fixes:

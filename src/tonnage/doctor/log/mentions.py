@@ -2,11 +2,11 @@
 
 import re
 
-_SHARE = r"(?:0?\.\d{1,4}|1\.0{1,4}(?!\d)|\d\d(?=%))"
-SHARE = re.compile(
+_FRACTION = r"(?:0?\.\d{1,4}|1\.0{1,4}(?!\d)|\d\d(?=%))"
+UTILIZATION = re.compile(
     r"(?:gpu[-_ ]?mem(?:ory)?[-_ ]?util(?:i[sz]ation)?|mem[-_]?fraction[-_]?static)"
     r"([^\d\n.]{0,24}|\W{0,4}\n +value\W{1,4})"
-    rf"(?<!\d)({_SHARE}(?:%?(?:,| and| or| to| ?/) ?{_SHARE}){{0,6}}|(?<=[= ])1(?![\d.,%]\d|\w))",
+    rf"(?<!\d)({_FRACTION}(?:%?(?:,| and| or| to| ?/) ?{_FRACTION}){{0,6}}|(?<=[= ])1(?![\d.,%]\d|\w))",
     re.IGNORECASE,
 )
 # The engines' advice, and a helper's, names a share that has not been tried.
@@ -40,8 +40,8 @@ SAME_HERE = re.compile(
 )
 
 
-def read_shares(match: re.Match[str]) -> list[float]:
-    """The shares in a match of SHARE that were tried."""
+def read_utilizations(match: re.Match[str]) -> list[float]:
+    """The shares in a match of UTILIZATION that were tried."""
     before = match.string[max(0, match.start() - 40) : match.start()].rpartition("\n")[2]
     if _ADVICE_BEFORE.search(before) or _ADVICE_BETWEEN.search(match[1]):
         return []

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tonnage.doctor.log.events import COMMAND_FORM, COMMENT_FORM, SAME_HERE_FORM, Event, read_events
-from tonnage.doctor.log.forms import Form, Phase
+from tonnage.doctor.log.events import COMMAND_PATTERN, COMMENT_PATTERN, SAME_HERE_PATTERN, Event, read_events
+from tonnage.doctor.log.patterns import LogPattern, Phase
 
 WRAPPERS = ("swift", "xinference", "functionary")  # signs of the programs that `tonnage as-vllm` runs
 
@@ -19,7 +19,7 @@ _WORKER_MENTIONS = ("rank", "worker_pid")
 class Run:
     """One start of the engine."""
 
-    forms: set[Form] = field(default_factory=set)
+    patterns: set[LogPattern] = field(default_factory=set)
     settings: dict[str, str] = field(default_factory=dict)
     flags: dict[str, Any] = field(default_factory=dict)  # those that the Tonnage command repeats
     figures: dict[str, float] = field(default_factory=dict)
@@ -29,12 +29,12 @@ class Run:
     # Figures in prose and in the lines' prefixes, by name: those before the failure, and those after it.
     mentioned: set[tuple[str, float]] = field(default_factory=set)
     mentioned_after: set[tuple[str, float]] = field(default_factory=set)
-    progress: set[Form] = field(default_factory=set)  # the lines of progress that led to the failure
+    progress: set[LogPattern] = field(default_factory=set)  # the lines of progress that led to the failure
     phase_after_title: Phase | None = None  # how far it came after an error that stood before all progress
 
     @property
     def has_header(self) -> bool:
-        return any(form.opens for form in self.forms - {COMMAND_FORM})
+        return any(pattern.opens for pattern in self.patterns - {COMMAND_PATTERN})
 
     @property
     def is_bare(self) -> bool:
@@ -49,11 +49,13 @@ class Run:
         pairs = self.mentioned | self.mentioned_after if after_too else self.mentioned
         return [value for each, value in pairs if each == name]
 
-    def is_over_at(self, form: Form) -> bool:
+    def is_over_at(self, pattern: LogPattern) -> bool:
         """A header begins the next start. In a log with no headers, so does a line of progress that comes again."""
-        if form.opens:
+        if pattern.opens:
             return bool(self.failures or self.phase)
-        return bool(self.failures) and form in self.progress and form.phase != Phase.SERVING and not self.has_header
+        return (
+            bool(self.failures) and pattern in self.progress and pattern.phase != Phase.SERVING and not self.has_header
+        )
 
     def next_run(self) -> "Run":
         """What was said after this one's failure may introduce the next."""
@@ -61,21 +63,23 @@ class Run:
         return Run(settings={name: value for name, value in self.settings.items() if name == "gpu"}, mentioned=said)
 
     def add(self, event: Event) -> None:
-        form = event.form
-        self.forms.add(form)
+        pattern = event.pattern
+        self.patterns.add(pattern)
         self.settings = {**event.settings, **self.settings} if self.failures else {**self.settings, **event.settings}
         self.flags |= {name: value for name, value in event.flags.items() if name not in self.flags}
         mentioned = self.mentioned_after if self.failures else self.mentioned
         if len(mentioned) < _MENTIONS_KEPT:
             mentioned.update(event.mentioned)
-        if form.failure and self.phase_after_title:
+        if pattern.failure and self.phase_after_title:
             self.phase, self.phase_after_title = self.phase_after_title, None
-            self.progress = {each for each in self.forms if each.phase}
-        self._add_figures(self.failures.setdefault(form.failure, {}) if form.failure else self.figures, event.figures)
-        if form.phase:
-            self._advance(form, form.phase)
-        if form.sign:
-            self.signs.add(form.sign)
+            self.progress = {each for each in self.patterns if each.phase}
+        self._add_figures(
+            self.failures.setdefault(pattern.failure, {}) if pattern.failure else self.figures, event.figures
+        )
+        if pattern.phase:
+            self._advance(pattern, pattern.phase)
+        if pattern.sign:
+            self.signs.add(pattern.sign)
 
     def _add_figures(self, figures: dict[str, float], new: Mapping[str, float]) -> None:
         if "cache_usage" in new and new["cache_usage"] < figures.get("cache_usage", 0):
@@ -87,13 +91,13 @@ class Run:
         for name, value in new.items():
             figures[name] = min(value, figures.get(name, value)) if name in _SMALLEST_COUNTS else value
 
-    def _advance(self, form: Form, phase: Phase) -> None:
+    def _advance(self, pattern: LogPattern, phase: Phase) -> None:
         if self.failures:  # the log runs backwards, or other ranks went on, or the error was its title
             self.phase = self.phase or phase
             if not self.progress:
                 self.phase_after_title = max(phase, self.phase_after_title or phase)
             return
-        self.progress.add(form)
+        self.progress.add(pattern)
         was_a_wrapper = self.phase == Phase.SERVING and phase <= Phase.PROFILING  # its own web server starts first
         if self.phase is None or phase > self.phase or was_a_wrapper:
             self.phase = phase
@@ -120,7 +124,7 @@ class Run:
         )
 
     def absorb(self, other: "Run") -> None:
-        self.forms |= other.forms
+        self.patterns |= other.patterns
         self.signs |= other.signs
         self.mentioned |= other.mentioned - self.mentioned_after
         self.settings, self.figures = other.settings | self.settings, other.figures | self.figures
@@ -155,12 +159,12 @@ def _read_post(events: Iterator[Event]) -> Paste:
         return "model" in run.settings and run.settings["model"] == poster.settings.get("model")
 
     for event in events:
-        if event.form is COMMENT_FORM and (failed or run.failures):
+        if event.pattern is COMMENT_PATTERN and (failed or run.failures):
             is_thread = True
             break
-        if event.form is SAME_HERE_FORM and run.failures:
+        if event.pattern is SAME_HERE_PATTERN and run.failures:
             poster = poster or run
-        if run.is_over_at(event.form) or (run is poster and (event.form.failure or event.form.phase)):
+        if run.is_over_at(event.pattern) or (run is poster and (event.pattern.failure or event.pattern.phase)):
             if run.failures and is_the_posters(run):
                 failed.append(run)
             run = run.next_run()

@@ -28,7 +28,7 @@ from tonnage.scheduler.limits import Limits
 from tonnage.scheduler.pages import DEVICE
 from tonnage.scheduler.scheduler import ScheduledSeq, Scheduler, Step
 from tonnage.scheduler.sequence import Sequence
-from tonnage.spec.image_tower import most_file_bytes
+from tonnage.spec.image_tower import max_file_bytes
 from tonnage.spec.model import ModelSpec
 
 logger = logging.getLogger("tonnage")
@@ -248,7 +248,7 @@ def _limits(spec: ModelSpec, plan: Plan, options: Options) -> Limits:
         short_tokens=max((rope.short_tokens for rope in spec.ropes), default=0),
         whole_prompts=not spec.causal,
         adapter_slots=plan.step.adapter_slots,
-        image_bytes=most_file_bytes(spec.tower.max_pixels) if spec.tower else 0,
+        image_bytes=max_file_bytes(spec.tower.max_pixels) if spec.tower else 0,
         speculation=options.speculation,
         stages=len(plan.stages),
         async_scheduling=async_scheduling,

@@ -17,7 +17,7 @@ from tonnage.core.sequences import Core
 from tonnage.engine.inputs.images import Images, NoImages
 from tonnage.engine.inputs.lora import AdapterChecker
 from tonnage.engine.inputs.served_model import ModelConfig, ServedModel
-from tonnage.engine.startup.preflight import open_model, plan_here, preflight, require_fit, text_files
+from tonnage.engine.startup.preflight import open_model, plan_here, preflight, require_fit, tokenizer_files
 from tonnage.kernels.choose import require_backend
 from tonnage.models.config_files import load_config
 from tonnage.planner.report import render_plan
@@ -97,7 +97,7 @@ def _load_text(args: EngineArgs, files: ModelFiles) -> tuple[Tokenizer, Chat]:
     if args.skip_tokenizer_init:
         return HfTokenizer.blank(), ChatTemplate({}, {})
     loaded = load_text(
-        text_files(args, files), args.tokenizer_mode, args.chat_template, args.chat_template_content_format
+        tokenizer_files(args, files), args.tokenizer_mode, args.chat_template, args.chat_template_content_format
     )
     return_free_memory()
     return loaded

@@ -32,7 +32,7 @@ def open_model(args: EngineArgs) -> tuple[ModelFiles, Options]:
     return files, options
 
 
-def text_files(args: EngineArgs, files: ModelFiles) -> ModelFiles:
+def tokenizer_files(args: EngineArgs, files: ModelFiles) -> ModelFiles:
     """Where the tokenizer comes from."""
     if args.tokenizer == args.model and args.tokenizer_revision is None:
         return files
@@ -48,12 +48,12 @@ def preflight(files: ModelFiles, options: Options) -> Preflight:
     stored, hardware = load_spec(files, options), _hardware(options)
     spec = as_run_on(stored, hardware.gpus, options)
     plan = make_plan(spec, hardware, options)
-    for note in departures(stored.dtype, plan, options):
+    for note in deviations(stored.dtype, plan, options):
         logger.warning("%s", note)
     return Preflight(spec, plan, hardware.gpus)
 
 
-def departures(dtype: FloatType, plan: Plan, options: Options) -> Iterator[str]:
+def deviations(dtype: FloatType, plan: Plan, options: Options) -> Iterator[str]:
     """Where the server runs otherwise than the model's config, with its `dtype`, or the flags ask."""
     if plan.model.dtype != dtype:
         yield why_converted(dtype, plan.model.dtype)
@@ -72,7 +72,7 @@ def plan_here(spec: ModelSpec, options: Options, gpus: tuple[Gpu, ...] | None = 
 def _hardware(options: Options, gpus: tuple[Gpu, ...] | None = None) -> Hardware:
     if options.on_ray:
         require_extra("ray", "--distributed-executor-backend ray")
-        from tonnage.parallel.cluster import cluster_hardware  # imports Ray
+        from tonnage.parallel.ray_cluster import cluster_hardware  # imports Ray
 
         return cluster_hardware(options)
     return detect_hardware(options, gpus=gpus)

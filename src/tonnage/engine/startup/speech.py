@@ -18,7 +18,7 @@ from tonnage.core.process import return_free_memory
 from tonnage.core.sequences import Core
 from tonnage.engine.inputs.served_model import ModelConfig, ServedModel
 from tonnage.engine.startup.gpu_context import with_measured_context
-from tonnage.engine.startup.preflight import require_fit, text_files
+from tonnage.engine.startup.preflight import require_fit, tokenizer_files
 from tonnage.kernels.choose import require_backend
 from tonnage.models.common.config import Config
 from tonnage.models.config_files import load_config
@@ -44,7 +44,7 @@ def prepare_speech_model(args: EngineArgs, files: ModelFiles, spec: WhisperSpec,
         hardware = detect_hardware(options, gpus=with_measured_context(hardware.gpus, here=True))
     plan = plan_speech(spec, hardware, options)
     require_fit(plan, files)
-    tokenizer = HfTokenizer.load(text_files(args, files))
+    tokenizer = HfTokenizer.load(tokenizer_files(args, files))
     return_free_memory()
     require_usual_features(files, spec)
     vocabulary = Vocabulary(tokenizer, _generation_settings(args, files, options), spec.vocab_size)

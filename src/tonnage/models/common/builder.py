@@ -11,7 +11,7 @@ from tonnage.models.common.config import Config
 from tonnage.models.common.rope_config import read_context, read_rope, with_rope_defaults
 from tonnage.spec.model import Activation, Attention, Body, Branch, DenseMlp, Layer, ModelSpec, Moe, Routing
 from tonnage.spec.rope import Rope
-from tonnage.spec.weights import Matrix, Norm, Part, split_module
+from tonnage.spec.weights import Matrix, ModuleSlice, Norm, split_module
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
 _UNIMPLEMENTED = (
@@ -25,7 +25,7 @@ _UNIMPLEMENTED = (
 
 
 @dataclass(frozen=True)
-class Layout:
+class CheckpointLayout:
     """How a checkpoint names and arranges its modules; the defaults are Llama's.
 
     Where `qkv` or `gate_up` has one name, that module holds the projections one after another.
@@ -56,7 +56,7 @@ class SpecBuilder:
     config: Config
     architecture: str
     dtype: FloatType
-    layout: Layout
+    layout: CheckpointLayout
 
     def with_defaults(self, **defaults: Any) -> Self:
         """With the defaults of the family's config class, which real configs often leave out."""
@@ -73,19 +73,19 @@ class SpecBuilder:
 
     @cached_property
     def hidden(self) -> int:
-        return self.config.count("hidden_size")
+        return self.config.get_int("hidden_size")
 
     @cached_property
     def indices(self) -> range:
-        return range(self.config.count("num_hidden_layers", most=4096))
+        return range(self.config.get_int("num_hidden_layers", maximum=4096))
 
     @cached_property
     def heads(self) -> int:
-        return self.config.count("num_attention_heads", most=4096)
+        return self.config.get_int("num_attention_heads", maximum=4096)
 
     @cached_property
     def head_dim(self) -> int:
-        return self.config.count("head_dim", self.hidden // self.heads, most=4096)
+        return self.config.get_int("head_dim", self.hidden // self.heads, maximum=4096)
 
     @cached_property
     def rope(self) -> Rope:
@@ -93,34 +93,34 @@ class SpecBuilder:
 
     @cached_property
     def activation(self) -> Activation:
-        chosen: Activation = self.config.choice("hidden_act", _ACTIVATIONS, "silu")
+        chosen: Activation = self.config.get_choice("hidden_act", _ACTIVATIONS, "silu")
         return chosen
 
     @cached_property
     def _layer_types(self) -> Config:
-        return self.config.entries("layer_types", len(self.indices))
+        return self.config.get_list("layer_types", len(self.indices))
 
     def layer_is(self, index: int, kind: str, usually: bool) -> bool:
         """Whether it has this `kind` of attention rather than full attention. `layer_types`, if present, decides."""
         if not self.config.has("layer_types"):
             return usually
-        return bool(self._layer_types.choice(f"layer_types[{index}]", {"full_attention": False, kind: True}))
+        return bool(self._layer_types.get_choice(f"layer_types[{index}]", {"full_attention": False, kind: True}))
 
     def at(self, index: int, *path: str) -> str:
         return ".".join((self.layout.prefix + self.layout.layers, str(index), *path))
 
     def norm(self, module: str, size: int | None = None) -> Norm:
-        return Norm(module, size or self.hidden, self.config.number("rms_norm_eps", 1e-6), self.layout.norm_offset)
+        return Norm(module, size or self.hidden, self.config.get_float("rms_norm_eps", 1e-6), self.layout.norm_offset)
 
-    def attention(self, index: int, *, slides: bool = False, out_bias: bool | None = None) -> Attention:
+    def attention(self, index: int, *, sliding: bool = False, out_bias: bool | None = None) -> Attention:
         config, at, heads, size = self.config, self.at(index, self.layout.mixer), self.heads, self.head_dim
-        kv_heads = config.count("num_key_value_heads", heads)
+        kv_heads = config.get_int("num_key_value_heads", heads)
         if heads % kv_heads:
             config.refuse("num_key_value_heads", f"should divide the {heads} attention heads")
         window = None
-        if self.layer_is(index, "sliding_attention", slides) and config.has("sliding_window"):
-            window = config.count("sliding_window")
-        bias = config.flag("attention_bias", False)
+        if self.layer_is(index, "sliding_attention", sliding) and config.has("sliding_window"):
+            window = config.get_int("sliding_window")
+        bias = config.get_bool("attention_bias", False)
         qkv = Matrix(_parts(at, self.layout.qkv, heads * size, kv_heads * size, kv_heads * size), self.hidden, bias)
         out = linear(f"{at}.{self.layout.out}", self.hidden, heads * size, bias if out_bias is None else out_bias)
         return Attention(qkv, out, heads, kv_heads, size, size**-0.5, self.rope, window)
@@ -131,18 +131,18 @@ class SpecBuilder:
 
     def mlp(self, index: int, *path: str, inner: int | None = None, count: int = 1) -> DenseMlp:
         """`path` leads from the layer's MLP to one within it."""
-        at, inner = self.at(index, self.layout.mlp, *path), inner or self.config.count("intermediate_size")
-        bias = count == 1 and self.config.flag("mlp_bias", False)
+        at, inner = self.at(index, self.layout.mlp, *path), inner or self.config.get_int("intermediate_size")
+        bias = count == 1 and self.config.get_bool("mlp_bias", False)
         gate_up = Matrix(_parts(at, self.layout.gate_up, inner, inner), self.hidden, bias, gated=True, count=count)
-        down = Matrix((Part(f"{at}.{self.layout.down}", self.hidden),), inner, bias, count=count)
+        down = Matrix((ModuleSlice(f"{at}.{self.layout.down}", self.hidden),), inner, bias, count=count)
         return DenseMlp(gate_up, down, self.activation)
 
     def moe(self, index: int, count_key: str, inner_key: str, **routing: Any) -> Moe:
-        count = self.config.count(count_key, least=2, most=65536)
+        count = self.config.get_int(count_key, minimum=2, maximum=65536)
         return Moe(
-            router=Matrix((Part(self.at(index, self.layout.mlp, "gate"), count),), self.hidden, kept_as="fp32"),
-            routing=Routing(self.config.count("num_experts_per_tok", most=count), **routing),
-            experts=self.mlp(index, "experts", "{}", inner=self.config.count(inner_key), count=count),
+            router=Matrix((ModuleSlice(self.at(index, self.layout.mlp, "gate"), count),), self.hidden, kept_as="fp32"),
+            routing=Routing(self.config.get_int("num_experts_per_tok", maximum=count), **routing),
+            experts=self.mlp(index, "experts", "{}", inner=self.config.get_int(inner_key), count=count),
         )
 
     def layer(self, index: int, mixer: Body | None, mlp: Body | None) -> Layer:
@@ -157,7 +157,7 @@ class SpecBuilder:
         config, layout = self.config, self.layout
         config.require_unset(*_UNIMPLEMENTED)
         config.require_on("is_causal")
-        vocab, tied = config.count("vocab_size"), config.flag("tie_word_embeddings", False)
+        vocab, tied = config.get_int("vocab_size"), config.get_bool("tie_word_embeddings", False)
         embedding = linear(layout.prefix + layout.embedding, vocab, self.hidden)
         head = layout.prefix + layout.head
         return ModelSpec(
@@ -175,10 +175,10 @@ class SpecBuilder:
 
 
 def linear(module: str, rows: int, columns: int, bias: bool = False) -> Matrix:
-    return Matrix((Part(module, rows),), columns, bias)
+    return Matrix((ModuleSlice(module, rows),), columns, bias)
 
 
-def _parts(at: str, names: tuple[str, ...], *rows: int) -> tuple[Part, ...]:
+def _parts(at: str, names: tuple[str, ...], *rows: int) -> tuple[ModuleSlice, ...]:
     if len(names) == 1:
         return split_module(f"{at}.{names[0]}", *rows)
-    return tuple(Part(f"{at}.{name}", count) for name, count in zip(names, rows, strict=True))
+    return tuple(ModuleSlice(f"{at}.{name}", count) for name, count in zip(names, rows, strict=True))

@@ -21,13 +21,13 @@ class Config:
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
 
-    def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = 2**31 - 1) -> int:
-        value = self.number(key, default, positive=False)
-        if value != int(value) or not least <= value <= most:
-            self.refuse(key, f"should be a whole number from {least} to {most:,}")
+    def get_int(self, key: str, default: int | None = None, *, minimum: int = 1, maximum: int = 2**31 - 1) -> int:
+        value = self.get_float(key, default, positive=False)
+        if value != int(value) or not minimum <= value <= maximum:
+            self.refuse(key, f"should be a whole number from {minimum} to {maximum:,}")
         return int(value)
 
-    def number(self, key: str, default: float | None = None, *, positive: bool = True) -> float:
+    def get_float(self, key: str, default: float | None = None, *, positive: bool = True) -> float:
         value = self._get(key, default)
         try:
             number = math.nan if isinstance(value, bool) else float(value)  # people quote numbers, as in "1e6"
@@ -39,34 +39,34 @@ class Config:
             self.refuse(key, "is out of range for 32-bit arithmetic")
         return number
 
-    def flag(self, key: str, default: bool) -> bool:
+    def get_bool(self, key: str, default: bool) -> bool:
         value = self._get(key, default)
         if value not in (True, False):
             self.refuse(key, "should be true or false")
         return bool(value)
 
-    def choice(self, key: str, known: Mapping[str, Any], default: str | None = None) -> Any:
+    def get_choice(self, key: str, known: Mapping[str, Any], default: str | None = None) -> Any:
         """What `known` maps the value to."""
         value = self._get(key, default)
         if not isinstance(value, str) or value not in known:
             self.refuse(key, f"Tonnage supports {', '.join(known)}")
         return known[value]
 
-    def section(self, key: str) -> "Config":
+    def get_section(self, key: str) -> "Config":
         """A nested object; an empty one if it is absent."""
         value = self._get(key, {})
         if not isinstance(value, Mapping):
             self.refuse(key, "should be an object")
         return replace(self, values=value, origin=f"{self.origin}, {key}")
 
-    def entries(self, key: str, length: int | None = None) -> "Config":
+    def get_list(self, key: str, length: int | None = None) -> "Config":
         """A list, as an object whose keys are `key[0]`, `key[1]` and so on. An absent list is empty."""
         value = self._get(key, None if length else [])
         if not isinstance(value, list | tuple) or length not in (None, len(value)):
             self.refuse(key, "should be a list" + (f" of {length} entries" if length else ""))
         return replace(self, values={f"{key}[{index}]": entry for index, entry in enumerate(value)})
 
-    def spelling(self, *keys: str) -> str:
+    def first_key(self, *keys: str) -> str:
         """The first of a setting's names that is present; the last if none is."""
         return next((key for key in keys if self.has(key)), keys[-1])
 
@@ -97,7 +97,7 @@ class Config:
 
     def require_on(self, *keys: str) -> None:
         for key in keys:
-            if not self.flag(key, True):
+            if not self.get_bool(key, True):
                 self.refuse(key, "Tonnage implements only models that have it on")
 
     def refuse(self, key: str, reason: str) -> NoReturn:

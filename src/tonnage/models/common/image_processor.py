@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from tonnage.core.errors import InputError
 from tonnage.core.files.model_files import ModelFiles
@@ -13,7 +13,7 @@ from tonnage.spec.model import ModelSpec
 
 
 @dataclass(frozen=True)
-class Processor:
+class ImageProcessorConfig:
     """How images are prepared: as the model's files say, if it has them, and then as the user does."""
 
     stated: Config
@@ -21,11 +21,11 @@ class Processor:
     max_pixels: int
 
     @classmethod
-    def load(cls, files: ModelFiles, asked: Mapping[str, Any], max_pixels: int) -> "Processor":
+    def load(cls, files: ModelFiles, asked: Mapping[str, Any], max_pixels: int) -> Self:
         """As in transformers, the newer file wins: saving a model again leaves the older one behind."""
         whole = Config(files.json("processor_config.json") or {}, f"processor_config.json of {files.name}")
         if whole.has("image_processor"):
-            return cls(whole.section("image_processor"), asked, max_pixels)
+            return cls(whole.get_section("image_processor"), asked, max_pixels)
         older = Config(files.json("preprocessor_config.json") or {}, f"preprocessor_config.json of {files.name}")
         return cls(older, asked, max_pixels)
 
@@ -37,7 +37,7 @@ class Processor:
             )
         self.stated.require_on("do_resize", "do_rescale", "do_normalize")
         self.stated.require_unset("do_center_crop")
-        if not math.isclose(self.stated.number("rescale_factor", 1 / 255), 1 / 255, rel_tol=1e-3):
+        if not math.isclose(self.stated.get_float("rescale_factor", 1 / 255), 1 / 255, rel_tol=1e-3):
             self.stated.refuse("rescale_factor", "Tonnage implements only 1/255")
         origin = f"--mm-processor-kwargs or {self.stated.origin}" if self.asked else self.stated.origin
         return Config({**self.stated.values, **self.asked}, origin)
@@ -48,7 +48,7 @@ class Processor:
         """The fields that every tower has, but for its shape. `token`, `mean` and `std` are the family's usual ones."""
         config = config.with_defaults(**{token_key: token})
         return {
-            "token": config.count(token_key, least=0),
+            "token": config.get_int(token_key, minimum=0),
             "hidden": text.hidden_size,
             "mean": self._colour("image_mean", mean, positive=False),
             "std": self._colour("image_std", std, positive=True),
@@ -56,5 +56,5 @@ class Processor:
         }
 
     def _colour(self, key: str, usual: Colour, positive: bool) -> Colour:
-        channels = self.stated.with_defaults(**{key: usual}).entries(key, 3)
-        return tuple(channels.number(name, positive=positive) for name in channels.values)
+        channels = self.stated.with_defaults(**{key: usual}).get_list(key, 3)
+        return tuple(channels.get_float(name, positive=positive) for name in channels.values)

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from tonnage.models.common.builder import Layout
+from tonnage.models.common.builder import CheckpointLayout
 from tonnage.models.common.config import Config
 
-LAYOUT = Layout(
+LAYOUT = CheckpointLayout(
     stem="consolidated",
     embedding="tok_embeddings",
     layers="layers",
@@ -46,37 +46,37 @@ def translate_params(params: Config, beside: Config) -> Config:
     """Into the keys of config.json. `beside` is that file, which is empty if the model has none."""
     params.require_unset(*_UNIMPLEMENTED)
     params.require_on("causal")
-    params.choice("model_type", {"transformer": None}, "transformer")
-    beside = beside.section("text_config") if beside.has("text_config") else beside
+    params.get_choice("model_type", {"transformer": None}, "transformer")
+    beside = beside.get_section("text_config") if beside.has("text_config") else beside
     text = params.with_defaults(
-        **{theirs: params.count(ours) for theirs, ours in _SIZES.items()},
-        rms_norm_eps=params.number("norm_eps"),
+        **{theirs: params.get_int(ours) for theirs, ours in _SIZES.items()},
+        rms_norm_eps=params.get_float("norm_eps"),
         hidden_act=params.values.get("activation"),
-        tie_word_embeddings=params.flag("tied_embeddings", False),
+        tie_word_embeddings=params.get_bool("tied_embeddings", False),
         rope_parameters={"rope_theta": 1e4 if params.has("sliding_window") else 1e6},  # only the first model slid
     ).overriding(model_type=None, **_windows(params))
     if not text.has("max_position_embeddings"):
-        context = params.count("max_seq_len", beside.count("max_position_embeddings", _USUAL_CONTEXT))
+        context = params.get_int("max_seq_len", beside.get_int("max_position_embeddings", _USUAL_CONTEXT))
         text = text.overriding(max_position_embeddings=context)
     if params.has("moe"):
-        moe = params.section("moe")
+        moe = params.get_section("moe")
         moe.require_unset("num_shared_experts", "expert_hidden_dim", "first_k_dense_replace")
         counts = {
-            "num_local_experts": moe.count("num_experts"),
-            "num_experts_per_tok": moe.count("num_experts_per_tok"),
+            "num_local_experts": moe.get_int("num_experts"),
+            "num_experts_per_tok": moe.get_int("num_experts_per_tok"),
         }
         return text.overriding(architectures=["MixtralForCausalLM"], **counts)
     if not params.has("vision_encoder"):
         return text.overriding(architectures=["MistralForCausalLM"])
-    vision = params.section("vision_encoder")
+    vision = params.get_section("vision_encoder")
     merges = vision.values.get("mm_projector_id") == "patch_merge"
     return params.overriding(
         architectures=["Mistral3ForConditionalGeneration"],
         text_config=text.values,
         vision_config=vision.with_defaults(hidden_act="silu", add_pre_mm_projector_layer_norm=False).values,
-        image_token_index=vision.count("image_token_id", 10, least=0),
-        spatial_merge_size=vision.count("spatial_merge_size", 1) if merges else 0,
-        multimodal_projector_bias=vision.flag("adapter_bias", True),
+        image_token_index=vision.get_int("image_token_id", 10, minimum=0),
+        spatial_merge_size=vision.get_int("spatial_merge_size", 1) if merges else 0,
+        multimodal_projector_bias=vision.get_bool("adapter_bias", True),
     )
 
 
@@ -84,10 +84,10 @@ def _windows(params: Config) -> dict[str, Any]:
     """A list is a pattern that repeats down the layers, with null for full attention."""
     if not isinstance(params.values.get("sliding_window"), list):
         return {"sliding_window": params.values.get("sliding_window")}
-    entries = params.entries("sliding_window")
-    pattern = [entries.count(key) if entries.has(key) else None for key in entries.values]
+    entries = params.get_list("sliding_window")
+    pattern = [entries.get_int(key) if entries.has(key) else None for key in entries.values]
     if len(sizes := set(pattern) - {None}) != 1:
         params.refuse("sliding_window", "should hold windows of one size, and nulls")
-    layers = range(params.count("n_layers", most=4096))
+    layers = range(params.get_int("n_layers", maximum=4096))
     kinds = ["sliding_attention" if pattern[i % len(pattern)] else "full_attention" for i in layers]
     return {"sliding_window": sizes.pop(), "layer_types": kinds}

@@ -23,12 +23,12 @@ def rope_settings(config: Config) -> Config:
 
     Where both are present, the older spelling is the user's edit or override, and wins.
     """
-    settings = {"rope_theta": 10000.0, **config.section("rope_parameters").values}
+    settings = {"rope_theta": 10000.0, **config.get_section("rope_parameters").values}
     if config.has("rope_scaling"):
         kept: dict[str, object] = {
             key: settings[key] for key in ("rope_theta", "partial_rotary_factor") if key in settings
         }
-        settings = {**kept, **config.section("rope_scaling").values}
+        settings = {**kept, **config.get_section("rope_scaling").values}
     for key in ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings", "max_position_embeddings"):
         if config.has(key):
             settings[key] = config.values[key]
@@ -44,30 +44,30 @@ def rope_settings(config: Config) -> Config:
 
 def with_rope_defaults(config: Config, **defaults: float) -> Config:
     """With a family's own defaults, which either spelling of a setting overrules."""
-    return config.overriding(rope_parameters=config.section("rope_parameters").with_defaults(**defaults).values)
+    return config.overriding(rope_parameters=config.get_section("rope_parameters").with_defaults(**defaults).values)
 
 
 def read_rope(config: Config, head_dim: int, interleaved: bool = False) -> Rope:
     settings = rope_settings(config)
     settings.require_unset(*_UNIMPLEMENTED)
-    size = int(head_dim * settings.number("partial_rotary_factor", 1.0))
+    size = int(head_dim * settings.get_float("partial_rotary_factor", 1.0))
     if size % 2 or not 0 < size <= head_dim:
         settings.refuse("partial_rotary_factor", f"RoPE cannot turn {size} of a head's {head_dim} values in pairs")
-    theta = settings.number("rope_theta")
+    theta = settings.get_float("rope_theta")
     if theta <= 1:
         settings.refuse("rope_theta", "should be above 1")
-    scale: Callable[[Config, list[float]], Rope] = settings.choice("rope_type", _SCALINGS)
+    scale: Callable[[Config, list[float]], Rope] = settings.get_choice("rope_type", _SCALINGS)
     return replace(scale(settings, [theta ** (-i / size) for i in range(0, size, 2)]), interleaved=interleaved)
 
 
 def read_context(config: Config) -> int:
     """The longest sequence that the model is meant for. As in vLLM, linear and yarn scaling stretch it."""
-    stated = config.count("max_position_embeddings")
+    stated = config.get_int("max_position_embeddings")
     settings = rope_settings(config)
     if settings.values["rope_type"] == "linear":
-        return int(stated * settings.number("factor"))
+        return int(stated * settings.get_float("factor"))
     if settings.values["rope_type"] == "yarn":
-        return max(stated, int(settings.count("original_max_position_embeddings") * settings.number("factor")))
+        return max(stated, int(settings.get_int("original_max_position_embeddings") * settings.get_float("factor")))
     return stated
 
 
@@ -76,7 +76,7 @@ def _unscaled(settings: Config, frequencies: list[float]) -> Rope:
 
 
 def _linear(settings: Config, frequencies: list[float]) -> Rope:
-    return Rope(tuple(frequency / settings.number("factor") for frequency in frequencies))
+    return Rope(tuple(frequency / settings.get_float("factor") for frequency in frequencies))
 
 
 def _blend(frequency: float, factor: float, kept: float) -> float:
@@ -87,33 +87,36 @@ def _blend(frequency: float, factor: float, kept: float) -> float:
 
 def _llama3(settings: Config, frequencies: list[float]) -> Rope:
     """Pairs that turn many times within the training length keep their speed; those that turn little are slowed."""
-    factor, low, high = (settings.number(key) for key in ("factor", "low_freq_factor", "high_freq_factor"))
-    turns = settings.count("original_max_position_embeddings") / math.tau
+    factor, low, high = (settings.get_float(key) for key in ("factor", "low_freq_factor", "high_freq_factor"))
+    turns = settings.get_int("original_max_position_embeddings") / math.tau
     return Rope(tuple(_blend(f, factor, (f * turns - low) / max(high - low, 1e-9)) for f in frequencies))
 
 
 def _yarn(settings: Config, frequencies: list[float]) -> Rope:
     """The same idea with a ramp over the pairs' indices, and a temperature for the longer context."""
-    factor, pairs = settings.number("factor"), len(frequencies)
-    trained = settings.count("original_max_position_embeddings")
+    factor, pairs = settings.get_float("factor"), len(frequencies)
+    trained = settings.get_int("original_max_position_embeddings")
     settings.require_on("apply_yarn_scaling")
-    if settings.number("extrapolation_factor", 1) != 1:
+    if settings.get_float("extrapolation_factor", 1) != 1:
         settings.refuse("extrapolation_factor", "Tonnage supports only 1")
 
     def pair_that_turns(times: float) -> float:
-        return pairs * math.log(trained / (times * math.tau)) / math.log(settings.number("rope_theta"))
+        return pairs * math.log(trained / (times * math.tau)) / math.log(settings.get_float("rope_theta"))
 
-    low, high = pair_that_turns(settings.number("beta_fast", 32)), pair_that_turns(settings.number("beta_slow", 1))
-    if settings.flag("truncate", True):
+    low, high = (
+        pair_that_turns(settings.get_float("beta_fast", 32)),
+        pair_that_turns(settings.get_float("beta_slow", 1)),
+    )
+    if settings.get_bool("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, 2 * pairs - 1)
     ramp = (high - low) or 0.001
 
-    mscale, all_dim = (settings.number(key, 0, positive=False) for key in ("mscale", "mscale_all_dim"))
+    mscale, all_dim = (settings.get_float(key, 0, positive=False) for key in ("mscale", "mscale_all_dim"))
     amplitude = yarn_gain(factor, mscale) / yarn_gain(factor, all_dim) if mscale and all_dim else yarn_gain(factor, 1)
     return Rope(
         tuple(_blend(frequency, factor, 1 - (i - low) / ramp) for i, frequency in enumerate(frequencies)),
-        settings.number("attention_factor", amplitude * settings.number("attn_factor", 1)),
+        settings.get_float("attention_factor", amplitude * settings.get_float("attn_factor", 1)),
     )
 
 
@@ -125,12 +128,12 @@ def _longrope(settings: Config, frequencies: list[float]) -> Rope:
     """Each pair has a divisor for sequences within the training length, and another for longer ones."""
 
     def slowed(key: str) -> tuple[float, ...]:
-        factors = settings.entries(key, len(frequencies))
-        return tuple(f / factors.number(entry) for f, entry in zip(frequencies, factors.values, strict=True))
+        factors = settings.get_list(key, len(frequencies))
+        return tuple(f / factors.get_float(entry) for f, entry in zip(frequencies, factors.values, strict=True))
 
-    trained = settings.count("original_max_position_embeddings", least=2)
-    stretch = settings.number("factor", settings.count("max_position_embeddings") / trained)
-    amplitude = settings.number("attention_factor", math.sqrt(1 + math.log(max(stretch, 1), trained)))
+    trained = settings.get_int("original_max_position_embeddings", minimum=2)
+    stretch = settings.get_float("factor", settings.get_int("max_position_embeddings") / trained)
+    amplitude = settings.get_float("attention_factor", math.sqrt(1 + math.log(max(stretch, 1), trained)))
     return Rope(slowed("short_factor"), amplitude, long_frequencies=slowed("long_factor"), short_tokens=trained)
 
 

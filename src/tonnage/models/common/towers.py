@@ -21,10 +21,10 @@ _TOWERS = {
 
 
 def text_model(b: SpecBuilder, *model_types: str) -> SpecBuilder:
-    text = b.config.section("text_config")
-    text.choice("model_type", dict.fromkeys(model_types), model_types[0])
+    text = b.config.get_section("text_config")
+    text.get_choice("model_type", dict.fromkeys(model_types), model_types[0])
     # The wrapper says true by default, even around an untied model, so only its false counts.
-    if not b.config.flag("tie_word_embeddings", True):
+    if not b.config.get_bool("tie_word_embeddings", True):
         text = text.overriding(tie_word_embeddings=False)
     return replace(b, config=text).with_names(prefix="language_model." if b.layout.stem == "model" else "")
 

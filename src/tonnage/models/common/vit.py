@@ -10,14 +10,14 @@ ACTIVATIONS = {name: name for name in ("gelu", "gelu_new", "gelu_pytorch_tanh", 
 
 def read_vit(vision: Config, usual: Vit) -> Vit:
     vit = Vit(
-        width=vision.count("hidden_size", usual.width),
-        inner=vision.count("intermediate_size", usual.inner),
-        layers=vision.count("num_hidden_layers", usual.layers, most=4096),
-        heads=vision.count("num_attention_heads", usual.heads),
-        patch=vision.count("patch_size", usual.patch),
-        side=vision.count("image_size", usual.side),
-        activation=vision.choice("hidden_act", ACTIVATIONS, usual.activation),
-        eps=vision.number("layer_norm_eps", usual.eps),
+        width=vision.get_int("hidden_size", usual.width),
+        inner=vision.get_int("intermediate_size", usual.inner),
+        layers=vision.get_int("num_hidden_layers", usual.layers, maximum=4096),
+        heads=vision.get_int("num_attention_heads", usual.heads),
+        patch=vision.get_int("patch_size", usual.patch),
+        side=vision.get_int("image_size", usual.side),
+        activation=vision.get_choice("hidden_act", ACTIVATIONS, usual.activation),
+        eps=vision.get_float("layer_norm_eps", usual.eps),
     )
     if vit.width % vit.heads:
         vision.refuse("num_attention_heads", f"should divide the hidden_size of {vit.width}")
@@ -27,7 +27,7 @@ def read_vit(vision: Config, usual: Vit) -> Vit:
 
 
 def read_merge(config: Config, key: str, vit: Vit) -> int:
-    merge = config.count(key, 2)
+    merge = config.get_int(key, 2)
     if (across := vit.side // vit.patch) % merge:
         config.refuse(key, f"should divide the {across} patches of a tile's side")
     return merge
@@ -35,18 +35,18 @@ def read_merge(config: Config, key: str, vit: Vit) -> int:
 
 def up_to_output(vit: Vit, config: Config, key: str, usual: int) -> Vit:
     """`key` is an index into the hidden states, of which the first is the patches' embedding."""
-    index = config.count(key, usual, least=-vit.layers, most=vit.layers)
+    index = config.get_int(key, usual, minimum=-vit.layers, maximum=vit.layers)
     return replace(vit, layers=index % (vit.layers + 1))
 
 
 def siglip_parameters(vision: Config) -> int:
-    width, inner = vision.count("hidden_size", 768), vision.count("intermediate_size", 3072)
-    patch = vision.count("patch_size", 16)
-    positions = (vision.count("image_size", 224) // patch) ** 2
-    embeddings = width * (vision.count("num_channels", 3) * patch**2 + 1 + positions)
+    width, inner = vision.get_int("hidden_size", 768), vision.get_int("intermediate_size", 3072)
+    patch = vision.get_int("patch_size", 16)
+    positions = (vision.get_int("image_size", 224) // patch) ** 2
+    embeddings = width * (vision.get_int("num_channels", 3) * patch**2 + 1 + positions)
     layer = _vit_layer(width, inner)
-    pooling = layer - width if vision.flag("vision_use_head", True) else 0  # a layer with one norm, and a probe
-    return embeddings + vision.count("num_hidden_layers", 12) * layer + 2 * width + pooling
+    pooling = layer - width if vision.get_bool("vision_use_head", True) else 0  # a layer with one norm, and a probe
+    return embeddings + vision.get_int("num_hidden_layers", 12) * layer + 2 * width + pooling
 
 
 def clip_parameters(vit: Vit) -> int:
@@ -55,9 +55,9 @@ def clip_parameters(vit: Vit) -> int:
 
 
 def pixtral_parameters(vision: Config) -> int:
-    width, inner = vision.count("hidden_size", 1024), vision.count("intermediate_size", 4096)
-    embeddings = width * (vision.count("num_channels", 3) * vision.count("patch_size", 14) ** 2 + 1)
-    return embeddings + vision.count("num_hidden_layers", 24) * width * (4 * width + 3 * inner + 2)
+    width, inner = vision.get_int("hidden_size", 1024), vision.get_int("intermediate_size", 4096)
+    embeddings = width * (vision.get_int("num_channels", 3) * vision.get_int("patch_size", 14) ** 2 + 1)
+    return embeddings + vision.get_int("num_hidden_layers", 24) * width * (4 * width + 3 * inner + 2)
 
 
 def _vit_layer(width: int, inner: int) -> int:

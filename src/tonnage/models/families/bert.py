@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tonnage.models.common.builder import SpecBuilder, linear
 from tonnage.spec.model import Attention, Branch, DenseMlp, Layer, ModelSpec
 from tonnage.spec.rope import Rope
-from tonnage.spec.weights import Matrix, Norm, Part
+from tonnage.spec.weights import Matrix, ModuleSlice, Norm
 
 _ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "silu": "silu"}
 # The heads for pretraining, and tables of indices that older versions of transformers saved.
@@ -40,18 +40,18 @@ def describe(b: SpecBuilder) -> ModelSpec:
 
 def describe_roberta(b: SpecBuilder) -> ModelSpec:
     """Its positions are counted on from the padding token's id."""
-    first_position = b.config.count("pad_token_id", 1, least=0) + 1
+    first_position = b.config.get_int("pad_token_id", 1, minimum=0) + 1
     return _with_text_embedding(b, _encoder(b, _Names(), "roberta.", first_position))
 
 
 def describe_distilled(b: SpecBuilder) -> ModelSpec:
     config = b.config
-    config.choice("activation", _ACTIVATIONS, "gelu")
+    config.get_choice("activation", _ACTIVATIONS, "gelu")
     b = b.overriding(
-        hidden_size=config.count("dim"),
-        intermediate_size=config.count("hidden_dim"),
-        num_hidden_layers=config.count("n_layers", most=4096),
-        num_attention_heads=config.count("n_heads", most=4096),
+        hidden_size=config.get_int("dim"),
+        intermediate_size=config.get_int("hidden_dim"),
+        num_hidden_layers=config.get_int("n_layers", maximum=4096),
+        num_attention_heads=config.get_int("n_heads", maximum=4096),
         hidden_act=config.values.get("activation"),
     )
     return _encoder(b, _DISTILLED, "distilbert.")
@@ -61,19 +61,19 @@ def _encoder(b: SpecBuilder, names: _Names, prefix: str, first_position: int = 0
     """A norm that follows one branch is described as the norm that leads into the next."""
     config, hidden, heads = b.config, b.hidden, b.heads
     config.require_unset("is_decoder", "add_cross_attention")
-    config.choice("position_embedding_type", {"absolute": None}, "absolute")
+    config.get_choice("position_embedding_type", {"absolute": None}, "absolute")
     if hidden % heads:
         config.refuse("num_attention_heads", f"should divide the hidden size of {hidden}")
-    inner, size = config.count("intermediate_size"), hidden // heads
-    activation = config.choice("hidden_act", _ACTIVATIONS, "gelu")
-    positions = config.count("max_position_embeddings", 512, least=first_position + 1)
+    inner, size = config.get_int("intermediate_size"), hidden // heads
+    activation = config.get_choice("hidden_act", _ACTIVATIONS, "gelu")
+    positions = config.get_int("max_position_embeddings", 512, minimum=first_position + 1)
 
     def norm(module: str) -> Norm:
-        return Norm(module, hidden, config.number("layer_norm_eps", 1e-12), centered=True)
+        return Norm(module, hidden, config.get_float("layer_norm_eps", 1e-12), centered=True)
 
     layers, last_norm = [], norm("embeddings.LayerNorm")
     for at in (f"{names.layers}.{index}." for index in b.indices):
-        qkv = Matrix(tuple(Part(at + name, hidden) for name in names.qkv), hidden, bias=True)
+        qkv = Matrix(tuple(ModuleSlice(at + name, hidden) for name in names.qkv), hidden, bias=True)
         out = linear(at + names.out, hidden, hidden, bias=True)
         attention = Attention(qkv, out, heads, heads, size, size**-0.5, Rope(()), causal=False)
         up, down = linear(at + names.up, inner, hidden, bias=True), linear(at + names.down, hidden, inner, bias=True)
@@ -82,8 +82,8 @@ def _encoder(b: SpecBuilder, names: _Names, prefix: str, first_position: int = 0
         layers.append(Layer((mixing, mlp)))
         last_norm = norm(at + names.mlp_norm)
 
-    embedding = linear("embeddings.word_embeddings", config.count("vocab_size"), hidden)
-    by_position = Part("embeddings.position_embeddings", positions - first_position, first_position, positions)
+    embedding = linear("embeddings.word_embeddings", config.get_int("vocab_size"), hidden)
+    by_position = ModuleSlice("embeddings.position_embeddings", positions - first_position, first_position, positions)
     return ModelSpec(
         b.architecture,
         b.dtype,
@@ -99,5 +99,5 @@ def _encoder(b: SpecBuilder, names: _Names, prefix: str, first_position: int = 0
 
 
 def _with_text_embedding(b: SpecBuilder, spec: ModelSpec) -> ModelSpec:
-    table = linear("embeddings.token_type_embeddings", b.config.count("type_vocab_size", 2), b.hidden)
+    table = linear("embeddings.token_type_embeddings", b.config.get_int("type_vocab_size", 2), b.hidden)
     return replace(spec, text_embedding=table)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from tonnage.models.common.builder import SpecBuilder, linear
 from tonnage.models.common.rope_config import rope_settings, yarn_gain
 from tonnage.spec.model import DenseMlp, LatentAttention, ModelSpec, Moe
-from tonnage.spec.weights import Matrix, Norm, Part, Vector
+from tonnage.spec.weights import Matrix, ModuleSlice, Norm, Vector
 
 _SIZES = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 _V2 = {"n_routed_experts": 64, "n_shared_experts": 2, "scoring_func": "softmax", "topk_method": "greedy"}
@@ -26,7 +26,7 @@ _INNER_EPS = 1e-6  # the norms inside attention ignore rms_norm_eps
 
 
 def describe_v2(b: SpecBuilder) -> ModelSpec:
-    if b.config.flag("norm_topk_prob", False):  # V2 scales only weights that it does not normalize
+    if b.config.get_bool("norm_topk_prob", False):  # V2 scales only weights that it does not normalize
         b = b.overriding(routed_scaling_factor=1)
     return _describe(b.with_defaults(**_V2))
 
@@ -37,35 +37,41 @@ def describe_v3(b: SpecBuilder) -> ModelSpec:
 
 def _describe(b: SpecBuilder) -> ModelSpec:
     config = b.config.with_defaults(**_SIZES)
-    b = b.with_defaults(**_SIZES).overriding(head_dim=config.count("qk_rope_head_dim", most=4096))
-    b = b.with_names(interleaved_rope=config.flag("rope_interleave", True))
-    drafts = config.count(config.spelling("num_nextn_predict_layers", "num_mtp_layers"), 1, least=0, most=4096)
+    b = b.with_defaults(**_SIZES).overriding(head_dim=config.get_int("qk_rope_head_dim", maximum=4096))
+    b = b.with_names(interleaved_rope=config.get_bool("rope_interleave", True))
+    mtp_layers = config.get_int(
+        config.first_key("num_nextn_predict_layers", "num_mtp_layers"), 1, minimum=0, maximum=4096
+    )
     layers = (b.layer(i, latent_attention(b, i), _mlp(b, i)) for i in b.indices)
-    return b.model(layers, unused=(b.at(len(b.indices) + i, "") for i in range(drafts)))
+    return b.model(layers, unused=(b.at(len(b.indices) + i, "") for i in range(mtp_layers)))
 
 
 def latent_attention(b: SpecBuilder, index: int) -> LatentAttention:
-    config, at, heads, turning = b.config, b.at(index, "self_attn"), b.heads, b.head_dim
-    rank, still, value = (config.count(key, most=65536) for key in ("kv_lora_rank", "qk_nope_head_dim", "v_head_dim"))
-    bias = config.flag("attention_bias", False)
-    query_rank = config.count("q_lora_rank", 0, least=0)
+    config, at, heads, rope_dim = b.config, b.at(index, "self_attn"), b.heads, b.head_dim
+    rank, nope_dim, v_head_dim = (
+        config.get_int(key, maximum=65536) for key in ("kv_lora_rank", "qk_nope_head_dim", "v_head_dim")
+    )
+    bias = config.get_bool("attention_bias", False)
+    query_rank = config.get_int("q_lora_rank", 0, minimum=0)
 
     def expansion(rows: int, start: int) -> Matrix:
-        part = Part(f"{at}.kv_b_proj", rows, start, of_rows=heads * (still + value), stride=still + value)
+        part = ModuleSlice(
+            f"{at}.kv_b_proj", rows, start, of_rows=heads * (nope_dim + v_head_dim), stride=nope_dim + v_head_dim
+        )
         return Matrix((part,), rank, count=heads, kept_as="floats")
 
     return LatentAttention(
         query_down=linear(f"{at}.q_a_proj", query_rank, b.hidden, bias) if query_rank else None,
         query_norm=Norm(f"{at}.q_a_layernorm", query_rank, _INNER_EPS) if query_rank else None,
         query=linear(
-            f"{at}.q_b_proj" if query_rank else f"{at}.q_proj", heads * (still + turning), query_rank or b.hidden
+            f"{at}.q_b_proj" if query_rank else f"{at}.q_proj", heads * (nope_dim + rope_dim), query_rank or b.hidden
         ),
-        latent=linear(f"{at}.kv_a_proj_with_mqa", rank + turning, b.hidden, bias),
+        latent=linear(f"{at}.kv_a_proj_with_mqa", rank + rope_dim, b.hidden, bias),
         latent_norm=Norm(f"{at}.kv_a_layernorm", rank, _INNER_EPS),
-        expand_keys=replace(expansion(still, 0), transposed=True),
-        expand_values=expansion(value, still),
-        out=linear(f"{at}.o_proj", b.hidden, heads * value, bias),
-        scale=(still + turning) ** -0.5 * _temperature(b) ** 2,
+        expand_keys=replace(expansion(nope_dim, 0), transposed=True),
+        expand_values=expansion(v_head_dim, nope_dim),
+        out=linear(f"{at}.o_proj", b.hidden, heads * v_head_dim, bias),
+        scale=(nope_dim + rope_dim) ** -0.5 * _temperature(b) ** 2,
         rope=b.rope,
     )
 
@@ -75,23 +81,23 @@ def _temperature(b: SpecBuilder) -> float:
     settings = rope_settings(b.config)
     if settings.values["rope_type"] == "default":
         return 1.0
-    return yarn_gain(settings.number("factor", 1), settings.number("mscale_all_dim", 0, positive=False))
+    return yarn_gain(settings.get_float("factor", 1), settings.get_float("mscale_all_dim", 0, positive=False))
 
 
 def _mlp(b: SpecBuilder, index: int) -> DenseMlp | Moe:
     config = b.config
-    dense = index < config.count("first_k_dense_replace", 0, least=0) or index % config.count("moe_layer_freq", 1)
+    dense = index < config.get_int("first_k_dense_replace", 0, minimum=0) or index % config.get_int("moe_layer_freq", 1)
     if dense or not config.has("n_routed_experts"):
         return b.mlp(index)
     moe = b.moe(
         index,
         "n_routed_experts",
         "moe_intermediate_size",
-        score=config.choice("scoring_func", {"softmax": "softmax", "sigmoid": "sigmoid"}),
-        normalize=config.flag("norm_topk_prob", False),
-        scale=config.number("routed_scaling_factor", 1),
+        score=config.get_choice("scoring_func", {"softmax": "softmax", "sigmoid": "sigmoid"}),
+        normalize=config.get_bool("norm_topk_prob", False),
+        scale=config.get_float("routed_scaling_factor", 1),
     )
-    if shared := config.count("n_shared_experts", 0, least=0):
+    if shared := config.get_int("n_shared_experts", 0, minimum=0):
         moe = replace(moe, shared=b.mlp(index, "shared_experts", inner=shared * moe.experts.down.columns))
     if config.values["topk_method"] == "noaux_tc":
         moe = replace(moe, choice_bias=Vector(b.at(index, "mlp.gate.e_score_correction_bias"), moe.router.rows))
@@ -100,13 +106,13 @@ def _mlp(b: SpecBuilder, index: int) -> DenseMlp | Moe:
 
 def _grouped(b: SpecBuilder, moe: Moe) -> Moe:
     config, experts = b.config, moe.router.rows
-    best = config.choice("topk_method", _GROUP_BEST)
+    best = config.get_choice("topk_method", _GROUP_BEST)
     if not best:
         return moe
-    groups = config.count("n_group", 1)
+    groups = config.get_int("n_group", 1)
     if experts % groups or experts // groups < best:
         config.refuse("n_group", f"should divide the {experts} experts into groups of {best} or more")
-    top_groups = config.count("topk_group", groups, most=groups)
+    top_groups = config.get_int("topk_group", groups, maximum=groups)
     if top_groups * (experts // groups) < moe.routing.top_k:
         config.refuse("topk_group", f"so few groups do not hold the {moe.routing.top_k} experts of a token")
     return replace(moe, routing=replace(moe.routing, groups=groups, top_groups=top_groups, group_best=best))

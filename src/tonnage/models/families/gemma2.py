@@ -22,18 +22,21 @@ _DEFAULTS = {
 def describe(b: SpecBuilder) -> ModelSpec:
     b = adapted(b).with_defaults(vocab_size=256000, max_position_embeddings=8192)
     b = b.with_defaults(attn_logit_softcapping=50, final_logit_softcapping=30)
-    return model(b, (b.attention(i, slides=i % 2 == 0) for i in b.indices))
+    return model(b, (b.attention(i, sliding=i % 2 == 0) for i in b.indices))
 
 
 def adapted(b: SpecBuilder) -> SpecBuilder:
     # This only refuses other activations: the two names are one function.
-    b.config.choice("hidden_activation", dict.fromkeys(("gelu_pytorch_tanh", "gelu_new")), "gelu_pytorch_tanh")
+    b.config.get_choice("hidden_activation", dict.fromkeys(("gelu_pytorch_tanh", "gelu_new")), "gelu_pytorch_tanh")
     b = b.with_defaults(**_DEFAULTS).overriding(hidden_act="gelu_pytorch_tanh")  # Gemma never reads its own hidden_act
     return b.with_names(mlp_norm="pre_feedforward_layernorm", norm_offset=1.0)
 
 
 def model(b: SpecBuilder, attentions: Iterable[Attention]) -> ModelSpec:
-    scale, score_cap = b.config.number("query_pre_attn_scalar", 256) ** -0.5, _cap(b.config, "attn_logit_softcapping")
+    scale, score_cap = (
+        b.config.get_float("query_pre_attn_scalar", 256) ** -0.5,
+        _cap(b.config, "attn_logit_softcapping"),
+    )
 
     def layer(index: int, attention: Attention) -> Layer:
         plain = b.layer(index, replace(attention, scale=scale, score_cap=score_cap), b.mlp(index))
@@ -44,4 +47,4 @@ def model(b: SpecBuilder, attentions: Iterable[Attention]) -> ModelSpec:
 
 
 def _cap(config: Config, key: str) -> float | None:
-    return config.number(key) if config.has(key) else None
+    return config.get_float(key) if config.has(key) else None

@@ -12,27 +12,27 @@ from tonnage.spec.model import Attention, ModelSpec
 
 def describe(b: SpecBuilder) -> ModelSpec:
     b = gemma2.adapted(b).with_defaults(vocab_size=262208, max_position_embeddings=131072)
-    config, by_kind = b.config, b.config.section("rope_parameters")
-    period = config.count(config.spelling("sliding_window_pattern", "_sliding_window_pattern"), 6)
+    config, by_kind = b.config, b.config.get_section("rope_parameters")
+    period = config.get_int(config.first_key("sliding_window_pattern", "_sliding_window_pattern"), 6)
     for key in by_kind.values.keys() - {"full_attention", "sliding_attention"}:
         by_kind.refuse(key, "Gemma 3 takes its settings under full_attention and sliding_attention")
     local = {
-        "rope_parameters": by_kind.section("sliding_attention").values,
-        "rope_theta": config.number("rope_local_base_freq") if config.has("rope_local_base_freq") else None,
+        "rope_parameters": by_kind.get_section("sliding_attention").values,
+        "rope_theta": config.get_float("rope_local_base_freq") if config.has("rope_local_base_freq") else None,
     }
     local_rope = read_rope(replace(config, values=local), b.head_dim)
-    b = b.overriding(rope_parameters=by_kind.section("full_attention").values).with_rope_defaults(rope_theta=1e6)
+    b = b.overriding(rope_parameters=by_kind.get_section("full_attention").values).with_rope_defaults(rope_theta=1e6)
 
     def attention(index: int) -> Attention:
-        slides = b.layer_is(index, "sliding_attention", (index + 1) % period > 0)
-        normed = b.with_head_norms(index, b.attention(index, slides=slides))
-        return replace(normed, rope=local_rope) if slides else normed
+        sliding = b.layer_is(index, "sliding_attention", (index + 1) % period > 0)
+        normed = b.with_head_norms(index, b.attention(index, sliding=sliding))
+        return replace(normed, rope=local_rope) if sliding else normed
 
     # The stated context already includes the stretch of its linear scaling.
-    return replace(gemma2.model(b, map(attention, b.indices)), max_context=config.count("max_position_embeddings"))
+    return replace(gemma2.model(b, map(attention, b.indices)), max_context=config.get_int("max_position_embeddings"))
 
 
 def describe_with_tower(b: SpecBuilder) -> ModelSpec:
-    text, vision = describe(towers.text_model(b, "gemma3_text")), b.config.section("vision_config")
-    projector = vision.count("hidden_size", 768) * (text.hidden_size + 1)
+    text, vision = describe(towers.text_model(b, "gemma3_text")), b.config.get_section("vision_config")
+    projector = vision.get_int("hidden_size", 768) * (text.hidden_size + 1)
     return towers.with_tower(text, siglip_parameters(vision) + projector)

@@ -23,29 +23,31 @@ def describe(b: SpecBuilder) -> ModelSpec:
     b = mixtral.adapted(b)
     config = b.config
     # Shared experts are refused. A config says that it has none with 0, or with [0].
-    if config.values.get("shared_intermediate_size") != [0] and config.count("shared_intermediate_size", 0, least=0):
+    if config.values.get("shared_intermediate_size") != [0] and config.get_int(
+        "shared_intermediate_size", 0, minimum=0
+    ):
         config.require_unset("shared_intermediate_size")
     if config.has("rotary_dim"):
         # RoPE rounds the share down, and the half keeps that from losing a value.
-        b = b.overriding(partial_rotary_factor=(config.count("rotary_dim", most=b.head_dim) + 0.5) / b.head_dim)
+        b = b.overriding(partial_rotary_factor=(config.get_int("rotary_dim", maximum=b.head_dim) + 0.5) / b.head_dim)
     if config.has("attn_type_list"):
-        types = config.entries("attn_type_list", len(b.indices))
-        is_linear = [types.count(key, least=0, most=1) == 0 for key in types.values]
+        types = config.get_list("attn_type_list", len(b.indices))
+        is_linear = [types.get_int(key, minimum=0, maximum=1) == 0 for key in types.values]
     else:
         is_linear = [b.layer_is(i, "linear_attention", i % 2 == 1) for i in b.indices]
     b = b.overriding(layer_types=None)
 
     def scaled(branch: Branch, names: tuple[str, str]) -> Branch:
         alpha, beta = (
-            config.number(config.spelling(f"layernorm_{names[0]}_{factor}", f"{names[1]}_{factor}_factor"), 1)
+            config.get_float(config.first_key(f"layernorm_{names[0]}_{factor}", f"{names[1]}_{factor}_factor"), 1)
             for factor in ("alpha", "beta")
         )
         return replace(
-            branch, normalized_residual=config.flag("postnorm", True), residual_scale=alpha, output_scale=beta
+            branch, normalized_residual=config.get_bool("postnorm", True), residual_scale=alpha, output_scale=beta
         )
 
     def layer(index: int) -> Layer:
-        mixer = _lightning(b, index) if is_linear[index] else b.attention(index, slides=True)
+        mixer = _lightning(b, index) if is_linear[index] else b.attention(index, sliding=True)
         first, second = b.layer(index, mixer, mixtral.experts(b, index)).branches
         return Layer((scaled(first, _LINEAR if is_linear[index] else _FULL), scaled(second, _MLP)))
 

@@ -6,4 +6,4 @@ from tonnage.spec.model import ModelSpec
 
 def describe(b: SpecBuilder) -> ModelSpec:
     b = b.with_defaults(sliding_window=4096, num_key_value_heads=8, max_position_embeddings=131072)
-    return b.model(b.layer(i, b.attention(i, slides=True), b.mlp(i)) for i in b.indices)
+    return b.model(b.layer(i, b.attention(i, sliding=True), b.mlp(i)) for i in b.indices)

@@ -6,7 +6,7 @@ from tonnage.spec.model import ModelSpec, Moe
 
 def describe(b: SpecBuilder) -> ModelSpec:
     b = adapted(b)
-    return b.model(b.layer(i, b.attention(i, slides=True), experts(b, i)) for i in b.indices)
+    return b.model(b.layer(i, b.attention(i, sliding=True), experts(b, i)) for i in b.indices)
 
 
 def adapted(b: SpecBuilder) -> SpecBuilder:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from tonnage.core.sizes import ceil_div
 from tonnage.models.common.builder import SpecBuilder
-from tonnage.models.common.image_processor import Processor
+from tonnage.models.common.image_processor import ImageProcessorConfig
 from tonnage.models.common.vit import clip_parameters, read_vit, up_to_output
 from tonnage.spec.image_tower import CLIP_MEAN, CLIP_STD, ImageTower, Size, Vit
 from tonnage.spec.model import ModelSpec
@@ -25,7 +25,7 @@ class Phi3Tower(ImageTower):
     crops: int
 
     @property
-    def most_tiles(self) -> int:
+    def max_tiles(self) -> int:
         return self.crops + 1
 
     @property
@@ -47,7 +47,7 @@ class Phi3Tower(ImageTower):
         """In tiles, to which the scaled image is padded."""
         return Size(*(ceil_div(pixels, self.vit.side) for pixels in self.scaled(size)))
 
-    def spelling(self, size: Size) -> Iterator[str | int]:
+    def prompt_replacement(self, size: Size) -> Iterator[str | int]:
         grid, across = self.grid(size), math.isqrt(self.tile_rows)
         yield grid.height * across * (grid.width * across + 1) + 1 + across * (across + 1)
 
@@ -55,12 +55,12 @@ class Phi3Tower(ImageTower):
 def describe(b: SpecBuilder) -> ModelSpec:
     b = b.with_defaults(rms_norm_eps=1e-5, max_position_embeddings=4096)
     b = b.with_names(qkv=("qkv_proj",), gate_up=("gate_up_proj",))
-    return b.model(b.layer(i, b.attention(i, slides=True), b.mlp(i)) for i in b.indices)
+    return b.model(b.layer(i, b.attention(i, sliding=True), b.mlp(i)) for i in b.indices)
 
 
 def describe_with_tower(b: SpecBuilder) -> ModelSpec:
     """Four patches make a token, which passes through two linear layers."""
-    text, vit = describe(b), read_vit(b.config.section("vision_config"), _CLIP_LARGE)
+    text, vit = describe(b), read_vit(b.config.get_section("vision_config"), _CLIP_LARGE)
     merged = 4 * vit.width
     projector = text.hidden_size * (merged + text.hidden_size + 2) + 2 * merged  # with two learned separators
     return replace(
@@ -70,16 +70,16 @@ def describe_with_tower(b: SpecBuilder) -> ModelSpec:
     )
 
 
-def describe_tower(b: SpecBuilder, text: ModelSpec, processor: Processor) -> ImageTower:
-    embedding, clip = b.config.section("embd_layer"), b.config.section("img_processor")
+def describe_tower(b: SpecBuilder, text: ModelSpec, processor: ImageProcessorConfig) -> ImageTower:
+    embedding, clip = b.config.get_section("embd_layer"), b.config.get_section("img_processor")
     embedding.require_on("use_hd_transform", "with_learnable_separator")
-    embedding.choice("hd_transform_order", {"sub_glb": None}, "sub_glb")
-    embedding.choice("projection_cls", {"mlp": None}, "mlp")
-    clip.choice("type_feature", {"patch": None}, "patch")
-    vit = read_vit(b.config.section("vision_config"), _CLIP_LARGE)
+    embedding.get_choice("hd_transform_order", {"sub_glb": None}, "sub_glb")
+    embedding.get_choice("projection_cls", {"mlp": None}, "mlp")
+    clip.get_choice("type_feature", {"patch": None}, "patch")
+    vit = read_vit(b.config.get_section("vision_config"), _CLIP_LARGE)
     return Phi3Tower(
         **processor.common(b.config, "image_token_id", 32044, text, CLIP_MEAN, CLIP_STD),
         vit=up_to_output(vit, clip, "layer_idx", -2),
         merge=2,
-        crops=processor.settings("num_crops").count("num_crops", 16, most=64),
+        crops=processor.settings("num_crops").get_int("num_crops", 16, maximum=64),
     )

@@ -8,5 +8,5 @@ from tonnage.spec.model import ModelSpec
 def describe(b: SpecBuilder) -> ModelSpec:
     b = qwen2.adapted(b).with_defaults(head_dim=128)
     return b.model(
-        b.layer(i, b.with_head_norms(i, b.attention(i, slides=qwen2.slides(b, i))), b.mlp(i)) for i in b.indices
+        b.layer(i, b.with_head_norms(i, b.attention(i, sliding=qwen2.sliding(b, i))), b.mlp(i)) for i in b.indices
     )

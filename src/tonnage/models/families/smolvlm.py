@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from tonnage.core.sizes import ceil_div
 from tonnage.models.common.builder import SpecBuilder
 from tonnage.models.common.config import Config
-from tonnage.models.common.image_processor import Processor
+from tonnage.models.common.image_processor import ImageProcessorConfig
 from tonnage.models.common.vit import read_merge, read_vit, siglip_parameters
 from tonnage.models.families import llama
 from tonnage.spec.image_tower import ImageTower, Size, Vit
@@ -24,7 +24,7 @@ class SmolVlmTower(ImageTower):
     resample: int  # one of Pillow's filters
 
     @property
-    def most_tiles(self) -> int:
+    def max_tiles(self) -> int:
         return self.tiles(Size(1, 1))
 
     def placeholder(self, index: int) -> str:
@@ -50,7 +50,7 @@ class SmolVlmTower(ImageTower):
         grid = self.grid(size)
         return grid.width * grid.height + 1
 
-    def spelling(self, size: Size) -> Iterator[str | int]:
+    def prompt_replacement(self, size: Size) -> Iterator[str | int]:
         grid, gap = self.grid(size), ""
         for row in range(1, grid.height + 1):
             for column in range(1, grid.width + 1):
@@ -60,14 +60,14 @@ class SmolVlmTower(ImageTower):
 
 
 def describe(b: SpecBuilder) -> ModelSpec:
-    config, vision = b.config.section("text_config"), b.config.section("vision_config").with_defaults(**_SIGLIP)
-    config.choice("model_type", {"llama": None}, "llama")
-    config = config.overriding(tie_word_embeddings=b.config.flag("tie_word_embeddings", False))
+    config, vision = b.config.get_section("text_config"), b.config.get_section("vision_config").with_defaults(**_SIGLIP)
+    config.get_choice("model_type", {"llama": None}, "llama")
+    config = config.overriding(tie_word_embeddings=b.config.get_bool("tie_word_embeddings", False))
     names = {"embedding": "embed_tokens", "layers": "layers", "final_norm": "norm"}
     text = llama.describe(
         replace(b, config=config).with_names(**{k: f"model.text_model.{v}" for k, v in names.items()})
     )
-    connector = text.hidden_size * vision.count("hidden_size") * b.config.count("scale_factor", 2) ** 2
+    connector = text.hidden_size * vision.get_int("hidden_size") * b.config.get_int("scale_factor", 2) ** 2
     return replace(
         text,
         tower_parameters=siglip_parameters(vision) + connector,
@@ -75,22 +75,22 @@ def describe(b: SpecBuilder) -> ModelSpec:
     )
 
 
-def describe_tower(b: SpecBuilder, text: ModelSpec, processor: Processor) -> ImageTower:
-    vision = b.config.section("vision_config").with_defaults(**_SIGLIP)
+def describe_tower(b: SpecBuilder, text: ModelSpec, processor: ImageProcessorConfig) -> ImageTower:
+    vision = b.config.get_section("vision_config").with_defaults(**_SIGLIP)
     vit = read_vit(vision, Vit(1152, 3072, 12, 16, 32, 224, "gelu_pytorch_tanh", 1e-6))
-    usual = {"longest_edge": vision.section("size").count("longest_edge", min(4 * vit.side, _LONGEST_EDGE))}
+    usual = {"longest_edge": vision.get_section("size").get_int("longest_edge", min(4 * vit.side, _LONGEST_EDGE))}
     settings = processor.settings("size", "do_image_splitting", "max_image_size").with_defaults(size=usual)
     _require_tile_size(settings, vit)
     return SmolVlmTower(
         **processor.common(b.config, "image_token_id", 128257, text, (0.5,) * 3, (0.5,) * 3),
         vit=vit,
         merge=read_merge(b.config, "scale_factor", vit),
-        longest_edge=settings.section("size").count("longest_edge", most=_LONGEST_EDGE),
-        splits=settings.flag("do_image_splitting", True),
-        resample=settings.count("resample", 1, least=0, most=5),
+        longest_edge=settings.get_section("size").get_int("longest_edge", maximum=_LONGEST_EDGE),
+        splits=settings.get_bool("do_image_splitting", True),
+        resample=settings.get_int("resample", 1, minimum=0, maximum=5),
     )
 
 
 def _require_tile_size(settings: Config, vit: Vit) -> None:
-    if settings.section("max_image_size").count("longest_edge", vit.side) != vit.side:
+    if settings.get_section("max_image_size").get_int("longest_edge", vit.side) != vit.side:
         settings.refuse("max_image_size", f"this model's tiles are {vit.side} pixels a side; set size instead")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tonnage.core.options import FloatType
 from tonnage.models.common.builder import SpecBuilder
-from tonnage.models.common.image_processor import Processor
+from tonnage.models.common.image_processor import ImageProcessorConfig
 from tonnage.models.families import (
     bert,
     chatglm,
@@ -37,7 +37,7 @@ class Family(NamedTuple):
     # For a config that states none, when no weights are at hand. Where it is not known, fp32 loses nothing.
     usual_dtype: FloatType = "fp32"
     has_mistral_format: bool = False
-    tower: Callable[[SpecBuilder, ModelSpec, Processor], ImageTower] | None = None
+    tower: Callable[[SpecBuilder, ModelSpec, ImageProcessorConfig], ImageTower] | None = None
     # The modules of its ForSequenceClassification head, each with the activation that follows it.
     classifier: tuple[tuple[str, HeadActivation], ...] = (("score", "identity"),)
 

@@ -8,7 +8,7 @@ from tonnage.core.files.model_files import ModelFiles
 from tonnage.models.common.config import Config
 from tonnage.models.quantization.schemes import Role, Scheme, read_scheme
 from tonnage.spec.model import ModelSpec, map_matrices
-from tonnage.spec.weights import Matrix, Part, Quantized
+from tonnage.spec.weights import Matrix, ModuleSlice, Quantized
 
 INT8 = Quantized("int8", 64, None)
 INT4 = Quantized("int4", 32, None, zero_points=True)
@@ -47,7 +47,7 @@ def quantized_while_loading(spec: ModelSpec, asked: str) -> ModelSpec:
             "quantization",
         )
 
-    def chosen(matrix: Matrix, _: Part) -> Quantized | None:
+    def chosen(matrix: Matrix, _: ModuleSlice) -> Quantized | None:
         if matrix.kept_as != "stored" or (asked == "experts_int8" and matrix.count == 1):
             return None
         if matrix == spec.head:
@@ -62,17 +62,17 @@ def quantized_while_loading(spec: ModelSpec, asked: str) -> ModelSpec:
     return quantized
 
 
-def _with_formats(spec: ModelSpec, format_of: Callable[[Matrix, Part], Quantized | None]) -> ModelSpec:
+def _with_formats(spec: ModelSpec, format_of: Callable[[Matrix, ModuleSlice], Quantized | None]) -> ModelSpec:
     def change(matrix: Matrix) -> Matrix:
         return replace(matrix, parts=tuple(replace(part, quantized=format_of(matrix, part)) for part in matrix.parts))
 
     return map_matrices(spec, change)
 
 
-def _stored_format(spec: ModelSpec, scheme: Scheme, matrix: Matrix, part: Part) -> Quantized | None:
+def _stored_format(spec: ModelSpec, scheme: Scheme, matrix: Matrix, part: ModuleSlice) -> Quantized | None:
     tables = (spec.embedding, *spec.added_embeddings)
     role: Role = "embedding" if matrix in tables else "head" if matrix == spec.head else "linear"
-    names = _spellings(spec, part.module)
+    names = _aliases(spec, part.module)
     first = scheme.format_of([name.format(0) for name in names], role)
     for index in range(1, matrix.count if scheme.rules and "{}" in part.module else 1):
         if scheme.format_of([name.format(index) for name in names], role) != first:
@@ -88,7 +88,7 @@ def _stored_format(spec: ModelSpec, scheme: Scheme, matrix: Matrix, part: Part) 
     return first
 
 
-def _spellings(spec: ModelSpec, module: str) -> list[str]:
+def _aliases(spec: ModelSpec, module: str) -> list[str]:
     """Settings may name a wrapped model's modules under any of the prefixes that it has been saved with."""
     path = f"{module}."
     others = (theirs + path.removeprefix(ours) for theirs, ours in spec.prefix_aliases if path.startswith(ours))

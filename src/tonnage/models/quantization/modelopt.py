@@ -19,10 +19,10 @@ _TEXT_PREFIX = re.compile(r"^((model|language_model|transformer|backbone)\.)+")
 
 
 def with_modelopt_sizes(spec: ModelSpec, settings: Config) -> ModelSpec:
-    patterns = settings.entries(settings.spelling("exclude_modules", "ignore")).values.values()
+    patterns = settings.get_list(settings.first_key("exclude_modules", "ignore")).values.values()
     excluded = re.compile("|".join(fnmatch.translate(_common_name(str(pattern))) for pattern in patterns) or "$")
-    layers = settings.section("quantized_layers")
-    by_module = {_common_name(name): _format(layers.section(name)) for name in layers.values}
+    layers = settings.get_section("quantized_layers")
+    by_module = {_common_name(name): _format(layers.get_section(name)) for name in layers.values}
     usual = None if by_module else _format(settings)
 
     def format_of(matrix: Matrix, module: str) -> Quantized | None:

@@ -56,7 +56,7 @@ def read_scheme(config: Config, files: ModelFiles) -> Scheme | None:
             "quant_method",
         )
     readers = {"gptq": _gptq, "awq": _awq, "compressed-tensors": _compressed_tensors, "fp8": _fp8}
-    scheme: Scheme | None = _lowered(settings, "quant_method").choice("quant_method", readers)(settings)
+    scheme: Scheme | None = _lowered(settings, "quant_method").get_choice("quant_method", readers)(settings)
     return scheme
 
 
@@ -65,7 +65,7 @@ def find_settings(config: Config, files: ModelFiles) -> Config:
     settings = _stated_settings(config, files)
     if not str(settings.values.get("quant_method")).startswith("modelopt"):
         return settings
-    settings = settings.overriding(**settings.section("quantization").values)
+    settings = settings.overriding(**settings.get_section("quantization").values)
     return settings if is_modelopt(settings) else Config({}, settings.origin)  # it may quantize only the KV cache
 
 
@@ -74,11 +74,11 @@ def is_modelopt(settings: Config) -> bool:
 
 
 def _stated_settings(config: Config, files: ModelFiles) -> Config:
-    settings = config.section("quantization_config")
-    for holder in (config, config.section("text_config")):
-        if holder.section("quantization_config").has("quant_method"):
-            return holder.section("quantization_config")
-        if (old := holder.section("compression_config")).values:
+    settings = config.get_section("quantization_config")
+    for holder in (config, config.get_section("text_config")):
+        if holder.get_section("quantization_config").has("quant_method"):
+            return holder.get_section("quantization_config")
+        if (old := holder.get_section("compression_config")).values:
             return old.overriding(**settings.values).with_defaults(quant_method="compressed-tensors")
     for filename, method in _SIDE_FILES.items():
         if (values := _side_file(files, filename)) is not None:
@@ -101,15 +101,17 @@ def _side_file(files: ModelFiles, filename: str) -> dict[str, Any] | None:
 
 def _gptq(settings: Config) -> Scheme:
     settings.require_unset("is_marlin_format", "rotation", "adapter")
-    key = settings.spelling("checkpoint_format", "format")
-    packing: Packing = _lowered(settings, key).choice(key, {"gptq": "gptq", "gptq_v2": "gptq_v2"}, "gptq")
+    key = settings.first_key("checkpoint_format", "format")
+    packing: Packing = _lowered(settings, key).get_choice(key, {"gptq": "gptq", "gptq_v2": "gptq_v2"}, "gptq")
 
     def format_in(config: Config) -> Quantized:
-        config.choice("pack_dtype", {"int32": None}, "int32")
+        config.get_choice("pack_dtype", {"int32": None}, "int32")
         group = _group(config, "group_size", -1)
         # Static groups are fixed before the columns are ordered, so they stay adjacent.
-        permuted = group is not None and config.flag("desc_act", False) and not config.flag("static_groups", False)
-        return Quantized(_integers(config, "bits"), group, packing, not config.flag("sym", True), permuted)
+        permuted = (
+            group is not None and config.get_bool("desc_act", False) and not config.get_bool("static_groups", False)
+        )
+        return Quantized(_integers(config, "bits"), group, packing, not config.get_bool("sym", True), permuted)
 
     rules = []
     if listed := tuple(_names(settings, "modules_in_block_to_quantize")):
@@ -119,15 +121,15 @@ def _gptq(settings: Config) -> Scheme:
 
 def _awq(settings: Config) -> Scheme:
     for key in ("version", "format", "checkpoint_format"):
-        _lowered(settings, key).choice(key, {"gemm": None}, "gemm")
+        _lowered(settings, key).get_choice(key, {"gemm": None}, "gemm")
     if settings.values.get("backend") == "llm-awq":
         settings.refuse("backend", "Tonnage reads only the gemm layout of AutoAWQ")
 
     def format_in(config: Config) -> Quantized:
-        if config.count(key := config.spelling("w_bit", "bits")) != 4:
+        if config.get_int(key := config.first_key("w_bit", "bits")) != 4:
             config.refuse(key, "Tonnage supports AWQ with 4 bits")
-        group = _group(config, config.spelling("q_group_size", "group_size"), 128)
-        return Quantized("int4", group, "awq", config.flag("zero_point", True))
+        group = _group(config, config.first_key("q_group_size", "group_size"), 128)
+        return Quantized("int4", group, "awq", config.get_bool("zero_point", True))
 
     rules = []
     if kept := _names(settings, "modules_to_not_convert"):
@@ -139,17 +141,17 @@ def _with_overrides(
     method: str, settings: Config, format_in: Callable[[Config], Quantized], rules: list[Rule]
 ) -> Scheme:
     """gptqmodel's `dynamic` maps a pattern to other settings, or with `-:` before it, to none. Those come first."""
-    roles: tuple[Role, ...] = ("linear", "head") if settings.flag("lm_head", False) else ("linear",)
-    usual, dynamic = format_in(settings), settings.section("dynamic")
+    roles: tuple[Role, ...] = ("linear", "head") if settings.get_bool("lm_head", False) else ("linear",)
+    usual, dynamic = format_in(settings), settings.get_section("dynamic")
     for key in sorted(dynamic.values, key=lambda key: not key.startswith("-:")):
-        changed = dynamic.section(key)
+        changed = dynamic.get_section(key)
         quantized = None if key.startswith("-:") else format_in(changed.with_defaults(**settings.values))
         rules.append(Rule(_pattern(settings, "dynamic", re.sub("^[+-]:", "", key)), quantized))
     return Scheme(method, settings.origin, dict.fromkeys(roles, usual), rules)
 
 
 def _fp8(settings: Config) -> Scheme:
-    settings.choice("fmt", {"e4m3": None}, "e4m3")
+    settings.get_choice("fmt", {"e4m3": None}, "e4m3")
     rows, columns = _block(settings, "weight_block_size") if settings.has("weight_block_size") else (0, None)
     rules = []
     if kept := (*_names(settings, "ignored_layers"), *_names(settings, "modules_to_not_convert")):
@@ -161,11 +163,11 @@ def _fp8(settings: Config) -> Scheme:
 
 def _compressed_tensors(settings: Config) -> Scheme | None:
     settings.require_unset("transform_config")
-    settings.section("sparsity_config").choice("format", {"dense": None}, "dense")
-    groups, targets = settings.section("config_groups"), dict[str, Quantized | None]()
-    for group in map(groups.section, groups.values):
+    settings.get_section("sparsity_config").get_choice("format", {"dense": None}, "dense")
+    groups, targets = settings.get_section("config_groups"), dict[str, Quantized | None]()
+    for group in map(groups.get_section, groups.values):
         holder = group if group.has("format") else settings
-        quantized = _compressed_format(group.section("weights"), holder) if group.has("weights") else None
+        quantized = _compressed_format(group.get_section("weights"), holder) if group.has("weights") else None
         targets |= dict.fromkeys(_names(group, "targets"), quantized)
     if not any(targets.values()):
         return None
@@ -192,10 +194,10 @@ def _compressed_format(weights: Config, holder: Config) -> Quantized:
     weights = _lowered(weights, "type", "strategy", "actorder").with_defaults(num_bits=8)
     weights.require_unset("dynamic")
     unpacked = dict.fromkeys(("int-quantized", "float-quantized", "naive-quantized"), "unpacked")
-    packing: Packing = holder.choice("format", {"pack-quantized": "pack_quantized", **unpacked})
-    zero_points = not weights.flag("symmetric", True)
+    packing: Packing = holder.get_choice("format", {"pack-quantized": "pack_quantized", **unpacked})
+    zero_points = not weights.get_bool("symmetric", True)
     number: Number = _integers(weights, "num_bits")
-    if weights.choice("type", {"int": False, "float": True}, "int"):
+    if weights.get_choice("type", {"int": False, "float": True}, "int"):
         if number != "int8" or zero_points or packing != "unpacked":
             weights.refuse("type", "of the float formats, Tonnage supports only symmetric, unpacked FP8")
         number = "fp8"
@@ -203,27 +205,29 @@ def _compressed_format(weights: Config, holder: Config) -> Quantized:
         number = "int8"  # even a 4-bit value has a byte to itself
 
     implied = "tensor" if not weights.has("group_size") else "group" if _group(weights, "group_size") else "channel"
-    rows = weights.choice("strategy", {"tensor": 0, "channel": 1, "group": 1, "block": None}, implied)
+    rows = weights.get_choice("strategy", {"tensor": 0, "channel": 1, "group": 1, "block": None}, implied)
     group = _group(weights, "group_size") if (weights.values.get("strategy") or implied) == "group" else None
     if rows is None:
         rows, group = _block(weights, "block_structure")
     if isinstance(order := weights.values.get("actorder"), bool):
         weights = weights.overriding(actorder="group" if order else None)
-    ordered = weights.choice("actorder", {"group": True, "dynamic": True, "weight": False, "static": False}, "weight")
+    ordered = weights.get_choice(
+        "actorder", {"group": True, "dynamic": True, "weight": False, "static": False}, "weight"
+    )
     if ordered and number == "fp8":
         weights.refuse("actorder", "Tonnage supports it only for integers")
     return Quantized(number, group, packing, zero_points, ordered and group is not None, rows)
 
 
 def _integers(config: Config, key: str) -> Number:
-    bits = config.number(key)
+    bits = config.get_float(key)
     if bits not in (4, 8):
         config.refuse(key, "Tonnage supports 4 and 8 bits")
     return "int4" if bits == 4 else "int8"
 
 
 def _group(config: Config, key: str, default: int | None = None) -> int | None:
-    size = config.count(key, default, least=-1)
+    size = config.get_int(key, default, minimum=-1)
     if size != -1 and (size == 0 or size % _GROUP_STEP):
         config.refuse(key, f"Tonnage supports multiples of {_GROUP_STEP}, and -1 for a whole row")
     return None if size == -1 else size
@@ -233,8 +237,8 @@ def _block(config: Config, key: str) -> tuple[int, int | None]:
     """The rows and the columns that share a scale."""
     if isinstance(text := config.values.get(key), str):  # as in "128x128"
         config = config.overriding(**{key: text.split("x")})
-    sizes = config.entries(key, 2)
-    return sizes.count(f"{key}[0]"), _group(sizes, f"{key}[1]")
+    sizes = config.get_list(key, 2)
+    return sizes.get_int(f"{key}[0]"), _group(sizes, f"{key}[1]")
 
 
 def _names(config: Config, key: str) -> list[str]:

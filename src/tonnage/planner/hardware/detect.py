@@ -53,7 +53,7 @@ class Hardware:
     disk: Disk
     gpus: tuple[Gpu, ...] = ()  # in the order in which ranks take them; none runs the model on the CPU
     nodes: int = 1
-    most_ranks_on_node: int | None = None
+    max_ranks_per_node: int | None = None
     cpu_only_torch: bool = False  # that build is much smaller than the usual one
 
 
@@ -63,10 +63,10 @@ def detect_hardware(
     gpus: tuple[Gpu, ...] | None = None,
 ) -> Hardware:
     require_linux("running a model on this machine")
-    total, room = machine.memory_bytes("MemTotal"), machine.memory_bytes("MemAvailable")
+    total, free = machine.memory_bytes("MemTotal"), machine.memory_bytes("MemAvailable")
     if cgroup := machine.cgroup_memory():
-        total, room = min(total, cgroup.limit_bytes), min(room, cgroup.room_bytes)
-    available = less_margin(max(0, room) + machine.process_bytes("RssAnon"))
+        total, free = min(total, cgroup.limit_bytes), min(free, cgroup.free_bytes)
+    available = less_margin(max(0, free) + machine.process_bytes("RssAnon"))
     # What is available drifts. Kept to six significant bits, it gives `plan` and the `serve` after it one answer.
     available -= available % (1 << max(0, available.bit_length() - 6))
     return Hardware(

@@ -22,7 +22,7 @@ class Mount:
 @dataclass(frozen=True)
 class CgroupMemory:
     limit_bytes: int
-    room_bytes: int  # what is left, counting as free the caches that the kernel can reclaim
+    free_bytes: int  # what is left, counting as free the caches that the kernel can reclaim
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Machine:
 
     def cgroup_memory(self) -> CgroupMemory | None:
         """The tightest figures of the enclosing cgroups; None if none has a limit."""
-        limits, rooms = [], []
+        limits, free = [], []
         for folder in self._cgroups("memory"):
             stat = _fields(folder / "memory.stat")
             limit = min(_number(folder / name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes"))
@@ -50,8 +50,8 @@ class Machine:
             used = min(_number(folder / name) for name in ("memory.current", "memory.usage_in_bytes"))
             cache = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in _RECLAIMABLE)
             limits.append(int(limit))
-            rooms.append(int(limit) - (max(0, int(used) - cache) if math.isfinite(used) else 0))
-        return CgroupMemory(min(limits), min(rooms)) if limits else None
+            free.append(int(limit) - (max(0, int(used) - cache) if math.isfinite(used) else 0))
+        return CgroupMemory(min(limits), min(free)) if limits else None
 
     def usable_cores(self) -> int:
         """The physical cores in the affinity mask, or the tightest cgroup's quota, rounded, if that is fewer."""

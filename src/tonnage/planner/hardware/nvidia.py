@@ -23,7 +23,7 @@ if cuda.cuInit(0) == cuda.cuDeviceGetCount(ctypes.byref(count)) == 0:
 """
 
 
-class Card(NamedTuple):
+class NvmlDevice(NamedTuple):
     name: str
     total_bytes: int
     free_bytes: int
@@ -39,7 +39,7 @@ class NoGpuError(Exception):
         self.fault = fault
 
 
-def visible_cards() -> list[Card]:
+def visible_cards() -> list[NvmlDevice]:
     """At least one. Ranks take GPUs by CUDA's numbers, so the list ends before the first that is too old."""
     wanted = os.environ.get("CUDA_VISIBLE_DEVICES")
     names_none = f"CUDA_VISIBLE_DEVICES={wanted!r:.80} names none"
@@ -73,7 +73,7 @@ def _visible_handles(nvml: ModuleType, wanted: str | None) -> list[object]:
     handles = [nvml.nvmlDeviceGetHandleByIndex(index) for index in range(nvml.nvmlDeviceGetCount())]
     alike = len({nvml.nvmlDeviceGetName(handle) for handle in handles}) <= 1
     by_bus = alike or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
-    if not by_bus or any(_is_cut_up(nvml, handle) for handle in handles):
+    if not by_bus or any(_has_mig(nvml, handle) for handle in handles):
         return [_by_uuid(nvml, uuid) for uuid in _ask_cuda()]
     if wanted is None:
         return handles
@@ -101,7 +101,7 @@ def _ask_cuda() -> list[str]:
     return answer.stdout.split()
 
 
-def _is_cut_up(nvml: ModuleType, handle: object) -> bool:
+def _has_mig(nvml: ModuleType, handle: object) -> bool:
     with contextlib.suppress(nvml.NVMLError):  # most GPUs cannot be
         return bool(nvml.nvmlDeviceGetMigMode(handle)[0])
     return False
@@ -113,7 +113,7 @@ def _by_uuid(nvml: ModuleType, uuid: str) -> object:
     return nvml.nvmlDeviceGetHandleByUUID(f"MIG-{uuid}")
 
 
-def _card(nvml: ModuleType, handle: object) -> Card:
+def _card(nvml: ModuleType, handle: object) -> NvmlDevice:
     whole, bandwidth = handle, None
     with contextlib.suppress(nvml.NVMLError):
         whole = nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle)
@@ -127,4 +127,4 @@ def _card(nvml: ModuleType, handle: object) -> Card:
         memory = nvml.nvmlDeviceGetMemoryInfo(handle)
         total = memory.total
     capability = nvml.nvmlDeviceGetCudaComputeCapability(whole)
-    return Card(nvml.nvmlDeviceGetName(handle), total, memory.free, capability, bandwidth)
+    return NvmlDevice(nvml.nvmlDeviceGetName(handle), total, memory.free, capability, bandwidth)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tonnage.core.sizes import MIB
 from tonnage.models.families.mistral3 import PixtralTower
 from tonnage.planner.memory.allowances import TRANSFORMERS_BYTES
-from tonnage.spec.image_tower import ImageTower, Size, most_file_bytes
+from tonnage.spec.image_tower import ImageTower, Size, max_file_bytes
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.weights import FLOAT_BYTES
 
@@ -36,7 +36,7 @@ def tower_bytes(spec: ModelSpec, on_gpu: bool, threads: int, torch_bytes: int, f
     vit, value_bytes = tower.vit, FLOAT_BYTES[spec.dtype]
     weights = spec.tower_parameters * value_bytes
     host = torch_bytes + TRANSFORMERS_BYTES + decoding_bytes(tower) + pixel_bytes(tower)
-    host += files * most_file_bytes(tower.max_pixels)
+    host += files * max_file_bytes(tower.max_pixels)
     if on_gpu:
         return TowerBytes({"image_tower": weights, "image_work": tile_bytes(tower, value_bytes)}, host, _WAITING_BYTES)
     # A CPU keeps the patches' filters, the norms and the biases in fp32.
@@ -52,8 +52,8 @@ def decoding_bytes(tower: ImageTower | None) -> int:
 
 def pixel_bytes(tower: ImageTower) -> int:
     """Cutting one image, the open images' tiles and rows, and the rows that a chunk is handed."""
-    pixels = max(tower.most_tiles * tower.vit.side**2, math.prod(tower.scaled(Size(1, 1))))
-    rows = (OPEN_IMAGES * tower.open_tiles + tower.most_tiles + 1) * tower.tile_rows
+    pixels = max(tower.max_tiles * tower.vit.side**2, math.prod(tower.scaled(Size(1, 1))))
+    rows = (OPEN_IMAGES * tower.open_tiles + tower.max_tiles + 1) * tower.tile_rows
     return (_CUTTING_BYTES_PER_PIXEL + 4 * OPEN_IMAGES) * pixels + 4 * rows * tower.hidden
 
 

@@ -16,7 +16,7 @@ from tonnage.runner.loader.packings import PACKINGS, Expected, StoredModule
 from tonnage.runner.loader.quantized_module import CodeTile, QuantizedModule, ScaleTile
 from tonnage.runner.loader.tensor_files import CHECK_CONFIG, TensorFiles, batches
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.weights import Matrix, Part
+from tonnage.spec.weights import Matrix, ModuleSlice
 
 # What checkpoints carry besides their weights: derived tables, and scales for rounding activations and the KV cache,
 # which we keep finer.
@@ -32,7 +32,7 @@ class TensorSource(Protocol):
     def read(self, name: str, offset: int, into: HostBytes) -> None:
         """Fill `into` with the tensor's bytes from `offset` on."""
 
-    def quantized(self, matrix: Matrix, part: Part) -> QuantizedModule | None:
+    def quantized(self, matrix: Matrix, part: ModuleSlice) -> QuantizedModule | None:
         """The part's module, unless it is to be read as floats."""
 
     def close(self) -> None: ...
@@ -64,7 +64,7 @@ class Checkpoint(TensorFiles):
     def dtype(self, name: str) -> FloatType:
         return FLOAT_TYPES[self.tensors[name].dtype]
 
-    def quantized(self, matrix: Matrix, part: Part) -> StoredModule | None:
+    def quantized(self, matrix: Matrix, part: ModuleSlice) -> StoredModule | None:
         if not (part.quantized and part.quantized.packing):
             return None
         packing = PACKINGS[part.quantized.packing]
@@ -138,7 +138,7 @@ class RandomWeights:
     def read(self, name: str, offset: int, into: HostBytes) -> None:
         into.view(np.float16)[:] = np.resize(np.roll(self._values, -(offset // 2)), len(into) // 2)
 
-    def quantized(self, matrix: Matrix, part: Part) -> QuantizedModule | None:
+    def quantized(self, matrix: Matrix, part: ModuleSlice) -> QuantizedModule | None:
         if not (matrix.quantized and matrix.quantized.packing):
             return None
         return _RandomModule(part.module, matrix.quantized, part.module_rows, matrix.module_columns)

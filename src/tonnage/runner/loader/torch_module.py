@@ -11,7 +11,7 @@ from tonnage.core.options import FloatType
 from tonnage.core.sizes import MIB
 from tonnage.runner.loader.checkpoint import TensorSource
 from tonnage.runner.loader.tensor_files import CHECK_CONFIG, PIECE_BYTES, TensorFiles
-from tonnage.spec.weights import Matrix, Part
+from tonnage.spec.weights import Matrix, ModuleSlice
 
 if TYPE_CHECKING:
     import torch
@@ -31,7 +31,7 @@ class PlainCheckpoint(TensorFiles):
     def dtype(self, name: str) -> FloatType:
         return FLOAT_TYPES[self.tensors[name].dtype]
 
-    def quantized(self, matrix: Matrix, part: Part) -> None:
+    def quantized(self, matrix: Matrix, part: ModuleSlice) -> None:
         return None
 
 

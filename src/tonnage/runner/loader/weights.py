@@ -18,7 +18,7 @@ from tonnage.runner.offload.weight_stream import WeightStream
 from tonnage.spec.lora import low_ranks
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.weight_layout import bundle_bytes, float_type, matrix_sections, weight_bytes
-from tonnage.spec.weights import FLOAT_BYTES, Matrix, Part, Weight
+from tonnage.spec.weights import FLOAT_BYTES, Matrix, ModuleSlice, Weight
 
 
 class Loader:
@@ -111,7 +111,7 @@ class Loader:
         for row, group, scales, zeros in module.scales(rows, covering(columns, module.group_columns), self._buffer):
             self._backend.pack_scales(packed, first_row + row, group, scales, zeros)
 
-    def _load_floats(self, packed: PackedMatrix, first_row: int, part: Part, rows: range) -> None:
+    def _load_floats(self, packed: PackedMatrix, first_row: int, part: ModuleSlice, rows: range) -> None:
         pieces = self._read_floats(packed.spec, part, rows)
         if packed.spec.transposed:  # one head's share, which is small
             values = np.concatenate([as_float32(piece, dtype) for _, piece, dtype in pieces])
@@ -120,7 +120,9 @@ class Loader:
         for row, piece, dtype in pieces:
             self._backend.pack(packed, first_row + row, piece.ravel(), dtype)
 
-    def _read_floats(self, matrix: Matrix, part: Part, rows: range) -> Iterator[tuple[int, HostBytes, FloatType]]:
+    def _read_floats(
+        self, matrix: Matrix, part: ModuleSlice, rows: range
+    ) -> Iterator[tuple[int, HostBytes, FloatType]]:
         """Pieces of [row, byte], each with its first index and its type."""
         columns, name = _columns(matrix), f"{part.module}.weight"
         if module := self._source.quantized(matrix, part):

@@ -58,27 +58,29 @@ class TokenizerConfig:
         settings = Config(self.values, self._origin)
         is_generic = self.class_name in ("PreTrainedTokenizer", "TokenizersBackend")
         if isinstance(step := backend.normalizer, normalizers.BertNormalizer) and not is_generic:
-            step.lowercase = settings.flag("do_lower_case", bool(self.class_name) or step.lowercase)
-            step.handle_chinese_chars = settings.flag("tokenize_chinese_chars", step.handle_chinese_chars)
+            step.lowercase = settings.get_bool("do_lower_case", bool(self.class_name) or step.lowercase)
+            step.handle_chinese_chars = settings.get_bool("tokenize_chinese_chars", step.handle_chinese_chars)
             if settings.has("strip_accents") or self.class_name:
-                step.strip_accents = settings.flag("strip_accents", False) if settings.has("strip_accents") else None
+                step.strip_accents = (
+                    settings.get_bool("strip_accents", False) if settings.has("strip_accents") else None
+                )
         if self.class_name in _SPACE_CLASSES and settings.has("add_prefix_space"):
-            _set_prefix_space(backend, settings.flag("add_prefix_space", False))
+            _set_prefix_space(backend, settings.get_bool("add_prefix_space", False))
         if self.class_name == "LlamaTokenizer" and self._is_rebuilt_as_llama(backend):
-            _set_llama_spaces(backend, settings.flag("add_prefix_space", True), settings.flag("legacy", False))
-        if settings.flag("fix_mistral_regex", False) and backend.token_to_id("[INST]") is not None:
+            _set_llama_spaces(backend, settings.get_bool("add_prefix_space", True), settings.get_bool("legacy", False))
+        if settings.get_bool("fix_mistral_regex", False) and backend.token_to_id("[INST]") is not None:
             steps: Any = backend.pre_tokenizer
             if isinstance(steps, pre_tokenizers.Sequence):
                 steps[0] = pre_tokenizers.Split(tokenizers.Regex(_TEKKEN_WORDS), "isolated")
 
     @property
     def splits_special_tokens(self) -> bool:
-        return Config(self.values, self._origin).flag("split_special_tokens", False)
+        return Config(self.values, self._origin).get_bool("split_special_tokens", False)
 
     def truncation_side(self, backend: tokenizers.Tokenizer) -> Literal["left", "right"]:
         saved = (backend.truncation or {}).get("direction", "right")
         sides: dict[str, Literal["left", "right"]] = {"left": "left", "right": "right"}
-        return sides[Config(self.values, self._origin).choice("truncation_side", sides, saved)]
+        return sides[Config(self.values, self._origin).get_choice("truncation_side", sides, saved)]
 
     def _is_rebuilt_as_llama(self, backend: tokenizers.Tokenizer) -> bool:
         """Many models name this class wrongly. transformers believes it of a SentencePiece vocabulary in a Llama."""

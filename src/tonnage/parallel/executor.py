@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from tonnage.core.process import finalize_in_this_process
 from tonnage.parallel.channel import Message, encode
-from tonnage.parallel.worker_monitor import Member, WorkerMonitor
+from tonnage.parallel.worker_monitor import WorkerHandle, WorkerMonitor
 from tonnage.planner.plan import Parallel
 from tonnage.runner.batch import Batch, StepOutput
 from tonnage.runner.runner import Usage
@@ -14,30 +14,30 @@ from tonnage.runner.runner import Usage
 _READ = encode("read")
 
 
-class Ranks:
+class DistributedExecutor:
     def __init__(
-        self, members: Sequence[Member], parallel: Parallel, timeout_seconds: int, advance: Callable[[int], None]
+        self, workers: Sequence[WorkerHandle], parallel: Parallel, timeout_seconds: int, advance: Callable[[int], None]
     ) -> None:
         """Returns once all have loaded their weights."""
-        self._ranks, self._machines = range(parallel.ranks), [member.machine for member in members]
+        self._ranks, self._machines = range(parallel.ranks), [worker.machine for worker in workers]
         self._first_stage, self._pipelined = range(parallel.tensor), parallel.pipeline > 1
         self._sampler = parallel.ranks - parallel.tensor  # the first rank of the last stage
-        self._roster = roster = WorkerMonitor(members, timeout_seconds, advance)
-        self.close = finalize_in_this_process(self, roster.stop)
+        self._monitor = monitor = WorkerMonitor(workers, timeout_seconds, advance)
+        self.close = finalize_in_this_process(self, monitor.stop)
         try:
-            first_address, *_ = map(roster.hear, self._ranks)  # each answers when it is ready to meet the others
-            self._tell_all(encode("address", first_address))
-            kernels, usages = zip(*map(roster.hear, self._ranks), strict=True)
+            first_address, *_ = map(monitor.receive, self._ranks)  # each answers when it is ready to meet the others
+            self._broadcast(encode("address", first_address))
+            kernels, usages = zip(*map(monitor.receive, self._ranks), strict=True)
         except BaseException:
             self.close()
             raise
-        roster.started = True
+        monitor.started = True
         self.kernels = f"{kernels[0]}, in each of {parallel.ranks} ranks"
         self._usages = [Usage(*usage) for usage in usages]
 
     @property
     def failure(self) -> str | None:
-        return str(self._roster.failure) if self._roster.failure else None
+        return str(self._monitor.failure) if self._monitor.failure else None
 
     def launch(self, batch: Batch) -> Callable[[], StepOutput]:
         """The outcomes must be waited for in order."""
@@ -49,9 +49,9 @@ class Ranks:
             return encode("launch", batch._replace(images=images, sample_requests=draws))
 
         for rank in self._ranks:
-            self._roster.tell(rank, message(rank in self._first_stage and bool(batch.images), rank == self._sampler))
+            self._monitor.send(rank, message(rank in self._first_stage and bool(batch.images), rank == self._sampler))
         if self._pipelined:  # the last stage answers before it waits for the next batch to reach it
-            self._tell_all(_READ)
+            self._broadcast(_READ)
         return self._wait
 
     def usage(self) -> Usage:
@@ -64,14 +64,14 @@ class Ranks:
 
     def _wait(self) -> StepOutput:
         if not self._pipelined:  # only now, so that a GPU has been given its next step before its rank waits
-            self._tell_all(_READ)
-        answers = [self._roster.hear(rank) for rank in self._ranks]
+            self._broadcast(_READ)
+        answers = [self._monitor.receive(rank) for rank in self._ranks]
         self._usages = [Usage(*usage) for _, usage in answers]
         return StepOutput.joined([StepOutput.from_lists(outcome) for outcome, _ in answers], self._sampler)
 
-    def _tell_all(self, message: Message) -> None:
+    def _broadcast(self, message: Message) -> None:
         for rank in self._ranks:
-            self._roster.tell(rank, message)
+            self._monitor.send(rank, message)
 
 
 def _total(usages: Sequence[Usage]) -> Usage:

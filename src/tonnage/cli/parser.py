@@ -36,10 +36,10 @@ class FlagParser(argparse.ArgumentParser):
         known = self._option_string_actions
         name = name.replace("_", "-")
         twins = (re.sub("^--disable-", "--no-enable-", name), re.sub("^--enable-", "--no-disable-", name))
-        for spelling in (name, *twins):
-            if spelling in known:
-                return spelling, known[spelling]
-        longer = [spelling for spelling in known if name.startswith("--") and spelling.startswith(name)]
+        for option in (name, *twins):
+            if option in known:
+                return option, known[option]
+        longer = [option for option in known if name.startswith("--") and option.startswith(name)]
         if len(longer) == 1:
             return longer[0], known[longer[0]]
         if longer:

@@ -42,7 +42,7 @@ class Phase(IntEnum):
 
 
 @dataclass(frozen=True)
-class Form:
+class LogPattern:
     """In `text`, `{name}` is a number, `{name:size}` one with a unit, `{*}` a few words, and `[a|b]` a choice."""
 
     text: str
@@ -62,7 +62,7 @@ class Form:
         return max(map(squeeze, re.split(r"\{.*?\}|\[.*?\]", self.text)), key=len)
 
     @cached_property
-    def pattern(self) -> re.Pattern[str]:
+    def regex(self) -> re.Pattern[str]:
         parts = [part for part in re.split(r"(\{.*?\}|\[.*?\])", self.text) if part]
         source = "".join(_source(part, last=index == len(parts) - 1) for index, part in enumerate(parts))
         source += f"(?!{re.escape(squeeze(self.not_before))})" if self.not_before else ""

@@ -64,7 +64,7 @@ def cluster_hardware(options: Options) -> Hardware:
         gpus=tuple(gpus),
         nodes=len(found),
         cpu_only_torch=all(each.cpu_only_torch for each in found),
-        most_ranks_on_node=max(len(each.gpus) for each in found) or ceil_div(ranks, len(found)),
+        max_ranks_per_node=max(len(each.gpus) for each in found) or ceil_div(ranks, len(found)),
     )
 
 
@@ -73,18 +73,20 @@ def nodes_of_ranks(ranks: int, *, on_gpu: bool) -> list[Node]:
     nodes = _nodes()
     if not on_gpu:
         return [nodes[rank * min(len(nodes), ranks) // ranks] for rank in range(ranks)]
-    seats = [node for node in nodes for _ in range(node.gpus)]
-    if len(seats) < ranks:
-        raise TonnageError(f"the plan takes {ranks} GPUs, and the Ray cluster now has {len(seats)}: see `ray status`")
-    return seats[:ranks]
+    gpu_nodes = [node for node in nodes for _ in range(node.gpus)]
+    if len(gpu_nodes) < ranks:
+        raise TonnageError(
+            f"the plan takes {ranks} GPUs, and the Ray cluster now has {len(gpu_nodes)}: see `ray status`"
+        )
+    return gpu_nodes[:ranks]
 
 
 def _survey(nodes: Sequence[Node], options: Options) -> list[Hardware]:
-    asked = [node.place(_look_around, node.gpus, max_calls=1).remote(options, VERSION) for node in nodes]
+    asked = [node.place(_detect_on_node, node.gpus, max_calls=1).remote(options, VERSION) for node in nodes]
     return [node.wait_for(reference) for node, reference in zip(nodes, asked, strict=True)]
 
 
-def _look_around(options: Options, version: str) -> Hardware:
+def _detect_on_node(options: Options, version: str) -> Hardware:
     if version != VERSION:
         raise TonnageError(f"Tonnage is at version {VERSION}, and here at {version}: install the same on both")
     return detect_hardware(options)

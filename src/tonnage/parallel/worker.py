@@ -22,32 +22,32 @@ from tonnage.runner.batch import Batch, StepOutput
 from tonnage.runner.runner import Runner, Usage, open_weights
 from tonnage.spec.model import ModelSpec
 
-PULSE_SECONDS = 0.25
+HEARTBEAT_SECONDS = 0.25
 # A rank whose peer has died fails too. It waits this long to say so, for the engine to name the peer.
 _DEFERENCE_SECONDS = 1
 
 
 @dataclass(frozen=True)
-class Setup:
+class WorkerSetup:
     files: ModelFiles
     spec: ModelSpec  # of the whole model
     plan: Plan
     options: Options
 
 
-class Rank:
+class Worker:
     def __init__(self, connection: socket.socket, rank: int, host: str, gpu: int | None) -> None:
         """The other ranks reach it at `host`. `gpu` counts among the visible ones."""
         self._channel, self._rank, self._host, self._gpu = Channel(connection), rank, host, gpu
         self._inbox: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
         self._loaded_bytes = 0
 
-    def serve(self, setup: Setup) -> NoReturn:
+    def serve(self, setup: WorkerSetup) -> NoReturn:
         work_clock = time.pthread_getcpuclockid(threading.get_ident())
         threading.Thread(target=self._listen, daemon=True).start()
-        threading.Thread(target=self._pulse, args=(work_clock, os.getppid()), daemon=True).start()
+        threading.Thread(target=self._heartbeat, args=(work_clock, os.getppid()), daemon=True).start()
         try:
-            self._obey(self._start(setup))
+            self._run_steps(self._start(setup))
         except TonnageError as error:
             self._channel.send(encode("failed", [error.exit_status, str(error)]))
         except Exception as error:
@@ -57,15 +57,18 @@ class Rank:
         while True:  # leaving now would make its peers fail as well
             self._inbox.get()
 
-    def _start(self, setup: Setup) -> Runner:
-        from tonnage.parallel.communicator import TorchCommunicator, meet  # takes seconds, so the pulse starts first
+    def _start(self, setup: WorkerSetup) -> Runner:
+        from tonnage.parallel.communicator import (  # takes seconds, so the heartbeat starts first
+            TorchCommunicator,
+            rendezvous,
+        )
 
         source = open_weights(setup.files, setup.spec, setup.options)  # on another machine, perhaps a long download
         listener = listen_at(self._host) if self._rank == 0 else None
         self._channel.send(encode("address", listener and listener.getsockname()[:2]))
         _, (host, port) = self._inbox.get()  # the first rank's, which the engine passes on to all
         parallel = setup.plan.parallel
-        communicator = TorchCommunicator(meet(host, port, listener), self._rank, parallel, self._host, self._gpu)
+        communicator = TorchCommunicator(rendezvous(host, port, listener), self._rank, parallel, self._host, self._gpu)
         stage, peers = (
             setup.plan.stages[self._rank // parallel.tensor],
             Peers(self._rank, parallel.tensor, communicator),
@@ -74,7 +77,7 @@ class Rank:
         self._channel.send(encode("ready", [runner.kernels, _usage(runner)]))
         return runner
 
-    def _obey(self, runner: Runner) -> NoReturn:
+    def _run_steps(self, runner: Runner) -> NoReturn:
         unread: deque[Callable[[], StepOutput]] = deque()
         while True:
             kind, content = self._inbox.get()
@@ -91,10 +94,10 @@ class Rank:
             self._inbox.put(message)
         os._exit(0)
 
-    def _pulse(self, work_clock: int, parent: int) -> None:
+    def _heartbeat(self, work_clock: int, parent: int) -> None:
         while os.getppid() == parent:  # a fork of the engine may hold the socket open after its death
-            self._channel.send(encode("pulse", [time.clock_gettime_ns(work_clock), self._loaded_bytes]))
-            time.sleep(PULSE_SECONDS)
+            self._channel.send(encode("heartbeat", [time.clock_gettime_ns(work_clock), self._loaded_bytes]))
+            time.sleep(HEARTBEAT_SECONDS)
         os._exit(0)
 
 

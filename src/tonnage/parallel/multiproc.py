@@ -10,16 +10,16 @@ import subprocess
 import sys
 
 from tonnage.core.errors import TonnageError
-from tonnage.parallel.rank import Rank, Setup
-from tonnage.parallel.worker_monitor import Member
+from tonnage.parallel.worker import Worker, WorkerSetup
+from tonnage.parallel.worker_monitor import WorkerHandle
 
 
-def start_children(setup: Setup) -> list[Member]:
+def start_children(setup: WorkerSetup) -> list[WorkerHandle]:
     """Each reads its setup from a pipe. Its own process group keeps a terminal's Ctrl-C for the engine to handle."""
     threads = setup.plan.stages[0].threads if setup.options.backend == "reference" else 1  # torch's own
     paths = os.pathsep.join(map(os.path.abspath, sys.path))
     environment = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": str(threads)}
-    members: list[Member] = []
+    workers: list[WorkerHandle] = []
     pipes = []
     for rank in range(setup.plan.parallel.ranks):
         ours, theirs = socket.socketpair()
@@ -30,15 +30,15 @@ def start_children(setup: Setup) -> list[Member]:
                     command, stdin=subprocess.PIPE, env=environment, pass_fds=[theirs.fileno()], process_group=0
                 )
             except OSError as error:
-                for member in members:
-                    member.stop()
+                for worker in workers:
+                    worker.stop()
                 raise TonnageError(f"cannot start the process of rank {rank}: {error.strerror}") from None
-        members.append(Member(ours, "localhost", f"process {process.pid}", functools.partial(_stop, process)))
+        workers.append(WorkerHandle(ours, "localhost", f"process {process.pid}", functools.partial(_stop, process)))
         pipes.append(process.stdin)
     for pipe in filter(None, pipes):
-        with contextlib.suppress(BrokenPipeError), pipe:  # the roster will say how it ended
+        with contextlib.suppress(BrokenPipeError), pipe:  # the monitor will say how it ended
             pickle.dump(setup, pipe)
-    return members
+    return workers
 
 
 def _stop(process: subprocess.Popen[bytes]) -> str:
@@ -54,10 +54,10 @@ def _stop(process: subprocess.Popen[bytes]) -> str:
 
 def _be_child(rank: int, descriptor: int) -> None:
     try:
-        setup: Setup = pickle.load(sys.stdin.buffer)
+        setup: WorkerSetup = pickle.load(sys.stdin.buffer)
     except (EOFError, pickle.UnpicklingError):  # the engine has gone already
         return
-    Rank(socket.socket(fileno=descriptor), rank, "127.0.0.1", rank if setup.plan.step.on_gpu else None).serve(setup)
+    Worker(socket.socket(fileno=descriptor), rank, "127.0.0.1", rank if setup.plan.step.on_gpu else None).serve(setup)
 
 
 if __name__ == "__main__":

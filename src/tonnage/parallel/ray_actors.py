@@ -11,9 +11,9 @@ import ray
 
 from tonnage.core.errors import TonnageError
 from tonnage.parallel.channel import listen_at
-from tonnage.parallel.cluster import Node, nodes_of_ranks
-from tonnage.parallel.rank import Rank, Setup
-from tonnage.parallel.worker_monitor import Member
+from tonnage.parallel.ray_cluster import Node, nodes_of_ranks
+from tonnage.parallel.worker import Worker, WorkerSetup
+from tonnage.parallel.worker_monitor import WorkerHandle
 
 _GREETING_SECONDS = 10
 
@@ -23,10 +23,10 @@ class _Actor:
         self._listener = listen_at(host)
         return int(self._listener.getsockname()[1])
 
-    def serve(self, setup: Setup, rank: int, secret: bytes) -> None:
+    def serve(self, setup: WorkerSetup, rank: int, secret: bytes) -> None:
         with self._listener as listener:
             host, connection = listener.getsockname()[0], accept_engine(listener, secret)
-        Rank(_for_steps(connection), rank, host, 0 if setup.plan.step.on_gpu else None).serve(setup)
+        Worker(_for_steps(connection), rank, host, 0 if setup.plan.step.on_gpu else None).serve(setup)
 
 
 def accept_engine(listener: socket.socket, secret: bytes) -> socket.socket:
@@ -40,21 +40,21 @@ def accept_engine(listener: socket.socket, secret: bytes) -> socket.socket:
         connection.close()
 
 
-def start_actors(setup: Setup) -> list[Member]:
+def start_actors(setup: WorkerSetup) -> list[WorkerHandle]:
     on_gpu, secret = setup.plan.step.on_gpu, secrets.token_bytes(32)
     nodes = nodes_of_ranks(setup.plan.parallel.ranks, on_gpu=on_gpu)
     actors = [node.place(_Actor, int(on_gpu)).remote() for node in nodes]
     ports = [actor.listen.remote(node.address) for node, actor in zip(nodes, actors, strict=True)]
-    members = []
+    workers = []
     with contextlib.ExitStack() as undo:
         for actor in actors:
             undo.callback(_stop, actor)
         for rank, (node, actor, port) in enumerate(zip(nodes, actors, ports, strict=True)):
             connection = undo.enter_context(_call(node, node.wait_for(port), secret))
             actor.serve.remote(setup, rank, secret)
-            members.append(Member(connection, node.id, f"on {node.address}", functools.partial(_stop, actor)))
+            workers.append(WorkerHandle(connection, node.id, f"on {node.address}", functools.partial(_stop, actor)))
         undo.pop_all()
-    return members
+    return workers
 
 
 def _call(node: Node, port: int, secret: bytes) -> socket.socket:
