@@ -32,8 +32,8 @@ double best_rate(double amount_each, Work work) {
   for (int round = 0; round < 5; ++round) {
     const auto start = std::chrono::steady_clock::now();
     {
-      std::vector<std::jthread> team;
-      for (int index = 0; index < threads; ++index) team.emplace_back(work, index);
+      std::vector<std::jthread> pool;
+      for (int index = 0; index < threads; ++index) pool.emplace_back(work, index);
     }
     const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
     best = std::max(best, threads * amount_each / taken.count());

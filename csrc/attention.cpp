@@ -1,4 +1,4 @@
-// Flash attention over pages, for prefill and decode alike. With too few sequences to occupy the team, each one's
+// Flash attention over pages, for prefill and decode alike. With too few sequences to occupy the pool, each one's
 // pages are split between threads, and the parts are merged by their log-sum-exp.
 #include "ops.h"
 #include "tile.h"
@@ -8,7 +8,7 @@ namespace {
 
 // The query rows (tokens times the heads that share a key) that pass over the pages together. At this many, reading a
 // page costs a few percent of using it.
-constexpr int kBandRows = 96;
+constexpr int kQueryBlockRows = 96;
 // Pages between two softmax updates: a tile's scores for them (12 KiB) stay in L1, and the pages in L2.
 constexpr int kRunPages = 8;
 // A split part shorter than this costs more to merge than it saves.
@@ -18,7 +18,7 @@ constexpr float kNoScore = -1e30f;
 
 int query_heads(const Attend& op) { return op.queries.width / op.cache.head_dim; }
 int group_size(const Attend& op) { return query_heads(op) / op.cache.heads; }
-int band_tokens(const Attend& op) { return std::max(1, kBandRows / group_size(op)); }
+int block_tokens(const Attend& op) { return std::max(1, kQueryBlockRows / group_size(op)); }
 
 // Some tokens of one sequence, for one key-value head, over pages first_page to last_page - 1.
 struct Item {
@@ -58,26 +58,26 @@ void transpose(const std::byte* keys, std::byte* values) {
   }
 }
 
-// One thread's state while a band passes over the pages.
-class Band {
+// One thread's state while a query block passes over the pages.
+class QueryBlock {
  public:
-  Band(const Attend& op, Carver& scratch)
+  QueryBlock(const Attend& op, BumpAllocator& scratch)
       : op_(op),
         cache_(op.cache),
         group_(group_size(op)),
         steps_(cache_.blocks() * kBlock),
         value_steps_(round_up(cache_.value_dim(), kBlock)) {
-    const size_t rows = band_tokens(op) * group_;
+    const size_t rows = block_tokens(op) * group_;
     queries_ = scratch.take<std::byte>(rows * steps_ * sizeof(float));
     sums_ = scratch.take<float>(rows * value_steps_);
-    totals_ = scratch.take<Vec>(rows);
-    peaks_ = scratch.take<float>(rows);
+    row_sum_ = scratch.take<Vec>(rows);
+    row_max_ = scratch.take<float>(rows);
     result_ = scratch.take<float>(steps_);
     scores_ = scratch.take<float>(kRunPages * kTileRows * kBlock);
     rounded_ = scratch.take<std::byte>(kRunPages * kTileRows * kBlock * 2);
-    const size_t turned_bytes = cache_.latent ? value_steps_ * kBlock * value_bytes(cache_.format) : 0;
-    turned_ = scratch.take<std::byte>(kRunPages * turned_bytes);
-    for (int page = 0; page < kRunPages; ++page) turned_offsets_[page] = page * turned_bytes;
+    const size_t transposed_bytes = cache_.latent ? value_steps_ * kBlock * value_bytes(cache_.format) : 0;
+    transposed_ = scratch.take<std::byte>(kRunPages * transposed_bytes);
+    for (int page = 0; page < kRunPages; ++page) transposed_offsets_[page] = page * transposed_bytes;
   }
 
   // Calls emit(row, query head, output, log-sum-exp) for each of the item's rows.
@@ -92,18 +92,18 @@ class Band {
       const Run next(cache_, item, page);
       // After these pages come the next ones, or most likely the next head's first.
       const Blocks ahead = next.count ? Blocks{head, next.offsets} : Blocks{head + cache_.head_bytes(), first.offsets};
-      if (cache_.latent) turn_latents(head, run);
+      if (cache_.latent) transpose_latents(head, run);
       for (int tile = 0; tile < tiling.tiles; ++tile) update(item, tiling, tile, head, run, ahead);
       run = next;
     }
     for (int row = 0; row < tiling.rows; ++row) {
       const int tile = tiling.tile_of(row), first_row = tiling.first_row(tile), rows = tiling.rows_of(tile);
-      const float total = sum_of(totals_[row]), factor = total > 0 ? widening_scale(cache_.format) / total : 0;
+      const float total = sum_of(row_sum_[row]), factor = total > 0 ? widening_scale(cache_.format) / total : 0;
       for (int step = 0; step < value_steps_; step += kLanes) {
         store(result_ + step, load(sum_at(first_row, rows, row - first_row, step)) * factor);
       }
       emit(item.first_row + row / group_, item.head * group_ + row % group_, result_,
-           (peaks_[row] + std::log2(total)) / kLog2E);
+           (row_max_[row] + std::log2(total)) / kLog2E);
     }
   }
 
@@ -124,18 +124,18 @@ class Band {
         put_operands(cache_.format, queries_of(first_row), tiling.rows_of(tile), row - first_row, step,
                      load_some(query + step, size - step) * scale);
       }
-      totals_[row] = Vec{};
-      peaks_[row] = kNoScore;
+      row_sum_[row] = Vec{};
+      row_max_[row] = kNoScore;
     }
     std::fill_n(sums_, tiling.rows * value_steps_, 0.0f);
   }
 
-  void turn_latents(const std::byte* head, const Run& run) {
+  void transpose_latents(const std::byte* head, const Run& run) {
     with_format(cache_.format, [&](auto constant) {
       constexpr int kBytes = block_bytes(constant());
       for (int page = 0; page < run.count; ++page) {
         for (int offset = 0; offset < value_steps_ / kBlock * kBytes; offset += kBytes) {
-          transpose<constant()>(head + run.offsets[page] + offset, turned_ + turned_offsets_[page] + offset);
+          transpose<constant()>(head + run.offsets[page] + offset, transposed_ + transposed_offsets_[page] + offset);
         }
       }
     });
@@ -168,18 +168,18 @@ class Band {
       if (start + kBlock - 1 <= last_visible(item, earliest) && start >= first_visible(latest)) continue;
       for (int row = 0; row < rows; ++row) {
         const int position = item.first_position + (first_row + row) / group_;
-        hide(scores + row * kBlock, first_visible(position) - start, last_visible(item, position) - start);
+        mask(scores + row * kBlock, first_visible(position) - start, last_visible(item, position) - start);
       }
     }
 
     std::byte* weights = operand_bytes(cache_.format) == 2 ? rounded_ : reinterpret_cast<std::byte*>(scores_);
-    soften(weights, first_row, rows, last - first);
+    online_softmax(weights, first_row, rows, last - first);
     for (int page = first; page < last && cache_.format == Format::int8; ++page) {
       scale_columns(scores_ + (page - first) * rows * kBlock, rows,
                     head + run.offsets[page] + cache_.scales_offset() + (cache_.latent ? 0 : kBlock * sizeof(float)));
     }
     const Blocks values =
-        cache_.latent ? Blocks{turned_, turned_offsets_} : Blocks{head + cache_.values_offset(), run.offsets};
+        cache_.latent ? Blocks{transposed_, transposed_offsets_} : Blocks{head + cache_.values_offset(), run.offsets};
     for (int block = 0; block < value_steps_ / kBlock; ++block) {
       const int offset = block * block_bytes(cache_.format);
       kernel({weights, {values.base + offset, values.offsets + first}, last - first,
@@ -195,46 +195,46 @@ class Band {
   }
 
   // Keeps the scores of a page's tokens `first` to `last`.
-  static void hide(float* scores, int first, int last) {
+  static void mask(float* scores, int first, int last) {
     for (int token = 0; token < kBlock; ++token) {
       scores[token] = token >= first && token <= last ? scores[token] : -kInfinity;
     }
   }
 
   // Turns scores into weights relative to each row's running maximum, and rescales what the row has summed so far.
-  void soften(std::byte* weights, int first_row, int rows, int pages) {
+  void online_softmax(std::byte* weights, int first_row, int rows, int pages) {
     const Format format = cache_.format;
     const float* const scores = scores_;
-    float* const peaks = peaks_ + first_row;
-    float fades[round_up(kTileRows, kLanes)] = {};
+    float* const row_max = row_max_ + first_row;
+    float alpha[round_up(kTileRows, kLanes)] = {};
     for (int row = 0; row < rows; ++row) {
-      Vec peak = splat(peaks[row]);
+      Vec maximum = splat(row_max[row]);
       for (int page = 0; page < pages; ++page) {
         const float* line = scores + (page * rows + row) * kBlock;
         Vec highest = load(line);
         for (int token = kLanes; token < kBlock; token += kLanes) highest = max(load(line + token), highest);
-        peak = max(highest, peak);
+        maximum = max(highest, maximum);
       }
-      fades[row] = peaks[row];
-      peaks[row] = max_of(peak);
-      fades[row] -= peaks[row];
+      alpha[row] = row_max[row];
+      row_max[row] = max_of(maximum);
+      alpha[row] -= row_max[row];
     }
-    for (int row = 0; row < rows; row += kLanes) store(fades + row, exp2(load(fades + row)));
+    for (int row = 0; row < rows; row += kLanes) store(alpha + row, exp2(load(alpha + row)));
 
     for (int row = 0; row < rows; ++row) {
-      const Vec peak = splat(peaks[row]);
-      Vec total = totals_[first_row + row] * fades[row];
+      const Vec maximum = splat(row_max[row]);
+      Vec total = row_sum_[first_row + row] * alpha[row];
       for (int page = 0; page < pages; ++page) {
         for (int token = 0; token < kBlock; token += kLanes) {
-          const Vec weight = exp2(load(scores + (page * rows + row) * kBlock + token) - peak);
+          const Vec weight = exp2(load(scores + (page * rows + row) * kBlock + token) - maximum);
           total += weight;
           put_operands(format, weights, rows, row, page * kBlock + token, weight);
         }
       }
-      totals_[first_row + row] = total;
-      for (int step = 0; step < value_steps_ && fades[row] != 1; step += kLanes) {
+      row_sum_[first_row + row] = total;
+      for (int step = 0; step < value_steps_ && alpha[row] != 1; step += kLanes) {
         float* sum = sum_at(first_row, rows, row, step);
-        store(sum, load(sum) * fades[row]);
+        store(sum, load(sum) * alpha[row]);
       }
     }
   }
@@ -242,20 +242,20 @@ class Band {
   const Attend& op_;
   const Cache& cache_;
   const int group_, steps_, value_steps_;
-  std::byte *queries_, *rounded_, *turned_;
-  ptrdiff_t turned_offsets_[kRunPages];
-  float *sums_, *peaks_, *result_, *scores_;
-  Vec* totals_;
+  std::byte *queries_, *rounded_, *transposed_;
+  ptrdiff_t transposed_offsets_[kRunPages];
+  float *sums_, *row_max_, *result_, *scores_;
+  Vec* row_sum_;
 };
 
-// Numbers the items of a step: by sequence, then by head, then by band.
+// Numbers the items of a step: by sequence, then by head, then by query block.
 class Items {
  public:
-  explicit Items(const Attend& op) : op_(op), band_tokens_(band_tokens(op)) {
+  explicit Items(const Attend& op) : op_(op), block_tokens_(block_tokens(op)) {
     for (int sequence = 0; sequence < *op.cache.span_count; ++sequence) {
       count += items_of(sequence);
       rows = std::max(rows, op.cache.spans[sequence].first_row + op.cache.spans[sequence].rows);
-      most_pages = std::max(most_pages, op.cache.ranges[sequence].pages);
+      max_pages = std::max(max_pages, op.cache.ranges[sequence].pages);
     }
   }
 
@@ -264,66 +264,66 @@ class Items {
     while (index >= passed_ + items_of(sequence_)) passed_ += items_of(sequence_++);
     const Span& span = op_.cache.spans[sequence_];
     const PageRange& range = op_.cache.ranges[sequence_];
-    const int bands = ceil_div(span.rows, band_tokens_);
-    // Later bands see more pages; taking them first leaves the short ones to even out the end.
-    const int skipped = (bands - 1 - (index - passed_) % bands) * band_tokens_;
-    const int position = span.first_position + skipped, tokens = std::min(band_tokens_, span.rows - skipped);
+    const int query_blocks = ceil_div(span.rows, block_tokens_);
+    // Later query blocks see more pages; taking them first leaves the short ones to even out the end.
+    const int skipped = (query_blocks - 1 - (index - passed_) % query_blocks) * block_tokens_;
+    const int position = span.first_position + skipped, tokens = std::min(block_tokens_, span.rows - skipped);
     const int first = std::max(range.first_page, op_.window ? (position - op_.window + 1) / kBlock : 0);
     const int span_end = span.first_position + span.rows, end = op_.causal ? position + tokens : span_end;
     const int pages = std::max(0, std::min(range.first_page + range.pages, ceil_div(end, kBlock)) - first);
-    return {&range, (index - passed_) / bands, span.first_row + skipped, tokens, position,
+    return {&range, (index - passed_) / query_blocks, span.first_row + skipped, tokens, position,
             first + pages * part / parts, first + pages * (part + 1) / parts, span_end};
   }
 
-  int count = 0, rows = 0, most_pages = 0;
+  int count = 0, rows = 0, max_pages = 0;
 
  private:
-  int items_of(int sequence) const { return op_.cache.heads * ceil_div(op_.cache.spans[sequence].rows, band_tokens_); }
+  int items_of(int sequence) const { return op_.cache.heads * ceil_div(op_.cache.spans[sequence].rows, block_tokens_); }
 
   const Attend& op_;
-  const int band_tokens_;
+  const int block_tokens_;
   int sequence_ = 0, passed_ = 0;
 };
 
 // Writes attention over some keys to a head's output, or merges it with the attention over others that is there.
-void deliver(const Attend& op, int row, int head, const float* part, float part_log_sum, bool merge) {
+void store_or_merge(const Attend& op, int row, int head, const float* part, float part_lse, bool merge) {
   const int size = op.cache.value_dim();
   float* out = op.out[row] + head * size;
-  float& log_sum = op.log_sums[row][head];
-  if (!merge || log_sum == -kInfinity) {
+  float& lse = op.lse[row][head];
+  if (!merge || lse == -kInfinity) {
     std::copy_n(part, size, out);
-    log_sum = part_log_sum;
+    lse = part_lse;
     return;
   }
-  const float peak = std::max(log_sum, part_log_sum);
-  const float old_weight = std::exp(log_sum - peak), new_weight = std::exp(part_log_sum - peak);
+  const float maximum = std::max(lse, part_lse);
+  const float old_weight = std::exp(lse - maximum), new_weight = std::exp(part_lse - maximum);
   const float total = old_weight + new_weight, old_share = old_weight / total, new_share = new_weight / total;
   for (int i = 0; i < size; ++i) out[i] = out[i] * old_share + part[i] * new_share;
-  log_sum = peak + std::log(total);
+  lse = maximum + std::log(total);
 }
 
 }  // namespace
 
 size_t Attend::scratch_bytes() const {
-  Carver carver;
-  Band{*this, carver};
-  return carver.used;
+  BumpAllocator allocator;
+  QueryBlock{*this, allocator};
+  return allocator.used;
 }
 
 void Attend::operator()(Worker& worker) const {
-  Carver carver{worker.scratch};
-  Band band(*this, carver);
+  BumpAllocator allocator{worker.scratch};
+  QueryBlock query_block(*this, allocator);
   Items items(*this);
   if (items.count == 0) return;
 
-  const int heads = query_heads(*this), size = cache.value_dim(), threads = worker.team->size();
+  const int heads = query_heads(*this), size = cache.value_dim(), threads = worker.pool->size();
   const size_t part_floats = size_t(items.rows) * heads * (size + 1);
   const int wanted = items.count % threads && items.count < 8 * threads ? ceil_div(4 * threads, items.count) + 1 : 1;
-  const int parts = std::min({wanted, items.most_pages / kSplitPages, int(shared.size() / 4 / part_floats)});
+  const int parts = std::min({wanted, items.max_pages / kSplitPages, int(shared.size() / 4 / part_floats)});
   if (parts <= 1) {
-    return worker.share(items.count, [&](int index) {
-      band.attend(items.find(index, 0, 1), [&](int row, int head, const float* result, float log_sum) {
-        deliver(*this, row, head, result, log_sum, merge);
+    return worker.parallel_for(items.count, [&](int index) {
+      query_block.attend(items.find(index, 0, 1), [&](int row, int head, const float* result, float lse) {
+        store_or_merge(*this, row, head, result, lse, merge);
       });
     });
   }
@@ -331,16 +331,17 @@ void Attend::operator()(Worker& worker) const {
   const auto partial = [&](int part, int row, int head) {
     return reinterpret_cast<float*>(shared.data()) + part * part_floats + (row * heads + head) * (size + 1);
   };
-  worker.share(parts * items.count, [&](int index) {
+  worker.parallel_for(parts * items.count, [&](int index) {
     const int part = index / items.count;
-    band.attend(items.find(index % items.count, part, parts), [&](int row, int head, const float* result, float sum) {
-      *std::copy_n(result, size, partial(part, row, head)) = sum;
-    });
+    query_block.attend(items.find(index % items.count, part, parts),
+                       [&](int row, int head, const float* result, float sum) {
+                         *std::copy_n(result, size, partial(part, row, head)) = sum;
+                       });
   });
-  worker.share(items.rows * heads, [&](int index) {
+  worker.parallel_for(items.rows * heads, [&](int index) {
     for (int part = 0; part < parts; ++part) {
       const float* result = partial(part, index / heads, index % heads);
-      deliver(*this, index / heads, index % heads, result, result[size], merge || part > 0);
+      store_or_merge(*this, index / heads, index % heads, result, result[size], merge || part > 0);
     }
   });
 }

@@ -60,14 +60,14 @@ const float* optional_vector(const std::optional<Floats>& array, int size) {
   return as_span(array).data();
 }
 
-void make_packed(Packed* self, Bytes data, Format format, int outputs, int inputs, bool gated, int members, Codes codes,
+void make_packed(Packed* self, Bytes data, Format format, int outputs, int inputs, bool gated, int experts, Codes codes,
                  int group, bool zero_points, std::optional<Ints> order) {
   require(value_bytes(format) > 1, "weights must be 16-bit or 32-bit floats");
   require(group > 0 && group % kBlock == 0, "a group must be whole blocks");
-  new (self) Packed{as_bytes(data).data(), format, outputs, inputs, gated, members, codes, group / kBlock, zero_points,
+  new (self) Packed{as_bytes(data).data(), format, outputs, inputs, gated, experts, codes, group / kBlock, zero_points,
                     as_span(order).data()};
-  require(data.size() == size_t(members) * self->panels() * self->panel_bytes(), "a packed matrix has the wrong size");
-  require(!order || order->size() == size_t(members) * inputs, "a column order has the wrong size");
+  require(data.size() == size_t(experts) * self->panels() * self->panel_bytes(), "a packed matrix has the wrong size");
+  require(!order || order->size() == size_t(experts) * inputs, "a column order has the wrong size");
 }
 
 void make_cache(Cache* self, Table<uint8_t> pages, Format format, int heads, int head_dim, int latent, Ints span_count,
@@ -80,71 +80,76 @@ void make_cache(Cache* self, Table<uint8_t> pages, Format format, int heads, int
           "a page table has the wrong shape");
 }
 
-// A recording: operations that the team runs in order, with no Python between them.
+// A recorded program: operations that the pool runs in order, with no Python between them.
 struct Program {
-  Team& team;
+  ThreadPool& pool;
   std::span<std::byte> shared;
   std::vector<Operation> ops = {};
 
   void require_scratch(size_t bytes) const {
-    require(bytes <= team.scratch_bytes(), "the threads' scratch is too small");
+    require(bytes <= pool.scratch_bytes(), "the threads' scratch is too small");
   }
 
   void linear(Ints rows, Matrix out, Matrix in, std::optional<Ints> select, std::optional<Ints> order,
               std::optional<Ints> starts, std::optional<Floats> norm, float eps, const Packed& weight,
               std::optional<Floats> bias, Activation activation, float cap, Update update) {
-    const size_t most_rows = out.shape(0);
-    const int choices = order ? as_rows(out).heads : weight.members;
+    const size_t max_rows = out.shape(0);
+    const int choices = order ? as_rows(out).heads : weight.experts;
     require_scratch(Linear::scratch_bytes());
-    require(shared.size() >= most_rows * choices * weight.blocks() * kBlock * sizeof(float),
+    require(shared.size() >= max_rows * choices * weight.blocks() * kBlock * sizeof(float),
             "the shared scratch is too small");
-    require(!select || (select->size() >= most_rows && weight.members == 1), "too few rows can be selected");
-    require(order ? order->size() >= most_rows * choices && starts && int(starts->size()) > weight.members : !starts,
+    require(!select || (select->size() >= max_rows && weight.experts == 1), "too few rows can be selected");
+    require(order ? order->size() >= max_rows * choices && starts && int(starts->size()) > weight.experts : !starts,
             "the routes have the wrong size");
     ops.push_back(Linear{rows.data(),
                          as_rows(out, 0, weight.gated ? weight.outputs / 2 : weight.outputs, choices),
-                         as_rows(in, select ? 0 : most_rows, weight.inputs, in.ndim() == 2 ? 1 : choices),
+                         as_rows(in, select ? 0 : max_rows, weight.inputs, in.ndim() == 2 ? 1 : choices),
                          as_span(select).data(),
                          as_span(order).data(),
                          as_span(starts).data(),
                          {optional_vector(norm, weight.inputs), eps},
                          weight,
-                         optional_vector(bias, weight.members * weight.outputs),
+                         optional_vector(bias, weight.experts * weight.outputs),
                          activation,
                          cap,
                          update,
                          shared.data()});
   }
 
-  void blend(Ints rows, Matrix out, Matrix in, std::optional<Floats> norm, float eps, std::optional<Floats> bias,
-             float scale, float keep) {
+  void norm_add(Ints rows, Matrix out, Matrix in, std::optional<Floats> norm, float eps, std::optional<Floats> bias,
+                float scale, float keep) {
     const Rows to = as_rows(out);
-    ops.push_back(Blend{rows.data(), to, as_rows(in, out.shape(0), to.width, to.heads),
-                        {optional_vector(norm, to.width), eps}, optional_vector(bias, to.width), scale, keep});
+    ops.push_back(NormAdd{rows.data(),
+                          to,
+                          as_rows(in, out.shape(0), to.width, to.heads),
+                          {optional_vector(norm, to.width), eps},
+                          optional_vector(bias, to.width),
+                          scale,
+                          keep});
   }
 
-  void gate(Ints rows, Matrix out, Matrix in, Activation activation) {
+  void act_and_mul(Ints rows, Matrix out, Matrix in, Activation activation) {
     const Rows to = as_rows(out, 0, as_rows(out).width);
-    ops.push_back(Gate{rows.data(), to, as_rows(in, out.shape(0), 2 * to.width), activation});
+    ops.push_back(ActAndMul{rows.data(), to, as_rows(in, out.shape(0), 2 * to.width), activation});
   }
 
-  void route(Ints rows, Matrix weights, Array<int32_t> order, Array<int32_t> starts, Matrix logits,
-             std::optional<Floats> bias, bool sigmoid, bool normalize, float scale, int groups, int top_groups,
-             int group_best) {
+  void moe_route(Ints rows, Matrix weights, Array<int32_t> order, Array<int32_t> starts, Matrix logits,
+                 std::optional<Floats> bias, bool sigmoid, bool normalize, float scale, int groups, int top_groups,
+                 int group_best) {
     const int experts = logits.shape(1);
-    const Route op{rows.data(),
-                   as_rows(weights),
-                   as_rows(logits, weights.shape(0), experts),
-                   order.data(),
-                   starts.data(),
-                   reinterpret_cast<int32_t*>(shared.data()),
-                   optional_vector(bias, experts),
-                   sigmoid,
-                   normalize,
-                   scale,
-                   groups,
-                   top_groups,
-                   group_best};
+    const MoeRoute op{rows.data(),
+                      as_rows(weights),
+                      as_rows(logits, weights.shape(0), experts),
+                      order.data(),
+                      starts.data(),
+                      reinterpret_cast<int32_t*>(shared.data()),
+                      optional_vector(bias, experts),
+                      sigmoid,
+                      normalize,
+                      scale,
+                      groups,
+                      top_groups,
+                      group_best};
     require(order.size() >= weights.size() && int(starts.size()) > experts, "the routes have the wrong size");
     require(op.weights.width <= experts && groups > 0 && experts % groups == 0 && group_best <= experts / groups,
             "the experts do not divide into these groups and choices");
@@ -153,21 +158,22 @@ struct Program {
     ops.push_back(op);
   }
 
-  void mix(Ints rows, Matrix out, Matrix parts, Matrix weights, Update update) {
+  void moe_combine(Ints rows, Matrix out, Matrix expert_out, Matrix weights, Update update) {
     const Rows to = as_rows(out), shares = as_rows(weights, out.shape(0), weights.shape(1));
-    ops.push_back(Mix{rows.data(), to, as_rows(parts, out.shape(0), to.width, shares.width), shares, update});
+    ops.push_back(
+        MoeCombine{rows.data(), to, as_rows(expert_out, out.shape(0), to.width, shares.width), shares, update});
   }
 
-  void recur(Matrix out, Matrix qkv, std::vector<float> decays, Table<uint8_t> pages, int first_head, size_t head_bytes,
-             Ints span_count, Ints spans, Ints slots) {
+  void linear_attention(Matrix out, Matrix qkv, std::vector<float> decays, Table<uint8_t> pages, int first_head,
+                        size_t head_bytes, Ints span_count, Ints spans, Ints slots) {
     const int heads = decays.size(), size = as_rows(out).width, page_heads = pages.shape(1) / head_bytes;
     require(head_bytes >= size * round_up(size, kBlock) * sizeof(float) && slots.ndim() == 2 &&
                 int(slots.shape(1)) * page_heads >= first_head + heads && slots.shape(0) * 3 == spans.size(),
             "the state's pages have the wrong size");
-    ops.push_back(Recur{as_rows(out, 0, size, heads), as_rows(qkv, out.shape(0), 3 * size, heads), std::move(decays),
-                        reinterpret_cast<std::byte*>(pages.data()), pages.stride(0), ptrdiff_t(head_bytes), page_heads,
-                        first_head, int(slots.shape(1)), span_count.data(), reinterpret_cast<const Span*>(spans.data()),
-                        slots.data()});
+    ops.push_back(LinearAttention{as_rows(out, 0, size, heads), as_rows(qkv, out.shape(0), 3 * size, heads),
+                                  std::move(decays), reinterpret_cast<std::byte*>(pages.data()), pages.stride(0),
+                                  ptrdiff_t(head_bytes), page_heads, first_head, int(slots.shape(1)), span_count.data(),
+                                  reinterpret_cast<const Span*>(spans.data()), slots.data()});
   }
 
   void embed(Ints rows, Matrix out, Ints tokens, const Packed& table, int first_token, Update update) {
@@ -175,52 +181,60 @@ struct Program {
         Embed{rows.data(), as_rows(out, tokens.size(), table.inputs), tokens.data(), table, first_token, update});
   }
 
-  void angles(Ints rows, Matrix out, Ints positions, Ints lengths, std::vector<float> frequencies,
-              std::vector<float> long_frequencies, int short_tokens, float amplitude) {
+  void rope_cos_sin(Ints rows, Matrix out, Ints positions, Ints lengths, std::vector<float> frequencies,
+                    std::vector<float> long_frequencies, int short_tokens, float amplitude) {
     const Rows table = as_rows(out, positions.size(), 2 * frequencies.size());
     require(lengths.size() == positions.size() &&
                 (long_frequencies.empty() || long_frequencies.size() == frequencies.size()),
             "the lengths or the long frequencies have the wrong size");
-    ops.push_back(Angles{rows.data(), table, positions.data(), lengths.data(), std::move(frequencies),
-                         std::move(long_frequencies), short_tokens, amplitude});
+    ops.push_back(RopeCosSin{rows.data(), table, positions.data(), lengths.data(), std::move(frequencies),
+                             std::move(long_frequencies), short_tokens, amplitude});
   }
 
-  void rotate_and_store(Matrix queries, Matrix keys, std::optional<Matrix> values, std::optional<Matrix> angles,
-                        bool interleaved, const Cache& cache) {
+  void rope_and_cache(Matrix queries, Matrix keys, std::optional<Matrix> values, std::optional<Matrix> cos_sin,
+                      bool interleaved, const Cache& cache) {
     const int rows = queries.shape(0), width = cache.heads * cache.head_dim;
-    const Rows turns = angles ? as_rows(*angles, rows, angles->shape(1)) : Rows{nullptr, 0, 0};
-    require(queries.shape(1) % width == 0 && turns.width <= cache.head_dim - cache.latent &&
+    const Rows table = cos_sin ? as_rows(*cos_sin, rows, cos_sin->shape(1)) : Rows{nullptr, 0, 0};
+    require(queries.shape(1) % width == 0 && table.width <= cache.head_dim - cache.latent &&
                 values.has_value() == !cache.latent,
             "the heads have the wrong shape");
-    ops.push_back(RotateAndStore{as_rows(queries), as_rows(keys, rows, width),
-                                 as_rows(values.value_or(keys), rows, width), turns, interleaved, cache});
+    ops.push_back(RopeAndCache{as_rows(queries), as_rows(keys, rows, width),
+                               as_rows(values.value_or(keys), rows, width), table, interleaved, cache});
   }
 
-  void attend(Matrix out, Matrix log_sums, Matrix queries, const Cache& cache, float scale, float cap, int window,
+  void attend(Matrix out, Matrix lse, Matrix queries, const Cache& cache, float scale, float cap, int window,
               bool merge, bool causal) {
     const int rows = queries.shape(0), width = queries.shape(1), heads = width / cache.head_dim;
     require(width % (cache.heads * cache.head_dim) == 0, "the heads have the wrong shape");
     require(causal || !window, "only causal attention has a window");
-    const Attend op{as_rows(out, rows, heads * cache.value_dim()), as_rows(log_sums, rows, heads), as_rows(queries),
-                    cache, scale, cap, window, merge, causal, shared};
+    const Attend op{as_rows(out, rows, heads * cache.value_dim()),
+                    as_rows(lse, rows, heads),
+                    as_rows(queries),
+                    cache,
+                    scale,
+                    cap,
+                    window,
+                    merge,
+                    causal,
+                    shared};
     require_scratch(op.scratch_bytes());
     ops.push_back(op);
   }
 
   void run(size_t first, size_t last) {
     require(first <= last && last <= ops.size(), "no such operations were recorded");
-    team.run(std::span(ops).subspan(first, last - first));
+    pool.run(std::span(ops).subspan(first, last - first));
   }
 };
 
-void pack_rows(Team& team, const Packed& to, int first_output, Bytes from, Format format) {
+void pack_rows(ThreadPool& pool, const Packed& to, int first_output, Bytes from, Format format) {
   const size_t row_bytes = size_t(to.inputs) * value_bytes(format), rows = from.size() / row_bytes;
   require(value_bytes(format) > 1 && from.size() % row_bytes == 0, "the source is not whole rows of floats");
   require(first_output >= 0 && first_output + rows <= size_t(to.outputs), "the rows lie outside the matrix");
-  require(to.codes == Codes::none || (to.codes != Codes::fp8 && to.group_blocks * kBlock <= kMostFittedSteps),
+  require(to.codes == Codes::none || (to.codes != Codes::fp8 && to.group_blocks * kBlock <= kMaxFittedSteps),
           "floats cannot be quantized to this format");
   const nb::gil_scoped_release release;
-  team.run([&](Worker& worker) { pack_floats(worker, to, first_output, as_bytes(from).data(), format, rows); });
+  pool.run([&](Worker& worker) { pack_floats(worker, to, first_output, as_bytes(from).data(), format, rows); });
 }
 
 template <class T>
@@ -237,13 +251,13 @@ Piece<T> as_piece(const Table<const T>& table, const Packed& to, int first_row, 
   return within<T>({table.data(), table.stride(0), table.stride(1), first_row, rows, first_column, width}, to, columns);
 }
 
-void pack_words(Team& team, const Packed& to, int first_row, int first_word, Table<const uint32_t> words) {
+void pack_words(ThreadPool& pool, const Packed& to, int first_row, int first_word, Table<const uint32_t> words) {
   const auto piece = as_piece(words, to, first_row, first_word, to.blocks() * kBlock / word_codes(to.codes));
   const nb::gil_scoped_release release;
-  team.run([&](Worker& worker) { pack_codes(worker, to, piece); });
+  pool.run([&](Worker& worker) { pack_codes(worker, to, piece); });
 }
 
-void pack_awq_words(Team& team, const Packed& to, int first_row, int first_word, Table<const uint32_t> octets,
+void pack_awq_words(ThreadPool& pool, const Packed& to, int first_row, int first_word, Table<const uint32_t> octets,
                     int skipped, int rows) {
   require(to.codes == Codes::int4 && octets.shape(0) % 8 == 0 && (octets.shape(1) == 1 || octets.stride(1) == 1) &&
               skipped >= 0 && skipped < 8 && rows > 0 && skipped + rows <= 8 * int(octets.shape(1)),
@@ -252,54 +266,67 @@ void pack_awq_words(Team& team, const Packed& to, int first_row, int first_word,
       within<uint32_t>({octets.data(), 1, octets.stride(0), first_row, rows, first_word, int(octets.shape(0) / 8)}, to,
                        to.blocks() * kBlock / 8);
   const nb::gil_scoped_release release;
-  team.run([&](Worker& worker) { pack_awq_codes(worker, to, piece, skipped); });
+  pool.run([&](Worker& worker) { pack_awq_codes(worker, to, piece, skipped); });
 }
 
-void pack_headers(Team& team, const Packed& to, int first_row, int first_group, Table<const float> scales,
+void pack_headers(ThreadPool& pool, const Packed& to, int first_row, int first_group, Table<const float> scales,
                   std::optional<Table<const float>> zeros) {
   const auto piece = as_piece(scales, to, first_row, first_group, to.groups());
   const auto points = as_piece(zeros.value_or(scales), to, first_row, first_group, to.groups());
   require(zeros.has_value() == to.zero_points && points.rows == piece.rows && points.columns == piece.columns,
           "the zero points do not match the scales");
   const nb::gil_scoped_release release;
-  team.run([&](Worker& worker) { pack_scales(worker, to, piece, zeros ? &points : nullptr); });
+  pool.run([&](Worker& worker) { pack_scales(worker, to, piece, zeros ? &points : nullptr); });
 }
 
-void sort_columns(Team& team, const Packed& matrix) {
+void sort_columns(ThreadPool& pool, const Packed& matrix) {
   require(matrix.order && (matrix.codes == Codes::int4 || matrix.codes == Codes::int8),
           "only integer codes are sorted");
-  require(size_t(matrix.blocks()) * matrix.block_size() <= team.scratch_bytes(), "the threads' scratch is too small");
+  require(size_t(matrix.blocks()) * matrix.block_size() <= pool.scratch_bytes(), "the threads' scratch is too small");
   const nb::gil_scoped_release release;
-  team.run([&](Worker& worker) { sort_steps(worker, matrix); });
+  pool.run([&](Worker& worker) { sort_steps(worker, matrix); });
 }
 
-using DrawFields = std::tuple<int, int, float, float, int, float, float, float, float, float, std::optional<Ints>,
-                              size_t, std::optional<Ints>, std::optional<Ints>, std::optional<Floats>>;
+using SampleFields = std::tuple<int, int, float, float, int, float, float, float, float, float, std::optional<Ints>,
+                                size_t, std::optional<Ints>, std::optional<Ints>, std::optional<Floats>>;
 
-Draw as_draw(const DrawFields& fields, int vocabulary) {
+SampleRequest as_request(const SampleFields& fields, int vocabulary) {
   const auto& [target, top_count, uniform, temperature, top_k, top_p, min_p, presence, frequency, repetition, history,
                prompt_tokens, allowed, bias_tokens, bias_values] = fields;
-  const Draw draw{target, top_count, uniform, temperature, top_k, top_p, min_p, presence, frequency, repetition,
-                  as_span(history), prompt_tokens, as_span(allowed), as_span(bias_tokens), as_span(bias_values)};
-  require(target < vocabulary && draw.bias_tokens.size() == draw.bias_values.size(), "a draw is inconsistent");
-  for (const auto tokens : {draw.history, draw.allowed, draw.bias_tokens}) {
+  const SampleRequest request{target,
+                              top_count,
+                              uniform,
+                              temperature,
+                              top_k,
+                              top_p,
+                              min_p,
+                              presence,
+                              frequency,
+                              repetition,
+                              as_span(history),
+                              prompt_tokens,
+                              as_span(allowed),
+                              as_span(bias_tokens),
+                              as_span(bias_values)};
+  require(target < vocabulary && request.bias_tokens.size() == request.bias_values.size(), "a draw is inconsistent");
+  for (const auto tokens : {request.history, request.allowed, request.bias_tokens}) {
     for (const int32_t token : tokens) require(token >= 0 && token < vocabulary, "a token is not in the vocabulary");
   }
-  return draw;
+  return request;
 }
 
-auto sample_rows(Team& team, Matrix logits, const std::vector<DrawFields>& fields) {
+auto sample_rows(ThreadPool& pool, Matrix logits, const std::vector<SampleFields>& fields) {
   const Rows rows = as_rows(logits, fields.size(), logits.shape(1));
-  require(sample_scratch_bytes(rows.width) <= team.scratch_bytes(), "the threads' scratch is too small");
-  std::vector<Draw> draws;
-  for (const DrawFields& row : fields) draws.push_back(as_draw(row, rows.width));
-  std::vector<std::tuple<int, float, int, std::vector<int>, std::vector<float>>> results(draws.size());
+  require(sample_scratch_bytes(rows.width) <= pool.scratch_bytes(), "the threads' scratch is too small");
+  std::vector<SampleRequest> requests;
+  for (const SampleFields& row : fields) requests.push_back(as_request(row, rows.width));
+  std::vector<std::tuple<int, float, int, std::vector<int>, std::vector<float>>> results(requests.size());
   const nb::gil_scoped_release release;
-  team.run([&](Worker& worker) {
-    worker.share(draws.size(), [&](int row) {
-      Drawn drawn = sample(rows[row], rows.width, draws[row], worker.scratch);
-      results[row] = {drawn.token, drawn.logprob, drawn.rank, std::move(drawn.top_tokens),
-                      std::move(drawn.top_logprobs)};
+  pool.run([&](Worker& worker) {
+    worker.parallel_for(requests.size(), [&](int row) {
+      SampleResult result = sample(rows[row], rows.width, requests[row], worker.scratch);
+      results[row] = {result.token, result.logprob, result.rank, std::move(result.top_tokens),
+                      std::move(result.top_logprobs)};
     });
   });
   return results;
@@ -349,44 +376,56 @@ void define(nb::module_& module) {
       .value("multiply", Update::multiply);
 
   // An implicit conversion would hand a kernel the address of a temporary copy.
-  const auto buffer = nb::arg().noconvert();
-  const auto maybe_buffer = nb::arg().noconvert().none();
-  const nb::arg value;
+  const auto buffer = [](const char* name) { return nb::arg(name).noconvert(); };
+  const auto maybe_buffer = [](const char* name) { return nb::arg(name).noconvert().none(); };
   nb::class_<Packed>(module, "Packed")
-      .def("__init__", make_packed, buffer, value, value, value, value, value, value, value, value, maybe_buffer);
+      .def("__init__", make_packed, buffer("data"), "format"_a, "outputs"_a, "inputs"_a, "gated"_a, "experts"_a,
+           "codes"_a, "group"_a, "zero_points"_a, maybe_buffer("order"));
   nb::class_<Cache>(module, "Cache")
-      .def("__init__", make_cache, buffer, value, value, value, value, buffer, buffer, buffer, buffer);
-  nb::class_<Team>(module, "Team")
+      .def("__init__", make_cache, buffer("pages"), "format"_a, "heads"_a, "head_dim"_a, "latent"_a,
+           buffer("span_count"), buffer("spans"), buffer("ranges"), buffer("slots"));
+  nb::class_<ThreadPool>(module, "ThreadPool")
       .def(
           "__init__",
-          [](Team* self, int threads, Bytes scratch) {
-            require(threads > 0 && threads <= Team::kMaxThreads, "a team has from 1 to 4,095 threads");
-            new (self) Team(threads, as_bytes(scratch));
+          [](ThreadPool* self, int threads, Bytes scratch) {
+            require(threads > 0 && threads <= ThreadPool::kMaxThreads, "a pool has from 1 to 4,095 threads");
+            new (self) ThreadPool(threads, as_bytes(scratch));
           },
-          value, buffer, nb::keep_alive<1, 3>())
-      .def("pack", pack_rows, value, value, buffer, value)
-      .def("pack_codes", pack_words, value, value, value, buffer)
-      .def("pack_awq_codes", pack_awq_words, value, value, value, buffer, value, value)
-      .def("pack_scales", pack_headers, value, value, value, buffer, maybe_buffer)
-      .def("sort_columns", sort_columns)
-      .def("sample", sample_rows, buffer, value);
+          "threads"_a, buffer("scratch"), nb::keep_alive<1, 3>())
+      .def("pack", pack_rows, "matrix"_a, "first_row"_a, buffer("rows"), "format"_a)
+      .def("pack_codes", pack_words, "matrix"_a, "first_row"_a, "first_word"_a, buffer("words"))
+      .def("pack_awq_codes", pack_awq_words, "matrix"_a, "first_row"_a, "first_word"_a, buffer("octets"), "skipped"_a,
+           "rows"_a)
+      .def("pack_scales", pack_headers, "matrix"_a, "first_row"_a, "first_group"_a, buffer("scales"),
+           maybe_buffer("zeros"))
+      .def("sort_columns", sort_columns, "matrix"_a)
+      .def("sample", sample_rows, buffer("logits"), "requests"_a);
   nb::class_<Program>(module, "Program")
       .def(
-          "__init__", [](Program* self, Team& team, Bytes shared) { new (self) Program{team, as_bytes(shared)}; },
-          value, buffer, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+          "__init__", [](Program* self, ThreadPool& pool, Bytes shared) { new (self) Program{pool, as_bytes(shared)}; },
+          "pool"_a, buffer("shared_scratch"), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def("__len__", [](const Program& self) { return self.ops.size(); })
-      .def("linear", &Program::linear, buffer, buffer, buffer, maybe_buffer, maybe_buffer, maybe_buffer, maybe_buffer,
-           value, value, maybe_buffer, value, value, value)
-      .def("blend", &Program::blend, buffer, buffer, buffer, maybe_buffer, value, maybe_buffer, value, value)
-      .def("gate", &Program::gate, buffer, buffer, buffer, value)
-      .def("route", &Program::route, buffer, buffer, buffer, buffer, buffer, maybe_buffer, value, value, value, value,
-           value, value)
-      .def("mix", &Program::mix, buffer, buffer, buffer, buffer, value)
-      .def("recur", &Program::recur, buffer, buffer, value, buffer, value, value, buffer, buffer, buffer)
-      .def("embed", &Program::embed, buffer, buffer, buffer, value, value, value)
-      .def("angles", &Program::angles, buffer, buffer, buffer, buffer, value, value, value, value)
-      .def("rotate_and_store", &Program::rotate_and_store, buffer, buffer, maybe_buffer, maybe_buffer, value, value)
-      .def("attend", &Program::attend, buffer, buffer, buffer, value, value, value, value, value, value)
+      .def("linear", &Program::linear, buffer("rows"), buffer("out"), buffer("x"), maybe_buffer("select"),
+           maybe_buffer("order"), maybe_buffer("starts"), maybe_buffer("norm"), "eps"_a, "weight"_a,
+           maybe_buffer("bias"), "activation"_a, "cap"_a, "update"_a)
+      .def("norm_add", &Program::norm_add, buffer("rows"), buffer("out"), buffer("x"), maybe_buffer("norm"), "eps"_a,
+           maybe_buffer("bias"), "scale"_a, "keep"_a)
+      .def("act_and_mul", &Program::act_and_mul, buffer("rows"), buffer("out"), buffer("x"), "activation"_a)
+      .def("moe_route", &Program::moe_route, buffer("rows"), buffer("weights"), buffer("order"), buffer("starts"),
+           buffer("logits"), maybe_buffer("bias"), "sigmoid"_a, "normalize"_a, "scale"_a, "groups"_a, "top_groups"_a,
+           "group_best"_a)
+      .def("moe_combine", &Program::moe_combine, buffer("rows"), buffer("out"), buffer("expert_out"), buffer("weights"),
+           "update"_a)
+      .def("linear_attention", &Program::linear_attention, buffer("out"), buffer("qkv"), "decays"_a, buffer("pages"),
+           "first_head"_a, "head_bytes"_a, buffer("span_count"), buffer("spans"), buffer("slots"))
+      .def("embed", &Program::embed, buffer("rows"), buffer("out"), buffer("tokens"), "table"_a, "first_token"_a,
+           "update"_a)
+      .def("rope_cos_sin", &Program::rope_cos_sin, buffer("rows"), buffer("out"), buffer("positions"),
+           buffer("lengths"), "frequencies"_a, "long_frequencies"_a, "short_tokens"_a, "amplitude"_a)
+      .def("rope_and_cache", &Program::rope_and_cache, buffer("queries"), buffer("keys"), maybe_buffer("values"),
+           maybe_buffer("cos_sin"), "interleaved"_a, "cache"_a)
+      .def("attend", &Program::attend, buffer("out"), buffer("lse"), buffer("queries"), "cache"_a, "scale"_a, "cap"_a,
+           "window"_a, "merge"_a, "causal"_a)
       .def("run", &Program::run, nb::call_guard<nb::gil_scoped_release>());
 }
 

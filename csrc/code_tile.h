@@ -32,9 +32,9 @@ TONNAGE_INLINE void put_code_operands(Operands<C>& to, const Vec (&values)[kBloc
     std::memcpy(to.values, values, sizeof values);
   } else {
     constexpr float kLargest = (1 << (operand_bits(C) - 1)) - 1;
-    Vec peak = splat(1e-30f), sum{};
-    for (const Vec value : values) peak = max(max(value, -value), peak);
-    const float size = max_of(peak), factor = kLargest / size;
+    Vec abs_max = splat(1e-30f), sum{};
+    for (const Vec value : values) abs_max = max(max(value, -value), abs_max);
+    const float size = max_of(abs_max), factor = kLargest / size;
     for (int v = 0; v < kBlock / kLanes; ++v) {
       const Vec rounded = round(values[v] * factor);
       store_narrow(to.values + v * kLanes, __builtin_convertvector(rounded, IntVec));

@@ -1,7 +1,7 @@
 // Number formats, and the block: the one layout in which weights, keys and values are all stored.
 //
-// A block holds 32 x 32 values: 32 steps along the axis that a product sums over, for 32 of its outputs (columns).
-// Columns are adjacent, so one vector feeds kLanes outputs and no product needs a horizontal sum. In bf16, steps
+// A block holds 32 x 32 values: 32 steps along the axis that a GEMM sums over, for 32 of its outputs (columns).
+// Columns are adjacent, so one vector feeds kLanes outputs and no GEMM needs a horizontal sum. In bf16, steps
 // 2i and 2i + 1 of a column share a 32-bit word, which is what vdpbf16ps takes, and what a shift and a mask unpack.
 #pragma once
 

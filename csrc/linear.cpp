@@ -1,5 +1,5 @@
-// Matrix products, from one row to thousands, with the norm before them and the bias, gate and residual after them.
-// A stack of experts is one grouped product: its rows are sorted by member, and the team shares all members' work.
+// GEMMs, from one row to thousands, with the norm before them and the bias, gate and residual after them.
+// A layer's experts are one grouped GEMM: its rows are sorted by expert, and the threads share all experts' work.
 #include "code_tile.h"
 #include "ops.h"
 
@@ -15,7 +15,7 @@ constexpr int kBandRows = 8 * kTileRows;
 constexpr int kRunBytes = (kLanes == 16 ? 160 : 64) << 10;
 // If a whole band does not fit, a band's run is used for this many panels before the next run replaces it.
 constexpr int kGroupPanels = 8;
-// With one pass the product waits on memory, and prefetches this far down its own stream.
+// With one pass the GEMM waits on memory, and prefetches this far down its own stream.
 constexpr int kPrefetchBytes = 8192;
 
 // The bytes of one row's operands for one block.
@@ -24,24 +24,24 @@ int operand_size(const Packed& weight) {
   return with_codes(weight.codes, [](auto constant) { return int(sizeof(Operands<constant()>)); });
 }
 
-// The rows that one member of the stack multiplies: those at places `first` on, in the order sorted by member.
-struct Batch {
+// The rows that one expert of a grouped GEMM multiplies: those at places `first` on, in the order sorted by expert.
+struct ExpertRows {
   const Linear& op;
-  int member, first, rows;
+  int expert, first, rows;
 
-  Batch(const Linear& op, int member)
+  ExpertRows(const Linear& op, int expert)
       : op(op),
-        member(member),
-        first(op.starts ? op.starts[member] : member * *op.rows),
-        rows(op.starts ? op.starts[member + 1] - first : *op.rows) {}
+        expert(expert),
+        first(op.starts ? op.starts[expert] : expert * *op.rows),
+        rows(op.starts ? op.starts[expert + 1] - first : *op.rows) {}
 
-  static Batch holding(const Linear& op, int place) {
+  static ExpertRows holding(const Linear& op, int place) {
     if (!op.starts) return {op, place / *op.rows};
-    return {op, int(std::upper_bound(op.starts, op.starts + op.weight.members, place) - op.starts) - 1};
+    return {op, int(std::upper_bound(op.starts, op.starts + op.weight.experts, place) - op.starts) - 1};
   }
 
   float* find(const Rows& in, int row) const {
-    if (!op.order) return in.at(row, member);
+    if (!op.order) return in.at(row, expert);
     return in.at(op.order[first + row] / op.out.heads, op.order[first + row] % op.out.heads);
   }
 
@@ -52,8 +52,8 @@ struct Batch {
 
 // A row, normalized and laid out for its tile.
 void pack_row(const Linear& op, int place) {
-  const Batch batch = Batch::holding(op, place);
-  const Packed weight = op.weight.member(batch.member);
+  const ExpertRows batch = ExpertRows::holding(op, place);
+  const Packed weight = op.weight.expert(batch.expert);
   const Tiling tiling(batch.rows);
   const int width = op.in.width, row = place - batch.first, tile = tiling.tile_of(row);
   const int first = tiling.first_row(tile), rows = tiling.rows_of(tile);
@@ -94,47 +94,47 @@ void pack_row(const Linear& op, int place) {
 
 int panel_outputs(const Linear& op) { return op.weight.gated ? kBlock / 2 : kBlock; }
 
-// What follows a product's sums.
-struct Ending {
+// What follows a GEMM's sums.
+struct Epilogue {
   Activation activation;
   Update update;
   bool gated;
   float cap;
 
-  bool operator==(const Ending&) const = default;
+  bool operator==(const Epilogue&) const = default;
 };
 
 // `first` is the panel's first output, and `count` the number that it has.
-TONNAGE_INLINE void finish_as(Ending ending, const Linear& op, const float* biases, const float* sums, int first,
+TONNAGE_INLINE void finish_as(Epilogue epilogue, const Linear& op, const float* biases, const float* sums, int first,
                               int count, std::span<float* const> outs) {
   for (float* out : outs) {
     for (int i = 0; i < count; i += kLanes) {
       const auto biased = [&](int place, int output) {
         return biases ? load(sums + place) + load_some(biases + output, count - i) : load(sums + place);
       };
-      Vec values = activate(ending.activation, biased(i, first + i));
-      if (ending.gated) values *= biased(i + kBlock / 2, op.out.width + first + i);
-      if (ending.cap) values = ending.cap * tanh(values / ending.cap);
-      update_some(ending.update, out + first + i, values, count - i);
+      Vec values = activate(epilogue.activation, biased(i, first + i));
+      if (epilogue.gated) values *= biased(i + kBlock / 2, op.out.width + first + i);
+      if (epilogue.cap) values = epilogue.cap * tanh(values / epilogue.cap);
+      update_some(epilogue.update, out + first + i, values, count - i);
     }
     sums += kBlock;
   }
 }
 
-// The endings of a decoder's layers are compiled apart, without branches.
+// The epilogues of a decoder's layers are compiled apart, without branches.
 void finish(const Linear& op, const float* biases, const float* sums, int panel, std::span<float* const> outs) {
-  constexpr Ending kSet{Activation::none, Update::set, false, 0}, kAdd{Activation::none, Update::add, false, 0};
-  constexpr Ending kGate{Activation::silu, Update::set, true, 0};
-  const Ending ending{op.activation, op.update, op.weight.gated, op.cap};
+  constexpr Epilogue kSet{Activation::none, Update::set, false, 0}, kAdd{Activation::none, Update::add, false, 0};
+  constexpr Epilogue kGate{Activation::silu, Update::set, true, 0};
+  const Epilogue epilogue{op.activation, op.update, op.weight.gated, op.cap};
   const int first = panel * panel_outputs(op), count = std::min(panel_outputs(op), op.out.width - first);
   const bool plain = count == panel_outputs(op) && !biases;
-  if (plain && ending == kSet) finish_as(kSet, op, nullptr, sums, first, kBlock, outs);
-  else if (plain && ending == kAdd) finish_as(kAdd, op, nullptr, sums, first, kBlock, outs);
-  else if (plain && ending == kGate) finish_as(kGate, op, nullptr, sums, first, kBlock / 2, outs);
-  else finish_as(ending, op, biases, sums, first, count, outs);
+  if (plain && epilogue == kSet) finish_as(kSet, op, nullptr, sums, first, kBlock, outs);
+  else if (plain && epilogue == kAdd) finish_as(kAdd, op, nullptr, sums, first, kBlock, outs);
+  else if (plain && epilogue == kGate) finish_as(kGate, op, nullptr, sums, first, kBlock / 2, outs);
+  else finish_as(epilogue, op, biases, sums, first, count, outs);
 }
 
-// How a product is cut: rows into bands, steps into runs, and panels into groups. An item of work is a band times a
+// How a GEMM is cut: rows into bands, steps into runs, and panels into groups. An item of work is a band times a
 // group.
 struct Cuts {
   Tiling tiling;
@@ -158,17 +158,17 @@ struct Cuts {
   int items() const { return bands * groups; }
 };
 
-// One member's product, and where its items begin among those of the stack.
-class Product {
+// One expert's GEMM, and where its items begin among those of the grouped GEMM.
+class Gemm {
  public:
-  Product(const Batch& batch, int first_item)
+  Gemm(const ExpertRows& batch, int first_item)
       : op_(batch.op),
         batch_(batch),
-        weight_(op_.weight.member(batch.member)),
+        weight_(op_.weight.expert(batch.expert)),
         cuts_(weight_, batch.rows),
         first_item_(first_item) {}
 
-  int member() const { return batch_.member; }
+  int expert() const { return batch_.expert; }
   int first_item() const { return first_item_; }
   int last_item() const { return first_item_ + cuts_.items(); }
 
@@ -220,12 +220,12 @@ class Product {
     tile.operands = operands_ + (size_t(first_row) * weight_.blocks() + block * rows) * operand_size_;
     if (weight_.codes == Codes::none) tile_kernel(weight_.format, rows)(tile);
     else code_tile_kernel(weight_.codes, rows)(tile, weight_, block);
-    const float* biases = op_.bias ? op_.bias + size_t(batch_.member) * weight_.outputs : nullptr;
+    const float* biases = op_.bias ? op_.bias + size_t(batch_.expert) * weight_.outputs : nullptr;
     if (last_run) finish(op_, biases, tile.sums, panel, {outs, size_t(rows)});
   }
 
   const Linear& op_;
-  const Batch batch_;
+  const ExpertRows batch_;
   const Packed weight_;
   const Cuts cuts_;
   const int first_item_, operand_size_ = operand_size(weight_);
@@ -238,7 +238,7 @@ class Product {
 size_t Linear::scratch_bytes() { return 2 * kBandRows * kGroupPanels * kBlock * sizeof(float); }
 
 void Linear::operator()(Worker& worker) const {
-  const int places = starts ? starts[weight.members] : *rows * out.heads;
+  const int places = starts ? starts[weight.experts] : *rows * out.heads;
   if (*rows == 0 || places == 0) return;
   // Each thread packs a lone row for itself, behind its sums: that is quicker than a phase and another core's cache.
   // It may then write its outputs while others still read the row, so the two must lie apart.
@@ -250,21 +250,21 @@ void Linear::operator()(Worker& worker) const {
   if (alone) op.shared = worker.scratch + kSumsBytes;
 
   int items = 0;
-  std::optional<Product> product;  // at first, of the first member that has rows
-  for (int member = 0; member < weight.members; ++member) {
-    const Batch batch(op, member);
-    if (batch.rows > 0) items += product ? Cuts(weight, batch.rows).items() : product.emplace(batch, 0).last_item();
+  std::optional<Gemm> gemm;  // at first, of the first expert that has rows
+  for (int expert = 0; expert < weight.experts; ++expert) {
+    const ExpertRows batch(op, expert);
+    if (batch.rows > 0) items += gemm ? Cuts(weight, batch.rows).items() : gemm.emplace(batch, 0).last_item();
   }
-  if (weight.members == 1) product->warm_up(worker.index, worker.team->size());
+  if (weight.experts == 1) gemm->warm_up(worker.index, worker.pool->size());
   if (alone) pack_row(op, 0);
-  else worker.share(places, [&](int place) { pack_row(op, place); });
-  worker.share(items, [&](int item) {
-    if (product && item < product->first_item()) product.reset();
-    for (int member = product ? product->member() + 1 : 0; !product || item >= product->last_item(); ++member) {
-      const int first_item = product ? product->last_item() : 0;
-      if (const Batch batch(op, member); batch.rows > 0) product.emplace(batch, first_item);
+  else worker.parallel_for(places, [&](int place) { pack_row(op, place); });
+  worker.parallel_for(items, [&](int item) {
+    if (gemm && item < gemm->first_item()) gemm.reset();
+    for (int expert = gemm ? gemm->expert() + 1 : 0; !gemm || item >= gemm->last_item(); ++expert) {
+      const int first_item = gemm ? gemm->last_item() : 0;
+      if (const ExpertRows batch(op, expert); batch.rows > 0) gemm.emplace(batch, first_item);
     }
-    product->multiply(item, reinterpret_cast<float*>(worker.scratch));
+    gemm->multiply(item, reinterpret_cast<float*>(worker.scratch));
   });
 }
 

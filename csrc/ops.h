@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "packed.h"
-#include "team.h"
+#include "thread_pool.h"
 
 namespace TONNAGE_BUILD {
 
@@ -97,7 +97,7 @@ struct Linear {
   const int32_t* rows;
   Rows out, in;
   const int32_t* select;         // rows of `in` to take; none: the first ones
-  const int32_t *order, *starts;  // the routes through a stack; none: a member for each head
+  const int32_t *order, *starts;  // a grouped GEMM's routes; none: an expert for each head
   Norm norm;
   Packed weight;
   const float* bias;
@@ -110,7 +110,7 @@ struct Linear {
   void operator()(Worker& worker) const;
 };
 
-struct Blend {
+struct NormAdd {
   const int32_t* rows;
   Rows out, in;
   Norm norm;
@@ -120,7 +120,7 @@ struct Blend {
   void operator()(Worker& worker) const;
 };
 
-struct Gate {
+struct ActAndMul {
   const int32_t* rows;
   Rows out, in;
   Activation activation;
@@ -128,7 +128,7 @@ struct Gate {
   void operator()(Worker& worker) const;
 };
 
-struct Route {
+struct MoeRoute {
   const int32_t* rows;
   Rows weights, logits;
   int32_t *order, *starts;
@@ -142,15 +142,15 @@ struct Route {
   void operator()(Worker& worker) const;
 };
 
-struct Mix {
+struct MoeCombine {
   const int32_t* rows;
-  Rows out, parts, weights;
+  Rows out, expert_out, weights;
   Update update;
 
   void operator()(Worker& worker) const;
 };
 
-struct Recur {
+struct LinearAttention {
   Rows out, qkv;
   std::vector<float> decays;
   std::byte* pages;
@@ -174,7 +174,7 @@ struct Embed {
   void operator()(Worker& worker) const;
 };
 
-struct Angles {
+struct RopeCosSin {
   const int32_t* rows;
   Rows out;  // the cosines, then the sines
   const int32_t *positions, *lengths;
@@ -185,8 +185,8 @@ struct Angles {
   void operator()(Worker& worker) const;
 };
 
-struct RotateAndStore {
-  Rows queries, keys, values, angles;  // angles of no width: nothing turns
+struct RopeAndCache {
+  Rows queries, keys, values, cos_sin;  // cos_sin of no width: no rotation
   bool interleaved;
   Cache cache;
 
@@ -194,7 +194,7 @@ struct RotateAndStore {
 };
 
 struct Attend {
-  Rows out, log_sums, queries;
+  Rows out, lse, queries;
   Cache cache;
   float scale, cap;  // cap and window: 0 is none
   int window;

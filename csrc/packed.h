@@ -45,7 +45,7 @@ struct Packed {
   Format format;  // unless it has codes
   int outputs, inputs;
   bool gated;
-  int members;  // of a stack; they lie one after another
+  int experts;  // of a grouped GEMM; they lie one after another
   Codes codes;
   int group_blocks;
   bool zero_points;
@@ -64,7 +64,7 @@ struct Packed {
     return size_t(block) * block_size() + (block / group_blocks + 1) * header_bytes();
   }
 
-  Packed member(int index) const {
+  Packed expert(int index) const {
     Packed one = *this;
     one.data = panel(index * panels());
     one.order = order ? order + size_t(index) * inputs : nullptr;

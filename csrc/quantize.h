@@ -7,7 +7,7 @@
 
 namespace TONNAGE_BUILD {
 
-constexpr int kMostFittedSteps = 128;
+constexpr int kMaxFittedSteps = 128;
 
 // The values scale * (code - zero), for codes from 0 to `top`.
 struct Grid {

@@ -4,16 +4,16 @@
 namespace TONNAGE_BUILD {
 namespace {
 
-void rotate(float* __restrict head, const float* __restrict angles, int pairs, bool interleaved) {
-  const auto turn = [&](int pair, float& a, float& b) {
-    const float x = a, y = b, cos = angles[pair], sin = angles[pairs + pair];
+void rotate(float* __restrict head, const float* __restrict cos_sin, int pairs, bool interleaved) {
+  const auto rotate_pair = [&](int pair, float& a, float& b) {
+    const float x = a, y = b, cos = cos_sin[pair], sin = cos_sin[pairs + pair];
     a = x * cos - y * sin;
     b = y * cos + x * sin;
   };
   if (interleaved) {
-    for (int pair = 0; pair < pairs; ++pair) turn(pair, head[2 * pair], head[2 * pair + 1]);
+    for (int pair = 0; pair < pairs; ++pair) rotate_pair(pair, head[2 * pair], head[2 * pair + 1]);
   } else {
-    for (int pair = 0; pair < pairs; ++pair) turn(pair, head[pair], head[pairs + pair]);
+    for (int pair = 0; pair < pairs; ++pair) rotate_pair(pair, head[pair], head[pairs + pair]);
   }
 }
 
@@ -47,15 +47,15 @@ void store_token(const Cache& cache, std::byte* head, int token, const float* ke
 }
 
 // Rows of one sequence that lie in one page.
-void rotate_and_store(const RotateAndStore& op, std::byte* page, int first_row, int first_token, int rows) {
+void rope_and_cache(const RopeAndCache& op, std::byte* page, int first_row, int first_token, int rows) {
   const Cache& cache = op.cache;
-  const int size = cache.head_dim, pairs = op.angles.width / 2;
+  const int size = cache.head_dim, pairs = op.cos_sin.width / 2;
   // Unused places are multiplied by zero, so they must not keep another request's infinities.
   if (first_token == 0) std::memset(page, 0, cache.heads * cache.head_bytes());
   for (int row = first_row; row < first_row + rows; ++row) {
     for (const Rows& heads : {op.queries, op.keys}) {
       for (int i = cache.latent; i < heads.width; i += size) {
-        rotate(heads[row] + i, op.angles[row], pairs, op.interleaved);
+        rotate(heads[row] + i, op.cos_sin[row], pairs, op.interleaved);
       }
     }
     // widen() reads e4m3's NaN as a number, so the query carries it on.
@@ -74,29 +74,29 @@ void rotate_and_store(const RotateAndStore& op, std::byte* page, int first_row, 
 
 }  // namespace
 
-void Angles::operator()(Worker& worker) const {
-  worker.share(*rows, [&](int row) {
-    const auto& speeds = !long_frequencies.empty() && lengths[row] > short_tokens ? long_frequencies : frequencies;
+void RopeCosSin::operator()(Worker& worker) const {
+  worker.parallel_for(*rows, [&](int row) {
+    const auto& inv_freq = !long_frequencies.empty() && lengths[row] > short_tokens ? long_frequencies : frequencies;
     for (size_t pair = 0; pair < frequencies.size(); ++pair) {
-      const float angle = float(positions[row]) * speeds[pair];  // in fp32, as the models were trained
+      const float angle = float(positions[row]) * inv_freq[pair];  // in fp32, as the models were trained
       out[row][pair] = std::cos(angle) * amplitude;
       out[row][frequencies.size() + pair] = std::sin(angle) * amplitude;
     }
   });
 }
 
-void RotateAndStore::operator()(Worker& worker) const {
+void RopeAndCache::operator()(Worker& worker) const {
   if (*cache.span_count == 0) return;
   const std::span spans(cache.spans, *cache.span_count);
   // The first of a page's rows does the work of them all.
-  worker.share(spans.back().first_row + spans.back().rows, [&](int row) {
+  worker.parallel_for(spans.back().first_row + spans.back().rows, [&](int row) {
     const int sequence = std::ranges::upper_bound(spans, row, {}, &Span::first_row) - spans.begin() - 1;
     const Span& span = spans[sequence];
     const PageRange& range = cache.ranges[sequence];
     const int done = row - span.first_row, position = span.first_position + done, token = position % kBlock;
     if (done > 0 && token > 0) return;
     std::byte* page = cache.data + cache.slots[range.offset + position / kBlock - range.first_page] * cache.page_stride;
-    rotate_and_store(*this, page, row, token, std::min(kBlock - token, span.rows - done));
+    rope_and_cache(*this, page, row, token, std::min(kBlock - token, span.rows - done));
   });
 }
 

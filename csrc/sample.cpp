@@ -9,17 +9,17 @@ namespace {
 constexpr int kGroup = 256;
 
 float highest(const float* values, int count) {
-  Vec peak = splat(-kInfinity);
-  for (int i = 0; i < count; i += kLanes) peak = max(load_some(values + i, count - i, -kInfinity), peak);
-  return max_of(peak);
+  Vec row_max = splat(-kInfinity);
+  for (int i = 0; i < count; i += kLanes) row_max = max(load_some(values + i, count - i, -kInfinity), row_max);
+  return max_of(row_max);
 }
 
 int index_of_highest(const float* values, int count) {
   int best_group = 0;
   float best = -kInfinity;
   for (int first = 0; first < count; first += kGroup) {
-    const float peak = highest(values + first, std::min(kGroup, count - first));
-    if (peak > best) best = peak, best_group = first;
+    const float row_max = highest(values + first, std::min(kGroup, count - first));
+    if (row_max > best) best = row_max, best_group = first;
   }
   return (std::find(values + best_group, values + count, best) - values) % count;  // 0 if all are NaN
 }
@@ -38,7 +38,7 @@ double total(const float* values, int count, float fill, Term term) {
   return sum;
 }
 
-double mass_from(const float* weights, int count, float floor) {
+double sum_from(const float* weights, int count, float floor) {
   return total(weights, count, 0, [floor](Vec weight) { return weight >= floor ? weight : Vec{}; });
 }
 
@@ -62,79 +62,79 @@ float highest_floor(float low, Enough enough) {
   return std::bit_cast<float>(good);
 }
 
-bool penalizes(const Draw& draw) {
-  return draw.presence_penalty != 0 || draw.frequency_penalty != 0 || draw.repetition_penalty != 1;
+bool penalizes(const SampleRequest& request) {
+  return request.presence_penalty != 0 || request.frequency_penalty != 0 || request.repetition_penalty != 1;
 }
 
-void penalize(float* logits, int vocabulary, const Draw& draw, int32_t* seen) {
+void penalize(float* logits, int vocabulary, const SampleRequest& request, int32_t* seen) {
   std::fill_n(seen, vocabulary, 0);  // 1 + the count in the output, for any token of the history
-  for (size_t i = 0; i < draw.history.size(); ++i) {
-    int32_t& count = seen[draw.history[i]];
-    count = std::max(count, 1) + (i >= draw.prompt_tokens);
+  for (size_t i = 0; i < request.history.size(); ++i) {
+    int32_t& count = seen[request.history[i]];
+    count = std::max(count, 1) + (i >= request.prompt_tokens);
   }
-  for (const int32_t token : draw.history) {
+  for (const int32_t token : request.history) {
     if (seen[token] == 0) continue;
     const int uses = seen[token] - 1;
     float& logit = logits[token];
-    logit = logit > 0 ? logit / draw.repetition_penalty : logit * draw.repetition_penalty;
-    logit -= uses * draw.frequency_penalty + (uses > 0) * draw.presence_penalty;
+    logit = logit > 0 ? logit / request.repetition_penalty : logit * request.repetition_penalty;
+    logit -= uses * request.frequency_penalty + (uses > 0) * request.presence_penalty;
     seen[token] = 0;
   }
 }
 
 // Returns the logits with the request's changes: `adjusted`, or the originals if it makes none.
-const float* adjust(const float* logits, int vocabulary, const Draw& draw, float* adjusted, int32_t* seen) {
-  if (draw.allowed.empty() && draw.bias_tokens.empty() && !penalizes(draw)) return logits;
-  if (draw.allowed.empty()) std::copy_n(logits, vocabulary, adjusted);
+const float* adjust(const float* logits, int vocabulary, const SampleRequest& request, float* adjusted, int32_t* seen) {
+  if (request.allowed.empty() && request.bias_tokens.empty() && !penalizes(request)) return logits;
+  if (request.allowed.empty()) std::copy_n(logits, vocabulary, adjusted);
   else std::fill_n(adjusted, vocabulary, -kInfinity);
-  for (const int32_t token : draw.allowed) adjusted[token] = logits[token];
-  for (size_t i = 0; i < draw.bias_tokens.size(); ++i) adjusted[draw.bias_tokens[i]] += draw.bias_values[i];
-  if (penalizes(draw)) penalize(adjusted, vocabulary, draw, seen);
+  for (const int32_t token : request.allowed) adjusted[token] = logits[token];
+  for (size_t i = 0; i < request.bias_tokens.size(); ++i) adjusted[request.bias_tokens[i]] += request.bias_values[i];
+  if (penalizes(request)) penalize(adjusted, vocabulary, request, seen);
   return adjusted;
 }
 
-int choose(const float* logits, int vocabulary, const Draw& draw, float* weights) {
+int choose(const float* logits, int vocabulary, const SampleRequest& request, float* weights) {
   const int best = index_of_highest(logits, vocabulary);
-  const float peak = logits[best];
-  if (draw.temperature == 0 || !std::isfinite(peak)) return best;
-  const float scale = kLog2E / draw.temperature;
+  const float row_max = logits[best];
+  if (request.temperature == 0 || !std::isfinite(row_max)) return best;
+  const float scale = kLog2E / request.temperature;
   for (int i = 0; i < vocabulary; i += kLanes) {
-    store(weights + i, exp2((load_some(logits + i, vocabulary - i) - peak) * scale));
+    store(weights + i, exp2((load_some(logits + i, vocabulary - i) - row_max) * scale));
   }
 
-  float floor = std::max(draw.min_p, 0x1p-126f);  // the likeliest token weighs 1
-  if (draw.top_k > 0) {
-    floor = highest_floor(floor, [&](float from) { return count_from(weights, vocabulary, from) >= draw.top_k; });
+  float floor = std::max(request.min_p, 0x1p-126f);  // the likeliest token weighs 1
+  if (request.top_k > 0) {
+    floor = highest_floor(floor, [&](float from) { return count_from(weights, vocabulary, from) >= request.top_k; });
   }
-  if (draw.top_p < 1) {
-    const double needed = draw.top_p * mass_from(weights, vocabulary, floor);
-    floor = highest_floor(floor, [&](float from) { return mass_from(weights, vocabulary, from) >= needed; });
+  if (request.top_p < 1) {
+    const double needed = request.top_p * sum_from(weights, vocabulary, floor);
+    floor = highest_floor(floor, [&](float from) { return sum_from(weights, vocabulary, from) >= needed; });
   }
 
-  double left = draw.uniform * mass_from(weights, vocabulary, floor);
+  double left = request.uniform * sum_from(weights, vocabulary, floor);
   for (int first = 0; first < vocabulary; first += kGroup) {
     const int count = std::min(kGroup, vocabulary - first);
-    const double mass = mass_from(weights + first, count, floor);
-    if (left < mass) {
+    const double group_sum = sum_from(weights + first, count, floor);
+    if (left < group_sum) {
       for (int token = first; token < first + count; ++token) {
         if (weights[token] >= floor && (left -= weights[token]) < 0) return token;
       }
     } else {
-      left -= mass;
+      left -= group_sum;
     }
   }
   return best;
 }
 
-void report(const float* logits, int vocabulary, size_t top_count, Drawn& drawn) {
-  const float peak = highest(logits, vocabulary);
-  const float log_sum =
-      peak + std::log(total(logits, vocabulary, -kInfinity, [peak](Vec x) { return exp2((x - peak) * kLog2E); }));
-  const float logit = logits[drawn.token];
-  drawn.logprob = logit - log_sum;
-  drawn.rank = 1 + count_from(logits, vocabulary, std::nextafter(logit, kInfinity));
+void report(const float* logits, int vocabulary, size_t top_count, SampleResult& result) {
+  const float row_max = highest(logits, vocabulary);
+  const float lse = row_max + std::log(total(logits, vocabulary, -kInfinity,
+                                             [row_max](Vec x) { return exp2((x - row_max) * kLog2E); }));
+  const float logit = logits[result.token];
+  result.logprob = logit - lse;
+  result.rank = 1 + count_from(logits, vocabulary, std::nextafter(logit, kInfinity));
 
-  std::vector<int>& top = drawn.top_tokens;
+  std::vector<int>& top = result.top_tokens;
   for (int first = 0; first < vocabulary && top_count > 0; first += kGroup) {
     const int count = std::min(kGroup, vocabulary - first);
     if (top.size() == top_count && !(highest(logits + first, count) > logits[top.back()])) continue;
@@ -147,22 +147,23 @@ void report(const float* logits, int vocabulary, size_t top_count, Drawn& drawn)
                  token);
     }
   }
-  for (const int token : top) drawn.top_logprobs.push_back(logits[token] - log_sum);
+  for (const int token : top) result.top_logprobs.push_back(logits[token] - lse);
 }
 
 }  // namespace
 
 size_t sample_scratch_bytes(int vocabulary) { return size_t(round_up(vocabulary, 16)) * 8; }
 
-Drawn sample(const float* logits, int vocabulary, const Draw& draw, std::byte* scratch) {
+SampleResult sample(const float* logits, int vocabulary, const SampleRequest& request, std::byte* scratch) {
   float* work = reinterpret_cast<float*>(scratch);
   int32_t* seen = reinterpret_cast<int32_t*>(scratch + sample_scratch_bytes(vocabulary) / 2);
-  Drawn drawn;
-  drawn.token =
-      draw.target >= 0 ? draw.target : choose(adjust(logits, vocabulary, draw, work, seen), vocabulary, draw, work);
-  if (draw.top_count >= 0) report(logits, vocabulary, draw.top_count, drawn);
-  if (has_nan_or_overflow(logits, vocabulary)) drawn.rank = kBrokenRank;
-  return drawn;
+  SampleResult result;
+  result.token = request.target >= 0
+                     ? request.target
+                     : choose(adjust(logits, vocabulary, request, work, seen), vocabulary, request, work);
+  if (request.top_count >= 0) report(logits, vocabulary, request.top_count, result);
+  if (has_nan_or_overflow(logits, vocabulary)) result.rank = kBrokenRank;
+  return result;
 }
 
 }  // namespace TONNAGE_BUILD

@@ -8,7 +8,7 @@
 
 namespace TONNAGE_BUILD {
 
-struct Draw {
+struct SampleRequest {
   int target, top_count;
   float uniform, temperature;
   int top_k;
@@ -21,7 +21,7 @@ struct Draw {
 
 constexpr int kBrokenRank = -1;
 
-struct Drawn {
+struct SampleResult {
   int token = 0;
   float logprob = 0;
   int rank = 0;  // kBrokenRank if a logit is NaN or +infinity
@@ -30,6 +30,6 @@ struct Drawn {
 };
 
 size_t sample_scratch_bytes(int vocabulary);
-Drawn sample(const float* logits, int vocabulary, const Draw& draw, std::byte* scratch);
+SampleResult sample(const float* logits, int vocabulary, const SampleRequest& request, std::byte* scratch);
 
 }  // namespace TONNAGE_BUILD

@@ -8,7 +8,8 @@ namespace {
 
 // Sixteen outputs fill whole cache lines of a block, so no two threads write the same line.
 constexpr int kPackRows = 16;
-// AWQ's codes are turned in strips: a cache line of each step, for as many words as stay in L1 until they are packed.
+// AWQ's codes are transposed in strips: a cache line of each step, for as many words as stay in L1 until they are
+// packed.
 constexpr int kStripOctets = 16, kStripRows = 8 * kStripOctets, kStripWords = 32;
 
 // One output of a quantized matrix.
@@ -41,9 +42,9 @@ TONNAGE_INLINE Word arrange(Word word) {
 }
 
 template <class Body>
-void share_rows(Worker& worker, int rows, Body body) {
-  worker.share(ceil_div(rows, kPackRows),
-               [&](int item) { body(item * kPackRows, std::min(kPackRows, rows - item * kPackRows)); });
+void parallel_for_rows(Worker& worker, int rows, Body body) {
+  worker.parallel_for(ceil_div(rows, kPackRows),
+                      [&](int item) { body(item * kPackRows, std::min(kPackRows, rows - item * kPackRows)); });
 }
 
 template <Format To, Format From>
@@ -73,7 +74,7 @@ void quantize_rows(const Packed& to, int first_output, const Bits<From>* from, i
   for (int row = 0; row < rows; ++row) columns[row] = Column(to, first_output + row);
   for (int group = 0; group < to.groups(); ++group) {
     const int first = group * to.group_blocks * kBlock, count = std::min(to.group_blocks * kBlock, to.inputs - first);
-    Vec values[kMostFittedSteps];
+    Vec values[kMaxFittedSteps];
     std::fill_n(values, round_up(count, kBlock), Vec{});
     for (int row = 0; row < rows; ++row) {
       const Bits<From>* in = from + size_t(row) * to.inputs + first;
@@ -140,7 +141,7 @@ TONNAGE_INLINE void transpose_fields(Words (&words)[N]) {
 }
 
 // From eight steps of a strip of AWQ's codes, each `stride` words after the last, to a word for each row.
-void turn_strip(const uint32_t* from, ptrdiff_t stride, int octets, uint32_t* to) {
+void transpose_strip(const uint32_t* from, ptrdiff_t stride, int octets, uint32_t* to) {
   uint32_t lines[8][kStripOctets];
   const bool whole = octets == kStripOctets;
   for (int step = 0; step < 8; ++step) {
@@ -213,7 +214,7 @@ void look_up(const Packed& table, int token, Put put) {
 }  // namespace
 
 void pack_floats(Worker& worker, const Packed& to, int first_output, const std::byte* from, Format format, int rows) {
-  share_rows(worker, rows, [&](int first, int count) {
+  parallel_for_rows(worker, rows, [&](int first, int count) {
     with_format(format, [&](auto origin) {
       constexpr Format kFrom = decltype(origin)::value;
       if constexpr (value_bytes(kFrom) > 1) {
@@ -236,23 +237,28 @@ void pack_floats(Worker& worker, const Packed& to, int first_output, const std::
 }
 
 void pack_codes(Worker& worker, const Packed& to, const Piece<uint32_t>& words) {
-  share_rows(worker, words.rows, [&](int first, int rows) {
+  parallel_for_rows(worker, words.rows, [&](int first, int rows) {
     with_codes(to.codes, [&](auto constant) { copy_words<constant()>(to, words, first, rows); });
   });
 }
 
 void pack_awq_codes(Worker& worker, const Packed& to, const Piece<uint32_t>& octets, int skipped) {
   const int end = skipped + octets.rows;
-  worker.share(ceil_div(end, kStripRows), [&](int strip) {
+  worker.parallel_for(ceil_div(end, kStripRows), [&](int strip) {
     const int base = strip * kStripRows, first = std::max(base, skipped),
               rows = std::min(base + kStripRows, end) - first;
     for (int word = 0; word < octets.columns; word += kStripWords) {
-      uint32_t turned[kStripWords][kStripRows];
-      const Piece<uint32_t> words{turned[0] + (first - base), 1, kStripRows, octets.first_row + first - skipped, rows,
-                                  octets.first_column + word, std::min(kStripWords, octets.columns - word)};
+      uint32_t transposed[kStripWords][kStripRows];
+      const Piece<uint32_t> words{transposed[0] + (first - base),
+                                  1,
+                                  kStripRows,
+                                  octets.first_row + first - skipped,
+                                  rows,
+                                  octets.first_column + word,
+                                  std::min(kStripWords, octets.columns - word)};
       for (int i = 0; i < words.columns; ++i) {
-        turn_strip(octets.data + 8 * (word + i) * octets.column_stride + strip * kStripOctets, octets.column_stride,
-                   ceil_div(first + rows - base, 8), turned[i]);
+        transpose_strip(octets.data + 8 * (word + i) * octets.column_stride + strip * kStripOctets,
+                        octets.column_stride, ceil_div(first + rows - base, 8), transposed[i]);
       }
       for (int row = 0; row < rows; row += kPackRows) {
         copy_words<Codes::int4>(to, words, row, std::min(kPackRows, rows - row));
@@ -262,7 +268,7 @@ void pack_awq_codes(Worker& worker, const Packed& to, const Piece<uint32_t>& oct
 }
 
 void pack_scales(Worker& worker, const Packed& to, const Piece<float>& scales, const Piece<float>* zeros) {
-  share_rows(worker, scales.rows, [&](int first, int rows) {
+  parallel_for_rows(worker, scales.rows, [&](int first, int rows) {
     Column columns[kPackRows];
     for (int row = 0; row < rows; ++row) columns[row] = Column(to, scales.first_row + first + row);
     for (int i = 0; i < scales.columns; ++i) {
@@ -277,12 +283,13 @@ void pack_scales(Worker& worker, const Packed& to, const Piece<float>& scales, c
 
 void sort_steps(Worker& worker, const Packed& matrix) {
   const auto sort = matrix.codes == Codes::int4 ? sort_panel<Codes::int4> : sort_panel<Codes::int8>;
-  worker.share(matrix.panels(),
-               [&](int panel) { sort(matrix, matrix.panel(panel), reinterpret_cast<StoredLine*>(worker.scratch)); });
+  worker.parallel_for(matrix.panels(), [&](int panel) {
+    sort(matrix, matrix.panel(panel), reinterpret_cast<StoredLine*>(worker.scratch));
+  });
 }
 
 void Embed::operator()(Worker& worker) const {
-  worker.share(*rows, [&](int row) {
+  worker.parallel_for(*rows, [&](int row) {
     const int token = tokens[row] - first_token;
     const auto put = [to = out[row], this](int step, float value) {
       to[step] = update == Update::set ? value : update == Update::add ? to[step] + value : to[step] * value;

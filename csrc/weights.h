@@ -2,7 +2,7 @@
 #pragma once
 
 #include "packed.h"
-#include "team.h"
+#include "thread_pool.h"
 
 namespace TONNAGE_BUILD {
 

@@ -34,11 +34,13 @@ from tonnage.spec.weight_layout import group_columns
 
 
 class CpuBackend(HostCopies):
+    """The `Backend` for CPUs: one build of the native kernels, and its thread pool."""
+
     def __init__(self, buffers: Mapping[str, int], threads: int, build: str | None = None) -> None:
         build = build or choose_build()
-        self.name = f"cpu, {build} build, {threads} thread{'s' * (threads > 1)}"
+        self.name = f"cpu, {build} build, {threads} {'threads' if threads > 1 else 'thread'}"
         self._native = load_build(build)
-        self._pool = self._native.Team(threads, allocate_host(buffers["thread_scratch"]))
+        self._pool = self._native.ThreadPool(threads, allocate_host(buffers["thread_scratch"]))
         self._shared_scratch = allocate_host(buffers["shared_scratch"])
 
     def allocate(self, size_bytes: int) -> Tensor:
@@ -58,14 +60,14 @@ class CpuBackend(HostCopies):
         tensor[...] = values
 
     def pack(self, matrix: PackedMatrix, first_row: int, rows: HostBytes, dtype: FloatType) -> None:
-        self._pool.pack(_packed(self._native, matrix), first_row, rows, self._native.Format[dtype])
+        self._pool.pack(_native_matrix(self._native, matrix), first_row, rows, self._native.Format[dtype])
 
     def pack_codes(self, matrix: PackedMatrix, first_row: int, first_word: int, words: Codes) -> None:
-        place = (_packed(self._native, matrix), first_row, first_word)
+        packed = _native_matrix(self._native, matrix)
         if isinstance(words, AwqCodes):
-            self._pool.pack_awq_codes(*place, *words)
+            self._pool.pack_awq_codes(packed, first_row, first_word, words.octets, words.skipped, words.rows)
         else:
-            self._pool.pack_codes(*place, words)
+            self._pool.pack_codes(packed, first_row, first_word, words)
 
     def pack_scales(
         self,
@@ -75,10 +77,10 @@ class CpuBackend(HostCopies):
         scales: NDArray[np.float32],
         zeros: NDArray[np.float32] | None,
     ) -> None:
-        self._pool.pack_scales(_packed(self._native, matrix), first_row, first_group, scales, zeros)
+        self._pool.pack_scales(_native_matrix(self._native, matrix), first_row, first_group, scales, zeros)
 
     def sort_columns(self, matrix: PackedMatrix) -> None:
-        self._pool.sort_columns(_packed(self._native, matrix))
+        self._pool.sort_columns(_native_matrix(self._native, matrix))
 
     def record(self) -> "CpuProgram":
         return CpuProgram(self._native, self._native.Program(self._pool, self._shared_scratch))
@@ -98,10 +100,12 @@ class CpuBackend(HostCopies):
 
 
 class CpuProgram:
+    """A `Program` of native operations, which the thread pool runs with no Python between them."""
+
     def __init__(self, native: ModuleType, program: Any) -> None:
         self._native, self._program = native, program
         self._in_use: list[object] = []  # the program holds bare addresses
-        # The program pauses before the native call of each number. An exchange also takes up a position.
+        # An exchange runs in Python, before the native call of its number. It also takes up a position.
         self._exchanges: list[tuple[int, Tensor, Callable[[int], None]]] = []
         self._exchange_positions: list[int] = []
 
@@ -112,8 +116,9 @@ class CpuProgram:
         before, until = bisect_left(self._exchange_positions, first), bisect_left(self._exchange_positions, last)
         first -= before
         for call, rows, collective in self._exchanges[before:until]:
-            self._program.run(first, first := call)
+            self._program.run(first, call)
             collective(int(rows[0]))
+            first = call
         self._program.run(first, last - until)
 
     def prepare(self, hooks: Sequence[int], *, decodes: bool = False) -> None:
@@ -124,7 +129,15 @@ class CpuProgram:
         self._exchanges.append((len(self._program), rows, collective))
 
     def embed(self, rows: Tensor, out: Tensor, tokens: Tensor, table: PackedMatrix, update: Update = "set") -> None:
-        self._add("embed", rows, out, tokens, table, table.spec.parts[0].start, self._native.Update[update])
+        self._add(
+            self._program.embed,
+            rows=rows,
+            out=out,
+            tokens=tokens,
+            table=table,
+            first_token=table.spec.parts[0].start,
+            update=self._native.Update[update],
+        )
 
     def linear(
         self,
@@ -141,29 +154,80 @@ class CpuProgram:
         update: Update = "set",
     ) -> None:
         require_rms(norm)
-        before = (select, *(routes[1:] if routes else (None, None)), *(norm[:2] if norm else (None, 0.0)))
-        after = (weight.bias, self._native.Activation[activation or "none"], cap or 0.0, self._native.Update[update])
-        self._add("linear", rows, out, x, *before, weight, *after)
+        self._add(
+            self._program.linear,
+            rows=rows,
+            out=out,
+            x=x,
+            select=select,
+            order=routes.order if routes else None,
+            starts=routes.starts if routes else None,
+            norm=norm.scale if norm else None,
+            eps=norm.eps if norm else 0.0,
+            weight=weight,
+            bias=weight.bias,
+            activation=self._native.Activation[activation or "none"],
+            cap=cap or 0.0,
+            update=self._native.Update[update],
+        )
 
     def norm_add(
         self, rows: Tensor, out: Tensor, x: Tensor, *, norm: NormWeight | None = None, scale: float = 1, keep: float = 0
     ) -> None:
-        self._add("blend", rows, out, x, *(norm or (None, 0.0, None)), scale, keep)
+        self._add(
+            self._program.norm_add,
+            rows=rows,
+            out=out,
+            x=x,
+            norm=norm.scale if norm else None,
+            eps=norm.eps if norm else 0.0,
+            bias=norm.bias if norm else None,
+            scale=scale,
+            keep=keep,
+        )
 
     def act_and_mul(self, rows: Tensor, out: Tensor, x: Tensor, activation: Activation) -> None:
-        self._add("gate", rows, out, x, self._native.Activation[activation])
+        self._add(self._program.act_and_mul, rows=rows, out=out, x=x, activation=self._native.Activation[activation])
 
     def moe_route(self, rows: Tensor, routes: Routes, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
-        weighing = (routing.score == "sigmoid", routing.normalize, routing.scale)
-        grouping = (routing.groups, routing.top_groups, routing.group_best)
-        self._add("route", rows, *routes, logits, bias, *weighing, *grouping)
+        self._add(
+            self._program.moe_route,
+            rows=rows,
+            weights=routes.weights,
+            order=routes.order,
+            starts=routes.starts,
+            logits=logits,
+            bias=bias,
+            sigmoid=routing.score == "sigmoid",
+            normalize=routing.normalize,
+            scale=routing.scale,
+            groups=routing.groups,
+            top_groups=routing.top_groups,
+            group_best=routing.group_best,
+        )
 
     def moe_combine(self, rows: Tensor, out: Tensor, expert_out: Tensor, routes: Routes, update: Update) -> None:
-        self._add("mix", rows, out, expert_out, routes.weights, self._native.Update[update])
+        self._add(
+            self._program.moe_combine,
+            rows=rows,
+            out=out,
+            expert_out=expert_out,
+            weights=routes.weights,
+            update=self._native.Update[update],
+        )
 
     def rope_cos_sin(self, rows: Tensor, out: Tensor, positions: Tensor, lengths: Tensor, rope: Rope) -> None:
-        speeds = (rope.frequencies, rope.long_frequencies, rope.short_tokens)
-        self._add("angles", rows, out, positions, lengths, *speeds, rope.amplitude)
+        self._add(
+            self._program.rope_cos_sin,
+            rows=rows,
+            out=out,
+            positions=positions,
+            lengths=lengths,
+            frequencies=rope.frequencies,
+            long_frequencies=rope.long_frequencies,
+            short_tokens=rope.short_tokens,
+            amplitude=rope.amplitude,
+        )
 
     def rope_and_cache(
         self,
@@ -175,13 +239,28 @@ class CpuProgram:
         cache: PagedCache,
     ) -> None:
         self._add(
-            "rotate_and_store", queries, keys, values, cos_sin if rope.frequencies else None, rope.interleaved, cache
+            self._program.rope_and_cache,
+            queries=queries,
+            keys=keys,
+            values=values,
+            cos_sin=cos_sin if rope.frequencies else None,
+            interleaved=rope.interleaved,
+            cache=cache,
         )
 
     def linear_attention(self, out: Tensor, qkv: Tensor, state: PagedState, decays: Sequence[float]) -> None:
-        out, qkv = (rows.reshape(len(rows), len(decays), -1) for rows in (out, qkv))
-        tables = (state.span_count, state.spans, state.slots)
-        self._add("recur", out, qkv, decays, state.pages, state.first_head, state.head_bytes, *tables)
+        self._add(
+            self._program.linear_attention,
+            out=out.reshape(len(out), len(decays), -1),
+            qkv=qkv.reshape(len(qkv), len(decays), -1),
+            decays=decays,
+            pages=state.pages,
+            first_head=state.first_head,
+            head_bytes=state.head_bytes,
+            span_count=state.span_count,
+            spans=state.spans,
+            slots=state.slots,
+        )
 
     def attend(
         self,
@@ -196,28 +275,59 @@ class CpuProgram:
         merge: bool = False,
         causal: bool = True,
     ) -> None:
-        self._add("attend", out, lse, queries, cache, scale, cap or 0.0, window or 0, merge, causal)
+        self._add(
+            self._program.attend,
+            out=out,
+            lse=lse,
+            queries=queries,
+            cache=cache,
+            scale=scale,
+            cap=cap or 0.0,
+            window=window or 0,
+            merge=merge,
+            causal=causal,
+        )
 
-    def _add(self, operation: str, *arguments: object) -> None:
-        getattr(self._program, operation)(*map(self._converted, arguments))
-        self._in_use.append(arguments)
+    def _add(self, record: Callable[..., None], **arguments: object) -> None:
+        record(**{name: self._converted(value) for name, value in arguments.items()})
+        self._in_use.append(tuple(arguments.values()))
 
     def _converted(self, value: object) -> object:
-        native = self._native
         if isinstance(value, PackedMatrix):
-            return _packed(native, value)
+            return _native_matrix(self._native, value)
         if isinstance(value, PagedCache):
-            tables = (value.span_count, value.spans, value.ranges, value.slots)
-            return native.Cache(value.pages, native.Format[value.dtype], *value.shape, *tables)
+            return _native_cache(self._native, value)
         return value
 
 
-def _packed(native: ModuleType, matrix: PackedMatrix) -> object:
+def _native_cache(native: ModuleType, cache: PagedCache) -> object:
+    return native.Cache(
+        pages=cache.pages,
+        format=native.Format[cache.dtype],
+        heads=cache.shape.heads,
+        head_dim=cache.shape.size,
+        latent=cache.shape.latent,
+        span_count=cache.span_count,
+        spans=cache.spans,
+        ranges=cache.ranges,
+        slots=cache.slots,
+    )
+
+
+def _native_matrix(native: ModuleType, matrix: PackedMatrix) -> object:
     spec, quantized = matrix.spec, matrix.spec.quantized
-    shape = (spec.outputs, spec.inputs, spec.gated, len(matrix.data))
-    codes: str
-    codes, zero_points = (quantized.number, quantized.zero_points) if quantized else ("none", False)
+    codes: str = quantized.number if quantized else "none"
     if quantized and quantized.packing is None and codes == "int4":
         codes = "int4_a8"  # the user asked for a loss; a checkpoint's 4-bit weights were made for 16-bit activations
-    grouping = (native.Codes[codes], group_columns(spec), zero_points, matrix.order)
-    return native.Packed(matrix.data, native.Format[matrix.dtype], *shape, *grouping)
+    return native.Packed(
+        data=matrix.data,
+        format=native.Format[matrix.dtype],
+        outputs=spec.outputs,
+        inputs=spec.inputs,
+        gated=spec.gated,
+        experts=len(matrix.data),
+        codes=native.Codes[codes],
+        group=group_columns(spec),
+        zero_points=quantized.zero_points if quantized else False,
+        order=matrix.order,
+    )

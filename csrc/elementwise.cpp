@@ -1,4 +1,4 @@
-// The norms, residuals and gates that no product can take along.
+// The norms, residuals and gates that no GEMM can fuse.
 #include "ops.h"
 
 namespace TONNAGE_BUILD {
@@ -12,8 +12,8 @@ float mean_of(const float* row, int width) {
 
 }  // namespace
 
-void Blend::operator()(Worker& worker) const {
-  worker.share(*rows, [&](int row) {
+void NormAdd::operator()(Worker& worker) const {
+  worker.parallel_for(*rows, [&](int row) {
     for (int head = 0; head < out.heads; ++head) {
       const float* from = in.at(row, head);
       float* to = out.at(row, head);
@@ -29,8 +29,8 @@ void Blend::operator()(Worker& worker) const {
   });
 }
 
-void Gate::operator()(Worker& worker) const {
-  worker.share(*rows, [&](int row) {
+void ActAndMul::operator()(Worker& worker) const {
+  worker.parallel_for(*rows, [&](int row) {
     const float *gates = in[row], *ups = gates + out.width;
     for (int i = 0, left = out.width; left > 0; i += kLanes, left -= kLanes) {
       store_some(out[row] + i, activate(activation, load_some(gates + i, left)) * load_some(ups + i, left), left);

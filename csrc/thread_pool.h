@@ -13,11 +13,11 @@
 
 namespace TONNAGE_BUILD {
 
-class Team;
+class ThreadPool;
 
-// One thread's view of the team.
+// One thread of the pool.
 struct alignas(64) Worker {
-  Team* team = nullptr;
+  ThreadPool* pool = nullptr;
   int index = 0;
   std::byte* scratch = nullptr;  // this thread's own
   uint32_t phase = 0;            // the serial number of the phase that it is in
@@ -29,24 +29,24 @@ struct alignas(64) Worker {
   // A parallel loop over body(0) to body(items - 1). Each thread takes an unbroken range, so it reads weights as one
   // stream, and then helps the others.
   template <class Body>
-  void share(int items, Body body);
+  void parallel_for(int items, Body body);
 
  private:
   int take_item(Worker& owner, int count) const;
 };
 
-// Work for the team: up to four calls of Worker::share, of which each sees all the results of the one before. It is
-// called anew for each of these loops, by any of the threads, so outside them it may write only to its own scratch.
+// Work for the pool: up to four calls of Worker::parallel_for, of which each sees all the results of the one before. It
+// is called anew for each of these loops, by any of the threads, so outside them it may write only to its own scratch.
 using Operation = std::function<void(Worker&)>;
 
 // Each loop is a phase, which ends when its items are done, not when all threads have arrived at a barrier. So a thread
 // that is waiting for a core, which the HTTP server or another program has, holds up nobody unless it is in an item.
-class Team {
+class ThreadPool {
  public:
   static constexpr int kMaxThreads = 4095;
 
-  Team(int threads, std::span<std::byte> scratch);
-  ~Team();
+  ThreadPool(int threads, std::span<std::byte> scratch);
+  ~ThreadPool();
 
   void run(std::span<const Operation> operations);  // in order, with the caller as one of the threads
   void run(const Operation& operation) { run({&operation, 1}); }
@@ -92,19 +92,19 @@ inline int Worker::take_item(Worker& owner, int count) const {
 }
 
 template <class Body>
-void Worker::share(int items, Body body) {
+void Worker::parallel_for(int items, Body body) {
   if (loops_seen++ != open_loop) return;
-  const int threads = team->size();
+  const int threads = pool->size();
   for (int turn = 0; turn < threads; ++turn) {
     const int owner = (index + turn) % threads;
     const int first = int64_t(items) * owner / threads, count = int64_t(items) * (owner + 1) / threads - first;
     if (count == 0) continue;
-    for (int item; (item = take_item(team->workers_[owner], count)) >= 0;) body(first + item);
+    for (int item; (item = take_item(pool->workers_[owner], count)) >= 0;) body(first + item);
   }
 }
 
 // Hands out aligned pieces of a scratch buffer. With no buffer, it measures what they need.
-struct Carver {
+struct BumpAllocator {
   std::byte* base = nullptr;
   size_t used = 0;
 

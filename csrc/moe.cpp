@@ -14,20 +14,20 @@ int take_best(float* values, int count) {
   return best;
 }
 
-void score(const Route& op, const float* logits, float* scores) {
+void score(const MoeRoute& op, const float* logits, float* scores) {
   const int experts = op.logits.width;
-  const float peak = *std::max_element(logits, logits + experts);
+  const float row_max = *std::max_element(logits, logits + experts);
   Vec total{};
   for (int i = 0; i < experts; i += kLanes) {
     const Vec values = load_some(logits + i, experts - i, -kInfinity);
-    store(scores + i, op.sigmoid ? sigmoid(values) : exp2((values - peak) * kLog2E));
+    store(scores + i, op.sigmoid ? sigmoid(values) : exp2((values - row_max) * kLog2E));
     total += load(scores + i);
   }
   for (int i = 0; i < experts && !op.sigmoid; i += kLanes) store(scores + i, load(scores + i) / sum_of(total));
 }
 
 // As in DeepSeek's own code, the experts of a group that is left out score zero.
-void keep_best_groups(const Route& op, float* ranks, float* spare) {
+void keep_best_groups(const MoeRoute& op, float* ranks, float* spare) {
   const int size = op.logits.width / op.groups;
   float* group_ranks = spare + size;
   for (int group = 0; group < op.groups; ++group) {
@@ -41,7 +41,7 @@ void keep_best_groups(const Route& op, float* ranks, float* spare) {
   }
 }
 
-void choose(const Route& op, int row, float* scratch) {
+void choose(const MoeRoute& op, int row, float* scratch) {
   const int experts = op.logits.width, top_k = op.weights.width;
   float *scores = scratch, *ranks = scores + round_up(experts, kLanes);
   score(op, op.logits[row], scores);
@@ -54,7 +54,7 @@ void choose(const Route& op, int row, float* scratch) {
   for (int i = 0; i < top_k; ++i) weights[i] *= op.scale / total;
 }
 
-void sort_by_expert(const Route& op) {
+void sort_by_expert(const MoeRoute& op) {
   const int experts = op.logits.width, choices = *op.rows * op.weights.width;
   std::fill_n(op.starts, experts + 1, 0);
   for (int i = 0; i < choices; ++i) ++op.starts[op.chosen[i]];
@@ -64,19 +64,19 @@ void sort_by_expert(const Route& op) {
 
 }  // namespace
 
-size_t Route::scratch_bytes() const { return 4 * size_t(round_up(logits.width, kLanes)) * sizeof(float); }
+size_t MoeRoute::scratch_bytes() const { return 4 * size_t(round_up(logits.width, kLanes)) * sizeof(float); }
 
-void Route::operator()(Worker& worker) const {
-  worker.share(*rows, [&](int row) { choose(*this, row, reinterpret_cast<float*>(worker.scratch)); });
-  worker.share(1, [&](int) { sort_by_expert(*this); });
+void MoeRoute::operator()(Worker& worker) const {
+  worker.parallel_for(*rows, [&](int row) { choose(*this, row, reinterpret_cast<float*>(worker.scratch)); });
+  worker.parallel_for(1, [&](int) { sort_by_expert(*this); });
 }
 
-void Mix::operator()(Worker& worker) const {
-  worker.share(*rows, [&](int row) {
+void MoeCombine::operator()(Worker& worker) const {
+  worker.parallel_for(*rows, [&](int row) {
     for (int i = 0; i < out.width; i += kLanes) {
       Vec sum{};
-      for (int choice = 0; choice < parts.heads; ++choice) {
-        sum += weights[row][choice] * load_some(parts.at(row, choice) + i, out.width - i);
+      for (int choice = 0; choice < expert_out.heads; ++choice) {
+        sum += weights[row][choice] * load_some(expert_out.at(row, choice) + i, out.width - i);
       }
       update_some(update, out[row] + i, sum, out.width - i);
     }

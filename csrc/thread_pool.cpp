@@ -1,4 +1,4 @@
-#include "team.h"
+#include "thread_pool.h"
 
 #include <linux/futex.h>
 #include <sys/syscall.h>
@@ -35,21 +35,21 @@ void futex(std::atomic<uint32_t>& word, int operation, int value) {
 
 }  // namespace
 
-Team::Team(int threads, std::span<std::byte> scratch)
+ThreadPool::ThreadPool(int threads, std::span<std::byte> scratch)
     : workers_(threads),
       scratch_bytes_(scratch.size() / threads / 64 * 64),
       process_(getpid()),
       state_(std::bit_cast<uint64_t>(State{0, 0, kIdle, 0})) {
   for (int index = 0; index < threads; ++index) {
     Worker& worker = workers_[index];
-    worker.team = this;
+    worker.pool = this;
     worker.index = index;
     worker.scratch = scratch.data() + index * scratch_bytes_;
     if (index > 0) threads_.emplace_back([this, &worker] { serve(worker); });
   }
 }
 
-Team::~Team() {
+ThreadPool::~ThreadPool() {
   if (getpid() != process_) {  // a forked child has none of the threads, so it must neither join nor destroy them
     new std::vector<std::thread>(std::move(threads_));
     return;
@@ -59,7 +59,7 @@ Team::~Team() {
   for (std::thread& thread : threads_) thread.join();
 }
 
-void Team::run(std::span<const Operation> operations) {
+void ThreadPool::run(std::span<const Operation> operations) {
   if (operations.empty()) return;
   if (operations.size() >= kIdle) throw std::invalid_argument("too many operations were recorded");
   operations_ = operations;
@@ -69,7 +69,7 @@ void Team::run(std::span<const Operation> operations) {
   }
 }
 
-void Team::serve(Worker& worker) {
+void ThreadPool::serve(Worker& worker) {
   for (State last = state(); !stopping_;) {
     wait_for_next(last);
     last = state();
@@ -77,10 +77,10 @@ void Team::serve(Worker& worker) {
   }
 }
 
-Team::State Team::state() const { return std::bit_cast<State>(state_.load()); }
+ThreadPool::State ThreadPool::state() const { return std::bit_cast<State>(state_.load()); }
 
 // Enters the current phase, works until it has no item left, and returns that phase. The last to leave starts the next.
-Team::State Team::take_part(Worker& worker) {
+ThreadPool::State ThreadPool::take_part(Worker& worker) {
   const State joined = std::bit_cast<State>(state_.fetch_add(1));
   if (joined.operation == kIdle) {
     --state_;
@@ -101,7 +101,7 @@ Team::State Team::take_part(Worker& worker) {
 }
 
 // Starts the phase after `from`, unless that has been done or a thread is inside.
-bool Team::advance(State from, unsigned operation, unsigned loop) {
+bool ThreadPool::advance(State from, unsigned operation, unsigned loop) {
   from.inside = 0;
   State to = from;
   to.operation = operation;
@@ -113,7 +113,7 @@ bool Team::advance(State from, unsigned operation, unsigned loop) {
   return true;
 }
 
-void Team::wait_for_next(State last) {
+void ThreadPool::wait_for_next(State last) {
   const bool is_idle = last.operation == kIdle;
   Clock::time_point deadline;
   for (int round = 0; round < 2 || Clock::now() < deadline; ++round) {

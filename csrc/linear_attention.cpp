@@ -6,7 +6,7 @@ namespace {
 
 constexpr int kVectors = kBlock / kLanes;
 
-void advance_strip(const Recur& op, const Span& span, int head, int column, float* strip) {
+void advance_strip(const LinearAttention& op, const Span& span, int head, int column, float* strip) {
   const int size = op.out.width;
   const float decay = op.decays[head];
   if (span.first_position == 0) std::fill_n(strip, size * kBlock, 0.0f);
@@ -29,8 +29,8 @@ void advance_strip(const Recur& op, const Span& span, int head, int column, floa
 
 }  // namespace
 
-void Recur::operator()(Worker& worker) const {
-  worker.share(*span_count * out.heads, [&](int item) {
+void LinearAttention::operator()(Worker& worker) const {
+  worker.parallel_for(*span_count * out.heads, [&](int item) {
     const int sequence = item / out.heads, head = item % out.heads, number = first_head + head;
     std::byte* page = pages + slots[sequence * sequence_pages + number / page_heads] * page_stride;
     float* state = reinterpret_cast<float*>(page + number % page_heads * head_bytes);
