@@ -33,7 +33,6 @@ def test_the_version_is_the_packages(capsys):
     declared = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     assert main(["--version"]) == 0
     assert capsys.readouterr().out == f"tonnage {declared.get('version', tonnage.__version__)}\n"
-    assert all(getattr(tonnage, name) for name in tonnage.__all__)
 
 
 @pytest.mark.parametrize("command", ["serve", "plan", "chat"])

@@ -1,6 +1,7 @@
 """`tonnage serve` on the fake core, as a process, for tests of signals and exit statuses."""
 
 import argparse
+import signal
 import sys
 import time
 from dataclasses import replace
@@ -16,6 +17,7 @@ ENDLESS_PROMPT = [14]  # its step never ends
 
 
 def main() -> int:
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
     parser = ServerArgs.add_cli_args(argparse.ArgumentParser())
     parser.add_argument("--load-seconds", type=float, default=0)
     args = parser.parse_args()

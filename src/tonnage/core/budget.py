@@ -1,4 +1,4 @@
-"""The ledgers that bound what requests hold. Nothing is allocated here: a lease is permission to allocate."""
+"""The budgets that bound what requests hold. Nothing is allocated here: a lease is permission to allocate."""
 
 import threading
 from typing import Self
@@ -8,7 +8,7 @@ from tonnage.core.sizes import format_bytes
 
 
 class Budget:
-    """A bounded count, safe to use from any thread."""
+    """A bounded count, such as of queued sequences, that requests lease from. Safe to use from any thread."""
 
     def __init__(self, capacity: int, unit: str, remedy: str) -> None:
         self.capacity = capacity
@@ -46,7 +46,7 @@ class Budget:
 
 
 class Reserve(Budget):
-    """A ledger of bytes, drawn on the plan's `host.reserve_bytes`."""
+    """A budget of bytes, drawn on the plan's `host.reserve_bytes`."""
 
     def __init__(self, capacity_bytes: int) -> None:
         super().__init__(capacity_bytes, "of request memory", "ask for less at a time")
@@ -69,7 +69,7 @@ class Reserve(Budget):
 
 
 class Lease:
-    """Part of a ledger, held until `release()` or the end of a `with` block."""
+    """Part of a budget, held until `release()` or the end of a `with` block."""
 
     __slots__ = ("_budget", "amount")
 

@@ -1,4 +1,4 @@
-"""What the user asked of the planner and the runner, checked and in one spelling."""
+"""The options of the planner and the runner: the user's flags, checked and normalized."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ MAX_IMAGE_PIXELS = 25_000_000  # takes a photograph of 24 megapixels
 
 @dataclass(frozen=True)
 class Speculation:
-    """Drafts from n-grams of a request's own text. The names are vLLM's."""
+    """The settings of n-gram speculative decoding, under vLLM's names."""
 
     num_speculative_tokens: int
     prompt_lookup_max: int
@@ -21,7 +21,7 @@ class Speculation:
 
 @dataclass(frozen=True)
 class Options:
-    """`None` leaves a choice to the model's config or to the planner."""
+    """The checked flags that a plan depends on. `None` leaves a choice to the model's config or to the planner."""
 
     dtype: FloatType | None = None
     kv_cache_dtype: KvType | None = None

@@ -18,7 +18,7 @@ EXTRAS = {
 
 
 class MissingExtraError(InputError):
-    """Installing `extra` mends this."""
+    """An optional package is not installed. Installing `extra` mends that."""
 
     extra: str
 

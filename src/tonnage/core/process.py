@@ -16,6 +16,8 @@ from tonnage.core.sizes import KIB
 
 
 class ResidentBytes(NamedTuple):
+    """A process's resident set size, now and at its peak."""
+
     now: int
     peak: int
 
@@ -55,7 +57,8 @@ _PATIENCE_SECONDS = 10
 def deferred_signals() -> Iterator[None]:
     """Run their handlers when the block ends. A signal that is repeated after 10 s of waiting is handled at once."""
     is_main = threading.current_thread() is threading.main_thread()  # no other thread runs handlers
-    handlers = {number: handler for number in _SIGNALS if is_main and callable(handler := signal.getsignal(number))}
+    current = {number: signal.getsignal(number) for number in _SIGNALS if is_main}
+    handlers = {number: handler for number, handler in current.items() if callable(handler)}
     first_arrivals: dict[signal.Signals, float] = {}
     is_deferring = True
 

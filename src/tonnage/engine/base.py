@@ -28,8 +28,17 @@ class EngineBase:
         return cls(load.prepare_model(engine_args))
 
     def get_tokenizer(self) -> HfStyleTokenizer:
-        config = self.model_config
-        return HfStyleTokenizer(self.tokenizer, self.chat_template, self.args.tokenizer, config.max_model_len)
+        args = self.args
+        is_models_own = args.tokenizer == args.model and args.tokenizer_revision is None
+        return HfStyleTokenizer(
+            self.tokenizer,
+            self.chat_template,
+            args.tokenizer,
+            self.model_config.max_model_len,
+            revision=args.revision if is_models_own else args.tokenizer_revision,
+            cache_dir=args.download_dir,
+            token=args.hf_token,
+        )
 
 
 def _processor_for(model: ServedModel) -> InputProcessor[Any]:

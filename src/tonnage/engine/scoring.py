@@ -21,7 +21,7 @@ _SIMILARITIES: dict[Similarity, Callable[[Floats, Floats], Any]] = {
 
 
 class Scoring:
-    """One query against each document, or each query against the document in its place."""
+    """The pairs of a scoring request: one query against each document, or each query against its own."""
 
     def __init__(
         self,

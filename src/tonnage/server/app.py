@@ -1,4 +1,4 @@
-"""The table of routes, and the middleware around it.
+"""The ASGI app: the table of routes, and the middleware around it.
 
 Starlette serves it. The code of a route that the model lacks, and FastAPI, are imported only when /docs is asked for.
 """
@@ -20,26 +20,15 @@ from tonnage.core.errors import TonnageError
 from tonnage.engine.async_engine import AsyncLLMEngine
 from tonnage.server.http.errors import error_response
 from tonnage.server.http.middleware import CheckAccess, SendRequestId, SetRootPath
-from tonnage.server.protocol.route import Route
+from tonnage.server.protocol.route import ENDPOINTS, Route
 from tonnage.server.routes.completions import CompletionRoutes
 from tonnage.server.routes.status import StatusRoutes
 from tonnage.server.routes.tokenize import TokenizeRoutes
 from tonnage.server.serving.state import ServerState
 
-# What each path needs of the model; None is any pooling task.
-_TASKS = {
-    "/v1/chat/completions": "generate",
-    "/v1/completions": "generate",
-    "/v1/embeddings": "embed",
-    "/pooling": None,
-    "/classify": "classify",
-    **dict.fromkeys(("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"), "score"),
-    **dict.fromkeys(("/v1/audio/transcriptions", "/v1/audio/translations"), "transcription"),
-}
 
-
-def create_app(engine: AsyncLLMEngine, options: ServerArgs) -> Starlette:
-    server, config = ServerState(engine, options), engine.model_config
+def create_app(engine: AsyncLLMEngine, server_args: ServerArgs) -> Starlette:
+    server, config = ServerState(engine, server_args), engine.model_config
     routes = [
         *CompletionRoutes(server).routes(),
         *TokenizeRoutes(server).routes(),
@@ -52,30 +41,31 @@ def create_app(engine: AsyncLLMEngine, options: ServerArgs) -> Starlette:
         from tonnage.server.routes.transcriptions import TranscriptionRoutes  # needs the audio extra
 
         routes += TranscriptionRoutes(server).routes()
-    refusals = [_refusal(server, path, task) for path, task in _TASKS.items() if not config.serves(task)]
+    unserved = [endpoint for endpoint in ENDPOINTS.values() if not config.serves(endpoint.task)]
+    refusals = [_refusal(server, path, endpoint.task) for endpoint in unserved for path in endpoint.paths]
 
     app = Starlette(exception_handlers=dict.fromkeys((TonnageError, HTTPException, Exception), _answer_error))
     for route in (*refusals, *routes):  # the first that matches answers
-        app.add_route(route.path, route.endpoint, [route.method])
-    if not options.disable_fastapi_docs:
+        app.add_route(route.path, route.handler, [route.method])
+    if not server_args.disable_fastapi_docs:
         docs = _Docs(lambda: routes if config.pooler else [*routes, *_pooling_routes(server)])
         for path in ("/docs", "/openapi.json"):
             app.router.routes.append(routing.Route(path, docs, methods=["GET"]))
 
     # The last one added is the outermost: a browser's preflight request carries no key.
-    app.add_middleware(CheckAccess, options.api_key, options.allowed_origins)
-    if options.enable_request_id_headers:
+    app.add_middleware(CheckAccess, server_args.api_key, server_args.allowed_origins)
+    if server_args.enable_request_id_headers:
         app.add_middleware(SendRequestId)
-    if options.allowed_origins:
+    if server_args.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
-            allow_origins=options.allowed_origins,
-            allow_methods=options.allowed_methods,
-            allow_headers=options.allowed_headers,
-            allow_credentials=options.allow_credentials,
+            allow_origins=server_args.allowed_origins,
+            allow_methods=server_args.allowed_methods,
+            allow_headers=server_args.allowed_headers,
+            allow_credentials=server_args.allow_credentials,
             expose_headers=["Retry-After", "X-Request-Id"],
         )
-    if root_path := options.root_path.rstrip("/"):
+    if root_path := server_args.root_path.rstrip("/"):
         app.add_middleware(SetRootPath, root_path)
     return app
 

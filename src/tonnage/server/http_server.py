@@ -21,18 +21,20 @@ _EXIT_SECONDS = 1
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, engine: AsyncLLMEngine, options: ServerArgs, tls: ssl.SSLContext | None) -> None:
-        protocol: Any = functools.partial(Connection, ConnectionRoom(engine.reserve), options.client_timeout)
+    """The uvicorn server, with a bounded drain at shutdown."""
+
+    def __init__(self, engine: AsyncLLMEngine, server_args: ServerArgs, tls: ssl.SSLContext | None) -> None:
+        protocol: Any = functools.partial(Connection, ConnectionRoom(engine.reserve), server_args.client_timeout)
         config = uvicorn.Config(
-            create_app(engine, options),
+            create_app(engine, server_args),
             loop="uvloop",
             http=protocol,
             ws="none",
             lifespan="off",
             backlog=socket.SOMAXCONN,
             log_config=None,
-            log_level=options.uvicorn_log_level,
-            access_log=not options.disable_uvicorn_access_log,
+            log_level=server_args.uvicorn_log_level,
+            access_log=not server_args.disable_uvicorn_access_log,
             server_header=False,
         )
         config.load()
@@ -40,7 +42,7 @@ class HttpServer(uvicorn.Server):
         super().__init__(config)
         self.engine_died = False
         self._engine = engine
-        self._drain_seconds = options.drain_timeout
+        self._drain_seconds = server_args.drain_timeout
         self._deadline = float("inf")
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:

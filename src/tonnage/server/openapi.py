@@ -28,7 +28,7 @@ def docs_app(routes: Sequence[Route]) -> FastAPI:
         names = re.findall(r"{(\w+)", route.path)
         parameters = [{"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names]
         extra = (body or {}) | ({"parameters": parameters} if parameters else {})
-        app.add_api_route(route.path, route.endpoint, methods=[route.method], openapi_extra=extra)
+        app.add_api_route(route.path, route.handler, methods=[route.method], openapi_extra=extra)
     document = app.openapi()  # which the app keeps
     key = {"type": "http", "scheme": "bearer"}
     document["components"] = {"schemas": schemas["$defs"], "securitySchemes": {"key": key}}

@@ -33,15 +33,15 @@ def serve(engine_args: EngineArgs, server_options: ServerArgs) -> int:
     return serve_model(lambda: prepare_model(engine_args), server_options)
 
 
-def serve_model(prepare: Callable[[], ServedModel], options: ServerArgs) -> int:
+def serve_model(prepare: Callable[[], ServedModel], server_args: ServerArgs) -> int:
     show_log()
     logging.getLogger("uvicorn").handlers = logger.handlers
     _allow_many_connections()
-    tls = tls_context(options)
+    tls = tls_context(server_args)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with listen(options) as listener:
-            return _load_and_serve(prepare(), listener, options, tls)
+        with listen(server_args) as listener:
+            return _load_and_serve(prepare(), listener, server_args, tls)
     except KeyboardInterrupt:
         with log_without_blocking():
             logger.info("Stopped before the model had loaded")
@@ -49,18 +49,18 @@ def serve_model(prepare: Callable[[], ServedModel], options: ServerArgs) -> int:
 
 
 def _load_and_serve(
-    model: ServedModel, listener: socket.socket, options: ServerArgs, tls: ssl.SSLContext | None
+    model: ServedModel, listener: socket.socket, server_args: ServerArgs, tls: ssl.SSLContext | None
 ) -> int:
     loading = ThreadPoolExecutor(1).submit(AsyncLLMEngine, model)
     from tonnage.server.http_server import HttpServer  # the web libraries load while the weights do
 
-    server = HttpServer(loading.result(), options, tls)
+    server = HttpServer(loading.result(), server_args, tls)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, server.handle_exit)
     gc.freeze()  # a full collection then skips the libraries' objects, and stalls no stream
     threading.Thread(target=_exit_when_overdue, args=(server,), name="tonnage-watchdog", daemon=True).start()
     with log_without_blocking():
-        logger.info("Serving %s at %s", model.config.served_model_name, address(listener, options))
+        logger.info("Serving %s at %s", model.config.served_model_name, address(listener, server_args))
         server.run([listener])
     return int(server.engine_died)
 

@@ -1,1 +1,1 @@
-"""Tokenizer, chat template and detokenizer."""
+"""Text processing: tokenizers, chat templates, reply parsers and grammars."""

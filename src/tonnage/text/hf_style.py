@@ -1,14 +1,18 @@
-"""What `get_tokenizer()` returns: the commonly used part of transformers' tokenizer interface, without its import."""
+"""The tokenizer that `get_tokenizer()` returns: transformers' interface, whose common part needs no import of it."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from tonnage.core.errors import InputError
 from tonnage.text.chat.messages import ChatInput
 from tonnage.text.chat.template import Chat
 from tonnage.text.tokenizer.base import Tokenizer
 
 
 class Encoded(dict[str, Any]):
+    """The result of calling the tokenizer, like transformers' BatchEncoding."""
+
     @property
     def input_ids(self) -> Any:
         return self["input_ids"]
@@ -19,7 +23,11 @@ class Encoded(dict[str, Any]):
 
 
 class HfStyleTokenizer:
-    def __init__(self, tokenizer: Tokenizer, template: Chat, name: str, model_max_length: int) -> None:
+    """The engine's tokenizer, with transformers' interface. What it lacks goes to transformers' own tokenizer."""
+
+    def __init__(self, tokenizer: Tokenizer, template: Chat, name: str, model_max_length: int, **loading: Any) -> None:
+        """`loading` are keywords for transformers' `from_pretrained`."""
+        self._loading = loading
         self._tokenizer = tokenizer
         self._template = template
         self.name_or_path = name
@@ -37,11 +45,23 @@ class HfStyleTokenizer:
     def __len__(self) -> int:
         return self.vocab_size
 
-    def __call__(self, text: str | Sequence[str], add_special_tokens: bool = True) -> Encoded:
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        try:
+            return getattr(self._full, name)
+        except InputError as error:
+            raise AttributeError(f"{name}: {error}") from None
+
+    def __call__(self, text: Any, add_special_tokens: bool = True, **others: Any) -> Any:
+        if others:
+            return self._full(text, add_special_tokens=add_special_tokens, **others)
         texts = [text] if isinstance(text, str) else text
         return _encoded([self.encode(each, add_special_tokens) for each in texts], not isinstance(text, str))
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True, **others: Any) -> Any:
+        if others:
+            return self._full.encode(text, add_special_tokens=add_special_tokens, **others)
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).tolist()
 
     def tokenize(self, text: str) -> list[str]:
@@ -95,6 +115,16 @@ class HfStyleTokenizer:
         batch = [self.encode(each, False) if isinstance(each, str) else list(each) for each in prompts]
         encoded = _encoded(batch, is_batch)
         return encoded if return_dict else encoded.input_ids
+
+    @functools.cached_property
+    def _full(self) -> Any:
+        """transformers' own tokenizer. It is loaded on first use, as it takes seconds and memory outside the plan."""
+        try:
+            from transformers import AutoTokenizer
+
+            return AutoTokenizer.from_pretrained(self.name_or_path, trust_remote_code=False, **self._loading)
+        except (ImportError, OSError, ValueError) as error:
+            raise InputError(f"this needs transformers' own tokenizer, which did not load: {error}") from None
 
 
 def _encoded(batch: list[list[int]], is_batch: bool) -> Encoded:

@@ -30,7 +30,7 @@ _CALL_ID_CHARS = 9
 
 
 class MistralTokenizer(Tokenizer):
-    """As in Mistral's own service, text that looks like a control token, such as `[INST]`, stays text."""
+    """A tokenizer that mistral-common runs. As in Mistral's service, text such as `[INST]` stays text."""
 
     class_name = "MistralTokenizer"
 
@@ -79,6 +79,8 @@ class MistralTokenizer(Tokenizer):
 
 
 class MistralChat:
+    """Mistral's own chat format, which goes from messages straight to token ids."""
+
     source = None
     exists = True
 

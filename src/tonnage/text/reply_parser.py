@@ -24,8 +24,8 @@ class ReplyParser:
         next(self._reading, None)
         events = [event for event in found.take(is_last) if self._is_wanted(event)]
         for event in events:
-            if isinstance(event, ToolCallEvent) and event.name is not None and plan.form:
-                event.id = plan.form.new_call_id()
+            if isinstance(event, ToolCallEvent) and event.name is not None and plan.call_format:
+                event.id = plan.call_format.new_call_id()
         if finish_reason is not None:
             has_whole_calls = finish_reason == "stop" and 0 < found.whole_calls == found.calls
             events.append(FinishEvent("tool_calls" if has_whole_calls else finish_reason, stop_reason))
@@ -40,7 +40,7 @@ class ReplyParser:
 
 def _read(scanner: Scanner, found: Findings, plan: ReplyPlan) -> Reading[None]:
     yield from read_reasoning(scanner, plan.thinking, found.reasoning, found.content)
-    if plan.form is None:
+    if plan.call_format is None:
         yield from scanner.until((), found.content)
     else:
-        yield from plan.form.read(scanner, found, plan.names)
+        yield from plan.call_format.read(scanner, found, plan.names)

@@ -18,7 +18,7 @@ _PARSER_BYTES = 3 * KIB
 
 @dataclass(frozen=True)
 class ToolChoice:
-    """Which functions a reply may call."""
+    """A request's `tool_choice`, resolved: the functions that its reply may call."""
 
     schemas: Mapping[str, Any] = field(default_factory=dict)  # their parameters, by name
     is_forced: bool = False  # the reply is calls, and nothing else
@@ -27,10 +27,10 @@ class ToolChoice:
 
 @dataclass(frozen=True)
 class ReplyPlan:
-    """What a reply's parser needs. It holds nothing of the request but the names of its tools."""
+    """The settings of a reply's parser. It holds nothing of the request but the names of its tools."""
 
     thinking: Thinking = "over"
-    form: ToolFormat | None = None
+    call_format: ToolFormat | None = None
     names: frozenset[str] = frozenset()
     is_forced: bool = False
     several_calls: bool = True
@@ -38,7 +38,7 @@ class ReplyPlan:
     @property
     def is_plain(self) -> bool:
         """Whether the reply is content from end to end."""
-        return self.thinking == "over" and self.form is None
+        return self.thinking == "over" and self.call_format is None
 
     def parser_bytes(self, choices: int) -> int:
         if self.is_plain:
@@ -47,6 +47,8 @@ class ReplyPlan:
 
 
 class ReplyPlanner:
+    """Decides how a chat reply is constrained and parsed."""
+
     def __init__(self, tokenizer: Tokenizer, reasoning_parser: str | None) -> None:
         self._tokenizer, self._reasoning_parser = tokenizer, reasoning_parser
 
@@ -54,18 +56,22 @@ class ReplyPlanner:
         self, chat: ChatInput, choice: ToolChoice, prompt: str | Sequence[int], is_structured: bool
     ) -> tuple[ReplyLayout, ReplyPlan]:
         """The engine's side of the reply, and the parser's."""
-        form = tool_format(chat.tool_parser)
-        has_calls = bool(choice.schemas) or (form.frames_content and chat.add_generation_prompt)
+        call_format = tool_format(chat.tool_parser)
+        has_calls = bool(choice.schemas) or (call_format.frames_content and chat.add_generation_prompt)
         rules = None
         if has_calls and (choice.is_forced or is_structured):
             mark = marks_of(self._tokenizer)
-            rules = tool_rules(form, choice.schemas, choice.several_calls, not choice.is_forced, mark)
+            rules = tool_rules(call_format, choice.schemas, choice.several_calls, not choice.is_forced, mark)
         thinking = self._thinking(chat, prompt)
-        markers = (*(form.markers if has_calls else ()), *(() if thinking == "over" else (OPEN, CLOSE)))
+        markers = (*(call_format.markers if has_calls else ()), *(() if thinking == "over" else (OPEN, CLOSE)))
         special_ids = self._tokenizer.special_ids_by_name
         marker_ids = frozenset(special_ids[marker] for marker in markers if marker in special_ids)
         plan = ReplyPlan(
-            thinking, form if has_calls else None, frozenset(choice.schemas), choice.is_forced, choice.several_calls
+            thinking,
+            call_format if has_calls else None,
+            frozenset(choice.schemas),
+            choice.is_forced,
+            choice.several_calls,
         )
         return ReplyLayout(thinking, marker_ids, rules), plan
 

@@ -5,7 +5,9 @@ from collections.abc import Iterable
 
 
 class StopStrings:
-    """Counts the characters that are safe to send: all but a stop string, and an ending that may begin one.
+    """The stop-string matcher of one sequence.
+
+    Counts the characters that are safe to send: all but a stop string, and an ending that may begin one.
 
     The time is linear in the text. Each character joins that ending once and leaves it once, for a binary search each.
     """

@@ -10,13 +10,18 @@ from tonnage.core.sequences import TokenLogprobs
 
 @dataclass
 class Logprob:
+    """One token's log probability and rank, as in vLLM."""
+
     logprob: float
     rank: int | None = None
     decoded_token: str | None = None
 
 
 class LogprobTable:
-    """One row per position: the token itself, then its alternatives. One thread may read while another appends."""
+    """A sequence's logprobs, in flat arrays.
+
+    One row per position: the token itself, then its alternatives. One thread may read while another appends.
+    """
 
     __slots__ = ("_logprobs", "_ranks", "_tokens", "_width")
 
@@ -53,7 +58,9 @@ class LogprobTable:
 
 
 class Logprobs(Sequence[dict[int, Logprob] | None]):
-    """Some rows of a table, each made into a dict when it is asked for: the token first, then the likeliest others.
+    """A view of a LogprobTable, as vLLM's list of dicts.
+
+    Some rows of a table, each made into a dict when it is asked for: the token first, then the likeliest others.
 
     Row -1 stands for a prompt's first token, which has no logprob and reads as None.
     """

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 @dataclass
 class LoRARequest:
-    """Adapters are told apart by their files' content, so the name and the number are only labels."""
+    """The LoRA adapter that a request runs with.
+
+    Adapters are told apart by their files' content, so the name and the number are only labels.
+    """
 
     lora_name: str
     lora_int_id: int

@@ -26,6 +26,8 @@ class RequestMetrics:
 
 @dataclass
 class CompletionOutput:
+    """One of a request's `n` generated sequences."""
+
     index: int
     text: str
     token_ids: list[int]
@@ -52,6 +54,8 @@ class CompletionOutput:
 
 
 class RequestOutput:
+    """A request's prompt, and what has been generated from it."""
+
     def __init__(
         self,
         request_id: str,

@@ -12,11 +12,15 @@ T = TypeVar("T")
 
 @dataclass(eq=False)
 class PoolingOutput:
+    """A prompt's pooled result, as an array."""
+
     data: "NDArray[np.float32]"  # a vector, or one for each token
 
 
 @dataclass
 class EmbeddingOutput:
+    """A prompt's embedding."""
+
     embedding: list[float]
 
     @property
@@ -26,6 +30,8 @@ class EmbeddingOutput:
 
 @dataclass
 class ClassificationOutput:
+    """The probability of each label."""
+
     probs: list[float]
 
     @property
@@ -35,11 +41,15 @@ class ClassificationOutput:
 
 @dataclass
 class ScoringOutput:
+    """The score of a pair of texts."""
+
     score: float
 
 
 @dataclass
 class PoolingRequestOutput(Generic[T]):
+    """A pooling request's prompt and result."""
+
     request_id: str
     outputs: T
     prompt_token_ids: list[int]
@@ -52,18 +62,24 @@ class PoolingRequestOutput(Generic[T]):
 
 
 class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):
+    """What `LLM.embed` returns for a prompt."""
+
     @classmethod
     def from_base(cls, base: PoolingRequestOutput[PoolingOutput]) -> Self:
         return cls._like(base, EmbeddingOutput(base.outputs.data.tolist()))
 
 
 class ClassificationRequestOutput(PoolingRequestOutput[ClassificationOutput]):
+    """What `LLM.classify` returns for a prompt."""
+
     @classmethod
     def from_base(cls, base: PoolingRequestOutput[PoolingOutput]) -> Self:
         return cls._like(base, ClassificationOutput(base.outputs.data.tolist()))
 
 
 class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
+    """What `LLM.score` returns for a pair."""
+
     @classmethod
     def from_base(cls, base: PoolingRequestOutput[PoolingOutput]) -> Self:
         return cls._like(base, ScoringOutput(base.outputs.data.item()))

@@ -30,7 +30,10 @@ class PoolerConfig(TypedDict, total=False):
 
 @dataclass(kw_only=True)
 class PoolingParams:
-    """None leaves a choice to the model. Fields are checked again when a request is made."""
+    """The parameters of a pooling request.
+
+    None leaves a choice to the model. Fields are checked again when a request is made.
+    """
 
     task: PoolingTask | None = None
     dimensions: int | None = None  # keep an embedding's first values, before it is normalized
@@ -69,7 +72,8 @@ def with_tokenization(
 
     `settings` are vLLM's `tokenization_kwargs`.
     """
-    if not isinstance(params := PoolingParams() if params is None else params, PoolingParams):
+    params = PoolingParams() if params is None else params
+    if not isinstance(params, PoolingParams):
         raise InputError(f"pooling_params must be a PoolingParams, not a {type(params).__name__}", "pooling_params")
     if task and params.task not in (None, task):
         raise InputError(f"pooling_params asks for the task {params.task!r:.80}, and the call for {task}", "task")

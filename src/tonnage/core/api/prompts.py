@@ -8,12 +8,16 @@ MultiModalData = Mapping[str, Any]
 
 
 class TextPrompt(TypedDict):
+    """A prompt that is given as text."""
+
     prompt: str
     cache_salt: NotRequired[str | None]
     multi_modal_data: NotRequired[MultiModalData | None]
 
 
 class TokensPrompt(TypedDict):
+    """A prompt that is given as token ids."""
+
     prompt_token_ids: Sequence[int]
     prompt: NotRequired[str | None]  # only passed through to the output
     cache_salt: NotRequired[str | None]

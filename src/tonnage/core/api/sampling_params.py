@@ -21,6 +21,8 @@ _INT64 = 2**63
 
 
 class RequestOutputKind(Enum):
+    """Whether each output holds all the text so far or only what is new, or only a final one comes."""
+
     CUMULATIVE = 0  # each output holds everything so far
     DELTA = 1  # each output holds what is new
     FINAL_ONLY = 2
@@ -28,7 +30,7 @@ class RequestOutputKind(Enum):
 
 @dataclass
 class SamplingParams:
-    """How to generate. Fields may be changed after construction; they are checked again when a request is made."""
+    """A request's sampling parameters. Fields may be changed later; they are checked again when it is made."""
 
     n: int = 1
     best_of: int | None = None
@@ -117,7 +119,8 @@ class SamplingParams:
 
     def _check_structure(self) -> None:
         for name in ("structured_outputs", "guided_decoding"):
-            if not isinstance(value := getattr(self, name), StructuredOutputsParams | None):
+            value = getattr(self, name)
+            if not isinstance(value, StructuredOutputsParams | None):
                 raise _bad(name, "a StructuredOutputsParams", value)
         if self.structured_outputs and self.guided_decoding:
             raise InputError("give structured_outputs or guided_decoding, not both", "guided_decoding")

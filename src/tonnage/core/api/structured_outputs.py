@@ -11,7 +11,7 @@ KINDS = ("json", "regex", "choice", "grammar", "json_object")
 
 @dataclass
 class StructuredOutputsParams:
-    """Exactly one of the first five is given."""
+    """The grammar that an output must follow. Exactly one of the first five is given."""
 
     json: Any = None  # a schema: a dict, its text, or a pydantic model
     regex: str | None = None
@@ -27,7 +27,8 @@ class StructuredOutputsParams:
     def __post_init__(self) -> None:
         if self.structural_tag is not None:
             raise _bad("structural_tag is not supported: write it as a grammar")
-        if len(given := self._given()) != 1:
+        given = self._given()
+        if len(given) != 1:
             raise _bad(f"give exactly one of {', '.join(KINDS)}" + (f", not {' and '.join(given)}" if given else ""))
         if hasattr(self.json, "model_json_schema"):
             self.json = self.json.model_json_schema()
@@ -48,6 +49,8 @@ class StructuredOutputsParams:
 
 @dataclass
 class GuidedDecodingParams(StructuredOutputsParams):
+    """vLLM's older name for StructuredOutputsParams, with its older fields."""
+
     backend: str | None = None  # no effect
 
     @classmethod

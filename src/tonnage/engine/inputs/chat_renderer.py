@@ -41,7 +41,7 @@ class ChatPrompt:
 
 
 class ChatRenderer:
-    """Safe to use from several threads."""
+    """The engine's chat renderer, with its child processes. Safe to use from several threads."""
 
     def __init__(self, model: ServedModel, reserve: Reserve) -> None:
         self._template, self._reserve = model.chat_template, reserve

@@ -25,7 +25,7 @@ _OLDEST_TRANSFORMERS = (5, 27)
 
 
 class ImageLoader:
-    """Safe to use from several threads."""
+    """Fetches, checks and places images, for a model with a vision tower. Safe to use from several threads."""
 
     def __init__(self, tower: ImageTower, tokenizer: Tokenizer, args: EngineArgs) -> None:
         _require_packages(args.model)

@@ -1,4 +1,4 @@
-"""What the engine asks about a request's images, and the answers for a model that takes none."""
+"""The interface for a request's images, and its implementation for a model that takes none."""
 
 import contextlib
 from array import array
@@ -13,6 +13,8 @@ from tonnage.text.chat.messages import image_sources
 
 
 class Images(Protocol):
+    """How a model takes images."""
+
     @property
     def placeholder(self) -> str | None: ...
 
@@ -38,7 +40,7 @@ class Images(Protocol):
 
 
 class NoImages:
-    """For a model that is served without a tower: it says why."""
+    """`Images` for a model that is served without a tower: it refuses them, and says why."""
 
     placeholder = None
 

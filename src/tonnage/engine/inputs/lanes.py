@@ -22,6 +22,8 @@ class TooSlowError(Exception):
 
 
 class Lanes:
+    """Two thread pools for input processing: a quick lane for small inputs, and a slow lane for the rest."""
+
     def __init__(self, reserve: Reserve) -> None:
         # One thread keeps small requests in their order. `Admission` has set its scratch space aside.
         self.quick = ThreadPoolExecutor(1, thread_name_prefix="tonnage-text")

@@ -1,4 +1,4 @@
-"""From a request's adapter to one that is checked and known by its content."""
+"""Checks a request's LoRA adapter against the model, and identifies it by its files' content."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -21,7 +21,7 @@ class _Checked(NamedTuple):
 
 
 class AdapterChecker:
-    """Any thread may use it."""
+    """The cache of adapters that have been checked. Safe to use from several threads."""
 
     def __init__(self, spec: ModelSpec, open_files: Callable[[str], ModelFiles], listed: Iterable[LoRARequest]) -> None:
         """The `listed` ones are checked at once."""

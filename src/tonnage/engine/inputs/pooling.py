@@ -25,7 +25,7 @@ _STEPS_AHEAD = (
 
 @dataclasses.dataclass(frozen=True)
 class Inputs:
-    """In place of a prompt: any number of them, or of pairs, which are pooled as one request."""
+    """A batch of prompts or pairs that are pooled as one request. It goes in place of a prompt."""
 
     items: Iterable[Any]
     count: int
@@ -42,6 +42,8 @@ class _PoolingInput(ProcessedInput):
 
 
 class PoolingProcessor(InputProcessor[_PoolingInput]):
+    """The input processor of a pooling model."""
+
     def __init__(self, model: ServedModel, head: PoolingHead) -> None:
         super().__init__(model)
         self._head = head
@@ -72,7 +74,8 @@ class PoolingProcessor(InputProcessor[_PoolingInput]):
         if not isinstance(asked.params, PoolingParams):
             raise self._refusal(asked)
         params, pooler = asked.params.clone(), self._head.pooler
-        self._model.config.require(task := params.task or pooler.tasks[0])
+        task = params.task or pooler.tasks[0]
+        self._model.config.require(task)
         if params.dimensions and (reason := pooler.why_not_cut_to(params.dimensions, self._head.hidden_size)):
             raise InputError(f"dimensions is {params.dimensions}, but {reason}", "dimensions")
         activates = pooler.activates if params.activates is None else params.activates

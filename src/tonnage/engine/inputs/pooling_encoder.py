@@ -32,6 +32,8 @@ class Pair(NamedTuple):
 
 @dataclass(frozen=True)
 class Tokenizing:
+    """How one request's inputs are tokenized and truncated."""
+
     add_special_tokens: bool
     keep_tokens: int | None
     cut: Side
@@ -41,7 +43,7 @@ class Tokenizing:
 
 
 class PoolingEncoder(PromptEncoder):
-    """For the inputs of one request."""
+    """The prompt encoder for the inputs of one pooling request."""
 
     def __init__(self, model: ServedModel, reserve: Reserve, renderer: ChatRenderer, wishes: Tokenizing) -> None:
         super().__init__(model.tokenizer, reserve, model.config.vocab_size, model.config.max_model_len)
@@ -64,7 +66,8 @@ class PoolingEncoder(PromptEncoder):
         if isinstance(given, Excerpt):
             return self._single(given, {}, self._default_prompt)
         given = as_mapping(given)
-        if isinstance(text := given.get("prompt"), str) and given.get("prompt_token_ids") is None:
+        text = given.get("prompt")
+        if isinstance(text, str) and given.get("prompt_token_ids") is None:
             return self._single(text, given, self._default_prompt)
         return self._checked(given)
 

@@ -1,7 +1,4 @@
-"""The way in: a prompt and its parameters become a draft, and a draft an admitted request.
-
-Each kind of model has its own intake: `text_intake.py`, `pooling_intake.py` and `speech_intake.py`.
-"""
+"""The input processor's base: a submission is processed, then compiled if it has a grammar, then admitted."""
 
 import random
 from abc import ABC, abstractmethod
@@ -23,7 +20,7 @@ from tonnage.text.reply_plan import ReplyPlan
 
 @dataclass(frozen=True)
 class Submission:
-    """What a caller asked for, unchecked."""
+    """A request as its caller gave it, unchecked."""
 
     prompt: Any
     params: SamplingParams | PoolingParams
@@ -47,7 +44,7 @@ D = TypeVar("D", bound=ProcessedInput)
 
 
 class InputProcessor(ABC, Generic[D]):
-    """Safe to use from several threads."""
+    """Turns submissions into admitted requests. `text.py`, `pooling.py` and `speech.py` each have a subclass."""
 
     def __init__(self, model: ServedModel) -> None:
         args, config = model.args, model.config
@@ -68,12 +65,12 @@ class InputProcessor(ABC, Generic[D]):
         return self._process(asked, self.adapter(asked.lora_request))
 
     def compile(self, processed: D) -> D:
-        """Give the draft its grammar, if it asks for one. This can take seconds."""
+        """Give the input its grammar, if it asks for one. This can take seconds."""
         return processed
 
     @abstractmethod
     def admit(self, processed: D, request_id: str, arrival_time: float) -> RequestState:
-        """Raises OverloadedError when there is no room; the same draft may be offered again."""
+        """Raises OverloadedError when there is no room; the same input may be offered again."""
 
     def adapter(self, request: LoRARequest | None) -> Adapter | None:
         """Any thread may call this. It reads the adapter's files if they are new or have changed."""

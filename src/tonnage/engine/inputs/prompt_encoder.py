@@ -23,6 +23,8 @@ _CUT_MARGIN_TOKENS = 64  # between where a text is cut and the tokens that are k
 
 
 class EncodedPrompt(NamedTuple):
+    """A prompt's token ids, with its text and its images."""
+
     text: str | None
     tokens: "array[int]"
     cache_salt: str | None
@@ -30,7 +32,10 @@ class EncodedPrompt(NamedTuple):
 
 
 class PromptEncoder:
-    """The scratch space of one piece of text is the caller's to lease. `Admission` sets one aside."""
+    """Tokenizes, truncates and checks prompts.
+
+    The scratch space of one piece of text is the caller's to lease. `Admission` sets one aside.
+    """
 
     def __init__(
         self,

@@ -86,6 +86,8 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class ServedModel:
+    """A model that is planned and ready to load: its flags, plan, tokenizer and chat template."""
+
     args: EngineArgs
     plan: Plan
     config: ModelConfig

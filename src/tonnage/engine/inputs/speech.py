@@ -15,7 +15,7 @@ from tonnage.speech.vocabulary import Vocabulary
 
 @dataclass(frozen=True)
 class Audio:
-    """In place of a prompt. Each of the request's outputs tells of new segments in `clip`.
+    """An audio clip, in place of a prompt. Each of the request's outputs tells of new segments in `clip`.
 
     The caller leases the clip's bytes. Its transcript is leased here until the sequence ends and frees them.
     """
@@ -30,6 +30,8 @@ class _SpeechInput(ProcessedInput):
 
 
 class SpeechProcessor(InputProcessor[_SpeechInput]):
+    """The input processor of a speech model."""
+
     def __init__(self, model: ServedModel, vocabulary: Vocabulary) -> None:
         super().__init__(model)
         self._vocabulary = vocabulary

@@ -24,6 +24,8 @@ from tonnage.text.tokenizer.base import utf8_bytes
 
 @dataclasses.dataclass(frozen=True)
 class TextInput(ProcessedInput):
+    """A generation request that is checked and tokenized."""
+
     prompt: EncodedPrompt
     sampling: Sampling
     max_tokens: int
@@ -33,6 +35,8 @@ class TextInput(ProcessedInput):
 
 
 class TextProcessor(InputProcessor[TextInput]):
+    """The input processor of a model that generates text."""
+
     def __init__(self, model: ServedModel) -> None:
         super().__init__(model)
         vocab_size = model.config.vocab_size

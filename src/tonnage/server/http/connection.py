@@ -29,7 +29,10 @@ class _StopParsing(Exception):
 
 
 class Connection(HttpToolsProtocol):
-    """uvicorn bounds neither a request's head, nor its queue of pipelined requests, nor the time a client takes."""
+    """uvicorn's HTTP protocol, with bounds.
+
+    uvicorn bounds neither a request's head, nor its queue of pipelined requests, nor the time a client takes.
+    """
 
     def __init__(self, room: ConnectionRoom, timeout_seconds: float, **keywords: Any) -> None:
         super().__init__(**keywords)

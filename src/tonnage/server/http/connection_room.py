@@ -20,7 +20,7 @@ _WARNING_SECONDS = 10
 
 
 class ConnectionRoom:
-    """For the event loop's thread alone."""
+    """Accounts for the open connections, and chooses which to evict. For the event loop's thread alone."""
 
     def __init__(self, reserve: Reserve) -> None:
         self._reserve = reserve

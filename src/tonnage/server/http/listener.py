@@ -17,52 +17,56 @@ UNSENT_KERNEL_BYTES = 32 * KIB
 
 
 @contextlib.contextmanager
-def listen(options: ServerArgs) -> Iterator[socket.socket]:
+def listen(server_args: ServerArgs) -> Iterator[socket.socket]:
     """Clients that connect during the load wait in the backlog. Only listening keeps another server off the port."""
     try:
-        listener = _listen_unix(options.uds) if options.uds else _listen_tcp(options.host, options.port)
+        listener = _listen_unix(server_args.uds) if server_args.uds else _listen_tcp(server_args.host, server_args.port)
     except (OSError, UnicodeError) as error:
-        if options.uds:
-            place, flag = options.uds, "--uds"
+        if server_args.uds:
+            place, flag = server_args.uds, "--uds"
         else:
             busy = isinstance(error, PermissionError) or (
                 isinstance(error, OSError) and error.errno == errno.EADDRINUSE
             )
-            place, flag = f"{options.host}:{options.port}", "--port" if busy else "--host"
+            place, flag = f"{server_args.host}:{server_args.port}", "--port" if busy else "--host"
         raise TonnageError(f"cannot listen on {place} ({_reason(error)}): choose another {flag}") from None
     try:
         with listener:
             yield listener
     finally:
-        if options.uds:
-            Path(options.uds).unlink(missing_ok=True)
+        if server_args.uds:
+            Path(server_args.uds).unlink(missing_ok=True)
 
 
-def address(listener: socket.socket, options: ServerArgs) -> str:
-    if options.uds:
-        return f"unix:{options.uds}"
+def address(listener: socket.socket, server_args: ServerArgs) -> str:
+    if server_args.uds:
+        return f"unix:{server_args.uds}"
     host, port = listener.getsockname()[:2]
-    return f"{'https' if options.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+    return f"{'https' if server_args.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
-def tls_context(options: ServerArgs) -> ssl.SSLContext | None:
-    if options.ssl_certfile is None:
+def tls_context(server_args: ServerArgs) -> ssl.SSLContext | None:
+    if server_args.ssl_certfile is None:
         return None
-    files = {"certfile": options.ssl_certfile, "keyfile": options.ssl_keyfile, "ca-certs": options.ssl_ca_certs}
+    files = {
+        "certfile": server_args.ssl_certfile,
+        "keyfile": server_args.ssl_keyfile,
+        "ca-certs": server_args.ssl_ca_certs,
+    }
     for name, path in files.items():
         if path is not None and not (os.path.isfile(path) and os.access(path, os.R_OK)):
             raise InputError(f"--ssl-{name} {path} is not a readable file")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.verify_mode = ssl.VerifyMode(options.ssl_cert_reqs)
+    context.verify_mode = ssl.VerifyMode(server_args.ssl_cert_reqs)
     try:
         wanted = "--ssl-certfile and --ssl-keyfile must be a PEM certificate and its unencrypted key"
-        context.load_cert_chain(options.ssl_certfile, options.ssl_keyfile, password="")
-        if options.ssl_ca_certs:
+        context.load_cert_chain(server_args.ssl_certfile, server_args.ssl_keyfile, password="")
+        if server_args.ssl_ca_certs:
             wanted = "--ssl-ca-certs must hold PEM certificates"
-            context.load_verify_locations(options.ssl_ca_certs)
-        if options.ssl_ciphers:
+            context.load_verify_locations(server_args.ssl_ca_certs)
+        if server_args.ssl_ciphers:
             wanted = "--ssl-ciphers must name ciphers that `openssl ciphers` lists"
-            context.set_ciphers(options.ssl_ciphers)
+            context.set_ciphers(server_args.ssl_ciphers)
     except ssl.SSLError as error:
         raise InputError(f"{wanted} ({error})") from None
     return context

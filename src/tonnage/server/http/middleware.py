@@ -31,7 +31,7 @@ def key_index(request: Request) -> int | None:
 
 
 class CheckAccess:
-    """Refuses a request that lacks the API key, or that another site's page has sent through a visitor's browser.
+    """Middleware that checks the API key, and refuses requests that another site's page sends through a browser.
 
     Keys guard every path but the few that neither run the model nor show its state, so a new route starts guarded.
     """
@@ -81,7 +81,7 @@ class CheckAccess:
 
 
 class SendRequestId:
-    """Echoes the client's X-Request-Id, or makes one."""
+    """Middleware that echoes the client's X-Request-Id, or makes one."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -98,7 +98,7 @@ class SendRequestId:
 
 
 class SetRootPath:
-    """uvicorn's own setting would double the prefix if the proxy left it on."""
+    """Middleware that applies --root-path. uvicorn's own setting would double the prefix if the proxy left it on."""
 
     def __init__(self, app: ASGIApp, root_path: str) -> None:
         self._app = app

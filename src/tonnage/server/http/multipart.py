@@ -23,6 +23,8 @@ logging.getLogger("python_multipart").setLevel(logging.ERROR)  # it warns of eac
 
 
 class Upload(NamedTuple):
+    """A parsed multipart form: its text fields, and its one file."""
+
     fields: dict[str, list[str]]
     data: mmap.mmap  # its first `size` bytes are the file
     size: int

@@ -3,13 +3,13 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from typing import Any, Self
+from typing import Any
 
 from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tonnage.server.http.errors import error_response
+from tonnage.server.http.errors import error_body, error_response
 from tonnage.server.http.json_stream import json_pieces
 
 _JSON = [(b"content-type", b"application/json")]
@@ -23,7 +23,7 @@ Writer = Callable[[Scope, Receive, Send], Coroutine[Any, Any, None]]
 
 
 class WatchedResponse(Response):
-    """Runs `write` until it ends or the client leaves, and then `close`."""
+    """A response that watches for a disconnect. It runs `write` until that ends or the client leaves, then `close`."""
 
     def __init__(self, write: Writer, close: Callable[[], None]) -> None:
         super().__init__()
@@ -49,11 +49,6 @@ class EventStream:
         self._send = send
         self._written_at = time.monotonic()
 
-    @classmethod
-    async def start(cls, send: Send) -> Self:
-        await send({"type": "http.response.start", "status": 200, "headers": [*_EVENT_HEADERS]})
-        return cls(send)
-
     def write(self, data: bytes) -> Awaitable[None]:
         self._written_at = time.monotonic()
         return self._send({"type": "http.response.body", "body": data, "more_body": True})
@@ -61,20 +56,33 @@ class EventStream:
     async def write_large(self, event: object) -> None:
         await _write_pieces(self.write, json_pieces(event, b"data: ", b"\n\n"))
 
-    async def kept_alive(self, writing: Coroutine[Any, Any, None], interval_seconds: float) -> None:
-        """Await `writing`, and send a comment after each silence of that length; never, if it is 0."""
-        await (_race(writing, self._keep_alive(interval_seconds)) if interval_seconds else writing)
+    async def send(self, event: object) -> None:
+        async with self.turn:
+            await self.write_large(event)
 
-    async def end(self, last_event: object = None) -> None:
-        ending = b"" if last_event is None else b"data: %b\n\n" % to_json(last_event)
-        await self._send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
-
-    async def _keep_alive(self, interval_seconds: float) -> None:
+    async def keep_alive(self, interval_seconds: float) -> None:
+        """Send a comment after each silence of this length."""
         while True:
             await asyncio.sleep(self._written_at + interval_seconds - time.monotonic())
             async with self.turn:
                 if time.monotonic() >= self._written_at + interval_seconds:
                     await self.write(b": keep-alive\n\n")
+
+
+async def send_events(
+    send: Send, produce: Callable[[EventStream], Coroutine[Any, Any, None]], keep_alive_seconds: float
+) -> None:
+    """A response of server-sent events. An error from `produce` is the last one before [DONE]."""
+    await send({"type": "http.response.start", "status": 200, "headers": [*_EVENT_HEADERS]})
+    events, ending = EventStream(send), b""
+    try:
+        if keep_alive_seconds:
+            await _race(produce(events), events.keep_alive(keep_alive_seconds))
+        else:
+            await produce(events)
+    except Exception as error:
+        ending = b"data: %b\n\n" % to_json(error_body(error))
+    await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
 
 
 async def send_json(send: Send, value: object) -> None:

@@ -39,6 +39,8 @@ Texts = Text | Items[Text]
 
 
 class PoolingFields(CachedBody):
+    """The fields that all pooling requests share."""
+
     truncate_prompt_tokens: Int | None = None
     truncation_side: Literal["left", "right"] | None = None
     use_activation: bool | None = None
@@ -58,6 +60,8 @@ class PoolingFields(CachedBody):
 
 
 class ScoringFields(PoolingFields):
+    """The fields that /score and /rerank share."""
+
     max_tokens_per_query: Count = 0  # 0 is no limit
     max_tokens_per_doc: Count = 0
     add_special_tokens: bool = True
@@ -69,7 +73,7 @@ class ScoringFields(PoolingFields):
 
 
 class ClassifyRequest(PoolingFields, Conversation):
-    """Either input or messages. For input, `add_special_tokens` defaults to true."""
+    """The body of /classify. Either input or messages. For input, `add_special_tokens` defaults to true."""
 
     input: StrictStr | TokenIds | Items[StrictStr] | Items[TokenIds] | None = Field(
         None, description="a string, a list of token ids, or a list of either", examples=["A cat sits on the mat."]
@@ -85,6 +89,8 @@ class ClassifyRequest(PoolingFields, Conversation):
 
 
 class EmbeddingRequest(ClassifyRequest):
+    """The body of /v1/embeddings."""
+
     dimensions: Int | None = None
     encoding_format: Literal["float", "base64"] = "float"
     embed_dtype: Literal["float32", "float16"] = "float32"  # of base64's numbers
@@ -92,11 +98,13 @@ class EmbeddingRequest(ClassifyRequest):
 
 
 class PoolingRequest(EmbeddingRequest):
+    """The body of /pooling."""
+
     task: PoolingTask | None = None
 
 
 class ScoreRequest(ScoringFields):
-    """One query and any number of documents, or as many of each."""
+    """The body of /score. One query and any number of documents, or as many of each."""
 
     queries: Texts | None = Field(None, description=_TEXTS, examples=["capital of Norway"])
     documents: Texts | None = Field(None, description=_TEXTS, examples=[["Oslo", "Bergen"]])
@@ -117,6 +125,8 @@ class ScoreRequest(ScoringFields):
 
 
 class RerankRequest(ScoringFields):
+    """The body of /rerank."""
+
     query: Text = Field(description="a string", examples=["capital of Norway"])
     documents: Texts = Field(description=_TEXTS, examples=[["Oslo", "Bergen"]])
     top_n: Count = 0  # 0 is all
@@ -124,7 +134,7 @@ class RerankRequest(ScoringFields):
 
 
 class PoolingInvocation(PoolingFields):
-    """Whichever request its fields belong to."""
+    """The body of /invocations for a pooling model: whichever request its fields belong to."""
 
     @classmethod
     def shape_for(cls, fields: Mapping[str, Any]) -> Any:

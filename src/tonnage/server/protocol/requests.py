@@ -54,7 +54,7 @@ def _refuse(data: Mapping[str, Any], unsupported: Mapping[str, tuple[object, ...
 
 
 class Body(BaseModel):
-    """Unknown fields are accepted, and null means the default."""
+    """The base of all request bodies. Unknown fields are accepted, and null means the default."""
 
     model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
 
@@ -72,7 +72,7 @@ class CachedBody(Body):
 
 
 class Conversation(Body):
-    """What the chat template is rendered from."""
+    """The fields of a request that the chat template is rendered from."""
 
     messages: Messages = Field(min_length=1, examples=[[{"role": "user", "content": "Hello!"}]])
     tools: Items[dict[str, Any]] | None = None
@@ -92,6 +92,8 @@ class Conversation(Body):
 
 
 class StreamOptions(BaseModel, defer_build=True):
+    """OpenAI's `stream_options`."""
+
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
@@ -124,6 +126,8 @@ class SamplingFields(Body):
 
 
 class ResponseFormat(BaseModel, defer_build=True, extra="allow"):
+    """OpenAI's `response_format`."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: dict[str, Any] | None = Field(None, examples=[{"name": "answer", "schema": {"type": "object"}}])
     bare_schema: dict[str, Any] | None = Field(None, alias="schema")  # where some other servers have it
@@ -145,7 +149,7 @@ class ResponseFormat(BaseModel, defer_build=True, extra="allow"):
 
 
 class StructureFields(Body):
-    """The three generations of asking for structured output. A request uses at most one."""
+    """The fields that ask for structured output: OpenAI's, and vLLM's new and old ones. A request uses one kind."""
 
     response_format: ResponseFormat | None = None
     structured_outputs: dict[str, Any] | None = None
@@ -179,6 +183,8 @@ class StructureFields(Body):
 
 
 class GenerationRequest(SamplingFields, StructureFields, CachedBody):
+    """The fields that chat and completion requests share."""
+
     max_completion_tokens: int | None = Field(None, ge=1, lt=2**63)
     stream: bool = False
     stream_options: StreamOptions | None = None
@@ -208,6 +214,8 @@ class GenerationRequest(SamplingFields, StructureFields, CachedBody):
 
 
 class CompletionRequest(GenerationRequest):
+    """The body of /v1/completions."""
+
     prompt: StrictStr | TokenIds | Items[StrictStr] | Items[TokenIds] = Field(
         description="a string, a list of token ids, or a list of either", examples=["Once upon a time"]
     )
@@ -216,6 +224,8 @@ class CompletionRequest(GenerationRequest):
 
 
 class ChatRequest(Conversation, GenerationRequest):
+    """The body of /v1/chat/completions."""
+
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=-1)
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = Field(
@@ -233,7 +243,7 @@ class ChatRequest(Conversation, GenerationRequest):
 
 
 class Invocation(GenerationRequest):
-    """A chat request if it has `messages`, and otherwise a completion request."""
+    """The body of /invocations: a chat request if it has `messages`, and otherwise a completion request."""
 
     @classmethod
     def shape_for(cls, fields: Mapping[str, Any]) -> Any:
@@ -247,7 +257,7 @@ class Invocation(GenerationRequest):
 
 
 class TokenizeRequest(Conversation):
-    """Either a prompt or messages. For a prompt, `add_special_tokens` defaults to true."""
+    """The body of /tokenize. Either a prompt or messages. For a prompt, `add_special_tokens` defaults to true."""
 
     prompt: str | None = Field(None, examples=["Hello!"])
     messages: Messages = []
@@ -261,13 +271,19 @@ class TokenizeRequest(Conversation):
 
 
 class DetokenizeRequest(Body):
+    """The body of /detokenize."""
+
     tokens: TokenIds
 
 
 class UnloadAdapterRequest(Body):
+    """The body of /v1/unload_lora_adapter."""
+
     lora_name: Annotated[Name, Field(min_length=1)]
 
 
 class LoadAdapterRequest(UnloadAdapterRequest):
+    """The body of /v1/load_lora_adapter."""
+
     lora_path: str = Field(min_length=1, max_length=4096)
     load_inplace: bool = False  # replace the adapter that has this name

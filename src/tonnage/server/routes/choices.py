@@ -1,4 +1,4 @@
-"""How a choice looks in a chat reply and in a text completion. Neither form keeps the request's body."""
+"""The JSON of a choice, in a chat reply and in a text completion. A formatter keeps nothing of the request's body."""
 
 import itertools
 from collections.abc import Iterator
@@ -19,30 +19,34 @@ _NULL_MESSAGE = dict.fromkeys(
 
 
 class ResponseFormatter(Protocol):
+    """Writes the choices of one response."""
+
     object_name: str
     is_plain: bool  # every choice is small and holds no `Rows`, so it can be encoded at one go
 
-    def choice(self, part: ChoiceDelta) -> dict[str, Any]: ...
+    def choice(self, delta: ChoiceDelta) -> dict[str, Any]: ...
 
     def extras(self, prompt: SubmittedPrompt) -> dict[str, Any]:
         """Fields that stand beside the choices, in a whole reply or a stream's first event."""
 
 
 class ChatFormatter:
-    def __init__(self, body: ChatRequest, options: ServerArgs, tokenizer: Tokenizer, reply: ChatReply) -> None:
+    """Writes the chat service's events as the choices of a chat completion."""
+
+    def __init__(self, body: ChatRequest, server_args: ServerArgs, tokenizer: Tokenizer, reply: ChatReply) -> None:
         self.object_name = "chat.completion.chunk" if body.stream else "chat.completion"
         self.is_plain = not (body.logprobs or body.echo or body.return_token_ids or body.return_prompt_text)
         self._is_streamed = body.stream
         self._with_reasoning = body.include_reasoning
         self._with_token_ids = body.return_token_ids
         self._with_prompt_text = body.return_prompt_text
-        self._logprobs = _logprob_writer(body, body.top_logprobs, options, tokenizer)
+        self._logprobs = _logprob_writer(body, body.top_logprobs, server_args, tokenizer)
         self._tokenizer = tokenizer
         self._reply = reply
 
-    def choice(self, part: ChoiceDelta) -> dict[str, Any]:
+    def choice(self, delta: ChoiceDelta) -> dict[str, Any]:
         texts, thoughts, calls, finish_reason = [], [], [], None
-        for event in self._reply.events(part):
+        for event in self._reply.events(delta):
             if isinstance(event, TextEvent):
                 texts.append(event.text)
             elif isinstance(event, ReasoningEvent):
@@ -57,15 +61,15 @@ class ChatFormatter:
         if calls:
             message["tool_calls"] = calls
         message["content"] = "".join(texts) or (None if message else "")
-        if part.is_first:
+        if delta.is_first:
             message["role"] = self._reply.role
         return {
-            "index": part.index,
+            "index": delta.index,
             **({"delta": message} if self._is_streamed else {"message": _NULL_MESSAGE | message}),
-            "logprobs": None if part.logprobs is None else self._logprobs.for_chat(part.logprobs),
+            "logprobs": None if delta.logprobs is None else self._logprobs.for_chat(delta.logprobs),
             "finish_reason": finish_reason,
-            "stop_reason": part.stop_reason,
-            "token_ids": Rows(part.tokens) if self._with_token_ids else None,
+            "stop_reason": delta.stop_reason,
+            "token_ids": Rows(delta.tokens) if self._with_token_ids else None,
         }
 
     def extras(self, prompt: SubmittedPrompt) -> dict[str, Any]:
@@ -83,42 +87,44 @@ class ChatFormatter:
 
 
 class CompletionFormatter:
+    """Writes the choices of a text completion."""
+
     object_name = "text_completion"
 
-    def __init__(self, body: CompletionRequest, options: ServerArgs, tokenizer: Tokenizer) -> None:
+    def __init__(self, body: CompletionRequest, server_args: ServerArgs, tokenizer: Tokenizer) -> None:
         self.is_plain = body.logprobs is None and not (body.echo or body.return_token_ids)
         self._tokenizer = tokenizer
         self._echoes = body.echo
         self._special_tokens_show = not body.skip_special_tokens
         self._with_prompt_logprobs = body.prompt_logprobs is not None
         self._with_token_ids = body.return_token_ids
-        self._logprobs = _logprob_writer(body, body.logprobs or 0, options, tokenizer)
+        self._logprobs = _logprob_writer(body, body.logprobs or 0, server_args, tokenizer)
         self._next_offsets: dict[int, int] = {}
 
-    def choice(self, part: ChoiceDelta) -> dict[str, Any]:
-        is_first = part.is_first
+    def choice(self, delta: ChoiceDelta) -> dict[str, Any]:
+        is_first = delta.is_first
         return {
-            "index": part.index,
-            "text": part.prompt.echo + part.text if is_first else part.text,
-            "logprobs": self._logprobs_of(part),
-            "finish_reason": part.finish_reason,
-            "stop_reason": part.stop_reason,
-            "token_ids": Rows(part.tokens) if self._with_token_ids else None,
-            **_about_prompt(part.prompt, is_first and self._with_prompt_logprobs, is_first and self._with_token_ids),
+            "index": delta.index,
+            "text": delta.prompt.echo + delta.text if is_first else delta.text,
+            "logprobs": self._logprobs_of(delta),
+            "finish_reason": delta.finish_reason,
+            "stop_reason": delta.stop_reason,
+            "token_ids": Rows(delta.tokens) if self._with_token_ids else None,
+            **_about_prompt(delta.prompt, is_first and self._with_prompt_logprobs, is_first and self._with_token_ids),
         }
 
     def extras(self, prompt: SubmittedPrompt) -> dict[str, Any]:
         return {}
 
-    def _logprobs_of(self, part: ChoiceDelta) -> dict[str, Any] | None:
-        if part.logprobs is None:
+    def _logprobs_of(self, delta: ChoiceDelta) -> dict[str, Any] | None:
+        if delta.logprobs is None:
             return None
-        prompt = part.prompt
-        if not (self._echoes and part.is_first and prompt.prompt_logprobs is not None):
-            return self._logprobs.for_completion([part.logprobs], part.tokens, self._output_offsets(part))
-        tokens = itertools.chain(prompt.handle.prompt_token_ids, part.tokens)
-        offsets = itertools.chain(self._prompt_offsets(prompt), self._output_offsets(part))
-        return self._logprobs.for_completion([prompt.prompt_logprobs, part.logprobs], tokens, offsets)
+        prompt = delta.prompt
+        if not (self._echoes and delta.is_first and prompt.prompt_logprobs is not None):
+            return self._logprobs.for_completion([delta.logprobs], delta.tokens, self._output_offsets(delta))
+        tokens = itertools.chain(prompt.handle.prompt_token_ids, delta.tokens)
+        offsets = itertools.chain(self._prompt_offsets(prompt), self._output_offsets(delta))
+        return self._logprobs.for_completion([prompt.prompt_logprobs, delta.logprobs], tokens, offsets)
 
     def _prompt_offsets(self, prompt: SubmittedPrompt) -> Iterator[int]:
         """The first token may hold what the tokenizer put before the text: all of a BOS token, or a space."""
@@ -131,16 +137,18 @@ class CompletionFormatter:
         offsets = self._logprobs.offsets(tokens, -added_chars, special_tokens_show=True)
         return (max(0, offset) for offset in itertools.islice(offsets, len(tokens)))
 
-    def _output_offsets(self, part: ChoiceDelta) -> Iterator[int]:
-        start = self._next_offsets.get(part.index, len(part.prompt.echo))
-        offsets = self._logprobs.offsets(part.tokens, start, self._special_tokens_show)
-        yield from itertools.islice(offsets, len(part.tokens))
-        self._next_offsets[part.index] = next(offsets)
+    def _output_offsets(self, delta: ChoiceDelta) -> Iterator[int]:
+        start = self._next_offsets.get(delta.index, len(delta.prompt.echo))
+        offsets = self._logprobs.offsets(delta.tokens, start, self._special_tokens_show)
+        yield from itertools.islice(offsets, len(delta.tokens))
+        self._next_offsets[delta.index] = next(offsets)
 
 
-def _logprob_writer(body: GenerationRequest, count: int, options: ServerArgs, tokenizer: Tokenizer) -> LogprobWriter:
+def _logprob_writer(
+    body: GenerationRequest, count: int, server_args: ServerArgs, tokenizer: Tokenizer
+) -> LogprobWriter:
     asked = body.return_tokens_as_token_ids
-    return LogprobWriter(tokenizer, count, options.return_tokens_as_token_ids if asked is None else asked)
+    return LogprobWriter(tokenizer, count, server_args.return_tokens_as_token_ids if asked is None else asked)
 
 
 def _about_prompt(prompt: SubmittedPrompt, with_logprobs: bool, with_token_ids: bool) -> dict[str, Any]:

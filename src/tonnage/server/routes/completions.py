@@ -17,7 +17,7 @@ from tonnage.server.protocol.requests import (
     Invocation,
     StreamOptions,
 )
-from tonnage.server.protocol.route import Route
+from tonnage.server.protocol.route import ENDPOINTS, Route
 from tonnage.server.routes.choices import ChatFormatter, CompletionFormatter, ResponseFormatter
 from tonnage.server.routes.replies import GenerationResponse
 from tonnage.server.serving.chat import ChatService
@@ -29,14 +29,16 @@ _COMPLETION_TOKENS = 16  # OpenAI's default
 
 
 class CompletionRoutes:
+    """The handlers of /v1/chat/completions, /v1/completions and /invocations."""
+
     def __init__(self, server: ServerState) -> None:
-        self._server, self._engine, self._options = server, server.engine, server.options
+        self._server, self._engine, self._server_args = server, server.engine, server.server_args
         self._chats = ChatService(server)
 
     def routes(self) -> list[Route]:
         return [
-            Route("POST", "/v1/chat/completions", self.chat_completion, (ChatRequest,)),
-            Route("POST", "/v1/completions", self.completion, (CompletionRequest,)),
+            *ENDPOINTS["chat"].routes(self.chat_completion, ChatRequest),
+            *ENDPOINTS["completions"].routes(self.completion, CompletionRequest),
             Route("POST", "/invocations", self.invocation, (ChatRequest, CompletionRequest)),
         ]
 
@@ -61,7 +63,7 @@ class CompletionRoutes:
     async def _chat(self, request: Request, body: ChatRequest) -> Response:
         with self._server.open_request(RequestContext, request, "chatcmpl", body.request_id, body.n) as ctx:
             reply = await self._chats.start(ctx, body)
-            return self._respond(ctx, body, ChatFormatter(body, self._options, self._engine.tokenizer, reply))
+            return self._respond(ctx, body, ChatFormatter(body, self._server_args, self._engine.tokenizer, reply))
 
     async def _complete(self, request: Request, body: CompletionRequest) -> Response:
         chosen: dict[str, Any] = {"logprobs": body.logprobs}
@@ -79,7 +81,7 @@ class CompletionRoutes:
                 prompt = await submit(self._server, ctx, body, given, params, body.add_special_tokens)
                 if body.echo:
                     ctx.set_echo(prompt, await self._echo(body, each, prompt.handle.prompt_token_ids))
-            return self._respond(ctx, body, CompletionFormatter(body, self._options, self._engine.tokenizer))
+            return self._respond(ctx, body, CompletionFormatter(body, self._server_args, self._engine.tokenizer))
 
     async def _echo(self, body: CompletionRequest, given: str | list[int], tokens: Sequence[int]) -> str:
         """The prompt as the model saw it, without the BOS that was added to a text."""
@@ -105,15 +107,15 @@ class CompletionRoutes:
             )
 
     def _respond(self, ctx: RequestContext, body: GenerationRequest, formatter: ResponseFormatter) -> Response:
-        options, names, wishes = self._options, self._server.model_names, body.stream_options or StreamOptions()
-        is_forced = options.enable_force_include_usage
+        server_args, names, wishes = self._server_args, self._server.model_names, body.stream_options or StreamOptions()
+        is_forced = server_args.enable_force_include_usage
         reply = GenerationResponse(
             ctx,
             formatter,
             body.model if body.model and body.model not in names else names[0],
             usage_at_end=is_forced or bool(wishes.include_usage),
             usage_in_every_event=is_forced or bool(wishes.include_usage and wishes.continuous_usage_stats),
-            usage_details=options.enable_prompt_tokens_details,
-            keep_alive_seconds=options.sse_keep_alive_interval,
+            usage_details=server_args.enable_prompt_tokens_details,
+            keep_alive_seconds=server_args.sse_keep_alive_interval,
         )
         return WatchedResponse(reply.stream if body.stream else reply.whole, ctx.close)

@@ -15,6 +15,8 @@ _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
 class LogprobWriter:
+    """Writes one request's logprobs in OpenAI's shapes for chat and for completions."""
+
     def __init__(self, tokenizer: Tokenizer, alternatives: int, as_token_ids: bool) -> None:
         self._tokenizer = tokenizer
         self._alternatives = None if alternatives == -1 else alternatives
@@ -49,8 +51,8 @@ class LogprobWriter:
         return {**self._chat_entry(row.token, row.logprob), "top_logprobs": top}
 
     def _chat_entry(self, token: int, logprob: float) -> dict[str, Any]:
-        spelling = list(self._tokenizer.token_bytes(token))
-        return {"token": self._name(token), "logprob": _finite(logprob), "bytes": spelling}
+        token_bytes = list(self._tokenizer.token_bytes(token))
+        return {"token": self._name(token), "logprob": _finite(logprob), "bytes": token_bytes}
 
     def _completion_row(self, row: TokenLogprobs) -> dict[str, float]:
         entries: dict[str, float] = {}

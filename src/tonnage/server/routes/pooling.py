@@ -31,7 +31,7 @@ from tonnage.server.protocol.pooling import (
     ScoreRequest,
     ScoringFields,
 )
-from tonnage.server.protocol.route import Route
+from tonnage.server.protocol.route import ENDPOINTS, Route
 from tonnage.server.serving.request_context import RequestContext
 from tonnage.server.serving.state import ServerState
 
@@ -68,16 +68,18 @@ class _PoolingContext(RequestContext):
 
 
 class PoolingRoutes:
+    """The handlers of /v1/embeddings, /pooling, /classify, /score and /rerank."""
+
     def __init__(self, server: ServerState) -> None:
-        self._server, self._engine, self._options = server, server.engine, server.options
+        self._server, self._engine, self._server_args = server, server.engine, server.server_args
 
     def routes(self) -> list[Route]:
         return [
-            Route("POST", "/v1/embeddings", self.embeddings, (EmbeddingRequest,)),
-            Route("POST", "/pooling", self.pooling, (PoolingRequest,)),
-            Route("POST", "/classify", self.classify, (ClassifyRequest,)),
-            *(Route("POST", f"{version}/score", self.score, (ScoreRequest,)) for version in ("", "/v1")),
-            *(Route("POST", f"{version}/rerank", self.rerank, (RerankRequest,)) for version in ("", "/v1", "/v2")),
+            *ENDPOINTS["embeddings"].routes(self.embeddings, EmbeddingRequest),
+            *ENDPOINTS["pooling"].routes(self.pooling, PoolingRequest),
+            *ENDPOINTS["classify"].routes(self.classify, ClassifyRequest),
+            *ENDPOINTS["score"].routes(self.score, ScoreRequest),
+            *ENDPOINTS["rerank"].routes(self.rerank, RerankRequest),
             Route("POST", "/invocations", self.invocation, (PoolingRequest, ScoreRequest, RerankRequest)),
         ]
 
@@ -216,7 +218,7 @@ class PoolingRoutes:
             **{name: getattr(body, name) for name in ACTIVATION_NAMES},
         )
         with self._server.open_request(_PoolingContext, request, prefix, body.request_id, inputs.count) as ctx:
-            if self._options.enable_log_requests:
+            if self._server_args.enable_log_requests:
                 logger.info("Request %r: %d inputs, %r", ctx.id, inputs.count, params)
             ctx.hold(sum(map(sys.getsizeof, kept_texts)), inputs.param)
             handle = await engine.submit(
@@ -241,7 +243,7 @@ class PoolingRoutes:
                 "created": int(ctx.created),
                 "model": self._server.model_names[0],
             }
-            usage = ctx.usage().for_openai(self._options.enable_prompt_tokens_details)
+            usage = ctx.usage().for_openai(self._server_args.enable_prompt_tokens_details)
             await send_json(send, {**envelope, **fields(ctx.batch), "usage": usage})
 
         return WatchedResponse(write, ctx.close)

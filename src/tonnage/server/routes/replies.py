@@ -8,8 +8,7 @@ from typing import Any
 from pydantic_core import to_json
 from starlette.types import Receive, Scope, Send
 
-from tonnage.server.http.errors import error_body
-from tonnage.server.http.streaming import EventStream, send_error, send_json
+from tonnage.server.http.streaming import EventStream, send_error, send_events, send_json
 from tonnage.server.routes.choices import ResponseFormatter
 from tonnage.server.serving.request_context import RequestContext, SubmittedPrompt
 
@@ -19,6 +18,8 @@ _NULL_FIELDS = dict.fromkeys(("service_tier", "system_fingerprint", "kv_transfer
 
 @dataclass
 class GenerationResponse:
+    """The response to a chat or completion request: it reads the engine's outputs, and sends them."""
+
     ctx: RequestContext
     formatter: ResponseFormatter
     model_name: str
@@ -30,20 +31,14 @@ class GenerationResponse:
     async def whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         ctx = self.ctx
         try:
-            parts = [part for prompt in ctx.prompts async for part in ctx.parts(prompt)]
+            deltas = [delta for prompt in ctx.prompts async for delta in ctx.deltas(prompt)]
         except Exception as error:
             return await send_error(error, scope, receive, send)
-        reply = {**self._envelope, "choices": map(self.formatter.choice, parts), "usage": self._usage()}
+        reply = {**self._envelope, "choices": map(self.formatter.choice, deltas), "usage": self._usage()}
         await send_json(send, reply | _NULL_FIELDS | self.formatter.extras(ctx.prompts[0]))
 
     async def stream(self, scope: Scope, receive: Receive, send: Send) -> None:
-        events = await EventStream.start(send)
-        try:
-            await events.kept_alive(self._forward_all(events), self.keep_alive_seconds)
-            last = {**self._envelope, "choices": [], "usage": self._usage()} if self.usage_at_end else None
-        except Exception as error:
-            last = error_body(error)
-        await events.end(last)
+        await send_events(send, self._forward_all, self.keep_alive_seconds)
 
     @functools.cached_property
     def _envelope(self) -> dict[str, Any]:
@@ -55,8 +50,11 @@ class GenerationResponse:
 
     async def _forward_all(self, events: EventStream) -> None:
         first, *others = self.ctx.prompts
-        if not others:
-            return await self._forward(first, events)
+        await (self._forward_together(events) if others else self._forward(first, events))
+        if self.usage_at_end:
+            await events.send({**self._envelope, "choices": [], "usage": self._usage()})
+
+    async def _forward_together(self, events: EventStream) -> None:
         tasks = [asyncio.create_task(self._forward(prompt, events)) for prompt in self.ctx.prompts]
         try:
             await asyncio.gather(*tasks)
@@ -69,9 +67,9 @@ class GenerationResponse:
 
     async def _forward(self, prompt: SubmittedPrompt, events: EventStream) -> None:
         extras = self.formatter.extras(prompt)
-        async for part in self.ctx.parts(prompt):
+        async for delta in self.ctx.deltas(prompt):
             async with events.turn:
-                event = {**self._envelope, "choices": [self.formatter.choice(part)], **extras}
+                event = {**self._envelope, "choices": [self.formatter.choice(delta)], **extras}
                 extras = {}
                 if self.usage_in_every_event:
                     event["usage"] = self._usage()

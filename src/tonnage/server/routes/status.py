@@ -23,6 +23,8 @@ LISTED_REQUESTS = 50
 
 
 class StatusRoutes:
+    """The handlers of /v1/models, /health, /load, /version, /metrics and /memory."""
+
     def __init__(self, server: ServerState) -> None:
         self._server, self._engine = server, server.engine
         self._registry = CollectorRegistry()

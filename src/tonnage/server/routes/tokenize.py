@@ -17,6 +17,8 @@ from tonnage.server.serving.state import ServerState
 
 
 class TokenizeRoutes:
+    """The handlers of /tokenize, /detokenize and /tokenizer_info."""
+
     def __init__(self, server: ServerState) -> None:
         self._server, self._engine = server, server.engine
 
@@ -61,6 +63,6 @@ class TokenizeRoutes:
             "tokenizer_class": tokenizer.class_name,
             "model_max_length": self._engine.model_config.max_model_len,
             **tokenizer.special_tokens,
-            "chat_template": source if self._server.options.enable_tokenizer_info_endpoint else None,
+            "chat_template": source if self._server.server_args.enable_tokenizer_info_endpoint else None,
         }
         return json_response(info, lambda: None)

@@ -15,11 +15,10 @@ from tonnage.config.server_args import ServerArgs
 from tonnage.core.api.sampling_params import SamplingParams
 from tonnage.core.errors import InputError
 from tonnage.engine.inputs.speech import Audio
-from tonnage.server.http.errors import error_body
 from tonnage.server.http.multipart import read_upload, upload_limit_bytes
-from tonnage.server.http.streaming import EventStream, WatchedResponse, send_error, send_json, send_rest
+from tonnage.server.http.streaming import EventStream, WatchedResponse, send_error, send_events, send_json, send_rest
 from tonnage.server.protocol.requests import Body, Int, Name
-from tonnage.server.protocol.route import Route
+from tonnage.server.protocol.route import ENDPOINTS, Route
 from tonnage.server.routes.transcripts import MEDIA_TYPES, json_transcript, text_transcript, whole_text
 from tonnage.server.serving.body import first_mistake
 from tonnage.server.serving.request_context import RequestContext
@@ -53,7 +52,7 @@ _UNSUPPORTED = {
 
 
 class AudioRequest(Body):
-    """The form's fields, besides `file`. An empty one means the default."""
+    """The fields of an audio request's form, besides `file`. An empty one means the default."""
 
     language: Name | None = None
     to_language: Name | None = None
@@ -68,13 +67,15 @@ class AudioRequest(Body):
 
 
 class TranscriptionRoutes:
+    """The handlers of /v1/audio/transcriptions and /v1/audio/translations."""
+
     def __init__(self, server: ServerState) -> None:
         self._server = server
 
     def routes(self) -> list[Route]:
         return [
-            Route("POST", "/v1/audio/transcriptions", self.transcription, (AudioRequest,), is_upload=True),
-            Route("POST", "/v1/audio/translations", self.translation, (AudioRequest,), is_upload=True),
+            *ENDPOINTS["transcriptions"].routes(self.transcription, AudioRequest),
+            *ENDPOINTS["translations"].routes(self.translation, AudioRequest),
         ]
 
     async def transcription(self, request: Request) -> Response:
@@ -86,7 +87,7 @@ class TranscriptionRoutes:
         return await self._accept(request, translate=True)
 
     async def _accept(self, request: Request, translate: bool) -> Response:
-        engine, options = self._server.engine, self._server.options
+        engine, server_args = self._server.engine, self._server.server_args
         with contextlib.ExitStack() as held:
             lease = held.enter_context(engine.reserve.lease(0))
             upload = await read_upload(request, lease, upload_limit_bytes(engine.reserve))
@@ -94,19 +95,20 @@ class TranscriptionRoutes:
             clip = Clip(upload.data, upload.size, body.language, translate)
             lease.resize(lease.amount - clip.size + clip.transcript_limit_bytes)  # the transcript succeeds the file
             with self._server.open_request(RequestContext, request, "trsl" if translate else "trsc") as ctx:
-                if options.enable_log_requests:
-                    shown = body.prompt[: options.max_log_len]
+                if server_args.enable_log_requests:
+                    shown = body.prompt[: server_args.max_log_len]
                     logger.info("Request %r: %d bytes, prompt %r", ctx.id, clip.size, shown)
                 params = SamplingParams(temperature=body.temperature, seed=body.seed)
                 context = " ".join(filter(None, (body.hotwords, body.prompt)))
                 ctx.add(await engine.submit(Audio(clip, context), params, ctx.id))
             held.callback(ctx.close)
-            reply = _Reply(ctx, clip, body, self._server.model_names[0], options)
+            reply = _Reply(ctx, clip, body, self._server.model_names[0], server_args)
             return WatchedResponse(reply.stream if body.stream else reply.whole, held.pop_all().close)
 
     def _checked(self, fields: dict[str, list[str]], translate: bool) -> AudioRequest:
         for key, values in fields.items():
-            harmless = _UNSUPPORTED.get(name := key.partition("[")[0])  # an object's members come as name[member]
+            name = key.partition("[")[0]
+            harmless = _UNSUPPORTED.get(name)  # an object's members come as name[member]
             for value in values:
                 if value and harmless is not None and value.lower().removesuffix(".0") not in harmless:
                     advice = "leave it out" + (f", or give {harmless[0]}" if harmless else "")
@@ -130,11 +132,11 @@ class _Reply:
     clip: Clip
     body: AudioRequest
     model_name: str
-    options: ServerArgs
+    server_args: ServerArgs
 
     async def whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            async for _ in self.ctx.parts(self.ctx.prompts[0]):
+            async for _ in self.ctx.deltas(self.ctx.prompts[0]):
                 pass
         except Exception as error:
             return await send_error(error, scope, receive, send)
@@ -146,32 +148,23 @@ class _Reply:
 
     async def stream(self, scope: Scope, receive: Receive, send: Send) -> None:
         """The status waits for the first text, so that a broken file gets its 400."""
-        parts = self.ctx.parts(self.ctx.prompts[0])
+        deltas = self.ctx.deltas(self.ctx.prompts[0])
         try:
-            await anext(parts)
+            await anext(deltas)
         except Exception as error:
             return await send_error(error, scope, receive, send)
-        events = await EventStream.start(send)
 
-        async def write(event: dict[str, Any]) -> None:
-            async with events.turn:
-                await events.write_large(event)
-
-        async def forward() -> None:
+        async def forward(events: EventStream) -> None:
             sent, has_more = 0, True
             while has_more:
                 while sent < len(self.clip.segments):
-                    await write(self._delta(sent))
+                    await events.send(self._delta(sent))
                     sent += 1
-                has_more = await anext(parts, None) is not None or sent < len(self.clip.segments)
+                has_more = await anext(deltas, None) is not None or sent < len(self.clip.segments)
             for event in self._last_events():
-                await write(event)
+                await events.send(event)
 
-        try:
-            await events.kept_alive(forward(), self.options.sse_keep_alive_interval)
-        except Exception as error:
-            return await events.end(error_body(error))
-        await events.end()
+        await send_events(send, forward, self.server_args.sse_keep_alive_interval)
 
     def _delta(self, number: int) -> dict[str, Any]:
         """Each event has both OpenAI's keys and vLLM's."""
@@ -184,7 +177,7 @@ class _Reply:
     def _last_events(self) -> Iterator[dict[str, Any]]:
         done = {"type": "transcript.text.done", "text": whole_text(self.clip), "usage": self._usage()}
         yield self._event({"content": ""}, "stop") | done
-        if self.body.stream_include_usage or self.options.enable_force_include_usage:
+        if self.body.stream_include_usage or self.server_args.enable_force_include_usage:
             yield self._event({}, None) | {"choices": [], "usage": self._usage()}
 
     def _event(self, delta: dict[str, str], finish_reason: str | None) -> dict[str, Any]:

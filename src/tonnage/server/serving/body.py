@@ -97,7 +97,8 @@ async def _receive(request: Request, reserve: Reserve, lease: Lease) -> bytes:
 
 def first_mistake(error: ValidationError, shape: type[Body]) -> InputError:
     mistake = error.errors(include_url=False, include_input=False)[0]
-    if isinstance(cause := mistake.get("ctx", {}).get("error"), InputError):
+    cause = mistake.get("ctx", {}).get("error")
+    if isinstance(cause, InputError):
         return InputError(str(cause), cause.param)
     name, *inside = map(str, mistake["loc"])
     if mistake["type"] == "missing":

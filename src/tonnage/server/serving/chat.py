@@ -24,31 +24,33 @@ class ChatReply:
         self._plan = plan
         self._parsers: dict[int, ReplyParser] = {}  # of the choices that have begun and not ended
 
-    def events(self, part: ChoiceDelta) -> list[ReplyEvent]:
-        """What this part adds to its choice. The last part's end with a FinishEvent."""
-        events: list[ReplyEvent] = [TextEvent(part.prompt.echo)] if part.is_first and part.prompt.echo else []
+    def events(self, delta: ChoiceDelta) -> list[ReplyEvent]:
+        """What this delta adds to its choice. The last delta's end with a FinishEvent."""
+        events: list[ReplyEvent] = [TextEvent(delta.prompt.echo)] if delta.is_first and delta.prompt.echo else []
         if self._plan.is_plain:
-            if part.text:
-                events.append(TextEvent(part.text))
-            if part.finish_reason is not None:
-                events.append(FinishEvent(part.finish_reason, part.stop_reason))
+            if delta.text:
+                events.append(TextEvent(delta.text))
+            if delta.finish_reason is not None:
+                events.append(FinishEvent(delta.finish_reason, delta.stop_reason))
             return events
-        parser = self._parsers.pop(part.index, None) or ReplyParser(self._plan)
-        if part.finish_reason is None:
-            self._parsers[part.index] = parser
-        return events + parser.push(part.text, part.finish_reason, part.stop_reason)
+        parser = self._parsers.pop(delta.index, None) or ReplyParser(self._plan)
+        if delta.finish_reason is None:
+            self._parsers[delta.index] = parser
+        return events + parser.push(delta.text, delta.finish_reason, delta.stop_reason)
 
 
 class ChatService:
+    """Submits conversations to the engine, for any protocol."""
+
     def __init__(self, server: ServerState) -> None:
-        self._server, self._engine, self._options = server, server.engine, server.options
-        marker = tool_format(server.options.tool_call_parser).stop_marker
+        self._server, self._engine, self._server_args = server, server.engine, server.server_args
+        marker = tool_format(server.server_args.tool_call_parser).stop_marker
         stop_id = server.engine.tokenizer.token_id(marker) if marker else None
         self._stop_token_ids = [] if stop_id is None else [stop_id]
 
     async def start(self, ctx: RequestContext, body: ChatRequest) -> ChatReply:
-        """Submit the conversation. Read the reply from `exchange.parts`, and its usage from the exchange."""
-        engine, options = self._engine, self._options
+        """Submit the conversation. Read the reply from `ctx.deltas`, and its usage from `ctx.usage`."""
+        engine, server_args = self._engine, self._server_args
         if body.top_logprobs > engine.model_config.max_logprobs:
             allowed = f"--max-logprobs allows {engine.model_config.max_logprobs}"
             raise InputError(f"top_logprobs is {body.top_logprobs}, but {allowed}", "top_logprobs")
@@ -58,7 +60,7 @@ class ChatService:
             logprobs=body.top_logprobs if body.logprobs else None,
             stop_token_ids=[*(body.stop_token_ids or ()), *self._stop_token_ids],
         )
-        tools, tool_choice = choose_tools(body, options.enable_auto_tool_choice)
+        tools, tool_choice = choose_tools(body, server_args.enable_auto_tool_choice)
         chat = dataclasses.replace(self._server.chat_input(body), tools=tools)
         async with engine.images.holding(body.messages, engine.reserve) as images:
             conversation = ChatPrompt(chat, images, body.cache_salt, tool_choice)
@@ -66,7 +68,7 @@ class ChatService:
         plan = prompt.handle.reply_plan or ReplyPlan()
         ctx.hold(plan.parser_bytes(body.n), "n")
         last_role = body.messages[-1]["role"]
-        role = options.response_role if body.add_generation_prompt else last_role[:64]
+        role = server_args.response_role if body.add_generation_prompt else last_role[:64]
         if body.echo and last_role == role:
             ctx.set_echo(prompt, last_message_text(body.messages))
         return ChatReply(role, plan)

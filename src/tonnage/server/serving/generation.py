@@ -51,8 +51,8 @@ async def submit(
             structure = body.structure()
             error.param = structure[0] if structure else "tools"
         raise
-    if server.options.enable_log_requests:  # repr keeps a prompt from forging lines or driving the terminal
-        limit = server.options.max_log_len
+    if server.server_args.enable_log_requests:  # repr keeps a prompt from forging lines or driving the terminal
+        limit = server.server_args.max_log_len
         shown = list(handle.prompt_token_ids[:limit]) if handle.prompt is None else handle.prompt[:limit]
         logger.info("Request %r: prompt %r, %r", ctx.id, shown, params)
     return ctx.add(handle)

@@ -19,6 +19,8 @@ _PERMISSION = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 
 
 class LoraRegistry:
+    """The served LoRA adapters by name, with the handlers that load and unload them."""
+
     def __init__(self, engine: AsyncLLMEngine) -> None:
         self._engine = engine
         self.by_name = {module.name: module for module in engine.args.lora_modules or ()}

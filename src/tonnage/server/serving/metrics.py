@@ -42,6 +42,8 @@ class _Histogram:
 
 
 class Metrics:
+    """The Prometheus collector: counts of requests, and the engine's statistics."""
+
     def __init__(self, engine: AsyncLLMEngine, *, sees_requests: bool = True) -> None:
         """Where requests reach the engine by another server, the series that count them are left out."""
         self._sees_requests = sees_requests

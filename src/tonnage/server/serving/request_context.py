@@ -1,4 +1,4 @@
-"""An accepted HTTP request: its prompts in the engine, and its counts."""
+"""The context of an accepted HTTP request: its prompts in the engine, and its token counts."""
 
 import sys
 import time
@@ -18,6 +18,8 @@ PROMPT_BYTES = 4 * KIB  # the task and the generators that read one prompt's out
 
 @dataclass(slots=True)
 class SubmittedPrompt:
+    """One prompt of a request, which the engine has accepted."""
+
     handle: RequestHandle
     first_index: int  # of its n choices, in the reply
     echo: str
@@ -40,6 +42,8 @@ class ChoiceDelta:
 
 
 class Usage(NamedTuple):
+    """A request's token counts so far."""
+
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int  # of the prompt tokens
@@ -56,7 +60,7 @@ class Usage(NamedTuple):
 
 
 class RequestContext:
-    """A member of `open_requests` until it is closed, which aborts whatever is still running."""
+    """One open HTTP request. It is in `open_requests` until it is closed, which aborts whatever is still running."""
 
     def __init__(
         self,
@@ -80,7 +84,8 @@ class RequestContext:
         open_requests[self] = None
 
     def add(self, handle: RequestHandle) -> SubmittedPrompt:
-        self.prompts.append(prompt := SubmittedPrompt(handle, len(self.prompts) * self._n, ""))
+        prompt = SubmittedPrompt(handle, len(self.prompts) * self._n, "")
+        self.prompts.append(prompt)
         self._prompt_tokens += len(handle.prompt_token_ids)
         self._unfinished_choices += self._n
         self.hold(PROMPT_BYTES, "prompt")
@@ -93,7 +98,7 @@ class RequestContext:
         self.hold(sys.getsizeof(text), "echo")
         prompt.echo = text
 
-    async def parts(self, prompt: SubmittedPrompt) -> AsyncIterator[ChoiceDelta]:
+    async def deltas(self, prompt: SubmittedPrompt) -> AsyncIterator[ChoiceDelta]:
         lengths: dict[int, int] = {}
         times, metrics = prompt.handle.metrics, self._metrics
         last_time = 0.0

@@ -1,4 +1,4 @@
-"""What every route does with a request before its own work: read the body, find the model, open an exchange."""
+"""The server's shared state, and what every route does first: read the body, find the model, open a context."""
 
 import contextlib
 import hashlib
@@ -27,11 +27,11 @@ E = TypeVar("E", bound=RequestContext)
 
 
 class ServerState:
-    """One for each server."""
+    """The engine, flags, metrics, adapters and open requests of one server."""
 
-    def __init__(self, engine: AsyncLLMEngine, options: ServerArgs) -> None:
+    def __init__(self, engine: AsyncLLMEngine, server_args: ServerArgs) -> None:
         self.engine = engine
-        self.options = options
+        self.server_args = server_args
         self.metrics = Metrics(engine)
         self.model_names: Sequence[str] = engine.args.model_names
         self.adapters = LoraRegistry(engine)
@@ -47,7 +47,7 @@ class ServerState:
         try:
             async with read_body(request, shape, self.engine) as body:
                 self.adapter_for(body)
-                if isinstance(body, CachedBody) and len(self.options.api_key) > 1:
+                if isinstance(body, CachedBody) and len(self.server_args.api_key) > 1:
                     body.cache_salt = _salt_of_key(key_index(request), body.cache_salt)
                 yield body
         except OverloadedError:
@@ -71,8 +71,8 @@ class ServerState:
 
     def chat_input(self, body: Conversation) -> ChatInput:
         """A request's variables win over its `reasoning_effort`, and that over the server's defaults."""
-        options = self.options
-        if body.chat_template is not None and not options.trust_request_chat_template:
+        server_args = self.server_args
+        if body.chat_template is not None and not server_args.trust_request_chat_template:
             raise InputError("chat_template needs a server started with --trust-request-chat-template", "chat_template")
         effort: dict[str, object] = {}
         if body.reasoning_effort is not None:
@@ -84,8 +84,8 @@ class ServerState:
             body.add_generation_prompt,
             body.continue_final_message,
             body.chat_template,
-            options.default_chat_template_kwargs | effort | body.chat_template_kwargs,
-            options.tool_call_parser,
+            server_args.default_chat_template_kwargs | effort | body.chat_template_kwargs,
+            server_args.tool_call_parser,
         )
 
     async def render(self, body: Conversation) -> str | Sequence[int]:

@@ -63,7 +63,8 @@ def _function(tool: Tool, place: str, param: str) -> dict[str, Any]:
     function = tool.get("function")
     if tool.get("type", "function") != "function" or not isinstance(function, dict):
         raise InputError(f'{place} must look like {{"type": "function", "function": {{"name": ...}}}}', param)
-    if not isinstance(name := function.get("name"), str) or not 0 < len(name) <= _MAX_NAME_CHARS:
+    name = function.get("name")
+    if not isinstance(name, str) or not 0 < len(name) <= _MAX_NAME_CHARS:
         raise InputError(f"{place}.function.name must be a string of 1 to {_MAX_NAME_CHARS} characters", param)
     if not isinstance(function.get("parameters"), dict | None):
         raise InputError(f"{place}.function.parameters must be a JSON schema, in braces", param)

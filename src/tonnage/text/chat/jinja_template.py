@@ -27,6 +27,8 @@ _TOOLS = [{"type": "function", "function": {"name": "f", "description": "d", "pa
 
 
 class JinjaTemplate:
+    """A compiled chat template, with probes of what it reads."""
+
     def __init__(self, source: str, origin: str, special_tokens: Mapping[str, str]) -> None:
         self.source, self._origin, self._special_tokens = source, origin, special_tokens
         self._content_formats: dict[str, ContentFormat] = {}

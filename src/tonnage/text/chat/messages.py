@@ -31,6 +31,8 @@ _IMAGE_KEYS = ("image_url", "image_pil", "image", "url")
 
 
 class ImageSpelling(NamedTuple):
+    """The text that stands for an image in a prompt."""
+
     placeholder: str  # what the model's template writes for an image
     mark: str  # what the prompt gets in its place
 

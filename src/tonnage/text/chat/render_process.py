@@ -34,7 +34,7 @@ class OutOfMemoryError(Exception):
 
 
 class RenderProcess:
-    """A child that is started when it is needed. For one thread at a time, but `kill` is for any."""
+    """A rendering child process, started on first use. For one thread at a time, but `kill` is for any."""
 
     def __init__(self, template: Chat, guard: AddedTokens | None, growth_bytes: int = 0) -> None:
         """`growth_bytes` is how much the child may keep from its renders, as a heap does."""

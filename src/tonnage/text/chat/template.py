@@ -34,7 +34,7 @@ _END_MARK = "TONNAGE_MARK_7f3a"  # text that no template rewrites, to find where
 
 
 class Chat(Protocol):
-    """How a model's conversations become prompts: as text, or as token ids where the format has no text form."""
+    """A model's chat format. It renders a conversation as text, or as token ids where it has no text form."""
 
     @property
     def exists(self) -> bool: ...
@@ -55,7 +55,7 @@ class _ControlTokens(NamedTuple):
 
 
 class ChatTemplate:
-    """A model's templates by name. It may have none; then `render` says so."""
+    """A model's Jinja chat templates, by name. It may have none; then `render` says so."""
 
     def __init__(
         self,
@@ -119,10 +119,10 @@ class ChatTemplate:
     def _adapted(
         self, template: JinjaTemplate, chat: ChatInput, messages: list[Message], tools: list[Any]
     ) -> list[Message]:
-        form = tool_format(chat.tool_parser)
-        messages = adapt_calls(template, adapt_roles(template, messages), form)
+        call_format = tool_format(chat.tool_parser)
+        messages = adapt_calls(template, adapt_roles(template, messages), call_format)
         if tools and "tools" not in template.variables:
-            messages = write_in_tools(template, messages, tools, form)
+            messages = write_in_tools(template, messages, tools, call_format)
         image_mark = chat.images.mark if chat.images else None
         messages = [adapt_content(template, message, self._content_format, image_mark) for message in messages]
         if chat.continue_final_message:

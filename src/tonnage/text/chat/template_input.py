@@ -42,10 +42,10 @@ def adapt_tools(template: JinjaTemplate, tools: list[Any]) -> list[Any]:
 
 
 def write_in_tools(
-    template: JinjaTemplate, messages: list[Message], tools: list[Any], form: ToolFormat
+    template: JinjaTemplate, messages: list[Message], tools: list[Any], call_format: ToolFormat
 ) -> list[Message]:
     """For a template that does not read `tools`: they go into the system message, or else the first one."""
-    text = form.describe_tools(tools)
+    text = call_format.describe_tools(tools)
     if template.shows_system and messages[0]["role"] in INSTRUCTION_ROLES:
         return [_with_text(messages[0], after=text), *messages[1:]]
     if template.shows_system:
@@ -54,7 +54,7 @@ def write_in_tools(
     return [*messages[:first], _with_text(messages[first], before=text), *messages[first + 1 :]]
 
 
-def adapt_calls(template: JinjaTemplate, messages: list[Message], form: ToolFormat) -> list[Message]:
+def adapt_calls(template: JinjaTemplate, messages: list[Message], call_format: ToolFormat) -> list[Message]:
     if template.reads_calls:
         return [_for_template(template, each) if "tool_calls" in each else each for each in messages]
     has_calls = any("tool_calls" in message for message in messages)
@@ -63,9 +63,9 @@ def adapt_calls(template: JinjaTemplate, messages: list[Message], form: ToolForm
     written: list[Message] = []
     for is_result, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         if is_result:
-            written.append(_results_as_user_message(list(run), form))
+            written.append(_results_as_user_message(list(run), call_format))
         else:
-            written += (_with_calls_as_text(each, form) if "tool_calls" in each else each for each in run)
+            written += (_with_calls_as_text(each, call_format) if "tool_calls" in each else each for each in run)
     return written
 
 
@@ -139,15 +139,15 @@ def _with_argument_object(call: dict[str, Any]) -> dict[str, Any]:
     return call | {"function": function} | ({"arguments": function["arguments"]} if "arguments" in call else {})
 
 
-def _with_calls_as_text(message: Message, form: ToolFormat) -> Message:
+def _with_calls_as_text(message: Message, call_format: ToolFormat) -> Message:
     calls = [(str(call["function"].get("name")), call["function"]["arguments"]) for call in message["tool_calls"]]
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return _with_text(rest, after=form.write_calls(calls))
+    return _with_text(rest, after=call_format.write_calls(calls))
 
 
-def _results_as_user_message(results: list[Message], form: ToolFormat) -> Message:
+def _results_as_user_message(results: list[Message], call_format: ToolFormat) -> Message:
     """One message for the run, since many templates want the user's turns and the model's to alternate."""
-    text = "\n".join(form.write_result(message_text(result)) for result in results)
+    text = "\n".join(call_format.write_result(message_text(result)) for result in results)
     images = [part for result in results for part in _parts(result) if part["type"] == "image"]
     return {"role": "user", "content": [*images, _text_part(text)] if images else text}
 

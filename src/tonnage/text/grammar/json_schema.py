@@ -41,6 +41,8 @@ _PROOF_DEPTH = 3  # of the nested objects in which two branches of a oneOf may d
 
 
 class Rewritten(NamedTuple):
+    """A schema that llguidance can enforce."""
+
     schema: dict[str, Any]
     width: int  # the most optional properties of one object, or branches of one union
 
@@ -210,7 +212,8 @@ class _Rewriter:
     def _tag(self, union: dict[str, Any]) -> Schema:
         """A discriminator's property must be there, though pydantic leaves it optional if it has a default."""
         discriminator = union.get("discriminator")
-        if not isinstance(discriminator, dict) or not isinstance(name := discriminator.get("propertyName"), str):
+        name = discriminator.get("propertyName") if isinstance(discriminator, dict) else None
+        if not isinstance(name, str):
             return True
         return self._tags.setdefault(name, {"required": [name]})
 
@@ -324,9 +327,11 @@ class _References:
             if "$ref" in node:
                 self._bases[id(node)] = base
             self._named.setdefault(base, node)
-            if isinstance(anchor := node.get("$anchor"), str):
+            anchor = node.get("$anchor")
+            if isinstance(anchor, str):
                 self._named[f"{base}#{anchor}"] = node
-            if isinstance(name := node.get("$id"), str) and name.startswith("#"):
+            name = node.get("$id")
+            if isinstance(name, str) and name.startswith("#"):
                 self._named[base + name] = node
 
     def target(self, schema: dict[str, Any]) -> Any:
@@ -346,7 +351,8 @@ class _References:
 def _objects_in(node: Any, base: str) -> Iterator[tuple[dict[str, Any], str]]:
     """Each JSON object, outermost first, with the URI that its references are relative to."""
     if isinstance(node, dict):
-        if isinstance(name := node.get("$id"), str) and not name.startswith("#"):
+        name = node.get("$id")
+        if isinstance(name, str) and not name.startswith("#"):
             base = urldefrag(urljoin(base, name)).url
         yield node, base
     for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
@@ -357,7 +363,8 @@ def _plain_constraints(part: dict[str, Any]) -> dict[str, Any]:
     """Bounds that llguidance cannot hold are moved inward, or dropped if they only restate float64's range."""
     plain = {keyword: value for keyword, value in part.items() if keyword in _PLAIN}
     for keyword, sign in zip(_BOUNDS, (-1, -1, 1, 1), strict=True):
-        if isinstance(bound := plain.get(keyword), int | float) and sign * bound > _MAX_BOUND:
+        bound = plain.get(keyword)
+        if isinstance(bound, int | float) and sign * bound > _MAX_BOUND:
             plain[keyword] = sign * _MAX_BOUND
             if sign * bound >= _NO_BOUND:
                 del plain[keyword]

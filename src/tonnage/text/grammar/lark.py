@@ -17,6 +17,8 @@ _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 
 
 class GrammarSource(NamedTuple):
+    """A request's grammar, before it is compiled."""
+
     outline: str  # Lark, in which `@answer` stands for the other grammar
     answer_format: str  # one of llguidance's, or "" if there is no answer
     answer: str

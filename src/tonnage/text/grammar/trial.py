@@ -30,6 +30,8 @@ _TOOL_SCHEMA = re.compile(r"^(\w+: %json )(.*)$", re.MULTILINE)
 
 
 class Verdict(NamedTuple):
+    """The result of a trial compilation: an error, or the grammar with what it costs."""
+
     error: str
     definition: str = ""  # the one text that llguidance compiles
     width: int = 0  # of its widest schema: see `Rewritten`

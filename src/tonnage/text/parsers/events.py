@@ -7,11 +7,15 @@ from typing import Literal
 
 @dataclass(slots=True)
 class TextEvent:
+    """More of the reply's content."""
+
     text: str
 
 
 @dataclass(slots=True)
 class ReasoningEvent:
+    """More of the model's reasoning."""
+
     text: str
 
 
@@ -27,6 +31,8 @@ class ToolCallEvent:
 
 @dataclass(slots=True)
 class FinishEvent:
+    """The end of a choice."""
+
     reason: str  # the engine's, or "tool_calls"
     stop_reason: int | str | None = None
 
@@ -35,7 +41,7 @@ ReplyEvent = TextEvent | ReasoningEvent | ToolCallEvent | FinishEvent
 
 
 class Findings:
-    """Where a parser puts what it reads. White space that only stands around calls is no content."""
+    """The buffer in which a parser collects events. White space that only stands around calls is no content."""
 
     __slots__ = ("_names", "_pieces", "_space", "calls", "has_arguments", "whole_calls")
 

@@ -18,6 +18,8 @@ _IN_CONTAINER = re.compile(r'["{}\[\]]')
 
 
 class Scanner:
+    """A cursor over streamed text. Its reading methods are generators, which yield when they need more."""
+
     __slots__ = ("_kept", "_position", "_text", "ended")
 
     def __init__(self) -> None:

@@ -24,6 +24,8 @@ _OTHER_KEYS = ("id", "type")
 
 
 class ToolFormat(ABC):
+    """A format of tool calls, which --tool-call-parser names."""
+
     markers: tuple[str, ...]  # a vocabulary may have them as special tokens, which the reader must see
     stop_marker: str | None = None
     frames_content = False  # even a reply with no calls must be read
@@ -60,7 +62,7 @@ class ToolFormat(ABC):
 
 
 class Hermes(ToolFormat):
-    """`<tool_call>{"name": ..., "arguments": {...}}</tool_call>`, anywhere in the text. Qwen writes this too."""
+    """The Hermes format, which Qwen writes too: `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`."""
 
     markers = ("<tool_call>", "</tool_call>")
 
@@ -85,7 +87,7 @@ class Hermes(ToolFormat):
 
 
 class Llama3Json(ToolFormat):
-    """A reply that begins with `{"name": ..., "parameters": {...}}`; further calls follow after a semicolon."""
+    """Llama 3's format: the reply begins with `{"name": ..., "parameters": {...}}`, and `;` separates calls."""
 
     markers = ("<|python_tag|>",)
 
@@ -111,7 +113,7 @@ class Llama3Json(ToolFormat):
 
 
 class Mistral(ToolFormat):
-    """`[TOOL_CALLS]`, then a JSON list of calls or, from the tokenizer's version 11, `name[ARGS]{...}` for each."""
+    """Mistral's format: `[TOOL_CALLS]`, then a JSON list or, from tokenizer version 11, `name[ARGS]{...}` each."""
 
     markers = ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
 
@@ -158,7 +160,7 @@ class Mistral(ToolFormat):
 
 
 class FunctionaryV2(ToolFormat):
-    """Messages, each to a function or to `all`. The prompt ends where the first recipient is named."""
+    """functionary v2's format: messages, each to a function or to `all`. The prompt ends before the first's name."""
 
     markers = ("<|from|>", "<|recipient|>", "<|content|>")
     stop_marker = "<|stop|>"

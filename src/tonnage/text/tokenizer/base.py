@@ -1,4 +1,4 @@
-"""What the engine asks of a tokenizer, whichever library is behind it."""
+"""The tokenizer interface, whichever library is behind it."""
 
 from abc import ABC, abstractmethod
 from array import array
@@ -21,7 +21,7 @@ class PairFraming(NamedTuple):
 
 
 class Tokenizer(ABC):
-    """Safe to use from several threads."""
+    """A tokenizer. Safe to use from several threads."""
 
     class_name: str  # of the class that transformers or vLLM would use
     vocab_size: int

@@ -1,4 +1,4 @@
-"""How vocabularies spell bytes as text."""
+"""Byte tokens: how byte-level BPE and SentencePiece's byte fallback write raw bytes in a vocabulary."""
 
 import re
 

@@ -21,13 +21,16 @@ _TRAITS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class TokenizerConfig:
+    """A model's tokenizer settings."""
+
     def __init__(self, files: ModelFiles) -> None:
         self._files, self._origin = files, f"tokenizer_config.json of {files.name}"
         self.values = _read_values(files)
         Config(self.values, self._origin).require_unset("fast_tokenizer_files")
         self.class_name = str(self.values.get("tokenizer_class", "")).removesuffix("Fast")
         named = {name: _content(value) for name, value in self.values.items() if name.endswith("_token")}
-        if isinstance(own_names := self.values.get("extra_special_tokens"), dict):
+        own_names = self.values.get("extra_special_tokens")
+        if isinstance(own_names, dict):
             named |= {name: _content(value) for name, value in own_names.items()}
         self.named_tokens = {name: text for name, text in named.items() if text is not None}
         more = self.values.get("additional_special_tokens") or self.values.get("extra_special_tokens")
@@ -57,7 +60,8 @@ class TokenizerConfig:
         """As in transformers, the settings overrule the steps of a tokenizer.json whose class has such settings."""
         settings = Config(self.values, self._origin)
         is_generic = self.class_name in ("PreTrainedTokenizer", "TokenizersBackend")
-        if isinstance(step := backend.normalizer, normalizers.BertNormalizer) and not is_generic:
+        step = backend.normalizer
+        if isinstance(step, normalizers.BertNormalizer) and not is_generic:
             step.lowercase = settings.get_bool("do_lower_case", bool(self.class_name) or step.lowercase)
             step.handle_chinese_chars = settings.get_bool("tokenize_chinese_chars", step.handle_chinese_chars)
             if settings.has("strip_accents") or self.class_name:

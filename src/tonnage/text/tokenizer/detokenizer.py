@@ -1,4 +1,4 @@
-"""Tokens to text, one at a time: never half a character."""
+"""Incremental detokenization: tokens to text, one at a time, and never half a character."""
 
 from collections.abc import Collection, Sequence
 
@@ -9,7 +9,10 @@ _MAX_UNDECIDED_TOKENS = 64  # a longer run that never ends on a whole character 
 
 
 class Detokenizer:
-    """Decodes each new token together with the ones before it, which decide its leading space and its bytes."""
+    """The incremental detokenizer of one sequence.
+
+    Decodes each new token together with the ones before it, which decide its leading space and its bytes.
+    """
 
     __slots__ = ("_context_tokens", "_decode", "_never_skipped", "_sent_chars", "_skipped", "_window")
 

@@ -24,6 +24,8 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 
 class HfTokenizer(Tokenizer):
+    """A tokenizer that the `tokenizers` library runs."""
+
     class_name = "PreTrainedTokenizerFast"
 
     def __init__(self, backend: tokenizers.Tokenizer, special_tokens: Mapping[str, str]) -> None:

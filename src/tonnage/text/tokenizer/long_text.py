@@ -21,11 +21,13 @@ _ERROR_PER_CUT = 4  # tokens that a cut in the middle of a word may add
 _EXACT_CHARS = 2**18  # about a third of a second's counting; past that, the length of a refused text is estimated
 
 _WORD_END = re.compile(r"(?<=\w)[^\w']")
-_SEAM_CHARS = 128  # looked at on each side of a cut; longer than any added token
-_SEAM_TRIES = 4
+_CUT_CONTEXT_CHARS = 128  # looked at on each side of a cut; longer than any added token
+_CUT_TRIES = 4
 
 
 class TextSize(NamedTuple):
+    """The size of a text, or of the part of it that was measured."""
+
     chars: int  # how much of the text was measured
     utf8_bytes: int
     tokens: int
@@ -67,12 +69,12 @@ def encode_in_pieces(
     add_special_tokens: bool,
     make_room: Callable[[int], AbstractContextManager[object]],
 ) -> "array[int]":
-    """The tokens of `Tokenizer.encode`. A long stretch with no seam is encoded whole, inside `make_room(bytes)`."""
+    """The tokens of `Tokenizer.encode`. A long stretch with no safe cut is encoded whole, inside `make_room(bytes)`."""
     before, after = tokenizer.framing if add_special_tokens else ([], [])
     tokens = array("i", before)
-    for start, stop in itertools.pairwise([0, *_seams(tokenizer, text), len(text)]):
+    for start, stop in itertools.pairwise([0, *_safe_cuts(tokenizer, text), len(text)]):
         # The lead-in absorbs whatever the tokenizer does at the start of a text, such as adding a space.
-        lead_in = text[max(0, start - _SEAM_CHARS) : start]
+        lead_in = text[max(0, start - _CUT_CONTEXT_CHARS) : start]
         piece = lead_in + text[start:stop]
         is_small = len(piece) <= PIECE_CHARS
         with nullcontext() if is_small else make_room(measure(tokenizer, piece, 4 * len(piece)).scratch_bytes):
@@ -82,21 +84,23 @@ def encode_in_pieces(
     return tokens
 
 
-def _seams(tokenizer: Tokenizer, text: str) -> Iterator[int]:
+def _safe_cuts(tokenizer: Tokenizer, text: str) -> Iterator[int]:
     """Ends of words, about half a piece apart, at which the text that follows changes none of the tokens before."""
-    stride = PIECE_CHARS // 2 - _SEAM_CHARS
+    stride = PIECE_CHARS // 2 - _CUT_CONTEXT_CHARS
     position = stride
     while position + stride < len(text):
         ends = (match.start() for match in _WORD_END.finditer(text, position, position + stride))
-        seam = next((end for end in itertools.islice(ends, _SEAM_TRIES) if _is_seam(tokenizer, text, end)), None)
-        if seam is not None:
-            yield seam
-        position = (seam or position) + stride
+        cut_point = next(
+            (end for end in itertools.islice(ends, _CUT_TRIES) if _is_safe_cut(tokenizer, text, end)), None
+        )
+        if cut_point is not None:
+            yield cut_point
+        position = (cut_point or position) + stride
 
 
-def _is_seam(tokenizer: Tokenizer, text: str, cut: int) -> bool:
-    left = tokenizer.encode(text[cut - _SEAM_CHARS : cut], add_special_tokens=False)
-    across = tokenizer.encode(text[cut - _SEAM_CHARS : cut + _SEAM_CHARS], add_special_tokens=False)
+def _is_safe_cut(tokenizer: Tokenizer, text: str, cut: int) -> bool:
+    left = tokenizer.encode(text[cut - _CUT_CONTEXT_CHARS : cut], add_special_tokens=False)
+    across = tokenizer.encode(text[cut - _CUT_CONTEXT_CHARS : cut + _CUT_CONTEXT_CHARS], add_special_tokens=False)
     return across[: len(left)] == left
 
 

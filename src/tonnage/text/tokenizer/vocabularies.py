@@ -69,7 +69,8 @@ def _glm(path: Path, config: TokenizerConfig) -> Tokenizer:
 def _with_merges(vocab: Path, merges: Path, config: TokenizerConfig) -> Tokenizer:
     pairs = []
     for number, line in enumerate(read_text(merges).split("\n"), 1):
-        if len(words := line.split()) == 2 and not (number == 1 and words[0] == "#version:"):
+        words = line.split()
+        if len(words) == 2 and not (number == 1 and words[0] == "#version:"):
             pairs.append((words[0], words[1]))
         elif words and not line.startswith("#version"):
             raise InputError(f"{merges}, line {number}: not two tokens with a space between them")
