@@ -1,11 +1,12 @@
 """Chooses the back end. Those that need torch are imported late, as that takes seconds."""
 
+from collections.abc import Mapping, Sequence
+
 from tonnage.core.options import Options
 from tonnage.core.packages import require_extra
 from tonnage.kernels.cpu.backend import CpuBackend
 from tonnage.kernels.cpu.builds import choose_build
 from tonnage.kernels.interface import Backend
-from tonnage.planner.plan import RankPlan
 
 
 def require_backend(on_gpu: bool, options: Options) -> None:
@@ -18,15 +19,18 @@ def require_backend(on_gpu: bool, options: Options) -> None:
         require_extra("reference", "the reference back end")
 
 
-def choose_backend(plan: RankPlan, options: Options) -> Backend:
-    require_backend(plan.step.on_gpu, options)
-    if plan.step.on_gpu:
+def choose_backend(
+    on_gpu: bool, options: Options, *, buffers: Mapping[str, int], threads: int, graph_sizes: Sequence[int]
+) -> Backend:
+    """`buffers` has the sizes of its scratch. `graph_sizes` are the decode steps that a GPU captures."""
+    require_backend(on_gpu, options)
+    if on_gpu:
         from tonnage.kernels.cuda.backend import CudaBackend
         from tonnage.kernels.cuda.device import open_device
 
-        return CudaBackend(open_device(), plan.buffers, plan.graph_sizes)
+        return CudaBackend(open_device(), buffers, graph_sizes)
     if options.backend == "cpu":
-        return CpuBackend(plan.buffers, plan.threads)
+        return CpuBackend(buffers, threads)
     from tonnage.kernels.reference.backend import ReferenceBackend
 
     return ReferenceBackend()

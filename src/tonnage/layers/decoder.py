@@ -1,5 +1,6 @@
 """The one decoder. It records a ModelSpec's forward pass; the runner replays it."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from tonnage.kernels.interface import Backend, Tensor
@@ -8,6 +9,7 @@ from tonnage.layers.graph_builder import BranchIO, GraphBuilder, ImagesNeeded, M
 from tonnage.layers.mlp import add_dense_mlp, add_moe
 from tonnage.layers.peers import Peers
 from tonnage.planner.plan import RankPlan
+from tonnage.spec.buffers import Buffer
 from tonnage.spec.model import (
     Attention,
     Body,
@@ -23,9 +25,9 @@ from tonnage.spec.model import (
 
 
 class Decoder:
-    """`body` takes `hidden` through the stage's layers. In the first stage, it starts from the step's tokens.
+    """`body` takes `hidden_states` through the stage's layers. In the first stage, it starts from the step's tokens.
 
-    If the embedding table is not resident, the runner writes the tokens' rows to `hidden` first. `hooks` are the
+    If the embedding table is not resident, the runner writes the tokens' rows to `hidden_states` first. `hooks` are the
     places where the host may have to act, in order.
     """
 
@@ -34,17 +36,19 @@ class Decoder:
     ) -> None:
         graph = GraphBuilder(backend, plan, weights, memory, peers)
         self.body, self.exchanges = graph.kernels, graph.exchanges
-        self.hidden = x = graph.buffer("hidden", spec.hidden_size)
+        buffers = spec.buffers(tensor_parallel=peers is not None)
+        self.hidden_states = x = graph.tensor(buffers["hidden_states"])
         if plan.layers.start == 0:
             _embed(graph, x, spec, plan, memory)
-        _record_cos_sin(graph, spec, memory)
+        if spec.ropes:
+            _record_cos_sin(graph, graph.tensor(buffers["cos_sin"]), spec, memory)
 
         tail = len(self.body)
         for index in plan.layers:
             if index in plan.streamed_layers:
                 graph.hooks.append(WeightsNeeded(len(self.body), index))
             for branch in spec.layers[index].branches:
-                _add_branch(graph, x, branch, index)
+                _add_branch(graph, x, branch, index, buffers)
                 if isinstance(branch.body, Mixer):
                     tail = len(self.body)
         self.hooks = sorted([*graph.hooks, Tail(tail)], key=lambda hook: hook.position)
@@ -65,14 +69,14 @@ def _embed(graph: GraphBuilder, x: Tensor, spec: ModelSpec, plan: RankPlan, memo
         graph.hooks.append(ImagesNeeded(len(graph.kernels)))
 
 
-def _add_branch(graph: GraphBuilder, x: Tensor, branch: Branch, layer: int) -> None:
+def _add_branch(graph: GraphBuilder, x: Tensor, branch: Branch, layer: int, buffers: Mapping[str, Buffer]) -> None:
     norm = None if branch.normalized_residual else branch.norm
     if branch.normalized_residual:
         graph.norm_add(x, x, norm=branch.norm)
     if branch.is_plain and not graph.peers:
         _add_body(graph, BranchIO(x, norm, x, "add"), branch.body, layer)
         return
-    out = graph.buffer("branch", x.shape[1])
+    out = graph.tensor(buffers["branch_out"])
     _add_body(graph, BranchIO(x, norm, out, "set"), branch.body, layer)
     if not isinstance(branch.body, Projection):  # which every rank computes whole
         graph.all_reduce(out)
@@ -95,13 +99,13 @@ def _add_body(graph: GraphBuilder, io: BranchIO, body: Body, layer: int) -> None
             graph.linear(io.out, io.x, body.matrix, norm=io.norm, update=io.update)
 
 
-def _record_cos_sin(graph: GraphBuilder, spec: ModelSpec, memory: Memory) -> None:
+def _record_cos_sin(graph: GraphBuilder, table: Tensor, spec: ModelSpec, memory: Memory) -> None:
     """Once a step for each distinct RoPE, in place of a table that would grow with the context."""
-    if not spec.ropes:
-        return
-    table, start = graph.buffer("angles", sum(2 * len(rope.frequencies) for rope in spec.ropes)), 0
+    start = 0
     for rope in spec.ropes:
-        graph.cos_sin[rope] = table[:, start : (start := start + 2 * len(rope.frequencies))]
+        width = 2 * len(rope.frequencies)
+        graph.cos_sin[rope] = table[:, start : start + width]
+        start += width
         graph.kernels.rope_cos_sin(
             graph.rows, graph.cos_sin[rope], memory.step["positions"], memory.step["lengths"], rope
         )

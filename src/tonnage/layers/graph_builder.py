@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from tonnage.kernels.interface import (
     Backend,
@@ -18,6 +18,7 @@ from tonnage.kernels.interface import (
 )
 from tonnage.layers.peers import Peers
 from tonnage.planner.plan import RankPlan
+from tonnage.spec.buffers import Arena, BodySpec, Buffer
 from tonnage.spec.kv_layout import head_shape
 from tonnage.spec.lora import LowRank
 from tonnage.spec.model import Activation, Attention, LinearAttention, PagedMixer
@@ -109,17 +110,19 @@ class GraphBuilder:
         self.hooks: list[HostHook] = []
         self.exchanges: list[int] = []  # their positions in the program
         self._backend, self._plan, self._memory = backend, plan, memory
-        self._buffers: dict[str, Tensor] = {}
+        self._arenas: dict[Arena, Tensor] = {}
         self._state_heads = 0
 
-    def buffer(self, name: str, *widths: int) -> Tensor:
-        """The plan's buffer of that name, as fp32, with a row for each token of a step."""
-        return self.array(name, "float32", self._plan.step.rows, *widths)
+    def buffers(self, spec: BodySpec) -> dict[str, Tensor]:
+        """The activations that a mixer or an MLP declares."""
+        return {name: self.tensor(buffer) for name, buffer in spec.buffers.items()}
 
-    def array(self, name: str, dtype: Literal["float32", "int32"], *shape: int) -> Tensor:
-        if name not in self._buffers:
-            self._buffers[name] = self._backend.allocate(self._plan.buffers[name])
-        return self._backend.view(self._buffers[name], dtype)[: math.prod(shape)].reshape(shape)
+    def tensor(self, buffer: Buffer) -> Tensor:
+        """A declared buffer, at the start of its arena."""
+        if buffer.arena not in self._arenas:
+            self._arenas[buffer.arena] = self._backend.allocate(self._plan.buffers[buffer.arena])
+        shape = (self._plan.step.rows, *buffer.shape) if buffer.per_row else buffer.shape
+        return self._backend.view(self._arenas[buffer.arena], buffer.dtype)[: math.prod(shape)].reshape(shape)
 
     def linear(
         self,
@@ -135,7 +138,8 @@ class GraphBuilder:
         scale, start = self.weights.norm(norm), 0
         for piece in matrix.pieces:
             weight = self.weights.matrices[piece]
-            target = out if matrix.gated else out[..., start : (start := start + piece.outputs)]
+            target = out if matrix.gated else out[..., start : start + piece.outputs]
+            start += piece.outputs
             self.kernels.linear(
                 self.rows, target, x, weight, routes=routes, norm=scale, activation=activation, update=update
             )
@@ -176,9 +180,9 @@ class GraphBuilder:
         tables = (step["span_count"], step["spans"], step["state_slots"])
         return PagedState(self._memory.pool, first, self._plan.cache.state_head_bytes, *tables)
 
-    def attend(self, out: Tensor, queries: Tensor, layer: int, spec: PagedMixer) -> None:
+    def attend(self, out: Tensor, lse: Tensor, queries: Tensor, layer: int, spec: PagedMixer) -> None:
         """Attention over the layer's pages in every tier."""
-        lse, cache = self.buffer("log_sums", spec.heads), self.cache(layer, spec)
+        cache = self.cache(layer, spec)
         window, cap, causal = (
             (spec.window, spec.score_cap, spec.causal) if isinstance(spec, Attention) else (None, None, True)
         )
@@ -194,9 +198,10 @@ class GraphBuilder:
         """out += B A norm(x), in each row that has an adapter"""
         step, matrices = self._memory.step, self.weights.matrices
         routes = Routes(None, step["adapter_order"], step["adapter_starts"])
-        low, start = self.buffer("low_rank", 1, low_rank.down.rows), 0
+        low, start = self.tensor(low_rank.buffer), 0
         self.kernels.linear(self.rows, low, x, matrices[low_rank.down], routes=routes, norm=norm)
         for index, up in enumerate(low_rank.ups):
-            target = by_head(out, 1)[..., start : (start := start + up.rows)]
+            target = by_head(out, 1)[..., start : start + up.rows]
+            start += up.rows
             source = low[..., index * up.columns : (index + 1) * up.columns]
             self.kernels.linear(self.rows, target, source, matrices[up], routes=routes, update="add")

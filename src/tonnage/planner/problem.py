@@ -24,7 +24,7 @@ class ShardSizes:
     def __init__(self, whole: ModelSpec, tensor: int, kv_dtype: KvType) -> None:
         self.spec = spec = shard(whole, 0, tensor)
         self.whole_cache: CacheLayout = lay_out_cache(whole, kv_dtype)
-        self.activations = Activations(spec, self.whole_cache.dtype, summed=tensor > 1)
+        self.activations = Activations(spec, self.whole_cache.dtype, tensor_parallel=tensor > 1)
         self.layer_bytes = [bundle_bytes(layer.weights, spec.dtype) for layer in spec.layers]
         self.embedding_bytes = bundle_bytes([spec.embedding], spec.dtype)
         self.added_embedding_bytes = bundle_bytes(spec.added_embeddings, spec.dtype)

@@ -33,7 +33,9 @@ def load_encoder(spec: ModelSpec, plan: RankPlan, source: TensorSource) -> Image
     return TileEncoder(spec.tower, load, plan.threads)
 
 
-def write_images(images: Sequence[ImageRows], encoder: ImageEncoder, backend: Backend, hidden: Tensor) -> list[Failure]:
+def write_images(
+    images: Sequence[ImageRows], encoder: ImageEncoder, backend: Backend, hidden_states: Tensor
+) -> list[Failure]:
     failures = []
     for span, image, first, places in images:
         try:
@@ -44,5 +46,5 @@ def write_images(images: Sequence[ImageRows], encoder: ImageEncoder, backend: Ba
         for shift, run in itertools.groupby(enumerate(places), lambda pair: pair[1] - pair[0]):
             indices = [index for index, _ in run]
             start, stop = indices[0], indices[-1] + 1
-            backend.write(hidden[shift + start : shift + stop], rows[start:stop])
+            backend.write(hidden_states[shift + start : shift + stop], rows[start:stop])
     return failures

@@ -16,7 +16,13 @@ from tonnage.spec.sharding import vocab_shard
 
 class LogitsProcessor:
     def __init__(
-        self, spec: ModelSpec, plan: RankPlan, backend: Backend, weights: Weights, hidden: Tensor, peers: Peers | None
+        self,
+        spec: ModelSpec,
+        plan: RankPlan,
+        backend: Backend,
+        weights: Weights,
+        hidden_states: Tensor,
+        peers: Peers | None,
     ) -> None:
         """`peers` is None unless the stage has several ranks."""
         self._backend, self._peers, self._rows = backend, peers, plan.step.logit_rows
@@ -33,7 +39,9 @@ class LogitsProcessor:
 
         selection, self._lm_head = backend.view(self._selection.device, "int32"), backend.record()
         matrix, norm = weights.matrices[spec.head], weights.norm(spec.final_norm)
-        self._lm_head.linear(selection[:1], out, hidden, matrix, select=selection[1:], norm=norm, cap=spec.logit_cap)
+        self._lm_head.linear(
+            selection[:1], out, hidden_states, matrix, select=selection[1:], norm=norm, cap=spec.logit_cap
+        )
         self._lm_head.prepare([])
         backend.sample(self._logits, [SampleRequest()], self._drawn)()  # so that no request waits for it to compile
 

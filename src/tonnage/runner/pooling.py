@@ -11,13 +11,15 @@ from tonnage.spec.model import ModelSpec
 
 
 class States:
-    def __init__(self, spec: ModelSpec, backend: Backend, weights: Weights, rows: Tensor, hidden: Tensor) -> None:
-        self._backend, self._hidden, self._norm = backend, hidden, backend.record()
-        self._norm.norm_add(rows, hidden, hidden, norm=weights.norm(spec.final_norm))
+    def __init__(
+        self, spec: ModelSpec, backend: Backend, weights: Weights, rows: Tensor, hidden_states: Tensor
+    ) -> None:
+        self._backend, self._hidden_states, self._norm = backend, hidden_states, backend.record()
+        self._norm.norm_add(rows, hidden_states, hidden_states, norm=weights.norm(spec.final_norm))
         self._norm.prepare([])
 
     def launch(self, rows: list[int]) -> Callable[[], NDArray[np.float32]]:
         """The rows are in order. Returns a function that waits for their states."""
         self._norm.run(0, len(self._norm))
-        read = self._backend.read(self._hidden[: rows[-1] + 1])
+        read = self._backend.read(self._hidden_states[: rows[-1] + 1])
         return read if len(rows) == rows[-1] + 1 else lambda: read()[rows]

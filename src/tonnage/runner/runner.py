@@ -62,7 +62,9 @@ class Runner:
             spec = shard(whole, peers.tp_rank, peers.tp_size) if peers else whole
             sharers = peers if peers and peers.tp_size > 1 else None
             self._plan, self._peers = plan, peers
-            self._backend = backend = choose_backend(plan, options)
+            self._backend = backend = choose_backend(
+                plan.step.on_gpu, options, buffers=plan.buffers, threads=plan.threads, graph_sizes=plan.graph_sizes
+            )
             resources.callback(backend.close)
             self.kernels = backend.name
             pool = backend.allocate(plan.buffers["kv_cache"]).reshape(plan.pool_pages, plan.cache.page_bytes)
@@ -83,9 +85,9 @@ class Runner:
             self._decoder = decoder = Decoder(spec, plan, backend, weights, memory, sharers)
             self._is_last = plan.layers.stop == len(spec.layers)
             if self._is_last and not spec.pooler:
-                self._head = LogitsProcessor(spec, plan, backend, weights, decoder.hidden, sharers)
+                self._head = LogitsProcessor(spec, plan, backend, weights, decoder.hidden_states, sharers)
             elif self._is_last and not (peers and peers.tp_rank):
-                self._states = States(spec, backend, weights, memory.step["rows"], decoder.hidden)
+                self._states = States(spec, backend, weights, memory.step["rows"], decoder.hidden_states)
             # On a GPU, the copies that narrowing takes would cost what it saves.
             self._narrows = not (peers or plan.step.on_gpu)
             self._hooks = functools.cache(functools.partial(_hooks_for, decoder.hooks))
@@ -95,18 +97,18 @@ class Runner:
 
     def launch(self, batch: Batch) -> Callable[[], StepOutput]:
         """Returns a function that waits for the outcome. Even if a read fails, the peers are not left waiting."""
-        peers, hidden = self._peers, self._decoder.hidden[: len(batch.tokens)]
+        peers, hidden_states = self._peers, self._decoder.hidden_states[: len(batch.tokens)]
         lost = self._tiers.move(batch.moves) if self._tiers else []
         adapter_slots, failed = self._adapters.bring(batch.adapters) if self._adapters else ([], [])
         self._metadata.write(batch, adapter_slots)
         if self._head and min(batch.tokens) < 0:
             self._head.feed(self._metadata.fields["tokens"][: len(batch.tokens)])
         if peers and self._plan.layers.start:
-            peers.communicator.receive(hidden, peers.rank - peers.tp_size)
+            peers.communicator.receive(hidden_states, peers.rank - peers.tp_size)
         narrows = self._narrows and len(batch.result_rows) < len(batch.tokens)
         error = self._forward(batch, self._hooks(bool(batch.images), bool(batch.spilled), narrows), failed)
         if peers and not self._is_last:
-            peers.communicator.send(hidden, peers.rank + peers.tp_size)
+            peers.communicator.send(hidden_states, peers.rank + peers.tp_size)
         rows = list(range(len(batch.result_rows))) if narrows else batch.result_rows
         reads = self._head.launch(rows, batch.sample_requests) if self._head else []
         states = self._states.launch(rows) if self._states and rows else lambda: None
@@ -133,18 +135,18 @@ class Runner:
 
     def _forward(self, batch: Batch, hooks: list[HostHook], failed: list[Failure]) -> str | None:
         """One native call, unless the host has to fetch something on the way. Returns why that failed, if it did."""
-        body, hidden, position = self._decoder.body, self._decoder.hidden, 0
+        body, hidden_states, position = self._decoder.body, self._decoder.hidden_states, 0
         tiers = self._tiers if batch.spilled else None
         try:
             if not (self._plan.embedding_resident or self._plan.layers.start):
-                self._loader.embed(batch.tokens, hidden)
+                self._loader.embed(batch.tokens, hidden_states)
             if tiers:
                 tiers.begin(batch.spilled, self._spill_hooks)
             for hook in hooks:
                 body.run(position, position := hook.position)
                 match hook:
                     case ImagesNeeded() if self._encoder:
-                        failed += write_images(batch.images, self._encoder, self._backend, hidden)
+                        failed += write_images(batch.images, self._encoder, self._backend, hidden_states)
                     case WeightsNeeded() if self._stream:
                         self._stream.bring(hook.layer)
                     case SpilledPagesNeeded() if tiers:
@@ -153,7 +155,7 @@ class Runner:
                         return None
                     case Tail():
                         for place, row in enumerate(batch.result_rows):
-                            hidden[place] = hidden[row]
+                            hidden_states[place] = hidden_states[row]
                         self._metadata.keep_rows(batch.result_rows)
             body.run(position, len(body))
         except TonnageError as error:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tonnage.core.errors import InputError
+from tonnage.spec.buffers import Arena, Buffer
 from tonnage.spec.model import (
     AdapterSlots,
     Attention,
@@ -27,6 +28,11 @@ class LowRank(NamedTuple):
 
     down: Matrix  # the A of each of the matrix's parts
     ups: tuple[Matrix, ...]  # the B of each
+
+    @property
+    def buffer(self) -> Buffer:
+        """A x, for each row's one choice."""
+        return Buffer(Arena.LORA, (1, self.down.rows))
 
 
 def with_adapter_slots(spec: ModelSpec, slots: AdapterSlots) -> ModelSpec:

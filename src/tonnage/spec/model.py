@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeVar, cast
 
 from tonnage.core.files.model_files import WeightStem
 from tonnage.core.options import FloatType
+from tonnage.spec.buffers import Arena, BodySpec, Buffer, GroupedGemm
 from tonnage.spec.image_tower import ImageTower
 from tonnage.spec.pooler import Pooler
 from tonnage.spec.rope import Rope
@@ -16,7 +17,7 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "sigmoid"]
 
 
 @dataclass(frozen=True)
-class Attention:
+class Attention(BodySpec):
     """Attention with grouped keys and values; with a `window`, a token sees that many, itself included."""
 
     qkv: Matrix  # three parts
@@ -32,9 +33,17 @@ class Attention:
     key_norm: Norm | None = None
     causal: bool = True  # or else a token sees its whole prompt, which must then run in one step
 
+    @property
+    def buffers(self) -> dict[str, Buffer]:
+        return {
+            "qkv": Buffer(Arena.QKV, (self.qkv.rows,)),
+            "attn_out": Buffer(Arena.ATTN_OUT, (self.out.columns,)),
+            "lse": Buffer(Arena.LSE, (self.heads,)),
+        }
+
 
 @dataclass(frozen=True)
-class LatentAttention:
+class LatentAttention(BodySpec):
     """Multi-head latent attention. A token caches one vector: its latent, then a rotated key that all heads share.
 
     The matrices that would expand a latent into each head's key and value are applied to the queries and the outputs.
@@ -55,9 +64,27 @@ class LatentAttention:
     def heads(self) -> int:
         return self.expand_keys.count
 
+    @property
+    def buffers(self) -> dict[str, Buffer]:
+        buffers = {
+            "compressed_kv": Buffer(Arena.ROUTER_LOGITS, (self.latent.rows,)),
+            "absorbed_q": Buffer(Arena.QKV, (self.heads * self.latent.rows,)),
+            "latent_out": Buffer(Arena.EXPERT_OUT, (self.heads * self.latent_norm.size,)),
+            "lse": Buffer(Arena.LSE, (self.heads,)),
+            "q": Buffer(Arena.ATTN_OUT, (self.query.rows,)),
+            "attn_out": Buffer(Arena.ATTN_OUT, (self.out.columns,)),
+        }
+        if self.query_down:
+            buffers["compressed_q"] = Buffer(Arena.ROUTER_LOGITS, (self.query_down.rows,))
+        return buffers
+
+    @property
+    def grouped_gemms(self) -> tuple[GroupedGemm, ...]:
+        return GroupedGemm(self.expand_keys, self.heads), GroupedGemm(self.expand_values, self.heads)
+
 
 @dataclass(frozen=True)
-class LinearAttention:
+class LinearAttention(BodySpec):
     """Lightning attention. Each head keeps a fixed state: S = decay * S + k^T v, and its output is q S."""
 
     qkv: Matrix  # q, k and v of the first head, then of the next; all go through `activation`
@@ -72,9 +99,18 @@ class LinearAttention:
     def heads(self) -> int:
         return len(self.decays)
 
+    @property
+    def buffers(self) -> dict[str, Buffer]:
+        """The norm takes the heads of all ranks."""
+        return {"qkv": Buffer(Arena.QKV, (self.qkv.rows,)), "all_heads": Buffer(Arena.ATTN_OUT, (self.norm.size,))}
+
+    @property
+    def gated_width(self) -> int:
+        return self.gate.outputs
+
 
 @dataclass(frozen=True)
-class DenseMlp:
+class DenseMlp(BodySpec):
     """down(activation(gate x) * up x), or down(activation(up x)). If grouped, it is a layer's experts."""
 
     gate_up: Matrix
@@ -85,6 +121,16 @@ class DenseMlp:
     def gates_apart(self) -> bool:
         """Whether it has a gate that its first GEMM does not apply."""
         return len(self.gate_up.parts) == 2 and not self.gate_up.gated
+
+    @property
+    def buffers(self) -> dict[str, Buffer]:
+        if self.gates_apart:
+            return {"gate_up": Buffer(Arena.QKV, (self.gate_up.rows,))}
+        return {"intermediate": Buffer(Arena.QKV, (self.down.columns,))}
+
+    @property
+    def gated_width(self) -> int:
+        return self.down.inputs
 
 
 @dataclass(frozen=True)
@@ -102,7 +148,7 @@ class Routing:
 
 
 @dataclass(frozen=True)
-class Moe:
+class Moe(BodySpec):
     """The weighted sum of the chosen experts, plus the shared one."""
 
     router: Matrix  # kept as fp32
@@ -111,9 +157,33 @@ class Moe:
     shared: DenseMlp | None = None
     choice_bias: Vector | None = None  # added to the scores for choosing, but not for weighing
 
+    @property
+    def buffers(self) -> dict[str, Buffer]:
+        top_k, down = self.routing.top_k, self.experts.down
+        buffers = {
+            "router_logits": Buffer(Arena.ROUTER_LOGITS, (self.router.rows,)),
+            "expert_weights": Buffer(Arena.EXPERT_WEIGHTS, (top_k,)),
+            "expert_order": Buffer(Arena.EXPERT_ORDER, (top_k,), "int32"),
+            "expert_starts": Buffer(Arena.EXPERT_STARTS, (self.router.rows + 1,), "int32", per_row=False),
+            "intermediate": Buffer(Arena.QKV, (top_k, down.columns)),
+            "expert_out": Buffer(Arena.EXPERT_OUT, (top_k, down.rows)),
+        }
+        if self.shared:
+            buffers |= {f"shared_{name}": buffer for name, buffer in self.shared.buffers.items()}
+        return buffers
+
+    @property
+    def grouped_gemms(self) -> tuple[GroupedGemm, ...]:
+        top_k = self.routing.top_k
+        return GroupedGemm(self.experts.gate_up, top_k, shares_input=True), GroupedGemm(self.experts.down, top_k)
+
+    @property
+    def gated_width(self) -> int:
+        return max(self.routing.top_k * self.experts.gated_width, self.shared.gated_width if self.shared else 0)
+
 
 @dataclass(frozen=True)
-class Projection:
+class Projection(BodySpec):
     """One GEMM, where architecture search has cut a mixer or an MLP down to that."""
 
     matrix: Matrix
@@ -214,6 +284,24 @@ class ModelSpec:
         inner = (weight for layer in self.layers for weight in layer.weights)
         head = () if self.tied else (self.head,)
         return (self.embedding, *self.added_embeddings, *inner, *self.final_norm.vectors, *head)
+
+    @cached_property
+    def matrices(self) -> tuple[Matrix, ...]:
+        return tuple(weight for weight in self.weights if isinstance(weight, Matrix))
+
+    @cached_property
+    def bodies(self) -> tuple[Body, ...]:
+        """Every layer's mixers and MLPs, in order."""
+        return tuple(branch.body for layer in self.layers for branch in layer.branches)
+
+    def buffers(self, *, tensor_parallel: bool) -> dict[str, Buffer]:
+        """The decoder's own activations, besides those of its bodies and adapters."""
+        buffers = {"hidden_states": Buffer(Arena.HIDDEN_STATES, (self.hidden_size,))}
+        if tensor_parallel or not all(branch.is_plain for layer in self.layers for branch in layer.branches):
+            buffers["branch_out"] = Buffer(Arena.BRANCH_OUT, (self.hidden_size,))
+        if self.ropes:
+            buffers["cos_sin"] = Buffer(Arena.COS_SIN, (sum(2 * len(rope.frequencies) for rope in self.ropes),))
+        return buffers
 
     @property
     def parameters_apart(self) -> int:

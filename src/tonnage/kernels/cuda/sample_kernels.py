@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tonnage.core.sequences import BROKEN_RANK
 from tonnage.kernels.cuda.numbers import INFINITY, LOG2_E
-from tonnage.planner.memory.gpu_scratch import DRAW_WORDS, MAX_ALTERNATIVES, RESULT_WORDS
+from tonnage.kernels.cuda.scratch import DRAW_WORDS, MAX_ALTERNATIVES, RESULT_WORDS
 
 _DRAW_WORDS, _RESULT_WORDS = tl.constexpr(DRAW_WORDS), tl.constexpr(RESULT_WORDS)
 _MAX_ALTERNATIVES = tl.constexpr(MAX_ALTERNATIVES)

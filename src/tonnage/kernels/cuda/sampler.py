@@ -14,9 +14,9 @@ from tonnage.core.sizes import ceil_div
 from tonnage.kernels.cuda.device import Device
 from tonnage.kernels.cuda.launch import Kernel, Scratch, power_of_two
 from tonnage.kernels.cuda.sample_kernels import edit_logits, feed_tokens, sample_rows
+from tonnage.kernels.cuda.scratch import DRAW_WORDS, MAX_ALTERNATIVES, RESULT_WORDS
 from tonnage.kernels.cuda.uploads import Uploads
 from tonnage.kernels.interface import SampleRequest
-from tonnage.planner.memory.gpu_scratch import DRAW_WORDS, MAX_ALTERNATIVES, RESULT_WORDS
 
 Words = NDArray[np.int32]
 Results = Callable[[], list[TokenLogprobs]]
