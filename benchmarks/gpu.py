@@ -122,13 +122,13 @@ def decode(engine: Engine, requests: int, prompt_tokens: int, steps: int) -> tup
         add_random_sequence(engine, prompt_tokens, plan.max_model_len - prompt_tokens) for _ in range(requests)
     ]
     drawn: Counter[SequenceInput] = Counter()
-    while min(drawn[seq_input] for seq_input in seq_inputs) < 2:
-        drawn.update(output.input for output in core.step() if output.token is not None)
+    while min(drawn[seq_input.seq_id] for seq_input in seq_inputs) < 2:
+        drawn.update(output.seq_id for output in core.step() if output.token is not None)
     started = time.perf_counter()
     tokens = sum(len(core.step()) for _ in range(steps))
     seconds = (time.perf_counter() - started) / steps
     for seq_input in seq_inputs:
-        core.abort(seq_input)
+        core.abort(seq_input.seq_id)
     drain(core)
     if tokens != requests * steps:
         raise TonnageError(f"{requests} requests of {prompt_tokens} tokens do not decode together on this GPU")

@@ -69,6 +69,7 @@ def test_a_held_request_starts_when_another_is_closed_and_can_itself_be_aborted(
         core = FakeCore(step_seconds=0.001)
         engine = fake_engine(core, max_model_len=2**20, reserve_bytes=40 * MIB)
         first, second, third = [await engine.submit("one", SamplingParams(max_tokens=None), name) for name in "abc"]
+        await anext(first)
         await engine.abort("b")
         assert (await anext(second)).outputs[0].finish_reason == "abort"
         assert (engine.stats().waiting, len(core.added)) == (1, 1)

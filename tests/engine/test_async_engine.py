@@ -89,7 +89,7 @@ def test_a_stop_string_ends_the_sequence_before_the_next_step_with_nobody_readin
     core = FakeCore()
     engine = fake_engine(core)
     handle = asyncio.run(engine.submit("one", SamplingParams(temperature=0, stop="four", max_tokens=500), "r"))
-    assert eventually(lambda: core.aborted) and core.steps == 3
+    assert eventually(lambda: handle.metrics.finished_time) and core.steps == 3
     handle.close()
 
 

@@ -19,10 +19,12 @@ from tonnage.core.options import Options, Speculation
 from tonnage.core.sequences import Sampling, SequenceInput
 from tonnage.core.sizes import MIB
 from tonnage.engine.loop.core import EngineCore
+from tonnage.engine.loop.proposers import NgramProposer
 from tonnage.kernels.reference.backend import ReferenceBackend
 from tonnage.models.registry import load_spec
 from tonnage.planner.hardware.detect import detect_hardware
 from tonnage.planner.ladder import make_plan
+from tonnage.scheduler.drafts import Draft
 
 CONTEXT = 4096
 SMALL_POOL = {"kv_cache_memory_bytes": CONTEXT // 16 * KV_BYTES_PER_TOKEN}
@@ -46,18 +48,16 @@ class Outcome:
 
 
 def run(core, *seq_inputs):
-    outcomes = {seq_input: Outcome() for seq_input in seq_inputs}
+    outcomes = {seq_input.seq_id: Outcome() for seq_input in seq_inputs}
     for seq_input in seq_inputs:
         core.add(seq_input)
     while core.has_work():
         outputs = core.step()
-        for seq_input in {output.input for output in outputs}:
-            outcomes[seq_input].steps += 1
+        for seq_id in {output.seq_id for output in outputs}:
+            outcomes[seq_id].steps += 1
         for output in outputs:
-            outcome = outcomes[output.input]
+            outcome = outcomes[output.seq_id]
             assert outcome.end is None
-            if output.token is not None and output.input.sampling.constraint:
-                output.input.sampling.constraint.accept(output.token)
             outcome.tokens += [] if output.token is None else [output.token]
             outcome.logprobs += [row.logprob for row in (*output.prompt_logprobs, output.logprobs) if row]
             outcome.cached_tokens, outcome.end = output.cached_tokens, output.error or output.finish_reason
@@ -77,6 +77,8 @@ def engine(tmp_path_factory):
     files = ModelFiles.open(str(write_tiny_llama(folder / "model")))
 
     def start(*, files=files, embedding_resident=True, **settings):
+        if settings.get("backend") == "reference":  # it is scheduled as a GPU is
+            settings["async_scheduling"] = True
         options = Options(**{"max_num_seqs": 4, "kv_disk_dir": str(folder)} | settings)
         spec = load_spec(files, options)
         plan = make_plan(spec, replace(detect_hardware(options), threads=1), options)
@@ -267,7 +269,7 @@ def test_drafts_save_steps_and_change_no_token(engine, settings, length, samplin
 def test_a_stop_token_among_accepted_drafts_ends_the_sequence_there(engine, monkeypatch):
     with engine() as core:
         tokens = run(core, SequenceInput(prompt(30), 12))[0].tokens
-    monkeypatch.setattr("tonnage.scheduler.ngram.NgramProposer.propose_for", lambda *_: tokens[1:])
+    monkeypatch.setattr(NgramProposer, "propose", lambda _, seqs: dict.fromkeys(seqs, Draft(tokens[1:], 1.0)))
     with engine(speculation=NGRAM) as core:
         (outcome,) = run(core, SequenceInput(prompt(30), 20, Sampling(stop_token_ids=frozenset({tokens[5]}))))
     assert (outcome.tokens, outcome.end, outcome.steps) == (tokens[:6], "stop", 2)
@@ -290,7 +292,7 @@ def test_a_step_that_runs_ahead_is_fed_its_tokens_and_changes_none(engine, monke
 
 
 class Round:
-    """Allows the tokens 0, 1, 2, 0 and so on, which a drafter would soon guess."""
+    """Allows the tokens 0, 1, 2, 0 and so on, which a proposer would soon guess."""
 
     next_token = 0
 
@@ -299,6 +301,9 @@ class Round:
 
     def accept(self, token):
         self.next_token = (token + 1) % 3
+
+    def close(self):
+        pass
 
 
 @pytest.mark.parametrize("settings", [{"speculation": NGRAM}, {"backend": "reference"}], ids=["drafts", "runs ahead"])
@@ -315,8 +320,8 @@ def test_an_aborted_sequence_gets_nothing_from_the_step_that_was_open(engine):
     with engine(backend="reference") as core:
         (expected,) = run(core, kept)
         core.add(aborted)
-        assert [output.input for output in core.step()] == [aborted]
-        core.abort(aborted)
+        assert [output.seq_id for output in core.step()] == [aborted.seq_id]
+        core.abort(aborted.seq_id)
         assert_same(run(core, kept), [expected])
 
 

@@ -38,7 +38,7 @@ def run(core, *seq_inputs):
         core.add(seq_input)
     outputs = []
     while core.has_work():
-        outputs += [output for output in core.step() if output.input is seq_inputs[0]]
+        outputs += [output for output in core.step() if output.seq_id == seq_inputs[0].seq_id]
     return outputs
 
 

@@ -91,7 +91,9 @@ def test_one_ranks_failing_disk_fails_the_spilled_request_alone(tiny, monkeypatc
             core.add(long)
             core.add(short)
             outputs = [output for _ in iter(core.has_work, False) for output in core.step()]
-        assert [(output.input, str(output.error)) for output in outputs if output.error] == [(long, "the disk is gone")]
-        tokens = [*short.prompt, *(output.token for output in outputs if output.input is short)]
+        assert [(output.seq_id, str(output.error)) for output in outputs if output.error] == [
+            (long.seq_id, "the disk is gone")
+        ]
+        tokens = [*short.prompt, *(output.token for output in outputs if output.seq_id == short.seq_id)]
         assert model.logprobs(tokens[:-1], 3)[2:].argmax(-1).tolist() == tokens[3:] and len(tokens) == 43
         assert largest_error(model, run_batch(core, VOCABULARY).sequences) < TOLERANCE

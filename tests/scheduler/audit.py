@@ -36,7 +36,7 @@ def audit(scheduler):
                 if page.key is None:
                     assert page.ref_count == 1
                 else:
-                    assert number < seq.computed // PAGE_TOKENS and page.key == seq.key(group, number)
+                    assert number < seq.computed // PAGE_TOKENS and page.key == seq.page_hash(group, number)
 
     evictable = [page for tier in pool.tiers for page in tier.evictable]
     assert all(page.key is not None and page not in ref_count for page in evictable)

@@ -7,7 +7,8 @@ import zlib
 from collections import Counter, deque
 
 from tests.scheduler.audit import audit
-from tonnage.core.sequences import Sampling, SequenceInput
+from tonnage.core.sequences import Sampling, SequenceInput, TokenLogprobs
+from tonnage.engine.loop.proposers import NgramProposer
 from tonnage.scheduler.limits import Limits
 from tonnage.scheduler.pages import DEVICE
 from tonnage.scheduler.scheduler import Scheduler, Step
@@ -32,9 +33,10 @@ def digests(tokens, before):
 
 
 class Simulation:
-    def __init__(self, device_pages, *, windows=(None,), model=looping, **limits):
+    def __init__(self, device_pages, *, windows=(None,), model=looping, speculation=None, **limits):
         defaults = {"host_pages": 0, "disk_pages": 0, "chunk_tokens": 64, "max_sequences": 8}
-        self.limits = Limits(windows, device_pages, **defaults | limits)
+        self._proposer = NgramProposer(speculation) if speculation and not limits.get("state_pages") else None
+        self.limits = Limits(windows, device_pages, speculative=bool(self._proposer), **defaults | limits)
         self.scheduler = Scheduler(self.limits)
         self.live = []
         self.failed = []
@@ -44,6 +46,7 @@ class Simulation:
         self._model = model
         self._outcomes = deque()  # of the open steps, which run as soon as they open
         self._memory = {}  # by (tier, slot)
+        self._reported = {}  # for each sequence, its prompt and the tokens of its outputs
         self._truth = {}  # for each sequence, the tokens that it must end with and their digests
 
     def add(self, prompt, max_tokens=1, *, scored=False, penalty=0.0, **settings):
@@ -58,7 +61,7 @@ class Simulation:
         for _ in range(max_tokens):
             tokens.append(self._model(len(tokens), marks[-1]))
             marks += digests(tokens[-1:], marks[-1])
-        self._truth[seq] = tokens, marks
+        self._truth[seq], self._reported[seq] = (tokens, marks), list(prompt)
         self.live.append(seq)
         return seq
 
@@ -74,7 +77,7 @@ class Simulation:
         `loses` picks the moves that fail. With `breaks`, the passes fail, and leave garbage in what they write.
         """
         scheduler, preemptions = self.scheduler, self.scheduler.preemptions
-        while step := scheduler.schedule():
+        while step := scheduler.schedule(self._drafts()):
             audit(scheduler)
             assert 0 < sum(entry.num_tokens for entry in step.seqs) <= self.limits.chunk_tokens
             assert all(entry.num_tokens > 0 and entry.seq.spilled == step.spilled for entry in step.seqs)
@@ -90,6 +93,9 @@ class Simulation:
         self._end(step, *self._outcomes.popleft(), nanoseconds(step))
         return step
 
+    def _drafts(self):
+        return self._proposer.propose(self.scheduler.draft_candidates()) if self._proposer else {}
+
     def _end(self, step, lost, broken, sampled, elapsed_ns):
         scheduler = self.scheduler
         failed = [entry.seq for entry in step.live_seqs] if broken else []
@@ -97,18 +103,19 @@ class Simulation:
         self._fail(dict.fromkeys([*failed, *scheduler.lose_pages(lost | suspect)]))
         live = step.live_seqs
         assert all(sampled[entry.seq] is not GARBAGE for entry in live), "a result rests on a lost page"
-        accepted = {seq: seq.accept(sampled[seq]) for seq, _, _ in live}
-        scheduler.commit(elapsed_ns)
+        results = {}
         for seq, start, num_tokens in live:
-            if seq.unreported:
-                assert start <= seq.unreported.start, "the cache stood in for a position whose logits are wanted"
-                seq.unreported = seq.unreported[max(0, start + num_tokens - seq.unreported.start) :]
-            if tokens := sampled[seq]:
-                seq.tokens.append(tokens[accepted[seq]])
-            assert seq.tokens.tolist() == self._truth[seq][0][: len(seq.tokens)]
-            if len(seq.tokens) == seq.max_length and (tokens or seq.computed == seq.max_length):
-                assert not seq.unreported
-                self.finish(seq)
+            assert not seq.unreported or start <= seq.unreported.start, "the cache stood in for wanted logits"
+            scored = [seq.tokens[at + 1] for at in range(start, start + num_tokens) if at in seq.unreported]
+            results[seq] = [TokenLogprobs(token, 0.0, 1, [], []) for token in scored + sampled[seq]]
+        outputs = scheduler.commit([results.get(entry.seq, []) for entry in step.seqs], elapsed_ns)
+        for seq, _, _ in live:
+            own = [output for output in outputs if output.seq_id == seq.input.seq_id]
+            self._reported[seq] += [output.token for output in own if output.token is not None]
+            assert seq.tokens.tolist() == self._reported[seq] == self._truth[seq][0][: len(seq.tokens)]
+            if own[-1].finish_reason:
+                assert len(seq.tokens) == seq.max_length and not seq.unreported
+                self.live.remove(seq)
         audit(scheduler)
 
     def run(self, **faults):

@@ -2,9 +2,7 @@ import pytest
 
 from tests.scheduler.simulation import Simulation, text
 from tonnage.core.options import Speculation
-from tonnage.core.sequences import SequenceInput
-from tonnage.scheduler.ngram import NgramProposer
-from tonnage.scheduler.sequence import Sequence
+from tonnage.engine.loop.proposers import NgramProposer
 
 NGRAM = Speculation(num_speculative_tokens=7, prompt_lookup_max=4, prompt_lookup_min=2)
 
@@ -14,22 +12,22 @@ def copying(length):
     return lambda position, digest: 1000 + position % length if position % 50 else 7
 
 
-def propose_for(tokens, speculation=NGRAM):
-    seq = Sequence(SequenceInput(tokens, 100), 0, b"")
-    seq.ngram_match.hit_rate = 1.0
-    return NgramProposer(speculation).propose_for(seq, step_tokens=1)
+def proposed(tokens, speculation=NGRAM):
+    seq = Simulation(40).add(tokens, 100)
+    drafts = NgramProposer(speculation).propose([seq])
+    return drafts[seq].tokens if drafts else []
 
 
 def test_a_guess_is_what_followed_the_longest_match():
-    assert propose_for([1, 2, 3, 4, 50, 51, 3, 4, 60, 1, 2, 3, 4]) == [50, 51, 3, 4, 60, 1, 2]
-    assert propose_for([1, 2, 3, 4, 50, 51, 3, 4, 60, 9, 9, 3, 4])[0] == 60
-    assert propose_for([4, 50, 51, 4]) == []
-    assert propose_for([9, 1, 2, 1, 2]) == [1, 2, 1, 2, 1, 2, 1]
+    assert proposed([1, 2, 3, 4, 50, 51, 3, 4, 60, 1, 2, 3, 4]) == [50, 51, 3, 4, 60, 1, 2]
+    assert proposed([1, 2, 3, 4, 50, 51, 3, 4, 60, 9, 9, 3, 4])[0] == 60
+    assert proposed([4, 50, 51, 4]) == []
+    assert proposed([9, 1, 2, 1, 2]) == [1, 2, 1, 2, 1, 2, 1]
 
 
 def test_a_collision_in_the_table_is_never_taken_for_a_match(monkeypatch):
-    monkeypatch.setattr("tonnage.scheduler.ngram._TABLE_ENTRIES", 3)
-    assert all(propose_for(text(length)) == [] for length in range(1, 30))
+    monkeypatch.setattr("tonnage.engine.loop.proposers._TABLE_ENTRIES", 3)
+    assert all(proposed(text(length)) == [] for length in range(1, 30))
 
 
 @pytest.mark.parametrize(("device_pages", "spilled"), [(40, False), (8, True)])

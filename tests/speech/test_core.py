@@ -46,8 +46,10 @@ class Rig:
                 core.add(seq_input)
             while core.has_work():
                 for output in core.step():
-                    tokens[output.input] += [] if output.token is None else [output.token]
-                    ends |= {output.input: output} if output.finish_reason or output.error else {}
+                    seq_input = next(each for each in seq_inputs if each.seq_id == output.seq_id)
+                    seq_input.clip.record(output)
+                    tokens[seq_input] += [] if output.token is None else [output.token]
+                    ends |= {seq_input: output} if output.finish_reason or output.error else {}
         finally:
             core.close()
         return tokens, ends

@@ -22,13 +22,13 @@ from tonnage.core.sizes import MIB
 from tonnage.engine.async_engine import AsyncLLMEngine
 from tonnage.engine.frontend.pooling_head import PoolingHead
 from tonnage.engine.inputs.served_model import ModelConfig, ServedModel
+from tonnage.scheduler.stop_checker import StopChecker
 from tonnage.spec.pooler import Dense, Pooler
 from tonnage.text.chat.template import ChatTemplate
 from tonnage.text.tokenizer.base import Tokenizer
 
-Script = Callable[
-    [SequenceInput], Iterable[int | Exception]
-]  # a sequence's tokens; an exception fails that sequence alone
+# A sequence's tokens. An exception fails that sequence alone.
+Script = Callable[[SequenceInput], Iterable[int | Exception]]
 
 WORDS = " two three four five six seven eight nine ten"
 TOKEN_BYTES = 1024
@@ -63,6 +63,8 @@ def states_of(tokens: Iterable[int]) -> np.ndarray:
 
 @dataclass
 class _Progress:
+    input: SequenceInput
+    stop_checker: StopChecker
     script: Iterator[int | Exception]
     computed: int = 0
     generated: int = 0
@@ -92,18 +94,20 @@ class FakeCore:
         self.gate = threading.Event()  # clear it, and steps do nothing until it is set again
         self.gate.set()
         self.added: list[SequenceInput] = []
-        self.aborted: list[SequenceInput] = []
+        self.aborted: list[int] = []
+        self.tokenizer: Tokenizer | None = None
         self.steps = 0
         self.closed = False
-        self._seqs: dict[SequenceInput, _Progress] = {}
+        self._seqs: dict[int, _Progress] = {}
 
     def add(self, seq_input: SequenceInput) -> None:
         self.added.append(seq_input)
-        self._seqs[seq_input] = _Progress(iter(self.script(seq_input)))
+        stop_checker = StopChecker(seq_input, self.tokenizer)
+        self._seqs[seq_input.seq_id] = _Progress(seq_input, stop_checker, iter(self.script(seq_input)))
 
-    def abort(self, seq_input: SequenceInput) -> None:
-        if self._seqs.pop(seq_input, None) is not None:
-            self.aborted.append(seq_input)
+    def abort(self, seq_id: int) -> None:
+        if self._seqs.pop(seq_id, None) is not None:
+            self.aborted.append(seq_id)
 
     def has_work(self) -> bool:
         return bool(self._seqs)
@@ -115,13 +119,11 @@ class FakeCore:
         if not self.gate.wait(0.002):
             return []
         self.steps += 1
-        outputs = [
-            self._advance(seq_input)
-            for seq_input in sorted(self._seqs, key=lambda seq_input: seq_input.priority)[: self.max_running]
-        ]
+        running = sorted(self._seqs.values(), key=lambda each: each.input.priority)[: self.max_running]
+        outputs = [self._advance(progress) for progress in running]
         for output in outputs:
             if output.finish_reason or output.error:
-                del self._seqs[output.input]
+                del self._seqs[output.seq_id]
         return outputs
 
     def stats(self) -> EngineStats:
@@ -133,9 +135,9 @@ class FakeCore:
     def close(self) -> None:
         self.closed = True
 
-    def _advance(self, seq_input: SequenceInput) -> SequenceOutput:
-        progress, sampling = self._seqs[seq_input], seq_input.sampling
-        output = SequenceOutput(seq_input, cached_tokens=min(self.cached_tokens, len(seq_input.prompt) - 1))
+    def _advance(self, progress: _Progress) -> SequenceOutput:
+        seq_input, sampling = progress.input, progress.input.sampling
+        output = SequenceOutput(seq_input.seq_id, cached_tokens=min(self.cached_tokens, len(seq_input.prompt) - 1))
         start, progress.computed = progress.computed, min(len(seq_input.prompt), progress.computed + self.chunk_tokens)
         if sampling.prompt_logprobs is not None:
             scored = seq_input.prompt[max(1, start) : progress.computed]
@@ -158,10 +160,9 @@ class FakeCore:
             progress.generated += 1
             output.token = token
             output.logprobs = None if sampling.logprobs is None else logprobs_of(token, sampling.logprobs)
-        if output.token in sampling.stop_token_ids:
-            output.finish_reason = "stop"
-        elif progress.generated == seq_input.max_tokens:
-            output.finish_reason = "length"
+            progress.stop_checker.check_token(output)
+        else:
+            progress.stop_checker.check_prefill(output, progress.computed, all_reported=True)
         return output
 
 
@@ -196,7 +197,7 @@ def fake_model(
     """A model named "fake", with 1,024 tokens of context. `defaults` stands for generation_config.json."""
     core = core or FakeCore()
     args = AsyncEngineArgs(**{"model": "fake", "max_model_len": 1024, **flags})
-    tokenizer = vocabulary or byte_level()
+    tokenizer = core.tokenizer = vocabulary or byte_level()
     name = (args.served_model_name or [args.model])[0]
     weights = [(np.eye(layer.outputs, HIDDEN, dtype=np.float32), None) for layer in (pooler.layers if pooler else ())]
     return ServedModel(

@@ -37,7 +37,9 @@ class Run(NamedTuple):
 
 
 def prepare(folder, **options):
-    """What EngineCore takes."""
+    """What EngineCore takes. The reference back end is scheduled as a GPU is, so that this is tested without one."""
+    if options.get("backend") == "reference":
+        options.setdefault("async_scheduling", True)
     options = Options(
         **{"max_num_batched_tokens": CHUNK_TOKENS, "max_num_seqs": 4, "language_model_only": True, **options}
     )
@@ -72,13 +74,13 @@ def run_batch(core, vocabulary, lengths=PROMPT_LENGTHS, sampling=SCORING):
 
 
 def run_sequences(core, seq_inputs):
-    sequences = {seq_input: Sequence(seq_input.prompt) for seq_input in seq_inputs}
-    for seq_input in sequences:
+    sequences = {seq_input.seq_id: Sequence(seq_input.prompt) for seq_input in seq_inputs}
+    for seq_input in seq_inputs:
         core.add(seq_input)
     while core.has_work():
         for output in core.step():
             assert output.error is None
-            sequences[output.input].scores += [*output.prompt_logprobs, *filter(None, [output.logprobs])]
+            sequences[output.seq_id].scores += [*output.prompt_logprobs, *filter(None, [output.logprobs])]
     return Run(list(sequences.values()), core.stats())
 
 

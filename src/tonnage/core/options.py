@@ -61,5 +61,6 @@ class Options:
     pipeline_parallel_size: int | None = None
     on_ray: bool = False  # the ranks run on a Ray cluster, not in child processes
     enforce_eager: bool = False
+    async_scheduling: bool | None = None  # schedule a step while the last one runs; by default, on a GPU
     device: Literal["auto", "cpu", "cuda"] = "auto"
     backend: Literal["cpu", "reference"] = "cpu"

@@ -1,5 +1,6 @@
-"""What passes in and out of the engine's loop: token ids and numbers, no text."""
+"""The data that passes in and out of the engine core: sequence inputs, sequence outputs and statistics."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
@@ -8,9 +9,11 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+_SEQ_IDS = itertools.count()
+
 
 class Constraint(Protocol):
-    """Narrows each of one sequence's draws. Whoever drives the core gives it each new token before the next step."""
+    """Structured output for one sequence: a grammar's state, which masks the logits of each next token."""
 
     def allowed(self) -> "NDArray[np.int32]":
         """The tokens that may come next: at least one. Asking changes nothing."""
@@ -24,13 +27,13 @@ class Constraint(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """How one sequence picks its tokens. Every value is checked, and every token id is in the vocabulary."""
+    """One sequence's sampling parameters. Every value is checked, and every token id is in the vocabulary."""
 
     temperature: float = 0.0  # 0 is greedy
     top_k: int = 0  # 0 is off
     top_p: float = 1.0
     min_p: float = 0.0
-    seed: int = 0  # any integer; a draw depends on the seed and the position alone, never on the batch
+    seed: int = 0  # any integer; a sample depends on the seed and the position alone, never on the batch
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
@@ -38,7 +41,7 @@ class Sampling:
     allowed_token_ids: Sequence[int] | None = None
     bad_words: Sequence[Sequence[int]] = ()  # token runs that the output must not complete
     stop_token_ids: frozenset[int] = frozenset()  # with the end-of-sequence ids, unless those are ignored
-    min_tokens: int = 0  # no stop token is drawn before this many
+    min_tokens: int = 0  # no stop token is sampled before this many
     logprobs: int | None = None  # alternatives to report beside each new token
     prompt_logprobs: int | None = None
     constraint: Constraint | None = None  # in place of allowed_token_ids; such a sequence takes no drafts
@@ -49,13 +52,26 @@ class Sampling:
 
     @property
     def reads_output(self) -> bool:
-        """Whether the host must know the tokens so far to set up a draw."""
+        """Whether the host must know the tokens so far to sample the next."""
         return self.penalizes or bool(self.bad_words) or self.constraint is not None
 
 
 @dataclass(frozen=True, slots=True)
+class TextOptions:
+    """How one sequence's tokens are detokenized, and the stop strings that end it."""
+
+    stop: Sequence[str] = ()
+    include_stop: bool = False  # the text keeps the stop string or stop token
+    skip_special_tokens: bool = True
+    marker_ids: frozenset[int] = frozenset()  # special tokens that stay in the text, for the chat parsers
+
+
+@dataclass(frozen=True, slots=True)
 class PlacedImage:
-    """Among the prompt's positions `start` to `stop`, those that hold the image token take its rows, in order."""
+    """An image of a prompt, and the range of its placeholders.
+
+    Among the positions `start` to `stop`, those that hold the image token take its embeddings, in order.
+    """
 
     data: bytes = field(repr=False, compare=False)  # as its file holds it
     digest: bytes  # of all that its rows depend on
@@ -91,16 +107,16 @@ class SequenceInput:
     adapter: Adapter | None = None
     pooling: Pooling | None = None  # every sequence of a pooling model has one
     pool_from: int = 0  # the positions before it are left out of the pooling
-    second_text: int | None = (
-        None  # the position at which a pair's second text starts, for a model that tells them apart
-    )
+    second_text: int | None = None  # where a pair's second text starts, for a model with token types
+    text: TextOptions = TextOptions()
+    seq_id: int = field(init=False, default_factory=_SEQ_IDS.__next__)  # names it in outputs and aborts
 
 
 BROKEN_RANK = -1  # marks a result whose logits hold a NaN or +infinity; its other fields mean nothing
 
 
 class TokenLogprobs(NamedTuple):
-    """The model's own distribution at one position, before penalties, bias and temperature."""
+    """A token and the logprobs at its position: the model's own, before penalties, bias and temperature."""
 
     token: int
     logprob: float
@@ -111,23 +127,27 @@ class TokenLogprobs(NamedTuple):
 
 @dataclass(slots=True)
 class SequenceOutput:
-    """What one step did for one sequence. Every sequence that ran in a step gets one, even in the middle of its prompt.
+    """One sequence's output from one step. Every sequence that ran gets one, even in the middle of its prompt.
 
     It carries at most one token: a step that accepts drafts gives the sequence several, in order.
     """
 
-    input: SequenceInput
+    seq_id: int
     cached_tokens: int = 0  # of the prompt, found in the prefix cache
     prompt_logprobs: Sequence[TokenLogprobs] = ()  # each prompt position from the second on comes once, in order
     token: int | None = None
     logprobs: TokenLogprobs | None = None
     states: "NDArray[np.float32] | None" = None  # [row, hidden], after the final norm; with a pooling sequence's finish
-    finish_reason: Literal["stop", "length"] | None = None
+    finish_reason: Literal["stop", "length", "abort"] | None = None
+    stop_string: str | None = None  # the one that ended it
+    safe_chars: int = 0  # with stop strings: how much of its text is not part of one, and cannot become so
     error: Exception | None = None  # the sequence has ended with this; other sequences go on
 
 
 @dataclass(frozen=True, slots=True)
 class TierUse:
+    """The KV cache usage of one tier."""
+
     name: Literal["device", "host", "disk"]
     capacity_bytes: int
     used_bytes: int  # held by live sequences
@@ -135,14 +155,16 @@ class TierUse:
 
 
 class DraftTotals(NamedTuple):
-    drafts: int = 0  # one for each step in which a sequence had guesses checked
+    """The counters of speculative decoding."""
+
+    drafts: int = 0  # one for each step in which a sequence had drafts verified
     tokens: int = 0
     accepted_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class EngineStats:
-    """A snapshot of the loop. Counts are of sequences; totals are since the start."""
+    """A snapshot of the engine's statistics. Counts are of sequences; totals are since the start."""
 
     running: int  # with the spilled ones
     waiting: int
@@ -162,10 +184,10 @@ class EngineStats:
 
 
 class Core(Protocol):
-    """The token-level engine, as the layers above it use it: from one thread at a time."""
+    """An engine core, which turns sequence inputs into tokens a step at a time. One thread uses it at a time."""
 
     def add(self, seq_input: SequenceInput) -> None: ...
-    def abort(self, seq_input: SequenceInput) -> None: ...
+    def abort(self, seq_id: int) -> None: ...
     def has_work(self) -> bool: ...
     def step(self) -> list[SequenceOutput]: ...
     def stats(self) -> EngineStats: ...

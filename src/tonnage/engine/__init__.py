@@ -1,1 +1,1 @@
-"""The loop (schedule, run, commit) and vLLM's Python API on top of it."""
+"""The engine: vLLM's Python API, the front end that admits and tracks requests, and the loop that runs them."""

@@ -1,12 +1,13 @@
 """vLLM's AsyncLLMEngine."""
 
 import asyncio
+import contextlib
 import dataclasses
 import functools
 import threading
 import time
 import weakref
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Self
 
@@ -20,8 +21,8 @@ from tonnage.core.errors import EngineDeadError
 from tonnage.core.process import ResidentBytes, resident_bytes
 from tonnage.core.sequences import EngineStats
 from tonnage.engine.base import EngineBase
-from tonnage.engine.frontend.engine_thread import EngineThread
 from tonnage.engine.frontend.output_processor import OutputProcessor
+from tonnage.engine.frontend.tracker_thread import TrackerThread
 from tonnage.engine.inputs.chat_renderer import ChatPrompt
 from tonnage.engine.inputs.lanes import SLOW_THREADS, Lanes, TooSlowError, is_small
 from tonnage.engine.inputs.processor import ProcessedInput, Submission
@@ -38,15 +39,17 @@ if TYPE_CHECKING:
 class RequestHandle:
     """An accepted request: iterate over its outputs, then close it. Until then it holds its part of the reserve."""
 
-    def __init__(self, engine: "AsyncLLMEngine", processor: OutputProcessor, reply_plan: ReplyPlan | None) -> None:
+    def __init__(
+        self, engine: "AsyncLLMEngine", output_processor: OutputProcessor, reply_plan: ReplyPlan | None
+    ) -> None:
         self._engine = engine  # which must outlive its requests
-        self._output_processor = processor
-        self._request = request = processor.request
+        self._output_processor = output_processor
+        self._request = request = output_processor.request
         self._closer = weakref.finalize(self, engine._thread.close, request)
         self.request_id = request.request_id
         self.prompt = request.text
         self.prompt_token_ids: Sequence[int] = request.prompt  # an array, not a list
-        self.max_tokens = request.choices[0].input.max_tokens  # after the cut to the context
+        self.max_tokens = request.max_tokens  # after the cut to the context
         self.metrics = request.metrics
         self.reply_plan = reply_plan
         self.batch = request.batch  # a pooling request's results are here once its one output has come
@@ -70,7 +73,7 @@ class RequestHandle:
         """For a caller that keeps this finished request until `later` ends, which may be waiting for its room."""
         if not later._request.claim.has_started:
             self._request.claim.vacate()
-            self._engine._thread.abort(self._request)  # it has ended, so this only wakes the loop
+            self._engine._thread.abort(self._request)  # it has ended, so this only wakes the tracker
 
     def close(self) -> None:
         """Abort the request if it is still running, and return its lease. Safe to repeat, and from any thread."""
@@ -78,16 +81,15 @@ class RequestHandle:
 
 
 class AsyncLLMEngine(EngineBase):
-    """The loop runs on a thread of its own. The engine belongs to no event loop, and may be used from several."""
+    """The engine for asyncio, whose loop runs on a thread of its own. It may be used from several event loops."""
 
     def __init__(self, model: ServedModel) -> None:
         super().__init__(model)
-        self._thread = EngineThread(model.load_core)
+        self._thread = TrackerThread(model.load_core)
         self._lanes = Lanes(self.reserve)
         self._grammar_workers = ThreadPoolExecutor(SLOW_THREADS, thread_name_prefix="tonnage-grammar")
-        self._arriving: dict[threading.Event, str] = {}  # ids that have no handle yet, under events that `abort` sets
-        self._handles: weakref.WeakSet[RequestHandle] = weakref.WeakSet()
-        self._handles_lock = threading.Lock()
+        self._arriving: dict[str, set[threading.Event]] = {}  # by id, for requests that the tracker does not have yet
+        self._arriving_lock = threading.Lock()
         self._stopper = weakref.finalize(self, self._thread.stop)
 
     async def submit(
@@ -103,7 +105,6 @@ class AsyncLLMEngine(EngineBase):
     ) -> RequestHandle:
         """Check, render, tokenize and admit a request. InputError and OverloadedError come before any output."""
         arrival_time = time.time()
-        aborted = threading.Event()
         asked = Submission(prompt, params, priority, add_special_tokens, truncation_side, lora_request)
 
         def process(quickly: bool) -> ProcessedInput:
@@ -113,17 +114,14 @@ class AsyncLLMEngine(EngineBase):
         def accept(processed: ProcessedInput) -> RequestHandle:
             request = self._processor.admit(self._processor.compile(processed), request_id, arrival_time)
             handle = RequestHandle(self, OutputProcessor(request, self.tokenizer), processed.reply_plan)
-            with self._handles_lock:
-                self._handles.add(handle)
-                self._thread.add(request)
-                if aborted.is_set():
-                    self._thread.abort(request)
+            self._thread.add(request)
+            if aborted.is_set():  # `abort` sets this before it asks the tracker, so one of the two finds the request
+                self._thread.abort(request)
             return handle
 
         await self.check_health()
         quickly, has_grammar = _is_quick(asked), _has_grammar(asked)
-        self._arriving[aborted] = request_id
-        try:
+        with self._arrival(request_id) as aborted:
             if quickly and not has_grammar:  # the usual case, in one trip
                 try:
                     return await _handle_from(self._lanes.quick, lambda: accept(process(True)))
@@ -133,8 +131,6 @@ class AsyncLLMEngine(EngineBase):
             return await _handle_from(
                 self._grammar_workers if has_grammar else self._lanes.quick, lambda: accept(processed)
             )
-        finally:
-            del self._arriving[aborted]
 
     async def generate(
         self,
@@ -180,13 +176,11 @@ class AsyncLLMEngine(EngineBase):
         """End these requests at the next step; each yields a last output whose finish reason is "abort"."""
         wanted = {request_id} if isinstance(request_id, str) else set(request_id)
         await asyncio.sleep(0)  # a task that was created just before this call submits its request first
-        with self._handles_lock:
-            for aborted, arriving_id in self._arriving.copy().items():
-                if arriving_id in wanted:
+        with self._arriving_lock:
+            for each_id in wanted:
+                for aborted in self._arriving.get(each_id, ()):
                     aborted.set()
-            handles = [handle for handle in self._handles if handle.request_id in wanted]
-        for handle in handles:
-            self._thread.abort(handle._request)
+        self._thread.abort_ids(wanted)
 
     async def add_lora(self, lora_request: LoRARequest) -> bool:
         """Check an adapter ahead of its first request, holding up no other."""
@@ -245,6 +239,20 @@ class AsyncLLMEngine(EngineBase):
         """Fail the open requests with EngineDeadError and free the model. Waits for the step in progress."""
         self._stopper()
         self._processor.renderer.close()
+
+    @contextlib.contextmanager
+    def _arrival(self, request_id: str) -> Iterator[threading.Event]:
+        """An event that `abort` sets, for as long as the request is on its way to the tracker."""
+        aborted = threading.Event()
+        with self._arriving_lock:
+            self._arriving.setdefault(request_id, set()).add(aborted)
+        try:
+            yield aborted
+        finally:
+            with self._arriving_lock:
+                self._arriving[request_id].remove(aborted)
+                if not self._arriving[request_id]:
+                    del self._arriving[request_id]
 
 
 def _is_quick(asked: Submission) -> bool:

@@ -1,4 +1,4 @@
-"""What the synchronous and the asynchronous engine both offer, apart from running requests."""
+"""The base class of the synchronous and the asynchronous engine."""
 
 from typing import Any, Self
 
@@ -11,6 +11,8 @@ from tonnage.text.hf_style import HfStyleTokenizer
 
 
 class EngineBase:
+    """What both engines offer apart from running requests: the plan, the model's config, and its tokenizer."""
+
     def __init__(self, model: ServedModel) -> None:
         self._processor = _processor_for(model)
         self.args = model.args

@@ -41,16 +41,19 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """`LLM(model, **flags)` takes every engine flag as a keyword, such as `max_model_len` or `memory_limit`.
+    """Offline inference on batches of prompts.
 
+    `LLM(model, **flags)` takes every engine flag as a keyword, such as `max_model_len` or `memory_limit`.
     Batches from several threads run one after another.
     """
 
     def __init__(self, model: str, tokenizer: str | None = None, **flags: Any) -> None:
         known = [field.name for field in dataclasses.fields(EngineArgs)]
-        for name in (name for name in flags if name not in known):
-            hint = "".join(f"; did you mean {close!r}?" for close in difflib.get_close_matches(name, known, 1))
-            raise TypeError(f"LLM() got an unexpected keyword argument {name!r}{hint}")
+        for name in flags:
+            if name not in known:
+                close = difflib.get_close_matches(name, known, 1)
+                hint = f"; did you mean {close[0]!r}?" if close else ""
+                raise TypeError(f"LLM() got an unexpected keyword argument {name!r}{hint}")
         self.llm_engine = LLMEngine.from_engine_args(EngineArgs(model=model, tokenizer=tokenizer or model, **flags))
         self.model_config = self.llm_engine.model_config
         self._request_ids = map(str, itertools.count())

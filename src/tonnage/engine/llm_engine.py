@@ -20,10 +20,14 @@ from tonnage.engine.frontend.output_processor import OutputProcessor
 from tonnage.engine.frontend.request_tracker import RequestTracker
 from tonnage.engine.inputs.processor import ProcessedInput, Submission
 from tonnage.engine.inputs.served_model import ServedModel
+from tonnage.engine.loop.engine_loop import EngineLoop
 
 
 class LLMEngine(EngineBase):
-    """Calls from several threads take turns. Ctrl-C takes effect when the call ends, so the engine stays usable."""
+    """The synchronous engine, whose loop runs on the caller's thread.
+
+    Calls from several threads take turns. Ctrl-C takes effect when the call ends, so the engine stays usable.
+    """
 
     def __init__(self, model: ServedModel) -> None:
         if model.config.transcribes:
@@ -32,7 +36,8 @@ class LLMEngine(EngineBase):
             model = dataclasses.replace(model, args=dataclasses.replace(model.args, seed=0))
         super().__init__(model)
         self.failed_request_id: str | None = None  # whose error the last `step` raised
-        self._loop = RequestTracker(model.load_core())
+        self._loop = EngineLoop(model.load_core())
+        self._tracker = RequestTracker(self._loop.apply([]).stats)
         self._output_processors: dict[str, OutputProcessor] = {}
         self._unread: dict[str, OutputProcessor] = {}  # those with news that has not been read yet
         self._outputs: dict[str, list[Any]] = {}  # read, and kept for the next `step` if Ctrl-C ends this one
@@ -67,7 +72,7 @@ class LLMEngine(EngineBase):
                 raise InputError(f"request_id {request_id!r} is already in use", "request_id")
             request = self._processor.admit(processed, request_id, arrival_time or time.time())
             self._output_processors[request_id] = OutputProcessor(request, self.tokenizer)
-            self._loop.add(request)
+            self._tracker.add(request)
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """Drop these requests; they give no further output."""
@@ -75,6 +80,7 @@ class LLMEngine(EngineBase):
             for request_id in [request_ids] if isinstance(request_ids, str) else list(request_ids):
                 self._outputs.pop(request_id, None)
                 self._drop(request_id)
+            self._send_commands()
 
     def has_unfinished_requests(self) -> bool:
         return bool(self._output_processors or self._outputs)
@@ -101,7 +107,8 @@ class LLMEngine(EngineBase):
 
     def stats(self) -> EngineStats:
         with self._exclusive():
-            return self._loop.stats()
+            self._tracker.receive(self._loop.apply([]))
+            return self._tracker.stats()
 
     def check_health(self) -> None:
         if os.getpid() != self._pid:
@@ -127,15 +134,26 @@ class LLMEngine(EngineBase):
         self.check_health()
         self.failed_request_id = None
         try:
-            self._loop.start_held()
-            for request in self._loop.step() if self._loop.has_work() else ():
-                self._unread[request.request_id] = self._output_processors[request.request_id]
+            self._tracker.start_held()
+            self._send_commands()
+            if self._loop.has_work():
+                self._tracker.receive(self._loop.step())
+                self._tracker.start_held()
+                self._send_commands()
         except Exception as error:
             self._die(f"the engine has stopped: {type(error).__name__}: {error}")
             raise EngineDeadError(self._death) from error
         except BaseException as error:
             self._die(f"the engine has stopped: {type(error).__name__} in the middle of a step; create a new engine")
             raise
+
+    def _send_commands(self) -> None:
+        """The loop answers at once, so an aborted request has ended when this returns."""
+        if commands := self._tracker.take_commands():
+            self._tracker.receive(self._loop.apply(commands))
+        for request in self._tracker.take_news():
+            if not request.is_closed:
+                self._unread[request.request_id] = self._output_processors[request.request_id]
 
     def _read_news(self) -> None:
         for request_id, processor in self._unread.items():
@@ -157,12 +175,12 @@ class LLMEngine(EngineBase):
     def _drop(self, request_id: str) -> None:
         self._unread.pop(request_id, None)
         if (processor := self._output_processors.pop(request_id, None)) is not None:
-            self._loop.abort(processor.request)
-            processor.request.claim.release()
+            self._tracker.close(processor.request)
 
     def _die(self, reason: str) -> None:
         if self._death is None:
             self._death = reason
-            self._loop.close(reason)
+            self._tracker.fail_all(reason)
+            self._loop.close()
             self._processor.renderer.close()
             self.abort_request([*self._output_processors, *self._outputs])

@@ -1,4 +1,4 @@
-"""A step as the ranks see it: plain numbers, which stay true however the scheduler's tables change afterwards."""
+"""The model runner's input and output. A batch is plain numbers, which stay true as the scheduler's tables change."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
@@ -28,10 +28,12 @@ class PageCopy(NamedTuple):
 
     @classmethod
     def of(cls, move: Move) -> Self:
-        return cls(move.page.group, *move[1:])
+        return cls(move.page.group, move.device_slot, move.tier, move.tier_slot, move.inward)
 
 
 class ImageRows(NamedTuple):
+    """The part of an image's embeddings that one step needs, and the placeholders that they replace."""
+
     span: int
     image: PlacedImage
     first: int  # of the image's rows
@@ -39,8 +41,10 @@ class ImageRows(NamedTuple):
 
 
 class Batch(NamedTuple):
+    """The input of one forward pass. A span is one sequence's tokens; `slots` and `ranges` are the block tables."""
+
     moves: list[PageCopy]
-    tokens: list[int]  # t < 0 stands for the token of draw -1 - t of the previous batch
+    tokens: list[int]  # t < 0 stands for the token of sample -1 - t of the previous batch
     spans: list[tuple[int, int, int]]  # see PagedCache, for this and for the ranges and slots of each group
     lengths: list[int]  # of each span's sequence, as far as it is known
     ranges: list[list[tuple[int, int, int]]]
@@ -51,9 +55,8 @@ class Batch(NamedTuple):
     adapters: list[Adapter | None]  # by span, if the model takes any
     second_texts: list[int | None]  # by span, if the model tells them apart
     result_rows: list[int]  # those whose logits are wanted, or whose final states
-    sample_requests: Iterable[
-        SampleRequest
-    ]  # one for each row of logits. Some are large, so each is made when it is needed.
+    # One for each row of logits. Some are large, so each is made when it is needed.
+    sample_requests: Iterable[SampleRequest]
 
     @classmethod
     def from_lists(cls, fields: list[Any]) -> Self:
@@ -70,14 +73,16 @@ class Batch(NamedTuple):
 
 
 class Failure(NamedTuple):
-    """Of one move, or of one span's image or adapter."""
+    """The failure of one move, or of one span's image or adapter."""
 
     number: int
     why: str
 
 
 class StepOutput(NamedTuple):
-    results: list[TokenLogprobs]  # one for each draw
+    """The output of one forward pass (vLLM's `ModelRunnerOutput`)."""
+
+    results: list[TokenLogprobs]  # one for each sample request
     states: NDArray[np.float32] | None  # in their place, from a pooling model
     lost_moves: list[Failure]
     failed_spans: list[Failure]
@@ -92,7 +97,7 @@ class StepOutput(NamedTuple):
 
     @classmethod
     def joined(cls, outputs: list[Self], sampler: int) -> Self:
-        """Of all ranks, of which one has the results."""
+        """Merge the outputs of all ranks, of which `sampler` has the results."""
         return outputs[sampler]._replace(
             lost_moves=[failure for output in outputs for failure in output.lost_moves],
             failed_spans=[failure for output in outputs for failure in output.failed_spans],
@@ -101,10 +106,13 @@ class StepOutput(NamedTuple):
 
 
 def write_batch(step: Step, fed: Mapping[Sequence, int], spec: ModelSpec) -> tuple[Batch, list[slice]]:
-    """Also returns which results belong to each piece of work. `fed` gives a sequence's draw in the last batch."""
+    """The step's batch, and the slice of its results for each of `step.seqs`.
+
+    `fed` has the index of each sequence's sample in the previous batch, for one whose token is not yet known.
+    """
     tokens: list[int] = []
     result_rows: list[int] = []
-    wanted: list[tuple[Sequence, int]] = []  # with the position whose logits each draw takes
+    wanted: list[tuple[Sequence, int]] = []  # with the position whose logits each result takes
     spans, lengths, result_slices, tables = [], [], [], step.seqs[0].seq.tables
     ranges: list[list[tuple[int, int, int]]] = [[] for _ in tables]
     slots: list[list[int]] = [[] for _ in tables]
@@ -120,7 +128,8 @@ def write_batch(step: Step, fed: Mapping[Sequence, int], spec: ModelSpec) -> tup
         for group, table in enumerate(seq.tables):
             ranges[group].append((len(slots[group]), table.first, len(table.pages)))
             slots[group] += [page.slot if page.tier == DEVICE else -1 for page in table.pages]
-    return Batch(
+    sample_requests = (_sample_request(seq, position, spec.vocab_size) for seq, position in wanted)
+    batch = Batch(
         moves=list(map(PageCopy.of, step.moves)),
         tokens=tokens,
         spans=spans,
@@ -133,10 +142,9 @@ def write_batch(step: Step, fed: Mapping[Sequence, int], spec: ModelSpec) -> tup
         adapters=[entry.seq.input.adapter for entry in step.seqs] if spec.adapter_slots else [],
         second_texts=[entry.seq.input.second_text for entry in step.seqs] if spec.text_embedding else [],
         result_rows=result_rows,
-        sample_requests=()
-        if spec.pooler
-        else (_sample_request(seq, position, spec.vocab_size) for seq, position in wanted),
-    ), result_slices
+        sample_requests=() if spec.pooler else sample_requests,
+    )
+    return batch, result_slices
 
 
 def spilled_pages(table: PageTable) -> Spilled:
@@ -153,9 +161,8 @@ def _images(batch: list[ScheduledSeq], spans: list[tuple[int, int, int]], token:
 
 
 def _positions(seq: Sequence, start: int, end: int) -> Iterable[int]:
-    """Those that score or pool the prompt, then those that give a token: one for each draft, and one more."""
-    draws = seq.drafts + 1 if end >= len(seq.tokens) and seq.input.max_tokens else 0
-    sampled, unreported = range(end - draws, end), seq.unreported
+    """The positions that have a result: those that score or pool the prompt, then those that sample a token."""
+    sampled, unreported = range(end - seq.num_sampled(end), end), seq.unreported
     return [*range(max(start, unreported.start), min(end, unreported.stop)), *sampled] if unreported else sampled
 
 

@@ -1,4 +1,4 @@
-"""Turns a sequence's sampling settings into the draw for its next token."""
+"""Builds the sampler's input for a sequence's next token from its sampling parameters."""
 
 import math
 from hashlib import blake2b
@@ -41,7 +41,7 @@ def sample_request(seq: Sequence, length: int, vocab_size: int) -> SampleRequest
 
 
 def uniform(seed: int, position: int) -> float:
-    """A function of its arguments alone, so batching and preemption cannot change a draw. It is exact in fp32."""
+    """A random number in [0, 1), exact in fp32. Only its arguments decide it, never batching or preemption."""
     return int.from_bytes(blake2b(b"%x %x" % (seed, position), digest_size=3).digest()) / 2**24
 
 

@@ -1,1 +1,1 @@
-"""Sequences, pages, tiers and the prefix cache. Integers only: nothing here holds a tensor."""
+"""Continuous batching and the paged KV cache: sequences, pages, tiers and the prefix cache. It holds no tensor."""

@@ -4,8 +4,9 @@ from tonnage.scheduler.sequence import Sequence
 
 
 class TokenBudget:
-    """A prompt that would use up the budget is cut to half, and leaves the rest to much shorter or more urgent ones.
+    """The tokens that one step has left for chunked prefill.
 
+    A prompt that would use up the budget is cut to half, and leaves the rest to much shorter or more urgent ones.
     Prompts of like length still run one after another, which gives the least mean time to their first tokens.
     """
 

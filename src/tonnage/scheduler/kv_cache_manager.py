@@ -1,4 +1,4 @@
-"""A sequence's page tables over its life: filled from the prefix cache, grown, advanced and let go.
+"""The KV cache manager: it fills a sequence's page tables from the prefix cache, grows them, and frees them.
 
 A resident sequence pins every page that it holds. A spilled one pins only the pages that a step writes, for that step.
 Both pin their state. A state sums up every token so far and cannot be wound back, so with one no prefix is ever reused.
@@ -12,6 +12,8 @@ from tonnage.spec.kv_layout import PAGE_TOKENS, pages_at_most
 
 
 class KVCacheManager:
+    """The allocator of sequences' pages, on top of the page pool."""
+
     def __init__(self, pool: PagePool, limits: Limits) -> None:
         self.pool, self.windows = pool, limits.windows
         self._chunk_tokens, self._state_pages = limits.chunk_tokens, limits.state_pages
@@ -27,7 +29,7 @@ class KVCacheManager:
             return True
         full_groups = (group for group, window in enumerate(self.windows) if window is None)
         return pages <= seq.reusable_pages and all(
-            seq.key(group, pages - 1) in self.pool.index for group in full_groups
+            seq.page_hash(group, pages - 1) in self.pool.index for group in full_groups
         )
 
     def find_prefix(self, seq: Sequence) -> list[PageTable]:
@@ -36,7 +38,7 @@ class KVCacheManager:
         last_missing = [-1] * len(self.windows)
         for number in range(0 if self._state_pages else seq.reusable_pages):
             for group in range(len(self.windows)):
-                if seq.key(group, number) not in index:
+                if seq.page_hash(group, number) not in index:
                     last_missing[group] = number
             needed = [first_page_needed(window, (number + 1) * PAGE_TOKENS) for window in self.windows]
             if all(missing < first for missing, first in zip(last_missing, needed, strict=True)):
@@ -45,7 +47,7 @@ class KVCacheManager:
                 break
         firsts = [first_page_needed(window, best * PAGE_TOKENS) for window in self.windows]
         return [
-            PageTable(first, [index[seq.key(group, number)] for number in range(first, best)])
+            PageTable(first, [index[seq.page_hash(group, number)] for number in range(first, best)])
             for group, first in enumerate(firsts)
         ]
 
@@ -88,15 +90,16 @@ class KVCacheManager:
         for group, table in enumerate(seq.tables):
             self._release(seq, table.pages[end - table.first :], cache=False)
             del table.pages[end - table.first :]
-            for number in () if self._state_pages else filled:
-                self.pool.publish(table.pages[number - table.first], seq.key(group, number))
+            if not self._state_pages:
+                for number in filled:
+                    self.pool.publish(table.pages[number - table.first], seq.page_hash(group, number))
             passed = first_page_needed(self.windows[group], seq.computed) - table.first
             self._release(seq, table.pages[:passed], cache=self.caching)
             del table.pages[:passed]
             table.first += passed
 
     def detach(self, seq: Sequence, *, cache: bool) -> None:
-        """With `cache`, its pages stay in the prefix cache, which is how a preempted sequence finds them again.
+        """Free its pages. With `cache` they stay in the prefix cache, where a preempted sequence finds them again.
 
         Later pages go first, and so are evicted first: a prefix is of no use without its start.
         """

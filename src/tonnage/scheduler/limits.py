@@ -1,13 +1,13 @@
-"""What the plan gives the scheduler to work with."""
+"""The scheduler's configuration."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tonnage.core.options import Speculation
-
 
 @dataclass(frozen=True)
 class Limits:
+    """The scheduler's configuration, which the plan decides."""
+
     windows: Sequence[int | None]  # of each group of layers
     device_pages: int
     host_pages: int
@@ -21,10 +21,10 @@ class Limits:
     whole_prompts: bool = False  # an encoder's prompt is never cut into chunks
     adapter_slots: int = 0  # the sequences under way have at most this many adapters between them
     image_bytes: int = 0  # the most that the files of one step's images take; no one file takes more
-    speculation: Speculation | None = None
+    speculative: bool = False  # steps may be given drafts, which a proposer makes from every token so far
     stages: int = 1  # of the pipeline; each can work on a step of its own
     async_scheduling: bool = False  # a single stage takes the next step while it runs this one
-    feeds_tokens: bool = False  # and can give it the tokens that this one draws, before the host has seen them
+    feeds_tokens: bool = False  # and can give it the tokens that this one samples, before the host has seen them
 
     @property
     def open_steps(self) -> int:

@@ -15,12 +15,14 @@ DEVICE, HOST, DISK = range(3)
 
 @dataclass(slots=True, eq=False)
 class Page:
+    """One block of the KV cache: 32 tokens of one group of layers, in a slot of one tier."""
+
     group: int
     slot: int
     tier: int = DEVICE
     ref_count: int = 1
     pins: int = 1
-    key: bytes | None = None  # set once it is full, and so will never change
+    key: bytes | None = None  # its prefix hash; set once it is full, and so will never change
 
 
 class Move(NamedTuple):
@@ -34,7 +36,10 @@ class Move(NamedTuple):
 
 
 class Tier:
-    """Slots are handed out lowest first: memory is touched late, and pages written together lie together."""
+    """The free list of one level of storage: the device, host RAM or the disk.
+
+    Slots are handed out lowest first: memory is touched late, and pages written together lie together.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -62,6 +67,8 @@ class Tier:
 
 
 class PagePool:
+    """The pages of all tiers, with the prefix cache's index of them and their LRU eviction."""
+
     def __init__(self, device_pages: int, host_pages: int, disk_pages: int) -> None:
         self.tiers = (Tier(device_pages), Tier(host_pages), Tier(disk_pages))
         self.device = self.tiers[DEVICE]
@@ -86,7 +93,7 @@ class PagePool:
         page.ref_count += 1
 
     def release(self, page: Page, *, cache: bool) -> None:
-        """Let go of a page that this holder does not pin."""
+        """Drop a reference to a page, which the caller has unpinned."""
         page.ref_count -= 1
         if page.ref_count == 0:
             self._loose.pop(page, None)

@@ -1,30 +1,32 @@
-"""Decides what each step computes.
+"""The scheduler: continuous batching with chunked prefill, preemption and speculative drafts.
 
 A sequence that fits in the pool is resident: those run together, and when the pool is full the last to arrive is
 preempted. A longer one is spilled, and runs in steps of its own. It is admitted only when the tiers can hold all that
 it may grow to, so it is never preempted and always finishes.
 
 Several steps can be open. Every rank takes them in order, so a later step may move or reuse any page of an earlier one.
-What a step computed is shared only once it is committed, so a sequence can leave at any time: its open work is dropped.
+A step's pages are shared only once it is committed, so a sequence can leave at any time: its open steps skip it.
 """
 
 import itertools
 from bisect import bisect_left, insort
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
-from tonnage.core.sequences import SequenceInput
+from tonnage.core.sequences import DraftTotals, SequenceInput, SequenceOutput, TokenLogprobs
 from tonnage.core.sizes import ceil_div
 from tonnage.scheduler.budget import TokenBudget
+from tonnage.scheduler.drafts import FULL_STEP_TOKENS, Draft
 from tonnage.scheduler.kv_cache_manager import KVCacheManager
 from tonnage.scheduler.limits import Limits
-from tonnage.scheduler.ngram import NgramProposer
 from tonnage.scheduler.pages import DEVICE, Move, Page, PagePool
 from tonnage.scheduler.sequence import PageTable, Sequence
+from tonnage.scheduler.stop_checker import StopChecker
 from tonnage.spec.kv_layout import PAGE_TOKENS
+from tonnage.text.tokenizer.base import Tokenizer
 
 # Device pages, in each group, that resident sequences leave free for the step of a spilled one.
 _WORKING_PAGES = 3
@@ -35,17 +37,23 @@ _RECALL_PAGES = 16
 # Waiting prompts that a step passes over in search of a short one. Each has its pages hashed.
 _LOOKAHEAD = 256
 
+Drafts = Mapping[Sequence, Draft]
+
 _by_order = attrgetter("order")
 
 
 class ScheduledSeq(NamedTuple):
+    """One sequence's part of a step: a prefill chunk, or a decode."""
+
     seq: Sequence
     start: int
-    num_tokens: int  # with the sequence's drafts, or the token that the step before this one draws
+    num_tokens: int  # with the sequence's drafts, or the token that the step before this one samples
 
 
 @dataclass
 class Step:
+    """The scheduler's output: the batch of one forward pass, and the page copies to make before it."""
+
     seqs: list[ScheduledSeq]
     moves: list[Move]
     spilled: bool = False
@@ -57,7 +65,10 @@ class Step:
 
 
 class Scheduler:
-    def __init__(self, limits: Limits) -> None:
+    """The owner of every sequence and page. A step is `schedule(drafts)`, a forward pass, and `commit(results)`."""
+
+    def __init__(self, limits: Limits, tokenizer: Tokenizer | None = None) -> None:
+        """Only sequences with stop strings need the tokenizer."""
         self.limits = limits
         self.pool = PagePool(limits.device_pages, limits.host_pages, limits.disk_pages)
         self.waiting: list[Sequence] = []
@@ -65,11 +76,11 @@ class Scheduler:
         self.spilled: deque[Sequence] = deque()
         self.open: deque[Step] = deque()  # oldest first
         self.preemptions = self.queried_tokens = self.hit_tokens = 0
+        self.drafted = DraftTotals()
+        self._tokenizer = tokenizer
         self._kv_cache = KVCacheManager(self.pool, limits)
-        # A state cannot be wound back past a rejected draft.
-        self._drafter = NgramProposer(limits.speculation) if limits.speculation and not limits.state_pages else None
         self._arrivals = itertools.count()
-        # Resident steps earn the time that a spilled step spends, in advance.
+        # Time is split evenly between resident and spilled sequences. A spilled step waits until it has been earned.
         self._earned_ns = 0
         self._spilled_step_ns = 1
 
@@ -77,28 +88,36 @@ class Scheduler:
         arrival = next(self._arrivals)
         # With caching off, a salt of its own lets a sequence find only the pages that it left when it was preempted.
         salt = repr(seq_input.cache_salt if self.limits.prefix_caching else arrival).encode()
-        seq = Sequence(seq_input, arrival, salt)
+        seq = Sequence(seq_input, arrival, salt, StopChecker(seq_input, self._tokenizer))
         self._enqueue(seq)
         return seq
 
     def finish(self, seq: Sequence, *, cache: bool = True) -> None:
-        """Without `cache`, the pages that it alone holds leave the prefix cache."""
+        """Remove a sequence. Without `cache`, the pages that it alone holds leave the prefix cache."""
         if seq.tables:
             (self.spilled if seq.spilled else self.running).remove(seq)
         else:
             self._dequeue(seq)
         self._detach(seq, cache=cache and self._kv_cache.caching)
 
-    def schedule(self) -> Step | None:
+    def draft_candidates(self) -> list[Sequence]:
+        """The sequences whose drafts the next step could use, so that a proposer spends nothing on the others."""
+        candidates, cap = list(self.spilled), self._prefill_cap()
+        if sum(min(seq.unscheduled, cap) for seq in self.running) < FULL_STEP_TOKENS * self.limits.stages:
+            candidates += self.running
+        return [seq for seq in candidates if seq.is_decoding and seq.unscheduled and not seq.input.sampling.constraint]
+
+    def schedule(self, drafts: Drafts) -> Step | None:
         """Opens a step, unless an open one must end first. Read its sequences' tables before calling anything else."""
         if self.open and not self._may_run_ahead():
             return None
-        for seq in (*self.running, *self.spilled) if self.limits.short_tokens else ():
-            if self._has_grown_long(seq):
-                self.finish(seq)
-                self._enqueue(seq)
+        if self.limits.short_tokens:
+            for seq in (*self.running, *self.spilled):
+                if self._has_grown_long(seq):
+                    self.finish(seq)
+                    self._enqueue(seq)
         self._admit_spilled()
-        step = self._next_step()
+        step = self._next_step(drafts)
         if step:
             self.open.append(step)
         return step
@@ -110,18 +129,68 @@ class Scheduler:
         """
         for page in pages:
             self.pool.forget(page)
-        harmed = [r for r in (*self.running, *self.spilled) if any(page in pages for page in r.pages())]
+        harmed = [seq for seq in (*self.running, *self.spilled) if any(page in pages for page in seq.pages())]
         failed = [seq for seq in harmed if seq.spilled]
         for seq in harmed:
             if not seq.spilled:
                 self._preempt(seq)
         return failed
 
-    def commit(self, elapsed_ns: int) -> None:
-        """Close the oldest step. Drafts that have not been accepted by now are dropped."""
+    def commit(self, results: list[list[TokenLogprobs]], elapsed_ns: int) -> list[SequenceOutput]:
+        """Close the oldest step: verify its drafts, append the new tokens, and finish the sequences that stop.
+
+        For each of `step.seqs`, `results` has its scored prompt tokens, and then its sampled ones.
+        """
         step = self.open.popleft()
-        for seq, _, num_tokens in step.live_seqs:
-            self._kv_cache.advance(seq, num_tokens - seq.drafts)
+        outputs: list[SequenceOutput] = []
+        finished = []
+        for entry, own_results in zip(step.seqs, results, strict=True):
+            if entry.seq not in step.dropped:
+                outputs += self._commit_seq(entry, own_results)
+                if outputs[-1].finish_reason or outputs[-1].error:
+                    finished.append(entry.seq)
+        self._account_time(step, elapsed_ns)
+        for seq in finished:
+            self.finish(seq)
+        return outputs
+
+    def _commit_seq(self, entry: ScheduledSeq, results: list[TokenLogprobs]) -> list[SequenceOutput]:
+        seq, start, num_tokens = entry
+        end = start + num_tokens
+        num_scored = len(results) - seq.num_sampled(end)
+        sampled = results[num_scored:]
+        if seq.drafts:
+            sampled = sampled[: 1 + self._verify_drafts(seq, sampled)]
+        self._kv_cache.advance(seq, num_tokens - seq.drafts)
+        if seq.unreported:
+            seq.unreported = seq.unreported[max(0, end - seq.unreported.start) :]
+
+        seq_id, cached_tokens = seq.input.seq_id, seq.cached_tokens or 0
+        outputs = []
+        if sampled:
+            seq.tokens.append(sampled[-1].token)  # the others were drafts, and are there already
+            for result in sampled:
+                logprobs = None if seq.input.sampling.logprobs is None else result
+                output = SequenceOutput(seq_id, cached_tokens, token=result.token, logprobs=logprobs)
+                seq.stop_checker.check_token(output)
+                outputs.append(output)
+                if output.finish_reason:
+                    break
+        else:
+            outputs.append(SequenceOutput(seq_id, cached_tokens))
+            seq.stop_checker.check_prefill(outputs[0], seq.computed, all_reported=not seq.unreported)
+        if num_scored:
+            outputs[0].prompt_logprobs = results[:num_scored]
+        return outputs
+
+    def _verify_drafts(self, seq: Sequence, sampled: list[TokenLogprobs]) -> int:
+        """Returns how many are accepted."""
+        totals, num_drafts = self.drafted, seq.drafts
+        accepted = seq.accept_drafts([result.token for result in sampled])
+        self.drafted = DraftTotals(totals.drafts + 1, totals.tokens + num_drafts, totals.accepted_tokens + accepted)
+        return accepted
+
+    def _account_time(self, step: Step, elapsed_ns: int) -> None:
         if step.spilled:
             had_earned = self._earned_ns >= self._spilled_step_ns  # or else it ran because no other could
             self._earned_ns = min(0, self._earned_ns - elapsed_ns) if had_earned else 0
@@ -132,23 +201,26 @@ class Scheduler:
             self._earned_ns, self._spilled_step_ns = 0, 1
 
     def _may_run_ahead(self) -> bool:
-        """A single stage leaves no sequence out to get ahead: two half batches take twice as long as a whole one."""
+        """Whether one more step may open. With a single stage, it must hold every sequence that is decoding.
+
+        Two half batches would take twice as long as a whole one.
+        """
         if len(self.open) == self.limits.open_steps:
             return False
-        return self.limits.stages > 1 or all(self._is_fed(r) for r in self.running if r.awaits_token)
+        return self.limits.stages > 1 or all(self._is_fed(seq) for seq in self.running if seq.awaits_token)
 
     def _is_fed(self, seq: Sequence) -> bool:
         """Whether its next step can do without the host knowing the token that it awaits."""
         limits = self.limits
         turns_long = len(seq.tokens) == limits.short_tokens
-        return limits.feeds_tokens and not (self._drafter or seq.input.sampling.reads_output or turns_long)
+        return limits.feeds_tokens and not (limits.speculative or seq.input.sampling.reads_output or turns_long)
 
-    def _next_step(self) -> Step | None:
-        if self.spilled and self._has_earned_a_turn() and (step := self._spilled_step()):
+    def _next_step(self, drafts: Drafts) -> Step | None:
+        if self.spilled and self._has_earned_a_turn() and (step := self._schedule_spilled(drafts)):
             return step
-        if batch := self._schedule_resident(self._room(self.spilled)):
+        if batch := self._schedule_resident(self._room(self.spilled), drafts):
             return Step(batch, self.pool.take_moves())
-        return None if self.running else self._spilled_step()
+        return None if self.running else self._schedule_spilled(drafts)
 
     def _has_earned_a_turn(self) -> bool:
         return self._earned_ns >= self._spilled_step_ns * (1 + sum(step.spilled for step in self.open))
@@ -193,13 +265,13 @@ class Scheduler:
         self._start(seq, prefix, spilled=True)
         self.spilled.append(seq)
 
-    def _schedule_resident(self, room: int) -> list[ScheduledSeq]:
+    def _schedule_resident(self, room: int, drafts: Drafts) -> list[ScheduledSeq]:
         batch: list[ScheduledSeq] = []
         preemptions, index = self.preemptions, 0
         # Decoding sequences are dealt out among the stages, unless spilled steps take every other turn.
-        seq_slots = ceil_div(len(self.running), 1 if self.spilled else self.limits.stages)
+        max_decodes = ceil_div(len(self.running), 1 if self.spilled else self.limits.stages)
         decoders = set(filter(self._decodes_next, self.running))
-        decodes = min(seq_slots, len(decoders))
+        decodes = min(max_decodes, len(decoders))
         budget = TokenBudget(self.limits.chunk_tokens - decodes, self._prefill_cap())
         while index < len(self.running):
             seq = self.running[index]
@@ -224,8 +296,8 @@ class Scheduler:
         if self.waiting and self.preemptions == preemptions:
             self._admit_resident(batch, budget, room)
         self._extend_cut_prompt(batch, budget, room)
-        if self._drafter:
-            self._draft_resident(batch, room)
+        if drafts:
+            self._add_resident_drafts(batch, room, drafts)
         return batch
 
     def _decodes_next(self, seq: Sequence) -> bool:
@@ -240,7 +312,9 @@ class Scheduler:
 
     def _extend_cut_prompt(self, batch: list[ScheduledSeq], budget: TokenBudget, room: int) -> None:
         """The last prompt that was cut takes back the tokens that later ones have not used."""
-        for index, (seq, start, num_tokens) in enumerate(batch if budget.left else ()):
+        if not budget.left:
+            return
+        for index, (seq, start, num_tokens) in enumerate(batch):
             if seq is budget.last_cut:
                 most = min(num_tokens + budget.left, budget.cap, self._reach(seq, room) - start)
                 total = self._chunk(seq, start, most, batch[:index] + batch[index + 1 :])
@@ -253,34 +327,36 @@ class Scheduler:
         return (seq.tables[0].end + spare_pages // len(seq.tables)) * PAGE_TOKENS
 
     def _chunk(self, seq: Sequence, start: int, most: int, batch: Iterable[ScheduledSeq] = ()) -> int:
-        """How many of its tokens can join this work. They end before an image whose file the step has no room for."""
+        """How many of its tokens can join this batch. They end before an image whose file the step has no room for."""
         num_tokens = min(len(seq.tokens) - start, most)
         if seq.input.images:
             file_bytes = sum(len(image.data) for other, *span in batch for image in other.images_in(*span))
             for image in seq.images_in(start, num_tokens):
-                if (file_bytes := file_bytes + len(image.data)) > self.limits.image_bytes:
+                file_bytes += len(image.data)
+                if file_bytes > self.limits.image_bytes:
                     return max(0, image.start - start)
         return num_tokens
 
-    def _draft_resident(self, batch: list[ScheduledSeq], room: int) -> None:
-        """Drafts take only the rows and pages that real tokens have left."""
-        step_tokens = sum(item.num_tokens for item in batch)
+    def _add_resident_drafts(self, batch: list[ScheduledSeq], room: int, drafts: Drafts) -> None:
+        """Drafts take only the token budget and the pages that real tokens have left."""
+        step_tokens = sum(entry.num_tokens for entry in batch)
         for index, (seq, start, num_tokens) in enumerate(batch):
-            most = min(self.limits.chunk_tokens - step_tokens, self._reach(seq, room) - start - num_tokens)
-            if drafts := self._draft(seq, step_tokens, most):
-                self._kv_cache.grow(seq, drafts)
-                batch[index] = ScheduledSeq(seq, start, num_tokens + drafts)
-                step_tokens += drafts
+            if seq in drafts:
+                most = min(self.limits.chunk_tokens - step_tokens, self._reach(seq, room) - start - num_tokens)
+                self._add_draft(seq, drafts[seq], step_tokens, most)
+                self._kv_cache.grow(seq, seq.drafts)
+                batch[index] = ScheduledSeq(seq, start, num_tokens + seq.drafts)
+                step_tokens += seq.drafts
 
-    def _draft(self, seq: Sequence, step_tokens: int, most: int) -> int:
-        """Put guesses after the tokens of a sequence that is decoding. Returns how many."""
-        if self._drafter and len(seq.input.prompt) <= seq.computed == len(seq.tokens) - 1:
-            if self.limits.short_tokens and not seq.is_long:
-                most = min(most, self.limits.short_tokens - len(seq.tokens))
-            drafts = self._drafter.propose_for(seq, step_tokens)[:most]
-            seq.tokens.extend(drafts)
-            seq.drafts = len(drafts)
-        return seq.drafts
+    def _add_draft(self, seq: Sequence, draft: Draft, step_tokens: int, most: int) -> None:
+        """Put up to `most` of the draft's tokens after the sequence's own."""
+        if not seq.is_decoding:  # it has been preempted since the draft was made
+            return
+        most = min(most, draft.worthwhile(step_tokens, seq.spilled), seq.max_length - len(seq.tokens) - 1)
+        if self.limits.short_tokens and not seq.is_long:
+            most = min(most, self.limits.short_tokens - len(seq.tokens))
+        seq.drafts = max(0, most)
+        seq.tokens.extend(draft.tokens[: seq.drafts])
 
     def _admit_resident(self, batch: list[ScheduledSeq], budget: TokenBudget, room: int) -> None:
         passed = 0  # sequences that wait for a slot, for their turn to spill, or for a prompt that is under way
@@ -323,11 +399,11 @@ class Scheduler:
         return any(
             other.computed // PAGE_TOKENS <= page < (len(other.tokens) - other.drafts) // PAGE_TOKENS
             and other.input.priority <= seq.input.priority
-            and other.key(0, page) == seq.key(0, page)
+            and other.page_hash(0, page) == seq.page_hash(0, page)
             for other in others
         )
 
-    def _spilled_step(self) -> Step | None:
+    def _schedule_spilled(self, drafts: Drafts) -> Step | None:
         seq, pool = next(filter(self._can_go_on, self.spilled), None), self.pool
         if seq is None:
             return None
@@ -337,7 +413,8 @@ class Scheduler:
         writable = (self.limits.device_pages - pool.pinned) // len(seq.tables) * PAGE_TOKENS - start % PAGE_TOKENS
         chunk = min(self._prefill_cap(), _POLITE_CHUNK_TOKENS) if self.running else self._prefill_cap()
         decoding = start == len(seq.tokens) - 1
-        self._draft(seq, 1, min(chunk, writable) - 1)
+        if seq in drafts:
+            self._add_draft(seq, drafts[seq], 1, min(chunk, writable) - 1)
         num_tokens = self._chunk(seq, start, min(chunk, writable))
         pinned = [page for table in seq.tables for page in table.pages[start // PAGE_TOKENS - table.first :]]
         pool.pin(pinned)

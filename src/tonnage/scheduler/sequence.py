@@ -6,11 +6,12 @@ from hashlib import blake2b
 
 from tonnage.core.sequences import PlacedImage, SequenceInput
 from tonnage.scheduler.pages import Page
+from tonnage.scheduler.stop_checker import StopChecker
 from tonnage.spec.kv_layout import PAGE_TOKENS
 
 
 def first_page_needed(window: int | None, computed_tokens: int) -> int:
-    """It counts from the start of the last page, where a preempted sequence resumes."""
+    """The first page inside a sliding window, from the start of the last page, where a preempted sequence resumes."""
     if window is None:
         return 0
     return max(0, computed_tokens // PAGE_TOKENS * PAGE_TOKENS - window + 1) // PAGE_TOKENS
@@ -18,7 +19,7 @@ def first_page_needed(window: int | None, computed_tokens: int) -> int:
 
 @dataclass(slots=True)
 class PageTable:
-    """The pages of one group of layers, from page number `first` on."""
+    """A sequence's block table for one group of layers: its pages, from page number `first` on."""
 
     first: int = 0
     pages: list[Page] = field(default_factory=list)
@@ -28,22 +29,15 @@ class PageTable:
         return self.first + len(self.pages)
 
 
-@dataclass(slots=True)
-class NgramMatch:
-    """How the sequence's latest tokens repeat its earlier ones."""
-
-    read: int = 0  # tokens that the drafter has taken in
-    source: int = 0  # position of the token that is expected to come again; 0 if there is none
-    hit_rate: float = 0.5  # of the recent guesses
-
-
 class Sequence:
-    def __init__(self, seq_input: SequenceInput, arrival: int, salt: bytes) -> None:
+    """The scheduler's record of one sequence (vLLM's `Request`). Only the scheduler's package writes to it."""
+
+    def __init__(self, seq_input: SequenceInput, arrival: int, salt: bytes, stop_checker: StopChecker) -> None:
         self.input = seq_input
+        self.stop_checker = stop_checker
         self.order = (seq_input.priority, arrival)
         self.tokens = array("i", seq_input.prompt)
-        self.drafts = 0  # while a step is open, this many of the last tokens are guesses
-        self.ngram_match = NgramMatch()
+        self.drafts = 0  # while a step is open, this many of the last tokens are speculative
         self.computed = 0  # tokens whose keys and values are in the tables
         self.scheduled = 0  # those, and the ones that open steps are computing
         self.cached_tokens: int | None = None  # of the prompt: those that it has never had to compute
@@ -54,9 +48,8 @@ class Sequence:
         self.spilled = False
         self.pages_needed = 0  # to run from the device, as of when it last joined the queue
         self.is_long = False  # see Limits.short_tokens
-        self._digests = [
-            blake2b(salt, digest_size=16, key=seq_input.adapter.digest if seq_input.adapter else b"").digest()
-        ]
+        adapter_digest = seq_input.adapter.digest if seq_input.adapter else b""
+        self._digests = [blake2b(salt, digest_size=16, key=adapter_digest).digest()]
 
     @property
     def max_length(self) -> int:
@@ -64,13 +57,18 @@ class Sequence:
 
     @property
     def reusable_pages(self) -> int:
-        """The last token is always computed, for its logits."""
+        """How many pages may come from the prefix cache. The last token is always computed, for its logits."""
         return (self.unreported.start if self.unreported else len(self.tokens) - 1) // PAGE_TOKENS
 
     @property
     def awaits_token(self) -> bool:
-        """Whether an open step draws a token for it, which may not be its last."""
+        """Whether an open step samples a token for it, which may not be its last."""
         return self.scheduled == len(self.tokens) and len(self.tokens) - self.drafts + 1 < self.max_length
+
+    @property
+    def is_decoding(self) -> bool:
+        """Whether it has generated a token, and only its latest is left to compute."""
+        return len(self.input.prompt) <= self.computed == len(self.tokens) - 1
 
     @property
     def unscheduled(self) -> int:
@@ -84,14 +82,18 @@ class Sequence:
             return 0
         return max(0, self.pages_needed - len(self.state) - sum(len(table.pages) for table in self.tables))
 
+    def num_sampled(self, end: int) -> int:
+        """How many tokens a step that ends at this position samples: one for each draft, and one more."""
+        return self.drafts + 1 if end >= len(self.tokens) and self.input.max_tokens else 0
+
     def pages(self) -> list[Page]:
         return [page for table in self.tables for page in table.pages]
 
     def images_in(self, start: int, num_tokens: int) -> list[PlacedImage]:
         return [image for image in self.input.images if max(start, image.start) < min(start + num_tokens, image.stop)]
 
-    def accept(self, sampled: list[int]) -> int:
-        """The drafts that equal the tokens drawn in their places, up to the first that does not, become real."""
+    def accept_drafts(self, sampled: list[int]) -> int:
+        """Verify the drafts: those before the first that differs from its sampled token become real. Counts them."""
         accepted = 0
         while self.drafts and self.tokens[-self.drafts] == sampled[accepted]:
             self.drafts -= 1
@@ -106,8 +108,8 @@ class Sequence:
         """Its pages will differ from those of a short sequence with the same tokens."""
         self.is_long, self._digests = True, [blake2b(self._digests[0], digest_size=16, person=b"long").digest()]
 
-    def key(self, group: int, number: int) -> bytes:
-        """Names a full page by the salt, the adapter, and all the tokens and images up to its end."""
+    def page_hash(self, group: int, number: int) -> bytes:
+        """A full page's prefix hash: of the salt, the adapter, and all the tokens and images up to its end."""
         while len(self._digests) <= number + 1:
             start = (len(self._digests) - 1) * PAGE_TOKENS
             content = self._digests[-1] + self.tokens[start : start + PAGE_TOKENS].tobytes()

@@ -1,12 +1,13 @@
-"""An audio file on its way through a speech model."""
+"""The inputs and outputs of a speech model: an audio clip, and the segments of its transcript."""
 
 import mmap
 import sys
 import zlib
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tonnage.core.sequences import SequenceInput
+from tonnage.core.sequences import SequenceInput, SequenceOutput
 from tonnage.core.sizes import KIB
 
 _SEGMENT_BYTES = 400  # the object, with its numbers and its empty array
@@ -16,7 +17,7 @@ _MIN_TRANSCRIPT_BYTES = 64 * KIB
 
 @dataclass(frozen=True, slots=True)
 class Segment:
-    """A phrase. Times are in seconds from the start of the clip; the last three figures are those of its window."""
+    """A phrase of a transcript. Times are in seconds from the clip's start; the last three figures are its window's."""
 
     window_start: float
     start: float
@@ -35,7 +36,7 @@ class Segment:
 
 @dataclass(slots=True, eq=False)
 class Clip:
-    """The loop's thread fills in the results. A segment is here before its tokens are reported."""
+    """An audio file, and its transcript so far. The loop has a copy of its own, which takes the file."""
 
     data: bytes | mmap.mmap = field(repr=False)  # as its file holds it; dropped when the sequence ends
     size: int
@@ -55,14 +56,32 @@ class Clip:
     def piece(self, offset: int, size: int) -> bytes:
         return self.data[offset : min(offset + size, self.size)]
 
+    def record(self, output: SequenceOutput) -> None:
+        if isinstance(output, WindowOutput):
+            self.language, self.seconds = output.language, output.seconds
+            self.segments += output.segments
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class ClipInput(SequenceInput):
-    """Its prompt starts each of the clip's windows. `max_tokens` is for all of them, so it may exceed the context."""
+    """A clip as a sequence.
+
+    Its prompt starts each of the clip's windows. `max_tokens` is for all of them, so it may exceed the context.
+    """
 
     clip: Clip = field(kw_only=True)
 
 
+@dataclass(slots=True, kw_only=True)
+class WindowOutput(SequenceOutput):
+    """The transcript of one more window. It comes before the outputs that carry its tokens."""
+
+    language: str | None
+    seconds: float
+    segments: Sequence[Segment]
+
+
 def compression_ratio(text: str) -> float:
     """High for text that repeats itself."""
-    return len(raw := text.encode()) / len(zlib.compress(raw))
+    raw = text.encode()
+    return len(raw) / len(zlib.compress(raw))

@@ -1,7 +1,8 @@
-"""The loop for a speech model. A sequence is a clip, and it holds a slot of the cache for one window at a time."""
+"""The engine core of a speech model, which batches the 30-second windows of audio clips."""
 
 import math
 from array import array
+from collections.abc import Sequence
 from concurrent import futures
 from dataclasses import dataclass, field
 
@@ -12,12 +13,12 @@ from tonnage.models.whisper import SAMPLE_RATE, WINDOW_SAMPLES
 from tonnage.planner.plan import Plan
 from tonnage.speech import segmentation
 from tonnage.speech.audio import AudioDecoder, Bookmark, Samples
-from tonnage.speech.clips import Clip, ClipInput, Segment, compression_ratio
+from tonnage.speech.clips import Clip, ClipInput, Segment, WindowOutput, compression_ratio
 from tonnage.speech.network import Network, Span
 from tonnage.speech.sampling import WindowSampler
 from tonnage.speech.vocabulary import Vocabulary
 
-_WAIT_SECONDS = 0.05  # for the audio decoder, before the loop's owner looks at its commands again
+_WAIT_SECONDS = 0.05  # for the audio decoder, before the loop looks at its commands again
 # Whisper's own thresholds: for text that repeats itself, and for a window with no speech.
 _LOOP_COMPRESSION = 2.4
 _NO_SPEECH_PROB, _NO_SPEECH_LOGPROB = 0.6, -1.0
@@ -28,6 +29,8 @@ _WARMER, _WARMEST = 0.2, 1.0
 
 @dataclass(eq=False)
 class _Progress:
+    """How far a clip has been transcribed."""
+
     input: SequenceInput
     clip: Clip
     start: int = 0  # of its next window, in samples
@@ -61,28 +64,31 @@ class _Window:
 
 
 class SpeechCore:
+    """The engine core for Whisper. A sequence is a clip, which holds a slot of the cache for one window at a time."""
+
     def __init__(self, network: Network, vocabulary: Vocabulary, plan: Plan) -> None:
         self._network, self._vocabulary, self._plan = network, vocabulary, plan
         self._decoder = AudioDecoder()
         self._audio_thread = futures.ThreadPoolExecutor(1, thread_name_prefix="tonnage-audio")
-        self._waiting: dict[SequenceInput, _Progress] = {}  # a clip goes to the back after each window
-        self._running: dict[SequenceInput, _Turn | _Window] = {}
+        self._waiting: dict[int, _Progress] = {}  # a clip goes to the back after each window
+        self._running: dict[int, _Turn | _Window] = {}
         self._last_step_tokens = 0
         self._decoder_bytes = self._decoder.resident()
 
     def add(self, seq_input: SequenceInput) -> None:
         if not isinstance(seq_input, ClipInput):
             raise ValueError("a speech model's input must have a clip")
-        self._waiting[seq_input] = _Progress(
-            seq_input, seq_input.clip, language_prob=float(seq_input.clip.language is not None)
-        )
+        clip = seq_input.clip
+        self._waiting[seq_input.seq_id] = _Progress(seq_input, clip, language_prob=float(clip.language is not None))
 
-    def abort(self, seq_input: SequenceInput) -> None:
-        self._waiting.pop(seq_input, None)
-        if isinstance(turn := self._running.pop(seq_input, None), _Turn):
-            turn.audio.cancel()
-        if isinstance(seq_input, ClipInput):
-            seq_input.clip.data = b""  # a read that has begun now meets the file's end
+    def abort(self, seq_id: int) -> None:
+        progress = self._waiting.pop(seq_id, None)
+        if running := self._running.pop(seq_id, None):
+            progress = running.progress
+            if isinstance(running, _Turn):
+                running.audio.cancel()
+        if progress:
+            progress.clip.data = b""  # a read that has begun now meets the file's end
 
     def has_work(self) -> bool:
         return bool(self._waiting or self._running)
@@ -132,8 +138,8 @@ class SpeechCore:
         )
 
     def close(self) -> None:
-        for seq_input in [*self._waiting, *self._running]:
-            self.abort(seq_input)
+        for seq_id in [*self._waiting, *self._running]:
+            self.abort(seq_id)
         self._decoder.kill()
         self._audio_thread.shutdown()
         self._decoder.close()
@@ -142,11 +148,15 @@ class SpeechCore:
         free = set(range(self._plan.step.sequences)).difference(each.slot for each in self._running.values())
         outputs = []
         for slot in sorted(free)[: len(self._waiting)]:
-            progress = self._waiting.pop(next(iter(self._waiting)))
+            seq_id = next(iter(self._waiting))
+            progress = self._waiting.pop(seq_id)
+            clip = progress.clip
             # One sample more than a window tells whether the clip goes on.
-            asked = (progress.clip.piece, progress.clip.size, progress.start, WINDOW_SAMPLES + 1, progress.bookmark)
-            self._running[progress.input] = _Turn(progress, slot, self._audio_thread.submit(self._decoder.read, *asked))
-            outputs.append(SequenceOutput(progress.input))
+            audio = self._audio_thread.submit(
+                self._decoder.read, clip.piece, clip.size, progress.start, WINDOW_SAMPLES + 1, progress.bookmark
+            )
+            self._running[seq_id] = _Turn(progress, slot, audio)
+            outputs.append(SequenceOutput(seq_id))
         return outputs
 
     def _listen(self, turn: _Turn) -> list[SequenceOutput]:
@@ -175,13 +185,13 @@ class SpeechCore:
             language, language_prob = clip.language, progress.language_prob
         prompt = [*seq_input.prompt, *vocabulary.task(language, clip.translate)]
         sampler = self._first_sample(progress, turn.slot, prompt, seq_input.sampling.temperature)
-        self._running[seq_input] = _Window(
+        self._running[seq_input.seq_id] = _Window(
             progress, turn.slot, samples, length, language, language_prob, prompt, no_speech_prob, sampler
         )
         return []
 
     def _first_sample(self, progress: _Progress, slot: int, prompt: list[int], temperature: float) -> WindowSampler:
-        """It is a timestamp, and so never the end."""
+        """Prefill a window, and sample its first token. That is a timestamp, and so never the end."""
         sampling = progress.input.sampling
         seed = hash((sampling.seed if sampling.temperature else 0, progress.start, temperature))
         sampler = WindowSampler(self._vocabulary, temperature, seed)
@@ -205,7 +215,7 @@ class SpeechCore:
         phrases, covered = segmentation.settle(
             window.samples, sampler.tokens, vocabulary.first_timestamp, sampler.ended
         )
-        outputs = []
+        segments = []
         for phrase in phrases:
             text = vocabulary.text(phrase.tokens)
             if not text.strip(" \n." if is_doubtful else None):  # a lone full stop is what the model makes of a hum
@@ -218,21 +228,26 @@ class SpeechCore:
                 limit = format_bytes(clip.transcript_limit_bytes)
                 reason = f"the transcript is over the {limit} that a file of this size may have: send it in parts"
                 return self._fail(seq_input, InputError(reason, "file"))
-            clip.segments.append(segment)
-            outputs += [SequenceOutput(seq_input, token=token) for token in phrase.tokens]
-        return outputs + self._advance(progress, covered, len(window.samples))
+            segments.append(segment)
+        return self._advance(progress, covered, len(window.samples), segments)
 
-    def _advance(self, progress: _Progress, covered: int, decoded: int) -> list[SequenceOutput]:
+    def _advance(
+        self, progress: _Progress, covered: int, decoded: int, segments: Sequence[Segment] = ()
+    ) -> list[SequenceOutput]:
         """Give up the slot, with `covered` of the window's `decoded` samples done."""
         progress.start += covered
-        progress.clip.seconds = progress.start / SAMPLE_RATE
+        seq_id, seconds = progress.input.seq_id, progress.start / SAMPLE_RATE
+        outputs: list[SequenceOutput] = [
+            WindowOutput(seq_id, language=progress.clip.language, seconds=seconds, segments=segments)
+        ]
+        outputs += [SequenceOutput(seq_id, token=token) for segment in segments for token in segment.tokens]
         if covered == decoded:
-            self.abort(progress.input)
-            return [SequenceOutput(progress.input, finish_reason="stop")]
-        del self._running[progress.input]
-        self._waiting[progress.input] = progress
-        return []
+            self.abort(seq_id)
+            return [*outputs, SequenceOutput(seq_id, finish_reason="stop")]
+        del self._running[seq_id]
+        self._waiting[seq_id] = progress
+        return outputs
 
     def _fail(self, seq_input: SequenceInput, error: Exception) -> list[SequenceOutput]:
-        self.abort(seq_input)
-        return [SequenceOutput(seq_input, error=error)]
+        self.abort(seq_input.seq_id)
+        return [SequenceOutput(seq_input.seq_id, error=error)]

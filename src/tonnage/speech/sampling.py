@@ -11,7 +11,7 @@ from tonnage.speech.vocabulary import Vocabulary
 
 
 class WindowSampler:
-    """The tokens are phrases, each between two timestamps that never run backwards."""
+    """The sampler of one window. Its tokens are phrases, each between two timestamps that never run backwards."""
 
     def __init__(self, vocabulary: Vocabulary, temperature: float, seed: int) -> None:
         self.tokens: list[int] = []  # less the end

@@ -1,4 +1,4 @@
-"""What a request costs in host memory, and whether there is room for it.
+"""Admission control: what a request costs in host memory, and whether there is room for it.
 
 The plan's reserve is cut in two. One half, `reserve`, holds what is leased on arrival: bodies, tokenizing, prompts
 and logprobs. When it is full, new requests are refused. The other half holds output tokens. A chat request may run to
@@ -87,6 +87,8 @@ class Claim:
 
 
 class Admission:
+    """The budgets that bound the queue: bytes of host memory, sequences, and prompt tokens."""
+
     def __init__(self, reserve_bytes: int, max_seqs: int, max_queued_tokens: int | None) -> None:
         self.output = Reserve(reserve_bytes // 2)
         self.reserve = Reserve(reserve_bytes - self.output.capacity_bytes - PIECE_SCRATCH_BYTES)

@@ -1,9 +1,10 @@
-"""Turns what is new in a request into a RequestOutput. It runs on the consumer's thread, at the consumer's pace."""
+"""Output processing: detokenizes a request's new tokens into a RequestOutput, on its reader's thread."""
 
 from tonnage.core.api.logprobs import Logprobs
 from tonnage.core.api.outputs import CompletionOutput, RequestOutput
 from tonnage.core.api.sampling_params import RequestOutputKind
-from tonnage.engine.frontend.request_state import Choice, ChoiceText, RequestState
+from tonnage.engine.frontend.request_state import Choice, RequestState
+from tonnage.text.sequence_text import SequenceText
 from tonnage.text.tokenizer.base import Tokenizer
 
 # A reader that fell behind catches up in deltas of this size, so that each one is small and quick to make.
@@ -15,7 +16,7 @@ class _Cursor:
 
     __slots__ = ("cumulative_logprob", "finish_reason", "held", "sent_chars", "source", "text", "tokens")
 
-    def __init__(self, source: ChoiceText | None) -> None:
+    def __init__(self, source: SequenceText | None) -> None:
         self.source = source
         self.tokens = 0
         self.text = ""
@@ -26,15 +27,19 @@ class _Cursor:
 
 
 class OutputProcessor:
+    """The detokenizers of one request, which make its outputs at the pace of its reader."""
+
     def __init__(self, request: RequestState, tokenizer: Tokenizer) -> None:
+        """Make it before the request is given to the tracker, which takes its inputs away."""
         params = request.params
         self.request = request
         self.done = False  # the last output has been read
         self._kind = params.output_kind
+        self._has_stop_strings = bool(params.stop)
         self._token_text = tokenizer.token_text if params.detokenize else None
         self._cursors = [
-            _Cursor(ChoiceText(tokenizer, choice.input, params, request.marker_ids) if params.detokenize else None)
-            for choice in request.choices
+            _Cursor(SequenceText(tokenizer, seq_input) if params.detokenize else None)
+            for seq_input in request.seq_inputs
         ]
         self._is_first = True
 
@@ -43,7 +48,9 @@ class OutputProcessor:
         request = self.request
         ended = request.ended
         if request.error is not None:
-            raise request.error
+            if ended:
+                raise request.error
+            return None
         if self.done or not (ended or self._may_stream()):
             return None
         is_delta = self._kind is RequestOutputKind.DELTA
@@ -90,8 +97,8 @@ class OutputProcessor:
             if finish_reason:
                 text += cursor.source.flush()
             safe_chars = len(text)
-            if choice.stops is not None and (choice.stops.match is not None or not finish_reason):
-                safe_chars = min(safe_chars, choice.stops.safe_chars - cursor.sent_chars)
+            if self._has_stop_strings and (isinstance(choice.stop_reason, str) or not finish_reason):
+                safe_chars = min(safe_chars, choice.safe_chars - cursor.sent_chars)
             cursor.text += text[:safe_chars]
             cursor.held, cursor.sent_chars = text[safe_chars:], cursor.sent_chars + safe_chars
         if choice.logprobs is not None:

@@ -14,6 +14,8 @@ from tonnage.engine.frontend.pooling_head import Floats, PoolingHead
 
 
 class Input(NamedTuple):
+    """One tokenized text, or pair of texts, of a pooling request."""
+
     tokens: "array[int]"
     second_text: int | None = None
     cache_salt: str | None = None
@@ -21,7 +23,7 @@ class Input(NamedTuple):
 
 
 class PoolingBatch:
-    """The loop's thread writes it. Its results may be read once its request has ended."""
+    """A pooling request's inputs and results. The tracker writes it; read the results once the request has ended."""
 
     def __init__(
         self, inputs: Sequence[Input], head: PoolingHead, pooling: Pooling, dimensions: int, activates: bool
@@ -36,7 +38,7 @@ class PoolingBatch:
         self._activates = activates
         self._starts = array("q", itertools.accumulate(map(self.rows_of, inputs), initial=0))
         self._results: Floats | None = None  # made when the first sequence ends; the request has its room by then
-        self._running: dict[SequenceInput, int] = {}
+        self._running: dict[int, tuple[int, int]] = {}  # by sequence: its input's index, and its length
 
     @property
     def result_bytes(self) -> int:
@@ -66,19 +68,20 @@ class PoolingBatch:
             pool_from=0 if self.per_token else min(each.pool_from, stop - 1),
             second_text=each.second_text if self._head.marks_pairs else None,
         )
-        self._running[seq_input] = index
+        self._running[seq_input.seq_id] = (index, stop)
         return seq_input
 
-    def record(self, output: SequenceOutput, states: Floats) -> None:
-        """Raises TonnageError if the result is not finite."""
-        result = self._head.apply(states, self.dimensions, self._activates)
+    def record(self, output: SequenceOutput) -> None:
+        """Apply the head to a finished input's states. Raises TonnageError if the result is not finite."""
+        assert output.states is not None
+        result = self._head.apply(output.states, self.dimensions, self._activates)
         if not np.isfinite(result).all():
             raise TonnageError("the model's result is not a finite number: check its weights, or give --dtype float32")
         if self._results is None:
             self._results = np.empty((self._starts[-1], self.dimensions), np.float32)
-        index = self._running.pop(output.input)
+        index, length = self._running.pop(output.seq_id)
         self._results[self._starts[index] : self._starts[index + 1]] = result
-        self.pooled_lengths.append(len(output.input.prompt))
+        self.pooled_lengths.append(length)
         self.cached_tokens += output.cached_tokens
 
     def result(self, index: int) -> Floats:

@@ -1,4 +1,4 @@
-"""What follows pooling, on the host: a few small layers, and normalizing or a classifier's activation."""
+"""The head of a pooling model, run on the host: a few small layers, then a norm or a classifier's activation."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
@@ -35,6 +35,8 @@ _ACTIVATIONS: Mapping[HeadActivation, Callable[[Floats], Floats]] = {
 
 
 class PoolingHead:
+    """The layers that turn pooled hidden states into embeddings, class probabilities or scores."""
+
     def __init__(
         self, pooler: Pooler, hidden_size: int, weights: Sequence[tuple[Floats, Floats | None]], marks_pairs: bool
     ) -> None:

@@ -63,9 +63,7 @@ class PoolingProcessor(InputProcessor[_PoolingInput]):
             processed.param,
         )
         seq_inputs = [seq_input for _ in longest if (seq_input := batch.next_input(processed.priority))]
-        request = RequestState(
-            request_id, None, seq_inputs, processed.params, self._model.tokenizer, claim, arrival_time
-        )
+        request = RequestState(request_id, None, seq_inputs, processed.params, claim, arrival_time)
         request.batch = batch
         return request
 

@@ -27,6 +27,7 @@ class Audio:
 @dataclass(frozen=True)
 class _SpeechInput(ProcessedInput):
     input: ClipInput
+    clip: Clip  # the caller's
 
 
 class SpeechProcessor(InputProcessor[_SpeechInput]):
@@ -38,9 +39,10 @@ class SpeechProcessor(InputProcessor[_SpeechInput]):
 
     def admit(self, processed: _SpeechInput, request_id: str, arrival_time: float) -> RequestState:
         claim = self.admission.claim(None, processed.input.prompt, processed.input.max_tokens, processed.params)
-        return RequestState(
-            request_id, None, [processed.input], processed.params, self._model.tokenizer, claim, arrival_time
-        )
+        request = RequestState(request_id, None, [processed.input], processed.params, claim, arrival_time)
+        request.clip = processed.clip
+        request.clip.data = b""  # the loop's copy has the file, and frees it
+        return request
 
     def _process(self, asked: Submission, adapter: Adapter | None) -> _SpeechInput:
         """Of the parameters, only the temperature and the seed apply."""
@@ -52,7 +54,8 @@ class SpeechProcessor(InputProcessor[_SpeechInput]):
         clip.language = vocabulary.language(clip.language)
         tokens = vocabulary.context(asked.prompt.context, self._model.config.max_model_len // 2 - 1)
         sampling = Sampling(asked.params.temperature, seed=self._seed(asked.params.seed))
-        seq_input = ClipInput(tokens, clip.transcript_limit_bytes // OUTPUT_TOKEN_BYTES, sampling, clip=clip)
+        own_clip = Clip(clip.data, clip.size, clip.language, clip.translate)
+        seq_input = ClipInput(tokens, clip.transcript_limit_bytes // OUTPUT_TOKEN_BYTES, sampling, clip=own_clip)
         return _SpeechInput(
-            SamplingParams(detokenize=False, output_kind=RequestOutputKind.DELTA), asked.priority, seq_input
+            SamplingParams(detokenize=False, output_kind=RequestOutputKind.DELTA), asked.priority, seq_input, clip
         )

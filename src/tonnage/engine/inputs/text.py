@@ -8,7 +8,7 @@ from tonnage.core.api.pooling_params import PoolingParams
 from tonnage.core.api.prompts import as_prompt
 from tonnage.core.api.sampling_params import SamplingParams
 from tonnage.core.errors import InputError
-from tonnage.core.sequences import Adapter, Sampling, SequenceInput
+from tonnage.core.sequences import Adapter, Sampling, SequenceInput, TextOptions
 from tonnage.engine.frontend.request_state import RequestState
 from tonnage.engine.inputs.chat_renderer import ChatPrompt
 from tonnage.engine.inputs.processor import InputProcessor, ProcessedInput, Submission
@@ -66,6 +66,10 @@ class TextProcessor(InputProcessor[TextInput]):
         (text, tokens, cache_salt, images), params = processed.prompt, processed.params
         claim = self.admission.claim(text, tokens, processed.max_tokens, params, processed.grammar, images)
         seed = self._seed(params.seed)
+        marker_ids = processed.layout.marker_ids if processed.layout else frozenset()
+        text_options = TextOptions(
+            tuple(params.stop or ()), params.include_stop_str_in_output, params.skip_special_tokens, marker_ids
+        )
         seq_inputs = []
         for index in range(params.n):
             scores = params.prompt_logprobs if index == 0 else None
@@ -73,15 +77,18 @@ class TextProcessor(InputProcessor[TextInput]):
             if processed.grammar:
                 constraint = GrammarConstraint(processed.grammar, sampling.stop_token_ids, claim.grammar)
                 sampling = dataclasses.replace(sampling, constraint=constraint)
-            seq_inputs.append(
-                SequenceInput(
-                    tokens, processed.max_tokens, sampling, processed.priority, cache_salt, images, processed.adapter
-                )
+            seq_input = SequenceInput(
+                tokens,
+                processed.max_tokens,
+                sampling,
+                processed.priority,
+                cache_salt,
+                images,
+                processed.adapter,
+                text=text_options,
             )
-        marker_ids = processed.layout.marker_ids if processed.layout else frozenset()
-        return RequestState(
-            request_id, text, seq_inputs, params, self._model.tokenizer, claim, arrival_time, marker_ids
-        )
+            seq_inputs.append(seq_input)
+        return RequestState(request_id, text, seq_inputs, params, claim, arrival_time)
 
     def _process(self, asked: Submission, adapter: Adapter | None) -> TextInput:
         if isinstance(asked.params, PoolingParams):

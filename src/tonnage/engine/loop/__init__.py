@@ -1,1 +1,1 @@
-"""The engine loop (schedule, run, commit), and the state of the requests that are in it."""
+"""The engine loop (schedule, run, commit). The front end reaches it only through the types of `messages.py`."""

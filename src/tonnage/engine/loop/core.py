@@ -1,4 +1,4 @@
-"""The loop: schedule, launch, commit. It deals in token ids, and is used from one thread at a time."""
+"""The engine core of a text model: propose, schedule, run and commit, one step at a time."""
 
 import logging
 import time
@@ -7,29 +7,29 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tonnage.core.errors import DoesNotFitError, EngineDeadError, InputError, NumericalError, SpillError
 from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.core.sequences import (
     BROKEN_RANK,
-    DraftTotals,
     EngineStats,
     SequenceInput,
     SequenceOutput,
     TierUse,
-    TokenLogprobs,
 )
-from tonnage.engine.loop.pooled_states import PooledStates
+from tonnage.engine.loop.proposers import NgramProposer, Proposer
 from tonnage.parallel.start import start_ranks
 from tonnage.planner.plan import Plan
 from tonnage.runner.batch import StepOutput, write_batch
 from tonnage.scheduler.limits import Limits
 from tonnage.scheduler.pages import DEVICE
-from tonnage.scheduler.scheduler import ScheduledSeq, Scheduler, Step
+from tonnage.scheduler.scheduler import Scheduler, Step
 from tonnage.scheduler.sequence import Sequence
 from tonnage.spec.image_tower import max_file_bytes
 from tonnage.spec.model import ModelSpec
+from tonnage.text.tokenizer.base import Tokenizer
 
 logger = logging.getLogger("tonnage")
 
@@ -37,26 +37,48 @@ _TIER_NAMES: tuple[Literal["device", "host", "disk"], ...] = ("device", "host", 
 
 
 class InflightStep(NamedTuple):
-    """An open step."""
+    """A step that has been launched, and not yet committed."""
 
     step: Step
-    result_slices: list[slice]  # of the results, for each piece of work
+    result_slices: list[slice]  # for each of `step.seqs`
     wait: Callable[[], StepOutput]
 
 
+class _PooledStates:
+    """A pooling sequence's final hidden states, gathered as its chunks are computed."""
+
+    def __init__(self, seq_input: SequenceInput, hidden_size: int) -> None:
+        self._num_tokens = len(seq_input.prompt) - seq_input.pool_from
+        self._averages = seq_input.pooling == "mean"
+        self._num_added = 0
+        self.states = np.zeros((self._num_tokens if seq_input.pooling == "all" else 1, hidden_size), np.float32)
+
+    def add(self, states: NDArray[np.float32]) -> None:
+        if self._averages:
+            self.states += states.sum(axis=0) / self._num_tokens
+        else:
+            self.states[self._num_added : self._num_added + len(states)] = states
+        self._num_added += len(states)
+
+
 class EngineCore:
-    def __init__(self, files: ModelFiles, spec: ModelSpec, plan: Plan, options: Options) -> None:
+    """The scheduler and the model's ranks, joined. It deals in token ids, and is used from one thread at a time."""
+
+    def __init__(
+        self, files: ModelFiles, spec: ModelSpec, plan: Plan, options: Options, tokenizer: Tokenizer | None = None
+    ) -> None:
+        """Only sequences with stop strings need the tokenizer."""
         if plan.refusal:
             raise DoesNotFitError(plan.refusal)
         self._plan, self._spec = plan, spec
-        self._scheduler = Scheduler(_limits(spec, plan, options))
+        self._proposer = _proposer(plan, options)
+        self._scheduler = Scheduler(_limits(spec, plan, options, self._proposer is not None), tokenizer)
         self._ranks = start_ranks(files, spec, plan, options)
-        self._seqs: dict[SequenceInput, Sequence] = {}
-        self._pooled: dict[SequenceInput, PooledStates] = {}
+        self._seqs: dict[int, Sequence] = {}
+        self._pooled: dict[int, _PooledStates] = {}
         self._inflight: deque[InflightStep] = deque()
         self._page_sizes = _page_sizes(plan)
         self._last_step_tokens = 0
-        self._drafted = DraftTotals()
         self._last_failure = ""
 
     def add(self, seq_input: SequenceInput) -> None:
@@ -68,12 +90,12 @@ class EngineCore:
             )
         if (seq_input.images and not self._spec.tower) or (seq_input.adapter and not self._spec.adapter_slots):
             raise ValueError("the plan has no room for the sequence's images or adapter")
-        self._seqs[seq_input] = self._scheduler.add(seq_input)
+        self._seqs[seq_input.seq_id] = self._scheduler.add(seq_input)
 
-    def abort(self, seq_input: SequenceInput, *, cache: bool = True) -> None:
-        if seq := self._seqs.pop(seq_input, None):
-            self._scheduler.finish(seq, cache=cache)
-            self._pooled.pop(seq_input, None)
+    def abort(self, seq_id: int, *, cache: bool = True) -> None:
+        if seq_id in self._seqs:
+            self._scheduler.finish(self._seqs[seq_id], cache=cache)
+            self._release(seq_id)
 
     def has_work(self) -> bool:
         """A rank's failure counts, so that the next step reports it."""
@@ -84,36 +106,25 @@ class EngineCore:
         if self._ranks.failure:
             raise EngineDeadError(self._ranks.failure)
         started_ns = time.perf_counter_ns()
-        while step := self._scheduler.schedule():
+        while step := self._schedule():
             batch, result_slices = write_batch(step, self._last_sample_indices(), self._spec)
             self._inflight.append(InflightStep(step, result_slices, self._ranks.launch(batch)))
         if not self._inflight:
             return []
         step, result_slices, wait = self._inflight.popleft()
         step_output = wait()
-        outputs = self._fail(step, step_output) if step_output.lost_moves or step_output.error else []
-        for span, why in step_output.failed_spans:
-            if (seq_input := step.seqs[span].seq.input) in self._seqs:
-                self.abort(seq_input)
-                outputs.append(SequenceOutput(seq_input, error=InputError(why)))
-        for entry, result_slice in zip(step.seqs, result_slices, strict=True):
-            if entry.seq not in step.dropped and _has_nan(step_output, result_slice):
-                outputs.append(self._fail_on_nan(entry.seq.input))
-        live = [
-            (entry, result_slice)
-            for entry, result_slice in zip(step.seqs, result_slices, strict=True)
-            if entry.seq not in step.dropped
-        ]
-        verified = (
-            []
-            if self._spec.pooler
-            else [self._verify(entry, step_output.results[result_slice]) for entry, result_slice in live]
-        )
-        self._scheduler.commit(time.perf_counter_ns() - started_ns)
+        failures = self._abort_failed(step, result_slices, step_output)
+        if step_output.states is not None:
+            self._gather_states(step, result_slices, step_output.states)
+        results = [step_output.results[result_slice] for result_slice in result_slices]
+        outputs = self._scheduler.commit(results, time.perf_counter_ns() - started_ns)
+        for output in outputs:
+            if output.finish_reason or output.error:
+                if output.seq_id in self._pooled:
+                    output.states = self._pooled[output.seq_id].states
+                self._release(output.seq_id)
         self._last_step_tokens = sum(entry.num_tokens for entry in step.seqs)
-        if self._spec.pooler:
-            return outputs + [self._pool(entry.seq, step_output, result_slice) for entry, result_slice in live]
-        return outputs + [output for each in verified for output in self._outputs(*each)]
+        return failures + outputs
 
     def stats(self) -> EngineStats:
         scheduler, usage = self._scheduler, self._ranks.usage()
@@ -135,7 +146,7 @@ class EngineCore:
             last_step_tokens=self._last_step_tokens,
             rank_host_bytes=usage.host,
             rank_peak_host_bytes=usage.peak_host,
-            drafted=self._drafted,
+            drafted=scheduler.drafted,
         )
 
     def close(self) -> None:
@@ -143,74 +154,56 @@ class EngineCore:
         self._ranks.close()
 
     def _last_sample_indices(self) -> dict[Sequence, int]:
-        """Where each sequence's token will be, among the draws of the latest open step."""
+        """Where each sequence's token will be, among the samples of the latest open step."""
         if not self._inflight:
             return {}
         step, result_slices, _ = self._inflight[-1]
         return {entry.seq: result_slice.stop - 1 for entry, result_slice in zip(step.seqs, result_slices, strict=True)}
 
-    def _verify(
-        self, entry: ScheduledSeq, results: list[TokenLogprobs]
-    ) -> tuple[Sequence, list[TokenLogprobs], list[TokenLogprobs]]:
-        """Split the results into scored prompt tokens and new tokens, less those drawn after a wrong draft."""
-        seq = entry.seq
-        if entry.start + entry.num_tokens < len(seq.tokens) or not seq.input.max_tokens:
-            return seq, results, []
-        num_drafts = seq.drafts
-        scored, sampled = results[: -1 - num_drafts], results[-1 - num_drafts :]
-        if not num_drafts:
-            return seq, scored, sampled
-        accepted, before = seq.accept([result.token for result in sampled]), self._drafted
-        self._drafted = DraftTotals(before.drafts + 1, before.tokens + num_drafts, before.accepted_tokens + accepted)
-        return seq, scored, sampled[: 1 + accepted]
+    def _schedule(self) -> Step | None:
+        drafts = self._proposer.propose(self._scheduler.draft_candidates()) if self._proposer else {}
+        return self._scheduler.schedule(drafts)
 
-    def _outputs(
-        self, seq: Sequence, scored: list[TokenLogprobs], sampled: list[TokenLogprobs]
-    ) -> list[SequenceOutput]:
-        seq_input, cached_tokens = seq.input, seq.cached_tokens or 0
-        outputs = []
-        for result in sampled:
-            logprobs = None if seq_input.sampling.logprobs is None else result
-            outputs.append(SequenceOutput(seq_input, cached_tokens, token=result.token, logprobs=logprobs))
-            if result.token in seq_input.sampling.stop_token_ids:
-                outputs[-1].finish_reason = "stop"
-                break
-        if sampled:
-            seq.tokens.append(sampled[-1].token)  # the others were drafts, and are there already
-        outputs = outputs or [SequenceOutput(seq_input, cached_tokens)]
-        if scored:
-            outputs[0].prompt_logprobs = scored
-            seq.unreported = seq.unreported[len(scored) :]
-        if len(seq.tokens) == seq.max_length and (sampled or seq.computed == seq.max_length):
-            outputs[-1].finish_reason = outputs[-1].finish_reason or "length"
-        if outputs[-1].finish_reason:
-            self.abort(seq_input)
+    def _gather_states(self, step: Step, result_slices: list[slice], states: NDArray[np.float32]) -> None:
+        for (seq, _, _), result_slice in zip(step.seqs, result_slices, strict=True):
+            if seq not in step.dropped and result_slice.stop > result_slice.start:
+                if seq.input.seq_id not in self._pooled:
+                    self._pooled[seq.input.seq_id] = _PooledStates(seq.input, self._spec.hidden_size)
+                self._pooled[seq.input.seq_id].add(states[result_slice])
+
+    def _release(self, seq_id: int) -> None:
+        """Free what a sequence holds outside the scheduler. An open step may refer to it for a while yet."""
+        seq = self._seqs.pop(seq_id)
+        self._pooled.pop(seq_id, None)
+        if self._proposer:
+            self._proposer.release(seq)
+        if seq.input.sampling.constraint:
+            seq.input.sampling.constraint.close()
+
+    def _abort_failed(self, step: Step, result_slices: list[slice], step_output: StepOutput) -> list[SequenceOutput]:
+        """End the sequences that the step has failed: by a lost page, by a bad image or adapter, or by a NaN."""
+        outputs = self._fail_on_io(step, step_output) if step_output.lost_moves or step_output.error else []
+        for span, why in step_output.failed_spans:
+            seq_id = step.seqs[span].seq.input.seq_id
+            if seq_id in self._seqs:
+                self.abort(seq_id)
+                outputs.append(SequenceOutput(seq_id, error=InputError(why)))
+        for entry, result_slice in zip(step.seqs, result_slices, strict=True):
+            if entry.seq not in step.dropped and _has_nan(step_output, result_slice):
+                outputs.append(self._fail_on_nan(entry.seq.input.seq_id))
         return outputs
 
-    def _pool(self, seq: Sequence, step_output: StepOutput, result_slice: slice) -> SequenceOutput:
-        seq_input = seq.input
-        output = SequenceOutput(seq_input, seq.cached_tokens or 0)
-        if step_output.states is not None and len(num_tokens := step_output.states[result_slice]):
-            if seq_input not in self._pooled:
-                self._pooled[seq_input] = PooledStates(seq_input, self._spec.hidden_size)
-            self._pooled[seq_input].take(num_tokens)
-            seq.unreported = seq.unreported[len(num_tokens) :]
-        if not seq.unreported:
-            output.states, output.finish_reason = self._pooled[seq_input].states, "stop"
-            self.abort(seq_input)
-        return output
-
-    def _fail_on_nan(self, seq_input: SequenceInput) -> SequenceOutput:
+    def _fail_on_nan(self, seq_id: int) -> SequenceOutput:
         """Its pages are not cached: a NaN spreads to earlier tokens of its chunk, since masking multiplies by zero."""
-        self.abort(seq_input, cache=False)
+        self.abort(seq_id, cache=False)
         causes = "its weights or an adapter's may be damaged"
         if self._spec.dtype == "fp16":
             causes = f"float16 may have overflowed, so try --dtype bfloat16 or float32; or {causes}"
         error = NumericalError(f"the model computed NaN or infinity for this request: {causes}")
         logger.warning("%s", error)
-        return SequenceOutput(seq_input, error=error)
+        return SequenceOutput(seq_id, error=error)
 
-    def _fail(self, step: Step, step_output: StepOutput) -> list[SequenceOutput]:
+    def _fail_on_io(self, step: Step, step_output: StepOutput) -> list[SequenceOutput]:
         """After a failed pass, what its sequences had in the lower tiers is not trusted either."""
         seqs = [entry.seq for entry in step.live_seqs] if step_output.error else []
         lost = {step.moves[index].page for index, _ in step_output.lost_moves}
@@ -221,8 +214,8 @@ class EngineCore:
             logger.warning("%s (%d requests failed)", error, len(seqs))
         self._last_failure = str(error)
         for seq in seqs:
-            self.abort(seq.input)
-        return [SequenceOutput(seq.input, error=error) for seq in seqs]
+            self.abort(seq.input.seq_id)
+        return [SequenceOutput(seq.input.seq_id, error=error) for seq in seqs]
 
 
 def _has_nan(step_output: StepOutput, result_slice: slice) -> bool:
@@ -231,10 +224,15 @@ def _has_nan(step_output: StepOutput, result_slice: slice) -> bool:
     return any(result.rank == BROKEN_RANK for result in step_output.results[result_slice])
 
 
-def _limits(spec: ModelSpec, plan: Plan, options: Options) -> Limits:
-    """The reference back end runs ahead as a GPU does, so that this can be tested without one."""
+def _proposer(plan: Plan, options: Options) -> Proposer | None:
+    """A recurrent state cannot be wound back past a rejected draft."""
+    return NgramProposer(options.speculation) if options.speculation and not plan.cache.state_pages else None
+
+
+def _limits(spec: ModelSpec, plan: Plan, options: Options, speculative: bool) -> Limits:
     stage = plan.stages[0]
-    async_scheduling = len(plan.stages) == 1 and (plan.step.on_gpu or options.backend == "reference")
+    wants_async = plan.step.on_gpu if options.async_scheduling is None else options.async_scheduling
+    async_scheduling = wants_async and len(plan.stages) == 1
     return Limits(
         windows=[group.window for group in plan.cache.groups],
         device_pages=plan.pool_pages,
@@ -249,7 +247,7 @@ def _limits(spec: ModelSpec, plan: Plan, options: Options) -> Limits:
         whole_prompts=not spec.causal,
         adapter_slots=plan.step.adapter_slots,
         image_bytes=max_file_bytes(spec.tower.max_pixels) if spec.tower else 0,
-        speculation=options.speculation,
+        speculative=speculative,
         stages=len(plan.stages),
         async_scheduling=async_scheduling,
         feeds_tokens=async_scheduling and stage.embedding_resident,
@@ -257,7 +255,7 @@ def _limits(spec: ModelSpec, plan: Plan, options: Options) -> Limits:
 
 
 def _page_sizes(plan: Plan) -> tuple[int, int, int]:
-    """In each tier, over all ranks."""
+    """The bytes of a page in each tier, over all ranks."""
     caches = [stage.cache for stage in plan.stages] * plan.parallel.tensor
     spilled = sum(cache.spilled_page_bytes for cache in caches)
     return sum(cache.page_bytes for cache in caches), spilled, spilled

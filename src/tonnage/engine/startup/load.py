@@ -76,7 +76,7 @@ def _prepare_text_model(args: EngineArgs, files: ModelFiles, options: Options) -
     def load_core() -> Core:
         from tonnage.engine.loop.core import EngineCore
 
-        return EngineCore(files, spec, plan, options)
+        return EngineCore(files, spec, plan, options, tokenizer)
 
     max_logprobs = spec.vocab_size if args.max_logprobs == -1 else args.max_logprobs
     config = ModelConfig(
