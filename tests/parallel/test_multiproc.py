@@ -34,12 +34,13 @@ def nothing_is_left_behind():
 
 
 def sampled(core):
-    tokens = {SequenceInput([5, 6, 7], 20, sampling): [] for sampling in SAMPLINGS}
-    for seq_input in tokens:
+    seq_inputs = [SequenceInput([5, 6, 7], 20, sampling) for sampling in SAMPLINGS]
+    tokens = {seq_input.seq_id: [] for seq_input in seq_inputs}
+    for seq_input in seq_inputs:
         core.add(seq_input)
     while core.has_work():
         for output in core.step():
-            tokens[output.input].append(output.token)
+            tokens[output.seq_id].append(output.token)
     return list(tokens.values())
 
 
