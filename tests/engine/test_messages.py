@@ -30,13 +30,13 @@ def last_output(params, **model):
 
 def test_results_are_the_same_when_every_message_is_pickled(monkeypatch):
     def results():
-        sampled = SamplingParams(n=2, seed=1, max_tokens=50, stop="ive", logprobs=2, logit_bias={5: 1})
+        sampled = SamplingParams(n=2, seed=1, max_tokens=50, stop="ur ei", logprobs=2, logit_bias={5: 1})
         return last_output(sampled), last_output(PoolingParams(), pooler=EMBEDDER).data.tolist()
 
     expected, apply, step = results(), EngineLoop.apply, EngineLoop.step
     monkeypatch.setattr(EngineLoop, "apply", lambda loop, commands: copied(apply(loop, copied(commands))))
     monkeypatch.setattr(EngineLoop, "step", lambda loop: copied(step(loop)))
-    assert results() == expected and expected[0][0].stop_reason == "ive"
+    assert results() == expected and expected[0][0].stop_reason == "ur ei"
 
 
 class Wire:

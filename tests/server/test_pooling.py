@@ -263,6 +263,6 @@ def test_a_small_request_passes_a_large_one_whose_client_then_leaves(serve):
     assert vectors(client.json(EMBED, {"input": "Hello"})) == near([unit(mean_of("Hello"))])
     large.close()
     wait_until(lambda: holds_nothing(engine))
-    assert core.aborted and len(core.added) < 900
+    assert not core.has_work() and len(core.added) < 900
     endings = [metric(client, "vllm:request_success_total", finished_reason=why) for why in ("stop", "abort")]
     assert sum(endings) == 1001 and endings[1] > 100

@@ -5,6 +5,8 @@ import tonnage
 from tests.soak.tiny_llama import write_tiny_llama
 from tests.support.fake_core import FakeCore, fake_engine
 from tests.support.http_client import wait_until
+from tonnage.engine.loop.proposers import NgramProposer
+from tonnage.scheduler.drafts import Draft
 
 
 def scrape(client):
@@ -64,7 +66,7 @@ def test_metrics_count_requests_under_both_generations_of_names(serve, stream):
 
 def test_metrics_count_drafts_only_when_there_may_be_some(client, serve, tmp_path, monkeypatch):
     assert not [each for each in scrape(client) if "spec_decode" in each.name]
-    monkeypatch.setattr("tonnage.scheduler.ngram.NgramProposer.guess", lambda *_: [7, 7, 8])
+    monkeypatch.setattr(NgramProposer, "propose", lambda _, seqs: dict.fromkeys(seqs, Draft([7, 7, 8], 1.0)))
     ngram = {"method": "ngram", "num_speculative_tokens": 3}
     args = tonnage.EngineArgs(str(write_tiny_llama(tmp_path)), speculative_config=ngram, kv_cache_memory_bytes="8MiB")
     client = serve(tonnage.AsyncLLMEngine.from_engine_args(args))

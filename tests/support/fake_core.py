@@ -98,6 +98,7 @@ class FakeCore:
         self.tokenizer: Tokenizer | None = None
         self.steps = 0
         self.closed = False
+        self._last_step_seqs = 0
         self._seqs: dict[int, _Progress] = {}
 
     def add(self, seq_input: SequenceInput) -> None:
@@ -120,6 +121,7 @@ class FakeCore:
             return []
         self.steps += 1
         running = sorted(self._seqs.values(), key=lambda each: each.input.priority)[: self.max_running]
+        self._last_step_seqs = len(running)
         outputs = [self._advance(progress) for progress in running]
         for output in outputs:
             if output.finish_reason or output.error:
@@ -130,7 +132,7 @@ class FakeCore:
         running = min(len(self._seqs), self.max_running)
         used = TOKEN_BYTES * sum(each.computed + each.generated for each in self._seqs.values())
         tiers = (TierUse("device", 64 * MIB, min(used, 64 * MIB), 0), TierUse("disk", 256 * MIB, 0, 0))
-        return EngineStats(running, len(self._seqs) - running, 0, tiers, 0, 0, 0, 0, 0, 0, running)
+        return EngineStats(running, len(self._seqs) - running, 0, tiers, 0, 0, 0, 0, 0, 0, self._last_step_seqs)
 
     def close(self) -> None:
         self.closed = True
