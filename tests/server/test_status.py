@@ -70,8 +70,8 @@ def test_metrics_count_drafts_only_when_there_may_be_some(client, serve, tmp_pat
     ngram = {"method": "ngram", "num_speculative_tokens": 3}
     args = tonnage.EngineArgs(str(write_tiny_llama(tmp_path)), speculative_config=ngram, kv_cache_memory_bytes="8MiB")
     client = serve(tonnage.AsyncLLMEngine.from_engine_args(args))
-    # The first token has no draft. Each later step accepts two guesses, and adds a token of its own.
-    client.json("/v1/completions", {"prompt": [5, 6], "max_tokens": 13, "allowed_token_ids": [7], "ignore_eos": True})
+    # The first token has no draft. Each later step accepts two drafts, and adds a token of its own.
+    client.json("/v1/completions", {"prompt": [5, 6], "max_tokens": 14, "allowed_token_ids": [7], "ignore_eos": True})
     wait_until(client.is_idle)
     names = ("drafts", "draft_tokens", "accepted_tokens")
     assert [value(scrape(client), f"vllm:spec_decode_num_{name}_total") for name in names] == [4, 12, 8]
