@@ -43,12 +43,14 @@ def main() -> None:
             decode(served, question, max_tokens=1)  # caches the prompt
             text, bound = decode(served, question, max_tokens=600, structured_outputs={"json": schema})
             _, free = decode(served, question, max_tokens=bound[-1][1], ignore_eos=True)
-            valid += (is_good := is_valid(text, schema))
+            is_good = is_valid(text, schema)
+            valid += is_good
             if not is_good:
                 print(f"invalid: {name}: {text!r}")
             waits.append((bound[1][0] - bound[0][0]) - (free[1][0] - free[0][0]))
             if min(len(bound), len(free)) > 2:
-                tokens += (count := bound[-1][1] - 1)
+                count = bound[-1][1] - 1
+                tokens += count
                 seconds["constrained"] += count / decode_speed(bound[1:])
                 seconds["free"] += count / decode_speed(free[1:])
     print(f"valid: {valid} of {len(SCHEMAS)}")

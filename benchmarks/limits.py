@@ -23,7 +23,8 @@ _WEIGHT_BYTES = {"16-bit": 2.0, "int8": 1 + 2 / 64, "int4": 0.5 + 4 / 32}
 
 @functools.cache
 def _program(only_avx2: bool) -> Path:
-    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp())
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
     target = ("-mavx2", "-mfma") if only_avx2 else ("-march=native",)
     source, program = Path(__file__).with_suffix(".cpp"), Path(folder, "limits")
     output_of("c++", "-std=c++20", "-O2", "-pthread", *target, source, "-o", program)

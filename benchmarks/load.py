@@ -88,7 +88,8 @@ def write_checkpoint(folder: Path, settings: dict[str, Any], size_bytes: float) 
     config |= {"hidden_size": HIDDEN, "intermediate_size": INNER, "num_attention_heads": 32, "num_key_value_heads": 8}
     config |= {"max_position_embeddings": 4096, "quantization_config": settings}
     (folder / "config.json").write_text(json.dumps(config))
-    with (path := folder / "model.safetensors").open("wb") as file:
+    path = folder / "model.safetensors"
+    with path.open("wb") as file:
         file.writelines(safetensors_bytes(tensors))
         file.flush()
         os.fsync(file.fileno())
@@ -101,7 +102,8 @@ def safetensors_bytes(tensors: Tensors) -> Iterator[bytes | memoryview]:
     entries, end = {}, 0
     for name, tensor in ordered:
         dtype = "I32" if tensor.dtype == np.int32 else "F16"
-        entries[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": (end, end := end + tensor.nbytes)}
+        entries[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": (end, end + tensor.nbytes)}
+        end += tensor.nbytes
     header = json.dumps(entries).encode()
     yield len(header).to_bytes(8, "little") + header
     yield from (tensor.data for _, tensor in ordered)

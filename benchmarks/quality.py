@@ -39,7 +39,8 @@ def _report(name: str, value: float, base: float) -> None:
 
 def compare_weights(base: float) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        (text := Path(folder, "text")).write_text(TEXT)
+        text = Path(folder, "text")
+        text.write_text(TEXT)
         theirs = {p: LlamaCpp(smol("360M"), p).perplexity(text, CONTEXT, CHUNKS) for p in ("16-bit", "int8", "int4")}
     for precision, value in theirs.items():
         _report(f"llama.cpp, {precision}", value, theirs["16-bit"])

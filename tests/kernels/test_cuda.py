@@ -12,7 +12,7 @@ from tests.kernels import test_linear as linear
 from tests.kernels import test_sample as sample
 from tests.support.kernel_rig import Rig, both, relative_error
 from tests.support.triton_rig import triton_backend
-from tonnage.kernels.cuda import uploads
+from tonnage.kernels.cuda import launch
 from tonnage.kernels.cuda.backend import CudaBackend
 from tonnage.kernels.interface import SampleRequest, StepSize
 from tonnage.spec.kv_layout import HeadShape
@@ -172,10 +172,10 @@ def test_uploads_survive_a_device_that_runs_late(monkeypatch):
         count = len(queue)
         return lambda: done.extend(torch.Tensor.__setitem__(to, ..., source) for to, source in queue[len(done) : count])
 
-    monkeypatch.setattr(uploads, "_HALF_BYTES", 256)
+    monkeypatch.setattr(launch, "_HALF_BYTES", 256)
     monkeypatch.setattr(device, "mark", mark)
     monkeypatch.setattr(torch.Tensor, "copy_", lambda to, source, non_blocking: queue.append((to, source)))
-    sender, sizes = uploads.Uploads(device), (100, 1, 300, 256, 64, 64, 64, 65, 900)
+    sender, sizes = launch.Uploads(device), (100, 1, 300, 256, 64, 64, 64, 65, 900)
     targets, source = [device.allocate(size) for size in sizes], np.zeros(900, np.uint8)
     for value, target in enumerate(targets, 1):
         source[:] = value

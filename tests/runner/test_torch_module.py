@@ -7,8 +7,8 @@ from safetensors.torch import save_file
 
 from tonnage.core.errors import InputError
 from tonnage.runner.loader import torch_module
-from tonnage.runner.loader.checkpoint import RandomWeights
-from tonnage.runner.loader.torch_module import PlainCheckpoint, load_module
+from tonnage.runner.loader.checkpoint import PlainCheckpoint, RandomWeights
+from tonnage.runner.loader.torch_module import load_module
 
 PIXELS = torch.randn(2, 3, 16, 16, generator=torch.Generator().manual_seed(0))
 

@@ -54,7 +54,8 @@ class SizedCalls:
         for position in range(first + 1, last + 1):
             if position == last or self._sizes[position] != self._sizes[first]:
                 self._backend.expect(self._sizes[first])
-                self._calls.run(first, first := position)
+                self._calls.run(first, position)
+                first = position
 
 
 def _remembered(function, key):
@@ -73,7 +74,8 @@ def _remember_fields(kind, key, own=None):
     build = kind.__init__
 
     def fields(*arguments):
-        build(made := object.__new__(kind), *arguments)
+        made = object.__new__(kind)
+        build(made, *arguments)
         return vars(made)
 
     fields = _remembered(fields, key)

@@ -34,6 +34,14 @@ def test_an_image_is_turned_as_its_exif_says(kind):
         assert np.array_equal(pixels(data), expected) and np.array_equal(pixels(Image.open(io.BytesIO(data))), expected)
 
 
+def test_a_callers_picture_is_turned_but_not_changed():
+    image = picture(12, 7)
+    image.getexif()[ExifTags.Base.Orientation] = 6
+    before = np.array(image)
+    assert np.array_equal(pixels(image), np.rot90(before, -1))
+    assert np.array_equal(np.array(image), before) and image.getexif()[ExifTags.Base.Orientation] == 6
+
+
 @pytest.mark.parametrize(
     ("image", "kind", "settings", "expected"),
     [

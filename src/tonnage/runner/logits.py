@@ -30,12 +30,12 @@ class LogitsProcessor:
         self._selection = backend.allocate_staged(plan.buffers["selection"])  # a count, then the rows
         self._logits = backend.view(backend.allocate(plan.buffers["logits"]), "float32").reshape(self._rows, -1)
         out = self._logits[:, : spec.head.rows]
-        self._parts: list[tuple[range, Tensor]] = []  # each share's tokens, and the buffer in which its logits travel
+        self._shards: list[tuple[range, Tensor]] = []  # each share's tokens, and the buffer in which its logits travel
         if peers:
             buffer = backend.view(backend.allocate(plan.buffers["logit_share"]), "float32")
-            for tokens in (vocab_shard(spec, share, peers.tp_size) for share in range(peers.tp_size)):
-                self._parts.append((tokens, buffer[: self._rows * len(tokens)].reshape(self._rows, -1)))
-            out = self._parts[peers.tp_rank][1] if peers.tp_rank else out
+            for tokens in (vocab_shard(spec, tp_rank, peers.tp_size) for tp_rank in range(peers.tp_size)):
+                self._shards.append((tokens, buffer[: self._rows * len(tokens)].reshape(self._rows, -1)))
+            out = self._shards[peers.tp_rank][1] if peers.tp_rank else out
 
         selection, self._lm_head = backend.view(self._selection.device, "int32"), backend.record()
         matrix, norm = weights.matrices[spec.head], weights.norm(spec.final_norm)
@@ -69,9 +69,9 @@ class LogitsProcessor:
         if not (peers := self._peers):
             return True
         if peers.tp_rank:
-            peers.communicator.send(self._parts[peers.tp_rank][1][:rows], peers.rank - peers.tp_rank)
+            peers.communicator.send(self._shards[peers.tp_rank][1][:rows], peers.rank - peers.tp_rank)
             return False
-        for rank, (tokens, part) in enumerate(self._parts[1:], peers.rank + 1):
+        for rank, (tokens, part) in enumerate(self._shards[1:], peers.rank + 1):
             peers.communicator.receive(part[:rows], rank)
             self._logits[:rows, tokens.start : tokens.stop] = part[:rows]
         return True

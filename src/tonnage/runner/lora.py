@@ -29,7 +29,8 @@ class Adapters:
         self.matrices: dict[Matrix, PackedMatrix] = {}
         memory, offset = backend.allocate(plan.buffers["adapters"]), 0
         for matrix in lora_matrices(spec, plan.layers):
-            data = memory[offset : (offset := offset + weight_bytes(matrix, spec.dtype))]
+            data = memory[offset : offset + weight_bytes(matrix, spec.dtype)]
+            offset += len(data)
             self.matrices[matrix] = PackedMatrix(matrix, spec.dtype, data.reshape(matrix.count, -1), None, None)
 
     def bring(self, adapters: Sequence[Adapter | None]) -> tuple[list[int | None], list[Failure]]:
@@ -70,7 +71,8 @@ class Adapters:
         row_bytes = tensor.size_bytes // tensor.shape[0]
         rows = range(tensor.shape[0])[part.start : part.start + part.rows]
         for first, some in batches(rows, 4 * matrix.module_columns):
-            files.read(part.module, some.start * row_bytes, data := np.empty(len(some) * row_bytes, np.uint8))
+            data = np.empty(len(some) * row_bytes, np.uint8)
+            files.read(part.module, some.start * row_bytes, data)
             values = as_float32(data, FLOAT_TYPES[tensor.dtype]).reshape(len(some), -1)
             if not np.isfinite(values).all():
                 raise InputError(f"{stored.name}: {part.module} holds NaN or infinity; use an earlier checkpoint")

@@ -15,8 +15,8 @@ class BatchMetadata:
     def __init__(self, plan: RankPlan, backend: Backend) -> None:
         self._backend = backend
         self._staged = backend.allocate_staged(plan.buffers["step"])
-        self._host = _carve(self._staged.host.view(np.int32), plan)
-        self.fields = _carve(backend.view(self._staged.device, "int32"), plan)
+        self._host = _split_fields(self._staged.host.view(np.int32), plan)
+        self.fields = _split_fields(backend.view(self._staged.device, "int32"), plan)
         self._row_slots: list[int | None] = []
 
     def write(self, batch: Batch, adapter_slots: Sequence[int | None]) -> None:
@@ -70,8 +70,9 @@ class BatchMetadata:
         self._host["adapter_order"][: starts[-1]] = list(itertools.chain(*by_slot))
 
 
-def _carve(values: Tensor, plan: RankPlan) -> dict[str, Tensor]:
+def _split_fields(values: Tensor, plan: RankPlan) -> dict[str, Tensor]:
     fields, offset = {}, 0
     for name, shape in plan.step.fields().items():
-        fields[name] = values[offset : (offset := offset + math.prod(shape))].reshape(shape)
+        fields[name] = values[offset : offset + math.prod(shape)].reshape(shape)
+        offset += math.prod(shape)
     return fields

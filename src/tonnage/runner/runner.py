@@ -60,7 +60,7 @@ class Runner:
         with contextlib.ExitStack() as resources:
             resources.callback(source.close)
             spec = shard(whole, peers.tp_rank, peers.tp_size) if peers else whole
-            sharers = peers if peers and peers.tp_size > 1 else None
+            tp_peers = peers if peers and peers.tp_size > 1 else None
             self._plan, self._peers = plan, peers
             self._backend = backend = choose_backend(
                 plan.step.on_gpu, options, buffers=plan.buffers, threads=plan.threads, graph_sizes=plan.graph_sizes
@@ -68,7 +68,7 @@ class Runner:
             resources.callback(backend.close)
             self.kernels = backend.name
             pool = backend.allocate(plan.buffers["kv_cache"]).reshape(plan.pool_pages, plan.cache.page_bytes)
-            self._tiers = self._stream = self._adapters = self._head = self._states = None
+            self._tiers = self._stream = self._adapters = self._logits = self._states = None
             if plan.staging_pages:
                 self._tiers = resources.enter_context(contextlib.closing(Tiers(plan, backend, pool)))
             if plan.streamed_layers:
@@ -82,14 +82,14 @@ class Runner:
 
             self._metadata = BatchMetadata(plan, backend)
             memory = Memory(pool, self._metadata.fields, self._tiers.staged if self._tiers else None)
-            self._decoder = decoder = Decoder(spec, plan, backend, weights, memory, sharers)
+            self._decoder = decoder = Decoder(spec, plan, backend, weights, memory, tp_peers)
             self._is_last = plan.layers.stop == len(spec.layers)
             if self._is_last and not spec.pooler:
-                self._head = LogitsProcessor(spec, plan, backend, weights, decoder.hidden_states, sharers)
+                self._logits = LogitsProcessor(spec, plan, backend, weights, decoder.hidden_states, tp_peers)
             elif self._is_last and not (peers and peers.tp_rank):
                 self._states = States(spec, backend, weights, memory.step["rows"], decoder.hidden_states)
-            # On a GPU, the copies that narrowing takes would cost what it saves.
-            self._narrows = not (peers or plan.step.on_gpu)
+            # On a GPU, the copies that dropping the rows without a result takes would cost what it saves.
+            self._drops_rows = not (peers or plan.step.on_gpu)
             self._hooks = functools.cache(functools.partial(_hooks_for, decoder.hooks))
             self._spill_hooks = [hook for hook in decoder.hooks if isinstance(hook, SpilledPagesNeeded)]
             self._prepare()
@@ -101,16 +101,16 @@ class Runner:
         lost = self._tiers.move(batch.moves) if self._tiers else []
         adapter_slots, failed = self._adapters.bring(batch.adapters) if self._adapters else ([], [])
         self._metadata.write(batch, adapter_slots)
-        if self._head and min(batch.tokens) < 0:
-            self._head.feed(self._metadata.fields["tokens"][: len(batch.tokens)])
+        if self._logits and min(batch.tokens) < 0:
+            self._logits.feed(self._metadata.fields["tokens"][: len(batch.tokens)])
         if peers and self._plan.layers.start:
             peers.communicator.receive(hidden_states, peers.rank - peers.tp_size)
-        narrows = self._narrows and len(batch.result_rows) < len(batch.tokens)
-        error = self._forward(batch, self._hooks(bool(batch.images), bool(batch.spilled), narrows), failed)
+        drops_rows = self._drops_rows and len(batch.result_rows) < len(batch.tokens)
+        error = self._forward(batch, self._hooks(bool(batch.images), bool(batch.spilled), drops_rows), failed)
         if peers and not self._is_last:
             peers.communicator.send(hidden_states, peers.rank + peers.tp_size)
-        rows = list(range(len(batch.result_rows))) if narrows else batch.result_rows
-        reads = self._head.launch(rows, batch.sample_requests) if self._head else []
+        rows = list(range(len(batch.result_rows))) if drops_rows else batch.result_rows
+        reads = self._logits.launch(rows, batch.sample_requests) if self._logits else []
         states = self._states.launch(rows) if self._states and rows else lambda: None
         return lambda: StepOutput([result for read in reads for result in read()], states(), lost, failed, error)
 
@@ -143,7 +143,8 @@ class Runner:
             if tiers:
                 tiers.begin(batch.spilled, self._spill_hooks)
             for hook in hooks:
-                body.run(position, position := hook.position)
+                body.run(position, hook.position)
+                position = hook.position
                 match hook:
                     case ImagesNeeded() if self._encoder:
                         failed += write_images(batch.images, self._encoder, self._backend, hidden_states)
@@ -170,6 +171,6 @@ class Runner:
         return None
 
 
-def _hooks_for(hooks: list[HostHook], images: bool, spilled: bool, narrows: bool) -> list[HostHook]:
-    taken = {ImagesNeeded: images, WeightsNeeded: True, SpilledPagesNeeded: spilled, Tail: narrows}
+def _hooks_for(hooks: list[HostHook], images: bool, spilled: bool, drops_rows: bool) -> list[HostHook]:
+    taken = {ImagesNeeded: images, WeightsNeeded: True, SpilledPagesNeeded: spilled, Tail: drops_rows}
     return [hook for hook in hooks if taken[type(hook)]]

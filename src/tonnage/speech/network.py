@@ -14,8 +14,8 @@ from tonnage.core.files.model_files import ModelFiles
 from tonnage.models.tied_head import are_equal
 from tonnage.models.whisper import SAMPLE_RATE, WINDOW_POSITIONS, WhisperSpec
 from tonnage.planner.plan import Plan
-from tonnage.runner.loader.checkpoint import RandomWeights, TensorSource
-from tonnage.runner.loader.torch_module import PlainCheckpoint, load_module, torch_type
+from tonnage.runner.loader.checkpoint import PlainCheckpoint, RandomWeights, TensorSource
+from tonnage.runner.loader.torch_module import load_module, torch_type
 from tonnage.runner.progress import loading_progress
 from tonnage.speech.audio import Samples
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from tonnage.core.errors import InputError
 from tonnage.core.process import return_free_memory
@@ -23,16 +23,7 @@ T = TypeVar("T")
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 _WEBP_COST = 2  # its decoder holds so many copies that a pixel counts twice
 _MAX_SIDE = 2**15  # scaling takes memory for each pixel of a side
-_TURN = Image.Transpose
-_UPRIGHT = {  # by EXIF orientation
-    2: _TURN.FLIP_LEFT_RIGHT,
-    3: _TURN.ROTATE_180,
-    4: _TURN.FLIP_TOP_BOTTOM,
-    5: _TURN.TRANSPOSE,
-    6: _TURN.ROTATE_270,
-    7: _TURN.TRANSVERSE,
-    8: _TURN.ROTATE_90,
-}
+_ON_ITS_SIDE = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 
 _decoding = threading.Lock()
 
@@ -93,7 +84,7 @@ def _saved(image: object, max_pixels: int) -> tuple[bytes, Size]:
     if not isinstance(image, Image.Image):
         raise InputError(f"an image is a PIL image, an array of uint8 or a file's bytes, not {type(image).__name__}")
     _require_size(image, max_pixels)
-    picture, file = _upright_rgb(image), io.BytesIO()
+    picture, file = _upright_rgb(_safe_to_turn(image)), io.BytesIO()
     picture.save(file, "PNG", compress_level=1, icc_profile=None)
     return file.getvalue(), Size(*picture.size)
 
@@ -109,21 +100,36 @@ def _require_size(picture: Image.Image, max_pixels: int) -> None:
         )
 
 
-def _turn(picture: Image.Image) -> Image.Transpose | None:
+def _orientation(picture: Image.Image) -> object:
+    """As EXIF numbers it: 1 is upright."""
     with contextlib.suppress(Exception):  # viewers show an image whose metadata is damaged
-        return _UPRIGHT.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
-    return None
+        return picture.getexif().get(ExifTags.Base.Orientation, 1)
+    return 1
+
+
+def _safe_to_turn(picture: Image.Image) -> Image.Image:
+    """The caller's picture if it is upright, or else a copy."""
+    picture.load()
+    orientation = _orientation(picture)
+    if orientation == 1:
+        return picture
+    copy = picture.copy()
+    copy.getexif()[ExifTags.Base.Orientation] = orientation  # a copy has only the tags that were read from a file
+    return copy
 
 
 def _upright_size(picture: Image.Image) -> Size:
-    on_its_side = _turn(picture) in (_TURN.TRANSPOSE, _TURN.ROTATE_270, _TURN.TRANSVERSE, _TURN.ROTATE_90)
-    return Size(picture.height, picture.width) if on_its_side else Size(*picture.size)
+    return Size(picture.height, picture.width) if _orientation(picture) in _ON_ITS_SIDE else Size(*picture.size)
 
 
 def _upright_rgb(picture: Image.Image) -> Image.Image:
-    """What is transparent shows white, as in vLLM and transformers. Each step frees the pixels of the last."""
+    """What is transparent shows white, as in vLLM and transformers. Each step frees the pixels of the last.
+
+    A picture that is not upright is changed in place.
+    """
     picture.load()
-    turn = _turn(picture)
+    with contextlib.suppress(Exception):  # damaged metadata; if only rewriting it fails, the pixels are turned by then
+        ImageOps.exif_transpose(picture, in_place=True)
     if picture.mode.startswith(("I", "F")):
         picture = _in_8_bits(picture)
     if picture.has_transparency_data:
@@ -134,7 +140,7 @@ def _upright_rgb(picture: Image.Image) -> Image.Image:
         picture = page
     elif picture.mode != "RGB":
         picture = picture.convert("RGB")
-    return picture if turn is None else picture.transpose(turn)
+    return picture
 
 
 def _in_8_bits(grey: Image.Image) -> Image.Image:

@@ -59,7 +59,8 @@ class UrlReader:
             if (parts := _split(url)).scheme == "file":
                 return self._from_file(parts, hold)
             for _ in range(_MAX_REDIRECTS + 1):
-                if isinstance(found := self._get(_split(url), deadline, hold), bytes):
+                found = self._get(_split(url), deadline, hold)
+                if isinstance(found, bytes):
                     return found
                 url = urljoin(url, found)
         except InputError:
@@ -88,7 +89,7 @@ class UrlReader:
         if url.scheme not in _PORTS or not url.hostname:
             raise InputError("an image's URL must begin with data:, http:// or https://")
         host, port = url.hostname.encode("idna").decode(), url.port or _PORTS[url.scheme]
-        target = quote((url.path or "/") + "?" * bool(url.query) + url.query, punctuation)
+        target = quote((url.path or "/") + (f"?{url.query}" if url.query else ""), punctuation)
         try:
             with self._connected(host, port, url.scheme == "https", deadline) as connection:
                 connection.request("GET", target, headers=_HEADERS)
@@ -166,7 +167,8 @@ def _from_data(url: str, hold: Hold) -> bytes:
 def _whole(read: Callable[[int], bytes], hold: Hold) -> bytes:
     pieces, size_bytes = [], 0
     while piece := read(_PIECE_BYTES):
-        _require_size(size_bytes := size_bytes + len(piece))
+        size_bytes += len(piece)
+        _require_size(size_bytes)
         hold(2 * len(piece))  # it is copied once more
         pieces.append(piece)
     data = b"".join(pieces)

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from tonnage.core.errors import InputError
 from tonnage.core.files.model_files import ModelFiles
-from tonnage.core.files.safetensors_header import FLOAT_TYPES, read_header
-from tonnage.runner.loader.tensor_files import CHECK_CONFIG, TensorFiles, as_float32
+from tonnage.core.files.safetensors_header import FLOAT_TYPES
+from tonnage.runner.loader.checkpoint import PlainCheckpoint, read_float32
+from tonnage.runner.loader.tensor_files import CHECK_CONFIG
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.pooler import Dense, HeadActivation, Pooler
 
@@ -72,12 +73,11 @@ def _random(layer: Dense) -> tuple[Floats, None]:
 
 def _read(files: ModelFiles, spec: ModelSpec, layer: Dense) -> tuple[Floats, Floats | None]:
     paths = [_own_file(files, layer.filename)] if layer.filename else files.weight_paths(spec.weight_stem)
-    tensors = {spec.tensor_name(name): tensor for path in paths for name, tensor in read_header(path).items()}
     origin = f"{layer.filename} of {files.name}" if layer.filename else files.name
     weight, bias = f"{layer.module}.weight", f"{layer.module}.bias"
-    if bias in tensors and not layer.bias:
-        raise InputError(f"{origin} has the tensor {bias}, which its architecture does not use")
-    with closing(TensorFiles(origin, tensors)) as source:
+    with closing(PlainCheckpoint(origin, paths, spec.tensor_name)) as source:
+        if bias in source.tensors and not layer.bias:
+            raise InputError(f"{origin} has the tensor {bias}, which its architecture does not use")
         matrix = _floats(source, weight, (layer.outputs, layer.inputs))
         return matrix, _floats(source, bias, (layer.outputs,)) if layer.bias else None
 
@@ -88,18 +88,11 @@ def _own_file(files: ModelFiles, filename: str) -> Path:
     return path
 
 
-def _floats(source: TensorFiles, name: str, shape: tuple[int, ...]) -> Floats:
-    """A row at a time, so that a 16-bit layer is never held twice."""
-    if (tensor := source.tensors.get(name)) is None:
+def _floats(source: PlainCheckpoint, name: str, shape: tuple[int, ...]) -> Floats:
+    if name not in source.tensors:
         raise InputError(
             f"{source.model} lacks the tensor {name}, a part of its head: "
             f"{CHECK_CONFIG}, or give --convert embed to do without a classifier"
         )
     source.require_form(name, FLOAT_TYPES, shape)
-    values = np.empty(shape, np.float32)
-    rows = values.reshape(-1, shape[-1])
-    buffer = np.empty(tensor.size_bytes // len(rows), np.uint8)
-    for index, row in enumerate(rows):
-        source.read(name, index * len(buffer), buffer)
-        row[:] = as_float32(buffer, FLOAT_TYPES[tensor.dtype])
-    return values
+    return read_float32(source, name, shape)

@@ -23,13 +23,13 @@ def with_measured_context(gpus: tuple[Gpu, ...], *, here: bool) -> tuple[Gpu, ..
 
 
 def _measure_here() -> int | None:
-    from tonnage.kernels.cuda.context import free_bytes_beside_context
+    from tonnage.kernels.cuda.device import free_bytes_beside_context
 
     return free_bytes_beside_context()
 
 
 def _measure_apart() -> int | None:
-    command = [sys.executable, "-P", "-m", "tonnage.kernels.cuda.context"]
+    command = [sys.executable, "-P", "-m", "tonnage.kernels.cuda.device"]
     answer = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
     if answer.returncode:
         lines = answer.stderr.strip().splitlines()

@@ -12,11 +12,10 @@ from numpy.typing import NDArray
 
 from tonnage.core.sequences import TokenLogprobs
 from tonnage.kernels.cuda.device import Device
-from tonnage.kernels.cuda.launch import Scratch
+from tonnage.kernels.cuda.launch import Scratch, Uploads
 from tonnage.kernels.cuda.pages import PageCopier
 from tonnage.kernels.cuda.program import CudaProgram, Sizes
 from tonnage.kernels.cuda.sampler import Sampler
-from tonnage.kernels.cuda.uploads import Uploads
 from tonnage.kernels.interface import CopyStream, HostBytes, SampleRequest, StagedBuffer, StepSize, Tensor
 from tonnage.kernels.torch_weights import TorchPacker
 

@@ -1,8 +1,12 @@
-"""All that only a GPU can run, and its stand-in for Triton's interpreter."""
+"""The CUDA device: all that only a GPU can run, and its stand-in for Triton's interpreter.
+
+As a program, it prints the free bytes beside a CUDA context, for a server whose ranks run in other processes.
+"""
 
 import functools
 import gc
 import subprocess
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -245,3 +249,19 @@ class InterpretedDevice:
         """It caches no memory."""
 
     close = trim
+
+
+def free_bytes_beside_context() -> int | None:
+    """What is free on the GPU once CUDA and cuBLAS have started; None under the interpreter."""
+    device = open_device()
+    if not isinstance(device, CudaDevice):
+        return None
+    device.trim()
+    return int(torch.cuda.mem_get_info(device.place)[0])
+
+
+if __name__ == "__main__":
+    try:
+        print(free_bytes_beside_context() or "")
+    except TonnageError as error:
+        sys.exit(str(error))

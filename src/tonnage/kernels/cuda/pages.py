@@ -160,7 +160,8 @@ def rope_and_cache(
 ) -> Work:
     cos_sin = cos_sin if rope.frequencies else None
     query_heads, columns = queries.shape[1] // cache.shape.size, power_of_two(cache.shape.size)
-    vectors, parts, values = max(1, TILE_VALUES // columns), *((2, keys) if values is None else (3, values))
+    vectors, parts = max(1, TILE_VALUES // columns), 2 if values is None else 3
+    values = keys if values is None else values
     return Kernel(
         device, _rope_and_cache, warps=8, **cache_arguments(cache), **span_arguments(cache),
         queries=queries, keys=keys, values=values, cos_sin=cos_sin, queries_row=queries.stride(0),

@@ -94,8 +94,10 @@ class CudaProgram:
         update: Update = "set",
     ) -> None:
         require_rms(norm)
-        fused = (select, routes, norm, activation, cap, update)
-        self._operations.append(Linear(self._device, self._scratch, rows, out, x, weight, *fused).operation())
+        linear = Linear(
+            self._device, self._scratch, rows, out, x, weight, select, routes, norm, activation, cap, update
+        )
+        self._operations.append(linear.operation())
 
     def norm_add(
         self, rows: Tensor, out: Tensor, x: Tensor, *, norm: NormWeight | None = None, scale: float = 1, keep: float = 0
@@ -148,8 +150,9 @@ class CudaProgram:
     ) -> None:
         if window and not causal:
             raise ValueError("only causal attention has a window")
-        settings = (scale, window, cap, merge, causal)
-        self._operations.append(attention.attend(self._device, self._scratch, out, lse, queries, cache, *settings))
+        self._operations.append(
+            attention.attend(self._device, self._scratch, out, lse, queries, cache, scale, window, cap, merge, causal)
+        )
 
     def _add(self, *works: Work) -> None:
         self._operations.append(Operation.of(*works))

@@ -17,7 +17,7 @@ from tonnage.kernels.interface import (
     Update,
     require_rms,
 )
-from tonnage.kernels.reference.storage import read_page, write_token
+from tonnage.kernels.reference.pages import read_page, write_token
 from tonnage.kernels.torch_weights import weights_of
 from tonnage.spec.kv_layout import PAGE_TOKENS
 from tonnage.spec.model import Activation, Routing

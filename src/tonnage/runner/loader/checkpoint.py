@@ -1,22 +1,23 @@
 """Where weights come from: a checkpoint, checked against the model's description, or random numbers."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tonnage.core.errors import InputError
-from tonnage.core.files.safetensors_header import FLOAT_TYPES, StoredTensor, read_header
+from tonnage.core.files.safetensors_header import FLOAT_TYPES, read_header
 from tonnage.core.options import FloatType
 from tonnage.kernels.interface import HostBytes
 from tonnage.models.tied_head import are_equal
 from tonnage.runner.loader.packings import PACKINGS, Expected, StoredModule
 from tonnage.runner.loader.quantized_module import CodeTile, QuantizedModule, ScaleTile
-from tonnage.runner.loader.tensor_files import CHECK_CONFIG, TensorFiles, batches
+from tonnage.runner.loader.tensor_files import CHECK_CONFIG, TensorFiles, as_float32, batches
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.weights import Matrix, ModuleSlice
+from tonnage.spec.weights import FLOAT_BYTES, Matrix, ModuleSlice
 
 # What checkpoints carry besides their weights: derived tables, and scales for rounding activations and the KV cache,
 # which we keep finer.
@@ -24,6 +25,7 @@ _REDUNDANT = re.compile(
     r".*rotary_emb\.(inv_freq|cos_cached|sin_cached)"
     r"|.*\.(input|output|activation|q|k|v|kv|prob)_(scale|zero_point)"
 )
+_CONVERTED_VALUES = 1 << 14  # at a time, so that the temporaries stay small
 
 
 class TensorSource(Protocol):
@@ -38,31 +40,45 @@ class TensorSource(Protocol):
     def close(self) -> None: ...
 
 
-class Checkpoint(TensorFiles):
-    """Checks every name, shape and type against the model's description when it opens."""
+def read_float32(source: TensorSource, name: str, shape: tuple[int, ...], start: int = 0) -> NDArray[np.float32]:
+    """A tensor's values from the flat index `start` on. They come in pieces, so a 16-bit tensor is never held twice."""
+    dtype, values = source.dtype(name), np.empty(shape, np.float32)
+    flat, value_bytes = values.reshape(-1), FLOAT_BYTES[dtype]
+    for first in range(0, len(flat), _CONVERTED_VALUES):
+        piece = flat[first : first + _CONVERTED_VALUES]
+        data = np.empty(len(piece) * value_bytes, np.uint8)
+        source.read(name, (start + first) * value_bytes, data)
+        piece[:] = as_float32(data, dtype)
+    return values
+
+
+class PlainCheckpoint(TensorFiles):
+    """A `TensorSource` of floats in safetensors files, with no `ModelSpec` to check them against."""
+
+    def __init__(self, name: str, paths: Sequence[Path], rename: Callable[[str], str] = str) -> None:
+        """`rename` gives our name for each stored one."""
+        super().__init__(name, {rename(key): tensor for path in paths for key, tensor in read_header(path).items()})
+
+    def dtype(self, name: str) -> FloatType:
+        return FLOAT_TYPES[self.tensors[name].dtype]
+
+    def quantized(self, matrix: Matrix, part: ModuleSlice) -> StoredModule | None:
+        return None
+
+
+class Checkpoint(PlainCheckpoint):
+    """A decoder's checkpoint, quantized or not. Opening it checks every name, shape and type against the spec."""
 
     def __init__(self, name: str, paths: Sequence[Path], spec: ModelSpec) -> None:
-        tensors: dict[str, StoredTensor] = {}
-        for path in paths:
-            tensors |= {spec.tensor_name(_modern(stored)): tensor for stored, tensor in read_header(path).items()}
+        super().__init__(name, paths, lambda stored: spec.tensor_name(_modern(stored)))
         self._apart = spec.unused_prefixes  # a tower checks its own as it loads
-        if spec.tied and (head := tensors.pop(f"{spec.head_module}.weight", None)):
-            # Some tools keep the head's name for the shared table, and others store it under both names.
-            embedding = tensors.setdefault(f"{spec.embedding.parts[0].module}.weight", head)
-            if not spec.pooler and not are_equal(head, embedding):
-                raise InputError(
-                    f"{name} has a {spec.head_module} that differs from its embedding, though its config ties them, "
-                    "and the plan was made before that could be seen: start again"
-                )
-        super().__init__(name, tensors)
         try:
+            if spec.tied:
+                self._tie_head(spec)
             self._check({tensor.name: tensor for tensor in self._expected(spec)})
         except InputError:
             self.close()
             raise
-
-    def dtype(self, name: str) -> FloatType:
-        return FLOAT_TYPES[self.tensors[name].dtype]
 
     def quantized(self, matrix: Matrix, part: ModuleSlice) -> StoredModule | None:
         if not (part.quantized and part.quantized.packing):
@@ -71,6 +87,18 @@ class Checkpoint(TensorFiles):
         module = packing(part.module, part.quantized, part.module_rows, matrix.module_columns, self)
         # Settings seldom say whether routers were quantized. What we keep as floats takes the same room either way.
         return module if matrix.quantized or module.is_present else None
+
+    def _tie_head(self, spec: ModelSpec) -> None:
+        """Some tools keep the head's name for the shared table, and others store it under both names."""
+        head = self.tensors.pop(f"{spec.head_module}.weight", None)
+        if head is None:
+            return
+        embedding = self.tensors.setdefault(f"{spec.embedding.parts[0].module}.weight", head)
+        if not spec.pooler and not are_equal(head, embedding):
+            raise InputError(
+                f"{self.model} has a {spec.head_module} that differs from its embedding, though its config ties them, "
+                "and the plan was made before that could be seen: start again"
+            )
 
     def _expected(self, spec: ModelSpec) -> Iterator[Expected]:
         for weight in spec.weights:
@@ -120,7 +148,8 @@ class Checkpoint(TensorFiles):
 
     def _is_zero(self, name: str) -> bool:
         for offset, some in batches(range(self.tensors[name].size_bytes), 1):
-            self.read(name, offset, data := np.empty(len(some), np.uint8))
+            data = np.empty(len(some), np.uint8)
+            self.read(name, offset, data)
             if data.any():
                 return False
         return True

@@ -59,7 +59,8 @@ class StoredModule(QuantizedModule):
 
     def group_of_column(self) -> NDArray[np.int32]:
         adjacent = super().group_of_column()
-        tensor = self.files.tensors.get(name := f"{self.name}.{self.groups_name}")
+        name = f"{self.name}.{self.groups_name}"
+        tensor = self.files.tensors.get(name)
         if tensor is None:
             return adjacent
         stored = np.empty(self.columns, np.int32 if tensor.dtype == "I32" else np.int64)

@@ -23,7 +23,7 @@ CHECK_CONFIG = "check that config.json belongs to these weights"
 
 class TensorFiles:
     def __init__(self, model: str, tensors: Mapping[str, StoredTensor]) -> None:
-        self.model, self.tensors = model, tensors
+        self.model, self.tensors = model, dict(tensors)
         with contextlib.ExitStack() as opened:
             paths = {tensor.path for tensor in tensors.values()}
             try:
@@ -83,7 +83,8 @@ def read_rows(
     for first in range(0, len(rows), step):
         some = rows[first : first + step]
         if whole_rows:
-            read(name, some.start * row_bytes, piece := buffer[: len(some) * row_bytes])
+            piece = buffer[: len(some) * row_bytes]
+            read(name, some.start * row_bytes, piece)
             yield first, piece.reshape(len(some), -1)[:, within.start : within.stop]
         else:
             piece = buffer[: len(some) * len(within)].reshape(len(some), -1)

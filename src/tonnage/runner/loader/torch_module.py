@@ -1,17 +1,15 @@
 """Loads a part of a model that transformers runs, such as an image tower. It imports torch only when it is called."""
 
 import functools
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 from tonnage.core.errors import InputError
-from tonnage.core.files.safetensors_header import FLOAT_TYPES, read_header
+from tonnage.core.files.safetensors_header import FLOAT_TYPES
 from tonnage.core.options import FloatType
 from tonnage.core.sizes import MIB
 from tonnage.runner.loader.checkpoint import TensorSource
 from tonnage.runner.loader.tensor_files import CHECK_CONFIG, PIECE_BYTES, TensorFiles
-from tonnage.spec.weights import Matrix, ModuleSlice
 
 if TYPE_CHECKING:
     import torch
@@ -20,19 +18,6 @@ _Module = TypeVar("_Module", bound="torch.nn.Module")
 
 _TORCH_TYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _WIDENED_BYTES = 4 * MIB  # of a matrix's rows that are in fp32 at a time
-
-
-class PlainCheckpoint(TensorFiles):
-    """Floats under their stored names, for a model that has no `ModelSpec` to be checked against."""
-
-    def __init__(self, name: str, paths: Sequence[Path]) -> None:
-        super().__init__(name, {key: tensor for path in paths for key, tensor in read_header(path).items()})
-
-    def dtype(self, name: str) -> FloatType:
-        return FLOAT_TYPES[self.tensors[name].dtype]
-
-    def quantized(self, matrix: Matrix, part: ModuleSlice) -> None:
-        return None
 
 
 def torch_type(dtype: FloatType) -> "torch.dtype":
@@ -66,15 +51,15 @@ def load_module(
             if empty not in loaded:
                 name = stored_name(f"{path}.{key}".removeprefix("."))
                 _check(source, name, tuple(empty.shape))
-                narrow = device != "cpu" or (key == "weight" and (is_linear or is_table))
-                values = torch.empty(empty.shape, dtype=torch_type(dtype if narrow else "fp32"), device=device)
+                keeps_dtype = device != "cpu" or (key == "weight" and (is_linear or is_table))
+                values = torch.empty(empty.shape, dtype=torch_type(dtype if keeps_dtype else "fp32"), device=device)
                 _fill(values, source, name)
                 advance(values.nbytes)
                 loaded[empty] = torch.nn.Parameter(values, requires_grad=False)
             setattr(layer, key, loaded[empty])
         if device == "cpu" and dtype != "fp32":
             if is_linear:
-                layer.forward = functools.partial(_widened_product, layer.weight, layer.bias)
+                layer.forward = functools.partial(_widened_linear, layer.weight, layer.bias)
             elif is_table:
                 layer.register_forward_hook(lambda _layer, _inputs, rows: rows.float())
     return module.eval()
@@ -112,7 +97,7 @@ def _fill(values: "torch.Tensor", source: TensorSource, name: str) -> None:
         offset += len(piece)
 
 
-def _widened_product(weight: "torch.Tensor", bias: "torch.Tensor | None", inputs: "torch.Tensor") -> "torch.Tensor":
+def _widened_linear(weight: "torch.Tensor", bias: "torch.Tensor | None", inputs: "torch.Tensor") -> "torch.Tensor":
     import torch
 
     rows = inputs.reshape(-1, weight.shape[1]).float()

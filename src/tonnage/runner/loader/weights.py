@@ -4,14 +4,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tonnage.core.options import FloatType
 from tonnage.kernels.host_memory import allocate_host
 from tonnage.kernels.interface import Backend, HostBytes, PackedMatrix, Tensor
 from tonnage.layers.graph_builder import Weights
 from tonnage.planner.plan import RankPlan
-from tonnage.runner.loader.checkpoint import TensorSource
+from tonnage.runner.loader.checkpoint import TensorSource, read_float32
 from tonnage.runner.loader.quantized_module import QuantizedModule, covering
 from tonnage.runner.loader.tensor_files import as_float32, read_rows
 from tonnage.runner.offload.weight_stream import WeightStream
@@ -46,7 +45,8 @@ class Loader:
                     self._load_bundle(weights, stream.blank_buffer(layer))
                     stream.save(layer, size)
                 else:
-                    self._load_bundle(weights, memory[offset : (offset := offset + size)])
+                    self._load_bundle(weights, memory[offset : offset + size])
+                    offset += size
                 advance(size)
         return self._weights
 
@@ -65,12 +65,14 @@ class Loader:
     def _load_bundle(self, weights: Iterable[Weight], memory: Tensor) -> None:
         offset = 0
         for weight in weights:
-            place = memory[offset : (offset := offset + weight_bytes(weight, self._spec.dtype))]
+            place = memory[offset : offset + weight_bytes(weight, self._spec.dtype)]
+            offset += len(place)
             if isinstance(weight, Matrix):
                 self._weights.matrices[weight] = self._load_matrix(weight, place)
             else:
                 vector = self._weights.vectors[weight] = self._backend.view(place, "float32")[: weight.size]
-                self._backend.write(vector, self._read_vector(weight.name, 0, weight.size) + np.float32(weight.offset))
+                values = read_float32(self._source, weight.name, (weight.size,))
+                self._backend.write(vector, values + np.float32(weight.offset))
 
     def _load_matrix(self, matrix: Matrix, place: Tensor) -> PackedMatrix:
         data_bytes, bias_bytes, order_bytes = matrix_sections(matrix, self._spec.dtype)
@@ -91,7 +93,7 @@ class Loader:
         for part in matrix.parts:
             rows = range(part.start, part.start + part.rows)
             if packed.bias is not None:
-                values = self._read_vector(f"{part.module}.bias", part.start, part.rows)
+                values = read_float32(self._source, f"{part.module}.bias", (part.rows,), part.start)
                 self._backend.write(packed.bias[0, first_row : first_row + part.rows], values)
             if matrix.quantized and (module := self._source.quantized(matrix, part)):
                 self._load_codes(packed, first_row, module, rows)
@@ -134,12 +136,6 @@ class Loader:
         within, row_bytes = range(columns.start * size, columns.stop * size), matrix.module_columns * size
         for row, piece in read_rows(self._source.read, name, rows, within, row_bytes, self._buffer):
             yield row, piece, dtype
-
-    def _read_vector(self, name: str, start: int, size: int) -> NDArray[np.float32]:
-        dtype = self._source.dtype(name)
-        data = np.empty(size * FLOAT_BYTES[dtype], np.uint8)
-        self._source.read(name, start * FLOAT_BYTES[dtype], data)
-        return as_float32(data, dtype)
 
 
 def _columns(matrix: Matrix) -> range:

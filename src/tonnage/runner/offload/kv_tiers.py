@@ -115,7 +115,8 @@ class Tiers:
             yield Piece.of([(tier, slot) for tier, slot, _ in some]), np.array([number for *_, number in some])
 
     def _refill(self, buffer: int) -> None:
-        for piece, layer in itertools.islice(self._upcoming, 1):
+        if upcoming := next(self._upcoming, None):
+            piece, layer = upcoming
             self.read_bytes += piece.pages * self._stride
             self._reads.append((buffer, self._start(piece, layer, buffer, inward=True)))
 
