@@ -138,10 +138,10 @@ def decode(engine: Engine, requests: int, prompt_tokens: int, steps: int) -> tup
 
 
 def cublas_seconds(engine: Engine, device: Device, tokens: int, repeats: int) -> float:
-    """For the layers' products alone, in 16 bits and in chunks as long as the engine's."""
+    """For the layers' GEMMs alone, in 16 bits and in chunks as long as the engine's."""
     spec, rows = engine.spec, min(tokens, engine.plan.step.rows)
     kind: dict[str, Any] = {"dtype": TORCH_TYPES[spec.dtype], "device": device.place}
-    products = [
+    gemms = [
         (
             torch.empty(rows, m.outputs, **kind),
             torch.randn(rows, m.inputs, **kind),
@@ -150,7 +150,7 @@ def cublas_seconds(engine: Engine, device: Device, tokens: int, repeats: int) ->
         for m in spec.layers[0].weights
         if isinstance(m, Matrix)
     ]
-    chunk = median_seconds(lambda: [device.multiply(*each) for _ in spec.layers for each in products], device, repeats)
+    chunk = median_seconds(lambda: [device.multiply(*each) for _ in spec.layers for each in gemms], device, repeats)
     return chunk * tokens / rows
 
 

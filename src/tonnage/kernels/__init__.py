@@ -1,1 +1,1 @@
-"""One small interface, and the back ends that implement it."""
+"""The kernels: one small interface, and its CPU, CUDA and reference back ends."""

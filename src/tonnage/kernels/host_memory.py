@@ -1,4 +1,4 @@
-"""Large host buffers, and the copies of a device that is host memory too."""
+"""Host memory: large page-aligned buffers, and the copies of a back end whose device is the host."""
 
 import contextlib
 import ctypes
@@ -32,7 +32,7 @@ def allocate_host(size_bytes: int) -> HostBytes:
 
 
 class HostCopyStream:
-    """Its copies are done on return, so there is nothing to put in order."""
+    """The `CopyStream` of a CPU. Its copies are done on return, so there is nothing to put in order."""
 
     def upload(self, target: Tensor, source: Tensor) -> None:
         np.copyto(np.asarray(target), np.asarray(source))  # which skips a copy of memory onto itself

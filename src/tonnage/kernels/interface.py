@@ -1,4 +1,4 @@
-"""What every back end implements.
+"""The kernel interface: a `Backend`, and the `Program` in which it records a forward pass.
 
 Back ends allocate nothing that grows: they are handed buffers whose sizes the planner chose, and check them. How
 weights and pages are laid out inside those buffers is each back end's own affair.
@@ -28,7 +28,7 @@ Update = Literal["set", "add", "multiply"]
 
 @dataclass(frozen=True)
 class StagedBuffer:
-    """A buffer on the host and its twin on the device. On a CPU they are the same memory."""
+    """A pinned buffer on the host and its twin on the device. On a CPU they are the same memory."""
 
     host: HostBytes
     device: Tensor
@@ -64,7 +64,10 @@ Codes = NDArray[np.uint32] | AwqCodes
 
 
 class NormWeight(NamedTuple):
-    """norm(x) = x / sqrt(mean(x^2) + eps) * scale; with a bias, (x - mean) / sqrt(variance + eps) * scale + bias."""
+    """The weights of an RMSNorm or a LayerNorm.
+
+    norm(x) = x / sqrt(mean(x^2) + eps) * scale; with a bias, (x - mean) / sqrt(variance + eps) * scale + bias.
+    """
 
     scale: Tensor  # fp32
     eps: float
@@ -78,7 +81,7 @@ def require_rms(norm: NormWeight | None) -> None:
 
 @dataclass(frozen=True)
 class PagedCache:
-    """One layer's keys and values, and the int32 tables that say where each sequence's are."""
+    """One layer's paged KV cache, and its block table: the int32 arrays that say where each sequence's pages are."""
 
     pages: Tensor  # [slot, bytes]
     dtype: KvType
@@ -102,7 +105,7 @@ class PagedState:
 
 
 class Routes(NamedTuple):
-    """Where each row goes. Choice j of row i has the number i * top_k + j.
+    """The routing of a grouped GEMM: each row's experts. Choice j of row i has the number i * top_k + j.
 
     `moe_route` lists every choice. The host may list fewer: those in order[:starts[-1]]. The rest is not read.
     """
@@ -113,7 +116,7 @@ class Routes(NamedTuple):
 
 
 class SampleRequest(NamedTuple):
-    """What to do with one row of logits, in this order: allowed, bias, penalties, temperature, min_p, top_k, top_p."""
+    """How to sample one row of logits, in this order: allowed, bias, penalties, temperature, min_p, top_k, top_p."""
 
     target: int = -1  # score this token instead of drawing one
     top_count: int = -1  # alternatives to report, from the unchanged logits; -1 reports no logprob at all
@@ -133,7 +136,7 @@ class SampleRequest(NamedTuple):
 
 
 class StepSize(NamedTuple):
-    """What the host knows of a pass, for launch grids and the choice of a captured graph."""
+    """The size of a pass as the host knows it, for launch grids and the choice of a captured graph."""
 
     rows: int
     sequences: int = 0  # this and the rest are 0 for the head, which reads no page
@@ -141,7 +144,10 @@ class StepSize(NamedTuple):
 
 
 class Program(Protocol):
-    """Calls are recorded once and run many times. `rows` is an int32 tensor that holds the row count at that time."""
+    """A list of kernel calls over fixed buffers, like a CUDA graph.
+
+    Calls are recorded once and run many times. `rows` is an int32 tensor that holds the row count at that time.
+    """
 
     def __len__(self) -> int:
         """The position after the last call."""
@@ -244,7 +250,7 @@ class Program(Protocol):
 
 
 class CopyStream(Protocol):
-    """Copies between the device and pinned memory. They run in order, beside the kernels and the other streams.
+    """A stream of copies between the device and pinned memory. They run in order, beside kernels and other streams.
 
     Any one thread may start copies and wait for them. Only the kernels' thread puts them in order with those.
     """
@@ -264,6 +270,8 @@ class CopyStream(Protocol):
 
 
 class Backend(Protocol):
+    """One kind of device: its memory, its layout of weights, its programs and its sampler."""
+
     name: str
 
     def allocate(self, size_bytes: int) -> Tensor:

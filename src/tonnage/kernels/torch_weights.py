@@ -1,4 +1,4 @@
-"""Weights as the torch back ends keep them: row by row; if quantized, the codes, the scales, then the zeros."""
+"""The weight layout of the torch back ends: row by row; if quantized, the codes, the scales, then the zeros."""
 
 from typing import Any, NamedTuple
 
@@ -26,6 +26,8 @@ _FITTING_ROUNDS = 4
 
 
 class QuantizedViews(NamedTuple):
+    """The codes, scales and zero points of a quantized matrix, as views of its buffer."""
+
     format: Quantized
     group: int
     codes: torch.Tensor  # [expert, row, byte]; of two 4-bit codes, the first is the low one

@@ -1,1 +1,1 @@
-"""The decoder: a ModelSpec, written as calls on the kernel interface."""
+"""The model's forward pass: a ModelSpec, recorded as calls on the kernel interface."""

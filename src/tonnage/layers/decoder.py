@@ -25,7 +25,9 @@ from tonnage.spec.model import (
 
 
 class Decoder:
-    """`body` takes `hidden_states` through the stage's layers. In the first stage, it starts from the step's tokens.
+    """The recorded forward pass of one pipeline stage.
+
+    `body` takes `hidden_states` through the stage's layers. In the first stage, it starts from the step's tokens.
 
     If the embedding table is not resident, the runner writes the tokens' rows to `hidden_states` first. `hooks` are the
     places where the host may have to act, in order.

@@ -1,4 +1,4 @@
-"""What a layer is written against: named buffers, the step's tables, its weights, and the program."""
+"""The builder that layers record themselves with, and the host hooks at which a replay may stop."""
 
 import math
 from collections.abc import Mapping
@@ -28,6 +28,8 @@ from tonnage.spec.weights import Matrix, Norm, Vector
 
 @dataclass(frozen=True)
 class Weights:
+    """A rank's loaded weights, by their specs."""
+
     matrices: dict[Matrix, PackedMatrix]  # by piece
     vectors: dict[Vector, Tensor]
     low_ranks: dict[Matrix, LowRank]  # their matrices are among the matrices
@@ -40,7 +42,7 @@ class Weights:
 
 @dataclass(frozen=True)
 class Staged:
-    """The staging buffers, seen as pages of one layer, and a table for one sequence over them."""
+    """The staging buffers of spilled pages, seen as pages of one layer, with a page table for one sequence."""
 
     pages: Tensor
     ranges: Tensor
@@ -49,7 +51,7 @@ class Staged:
 
 @dataclass(frozen=True)
 class Memory:
-    """The buffers that programs refer to."""
+    """The buffers that a program reads besides weights and activations: the KV pool and the batch metadata."""
 
     pool: Tensor  # [slot, bytes]
     step: Mapping[str, Tensor]  # see StepShape.fields
@@ -57,7 +59,10 @@ class Memory:
 
 
 class BranchIO(NamedTuple):
-    """A branch's body reads norm(x), and updates `out`. That may be x itself, so it is written last."""
+    """The input and output of a residual branch.
+
+    A branch's body reads norm(x), and updates `out`. That may be x itself, so it is written last.
+    """
 
     x: Tensor
     norm: Norm | None
@@ -66,20 +71,20 @@ class BranchIO(NamedTuple):
 
 
 class ImagesNeeded(NamedTuple):
-    """At this position in the program, the tokens are embedded, and images' rows replace their placeholders'."""
+    """A host hook: here the tokens are embedded, and images' rows replace their placeholders'."""
 
     position: int
 
 
 class WeightsNeeded(NamedTuple):
-    """At this position, a streamed layer's weights must have arrived."""
+    """A host hook: here a streamed layer's weights must have arrived."""
 
     position: int
     layer: int
 
 
 class SpilledPagesNeeded(NamedTuple):
-    """At this position, attention has covered the device's pages. `merge` adds the staged ones."""
+    """A host hook: here attention has covered the device's pages. `merge` adds the staged ones."""
 
     position: int
     group: int
@@ -88,7 +93,7 @@ class SpilledPagesNeeded(NamedTuple):
 
 
 class Tail(NamedTuple):
-    """From this position on, nothing is cached and no row affects another, so only rows with a result need to run."""
+    """A host hook: from here on, nothing is cached and no row affects another, so only rows with a result need run."""
 
     position: int
 
@@ -101,6 +106,8 @@ def by_head(x: Tensor, heads: int) -> Tensor:
 
 
 class GraphBuilder:
+    """Records a forward pass as a `Program`. It gives layers their buffers, weights and caches, and applies LoRA."""
+
     def __init__(self, backend: Backend, plan: RankPlan, weights: Weights, memory: Memory, peers: Peers | None) -> None:
         """`peers` is None unless the stage has several ranks."""
         self.kernels = backend.record()

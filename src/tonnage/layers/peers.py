@@ -1,4 +1,4 @@
-"""A rank's place among the others, and what it trades with them."""
+"""Tensor and pipeline parallelism as the layers see it: a rank's place, and its collectives."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -7,7 +7,10 @@ from tonnage.kernels.interface import Tensor
 
 
 class Communicator(Protocol):
-    """Tensors are contiguous. On a GPU, each call only launches work, in order with the kernels."""
+    """The collectives between ranks.
+
+    Tensors are contiguous. On a GPU, each call only launches work, in order with the kernels.
+    """
 
     def all_reduce(self, x: Tensor) -> None:
         """Replace x with its sum over the ranks of this stage."""
@@ -22,10 +25,10 @@ class Communicator(Protocol):
 
 @dataclass(frozen=True)
 class Peers:
-    """A lone rank has none."""
+    """This rank's place in the tensor and pipeline groups. A model on one rank has no `Peers`."""
 
     rank: int
-    tp_size: int  # the ranks of each stage
+    tp_size: int  # the ranks of each pipeline stage
     communicator: Communicator
 
     @property

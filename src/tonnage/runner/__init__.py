@@ -1,1 +1,1 @@
-"""One rank: allocates the plan, loads the weights, replays steps and samples."""
+"""The model runner of one rank: it allocates the plan, loads the weights, replays steps and samples."""

@@ -1,4 +1,4 @@
-"""Puts images' rows in the places that their placeholders hold in a step."""
+"""Image embeddings in a step: they replace the rows of their placeholder tokens."""
 
 import functools
 import itertools
@@ -19,6 +19,8 @@ from tonnage.spec.model import ModelSpec
 
 
 class ImageEncoder(Protocol):
+    """A vision tower, as the runner uses it."""
+
     def rows(self, image: PlacedImage, first: int, stop: int) -> NDArray[np.float32]:
         """[row, hidden], counting the image's rows from 0."""
 

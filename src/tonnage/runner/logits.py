@@ -1,4 +1,4 @@
-"""The end of a step: logits for the rows that need them, gathered on the stage's first rank, which draws the tokens."""
+"""The LM head and sampling: logits for the rows that need them, gathered on the stage's first rank."""
 
 import itertools
 from collections.abc import Callable, Iterable
@@ -15,6 +15,8 @@ from tonnage.spec.sharding import vocab_shard
 
 
 class LogitsProcessor:
+    """Computes logits a few rows at a time, gathers them over the tensor-parallel ranks, and samples."""
+
     def __init__(
         self,
         spec: ModelSpec,

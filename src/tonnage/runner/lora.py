@@ -1,4 +1,4 @@
-"""The slots that hold LoRA adapters. One that a step needs is read in place of the one that was used longest ago."""
+"""The slots that hold LoRA adapters on the device."""
 
 import contextlib
 from collections.abc import Sequence
@@ -21,7 +21,9 @@ from tonnage.spec.weight_layout import weight_bytes
 from tonnage.spec.weights import Matrix, ModuleSlice
 
 
-class Adapters:
+class LoraSlots:
+    """An LRU cache of LoRA adapters: one that a step needs is read into the slot that was used longest ago."""
+
     def __init__(self, whole: ModelSpec, spec: ModelSpec, plan: RankPlan, backend: Backend) -> None:
         """`spec` is this rank's share of `whole`."""
         self._whole, self._backend, self._count = whole, backend, plan.step.adapter_slots

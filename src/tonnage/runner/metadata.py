@@ -12,6 +12,8 @@ from tonnage.runner.batch import Batch
 
 
 class BatchMetadata:
+    """A step's tokens, positions and page tables, as int32 arrays that the host writes and the device reads."""
+
     def __init__(self, plan: RankPlan, backend: Backend) -> None:
         self._backend = backend
         self._staged = backend.allocate_staged(plan.buffers["step"])

@@ -1,4 +1,4 @@
-"""The end of a pooling model's step: the final states of the rows that are pooled."""
+"""The end of a pooling model's step, in place of the LM head."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,9 @@ from tonnage.layers.graph_builder import Weights
 from tonnage.spec.model import ModelSpec
 
 
-class States:
+class FinalStates:
+    """Applies the final norm, and copies the hidden states of the pooled rows to the host."""
+
     def __init__(
         self, spec: ModelSpec, backend: Backend, weights: Weights, rows: Tensor, hidden_states: Tensor
     ) -> None:

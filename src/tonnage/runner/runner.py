@@ -1,4 +1,4 @@
-"""One rank: allocates what the plan lists, loads the weights, records the decoder, and replays it for each step."""
+"""The model runner: it allocates the plan, loads the weights, records the decoder, and replays it for each step."""
 
 import contextlib
 import functools
@@ -19,17 +19,17 @@ from tonnage.runner.images import load_encoder, write_images
 from tonnage.runner.loader.checkpoint import Checkpoint, RandomWeights, TensorSource
 from tonnage.runner.loader.weights import Loader
 from tonnage.runner.logits import LogitsProcessor
-from tonnage.runner.lora import Adapters
+from tonnage.runner.lora import LoraSlots
 from tonnage.runner.metadata import BatchMetadata
 from tonnage.runner.offload.kv_tiers import Tiers
 from tonnage.runner.offload.weight_stream import WeightStream
-from tonnage.runner.pooling import States
+from tonnage.runner.pooling import FinalStates
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.sharding import shard
 
 
 class Usage(NamedTuple):
-    """In bytes. Traffic is since the start; memory counts only processes besides the engine's own."""
+    """A rank's I/O and memory, in bytes. Traffic is since the start; memory is of processes besides the engine's."""
 
     spill_written: int = 0
     spill_read: int = 0
@@ -45,6 +45,8 @@ def open_weights(files: ModelFiles, whole: ModelSpec, options: Options) -> Tenso
 
 
 class Runner:
+    """One rank's model runner: a batch goes in, and sampled tokens or pooled states come out."""
+
     failure = None  # it cannot fail between steps, as ranks in other processes can
 
     def __init__(
@@ -77,7 +79,7 @@ class Runner:
             self._loader = Loader(spec, plan, backend, source)
             weights = self._loader.load(self._stream, advance)
             if spec.adapter_slots:
-                self._adapters = Adapters(whole, spec, plan, backend)
+                self._adapters = LoraSlots(whole, spec, plan, backend)
                 weights.matrices.update(self._adapters.matrices)
 
             self._metadata = BatchMetadata(plan, backend)
@@ -87,7 +89,7 @@ class Runner:
             if self._is_last and not spec.pooler:
                 self._logits = LogitsProcessor(spec, plan, backend, weights, decoder.hidden_states, tp_peers)
             elif self._is_last and not (peers and peers.tp_rank):
-                self._states = States(spec, backend, weights, memory.step["rows"], decoder.hidden_states)
+                self._states = FinalStates(spec, backend, weights, memory.step["rows"], decoder.hidden_states)
             # On a GPU, the copies that dropping the rows without a result takes would cost what it saves.
             self._drops_rows = not (peers or plan.step.on_gpu)
             self._hooks = functools.cache(functools.partial(_hooks_for, decoder.hooks))

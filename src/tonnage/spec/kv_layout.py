@@ -1,4 +1,4 @@
-"""How the KV cache is cut into pages.
+"""The layout of the paged KV cache.
 
 All pages of the pool have one size. A page holds 32 tokens for a group of like layers, and a sequence has a page table
 for each group, so a sliding window frees pages that full attention keeps. Most models have one group.
@@ -32,7 +32,7 @@ def pages_at_most(window: int | None, tokens: int, chunk_tokens: int) -> int:
 
 
 class HeadShape(NamedTuple):
-    """What a token caches: a key and a value of `size` for each head.
+    """The shape of one token's KV cache in one layer: a key and a value of `size` for each head.
 
     With a `latent`, it caches only the key, and that many of the key's first values serve as the value.
     """
@@ -50,6 +50,8 @@ def head_shape(mixer: PagedMixer) -> HeadShape:
 
 @dataclass(frozen=True)
 class CacheGroup:
+    """A KV cache group: like layers that share their pages, and so one page table for each sequence."""
+
     window: int | None
     layers: tuple[int, ...]
     layer_bytes: int  # one layer's share of a page
@@ -57,6 +59,8 @@ class CacheGroup:
 
 @dataclass(frozen=True)
 class CacheLayout:
+    """The KV cache's groups, and the sizes of its pages."""
+
     dtype: KvType
     groups: tuple[CacheGroup, ...]
     state_head_bytes: int = 0

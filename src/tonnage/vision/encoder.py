@@ -1,4 +1,4 @@
-"""An image's rows, for one chunk of a prompt at a time. The tower runs on one tile at a time, when a row needs it."""
+"""The image encoder: embeddings for one chunk of a prompt at a time. The tower runs on a tile when a row needs it."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -43,6 +43,8 @@ class _OpenImage:
 
 
 class TileEncoder:
+    """An `ImageEncoder` that keeps the tiles of the latest images between chunks."""
+
     def __init__(self, tower: ImageTower, load: Callable[..., Network], threads: int) -> None:
         """`load` is `load_module`, with its source, type and device."""
         self._tower, self._threads = tower, threads

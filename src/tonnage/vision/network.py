@@ -1,4 +1,4 @@
-"""What the three towers have in common."""
+"""The base class of the vision towers, and what they have in common."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,10 @@ Indices = NDArray[np.int64]
 
 
 class Network(torch.nn.Module):
-    """Its `forward` takes one normalized tile, as a batch, and gives the tile's rows."""
+    """A vision tower with its projector.
+
+    Its `forward` takes one normalized tile, as a batch, and gives the tile's rows.
+    """
 
     tower: ImageTower
 

@@ -17,6 +17,8 @@ _LINE_END, _VIEW_END = 0, 1
 
 
 class Phi3Network(Network):
+    """Phi-3-vision's image encoder and projector."""
+
     tower: Phi3Tower
 
     def __init__(self, tower: Phi3Tower) -> None:

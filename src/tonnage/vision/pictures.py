@@ -1,4 +1,4 @@
-"""From an image's file to upright RGB pixels. A process decodes one image at a time, as the plan allows for one."""
+"""Image decoding, from a file to upright RGB pixels. A process decodes one at a time, as the plan allows for one."""
 
 import contextlib
 import hashlib

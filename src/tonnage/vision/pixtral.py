@@ -33,6 +33,8 @@ _MISTRAL_NAMES = {
 
 
 class PixtralNetwork(Network):
+    """The Pixtral image encoder, with Mistral's patch merger and projector."""
+
     tower: PixtralTower
 
     def __init__(self, tower: PixtralTower) -> None:

@@ -1,4 +1,4 @@
-"""Where a prompt's images go: each placeholder becomes the tokens of an image of that size."""
+"""Placeholder expansion: each image placeholder in a prompt becomes the tokens of an image of that size."""
 
 from array import array
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +21,8 @@ class ImageFile:
 
 
 class Placer:
+    """Expands a prompt's image placeholders, and notes where each image's tokens lie."""
+
     def __init__(self, tower: ImageTower, tokenizer: Tokenizer) -> None:
         self._tower, self._tokenizer = tower, tokenizer
 
@@ -64,7 +66,7 @@ class Placer:
         yield tokens[done:]
 
     def joined(
-        self, pieces: Iterator[Sequence[int] | ImageFile], most_tokens: int
+        self, pieces: Iterator[Sequence[int] | ImageFile], max_tokens: int
     ) -> tuple["array[int]", list[PlacedImage]]:
         tokens, placed = array("i"), []
         for piece in pieces:
@@ -72,9 +74,9 @@ class Placer:
             tokens.extend(self.tokens(piece) if isinstance(piece, ImageFile) else piece)
             if isinstance(piece, ImageFile):
                 placed.append(PlacedImage(piece.data, piece.digest, start, len(tokens)))
-            if len(tokens) > most_tokens:  # gateways match on the first sentence
+            if len(tokens) > max_tokens:  # gateways match on the first sentence
                 raise InputError(
-                    f"This model's maximum context length is {most_tokens} tokens. However, your prompt has at least "
+                    f"This model's maximum context length is {max_tokens} tokens. However, your prompt has at least "
                     f"{len(tokens)} tokens with its images, and such a prompt is never truncated. Send less, or have "
                     "images take fewer tokens with --mm-processor-kwargs.",
                     "input_tokens",

@@ -12,6 +12,8 @@ from tonnage.vision.network import Network, Tile, squares, vit_config
 
 
 class SmolVlmNetwork(Network):
+    """SmolVLM's image encoder and connector."""
+
     tower: SmolVlmTower
 
     def __init__(self, tower: SmolVlmTower) -> None:

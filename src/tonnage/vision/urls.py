@@ -39,7 +39,10 @@ def is_inline(source: object) -> bool:
 
 
 class UrlReader:
-    """With `domains`, only those hosts are asked, wherever they are. Without, any host on the public internet is."""
+    """Fetches an image by its URL.
+
+    With `domains`, only those hosts are asked, wherever they are. Without, any host on the public internet is.
+    """
 
     def __init__(self, domains: Sequence[str], folder: str | None, seconds: float) -> None:
         self.seconds = seconds

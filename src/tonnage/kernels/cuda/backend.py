@@ -21,6 +21,8 @@ from tonnage.kernels.torch_weights import TorchPacker
 
 
 class CudaBackend(TorchPacker):
+    """The `Backend` for NVIDIA GPUs."""
+
     def __init__(self, device: Device, buffers: Mapping[str, int], graph_rows: Sequence[int] = ()) -> None:
         chip = device.chip
         self.name = f"{chip.name}, sm_{chip.architecture}, Triton {triton.__version__}, torch {torch.__version__}"

@@ -25,6 +25,8 @@ Start = Callable[[Grid, Sequence[object]], None]
 
 
 class Chip(NamedTuple):
+    """A GPU's properties, by which tiles and launch grids are chosen."""
+
     name: str
     architecture: int  # 90 is sm_90
     processors: int
@@ -32,7 +34,7 @@ class Chip(NamedTuple):
 
 
 class Device(Protocol):
-    """Work is started in order, and nothing waits for it unless it says so."""
+    """What the GPU back end needs of CUDA. Work is started in order, and nothing waits for it unless it says so."""
 
     chip: Chip
     place: torch.device
@@ -81,7 +83,7 @@ def open_device() -> Device:
 
 
 class CudaDevice:
-    """The current GPU."""
+    """The `Device` that is this process's current GPU."""
 
     def __init__(self) -> None:
         self.place = torch.device("cuda", torch.cuda.current_device())
@@ -219,7 +221,7 @@ def compile_within(chip: Chip, kernel: Any, arguments: Sequence[object], warps: 
 
 
 class InterpretedDevice:
-    """Host memory, and kernels that run at once, in NumPy. It takes the tiles of an H100."""
+    """The `Device` for Triton's interpreter: host memory, and kernels that run at once. It takes an H100's tiles."""
 
     chip = Chip("Triton's interpreter", 90, 2, 227 * 1024)
     place = torch.device("cpu")

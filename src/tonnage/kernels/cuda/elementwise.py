@@ -1,4 +1,4 @@
-"""The kernels that go along rows: norms, activations, residuals and casts. They wait on memory, so each does a lot."""
+"""Elementwise kernels: norms, activations, residuals and casts. They are memory-bound, so each fuses a lot."""
 
 from collections.abc import Callable
 from typing import Any

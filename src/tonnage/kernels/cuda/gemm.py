@@ -198,7 +198,7 @@ def embed(
 
 
 class Unpacker:
-    """Writes rows of a quantized matrix to a buffer as floats, with the columns in their packed order."""
+    """A dequantizer: it writes rows of a quantized matrix as floats, with the columns in their packed order."""
 
     def __init__(self, device: Device, out: torch.Tensor, matrix: PackedMatrix) -> None:
         arguments, self._grid = _look_up_tiling(device, out, matrix)

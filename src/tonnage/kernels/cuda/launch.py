@@ -19,6 +19,8 @@ _HALF_BYTES = 16 * MIB  # several steps' metadata, or a few pieces of a checkpoi
 
 
 class Kernel:
+    """A compiled Triton kernel, bound to its arguments."""
+
     def __init__(self, device: Device, function: Any, *, warps: int = 4, stages: int = 1, **arguments: object) -> None:
         self._arguments = tuple(arguments.pop(name) for name in function.arg_names)
         assert not arguments, f"{function.__name__} takes no {list(arguments)}"
@@ -34,7 +36,7 @@ class Kernel:
 
 
 class Operand(NamedTuple):
-    """A GEMM reads norm(x) from `buffer`, as [vector, value] in the type of its weights."""
+    """The input of a GEMM: it reads norm(x) from `buffer`, as [vector, value] in the type of its weights."""
 
     x: torch.Tensor
     norm: NormWeight | None
@@ -67,7 +69,7 @@ class Operation:
 
 
 class Scratch:
-    """The plan's buffers that last for one operation."""
+    """The kernels' workspace: those of the plan's buffers whose content lasts for one operation."""
 
     def __init__(self, device: Device, sizes: Mapping[str, int]) -> None:
         self._device, self._sizes = device, sizes
@@ -90,7 +92,10 @@ def power_of_two(least: int) -> int:
 
 
 class Uploads:
-    """Through a pinned buffer, whose halves fill in turn. The host waits only if it gets a whole half ahead."""
+    """Asynchronous copies to the device, which free their source at once and do not wait for the kernels before them.
+
+    They pass through a pinned buffer, whose halves fill in turn. The host waits only if it gets a whole half ahead.
+    """
 
     def __init__(self, device: Device) -> None:
         self._device = device

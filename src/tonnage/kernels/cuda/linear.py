@@ -31,6 +31,8 @@ _MAX_SPLIT_GROUPED_OUTPUTS = 256  # the experts give it programs enough, unless 
 
 @dataclass(frozen=True)
 class Linear:
+    """One recorded call of `Program.linear`, and the choice of kernels for it."""
+
     device: Device
     scratch: Scratch
     rows: torch.Tensor
@@ -130,12 +132,12 @@ class Linear:
         spec = self.weight.spec
         if self._is_grouped and (self.out.shape[1] > 1 or spec.outputs > _MAX_SPLIT_GROUPED_OUTPUTS or spec.bias):
             return 1
-        most = min(
+        limit = min(
             PROGRAMS_PER_PROCESSOR * self.device.chip.processors // ceil_div(spec.outputs, tile.outputs),
             spec.inputs // _MIN_SPLIT_INPUTS,
             self.scratch.capacity("sums", torch.float32) // (max_rows * spec.outputs),
         )
-        return next((splits for splits in _SPLITS if splits <= most), 1)
+        return next((splits for splits in _SPLITS if splits <= limit), 1)
 
     def _by_cublas(self, sums: torch.Tensor, operand: torch.Tensor) -> Work:
         """It takes its row count from the host, so in a graph it also fills the rows of padding."""
@@ -144,8 +146,8 @@ class Linear:
             weights = float_view(self.weight)[0]
             return lambda size: device.multiply(sums[: size.rows], operand[: size.rows], weights)
 
-        most = self.scratch.capacity("unpacked", operand.dtype) // spec.inputs
-        slab_rows = spec.outputs if spec.outputs <= most else 1 << (most.bit_length() - 1)  # whole tiles of cuBLAS
+        limit = self.scratch.capacity("unpacked", operand.dtype) // spec.inputs
+        slab_rows = spec.outputs if spec.outputs <= limit else 1 << (limit.bit_length() - 1)  # whole tiles of cuBLAS
         slab = self.scratch.take("unpacked", operand.dtype, slab_rows, spec.inputs)
         unpacker = Unpacker(device, slab, self.weight)
 

@@ -1,4 +1,4 @@
-"""Choosing experts, and sorting the choices by expert. The host never learns them."""
+"""MoE routing: choosing each row's experts, and sorting the choices by expert. The host never learns them."""
 
 import torch
 import triton

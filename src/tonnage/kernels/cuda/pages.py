@@ -132,9 +132,9 @@ def cache_arguments(cache: PagedCache) -> dict[str, Any]:
 
 
 def span_arguments(cache: PagedCache) -> dict[str, Any]:
-    most = len(cache.spans)
-    tables = {"span_count": cache.span_count, "spans": cache.spans, "max_spans": most}
-    return tables | {"HEADS": cache.shape.heads, "SPANS": max(32, power_of_two(most))}
+    max_spans = len(cache.spans)
+    tables = {"span_count": cache.span_count, "spans": cache.spans, "max_spans": max_spans}
+    return tables | {"HEADS": cache.shape.heads, "SPANS": max(32, power_of_two(max_spans))}
 
 
 def rope_cos_sin(
@@ -172,7 +172,10 @@ def rope_and_cache(
 
 
 class PageCopier:
-    """Compiled once for pages whose sizes and addresses are multiples of 64 bytes, as all are."""
+    """Gathers and scatters KV pages between the pool and a staging buffer.
+
+    Compiled once for pages whose sizes and addresses are multiples of 64 bytes, as all are.
+    """
 
     def __init__(self, device: Device) -> None:
         words = device.allocate(64).view(torch.int32)

@@ -31,7 +31,7 @@ logger = logging.getLogger("tonnage")
 
 @dataclass
 class Sizes:
-    """What a back end's programs run at."""
+    """The step size at which a back end's programs run, padded to a CUDA graph's where there is one."""
 
     graph_rows: Sequence[int]
     now: StepSize = StepSize(0)  # noqa: RUF009 (it is a tuple)
@@ -43,6 +43,8 @@ class Sizes:
 
 
 class CudaProgram:
+    """A `Program` of Triton and cuBLAS launches. Its decode steps are captured as CUDA graphs."""
+
     def __init__(self, device: Device, scratch: Scratch, sizes: Sizes) -> None:
         self._device, self._scratch, self._sizes = device, scratch, sizes
         self._operations: list[Operation] = []

@@ -207,6 +207,8 @@ def _feed_tokens(tokens, drawn, count, TOKENS: tl.constexpr):
 
 
 class Sampler:
+    """The GPU's sampler. It starts the kernels, and returns functions that wait for their results."""
+
     def __init__(self, device: Device, scratch: Scratch, uploads: Uploads) -> None:
         self._device, self._scratch, self._uploads = device, scratch, uploads
         self._draws, self._edits, self._results = (

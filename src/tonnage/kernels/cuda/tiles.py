@@ -1,4 +1,4 @@
-"""The tiles of the two kernels that use tensor cores. They are reasoned from each chip's limits, not tuned.
+"""The tile sizes of the GEMM and attention kernels. They are reasoned from each chip's limits, not tuned.
 
 Triton multiplies without tensor cores below sm_80, and in fp32. The operands then take four bytes a value in shared
 memory, and each thread holds whole rows of them in registers, so those tiles are small.
@@ -16,6 +16,8 @@ _SUMS = 128 * 128  # fp32 sums in a program: 64 registers for each thread of eig
 
 
 class Tile(NamedTuple):
+    """A kernel's block sizes, with its warps and pipeline stages."""
+
     vectors: int  # rows of a GEMM, or queries
     outputs: int  # or keys
     depth: int  # inputs at a time, or the values of a head

@@ -15,6 +15,8 @@ from tonnage.kernels.torch_weights import TorchPacker
 
 
 class ReferenceBackend(TorchPacker, HostCopies):
+    """The `Backend` in plain torch, against which the others are tested."""
+
     name = f"reference, torch {torch.__version__}"
 
     def allocate(self, size_bytes: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""How the reference keeps pages: token by token."""
+"""The reference back end's layout of KV pages: token by token."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Each operation as its equation, in fp32."""
+"""The reference kernels: each operation as its equation, in fp32."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -44,6 +44,8 @@ def _recorded(
 
 
 class ReferenceProgram:
+    """A `Program` that is a list of Python closures."""
+
     def __init__(self) -> None:
         self.calls: list[Callable[[], None]] = []
 

@@ -1,4 +1,4 @@
-"""What the interpreter, the libraries and the tokenizer hold. These are stated, not derived."""
+"""Memory allowances for the interpreter, the libraries and the tokenizer. These are stated, not derived."""
 
 from tonnage.core.sizes import GIB, KIB, MIB
 from tonnage.planner.hardware.detect import Hardware

@@ -1,4 +1,4 @@
-"""How much of the host's memory, and of each GPU's, a plan may take."""
+"""Memory budgets: how much of the host's memory, and of each GPU's, a plan may take."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ _GPU_MARGIN_BYTES = 512 * MIB
 
 
 class DeviceBudget(NamedTuple):
-    """What a device offers."""
+    """The memory that a plan may take on one device, and what the runtime takes of it."""
 
     name: str
     budget_bytes: int

@@ -1,4 +1,4 @@
-"""What images cost each rank of the first stage. Nothing here depends on how many requests or images there are."""
+"""The memory of a vision tower, on each rank of the first stage. It does not depend on how many images there are."""
 
 import math
 from typing import NamedTuple
@@ -24,6 +24,8 @@ _PRODUCT_THREAD_BYTES = 4 * MIB
 
 
 class TowerBytes(NamedTuple):
+    """A vision tower's bytes, by where they lie."""
+
     items: dict[str, int]  # on the device
     behind_gpu: int  # on its host
     waiting: int  # more in the reserve, where images wait as files

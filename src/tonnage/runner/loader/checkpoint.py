@@ -29,6 +29,8 @@ _CONVERTED_VALUES = 1 << 14  # at a time, so that the temporaries stay small
 
 
 class TensorSource(Protocol):
+    """A source of named tensors: a checkpoint, or random weights."""
+
     def dtype(self, name: str) -> FloatType: ...
 
     def read(self, name: str, offset: int, into: HostBytes) -> None:
@@ -156,7 +158,7 @@ class Checkpoint(PlainCheckpoint):
 
 
 class RandomWeights:
-    """For `--load-format dummy`: a model's shapes without its files."""
+    """A `TensorSource` for `--load-format dummy`: a model's shapes without its files."""
 
     def __init__(self) -> None:
         self._values = np.random.default_rng(0).normal(0, 0.02, 65521).astype(np.float16)

@@ -1,4 +1,4 @@
-"""The tensors in which each format's library saves a quantized module, and how to read them."""
+"""The GPTQ, AWQ, compressed-tensors and FP8 formats: the tensors of a quantized module, and how to read them."""
 
 from abc import abstractmethod
 from collections.abc import Collection, Iterator
@@ -30,6 +30,8 @@ _TILE_PIECES = 4  # codes stay in the buffer, and each tile makes the kernels' t
 
 
 class Expected(NamedTuple):
+    """A tensor that a checkpoint should hold, with its allowed types and its shape."""
+
     name: str
     types: Collection[str]
     shape: tuple[int, ...]
@@ -39,6 +41,8 @@ class Expected(NamedTuple):
 
 @dataclass(frozen=True)
 class StoredModule(QuantizedModule):
+    """A `QuantizedModule` in a checkpoint's files. Each packing is a subclass."""
+
     files: TensorFiles
 
     codes_name: ClassVar[str]

@@ -21,7 +21,10 @@ ScaleTile = tuple[int, int, Floats, Floats | None]  # scales, and zero points if
 
 @dataclass(frozen=True)
 class QuantizedModule(ABC):
-    """A tile may lie in the buffer that was passed, and then lasts until the next one is read."""
+    """A quantized linear layer, read in tiles of codes and of scales.
+
+    A tile may lie in the buffer that was passed, and then lasts until the next one is read.
+    """
 
     name: str
     format: Quantized

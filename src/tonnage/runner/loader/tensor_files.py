@@ -22,6 +22,8 @@ CHECK_CONFIG = "check that config.json belongs to these weights"
 
 
 class TensorFiles:
+    """Open safetensors files, from which tensors are read by name."""
+
     def __init__(self, model: str, tensors: Mapping[str, StoredTensor]) -> None:
         self.model, self.tensors = model, dict(tensors)
         with contextlib.ExitStack() as opened:

@@ -21,6 +21,8 @@ from tonnage.spec.weights import FLOAT_BYTES, Matrix, ModuleSlice, Weight
 
 
 class Loader:
+    """The weight loader: it reads a rank's shard of each weight, and has the back end pack it."""
+
     def __init__(self, spec: ModelSpec, plan: RankPlan, backend: Backend, source: TensorSource) -> None:
         self._spec, self._plan, self._backend, self._source = spec, plan, backend, source
         self._buffer = allocate_host(plan.buffers["load"])
@@ -53,11 +55,11 @@ class Loader:
     def embed(self, tokens: Sequence[int], out: Tensor) -> None:
         """Look tokens up in the checkpoint itself, for a table that is not resident."""
         table = self._spec.embedding
-        most = max(1, len(self._buffer) // (4 * table.columns))  # rows in a copy: all of a decode step's
-        for first in range(0, len(tokens), most):
+        max_rows = max(1, len(self._buffer) // (4 * table.columns))  # rows in a copy: all of a decode step's
+        for first in range(0, len(tokens), max_rows):
             rows = [
                 as_float32(row[0], dtype)
-                for token in tokens[first : first + most]
+                for token in tokens[first : first + max_rows]
                 for _, row, dtype in self._read_floats(table, table.parts[0], range(token, token + 1))
             ]
             self._backend.write(out[first : first + len(rows)], np.stack(rows))

@@ -1,4 +1,4 @@
-"""KV pages behind the device: moving them in and out, and streaming them through attention.
+"""KV offloading: moving pages between the device and the tiers behind it, and streaming them through attention.
 
 A tier is laid out layer by layer, so one layer's share of neighbouring slots is one long run. Everything passes through
 a ring of staging buffers, which reader threads keep full while the kernels work. Each buffer has its own stream.
@@ -27,7 +27,7 @@ _READERS = 4  # a disk reaches its bandwidth only with several reads in flight
 
 @dataclass(frozen=True)
 class Piece:
-    """As many pages as one staging buffer holds, given as runs: (tier, first slot, place in the buffer, pages)."""
+    """One transfer: as many pages as a staging buffer holds, in runs of (tier, first slot, place there, pages)."""
 
     runs: list[tuple[int, int, int, int]]
     pages: int
@@ -43,6 +43,8 @@ class Piece:
 
 
 class Tiers:
+    """A rank's spilled KV pages, in host RAM and on disk."""
+
     def __init__(self, plan: RankPlan, backend: Backend, pool: Tensor) -> None:
         self.written_bytes = self.read_bytes = 0
         self._backend, self._pool, self._groups = backend, pool, plan.cache.groups

@@ -42,6 +42,8 @@ class HostStore:
 
 
 class DiskStore:
+    """A store on disk. Its bytes pass through a staged buffer's host side."""
+
     def __init__(self, folder: Path) -> None:
         self._file = SpillFile(folder)
 
@@ -60,7 +62,7 @@ class DiskStore:
 
 
 class SpillFile:
-    """Private and unlinked from birth, so the kernel frees it however the process ends.
+    """A temporary file, private and unlinked from birth, so the kernel frees it however the process ends.
 
     It bypasses the page cache, which would keep in memory what was spilled for lack of it.
     """

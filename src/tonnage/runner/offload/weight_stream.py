@@ -1,4 +1,4 @@
-"""Layers that live in the next tier. They are written there once, packed, and read back through two buffers in turn."""
+"""Weight offloading: layers are written to the next tier once, packed, and read back through two buffers in turn."""
 
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
@@ -8,6 +8,8 @@ from tonnage.runner.offload.stores import DiskStore, HostStore, Store
 
 
 class WeightStream:
+    """Streams a rank's offloaded layers to the device, each while the one before it runs."""
+
     def __init__(self, plan: RankPlan, backend: Backend) -> None:
         self.read_bytes = 0
         self._layers = plan.streamed_layers
