@@ -58,7 +58,7 @@ def test_the_last_of_a_repeated_flag_wins_with_a_warning(caplog):
         ("m --hf-overrides.a", "needs a value"),
         ("m -dp 2", "--data-parallel-size '2' is not supported"),
         ("m --enable-lora --lora-modules a=b c", "write each like name=path"),
-        ("m --port http", "--port: invalid int"),
+        ("m --port http", "--port 'http': it should be a whole number"),
         ("m --config nowhere.yaml", "cannot read nowhere.yaml"),
     ],
 )

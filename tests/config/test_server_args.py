@@ -11,7 +11,7 @@ from tonnage.core.errors import InputError
 
 
 def namespace(*words: str) -> argparse.Namespace:
-    return ServerArgs.add_cli_args(argparse.ArgumentParser(exit_on_error=False)).parse_args(words)
+    return ServerArgs.add_cli_args(argparse.ArgumentParser()).parse_args(words)
 
 
 def parse(*words: str) -> ServerArgs:
@@ -38,12 +38,17 @@ def test_keys_come_from_the_flag_then_the_environment_and_are_never_shown(monkey
         ("--root-path", "llm"),
         ("--client-timeout", "0"),
         ("--sse-keep-alive-interval", "nan"),
+        ("--drain-timeout", "soon"),
+        ("--ssl-cert-reqs", "3"),
+        ("--max-log-len", "-1"),
+        ("--uvicorn-log-level", "loud"),
         ("--allowed-origins", "*"),
+        ("--allowed-origins", "[1]"),
         ("--default-chat-template-kwargs", "[]"),
     ],
 )
 def test_a_bad_value_names_its_flag(flag, value):
-    with pytest.raises((InputError, argparse.ArgumentError), match=flag):
+    with pytest.raises(InputError, match=flag):
         parse(flag, value)
 
 

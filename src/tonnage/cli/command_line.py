@@ -48,11 +48,7 @@ def read_flags(parser: FlagParser, words: Sequence[str], *, show_server_flags: b
     parser.add_argument("model_name", nargs="?", metavar="MODEL", help="a Hugging Face id or a folder")
     parser.add_argument("--config", metavar="FILE", help="read flags from this YAML file; the command line wins")
     AsyncEngineArgs.add_cli_args(parser)
-    others = len(parser._actions)
-    ServerArgs.add_cli_args(parser)
-    if not show_server_flags:
-        for action in parser._actions[others:]:
-            action.help = argparse.SUPPRESS
+    ServerArgs.add_cli_args(parser, hidden=not show_server_flags)
 
     given = vars(parser.parse_flags(words))
     if "model_name" in given:

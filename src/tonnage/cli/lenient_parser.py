@@ -3,7 +3,6 @@
 import argparse
 import difflib
 from collections.abc import Sequence
-from typing import Any
 
 from tonnage.cli.parser import FlagParser
 from tonnage.config.plan_flags import PLAN_FLAGS
@@ -43,12 +42,3 @@ class LenientParser(FlagParser):
                 name, dest=_UNKNOWN, nargs="*", action="extend", default=argparse.SUPPRESS, help=argparse.SUPPRESS
             )
             return name, action
-
-    def _get_values(self, action: argparse.Action, arg_strings: list[str]) -> Any:
-        try:
-            return super()._get_values(action, arg_strings)
-        except argparse.ArgumentError as error:
-            if action.dest in PLAN_FLAGS:
-                raise
-            self.refusals[action.dest] = str(error).removeprefix("argument ")
-            return argparse.SUPPRESS

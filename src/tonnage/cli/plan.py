@@ -15,7 +15,6 @@ from tonnage.core.errors import DoesNotFitError, InputError
 from tonnage.engine.forecast import Forecast, forecast
 
 _NOT_FOR_SERVE = ("model", "model_name", "config", "gpu", "gpu_count", "json")
-_JSON_LISTS = ("allowed_origins", "allowed_methods", "allowed_headers")  # one word each, unlike other lists
 
 
 def run(words: Sequence[str]) -> int:
@@ -30,7 +29,6 @@ def run(words: Sequence[str]) -> int:
 
     def plan_with(values: dict[str, Any]) -> Forecast:
         given = {name: value for name, value in values.items() if name not in _NOT_FOR_SERVE}
-        given |= {name: json.dumps(given[name]) for name in _JSON_LISTS if given.get(name) is not None}
         engine = flags.checked(AsyncEngineArgs.from_cli_args, values)
         return forecast(engine, values["gpu"], values["gpu_count"], given)
 

@@ -1,16 +1,15 @@
-"""The engine's flags. This one table gives the command line, the YAML keys and the Python keywords."""
+"""The engine's flags, as a flag table, and their translation into the `Options` that the planner and runner take."""
 
 # ruff: noqa: RUF009 (the calls in the table return dataclass fields)
 
 import argparse
 import logging
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from tonnage.config import flag_values as read
-from tonnage.config.flag_table import Flag, flag, flag_name
+from tonnage.config.flag_table import add_flags, check_flags, flag, flag_name, flags_of, parsed_values, plan_flag
 from tonnage.config.unsupported_flags import IgnoredArgs, RefusedArgs
 from tonnage.core.api.lora_request import LoRARequest
 from tonnage.core.errors import InputError
@@ -55,69 +54,88 @@ _TASKS: dict[str, Literal["generate", "pool", "embed", "classify"]] = {
 
 @dataclass
 class EngineArgs(RefusedArgs, IgnoredArgs):
-    """vLLM's names and meanings. Values are checked on construction and again on use; None selects the default."""
+    """The engine's settings: one field per flag, with vLLM's names and meanings.
 
-    model: str = flag(read.text, None, "a Hugging Face id or a folder")
+    Values are checked on construction and again on use; None selects the default.
+    """
+
+    model: str = plan_flag(read.text, None, "a Hugging Face id or a folder")
     tokenizer: str = flag(read.text, None, "take the tokenizer from another model or folder")
     tokenizer_mode: str = flag(read.one_of("auto", "hf", "slow", "mistral"), "auto", "hf, or mistral for its own files")
     skip_tokenizer_init: bool = flag(read.switch, False, "load no tokenizer: token ids in, token ids out")
     trust_remote_code: bool = flag(read.switch, False, "accepted; Tonnage never runs a model's own code")
-    revision: str | None = flag(read.text, None, "a branch, tag or commit on the Hub")
+    revision: str | None = plan_flag(read.text, None, "a branch, tag or commit on the Hub")
     tokenizer_revision: str | None = flag(read.text, None, "the same for the tokenizer")
-    download_dir: str | None = flag(read.text, None, "where downloads go, in place of the Hugging Face cache")
-    hf_token: str | bool | None = flag(read.token, None, "for gated and private models; HF_TOKEN sets it too")
+    download_dir: str | None = plan_flag(read.text, None, "where downloads go, in place of the Hugging Face cache")
+    hf_token: str | bool | None = plan_flag(read.token, None, "for gated and private models; HF_TOKEN sets it too")
     served_model_name: list[str] | None = flag(read.names, None, "names that the server answers to")
-    config_format: Literal["auto", "hf", "mistral"] = flag(
+    config_format: Literal["auto", "hf", "mistral"] = plan_flag(
         read.one_of("auto", "hf", "mistral"), "auto", "hf reads config.json, and mistral params.json"
     )
     load_format: str = flag(read.one_of(*_LOAD_FORMATS), "auto", "safetensors, mistral, or dummy for random weights")
-    quantization: str | None = flag(read.optional_word, None, "int8 or int4, while loading; or the checkpoint's", "-q")
-    dtype: str = flag(read.one_of("auto", *_FLOATS), "auto", "bfloat16, float16 or float32")
-    hf_overrides: dict[str, Any] | None = flag(read.json_object, None, "values to merge into config.json")
-    rope_scaling: dict[str, Any] | None = flag(read.json_object, None, "replace rope_scaling in config.json")
-    rope_theta: float | None = flag(read.number, None, "replace rope_theta in config.json")
-    disable_sliding_window: bool = flag(read.switch, False, "cut the context to the model's sliding window")
+    quantization: str | None = plan_flag(
+        read.optional_word, None, "int8 or int4, while loading; or the checkpoint's", "-q"
+    )
+    dtype: str = plan_flag(read.one_of("auto", *_FLOATS), "auto", "bfloat16, float16 or float32")
+    hf_overrides: dict[str, Any] | None = plan_flag(read.json_object, None, "values to merge into config.json")
+    rope_scaling: dict[str, Any] | None = plan_flag(read.json_object, None, "replace rope_scaling in config.json")
+    rope_theta: float | None = plan_flag(read.number, None, "replace rope_theta in config.json")
+    disable_sliding_window: bool = plan_flag(read.switch, False, "cut the context to the model's sliding window")
 
-    runner: str = flag(read.one_of("auto", "generate", "pooling"), "auto", "generate text, or pool: embed and classify")
-    convert: str = flag(read.one_of("auto", "none", "embed", "classify"), "auto", "pool with no head, or a classifier")
-    task: str = flag(read.one_of("auto", *_TASKS), "auto", "the older form of --runner and --convert")
-    pooler_config: dict[str, Any] | None = flag(read.json_object, None, 'how to pool: {"pooling_type": "MEAN"}')
-    override_pooler_config: dict[str, Any] | None = flag(read.json_object, None, "the older name of --pooler-config")
+    runner: str = plan_flag(
+        read.one_of("auto", "generate", "pooling"), "auto", "generate text, or pool: embed and classify"
+    )
+    convert: str = plan_flag(
+        read.one_of("auto", "none", "embed", "classify"), "auto", "pool with no head, or a classifier"
+    )
+    task: str = plan_flag(read.one_of("auto", *_TASKS), "auto", "the older form of --runner and --convert")
+    pooler_config: dict[str, Any] | None = plan_flag(read.json_object, None, 'how to pool: {"pooling_type": "MEAN"}')
+    override_pooler_config: dict[str, Any] | None = plan_flag(
+        read.json_object, None, "the older name of --pooler-config"
+    )
 
-    enable_lora: bool = flag(read.switch, False, "plan for LoRA adapters")
-    lora_modules: list[LoRARequest] | None = flag(read.adapters, None, "adapters to serve under these names")
-    max_loras: int | None = flag(read.size, None, "most adapters in one step (those listed, up to 8)")
-    max_lora_rank: int | None = flag(read.positive_size, None, "their highest rank (16, or that of those listed)")
+    enable_lora: bool = plan_flag(read.switch, False, "plan for LoRA adapters")
+    lora_modules: list[LoRARequest] | None = plan_flag(read.adapters, None, "adapters to serve under these names")
+    max_loras: int | None = plan_flag(read.size, None, "most adapters in one step (those listed, up to 8)")
+    max_lora_rank: int | None = plan_flag(read.positive_size, None, "their highest rank (16, or that of those listed)")
 
-    device: Literal["auto", "cpu", "cuda"] = flag(
+    device: Literal["auto", "cpu", "cuda"] = plan_flag(
         read.one_of("auto", "cpu", "cuda"), "auto", "cpu or cuda; auto takes an NVIDIA GPU if there is one"
     )
-    enforce_eager: bool = flag(read.switch, False, "capture no CUDA graphs")
+    enforce_eager: bool = plan_flag(read.switch, False, "capture no CUDA graphs")
 
-    max_model_len: int | str | None = flag(read.context_length, None, "prompt plus output; auto: what needs no spill")
-    memory_limit: int | str | None = flag(read.size, None, "peak memory of the whole process, like 4GiB")
-    gpu_memory_utilization: float | None = flag(
+    max_model_len: int | str | None = plan_flag(
+        read.context_length, None, "prompt plus output; auto: what needs no spill"
+    )
+    memory_limit: int | str | None = plan_flag(read.size, None, "peak memory of the whole process, like 4GiB")
+    gpu_memory_utilization: float | None = plan_flag(
         read.fraction, None, "share of the device's memory to use; of RAM, on a CPU", "--device-memory-utilization"
     )
-    gpu_memory_limit: int | str | None = flag(read.size, None, "peak memory on each GPU, like 10GiB")
-    kv_cache_memory_bytes: int | str | None = flag(read.size, None, "fix the size of the device's KV pool")
-    kv_cache_dtype: str = flag(read.one_of("auto", *_KV_TYPES), "auto", "fp8, fp8_e5m2 and int8 halve the KV cache")
-    kv_host_bytes: int | str | None = flag(read.size, None, "KV tier in host RAM, between the pool and the disk")
-    swap_space: float | None = flag(read.number, None, "--kv-host-bytes, in GiB")
-    kv_offloading_size: float | None = flag(read.number, None, "--kv-host-bytes, in GiB")
-    kv_disk_bytes: int | str | None = flag(read.size, None, "KV tier on disk; 0 turns it off")
-    kv_disk_dir: str | None = flag(read.text, None, "folder for the disk tier, in place of the user's cache folder")
-    cpu_offload_gb: float = flag(read.number, 0, "GiB of weights to stream from the next tier")
+    gpu_memory_limit: int | str | None = plan_flag(read.size, None, "peak memory on each GPU, like 10GiB")
+    kv_cache_memory_bytes: int | str | None = plan_flag(read.size, None, "fix the size of the device's KV pool")
+    kv_cache_dtype: str = plan_flag(
+        read.one_of("auto", *_KV_TYPES), "auto", "fp8, fp8_e5m2 and int8 halve the KV cache"
+    )
+    kv_host_bytes: int | str | None = plan_flag(read.size, None, "KV tier in host RAM, between the pool and the disk")
+    swap_space: float | None = plan_flag(read.number, None, "--kv-host-bytes, in GiB")
+    kv_offloading_size: float | None = plan_flag(read.number, None, "--kv-host-bytes, in GiB")
+    kv_disk_bytes: int | str | None = plan_flag(read.size, None, "KV tier on disk; 0 turns it off")
+    kv_disk_dir: str | None = plan_flag(
+        read.text, None, "folder for the disk tier, in place of the user's cache folder"
+    )
+    cpu_offload_gb: float = plan_flag(read.number, 0, "GiB of weights to stream from the next tier")
     enable_prefix_caching: bool = flag(read.switch, True, "reuse the KV of prompts that begin alike")
 
-    tensor_parallel_size: int | None = flag(read.positive_size, None, "devices that share each layer", "-tp")
-    pipeline_parallel_size: int | None = flag(read.positive_size, None, "stages that the layers are cut into", "-pp")
+    tensor_parallel_size: int | None = plan_flag(read.positive_size, None, "devices that share each layer", "-tp")
+    pipeline_parallel_size: int | None = plan_flag(
+        read.positive_size, None, "stages that the layers are cut into", "-pp"
+    )
     distributed_executor_backend: str = flag(
         read.one_of("mp", "uni", "ray"), "mp", "mp runs ranks as child processes, and ray on an existing Ray cluster"
     )
 
-    max_num_seqs: int = flag(read.positive_size, 256, "most sequences in one step; it reserves nothing")
-    max_num_batched_tokens: int | None = flag(read.positive_size, None, "most tokens in one step")
+    max_num_seqs: int = plan_flag(read.positive_size, 256, "most sequences in one step; it reserves nothing")
+    max_num_batched_tokens: int | None = plan_flag(read.positive_size, None, "most tokens in one step")
     long_prefill_token_threshold: int = flag(read.size, 0, "most tokens of one prompt in a step that others want too")
     max_num_queued_reqs: int = flag(read.positive_size, 4096, "most sequences waiting or running")
     max_num_queued_tokens: int | None = flag(read.positive_size, None, "most prompt tokens waiting for their prefill")
@@ -126,10 +144,16 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
         read.speculation, None, 'draft from the text so far: {"method": "ngram", "num_speculative_tokens": 7}', "-sc"
     )
 
-    limit_mm_per_prompt: dict[str, int] | None = flag(read.media_limits, None, 'most images in a prompt: {"image": 2}')
-    language_model_only: bool = flag(read.switch, False, "take no images, and leave the image encoder unloaded")
-    mm_processor_kwargs: dict[str, Any] | None = flag(read.json_object, None, 'how images are cut: {"num_crops": 4}')
-    max_image_pixels: int = flag(read.positive_size, MAX_IMAGE_PIXELS, "of an image; the plan has room to decode one")
+    limit_mm_per_prompt: dict[str, int] | None = plan_flag(
+        read.media_limits, None, 'most images in a prompt: {"image": 2}'
+    )
+    language_model_only: bool = plan_flag(read.switch, False, "take no images, and leave the image encoder unloaded")
+    mm_processor_kwargs: dict[str, Any] | None = plan_flag(
+        read.json_object, None, 'how images are cut: {"num_crops": 4}'
+    )
+    max_image_pixels: int = plan_flag(
+        read.positive_size, MAX_IMAGE_PIXELS, "of an image; the plan has room to decode one"
+    )
     allowed_media_domains: list[str] | None = flag(read.names, None, "fetch images from these hosts only, even private")
     allowed_local_media_path: str | None = flag(read.text, None, "the folder that file: URLs may name")
 
@@ -152,16 +176,16 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
     )
 
     def __post_init__(self) -> None:
-        for name, default, entry in self._table():
-            value = getattr(self, name)
-            setattr(self, name, default if value is None else entry.check(name, value))
+        check_flags(self)
         if self.model is None:
             raise InputError("name a model: a Hugging Face id, like HuggingFaceTB/SmolLM2-135M-Instruct, or a folder")
         self.tokenizer = self.tokenizer or self.model
         self._take_reasoning_parser()
         self._refuse_kv_scales()
-        for name in (module.name for module in self.lora_modules or () if module.name in self.model_names):
-            raise InputError(f"--lora-modules: {name!r} is the model's own name; choose another", "lora_modules")
+        for module in self.lora_modules or ():
+            if module.name in self.model_names:
+                message = f"--lora-modules: {module.name!r} is the model's own name; choose another"
+                raise InputError(message, "lora_modules")
 
     @property
     def model_names(self) -> list[str]:
@@ -173,14 +197,12 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
 
     @classmethod
     def add_cli_args(cls, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-        group = parser.add_argument_group("engine")
-        for name, _, entry in cls._table():
-            entry.add_to(group, name)
+        add_flags(cls, parser.add_argument_group("engine"))
         return parser
 
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace) -> Self:
-        return cls(**{name: getattr(args, name) for name, _, _ in cls._table() if hasattr(args, name)})
+        return cls(**parsed_values(cls, args))
 
     def to_options(self) -> Options:
         """What the planner and the runner need. This is also where the one warning about ignored flags is logged."""
@@ -240,29 +262,23 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
     def image_fetch_seconds(self) -> float:
         return _from_environment("VLLM_IMAGE_FETCH_TIMEOUT", read.number) or 15
 
-    @classmethod
-    def _table(cls) -> Iterator[tuple[str, Any, Flag]]:
-        return ((each.name, each.default, each.metadata["flag"]) for each in fields(cls) if "flag" in each.metadata)
-
     def _take_reasoning_parser(self) -> None:
         """As in vLLM, --reasoning-parser beats the one in --structured-outputs-config."""
         if not self.reasoning_parser and (parser := (self.structured_outputs_config or {}).get("reasoning_parser")):
-            entry = next(entry for name, _, entry in self._table() if name == "reasoning_parser")
-            self.reasoning_parser = entry.check("structured_outputs_config", parser)
+            self.reasoning_parser = flags_of(self)["reasoning_parser"].check("structured_outputs_config", parser)
 
     def _refuse_kv_scales(self) -> None:
         """These flags mean something only for an fp8 KV cache, which Tonnage stores unscaled."""
         if not self.kv_cache_dtype.startswith("fp8"):
             return
-        for name, _, entry in self._table():
-            if name in ("calculate_kv_scales", "quantization_param_path") and entry.asks_for_something(
-                getattr(self, name)
-            ):
+        for name in ("quantization_param_path", "calculate_kv_scales"):
+            if flags_of(self)[name].asks_for_something(getattr(self, name)):
                 fix = "remove the flag, or use --kv-cache-dtype int8, which scales each vector"
                 raise InputError(f"{flag_name(name)} is not supported: an fp8 KV cache has no scales; {fix}", name)
 
     def _task(self) -> Literal["auto", "generate", "pool", "embed", "classify"]:
-        given = {name: value for name in ("runner", "convert", "task") if (value := getattr(self, name)) != "auto"}
+        choices = {"runner": self.runner, "convert": self.convert, "task": self.task}
+        given = {name: value for name, value in choices.items() if value != "auto"}
         asked = {_TASKS.get(value, "pool") for value in given.values() if value != "none"}
         if len(asked - {"pool"}) > 1 or {"generate", "pool"} <= asked:
             flags = " and ".join(f"{flag_name(name)} {value}" for name, value in given.items())
@@ -275,9 +291,9 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
 
     def _warn_of_ignored_flags(self) -> None:
         given = [
-            flag_name(each.name)
-            for each in fields(IgnoredArgs)
-            if each.metadata["flag"].asks_for_something(getattr(self, each.name))
+            flag_name(name)
+            for name, entry in flags_of(IgnoredArgs).items()
+            if entry.asks_for_something(getattr(self, name))
         ]
         if given:
             logger.warning("Ignoring flags that have no meaning in Tonnage: %s", ", ".join(given))
@@ -285,6 +301,8 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
 
 @dataclass
 class AsyncEngineArgs(EngineArgs):
+    """`EngineArgs` for `AsyncLLMEngine`."""
+
     enable_log_requests: bool = False  # the server has this flag; it is a field here because wrappers pass it
 
 
@@ -293,7 +311,8 @@ def _bytes_or_gib(count_bytes: int | None, count_gib: float | None) -> int | Non
 
 
 def _from_environment(name: str, reader: read.Reader) -> Any:
+    value = os.environ.get(name)
     try:
-        return reader(value) if (value := os.environ.get(name)) else None
+        return reader(value) if value else None
     except ValueError as error:
-        raise InputError(f"{name}={os.environ[name]}: {error}") from None
+        raise InputError(f"{name}={value}: {error}") from None

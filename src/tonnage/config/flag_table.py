@@ -1,9 +1,14 @@
-"""The three kinds of flag, as dataclass fields: those that work, those that mean nothing here, and those refused."""
+"""The flag table: a dataclass in which each field declares one flag, with its default, help, reader and check.
+
+`flag` and `plan_flag` declare flags that work, `ignored` those that mean nothing here, and `refused` those that would
+change the results. The field's name gives the command-line flag, the YAML key and the Python keyword.
+"""
 
 import argparse
 import reprlib
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Callable
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any, Literal, NamedTuple
 
 from tonnage.config import flag_values as values
 from tonnage.core.errors import InputError
@@ -11,50 +16,68 @@ from tonnage.core.errors import InputError
 Takes = Literal["one", "nothing", "several", "optional"]
 
 
+class Constraint(NamedTuple):
+    """A condition on a flag's value, once it has been read."""
+
+    wanted: str  # completes "--flag must be ..."
+    holds: Callable[[Any], bool]
+
+
 @dataclass(frozen=True)
 class Flag:
+    """One entry of a flag table: how the flag is parsed, shown and checked."""
+
     read: values.Reader | None = None  # None where the value is never looked at
-    meaning: str = argparse.SUPPRESS
+    help: str = argparse.SUPPRESS
     aliases: tuple[str, ...] = ()
     takes: Takes = "one"  # how many words follow it on a command line
+    metavar: str = "VALUE"
+    must_be: Constraint | None = None
+    affects_plan: bool = False
     refusal: str | None = None
     harmless: tuple[str, ...] = ()  # values that ask for nothing, and so pass in silence
 
     def check(self, name: str, value: Any) -> Any:
-        """The value in its one spelling, or an error that names the flag."""
+        """Returns the value in its canonical form, or raises an error that names the flag."""
         shown = f"{flag_name(name)} {reprlib.repr(value)}"
         if self.refusal is not None and self.asks_for_something(value):
             raise InputError(f"{flag_name(name) if value is True else shown} is not supported: {self.refusal}", name)
         try:
-            return value if self.read is None else self.read(value)
+            value = value if self.read is None else self.read(value)
         except ValueError as error:
             raise InputError(f"{shown}: {error}", name) from None
+        if self.must_be and not self.must_be.holds(value):
+            raise InputError(f"{flag_name(name)} must be {self.must_be.wanted}, not {value!r}", name)
+        return value
 
     def asks_for_something(self, value: Any) -> bool:
         words = value if isinstance(value, list) else [value]
         return any(str(word).lower() not in ("none", "false", "", "{}", *self.harmless) for word in words)
 
-    def add_to(self, group: "argparse._ArgumentGroup", name: str) -> None:
+    def add_to(self, group: "argparse._ArgumentGroup", name: str, *, hidden: bool = False) -> None:
         """Values stay as they were typed, since the dataclass reads them; a flag that is left out stays None."""
         if flag_name(name) in group._option_string_actions:  # a wrapper's parser may have one of vLLM's server flags
             return
-        shape: dict[str, Any] = {"metavar": _METAVARS.get(self.read, "VALUE")}
+        shape: dict[str, Any] = {"metavar": self.metavar}
         if self.takes == "nothing":
             shape = {"action": argparse.BooleanOptionalAction}
         elif self.takes == "several":
             shape["nargs"] = "+"
         elif self.takes == "optional":
             shape |= {"nargs": "?", "const": True}
-        group.add_argument(flag_name(name), *self.aliases, dest=name, help=self.meaning, **shape)
+        shown = argparse.SUPPRESS if hidden else self.help
+        group.add_argument(flag_name(name), *self.aliases, dest=name, help=shown, **shape)
 
 
-_METAVARS: dict[values.Reader | None, str] = {
+_METAVARS: dict[values.Reader, str] = {
     values.size: "SIZE",
     values.positive_size: "N",
     values.context_length: "N",
     values.count_or_all: "N",
     values.integer: "N",
+    values.seconds: "SECONDS",
     values.json_object: "JSON",
+    values.json_strings: "JSON",
     values.media_limits: "JSON",
     values.speculation: "JSON",
     values.structured_outputs: "JSON",
@@ -70,20 +93,77 @@ _TAKES: dict[values.Reader, Takes] = {
 
 
 def flag_name(name: str) -> str:
+    """`--max-model-len` for `max_model_len`."""
     return "--" + name.replace("_", "-")
 
 
-def flag(read: values.Reader, default: Any, meaning: str, *aliases: str) -> Any:
-    shown = meaning if default is None or default is False else f"{meaning} ({default})"
-    return field(default=default, metadata={"flag": Flag(read, shown, aliases, _TAKES.get(read, "one"))})
+# Declaring a flag.
+
+
+def flag(
+    read: values.Reader,
+    default: Any,
+    help: str,
+    *aliases: str,
+    metavar: str | None = None,
+    must_be: Constraint | None = None,
+    secret: bool = False,
+    affects_plan: bool = False,
+) -> Any:
+    """A flag that works. The help gains its default, if that is a number or a word. A secret is left out of `repr`."""
+    if isinstance(default, int | float | str) and default is not False and default != "":
+        help = f"{help} ({default})"
+    metavar = metavar or _METAVARS.get(read, "VALUE")
+    metadata = {"flag": Flag(read, help, aliases, _TAKES.get(read, "one"), metavar, must_be, affects_plan)}
+    if isinstance(default, dict):
+        return field(default_factory=default.copy, repr=not secret, metadata=metadata)
+    return field(default=default, repr=not secret, metadata=metadata)
+
+
+def plan_flag(read: values.Reader, default: Any, help: str, *aliases: str) -> Any:
+    """A flag that the plan depends on. A wrong value of any other stops `serve`, but not `plan` or `doctor`."""
+    return flag(read, default, help, *aliases, affects_plan=True)
 
 
 def ignored(*aliases: str, takes: Takes = "one", read: values.Reader | None = None) -> Any:
-    """`read` refuses the values that cannot be ignored."""
+    """A flag that is accepted with a warning. `read` refuses the values that cannot be ignored."""
     entry = Flag(read, aliases=aliases, takes=takes, harmless=("auto",))
     return field(default=None, repr=False, metadata={"flag": entry})
 
 
 def refused(why: str, *aliases: str, takes: Takes = "one", harmless: tuple[str, ...] = ()) -> Any:
+    """A flag that is an error, unless its value asks for nothing."""
     entry = Flag(aliases=aliases, takes=takes, refusal=why, harmless=harmless)
     return field(default=None, repr=False, metadata={"flag": entry})
+
+
+# Using a table.
+
+
+def flags_of(table: Any) -> dict[str, Flag]:
+    """The flags of a table's class or instance, by their fields' names."""
+    return {each.name: each.metadata["flag"] for each in fields(table) if "flag" in each.metadata}
+
+
+def add_flags(table: type, group: "argparse._ArgumentGroup", *, hidden: bool = False) -> None:
+    """Adds a table's flags to a parser. `hidden` keeps them out of --help."""
+    for name, entry in flags_of(table).items():
+        entry.add_to(group, name, hidden=hidden)
+
+
+def parsed_values(table: type, args: argparse.Namespace) -> dict[str, Any]:
+    """The keywords for a table's class, from what a parser returned."""
+    return {name: getattr(args, name) for name in flags_of(table) if hasattr(args, name)}
+
+
+def check_flags(args: Any) -> None:
+    """Replaces each value of a table's instance with its canonical form, and None with the default."""
+    for each in fields(args):
+        if "flag" not in each.metadata:
+            continue
+        value = getattr(args, each.name)
+        if value is None:
+            value = each.default if each.default_factory is MISSING else each.default_factory()
+        else:
+            value = each.metadata["flag"].check(each.name, value)
+        object.__setattr__(args, each.name, value)  # the instance may be frozen

@@ -1,8 +1,9 @@
-"""Readers for the values of flags. Each takes a word from a command line or a Python value, and returns one spelling.
+"""Readers for the values of flags. Each turns a command-line word or a Python value into one canonical form.
 
 A reader accepts its own result, so arguments can be checked again after a caller has changed them.
 """
 
+import contextlib
 import json
 import os
 import reprlib
@@ -89,10 +90,18 @@ def number(value: Any) -> float:
     raise ValueError("it should be a plain number, 0 or more")
 
 
+def seconds(value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        raise ValueError("it should be a number of seconds") from None
+
+
 def fraction(value: object) -> float:
-    if not 0 < (fraction := number(value)) <= 1:
+    result = number(value)
+    if not 0 < result <= 1:
         raise ValueError("it should be above 0 and at most 1, like 0.9")
-    return fraction
+    return result
 
 
 def json_object(value: object) -> dict[str, Any]:
@@ -104,6 +113,15 @@ def json_object(value: object) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise ValueError('it should be a JSON object or a dict, like {"name": 1}')
     return dict(value)
+
+
+def json_strings(value: object) -> list[str]:
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    if not isinstance(value, list | tuple) or not all(isinstance(item, str) for item in value):
+        raise ValueError("""it is not a JSON list of strings; write it like '["a", "b"]'""")
+    return list(value)
 
 
 def adapters(value: object) -> list[LoRARequest]:

@@ -1,26 +1,17 @@
-"""The flags that a plan depends on. A wrong value of any other stops `serve`, but not `plan` or `doctor`."""
+"""Lenient checking for `plan` and `doctor`, which go on without a bad flag unless the plan depends on it."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from tonnage.config.flag_table import flag_name
+from tonnage.config.engine_args import EngineArgs
+from tonnage.config.flag_table import flag_name, flags_of
 from tonnage.core.errors import InputError
 
 T = TypeVar("T")
 
-PLAN_FLAGS = frozenset(
-    {
-        *("model", "revision", "download_dir", "hf_token", "config_format", "quantization", "dtype"),
-        *("hf_overrides", "rope_scaling", "rope_theta", "disable_sliding_window"),
-        *("runner", "convert", "task", "pooler_config", "override_pooler_config"),
-        *("enable_lora", "lora_modules", "max_loras", "max_lora_rank"),
-        *("limit_mm_per_prompt", "language_model_only", "mm_processor_kwargs", "max_image_pixels"),
-        *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "device", "enforce_eager"),
-        *("memory_limit", "gpu_memory_utilization", "gpu_memory_limit", "cpu_offload_gb"),
-        *("kv_cache_memory_bytes", "kv_cache_dtype", "kv_host_bytes", "swap_space", "kv_offloading_size"),
-        *("kv_disk_bytes", "kv_disk_dir", "tensor_parallel_size", "pipeline_parallel_size"),
-        *("config", "gpu", "gpu_count"),
-    }
+_PLAN_COMMAND_FLAGS = ("config", "gpu", "gpu_count")  # in no table, as only the command line has them
+PLAN_FLAGS = frozenset(name for name, entry in flags_of(EngineArgs).items() if entry.affects_plan).union(
+    _PLAN_COMMAND_FLAGS
 )
 
 

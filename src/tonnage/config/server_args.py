@@ -1,150 +1,133 @@
-"""The flags of the HTTP front end. Imports no web framework, so that parsing a command line stays quick."""
+"""The HTTP server's flags, as a flag table. It imports no web framework, so that parsing a command line stays quick."""
 
+# ruff: noqa: RUF009 (the calls in the table return dataclass fields)
 import argparse
-import json
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 from typing import Self
 
-from tonnage.config.flag_table import flag_name
+from tonnage.config import flag_values as read
+from tonnage.config.flag_table import Constraint, add_flags, check_flags, flag, parsed_values
 from tonnage.core.errors import InputError
 from tonnage.text.parsers.tool_formats import TOOL_FORMATS
 
-LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
+_LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
+_TOOL_PARSERS = ", ".join(TOOL_FORMATS)
+_DURATION = Constraint("0 or more seconds", lambda seconds: 0 <= seconds < math.inf)
 
 
 @dataclass(frozen=True)
 class ServerArgs:
-    """One field per flag, under vLLM's names. Only `client_timeout` and `drain_timeout` are ours."""
+    """The HTTP server's settings: one field per flag, under vLLM's names. Only the two timeouts are ours."""
 
-    host: str = "127.0.0.1"
-    port: int = 8000
-    uds: str | None = None
-    root_path: str = ""
-    api_key: Sequence[str] = field(default=(), repr=False)
+    host: str = flag(read.text, "127.0.0.1", "address to listen on; 0.0.0.0 for every interface", metavar="HOST")
+    port: int = flag(
+        read.integer,
+        8000,
+        "port to listen on; 0 picks a free one",
+        metavar="PORT",
+        must_be=Constraint("from 0 to 65535", lambda port: 0 <= port <= 65535),
+    )
+    uds: str | None = flag(read.text, None, "listen on a Unix socket in place of host and port", metavar="PATH")
+    root_path: str = flag(
+        read.text,
+        "",
+        "the prefix that a proxy in front strips",
+        metavar="PATH",
+        must_be=Constraint("an ASCII path like /llm", lambda path: path.isascii() and path[:1] in ("", "/")),
+    )
 
-    allowed_origins: Sequence[str] = ()
-    allowed_methods: Sequence[str] = ("*",)
-    allowed_headers: Sequence[str] = ("*",)
-    allow_credentials: bool = False
+    api_key: Sequence[str] = flag(
+        read.names, (), "require one of these bearer keys (VLLM_API_KEY)", metavar="KEY", secret=True
+    )
+    allowed_origins: Sequence[str] = flag(read.json_strings, (), "CORS origins, as a list (none)")
+    allowed_methods: Sequence[str] = flag(read.json_strings, ("*",), "CORS methods, as a list (all)")
+    allowed_headers: Sequence[str] = flag(read.json_strings, ("*",), "CORS headers, as a list (all)")
+    allow_credentials: bool = flag(read.switch, False, "allow credentials in cross-origin requests")
 
-    ssl_keyfile: str | None = None
-    ssl_certfile: str | None = None
-    ssl_ca_certs: str | None = None
-    ssl_cert_reqs: int = 0
-    ssl_ciphers: str | None = None
+    ssl_certfile: str | None = flag(read.text, None, "serve HTTPS with this PEM certificate", metavar="FILE")
+    ssl_keyfile: str | None = flag(read.text, None, "the certificate's private key", metavar="FILE")
+    ssl_ca_certs: str | None = flag(
+        read.text, None, "authorities that client certificates are checked against", metavar="FILE"
+    )
+    ssl_cert_reqs: int = flag(
+        read.integer,
+        0,
+        "client certificates: 0 no, 1 optional, 2 required",
+        must_be=Constraint("0, 1 or 2", lambda level: level in (0, 1, 2)),
+    )
+    ssl_ciphers: str | None = flag(read.text, None, "OpenSSL cipher list for TLS 1.2", metavar="LIST")
 
-    response_role: str = "assistant"
-    trust_request_chat_template: bool = False
-    default_chat_template_kwargs: dict[str, object] = field(default_factory=dict)
-    enable_auto_tool_choice: bool = False
-    tool_call_parser: str | None = None
-    enable_prompt_tokens_details: bool = False
-    enable_force_include_usage: bool = False
-    enable_request_id_headers: bool = False
-    return_tokens_as_token_ids: bool = False
-    enable_tokenizer_info_endpoint: bool = False
-    disable_fastapi_docs: bool = False
+    response_role: str = flag(read.text, "assistant", "the role of a chat reply", metavar="ROLE")
+    trust_request_chat_template: bool = flag(read.switch, False, "let a request bring its own chat_template")
+    default_chat_template_kwargs: dict[str, object] = flag(read.json_object, {}, "variables for the template")
+    enable_auto_tool_choice: bool = flag(read.switch, False, "let the model decide when to call a tool")
+    tool_call_parser: str | None = flag(
+        read.text,
+        None,
+        f"how the model writes calls: {_TOOL_PARSERS}",
+        metavar="NAME",
+        must_be=Constraint(f"one of {_TOOL_PARSERS}", lambda name: name in TOOL_FORMATS),
+    )
 
-    sse_keep_alive_interval: float = 0.0
-    client_timeout: float = 60.0
-    drain_timeout: float = 25.0  # under the 30 s that Kubernetes allows before SIGKILL
+    enable_prompt_tokens_details: bool = flag(read.switch, False, "report cached prompt tokens in usage")
+    enable_force_include_usage: bool = flag(read.switch, False, "send usage in every event of every stream")
+    enable_request_id_headers: bool = flag(read.switch, False, "send X-Request-Id with every reply")
+    return_tokens_as_token_ids: bool = flag(read.switch, False, "name tokens token_id:N in logprobs")
+    enable_tokenizer_info_endpoint: bool = flag(read.switch, False, "show the chat template in /tokenizer_info")
+    disable_fastapi_docs: bool = flag(read.switch, False, "serve neither /docs nor /openapi.json")
 
-    enable_log_requests: bool = False
-    max_log_len: int | None = None
-    uvicorn_log_level: str = "info"
-    disable_uvicorn_access_log: bool = False
+    sse_keep_alive_interval: float = flag(
+        read.seconds, 0, "send a comment on a silent stream; 0 never does", must_be=_DURATION
+    )
+    client_timeout: float = flag(
+        read.seconds,
+        60,
+        "drop a client that stalls for this long",
+        must_be=Constraint("more than 0 seconds", lambda seconds: 0 < seconds < math.inf),
+    )
+    # The default is under the 30 s that Kubernetes allows before SIGKILL.
+    drain_timeout: float = flag(read.seconds, 25, "time for open requests after SIGTERM", must_be=_DURATION)
+
+    enable_log_requests: bool = flag(read.switch, False, "log each request's prompt and parameters")
+    max_log_len: int | None = flag(
+        read.integer,
+        None,
+        "characters or token ids of a prompt to log (all)",
+        must_be=Constraint("0 or more", lambda length: length >= 0),
+    )
+    uvicorn_log_level: str = flag(
+        read.text,
+        "info",
+        f"log level of the HTTP layer: {', '.join(_LOG_LEVELS)}",
+        metavar="LEVEL",
+        must_be=Constraint(f"one of {', '.join(_LOG_LEVELS)}", lambda level: level in _LOG_LEVELS),
+    )
+    disable_uvicorn_access_log: bool = flag(read.switch, False, "log no line per HTTP request")
 
     def __post_init__(self) -> None:
-        for name, valid, wanted in (
-            ("port", 0 <= self.port <= 65535, "from 0 to 65535"),
-            ("root_path", self.root_path.isascii() and self.root_path[:1] in "/", "an ASCII path like /llm"),
-            ("sse_keep_alive_interval", 0 <= self.sse_keep_alive_interval < math.inf, "0 or more seconds"),
-            ("client_timeout", 0 < self.client_timeout < math.inf, "more than 0 seconds"),
-            ("drain_timeout", 0 <= self.drain_timeout < math.inf, "0 or more seconds"),
-            ("max_log_len", (self.max_log_len or 0) >= 0, "0 or more"),
-            ("tool_call_parser", self.tool_call_parser in (None, *TOOL_FORMATS), f"one of {', '.join(TOOL_FORMATS)}"),
-        ):
-            if not valid:
-                raise InputError(f"{flag_name(name)} must be {wanted}, not {getattr(self, name)!r}", name)
+        check_flags(self)
         if self.enable_auto_tool_choice and not self.tool_call_parser:
-            message = f"--enable-auto-tool-choice needs --tool-call-parser, one of {', '.join(TOOL_FORMATS)}"
+            message = f"--enable-auto-tool-choice needs --tool-call-parser, one of {_TOOL_PARSERS}"
             raise InputError(message, "enable_auto_tool_choice")
-        if not all(key.strip() for key in self.api_key):
+        if not all(key.strip() for key in self.api_key):  # a constraint's message would show the other keys
             raise InputError("--api-key is empty: give a key, or leave the flag out to serve without one", "api_key")
         if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs or self.ssl_ciphers):
             raise InputError("TLS needs a certificate: add --ssl-certfile FILE", "ssl_certfile")
 
-    @staticmethod
-    def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-        flag = parser.add_argument_group("server").add_argument
-
-        def switch(name: str, meaning: str) -> None:
-            flag(name, action=argparse.BooleanOptionalAction, help=meaning)
-
-        flag("--host", help="address to listen on (127.0.0.1; 0.0.0.0 for every interface)")
-        flag("--port", type=int, help="port to listen on (8000; 0 picks a free one)")
-        flag("--uds", metavar="PATH", help="listen on a Unix socket in place of host and port")
-        flag("--root-path", metavar="PATH", help="the prefix that a proxy in front strips")
-        flag("--api-key", nargs="+", metavar="KEY", help="require one of these bearer keys (VLLM_API_KEY)")
-        flag("--allowed-origins", type=_json_strings, metavar="JSON", help="CORS origins, as a list (none)")
-        flag("--allowed-methods", type=_json_strings, metavar="JSON", help="CORS methods, as a list (all)")
-        flag("--allowed-headers", type=_json_strings, metavar="JSON", help="CORS headers, as a list (all)")
-        switch("--allow-credentials", "allow credentials in cross-origin requests")
-        flag("--ssl-certfile", metavar="FILE", help="serve HTTPS with this PEM certificate")
-        flag("--ssl-keyfile", metavar="FILE", help="the certificate's private key")
-        flag("--ssl-ca-certs", metavar="FILE", help="authorities that client certificates are checked against")
-        flag("--ssl-cert-reqs", type=int, choices=(0, 1, 2), help="client certificates: 0 no, 1 optional, 2 required")
-        flag("--ssl-ciphers", metavar="LIST", help="OpenSSL cipher list for TLS 1.2")
-        flag("--response-role", metavar="ROLE", help="the role of a chat reply (assistant)")
-        switch("--trust-request-chat-template", "let a request bring its own chat_template")
-        flag("--default-chat-template-kwargs", type=_json_object, metavar="JSON", help="variables for the template")
-        switch("--enable-auto-tool-choice", "let the model decide when to call a tool")
-        flag("--tool-call-parser", metavar="NAME", help=f"how the model writes calls: {', '.join(TOOL_FORMATS)}")
-        switch("--enable-prompt-tokens-details", "report cached prompt tokens in usage")
-        switch("--enable-force-include-usage", "send usage in every event of every stream")
-        switch("--enable-request-id-headers", "send X-Request-Id with every reply")
-        switch("--return-tokens-as-token-ids", "name tokens token_id:N in logprobs")
-        switch("--enable-tokenizer-info-endpoint", "show the chat template in /tokenizer_info")
-        switch("--disable-fastapi-docs", "serve neither /docs nor /openapi.json")
-        flag("--sse-keep-alive-interval", type=float, metavar="SECONDS", help="send a comment on a silent stream (off)")
-        flag("--client-timeout", type=float, metavar="SECONDS", help="drop a client that stalls for this long (60)")
-        flag("--drain-timeout", type=float, metavar="SECONDS", help="time for open requests after SIGTERM (25)")
-        switch("--enable-log-requests", "log each request's prompt and parameters")
-        flag("--max-log-len", type=int, metavar="N", help="characters or token ids of a prompt to log (all)")
-        flag("--uvicorn-log-level", choices=LOG_LEVELS, help="log level of the HTTP layer (info)")
-        switch("--disable-uvicorn-access-log", "log no line per HTTP request")
+    @classmethod
+    def add_cli_args(cls, parser: argparse.ArgumentParser, *, hidden: bool = False) -> argparse.ArgumentParser:
+        add_flags(cls, parser.add_argument_group("server"), hidden=hidden)
         return parser
 
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace) -> Self:
-        given = {each.name: value for each in fields(cls) if (value := getattr(args, each.name, None)) is not None}
+        given = parsed_values(cls, args)
         key = os.environ.get("VLLM_API_KEY")
-        if key is not None and "api_key" not in given:
+        if key is not None and given.get("api_key") is None:
             if not key.strip():  # as from a secret that is missing
                 raise InputError("VLLM_API_KEY is empty: give a key, or unset it to serve without one", "api_key")
             given["api_key"] = [key]
         return cls(**given)
-
-
-def _json(text: str) -> object:
-    try:
-        return json.loads(text)
-    except ValueError:
-        return None
-
-
-def _json_strings(text: str) -> list[str]:
-    value = _json(text)
-    if isinstance(value, list) and all(isinstance(item, str) for item in value):
-        return value
-    raise argparse.ArgumentTypeError(f"""{text!r} is not a JSON list of strings: write it like '["a", "b"]'""")
-
-
-def _json_object(text: str) -> dict[str, object]:
-    value = _json(text)
-    if isinstance(value, dict):
-        return value
-    raise argparse.ArgumentTypeError(f"""{text!r} is not a JSON object: write it like '{{"name": true}}'""")
