@@ -1,25 +1,26 @@
-"""Messages between the engine and a rank. They are JSON, so nothing that arrives can run code."""
+"""The socket between the engine and a worker. Messages are MessagePack, so nothing that arrives can run code."""
 
-import base64
 import contextlib
 import dataclasses
-import json
 import socket
 import struct
 import threading
 from typing import Any
 
+import msgpack
 import numpy as np
 
 _LENGTH = struct.Struct("<Q")
 _ARRAY_TYPES = ("int32", "float32")
+_ARRAY, _ATTACHMENT = 1, 2  # our extension types
 _MAX_INLINE_BYTES = 1024
+_UNICODE_ERRORS = "surrogatepass"  # a path, or an error that quotes one, may not be UTF-8
 
-Message = tuple[bytes, ...]  # the JSON, then the images' files that it lists, which the sender does not copy
+Message = tuple[bytes, ...]  # the length and the body, then the attachments: images' files, which are never copied
 
 
 class Channel:
-    """Any thread may send; one receives. Tuples and dataclasses arrive as lists."""
+    """One end of a connection. Any thread may send; one receives. Tuples and dataclasses arrive as lists."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket, self._reader = connection, connection.makefile("rb")
@@ -35,7 +36,8 @@ class Channel:
         """A kind and its content, or None once either end has hung up."""
         try:
             (length,) = _LENGTH.unpack(self._reader.read(_LENGTH.size))
-            kind, content = json.loads(self._reader.read(length), object_hook=self._read_binary)
+            body = self._reader.read(length)
+            kind, content = msgpack.unpackb(body, ext_hook=self._read_extension, unicode_errors=_UNICODE_ERRORS)
         except (OSError, ValueError, struct.error):
             self._reader.close()
             return None
@@ -46,33 +48,34 @@ class Channel:
             self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
 
-    def _read_binary(self, fields: dict[str, Any]) -> object:
-        if "following" in fields:
-            return self._reader.read(fields["following"])
-        data = base64.b64decode(fields["data"])
-        if "type" not in fields:
-            return data
-        return np.frombuffer(bytearray(data), _ARRAY_TYPES[fields["type"]]).reshape(fields["shape"])
+    def _read_extension(self, code: int, payload: bytes) -> object:
+        if code == _ATTACHMENT:
+            (length,) = _LENGTH.unpack(payload)
+            return self._reader.read(length)
+        dtype, shape, data = msgpack.unpackb(payload)
+        return np.frombuffer(bytearray(data), _ARRAY_TYPES[dtype]).reshape(shape)
 
 
 def listen_at(host: str) -> socket.socket:
-    """On a free port of that address alone."""
+    """Listens on a free port of that address alone."""
     return socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
 
 
 def encode(kind: str, content: object = None) -> Message:
-    files: list[bytes] = []
+    """Serializes a message once, for any number of channels. A dataclass's large `bytes` become attachments."""
+    attachments: list[bytes] = []
 
-    def written(value: Any) -> object:
-        if dataclasses.is_dataclass(value):
-            return [getattr(value, field.name) for field in dataclasses.fields(value)]
-        if isinstance(value, bytes) and len(value) > _MAX_INLINE_BYTES:
-            files.append(value)
-            return {"following": len(value)}
-        fields = {"data": base64.b64encode(value).decode()}
-        if isinstance(value, bytes):
-            return fields
-        return {**fields, "type": _ARRAY_TYPES.index(value.dtype.name), "shape": value.shape}
+    def detached(value: object) -> object:
+        if not isinstance(value, bytes) or len(value) <= _MAX_INLINE_BYTES:
+            return value
+        attachments.append(value)
+        return msgpack.ExtType(_ATTACHMENT, _LENGTH.pack(len(value)))
 
-    data = json.dumps([kind, content], default=written, separators=(",", ":")).encode()
-    return _LENGTH.pack(len(data)) + data, *files
+    def packable(value: Any) -> object:
+        if isinstance(value, np.ndarray):
+            array = [_ARRAY_TYPES.index(value.dtype.name), value.shape, value.tobytes()]
+            return msgpack.ExtType(_ARRAY, msgpack.packb(array))
+        return [detached(getattr(value, field.name)) for field in dataclasses.fields(value)]
+
+    body = msgpack.packb([kind, content], default=packable, unicode_errors=_UNICODE_ERRORS)
+    return _LENGTH.pack(len(body)) + body, *attachments

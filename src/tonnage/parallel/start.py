@@ -2,23 +2,24 @@
 
 import logging
 import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.core.sizes import format_bytes
-from tonnage.parallel.executor import DistributedExecutor
-from tonnage.parallel.multiproc import start_children
-from tonnage.parallel.worker import WorkerSetup
-from tonnage.parallel.worker_monitor import WorkerHandle, rank_timeout_seconds
 from tonnage.planner.plan import Plan
 from tonnage.runner.progress import loading_progress
 from tonnage.runner.runner import Runner, open_weights
 from tonnage.spec.model import ModelSpec
 
+if TYPE_CHECKING:
+    from tonnage.parallel.executor import DistributedExecutor
+
 logger = logging.getLogger("tonnage")
 
 
-def start_ranks(files: ModelFiles, spec: ModelSpec, plan: Plan, options: Options) -> Runner | DistributedExecutor:
+def start_ranks(files: ModelFiles, spec: ModelSpec, plan: Plan, options: Options) -> "Runner | DistributedExecutor":
     """Opening the weights checks them all, so a fault there is found before any rank starts."""
     source, started = open_weights(files, spec, options), time.monotonic()
     total_bytes = plan.parallel.tensor * sum(stage.buffers["weights"] + stage.streamed_bytes for stage in plan.stages)
@@ -28,18 +29,28 @@ def start_ranks(files: ModelFiles, spec: ModelSpec, plan: Plan, options: Options
             ranks = Runner(source, spec, plan.stages[0], options, advance)
         else:
             source.close()
-            timeout_seconds = rank_timeout_seconds()  # a bad value is refused before any rank starts
-            ranks = DistributedExecutor(
-                _start_workers(WorkerSetup(files, spec, plan, options)), plan.parallel, timeout_seconds, advance
-            )
+            ranks = _start_executor(files, spec, plan, options, advance)
     logger.info("Kernels: %s", ranks.kernels)
     logger.info("Loaded %s of weights in %.1f s", format_bytes(total_bytes), time.monotonic() - started)
     return ranks
 
 
-def _start_workers(setup: WorkerSetup) -> list[WorkerHandle]:
-    if not setup.options.on_ray:
-        return start_children(setup)
-    from tonnage.parallel.ray_actors import start_actors  # imports Ray
+def _start_executor(
+    files: ModelFiles, spec: ModelSpec, plan: Plan, options: Options, advance: Callable[[int], None]
+) -> "DistributedExecutor":
+    """Its imports are late: one rank needs neither msgpack nor Ray."""
+    from tonnage.parallel.executor import DistributedExecutor
+    from tonnage.parallel.worker import WorkerSetup
+    from tonnage.parallel.worker_monitor import rank_timeout_seconds
 
-    return start_actors(setup)
+    timeout_seconds = rank_timeout_seconds()  # a bad value is refused before any rank starts
+    setup = WorkerSetup(files, spec, plan, options)
+    if options.on_ray:
+        from tonnage.parallel.ray_actors import start_actors
+
+        workers = start_actors(setup)
+    else:
+        from tonnage.parallel.multiproc import start_children
+
+        workers = start_children(setup)
+    return DistributedExecutor(workers, plan.parallel, timeout_seconds, advance)
