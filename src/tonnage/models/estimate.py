@@ -11,13 +11,13 @@ from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.files.safetensors_header import stored_tensors
 from tonnage.core.options import Options
 from tonnage.models.common.builder import CheckpointLayout, SpecBuilder, linear
-from tonnage.models.common.config import Config
+from tonnage.models.common.config import Config, UnknownArchitectureError
 from tonnage.models.common.rope_config import read_context
 from tonnage.models.config_files import load_config, stated_dtype
 from tonnage.models.families import deepseek
-from tonnage.models.quantization.apply import with_quantization
+from tonnage.models.quantization.apply import QuantizationFlagError, with_quantization
 from tonnage.models.quantization.modelopt import with_modelopt_sizes
-from tonnage.models.quantization.schemes import find_settings, is_modelopt
+from tonnage.models.quantization.schemes import UnknownQuantizationError, find_settings, is_modelopt
 from tonnage.models.registry import fit_windows, load_spec
 from tonnage.spec.model import (
     Body,
@@ -59,27 +59,31 @@ class PlanningSpec(NamedTuple):
 
 
 def describe_for_planning(files: ModelFiles, options: Options) -> PlanningSpec:
+    """The model's own spec, or an estimate if Tonnage lacks its architecture or its quantization format."""
     try:
         return PlanningSpec(load_spec(files, options))
-    except InputError as error:
-        if error.param not in ("architectures", "model_type", "quant_method"):
-            raise
-        refusal = error
-    config = load_config(files, options)
-    if refusal.param == "quant_method":
-        spec, assumption = _roughly_quantized(load_spec(files, options, as_floats=True), find_settings(config, files))
+    except UnknownQuantizationError:
+        settings = find_settings(load_config(files, options), files)
+        spec, assumption = _roughly_quantized(load_spec(files, options, as_floats=True), settings)
         return PlanningSpec(spec, "it does not read this quantization format", (assumption,))
+    except UnknownArchitectureError as unknown:
+        return _as_ordinary_decoder(files, options, unknown.param)
+
+
+def _as_ordinary_decoder(files: ModelFiles, options: Options, param: str | None) -> PlanningSpec:
+    config = load_config(files, options)
     try:
-        return _Reader(files, options, config).describe()
+        return _Estimator(files, options, config).describe()
+    except QuantizationFlagError:
+        raise
     except InputError as error:
-        if error.param == "quantization":
-            raise
         name = f"{config.values.get('architectures') or config.values.get('model_type')!s:.80}".strip("[']")
-        message = f"Tonnage cannot run {name}, nor plan it as an ordinary decoder: {error}"
-        raise InputError(message, refusal.param) from None
+        raise InputError(f"Tonnage cannot run {name}, nor plan it as an ordinary decoder: {error}", param) from None
 
 
-class _Reader:
+class _Estimator:
+    """Reads an unknown architecture's config as that of a Llama-like decoder."""
+
     def __init__(self, files: ModelFiles, options: Options, whole: Config) -> None:
         self._files, self._options, self._whole = files, options, whole
         names = whole.get_list("architectures")
@@ -94,7 +98,9 @@ class _Reader:
     def describe(self) -> PlanningSpec:
         spec, whole = self._spec(), self._whole
         notes = [_shape_in_words(spec)]
-        if tensors := {} if find_settings(whole, self._files).values else stored_tensors(self._files):
+        is_quantized = bool(find_settings(whole, self._files).values)
+        tensors = {} if is_quantized else stored_tensors(self._files)
+        if tensors:
             # Some checkpoints store causal masks, which have four dimensions.
             spec = self._matched({name: math.prod(t.shape) for name, t in tensors.items() if len(t.shape) != 4})
             notes.append("the parameters are counted in the safetensors headers")
@@ -108,9 +114,9 @@ class _Reader:
             notes.append("its image encoder counts in the parameters, but gets no memory")
         try:
             spec = with_quantization(spec, whole, self._files, self._options.quantization)
-        except InputError as error:
-            if error.param == "quantization":
-                raise
+        except QuantizationFlagError:
+            raise
+        except InputError:
             spec, assumption = _roughly_quantized(spec, find_settings(whole, self._files))
             notes.append(assumption)
         spec = fit_windows(spec, self._options.disable_sliding_window)

@@ -9,7 +9,7 @@ from tonnage.core.files.safetensors_header import FLOAT_TYPES, stored_tensors
 from tonnage.core.options import FloatType, Options
 from tonnage.models.common import mistral_format
 from tonnage.models.common.builder import CheckpointLayout, SpecBuilder
-from tonnage.models.common.config import Config
+from tonnage.models.common.config import Config, UnknownArchitectureError
 from tonnage.models.common.image_processor import ImageProcessorConfig
 from tonnage.models.config_files import config_filename, load_config, stated_dtype
 from tonnage.models.families.table import FAMILIES, Family, family_of
@@ -35,9 +35,11 @@ def load_spec(files: ModelFiles, options: Options, *, as_floats: bool = False) -
 
 
 def _architecture(config: Config) -> tuple[str, Family]:
+    config = config.raising(UnknownArchitectureError)
     if not config.values.get("architectures"):
         by_type = {family.model_type: name for name, family in reversed(FAMILIES.items())}
-        return (name := config.get_choice("model_type", by_type)), FAMILIES[name]
+        name = config.get_choice("model_type", by_type)
+        return name, FAMILIES[name]
     names = config.values["architectures"]
     for name in names if isinstance(names, list) else [names]:
         if family := family_of(name, config.values.get("model_type")):
@@ -54,7 +56,8 @@ def _described(files: ModelFiles, options: Options, config: Config, architecture
         else CheckpointLayout()
     )
     dtype = options.dtype or stated_dtype(config) or _stored_dtype(files) or family.usual_dtype
-    spec = family.describe(builder := SpecBuilder(config, architecture, dtype, layout))
+    builder = SpecBuilder(config, architecture, dtype, layout)
+    spec = family.describe(builder)
     if family.tower and not options.language_model_only:
         processor = ImageProcessorConfig.load(files, options.mm_processor_kwargs, options.max_image_pixels)
         spec = replace(spec, tower=family.tower(builder, spec, processor))

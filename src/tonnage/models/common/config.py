@@ -10,6 +10,10 @@ from tonnage.core.errors import InputError
 _UNIMPLEMENTED = "Tonnage does not implement it, and results would be wrong without it"
 
 
+class UnknownArchitectureError(InputError):
+    """No family implements this architecture or model type. `plan` may still estimate the model."""
+
+
 @dataclass(frozen=True)
 class Config:
     """A null value counts as an absent one."""
@@ -17,6 +21,7 @@ class Config:
     values: Mapping[str, Any]
     origin: str  # where the values come from, for messages
     overridable: bool = False  # whether --hf-overrides reaches them
+    error_type: type[InputError] = InputError
 
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
@@ -77,6 +82,10 @@ class Config:
     def overriding(self, **values: Any) -> "Config":
         return replace(self, values={**self.values, **values})
 
+    def raising(self, error_type: type[InputError]) -> "Config":
+        """The same config, whose refusals are of a type that a caller can catch."""
+        return replace(self, error_type=error_type)
+
     def require_unset(self, *keys: str) -> None:
         """For features that would change the results, and that Tonnage lacks."""
         for key in keys:
@@ -101,12 +110,12 @@ class Config:
                 self.refuse(key, "Tonnage implements only models that have it on")
 
     def refuse(self, key: str, reason: str) -> NoReturn:
-        raise InputError(f"{self.origin}: {key} is {self.values.get(key)!r:.200}; {reason}", key)
+        raise self.error_type(f"{self.origin}: {key} is {self.values.get(key)!r:.200}; {reason}", key)
 
     def _get(self, key: str, default: Any) -> Any:
         if self.has(key):
             return self.values[key]
         if default is None:
             otherwise = ", or with --hf-overrides" if self.overridable else ""
-            raise InputError(f"{self.origin} lacks {key}; add it there{otherwise}", key)
+            raise self.error_type(f"{self.origin} lacks {key}; add it there{otherwise}", key)
         return default

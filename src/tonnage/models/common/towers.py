@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tonnage.models.common.builder import SpecBuilder
+from tonnage.models.common.config import UnknownArchitectureError
 from tonnage.spec.model import ModelSpec
 
 # transformers has saved these models under three sets of names. The first is the published one.
@@ -22,7 +23,7 @@ _TOWERS = {
 
 def text_model(b: SpecBuilder, *model_types: str) -> SpecBuilder:
     text = b.config.get_section("text_config")
-    text.get_choice("model_type", dict.fromkeys(model_types), model_types[0])
+    text.raising(UnknownArchitectureError).get_choice("model_type", dict.fromkeys(model_types), model_types[0])
     # The wrapper says true by default, even around an untied model, so only its false counts.
     if not b.config.get_bool("tie_word_embeddings", True):
         text = text.overriding(tie_word_embeddings=False)

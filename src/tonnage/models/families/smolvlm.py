@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from tonnage.core.sizes import ceil_div
 from tonnage.models.common.builder import SpecBuilder
-from tonnage.models.common.config import Config
+from tonnage.models.common.config import Config, UnknownArchitectureError
 from tonnage.models.common.image_processor import ImageProcessorConfig
 from tonnage.models.common.vit import read_merge, read_vit, siglip_parameters
 from tonnage.models.families import llama
@@ -61,7 +61,7 @@ class SmolVlmTower(ImageTower):
 
 def describe(b: SpecBuilder) -> ModelSpec:
     config, vision = b.config.get_section("text_config"), b.config.get_section("vision_config").with_defaults(**_SIGLIP)
-    config.get_choice("model_type", {"llama": None}, "llama")
+    config.raising(UnknownArchitectureError).get_choice("model_type", {"llama": None}, "llama")
     config = config.overriding(tie_word_embeddings=b.config.get_bool("tie_word_embeddings", False))
     names = {"embedding": "embed_tokens", "layers": "layers", "final_norm": "norm"}
     text = llama.describe(

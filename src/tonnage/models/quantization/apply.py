@@ -23,6 +23,10 @@ _FLAG_VALUES = {
 }
 
 
+class QuantizationFlagError(InputError):
+    """--quantization does not suit this checkpoint."""
+
+
 def with_quantization(spec: ModelSpec, config: Config, files: ModelFiles, asked: str | None) -> ModelSpec:
     """`asked` is the value of --quantization."""
     scheme = read_scheme(config, files)
@@ -31,7 +35,7 @@ def with_quantization(spec: ModelSpec, config: Config, files: ModelFiles, asked:
         return quantized_while_loading(spec, asked) if asked else spec
     if asked and asked not in _FLAG_VALUES[scheme.method]:
         trouble = "cannot be quantized again" if asked in _WHILE_LOADING else "is read as that"
-        raise InputError(
+        raise QuantizationFlagError(
             f"--quantization is {asked!r:.200}, but {files.name} is already quantized as {scheme.method} "
             f"and {trouble}: leave the flag out",
             "quantization",
@@ -41,7 +45,7 @@ def with_quantization(spec: ModelSpec, config: Config, files: ModelFiles, asked:
 
 def quantized_while_loading(spec: ModelSpec, asked: str) -> ModelSpec:
     if asked not in _WHILE_LOADING:
-        raise InputError(
+        raise QuantizationFlagError(
             f"--quantization is {asked!r:.200}, but the checkpoint is not quantized: "
             "leave the flag out, or give int8 or int4 to quantize it while it loads",
             "quantization",
@@ -56,7 +60,7 @@ def quantized_while_loading(spec: ModelSpec, asked: str) -> ModelSpec:
 
     quantized = _with_formats(spec, chosen)
     if quantized == spec:
-        raise InputError(
+        raise QuantizationFlagError(
             f"--quantization is {asked}, but {spec.architecture} has no experts: give int8 instead", "quantization"
         )
     return quantized

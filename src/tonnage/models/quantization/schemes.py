@@ -21,6 +21,10 @@ _GROUP_STEP = 32  # kernels change scales between blocks of this many columns
 _SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 
 
+class UnknownQuantizationError(InputError):
+    """The checkpoint's quantization method is one that Tonnage does not load. `plan` may still estimate its size."""
+
+
 class Rule(NamedTuple):
     matches: Matcher
     quantized: Quantized | None
@@ -50,13 +54,14 @@ def read_scheme(config: Config, files: ModelFiles) -> Scheme | None:
     if not settings.values:
         return None
     if is_modelopt(settings):
-        raise InputError(
+        raise UnknownQuantizationError(
             f"{settings.origin}: the weights are {settings.values['quant_algo']!r:.40} from NVIDIA's ModelOpt, which "
             "Tonnage does not load: use an fp8, compressed-tensors, AWQ or GPTQ copy of the model",
             "quant_method",
         )
     readers = {"gptq": _gptq, "awq": _awq, "compressed-tensors": _compressed_tensors, "fp8": _fp8}
-    scheme: Scheme | None = _lowered(settings, "quant_method").get_choice("quant_method", readers)(settings)
+    read = _lowered(settings, "quant_method").raising(UnknownQuantizationError).get_choice("quant_method", readers)
+    scheme: Scheme | None = read(settings)
     return scheme
 
 
