@@ -50,7 +50,7 @@ def test_the_environment_counts_unless_a_flag_is_given(monkeypatch):
     monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "2")
     monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
     monkeypatch.setenv("TONNAGE_BACKEND", "reference")
-    expected = Options(kv_cache_memory_bytes=2 * GIB, allow_long_max_model_len=True, backend="reference")
+    expected = Options(kv_cache_memory_bytes=2 * GIB, allow_long_max_model_len=True, backend="reference", device="cpu")
     assert EngineArgs("m").to_options() == expected
     assert EngineArgs("m", kv_cache_memory_bytes=5).to_options().kv_cache_memory_bytes == 5
     monkeypatch.setenv("TONNAGE_BACKEND", "tpu")

@@ -284,7 +284,9 @@ def test_a_step_that_runs_ahead_is_fed_its_tokens_and_changes_none(engine, monke
         expected = run(core, *seq_inputs)
     fed, feed = [], ReferenceBackend.feed
     monkeypatch.setattr(ReferenceBackend, "feed", lambda *arguments: fed.append(feed(*arguments)))
-    with engine(backend="reference", dtype="fp32", kv_cache_memory_bytes=640 * KV_BYTES_PER_TOKEN) as core:
+    with engine(
+        backend="reference", device="cpu", dtype="fp32", kv_cache_memory_bytes=640 * KV_BYTES_PER_TOKEN
+    ) as core:
         outcomes = run(core, *seq_inputs)
         assert core.stats().preemptions_total
     assert_same(outcomes, expected)
@@ -317,7 +319,7 @@ def test_a_constraint_knows_each_token_before_the_next_is_drawn(engine, settings
 
 def test_an_aborted_sequence_gets_nothing_from_the_step_that_was_open(engine):
     kept, aborted = SequenceInput(prompt(20), 10), SequenceInput(prompt(20, seed=1), 10)
-    with engine(backend="reference") as core:
+    with engine(backend="reference", device="cpu") as core:
         (expected,) = run(core, kept)
         core.add(aborted)
         assert [output.seq_id for output in core.step()] == [aborted.seq_id]

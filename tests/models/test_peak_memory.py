@@ -20,10 +20,10 @@ PROGRAM = """if True:
     from tonnage.planner.hardware.linux import Machine
 
     files, spec, plan, options = prepare(sys.argv[1], **json.loads(sys.argv[2]))
-    before = Machine().process_bytes("VmRSS")
+    before = resident_bytes().now
     with closing(EngineCore(files, spec, plan, options)) as core:
         run_batch(core, spec.vocab_size, [plan.max_model_len - 8])
-    peak = Machine().process_bytes("VmHWM")
+    peak = resident_bytes().peak
     listed = sum(size for item, size in plan.devices[0].items.items() if item != "runtime")
     print(json.dumps([peak - before, listed, peak, plan.host.peak_bytes]))
 """

@@ -3,6 +3,7 @@ import os
 import pytest
 
 from tests.support.fake_machine import fake_machine
+from tonnage.core.process import resident_bytes, status_bytes
 from tonnage.core.sizes import GIB
 from tonnage.planner.hardware.linux import Machine
 
@@ -103,5 +104,5 @@ def test_a_path_is_on_the_innermost_mount_that_covers_it(tmp_path):
 
 def test_this_machine_can_be_read():
     machine = Machine()
-    assert 0 < machine.process_bytes("RssAnon") <= machine.process_bytes("VmHWM") < machine.memory_bytes("MemTotal")
+    assert 0 < status_bytes("RssAnon")[0] <= resident_bytes().peak < machine.memory_bytes("MemTotal")
     assert 1 <= machine.usable_cores() <= len(os.sched_getaffinity(0))

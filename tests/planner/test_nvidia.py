@@ -62,7 +62,7 @@ def found(**options):
 def test_a_gpu_is_described_as_cuda_will_see_it(cards):
     gpu = detect_gpus(Options())[0]
     assert (gpu.name, gpu.total_bytes, gpu.capability, gpu.bandwidth_gb_s) == ("NVIDIA A10", 23 * GIB, (8, 6), 600)
-    assert found() == [20, 21, 22] and found(device="cpu") == found(backend="reference") == []
+    assert found() == [20, 21, 22] and found(device="cpu") == []
 
 
 @pytest.mark.parametrize(

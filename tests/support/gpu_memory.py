@@ -11,9 +11,9 @@ import torch
 
 from benchmarks.gpu import drain, first_gpu, random_engine, random_job
 from tests.support.triton_rig import ON_GPU, mend_interpreter
+from tonnage.core.process import resident_bytes
 from tonnage.core.sequences import Sampling
 from tonnage.kernels.cuda import device
-from tonnage.planner.hardware.linux import Machine
 
 
 def measure_apart(config, prompts, **options):
@@ -26,7 +26,7 @@ def measure_apart(config, prompts, **options):
 
 def _measure(config, prompts, options):
     mend_interpreter()
-    gpu, figures, machine = first_gpu(), Counter(), Machine()
+    gpu, figures = first_gpu(), Counter()
     kind = type(device.open_device())
     allocate = kind.allocate
 
@@ -34,9 +34,9 @@ def _measure(config, prompts, options):
         figures["buffers"] += size_bytes
         return allocate(self, size_bytes)
 
-    figures["host_before_load"] = machine.process_bytes("VmRSS")
+    figures["host_before_load"] = resident_bytes().now
     with mock.patch.object(kind, "allocate", counted), random_engine(config, gpu, **options) as engine:
-        figures["host_peak_in_load"] = machine.process_bytes("VmHWM")
+        figures["host_peak_in_load"] = resident_bytes().peak
         figures["buffers_at_start"] = figures["buffers"]
         if ON_GPU:
             figures["torch_at_start"] = torch.cuda.memory_allocated()
@@ -46,7 +46,7 @@ def _measure(config, prompts, options):
             sampling = Sampling(0.8, 50, 0.9, repetition_penalty=1.1, logprobs=2, prompt_logprobs=None if index else 1)
             random_job(engine, tokens, 8 if ON_GPU else 2, sampling)
         drain(engine.core)
-        figures["host_peak"] = machine.process_bytes("VmHWM")
+        figures["host_peak"] = resident_bytes().peak
         if ON_GPU:
             figures["torch_peak"] = torch.cuda.max_memory_allocated()
             figures["device"] = gpu.free_bytes - torch.cuda.mem_get_info()[0]

@@ -40,6 +40,7 @@ def prepare(folder, **options):
     """What EngineCore takes. The reference back end is scheduled as a GPU is, so that this is tested without one."""
     if options.get("backend") == "reference":
         options.setdefault("async_scheduling", True)
+        options["device"] = "cpu"
     options = Options(
         **{"max_num_batched_tokens": CHUNK_TOKENS, "max_num_seqs": 4, "language_model_only": True, **options}
     )

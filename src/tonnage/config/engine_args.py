@@ -215,6 +215,7 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
         modules = self.lora_modules or []
         slots = self.max_loras or min(_DEFAULT_MAX_SLOTS, len(modules)) or 1
         ranks = (stated_rank(self.open_files(module.path)) for module in modules)
+        backend: Any = _from_environment("TONNAGE_BACKEND", read.one_of("cpu", "reference")) or "cpu"
         return Options(
             dtype=_FLOATS.get(self.dtype),
             kv_cache_dtype=_KV_TYPES.get(self.kv_cache_dtype),
@@ -250,8 +251,8 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
             pipeline_parallel_size=self.pipeline_parallel_size,
             on_ray=self.distributed_executor_backend == "ray",
             enforce_eager=self.enforce_eager,
-            device=self.device,
-            backend=_from_environment("TONNAGE_BACKEND", read.one_of("cpu", "reference")) or "cpu",
+            device="cpu" if backend == "reference" else self.device,
+            backend=backend,
         )
 
     @property

@@ -63,4 +63,9 @@ class Options:
     enforce_eager: bool = False
     async_scheduling: bool | None = None  # schedule a step while the last one runs; by default, on a GPU
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    backend: Literal["cpu", "reference"] = "cpu"
+    backend: Literal["cpu", "reference"] = "cpu"  # the kernels for a CPU
+
+    @property
+    def kernels_use_torch(self) -> bool:
+        """Whether a rank on a CPU computes with torch, and so needs its memory and its threads."""
+        return self.backend != "cpu"

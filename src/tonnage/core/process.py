@@ -22,13 +22,19 @@ class ResidentBytes(NamedTuple):
     peak: int
 
 
+def status_bytes(*names: str, pid: int | None = None, proc: Path | str = "/proc") -> list[int]:
+    """Sizes from /proc/PID/status, such as VmRSS; this process's by default. One that is missing is 0."""
+    try:
+        status = Path(f"{proc}/{pid or 'self'}/status").read_bytes()
+    except (FileNotFoundError, ProcessLookupError):
+        status = b""
+    values = (status.partition(f"\n{name}:".encode())[2].split(maxsplit=1) for name in names)
+    return [int(words[0]) * KIB if words else 0 for words in values]
+
+
 def resident_bytes(pid: int | None = None) -> ResidentBytes:
     """This process's by default. One that has ended has none."""
-    try:
-        status = Path(f"/proc/{pid or 'self'}/status").read_bytes()
-        return ResidentBytes(*(int(status.partition(name)[2].split()[0]) * KIB for name in (b"VmRSS:", b"VmHWM:")))
-    except (FileNotFoundError, ProcessLookupError, IndexError):
-        return ResidentBytes(0, 0)
+    return ResidentBytes(*status_bytes("VmRSS", "VmHWM", pid=pid))
 
 
 def return_free_memory() -> None:
@@ -49,7 +55,6 @@ def finalize_in_this_process(owner: object, clean_up: Callable[[], None]) -> Cal
     return weakref.finalize(owner, lambda: clean_up() if os.getpid() == pid else None)
 
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)
 _PATIENCE_SECONDS = 10
 
 
@@ -57,7 +62,8 @@ _PATIENCE_SECONDS = 10
 def deferred_signals() -> Iterator[None]:
     """Run their handlers when the block ends. A signal that is repeated after 10 s of waiting is handled at once."""
     is_main = threading.current_thread() is threading.main_thread()  # no other thread runs handlers
-    current = {number: signal.getsignal(number) for number in _SIGNALS if is_main}
+    signals = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)  # here, as `plan` also runs where SIGALRM is absent
+    current = {number: signal.getsignal(number) for number in signals if is_main}
     handlers = {number: handler for number, handler in current.items() if callable(handler)}
     first_arrivals: dict[signal.Signals, float] = {}
     is_deferring = True

@@ -16,7 +16,7 @@ from tonnage.parallel.worker_monitor import WorkerHandle
 
 def start_children(setup: WorkerSetup) -> list[WorkerHandle]:
     """Each reads its setup from a pipe. Its own process group keeps a terminal's Ctrl-C for the engine to handle."""
-    threads = setup.plan.stages[0].threads if setup.options.backend == "reference" else 1  # torch's own
+    threads = setup.plan.stages[0].threads if setup.options.kernels_use_torch else 1  # torch's own
     paths = os.pathsep.join(map(os.path.abspath, sys.path))
     environment = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": str(threads)}
     workers: list[WorkerHandle] = []

@@ -50,8 +50,8 @@ class Problem:
 
         spec = shard.spec
         alone = parallel.ranks == 1 and not options.on_ray  # then the rank runs in the server's own process
-        needs_torch = options.backend == "reference" or not alone
-        torch = allowances.torch_bytes(hardware.cpu_only_torch and options.backend == "cpu")
+        needs_torch = options.kernels_use_torch or not alone
+        torch = allowances.torch_bytes(hardware.cpu_only_torch and not options.kernels_use_torch)
         libraries = allowances.CUDA_HOST_BYTES if self.on_gpu else torch if needs_torch else 0
         # A rank of its own holds the images' files of each open step, and of the one that it has just run.
         files = 0 if alone else parallel.pipeline + 2

@@ -1,19 +1,10 @@
-"""Text files as editors save them: any byte-order mark, UTF-16, Windows line ends."""
+"""Reads text and JSON files as editors save them: any byte-order mark, UTF-16, Windows line ends."""
 
-import codecs
 import json
 from pathlib import Path
 from typing import Any
 
 from tonnage.core.errors import InputError
-
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_bytes(path: Path) -> bytes:
@@ -28,12 +19,12 @@ def read_bytes(path: Path) -> bytes:
 def read_text(path: Path) -> str:
     """The file's text, with `\\n` line ends and no byte-order mark."""
     data = read_bytes(path)
-    encoding = encoding_of(data)
+    encoding = json.detect_encoding(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: not valid {encoding.upper()}; save the file as UTF-8") from None
+        line, name = error.object.count(b"\n", 0, error.start) + 1, encoding.removesuffix("-sig").upper()
+        raise InputError(f"{path}, line {line}: not valid {name}; save the file as UTF-8") from None
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -59,11 +50,3 @@ def reject_lfs_pointer(path: Path, head: bytes) -> None:
     """A clone made without Git LFS holds short notes in place of its large files."""
     if head.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull` in {path.parent}")
-
-
-def encoding_of(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # With no mark, an ASCII first character shows UTF-16 by its zero byte.
-    return {0: "utf-16-be", 1: "utf-16-le"}.get(data.find(b"\0", 0, 2), "utf-8")

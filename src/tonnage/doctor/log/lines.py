@@ -8,8 +8,6 @@ import unicodedata
 from collections.abc import Iterator
 from typing import IO
 
-from tonnage.core.files.text_files import encoding_of
-
 _PIECE_BYTES = 1 << 18
 
 # The escape byte also arrives spelled out, or not at all.
@@ -38,7 +36,7 @@ _PREFIX = re.compile(rf"^(?: {{0,40}}(?:{'|'.join(_PREFIXES)})){{1,8}} ?", re.MU
 def read_pieces(stream: IO[bytes]) -> Iterator[str]:
     """Each ends at the end of a line, unless a line is longer than a piece."""
     data = stream.read(_PIECE_BYTES)
-    decoder, rest = codecs.getincrementaldecoder(encoding_of(data))("replace"), ""
+    decoder, rest = codecs.getincrementaldecoder(json.detect_encoding(data))("replace"), ""
     while data:
         text = rest + decoder.decode(data)
         cut = max(text.rfind("\n"), text.rfind("\r")) + 1 or len(text)

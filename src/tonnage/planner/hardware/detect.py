@@ -11,6 +11,7 @@ from pathlib import Path
 from tonnage.core.errors import InputError
 from tonnage.core.options import Options
 from tonnage.core.packages import require_linux
+from tonnage.core.process import status_bytes
 from tonnage.core.sizes import GIB, MIB
 from tonnage.planner.hardware.linux import Machine
 from tonnage.planner.hardware.nvidia import NoGpuError, visible_cards
@@ -66,14 +67,15 @@ def detect_hardware(
     total, free = machine.memory_bytes("MemTotal"), machine.memory_bytes("MemAvailable")
     if cgroup := machine.cgroup_memory():
         total, free = min(total, cgroup.limit_bytes), min(free, cgroup.free_bytes)
-    available = less_margin(max(0, free) + machine.process_bytes("RssAnon"))
+    resident, anonymous = status_bytes("VmRSS", "RssAnon", proc=machine.proc)
+    available = less_margin(max(0, free) + anonymous)
     # What is available drifts. Kept to six significant bits, it gives `plan` and the `serve` after it one answer.
     available -= available % (1 << max(0, available.bit_length() - 6))
     return Hardware(
         threads=_threads(machine),
         total_bytes=total,
         available_bytes=available,
-        process_bytes=machine.process_bytes("VmRSS"),
+        process_bytes=resident,
         disk=_disk(options.kv_disk_dir, machine),
         gpus=detect_gpus(options) if gpus is None else gpus,
         cpu_only_torch=_has_cpu_only_torch(),
@@ -94,7 +96,7 @@ def _has_cpu_only_torch() -> bool:
 
 
 def detect_gpus(options: Options) -> tuple[Gpu, ...]:
-    if options.device == "cpu" or options.backend == "reference":
+    if options.device == "cpu":
         return ()
     if options.device == "cuda" and os.environ.get("TRITON_INTERPRET") == "1":
         return (Gpu("Triton's interpreter", 4 * GIB, 4 * GIB),)

@@ -34,10 +34,6 @@ class Machine:
         """A field of /proc/meminfo."""
         return _fields(self.proc / "meminfo")[field] * 1024
 
-    def process_bytes(self, field: str) -> int:
-        """A field of /proc/self/status."""
-        return _fields(self.proc / "self/status").get(field, 0) * 1024
-
     def cgroup_memory(self) -> CgroupMemory | None:
         """The tightest figures of the enclosing cgroups; None if none has a limit."""
         limits, free = [], []

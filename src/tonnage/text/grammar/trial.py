@@ -17,7 +17,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tonnage.core.process import return_free_memory
+from tonnage.core.process import return_free_memory, status_bytes
 from tonnage.text.grammar.json_schema import rewrite_schema
 
 CPU_SECONDS = 3
@@ -141,14 +141,15 @@ def main() -> None:
 
     def compile_and_report() -> None:
         return_free_memory()
-        resident, own = _status_bytes("VmRSS"), _status_bytes("RssAnon")
-        resource.setrlimit(resource.RLIMIT_DATA, (_status_bytes("VmData") + limit_bytes,) * 2)
+        resident, own, data = status_bytes("VmRSS", "RssAnon", "VmData")
+        resource.setrlimit(resource.RLIMIT_DATA, (data + limit_bytes,) * 2)
         try:
             definition = converter.definition(*source)
             matcher = new_matcher(converter.vocabulary, definition, lexer_states=1 << 16)
             matcher.compute_bitmask()
             return_free_memory()
-            sizes = _status_bytes("VmHWM") - resident, _status_bytes("RssAnon") - own
+            peak, own_now = status_bytes("VmHWM", "RssAnon")
+            sizes = peak - resident, own_now - own
             verdict = Verdict(matcher.get_error(), definition, converter.width, *sizes)
         except MemoryError:
             return
@@ -162,8 +163,3 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS + 1))
     threading.stack_size(_STACK_BYTES)
     threading.Thread(target=compile_and_report).start()
-
-
-def _status_bytes(name: str) -> int:
-    with open("/proc/self/status") as status:
-        return int(status.read().partition(f"{name}:")[2].split()[0]) << 10
