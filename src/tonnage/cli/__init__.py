@@ -1,1 +1,1 @@
-"""The tonnage command."""
+"""The `tonnage` command: its argument parsers, and one module for each subcommand."""

@@ -1,4 +1,4 @@
-"""`tonnage chat`."""
+"""`tonnage chat`: a chat in the terminal, on an engine in this process."""
 
 import contextlib
 import logging
@@ -28,6 +28,8 @@ _REPLY_TOKENS = 256  # old turns are forgotten to leave this much room, or a qua
 
 
 class Conversation:
+    """A chat's history, and the engine that answers its next message."""
+
     def __init__(
         self, engine: LLMEngine, params: SamplingParams, system_prompt: str | None, variables: Mapping[str, Any]
     ) -> None:

@@ -30,6 +30,8 @@ class Flags(NamedTuple):
 
 
 class CommandLine(NamedTuple):
+    """A command's checked flags: its own, the engine's and the server's."""
+
     flags: argparse.Namespace  # None for each flag that was not given
     engine: AsyncEngineArgs
     server: ServerArgs

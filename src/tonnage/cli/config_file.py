@@ -26,6 +26,8 @@ _Loader.add_implicit_resolver(
 
 
 class Setting(NamedTuple):
+    """One flag's value from the config file."""
+
     value: Any
     place: str  # file and line
 

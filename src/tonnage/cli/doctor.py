@@ -1,4 +1,4 @@
-"""`tonnage doctor`."""
+"""`tonnage doctor`: reads another engine's log, and prints its diagnosis."""
 
 import argparse
 import gzip
@@ -28,10 +28,11 @@ def run(words: Sequence[str]) -> int:
     parser.add_argument("--gpu-count", metavar="N", type=int, help="how many GPUs the machine has")
     parser.add_argument("--json", action=argparse.BooleanOptionalAction, help="print the findings as JSON")
     flags = vars(parser.parse_flags(words))
-    count, log = checked_count(flags["gpu_count"]) if "gpu_count" in flags else None, flags.get("log", "-")
+    count = checked_count(flags["gpu_count"]) if "gpu_count" in flags else None
+    log = flags.get("log", "-")
     gpus = find_gpus(flags["gpu"], count) if "gpu" in flags else ()
     gpu = min(gpus, key=lambda gpu: gpu.total_bytes, default=None)  # engines give each rank as much as the smallest
-    if count is None and (gpus[1:] or re.match(r" *1 ?[x*\u00d7]", flags.get("gpu", ""), re.IGNORECASE)):
+    if count is None and (len(gpus) > 1 or re.match(r" *1 ?[x*\u00d7]", flags.get("gpu", ""), re.IGNORECASE)):
         count = len(gpus)
     if log == "-" and (sys.stdin is None or ("log" not in flags and sys.stdin.isatty())):
         parser.error("name a log file, or - to paste one")

@@ -13,7 +13,10 @@ _TYPO_LIKENESS = 0.88  # --max-modle-len is above it, and vLLM's --max-num-sched
 
 
 class LenientParser(FlagParser):
-    """A mistake in a flag that the plan depends on is still an error, and so is a misspelling of one."""
+    """A `FlagParser` that records unknown flags in `refusals` and skips them.
+
+    A mistake in a flag that the plan depends on is still an error, and so is a misspelling of one.
+    """
 
     def __init__(self, command: str, description: str) -> None:
         super().__init__(command, description)

@@ -18,7 +18,10 @@ _FLAG = re.compile(r"(--?[A-Za-z][\w-]*)(?:\.([^=\s]+))?(?:=(.*))?", re.DOTALL)
 
 
 class FlagParser(argparse.ArgumentParser):
-    """Underscores equal dashes, a prefix names a flag, a switch may take a value, and JSON takes dotted keys."""
+    """An `ArgumentParser` with vLLM's conventions.
+
+    Underscores equal dashes, a prefix names a flag, a switch may take a value, and JSON takes dotted keys.
+    """
 
     def __init__(self, command: str, description: str) -> None:
         super().__init__(f"tonnage {command}", "%(prog)s MODEL [flags]", description, allow_abbrev=False)
@@ -32,7 +35,7 @@ class FlagParser(argparse.ArgumentParser):
         return argparse.Namespace(**{name: value for name, value in vars(parsed).items() if value is not None})
 
     def resolve(self, name: str) -> tuple[str, argparse.Action]:
-        """The flag that `name` means, in its full spelling."""
+        """The flag that `name` means, in full."""
         known = self._option_string_actions
         name = name.replace("_", "-")
         twins = (re.sub("^--disable-", "--no-enable-", name), re.sub("^--enable-", "--no-disable-", name))

@@ -1,4 +1,4 @@
-"""`tonnage plan`."""
+"""`tonnage plan`: prints the memory plan for a model and its flags, without loading it."""
 
 import argparse
 import json

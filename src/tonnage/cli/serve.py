@@ -1,4 +1,4 @@
-"""`tonnage serve`."""
+"""`tonnage serve`: parses the flags, and starts the HTTP server."""
 
 from collections.abc import Sequence
 

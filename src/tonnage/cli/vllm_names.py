@@ -22,7 +22,7 @@ _engines: "weakref.WeakSet[AsyncLLMEngine]" = weakref.WeakSet()
 
 
 class AsyncLLMEngine(async_engine.AsyncLLMEngine):
-    """Known to `mount_metrics`, which programs call before they make an engine."""
+    """Tonnage's engine, registered for `mount_metrics`, which programs call before they make an engine."""
 
     def __init__(self, model: ServedModel) -> None:
         super().__init__(model)
@@ -63,6 +63,8 @@ def random_uuid() -> str:
 
 
 class AtomicCounter:
+    """vLLM's thread-safe counter."""
+
     def __init__(self, initial: int = 0) -> None:
         self.value = initial
         self._lock = threading.Lock()
@@ -77,6 +79,8 @@ class AtomicCounter:
 
 
 class ModelPermission(BaseModel):
+    """vLLM's schema for the permissions of a model in /v1/models."""
+
     id: str = Field(default_factory=lambda: f"modelperm-{random_uuid()}")
     object: str = "model_permission"
     allow_sampling: bool = True
@@ -84,6 +88,8 @@ class ModelPermission(BaseModel):
 
 
 class ModelCard(BaseModel):
+    """vLLM's schema for one model in /v1/models."""
+
     id: str
     object: str = "model"
     created: int = Field(default_factory=lambda: int(time.time()))
@@ -95,15 +101,21 @@ class ModelCard(BaseModel):
 
 
 class ModelList(BaseModel):
+    """vLLM's schema for the reply of /v1/models."""
+
     object: str = "list"
     data: list[ModelCard] = []
 
 
 class UnloadLoraAdapterRequest(BaseModel):
+    """vLLM's schema for the body of /v1/unload_lora_adapter."""
+
     lora_name: str
 
 
 class LoadLoraAdapterRequest(UnloadLoraAdapterRequest):
+    """vLLM's schema for the body of /v1/load_lora_adapter."""
+
     lora_path: str
 
 

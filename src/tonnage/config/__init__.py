@@ -1,1 +1,1 @@
-"""Flags: one table gives the command line, the YAML keys and the Python keywords."""
+"""Configuration: the flag tables, which give the command line, the YAML keys and the Python keywords."""

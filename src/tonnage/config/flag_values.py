@@ -33,7 +33,8 @@ def text(value: object) -> str:
 
 def optional_word(value: object) -> str | None:
     """Scripts write `None` or an empty string for a flag that they leave off."""
-    return None if (word := text(value).strip().lower()) in ("", "none") else word
+    word = text(value).strip().lower()
+    return None if word in ("", "none") else word
 
 
 def optional_one_of(*choices: str) -> Reader:

@@ -1,4 +1,4 @@
-"""What a model says about generating from it: sampling defaults, and the tokens that end a reply."""
+"""Reads generation_config.json and its overrides: the sampling defaults and the EOS tokens."""
 
 import os
 from collections.abc import Mapping
@@ -35,6 +35,8 @@ WAIVE = "Tonnage does not implement it: to do without it, set it to null with --
 
 @dataclass(frozen=True)
 class GenerationConfig:
+    """A model's sampling defaults and EOS tokens, with the operator's overrides applied."""
+
     defaults: Mapping[str, Any]  # keywords of SamplingParams
     eos_token_ids: frozenset[int]
     max_tokens_cap: int | None  # the operator's max_new_tokens binds every request; the model's is only a default
@@ -43,7 +45,10 @@ class GenerationConfig:
 def load_generation(
     args: EngineArgs, files: ModelFiles, config: Mapping[str, Any], eos_id: int | None
 ) -> GenerationConfig:
-    """`config` is the model's and `eos_id` the tokenizer's. The three often disagree, and any of them ends a reply."""
+    """Merges the model's generation config with the operator's.
+
+    `config` is the model's and `eos_id` the tokenizer's. The three often disagree, and any of them ends a reply.
+    """
     own, operators = model_settings(files, config), operator_settings(args)
     settings = Config((own if args.generation_config == "auto" else {}) | operators, origin_of(files))
     require_implemented(settings)
@@ -91,7 +96,8 @@ def _number(value: Any) -> Any:
 
 
 def _eos_id(value: object, model: str) -> int:
-    if not isinstance(token := _number(value), int):
+    token = _number(value)
+    if not isinstance(token, int):
         raise InputError(f"{model}: eos_token_id should hold token ids, not {value!r}")
     return token
 

@@ -13,7 +13,7 @@ SECRETS = {"hf_token": '"${HF_TOKEN:?}"', "api_key": '"${VLLM_API_KEY:?}"'}
 
 
 def serve_command(model: str, flags: Mapping[str, Any]) -> list[str]:
-    """Its words, quoted for a shell."""
+    """The words of a `tonnage serve` command, quoted for a shell."""
     return ["tonnage", "serve", model_word(model), *_flag_words(flags)]
 
 

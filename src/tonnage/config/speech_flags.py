@@ -12,7 +12,7 @@ _NO_SPILLING = "keeps its weights and its small cache on the device"
 
 
 def speech_spec(args: EngineArgs, files: ModelFiles, options: Options) -> WhisperSpec | None:
-    """None for a model of another kind."""
+    """The spec of a speech model, after checking the flags against it; None for a model of another kind."""
     if (spec := load_whisper(files, options)) is None:
         return None
     pooling_flag = next((name for name in ("runner", "task") if getattr(args, name) != "auto"), "convert")

@@ -13,7 +13,7 @@ _LORA = "Tonnage runs plain LoRA adapters only; merge this one into the model"
 
 @dataclass(kw_only=True)
 class RefusedArgs:
-    """Ignoring one of these would change the results."""
+    """vLLM's flags that are errors here, because ignoring one would change the results."""
 
     data_parallel_size: Any = refused(
         "start one server for each replica, behind a load balancer", "-dp", harmless=("1",)
@@ -37,7 +37,7 @@ class RefusedArgs:
 
 @dataclass(kw_only=True)
 class IgnoredArgs:
-    """These tune vLLM's own machinery, or a feature that is off. Results are the same without them."""
+    """vLLM's flags that are accepted and ignored: they tune its own machinery, or a feature that is off."""
 
     block_size: Any = ignored()
     num_gpu_blocks_override: Any = ignored()

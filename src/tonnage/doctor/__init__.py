@@ -1,1 +1,1 @@
-"""From another engine's log to its facts, from those to the cause, and from that to the fixes."""
+"""`tonnage doctor`: parses another engine's log, finds why it ran out of memory, and lists the fixes."""

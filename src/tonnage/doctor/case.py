@@ -29,7 +29,7 @@ _QUANTIZED = re.compile(r"gptq|awq|fp[48]|int[48]|[48]-?bit|w[48]a\d|bnb|gguf|gp
 
 @dataclass(frozen=True)
 class Case:
-    """Sizes are in GiB, for one rank."""
+    """One failure, with the figures that the log, the flags and the config give. Sizes are in GiB, for one rank."""
 
     run: Run
     kind: str

@@ -1,4 +1,4 @@
-"""Each kind of failure in plain words, with its numbers."""
+"""The explanation of each kind of failure, in plain words and with its numbers."""
 
 from collections.abc import Callable, Iterator
 

@@ -1,4 +1,4 @@
-"""From a log to its findings, the root cause first."""
+"""The doctor's entry point: turns a log into findings, the root cause first."""
 
 from collections.abc import Iterator
 from dataclasses import replace

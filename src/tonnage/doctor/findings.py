@@ -1,4 +1,4 @@
-"""What `doctor` answers."""
+"""The doctor's result types, and their text and JSON."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -23,6 +23,8 @@ class Loss(IntEnum):
 
 @dataclass(frozen=True)
 class Fix:
+    """One change that would avoid a failure: flags, environment variables or a command, and what it costs."""
+
     loss: Loss
     flags: list[str]  # none, if the effect says what to do
     effect: str
@@ -37,6 +39,8 @@ class Fix:
 
 @dataclass(frozen=True)
 class Finding:
+    """One failure: its cause, its figures and its fixes."""
+
     kind: str
     title: str
     figures: dict[str, float]
@@ -47,6 +51,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """The doctor's whole answer for one log."""
+
     engine: str | None
     version: str | None
     model: str | None

@@ -1,4 +1,4 @@
-"""The start that failed, in Tonnage's flags."""
+"""Translates the flags of the start that failed into Tonnage's."""
 
 import re
 from collections.abc import Mapping
@@ -20,6 +20,8 @@ _SNAPSHOT = re.compile(r"models--.*[/\\]snapshots[/\\]([0-9a-f]{40})\b")
 
 @dataclass(frozen=True)
 class Launch:
+    """The model and flags of the start that failed, sorted by whether `tonnage serve` takes them."""
+
     model: str
     flags: dict[str, Any]  # those that `tonnage serve` takes
     refused: list[str]  # the names of those that it does not

@@ -1,4 +1,4 @@
-"""What `serve` would do with some flags, on this machine or on GPUs that are only named."""
+"""The body of `tonnage plan`: what `serve` would do with some flags, on this machine or on named GPUs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -36,6 +36,8 @@ def plan(model: str, *, gpu: str | None = None, gpu_count: int | None = None, **
 
 @dataclass(frozen=True)
 class Forecast:
+    """The result of `tonnage plan`: a plan or a table of GPUs, with notes and the command that would serve it."""
+
     name: str
     answer: Plan | Sizing
     obstacles: tuple[str, ...]  # why `serve` would not start, whatever the memory
@@ -78,7 +80,7 @@ class _Model(NamedTuple):
 
 
 def forecast(args: EngineArgs, gpu: object, gpu_count: object, given: Mapping[str, Any]) -> Forecast:
-    """`given` holds the flags as the user wrote them, for the command."""
+    """Plans a model without loading it. `given` holds the flags as the user wrote them, for the command."""
     every = str(gpu).strip().lower() == "all"
     gpus = _named_gpus(None if every else gpu, gpu_count)
     files, options = open_model(args)

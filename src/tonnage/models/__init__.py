@@ -1,1 +1,1 @@
-"""One file per family: config.json and checkpoint names in, a ModelSpec out."""
+"""Model descriptions: reads config.json and the checkpoint's names into a `ModelSpec`. Nothing here runs a model."""

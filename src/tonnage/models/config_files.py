@@ -49,7 +49,8 @@ def load_config(files: ModelFiles, options: Options) -> Config:
 
 def stated_dtype(config: Config) -> FloatType | None:
     for section in (config, config.get_section("text_config")):
-        if section.has(key := section.first_key("dtype", "torch_dtype")):
+        key = section.first_key("dtype", "torch_dtype")
+        if section.has(key):
             stated: FloatType = section.get_choice(key, _DTYPES)
             return stated
     return None

@@ -1,4 +1,4 @@
-"""A description good enough to plan with, of a model that Tonnage cannot run but whose config is ordinary."""
+"""An estimated `ModelSpec`, good enough to plan with, for a model that Tonnage cannot run."""
 
 import math
 import re
@@ -53,6 +53,8 @@ _LAYER = re.compile(r"(?<!mtp)\.(?:layers|h|blocks)\.(\d+)\.")
 
 
 class PlanningSpec(NamedTuple):
+    """A spec to plan with, and what was assumed if it is only an estimate."""
+
     spec: ModelSpec
     obstacle: str | None = None  # why Tonnage cannot run it
     assumptions: tuple[str, ...] = ()

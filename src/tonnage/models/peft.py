@@ -35,6 +35,8 @@ _PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica
 
 @dataclass(frozen=True)
 class PeftAdapter:
+    """A LoRA adapter's tensors and scales, checked against the model. It holds no weights."""
+
     name: str
     version: FileVersion  # of its files, from before anything was read
     tensors: dict[str, StoredTensor]  # by `module.lora_A` and `module.lora_B`, with the model's own names
@@ -122,7 +124,8 @@ def _require_targeted(config: Config, module: str) -> None:
 
 def _names(config: Config, key: str, module: str) -> bool:
     """The setting is a regular expression for whole names, or a list of their ends."""
-    if not isinstance(pattern := config.values[key], str):
+    pattern = config.values[key]
+    if not isinstance(pattern, str):
         return any(f".{module}".endswith(f".{end}") for end in config.get_list(key).values.values())
     try:
         return bool(re.fullmatch(pattern, module))

@@ -1,4 +1,4 @@
-"""From a model's files to its description."""
+"""The model registry: finds a config's family, and builds its `ModelSpec`."""
 
 from collections import Counter
 from dataclasses import replace
@@ -21,7 +21,7 @@ from tonnage.spec.model import AdapterSlots, Attention, Branch, Layer, ModelSpec
 
 
 def load_spec(files: ModelFiles, options: Options, *, as_floats: bool = False) -> ModelSpec:
-    """`as_floats` leaves the quantization out."""
+    """Builds a model's spec from its config. `as_floats` leaves the quantization out."""
     config = load_config(files, options)
     architecture, family = _architecture(config)
     spec = with_pooler(_described(files, options, config, architecture, family), family, config, files, options)

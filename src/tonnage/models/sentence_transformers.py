@@ -41,6 +41,8 @@ class _Module(NamedTuple):
 
 
 class SentenceModel:
+    """A model's sentence-transformers pipeline, as its modules.json lists it."""
+
     def __init__(self, files: ModelFiles) -> None:
         self._files = files
         self._origin = f"{_LIST} of {files.name}"

@@ -1,4 +1,4 @@
-"""A checkpoint's own head beside a config that says tied. As in transformers and vLLM, one that differs is used."""
+"""Finds a stored `lm_head` despite tied embeddings. As in transformers and vLLM, one that differs is used."""
 
 import functools
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Whisper: an encoder that hears 30 s of audio, and a decoder that writes it down. transformers has its layers."""
+"""Whisper's spec, read from its config: an encoder for 30 s of audio, and a decoder. transformers has its layers."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +20,8 @@ _ACTIVATIONS = {name: name for name in ("gelu", "relu", "silu")}
 
 @dataclass(frozen=True)
 class WhisperStack:
+    """The sizes of Whisper's encoder or decoder."""
+
     layers: int
     heads: int
     mlp_size: int
@@ -27,6 +29,8 @@ class WhisperStack:
 
 @dataclass(frozen=True)
 class WhisperSpec:
+    """A Whisper model's sizes, which take the place of a `ModelSpec`."""
+
     dtype: FloatType
     vocab_size: int
     max_context: int  # of the decoder

@@ -1,1 +1,1 @@
-"""Where the ranks run: in this process, in child processes, or on a Ray cluster."""
+"""Tensor and pipeline parallelism: an executor drives one worker for each rank, in child processes or on Ray."""

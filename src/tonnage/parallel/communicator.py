@@ -1,4 +1,4 @@
-"""Tensors between ranks, through torch.distributed: gloo on CPUs, and NCCL on GPUs."""
+"""The collectives between ranks, through torch.distributed: gloo on CPUs, and NCCL on GPUs."""
 
 import contextlib
 import fcntl
@@ -23,7 +23,10 @@ _SIOCGIFADDR = 0x8915  # fills a `struct ifreq`, which has the IPv4 address in b
 
 
 def rendezvous(host: str, port: int, listener: socket.socket | None) -> TCPStore:
-    """The first rank brings the socket that listens there. Left to itself, torch would listen on every address."""
+    """Joins the store through which the ranks find each other.
+
+    The first rank brings the socket that listens there. Left to itself, torch would listen on every address.
+    """
     first, descriptor = listener is not None, listener.detach() if listener else None
     return TCPStore(
         host, port, is_master=first, timeout=_RENDEZVOUS_TIMEOUT, wait_for_workers=False, master_listen_fd=descriptor
@@ -31,6 +34,8 @@ def rendezvous(host: str, port: int, listener: socket.socket | None) -> TCPStore
 
 
 class TorchCommunicator:
+    """A `Communicator` on torch.distributed: all-reduce and broadcast within a stage, and sends between any ranks."""
+
     def __init__(self, store: TCPStore, rank: int, parallel: Parallel, host: str, gpu: int | None) -> None:
         """`host` is the address at which the others reach this rank."""
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):

@@ -1,4 +1,4 @@
-"""Ranks in other processes, which the engine drives as it would one runner."""
+"""The distributed executor: the engine's side of the ranks that run in other processes."""
 
 import functools
 from collections import defaultdict
@@ -15,6 +15,8 @@ _READ = encode("read")
 
 
 class DistributedExecutor:
+    """Sends each batch to all the workers and merges their outputs. The engine drives it as it would one `Runner`."""
+
     def __init__(
         self, workers: Sequence[WorkerHandle], parallel: Parallel, timeout_seconds: int, advance: Callable[[int], None]
     ) -> None:

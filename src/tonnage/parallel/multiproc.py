@@ -1,4 +1,4 @@
-"""Ranks as child processes. Run as a module, this is the child."""
+"""Starts the workers as child processes. Run as a module, this is the child."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""Ranks as Ray actors. Ray only places and starts them; steps go over a connection of our own."""
+"""Starts the workers as Ray actors. Ray only places and starts them; steps go over a connection of our own."""
 
 import contextlib
 import functools

@@ -24,6 +24,8 @@ _ANSWER_SECONDS = 120
 
 
 class Node(NamedTuple):
+    """A machine of the Ray cluster."""
+
     id: str
     address: str
     gpus: int

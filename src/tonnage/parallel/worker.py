@@ -1,4 +1,4 @@
-"""A rank in a process of its own. It obeys the engine's messages, and ends the moment that the engine hangs up."""
+"""A worker: one rank in a process of its own. It runs the executor's steps, and exits when the engine hangs up."""
 
 import os
 import queue
@@ -29,6 +29,8 @@ _DEFERENCE_SECONDS = 1
 
 @dataclass(frozen=True)
 class WorkerSetup:
+    """What a worker needs to load its shard: the model's files, its spec and the plan."""
+
     files: ModelFiles
     spec: ModelSpec  # of the whole model
     plan: Plan
@@ -36,6 +38,8 @@ class WorkerSetup:
 
 
 class Worker:
+    """One rank's process: a `Runner`, a loop over the executor's messages, and a heartbeat."""
+
     def __init__(self, connection: socket.socket, rank: int, host: str, gpu: int | None) -> None:
         """The other ranks reach it at `host`. `gpu` counts among the visible ones."""
         self._channel, self._rank, self._host, self._gpu = Channel(connection), rank, host, gpu
@@ -69,10 +73,8 @@ class Worker:
         _, (host, port) = self._inbox.get()  # the first rank's, which the engine passes on to all
         parallel = setup.plan.parallel
         communicator = TorchCommunicator(rendezvous(host, port, listener), self._rank, parallel, self._host, self._gpu)
-        stage, peers = (
-            setup.plan.stages[self._rank // parallel.tensor],
-            Peers(self._rank, parallel.tensor, communicator),
-        )
+        stage = setup.plan.stages[self._rank // parallel.tensor]
+        peers = Peers(self._rank, parallel.tensor, communicator)
         runner = Runner(source, setup.spec, stage, setup.options, self._advance, peers)
         self._channel.send(encode("ready", [runner.kernels, _usage(runner)]))
         return runner

@@ -1,4 +1,4 @@
-"""The engine's line to each rank, and its watch over them. When one fails, all are stopped."""
+"""The executor's connections to its workers, and the watchdog over them. When one fails, all are stopped."""
 
 import os
 import queue
@@ -17,7 +17,7 @@ _STARTING_TIMEOUT_SECONDS = 600  # at least: loading torch's libraries from a co
 
 
 class WorkerHandle(NamedTuple):
-    """A rank's process."""
+    """A started worker, as the engine holds it: its socket, its place, and a way to stop it."""
 
     connection: socket.socket
     machine: str
@@ -42,6 +42,8 @@ def rank_timeout_seconds() -> int:
 
 
 class WorkerMonitor:
+    """Carries messages to and from the workers, and fails them all if one dies, falls silent or hangs."""
+
     def __init__(self, workers: Sequence[WorkerHandle], timeout_seconds: int, advance: Callable[[int], None]) -> None:
         """The ranks' progress in loading goes to `advance`."""
         self.started = False
@@ -116,6 +118,7 @@ class WorkerMonitor:
     def _fail(self, rank: int, what: str, *, is_input: bool = False) -> None:
         with self._lock:
             if not self._stopped.is_set():
-                kind = EngineDeadError if self.started else InputError if is_input else TonnageError
+                start_up_error = InputError if is_input else TonnageError
+                kind = EngineDeadError if self.started else start_up_error
                 self.failure = kind(f"rank {rank} ({self._workers[rank].place}) {what}")
                 self.stop()

@@ -1,1 +1,1 @@
-"""(ModelSpec, Hardware, options) -> Plan: every buffer, before a weight is read."""
+"""The memory planner: a pure function from a `ModelSpec`, hardware and options to a `Plan` of every buffer."""

@@ -1,6 +1,6 @@
 """The arithmetic of one candidate layout: what each choice costs, and what that leaves for the KV pool.
 
-The scheduler has one set of page tables, so every rank has as many pages; each holds its own layers' share of them.
+The scheduler has one set of page tables, so every rank has as many pages; each holds its own layers' part of them.
 """
 
 import math
@@ -33,6 +33,8 @@ def min_pool_pages(cache: CacheLayout) -> int:
 
 
 class Overrun(NamedTuple):
+    """The budget that a candidate exceeds, and by how much."""
+
     kind: str
     budget_bytes: int
     shortfall_bytes: int
@@ -40,6 +42,8 @@ class Overrun(NamedTuple):
 
 @dataclass(frozen=True)
 class Candidate:
+    """One candidate plan: the ladder's choices as fields, and every size that follows from them as a property."""
+
     problem: Problem
     context: int
     chunk_tokens: int
@@ -47,15 +51,15 @@ class Candidate:
     raised: bool = False  # a GPU's budget may grow to its ceiling
     embedding_resident: bool = True
     spills: bool = False
-    min_pool: bool = False  # weights stream for want of room, so the pool takes no more than it must
+    min_pool: bool = False  # weights stream for want of memory, so the pool takes no more than it must
     whole_context: bool = False  # and what it must hold is the whole context
     cut: tuple[range, ...] = ()  # each stage's layers, where they are given
 
-    # The stages' layers, and their shares of the pages.
+    # The stages' layers, and their parts of the pages.
 
     @cached_property
     def layer_runs(self) -> list[range]:
-        """The cut that gives the largest pool, or else the one that shares the weights out evenly.
+        """The cut that gives the largest pool, or else the one that spreads the weights evenly.
 
         A state's pages depend on the cut, so no search for the largest pool is exact if the model has any. With an even
         cut, more memory at least never gives less.
@@ -175,9 +179,8 @@ class Candidate:
 
     def _streaming(self, stage: Stage) -> Stage:
         """With the layers streamed that the user asked for, and on the last rung, as many more as it must."""
-        while stage.streamed_bytes < self.problem.options.offload_weight_bytes and stage.streamed_count < len(
-            stage.layers
-        ):
+        asked_bytes = self.problem.options.offload_weight_bytes
+        while stage.streamed_bytes < asked_bytes and stage.streamed_count < len(stage.layers):
             stage = replace(stage, streamed_count=stage.streamed_count + 1)
         if not self.min_pool:
             return stage
@@ -311,6 +314,10 @@ class Candidate:
         return self.problem.ram_is_a_tier and self._on_host(self.streamed_bytes) <= self._host_free_bytes
 
     @cached_property
+    def _host_weight_bytes(self) -> int:
+        return self.streamed_bytes if self.weights_on_host else 0
+
+    @cached_property
     def _spilling_pages(self) -> int:
         """By default the lower tiers hold a whole context, so a spilled request can leave the pool to the others."""
         return self.context_pages + 1 if self.spills else 0
@@ -323,7 +330,7 @@ class Candidate:
         if not problem.ram_is_a_tier:
             return (size or 0) // self.spilled_page_bytes
         wanted = self._spilling_pages if size is None else size // self.spilled_page_bytes
-        free = self._host_free_bytes - self.weights_on_host * self._on_host(self.streamed_bytes)
+        free = self._host_free_bytes - self._on_host(self._host_weight_bytes)
         return max(0, min(wanted, free // (self._on_host(self.spilled_page_bytes) + _PAGE_RECORD_BYTES)))
 
     @cached_property
@@ -348,5 +355,5 @@ class Candidate:
 
     @cached_property
     def host_peak_bytes(self) -> int:
-        tiers = self._on_host(self.host_tier_bytes + self.weights_on_host * self.streamed_bytes)
+        tiers = self._on_host(self.host_tier_bytes + self._host_weight_bytes)
         return self._host_base_bytes + tiers + (self.host_pages + self.disk_pages) * _PAGE_RECORD_BYTES

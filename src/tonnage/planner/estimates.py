@@ -1,4 +1,4 @@
-"""What a layout can serve: how many requests at once, and how fast memory lets one of them decode."""
+"""A plan's estimates: how many requests fit at once, and the decode speed that memory bandwidth allows."""
 
 from tonnage.core.sizes import KIB
 from tonnage.planner.candidate import Candidate
@@ -29,7 +29,8 @@ def decode_speeds(candidate: Candidate) -> tuple[DecodeSpeed, ...]:
     problem = candidate.problem
     cards = problem.hardware.gpus[: problem.parallel.ranks]
     rates = [gpu.bandwidth_gb_s or (recognize_gpu(gpu.name) or gpu).bandwidth_gb_s or 0 for gpu in cards]
-    if candidate.shortfall_bytes or problem.shard.spec.pooler or not (device_rate := 1e9 * min(rates, default=0)):
+    device_rate = 1e9 * min(rates, default=0)
+    if candidate.shortfall_bytes or problem.shard.spec.pooler or not device_rate:
         return ()
     shard, tensor = problem.shard, problem.parallel.tensor
     used_bytes = shard.head_bytes + sum(shard.layer_bytes) - sum(_idle_bytes(candidate, x) for x in shard.spec.layers)

@@ -77,9 +77,11 @@ class Planner:
     def resident_plan(self, hardware: Hardware, options: Options) -> Plan | None:
         """Quick to say no."""
         ladder = _Ladder(self._model(options), hardware, options)
-        if (candidate := ladder.holding(ladder.context())) and (plan := ladder.write(candidate)).is_resident:
-            return _with_estimates(plan, candidate)
-        return None
+        candidate = ladder.holding(ladder.context())
+        if candidate is None:
+            return None
+        plan = ladder.write(candidate)
+        return _with_estimates(plan, candidate) if plan.is_resident else None
 
     def min_bytes(self, options: Options) -> int:
         """The devices of a resident plan hold at least this much between them."""
@@ -115,6 +117,8 @@ def _with_estimates(plan: Plan, candidate: Candidate) -> Plan:
 
 
 class _Ladder:
+    """The search over candidates for one model, one set of options and one machine."""
+
     def __init__(self, model: _Model, hardware: Hardware, options: Options) -> None:
         self._model, self._spec, self._hardware, self._options = model, model.spec, hardware, options
 
@@ -152,7 +156,7 @@ class _Ladder:
                 return candidate
             tried.append(_use_lower_tiers(candidate))
         # A small card among the others can make all the GPUs worse than the first alone.
-        return max(reversed(tried), key=lambda candidate: self.write(candidate).merit) if tried[1:] else tried[0]
+        return max(reversed(tried), key=lambda candidate: self.write(candidate).merit) if len(tried) > 1 else tried[0]
 
     def _layouts(self, context: int) -> Iterator[Candidate]:
         options, gpus = self._options, len(self._hardware.gpus)

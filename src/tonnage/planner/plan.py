@@ -13,6 +13,8 @@ AMPLE_BYTES = 2**46  # the RAM and the disk of a machine that is only described
 
 @dataclass(frozen=True)
 class ModelSummary:
+    """A model's sizes, as a plan reports them."""
+
     architecture: str
     parameters: int
     weight_bytes: int
@@ -23,6 +25,8 @@ class ModelSummary:
 
 @dataclass(frozen=True)
 class Device:
+    """One rank's device in a plan: its budget, and the bytes of each item on it."""
+
     name: str
     total_bytes: int  # on a CPU, the budget
     budget_bytes: int
@@ -31,6 +35,8 @@ class Device:
 
 @dataclass(frozen=True)
 class Host:
+    """The host's RAM in a plan: its budget and its peak."""
+
     budget_bytes: int
     peak_bytes: int
     reserve_bytes: int  # for queued requests, tokenizing and unsent output
@@ -38,6 +44,8 @@ class Host:
 
 @dataclass(frozen=True)
 class Spill:
+    """What a plan keeps off the device: KV cache in RAM and on disk, and streamed weights."""
+
     host_bytes: int
     disk_bytes: int
     weight_bytes: int
@@ -45,6 +53,8 @@ class Spill:
 
 @dataclass(frozen=True)
 class Decision:
+    """A rung of the ladder that the plan took, with its reason and its cost."""
+
     rung: str
     why: str
     cost: str
@@ -62,13 +72,15 @@ class Remedy:
 
 @dataclass(frozen=True)
 class Concurrency:
+    """How many requests of this length run at once."""
+
     tokens: int
     requests: int
 
 
 @dataclass(frozen=True)
 class DecodeSpeed:
-    """An estimate, for one request of this length."""
+    """The estimated decode speed of one request of this length."""
 
     tokens: int
     tokens_per_second: float
@@ -77,7 +89,7 @@ class DecodeSpeed:
 
 @dataclass(frozen=True)
 class Parallel:
-    """Rank r is share r % tensor of stage r // tensor."""
+    """The tensor-parallel and pipeline-parallel sizes. Rank r holds shard r % tensor of stage r // tensor."""
 
     tensor: int = 1
     pipeline: int = 1
@@ -100,7 +112,7 @@ class RankPlan:
     step: StepShape
     graph_sizes: tuple[int, ...]  # the rows of the decode steps that are captured
     buffers: Mapping[str, int]  # bytes by name
-    cache: CacheLayout  # this rank's share of each page
+    cache: CacheLayout  # this rank's part of each page
     pool_pages: int
     host_pages: int
     disk_pages: int
@@ -114,6 +126,8 @@ class RankPlan:
 
 @dataclass(frozen=True)
 class Plan:
+    """The memory plan for a model on some hardware: what each rank allocates, or why it does not fit."""
+
     refusal: str | None  # why it does not fit
     model: ModelSummary
     max_model_len: int

@@ -1,4 +1,4 @@
-"""What is to be fitted, the room that there is, and the sizes that no rung of the ladder changes."""
+"""The planner's inputs: the model's sizes and the memory budgets, which no rung of the ladder changes."""
 
 from tonnage.core.options import KvType, Options
 from tonnage.core.sizes import KIB, MIB
@@ -19,7 +19,7 @@ _LOAD_BUFFER_BYTES = 4 * MIB
 
 
 class ShardSizes:
-    """The sizes of the largest tensor-parallel share of a model."""
+    """The sizes of the largest tensor-parallel shard of a model."""
 
     def __init__(self, whole: ModelSpec, tensor: int, kv_dtype: KvType) -> None:
         self.spec = spec = shard(whole, 0, tensor)
@@ -39,6 +39,8 @@ class ShardSizes:
 
 
 class Problem:
+    """The fixed inputs for one parallel layout: the shard's sizes, each device's budget, and the processes' RAM."""
+
     def __init__(self, shard: ShardSizes, hardware: Hardware, options: Options, parallel: Parallel) -> None:
         self.shard, self.hardware, self.options, self.parallel = shard, hardware, options, parallel
         self.on_gpu = bool(hardware.gpus)
@@ -52,17 +54,21 @@ class Problem:
         alone = parallel.ranks == 1 and not options.on_ray  # then the rank runs in the server's own process
         needs_torch = options.kernels_use_torch or not alone
         torch = allowances.torch_bytes(hardware.cpu_only_torch and not options.kernels_use_torch)
-        libraries = allowances.CUDA_HOST_BYTES if self.on_gpu else torch if needs_torch else 0
+        libraries = torch if needs_torch else 0
+        if self.on_gpu:
+            libraries = allowances.CUDA_HOST_BYTES
         # A rank of its own holds the images' files of each open step, and of the one that it has just run.
         files = 0 if alone else parallel.pipeline + 2
         self.tower = tower_bytes(spec, self.on_gpu, self.threads, 0 if libraries else torch, files)
-        libraries += allowances.RAY_BYTES * options.on_ray
-        server = allowances.server_bytes(hardware, alone * libraries, spec.vocab_size, is_encoder=not spec.causal)
+        if options.on_ray:
+            libraries += allowances.RAY_BYTES
+        server = allowances.server_bytes(
+            hardware, libraries if alone else 0, spec.vocab_size, is_encoder=not spec.causal
+        )
         server += 4 * spec.pooler.parameters if spec.pooler else 0
         self.server_bytes = 0 if alone else server + decoding_bytes(spec.tower)
-        self.rank_process_bytes = (
-            server if alone else allowances.INTERPRETER_BYTES + libraries
-        ) + 128 * KIB * self.threads
+        process_bytes = server if alone else allowances.INTERPRETER_BYTES + libraries
+        self.rank_process_bytes = process_bytes + 128 * KIB * self.threads
 
         if self.on_gpu:
             nccl_bytes = allowances.NCCL_BYTES if parallel.ranks > 1 else 0
@@ -76,7 +82,7 @@ class Problem:
         return min(self.parallel.ranks, self.hardware.max_ranks_per_node or self.parallel.ranks)
 
     def stage_budget(self, stage: int) -> DeviceBudget:
-        """A stage's ranks hold equal shares, so the smallest of them counts."""
+        """A stage's ranks hold equal shards, so the smallest of them counts."""
         tensor = self.parallel.tensor
         names, budgets, ceilings, runtimes = zip(
             *self.device_budgets[stage * tensor : (stage + 1) * tensor], strict=True

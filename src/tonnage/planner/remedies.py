@@ -29,6 +29,8 @@ _IMAGE_PIXELS = (16_000_000, 12_500_000, 8_500_000, 4_000_000, 2_100_000)  # amo
 
 @dataclass(frozen=True)
 class RemedyFinder:
+    """Finds a plan's remedies, by planning again with each change of flags."""
+
     plan: Plan
     options: Options
     hardware: Hardware
@@ -40,13 +42,13 @@ class RemedyFinder:
         if self.plan.is_resident:
             return tuple(self._for_idle_gpus())
         changes = {tuple(change.items()): change for change in self._lossless_changes()}.values()  # each once
-        lossless = [option for change in changes if (option := self._option(change))]
-        return (*sorted(lossless, key=lambda option: -option.resident_tokens), *self._lossy_options())
+        lossless = filter(None, map(self._remedy, changes))
+        return (*sorted(lossless, key=lambda remedy: -remedy.resident_tokens), *self._lossy_remedies())
 
     def _with(self, change: Change) -> Plan:
         return self.plan_with(replace(self.options, **change))
 
-    def _option(self, change: Change, other: Plan | None = None) -> Remedy | None:
+    def _remedy(self, change: Change, other: Plan | None = None) -> Remedy | None:
         plan, other = self.plan, other or self._with(change)
         gains = other.resident_tokens > plan.resident_tokens or other.spill.weight_bytes < plan.spill.weight_bytes
         if not other.fits or (plan.fits and not gains and not other.is_resident):
@@ -66,7 +68,9 @@ class RemedyFinder:
                     continue
 
     def _for_idle_gpus(self) -> Iterator[Remedy]:
-        for _, other in self._layouts() if self.plan.idle_gpus else ():
+        if not self.plan.idle_gpus:
+            return
+        for _, other in self._layouts():
             if other.is_resident:
                 effect = (
                     f"uses all {len(other.devices)} GPUs; the KV cache holds {other.pool_tokens:,} tokens, "
@@ -111,23 +115,25 @@ class RemedyFinder:
     def _if_decisive(self, change: Change) -> Iterator[Change]:
         """A change that frees little is worth its cost only if the model then starts, or stops spilling."""
         other = self._with(change)
-        if other.is_resident or other.fits > self.plan.fits:
+        if other.is_resident or (other.fits and not self.plan.fits):
             yield change
 
     def _least_size(self, name: str, most_bytes: int, enough: Callable[[Plan], bool]) -> Iterator[Change]:
         sizes = range((getattr(self.options, name) // MIB + 1) * MIB, most_bytes + 1, MIB)
         return ({name: _as_written(change[name])} for change in self._least(name, sizes, enough))
 
-    def _lossy_options(self) -> Iterator[Remedy]:
+    def _lossy_remedies(self) -> Iterator[Remedy]:
         """Narrower numbers, until one choice holds the whole context; then a shorter context."""
         plan, narrow_kv = self.plan, {"kv_cache_dtype": "fp8_e4m3"}
         if "image_tower" in plan.devices[0].items:
-            yield from self._image_options()
+            yield from self._image_remedies()
         wide_kv = plan.cache.dtype in ("bf16", "fp16", "fp32")
         changes: list[Change] = [narrow_kv] if wide_kv else []
         if plan.model.dtype == "fp32" and (half := half_dtype(plan.model.architecture, self.hardware.gpus)):
             changes.insert(0, {"dtype": half})
-        kinds = {None: ["int8", "int4"], "int4": []}.get(self.options.quantization, ["int4"]) * self.quantizable
+        kinds = []
+        if self.quantizable and self.options.quantization != "int4":
+            kinds = ["int8", "int4"] if self.options.quantization is None else ["int4"]
         best = plan.merit
         for change in [*changes, *({"quantization": kind} for kind in kinds)]:
             try:
@@ -136,19 +142,19 @@ class RemedyFinder:
                 continue
             # The 8-bit choices lose about as much as each other. int4 loses far more, so it must gain more than any.
             is_int4 = change.get("quantization") == "int4"
-            if (other.merit > best or not is_int4) and (option := self._option(change, other)):
-                yield option
+            if (other.merit > best or not is_int4) and (remedy := self._remedy(change, other)):
+                yield remedy
             best = max(best, other.merit)
             if is_int4 and wide_kv:
                 both = self._with(change | narrow_kv)
-                if both.merit > best and (option := self._option(change | narrow_kv, both)):
-                    yield option
+                if both.merit > best and (remedy := self._remedy(change | narrow_kv, both)):
+                    yield remedy
         # A shorter context also needs a smaller reserve, so it may fit where nothing is resident now.
         shorter = plan.resident_tokens or MIN_POOL_TOKENS
-        if shorter < plan.max_model_len and (option := self._option({"max_model_len": shorter})):
-            yield option
+        if shorter < plan.max_model_len and (remedy := self._remedy({"max_model_len": shorter})):
+            yield remedy
 
-    def _image_options(self) -> Iterator[Remedy]:
+    def _image_remedies(self) -> Iterator[Remedy]:
         """The highest limit on an image's size with which it starts, the highest that gains most, and no images."""
         limits = (pixels for pixels in _IMAGE_PIXELS if pixels < self.options.max_image_pixels)
         plans = {pixels: self._with({"max_image_pixels": pixels}) for pixels in limits}
@@ -156,7 +162,7 @@ class RemedyFinder:
         best = max(fitting, key=lambda pixels: plans[pixels].merit, default=None)  # the first of equals
         chosen = [pixels for pixels in fitting if pixels == best or (pixels == fitting[0] and not self.plan.fits)]
         changes: list[Change] = [*({"max_image_pixels": pixels} for pixels in chosen), {"language_model_only": True}]
-        yield from filter(None, map(self._option, changes))
+        yield from filter(None, map(self._remedy, changes))
 
 
 def _is_resident(plan: Plan) -> bool:

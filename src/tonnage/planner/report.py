@@ -52,7 +52,8 @@ def render_sizing(sizing: Sizing, name: str, obstacles: Sequence[str] = ()) -> s
         f"{'GPU':<28}{'GiB':>6}{'count':>7}  {'layout':<15}{'KV tokens':>11}{'tokens/s':>10}",
     ]
     for gpu, plan in rows:
-        line = f"{gpu.name + ' *' * bool(why_unsupported(gpu)):<28}{gpu.total_bytes / GIB:>6.1f}"
+        label = f"{gpu.name} *" if why_unsupported(gpu) else gpu.name
+        line = f"{label:<28}{gpu.total_bytes / GIB:>6.1f}"
         if plan is None:
             lines.append(f"{line}{'-':>7}")
             continue
@@ -126,7 +127,7 @@ def _rows(plan: Plan) -> Iterator[str]:
         "staging": "for reading the lower tiers",
         "adapters": f"slots for {plan.step.adapter_slots} at a time",
         "image_tower": "the image encoder's weights",
-        "image_work": "one tile at a time" + ", decoding one image, libraries" * plan.on_cpu,
+        "image_work": "one tile at a time" + (", decoding one image, libraries" if plan.on_cpu else ""),
         "kv_cache": f"{plan.pool_tokens:,} tokens in {plan.cache.dtype}",
     }
     if not plan.cache.is_linear and plan.pool_tokens >= plan.max_model_len:
@@ -138,9 +139,9 @@ def _rows(plan: Plan) -> Iterator[str]:
     rows += [
         ("Host RAM", host.peak_bytes, f"{budget}; {format_bytes(host.reserve_bytes)} for requests"),
         ("  KV tier", spill.host_bytes, "of that"),
-        ("  weights", spill.weight_bytes * first.weights_on_host, "streamed to the GPU in each step"),
+        ("  weights", spill.weight_bytes if first.weights_on_host else 0, "streamed to the GPU in each step"),
         ("KV on disk", spill.disk_bytes, f"at most, in {first.disk_folder}"),
-        ("Weights on disk", spill.weight_bytes * (not first.weights_on_host), f"in {first.disk_folder}"),
+        ("Weights on disk", 0 if first.weights_on_host else spill.weight_bytes, f"in {first.disk_folder}"),
     ]
     for label, size, note in rows:
         if size:
@@ -156,11 +157,10 @@ def _service(plan: Plan) -> Iterator[str]:
     counts = (f"{each.requests} of {_tokens(each.tokens)}" for each in plan.concurrency if each.requests)
     if text := ", ".join(counts):
         yield from wrapped(f"{text} tokens", "Requests at once:   ")
-    speeds = [
-        f"{_rate(each.tokens_per_second)}{' tokens/s' * (not index)} at {_tokens(each.tokens)}"
-        + " (spilled)" * each.spills
-        for index, each in enumerate(plan.decode)
-    ]
+    speeds: list[str] = []
+    for each in plan.decode:
+        unit, note = "" if speeds else " tokens/s", " (spilled)" if each.spills else ""
+        speeds.append(f"{_rate(each.tokens_per_second)}{unit} at {_tokens(each.tokens)}{note}")
     if speeds:
         yield from wrapped(f"up to {', '.join(speeds)}", "Decode (estimate):  ")
 

@@ -43,6 +43,8 @@ class Row(NamedTuple):
 
 
 class Sizing(NamedTuple):
+    """The result of `--gpu all`: for each known GPU, the fewest that hold the model."""
+
     model: ModelSummary
     max_model_len: int
     rows: list[Row]

@@ -34,7 +34,7 @@ _DECODER_BYTES = DECODER_HEAP_BYTES + 80 * MIB
 _MAX_CPU_WINDOWS, _MAX_GPU_WINDOWS = 8, 32
 _MIN_RESERVE_BYTES, _WANTED_RESERVE_BYTES = 48 * MIB, 224 * MIB  # uploads of about 10 and 54 MiB
 _SPECTROGRAM_BYTES = 24 * MIB  # a window as floats, its frames, and their transform
-_WIDENING_BYTES = 8 * MIB  # for loading weights, and for 16-bit ones on their way into a product
+_WIDENING_BYTES = 8 * MIB  # for loading weights, and for 16-bit ones on their way into a GEMM
 _MIN_CONTEXT = 16
 
 
@@ -71,6 +71,8 @@ def _remedies(spec: WhisperSpec, hardware: Hardware, options: Options) -> Iterat
 
 
 class _Fit:
+    """The sizes of a speech model on one device, and the number of windows that fit at once."""
+
     def __init__(self, spec: WhisperSpec, hardware: Hardware, options: Options) -> None:
         self._gpu = gpu = hardware.gpus[0] if hardware.gpus else None
         if gpu and not gpu.has_bf16 and spec.dtype == "bf16":
@@ -182,7 +184,7 @@ class _Fit:
         return sum(self._items(slots).values())
 
     def _stage(self, slots: int) -> RankPlan:
-        """In the terms of a paged cache, a slot is the pages of one context, each with its share of the audio."""
+        """In the terms of a paged cache, a slot is the pages of one context, each with its part of the audio."""
         layers, pages = range(self._spec.decoder.layers), ceil_div(self._context, PAGE_TOKENS)
         sizes = {"weights": self._weight_bytes, "kv_cache": slots * self._slot_bytes}
         return RankPlan(

@@ -13,10 +13,12 @@ from tonnage.spec.kv_layout import CacheLayout
 
 @dataclass(frozen=True)
 class Stage:
+    """One pipeline stage of a candidate: its layers, which of them stream, and the bytes on its device."""
+
     shard: ShardSizes
     device: DeviceBudget
     layers: range
-    cache: CacheLayout  # this stage's share of each page
+    cache: CacheLayout  # this stage's part of each page
     embedding_resident: bool
     other_items: Mapping[str, int]  # all but the weights, their staging and the pool
     streamed_count: int = 0
@@ -62,11 +64,16 @@ class Stage:
 def end_bytes(shard: ShardSizes, first: bool, last: bool, embedding_resident: bool) -> int:
     """The first stage holds the embedding and the last the head; tied, and in one stage, they are one table."""
     own_table = first and embedding_resident and not (last and shard.spec.tied)
-    return own_table * shard.embedding_bytes + first * shard.added_embedding_bytes + last * shard.head_bytes
+    size = shard.embedding_bytes if own_table else 0
+    if first:
+        size += shard.added_embedding_bytes
+    if last:
+        size += shard.head_bytes
+    return size
 
 
 def balance(layer_bytes: Sequence[int], budgets_bytes: Sequence[int]) -> list[range]:
-    """Cut the layers into one run for each budget, so that the fullest room is as empty as it can be."""
+    """Cut the layers into one run for each budget, so that the fullest device is as empty as it can be."""
     ends, largest = [0, *accumulate(layer_bytes)], max(1, *budgets_bytes)
     budgets_bytes = [max(1, budget) * ends[-1] // largest for budget in budgets_bytes]  # only their ratios count
 
@@ -83,10 +90,10 @@ def balance(layer_bytes: Sequence[int], budgets_bytes: Sequence[int]) -> list[ra
 
 
 def cut_for_pool(shard: ShardSizes, layer_bytes: Sequence[int], budgets_bytes: Sequence[int]) -> list[range] | None:
-    """Cut the layers into one run for each budget, so that as many pages as can be fit beside them in every room."""
+    """Cut the layers into one run for each budget, so that as many pages as can be fit beside them on every device."""
     count, cache = len(layer_bytes), shard.whole_cache.share(shard.spec, range(len(layer_bytes)))
     ends = [0, *accumulate(layer_bytes)]
-    # A stage's share of a page is as large as that of the group of which it holds most.
+    # A stage's part of a page is as large as that of the group of which it holds most.
     groups = [[0, *accumulate(g.layer_bytes * (i in g.layers) for i in range(count))] for g in cache.groups]
 
     def cut(pages: int) -> list[range] | None:

@@ -24,6 +24,8 @@ def max_file_bytes(max_pixels: int) -> int:
 
 
 class Size(NamedTuple):
+    """An image's width and height, in pixels or in tiles."""
+
     width: int
     height: int
 
@@ -48,6 +50,8 @@ class Vit:
 
 @dataclass(frozen=True, kw_only=True)
 class ImageTower(ABC):
+    """The spec of a vision tower and its projector. Each family says how an image is scaled and put in the prompt."""
+
     token: int  # the prompt's placeholder for one row of an image
     vit: Vit
     merge: int

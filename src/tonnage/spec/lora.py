@@ -53,7 +53,7 @@ def adapted_matrices(spec: ModelSpec, layers: range) -> Iterator[Matrix]:
 
 
 def low_ranks(spec: ModelSpec, layers: range) -> dict[Matrix, LowRank]:
-    """`spec` may be a rank's share. Of a share of columns, B A x is a partial sum, as W x is."""
+    """`spec` may be a rank's shard. Of a row-parallel shard, B A x is a partial sum, as W x is."""
     slots = spec.adapter_slots
     return {matrix: _low_rank(matrix, slots) for matrix in adapted_matrices(spec, layers)} if slots else {}
 

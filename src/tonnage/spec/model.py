@@ -1,4 +1,4 @@
-"""One description of a model, layer by layer. The planner sums it and the decoder executes it."""
+"""`ModelSpec`: a model's architecture as frozen data, layer by layer. The planner sums it and the decoder runs it."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, is_dataclass, replace
@@ -111,7 +111,10 @@ class LinearAttention(BodySpec):
 
 @dataclass(frozen=True)
 class DenseMlp(BodySpec):
-    """down(activation(gate x) * up x), or down(activation(up x)). If grouped, it is a layer's experts."""
+    """A feed-forward block: gated (SwiGLU, GeGLU) or plain.
+
+    down(activation(gate x) * up x), or down(activation(up x)). If grouped, it is a layer's experts.
+    """
 
     gate_up: Matrix
     down: Matrix
@@ -135,7 +138,7 @@ class DenseMlp(BodySpec):
 
 @dataclass(frozen=True)
 class Routing:
-    """How a token picks `top_k` experts by their scores, and weighs them."""
+    """An MoE router's settings: how a token picks `top_k` experts by their scores, and weighs them."""
 
     top_k: int
     score: Literal["softmax", "sigmoid"] = "softmax"
@@ -149,7 +152,7 @@ class Routing:
 
 @dataclass(frozen=True)
 class Moe(BodySpec):
-    """The weighted sum of the chosen experts, plus the shared one."""
+    """A mixture-of-experts block: the weighted sum of the chosen experts, plus the shared one."""
 
     router: Matrix  # kept as fp32
     routing: Routing
@@ -196,7 +199,7 @@ Body = Mixer | DenseMlp | Moe | Projection
 
 @dataclass(frozen=True)
 class Branch:
-    """residual_scale * x + output_scale * output_norm(body(norm(x)))"""
+    """A residual block: residual_scale * x + output_scale * output_norm(body(norm(x)))"""
 
     norm: Norm
     body: Body
@@ -214,7 +217,7 @@ class Branch:
 
 @dataclass(frozen=True)
 class Layer:
-    """Its branches in order: usually a mixer and then an MLP, but either may be absent."""
+    """A decoder layer, as its branches in order: usually a mixer and then an MLP, but either may be absent."""
 
     branches: tuple[Branch, ...]
 
@@ -229,7 +232,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class AdapterSlots:
-    """Room for this many LoRA adapters at a time, each of up to this rank."""
+    """The LoRA slots: this many adapters at a time, each of up to this rank."""
 
     count: int
     rank: int
@@ -237,6 +240,8 @@ class AdapterSlots:
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """A whole model, or one rank's shard of it: its embedding, its layers and its `lm_head`. It holds no tensors."""
+
     architecture: str
     dtype: FloatType  # of the weights in memory that are not quantized
     max_context: int
@@ -253,7 +258,7 @@ class ModelSpec:
     embedding_scale: float = 1.0
     logit_cap: float | None = None  # logits become cap * tanh(logit / cap)
     tower_parameters: int = 0  # of an image encoder and its projector, which text does not use
-    unused_prefixes: tuple[str, ...] = ()  # of the checkpoint's tensors that are left unread: towers, draft layers
+    unused_prefixes: tuple[str, ...] = ()  # of the checkpoint's tensors that are left unread: towers, MTP layers
     prefix_aliases: tuple[tuple[str, str], ...] = ()  # (stored, ours); the first that fits renames a tensor
     head_module: str = "lm_head"  # where a checkpoint stores its head, which it may do even if the head is tied
     weight_stem: WeightStem = "model"  # the files that use these names
@@ -356,5 +361,6 @@ def _children(node: object) -> Iterator[tuple[str, object]]:
     """The fields that may hold weights."""
     if is_dataclass(node) and not isinstance(node, Rope | Pooler | ImageTower):
         for field in fields(node):
-            if not isinstance(value := getattr(node, field.name), int | float | str | None):
+            value = getattr(node, field.name)
+            if not isinstance(value, int | float | str | None):
                 yield field.name, value

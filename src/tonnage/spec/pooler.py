@@ -11,7 +11,7 @@ Similarity = Literal["cosine", "dot", "euclidean", "manhattan"]
 
 @dataclass(frozen=True)
 class Dense:
-    """activation(W x + b)"""
+    """A linear layer of a pooling head: activation(W x + b)"""
 
     module: str
     inputs: int
@@ -23,7 +23,7 @@ class Dense:
 
 @dataclass(frozen=True)
 class Pooler:
-    """Pool, apply `layers`, keep the first `dimensions` values, and apply `activation`."""
+    """A pooling head: pool, apply `layers`, keep the first `dimensions` values, and apply `activation`."""
 
     pooling: Pooling
     layers: tuple[Dense, ...] = ()
@@ -61,7 +61,8 @@ class Pooler:
         steps += [self.activation] if self.activates and self.activation != "identity" else []
         size = self.dimensions or self.outputs(hidden_size)
         prompt = f"; texts begin with {self.prompt!r:.200}" if self.prompt else ""
-        return f"{', then '.join(steps)}; {size:,} {'label' if self.labels else 'value'}{'s' * (size > 1)}{prompt}"
+        unit = ("label" if self.labels else "value") + ("s" if size > 1 else "")
+        return f"{', then '.join(steps)}; {size:,} {unit}{prompt}"
 
     def why_not_cut_to(self, dimensions: int, hidden_size: int) -> str | None:
         most = self.outputs(hidden_size)

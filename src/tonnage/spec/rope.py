@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Rope:
-    """RoPE's parameters. Pair i of a head rotates by position * frequencies[i]; its remaining values do not."""
+    """RoPE's frequencies. Pair i of a head turns by position * frequencies[i]; its remaining values do not turn."""
 
     frequencies: tuple[float, ...]
     amplitude: float = 1.0  # scales the cosines and sines

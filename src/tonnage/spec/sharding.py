@@ -1,6 +1,6 @@
-"""A tensor-parallel rank's share of a model: a ModelSpec of its own, whose matrices are cuts of the checkpoint's.
+"""Tensor-parallel sharding: a rank's shard is a `ModelSpec` of its own, whose matrices are slices of the whole.
 
-Each body is cut so that its output is a partial sum, which the ranks add up. The first rank's share is the largest.
+Each body is cut so that its output is a partial sum, which the ranks all-reduce. The first rank's shard is the largest.
 """
 
 import math
@@ -14,7 +14,7 @@ _UNIT = 32  # widths are cut at multiples of a kernel's block
 
 
 class CannotShardError(Exception):
-    """The message completes "the model cannot be cut into that many shares, as ..."."""
+    """The model does not divide by the tensor-parallel size. The message completes "it cannot, as ..."."""
 
 
 def shard(spec: ModelSpec, rank: int, size: int) -> ModelSpec:
@@ -32,11 +32,13 @@ def shard(spec: ModelSpec, rank: int, size: int) -> ModelSpec:
 
 
 def vocab_shard(spec: ModelSpec, rank: int, size: int) -> range:
-    """The tokens whose embeddings and logits the rank has. `spec` may be any share of the model."""
+    """The tokens whose embeddings and logits the rank has. `spec` may be any shard of the model."""
     return _Sharder(rank, size).units(spec.vocab_size, _row_unit(spec.head), "vocabulary")
 
 
 class _Sharder:
+    """Cuts each kind of body for one rank: by heads, or by the MLP's intermediate size."""
+
     def __init__(self, rank: int, size: int) -> None:
         self._rank, self._size = rank, size
 
@@ -115,7 +117,7 @@ def _column_unit(matrix: Matrix) -> int:
 
 
 def _column_parallel(matrix: Matrix, *cuts: range) -> Matrix:
-    """A cut of each part."""
+    """Keeps a range of each part's outputs, which are its rows."""
     parts = zip(matrix.parts, cuts, strict=True)
     return replace(
         matrix, parts=tuple(replace(p, rows=len(c), start=p.start + c.start, of_rows=p.module_rows) for p, c in parts)
@@ -123,7 +125,7 @@ def _column_parallel(matrix: Matrix, *cuts: range) -> Matrix:
 
 
 def _row_parallel(matrix: Matrix, cut: range) -> Matrix:
-    """The first share adds the bias."""
+    """Keeps a range of the inputs, which are its columns. The first rank adds the bias."""
     if quantized := matrix.quantized:
         if quantized.permuted:
             raise CannotShardError("act-order scatters each quantization group over all the columns")

@@ -1,4 +1,4 @@
-"""The weights of a model: where each lies in a checkpoint, and in what numbers it is kept."""
+"""The specs of weights: where each lies in a checkpoint, and in what format it is kept."""
 
 import itertools
 from dataclasses import dataclass, replace
@@ -15,7 +15,10 @@ Packing = Literal["gptq", "gptq_v2", "awq", "pack_quantized", "unpacked"]
 
 @dataclass(frozen=True)
 class Quantized:
-    """weight = scale * (code - zero). Integer codes are unsigned; without `zero_points`, zero is half their range."""
+    """A weight's quantization format.
+
+    weight = scale * (code - zero). Integer codes are unsigned; without `zero_points`, zero is half their range.
+    """
 
     number: Number
     group: int | None  # adjacent columns that share a scale, a multiple of 32; None is a whole row
@@ -67,7 +70,7 @@ class Matrix:
     # `floats` is unpacked even from a quantized checkpoint; `fp32` is also never rounded to the model's dtype.
     kept_as: Literal["stored", "floats", "fp32"] = "stored"
     first_column: int = 0
-    of_columns: int | None = None  # the modules', where the matrix is a rank's share of them
+    of_columns: int | None = None  # the modules', where the matrix is a rank's shard of them
 
     @property
     def rows(self) -> int:
@@ -110,7 +113,7 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Vector:
-    """`offset` plus the checkpoint's tensor of this name."""
+    """A one-dimensional weight: `offset` plus the checkpoint's tensor of this name."""
 
     name: str
     size: int
@@ -123,7 +126,7 @@ class Vector:
 
 @dataclass(frozen=True)
 class Norm:
-    """RMS normalization, scaled by `offset + module.weight`; if `centered`, layer normalization with `module.bias`."""
+    """An RMSNorm, scaled by `offset + module.weight`; if `centered`, a LayerNorm with `module.bias`."""
 
     module: str
     size: int

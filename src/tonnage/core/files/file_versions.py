@@ -1,4 +1,4 @@
-"""Files as they were at one moment, known by their content. A process hashes them again only if they have changed."""
+"""Content hashes of files, cached by inode, size and times, so that only changed files are hashed again."""
 
 import functools
 import hashlib
@@ -29,6 +29,8 @@ def _stamp(path: Path) -> _Stamp:
 
 @dataclass(frozen=True)
 class FileVersion:
+    """A set of files as they were at one moment, which can tell whether they have changed since."""
+
     paths: tuple[Path, ...] = field(compare=False)
     stamps: tuple[_Stamp, ...] | None  # None if a file is gone
 

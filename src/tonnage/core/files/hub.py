@@ -54,7 +54,10 @@ class _Snapshot:
 
 
 class HubRepo:
-    """The revision is resolved at the first use, and every file then comes from that commit."""
+    """A repository on the Hugging Face Hub, read through its local cache.
+
+    The revision is resolved at the first use, and every file then comes from that commit.
+    """
 
     def __init__(self, repo_id: str, revision: str | None, cache_dir: str | None, token: str | bool | None) -> None:
         self._id, self._revision = repo_id, revision or "main"

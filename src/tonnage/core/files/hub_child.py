@@ -35,7 +35,7 @@ _Result = TypeVar("_Result")
 
 
 class Repo:
-    """The operations that a request can name."""
+    """A Hub repository in the child process. Its public methods are the operations that a request can name."""
 
     def __init__(self, repo_id: str, revision: str, cache_dir: str | None, token: str | bool | None) -> None:
         self._id, self._revision, self._token = repo_id, revision, token

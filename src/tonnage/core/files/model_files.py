@@ -63,6 +63,8 @@ class _LoneConfig(_Folder):
 
 
 class ModelFiles:
+    """Access to one model's files by name, whether they are in a local folder or on the Hub."""
+
     def __init__(self, name: str, source: _Folder | HubRepo) -> None:
         self.name = name
         self._source = source

@@ -1,4 +1,4 @@
-"""Where each tensor lies in a safetensors file.
+"""Reads safetensors headers: each tensor's dtype, shape and place in its file.
 
 The safetensors library maps the file and hides the offsets. Touched pages of a mapping count as resident memory, so
 the loader needs the offsets, to read into a fixed buffer.
@@ -26,6 +26,8 @@ _USUAL_HEADER_BYTES = 100_000  # one request covers most headers
 
 @dataclass(frozen=True, slots=True)
 class StoredTensor:
+    """One tensor of a safetensors file: its dtype, its shape and its byte range."""
+
     path: Path
     dtype: str
     shape: tuple[int, ...]

@@ -41,7 +41,8 @@ def read_json(path: Path) -> Any:
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
-    if not isinstance(value := read_json(path), dict):
+    value = read_json(path)
+    if not isinstance(value, dict):
         raise InputError(f"{path} should hold a JSON object, in braces")
     return value
 

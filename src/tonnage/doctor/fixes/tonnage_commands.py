@@ -70,7 +70,7 @@ def _remarks(launch: Launch, *, needs_scaling: bool) -> Iterator[str]:
 
 
 def _as_vllm(case: Case, wrapper: str, options: Options) -> Iterator[Fix]:
-    """These programs pass their own share and parallel sizes, which Tonnage keeps to."""
+    """These programs pass their own utilization and parallel sizes, which Tonnage keeps to."""
     name, usual = _WRAPPERS[wrapper]
     theirs = replace(
         options,

@@ -9,7 +9,7 @@ from tonnage.planner.hardware.gpus import MAX_GPUS
 
 Fixes = Iterator[Fix]
 
-# Above the first share, CUDA graphs that the budget does not count may not fit. Above the second, nothing else does.
+# Above the first, CUDA graphs that the budget does not count may not fit. Above the second, nothing else does.
 SAFE_UTILIZATION, _MAX_UTILIZATION = 0.95, 0.98
 _IMAGES_FRACTION = 0.75  # of a V0 profiling run on dummy images: what is counted on to shrink with their number
 WEIGHTS_FRACTION = 0.8  # of a GPU: the most that leaves the profiling run and a cache some room

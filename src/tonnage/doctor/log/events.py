@@ -1,4 +1,4 @@
-"""From a log's text to what it tells, in order."""
+"""The log scanner: matches every pattern against a log's text, and yields the events in order."""
 
 import re
 from bisect import bisect_right
@@ -26,7 +26,7 @@ COMMENT_PATTERN, SAME_HERE_PATTERN = (
 )
 _GPU_PATTERN, _MODEL_PATTERN = LogPattern("a GPU's name", engine=None), LogPattern("a model's name")
 _UTILIZATION_PATTERN, _SETTING_PATTERN = (
-    LogPattern("a share in prose", engine=None),
+    LogPattern("a utilization in prose", engine=None),
     LogPattern("a setting in prose", engine=None),
 )
 _UNSQUEEZED = {
@@ -48,6 +48,8 @@ _IN_PREFIXES = {
 
 
 class Event(NamedTuple):
+    """One match of a log pattern, with the figures, settings or flags that it carries."""
+
     pattern: LogPattern
     figures: Mapping[str, float] = {}
     settings: Mapping[str, str] = {}

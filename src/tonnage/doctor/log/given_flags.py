@@ -53,7 +53,9 @@ def flags_in_command(text: str) -> dict[str, Any]:
         if not (name := _NAMES.get(re.sub("[-_]", "", match[1]))):
             continue
         values = list(_words(text[match.end() : following.start() if following else None]))
-        value = True if name in _SWITCHES or not values else values if name in _LISTS else values[0]
+        value: Any = True
+        if values and name not in _SWITCHES:
+            value = values if name in _LISTS else values[0]
         if path := match[2].split(".")[1:]:
             flags[name] = _with_key(flags.get(name), path, _decoded(value, value) if isinstance(value, str) else value)
         else:
@@ -76,7 +78,8 @@ def flags_in_header(text: str, *, resolved: bool) -> dict[str, Any]:
 def _stated(flags: dict[str, Any]) -> dict[str, Any]:
     """Without those that only repeat a default."""
     stated = {name: value for name, value in flags.items() if value and value not in ("auto", "main", "None")}
-    if "\n" in (template := str(stated.get("chat_template"))) or "{%" in template or "{{" in template:
+    template = str(stated.get("chat_template"))
+    if "\n" in template or "{%" in template or "{{" in template:
         stated["chat_template"] = UNREADABLE  # reading a log does not keep a template's line breaks
     return {name: value for name, value in stated.items() if name in _CARRIED or value is not UNREADABLE}
 
@@ -101,7 +104,8 @@ def _python_value(text: str) -> tuple[Any, int]:
         return adapters or _decoded(enclosed[0], UNREADABLE), enclosed[1]
     if text[:1] in ("'", '"') and (quoted := _WORD.match(text)):
         return quoted[1] or quoted[2], quoted.end()
-    word = bare[0] if (bare := _BARE_VALUE.match(text)) else ""
+    bare = _BARE_VALUE.match(text)
+    word = bare[0] if bare else ""
     return _decoded(word, UNREADABLE if re.search("[<('\"]", word) else word), len(word)
 
 

@@ -1,4 +1,4 @@
-"""From the bytes of a log, as people save and paste it, to its bare lines. Memory does not grow with the log."""
+"""Decodes a log as people save and paste it, and strips escapes and prefixes. Memory does not grow with the log."""
 
 import codecs
 import html
@@ -68,5 +68,5 @@ def _unwrapped(line: str) -> str:
         record = json.loads(line[line.index('{"') :].rstrip(", "))
     except (ValueError, RecursionError):
         return line
-    messages = [value.rstrip("\r\n") for key in _MESSAGE_KEYS if isinstance(value := record.get(key), str)]
+    messages = [record[key].rstrip("\r\n") for key in _MESSAGE_KEYS if isinstance(record.get(key), str)]
     return "\n".join([line[: line.index('{"')] + messages[0], *messages[1:]]) if messages else line

@@ -1,4 +1,4 @@
-"""What a paste tells outside the engine's messages: figures in prose, the workers' names, and where replies begin."""
+"""Patterns for the text around the engine's messages: figures in prose, workers' names, and where replies begin."""
 
 import re
 
@@ -9,7 +9,7 @@ UTILIZATION = re.compile(
     rf"(?<!\d)({_FRACTION}(?:%?(?:,| and| or| to| ?/) ?{_FRACTION}){{0,6}}|(?<=[= ])1(?![\d.,%]\d|\w))",
     re.IGNORECASE,
 )
-# The engines' advice, and a helper's, names a share that has not been tried.
+# The engines' advice, and a helper's, names a utilization that has not been tried.
 _ADVICE_BEFORE = re.compile(
     r"(?:equivalent to|as before, increase|\btry\b(?! it)[\w ]{0,20})[-` ]{0,4}$", re.IGNORECASE
 )
@@ -41,7 +41,7 @@ SAME_HERE = re.compile(
 
 
 def read_utilizations(match: re.Match[str]) -> list[float]:
-    """The shares in a match of UTILIZATION that were tried."""
+    """The values in a match of UTILIZATION that were tried."""
     before = match.string[max(0, match.start() - 40) : match.start()].rpartition("\n")[2]
     if _ADVICE_BEFORE.search(before) or _ADVICE_BETWEEN.search(match[1]):
         return []

@@ -1,4 +1,4 @@
-"""The fragments of text that engines print about memory, and what each one tells.
+"""The table of log patterns: the fragments of text that engines print about memory, and what each one tells.
 
 Each fragment is short and stands alone, so a message that was cut short still tells what is left of it.
 """

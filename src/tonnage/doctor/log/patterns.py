@@ -1,4 +1,4 @@
-"""How a fragment of an engine's message is written down, and found in a log.
+"""Log patterns: how a fragment of an engine's message is written down, and found in a log.
 
 Fragments and logs are compared once squeezed: in lower case, and without spaces, line breaks, quotes or the marks that
 Markdown eats. So a message still matches after it was wrapped, even within a word.
@@ -34,6 +34,8 @@ def squeeze(text: str, *, keep_lines: bool = False) -> str:
 
 
 class Phase(IntEnum):
+    """How far an engine's start-up has come."""
+
     LOADING = 1
     PROFILING = 2
     ALLOCATING = 3
@@ -43,7 +45,10 @@ class Phase(IntEnum):
 
 @dataclass(frozen=True)
 class LogPattern:
-    """In `text`, `{name}` is a number, `{name:size}` one with a unit, `{*}` a few words, and `[a|b]` a choice."""
+    """A fragment of an engine's log message, and what a match of it tells.
+
+    In `text`, `{name}` is a number, `{name:size}` one with a unit, `{*}` a few words, and `[a|b]` a choice.
+    """
 
     text: str
     failure: str | None = None  # a kind of finding, or a failure whose kind depends on the phase
@@ -82,7 +87,7 @@ def _source(part: str, *, last: bool) -> str:
 
 
 def read_figure(name: str, text: str) -> float | None:
-    """A name that ends in `gib`, and a share, may have a fraction. The others are counts."""
+    """A name that ends in `gib`, and a utilization, may have a fraction. The others are counts."""
     unit = next((unit for unit in _GIB_IN_UNIT if text.endswith(unit)), "")
     digits = re.sub("[|~]", "", text.removesuffix(unit)).rstrip(".,")
     if not name.endswith(("gib", "utilization", "usage")):

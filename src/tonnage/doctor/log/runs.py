@@ -1,4 +1,4 @@
-"""From a log's events to what each start of the engine did. A paste may hold several starts, or a whole thread."""
+"""Groups a log's events into runs, one for each start of the engine. A paste may hold several, or a whole thread."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -133,6 +133,8 @@ class Run:
 
 
 class Paste(NamedTuple):
+    """A parsed log: its runs, and whether it was part of a discussion thread."""
+
     runs: list[Run]  # the latest starts that failed, and the very last start
     is_thread: bool  # others' replies were left out
 

@@ -1,4 +1,4 @@
-"""The flags that an engine was started with, from the lines in which it repeats them."""
+"""Parses an engine's settings from the lines in which it repeats them: its header, or its command line."""
 
 import re
 

@@ -34,4 +34,5 @@ def _measure_apart() -> int | None:
     if answer.returncode:
         lines = answer.stderr.strip().splitlines()
         raise TonnageError(lines[-1] if lines else f"starting CUDA ended with status {answer.returncode}")
-    return int(words[-1]) if (words := answer.stdout.split()) else None
+    words = answer.stdout.split()
+    return int(words[-1]) if words else None

@@ -1,4 +1,4 @@
-"""From flags to a plan. It reads the model's config and nothing else, and imports nothing heavy."""
+"""The first step of start-up: from flags to a plan. It reads only the model's config, and imports nothing heavy."""
 
 import logging
 from collections.abc import Iterator
@@ -21,6 +21,8 @@ logger = logging.getLogger("tonnage")
 
 
 class Preflight(NamedTuple):
+    """The spec as it will run, its plan, and the GPUs that were found."""
+
     spec: ModelSpec
     plan: Plan
     gpus: tuple[Gpu, ...]

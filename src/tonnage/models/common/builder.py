@@ -1,4 +1,4 @@
-"""The blocks that families share, sized by a config. A family says only how it differs from them."""
+"""The spec builder: attention, MLP and MoE blocks, sized by a config. A family says only how it differs."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -51,7 +51,7 @@ class CheckpointLayout:
 
 @dataclass(frozen=True)
 class SpecBuilder:
-    """Methods take the index of a layer."""
+    """Builds a `ModelSpec` from a config, block by block; the defaults are Llama's. Methods take a layer's index."""
 
     config: Config
     architecture: str

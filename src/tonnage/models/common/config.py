@@ -16,7 +16,7 @@ class UnknownArchitectureError(InputError):
 
 @dataclass(frozen=True)
 class Config:
-    """A null value counts as an absent one."""
+    """A JSON config with typed accessors, whose errors name the file and the key. A null counts as absent."""
 
     values: Mapping[str, Any]
     origin: str  # where the values come from, for messages

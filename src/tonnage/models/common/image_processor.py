@@ -14,7 +14,7 @@ from tonnage.spec.model import ModelSpec
 
 @dataclass(frozen=True)
 class ImageProcessorConfig:
-    """How images are prepared: as the model's files say, if it has them, and then as the user does."""
+    """The image processor's settings: the model's own files, if it has them, and --mm-processor-kwargs."""
 
     stated: Config
     asked: Mapping[str, Any]

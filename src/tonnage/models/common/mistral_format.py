@@ -86,7 +86,8 @@ def _windows(params: Config) -> dict[str, Any]:
         return {"sliding_window": params.values.get("sliding_window")}
     entries = params.get_list("sliding_window")
     pattern = [entries.get_int(key) if entries.has(key) else None for key in entries.values]
-    if len(sizes := set(pattern) - {None}) != 1:
+    sizes = set(pattern) - {None}
+    if len(sizes) != 1:
         params.refuse("sliding_window", "should hold windows of one size, and nulls")
     layers = range(params.get_int("n_layers", maximum=4096))
     kinds = ["sliding_attention" if pattern[i % len(pattern)] else "full_attention" for i in layers]

@@ -21,7 +21,7 @@ _UNIMPLEMENTED = (
 def rope_settings(config: Config) -> Config:
     """transformers 5 keeps all in `rope_parameters`; 4 has `rope_theta` beside `rope_scaling`, and `type` inside it.
 
-    Where both are present, the older spelling is the user's edit or override, and wins.
+    Where both are present, the older key is the user's edit or override, and wins.
     """
     settings = {"rope_theta": 10000.0, **config.get_section("rope_parameters").values}
     if config.has("rope_scaling"):
@@ -43,7 +43,7 @@ def rope_settings(config: Config) -> Config:
 
 
 def with_rope_defaults(config: Config, **defaults: float) -> Config:
-    """With a family's own defaults, which either spelling of a setting overrules."""
+    """With a family's own defaults, which either key of a setting overrules."""
     return config.overriding(rope_parameters=config.get_section("rope_parameters").with_defaults(**defaults).values)
 
 

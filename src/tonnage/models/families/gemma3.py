@@ -14,8 +14,8 @@ def describe(b: SpecBuilder) -> ModelSpec:
     b = gemma2.adapted(b).with_defaults(vocab_size=262208, max_position_embeddings=131072)
     config, by_kind = b.config, b.config.get_section("rope_parameters")
     period = config.get_int(config.first_key("sliding_window_pattern", "_sliding_window_pattern"), 6)
-    for key in by_kind.values.keys() - {"full_attention", "sliding_attention"}:
-        by_kind.refuse(key, "Gemma 3 takes its settings under full_attention and sliding_attention")
+    if unknown := by_kind.values.keys() - {"full_attention", "sliding_attention"}:
+        by_kind.refuse(min(unknown), "Gemma 3 takes its settings under full_attention and sliding_attention")
     local = {
         "rope_parameters": by_kind.get_section("sliding_attention").values,
         "rope_theta": config.get_float("rope_local_base_freq") if config.has("rope_local_base_freq") else None,

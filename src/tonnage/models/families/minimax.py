@@ -28,7 +28,7 @@ def describe(b: SpecBuilder) -> ModelSpec:
     ):
         config.require_unset("shared_intermediate_size")
     if config.has("rotary_dim"):
-        # RoPE rounds the share down, and the half keeps that from losing a value.
+        # RoPE rounds the factor down, and the half keeps that from losing a value.
         b = b.overriding(partial_rotary_factor=(config.get_int("rotary_dim", maximum=b.head_dim) + 0.5) / b.head_dim)
     if config.has("attn_type_list"):
         types = config.get_list("attn_type_list", len(b.indices))

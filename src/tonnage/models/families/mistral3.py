@@ -16,7 +16,7 @@ from tonnage.spec.model import ModelSpec
 
 @dataclass(frozen=True, kw_only=True)
 class PixtralTower(ImageTower):
-    """An image is one tile, of any shape: all its patches attend to each other."""
+    """Pixtral's vision tower. An image is one tile, of any shape: all its patches attend to each other."""
 
     longest_edge: int
     rope_theta: float

@@ -17,7 +17,9 @@ _CLIP_LARGE = Vit(1024, 4096, 24, 16, 14, 336, "quick_gelu", 1e-5)
 
 @dataclass(frozen=True, kw_only=True)
 class Phi3Tower(ImageTower):
-    """Rows run line by line across all the tiles, then across a view of the whole image.
+    """Phi-3-Vision's CLIP tower.
+
+    Rows run line by line across all the tiles, then across a view of the whole image.
 
     A learned separator ends each line, and another lies between the two views.
     """

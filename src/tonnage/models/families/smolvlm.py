@@ -19,6 +19,8 @@ _SIGLIP = {"hidden_size": 1152, "patch_size": 32, "vision_use_head": False}
 
 @dataclass(frozen=True, kw_only=True)
 class SmolVlmTower(ImageTower):
+    """SmolVLM's SigLIP tower, which encodes a grid of tiles and then a view of the whole image."""
+
     longest_edge: int
     splits: bool
     resample: int  # one of Pillow's filters
@@ -55,7 +57,7 @@ class SmolVlmTower(ImageTower):
         for row in range(1, grid.height + 1):
             for column in range(1, grid.width + 1):
                 yield from (f"{gap}{_FRAME}<row_{row}_col_{column}>", self.tile_rows)
-                gap = "\n" * (column == grid.width)
+                gap = "\n" if column == grid.width else ""
         yield from (f"{gap * 2}{_FRAME}<global-img>", self.tile_rows, _FRAME)
 
 

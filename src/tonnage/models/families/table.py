@@ -32,6 +32,8 @@ from tonnage.spec.pooler import HeadActivation
 
 
 class Family(NamedTuple):
+    """An entry of the model registry: the functions that describe one architecture."""
+
     model_type: str
     describe: Callable[[SpecBuilder], ModelSpec]
     # For a config that states none, when no weights are at hand. Where it is not known, fp32 loses nothing.

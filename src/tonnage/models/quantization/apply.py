@@ -1,4 +1,4 @@
-"""Decides in what numbers each matrix of a model is kept."""
+"""Applies quantization to a `ModelSpec`: gives each matrix the checkpoint's format, or that of --quantization."""
 
 from collections.abc import Callable
 from dataclasses import replace

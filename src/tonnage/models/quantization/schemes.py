@@ -26,12 +26,16 @@ class UnknownQuantizationError(InputError):
 
 
 class Rule(NamedTuple):
+    """The format of the modules whose names match; None keeps them as floats."""
+
     matches: Matcher
     quantized: Quantized | None
 
 
 @dataclass(frozen=True)
 class Scheme:
+    """A checkpoint's quantization config: its method, and the rules that give each module a format."""
+
     method: str
     origin: str
     usual: Mapping[Role, Quantized | None]  # where no rule matches; a role that is absent is never quantized
@@ -131,7 +135,8 @@ def _awq(settings: Config) -> Scheme:
         settings.refuse("backend", "Tonnage reads only the gemm layout of AutoAWQ")
 
     def format_in(config: Config) -> Quantized:
-        if config.get_int(key := config.first_key("w_bit", "bits")) != 4:
+        key = config.first_key("w_bit", "bits")
+        if config.get_int(key) != 4:
             config.refuse(key, "Tonnage supports AWQ with 4 bits")
         group = _group(config, config.first_key("q_group_size", "group_size"), 128)
         return Quantized("int4", group, "awq", config.get_bool("zero_point", True))
@@ -214,7 +219,8 @@ def _compressed_format(weights: Config, holder: Config) -> Quantized:
     group = _group(weights, "group_size") if (weights.values.get("strategy") or implied) == "group" else None
     if rows is None:
         rows, group = _block(weights, "block_structure")
-    if isinstance(order := weights.values.get("actorder"), bool):
+    order = weights.values.get("actorder")
+    if isinstance(order, bool):
         weights = weights.overriding(actorder="group" if order else None)
     ordered = weights.get_choice(
         "actorder", {"group": True, "dynamic": True, "weight": False, "static": False}, "weight"
@@ -240,7 +246,8 @@ def _group(config: Config, key: str, default: int | None = None) -> int | None:
 
 def _block(config: Config, key: str) -> tuple[int, int | None]:
     """The rows and the columns that share a scale."""
-    if isinstance(text := config.values.get(key), str):  # as in "128x128"
+    text = config.values.get(key)
+    if isinstance(text, str):  # as in "128x128"
         config = config.overriding(**{key: text.split("x")})
     sizes = config.get_list(key, 2)
     return sizes.get_int(f"{key}[0]"), _group(sizes, f"{key}[1]")
@@ -272,5 +279,5 @@ def _pattern_or_text(entry: str) -> str:
 
 def _lowered(config: Config, *keys: str) -> Config:
     """Tools differ in the case of these words."""
-    words = {key: value.lower() for key in keys if isinstance(value := config.values.get(key), str)}
+    words = {key: config.values[key].lower() for key in keys if isinstance(config.values.get(key), str)}
     return config.overriding(**words)

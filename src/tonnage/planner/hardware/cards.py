@@ -31,6 +31,8 @@ _LOWEST_GIB = {
 
 
 class Card(NamedTuple):
+    """One GPU model's published figures."""
+
     box_gb: int
     capability: tuple[int, int] | None  # None for AMD's
     bandwidth_gb_s: int | None

@@ -1,4 +1,4 @@
-"""The hardware, as the planner takes it."""
+"""The planner's description of hardware, and its detection on this machine."""
 
 import functools
 import logging
@@ -23,6 +23,8 @@ _warn_once = functools.cache(logging.getLogger("tonnage").warning)
 
 @dataclass(frozen=True)
 class Disk:
+    """The folder of the disk tier, and its free space."""
+
     folder: Path
     free_bytes: int
     problem: str | None = None  # why the folder cannot hold a spill file
@@ -30,6 +32,8 @@ class Disk:
 
 @dataclass(frozen=True)
 class Gpu:
+    """One GPU, detected or named: its memory, compute capability and bandwidth."""
+
     name: str
     total_bytes: int
     free_bytes: int  # before a CUDA context of ours exists
@@ -45,7 +49,7 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Hardware:
-    """With several machines, the host's figures are those of the smallest."""
+    """The cores, RAM, disk and GPUs to plan for. With several machines, the host's figures are the smallest's."""
 
     threads: int
     total_bytes: int  # the host's RAM, or the limit of this process's cgroup if that is less

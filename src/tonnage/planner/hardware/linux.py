@@ -13,6 +13,8 @@ _RECLAIMABLE = ("active_file", "inactive_file", "slab_reclaimable")  # fields of
 
 @dataclass(frozen=True)
 class Mount:
+    """One line of /proc/self/mountinfo."""
+
     root: Path
     point: Path
     filesystem: str
@@ -21,12 +23,16 @@ class Mount:
 
 @dataclass(frozen=True)
 class CgroupMemory:
+    """The memory limit of this process's cgroups, and what is left of it."""
+
     limit_bytes: int
     free_bytes: int  # what is left, counting as free the caches that the kernel can reclaim
 
 
 @dataclass(frozen=True)
 class Machine:
+    """A reader of this machine's /proc and /sys."""
+
     proc: Path = Path("/proc")
     sys: Path = Path("/sys")
 

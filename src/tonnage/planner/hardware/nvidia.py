@@ -24,6 +24,8 @@ if cuda.cuInit(0) == cuda.cuDeviceGetCount(ctypes.byref(count)) == 0:
 
 
 class NvmlDevice(NamedTuple):
+    """A GPU as NVML reports it."""
+
     name: str
     total_bytes: int
     free_bytes: int
@@ -32,7 +34,7 @@ class NvmlDevice(NamedTuple):
 
 
 class NoGpuError(Exception):
-    """Why there is none. It is a `fault` if the machine has one that would have been used."""
+    """No GPU can be used, and why. It is a `fault` if the machine has one that would have been used."""
 
     def __init__(self, reason: str, *, fault: bool) -> None:
         super().__init__(reason)
@@ -120,7 +122,7 @@ def _card(nvml: ModuleType, handle: object) -> NvmlDevice:
     with contextlib.suppress(nvml.NVMLError):  # two transfers in each cycle, and the clock is in MHz
         megahertz = nvml.nvmlDeviceGetMaxClockInfo(handle, nvml.NVML_CLOCK_MEM)
         bandwidth = 2 * megahertz * nvml.nvmlDeviceGetMemoryBusWidth(handle) / 8 / 1000 or None
-    try:  # what the driver reserves is not in CUDA's total, which is the one that shares are taken of
+    try:  # what the driver reserves is not in CUDA's total, which is the one that utilization is a fraction of
         memory = nvml.nvmlDeviceGetMemoryInfo(handle, nvml.nvmlMemory_v2)
         total = memory.total - memory.reserved
     except nvml.NVMLError:
