@@ -40,7 +40,7 @@ from tonnage.models.peft import read_adapter
 from tonnage.models.whisper import load_whisper
 from tonnage.planner.hardware.detect import detect_gpus, detect_hardware
 from tonnage.planner.speech import plan_speech
-from tonnage.speech.network import Network, Span
+from tonnage.speech.runner import Span, WhisperRunner
 
 __test__ = ON_GPU
 
@@ -113,15 +113,15 @@ def test_adapters_share_a_batch_and_match_their_merged_models(tmp_path):
 def test_whispers_logits_match_transformers(tmp_path):
     model, files, options = save_whisper(tmp_path), ModelFiles.open(str(tmp_path)), Options(dtype="fp32")
     spec = load_whisper(files, options)
-    network = Network(files, spec, plan_speech(spec, detect_hardware(options), options), dummy_weights=False)
+    runner = WhisperRunner(files, spec, plan_speech(spec, detect_hardware(options), options), dummy_weights=False)
     samples = np.random.default_rng(0).integers(-8000, 8000, 80_000, np.int16)
     tokens = [IDS["startoftranscript"], 5, 90, 17, 200]
-    features = network._extractor(samples / 2**15, sampling_rate=16_000, return_tensors="pt").input_features
+    features = runner._extractor(samples / 2**15, sampling_rate=16_000, return_tensors="pt").input_features
     with torch.no_grad():
         expected = model(features, decoder_input_ids=torch.tensor([tokens])).logits[0, 3:]
-    network.listen(0, samples)
-    logits = [network.logits([span]) for span in (Span(0, 0, tokens[:4]), Span(0, 4, tokens[4:]))]
-    assert network.cache.is_cuda
+    runner.encode(0, samples)
+    logits = [runner.logits([span]) for span in (Span(0, 0, tokens[:4]), Span(0, 4, tokens[4:]))]
+    assert runner.cache.is_cuda
     torch.testing.assert_close(torch.cat(logits), expected, atol=1e-3, rtol=0)
 
 

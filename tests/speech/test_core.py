@@ -19,7 +19,7 @@ from tonnage.planner.speech import plan_speech
 from tonnage.speech import core as speech_core
 from tonnage.speech.clips import Clip, ClipInput
 from tonnage.speech.core import SpeechCore
-from tonnage.speech.network import Network, Span
+from tonnage.speech.runner import Span, WhisperRunner
 from tonnage.speech.vocabulary import Vocabulary
 from tonnage.text.tokenizer.hf import HfTokenizer
 
@@ -29,7 +29,7 @@ class Rig:
         files, options = ModelFiles.open(str(folder)), Options(**options)
         self.spec = load_whisper(files, options)
         self.plan = plan_speech(self.spec, replace(machine(), threads=1), options)
-        self.network = Network(files, self.spec, self.plan, dummy_weights=False)
+        self.runner = WhisperRunner(files, self.spec, self.plan, dummy_weights=False)
         settings = Config(files.json("generation_config.json"), "")
         self.vocabulary = Vocabulary(HfTokenizer.load(files), settings, self.spec.vocab_size)
 
@@ -40,7 +40,7 @@ class Rig:
 
     def run(self, *seq_inputs):
         """Each sequence's tokens, and its last output, in the order of their ends."""
-        core, tokens, ends = SpeechCore(self.network, self.vocabulary, self.plan), defaultdict(list), {}
+        core, tokens, ends = SpeechCore(self.runner, self.vocabulary, self.plan), defaultdict(list), {}
         try:
             for seq_input in seq_inputs:
                 core.add(seq_input)
@@ -100,12 +100,12 @@ def test_logits_match_transformers_and_the_plan_counts_what_is_allocated(saved, 
     rig, samples, tokens = Rig(folder, dtype=dtype), sweep(5), [IDS["startoftranscript"], 5, 90, 17, 200]
     with torch.no_grad():
         expected = model(features(samples), decoder_input_ids=torch.tensor([tokens])).logits[0, 3:]
-    rig.network.listen(3, samples)
-    logits = [rig.network.logits([span]) for span in (Span(3, 0, tokens[:4]), Span(3, 4, tokens[4:]))]
+    rig.runner.encode(3, samples)
+    logits = [rig.runner.logits([span]) for span in (Span(3, 0, tokens[:4]), Span(3, 4, tokens[4:]))]
     torch.testing.assert_close(torch.cat(logits), expected, atol=tolerance, rtol=0)
     items = rig.plan.devices[0].items
-    assert items["kv_cache"] == rig.network.cache.nbytes
-    assert items["weights"] == sum(values.nbytes for values in rig.network._model.parameters())
+    assert items["kv_cache"] == rig.runner.cache.nbytes
+    assert items["weights"] == sum(values.nbytes for values in rig.runner._model.parameters())
     assert rig.spec.parameters == model.num_parameters()
 
 
@@ -146,7 +146,7 @@ def test_a_transcript_never_outgrows_its_lease(saved, monkeypatch):
 def test_the_language_is_that_of_the_surest_window_with_speech_until_one_is_sure(saved, monkeypatch):
     rig, heard = Rig(saved[0]), []
     expectations = iter([("fr", 0.8), ("de", 0.3), ("en", 0.6), ("de", 0.8)])
-    logits, task = rig.network.logits, rig.vocabulary.task
+    logits, task = rig.runner.logits, rig.vocabulary.task
 
     def expecting(spans):
         if spans[0].tokens != [IDS["startoftranscript"]]:
@@ -155,7 +155,7 @@ def test_the_language_is_that_of_the_surest_window_with_speech_until_one_is_sure
         probs[0, [IDS[language], IDS["nocaptions"], 0]] = torch.tensor([prob, 0.15, 0.85 - prob])
         return probs.log()
 
-    monkeypatch.setattr(rig.network, "logits", expecting)
+    monkeypatch.setattr(rig.runner, "logits", expecting)
     monkeypatch.setattr(rig.vocabulary, "task", lambda language, _: heard.append(language) or task(language, False))
     monkeypatch.setattr(speech_core.segmentation, "settle", lambda samples, *_: ([], min(len(samples), 30 * RATE)))
     monkeypatch.setattr(speech_core, "_NO_SPEECH_LOGPROB", -np.inf)
@@ -183,7 +183,7 @@ def test_a_model_that_names_its_language_has_it_as_the_default(saved, settings, 
 
 def test_nan_logits_fail_the_clip(saved, monkeypatch):
     rig = Rig(saved[0])
-    logits = rig.network.logits
-    monkeypatch.setattr(rig.network, "logits", lambda spans: logits(spans) * torch.nan)
+    logits = rig.runner.logits
+    monkeypatch.setattr(rig.runner, "logits", lambda spans: logits(spans) * torch.nan)
     tokens, ends = rig.run(seq_input := rig.seq_input(sweep(1)))
     assert isinstance(ends[seq_input].error, NumericalError) and not tokens[seq_input]

@@ -1,4 +1,4 @@
-"""vLLM's AsyncLLMEngine."""
+"""vLLM's AsyncLLMEngine: requests are submitted from asyncio, and their outputs are streamed."""
 
 import asyncio
 import contextlib

@@ -216,16 +216,18 @@ class Scheduler:
         return limits.feeds_tokens and not (limits.speculative or seq.input.sampling.reads_output or turns_long)
 
     def _next_step(self, drafts: Drafts) -> Step | None:
-        if self.spilled and self._has_earned_a_turn() and (step := self._schedule_spilled(drafts)):
-            return step
-        if batch := self._schedule_resident(self._room(self.spilled), drafts):
+        if self.spilled and self._has_earned_a_turn():
+            step = self._schedule_spilled(drafts)
+            if step:
+                return step
+        if batch := self._schedule_resident(self._resident_room(self.spilled), drafts):
             return Step(batch, self.pool.take_moves())
         return None if self.running else self._schedule_spilled(drafts)
 
     def _has_earned_a_turn(self) -> bool:
         return self._earned_ns >= self._spilled_step_ns * (1 + sum(step.spilled for step in self.open))
 
-    def _room(self, spilled: Collection[Sequence]) -> int:
+    def _resident_room(self, spilled: Collection[Sequence]) -> int:
         """The device pages that these spilled sequences leave to resident ones. One page stays free, to swap two."""
         limits = self.limits
         if not spilled:
@@ -251,10 +253,10 @@ class Scheduler:
         """Only from the head of the queue: the room that it takes must not starve an earlier sequence."""
         if not self.waiting or not self._has_seq_slot():
             return
-        seq, room = self.waiting[0], self._room(self.spilled)
+        seq, room = self.waiting[0], self._resident_room(self.spilled)
         if seq.pages_needed <= room or not self._has_adapter_slot(seq):
             return
-        room_after = self._room([*self.spilled, seq])
+        room_after = self._resident_room([*self.spilled, seq])
         if self.spilled and room_after < room:  # a second one may join only if the others keep what they have
             return
         prefix = self._kv_cache.find_prefix(seq)
@@ -316,12 +318,12 @@ class Scheduler:
             return
         for index, (seq, start, num_tokens) in enumerate(batch):
             if seq is budget.last_cut:
-                most = min(num_tokens + budget.left, budget.cap, self._reach(seq, room) - start)
+                most = min(num_tokens + budget.left, budget.cap, self._max_length_in_room(seq, room) - start)
                 total = self._chunk(seq, start, most, batch[:index] + batch[index + 1 :])
                 self._kv_cache.grow(seq, total - num_tokens)
                 batch[index] = ScheduledSeq(seq, start, total)
 
-    def _reach(self, seq: Sequence, room: int) -> int:
+    def _max_length_in_room(self, seq: Sequence, room: int) -> int:
         """The length to which it can grow without preempting another."""
         spare_pages = max(0, room - self._resident_pages)
         return (seq.tables[0].end + spare_pages // len(seq.tables)) * PAGE_TOKENS
@@ -342,7 +344,9 @@ class Scheduler:
         step_tokens = sum(entry.num_tokens for entry in batch)
         for index, (seq, start, num_tokens) in enumerate(batch):
             if seq in drafts:
-                most = min(self.limits.chunk_tokens - step_tokens, self._reach(seq, room) - start - num_tokens)
+                most = min(
+                    self.limits.chunk_tokens - step_tokens, self._max_length_in_room(seq, room) - start - num_tokens
+                )
                 self._add_draft(seq, drafts[seq], step_tokens, most)
                 self._kv_cache.grow(seq, seq.drafts)
                 batch[index] = ScheduledSeq(seq, start, num_tokens + seq.drafts)
@@ -382,7 +386,8 @@ class Scheduler:
             headroom = min(len(self.running) * len(prefix), room // 16)
             if self._resident_pages + promised + seq.pages_needed - shared + headroom > room:
                 return
-            if not (num_tokens := self._chunk(seq, start, budget.offer(seq, start), batch)):
+            num_tokens = self._chunk(seq, start, budget.offer(seq, start), batch)
+            if not num_tokens:
                 return
             self._start(seq, prefix, spilled=False)
             insort(self.running, seq, key=_by_order)

@@ -1,4 +1,4 @@
-"""Reads a window of samples from an audio file, through the process in `audio_child.py`."""
+"""Audio decoding: reads a window of samples from an audio file, through the process in `audio_child.py`."""
 
 import json
 import subprocess
@@ -28,14 +28,14 @@ _BLOCK_BYTES = 64 * KIB  # of samples: a second of stereo
 
 
 class Bookmark(NamedTuple):
-    """A packet of the file, and the time at which it begins."""
+    """A place to resume decoding: a packet of the file, and the time at which it begins."""
 
     packet: int = 0
     seconds: float = 0.0
 
 
 class AudioDecoder:
-    """For one thread at a time, but `resident` and `kill` are for any."""
+    """The client of the audio decoding process. For one thread at a time, but `resident` and `kill` are for any."""
 
     def __init__(self) -> None:
         self._peak_bytes = 0

@@ -14,7 +14,7 @@ from tonnage.planner.plan import Plan
 from tonnage.speech import segmentation
 from tonnage.speech.audio import AudioDecoder, Bookmark, Samples
 from tonnage.speech.clips import Clip, ClipInput, Segment, WindowOutput, compression_ratio
-from tonnage.speech.network import Network, Span
+from tonnage.speech.runner import Span, WhisperRunner
 from tonnage.speech.sampling import WindowSampler
 from tonnage.speech.vocabulary import Vocabulary
 
@@ -40,8 +40,8 @@ class _Progress:
 
 
 @dataclass(eq=False)
-class _Turn:
-    """A clip in a slot, whose samples are still being decoded or wait for the encoder."""
+class _LoadingWindow:
+    """A window in a slot, whose samples are still being read or wait for the encoder."""
 
     progress: _Progress
     slot: int
@@ -49,8 +49,8 @@ class _Turn:
 
 
 @dataclass(eq=False)
-class _Window:
-    """A clip in a slot, whose text is being written."""
+class _DecodingWindow:
+    """A window in a slot, whose tokens the decoder is generating."""
 
     progress: _Progress
     slot: int
@@ -66,12 +66,12 @@ class _Window:
 class SpeechCore:
     """The engine core for Whisper. A sequence is a clip, which holds a slot of the cache for one window at a time."""
 
-    def __init__(self, network: Network, vocabulary: Vocabulary, plan: Plan) -> None:
-        self._network, self._vocabulary, self._plan = network, vocabulary, plan
+    def __init__(self, runner: WhisperRunner, vocabulary: Vocabulary, plan: Plan) -> None:
+        self._runner, self._vocabulary, self._plan = runner, vocabulary, plan
         self._decoder = AudioDecoder()
         self._audio_thread = futures.ThreadPoolExecutor(1, thread_name_prefix="tonnage-audio")
         self._waiting: dict[int, _Progress] = {}  # a clip goes to the back after each window
-        self._running: dict[int, _Turn | _Window] = {}
+        self._running: dict[int, _LoadingWindow | _DecodingWindow] = {}
         self._last_step_tokens = 0
         self._decoder_bytes = self._decoder.resident()
 
@@ -85,7 +85,7 @@ class SpeechCore:
         progress = self._waiting.pop(seq_id, None)
         if running := self._running.pop(seq_id, None):
             progress = running.progress
-            if isinstance(running, _Turn):
+            if isinstance(running, _LoadingWindow):
                 running.audio.cancel()
         if progress:
             progress.clip.data = b""  # a read that has begun now meets the file's end
@@ -96,18 +96,18 @@ class SpeechCore:
     def step(self) -> list[SequenceOutput]:
         """Fill the free slots, encode at most one window, and add a token to each of the others."""
         self._last_step_tokens = 0
-        outputs = self._start_turns()
-        turns = [each for each in self._running.values() if isinstance(each, _Turn)]
-        windows = [each for each in self._running.values() if isinstance(each, _Window)]
-        if turns and not windows:
-            futures.wait([turns[0].audio], _WAIT_SECONDS)
-        if turns and turns[0].audio.done():  # they are read in order
+        outputs = self._start_loading()
+        all_loading = [each for each in self._running.values() if isinstance(each, _LoadingWindow)]
+        windows = [each for each in self._running.values() if isinstance(each, _DecodingWindow)]
+        if all_loading and not windows:
+            futures.wait([all_loading[0].audio], _WAIT_SECONDS)
+        if all_loading and all_loading[0].audio.done():  # they are read in order
             self._decoder_bytes = self._decoder.resident()
-            outputs += self._listen(turns[0])
+            outputs += self._encode(all_loading[0])
         if windows:
             spans = [Span(w.slot, len(w.prompt) + len(w.sampler.tokens) - 1, w.sampler.tokens[-1:]) for w in windows]
             self._last_step_tokens += len(spans)
-            for window, logits in zip(windows, self._network.logits(spans), strict=True):
+            for window, logits in zip(windows, self._runner.logits(spans), strict=True):
                 if not (logits < math.inf).all():
                     error = NumericalError("the model computed NaN or infinity for this clip: try --dtype float32")
                     outputs += self._fail(window.progress.input, error)
@@ -118,7 +118,7 @@ class SpeechCore:
         return outputs
 
     def stats(self) -> EngineStats:
-        capacity_bytes = self._network.cache.nbytes
+        capacity_bytes = self._runner.cache.nbytes
         return EngineStats(
             running=len(self._running),
             waiting=len(self._waiting),
@@ -144,7 +144,7 @@ class SpeechCore:
         self._audio_thread.shutdown()
         self._decoder.close()
 
-    def _start_turns(self) -> list[SequenceOutput]:
+    def _start_loading(self) -> list[SequenceOutput]:
         free = set(range(self._plan.step.sequences)).difference(each.slot for each in self._running.values())
         outputs = []
         for slot in sorted(free)[: len(self._waiting)]:
@@ -155,15 +155,15 @@ class SpeechCore:
             audio = self._audio_thread.submit(
                 self._decoder.read, clip.piece, clip.size, progress.start, WINDOW_SAMPLES + 1, progress.bookmark
             )
-            self._running[seq_id] = _Turn(progress, slot, audio)
+            self._running[seq_id] = _LoadingWindow(progress, slot, audio)
             outputs.append(SequenceOutput(seq_id))
         return outputs
 
-    def _listen(self, turn: _Turn) -> list[SequenceOutput]:
-        progress, vocabulary = turn.progress, self._vocabulary
+    def _encode(self, loading: _LoadingWindow) -> list[SequenceOutput]:
+        progress, vocabulary = loading.progress, self._vocabulary
         seq_input, clip = progress.input, progress.clip
         try:
-            samples, progress.bookmark = turn.audio.result()
+            samples, progress.bookmark = loading.audio.result()
         except TonnageError as error:
             return self._fail(seq_input, error.with_traceback(None))
         if not len(samples) and not progress.start:
@@ -171,9 +171,9 @@ class SpeechCore:
         length = segmentation.window_length(samples)
         if segmentation.is_silent(samples[:length]):
             return self._advance(progress, length, len(samples))
-        self._network.listen(turn.slot, samples[:length])
+        self._runner.encode(loading.slot, samples[:length])
         # What the model expects first, with no prompt, is the language or else that nobody speaks.
-        expected = self._network.logits([Span(turn.slot, 0, [vocabulary.start])])[0].softmax(0).numpy()
+        expected = self._runner.logits([Span(loading.slot, 0, [vocabulary.start])])[0].softmax(0).numpy()
         language = max(vocabulary.languages, key=lambda code: expected[vocabulary.languages[code]])
         language_prob, no_speech_prob = (
             float(expected[at]) for at in (vocabulary.languages[language], vocabulary.no_speech)
@@ -184,9 +184,9 @@ class SpeechCore:
         if progress.language_prob >= min(language_prob, _SURE_LANGUAGE_PROB):
             language, language_prob = clip.language, progress.language_prob
         prompt = [*seq_input.prompt, *vocabulary.task(language, clip.translate)]
-        sampler = self._first_sample(progress, turn.slot, prompt, seq_input.sampling.temperature)
-        self._running[seq_input.seq_id] = _Window(
-            progress, turn.slot, samples, length, language, language_prob, prompt, no_speech_prob, sampler
+        sampler = self._first_sample(progress, loading.slot, prompt, seq_input.sampling.temperature)
+        self._running[seq_input.seq_id] = _DecodingWindow(
+            progress, loading.slot, samples, length, language, language_prob, prompt, no_speech_prob, sampler
         )
         return []
 
@@ -195,11 +195,11 @@ class SpeechCore:
         sampling = progress.input.sampling
         seed = hash((sampling.seed if sampling.temperature else 0, progress.start, temperature))
         sampler = WindowSampler(self._vocabulary, temperature, seed)
-        sampler.sample(self._network.logits([Span(slot, 0, prompt)])[0])
+        sampler.sample(self._runner.logits([Span(slot, 0, prompt)])[0])
         self._last_step_tokens += len(prompt)
         return sampler
 
-    def _end_window(self, window: _Window) -> list[SequenceOutput]:
+    def _end_window(self, window: _DecodingWindow) -> list[SequenceOutput]:
         progress, sampler, vocabulary = window.progress, window.sampler, self._vocabulary
         seq_input, clip = progress.input, progress.clip
         repeats = compression_ratio(vocabulary.text(sampler.tokens)) > _LOOP_COMPRESSION
@@ -221,8 +221,16 @@ class SpeechCore:
             if not text.strip(" \n." if is_doubtful else None):  # a lone full stop is what the model makes of a hum
                 continue
             window_start, start, end = ((progress.start + at) / SAMPLE_RATE for at in (0, phrase.start, phrase.end))
-            figures = (sampler.temperature, sampler.avg_logprob, window.no_speech_prob)
-            segment = Segment(window_start, start, end, text, array("i", phrase.tokens), *figures)
+            segment = Segment(
+                window_start,
+                start,
+                end,
+                text,
+                array("i", phrase.tokens),
+                sampler.temperature,
+                sampler.avg_logprob,
+                window.no_speech_prob,
+            )
             progress.transcript_bytes += segment.held_bytes
             if progress.transcript_bytes > clip.transcript_limit_bytes:
                 limit = format_bytes(clip.transcript_limit_bytes)

@@ -1,4 +1,4 @@
-"""Chooses one window's tokens, by Whisper's rules."""
+"""Sampling for Whisper, under its rules for timestamps and suppressed tokens."""
 
 from types import SimpleNamespace
 from typing import Any

@@ -1,4 +1,6 @@
-"""Where one window of a long clip ends and the next begins. Positions are in samples from the window's start.
+"""Segmentation of long audio: where one window ends and the next begins, and whether a window holds speech.
+
+Positions are in samples from the window's start.
 
 A window is cut at a pause, so that it ends in no half word. If the model then stops before that, and there is sound
 that it has not written down, the next window starts at the pause where it stopped.
@@ -26,6 +28,8 @@ _FAINTEST_SHARE = 1e-6  # of the loudest band's energy; below it lies only what 
 
 
 class Phrase(NamedTuple):
+    """The tokens between two timestamps."""
+
     start: int
     end: int
     tokens: Sequence[int]  # with its timestamps

@@ -1,4 +1,4 @@
-"""The tokens that steer Whisper."""
+"""Whisper's special tokens: languages, tasks and timestamps."""
 
 import re
 from array import array
@@ -15,7 +15,10 @@ _OTHER_CODES = {"jv": "jw", "nb": "no", "iw": "he"}
 
 
 class Vocabulary:
-    """Ids run: text, the end, the start, the languages, the tasks and other marks, and last the timestamps."""
+    """The ids of Whisper's special tokens, and the prompts that are made of them.
+
+    Ids run: text, the end, the start, the languages, the tasks and other marks, and last the timestamps.
+    """
 
     def __init__(self, tokenizer: Tokenizer, generation: Config, vocab_size: int) -> None:
         self.tokenizer = tokenizer
@@ -49,8 +52,10 @@ class Vocabulary:
 
     def context(self, prompt: str, most_tokens: int) -> "array[int]":
         """What every window of a clip starts with. Text that spells a mark, such as <|en|>, stays text."""
-        tokens = array("i", [self._previous] if prompt.strip() else [])
-        for piece in _INSIDE_MARK.split(" " + prompt.strip()) if tokens else ():
+        if not prompt.strip():
+            return array("i", [self.start])
+        tokens = array("i", [self._previous])
+        for piece in _INSIDE_MARK.split(" " + prompt.strip()):
             tokens += self.tokenizer.encode(piece, add_special_tokens=False)
         if len(tokens) - 1 > most_tokens:
             raise InputError(

@@ -1,1 +1,1 @@
-"""The engine loop (schedule, run, commit). The front end reaches it only through the types of `messages.py`."""
+"""The engine loop (schedule, run, commit). The front end drives it with the messages of `messages.py`."""

@@ -1,4 +1,7 @@
-"""Grammars, compiled by llguidance into the constraints that sequences carry. The library loads with the first one."""
+"""Structured output: grammars, compiled by llguidance into the constraints that sequences carry.
+
+The front end compiles them, and the loop runs them. The library loads with the first one.
+"""
 
 import contextlib
 import hashlib
@@ -67,7 +70,7 @@ class CpuAllowance:
 
 @dataclass(frozen=True)
 class Grammar:
-    """One request's grammar, which its sequences share."""
+    """One request's compiled grammar, which its sequences share."""
 
     vocabulary: Any
     definition: str
@@ -86,7 +89,10 @@ class Grammar:
 
 
 class GrammarCompiler:
-    """Safe to call from several threads. Nearly all of its time is spent in a child process, or without the GIL."""
+    """The compiler of grammars, with a cache of those that it has checked.
+
+    Safe to call from several threads. Nearly all of its time is spent in a child process, or without the GIL.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int], reserve: Reserve, output: Reserve
@@ -178,7 +184,8 @@ class GrammarCompiler:
         """Its tables stay, so they are taken out of the room for output, of which some must remain."""
         room_bytes = self._output.capacity_bytes
         table_bytes = _LIBRARY_BYTES + self._vocab_size * _SLICED_TABLE_BYTES_PER_TOKEN
-        if not (is_sliced := table_bytes <= room_bytes // 2):
+        is_sliced = table_bytes <= room_bytes // 2
+        if not is_sliced:
             table_bytes = _LIBRARY_BYTES + self._vocab_size * _TABLE_BYTES_PER_TOKEN
         if table_bytes > room_bytes * 3 // 4:
             raise _no_room(table_bytes, "for this vocabulary")
@@ -215,7 +222,7 @@ class _VerdictCache:
 
 
 class GrammarConstraint:
-    """One sequence's place in its grammar, within bounds on memory and time.
+    """One sequence's grammar matcher, within bounds on memory and time.
 
     llguidance does not tell what a matcher holds, but it enforces limits on lexer states and on the items of a parser
     row. So a matcher starts with low limits, and one that reaches a limit is made anew, with more leased if need be.

@@ -52,9 +52,9 @@ def prepare_speech_model(args: EngineArgs, files: ModelFiles, spec: WhisperSpec,
 
     def load_core() -> Core:
         from tonnage.speech.core import SpeechCore
-        from tonnage.speech.network import Network
+        from tonnage.speech.runner import WhisperRunner
 
-        return SpeechCore(Network(files, spec, plan, options.dummy_weights), vocabulary, plan)
+        return SpeechCore(WhisperRunner(files, spec, plan, options.dummy_weights), vocabulary, plan)
 
     config = ModelConfig(args.model, args.model_names[0], plan.max_model_len, spec.vocab_size, 0, transcribes=True)
     generation = GenerationConfig({}, frozenset([vocabulary.end]), None)

@@ -1,4 +1,4 @@
-"""Whisper's passes, on transformers' modules. Its decoder's layers are run from here, over caches that never grow."""
+"""The model runner for Whisper, on transformers' modules. It runs the decoder's layers over a KV cache of its own."""
 
 import contextlib
 from collections.abc import Sequence
@@ -21,14 +21,16 @@ from tonnage.speech.audio import Samples
 
 
 class Span(NamedTuple):
-    """New tokens of the window in one slot."""
+    """One window's part of a decoder batch: its slot, and its new tokens from position `start` on."""
 
     slot: int
     start: int
     tokens: Sequence[int]
 
 
-class Network:
+class WhisperRunner:
+    """Whisper's encoder and decoder, with a fixed slot of the KV cache for each window in the batch."""
+
     def __init__(self, files: ModelFiles, spec: WhisperSpec, plan: Plan, dummy_weights: bool) -> None:
         torch.set_num_threads(plan.stages[0].threads)
         self._device = "cpu" if plan.on_cpu else "cuda"
@@ -41,13 +43,15 @@ class Network:
         self.cache = torch.empty((*shape, spec.width // heads), dtype=self._dtype, device=self._device)
 
     @torch.inference_mode()
-    def listen(self, slot: int, samples: Samples) -> None:
-        """Run the encoder, and keep what each layer of the decoder will attend to."""
+    def encode(self, slot: int, samples: Samples) -> None:
+        """Run the encoder, and store the keys and values of each decoder layer's cross-attention."""
         features = self._extractor(samples.astype(np.float32) / 2**15, sampling_rate=SAMPLE_RATE, return_tensors="pt")
-        heard = self._model.model.encoder(features.input_features.to(self._device, self._dtype)).last_hidden_state[0]
+        encoder_states = self._model.model.encoder(
+            features.input_features.to(self._device, self._dtype)
+        ).last_hidden_state[0]
         for layer, cache in zip(self._model.model.decoder.layers, self.cache[slot], strict=True):
-            cache[0, :, :WINDOW_POSITIONS] = self._by_head(layer.encoder_attn.k_proj(heard))
-            cache[1, :, :WINDOW_POSITIONS] = self._by_head(layer.encoder_attn.v_proj(heard))
+            cache[0, :, :WINDOW_POSITIONS] = self._by_head(layer.encoder_attn.k_proj(encoder_states))
+            cache[1, :, :WINDOW_POSITIONS] = self._by_head(layer.encoder_attn.v_proj(encoder_states))
 
     @torch.inference_mode()
     def logits(self, spans: Sequence[Span]) -> torch.Tensor:
@@ -76,11 +80,11 @@ class Network:
         self, attention: Any, x: torch.Tensor, counts: list[int], caches: list[torch.Tensor], causal: bool
     ) -> torch.Tensor:
         queries = torch.split(self._by_head(attention.q_proj(x)), counts, dim=1)
-        mixed = [
+        attn_out = [
             scaled_dot_product_attention(query[None], cache[:1], cache[1:], is_causal=causal and count > 1)[0]
             for query, cache, count in zip(queries, caches, counts, strict=True)
         ]
-        output: torch.Tensor = attention.out_proj(torch.cat(mixed, dim=1).transpose(0, 1).flatten(1))
+        output: torch.Tensor = attention.out_proj(torch.cat(attn_out, dim=1).transpose(0, 1).flatten(1))
         return output
 
     def _by_head(self, rows: torch.Tensor) -> torch.Tensor:
