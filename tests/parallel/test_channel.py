@@ -24,13 +24,13 @@ def test_files_follow_their_message_uncopied_and_arrive_in_their_places():
 def test_values_that_json_or_utf_8_lack_arrive_unchanged():
     sender, receiver = map(Channel, socket.socketpair())
     content = [float("-inf"), os.fsdecode(b"/adapters/caf\xe9"), b"\0\xff", None]
-    sender.send(encode("outcome", content))
-    assert receiver.receive() == ("outcome", content)
+    sender.send(encode("output", content))
+    assert receiver.receive() == ("output", content)
 
 
 def test_a_message_that_is_cut_short_is_a_hang_up():
     sender, receiver = map(Channel, socket.socketpair())
-    sender.send((encode("outcome", [1, 2, 3])[0][:-1],))
+    sender.send((encode("output", [1, 2, 3])[0][:-1],))
     sender.close()
     assert receiver.receive() is None
 

@@ -76,7 +76,7 @@ def test_spilling_ranks_give_the_tokens_of_one(tmp_path, name, settings, tensor,
 
 
 @pytest.mark.parametrize(("kind", "backend", "tolerance"), [("int8", "cpu", 0.05), ("gptq", "reference", TOLERANCE)])
-def test_shares_of_a_quantized_model_give_the_tokens_of_one(llama, tmp_path, kind, backend, tolerance):
+def test_shards_of_a_quantized_model_give_the_tokens_of_one(llama, tmp_path, kind, backend, tolerance):
     """The native products round their inputs, which lets a last bit of difference in a sum grow."""
     folder = llama.folder if kind == "int8" else quantize(llama, tmp_path / "gptq", FORMATS[kind]).folder
     run = generate(folder, quantization=kind, backend=backend, **layout(2, 1))

@@ -20,7 +20,7 @@ def monitor_of(heartbeats):
         for worked_ns in heartbeats:
             channel.send(encode("heartbeat", [worked_ns, 0]))
             time.sleep(0.05)
-        channel.send(encode("outcome", "done"))
+        channel.send(encode("output", "done"))
         channel.receive()
         channel.close()
 

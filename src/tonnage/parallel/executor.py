@@ -42,13 +42,14 @@ class DistributedExecutor:
         return str(self._monitor.failure) if self._monitor.failure else None
 
     def launch(self, batch: Batch) -> Callable[[], StepOutput]:
-        """The outcomes must be waited for in order."""
+        """Sends a batch to every worker. The outputs must be waited for in order."""
 
         @functools.cache
-        def message(with_images: bool, with_draws: bool) -> Message:
+        def message(with_images: bool, with_sampling: bool) -> Message:
             """Both can be large, so they go only to the ranks that use them."""
-            images, draws = batch.images if with_images else [], list(batch.sample_requests) if with_draws else []
-            return encode("launch", batch._replace(images=images, sample_requests=draws))
+            images = batch.images if with_images else []
+            sample_requests = list(batch.sample_requests) if with_sampling else []
+            return encode("launch", batch._replace(images=images, sample_requests=sample_requests))
 
         for rank in self._ranks:
             self._monitor.send(rank, message(rank in self._first_stage and bool(batch.images), rank == self._sampler))
@@ -69,7 +70,7 @@ class DistributedExecutor:
             self._broadcast(_READ)
         answers = [self._monitor.receive(rank) for rank in self._ranks]
         self._usages = [Usage(*usage) for _, usage in answers]
-        return StepOutput.joined([StepOutput.from_lists(outcome) for outcome, _ in answers], self._sampler)
+        return StepOutput.joined([StepOutput.from_lists(output) for output, _ in answers], self._sampler)
 
     def _broadcast(self, message: Message) -> None:
         for rank in self._ranks:

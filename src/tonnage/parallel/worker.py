@@ -86,7 +86,7 @@ class Worker:
             if kind == "launch":
                 unread.append(runner.launch(Batch.from_lists(content)))
             else:  # "read"
-                self._channel.send(encode("outcome", [unread.popleft()(), _usage(runner)]))
+                self._channel.send(encode("output", [unread.popleft()(), _usage(runner)]))
 
     def _advance(self, size_bytes: int) -> None:
         self._loaded_bytes += size_bytes

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tonnage.core.sizes import format_bytes
 from tonnage.planner.candidate import Candidate
-from tonnage.planner.memory.budgets import DEFAULT_GPU_SHARE
+from tonnage.planner.memory.budgets import DEFAULT_GPU_UTILIZATION
 from tonnage.planner.plan import Decision, Device, Host, ModelSummary, Plan, RankPlan, Spill
 from tonnage.planner.problem import ShardSizes
 from tonnage.planner.stages import Stage
@@ -124,10 +124,11 @@ def _refusal(candidate: Candidate) -> str | None:
 
 def _decisions(candidate: Candidate, first: Candidate, devices: list[Device]) -> Iterator[Decision]:
     problem, options = candidate.problem, candidate.problem.options
-    if extra := max(
-        d.budget_bytes - device.budget_bytes for d, device in zip(devices, problem.device_budgets, strict=True)
-    ):
-        why = f"{_need(candidate)}, which takes {format_bytes(extra)} more than {DEFAULT_GPU_SHARE} of the GPU"
+    extra = max(
+        final.budget_bytes - usual.budget_bytes for final, usual in zip(devices, problem.device_budgets, strict=True)
+    )
+    if extra:
+        why = f"{_need(candidate)}, which takes {format_bytes(extra)} more than {DEFAULT_GPU_UTILIZATION} of the GPU"
         yield Decision("raise_gpu_share", why, "less room for other programs on the GPU")
     if not candidate.embedding_resident:
         why = f"memory is short, and the {format_bytes(problem.shard.embedding_bytes)} embedding table is only indexed"

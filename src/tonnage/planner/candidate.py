@@ -69,8 +69,9 @@ class Candidate:
             return list(self.cut) or [range(len(shard.layer_bytes))]
         usable = [device.ceiling_bytes - device.runtime_bytes for device in map(problem.stage_budget, range(count))]
         sizes = list(shard.layer_bytes)
-        sizes[0] += end_bytes(shard, True, False, self.embedding_resident) + sum(problem.tower.items.values())
-        sizes[-1] += end_bytes(shard, False, True, self.embedding_resident)
+        sizes[0] += end_bytes(shard, first=True, last=False, embedding_resident=self.embedding_resident)
+        sizes[0] += sum(problem.tower.items.values())
+        sizes[-1] += end_bytes(shard, first=False, last=True, embedding_resident=self.embedding_resident)
         even, cache = balance(sizes, usable), shard.whole_cache
         if self.min_pool or cache.state_pages or cache.transient or sum(usable) < sum(sizes):
             return even
@@ -87,7 +88,7 @@ class Candidate:
     @cached_property
     def _stage_caches(self) -> list[CacheLayout]:
         shard = self.problem.shard
-        return [shard.whole_cache.share(shard.spec, layers) for layers in self.layer_runs]
+        return [shard.whole_cache.for_layers(shard.spec, layers) for layers in self.layer_runs]
 
     @cached_property
     def cache(self) -> CacheLayout:
@@ -121,17 +122,21 @@ class Candidate:
     @cached_property
     def step(self) -> StepShape:
         problem, cache = self.problem, self.cache
-        sequences, table_pages = (
-            min(problem.options.max_num_seqs, self.chunk_tokens),
-            ceil_div(self.context, PAGE_TOKENS),
-        )
+        sequences = min(problem.options.max_num_seqs, self.chunk_tokens)
+        table_pages = ceil_div(self.context, PAGE_TOKENS)
         # Sequences that share a prefix list the same pages, but each of a batch fits in the pool.
-        most_pages = max(device.ceiling_bytes for device in problem.device_budgets) // self.page_bytes
-        slots = max(table_pages, sequences * min(table_pages, most_pages))
+        max_pages = max(device.ceiling_bytes for device in problem.device_budgets) // self.page_bytes
         spec = problem.shard.spec
-        extras = (bool(spec.text_embedding), spec.adapter_slots.count if spec.adapter_slots else 0)
-        tables = (len(cache.groups), slots, cache.state_pages)
-        return StepShape(self.chunk_tokens, sequences, *tables, problem.on_gpu, *extras)
+        return StepShape(
+            rows=self.chunk_tokens,
+            sequences=sequences,
+            groups=len(cache.groups),
+            table_slots=max(table_pages, sequences * min(table_pages, max_pages)),
+            state_pages=cache.state_pages,
+            on_gpu=problem.on_gpu,
+            texts=bool(spec.text_embedding),
+            adapter_slots=spec.adapter_slots.count if spec.adapter_slots else 0,
+        )
 
     @cached_property
     def graph_sizes(self) -> tuple[int, ...]:
@@ -223,7 +228,8 @@ class Candidate:
         most = self.min_pool_pages if self.min_pool else self.problem.options.max_num_seqs * self.context_pages
         if self.cache.transient:  # the prompts of a step, and of each other step that is open
             step_pages = self.pages_for(self.chunk_tokens) + self.step.sequences
-            most = min(most, step_pages * (self.problem.parallel.pipeline + self.problem.on_gpu))
+            open_steps = self.problem.parallel.pipeline + (1 if self.problem.on_gpu else 0)
+            most = min(most, step_pages * open_steps)
         if (default_bytes := self.problem.default_pool_bytes) is not None:
             default_pages = default_bytes // (self.page_bytes * self.problem.ranks_on_host)
             most = min(most, max(self.context_pages, default_pages))

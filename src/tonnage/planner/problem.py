@@ -5,7 +5,7 @@ from tonnage.core.sizes import KIB, MIB
 from tonnage.planner.hardware.detect import Hardware
 from tonnage.planner.memory import allowances
 from tonnage.planner.memory.activations import Activations
-from tonnage.planner.memory.budgets import DeviceBudget, default_pool_bytes, gpu_room, host_budget_bytes
+from tonnage.planner.memory.budgets import DeviceBudget, default_pool_bytes, gpu_budget, host_budget_bytes
 from tonnage.planner.memory.tower import decoding_bytes, tower_bytes
 from tonnage.planner.plan import Parallel
 from tonnage.spec.kv_layout import CacheLayout, lay_out_cache
@@ -72,7 +72,7 @@ class Problem:
 
         if self.on_gpu:
             nccl_bytes = allowances.NCCL_BYTES if parallel.ranks > 1 else 0
-            self.device_budgets = [gpu_room(gpu, options, nccl_bytes) for gpu in hardware.gpus[: parallel.ranks]]
+            self.device_budgets = [gpu_budget(gpu, options, nccl_bytes) for gpu in hardware.gpus[: parallel.ranks]]
         else:
             budget = (self.host_budget_bytes - self.server_bytes) // self.ranks_on_host
             self.device_budgets = [DeviceBudget("cpu", budget, budget, self.rank_process_bytes)] * parallel.ranks
@@ -84,7 +84,6 @@ class Problem:
     def stage_budget(self, stage: int) -> DeviceBudget:
         """A stage's ranks hold equal shards, so the smallest of them counts."""
         tensor = self.parallel.tensor
-        names, budgets, ceilings, runtimes = zip(
-            *self.device_budgets[stage * tensor : (stage + 1) * tensor], strict=True
-        )
+        devices = self.device_budgets[stage * tensor : (stage + 1) * tensor]
+        names, budgets, ceilings, runtimes = zip(*devices, strict=True)
         return DeviceBudget(names[0], min(budgets), min(ceilings), max(runtimes))

@@ -10,7 +10,7 @@ from tonnage.models.whisper import ARCHITECTURE, WINDOW_POSITIONS, WINDOW_SAMPLE
 from tonnage.planner.hardware.detect import Gpu, Hardware
 from tonnage.planner.memory.activations import StepShape
 from tonnage.planner.memory.allowances import CUDA_HOST_BYTES, TRANSFORMERS_BYTES, server_bytes, torch_bytes
-from tonnage.planner.memory.budgets import gpu_room, host_budget_bytes
+from tonnage.planner.memory.budgets import gpu_budget, host_budget_bytes
 from tonnage.planner.plan import (
     Concurrency,
     Decision,
@@ -88,7 +88,7 @@ class _Fit:
         self._weight_bytes = spec.matrix_parameters * FLOAT_BYTES[spec.dtype] + others * self._value_bytes
 
         self._host_budget = host_budget_bytes(hardware, options)
-        self._gpu_budget = gpu_room(gpu, options) if gpu else None
+        self._gpu_budget = gpu_budget(gpu, options) if gpu else None
         libraries = TRANSFORMERS_BYTES + (CUDA_HOST_BYTES if gpu else torch_bytes(hardware.cpu_only_torch))
         self._process_bytes = server_bytes(hardware, libraries, spec.vocab_size)
         self._process_bytes += 512 * KIB * hardware.threads + _DECODER_BYTES

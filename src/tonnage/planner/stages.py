@@ -91,10 +91,10 @@ def balance(layer_bytes: Sequence[int], budgets_bytes: Sequence[int]) -> list[ra
 
 def cut_for_pool(shard: ShardSizes, layer_bytes: Sequence[int], budgets_bytes: Sequence[int]) -> list[range] | None:
     """Cut the layers into one run for each budget, so that as many pages as can be fit beside them on every device."""
-    count, cache = len(layer_bytes), shard.whole_cache.share(shard.spec, range(len(layer_bytes)))
+    count, cache = len(layer_bytes), shard.whole_cache.for_layers(shard.spec, range(len(layer_bytes)))
     ends = [0, *accumulate(layer_bytes)]
     # A stage's part of a page is as large as that of the group of which it holds most.
-    groups = [[0, *accumulate(g.layer_bytes * (i in g.layers) for i in range(count))] for g in cache.groups]
+    groups = [[0, *accumulate(g.layer_bytes if i in g.layers else 0 for i in range(count))] for g in cache.groups]
 
     def cut(pages: int) -> list[range] | None:
         totals = [[end + pages * kv for end, kv in zip(ends, group, strict=True)] for group in groups]

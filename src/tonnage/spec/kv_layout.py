@@ -94,7 +94,7 @@ class CacheLayout:
             return 0, 0
         return next((i, group.layers.index(layer)) for i, group in enumerate(self.groups) if layer in group.layers)
 
-    def share(self, spec: ModelSpec, layers: range) -> "CacheLayout":
+    def for_layers(self, spec: ModelSpec, layers: range) -> "CacheLayout":
         """What a rank with this share of the model holds of each page."""
         if self.transient:
             return lay_out_cache(spec, self.dtype)
@@ -113,7 +113,7 @@ class CacheLayout:
         """What each layer of a rank's share holds for one sequence."""
         mixers = (layer.mixer for layer in spec.layers)
         sizes = [m.heads * _state_head_bytes(m) if isinstance(m, LinearAttention) else 0 for m in mixers]
-        for group in self.share(spec, range(len(sizes))).groups:
+        for group in self.for_layers(spec, range(len(sizes))).groups:
             for layer in group.layers:
                 sizes[layer] = pages_at_most(group.window, tokens, chunk_tokens) * group.layer_bytes
         return sizes
@@ -161,4 +161,4 @@ def lay_out_cache(spec: ModelSpec, dtype: KvType) -> CacheLayout:
     # Each group is a table to keep up, so take the fewest that leave pages nearly full.
     sizes = {count * size for (_, size), layers in kinds.items() for count in range(1, len(layers) + 1)}
     best = min(map(grouped, sorted(sizes)), key=lambda layout: (max(waste(layout), 0.05), len(layout.groups)))
-    return best.share(spec, range(len(spec.layers)))
+    return best.for_layers(spec, range(len(spec.layers)))

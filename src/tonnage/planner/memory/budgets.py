@@ -7,7 +7,7 @@ from tonnage.core.sizes import MIB
 from tonnage.planner.hardware.detect import Gpu, Hardware
 from tonnage.planner.memory.allowances import CUDA_CONTEXT_BYTES
 
-DEFAULT_GPU_SHARE = 0.9
+DEFAULT_GPU_UTILIZATION = 0.9
 # Left free on a GPU that is filled to the brim, for the driver and for a display.
 _GPU_MARGIN_BYTES = 512 * MIB
 
@@ -34,10 +34,10 @@ def default_pool_bytes(hardware: Hardware, options: Options) -> int | None:
     return hardware.available_bytes // 4
 
 
-def gpu_room(gpu: Gpu, options: Options, more_runtime_bytes: int = 0) -> DeviceBudget:
+def gpu_budget(gpu: Gpu, options: Options, more_runtime_bytes: int = 0) -> DeviceBudget:
     share, limit = options.gpu_memory_utilization, options.gpu_memory_limit
     ceiling = max(0, gpu.free_bytes - _GPU_MARGIN_BYTES)
     if asked := [size for size in (limit, int(share * gpu.total_bytes) if share else None) if size is not None]:
         ceiling = min(ceiling, *asked)
-    budget = ceiling if asked else min(ceiling, int(DEFAULT_GPU_SHARE * gpu.total_bytes))
+    budget = ceiling if asked else min(ceiling, int(DEFAULT_GPU_UTILIZATION * gpu.total_bytes))
     return DeviceBudget(gpu.name, budget, ceiling, max(CUDA_CONTEXT_BYTES, gpu.context_bytes) + more_runtime_bytes)
