@@ -197,6 +197,7 @@ def test_every_served_name_is_answered_with_the_first(serve):
         (CHAT, {"documents": [{"text": "a"}]}, "documents"),
         ("/tokenize", {"mm_processor_kwargs": {"size": 1}}, "mm_processor_kwargs"),
         ("/tokenize", {"prompt": None}, "prompt"),
+        (f"{CHAT}/batch", {}, None),
         ("/detokenize", {"tokens": [-1]}, "tokens"),
     ],
 )

@@ -241,3 +241,14 @@ def test_a_schema_is_used_where_other_servers_take_it(client, form):
 )
 def test_a_schema_anywhere_else_is_refused_and_not_dropped(client, form):
     assert client.request(CHAT, {**HELLO, "response_format": form}).json()["param"] == "response_format"
+
+
+@pytest.mark.parametrize(
+    ("parser", "text", "tokens"),
+    [("qwen3", "<think>one two</think> three", 2), ("qwen3", "one two", 0), ("deepseek_r1", "one</think> two", 1)],
+)
+def test_usage_counts_the_reasoning_of_every_choice_even_if_it_is_hidden(saying, parser, text, tokens):
+    client, body = saying(text, reasoning_parser=parser), {**HELLO, "n": 2, "include_reasoning": False}
+    last = client.stream(CHAT, {**body, "stream_options": {"include_usage": True}})[-1]
+    assert client.json(CHAT, body)["usage"] == last["usage"]
+    assert last["usage"]["completion_tokens_details"] == {"reasoning_tokens": 2 * tokens}

@@ -16,7 +16,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tonnage.config.server_args import ServerArgs
-from tonnage.core.errors import TonnageError
+from tonnage.core.errors import InputError, TonnageError
 from tonnage.engine.async_engine import AsyncLLMEngine
 from tonnage.server.http.errors import error_response
 from tonnage.server.http.middleware import CheckAccess, SendRequestId, SetRootPath
@@ -43,6 +43,7 @@ def create_app(engine: AsyncLLMEngine, server_args: ServerArgs) -> Starlette:
         routes += TranscriptionRoutes(server).routes()
     unserved = [endpoint for endpoint in ENDPOINTS.values() if not config.serves(endpoint.task)]
     refusals = [_refusal(server, path, endpoint.task) for endpoint in unserved for path in endpoint.paths]
+    refusals.append(Route("POST", "/v1/chat/completions/batch", _refuse_batch))
 
     app = Starlette(exception_handlers=dict.fromkeys((TonnageError, HTTPException, Exception), _answer_error))
     for route in (*refusals, *routes):  # the first that matches answers
@@ -100,6 +101,10 @@ def _refusal(server: ServerState, path: str, task: str | None) -> Route:
         raise server.engine.model_config.refusal(task, path)
 
     return Route("POST", path, refuse)
+
+
+async def _refuse_batch(request: Request) -> Response:
+    raise InputError("/v1/chat/completions/batch is not supported: send the conversations at once, a request each")
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:

@@ -11,6 +11,7 @@ from tonnage.server.serving.state import ServerState
 from tonnage.server.serving.tool_choice import choose_tools
 from tonnage.text.chat.messages import last_message_text
 from tonnage.text.parsers.events import FinishEvent, ReplyEvent, TextEvent
+from tonnage.text.parsers.reasoning import CLOSE, ReasoningCounter
 from tonnage.text.parsers.tool_formats import tool_format
 from tonnage.text.reply_parser import ReplyParser
 from tonnage.text.reply_plan import ReplyPlan
@@ -67,6 +68,8 @@ class ChatService:
             prompt = await submit(self._server, ctx, body, conversation, params, body.add_special_tokens)
         plan = prompt.handle.reply_plan or ReplyPlan()
         ctx.hold(plan.parser_bytes(body.n), "n")
+        if engine.args.reasoning_parser and engine.tokenizer.token_id(CLOSE) is not None:
+            ctx.reasoning = ReasoningCounter(plan.thinking, engine.tokenizer)
         last_role = body.messages[-1]["role"]
         role = server_args.response_role if body.add_generation_prompt else last_role[:64]
         if body.echo and last_role == role:

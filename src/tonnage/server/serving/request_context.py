@@ -12,6 +12,7 @@ from tonnage.core.budget import Reserve
 from tonnage.core.sizes import KIB
 from tonnage.engine.async_engine import RequestHandle
 from tonnage.server.serving.metrics import Metrics
+from tonnage.text.parsers.reasoning import ReasoningCounter
 
 PROMPT_BYTES = 4 * KIB  # the task and the generators that read one prompt's outputs
 
@@ -47,6 +48,7 @@ class Usage(NamedTuple):
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int  # of the prompt tokens
+    reasoning_tokens: int | None  # of the completion tokens, where they are counted
 
     def for_openai(self, with_details: bool) -> dict[str, Any]:
         usage: dict[str, Any] = {
@@ -56,6 +58,8 @@ class Usage(NamedTuple):
         }
         if with_details:
             usage["prompt_tokens_details"] = {"cached_tokens": self.cached_tokens}
+        if self.reasoning_tokens is not None:
+            usage["completion_tokens_details"] = {"reasoning_tokens": self.reasoning_tokens}
         return usage
 
 
@@ -75,6 +79,7 @@ class RequestContext:
         self.key_index = key_index  # of the API key that it came with
         self.created = time.time()
         self.prompts: list[SubmittedPrompt] = []
+        self.reasoning: ReasoningCounter | None = None
         self._n = n
         self._lease = reserve.lease(0)
         self._metrics = metrics
@@ -112,6 +117,8 @@ class RequestContext:
                 is_first, count = new.index not in lengths, len(new.token_ids)
                 lengths[new.index] = lengths.get(new.index, 0) + count
                 self._completion_tokens += count
+                if self.reasoning:
+                    self.reasoning.add(new.index, new.token_ids)
                 metrics.record_tokens(count, gaps=count - is_first, seconds=last_time - since)
                 if new.finish_reason is not None:
                     self._unfinished_choices -= 1
@@ -126,7 +133,9 @@ class RequestContext:
         prompt.handle.make_room_for(self.prompts[-1].handle)
 
     def usage(self) -> Usage:
-        return Usage(self._prompt_tokens, self._completion_tokens, sum(each.cached_tokens for each in self.prompts))
+        cached_tokens = sum(prompt.cached_tokens for prompt in self.prompts)
+        reasoning_tokens = self.reasoning.tokens if self.reasoning else None
+        return Usage(self._prompt_tokens, self._completion_tokens, cached_tokens, reasoning_tokens)
 
     def summary(self) -> dict[str, Any]:
         """For the memory page. It holds none of the prompt's text."""

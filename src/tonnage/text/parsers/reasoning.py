@@ -1,6 +1,6 @@
 """The reasoning that some models write between `<think>` and `</think>`, before their answer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tonnage.text.parsers.layout import Thinking
 from tonnage.text.parsers.scanner import Reading, Scanner, Sink, Trimmed
@@ -11,6 +11,29 @@ OPEN, CLOSE = "<think>", "</think>"
 REASONING_PARSERS: dict[str, Thinking] = {"deepseek_r1": "inside", "qwen3": "possible"}
 
 _TAIL_TOKENS, _TAIL_CHARS = 16, 128  # of a prompt: enough for a mark and the white space after it
+
+
+class ReasoningCounter:
+    """Counts the tokens between the two marks, over all of a request's choices, for `usage`."""
+
+    def __init__(self, thinking: Thinking, tokenizer: Tokenizer) -> None:
+        self.tokens = 0
+        self._start = thinking
+        self._open_id, self._close_id = tokenizer.token_id(OPEN), tokenizer.token_id(CLOSE)
+        self._states: dict[int, Thinking] = {}
+
+    def add(self, choice: int, tokens: Iterable[int]) -> None:
+        state = self._states.get(choice, self._start)
+        for token in tokens:
+            if state == "over":
+                break
+            if token == self._open_id:
+                state = "inside"
+            elif token == self._close_id:
+                state = "over"
+            elif state == "inside":
+                self.tokens += 1
+        self._states[choice] = state
 
 
 def thinking_after_prompt(parser: str, prompt: str | Sequence[int], tokenizer: Tokenizer) -> Thinking:
