@@ -87,11 +87,11 @@ def test_products_with_the_rows_of_real_models(form, rows, dtype):
 def test_sampling_from_a_real_vocabulary():
     def scenario(rig):
         logits = rig.tensor(rig.random.normal(0, 4, (2, 128256 if ON_GPU else 300)))
-        draws = [
+        requests = [
             SampleRequest(-1, 3, 0.37, 0.8, top_p=0.9),
             SampleRequest(-1, 3, 0.81, 1.0, 40, history=np.arange(200, dtype=np.int32)),
         ]
-        return [(result.token, result.rank, result.top_tokens) for result in rig.sample(logits, draws)]
+        return [(result.token, result.rank, result.top_tokens) for result in rig.sample(logits, requests)]
 
     actual, expected = both("triton", scenario)
     assert actual == expected

@@ -152,12 +152,12 @@ def test_results_keep_until_they_are_read():
     """More batches are under way than there is room for, and one wants more alternatives than a result holds."""
 
     def scenario(rig):
-        logits, drawn, reads = rig.normal(1, 50), rig.tensor([0, 0]), []
+        logits, sampled, reads = rig.normal(1, 50), rig.tensor([0, 0]), []
         for count in (0, 1, 2, 1, 40, -1):
             rig.backend.write(logits, rig.random.normal(size=(1, 50)).astype(np.float32))
-            reads.append(rig.backend.sample(logits, [SampleRequest(top_count=count)], drawn[1:]))
+            reads.append(rig.backend.sample(logits, [SampleRequest(top_count=count)], sampled[1:]))
         tokens = rig.tensor([7, -2])
-        rig.backend.feed(tokens, drawn)
+        rig.backend.feed(tokens, sampled)
         return rig.run(tokens)[0].tolist(), [(each.token, each.top_tokens) for read in reads for each in read()]
 
     actual, expected = both("triton", scenario)

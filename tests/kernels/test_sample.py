@@ -52,21 +52,21 @@ def test_draws_match_the_reference(build, name, rows=60):
 def test_even_draws_follow_the_distribution(build):
     rig, shares = Rig(build), np.array([0.5, 0.05, 0.3, 0.15])
     logits = rig.tensor(np.tile(np.log(shares), (200, 1)))
-    drawn = rig.sample(logits, [SampleRequest(uniform=(i + 0.5) / 200, temperature=1.0) for i in range(200)])
-    assert (np.bincount([result.token for result in drawn]) == np.round(shares * 200)).all()
+    sampled = rig.sample(logits, [SampleRequest(uniform=(i + 0.5) / 200, temperature=1.0) for i in range(200)])
+    assert (np.bincount([result.token for result in sampled]) == np.round(shares * 200)).all()
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 def test_broken_logits_still_give_a_token(build, value):
     rig = Rig(build)
-    draws = [SampleRequest(top_count=3, uniform=0.5, **SETTINGS[name]) for name in ("greedy", "all filters")]
-    drawn = rig.sample(rig.tensor(np.full((2, VOCABULARY), value)), draws)
-    assert all(0 <= token < VOCABULARY for result in drawn for token in (result.token, *result.top_tokens))
+    requests = [SampleRequest(top_count=3, uniform=0.5, **SETTINGS[name]) for name in ("greedy", "all filters")]
+    sampled = rig.sample(rig.tensor(np.full((2, VOCABULARY), value)), requests)
+    assert all(0 <= token < VOCABULARY for result in sampled for token in (result.token, *result.top_tokens))
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_one_broken_logit_marks_its_row_alone(build, value):
-    draws = [
+    requests = [
         SampleRequest(),
         SampleRequest(top_count=2, target=17),
         SampleRequest(**SETTINGS["allowed and biased"]),
@@ -75,19 +75,19 @@ def test_one_broken_logit_marks_its_row_alone(build, value):
     ]
 
     def scenario(rig):
-        logits = rig.random.normal(0, 3, (len(draws), VOCABULARY))
+        logits = rig.random.normal(0, 3, (len(requests), VOCABULARY))
         logits[[0, 1, 2], [VOCABULARY - 1, 0, 600]] = value
         logits[3:, 5] = -np.inf
-        return [result.rank == BROKEN_RANK for result in rig.sample(rig.tensor(logits), draws)]
+        return [result.rank == BROKEN_RANK for result in rig.sample(rig.tensor(logits), requests)]
 
     assert both(build, scenario) == ([True, True, True, False, False],) * 2
 
 
 def test_drawn_tokens_feed_the_next_step(build):
     def scenario(rig):
-        drawn, tokens = rig.tensor([0, 0, 0]), rig.tensor([5, -3, 0, -1])
-        rig.backend.sample(rig.tensor(np.eye(VOCABULARY)[[70, 80, 90]]), [SampleRequest()] * 3, drawn)
-        rig.backend.feed(tokens, drawn)
+        sampled, tokens = rig.tensor([0, 0, 0]), rig.tensor([5, -3, 0, -1])
+        rig.backend.sample(rig.tensor(np.eye(VOCABULARY)[[70, 80, 90]]), [SampleRequest()] * 3, sampled)
+        rig.backend.feed(tokens, sampled)
         return rig.run(tokens)[0].tolist()
 
     assert both(build, scenario) == ([5, 90, 0, 70],) * 2

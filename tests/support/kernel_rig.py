@@ -63,8 +63,8 @@ class Rig:
         self.calls = self._record()
         return [torch.as_tensor(result).cpu().numpy().copy() for result in results]
 
-    def sample(self, logits, draws):
-        return self.backend.sample(logits, draws, self.tensor([0] * len(draws)))()
+    def sample(self, logits, requests):
+        return self.backend.sample(logits, requests, self.tensor([0] * len(requests)))()
 
     def blank_matrix(self, spec, dtype="bf16"):
         data = self.backend.allocate(spec.count * packed_bytes(spec, dtype)).reshape(spec.count, -1)

@@ -120,7 +120,7 @@ class SampleRequest(NamedTuple):
 
     target: int = -1  # score this token instead of drawing one
     top_count: int = -1  # alternatives to report, from the unchanged logits; -1 reports no logprob at all
-    uniform: float = 0.0  # in [0, 1): where the draw falls among the kept tokens, laid out by id
+    uniform: float = 0.0  # in [0, 1): where the random number falls among the kept tokens, laid out by id
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
@@ -337,17 +337,17 @@ class Backend(Protocol):
         """Comes before each step's body and each pass of the head, and holds for all that runs until the next."""
 
     def sample(
-        self, logits: Tensor, draws: Sequence[SampleRequest], drawn: Tensor
+        self, logits: Tensor, requests: Sequence[SampleRequest], sampled: Tensor
     ) -> Callable[[], list[TokenLogprobs]]:
-        """Start each draw on the row of the same index, and put its token in that place of the int32 `drawn`.
+        """Start each request on the row of the same index, and put its token in that place of the int32 `sampled`.
 
         Only the function that it returns waits for the device, and only for these results. It is called at most once,
-        perhaps after later steps and samples have started, which may overwrite `logits` and `drawn`.
+        perhaps after later steps and samples have started, which may overwrite `logits` and `sampled`.
         A row that holds a NaN or +infinity gives some token of the vocabulary, with the rank BROKEN_RANK.
         """
 
-    def feed(self, tokens: Tensor, drawn: Tensor) -> None:
-        """On the device, replace each negative token t with drawn[-1 - t]."""
+    def feed(self, tokens: Tensor, sampled: Tensor) -> None:
+        """On the device, replace each negative token t with sampled[-1 - t]."""
 
     def close(self) -> None:
         """Give back what dropping its buffers does not."""

@@ -28,7 +28,7 @@ class LogitsProcessor:
     ) -> None:
         """`peers` is None unless the stage has several ranks."""
         self._backend, self._peers, self._rows = backend, peers, plan.step.logit_rows
-        self._drawn = backend.view(backend.allocate(plan.buffers["drawn"]), "int32")
+        self._sampled = backend.view(backend.allocate(plan.buffers["drawn"]), "int32")
         self._selection = backend.allocate_staged(plan.buffers["selection"])  # a count, then the rows
         self._logits = backend.view(backend.allocate(plan.buffers["logits"]), "float32").reshape(self._rows, -1)
         out = self._logits[:, : spec.head.rows]
@@ -45,11 +45,13 @@ class LogitsProcessor:
             selection[:1], out, hidden_states, matrix, select=selection[1:], norm=norm, cap=spec.logit_cap
         )
         self._lm_head.prepare([])
-        backend.sample(self._logits, [SampleRequest()], self._drawn)()  # so that no request waits for it to compile
+        backend.sample(self._logits, [SampleRequest()], self._sampled)()  # so that no request waits for it to compile
 
-    def launch(self, logit_rows: list[int], draws: Iterable[SampleRequest]) -> list[Callable[[], list[TokenLogprobs]]]:
+    def launch(
+        self, logit_rows: list[int], requests: Iterable[SampleRequest]
+    ) -> list[Callable[[], list[TokenLogprobs]]]:
         """Returns the functions that wait for the results, in order."""
-        backend, selection, draws, reads = self._backend, self._selection.host.view(np.int32), iter(draws), []
+        backend, selection, requests, reads = self._backend, self._selection.host.view(np.int32), iter(requests), []
         for first in range(0, len(logit_rows), self._rows):
             rows = logit_rows[first : first + self._rows]
             selection[: 1 + len(rows)] = len(rows), *rows
@@ -57,14 +59,16 @@ class LogitsProcessor:
             backend.expect(StepSize(len(rows)))
             self._lm_head.run(0, len(self._lm_head))
             if self._gather(len(rows)):
-                reads.append(backend.sample(self._logits, [*itertools.islice(draws, len(rows))], self._drawn[first:]))
+                reads.append(
+                    backend.sample(self._logits, [*itertools.islice(requests, len(rows))], self._sampled[first:])
+                )
         return reads
 
     def feed(self, tokens: Tensor) -> None:
         """Fill in the tokens that the previous batch drew."""
         if self._peers:
-            self._peers.communicator.broadcast(self._drawn)
-        self._backend.feed(tokens, self._drawn)
+            self._peers.communicator.broadcast(self._sampled)
+        self._backend.feed(tokens, self._sampled)
 
     def _gather(self, rows: int) -> bool:
         """Returns whether the logits are now here."""

@@ -89,14 +89,14 @@ class CpuBackend(HostCopies):
         """The kernels read their sizes from the batch metadata."""
 
     def sample(
-        self, logits: Tensor, draws: Sequence[SampleRequest], drawn: Tensor
+        self, logits: Tensor, requests: Sequence[SampleRequest], sampled: Tensor
     ) -> Callable[[], list[TokenLogprobs]]:
-        results = list(map(TokenLogprobs._make, self._pool.sample(logits, draws)))
-        drawn[: len(results)] = [result.token for result in results]
+        results = list(map(TokenLogprobs._make, self._pool.sample(logits, requests)))
+        sampled[: len(results)] = [result.token for result in results]
         return lambda: results
 
-    def feed(self, tokens: Tensor, drawn: Tensor) -> None:
-        tokens[tokens < 0] = drawn[-1 - tokens[tokens < 0]]
+    def feed(self, tokens: Tensor, sampled: Tensor) -> None:
+        tokens[tokens < 0] = sampled[-1 - tokens[tokens < 0]]
 
 
 class CpuProgram:

@@ -85,12 +85,12 @@ class CudaBackend(TorchPacker):
         self._sizes.expect(size)
 
     def sample(
-        self, logits: Tensor, draws: Sequence[SampleRequest], drawn: Tensor
+        self, logits: Tensor, requests: Sequence[SampleRequest], sampled: Tensor
     ) -> Callable[[], list[TokenLogprobs]]:
-        return self._sampler.sample(logits, draws, drawn)
+        return self._sampler.sample(logits, requests, sampled)
 
-    def feed(self, tokens: Tensor, drawn: Tensor) -> None:
-        self._sampler.feed(tokens, drawn)
+    def feed(self, tokens: Tensor, sampled: Tensor) -> None:
+        self._sampler.feed(tokens, sampled)
 
     def close(self) -> None:
         device = self._device

@@ -1,4 +1,4 @@
-"""Sampling on the GPU: the Triton kernels, and the host's side, which describes the draws and reads their results.
+"""Sampling on the GPU: the Triton kernels, and the host's side, which describes the requests and reads their results.
 
 Each row has a program. Nothing is sorted: top-k and top-p are thresholds, found by bisection.
 """
@@ -19,10 +19,10 @@ from tonnage.core.sizes import ceil_div
 from tonnage.kernels.cuda.device import Device
 from tonnage.kernels.cuda.launch import Kernel, Scratch, Uploads, power_of_two
 from tonnage.kernels.cuda.numbers import INFINITY, LOG2_E
-from tonnage.kernels.cuda.scratch import DRAW_WORDS, MAX_ALTERNATIVES, RESULT_WORDS
+from tonnage.kernels.cuda.scratch import MAX_ALTERNATIVES, REQUEST_WORDS, RESULT_WORDS
 from tonnage.kernels.interface import SampleRequest
 
-_DRAW_WORDS, _RESULT_WORDS = tl.constexpr(DRAW_WORDS), tl.constexpr(RESULT_WORDS)
+_REQUEST_WORDS, _RESULT_WORDS = tl.constexpr(REQUEST_WORDS), tl.constexpr(RESULT_WORDS)
 _MAX_ALTERNATIVES = tl.constexpr(MAX_ALTERNATIVES)
 _BROKEN_RANK = tl.constexpr(BROKEN_RANK)
 _NO_TOKEN = tl.constexpr(0x7FFFFFFF)
@@ -47,7 +47,7 @@ def _edit_logits(edited, logits, edits, vocabulary, logits_row, TOKENS: tl.const
 
     A header is: row, first word, tokens, whether only those are allowed, and the three penalties.
     """
-    header = edits + tl.program_id(0) * _DRAW_WORDS
+    header = edits + tl.program_id(0) * _REQUEST_WORDS
     row, entries, count, only = tl.load(header), edits + tl.load(header + 1), tl.load(header + 2), tl.load(header + 3)
     presence, frequency, repetition = _real(header + 4), _real(header + 5), _real(header + 6)
     source, target = logits + row.to(tl.int64) * logits_row, edited + row.to(tl.int64) * vocabulary
@@ -121,7 +121,7 @@ def _find_threshold(values, vocabulary, row_max, scale, threshold, needed, count
 
 
 @triton.jit
-def _draw_token(values, vocabulary, row_max, settings, TOKENS: tl.constexpr):
+def _sample_token(values, vocabulary, row_max, settings, TOKENS: tl.constexpr):
     top_k, top_p, scale = tl.load(settings + 3), _real(settings + 6), 1 / _real(settings + 5) * LOG2_E
     threshold, row_sum = tl.maximum(_real(settings + 7), 1.2e-38), 0.0
     for stage in range(2):  # top_k, then top_p; in a loop, so that the search is compiled once
@@ -132,7 +132,7 @@ def _draw_token(values, vocabulary, row_max, settings, TOKENS: tl.constexpr):
         if filters | (stage == 0):
             row_sum, _least, _below = _survey(values, vocabulary, row_max, scale, threshold, False, TOKENS)
 
-    # The last block, and in it the last token, that has weight and starts at or before the draw.
+    # The last block, and in it the last token, that has weight and starts at or before the random number.
     left, block, within = _real(settings + 4) * row_sum, 0, 0.0
     for first in range(0, vocabulary, TOKENS):
         some = _weights(values, first + tl.arange(0, TOKENS), vocabulary, row_max, scale)
@@ -173,14 +173,14 @@ def _report(result, values, vocabulary, token, top_count, TOKENS: tl.constexpr):
         tl.store(result + 3 + _MAX_ALTERNATIVES + place, (value - row_max - log_sum).to(tl.int32, bitcast=True))
 
 
-@triton.jit(do_not_specialize_on_alignment=["drawn"])
-def _sample_rows(drawn, results, logits, edited, draws, vocabulary, logits_row, TOKENS: tl.constexpr):
-    """A draw is: target, top_count, whether its logits were edited, top_k, uniform, temperature, top_p, min_p.
+@triton.jit(do_not_specialize_on_alignment=["sampled"])
+def _sample_rows(sampled, results, logits, edited, requests, vocabulary, logits_row, TOKENS: tl.constexpr):
+    """A request is: target, top_count, whether its logits were edited, top_k, uniform, temperature, top_p, min_p.
 
     A result is: token, logprob, rank, the alternatives' tokens, and their logprobs.
     """
     row = tl.program_id(0).to(tl.int64)
-    settings, result, raw = draws + row * _DRAW_WORDS, results + row * _RESULT_WORDS, logits + row * logits_row
+    settings, result, raw = requests + row * _REQUEST_WORDS, results + row * _RESULT_WORDS, logits + row * logits_row
     token, top_count = tl.load(settings), tl.load(settings + 1)
     if token < 0:
         values = raw
@@ -188,8 +188,8 @@ def _sample_rows(drawn, results, logits, edited, draws, vocabulary, logits_row, 
             values = edited + row * vocabulary
         row_max, token = _next_best(values, vocabulary, INFINITY, -1, TOKENS)
         if (_real(settings + 5) > 0) & (tl.abs(row_max) < INFINITY):
-            token = _draw_token(values, vocabulary, row_max, settings, TOKENS)
-    tl.store(drawn + row, token)
+            token = _sample_token(values, vocabulary, row_max, settings, TOKENS)
+    tl.store(sampled + row, token)
     tl.store(result, token)
     if top_count >= 0:
         _report(result, raw, vocabulary, token, top_count, TOKENS)
@@ -199,11 +199,11 @@ def _sample_rows(drawn, results, logits, edited, draws, vocabulary, logits_row, 
         tl.store(result + 2, _BROKEN_RANK)
 
 
-@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["tokens", "drawn"])
-def _feed_tokens(tokens, drawn, count, TOKENS: tl.constexpr):
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["tokens", "sampled"])
+def _feed_tokens(tokens, sampled, count, TOKENS: tl.constexpr):
     place = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     token = tl.load(tokens + place, place < count, 0)
-    tl.store(tokens + place, tl.load(drawn + (-1 - token), token < 0, 0), token < 0)
+    tl.store(tokens + place, tl.load(sampled + (-1 - token), token < 0, 0), token < 0)
 
 
 class Sampler:
@@ -211,7 +211,7 @@ class Sampler:
 
     def __init__(self, device: Device, scratch: Scratch, uploads: Uploads) -> None:
         self._device, self._scratch, self._uploads = device, scratch, uploads
-        self._draws, self._edits, self._results = (
+        self._requests, self._edits, self._results = (
             scratch.take(name, torch.int32, scratch.capacity(name, torch.int32))
             for name in ("draws", "logit_edits", "draw_results")
         )
@@ -219,31 +219,37 @@ class Sampler:
         self._readers: dict[int, Results] = {}  # by place in `_landing`
         self._turns = itertools.cycle(range(_UNREAD_BATCHES))
         self._kernels: dict[tuple[int, ...], tuple[Kernel, Kernel]] = {}
-        self._feeding = Kernel(device, _feed_tokens, tokens=self._draws, drawn=self._draws, count=0, TOKENS=_FED_TOKENS)
+        self._feeding = Kernel(
+            device, _feed_tokens, tokens=self._requests, sampled=self._requests, count=0, TOKENS=_FED_TOKENS
+        )
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[SampleRequest], drawn: torch.Tensor) -> Results:
+    def sample(self, logits: torch.Tensor, requests: Sequence[SampleRequest], sampled: torch.Tensor) -> Results:
         (editing, sampling), vocabulary = self._kernels_for(logits), logits.shape[1]
-        for count, words in self._batches_of_edits(draws):
+        for count, words in self._batches_of_edits(requests):
             self._uploads.send(self._edits[: len(words)], words)
             editing.start((count, 1, 1))
         settings = _table(
             [
-                (draw.target, min(draw.top_count, MAX_ALTERNATIVES, vocabulary), _edits(draw), draw.top_k)
-                for draw in draws
+                (request.target, min(request.top_count, MAX_ALTERNATIVES, vocabulary), _edits(request), request.top_k)
+                for request in requests
             ],
-            [(draw.uniform, draw.temperature, draw.top_p, draw.min_p) for draw in draws],
+            [(request.uniform, request.temperature, request.top_p, request.min_p) for request in requests],
         )
-        self._uploads.send(self._draws[: settings.size], settings)
-        sampling.start((len(draws), 1, 1), drawn)
+        self._uploads.send(self._requests[: settings.size], settings)
+        sampling.start((len(requests), 1, 1), sampled)
 
         turn = next(self._turns)
         if earlier := self._readers.get(turn):
             earlier()
-        landing = self._landing[turn].view(np.int32)[: len(draws) * RESULT_WORDS]
+        landing = self._landing[turn].view(np.int32)[: len(requests) * RESULT_WORDS]
         torch.from_numpy(landing).copy_(self._results[: len(landing)], non_blocking=True)
         wait, top_counts = self._device.mark(), settings[:, 1].tolist()
         # Long lists of alternatives are rare, and would not fit. Those rows are fetched now, one by one.
-        long = {i: _ranked(logits[i], draw.top_count) for i, draw in enumerate(draws) if draw.top_count > top_counts[i]}
+        long = {
+            i: _ranked(logits[i], request.top_count)
+            for i, request in enumerate(requests)
+            if request.top_count > top_counts[i]
+        }
 
         @functools.cache
         def read() -> list[TokenLogprobs]:
@@ -256,8 +262,8 @@ class Sampler:
         self._readers[turn] = read
         return read
 
-    def feed(self, tokens: torch.Tensor, drawn: torch.Tensor) -> None:
-        self._feeding.start((ceil_div(len(tokens), _FED_TOKENS), 1, 1), tokens, drawn, len(tokens))
+    def feed(self, tokens: torch.Tensor, sampled: torch.Tensor) -> None:
+        self._feeding.start((ceil_div(len(tokens), _FED_TOKENS), 1, 1), tokens, sampled, len(tokens))
 
     def _kernels_for(self, logits: torch.Tensor) -> tuple[Kernel, Kernel]:
         key = (logits.data_ptr(), logits.stride(0), *logits.shape)
@@ -267,63 +273,66 @@ class Sampler:
                 "vocabulary": logits.shape[1], "logits_row": logits.stride(0),
                 "TOKENS": max(8, min(_TOKENS, power_of_two(logits.shape[1]) // 2)),
             }  # fmt: skip
-            buffers: dict[str, Any] = {"drawn": self._draws, "results": self._results, "draws": self._draws}
+            buffers: dict[str, Any] = {"sampled": self._requests, "results": self._results, "requests": self._requests}
             self._kernels[key] = (
                 Kernel(self._device, _edit_logits, **shared, edits=self._edits),
                 Kernel(self._device, _sample_rows, **shared, **buffers),
             )
         return self._kernels[key]
 
-    def _batches_of_edits(self, draws: Sequence[SampleRequest]) -> Iterator[tuple[int, Words]]:
+    def _batches_of_edits(self, requests: Sequence[SampleRequest]) -> Iterator[tuple[int, Words]]:
         """As many rows' edits at a time as the buffer holds. It holds any one row's."""
         batch: list[tuple[int, SampleRequest, Words]] = []
         words = 0
-        for row, draw in enumerate(draws):
-            if _edits(draw):
-                entries = _entries(draw)
-                if batch and words + DRAW_WORDS + entries.size > len(self._edits):
+        for row, request in enumerate(requests):
+            if _edits(request):
+                entries = _entries(request)
+                if batch and words + REQUEST_WORDS + entries.size > len(self._edits):
                     yield len(batch), _with_headers(batch)
                     batch, words = [], 0
-                batch.append((row, draw, entries))
-                words += DRAW_WORDS + entries.size
+                batch.append((row, request, entries))
+                words += REQUEST_WORDS + entries.size
         if batch:
             yield len(batch), _with_headers(batch)
 
 
-def _edits(draw: SampleRequest) -> bool:
-    return draw.allowed is not None or draw.bias_tokens is not None or draw.history is not None
+def _edits(request: SampleRequest) -> bool:
+    return request.allowed is not None or request.bias_tokens is not None or request.history is not None
 
 
 def _table(integers: Sequence[tuple[int, ...]], reals: Sequence[tuple[float, ...]]) -> Words:
     return np.hstack([np.array(integers, np.int32), np.array(reals, np.float32).view(np.int32)])
 
 
-def _entries(draw: SampleRequest) -> Words:
+def _entries(request: SampleRequest) -> Words:
     """(token, uses in the output or -1 if the history lacks it, bias) for each token that matters."""
     none = np.empty(0, np.int32)
     history, biased, allowed = (
-        none if part is None else part for part in (draw.history, draw.bias_tokens, draw.allowed)
+        none if part is None else part for part in (request.history, request.bias_tokens, request.allowed)
     )
     named = np.concatenate([history, biased, allowed])
     size = int(named.max(initial=0)) + 1
     listed, uses, bias = np.zeros(size, bool), np.full(size, -1, np.int32), np.zeros(size, np.float32)
-    listed[named if draw.allowed is None else allowed] = True
+    listed[named if request.allowed is None else allowed] = True
     uses[history] = 0
-    np.add.at(uses, history[draw.prompt_tokens :], np.int32(1))
-    if draw.bias_values is not None:
-        np.add.at(bias, biased, draw.bias_values)
+    np.add.at(uses, history[request.prompt_tokens :], np.int32(1))
+    if request.bias_values is not None:
+        np.add.at(bias, biased, request.bias_values)
     tokens = np.flatnonzero(listed).astype(np.int32)
     return np.stack([tokens, uses[tokens], bias[tokens].view(np.int32)], axis=1)
 
 
 def _with_headers(batch: Sequence[tuple[int, SampleRequest, Words]]) -> Words:
-    firsts = itertools.accumulate((entries.size for *_, entries in batch), initial=DRAW_WORDS * len(batch))
+    firsts = itertools.accumulate((entries.size for *_, entries in batch), initial=REQUEST_WORDS * len(batch))
     headers = _table(
         [
-            (row, first, len(own), draw.allowed is not None)
-            for (row, draw, own), first in zip(batch, firsts, strict=False)
+            (row, first, len(own), request.allowed is not None)
+            for (row, request, own), first in zip(batch, firsts, strict=False)
         ],
-        [(draw.presence_penalty, draw.frequency_penalty, draw.repetition_penalty, 0) for _, draw, _ in batch],
+        [
+            (request.presence_penalty, request.frequency_penalty, request.repetition_penalty, 0)
+            for _, request, _ in batch
+        ],
     )
     return np.concatenate([headers.ravel(), *(entries.ravel() for *_, entries in batch)])
 

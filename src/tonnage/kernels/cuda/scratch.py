@@ -7,8 +7,8 @@ from tonnage.spec.lora import lora_matrices
 from tonnage.spec.model import ModelSpec, PagedMixer
 from tonnage.spec.weights import FLOAT_BYTES
 
-# The words that describe a draw, and its result: a token, its logprob and rank, and alternatives with their logprobs.
-DRAW_WORDS = 8
+# The words of a sample request, and of its result: a token, its logprob and rank, and alternatives with their logprobs.
+REQUEST_WORDS = 8
 MAX_ALTERNATIVES = 32
 RESULT_WORDS = 3 + 2 * MAX_ALTERNATIVES
 
@@ -41,9 +41,9 @@ class CudaScratchSizes:
         sizes = {
             "operand": rows * self._operand_row_bytes,
             "sums": max(rows * self._sums_row_bytes, self._partial_bytes, 4 * logit_rows * self._vocab_size),
-            "draws": 4 * logit_rows * DRAW_WORDS,
+            "draws": 4 * logit_rows * REQUEST_WORDS,
             "draw_results": 4 * logit_rows * RESULT_WORDS,
-            "logit_edits": 4 * (DRAW_WORDS + 3 * self._vocab_size),
+            "logit_edits": 4 * (REQUEST_WORDS + 3 * self._vocab_size),
         }
         return sizes | ({"unpacked": self._unpacked_bytes} if self._unpacked_bytes else {})
 

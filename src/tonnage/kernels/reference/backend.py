@@ -41,56 +41,56 @@ class ReferenceBackend(TorchPacker, HostCopies):
         """Each operation reads its sizes from the batch metadata."""
 
     def sample(
-        self, logits: Tensor, draws: Sequence[SampleRequest], drawn: Tensor
+        self, logits: Tensor, requests: Sequence[SampleRequest], sampled: Tensor
     ) -> Callable[[], list[TokenLogprobs]]:
         results = [
-            _report(row, draw.target if draw.target >= 0 else _choose(row, draw), draw)
-            for row, draw in zip(logits, draws, strict=False)
+            _report(row, request.target if request.target >= 0 else _choose(row, request), request)
+            for row, request in zip(logits, requests, strict=False)
         ]
-        drawn[: len(results)] = torch.tensor([result.token for result in results])
+        sampled[: len(results)] = torch.tensor([result.token for result in results])
         return lambda: results
 
-    def feed(self, tokens: Tensor, drawn: Tensor) -> None:
-        tokens[tokens < 0] = drawn[-1 - tokens[tokens < 0]]
+    def feed(self, tokens: Tensor, sampled: Tensor) -> None:
+        tokens[tokens < 0] = sampled[-1 - tokens[tokens < 0]]
 
 
-def _adjusted(logits: torch.Tensor, draw: SampleRequest) -> torch.Tensor:
+def _adjusted(logits: torch.Tensor, request: SampleRequest) -> torch.Tensor:
     logits = logits.clone()
-    if draw.allowed is not None:
-        logits[~torch.isin(torch.arange(len(logits)), torch.from_numpy(draw.allowed))] = -torch.inf
-    if draw.bias_tokens is not None:
-        logits.index_add_(0, torch.from_numpy(draw.bias_tokens), torch.from_numpy(draw.bias_values))
-    if draw.history is not None:
-        history = torch.from_numpy(draw.history)
+    if request.allowed is not None:
+        logits[~torch.isin(torch.arange(len(logits)), torch.from_numpy(request.allowed))] = -torch.inf
+    if request.bias_tokens is not None:
+        logits.index_add_(0, torch.from_numpy(request.bias_tokens), torch.from_numpy(request.bias_values))
+    if request.history is not None:
+        history = torch.from_numpy(request.history)
         seen = torch.bincount(history, minlength=len(logits)) > 0
-        uses = torch.bincount(history[draw.prompt_tokens :], minlength=len(logits))
-        penalized = torch.where(logits > 0, logits / draw.repetition_penalty, logits * draw.repetition_penalty)
+        uses = torch.bincount(history[request.prompt_tokens :], minlength=len(logits))
+        penalized = torch.where(logits > 0, logits / request.repetition_penalty, logits * request.repetition_penalty)
         logits = torch.where(seen, penalized, logits)
-        logits -= uses * draw.frequency_penalty + (uses > 0) * draw.presence_penalty
+        logits -= uses * request.frequency_penalty + (uses > 0) * request.presence_penalty
     return logits
 
 
-def _choose(logits: torch.Tensor, draw: SampleRequest) -> int:
-    logits = _adjusted(logits, draw)
-    if draw.temperature == 0 or not logits.max().isfinite():
+def _choose(logits: torch.Tensor, request: SampleRequest) -> int:
+    logits = _adjusted(logits, request)
+    if request.temperature == 0 or not logits.max().isfinite():
         return int(logits.argmax())
-    weights = (logits.double() / draw.temperature).softmax(0)
-    weights[weights < draw.min_p * weights.max()] = 0
-    if 0 < draw.top_k < len(weights):
-        weights[weights < weights.topk(draw.top_k).values[-1]] = 0
-    if draw.top_p < 1:
+    weights = (logits.double() / request.temperature).softmax(0)
+    weights[weights < request.min_p * weights.max()] = 0
+    if 0 < request.top_k < len(weights):
+        weights[weights < weights.topk(request.top_k).values[-1]] = 0
+    if request.top_p < 1:
         ranked = weights.sort(descending=True).values
-        weights[weights < ranked[int((ranked.cumsum(0) < draw.top_p * ranked.sum()).sum())]] = 0
+        weights[weights < ranked[int((ranked.cumsum(0) < request.top_p * ranked.sum()).sum())]] = 0
     ends = weights.cumsum(0)
-    return int((ends <= draw.uniform * ends[-1]).sum())
+    return int((ends <= request.uniform * ends[-1]).sum())
 
 
-def _report(logits: torch.Tensor, token: int, draw: SampleRequest) -> TokenLogprobs:
+def _report(logits: torch.Tensor, token: int, request: SampleRequest) -> TokenLogprobs:
     if not (logits < torch.inf).all():
         return TokenLogprobs(token, 0.0, BROKEN_RANK, [], [])
-    if draw.top_count < 0:
+    if request.top_count < 0:
         return TokenLogprobs(token, 0.0, 0, [], [])
     logprobs = logits.log_softmax(0)
-    top = logits.argsort(descending=True, stable=True)[: draw.top_count]
+    top = logits.argsort(descending=True, stable=True)[: request.top_count]
     rank = 1 + int((logits > logits[token]).sum())
     return TokenLogprobs(token, float(logprobs[token]), rank, top.tolist(), logprobs[top].tolist())
