@@ -121,7 +121,7 @@ def decode(engine: Engine, requests: int, prompt_tokens: int, steps: int) -> tup
     seq_inputs = [
         add_random_sequence(engine, prompt_tokens, plan.max_model_len - prompt_tokens) for _ in range(requests)
     ]
-    drawn: Counter[SequenceInput] = Counter()
+    drawn: Counter[int] = Counter()
     while min(drawn[seq_input.seq_id] for seq_input in seq_inputs) < 2:
         drawn.update(output.seq_id for output in core.step() if output.token is not None)
     started = time.perf_counter()

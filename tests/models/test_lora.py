@@ -198,7 +198,7 @@ def test_an_adapter_that_cannot_be_loaded_fails_only_its_own_request(tiny, tmp_p
         core.add(good)
         failed, finished = core.step()
         assert not core.has_work()
-    assert failed.input is bad and fault in str(failed.error)
+    assert failed.seq_id == bad.seq_id and fault in str(failed.error)
     alone = scores(model.folder, PROMPT[:9], good.sampling).sequences[0].scores[0]
     assert finished.logprobs.logprob == pytest.approx(alone.logprob, abs=1e-4)
 

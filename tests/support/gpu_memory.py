@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from benchmarks.gpu import drain, first_gpu, random_engine, random_job
+from benchmarks.gpu import add_random_sequence, drain, first_gpu, random_engine
 from tests.support.triton_rig import ON_GPU, mend_interpreter
 from tonnage.core.process import resident_bytes
 from tonnage.core.sequences import Sampling
@@ -44,7 +44,7 @@ def _measure(config, prompts, options):
             torch.cuda.reset_peak_memory_stats()
         for index, tokens in enumerate(prompts):
             sampling = Sampling(0.8, 50, 0.9, repetition_penalty=1.1, logprobs=2, prompt_logprobs=None if index else 1)
-            random_job(engine, tokens, 8 if ON_GPU else 2, sampling)
+            add_random_sequence(engine, tokens, 8 if ON_GPU else 2, sampling)
         drain(engine.core)
         figures["host_peak"] = resident_bytes().peak
         if ON_GPU:
