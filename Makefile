@@ -5,7 +5,7 @@ SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*)
 # The GPU's targets install nothing. Without .venv they run from the source, on the Python that has torch and Triton.
 ON_GPU = TRITON_INTERPRET=0 PYTHONPATH=src $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
 
-.PHONY: install serve test test-gpu lint bench bench-gpu soak clean
+.PHONY: install serve test test-fast test-gpu lint bench bench-gpu soak clean
 
 install: .venv/installed
 
@@ -27,6 +27,10 @@ serve: $(if $(wildcard .venv/installed),.venv/installed,.venv/runtime)
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# Offline, with an empty cache, so that a test that needs a model fails here until it is marked slow.
+test-fast: install
+	HF_HUB_OFFLINE=1 HF_HUB_CACHE=build/no-models $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow" $(ARGS)
 
 test-gpu:
 	$(ON_GPU) -m pytest -rP --show-capture=stdout tests/gpu tests/kernels/test_cuda.py $(ARGS)

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.server_process import ServerProcess
 
 ROOT = Path(__file__).parents[1]
@@ -29,10 +31,19 @@ def test_the_doctor_explains_the_example():
     assert "tonnage serve" in python("-m", "tonnage", *command.split()[1:], cwd=ROOT)
 
 
+@pytest.mark.slow
 def test_the_client_gets_an_answer():
     with ServerProcess("HuggingFaceTB/SmolLM2-135M-Instruct") as server:
         assert "Paris" in python("-c", blocks("python")[0].replace(":8000", f":{server.client().port}"))
 
 
+@pytest.mark.slow
 def test_the_script_runs():
     assert "Paris" in python("-c", blocks("python")[1])
+
+
+def test_every_source_file_that_the_manual_names_exists():
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    paths = set(re.findall(r"`([\w/]+/\w+\.(?:py|cpp|h))`", manual))
+    assert len(paths) > 30
+    assert [path for path in paths if not ((ROOT / path).exists() or (ROOT / "src/tonnage" / path).exists())] == []

@@ -44,6 +44,7 @@ async def gather(outputs):
     return [output async for output in outputs]
 
 
+@pytest.mark.slow
 def test_only_the_command_and_its_children_see_the_shim_and_it_wins_over_a_real_vllm(tmp_path):
     assert find_spec("vllm") is None
     (tmp_path / "vllm.py").write_text("raise SystemExit('the real one')")
@@ -67,6 +68,7 @@ def test_a_missing_command_is_one_line(capsys, words, message):
     assert main(["as-vllm", *words]) == 2 and message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_log_is_shown_whatever_the_program_does_with_its_own():
     program = "import logging, vllm; logging.basicConfig(handlers=[logging.NullHandler()])\n"
     program += "vllm.EngineArgs(model='fake', block_size=16).to_options()"

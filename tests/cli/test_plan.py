@@ -80,6 +80,7 @@ def test_a_token_reads_only_the_experts_that_it_chooses(tmp_path, run):
     assert speeds[0] == pytest.approx(speeds[1], rel=0.01)
 
 
+@pytest.mark.slow
 def test_all_gives_the_smallest_count_of_each_gpu(model, run):
     rows = run(model, "--gpu", "all", "--json")["gpus"]
     assert {row["count"] for row in rows} >= {1, 2, 3} and "RTX 4090" in run(model, "--gpu", "ALL")

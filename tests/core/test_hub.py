@@ -15,6 +15,8 @@ from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.models.registry import load_spec
 
+pytestmark = pytest.mark.slow
+
 FILES = {"config.json": b'{"a": 1}', "generation_config.json": b"{}", "model.safetensors": b"old"}
 SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 SIZES |= {"vocab_size": 8, "max_position_embeddings": 64, "dtype": "float32"}

@@ -71,6 +71,7 @@ def test_what_cannot_work_says_what_is_missing(tmp_path, hiding, command, said):
     assert done.returncode == 1 and said in line
 
 
+@pytest.mark.slow
 def test_without_a_compiler_the_package_is_built_without_kernels(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", str(tmp_path / "no-compiler"))
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")

@@ -171,6 +171,7 @@ def workers(count):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("lines", "gpu"), [(workers(7), None), ("[rank7]: x\n", None), ("", find_gpu("A100-80GB"))])
 def test_no_fewer_gpus_are_offered_than_it_ran_on(tmp_path, lines, gpu):
     model = save_config(tmp_path, num_hidden_layers=1000)  # 407 GiB

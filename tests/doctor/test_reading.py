@@ -62,6 +62,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_every_failure_is_read_however_it_was_pasted(damage):
     for name, (log, kind, figures) in FAILURES.items():
@@ -72,6 +73,7 @@ def test_every_failure_is_read_however_it_was_pasted(damage):
     assert not read(DAMAGE[damage](HEALTHY)).findings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["v0", "v1", "busy", "loading"])
 def test_a_line_may_be_wrapped_anywhere(name):
     log = FAILURES[name][0]
@@ -137,6 +139,7 @@ def test_prose_around_a_log_adds_no_finding():
     assert read(f"vllm serve dies: CUDA out of memory?\n{log}It also says Killed.") == read(log)
 
 
+@pytest.mark.slow
 def test_a_message_may_lie_across_two_pieces(monkeypatch):
     log, filler = FAILURES["v0"][0], "GET /health 200 OK\n" * 2000
     monkeypatch.setattr(events, "_ALWAYS_READ_CHARACTERS", 0)
@@ -145,6 +148,7 @@ def test_a_message_may_lie_across_two_pieces(monkeypatch):
         assert read(filler + hard_wrapped(log, 70) + filler * 2) == read(log), cut
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("filler", [f"{INFO}GET /health 200 OK\n", "9" * 50 + " memory"])
 def test_memory_does_not_grow_with_the_log(filler):
     log = io.BytesIO((header("0.6.3") + BLOCKS + filler * 100_000 + "\n" + too_few_tokens(32768, 24000)).encode())
@@ -156,6 +160,7 @@ def test_memory_does_not_grow_with_the_log(filler):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 def test_any_figures_give_an_answer():
     chance, logs = random.Random(0), [log for log, _, _ in FAILURES.values()]
     for _ in range(400):

@@ -36,6 +36,7 @@ def test_a_lease_is_refused_for_now_or_for_good():
     assert reserve.used_bytes == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", [2048, 131072])
 def test_the_smallest_reserve_scores_a_full_context_of_text(context):
     engine = smallest_engine(context, FakeCore(chunk_tokens=8192))
@@ -43,6 +44,7 @@ def test_the_smallest_reserve_scores_a_full_context_of_text(context):
     assert len(drain(engine)[0].prompt_logprobs) == context - 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", [8192, 131072])
 def test_the_smallest_reserve_serves_256_open_ended_chats(context):
     engine = smallest_engine(context, FakeCore(says("Hello world")))

@@ -11,6 +11,8 @@ import pytest
 from tests.support.schemas import SCHEMAS
 from tonnage import LLM, AsyncEngineArgs, AsyncLLMEngine, RequestOutputKind, SamplingParams, StructuredOutputsParams
 
+pytestmark = pytest.mark.slow
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLAGS = {"max_model_len": 512, "kv_cache_memory_bytes": "64MiB"}
 COUNTING = "one, two, three, four,"

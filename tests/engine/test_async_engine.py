@@ -40,6 +40,7 @@ def is_idle(engine):
     return (engine.stats().running, engine.stats().waiting, engine.reserve.used_bytes) == (0, 0, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [None, "本 w", ["\n", "🙂x"], "never"])
 def test_every_output_kind_gives_the_same_reply_at_every_length(stop):
     engine = fake_engine(FakeCore(says("Hello 日本 world 🙂?\n two"), step_seconds=0.0002))
@@ -289,6 +290,7 @@ def test_a_dead_engine_fails_every_request_and_stays_dead(cause):
     assert eventually(lambda: core.closed and engine.reserve.used_bytes == 0) and engine.errored
 
 
+@pytest.mark.slow
 def test_a_forgotten_engine_frees_its_model_and_threads():
     core, before = FakeCore(), set(threading.enumerate())
     outputs_of(fake_engine(core))

@@ -49,6 +49,7 @@ def renderer(reserve):
     assert reserve.used_bytes == 0 and not renderer.pids()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("text", ["loop", "loop in C"])
 def test_a_template_that_loops_is_ended(renderer, monkeypatch, text):
     monkeypatch.setattr(chat_renderer, "BASE_SECONDS", 0.1)
@@ -96,6 +97,7 @@ def test_control_tokens_stay_text_unless_the_flag_allows_them(allowed, starts):
     engine.shutdown()
 
 
+@pytest.mark.slow
 def test_other_requests_pass_looping_ones_and_shutdown_ends_those():
     engine, params = fake_engine(chat_template=TEMPLATE, reserve_bytes=512 * MIB), SamplingParams(max_tokens=1)
 

@@ -118,6 +118,7 @@ def resident(engine):
     return outcomes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "host_bytes", "tiers", "windowed", "kv_cache_dtype"),
     [
@@ -146,11 +147,13 @@ def test_a_pool_of_a_sixteenth_gives_the_resident_logprobs(
     assert_same(outcomes, resident(backend, windowed, kv_cache_dtype), 0.05 if kv_cache_dtype else 2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("windowed", [False, True])
 def test_the_back_ends_agree(resident, windowed):
     assert_same(resident("cpu", windowed, None), resident("reference", windowed, None), 0.01)
 
 
+@pytest.mark.slow
 @BACKENDS
 def test_a_crowd_on_a_small_pool_gets_what_each_would_alone(engine, backend):
     lengths = (90, 900, 60, 240, 90, 600)
@@ -182,6 +185,7 @@ def test_a_sequence_of_no_new_tokens_only_scores_its_prompt(engine):
     assert (single.logprobs, single.tokens, single.end) == ([], [], "length")
 
 
+@pytest.mark.slow
 @BACKENDS
 @pytest.mark.parametrize(
     "settings",
@@ -242,6 +246,7 @@ def test_a_streamed_layer_that_cannot_be_read_fails_the_step_and_no_more(engine,
 FEW = {"allowed_token_ids": [3, 4, 5], "logit_bias": {3: 3.0}, "logprobs": 1}  # so that the text repeats itself
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "length"), [({}, 90), (SMALL_POOL, 600), ({"backend": "reference", **SMALL_POOL}, 230)]
 )
@@ -275,6 +280,7 @@ def test_a_stop_token_among_accepted_drafts_ends_the_sequence_there(engine, monk
     assert (outcome.tokens, outcome.end, outcome.steps) == (tokens[:6], "stop", 2)
 
 
+@pytest.mark.slow
 def test_a_step_that_runs_ahead_is_fed_its_tokens_and_changes_none(engine, monkeypatch):
     """The reference back end runs ahead as a GPU does. Requests stop, and one is preempted, with their steps open."""
     stops = frozenset(range(0, VOCABULARY, 40))

@@ -113,6 +113,7 @@ def test_what_compiles_depends_on_the_reserve(engine):
         run(LLMEngine(fake_model(reserve_bytes=32 * MIB)), params)
 
 
+@pytest.mark.slow
 def test_a_lexer_that_fills_up_is_renewed_and_if_need_be_grows_out_of_the_reserve(engine):
     output = run(engine, constrained(4000, json={"type": "string", "minLength": 900, "maxLength": 900}))
     assert len(json.loads(output.text)) == 900
@@ -125,6 +126,7 @@ def test_a_lexer_that_fills_up_is_renewed_and_if_need_be_grows_out_of_the_reserv
     assert held[-1] > held[0] + MIB and engine.reserve.used_bytes == 0
 
 
+@pytest.mark.slow
 def test_a_grammar_that_outgrows_its_bound_fails_its_own_request_alone(engine, monkeypatch):
     monkeypatch.setattr(grammars, "_MAX_STATES", grammars._FIRST_STATES)
     engine.add_request("other", "Hello", SamplingParams(max_tokens=4000))
@@ -141,6 +143,7 @@ def test_a_thousand_optional_properties_are_generated():
     assert run(LLMEngine(fake_model(FakeCore(says(text)))), constrained(json=schema)).text == text
 
 
+@pytest.mark.slow
 def test_right_recursion_leases_what_its_parser_keeps_and_fails_at_the_bound(monkeypatch):
     monkeypatch.setattr(grammars, "_TOKEN_SECONDS", 1.0)
     engine, held = LLMEngine(fake_model(FakeCore(says("a," * 2000)), max_model_len=4096, reserve_bytes=40 * MIB)), []
@@ -162,6 +165,7 @@ def test_a_grammar_that_takes_too_long_for_each_token_fails_its_own_request(engi
     assert run(engine, constrained(regex="a{3}")).text == "aaa" and engine.reserve.used_bytes == 0
 
 
+@pytest.mark.slow
 def test_two_hundred_tools_compile_on_four_threads_that_the_reserve_cannot_hold_at_once():
     tokenizer, reserve, output = byte_level(), Reserve(64 * MIB), Reserve(64 * MIB)
     compiler = grammars.GrammarCompiler(tokenizer, tokenizer.vocab_size, [EOS], reserve, output)

@@ -179,6 +179,7 @@ def ctrl_c():
     signal.signal(signal.SIGINT, handler)
 
 
+@pytest.mark.slow
 def test_the_next_batch_runs_wherever_ctrl_c_lands(llm_on, ctrl_c):
     llm = llm_on(FakeCore(repeats_the_prompt))
     for line in itertools.count(0, 13):

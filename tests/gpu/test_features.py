@@ -42,6 +42,8 @@ from tonnage.planner.hardware.detect import detect_gpus, detect_hardware
 from tonnage.planner.speech import plan_speech
 from tonnage.speech.runner import Span, WhisperRunner
 
+pytestmark = pytest.mark.slow
+
 __test__ = ON_GPU
 
 

@@ -42,6 +42,8 @@ from tests.kernels.test_sample import (
 )
 from tests.support.triton_rig import ON_GPU
 
+pytestmark = pytest.mark.slow
+
 __test__ = ON_GPU  # tests/kernels/test_cuda.py has the interpreter's choice of them
 
 

@@ -7,6 +7,8 @@ from tests.support.gpu_memory import measure_apart
 from tests.support.triton_rig import ON_GPU
 from tonnage.core.sizes import GIB, MIB
 
+pytestmark = pytest.mark.slow
+
 TINY = {"num_hidden_layers": 1, "vocab_size": 200, "hidden_size": 64, "intermediate_size": 96}
 TINY = LLAMA_8B | TINY | {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 64}
 SETTINGS = {"int4": {"quantization": "int4"}, "16 bits": {}, "spilling": {"kv_cache_memory_bytes": 512 * MIB}}

@@ -14,6 +14,8 @@ from tests.support.triton_rig import ON_GPU
 from tonnage.kernels.interface import SampleRequest
 from tonnage.spec.kv_layout import HeadShape
 
+pytestmark = pytest.mark.slow
+
 FAMILIES = ("llama", "qwen3_moe", "gemma2", "phi3", "deepseek_v3", "minimax")
 LENGTHS = PROMPT_LENGTHS if ON_GPU else (2,)
 SMALLER = {} if ON_GPU else {"num_hidden_layers": 1, "num_key_value_heads": 1}

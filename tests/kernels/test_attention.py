@@ -63,12 +63,14 @@ def assert_close(build, dtype, scenario):
         assert relative_error(actual, expected) < most
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32", "fp8_e4m3", "fp8_e5m2", "int8"])
 @pytest.mark.parametrize("shape", [GROUPED, LATENT], ids=["grouped", "latent"])
 def test_prefill_and_split_decode_match_the_reference(build, shape, dtype):
     assert_close(build, dtype, prefill_then_decode(shape, dtype))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "variant",
     [

@@ -20,7 +20,10 @@ from tonnage.spec.model import Routing
 from tonnage.spec.rope import Rope
 from tonnage.spec.weights import Matrix, ModuleSlice
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about the log of zero and masked lanes
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # NumPy's, about the log of zero and masked lanes
+]
 
 ACT_ORDER_4, ACT_ORDER_8 = "int4 with zeros and act-order", "int8 with zeros and act-order"
 SHORT_STEPS = ([67, 1], [1])  # both launches, with the keys whole; then keys that are split

@@ -11,6 +11,8 @@ import pytest
 
 from tonnage.kernels import cuda
 
+pytestmark = pytest.mark.slow
+
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227}
 
 

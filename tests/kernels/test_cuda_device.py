@@ -12,6 +12,8 @@ import triton
 from tonnage.core.errors import DoesNotFitError, TonnageError
 from tonnage.kernels.cuda import device
 
+pytestmark = pytest.mark.slow
+
 _CALLS = ("current_device", "current_stream", "empty_cache", "get_device_properties", "graph_pool_handle")
 _CALLS += ("mem_get_info", "set_device", "stream", "synchronize", "cudart", "CUDAGraph", "Event", "Stream")
 

@@ -11,7 +11,7 @@ from tests.support.triton_rig import mend_interpreter
 from tonnage.core.sequences import Sampling
 from tonnage.kernels.cuda.device import InterpretedDevice
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 ONE_LAYER = {"num_hidden_layers": 1, "num_key_value_heads": 1}
 

@@ -49,6 +49,7 @@ def test_products_of_every_height_match_the_reference(build, form):
         assert (actual[-1] == expected[-1]).all(), "the row past the count was touched"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["bf16", "int4_a8", "int8 with zeros and act-order", "fp8"])
 def test_wide_rows_are_summed_in_runs(build, form):
     def scenario(rig):
@@ -92,6 +93,7 @@ def test_a_row_does_not_depend_on_its_neighbours(build, form):
     assert (together[77] == alone[77]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["fp32", "int4 with zeros and act-order", "fp8"])
 @pytest.mark.parametrize("count", [1, 40])
 @pytest.mark.parametrize(

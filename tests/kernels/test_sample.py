@@ -36,6 +36,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SETTINGS)
 def test_draws_match_the_reference(build, name, rows=60):
     def scenario(rig):

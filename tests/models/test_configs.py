@@ -38,6 +38,7 @@ def windows(spec):
     return [layer.mixer.window for layer in spec.layers]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NATIVE_NAMES)
 def test_both_spellings_give_one_spec(tiny, spec_of, name):
     assert spec_of(as_transformers_4(tiny(name).config)) == spec_of(tiny(name).config)

@@ -6,6 +6,8 @@ import torch
 from tests.support.model_runs import TOLERANCE, generate, largest_error, spilling
 from tests.support.tiny_models import CONTEXT, NAMES, SHORT_TOKENS, add_mistral_format, build, renamed
 
+pytestmark = pytest.mark.slow
+
 BACKENDS = ("cpu", "reference")
 TRAINED = {"factor": 4.0, "original_max_position_embeddings": CONTEXT // 4}
 PAIRS = range(1, 17)

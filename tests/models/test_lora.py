@@ -69,6 +69,7 @@ def assert_each_is_its_merged_model(model, tmp_path, *, prompt=PROMPT, sampling=
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "qwen2", "phi3", "gemma2", "mixtral", "deepseek_v3", "nemotron_nas"])
 def test_adapters_share_a_batch(tiny, tmp_path, name):
     assert_each_is_its_merged_model(tiny(name), tmp_path)
@@ -118,6 +119,7 @@ def test_a_quantized_model_takes_adapters(tmp_path, kind):
     assert_same_scores(adapted(model.folder, tmp_path / "a"), scores(merged), 20 * TOLERANCE)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_the_triton_kernels_run_adapters(tmp_path):
     mend_interpreter()

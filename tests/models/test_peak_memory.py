@@ -9,6 +9,8 @@ import pytest
 
 from tonnage.core.sizes import MIB
 
+pytestmark = pytest.mark.slow
+
 # The kernels' code, the recorded steps and the heap that makes dummy weights, which the plan counts in `runtime`.
 UNLISTED_BYTES = 9 * MIB
 

@@ -102,6 +102,7 @@ def spec_in(folder, **options):
     return load_spec(ModelFiles.open(str(folder)), Options(**options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "form", "flags", "token"),
     [
@@ -294,6 +295,7 @@ def test_quantizing_leaves_the_positions_exact(bert):
     assert not any(table.quantized for table in spec_in(bert, quantization="int8").added_embeddings)
 
 
+@pytest.mark.slow
 def test_real_weights_give_the_published_scores_without_torch():
     """The pairs and their scores are those of the model's card."""
     program = """if True:

@@ -13,6 +13,8 @@ from tonnage.core.sequences import Sampling, SequenceInput
 from tonnage.engine.loop.core import EngineCore
 from tonnage.kernels.cpu import builds
 
+pytestmark = pytest.mark.slow
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = (
     "A lighthouse is a tower with a bright lamp at the top, built where ships might run onto rocks. Its keeper once "

@@ -89,6 +89,7 @@ def corruptions(node, junk):
             yield changed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_no_value_anywhere_gives_a_traceback(tiny, spec_of, name):
     config, filename = config_of(tiny(name))

@@ -23,7 +23,7 @@ from tonnage.core.sizes import MIB
 from tonnage.engine.loop.core import EngineCore
 from tonnage.scheduler.pages import HOST
 
-pytestmark = pytest.mark.usefixtures("thread_ranks")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("thread_ranks")]
 
 
 @pytest.fixture

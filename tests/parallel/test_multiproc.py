@@ -19,6 +19,8 @@ from tonnage.core.sequences import Sampling, SequenceInput
 from tonnage.core.sizes import MIB
 from tonnage.engine.loop.core import EngineCore
 
+pytestmark = pytest.mark.slow
+
 SAMPLINGS = [
     Sampling(temperature=0.9, top_p=0.9, seed=1),
     Sampling(frequency_penalty=0.7, logit_bias={3: 2.0}, allowed_token_ids=range(300), bad_words=[[3, 3]]),

@@ -17,6 +17,8 @@ from tests.support.server_process import ServerProcess
 from tonnage import LLM, SamplingParams
 from tonnage.parallel.ray_actors import accept_engine
 
+pytestmark = pytest.mark.slow
+
 RAY = ("--distributed-executor-backend", "ray")
 # `ray start` would swap loopback for the machine's own address. This starts the same services.
 CLUSTER = """if True:

@@ -9,6 +9,8 @@ import pytest
 from tests.support.http_client import read_events, wait_until
 from tests.support.server_process import ServerProcess
 
+pytestmark = pytest.mark.slow
+
 LONG = {"prompt": [5, 6, 7], "max_tokens": 1000, "ignore_eos": True}
 
 

@@ -30,12 +30,14 @@ def monitor_of(heartbeats):
     return monitor
 
 
+@pytest.mark.slow
 def test_a_slow_step_is_no_hang():
     monitor = monitor_of(range(60))
     assert monitor.receive(0) == "done"
     monitor.stop()
 
 
+@pytest.mark.slow
 def test_a_rank_that_lives_but_does_no_work_has_hung():
     with pytest.raises(EngineDeadError, match=r"rank 0 \(a thread\) has not finished its step"):
         monitor_of([5] * 400).receive(0)

@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 
+import pytest
 from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
@@ -10,6 +11,8 @@ from tests.support.planning import config, machine, options, spec_of
 from tonnage.core.errors import InputError
 from tonnage.planner.ladder import Planner, make_plan
 from tonnage.planner.report import render_plan
+
+pytestmark = pytest.mark.slow
 
 SEEDED = settings(
     max_examples=int(os.environ.get("TONNAGE_EXAMPLES", 100)), derandomize=True, deadline=None, database=None

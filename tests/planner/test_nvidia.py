@@ -124,6 +124,7 @@ def test_the_measured_context_can_only_raise_the_allowance(cards, tmp_path, monk
     assert 18.9 * GIB < sum(device.items.values()) <= 19 * GIB
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_an_install_without_cuda_says_what_to_install(cards, tmp_path, monkeypatch, ranks):
     args = EngineArgs(save_config(tmp_path), skip_tokenizer_init=True, tensor_parallel_size=ranks)

@@ -100,6 +100,7 @@ def test_neighbouring_slots_are_one_run():
     assert piece.runs == [(HOST, 3, 0, 2), (DISK, 5, 2, 3), (DISK, 9, 5, 1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_pages_keep_their_bytes_through_any_moves(cache, seed):
     chance, store = random.Random(seed), cache.store

@@ -29,6 +29,7 @@ def median_error(model, sequences):
     return statistics.median(errors)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logprobs_are_those_of_the_dequantized_model(quantized, family, kind):
@@ -45,6 +46,7 @@ def test_a_real_bias_is_added_and_a_zero_one_passed_over(plain, tmp_path):
     assert largest_error(model.dequantized, generate(model.folder, LENGTHS).sequences) < 10 * TOLERANCE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gptq, act-order", "w4a16, asymmetric"])
 def test_streamed_layers_and_an_embedding_left_in_the_checkpoint(quantized, tmp_path, kind):
     model = quantized("deepseek_v3", kind)

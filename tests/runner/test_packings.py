@@ -16,6 +16,7 @@ BUILDS = ("reference", runnable_builds()[0])
 ONE_OF_EACH_LAYOUT = ("gptq, act-order", "awq", "w4a16, asymmetric", "w8a8, asymmetric", "fp8, per block", "mixed")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", FORMATS)
 def test_a_dense_model(quantized, kind):
     model = quantized("llama", kind)
@@ -23,6 +24,7 @@ def test_a_dense_model(quantized, kind):
         assert_equal(loaded(model.folder, name), model.floats)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ONE_OF_EACH_LAYOUT)
 @pytest.mark.parametrize("family", ["phi3", "deepseek_v3"])
 def test_fused_modules_experts_and_matrices_kept_as_floats(quantized, family, kind):
@@ -31,6 +33,7 @@ def test_fused_modules_experts_and_matrices_kept_as_floats(quantized, family, ki
         assert_equal(loaded(model.folder, name), model.floats)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ONE_OF_EACH_LAYOUT)
 @pytest.mark.parametrize("gap_bytes", [0, 1 << 20])
 def test_in_many_small_pieces(quantized, monkeypatch, kind, gap_bytes):

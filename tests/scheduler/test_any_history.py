@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
@@ -10,6 +11,8 @@ from tests.scheduler.simulation import Simulation, text
 from tonnage.core.options import Speculation
 from tonnage.core.sequences import Adapter
 from tonnage.spec.kv_layout import PAGE_TOKENS, pages_at_most
+
+pytestmark = pytest.mark.slow
 
 CONTEXT = 640
 # For a longer search, with new seeds: TONNAGE_TEST_HISTORIES=2000

@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from tests.support.fake_core import CLASSIFIER, CROSS_ENCODER, EMBEDDER, fake_engine
 from tests.support.http_client import wait_until
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = int(os.environ.get("TONNAGE_FUZZ_EXAMPLES", 12))  # for each route that takes a body, valid and not
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
 GOOD_REQUEST = {"messages": [{"role": "user", "content": "Hi"}], "prompt": "Hi", "tools": TOOLS, "max_tokens": 2}

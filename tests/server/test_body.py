@@ -116,6 +116,7 @@ def test_a_full_context_passes_with_the_smallest_reserve(serve):
     assert reply["usage"]["total_tokens"] == tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fields", "status"), [({}, 200), ({"suffix": "x"}, 400), ({"top_p": 7}, 400)])
 def test_a_body_is_freed_with_its_lease_without_the_collectors_help(serve, fields, status):
     core = FakeCore()

@@ -289,6 +289,7 @@ def test_the_prompts_text_is_returned_as_it_was_rendered(client):
     assert client.json(CHAT, body)["prompt_text"] == client.stream(CHAT, body)[0]["prompt_text"] == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fields", "expected"),
     [

@@ -54,6 +54,7 @@ def test_time_spent_waiting_for_the_model_is_not_the_clients(serve):
     assert client.json(COMPLETIONS, {"prompt": "one", "max_tokens": 2})["usage"]["completion_tokens"] == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_stalled_reader_delays_nobody_and_is_dropped(serve, stream):
     client = serve(client_timeout=0.5)
@@ -102,6 +103,7 @@ def test_a_full_reserve_answers_429_and_health_still_passes(serve):
     wait_until(lambda: client.request(COMPLETIONS, {"prompt": "one"}).status == 200)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sent",
     [b"", b"GET /hea", b"POST /tokenize HTTP/1.1\r\nContent-Type: application/json\r\nContent-Length: 9\r\n\r\n{"],

@@ -74,6 +74,7 @@ def test_a_token_that_ends_in_the_stop_string_keeps_its_start(saying, path):
     assert joined(client.stream(path, body)) == (text_of(choice), choice["finish_reason"]) == ("Is it so?", "stop")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parser", CALLS)
 def test_text_held_for_a_stop_string_goes_through_the_parsers_when_max_tokens_ends_the_reply(saying, parser):
     text = THOUGHT + CALLS[parser]
@@ -87,6 +88,7 @@ def test_text_held_for_a_stop_string_goes_through_the_parsers_when_max_tokens_en
     assert reply[:3] == ("Hm.", "", [("f", each) for each in ARGUMENTS])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parser", CALLS)
 @pytest.mark.parametrize("tokenizer", [SPECIAL, byte_level()], ids=["special markers", "markers as text"])
 def test_stop_strings_that_never_match_leave_streamed_arguments_whole(saying, parser, tokenizer):
@@ -108,6 +110,7 @@ def test_a_stop_string_may_end_the_reasoning_or_a_call(saying):
         assert whole(client, {**ASK, "stop": stop}) == streamed(client, {**ASK, "stop": stop}) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", BODIES)
 @pytest.mark.parametrize("kind", [byte_level, sentencepiece])
 def test_a_character_that_max_tokens_cuts_is_marked_alike_in_both_modes(saying, kind, path):
@@ -150,6 +153,7 @@ def test_a_seed_draws_the_same_tokens_alone_and_beside_unseeded_requests_and_its
     assert len({tokens()[0] for _ in range(5)}) == 5
 
 
+@pytest.mark.slow
 def test_a_request_larger_than_the_pool_holds_up_none_behind_it_and_the_pool_ends_empty(real):
     lengths = [4 * POOL_TOKENS, 5, *[POOL_TOKENS // 2] * 8]
     body = {"max_tokens": 100, "ignore_eos": True, "stream": True}

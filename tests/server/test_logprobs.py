@@ -78,6 +78,7 @@ def test_a_large_reply_is_never_whole_in_memory(serve):
 LEAVES = st.none() | st.integers() | st.text() | st.text(min_size=1).map(lambda text: text * 700)
 
 
+@pytest.mark.slow
 @given(st.recursive(LEAVES, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=8))
 def test_pieces_join_to_the_same_json(value):
     pieces = json_pieces({"plain": value, "rows": Rows(iter([value] * 2)), "lazy": iter([value])})

@@ -17,6 +17,7 @@ def test_the_key_guards_every_route_that_runs_the_model_or_shows_its_state(serve
         assert client.request("/v1/completions", {"prompt": "a"}, {"Authorization": key}).status == 200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("header", ["Bearer", "Bearer firs", "Bearer firstt", "Basic first", "first", "Bearer é"])
 def test_a_wrong_key_is_refused(serve, header):
     reply = serve(api_key=["first"]).request("/v1/models", headers={"Authorization": header})
@@ -55,6 +56,7 @@ def test_a_request_id_is_echoed_only_if_it_is_plain(serve):
     assert client.request("/health", None, {"X-Request-Id": "é \x85"}).headers["X-Request-Id"].isalnum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("host", "origin", "status"),
     [

@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.server_process import ServerProcess
 
+pytestmark = pytest.mark.slow
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = {
     "model": MODEL,

@@ -224,6 +224,7 @@ def test_a_bad_request_names_its_field(serve):
     wait_until(lambda: holds_nothing(engine))
 
 
+@pytest.mark.slow
 def test_thousands_of_inputs_run_a_few_at_a_time_and_are_counted(serve):
     core = FakeCore()
     engine = fake_engine(core, pooler=EMBEDDER, max_num_queued_reqs=64, reserve_bytes=16 * MIB)

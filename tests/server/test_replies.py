@@ -23,6 +23,7 @@ def joined(events, index=0):
     return "".join(map(text_of, deltas)), deltas[-1]["finish_reason"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", BODIES)
 @pytest.mark.parametrize(
     ("text", "stop", "expected"),

@@ -20,6 +20,8 @@ from tonnage.config.server_args import ServerArgs
 from tonnage.core.errors import TonnageError
 from tonnage.server.http.listener import listen, tls_context
 
+pytestmark = pytest.mark.slow
+
 
 def start_stream(client, max_tokens):
     connection = client.send("/v1/completions", {"prompt": "one", "max_tokens": max_tokens, "stream": True})

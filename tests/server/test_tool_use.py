@@ -65,6 +65,7 @@ def streamed(client, body):
     return reasoning, content, list(calls.values()), choices[-1]["finish_reason"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parser", TWO_CALLS)
 @pytest.mark.parametrize("choice", ["auto", "required"])
 def test_two_calls_after_reasoning_arrive_whole_and_streamed(saying, parser, choice):
@@ -91,6 +92,7 @@ def test_a_reply_cut_anywhere_streams_as_it_reads_whole_and_is_never_reported_as
     assert whole(client, {**ASK, "stop": "1"}) == ("é", "So", [("clock", '{"a":{"b":')], "stop")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parser", [None, *TOOL_FORMATS])
 def test_a_model_that_would_not_call_is_made_to(saying, parser):
     client = saying("I would rather not.", parser, byte_level())
@@ -128,6 +130,7 @@ def test_functionarys_heading_never_reaches_the_content(saying):
     assert whole(client, {**HELLO, "guided_choice": ["Hello", "Bye"]})[1] == "Hello"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokenizer", [SPECIAL, byte_level()], ids=["special markers", "markers as text"])
 @pytest.mark.parametrize("parser", ["qwen3", "deepseek_r1"])
 def test_a_grammar_begins_after_the_reasoning_or_at_once_if_the_template_turns_that_off(saying, tokenizer, parser):
@@ -243,6 +246,7 @@ def test_a_schema_anywhere_else_is_refused_and_not_dropped(client, form):
     assert client.request(CHAT, {**HELLO, "response_format": form}).json()["param"] == "response_format"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("parser", "text", "tokens"),
     [("qwen3", "<think>one two</think> three", 2), ("qwen3", "one two", 0), ("deepseek_r1", "one</think> two", 1)],

@@ -23,6 +23,8 @@ from tonnage.engine.async_engine import AsyncLLMEngine
 from tonnage.server.routes.transcripts import text_transcript
 from tonnage.speech.clips import Clip, Segment
 
+pytestmark = pytest.mark.slow
+
 PATH = "/v1/audio/transcriptions"
 SHORT = encoded(sweep(0.9))
 

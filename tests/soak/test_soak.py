@@ -8,6 +8,8 @@ from tests.soak.tiny_llama import write_tiny_llama
 from tests.support.http_client import read_events, wait_until
 from tests.support.server_process import ServerProcess
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory: pytest.TempPathFactory) -> Path:

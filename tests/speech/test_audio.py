@@ -61,6 +61,7 @@ def test_files_that_were_joined_or_cut_off_are_read_as_far_as_they_go(decoder):
     assert len(read(decoder, whole[: len(whole) // 2])[0]) == pytest.approx(len(TONE) / 2, rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "gains", [(0, 0, 1), (0, 0, 0, 1, 0, 0), (0,) * 15 + (1,), (1, -1), (1, 1), (-0.9, 0, 1, 0)], ids=str
 )

@@ -109,6 +109,7 @@ def test_logits_match_transformers_and_the_plan_counts_what_is_allocated(saved, 
     assert rig.spec.parameters == model.num_parameters()
 
 
+@pytest.mark.slow
 def test_a_long_clip_takes_turns_and_a_broken_one_fails_alone(saved):
     rig = Rig(saved[0], max_num_seqs=1)
     long, broken, short = rig.seq_input(sweep(65)), rig.seq_input(b"RIFF" * 99), rig.seq_input(sweep(0.9))
@@ -135,6 +136,7 @@ def test_a_window_that_loops_is_drawn_again_warmer(saved, monkeypatch):
     assert {segment.temperature for segment in seq_input.clip.segments} == {0.4}
 
 
+@pytest.mark.slow
 def test_a_transcript_never_outgrows_its_lease(saved, monkeypatch):
     rig = Rig(saved[0])
     monkeypatch.setattr(Clip, "transcript_limit_bytes", 1500)

@@ -59,6 +59,7 @@ def test_no_field_forges_a_turn(chat):
     assert byte_level().decode(byte_level().encode(guarded, add_special_tokens=False)) == plain
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokenizer", [byte_level, sentencepiece])
 @settings(derandomize=True, deadline=None, max_examples=150)
 @given(texts=st.lists(TEXTS, min_size=1, max_size=3))

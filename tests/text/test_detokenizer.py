@@ -15,6 +15,7 @@ def pieces(tokenizer, tokens, prompt=(), **options):
     return [*map(detokenizer.push, tokens), detokenizer.flush()]
 
 
+@pytest.mark.slow
 @both_kinds
 @seeded
 @given(st.text("ab  \n日é🙂", min_size=1), st.text("ab  \n日é🙂"))

@@ -36,6 +36,7 @@ def loaded(request, tmp_path_factory):
     return load_text(ModelFiles.open(str(folder)))
 
 
+@pytest.mark.slow
 def test_text_is_encoded_as_the_library_does_and_streams_back_whole(loaded):
     tokenizer, _ = loaded
     tokens = tokenizer.encode(TEXT).tolist()

@@ -60,6 +60,7 @@ def parse(text, form=None, thinking="over", cuts=(), is_forced=False):
     return reasoning, content, calls, finish.reason == "tool_calls"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", WRITERS)
 @settings(derandomize=True, deadline=None, max_examples=40)
 @given(calls=CALLS, cuts=CUTS)
@@ -69,6 +70,7 @@ def test_written_calls_are_read_back_however_they_are_cut(form, calls, cuts):
         assert parse(text, form, "possible", each) == ("Why <tool_call>?", "", calls, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [None, *TOOL_FORMATS])
 @settings(derandomize=True, deadline=None, max_examples=150)
 @given(

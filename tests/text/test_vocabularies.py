@@ -66,6 +66,7 @@ def test_glm_4_equals_tiktoken_and_takes_its_special_tokens_from_the_config(tmp_
     assert tokenizer.special_id("eos_token") == 20010
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Qwen2Tokenizer", "GPT2Tokenizer"])
 def test_a_vocabulary_with_merges_equals_transformers(tmp_path, kind):
     source = ModelFiles.open("HuggingFaceTB/SmolLM2-135M-Instruct")

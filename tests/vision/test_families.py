@@ -28,6 +28,8 @@ from tonnage.vision.network import Network
 from tonnage.vision.pixtral import PixtralNetwork
 from tonnage.vision.smolvlm import SmolVlmNetwork
 
+pytestmark = pytest.mark.slow
+
 SCORING = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=3)
 GREEDY = SamplingParams(temperature=0, max_tokens=3, logprobs=0, ignore_eos=True)
 IMAGES = [picture(96, 50), picture(37, 128, seed=1)]

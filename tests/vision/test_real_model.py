@@ -1,11 +1,14 @@
 """SmolVLM-256M against transformers in fp32. It sees one tile, as each takes seconds."""
 
+import pytest
 import torch
 import transformers
 from PIL import Image, ImageDraw
 
 from tests.support.tiny_vision import image_part
 from tonnage import LLM, SamplingParams
+
+pytestmark = pytest.mark.slow
 
 MODEL, ONE_TILE = "HuggingFaceTB/SmolVLM-256M-Instruct", {"do_image_splitting": False}
 

@@ -122,15 +122,13 @@ class AsyncLLMEngine(EngineBase):
         await self.check_health()
         quickly, has_grammar = _is_quick(asked), _has_grammar(asked)
         with self._arrival(request_id) as aborted:
-            if quickly and not has_grammar:  # the usual case, in one trip
-                try:
+            if has_grammar:  # compiling can take seconds, so it has threads of its own
+                processed = await self._lanes.run(process, quickly)
+                return await _handle_from(self._grammar_workers, lambda: accept(processed))
+            if quickly:
+                with contextlib.suppress(TooSlowError):
                     return await _handle_from(self._lanes.quick, lambda: accept(process(True)))
-                except TooSlowError:
-                    quickly = False
-            processed = await self._lanes.run(process, quickly)
-            return await _handle_from(
-                self._grammar_workers if has_grammar else self._lanes.quick, lambda: accept(processed)
-            )
+            return await _handle_from(self._lanes.slow, lambda: accept(self._lanes.run_slowly(process)))
 
     async def generate(
         self,

@@ -27,7 +27,7 @@ class Lanes:
     def __init__(self, reserve: Reserve) -> None:
         # One thread keeps small requests in their order. `Admission` has set its scratch space aside.
         self.quick = ThreadPoolExecutor(1, thread_name_prefix="tonnage-text")
-        self._slow = ThreadPoolExecutor(SLOW_THREADS, thread_name_prefix="tonnage-long-text")
+        self.slow = ThreadPoolExecutor(SLOW_THREADS, thread_name_prefix="tonnage-long-text")
         self._reserve = reserve
         self._running = 0  # in the slow lane
         self._one_ended = threading.Condition()
@@ -39,10 +39,10 @@ class Lanes:
                 return await asyncio.wrap_future(self.quick.submit(work, True))
             except TooSlowError:
                 pass
-        return await asyncio.wrap_future(self._slow.submit(self._run_slowly, work))
+        return await asyncio.wrap_future(self.slow.submit(self.run_slowly, work))
 
-    def _run_slowly(self, work: Callable[[bool], T]) -> T:
-        """Work that finds no memory waits for the other threads' to come back, and is not refused for their sake."""
+    def run_slowly(self, work: Callable[[bool], T]) -> T:
+        """For a thread of the slow lane. Work that finds no memory waits for the other threads', and tries again."""
         tries_left = SLOW_THREADS
         while True:
             tries_left -= 1
