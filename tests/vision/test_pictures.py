@@ -14,7 +14,7 @@ ORANGE, WHITE = (240, 128, 16), (255, 255, 255)
 
 
 def pixels(image):
-    """As the tower gets them; intake must have found the same size."""
+    """As the tower gets them; the image loader must have found the same size."""
     file = checked(image, MOST)
     values = with_pixels(file.data, MOST, np.array)
     assert values.shape == (file.size.height, file.size.width, 3)
