@@ -17,7 +17,7 @@ using Clock = std::chrono::steady_clock;
 constexpr unsigned kIdle = (1 << 22) - 1;
 // Between runs: longer than Python takes between two steps, so a busy engine never pays for a wake-up.
 constexpr std::chrono::microseconds kStayAwake{1500};
-// Within a run: longer than most items. A longer wait means that the item's thread has lost its core, and may want ours.
+// Within a run: longer than most items. A longer wait means an item's thread has lost its core, and may want ours.
 constexpr std::chrono::microseconds kSpinInRun{300};
 // A few microseconds.
 constexpr int kSpinsPerClockReading = 64;
