@@ -19,7 +19,7 @@ PROGRAM = """if True:
     import numpy.random  # the dummy weights need it
     from contextlib import closing
     from tests.support.model_runs import EngineCore, prepare, run_batch
-    from tonnage.planner.hardware.linux import Machine
+    from tonnage.core.process import resident_bytes
 
     files, spec, plan, options = prepare(sys.argv[1], **json.loads(sys.argv[2]))
     before = resident_bytes().now

@@ -57,7 +57,7 @@ class LLM:
         self.llm_engine = LLMEngine.from_engine_args(EngineArgs(model=model, tokenizer=tokenizer or model, **flags))
         self.model_config = self.llm_engine.model_config
         self._request_ids = map(str, itertools.count())
-        self._lock = threading.Lock()  # held for a whole batch
+        self._lock = threading.RLock()  # held for a whole batch; re-entrant, as Ctrl-C can land before its release
         self._batch_ids: list[str] = []  # of the latest batch
 
     def generate(
