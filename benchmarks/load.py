@@ -21,11 +21,11 @@ from numpy.typing import NDArray
 
 from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import Options
+from tonnage.core.process import resident_bytes
 from tonnage.core.sizes import GIB, MIB
 from tonnage.engine.loop.core import EngineCore
 from tonnage.engine.startup.preflight import plan_here
 from tonnage.models.registry import load_spec
-from tonnage.planner.hardware.linux import Machine
 
 # Mistral 7B's layers, as many as the size asks for. The vocabulary is small, so that nearly every byte is quantized.
 HIDDEN, INNER, KEYS, VOCABULARY, GROUP = 4096, 14336, 1024, 4096, 128
@@ -129,7 +129,7 @@ def load(folder: Path) -> Load:
     planned_bytes = sum(plan.devices[0].items[item] for item in ("runtime", "weights")) + plan.stages[0].buffers["load"]
     started = time.perf_counter()
     with closing(EngineCore(files, spec, plan, options)):
-        return Load(time.perf_counter() - started, Machine().process_bytes("VmHWM"), planned_bytes)
+        return Load(time.perf_counter() - started, resident_bytes().peak, planned_bytes)
 
 
 def load_in_new_process(folder: Path) -> Load:
