@@ -19,7 +19,7 @@ from tonnage.models.common.builder import SpecBuilder
 from tonnage.models.common.config import Config
 from tonnage.models.common.image_processor import ImageProcessorConfig
 from tonnage.models.families import mistral3
-from tonnage.text.chat.messages import IMAGE_MARK, ChatInput, ImageSpelling, image_sources
+from tonnage.text.chat.messages import IMAGE_MARK, ChatInput, ImageMarking, image_sources
 from tonnage.text.chat.template import ChatTemplate
 from tonnage.text.loading import load_text
 from tonnage.vision.pictures import checked
@@ -44,7 +44,7 @@ def rendered(template, parts, **options):
     ],
 )
 def test_images_are_marked_where_the_template_puts_them_or_else_first(template, expected):
-    assert expected in rendered(template, PARTS, images=ImageSpelling("<image>", IMAGE_MARK))
+    assert expected in rendered(template, PARTS, images=ImageMarking("<image>", IMAGE_MARK))
     assert list(image_sources([{"content": PARTS}])) == ["one", "two"]
 
 
@@ -75,7 +75,7 @@ def test_mistrals_format_has_the_tokens_of_its_library(tmp_path, monkeypatch):
         {"role": "user", "content": [image_part(data[1]), {"type": "text", "text": "And this?"}]},
     ]
     pieces = placer.in_tokens(
-        chat.render(ChatInput(messages, images=ImageSpelling("[IMG]", IMAGE_MARK))), [checked(d, 10**6) for d in data]
+        chat.render(ChatInput(messages, images=ImageMarking("[IMG]", IMAGE_MARK))), [checked(d, 10**6) for d in data]
     )
     tokens, placed = placer.joined(pieces, 1000)
     assert tokens.tolist() == library.encode_chat_completion(ChatCompletionRequest.from_openai(messages)).tokens

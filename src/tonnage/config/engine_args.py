@@ -192,6 +192,11 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
         """Those that the server answers to; replies carry the first."""
         return self.served_model_name or [self.model]
 
+    @property
+    def uses_model_tokenizer(self) -> bool:
+        """Whether the tokenizer comes from the model's own files, at the model's revision."""
+        return self.tokenizer == self.model and self.tokenizer_revision is None
+
     def open_files(self, name: str, revision: str | None = None) -> ModelFiles:
         return ModelFiles.open(name, revision=revision, download_dir=self.download_dir, token=self.hf_token)
 

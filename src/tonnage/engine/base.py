@@ -31,13 +31,12 @@ class EngineBase:
 
     def get_tokenizer(self) -> HfStyleTokenizer:
         args = self.args
-        is_models_own = args.tokenizer == args.model and args.tokenizer_revision is None
         return HfStyleTokenizer(
             self.tokenizer,
             self.chat_template,
             args.tokenizer,
             self.model_config.max_model_len,
-            revision=args.revision if is_models_own else args.tokenizer_revision,
+            revision=args.revision if args.uses_model_tokenizer else args.tokenizer_revision,
             cache_dir=args.download_dir,
             token=args.hf_token,
         )

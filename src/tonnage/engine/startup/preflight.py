@@ -36,7 +36,7 @@ def open_model(args: EngineArgs) -> tuple[ModelFiles, Options]:
 
 def tokenizer_files(args: EngineArgs, files: ModelFiles) -> ModelFiles:
     """Where the tokenizer comes from."""
-    if args.tokenizer == args.model and args.tokenizer_revision is None:
+    if args.uses_model_tokenizer:
         return files
     return args.open_files(args.tokenizer, args.tokenizer_revision)
 

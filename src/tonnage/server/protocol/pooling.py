@@ -7,7 +7,16 @@ from pydantic import BeforeValidator, Field, StrictStr, model_validator
 
 from tonnage.core.api.pooling_params import PoolingTask
 from tonnage.core.errors import InputError
-from tonnage.server.protocol.requests import CachedBody, Conversation, Int, Items, Messages, Name, TokenIds
+from tonnage.server.protocol.requests import (
+    CachedBody,
+    Conversation,
+    Int,
+    Items,
+    Messages,
+    Name,
+    TokenIds,
+    refuse_unsupported,
+)
 
 # vLLM has had each of these names for the two sides of a score request.
 QUERY_NAMES, DOCUMENT_NAMES = ("queries", "text_1", "data_1"), ("documents", "text_2", "data_2", "items")
@@ -53,9 +62,7 @@ class PoolingFields(CachedBody):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unsupported(cls, data: dict[str, Any]) -> dict[str, Any]:
-        for name, harmless in _UNSUPPORTED.items():
-            if data.get(name) not in (None, *harmless):
-                raise InputError(f"{name} is not supported by this route: leave it out", name)
+        refuse_unsupported(data, _UNSUPPORTED, " by this route")
         return data
 
 

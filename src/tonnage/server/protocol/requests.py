@@ -47,10 +47,10 @@ UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
 # its /render routes; and `routed_experts_prompt_start` needs a flag that is refused.
 
 
-def _refuse(data: Mapping[str, Any], unsupported: Mapping[str, tuple[object, ...]]) -> None:
+def refuse_unsupported(data: Mapping[str, Any], unsupported: Mapping[str, tuple[object, ...]], where: str = "") -> None:
     for name, harmless in unsupported.items():
-        if name in data and data[name] not in harmless:
-            raise InputError(f"{name} is not supported: leave it out", name)
+        if data.get(name) not in (None, *harmless):
+            raise InputError(f"{name} is not supported{where}: leave it out", name)
 
 
 class Body(BaseModel):
@@ -87,7 +87,7 @@ class Conversation(Body):
     @model_validator(mode="before")
     @classmethod
     def _refuse_image_settings(cls, data: dict[str, Any]) -> dict[str, Any]:
-        _refuse(data, _UNSUPPORTED_FOR_MESSAGES)
+        refuse_unsupported(data, _UNSUPPORTED_FOR_MESSAGES)
         return data
 
 
@@ -199,7 +199,7 @@ class GenerationRequest(SamplingFields, StructureFields, CachedBody):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unsupported(cls, data: dict[str, Any]) -> dict[str, Any]:
-        _refuse(data, UNSUPPORTED)
+        refuse_unsupported(data, UNSUPPORTED)
         return data
 
     @model_validator(mode="after")

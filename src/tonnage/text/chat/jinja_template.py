@@ -9,7 +9,7 @@ import jinja2
 import jinja2.nodes
 
 from tonnage.core.errors import InputError
-from tonnage.text.chat.messages import INSTRUCTION_ROLES, REASONING_KEYS, ImageSpelling, Message
+from tonnage.text.chat.messages import INSTRUCTION_ROLES, REASONING_KEYS, ImageMarking, Message
 from tonnage.text.chat.sandbox import compile_template, parse_template
 
 # How a role's content must come: one string, a list of parts, a list of one part, or whichever of the first two it is.
@@ -33,7 +33,7 @@ class JinjaTemplate:
         self.source, self._origin, self._special_tokens = source, origin, special_tokens
         self._content_formats: dict[str, ContentFormat] = {}
         self._drops: dict[tuple[str, ...], bool] = {}
-        self._marking: dict[ImageSpelling, JinjaTemplate] = {}
+        self._marking: dict[ImageMarking, JinjaTemplate] = {}
         try:
             tree = parse_template(source)
             self.variables = frozenset(name.name for name in tree.find_all(jinja2.nodes.Name) if name.ctx == "load")
@@ -57,7 +57,7 @@ class JinjaTemplate:
             raise InputError(f"the chat template refused these messages: {error}", "messages") from None
         return "".join(pieces)
 
-    def marking(self, images: ImageSpelling) -> "JinjaTemplate":
+    def marking(self, images: ImageMarking) -> "JinjaTemplate":
         """The same template, but that it writes the mark in place of the model's image placeholder."""
         if images not in self._marking:
             source = self.source.replace(images.placeholder, images.mark)

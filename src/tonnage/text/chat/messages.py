@@ -30,8 +30,8 @@ _IMAGE_TYPES = ("image_url", "input_image", "image_pil", "image")
 _IMAGE_KEYS = ("image_url", "image_pil", "image", "url")
 
 
-class ImageSpelling(NamedTuple):
-    """The text that stands for an image in a prompt."""
+class ImageMarking(NamedTuple):
+    """A model's image placeholder, and the mark that replaces it while a conversation is rendered."""
 
     placeholder: str  # what the model's template writes for an image
     mark: str  # what the prompt gets in its place
@@ -49,7 +49,7 @@ class ChatInput:
     template: str | None = None  # a name or a template, never a path, since it may come from a client
     variables: Mapping[str, Any] = field(default_factory=dict)  # vLLM's chat_template_kwargs
     tool_parser: str | None = None  # the format of calls, for a template that writes none itself
-    images: ImageSpelling | None = None  # if the model takes images
+    images: ImageMarking | None = None  # if the model takes images
 
 
 def image_sources(messages: object) -> Iterator[object]:
@@ -124,11 +124,13 @@ def _content(content: object, place: str, takes_images: bool) -> str | list[Part
         return content
     if not isinstance(content, list | tuple):
         raise InputError(f"{place}.content must be a string or a list of parts", "messages")
-    parts = ({"type": "image"} if takes_images and _is_image(part) else _text_part(part, place) for part in content)
+    parts = (
+        {"type": "image"} if takes_images and _is_image(part) else _checked_text_part(part, place) for part in content
+    )
     return [part for part in parts if part is not None] or ""
 
 
-def _text_part(part: object, place: str) -> Part | None:
+def _checked_text_part(part: object, place: str) -> Part | None:
     """None for a part whose text is null. Keys of a client's own are kept, since some templates read them."""
     if not isinstance(part, Mapping):
         part = {"text": part}
