@@ -6,7 +6,7 @@ import torch
 
 from tests.support.kernel_rig import Rig, as_bytes, both, matrix_of, relative_error
 from tonnage.kernels.interface import AwqCodes, Routes
-from tonnage.spec.model import Routing
+from tonnage.spec.mlps import Routing
 from tonnage.spec.weights import Quantized
 
 FORMATS = {

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from tonnage.core.options import FloatType, KvType
 from tonnage.core.sequences import TokenLogprobs
 from tonnage.spec.kv_layout import HeadShape
-from tonnage.spec.model import Activation, Routing
+from tonnage.spec.mlps import Activation, Routing
 from tonnage.spec.rope import Rope
 from tonnage.spec.weights import Matrix
 

@@ -1,7 +1,7 @@
 """The mixers: grouped-query, multi-head latent and linear attention. In the equations, h is norm(x)."""
 
 from tonnage.layers.graph_builder import BranchIO, GraphBuilder, by_head
-from tonnage.spec.model import Attention, LatentAttention, LinearAttention
+from tonnage.spec.mixers import Attention, LatentAttention, LinearAttention
 
 
 def add_attention(graph: GraphBuilder, io: BranchIO, spec: Attention, layer: int) -> None:

@@ -10,18 +10,10 @@ from tonnage.layers.mlp import add_dense_mlp, add_moe
 from tonnage.layers.peers import Peers
 from tonnage.planner.plan import RankPlan
 from tonnage.spec.buffers import Buffer
-from tonnage.spec.model import (
-    Attention,
-    Body,
-    Branch,
-    DenseMlp,
-    LatentAttention,
-    LinearAttention,
-    Mixer,
-    ModelSpec,
-    Moe,
-    Projection,
-)
+from tonnage.spec.layer import Body, Branch, Projection
+from tonnage.spec.mixers import Attention, LatentAttention, LinearAttention, Mixer
+from tonnage.spec.mlps import DenseMlp, Moe
+from tonnage.spec.model import ModelSpec
 
 
 class Decoder:

@@ -21,7 +21,8 @@ from tonnage.planner.plan import RankPlan
 from tonnage.spec.buffers import Arena, BodySpec, Buffer
 from tonnage.spec.kv_layout import head_shape
 from tonnage.spec.lora import LowRank
-from tonnage.spec.model import Activation, Attention, LinearAttention, PagedMixer
+from tonnage.spec.mixers import Attention, LinearAttention, PagedMixer
+from tonnage.spec.mlps import Activation
 from tonnage.spec.rope import Rope
 from tonnage.spec.weights import Matrix, Norm, Vector
 

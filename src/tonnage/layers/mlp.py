@@ -2,7 +2,7 @@
 
 from tonnage.kernels.interface import Routes
 from tonnage.layers.graph_builder import BranchIO, GraphBuilder
-from tonnage.spec.model import DenseMlp, Moe
+from tonnage.spec.mlps import DenseMlp, Moe
 
 
 def add_dense_mlp(graph: GraphBuilder, io: BranchIO, spec: DenseMlp) -> None:

@@ -19,17 +19,11 @@ from tonnage.models.quantization.apply import QuantizationFlagError, with_quanti
 from tonnage.models.quantization.modelopt import with_modelopt_sizes
 from tonnage.models.quantization.schemes import UnknownQuantizationError, find_settings, is_modelopt
 from tonnage.models.registry import fit_windows, load_spec
-from tonnage.spec.model import (
-    Body,
-    Branch,
-    DenseMlp,
-    Layer,
-    LinearAttention,
-    ModelSpec,
-    Moe,
-    Projection,
-    map_matrices,
-)
+from tonnage.spec.layer import Body, Branch, Layer, Projection
+from tonnage.spec.mixers import LinearAttention
+from tonnage.spec.mlps import DenseMlp, Moe
+from tonnage.spec.model import ModelSpec
+from tonnage.spec.traversal import map_matrices
 from tonnage.spec.weights import Matrix, Quantized
 
 _ALIASES = {

@@ -16,8 +16,10 @@ from tonnage.models.families.table import FAMILIES, Family, family_of
 from tonnage.models.pooling import with_pooler
 from tonnage.models.quantization.apply import with_quantization
 from tonnage.models.tied_head import with_stored_head
+from tonnage.spec.layer import Branch, Layer
 from tonnage.spec.lora import with_adapter_slots
-from tonnage.spec.model import AdapterSlots, Attention, Branch, Layer, ModelSpec
+from tonnage.spec.mixers import Attention
+from tonnage.spec.model import AdapterSlots, ModelSpec
 
 
 def load_spec(files: ModelFiles, options: Options, *, as_floats: bool = False) -> ModelSpec:

@@ -4,7 +4,8 @@ from tonnage.core.sizes import KIB
 from tonnage.planner.candidate import Candidate
 from tonnage.planner.hardware.gpus import recognize_gpu
 from tonnage.planner.plan import Concurrency, DecodeSpeed
-from tonnage.spec.model import Layer, Moe
+from tonnage.spec.layer import Layer
+from tonnage.spec.mlps import Moe
 from tonnage.spec.weight_layout import weight_bytes
 
 _LENGTHS = (4 * KIB, 32 * KIB)

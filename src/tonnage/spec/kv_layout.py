@@ -14,7 +14,8 @@ from typing import NamedTuple
 from tonnage.core.errors import InputError
 from tonnage.core.options import KvType
 from tonnage.core.sizes import ceil_div, round_up
-from tonnage.spec.model import Attention, LinearAttention, ModelSpec, PagedMixer
+from tonnage.spec.mixers import Attention, LinearAttention, PagedMixer
+from tonnage.spec.model import ModelSpec
 from tonnage.spec.weight_layout import BLOCK, DISK_ALIGN_BYTES
 from tonnage.spec.weights import FLOAT_BYTES
 

@@ -6,17 +6,11 @@ from typing import NamedTuple
 
 from tonnage.core.errors import InputError
 from tonnage.spec.buffers import Arena, Buffer
-from tonnage.spec.model import (
-    AdapterSlots,
-    Attention,
-    Body,
-    DenseMlp,
-    LatentAttention,
-    ModelSpec,
-    Moe,
-    Projection,
-    map_matrices,
-)
+from tonnage.spec.layer import Body, Projection
+from tonnage.spec.mixers import Attention, LatentAttention
+from tonnage.spec.mlps import DenseMlp, Moe
+from tonnage.spec.model import AdapterSlots, ModelSpec
+from tonnage.spec.traversal import map_matrices
 from tonnage.spec.weights import Matrix, ModuleSlice
 
 

@@ -7,7 +7,10 @@ import math
 from dataclasses import replace
 
 from tonnage.core.sizes import ceil_div
-from tonnage.spec.model import Attention, Body, DenseMlp, LatentAttention, Layer, LinearAttention, ModelSpec, Moe
+from tonnage.spec.layer import Body, Layer
+from tonnage.spec.mixers import Attention, LatentAttention, LinearAttention
+from tonnage.spec.mlps import DenseMlp, Moe
+from tonnage.spec.model import ModelSpec
 from tonnage.spec.weights import Matrix
 
 _UNIT = 32  # widths are cut at multiples of a kernel's block

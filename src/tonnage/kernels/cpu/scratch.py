@@ -7,7 +7,8 @@ from tonnage.core.options import KvType
 from tonnage.core.sizes import KIB, round_up
 from tonnage.spec.kv_layout import KV_VALUE_BYTES, HeadShape, head_shape
 from tonnage.spec.lora import lora_matrices
-from tonnage.spec.model import ModelSpec, PagedMixer
+from tonnage.spec.mixers import PagedMixer
+from tonnage.spec.model import ModelSpec
 from tonnage.spec.weight_layout import BLOCK
 
 _GEMM_SUMS_BYTES = 192 * KIB  # Linear::scratch_bytes, in the widest build

@@ -23,7 +23,7 @@ from tonnage.kernels.interface import (
     Update,
     require_rms,
 )
-from tonnage.spec.model import Activation, Routing
+from tonnage.spec.mlps import Activation, Routing
 from tonnage.spec.rope import Rope
 
 logger = logging.getLogger("tonnage")

@@ -4,7 +4,8 @@ from tonnage.core.sizes import MIB
 from tonnage.spec.buffers import GroupedGemm
 from tonnage.spec.kv_layout import head_shape
 from tonnage.spec.lora import lora_matrices
-from tonnage.spec.model import ModelSpec, PagedMixer
+from tonnage.spec.mixers import PagedMixer
+from tonnage.spec.model import ModelSpec
 from tonnage.spec.weights import FLOAT_BYTES
 
 # The words of a sample request, and of its result: a token, its logprob and rank, and alternatives with their logprobs.

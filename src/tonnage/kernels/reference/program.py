@@ -20,7 +20,7 @@ from tonnage.kernels.interface import (
 from tonnage.kernels.reference.pages import read_page, write_token
 from tonnage.kernels.torch_weights import weights_of
 from tonnage.spec.kv_layout import PAGE_TOKENS
-from tonnage.spec.model import Activation, Routing
+from tonnage.spec.mlps import Activation, Routing
 from tonnage.spec.rope import Rope
 
 _P = ParamSpec("_P")

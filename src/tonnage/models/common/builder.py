@@ -9,7 +9,10 @@ from tonnage.core.files.model_files import WeightStem
 from tonnage.core.options import FloatType
 from tonnage.models.common.config import Config
 from tonnage.models.common.rope_config import read_context, read_rope, with_rope_defaults
-from tonnage.spec.model import Activation, Attention, Body, Branch, DenseMlp, Layer, ModelSpec, Moe, Routing
+from tonnage.spec.layer import Body, Branch, Layer
+from tonnage.spec.mixers import Attention
+from tonnage.spec.mlps import Activation, DenseMlp, Moe, Routing
+from tonnage.spec.model import ModelSpec
 from tonnage.spec.rope import Rope
 from tonnage.spec.weights import Matrix, ModuleSlice, Norm, split_module
 

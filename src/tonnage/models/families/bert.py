@@ -4,7 +4,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tonnage.models.common.builder import SpecBuilder, linear
-from tonnage.spec.model import Attention, Branch, DenseMlp, Layer, ModelSpec
+from tonnage.spec.layer import Branch, Layer
+from tonnage.spec.mixers import Attention
+from tonnage.spec.mlps import DenseMlp
+from tonnage.spec.model import ModelSpec
 from tonnage.spec.rope import Rope
 from tonnage.spec.weights import Matrix, ModuleSlice, Norm
 

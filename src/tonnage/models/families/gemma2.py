@@ -5,7 +5,9 @@ from dataclasses import replace
 
 from tonnage.models.common.builder import SpecBuilder
 from tonnage.models.common.config import Config
-from tonnage.spec.model import Attention, Layer, ModelSpec
+from tonnage.spec.layer import Layer
+from tonnage.spec.mixers import Attention
+from tonnage.spec.model import ModelSpec
 
 _DEFAULTS = {
     "hidden_size": 2304,

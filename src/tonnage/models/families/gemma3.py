@@ -7,7 +7,8 @@ from tonnage.models.common.builder import SpecBuilder
 from tonnage.models.common.rope_config import read_rope
 from tonnage.models.common.vit import siglip_parameters
 from tonnage.models.families import gemma2
-from tonnage.spec.model import Attention, ModelSpec
+from tonnage.spec.mixers import Attention
+from tonnage.spec.model import ModelSpec
 
 
 def describe(b: SpecBuilder) -> ModelSpec:

@@ -1,7 +1,8 @@
 """GLM-4 in the transformers format: a fused MLP, and RoPE in adjacent pairs over half of each head."""
 
 from tonnage.models.common.builder import SpecBuilder
-from tonnage.spec.model import Layer, ModelSpec
+from tonnage.spec.layer import Layer
+from tonnage.spec.model import ModelSpec
 
 
 def describe(b: SpecBuilder) -> ModelSpec:

@@ -5,7 +5,9 @@ from dataclasses import replace
 
 from tonnage.models.common.builder import SpecBuilder, linear
 from tonnage.models.families import mixtral
-from tonnage.spec.model import Branch, Layer, LinearAttention, ModelSpec
+from tonnage.spec.layer import Branch, Layer
+from tonnage.spec.mixers import LinearAttention
+from tonnage.spec.model import ModelSpec
 from tonnage.spec.weights import Norm
 
 # A branch's name in the original configs, and in those of transformers.

@@ -1,7 +1,8 @@
 """Mixtral: Mistral with experts for its MLPs."""
 
 from tonnage.models.common.builder import SpecBuilder
-from tonnage.spec.model import ModelSpec, Moe
+from tonnage.spec.mlps import Moe
+from tonnage.spec.model import ModelSpec
 
 
 def describe(b: SpecBuilder) -> ModelSpec:

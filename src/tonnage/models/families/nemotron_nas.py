@@ -3,7 +3,8 @@
 from tonnage.core.sizes import round_up
 from tonnage.models.common.builder import SpecBuilder, linear
 from tonnage.models.common.config import Config
-from tonnage.spec.model import Body, Layer, ModelSpec, Projection
+from tonnage.spec.layer import Body, Layer, Projection
+from tonnage.spec.model import ModelSpec
 
 
 def describe(b: SpecBuilder) -> ModelSpec:

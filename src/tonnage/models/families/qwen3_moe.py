@@ -2,7 +2,8 @@
 
 from tonnage.models.common.builder import SpecBuilder
 from tonnage.models.families import qwen2
-from tonnage.spec.model import DenseMlp, ModelSpec, Moe
+from tonnage.spec.mlps import DenseMlp, Moe
+from tonnage.spec.model import ModelSpec
 
 
 def describe(b: SpecBuilder) -> ModelSpec:

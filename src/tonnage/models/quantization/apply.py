@@ -7,7 +7,8 @@ from tonnage.core.errors import InputError
 from tonnage.core.files.model_files import ModelFiles
 from tonnage.models.common.config import Config
 from tonnage.models.quantization.schemes import Role, Scheme, read_scheme
-from tonnage.spec.model import ModelSpec, map_matrices
+from tonnage.spec.model import ModelSpec
+from tonnage.spec.traversal import map_matrices
 from tonnage.spec.weights import Matrix, ModuleSlice, Quantized
 
 INT8 = Quantized("int8", 64, None)

@@ -5,7 +5,8 @@ import re
 from dataclasses import replace
 
 from tonnage.models.common.config import Config
-from tonnage.spec.model import ModelSpec, map_matrices
+from tonnage.spec.model import ModelSpec
+from tonnage.spec.traversal import map_matrices
 from tonnage.spec.weights import Matrix, Quantized
 
 # Formats that take as much room as each algorithm's: 4.5, 4.125, 8.25 and 8 bits a weight. The first match counts.

@@ -1,0 +1,105 @@
+"""The specs of the mixers: the parts of a layer through which tokens see one another."""
+
+from dataclasses import dataclass
+
+from tonnage.spec.buffers import Arena, BodySpec, Buffer, GroupedGemm
+from tonnage.spec.mlps import Activation
+from tonnage.spec.rope import Rope
+from tonnage.spec.weights import Matrix, Norm
+
+
+@dataclass(frozen=True)
+class Attention(BodySpec):
+    """Attention with grouped keys and values; with a `window`, a token sees that many, itself included."""
+
+    qkv: Matrix  # three parts
+    out: Matrix
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    rope: Rope
+    window: int | None = None
+    score_cap: float | None = None  # scores become cap * tanh(score / cap)
+    query_norm: Norm | None = None  # of each head, before RoPE
+    key_norm: Norm | None = None
+    causal: bool = True  # or else a token sees its whole prompt, which must then run in one step
+
+    @property
+    def buffers(self) -> dict[str, Buffer]:
+        return {
+            "qkv": Buffer(Arena.QKV, (self.qkv.rows,)),
+            "attn_out": Buffer(Arena.ATTN_OUT, (self.out.columns,)),
+            "lse": Buffer(Arena.LSE, (self.heads,)),
+        }
+
+
+@dataclass(frozen=True)
+class LatentAttention(BodySpec):
+    """Multi-head latent attention. A token caches one vector: its latent, then a rotated key that all heads share.
+
+    The matrices that would expand a latent into each head's key and value are applied to the queries and the outputs.
+    """
+
+    query_down: Matrix | None  # with `query_norm`, a bottleneck before `query`
+    query_norm: Norm | None
+    query: Matrix  # for each head, its nope_dim values, then the rope_dim that RoPE rotates
+    latent: Matrix  # the latent, then the shared key
+    latent_norm: Norm
+    expand_keys: Matrix  # grouped by head, transposed and kept as floats
+    expand_values: Matrix  # grouped by head, kept as floats
+    out: Matrix
+    scale: float
+    rope: Rope
+
+    @property
+    def heads(self) -> int:
+        return self.expand_keys.count
+
+    @property
+    def buffers(self) -> dict[str, Buffer]:
+        buffers = {
+            "compressed_kv": Buffer(Arena.ROUTER_LOGITS, (self.latent.rows,)),
+            "absorbed_q": Buffer(Arena.QKV, (self.heads * self.latent.rows,)),
+            "latent_out": Buffer(Arena.EXPERT_OUT, (self.heads * self.latent_norm.size,)),
+            "lse": Buffer(Arena.LSE, (self.heads,)),
+            "q": Buffer(Arena.ATTN_OUT, (self.query.rows,)),
+            "attn_out": Buffer(Arena.ATTN_OUT, (self.out.columns,)),
+        }
+        if self.query_down:
+            buffers["compressed_q"] = Buffer(Arena.ROUTER_LOGITS, (self.query_down.rows,))
+        return buffers
+
+    @property
+    def grouped_gemms(self) -> tuple[GroupedGemm, ...]:
+        return GroupedGemm(self.expand_keys, self.heads), GroupedGemm(self.expand_values, self.heads)
+
+
+@dataclass(frozen=True)
+class LinearAttention(BodySpec):
+    """Lightning attention. Each head keeps a fixed state: S = decay * S + k^T v, and its output is q S."""
+
+    qkv: Matrix  # q, k and v of the first head, then of the next; all go through `activation`
+    activation: Activation
+    decays: tuple[float, ...]  # by head
+    head_dim: int
+    norm: Norm  # over the outputs of all heads
+    gate: Matrix  # its sigmoid multiplies the normalized outputs
+    out: Matrix
+
+    @property
+    def heads(self) -> int:
+        return len(self.decays)
+
+    @property
+    def buffers(self) -> dict[str, Buffer]:
+        """The norm takes the heads of all ranks."""
+        return {"qkv": Buffer(Arena.QKV, (self.qkv.rows,)), "all_heads": Buffer(Arena.ATTN_OUT, (self.norm.size,))}
+
+    @property
+    def gated_width(self) -> int:
+        return self.gate.outputs
+
+
+PagedMixer = Attention | LatentAttention
+Mixer = PagedMixer | LinearAttention

@@ -1,0 +1,85 @@
+"""The specs of the feed-forward blocks: dense MLPs and mixtures of experts."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tonnage.spec.buffers import Arena, BodySpec, Buffer, GroupedGemm
+from tonnage.spec.weights import Matrix, Vector
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "sigmoid"]
+
+
+@dataclass(frozen=True)
+class DenseMlp(BodySpec):
+    """A feed-forward block: gated (SwiGLU, GeGLU) or plain.
+
+    down(activation(gate x) * up x), or down(activation(up x)). If grouped, it is a layer's experts.
+    """
+
+    gate_up: Matrix
+    down: Matrix
+    activation: Activation
+
+    @property
+    def gates_apart(self) -> bool:
+        """Whether it has a gate that its first GEMM does not apply."""
+        return len(self.gate_up.parts) == 2 and not self.gate_up.gated
+
+    @property
+    def buffers(self) -> dict[str, Buffer]:
+        if self.gates_apart:
+            return {"gate_up": Buffer(Arena.QKV, (self.gate_up.rows,))}
+        return {"intermediate": Buffer(Arena.QKV, (self.down.columns,))}
+
+    @property
+    def gated_width(self) -> int:
+        return self.down.inputs
+
+
+@dataclass(frozen=True)
+class Routing:
+    """An MoE router's settings: how a token picks `top_k` experts by their scores, and weighs them."""
+
+    top_k: int
+    score: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = True  # the chosen weights sum to 1, before `scale`
+    scale: float = 1.0
+    # Experts lie in `groups`. Only the best `top_groups` count, ranked by the sum of their `group_best` best scores.
+    groups: int = 1
+    top_groups: int = 1
+    group_best: int = 1
+
+
+@dataclass(frozen=True)
+class Moe(BodySpec):
+    """A mixture-of-experts block: the weighted sum of the chosen experts, plus the shared one."""
+
+    router: Matrix  # kept as fp32
+    routing: Routing
+    experts: DenseMlp
+    shared: DenseMlp | None = None
+    choice_bias: Vector | None = None  # added to the scores for choosing, but not for weighing
+
+    @property
+    def buffers(self) -> dict[str, Buffer]:
+        top_k, down = self.routing.top_k, self.experts.down
+        buffers = {
+            "router_logits": Buffer(Arena.ROUTER_LOGITS, (self.router.rows,)),
+            "expert_weights": Buffer(Arena.EXPERT_WEIGHTS, (top_k,)),
+            "expert_order": Buffer(Arena.EXPERT_ORDER, (top_k,), "int32"),
+            "expert_starts": Buffer(Arena.EXPERT_STARTS, (self.router.rows + 1,), "int32", per_row=False),
+            "intermediate": Buffer(Arena.QKV, (top_k, down.columns)),
+            "expert_out": Buffer(Arena.EXPERT_OUT, (top_k, down.rows)),
+        }
+        if self.shared:
+            buffers |= {f"shared_{name}": buffer for name, buffer in self.shared.buffers.items()}
+        return buffers
+
+    @property
+    def grouped_gemms(self) -> tuple[GroupedGemm, ...]:
+        top_k = self.routing.top_k
+        return GroupedGemm(self.experts.gate_up, top_k, shares_input=True), GroupedGemm(self.experts.down, top_k)
+
+    @property
+    def gated_width(self) -> int:
+        return max(self.routing.top_k * self.experts.gated_width, self.shared.gated_width if self.shared else 0)
