@@ -24,7 +24,7 @@ def config_of(model):
     [
         ("llama", {"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM.*supports LlamaForCausalLM"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type is 'dynamic'.*supports default"),
-        ("llama", {"rope_scaling": {"mrope_section": [4, 6, 6]}}, "mrope_section"),
+        ("llama", {"rope_scaling": {"long_mscale": 1.2}}, "long_mscale"),
         ("llama", {"rope_scaling": {"factor": 2}}, "lacks rope_type"),
         ("llama", {"transformers_weights": "tuned.safetensors"}, "transformers_weights"),
         ("llama", {"hidden_act": "relu2"}, "hidden_act is 'relu2'"),

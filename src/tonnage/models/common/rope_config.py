@@ -8,14 +8,7 @@ from tonnage.models.common.config import Config
 from tonnage.spec.rope import Rope
 
 # The last two hold settings by kind of layer. A family that has them takes them apart first.
-_UNIMPLEMENTED = (
-    "mrope_section",
-    "llama_4_scaling_beta",
-    "long_mscale",
-    "short_mscale",
-    "full_attention",
-    "sliding_attention",
-)
+_UNIMPLEMENTED = ("llama_4_scaling_beta", "long_mscale", "short_mscale", "full_attention", "sliding_attention")
 
 
 def rope_settings(config: Config) -> Config:
@@ -48,6 +41,7 @@ def with_rope_defaults(config: Config, **defaults: float) -> Config:
 
 
 def read_rope(config: Config, head_dim: int, interleaved: bool = False) -> Rope:
+    """M-RoPE's keys change nothing here: a token of text has the same position on all three axes."""
     settings = rope_settings(config)
     settings.require_unset(*_UNIMPLEMENTED)
     size = int(head_dim * settings.get_float("partial_rotary_factor", 1.0))
