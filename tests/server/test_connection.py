@@ -40,8 +40,8 @@ def test_a_connection_is_reused_but_pipelined_requests_are_not_queued(client):
         assert connection.getresponse().read()
         connection.request("GET", "/version")
     connection.close()
-    said = answer(client, HEALTH * 1000)
-    assert said.count(b"HTTP/1.1") == 1 and said.startswith(b"HTTP/1.1 200") and b"connection: close" in said
+    said = answer(client, HEALTH * 200_000)  # still arriving after the reply, which a reset would destroy
+    assert said.count(b"HTTP/1.1") == 1 and said.startswith(b"HTTP/1.1 200")
 
 
 @pytest.mark.parametrize("sent", [b"", b"GET /hea"])

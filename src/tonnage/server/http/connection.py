@@ -73,7 +73,7 @@ class Connection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         if self.cycle is not None and not self.cycle.response_complete:
-            self._is_deaf, self.cycle.keep_alive = True, False  # a client that pipelines asks again after the close
+            self._is_deaf = True  # a client that pipelines asks again after the close
             raise _StopParsing
         super().on_message_begin()
         self._head_bytes = 0
@@ -107,6 +107,8 @@ class Connection(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         self.cycle.body.clear()
         super().on_response_complete()
+        if self._is_deaf:
+            self._end_output()
         self._hold(0)
         self._restart_timer()
 
@@ -203,7 +205,12 @@ class Connection(HttpToolsProtocol):
             status = f"HTTP/1.1 {response.status_code} {HTTPStatus(response.status_code).phrase}".encode()
             lines = [status, *map(b": ".join, response.raw_headers), b"connection: close", b"", response.body]
             self.transport.write(b"\r\n".join(lines))
+            self._end_output()
+        self._restart_timer()
+
+    def _end_output(self) -> None:
+        """Close our half, and go on discarding input until the client closes or `_LINGER_SECONDS` pass."""
+        if not self.transport.is_closing():
             if self.transport.can_write_eof():
                 self.transport.write_eof()
             self.flow.resume_reading()
-        self._restart_timer()
