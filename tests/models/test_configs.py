@@ -62,6 +62,7 @@ def test_parameters_are_those_of_the_reference_with_its_tower(tiny, name):
                 "mixtral",
                 "qwen2",
                 "qwen3",
+                "smollm3",
                 "gemma2",
                 "gemma3_text",
                 "phi3",

@@ -90,6 +90,7 @@ def _longrope(pairs):
 # name: (model_type, how its config differs from _SIZES)
 _NATIVE = {
     "llama": ("llama", {"head_dim": 32}),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 40}),
     "mistral": ("mistral", {"head_dim": 32, "sliding_window": 300}),
     "ministral": (
         "ministral",

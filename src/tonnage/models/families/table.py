@@ -24,6 +24,7 @@ from tonnage.models.families import (
     qwen2,
     qwen3,
     qwen3_moe,
+    smollm3,
     smolvlm,
 )
 from tonnage.spec.image_tower import ImageTower
@@ -52,6 +53,7 @@ _ROBERTA_HEAD: tuple[tuple[str, HeadActivation], ...] = (
 FAMILIES = {
     "LlamaForCausalLM": Family("llama", llama.describe),
     "LLaMAForCausalLM": Family("llama", llama.describe),
+    "SmolLM3ForCausalLM": Family("smollm3", smollm3.describe, "bf16"),
     "MistralForCausalLM": Family("mistral", mistral.describe, "bf16", has_mistral_format=True),
     "MinistralForCausalLM": Family("ministral", mistral.describe, "bf16", has_mistral_format=True),
     "Mistral3ForConditionalGeneration": Family("mistral3", mistral3.describe, "bf16", True, mistral3.describe_tower),
