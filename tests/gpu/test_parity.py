@@ -12,7 +12,7 @@ from tests.support.model_runs import PROMPT_LENGTHS, TOLERANCE, generate, larges
 from tests.support.tiny_models import build
 from tests.support.triton_rig import ON_GPU
 from tonnage.kernels.interface import SampleRequest
-from tonnage.spec.kv_layout import HeadShape
+from tonnage.spec.caches import HeadShape
 
 pytestmark = pytest.mark.slow
 

@@ -3,7 +3,8 @@ import pytest
 
 from tests.support.kernel_rig import Rig, both, relative_error
 from tonnage.kernels.interface import PagedState
-from tonnage.spec.kv_layout import PAGE_TOKENS, HeadShape
+from tonnage.spec.caches import HeadShape
+from tonnage.spec.kv_layout import PAGE_TOKENS
 from tonnage.spec.rope import Rope
 
 GROUPED, LATENT = HeadShape(2, 40), HeadShape(1, 56, latent=40)

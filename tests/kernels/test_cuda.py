@@ -15,7 +15,7 @@ from tests.support.triton_rig import triton_backend
 from tonnage.kernels.cuda import launch
 from tonnage.kernels.cuda.backend import CudaBackend
 from tonnage.kernels.interface import SampleRequest, StepSize
-from tonnage.spec.kv_layout import HeadShape
+from tonnage.spec.caches import HeadShape
 from tonnage.spec.mlps import Routing
 from tonnage.spec.rope import Rope
 from tonnage.spec.weights import Matrix, ModuleSlice

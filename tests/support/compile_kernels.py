@@ -30,7 +30,8 @@ from tonnage.planner.precision import as_run_on
 from tonnage.runner.loader.checkpoint import RandomWeights
 from tonnage.runner.loader.weights import Loader
 from tonnage.runner.runner import Runner
-from tonnage.spec.kv_layout import HeadShape, layer_page_bytes
+from tonnage.spec.caches import HeadShape
+from tonnage.spec.kv_layout import layer_page_bytes
 from tonnage.spec.rope import Rope
 from tonnage.spec.weight_layout import packed_bytes
 from tonnage.spec.weights import Matrix, ModuleSlice

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tonnage.core.options import FloatType, KvType
 from tonnage.core.sequences import TokenLogprobs
-from tonnage.spec.kv_layout import HeadShape
+from tonnage.spec.caches import HeadShape
 from tonnage.spec.mlps import Activation, Routing
 from tonnage.spec.rope import Rope
 from tonnage.spec.weights import Matrix
@@ -94,11 +94,15 @@ class PagedCache:
 
 @dataclass(frozen=True)
 class PagedState:
-    """One layer's linear-attention state. A sequence's pages hold the heads of all such layers, in order."""
+    """One recurrent state of one layer, in the pages that hold all of a sequence's states.
+
+    A page has room for n = its bytes // block_bytes blocks. With i = first_block + b, the state's block b for a span is
+    at pages[slots[span, i // n], i % n * block_bytes :].
+    """
 
     pages: Tensor  # [slot, bytes]
-    first_head: int
-    head_bytes: int
+    first_block: int
+    block_bytes: int  # at least as many as were declared
     span_count: Tensor
     spans: Tensor
     slots: Tensor  # [sequence, page]

@@ -15,8 +15,8 @@ def add_attention(graph: GraphBuilder, io: BranchIO, spec: Attention, layer: int
         graph.norm_add(by_head(q, spec.heads), by_head(q, spec.heads), norm=spec.query_norm)
     if spec.key_norm:
         graph.norm_add(by_head(k, spec.kv_heads), by_head(k, spec.kv_heads), norm=spec.key_norm)
-    graph.kernels.rope_and_cache(q, k, v, graph.cos_sin.get(spec.rope), spec.rope, graph.cache(layer, spec))
-    graph.attend(attn_out, buffers["lse"], q, layer, spec)
+    graph.kernels.rope_and_cache(q, k, v, graph.cos_sin.get(spec.rope), spec.rope, graph.cache(layer))
+    graph.attend(attn_out, buffers["lse"], q, layer, scale=spec.scale, cap=spec.score_cap, causal=spec.causal)
     graph.linear(io.out, attn_out, spec.out, update=io.update)
 
 
@@ -36,22 +36,22 @@ def add_latent_attention(graph: GraphBuilder, io: BranchIO, spec: LatentAttentio
     c = buffers["compressed_kv"]
     graph.linear(c, io.x, spec.latent, norm=io.norm)
     graph.norm_add(c[:, :rank], c[:, :rank], norm=spec.latent_norm)
-    graph.kernels.rope_and_cache(absorbed_q, c, None, graph.cos_sin[spec.rope], spec.rope, graph.cache(layer, spec))
+    graph.kernels.rope_and_cache(absorbed_q, c, None, graph.cos_sin[spec.rope], spec.rope, graph.cache(layer))
 
     latent_out, attn_out = buffers["latent_out"], buffers["attn_out"]
-    graph.attend(latent_out, buffers["lse"], absorbed_q, layer, spec)
+    graph.attend(latent_out, buffers["lse"], absorbed_q, layer, scale=spec.scale)
     graph.linear(by_head(attn_out, heads), by_head(latent_out, heads), spec.expand_values)
     graph.linear(io.out, attn_out, spec.out, update=io.update)
 
 
-def add_linear_attention(graph: GraphBuilder, io: BranchIO, spec: LinearAttention) -> None:
+def add_linear_attention(graph: GraphBuilder, io: BranchIO, spec: LinearAttention, layer: int) -> None:
     """out(sigmoid(gate h) * norm(q S)), where S = decay * S + k^T v, and q, k, v = activation(qkv h)"""
     buffers = graph.buffers(spec)
     qkv, all_heads = buffers["qkv"], buffers["all_heads"]
     own = slice(spec.out.first_column, spec.out.first_column + spec.out.columns)
     attn_out = all_heads[:, own]
     graph.linear(qkv, io.x, spec.qkv, norm=io.norm, activation=spec.activation)
-    graph.kernels.linear_attention(attn_out, qkv, graph.next_state(spec), spec.decays)
+    graph.kernels.linear_attention(attn_out, qkv, graph.state(layer, "state"), spec.decays)
     graph.all_reduce(all_heads, own)
     graph.norm_add(all_heads, all_heads, norm=spec.norm)
     graph.linear(attn_out, io.x, spec.gate, norm=io.norm, activation="sigmoid", update="multiply")

@@ -28,7 +28,7 @@ class Decoder:
     def __init__(
         self, spec: ModelSpec, plan: RankPlan, backend: Backend, weights: Weights, memory: Memory, peers: Peers | None
     ) -> None:
-        graph = GraphBuilder(backend, plan, weights, memory, peers)
+        graph = GraphBuilder(spec, backend, plan, weights, memory, peers)
         self.body, self.exchanges = graph.kernels, graph.exchanges
         buffers = spec.buffers(tensor_parallel=peers is not None)
         self.hidden_states = x = graph.tensor(buffers["hidden_states"])
@@ -84,7 +84,7 @@ def _add_body(graph: GraphBuilder, io: BranchIO, body: Body, layer: int) -> None
         case LatentAttention():
             add_latent_attention(graph, io, body, layer)
         case LinearAttention():
-            add_linear_attention(graph, io, body)
+            add_linear_attention(graph, io, body, layer)
         case DenseMlp():
             add_dense_mlp(graph, io, body)
         case Moe():

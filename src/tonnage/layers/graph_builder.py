@@ -19,10 +19,10 @@ from tonnage.kernels.interface import (
 from tonnage.layers.peers import Peers
 from tonnage.planner.plan import RankPlan
 from tonnage.spec.buffers import Arena, BodySpec, Buffer
-from tonnage.spec.kv_layout import head_shape
+from tonnage.spec.caches import PagedKv
 from tonnage.spec.lora import LowRank
-from tonnage.spec.mixers import Attention, LinearAttention, PagedMixer
 from tonnage.spec.mlps import Activation
+from tonnage.spec.model import ModelSpec
 from tonnage.spec.rope import Rope
 from tonnage.spec.weights import Matrix, Norm, Vector
 
@@ -109,7 +109,9 @@ def by_head(x: Tensor, heads: int) -> Tensor:
 class GraphBuilder:
     """Records a forward pass as a `Program`. It gives layers their buffers, weights and caches, and applies LoRA."""
 
-    def __init__(self, backend: Backend, plan: RankPlan, weights: Weights, memory: Memory, peers: Peers | None) -> None:
+    def __init__(
+        self, spec: ModelSpec, backend: Backend, plan: RankPlan, weights: Weights, memory: Memory, peers: Peers | None
+    ) -> None:
         """`peers` is None unless the stage has several ranks."""
         self.kernels = backend.record()
         self.weights, self.peers = weights, peers
@@ -117,9 +119,8 @@ class GraphBuilder:
         self.cos_sin: dict[Rope, Tensor] = {}
         self.hooks: list[HostHook] = []
         self.exchanges: list[int] = []  # their positions in the program
-        self._backend, self._plan, self._memory = backend, plan, memory
+        self._spec, self._backend, self._plan, self._memory = spec, backend, plan, memory
         self._arenas: dict[Arena, Tensor] = {}
-        self._state_heads = 0
 
     def buffers(self, spec: BodySpec) -> dict[str, Tensor]:
         """The activations that a mixer or an MLP declares."""
@@ -175,32 +176,49 @@ class GraphBuilder:
         self.exchanges.append(len(self.kernels))
         self.kernels.exchange(self.rows, collective)
 
-    def cache(self, layer: int, spec: PagedMixer) -> PagedCache:
-        group, place = self._plan.cache.place(layer)
+    def cache(self, layer: int) -> PagedCache:
+        """The KV cache that the layer declares: its own pages, or those of its source."""
+        kv, group, place = self._place(layer)
         size, step = self._plan.cache.groups[group].layer_bytes, self._memory.step
         pages = self._memory.pool[:, place * size : (place + 1) * size]
         tables = (step["span_count"], step["spans"], step["ranges"][group], step["slots"][group])
-        return PagedCache(pages, self._plan.cache.dtype, head_shape(spec), *tables)
+        return PagedCache(pages, self._plan.cache.dtype, kv.shape, *tables)
 
-    def next_state(self, spec: LinearAttention) -> PagedState:
-        first, step = self._state_heads, self._memory.step
-        self._state_heads += spec.heads
+    def state(self, layer: int, name: str) -> PagedState:
+        """A recurrent state that the layer declares."""
+        placed = next(state for state in self._plan.cache.states if (state.layer, state.name) == (layer, name))
+        step = self._memory.step
         tables = (step["span_count"], step["spans"], step["state_slots"])
-        return PagedState(self._memory.pool, first, self._plan.cache.state_head_bytes, *tables)
+        return PagedState(self._memory.pool, placed.first_block, placed.block_bytes, *tables)
 
-    def attend(self, out: Tensor, lse: Tensor, queries: Tensor, layer: int, spec: PagedMixer) -> None:
-        """Attention over the layer's pages in every tier."""
-        cache = self.cache(layer, spec)
-        window, cap, causal = (
-            (spec.window, spec.score_cap, spec.causal) if isinstance(spec, Attention) else (None, None, True)
-        )
-        self.kernels.attend(out, lse, queries, cache, scale=spec.scale, window=window, cap=cap, causal=causal)
+    def attend(
+        self,
+        out: Tensor,
+        lse: Tensor,
+        queries: Tensor,
+        layer: int,
+        *,
+        scale: float,
+        cap: float | None = None,
+        causal: bool = True,
+    ) -> None:
+        """Attention over the layer's KV cache in every tier."""
+        kv, group, place = self._place(layer)
+        cache = self.cache(layer)
+        self.kernels.attend(out, lse, queries, cache, scale=scale, window=kv.window, cap=cap, causal=causal)
         if staged := self._memory.staged:
             pages = staged.pages[:, : cache.pages.shape[1]]
             cache = replace(cache, pages=pages, spans=cache.spans[:1], ranges=staged.ranges, slots=staged.slots)
             merge = self._backend.record()
-            merge.attend(out, lse, queries, cache, scale=spec.scale, window=window, cap=cap, merge=True)
-            self.hooks.append(SpilledPagesNeeded(len(self.kernels), *self._plan.cache.place(layer), merge))
+            merge.attend(out, lse, queries, cache, scale=scale, window=kv.window, cap=cap, merge=True)
+            self.hooks.append(SpilledPagesNeeded(len(self.kernels), group, place, merge))
+
+    def _place(self, layer: int) -> tuple[PagedKv, int, int]:
+        """The layer's declaration, the group whose pages it reads, and the number of its share of them."""
+        kv = self._spec.layers[layer].kv_cache
+        assert kv, "the layer declares no KV cache"
+        group, place = self._plan.cache.place(layer if kv.source is None else kv.source)
+        return kv, group, place
 
     def _adapt(self, out: Tensor, x: Tensor, low_rank: LowRank, norm: NormWeight | None) -> None:
         """out += B A norm(x), in each row that has an adapter"""

@@ -4,6 +4,7 @@ import math
 from enum import StrEnum
 from typing import Literal, NamedTuple
 
+from tonnage.spec.caches import PagedKv, RecurrentState
 from tonnage.spec.weights import Matrix
 
 BufferType = Literal["float32", "int32"]
@@ -54,7 +55,17 @@ class GroupedGemm(NamedTuple):
 
 
 class BodySpec:
-    """The base of every mixer's and MLP's spec: what it needs during a step, besides its weights and its cache."""
+    """The base of every mixer's and MLP's spec: what it needs besides its weights, in a step and between steps."""
+
+    @property
+    def kv_cache(self) -> PagedKv | None:
+        """Only a layer's mixer may have this, or `states`."""
+        return None
+
+    @property
+    def states(self) -> dict[str, RecurrentState]:
+        """Its recurrent states, by the names that its code in `layers/` uses."""
+        return {}
 
     @property
     def buffers(self) -> dict[str, Buffer]:

@@ -3,7 +3,7 @@
 All pages of the pool have one size. A page holds 32 tokens for a group of like layers, and a sequence has a page table
 for each group, so a sliding window frees pages that full attention keeps. Most models have one group.
 An encoder's prompt runs in one step, so each layer is done with its keys and values at once, and all use the same room.
-Linear attention has no table: a running sequence holds its state in a fixed number of pages from the same pool.
+A recurrent state has no table: a running sequence holds it in a fixed number of pages from the same pool.
 """
 
 from collections import defaultdict
@@ -14,12 +14,13 @@ from typing import NamedTuple
 from tonnage.core.errors import InputError
 from tonnage.core.options import KvType
 from tonnage.core.sizes import ceil_div, round_up
-from tonnage.spec.mixers import Attention, LinearAttention, PagedMixer
+from tonnage.spec.caches import HeadShape, RecurrentState
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.weight_layout import BLOCK, DISK_ALIGN_BYTES
 from tonnage.spec.weights import FLOAT_BYTES
 
 PAGE_TOKENS = BLOCK
+_STATE_ALIGN_BYTES = 128  # of a state's blocks, as of a layer's share of a page
 
 KV_VALUE_BYTES: dict[str, int] = {**FLOAT_BYTES, "fp8_e4m3": 1, "fp8_e5m2": 1, "int8": 1}  # type: ignore[dict-item]
 
@@ -32,23 +33,6 @@ def pages_at_most(window: int | None, tokens: int, chunk_tokens: int) -> int:
     return min(pages, ceil_div(window - 1, PAGE_TOKENS) + ceil_div(chunk_tokens - 1, PAGE_TOKENS) + 1)
 
 
-class HeadShape(NamedTuple):
-    """The shape of one token's KV cache in one layer: a key and a value of `size` for each head.
-
-    With a `latent`, it caches only the key, and that many of the key's first values serve as the value.
-    """
-
-    heads: int
-    size: int
-    latent: int = 0
-
-
-def head_shape(mixer: PagedMixer) -> HeadShape:
-    if isinstance(mixer, Attention):
-        return HeadShape(mixer.kv_heads, mixer.head_dim)
-    return HeadShape(1, mixer.latent.rows, mixer.latent_norm.size)
-
-
 @dataclass(frozen=True)
 class CacheGroup:
     """A KV cache group: like layers that share their pages, and so one page table for each sequence."""
@@ -58,19 +42,29 @@ class CacheGroup:
     layer_bytes: int  # one layer's share of a page
 
 
+class PlacedState(NamedTuple):
+    """Where one recurrent state of one layer lies in a sequence's state pages. See `PagedState`."""
+
+    layer: int
+    name: str
+    first_block: int
+    block_bytes: int
+
+
 @dataclass(frozen=True)
 class CacheLayout:
     """The KV cache's groups, and the sizes of its pages."""
 
     dtype: KvType
     groups: tuple[CacheGroup, ...]
-    state_head_bytes: int = 0
-    state_pages: int = 0  # of one sequence; the heads of the linear layers fill them in order
+    states: tuple[PlacedState, ...] = ()
+    state_pages: int = 0  # of one sequence
+    state_page_bytes: int = 0  # the least that a page must have for the states
     transient: bool = False  # an encoder's: its one group has room for one layer
 
     @cached_property
     def page_bytes(self) -> int:
-        return max(self.state_head_bytes, *(len(group.layers) * group.layer_bytes for group in self.groups))
+        return max(self.state_page_bytes, *(len(group.layers) * group.layer_bytes for group in self.groups))
 
     @cached_property
     def spilled_layer_bytes(self) -> int:
@@ -90,7 +84,7 @@ class CacheLayout:
         return self.state_pages + sum(pages_at_most(group.window, tokens, chunk_tokens) for group in self.groups)
 
     def place(self, layer: int) -> tuple[int, int]:
-        """The layer's group, and its number in that."""
+        """The group of a layer that stores keys and values, and its number in that."""
         if self.transient:
             return 0, 0
         return next((i, group.layers.index(layer)) for i, group in enumerate(self.groups) if layer in group.layers)
@@ -103,31 +97,55 @@ class CacheLayout:
             CacheGroup(g.window, tuple(i for i in g.layers if i in layers), _layer_bytes(spec, g.layers[0], self.dtype))
             for g in self.groups
         )
-        linear = [mixer for i in layers if isinstance(mixer := spec.layers[i].mixer, LinearAttention)]
-        if not linear:
-            return CacheLayout(self.dtype, groups)
-        layout = CacheLayout(self.dtype, groups, _state_head_bytes(linear[0]))
-        page_heads = layout.page_bytes // layout.state_head_bytes
-        return replace(layout, state_pages=ceil_div(sum(mixer.heads for mixer in linear), page_heads))
+        layout = CacheLayout(self.dtype, groups)
+        states = _declared_states(spec, layers)
+        if not states:
+            return layout
+        block_bytes = max(state.block_bytes for _, _, state in states)
+        page_bytes = max(layout.page_bytes, block_bytes)
+        if not layout.page_bytes:
+            # All stages have equally many pages, so one without KV makes its own large enough to need no more.
+            total_bytes = sum(state.blocks * state.block_bytes for _, _, state in states)
+            page_bytes = round_up(ceil_div(total_bytes, self.state_pages), block_bytes)
+        placed, pages = _place_states(states, page_bytes)
+        return replace(layout, states=placed, state_pages=pages, state_page_bytes=page_bytes)
 
     def bytes_by_layer(self, spec: ModelSpec, tokens: int, chunk_tokens: int) -> list[int]:
         """What each layer of a rank's share holds for one sequence."""
-        mixers = (layer.mixer for layer in spec.layers)
-        sizes = [m.heads * _state_head_bytes(m) if isinstance(m, LinearAttention) else 0 for m in mixers]
+        sizes = [sum(state.blocks * state.block_bytes for state in layer.states.values()) for layer in spec.layers]
         for group in self.for_layers(spec, range(len(sizes))).groups:
             for layer in group.layers:
-                sizes[layer] = pages_at_most(group.window, tokens, chunk_tokens) * group.layer_bytes
+                sizes[layer] += pages_at_most(group.window, tokens, chunk_tokens) * group.layer_bytes
         return sizes
 
 
-def _state_head_bytes(mixer: LinearAttention) -> int:
-    """In fp32, as it sums a whole context."""
-    return 4 * mixer.head_dim * round_up(mixer.head_dim, BLOCK)
+def _declared_states(spec: ModelSpec, layers: range) -> list[tuple[int, str, RecurrentState]]:
+    """With each one's layer and name, and with its blocks aligned."""
+    return [
+        (index, name, RecurrentState(state.blocks, round_up(state.block_bytes, _STATE_ALIGN_BYTES)))
+        for index in layers
+        for name, state in spec.layers[index].states.items()
+    ]
+
+
+def _place_states(
+    states: list[tuple[int, str, RecurrentState]], page_bytes: int
+) -> tuple[tuple[PlacedState, ...], int]:
+    """Fill pages with the states, the largest blocks first. Also returns the number of pages."""
+    placed = []
+    page = used_bytes = 0
+    for layer, name, (blocks, block_bytes) in sorted(states, key=lambda each: -each[2].block_bytes):
+        page_blocks = page_bytes // block_bytes
+        first = page * page_blocks + min(page_blocks, ceil_div(used_bytes, block_bytes))
+        placed.append(PlacedState(layer, name, first, block_bytes))
+        page, last = divmod(first + blocks - 1, page_blocks)
+        used_bytes = (last + 1) * block_bytes
+    return tuple(placed), page + 1
 
 
 def _layer_bytes(spec: ModelSpec, layer: int, dtype: KvType) -> int:
-    mixer = spec.layers[layer].mixer
-    return layer_page_bytes(head_shape(mixer), dtype) if isinstance(mixer, PagedMixer) else 0
+    kv = spec.layers[layer].kv_cache
+    return layer_page_bytes(kv.shape, dtype) if kv and kv.source is None else 0
 
 
 def layer_page_bytes(shape: HeadShape, dtype: KvType) -> int:
@@ -141,9 +159,9 @@ def lay_out_cache(spec: ModelSpec, dtype: KvType) -> CacheLayout:
         widest = max(_layer_bytes(spec, index, dtype) for index in range(len(spec.layers)))
         return CacheLayout(dtype, (CacheGroup(None, (0,), widest),), transient=True)
     kinds: dict[tuple[int | None, int], list[int]] = defaultdict(list)
-    for index, mixer in enumerate(layer.mixer for layer in spec.layers):
-        if size := _layer_bytes(spec, index, dtype):
-            kinds[mixer.window if isinstance(mixer, Attention) else None, size].append(index)
+    for index, kv in enumerate(layer.kv_cache for layer in spec.layers):
+        if kv and kv.source is None:
+            kinds[kv.window, layer_page_bytes(kv.shape, dtype)].append(index)
     if not kinds:
         raise InputError("the model's config lists no layer with softmax attention, and Tonnage needs one")
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tonnage.spec.buffers import BodySpec
+from tonnage.spec.caches import PagedKv, RecurrentState
 from tonnage.spec.mixers import Mixer
 from tonnage.spec.mlps import DenseMlp, Moe
 from tonnage.spec.traversal import weights_in
@@ -47,6 +48,14 @@ class Layer:
     @cached_property
     def mixer(self) -> Mixer | None:
         return next((branch.body for branch in self.branches if isinstance(branch.body, Mixer)), None)
+
+    @property
+    def kv_cache(self) -> PagedKv | None:
+        return self.mixer.kv_cache if self.mixer else None
+
+    @property
+    def states(self) -> dict[str, RecurrentState]:
+        return self.mixer.states if self.mixer else {}
 
     @cached_property
     def weights(self) -> tuple[Weight, ...]:

@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 
+from tonnage.core.sizes import round_up
 from tonnage.spec.buffers import Arena, BodySpec, Buffer, GroupedGemm
+from tonnage.spec.caches import HeadShape, PagedKv, RecurrentState
 from tonnage.spec.mlps import Activation
 from tonnage.spec.rope import Rope
+from tonnage.spec.weight_layout import BLOCK
 from tonnage.spec.weights import Matrix, Norm
 
 
@@ -24,6 +27,10 @@ class Attention(BodySpec):
     query_norm: Norm | None = None  # of each head, before RoPE
     key_norm: Norm | None = None
     causal: bool = True  # or else a token sees its whole prompt, which must then run in one step
+
+    @property
+    def kv_cache(self) -> PagedKv:
+        return PagedKv(HeadShape(self.kv_heads, self.head_dim), self.window)
 
     @property
     def buffers(self) -> dict[str, Buffer]:
@@ -55,6 +62,10 @@ class LatentAttention(BodySpec):
     @property
     def heads(self) -> int:
         return self.expand_keys.count
+
+    @property
+    def kv_cache(self) -> PagedKv:
+        return PagedKv(HeadShape(1, self.latent.rows, self.latent_norm.size))
 
     @property
     def buffers(self) -> dict[str, Buffer]:
@@ -90,6 +101,10 @@ class LinearAttention(BodySpec):
     @property
     def heads(self) -> int:
         return len(self.decays)
+
+    @property
+    def states(self) -> dict[str, RecurrentState]:
+        return {"state": RecurrentState(self.heads, 4 * self.head_dim * round_up(self.head_dim, BLOCK))}
 
     @property
     def buffers(self) -> dict[str, Buffer]:

@@ -5,7 +5,8 @@ It needs no native module, so a plan can be made where the kernels are not built
 
 from tonnage.core.options import KvType
 from tonnage.core.sizes import KIB, round_up
-from tonnage.spec.kv_layout import KV_VALUE_BYTES, HeadShape, head_shape
+from tonnage.spec.caches import HeadShape
+from tonnage.spec.kv_layout import KV_VALUE_BYTES
 from tonnage.spec.lora import lora_matrices
 from tonnage.spec.mixers import PagedMixer
 from tonnage.spec.model import ModelSpec
@@ -37,7 +38,7 @@ def _thread_bytes(spec: ModelSpec, kv_dtype: KvType) -> int:
     needs += [BLOCK * round_up(m.inputs, BLOCK) for m in spec.matrices if m.quantized and m.quantized.permuted]
     for body in spec.bodies:
         if isinstance(body, PagedMixer):
-            needs.append(_attention_bytes(head_shape(body), body.heads, KV_VALUE_BYTES[kv_dtype]))
+            needs.append(_attention_bytes(body.kv_cache.shape, body.heads, KV_VALUE_BYTES[kv_dtype]))
     return round_up(max(needs), 4 * KIB)
 
 

@@ -61,8 +61,8 @@ def linear_attention(
     return Kernel(
         device, _linear_attention, warps=8, out=out, qkv=qkv, pages=pages,
         log_decays=torch.tensor(log_decays, dtype=torch.float32, device=device.place),
-        span_count=state.span_count, spans=state.spans, slots=state.slots, first_head=state.first_head,
-        page_heads=state.pages.shape[1] // state.head_bytes, head_stride=state.head_bytes // 4,
+        span_count=state.span_count, spans=state.spans, slots=state.slots, first_head=state.first_block,
+        page_heads=state.pages.shape[1] // state.block_bytes, head_stride=state.block_bytes // 4,
         page_stride=pages.stride(0), slots_row=state.slots.stride(0), out_row=out.stride(0), qkv_row=qkv.stride(0),
         SIZE=size, DEPTH=max(16, power_of_two(size)), ROWS=_ROWS, COLUMNS=_COLUMNS,
     ).over(lambda step: (step.sequences, len(decays), ceil_div(size, _COLUMNS)))  # fmt: skip

@@ -2,9 +2,7 @@
 
 from tonnage.core.sizes import MIB
 from tonnage.spec.buffers import GroupedGemm
-from tonnage.spec.kv_layout import head_shape
 from tonnage.spec.lora import lora_matrices
-from tonnage.spec.mixers import PagedMixer
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.weights import FLOAT_BYTES
 
@@ -32,7 +30,7 @@ class CudaScratchSizes:
         # Routers read the hidden state in fp32, and every branch may add to it from fp32 sums.
         self._operand_row_bytes = max(4 * spec.hidden_size, value_bytes * max(inputs))
         self._sums_row_bytes = max(4 * spec.hidden_size, 2 * value_bytes * gated_width)
-        shapes = [head_shape(body) for body in spec.bodies if isinstance(body, PagedMixer)]
+        shapes = [body.kv_cache.shape for body in spec.bodies if body.kv_cache]
         self._partial_bytes = 4 * _PARTIAL_RESULTS * max((shape.latent or shape.size) + 1 for shape in shapes)
         quantized = [m.outputs * m.inputs * value_bytes for m in spec.matrices if m.quantized and m.count == 1]
         self._unpacked_bytes = min(_UNPACKED_BYTES, max(quantized, default=0))

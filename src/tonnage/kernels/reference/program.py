@@ -168,11 +168,11 @@ class ReferenceProgram:
 
     @_recorded
     def linear_attention(self, out: Tensor, qkv: Tensor, state: PagedState, decays: Sequence[float]) -> None:
-        size, page_heads = out.shape[1] // len(decays), state.pages.shape[1] // state.head_bytes
+        size, page_heads = out.shape[1] // len(decays), state.pages.shape[1] // state.block_bytes
         for (first_row, rows, position), slots in zip(state.spans[: int(state.span_count)], state.slots, strict=False):
             for head, decay in enumerate(decays):
-                page, place = divmod(state.first_head + head, page_heads)
-                memory = state.pages[slots[page], place * state.head_bytes :][: 4 * size * size]
+                page, place = divmod(state.first_block + head, page_heads)
+                memory = state.pages[slots[page], place * state.block_bytes :][: 4 * size * size]
                 s = memory.view(torch.float32).view(size, size)
                 if position == 0:
                     s[:] = 0
