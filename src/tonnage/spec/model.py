@@ -45,6 +45,7 @@ class ModelSpec:
     unused_prefixes: tuple[str, ...] = ()  # of the checkpoint's tensors that are left unread: towers, MTP layers
     prefix_aliases: tuple[tuple[str, str], ...] = ()  # (stored, ours); the first that fits renames a tensor
     head_module: str = "lm_head"  # where a checkpoint stores its head, which it may do even if the head is tied
+    interleaved_gate_up: bool = False  # in a fused `experts.gate_up_proj`, the outputs of gate and up alternate
     weight_stem: WeightStem = "model"  # the files that use these names
 
     @property

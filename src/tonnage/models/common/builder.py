@@ -48,6 +48,7 @@ class CheckpointLayout:
     mlp: str = "mlp"
     gate_up: tuple[str, ...] = ("gate_proj", "up_proj")
     down: str = "down_proj"
+    interleaved_gate_up: bool = False  # of experts, if the checkpoint holds them fused
     interleaved_rope: bool = False
     norm_offset: float = 0.0
 
@@ -173,6 +174,7 @@ class SpecBuilder:
             head=embedding if tied else linear(head, vocab, self.hidden),
             unused_prefixes=tuple(unused),
             head_module=head,
+            interleaved_gate_up=layout.interleaved_gate_up,
             weight_stem=layout.stem,
         )
 

@@ -13,9 +13,10 @@ from tonnage.core.files.safetensors_header import FLOAT_TYPES, read_header
 from tonnage.core.options import FloatType
 from tonnage.kernels.interface import HostBytes
 from tonnage.models.tied_head import are_equal
+from tonnage.runner.loader.fused_experts import split_fused_experts
 from tonnage.runner.loader.packings import PACKINGS, Expected, StoredModule
 from tonnage.runner.loader.quantized_module import CodeTile, QuantizedModule, ScaleTile
-from tonnage.runner.loader.tensor_files import CHECK_CONFIG, TensorFiles, as_float32, batches
+from tonnage.runner.loader.tensor_files import CHECK_CONFIG, TensorFiles, as_float32, batches, read_rows
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.weights import FLOAT_BYTES, Matrix, ModuleSlice
 
@@ -23,7 +24,7 @@ from tonnage.spec.weights import FLOAT_BYTES, Matrix, ModuleSlice
 # which we keep finer.
 _REDUNDANT = re.compile(
     r".*rotary_emb\.(inv_freq|cos_cached|sin_cached)"
-    r"|.*\.(input|output|activation|q|k|v|kv|prob)_(scale|zero_point)"
+    r"|.*[._](input|output|activation|q|k|v|kv|prob)_(scale|zero_point)"
 )
 _CONVERTED_VALUES = 1 << 14  # at a time, so that the temporaries stay small
 
@@ -35,6 +36,11 @@ class TensorSource(Protocol):
 
     def read(self, name: str, offset: int, into: HostBytes) -> None:
         """Fill `into` with the tensor's bytes from `offset` on."""
+
+    def read_rows(
+        self, name: str, rows: range, within: range, row_bytes: int, buffer: HostBytes
+    ) -> Iterator[tuple[int, HostBytes]]:
+        """The bytes `within` each of the tensor's `rows`, in pieces of [row, byte], each with its first index."""
 
     def quantized(self, matrix: Matrix, part: ModuleSlice) -> QuantizedModule | None:
         """The part's module, unless it is to be read as floats."""
@@ -75,6 +81,7 @@ class Checkpoint(PlainCheckpoint):
         super().__init__(name, paths, lambda stored: spec.tensor_name(_modern(stored)))
         self._apart = spec.unused_prefixes  # a tower checks its own as it loads
         try:
+            split_fused_experts(self, spec)
             if spec.tied:
                 self._tie_head(spec)
             self._check({tensor.name: tensor for tensor in self._expected(spec)})
@@ -168,6 +175,11 @@ class RandomWeights:
 
     def read(self, name: str, offset: int, into: HostBytes) -> None:
         into.view(np.float16)[:] = np.resize(np.roll(self._values, -(offset // 2)), len(into) // 2)
+
+    def read_rows(
+        self, name: str, rows: range, within: range, row_bytes: int, buffer: HostBytes
+    ) -> Iterator[tuple[int, HostBytes]]:
+        return read_rows(self.read, name, rows, within, row_bytes, buffer)
 
     def quantized(self, matrix: Matrix, part: ModuleSlice) -> QuantizedModule | None:
         if not (matrix.quantized and matrix.quantized.packing):

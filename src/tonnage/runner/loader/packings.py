@@ -22,7 +22,7 @@ from tonnage.runner.loader.quantized_module import (
     unpack,
     unpack_awq,
 )
-from tonnage.runner.loader.tensor_files import TensorFiles, as_float32, batches, read_rows
+from tonnage.runner.loader.tensor_files import TensorFiles, as_float32, batches
 from tonnage.spec.weights import Packing
 
 _LARGEST_SCALE = 255  # kernels keep 256 times a scale in fp16
@@ -91,7 +91,7 @@ class StoredModule(QuantizedModule):
         size = VALUE_BYTES[self.files.tensors[name].dtype]
         within = range(columns.start * size, columns.stop * size)
         whole = np.empty((0, 0), np.uint8)
-        for first, piece in read_rows(self.files.read, name, rows, within, width * size, buffer):
+        for first, piece in self.files.read_rows(name, rows, within, width * size, buffer):
             if len(piece) == len(rows):
                 return piece
             if first == 0:

@@ -1,8 +1,10 @@
 """Reads tensors from safetensors files, a piece at a time, into the caller's buffer."""
 
 import contextlib
+import math
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +23,15 @@ _CHEAP_GAP_BYTES = 16 * KIB  # reading this much more costs about as much as ano
 CHECK_CONFIG = "check that config.json belongs to these weights"
 
 
+@dataclass(frozen=True, slots=True)
+class TensorView(StoredTensor):
+    """A strided part of a stored tensor, with at most two axes. It starts at `offset`; strides count values."""
+
+    stored_name: str
+    row_stride: int
+    column_stride: int
+
+
 class TensorFiles:
     """Open safetensors files, from which tensors are read by name."""
 
@@ -36,6 +47,46 @@ class TensorFiles:
             self._opened = opened.pop_all()
 
     def read(self, name: str, offset: int, into: HostBytes) -> None:
+        """Of a view, only whole rows can be read."""
+        tensor = self.tensors[name]
+        if not isinstance(tensor, TensorView):
+            self._read_stored(name, offset, into)
+            return
+        row_bytes = tensor.size_bytes // math.prod(tensor.shape[:1])
+        rows = range(offset // row_bytes, (offset + len(into)) // row_bytes)
+        self._gather(name, tensor, rows, range(row_bytes), into.reshape(len(rows), row_bytes))
+
+    def read_rows(
+        self, name: str, rows: range, within: range, row_bytes: int, buffer: HostBytes
+    ) -> Iterator[tuple[int, HostBytes]]:
+        """As the function of this name, for views too."""
+        tensor = self.tensors[name]
+        if not isinstance(tensor, TensorView) or _is_contiguous(tensor):
+            yield from read_rows(self._read_stored, name, rows, within, row_bytes, buffer)
+            return
+        step = len(buffer) // len(within)
+        for first in range(0, len(rows), step):
+            some = rows[first : first + step]
+            piece = buffer[: len(some) * len(within)].reshape(len(some), -1)
+            self._gather(name, tensor, some, within, piece)
+            yield first, piece
+
+    def _gather(self, name: str, view: TensorView, rows: range, within: range, into: HostBytes) -> None:
+        """Copies a rectangle of a view, reading a few of the stored rows at a time."""
+        size = view.size_bytes // math.prod(view.shape)
+        columns, target = range(within.start // size, within.stop // size), into.view(f"u{size}")
+        lines, line_stride, items, item_stride = rows, view.row_stride, columns, view.column_stride
+        if view.column_stride > view.row_stride:  # transposed: a stored row is one of the view's columns
+            lines, line_stride, items, item_stride, target = items, item_stride, lines, line_stride, target.T
+        start, span = items.start * item_stride, (len(items) - 1) * item_stride + 1
+        has_gaps = (line_stride - span) * size > _CHEAP_GAP_BYTES
+        for first, some in batches(lines, PIECE_BYTES if has_gaps else line_stride * size):
+            data = np.empty((len(some), line_stride), f"u{size}")
+            count = (len(some) - 1) * line_stride + span
+            self._read_stored(name, (some.start * line_stride + start) * size, data.ravel()[:count].view(np.uint8))
+            target[first : first + len(some)] = data[:, :span:item_stride]
+
+    def _read_stored(self, name: str, offset: int, into: HostBytes) -> None:
         """Fails if the file was written to since it was opened. One that was replaced by renaming is still read."""
         tensor, done = self.tensors[name], 0
         descriptor = self._files[tensor.path].fileno()
@@ -58,6 +109,8 @@ class TensorFiles:
     ) -> None:
         """If it `squeezes`, axes of length 1 do not count."""
         tensor = self.tensors[name]
+        if isinstance(tensor, TensorView):
+            name = f"{name}, a part of {tensor.stored_name},"
         if tensor.dtype not in types:
             raise InputError(f"{self.model}: {name} is {tensor.dtype!r:.40}; it should be {', '.join(types)}")
         if tensor.shape != shape and not (squeezes and _squeezed(tensor.shape) == _squeezed(shape)):
@@ -99,6 +152,10 @@ def as_float32(data: HostBytes, dtype: FloatType) -> NDArray[np.float32]:
     if dtype == "bf16":
         return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     return data.view(np.float16 if dtype == "fp16" else np.float32).astype(np.float32)
+
+
+def _is_contiguous(view: TensorView) -> bool:
+    return view.column_stride == 1 and view.row_stride == math.prod(view.shape[1:])
 
 
 def _stamp(descriptor: int) -> tuple[int, int]:

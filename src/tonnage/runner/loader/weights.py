@@ -12,7 +12,7 @@ from tonnage.layers.graph_builder import Weights
 from tonnage.planner.plan import RankPlan
 from tonnage.runner.loader.checkpoint import TensorSource, read_float32
 from tonnage.runner.loader.quantized_module import QuantizedModule, covering
-from tonnage.runner.loader.tensor_files import as_float32, read_rows
+from tonnage.runner.loader.tensor_files import as_float32
 from tonnage.runner.offload.weight_stream import WeightStream
 from tonnage.spec.lora import low_ranks
 from tonnage.spec.model import ModelSpec
@@ -136,7 +136,7 @@ class Loader:
         dtype = self._source.dtype(name)
         size = FLOAT_BYTES[dtype]
         within, row_bytes = range(columns.start * size, columns.stop * size), matrix.module_columns * size
-        for row, piece in read_rows(self._source.read, name, rows, within, row_bytes, self._buffer):
+        for row, piece in self._source.read_rows(name, rows, within, row_bytes, self._buffer):
             yield row, piece, dtype
 
 

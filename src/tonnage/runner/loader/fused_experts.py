@@ -1,0 +1,103 @@
+"""Fused expert tensors: `experts.gate_up_proj` and `experts.down_proj`, each of which holds all of a layer's experts.
+
+They are presented as the tensors of one module for each expert and projection, so the loader reads only one layout.
+"""
+
+import math
+from collections.abc import Iterator
+
+from tonnage.core.errors import InputError
+from tonnage.core.files.safetensors_header import StoredTensor
+from tonnage.runner.loader.tensor_files import CHECK_CONFIG, TensorFiles, TensorView
+from tonnage.spec.mlps import Moe
+from tonnage.spec.model import ModelSpec
+from tonnage.spec.weights import Matrix
+
+# What follows `gate_up_proj` or `down_proj` in a fused tensor's name, and that tensor's name in an expert's module.
+_SUFFIXES = {
+    "": "weight",
+    "_bias": "bias",
+    "_blocks": "weight_packed",  # MXFP4
+    "_scales": "weight_scale",
+    "_scale_inv": "weight_scale_inv",  # FP8
+    "_weight_scale": "weight_scale",  # ModelOpt
+    "_weight_scale_2": "weight_scale_2",
+}
+
+
+def split_fused_experts(files: TensorFiles, spec: ModelSpec) -> None:
+    """Replaces each fused tensor among `files.tensors` with views of it."""
+    for experts in (body.experts for body in spec.bodies if isinstance(body, Moe)):
+        parent = experts.down.parts[0].module.partition(".{}")[0]
+        _restore_block_name(files, parent)
+        matrices = {f"{parent}.gate_up_proj": experts.gate_up, f"{parent}.down_proj": experts.down}
+        transposed = _is_transposed(files, matrices)
+        for stem, matrix in matrices.items():
+            modules = list(dict.fromkeys(part.module for part in matrix.parts))
+            for suffix, own in _SUFFIXES.items():
+                if (name := stem + suffix) not in files.tensors:
+                    continue
+                views = _views(files, name, matrix.count, len(modules), transposed, spec.interleaved_gate_up)
+                for expert, part, view in views:
+                    view_name = f"{modules[part].format(expert)}.{own}"
+                    if files.tensors.setdefault(view_name, view) is not view:
+                        raise InputError(f"{files.model} has both {name} and {view_name}: remove the stale files")
+                del files.tensors[name]
+
+
+def _restore_block_name(files: TensorFiles, parent: str) -> None:
+    """When transformers 5 saves fused experts it calls their block `mlp`, even Mixtral's `block_sparse_moe`."""
+    layer, found, _ = parent.partition(".block_sparse_moe.")
+    if found and f"{layer}.mlp.experts.down_proj" in files.tensors:
+        for name in [name for name in files.tensors if name.startswith(f"{layer}.mlp.")]:
+            files.tensors[name.replace(".mlp.", ".block_sparse_moe.")] = files.tensors.pop(name)
+
+
+def _is_transposed(files: TensorFiles, matrices: dict[str, Matrix]) -> bool:
+    """Whether they are [expert, input, output]. One of the two may be square, but never both, so the pair decides."""
+    stored = {name: files.tensors[name] for name in matrices if name in files.tensors}
+
+    def fits(name: str, transposed: bool) -> bool:
+        matrix, tensor = matrices[name], stored[name]
+        rows = sum({part.module: part.module_rows for part in matrix.parts}.values())
+        columns = matrix.module_columns // (2 if tensor.dtype == "U8" else 1)  # FP4 has two values in a byte
+        return tensor.shape == ((matrix.count, columns, rows) if transposed else (matrix.count, rows, columns))
+
+    for transposed in (False, True):
+        if all(fits(name, transposed) for name in stored):
+            return transposed
+    shapes = " and ".join(f"{name} has shape {list(tensor.shape)}" for name, tensor in stored.items())
+    raise InputError(f"{files.model}: {shapes}, which does not fit the sizes of its experts: {CHECK_CONFIG}")
+
+
+def _views(
+    files: TensorFiles, name: str, experts: int, parts: int, transposed: bool, interleaved: bool
+) -> Iterator[tuple[int, int, TensorView]]:
+    """For each expert, those of its `parts`, which divide the outputs between them: the gate's, then up's."""
+    tensor = files.tensors[name]
+    if math.prod(tensor.shape) == 1:  # one scale for all
+        yield from ((e, part, _view(tensor, name, (), 0, 1)) for e in range(experts) for part in range(parts))
+        return
+    if tensor.shape[0] != experts or not tensor.size_bytes:
+        raise InputError(f"{files.model}: {name} has shape {list(tensor.shape)}, for {experts} experts: {CHECK_CONFIG}")
+    values = math.prod(tensor.shape[1:])
+    transposed = transposed and len(tensor.shape) == 3
+    outputs = 1 if values == 1 else tensor.shape[2 if transposed else 1]
+    if outputs > 1 and outputs % parts:
+        raise InputError(f"{files.model}: {name} has shape {list(tensor.shape)}, which has no halves for gate and up")
+    rows, columns = max(1, outputs // parts), values // outputs
+    output_stride, column_stride = (1, outputs) if transposed else (columns, 1)
+    shape = (rows, columns) if len(tensor.shape) > 2 else (rows,)
+    for expert in range(experts):
+        for part in range(parts):
+            first, step = (0, 1) if outputs == 1 else (part, parts) if interleaved else (part * rows, 1)
+            start = expert * values + first * output_stride
+            yield expert, part, _view(tensor, name, shape, start, step * output_stride, column_stride)
+
+
+def _view(
+    tensor: StoredTensor, name: str, shape: tuple[int, ...], start: int, row_stride: int, column_stride: int = 1
+) -> TensorView:
+    size = tensor.size_bytes // math.prod(tensor.shape)
+    offset, size_bytes = tensor.offset + start * size, math.prod(shape) * size
+    return TensorView(tensor.path, tensor.dtype, shape, offset, size_bytes, name, row_stride, column_stride)

@@ -1,0 +1,80 @@
+"""Experts load the same from fused tensors, in each layout, as from a module for each."""
+
+import shutil
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.support.loading import loaded
+from tests.support.model_runs import prepare
+from tests.support.tiny_models import TinyModel, build
+from tonnage.core.errors import InputError
+from tonnage.runner.loader.checkpoint import Checkpoint, read_float32
+from tonnage.spec.traversal import map_matrices
+
+EXPERTS = "model.layers.1.mlp.experts"
+
+
+def fused(model, folder, change=lambda name, tensor: tensor):
+    """A copy with the tensors that transformers holds in memory."""
+    copy = TinyModel(shutil.copytree(model.folder, folder), model.reference)
+    held = model.reference.state_dict()
+    copy.rewrite(tensors={name: change(name, t) if t.ndim == 3 else t for name, t in held.items()})
+    return copy
+
+
+def assert_same_weights(folder, other, **options):
+    ours, theirs = loaded(folder, **options), loaded(other, **options)
+    assert any(matrix.count > 1 for matrix in ours)
+    assert all(torch.equal(ours[matrix], theirs[matrix]) for matrix in theirs)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("hidden", "inner"), [(96, 64), (64, 64), (128, 64)], ids=["oblong", "down", "gate_up"])
+def test_either_orientation_loads_on_each_rank_even_if_a_tensor_is_square(tmp_path, transposed, hidden, inner):
+    model = build("qwen3_moe", tmp_path / "a", num_hidden_layers=2, hidden_size=hidden, moe_intermediate_size=inner)
+    copy = fused(model, tmp_path / "b", lambda _, tensor: tensor.mT if transposed else tensor)
+    for share in [(0, 1), (1, 2)]:
+        assert_same_weights(copy.folder, model.folder, share=share, buffer_bytes=4096)
+
+
+def test_mixtral_is_found_under_the_names_of_transformers_5(plain, tmp_path):
+    assert_same_weights(fused(plain("mixtral"), tmp_path / "b").folder, plain("mixtral").folder)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_interleaved_gate_and_up_with_biases(plain, tmp_path, transposed):
+    model = fused(plain("qwen3_moe"), tmp_path / "b", lambda _, tensor: tensor.mT if transposed else tensor)
+    weight = model.reference.state_dict()[f"{EXPERTS}.gate_up_proj"]
+    biases = {f"{EXPERTS}.gate_up_proj_bias": torch.randn(8, 128), f"{EXPERTS}.down_proj_bias": torch.randn(8, 96)}
+    model.rewrite(tensors=model.tensors | biases)
+    files, spec, _, _ = prepare(model.folder)
+    spec = replace(map_matrices(spec, lambda m: replace(m, bias=m.count > 1)), interleaved_gate_up=True)
+    with closing(Checkpoint(files.name, files.weight_paths(), spec)) as source:
+        for part, name in enumerate(["gate_proj", "up_proj"]):
+            bias = read_float32(source, f"{EXPERTS}.5.{name}.bias", (32,), 32)
+            assert bias.tolist() == biases[f"{EXPERTS}.gate_up_proj_bias"][5, part::2][32:].tolist()
+            rows = read_float32(source, f"{EXPERTS}.5.{name}.weight", (2, 96), 3 * 96)
+            assert rows.tolist() == weight[5, part::2][3:5].tolist()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda name, t: t.mT if "down" in name else t, r"down_proj has shape \[8, 64, 96\], which does not fit"),
+        (lambda name, t: t[:7], r"gate_up_proj has shape \[7, 128, 96\]"),
+        (lambda name, t: t.int(), r"a part of model.layers.1.mlp.experts.gate_up_proj, is 'I32'"),
+    ],
+)
+def test_a_misshapen_fused_tensor_is_refused_by_name(plain, tmp_path, change, message):
+    with pytest.raises(InputError, match=message):
+        loaded(fused(plain("qwen3_moe"), tmp_path / "b", change).folder)
+
+
+def test_a_checkpoint_with_both_layouts_is_refused(plain, tmp_path):
+    model = fused(plain("qwen3_moe"), tmp_path / "b")
+    model.rewrite(tensors=model.tensors | plain("qwen3_moe").tensors)
+    with pytest.raises(InputError, match=rf"both {EXPERTS}.gate_up_proj and {EXPERTS}.0.gate_proj.weight"):
+        loaded(model.folder)
