@@ -16,6 +16,7 @@ from tests.support.tiny_tokenizer import EOS, byte_level, tokens_of
 from tonnage import GuidedDecodingParams, InputError, LLMEngine, SamplingParams, StructuredOutputsParams
 from tonnage.core.budget import Reserve
 from tonnage.core.sizes import MIB
+from tonnage.engine.inputs import grammars as checks
 from tonnage.engine.loop import grammars
 from tonnage.text.grammar.lark import grammar_source, tool_rules
 from tonnage.text.parsers.tool_formats import TOOL_FORMATS
@@ -168,7 +169,8 @@ def test_a_grammar_that_takes_too_long_for_each_token_fails_its_own_request(engi
 @pytest.mark.slow
 def test_two_hundred_tools_compile_on_four_threads_that_the_reserve_cannot_hold_at_once():
     tokenizer, reserve, output = byte_level(), Reserve(64 * MIB), Reserve(64 * MIB)
-    compiler = grammars.GrammarCompiler(tokenizer, tokenizer.vocab_size, [EOS], reserve, output)
+    checker = checks.GrammarChecker(tokenizer, tokenizer.vocab_size, [EOS], reserve, output)
+    compiler = grammars.GrammarCompiler(tokenizer)
 
     def compile_tools(seed):
         fields = (
@@ -177,7 +179,7 @@ def test_two_hundred_tools_compile_on_four_threads_that_the_reserve_cannot_hold_
         )
         schemas = {f"tool_{number}": {"properties": each} for number, each in enumerate(fields)}
         rules = tool_rules(TOOL_FORMATS["hermes"], schemas, True, False, json.dumps)
-        return compiler.compile(grammar_source(None, rules, "over", json.dumps))
+        return compiler.compile(checker.check(grammar_source(None, rules, "over", json.dumps)))
 
     with ThreadPoolExecutor(4) as pool:
         compiled = list(pool.map(compile_tools, range(4)))
@@ -197,18 +199,34 @@ def test_constrained_requests_wait_for_room_rather_than_exceed_it():
     assert [output.outputs[0].text for output in outputs if output.finished] == ["aaaaa"] * 20
 
 
-def test_other_requests_are_served_while_a_grammar_compiles_and_it_can_be_aborted(monkeypatch):
-    began, may_end, try_grammar = threading.Event(), threading.Event(), grammars.try_grammar
-    monkeypatch.setattr(grammars, "try_grammar", lambda *task: (began.set(), may_end.wait(30), try_grammar(*task))[2])
+async def last_output(engine, request_id, params):
+    return [output async for output in engine.generate("Hello", params, request_id)][-1].outputs[0]
+
+
+@pytest.mark.slow
+def test_the_loops_thread_asks_the_front_end_for_a_lexers_growth():
+    output = asyncio.run(last_output(fake_engine(max_model_len=4096), "long", constrained(4000, regex="a{3000}")))
+    assert output.text == "a" * 3000
+
+
+def test_a_grammar_that_the_loop_cannot_compile_fails_its_own_request(engine, monkeypatch):
+    with monkeypatch.context() as patched, pytest.raises(InputError, match="cannot be used"):
+        new_matcher = grammars.new_matcher
+        patched.setattr(grammars, "new_matcher", lambda vocabulary, _, *limits: new_matcher(vocabulary, "?", *limits))
+        run(engine, constrained(regex="a{3}"))
+    assert run(engine, constrained(regex="a{3}")).text == "aaa" and engine.reserve.used_bytes == 0
+
+
+@pytest.mark.parametrize(("module", "name"), [(checks, "try_grammar"), (grammars, "new_matcher")])
+def test_other_requests_are_served_while_a_grammar_compiles_and_it_can_be_aborted(monkeypatch, module, name):
+    began, may_end, stage = threading.Event(), threading.Event(), getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *task: (began.set(), may_end.wait(30), stage(*task))[2])
     engine = fake_engine(FakeCore(step_seconds=0.001))
 
-    async def last_output(request_id, params):
-        return [output async for output in engine.generate("Hello", params, request_id)][-1].outputs[0]
-
     async def scenario():
-        slow = asyncio.create_task(last_output("slow", constrained(900, regex="a{900}")))
+        slow = asyncio.create_task(last_output(engine, "slow", constrained(900, regex="a{900}")))
         await asyncio.to_thread(began.wait)
-        assert (await last_output("plain", SamplingParams())).finish_reason == "length" and not slow.done()
+        assert (await last_output(engine, "plain", SamplingParams())).finish_reason == "length" and not slow.done()
         await engine.abort("slow")
         may_end.set()
         assert (await slow).finish_reason == "abort"

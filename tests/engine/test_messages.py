@@ -6,13 +6,15 @@ import queue
 import pytest
 
 from tests.support.fake_core import EMBEDDER, FakeCore, fake_model
-from tonnage import LLMEngine, PoolingParams, SamplingParams
+from tests.support.tiny_tokenizer import byte_level
+from tonnage import LLMEngine, PoolingParams, SamplingParams, StructuredOutputsParams
 from tonnage.core.errors import SpillError
 from tonnage.core.sequences import SequenceInput
 from tonnage.engine.frontend.request_tracker import RequestTracker
 from tonnage.engine.inputs.processor import Submission
 from tonnage.engine.inputs.text import TextProcessor
 from tonnage.engine.loop.engine_loop import EngineLoop, LoopThread
+from tonnage.engine.loop.grammar_queue import GrammarQueue
 from tonnage.engine.loop.messages import Add
 
 
@@ -31,7 +33,12 @@ def last_output(params, **model):
 def test_results_are_the_same_when_every_message_is_pickled(monkeypatch):
     def results():
         sampled = SamplingParams(n=2, seed=1, max_tokens=50, stop="ur ei", logprobs=2, logit_bias={5: 1})
-        return last_output(sampled), last_output(PoolingParams(), pooler=EMBEDDER).data.tolist()
+        constrained = SamplingParams(n=2, seed=1, structured_outputs=StructuredOutputsParams(regex="[0-9]{9}"))
+        return (
+            last_output(sampled),
+            last_output(constrained),
+            last_output(PoolingParams(), pooler=EMBEDDER).data.tolist(),
+        )
 
     expected, apply, step = results(), EngineLoop.apply, EngineLoop.step
     monkeypatch.setattr(EngineLoop, "apply", lambda loop, commands: copied(apply(loop, copied(commands))))
@@ -44,8 +51,9 @@ class Wire:
 
     def __init__(self, core=None):
         model = fake_model(core)
-        self.processor, self.loop = TextProcessor(model), EngineLoop(model.load_core())
-        self.tracker = RequestTracker(self.loop.apply([]).stats)
+        core = model.load_core()
+        self.processor, self.tracker = TextProcessor(model), RequestTracker(core.stats())
+        self.loop = EngineLoop(core, GrammarQueue(model.tokenizer, self.tracker.grow_lease))
 
     def add(self, request_id, **fields):
         processed = self.processor.process(Submission("one", SamplingParams(**fields)))
@@ -92,7 +100,7 @@ def test_an_abort_by_id_ends_every_request_with_that_id_and_no_other():
 
 def test_the_loop_sends_no_step_until_the_last_one_has_been_recorded():
     core, messages = FakeCore(), queue.SimpleQueue()
-    loop = LoopThread(lambda: core, messages.put)
+    loop = LoopThread(lambda: core, byte_level(), messages.put)
     loop.send([Add(SequenceInput([5], 1000))])
     while not messages.get().step_times:
         pass

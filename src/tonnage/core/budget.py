@@ -71,19 +71,19 @@ class Reserve(Budget):
 class Lease:
     """Part of a budget, held until `release()` or the end of a `with` block."""
 
-    __slots__ = ("_budget", "amount")
+    __slots__ = ("amount", "budget")
 
     def __init__(self, budget: Budget) -> None:
-        self._budget = budget
+        self.budget = budget
         self.amount = 0
 
     def resize(self, amount: int, param: str | None = None) -> None:
         """Fails as `Budget.lease` does, and then keeps what it had. Shrinking never fails."""
-        self._budget.require_possible(amount, param)
-        self._budget._resize(self, amount)
+        self.budget.require_possible(amount, param)
+        self.budget._resize(self, amount)
 
     def release(self) -> None:
-        self._budget._resize(self, 0)
+        self.budget._resize(self, 0)
 
     def __enter__(self) -> Self:
         return self

@@ -44,7 +44,7 @@ class Sampling:
     min_tokens: int = 0  # no stop token is sampled before this many
     logprobs: int | None = None  # alternatives to report beside each new token
     prompt_logprobs: int | None = None
-    constraint: Constraint | None = None  # in place of allowed_token_ids; such a sequence takes no drafts
+    constraint: Constraint | None = None  # set by the loop, in place of allowed_token_ids; it rules out drafts
 
     @property
     def penalizes(self) -> bool:
@@ -109,7 +109,7 @@ class SequenceInput:
     pool_from: int = 0  # the positions before it are left out of the pooling
     second_text: int | None = None  # where a pair's second text starts, for a model with token types
     text: TextOptions = TextOptions()
-    seq_id: int = field(init=False, default_factory=_SEQ_IDS.__next__)  # names it in outputs and aborts
+    seq_id: int = field(kw_only=True, default_factory=_SEQ_IDS.__next__)  # names it in outputs and aborts
 
 
 BROKEN_RANK = -1  # marks a result whose logits hold a NaN or +infinity; its other fields mean nothing

@@ -85,7 +85,7 @@ class AsyncLLMEngine(EngineBase):
 
     def __init__(self, model: ServedModel) -> None:
         super().__init__(model)
-        self._thread = TrackerThread(model.load_core)
+        self._thread = TrackerThread(model.load_core, model.tokenizer)
         self._lanes = Lanes(self.reserve)
         self._grammar_workers = ThreadPoolExecutor(SLOW_THREADS, thread_name_prefix="tonnage-grammar")
         self._arriving: dict[str, set[threading.Event]] = {}  # by id, for requests that the tracker does not have yet

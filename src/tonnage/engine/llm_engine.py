@@ -21,6 +21,7 @@ from tonnage.engine.frontend.request_tracker import RequestTracker
 from tonnage.engine.inputs.processor import ProcessedInput, Submission
 from tonnage.engine.inputs.served_model import ServedModel
 from tonnage.engine.loop.engine_loop import EngineLoop
+from tonnage.engine.loop.grammar_queue import GrammarQueue
 
 
 class LLMEngine(EngineBase):
@@ -36,8 +37,9 @@ class LLMEngine(EngineBase):
             model = dataclasses.replace(model, args=dataclasses.replace(model.args, seed=0))
         super().__init__(model)
         self.failed_request_id: str | None = None  # whose error the last `step` raised
-        self._loop = EngineLoop(model.load_core())
-        self._tracker = RequestTracker(self._loop.apply([]).stats)
+        core = model.load_core()
+        self._tracker = RequestTracker(core.stats())
+        self._loop = EngineLoop(core, GrammarQueue(model.tokenizer, self._tracker.grow_lease))
         self._output_processors: dict[str, OutputProcessor] = {}
         self._unread: dict[str, OutputProcessor] = {}  # those with news that has not been read yet
         self._outputs: dict[str, list[Any]] = {}  # read, and kept for the next `step` if Ctrl-C ends this one

@@ -42,8 +42,8 @@ class Claim:
         output_bytes: int,
         result_bytes: int = 0,
     ) -> None:
-        self.grammar = grammar  # its sequences' constraints may enlarge it
         self.has_started = False
+        self._grammar = grammar
         self._body = body
         self._seqs = seqs
         self._prefill = prefill
@@ -61,13 +61,24 @@ class Claim:
         self.has_started = True
         return True
 
+    def grow_grammar(self, size_bytes: int) -> bool:
+        """Lease more for its sequences' matchers, up to half of the reserve. Returns whether there was room."""
+        wanted_bytes = self._grammar.amount + size_bytes
+        if wanted_bytes > self._grammar.budget.capacity // 2:
+            return False
+        try:
+            self._grammar.resize(wanted_bytes)
+        except OverloadedError:
+            return False
+        return True
+
     def prefilled(self) -> None:
         self._prefill.release()
 
     def finished(self, output_tokens: int) -> None:
         """Keep only what the unread output takes."""
         self._seqs.release()
-        self.grammar.release()
+        self._grammar.release()
         self._prefill.release()
         self._output.resize(min(self._output.amount, self._result_bytes + output_tokens * OUTPUT_TOKEN_BYTES))
 
@@ -82,7 +93,7 @@ class Claim:
         self._output.release()
 
     def release(self) -> None:
-        for lease in (self._seqs, self._prefill, self._output, self.grammar, self._body):
+        for lease in (self._seqs, self._prefill, self._output, self._grammar, self._body):
             lease.release()
 
 
@@ -116,7 +127,7 @@ class Admission:
             seqs = undo.enter_context(self._seqs.lease(params.n))
             # A prompt longer than the whole bound is still served, when no other is waiting.
             prefill = undo.enter_context(self._prefill.lease(min(len(prompt), self._prefill.capacity)))
-            compiled = undo.enter_context(self.reserve.lease(grammar.kept_bytes if grammar else 0, PARAM))
+            compiled = undo.enter_context(self.reserve.lease(grammar.request_bytes if grammar else 0, PARAM))
             body = self.reserve.lease(body_bytes)
             undo.pop_all()
         return Claim(body, compiled, seqs, prefill, self.output, output_bytes)

@@ -14,6 +14,7 @@ from tonnage.core.api.outputs import RequestMetrics
 from tonnage.core.api.sampling_params import SamplingParams
 from tonnage.core.sequences import SequenceInput, SequenceOutput
 from tonnage.engine.frontend.admission import Claim
+from tonnage.engine.loop.grammars import Grammar
 
 if TYPE_CHECKING:
     from tonnage.engine.frontend.pooling_batch import PoolingBatch
@@ -55,10 +56,12 @@ class RequestState:
         params: SamplingParams,
         claim: Claim,
         arrival_time: float,
+        grammar: Grammar | None = None,
     ) -> None:
         self.request_id = request_id
         self.text = text
         self.seq_inputs = seq_inputs  # until they are sent to the loop
+        self.grammar = grammar  # likewise
         self.prompt = seq_inputs[0].prompt
         self.priority = seq_inputs[0].priority
         self.max_tokens = seq_inputs[0].max_tokens

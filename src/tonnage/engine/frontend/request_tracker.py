@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from tonnage.core.errors import EngineDeadError, TonnageError
 from tonnage.core.sequences import EngineStats, SequenceInput, SequenceOutput
 from tonnage.engine.frontend.request_state import Choice, RequestState
-from tonnage.engine.loop.messages import Abort, Add, Command, LoopOutputs
+from tonnage.engine.loop.grammars import Grammar
+from tonnage.engine.loop.messages import Abort, Add, AddWithGrammar, Command, GrowLease, LoopOutputs
 
 
 class RequestTracker:
@@ -66,8 +67,17 @@ class RequestTracker:
         """Start the held requests that there is now room for, in order, so that a large one is not starved."""
         while self._held and self._held[0].claim.try_start():
             request = self._held[0]
-            for choice, seq_input in zip(request.choices, self._take_held(request), strict=True):
-                self._start(request, choice, seq_input)
+            seq_inputs, grammar = self._take_held(request)
+            for choice, seq_input in zip(request.choices, seq_inputs, strict=True):
+                self._track(request, choice, seq_input)
+            if grammar is None:
+                self._commands += map(Add, seq_inputs)
+            else:
+                self._commands.append(AddWithGrammar(seq_inputs, grammar))
+
+    def grow_lease(self, message: GrowLease) -> bool:
+        owner = self._owners.get(message.seq_id)
+        return owner is not None and owner[0].claim.grow_grammar(message.size_bytes)
 
     def receive(self, message: LoopOutputs) -> None:
         self._loop_stats, self._num_added_seqs = message.stats, message.num_added
@@ -108,10 +118,9 @@ class RequestTracker:
             request.is_closed, request.is_aborted = True, False
             self.abort(request, EngineDeadError(reason))
 
-    def _start(self, request: RequestState, choice: Choice, seq_input: SequenceInput) -> None:
+    def _track(self, request: RequestState, choice: Choice, seq_input: SequenceInput) -> None:
         choice.seq_id = seq_input.seq_id
         self._owners[seq_input.seq_id] = (request, choice)
-        self._commands.append(Add(seq_input))
         self._num_sent_seqs += 1
 
     def _record(self, request: RequestState, choice: Choice, output: SequenceOutput, now: float | None) -> None:
@@ -146,7 +155,8 @@ class RequestTracker:
             return
         if seq_input := request.batch.next_input(request.priority):
             del self._owners[output.seq_id]
-            self._start(request, choice, seq_input)
+            self._track(request, choice, seq_input)
+            self._commands.append(Add(seq_input))
         else:
             self._record(request, choice, output, None)
 
@@ -175,10 +185,11 @@ class RequestTracker:
         request.ended = not request.open_choices
         self._news.append(request)
 
-    def _take_held(self, request: RequestState) -> list[SequenceInput]:
+    def _take_held(self, request: RequestState) -> tuple[list[SequenceInput], Grammar | None]:
         """Take it out of the queue. It gives up its inputs, so that their images and grammars end with them."""
         del self._held[bisect_left(self._held, self._held_order[request], key=self._held_order.__getitem__)]
         del self._held_order[request]
         self._num_held_seqs -= len(request.choices)
-        seq_inputs, request.seq_inputs = request.seq_inputs, []
-        return seq_inputs
+        taken = request.seq_inputs, request.grammar
+        request.seq_inputs, request.grammar = [], None
+        return taken

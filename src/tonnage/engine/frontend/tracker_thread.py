@@ -16,7 +16,8 @@ from tonnage.core.sequences import Core, EngineStats
 from tonnage.engine.frontend.request_state import RequestState
 from tonnage.engine.frontend.request_tracker import RequestTracker
 from tonnage.engine.loop.engine_loop import LoopThread, log_death
-from tonnage.engine.loop.messages import LoopOutputs, LoopStopped
+from tonnage.engine.loop.messages import GrowLease, LoopMessage, LoopOutputs, LoopStopped
+from tonnage.text.tokenizer.base import Tokenizer
 
 Call = Callable[[], None]  # of a method of the tracker, asked for by another thread
 
@@ -29,14 +30,14 @@ class TrackerThread:
 
     stats: EngineStats  # replaced after every step and command
 
-    def __init__(self, load_core: Callable[[], Core]) -> None:
+    def __init__(self, load_core: Callable[[], Core], tokenizer: Tokenizer) -> None:
         """Returns once the weights are loaded."""
         self.step_sizes = Counter[int]()
         self._death: str | None = None
         self._pid = os.getpid()
-        self._inbox: queue.SimpleQueue[Call | LoopOutputs | LoopStopped] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Call | LoopMessage] = queue.SimpleQueue()
         self._door = threading.Lock()  # nothing is added after the last look at the inbox
-        self._loop = LoopThread(load_core, self._inbox.put)
+        self._loop = LoopThread(load_core, tokenizer, self._inbox.put)
         self.stats = self._loop.first_stats
         self._tracker = RequestTracker(self.stats)
         self._thread = threading.Thread(target=self._run, name="tonnage-outputs", daemon=True)
@@ -109,6 +110,8 @@ class TrackerThread:
                 if message.step_times:
                     self.step_sizes[message.stats.last_step_tokens] += 1
                     self._loop.acknowledge_step()
+            elif isinstance(message, GrowLease):
+                self._loop.answer_lease(tracker.grow_lease(message))
             else:
                 message()
         tracker.start_held()

@@ -11,10 +11,11 @@ from tonnage.core.errors import InputError
 from tonnage.core.sequences import Adapter, Sampling, SequenceInput, TextOptions
 from tonnage.engine.frontend.request_state import RequestState
 from tonnage.engine.inputs.chat_renderer import ChatPrompt
+from tonnage.engine.inputs.grammars import GrammarChecker
 from tonnage.engine.inputs.processor import InputProcessor, ProcessedInput, Submission
 from tonnage.engine.inputs.prompt_encoder import EncodedPrompt
 from tonnage.engine.inputs.served_model import ServedModel
-from tonnage.engine.loop.grammars import Grammar, GrammarCompiler, GrammarConstraint
+from tonnage.engine.loop.grammars import Grammar
 from tonnage.text.grammar.lark import grammar_source, marks_of
 from tonnage.text.parsers.layout import ReplyLayout
 from tonnage.text.parsers.reasoning import thinking_after_prompt
@@ -42,7 +43,7 @@ class TextProcessor(InputProcessor[TextInput]):
         vocab_size = model.config.vocab_size
         self._eos_token_ids = frozenset(id_ for id_ in model.generation.eos_token_ids if 0 <= id_ < vocab_size)
         self._replies = ReplyPlanner(model.tokenizer, model.args.reasoning_parser)
-        self._grammars = GrammarCompiler(
+        self._grammars = GrammarChecker(
             model.tokenizer, vocab_size, self._eos_token_ids, self.admission.reserve, self.admission.output
         )
 
@@ -60,7 +61,7 @@ class TextProcessor(InputProcessor[TextInput]):
         own_stop_ids = [token for token in params.stop_token_ids or () if token in stop_token_ids]
         params = dataclasses.replace(params, structured_outputs=None, stop=None, stop_token_ids=own_stop_ids)
         sampling = dataclasses.replace(processed.sampling, min_tokens=0, stop_token_ids=stop_token_ids)
-        return dataclasses.replace(processed, params=params, sampling=sampling, grammar=self._grammars.compile(source))
+        return dataclasses.replace(processed, params=params, sampling=sampling, grammar=self._grammars.check(source))
 
     def admit(self, processed: TextInput, request_id: str, arrival_time: float) -> RequestState:
         (text, tokens, cache_salt, images), params = processed.prompt, processed.params
@@ -74,9 +75,6 @@ class TextProcessor(InputProcessor[TextInput]):
         for index in range(params.n):
             scores = params.prompt_logprobs if index == 0 else None
             sampling = dataclasses.replace(processed.sampling, seed=_seq_seed(seed, index), prompt_logprobs=scores)
-            if processed.grammar:
-                constraint = GrammarConstraint(processed.grammar, sampling.stop_token_ids, claim.grammar)
-                sampling = dataclasses.replace(sampling, constraint=constraint)
             seq_input = SequenceInput(
                 tokens,
                 processed.max_tokens,
@@ -88,7 +86,7 @@ class TextProcessor(InputProcessor[TextInput]):
                 text=text_options,
             )
             seq_inputs.append(seq_input)
-        return RequestState(request_id, text, seq_inputs, params, claim, arrival_time)
+        return RequestState(request_id, text, seq_inputs, params, claim, arrival_time, processed.grammar)
 
     def _process(self, asked: Submission, adapter: Adapter | None) -> TextInput:
         if isinstance(asked.params, PoolingParams):

@@ -9,7 +9,9 @@ from concurrent.futures import Future
 
 from tonnage.core.errors import EngineDeadError
 from tonnage.core.sequences import Core, EngineStats, SequenceOutput
-from tonnage.engine.loop.messages import Add, Command, LoopOutputs, LoopStopped
+from tonnage.engine.loop.grammar_queue import GrammarQueue
+from tonnage.engine.loop.messages import Add, AddWithGrammar, Command, GrowLease, LoopMessage, LoopOutputs, LoopStopped
+from tonnage.text.tokenizer.base import Tokenizer
 
 logger = logging.getLogger("tonnage")
 
@@ -19,17 +21,21 @@ _IDLE_SECONDS = 1  # how often an idle engine looks whether a rank has died
 class EngineLoop:
     """An engine core behind the message protocol. LLMEngine calls it directly, and LoopThread runs it by itself."""
 
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: Core, grammars: GrammarQueue) -> None:
         self._core = core
+        self._grammars = grammars
         self._num_added = 0
 
     def apply(self, commands: Iterable[Command]) -> LoopOutputs:
-        outputs = []
+        outputs = self._add_compiled()
         for command in commands:
             if isinstance(command, Add):
                 self._core.add(command.seq_input)
                 self._num_added += 1
-            else:
+            elif isinstance(command, AddWithGrammar):
+                self._grammars.add(command)
+                outputs += self._add_compiled()
+            elif not self._grammars.abort(command.seq_id):
                 self._core.abort(command.seq_id)
                 outputs.append(SequenceOutput(command.seq_id, finish_reason="abort"))
         return LoopOutputs(outputs, self._core.stats(), self._num_added)
@@ -46,25 +52,38 @@ class EngineLoop:
     def close(self) -> None:
         """Free the model. The core may be broken, so this never raises."""
         try:
+            self._grammars.close()
             self._core.close()
         except Exception:
             logger.exception("The engine did not close cleanly")
+
+    def _add_compiled(self) -> list[SequenceOutput]:
+        """Start the sequences whose grammars are ready. Returns the outputs of those that have ended meanwhile."""
+        ready, ended = self._grammars.take_compiled()
+        for seq_input in ready:
+            self._core.add(seq_input)
+        self._num_added += len(ready) + len(ended)
+        return ended
 
 
 class LoopThread:
     """An engine loop on a thread of its own (the place of vLLM's `EngineCoreProc`).
 
-    Commands go in through `send`, and messages come out through `emit`, which must only queue them. Nothing else
-    crosses, so a process with two pipes could take this class's place.
+    Commands and answers go in through its methods, and messages come out through `emit`, which must only queue them.
+    Nothing else crosses, so a process with two pipes could take this class's place.
     """
 
-    def __init__(self, load_core: Callable[[], Core], emit: Callable[[LoopOutputs | LoopStopped], None]) -> None:
+    def __init__(
+        self, load_core: Callable[[], Core], tokenizer: Tokenizer, emit: Callable[[LoopMessage], None]
+    ) -> None:
         """Returns once the weights are loaded, on the new thread: torch and CUDA keep state for each thread."""
         self._emit = emit
         self._inbox: queue.SimpleQueue[list[Command] | None] = queue.SimpleQueue()
         # The loop runs one step ahead of the front end and no more, so outputs never pile up outside their leases.
         self._credits: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._credits.put(None)
+        self._lease_answers: queue.SimpleQueue[bool | None] = queue.SimpleQueue()
+        self._grammars = GrammarQueue(tokenizer, self._grow_lease, wake=lambda: self.send([]))
         loaded: Future[EngineStats] = Future()
         self.thread = threading.Thread(target=self._run, args=(load_core, loaded), name="tonnage-engine", daemon=True)
         self.thread.start()
@@ -81,14 +100,25 @@ class LoopThread:
         """The front end has recorded a step's outputs."""
         self._credits.put(None)
 
+    def answer_lease(self, granted: bool) -> None:
+        self._lease_answers.put(granted)
+
     def stop(self) -> None:
         """The loop ends after the step in progress, whose outputs need not be acknowledged."""
         self._inbox.put(None)
         self._credits.put(None)
+        self._lease_answers.put(None)
+
+    def _grow_lease(self, request: GrowLease) -> bool:
+        self._emit(request)
+        granted = self._lease_answers.get()
+        if granted is None:  # stopping, so later requests get no answer either
+            self._lease_answers.put(None)
+        return bool(granted)
 
     def _run(self, load_core: Callable[[], Core], loaded: Future[EngineStats]) -> None:
         try:
-            loop = EngineLoop(load_core())
+            loop = EngineLoop(load_core(), self._grammars)
             loaded.set_result(loop.apply([]).stats)
         except BaseException as error:
             loaded.set_exception(error)

@@ -1,37 +1,28 @@
-"""Structured output: grammars, compiled by llguidance into the constraints that sequences carry.
+"""The loop's half of structured output: llguidance compiles a grammar into the constraints that sequences carry.
 
-The front end compiles them, and the loop runs them. The library loads with the first one.
+The library loads with the first grammar.
 """
 
 import contextlib
-import hashlib
-import json
 import threading
 import time
-import zlib
 from array import array
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tonnage.core.budget import Lease, Reserve
-from tonnage.core.errors import InputError, OverloadedError
+from tonnage.core.errors import InputError
 from tonnage.core.process import return_free_memory
 from tonnage.core.sizes import KIB, MIB, format_bytes
-from tonnage.text.grammar.lark import GrammarSource
-from tonnage.text.grammar.trial import MAX_ROW_ITEMS, TokenTable, Verdict, child_bytes, new_matcher, try_grammar
+from tonnage.text.grammar.trial import MAX_ROW_ITEMS, TokenTable, Verdict, new_matcher
 from tonnage.text.tokenizer.base import Tokenizer
 
 PARAM = "structured_outputs"
-MAX_GRAMMAR_CHARS = 2 * MIB
 
 # Allowances, measured with llguidance 1.9.
-_LIBRARY_BYTES = 8 * MIB
-_TABLE_BYTES_PER_TOKEN = 176
-_SLICED_TABLE_BYTES_PER_TOKEN = 440  # with the tables that make a mask inside a bounded string twenty times as quick
 _STATE_BYTES = 800  # of the lexer, which makes its states as it meets them
 _HISTORY_BYTES_PER_TOKEN = 192  # of the parser, which keeps a row of items for each lexeme; this covers short rows
 _ITEM_BYTES = 8
@@ -41,14 +32,43 @@ _FIRST_STATES, _MAX_STATES = 2048, 65536
 _RENEWAL_TOKENS = 64  # a lexer that fills up again within so many tokens is too small
 _FIRST_ROW_ITEMS = 32
 _HISTORY_STEP_BYTES = 256 * KIB  # a sequence's long rows start with this much, and lease as much again at a time
-_USUAL_TRIAL_BYTES, _MAX_TRIAL_BYTES = 4 * MIB, 64 * MIB
-_REMEMBERED_BYTES = 512 * KIB  # of verdicts, compressed
 
 # A request's grammar may take this much of the engine's thread for each token, and save up to a second of it.
 _TOKEN_SECONDS = 0.002
 _SECONDS_PER_VOCABULARY_TOKEN = 1e-7
 _SECONDS_PER_PROPERTY = 1e-5
 _MAX_SAVED_SECONDS = 1.0
+
+
+class GrammarVocabulary(NamedTuple):
+    """How llguidance's tables of the vocabulary are built. It is the same for all of an engine's grammars."""
+
+    size: int
+    special_ids: frozenset[int]
+    is_sliced: bool  # with the larger tables that make a mask inside a bounded string twenty times as quick
+
+
+class Grammar(NamedTuple):
+    """One request's grammar, which has passed its trial, as plain data."""
+
+    vocabulary: GrammarVocabulary
+    verdict: Verdict
+    is_custom: bool  # Lark or GBNF, whose parser rows can grow with the output
+
+    @property
+    def kept_bytes(self) -> int:
+        """Of a matcher at its start, with the definition."""
+        return self.verdict.kept_bytes + 4 * len(self.verdict.definition)
+
+    @property
+    def request_bytes(self) -> int:
+        """What the request holds besides its sequences' room, which lies idle while the grammar compiles."""
+        return max(self.kept_bytes, self.verdict.peak_bytes - self.seq_bytes(0))
+
+    def seq_bytes(self, max_tokens: int) -> int:
+        """For one sequence while it runs: a lexer of its own, its parser's history, and the allowed tokens as ids."""
+        growing_bytes = _FIRST_STATES * _STATE_BYTES + _HISTORY_STEP_BYTES + max_tokens * _HISTORY_BYTES_PER_TOKEN
+        return self.kept_bytes + growing_bytes + 4 * self.vocabulary.size
 
 
 class CpuAllowance:
@@ -69,156 +89,51 @@ class CpuAllowance:
 
 
 @dataclass(frozen=True)
-class Grammar:
+class CompiledGrammar:
     """One request's compiled grammar, which its sequences share."""
 
-    vocabulary: Any
+    vocabulary: Any  # llguidance's
     definition: str
     matcher: Any  # at the start; its copies share one lexer
-    kept_bytes: int
     width: int  # of its widest schema
-    is_custom: bool  # Lark or GBNF, whose parser rows can grow with the output
+    is_custom: bool
     row_items: int  # the matcher's limit
-    max_growth_bytes: int  # that its sequences may lease as they run
     allowance: CpuAllowance
-
-    def seq_bytes(self, max_tokens: int) -> int:
-        """For one sequence while it runs: a lexer of its own, its parser's history, and the allowed tokens as ids."""
-        growing_bytes = _FIRST_STATES * _STATE_BYTES + _HISTORY_STEP_BYTES + max_tokens * _HISTORY_BYTES_PER_TOKEN
-        return self.kept_bytes + growing_bytes + 4 * int(self.vocabulary.vocab_size)
 
 
 class GrammarCompiler:
-    """The compiler of grammars, with a cache of those that it has checked.
+    """The compiler of grammars. Safe to call from several threads; nearly all of its time is spent without the GIL."""
 
-    Safe to call from several threads. Nearly all of its time is spent in a child process, or without the GIL.
-    """
-
-    def __init__(
-        self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int], reserve: Reserve, output: Reserve
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._vocab_size = vocab_size
-        self.special_ids = frozenset(token for token in tokenizer.special_ids.union(eos_ids) if token < vocab_size)
-        self._reserve = reserve
-        self._output = output
         self._vocabulary: Any = None
         self._vocabulary_lock = threading.Lock()
-        self._verdicts = _VerdictCache()
-        self._turns = threading.Condition()
-        self._compiling_bytes = 0
 
-    def compile(self, source: GrammarSource) -> Grammar:
-        if not self._tokenizer.vocab_size:
-            raise InputError("structured output needs a tokenizer, and --skip-tokenizer-init loads none", PARAM)
-        if (chars := sum(map(len, source))) > MAX_GRAMMAR_CHARS:
-            raise InputError(f"the grammar has {chars:,} characters, and the limit is {MAX_GRAMMAR_CHARS:,}", PARAM)
-        verdict = self._verdict(source, chars)
+    def compile(self, grammar: Grammar) -> CompiledGrammar:
         with self._vocabulary_lock:
-            self._vocabulary = self._vocabulary or self._load_vocabulary()
-        is_custom = source.answer_format == "grammar"
-        row_items = max(_FIRST_ROW_ITEMS, verdict.width * _ITEMS_PER_PROPERTY) if is_custom else MAX_ROW_ITEMS
+            self._vocabulary = self._vocabulary or self._load_vocabulary(grammar.vocabulary)
+        verdict = grammar.verdict
+        row_items = max(_FIRST_ROW_ITEMS, verdict.width * _ITEMS_PER_PROPERTY) if grammar.is_custom else MAX_ROW_ITEMS
         # A sequence's room for a matcher of its own lies idle until the shared lexer is full, so that lexer may use it.
         states = _FIRST_STATES + verdict.kept_bytes // _STATE_BYTES
-        with self._lease(verdict.peak_bytes):
-            matcher = new_matcher(self._vocabulary, verdict.definition, states, row_items)
-            if verdict.kept_bytes > MIB:
-                return_free_memory()
+        matcher = new_matcher(self._vocabulary, verdict.definition, states, row_items)
+        if verdict.kept_bytes > MIB:
+            return_free_memory()
         if matcher.is_error() and not (_has_full_lexer(matcher) or _has_full_row(matcher)):
-            raise _refusal(matcher.get_error())
-        return Grammar(
-            self._vocabulary,
-            verdict.definition,
-            matcher,
-            kept_bytes=verdict.kept_bytes + 4 * len(verdict.definition),
-            width=verdict.width,
-            is_custom=is_custom,
-            row_items=row_items,
-            max_growth_bytes=self._reserve.capacity_bytes // 2,
-            allowance=CpuAllowance(self._vocab_size, verdict.width),
+            raise refusal(matcher.get_error())
+        allowance = CpuAllowance(grammar.vocabulary.size, verdict.width)
+        return CompiledGrammar(
+            self._vocabulary, verdict.definition, matcher, verdict.width, grammar.is_custom, row_items, allowance
         )
 
-    @property
-    def _max_compiling_bytes(self) -> int:
-        return self._reserve.capacity_bytes * 3 // 4
-
-    @contextlib.contextmanager
-    def _lease(self, size_bytes: int) -> Iterator[None]:
-        """Compilers wait for each other, so that together they leave some of the reserve to other requests."""
-        with self._turns:
-            self._turns.wait_for(
-                lambda: not self._compiling_bytes or self._compiling_bytes + size_bytes <= self._max_compiling_bytes
-            )
-            self._compiling_bytes += size_bytes
-        try:
-            with self._reserve.lease(size_bytes, PARAM):
-                yield
-        finally:
-            with self._turns:
-                self._compiling_bytes -= size_bytes
-                self._turns.notify_all()
-
-    def _verdict(self, source: GrammarSource, chars: int) -> Verdict:
-        """Most grammars pass with little memory, so several can be tried at once. The others are tried again."""
-        key = hashlib.blake2b(json.dumps(source).encode(), digest_size=16).digest()
-        if verdict := self._verdicts.get(key):
-            return verdict
-        base_bytes = child_bytes(self._vocab_size) + 4 * chars  # the task is copied on its way, and so is the verdict
-        if base_bytes + _USUAL_TRIAL_BYTES > self._reserve.capacity_bytes:
-            raise _no_room(base_bytes + _USUAL_TRIAL_BYTES, "to compile this grammar")
-        most_bytes = max(_USUAL_TRIAL_BYTES, min(_MAX_TRIAL_BYTES, self._max_compiling_bytes - base_bytes))
-        special = {token: self._tokenizer.token_name(token) for token in self.special_ids}
-        for limit_bytes in sorted({_USUAL_TRIAL_BYTES, most_bytes}):
-            with self._lease(base_bytes + limit_bytes):
-                verdict = try_grammar(source, self._vocab_size, special, limit_bytes)
-            if not verdict.error:
-                self._verdicts.put(key, verdict)
-                return verdict
-            if not verdict.hit_limit:
-                break
-        assert verdict
-        can_get_more = verdict.hit_limit and most_bytes < _MAX_TRIAL_BYTES
-        raise _refusal(f"{verdict.error}; make it smaller, or raise --memory-limit" if can_get_more else verdict.error)
-
-    def _load_vocabulary(self) -> Any:
-        """Its tables stay, so they are taken out of the room for output, of which some must remain."""
-        room_bytes = self._output.capacity_bytes
-        table_bytes = _LIBRARY_BYTES + self._vocab_size * _SLICED_TABLE_BYTES_PER_TOKEN
-        is_sliced = table_bytes <= room_bytes // 2
-        if not is_sliced:
-            table_bytes = _LIBRARY_BYTES + self._vocab_size * _TABLE_BYTES_PER_TOKEN
-        if table_bytes > room_bytes * 3 // 4:
-            raise _no_room(table_bytes, "for this vocabulary")
-        self._output.set_aside(table_bytes)
+    def _load_vocabulary(self, wanted: GrammarVocabulary) -> Any:
         from llguidance import LLTokenizer, TokenizerWrapper
 
-        table = TokenTable(list(map(self._tokenizer.token_bytes, range(self._vocab_size))), sorted(self.special_ids))
-        vocabulary = LLTokenizer(TokenizerWrapper(table), slices=None if is_sliced else [])
+        table = TokenTable(list(map(self._tokenizer.token_bytes, range(wanted.size))), sorted(wanted.special_ids))
+        vocabulary = LLTokenizer(TokenizerWrapper(table), slices=None if wanted.is_sliced else [])
         table.tokens.clear()
         return_free_memory()
         return vocabulary
-
-
-class _VerdictCache:
-    """The latest grammars that passed their trial."""
-
-    def __init__(self) -> None:
-        self._entries: dict[bytes, bytes] = {}  # oldest first
-        self._lock = threading.Lock()
-
-    def get(self, key: bytes) -> Verdict | None:
-        with self._lock:
-            if (entry := self._entries.pop(key, None)) is None:
-                return None
-            self._entries[key] = entry
-        return Verdict(*json.loads(zlib.decompress(entry)))
-
-    def put(self, key: bytes, verdict: Verdict) -> None:
-        entry = zlib.compress(json.dumps(verdict).encode())
-        with self._lock:
-            self._entries[key] = entry
-            while sum(map(len, self._entries.values())) > _REMEMBERED_BYTES:
-                del self._entries[next(iter(self._entries))]
 
 
 class GrammarConstraint:
@@ -228,11 +143,13 @@ class GrammarConstraint:
     row. So a matcher starts with low limits, and one that reaches a limit is made anew, with more leased if need be.
     """
 
-    def __init__(self, grammar: Grammar, stop_token_ids: Collection[int], growth: Lease) -> None:
-        self._grammar: Grammar | None = replace(grammar, matcher=None)  # a renewal must free the shared lexer
+    def __init__(self, grammar: CompiledGrammar, stop_token_ids: Collection[int], grow: Callable[[int], bool]) -> None:
+        """`grow` asks for so many more bytes of the reserve, and returns whether it got them."""
+        self._grammar: CompiledGrammar | None = replace(grammar, matcher=None)  # a renewal must free the shared lexer
         self._matcher = grammar.matcher.deep_copy()
         self._stop_token_ids = list(stop_token_ids)
-        self._growth = growth
+        self._grow = grow
+        self._history_bytes = _HISTORY_STEP_BYTES
         self._states, self._row_items = _FIRST_STATES, grammar.row_items
         self._spare_history_bytes = _HISTORY_STEP_BYTES
         self._tokens = array("i")
@@ -280,7 +197,7 @@ class GrammarConstraint:
     def close(self) -> None:
         self._matcher = self._grammar = None
 
-    def _lease_history(self, grammar: Grammar, token: int) -> str:
+    def _lease_history(self, grammar: CompiledGrammar, token: int) -> str:
         """Lease the long rows that the token may have added. Returns why that failed, if it did.
 
         In a custom grammar each byte may end a lexeme. In JSON, a row is long only where a key or an item may follow.
@@ -292,20 +209,21 @@ class GrammarConstraint:
             items = sum(map(text.count, b"{[,")) * grammar.width * _ITEMS_PER_PROPERTY
         self._spare_history_bytes -= items * _ITEM_BYTES
         while self._spare_history_bytes < 0:
-            if not self._lease_more(grammar, _HISTORY_STEP_BYTES):
+            if not self._grow(_HISTORY_STEP_BYTES):
                 fix = "repeat with * or + in place of right recursion" if grammar.is_custom else "list fewer properties"
-                need = f"its parser needs more than the {format_bytes(self._growth.amount)} that the reserve can spare"
+                need = f"its parser needs more than the {format_bytes(self._history_bytes)} that the reserve can spare"
                 return f"{need}; {fix}, or raise --memory-limit"
+            self._history_bytes += _HISTORY_STEP_BYTES
             self._spare_history_bytes += _HISTORY_STEP_BYTES
         return ""
 
-    def _renew(self, grammar: Grammar) -> bool:
+    def _renew(self, grammar: CompiledGrammar) -> bool:
         """Returns whether the matcher had reached a limit, and there is now a new one."""
         if _has_full_row(self._matcher) and self._row_items < MAX_ROW_ITEMS:
             self._row_items = min(2 * self._row_items, MAX_ROW_ITEMS)
         elif _has_full_lexer(self._matcher):
             since = _RENEWAL_TOKENS if self._renewed_at is None else len(self._tokens) - self._renewed_at
-            if since < _RENEWAL_TOKENS and not self._grow_lexer(grammar) and since == 0:
+            if since < _RENEWAL_TOKENS and not self._grow_lexer() and since == 0:
                 return False
             self._renewed_at = len(self._tokens)
         else:
@@ -315,19 +233,10 @@ class GrammarConstraint:
         self._matcher.consume_tokens(self._tokens.tolist())
         return True
 
-    def _grow_lexer(self, grammar: Grammar) -> bool:
-        if self._states == _MAX_STATES or not self._lease_more(grammar, self._states * _STATE_BYTES):
+    def _grow_lexer(self) -> bool:
+        if self._states == _MAX_STATES or not self._grow(self._states * _STATE_BYTES):
             return False
         self._states *= 2
-        return True
-
-    def _lease_more(self, grammar: Grammar, size_bytes: int) -> bool:
-        if self._growth.amount + size_bytes > grammar.max_growth_bytes:
-            return False
-        try:
-            self._growth.resize(self._growth.amount + size_bytes)
-        except OverloadedError:
-            return False
         return True
 
 
@@ -340,12 +249,7 @@ def _has_full_row(matcher: Any) -> bool:
     return "Current row has" in matcher.get_error()
 
 
-def _no_room(size_bytes: int, purpose: str) -> InputError:
-    need = f"structured output needs {format_bytes(size_bytes)} {purpose}"
-    return InputError(f"{need}, which the plan's reserve cannot spare: raise --memory-limit", PARAM)
-
-
-def _refusal(error: str) -> InputError:
+def refusal(error: str) -> InputError:
     return InputError(f"the grammar cannot be used: {_tidy(error)}", PARAM)
 
 

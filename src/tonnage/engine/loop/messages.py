@@ -1,8 +1,6 @@
 """The messages between the front end and the engine loop.
 
-They are plain data that can be pickled, and the sender never changes one that it has sent. Two things in a
-SequenceInput are live objects, which the front end hands over: a grammar's Constraint, which goes on leasing from the
-front end's reserve, and the memory map that holds an uploaded audio file.
+They are plain data that can be pickled, and the sender never changes one that it has sent.
 
 Every sequence that is added ends with an output that has a finish reason or an error, unless the loop stops. An abort
 is always answered with such an output, so a sequence that had just finished has a second one.
@@ -11,6 +9,7 @@ is always answered with such an output, so a sequence that had just finished has
 from typing import NamedTuple
 
 from tonnage.core.sequences import EngineStats, SequenceInput, SequenceOutput
+from tonnage.engine.loop.grammars import Grammar
 
 
 class Add(NamedTuple):
@@ -19,13 +18,20 @@ class Add(NamedTuple):
     seq_input: SequenceInput
 
 
+class AddWithGrammar(NamedTuple):
+    """A command to compile a request's grammar, and then start its sequences."""
+
+    seq_inputs: list[SequenceInput]
+    grammar: Grammar
+
+
 class Abort(NamedTuple):
     """A command to end a sequence."""
 
     seq_id: int
 
 
-Command = Add | Abort
+Command = Add | AddWithGrammar | Abort
 
 
 class LoopOutputs(NamedTuple):
@@ -37,7 +43,17 @@ class LoopOutputs(NamedTuple):
     step_times: tuple[float, float] | None = None  # a step's start and end, by `time.time()`
 
 
+class GrowLease(NamedTuple):
+    """The loop's request for more of the reserve, for a sequence's grammar. It waits for a yes or a no."""
+
+    seq_id: int
+    size_bytes: int
+
+
 class LoopStopped(NamedTuple):
     """The loop's last message."""
 
     reason: str
+
+
+LoopMessage = LoopOutputs | GrowLease | LoopStopped

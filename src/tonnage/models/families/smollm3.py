@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from tonnage.models.common.builder import SpecBuilder
-from tonnage.spec.model import Attention, ModelSpec
+from tonnage.spec.mixers import Attention
+from tonnage.spec.model import ModelSpec
 from tonnage.spec.rope import Rope
 
 
