@@ -12,6 +12,11 @@ from tonnage.core.options import Options, Speculation
 from tonnage.core.sizes import GIB
 
 
+def several_connectors(*names):
+    parts = {"connectors": [{"kv_connector": name, "kv_role": "kv_both"} for name in names]}
+    return {"kv_connector": "MultiConnector", "kv_role": "kv_both", "kv_connector_extra_config": parts}
+
+
 @pytest.fixture(autouse=True)
 def _clean_environment(monkeypatch):
     for name in ("VLLM_CPU_KVCACHE_SPACE", "VLLM_ALLOW_LONG_MAX_MODEL_LEN", "TONNAGE_BACKEND"):
@@ -33,6 +38,10 @@ def _clean_environment(monkeypatch):
         ({"load_format": "mistral", "config_format": "hf"}, {"load_format": "mistral", "config_format": "hf"}),
         ({"quantization": "AWQ_Marlin"}, {"quantization": "awq_marlin"}),
         ({"quantization": "None"}, {}),
+        ({"load_format": "fastsafetensors"}, {"load_format": "safetensors"}),
+        ({"max_num_seqs": 8, "max_num_active_seqs": 3}, {"max_num_seqs": 3}),
+        ({"media_io_kwargs": {"video": {"fps": 2}}}, {}),
+        ({"kv_transfer_config": several_connectors("OffloadingConnector", "MooncakeStoreConnector")}, {}),
         ({"long_prefill_token_threshold": "2k"}, {"long_prefill_token_threshold": 2000}),
         ({"kv_transfer_config": '{"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}'}, {}),
         ({"enable_prefix_caching": None, "max_num_seqs": None, "seed": None}, {}),
@@ -58,12 +67,6 @@ def test_the_environment_counts_unless_a_flag_is_given(monkeypatch):
         EngineArgs("m").to_options()
 
 
-def test_meaningless_flags_share_one_warning(caplog):
-    harmless = {"tensor_parallel_size": 1, "enable_lora": False, "device": "cpu", "enable_sleep_mode": False}
-    EngineArgs("m", block_size=16, async_scheduling=True, trust_remote_code=True, **harmless).to_options()
-    assert caplog.messages == ["Ignoring flags that have no meaning in Tonnage: --block-size, --async-scheduling"]
-
-
 @pytest.mark.parametrize(
     ("name", "value"),
     [
@@ -85,6 +88,8 @@ def test_meaningless_flags_share_one_warning(caplog):
         ("memory_limit", "lots"),
         ("kv_cache_dtype", "nvfp4"),
         ("hf_overrides", "{a: 1}"),
+        ("media_io_kwargs", {"image": {"rgba_background_color": [0, 0, 0]}}),
+        ("kv_transfer_config", several_connectors("OffloadingConnector", "NixlConnector")),
         ("kv_transfer_config", {"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_consumer"}),
         ("kv_transfer_config", '{"kv_connector": "NixlConnector", "kv_role": "kv_both"}'),
         ("structured_outputs_config", {"enable_in_reasoning": True}),
@@ -139,15 +144,39 @@ def test_planning_imports_nothing_heavy():
         ({"model": "[ngram]", "num_speculative_tokens": 3, "prompt_lookup_max": 4}, Speculation(3, 4, 4)),
         ({"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 2}, Speculation(3, 2, 2)),
         ({}, None),
-        ({"method": "eagle3", "num_speculative_tokens": 3}, "'eagle3' is not supported"),
-        ({"model": "some/draft", "num_speculative_tokens": 3}, "'some/draft' is not supported"),
+        ({"method": "eagle3", "num_speculative_tokens": 3}, None),
+        ({"model": "some/draft", "num_speculative_tokens": 3}, None),
+        ({"num_speculative_tokens": 3}, "names no method"),
         ({"method": "ngram"}, "num_speculative_tokens should be"),
         ({"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 3, "prompt_lookup_max": 2}, "at most"),
     ],
 )
-def test_the_speculative_config_takes_the_ngram_method_alone(config, expected):
+def test_the_speculative_config_drafts_by_ngrams_alone(config, expected, caplog):
     if isinstance(expected, str):
         with pytest.raises(InputError, match=f"--speculative-config .*{expected}"):
             EngineArgs(model="m", speculative_config=config)
     else:
         assert EngineArgs(model="m", speculative_config=config).to_options().speculation == expected
+        assert ("without speculative decoding" in caplog.text) == (bool(config) and not expected)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ({"spec_method": "ngram", "num_speculative_tokens": "3"}, Speculation(3, 5, 5)),
+        (
+            {"speculative_model": "[ngram]", "num_speculative_tokens": 2, "ngram_prompt_lookup_max": 4},
+            Speculation(2, 4, 4),
+        ),
+        ({"speculative_config": {"method": "ngram"}, "num_speculative_tokens": 2}, Speculation(2, 5, 5)),
+        ({"num_speculative_tokens": 3}, None),
+    ],
+)
+def test_flags_of_their_own_set_the_keys_of_the_speculative_config(flags, expected):
+    assert EngineArgs("m", **flags).to_options().speculation == expected
+
+
+def test_layers_are_exempt_from_the_kv_type_only_where_that_changes_nothing():
+    assert EngineArgs("m", kv_cache_dtype_skip_layers=["0"]).to_options() == Options()
+    with pytest.raises(InputError, match="--kv-cache-dtype-skip-layers is not supported"):
+        EngineArgs("m", kv_cache_dtype="fp8", kv_cache_dtype_skip_layers=["0"])

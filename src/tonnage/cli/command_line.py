@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from tonnage.cli.parser import FlagParser
 from tonnage.config.engine_args import AsyncEngineArgs
+from tonnage.config.flag_table import flags_of
 from tonnage.config.server_args import ServerArgs
 from tonnage.core.errors import InputError
 
@@ -51,6 +52,8 @@ def read_flags(parser: FlagParser, words: Sequence[str], *, show_server_flags: b
     parser.add_argument("--config", metavar="FILE", help="read flags from this YAML file; the command line wins")
     AsyncEngineArgs.add_cli_args(parser)
     ServerArgs.add_cli_args(parser, hidden=not show_server_flags)
+    for table in (AsyncEngineArgs, ServerArgs):
+        parser.prefix_ranks |= {name: entry.prefix_rank for name, entry in flags_of(table).items()}
 
     given = vars(parser.parse_flags(words))
     if "model_name" in given:

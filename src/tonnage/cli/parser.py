@@ -25,6 +25,7 @@ class FlagParser(argparse.ArgumentParser):
 
     def __init__(self, command: str, description: str) -> None:
         super().__init__(f"tonnage {command}", "%(prog)s MODEL [flags]", description, allow_abbrev=False)
+        self.prefix_ranks: dict[str, int] = {}  # by a flag's dest: `Flag.prefix_rank`
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message.removeprefix('argument ')} (see `{self.prog} --help`)")
@@ -43,6 +44,8 @@ class FlagParser(argparse.ArgumentParser):
             if option in known:
                 return option, known[option]
         longer = [option for option in known if name.startswith("--") and option.startswith(name)]
+        ranks = {option: self.prefix_ranks.get(known[option].dest, 0) for option in longer}
+        longer = [option for option in longer if ranks[option] == min(ranks.values())]
         if len(longer) == 1:
             return longer[0], known[longer[0]]
         if longer:

@@ -5,11 +5,15 @@
 import argparse
 import logging
 import os
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from tonnage.config import flag_values as read
+from tonnage.config.environment import from_environment
 from tonnage.config.flag_table import add_flags, check_flags, flag, flag_name, flags_of, parsed_values, plan_flag
+from tonnage.config.rare_flags import RareIgnoredArgs, RareLackingArgs, RareRefusedArgs
+from tonnage.config.speculation import read_speculation, speculative_method
 from tonnage.config.unsupported_flags import IgnoredArgs, RefusedArgs
 from tonnage.core.api.lora_request import LoRARequest
 from tonnage.core.errors import InputError
@@ -41,6 +45,23 @@ _LOAD_FORMATS: dict[str, Literal["auto", "safetensors", "mistral"]] = {
     "hf": "safetensors",
     "mistral": "mistral",
     "dummy": "auto",
+    # vLLM's other readers of the same files.
+    "fastsafetensors": "safetensors",
+    "instanttensor": "safetensors",
+    "runai_streamer": "safetensors",
+}
+_SECTIONS = {
+    "model": "model",
+    "runner": "pooling",
+    "enable_lora": "adapters",
+    "device": "device",
+    "max_model_len": "memory",
+    "tensor_parallel_size": "several devices",
+    "max_num_seqs": "scheduling",
+    "speculative_config": "speculative decoding",
+    "limit_mm_per_prompt": "images",
+    "seed": "sampling and chat",
+    "disable_log_stats": "statistics",
 }
 _TASKS: dict[str, Literal["generate", "pool", "embed", "classify"]] = {
     "generate": "generate",
@@ -53,7 +74,7 @@ _TASKS: dict[str, Literal["generate", "pool", "embed", "classify"]] = {
 
 
 @dataclass
-class EngineArgs(RefusedArgs, IgnoredArgs):
+class EngineArgs(RareIgnoredArgs, RareLackingArgs, RareRefusedArgs, IgnoredArgs, RefusedArgs):
     """The engine's settings: one field per flag, with vLLM's names and meanings.
 
     Values are checked on construction and again on use; None selects the default.
@@ -66,7 +87,9 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
     trust_remote_code: bool = flag(read.switch, False, "accepted; Tonnage never runs a model's own code")
     revision: str | None = plan_flag(read.text, None, "a branch, tag or commit on the Hub")
     tokenizer_revision: str | None = flag(read.text, None, "the same for the tokenizer")
-    download_dir: str | None = plan_flag(read.text, None, "where downloads go, in place of the Hugging Face cache")
+    download_dir: str | None = plan_flag(
+        read.text, None, "where downloads go, in place of the Hugging Face cache", metavar="DIR"
+    )
     hf_token: str | bool | None = plan_flag(read.token, None, "for gated and private models; HF_TOKEN sets it too")
     served_model_name: list[str] | None = flag(read.names, None, "names that the server answers to")
     config_format: Literal["auto", "hf", "mistral"] = plan_flag(
@@ -121,7 +144,7 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
     kv_offloading_size: float | None = plan_flag(read.number, None, "--kv-host-bytes, in GiB")
     kv_disk_bytes: int | str | None = plan_flag(read.size, None, "KV tier on disk; 0 turns it off")
     kv_disk_dir: str | None = plan_flag(
-        read.text, None, "folder for the disk tier, in place of the user's cache folder"
+        read.text, None, "folder for the disk tier, in place of the user's cache folder", metavar="DIR"
     )
     cpu_offload_gb: float = plan_flag(read.number, 0, "GiB of weights to stream from the next tier")
     enable_prefix_caching: bool = flag(read.switch, True, "reuse the KV of prompts that begin alike")
@@ -135,14 +158,21 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
     )
 
     max_num_seqs: int = plan_flag(read.positive_size, 256, "most sequences in one step; it reserves nothing")
+    max_num_active_seqs: int | None = plan_flag(read.positive_size, None, "a second bound on the same", rare=True)
     max_num_batched_tokens: int | None = plan_flag(read.positive_size, None, "most tokens in one step")
     long_prefill_token_threshold: int = flag(read.size, 0, "most tokens of one prompt in a step that others want too")
     max_num_queued_reqs: int = flag(read.positive_size, 4096, "most sequences waiting or running")
     max_num_queued_tokens: int | None = flag(read.positive_size, None, "most prompt tokens waiting for their prefill")
     scheduling_policy: str = flag(read.one_of("fcfs", "priority"), "fcfs", "fcfs or priority")
+
     speculative_config: dict[str, Any] | None = flag(
-        read.speculation, None, 'draft from the text so far: {"method": "ngram", "num_speculative_tokens": 7}', "-sc"
+        read.json_object, None, 'draft from the text so far: {"method": "ngram", "num_speculative_tokens": 7}', "-sc"
     )
+    spec_method: str | None = flag(read.optional_word, None, "sets its key method", rare=True)
+    speculative_model: str | None = flag(read.text, None, "sets its key model", "--spec-model")
+    num_speculative_tokens: int | None = flag(read.integer, None, "sets that key", "--spec-tokens")
+    ngram_prompt_lookup_max: int | None = flag(read.integer, None, "sets its key prompt_lookup_max")
+    ngram_prompt_lookup_min: int | None = flag(read.integer, None, "sets its key prompt_lookup_min")
 
     limit_mm_per_prompt: dict[str, int] | None = plan_flag(
         read.media_limits, None, 'most images in a prompt: {"image": 2}'
@@ -155,13 +185,13 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
         read.positive_size, MAX_IMAGE_PIXELS, "of an image; the plan has room to decode one"
     )
     allowed_media_domains: list[str] | None = flag(read.names, None, "fetch images from these hosts only, even private")
-    allowed_local_media_path: str | None = flag(read.text, None, "the folder that file: URLs may name")
+    allowed_local_media_path: str | None = flag(read.text, None, "the folder that file: URLs may name", metavar="DIR")
 
     seed: int | None = flag(read.integer, None, "seeds the requests that bring no seed (from the system; 0 in LLM)")
     max_logprobs: int = flag(read.count_or_all, 20, "most alternatives that a request may ask for; -1 for any")
     generation_config: str = flag(read.text, "auto", "sampling defaults: auto is the model's, vllm none; or a folder")
     override_generation_config: dict[str, Any] | None = flag(read.json_object, None, "replace some sampling defaults")
-    chat_template: str | None = flag(read.text, None, "a Jinja file, or the template itself")
+    chat_template: str | None = flag(read.text, None, "a Jinja file, or the template itself", metavar="FILE")
     chat_template_content_format: Literal["auto", "string", "openai"] = flag(
         read.one_of("auto", "string", "openai"), "auto", "give the template a string, or openai's list of parts"
     )
@@ -175,13 +205,17 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
         read.structured_outputs, None, 'another place for the reasoning parser: {"reasoning_parser": "qwen3"}'
     )
 
+    disable_log_stats: bool = flag(read.switch, False, "log no line of throughput and cache use while serving")
+
     def __post_init__(self) -> None:
         check_flags(self)
+        read_speculation(self._speculative_keys())
         if self.model is None:
             raise InputError("name a model: a Hugging Face id, like HuggingFaceTB/SmolLM2-135M-Instruct, or a folder")
         self.tokenizer = self.tokenizer or self.model
         self._take_reasoning_parser()
         self._refuse_kv_scales()
+        self._refuse_mixed_kv_types()
         for module in self.lora_modules or ():
             if module.name in self.model_names:
                 message = f"--lora-modules: {module.name!r} is the model's own name; choose another"
@@ -197,12 +231,16 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
         """Whether the tokenizer comes from the model's own files, at the model's revision."""
         return self.tokenizer == self.model and self.tokenizer_revision is None
 
+    @property
+    def speculation(self) -> Speculation | None:
+        return read_speculation(self._speculative_keys())
+
     def open_files(self, name: str, revision: str | None = None) -> ModelFiles:
         return ModelFiles.open(name, revision=revision, download_dir=self.download_dir, token=self.hf_token)
 
     @classmethod
     def add_cli_args(cls, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-        add_flags(cls, parser.add_argument_group("engine"))
+        add_flags(cls, parser, _SECTIONS)
         return parser
 
     @classmethod
@@ -210,17 +248,16 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
         return cls(**parsed_values(cls, args))
 
     def to_options(self) -> Options:
-        """What the planner and the runner need. This is also where the one warning about ignored flags is logged."""
+        """What the planner and the runner need. This is also where the warnings about ignored flags are logged."""
         self.__post_init__()
         self._warn_of_ignored_flags()
         checked: Any = self  # sizes are now integers, whatever form they came in
         host_gib = self.kv_offloading_size if self.kv_offloading_size is not None else self.swap_space
-        pool_gib = _from_environment("VLLM_CPU_KVCACHE_SPACE", read.number) or None
-        ngram = {key: count for key, count in (self.speculative_config or {}).items() if key != "method"}
+        pool_gib = from_environment("VLLM_CPU_KVCACHE_SPACE", read.number) or None
         modules = self.lora_modules or []
         slots = self.max_loras or min(_DEFAULT_MAX_SLOTS, len(modules)) or 1
         ranks = (stated_rank(self.open_files(module.path)) for module in modules)
-        backend: Any = _from_environment("TONNAGE_BACKEND", read.one_of("cpu", "reference")) or "cpu"
+        backend: Any = from_environment("TONNAGE_BACKEND", read.one_of("cpu", "reference")) or "cpu"
         return Options(
             dtype=_FLOATS.get(self.dtype),
             kv_cache_dtype=_KV_TYPES.get(self.kv_cache_dtype),
@@ -233,12 +270,12 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
             pooler_config=(self.override_pooler_config or {}) | (self.pooler_config or {}),
             dummy_weights=self.load_format == "dummy",
             max_model_len=checked.max_model_len,
-            allow_long_max_model_len=bool(_from_environment("VLLM_ALLOW_LONG_MAX_MODEL_LEN", read.switch)),
-            max_num_seqs=self.max_num_seqs,
+            allow_long_max_model_len=bool(from_environment("VLLM_ALLOW_LONG_MAX_MODEL_LEN", read.switch)),
+            max_num_seqs=min(self.max_num_seqs, self.max_num_active_seqs or self.max_num_seqs),
             max_num_batched_tokens=self.max_num_batched_tokens,
             long_prefill_token_threshold=self.long_prefill_token_threshold,
             enable_prefix_caching=self.enable_prefix_caching,
-            speculation=Speculation(**ngram) if ngram else None,
+            speculation=self.speculation,
             max_loras=slots if self.enable_lora or modules else 0,
             max_lora_rank=self.max_lora_rank or max([_DEFAULT_LORA_RANK, *ranks]),
             language_model_only=self.language_model_only or not self.max_images,
@@ -266,7 +303,7 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
 
     @property
     def image_fetch_seconds(self) -> float:
-        return _from_environment("VLLM_IMAGE_FETCH_TIMEOUT", read.number) or 15
+        return from_environment("VLLM_IMAGE_FETCH_TIMEOUT", read.number) or 15
 
     def _take_reasoning_parser(self) -> None:
         """As in vLLM, --reasoning-parser beats the one in --structured-outputs-config."""
@@ -282,6 +319,27 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
                 fix = "remove the flag, or use --kv-cache-dtype int8, which scales each vector"
                 raise InputError(f"{flag_name(name)} is not supported: an fp8 KV cache has no scales; {fix}", name)
 
+    def _refuse_mixed_kv_types(self) -> None:
+        name = "kv_cache_dtype_skip_layers"
+        is_quantized = self.kv_cache_dtype not in ("auto", *_FLOATS)
+        if is_quantized and flags_of(self)[name].asks_for_something(self.kv_cache_dtype_skip_layers):
+            fix = "remove the flag, or --kv-cache-dtype"
+            raise InputError(f"{flag_name(name)} is not supported: all layers' caches have one type; {fix}", name)
+
+    def _speculative_keys(self) -> dict[str, Any]:
+        """--speculative-config, with the keys that flags of their own set. Those count only beside a method."""
+        config, model = self.speculative_config or {}, self.speculative_model or None
+        if not (config or model or self.spec_method):
+            return {}
+        by_flag = {
+            "method": self.spec_method,
+            "model": model,
+            "num_speculative_tokens": self.num_speculative_tokens,
+            "prompt_lookup_max": self.ngram_prompt_lookup_max,
+            "prompt_lookup_min": self.ngram_prompt_lookup_min,
+        }
+        return {key: value for key, value in (*config.items(), *by_flag.items()) if value is not None}
+
     def _task(self) -> Literal["auto", "generate", "pool", "embed", "classify"]:
         choices = {"runner": self.runner, "convert": self.convert, "task": self.task}
         given = {name: value for name, value in choices.items() if value != "auto"}
@@ -296,13 +354,22 @@ class EngineArgs(RefusedArgs, IgnoredArgs):
         return (self.hf_overrides or {}) | {key: value for key, value in rope.items() if value is not None}
 
     def _warn_of_ignored_flags(self) -> None:
-        given = [
-            flag_name(name)
-            for name, entry in flags_of(IgnoredArgs).items()
-            if entry.asks_for_something(getattr(self, name))
-        ]
-        if given:
-            logger.warning("Ignoring flags that have no meaning in Tonnage: %s", ", ".join(given))
+        tuning, by_feature = [], defaultdict[str, list[str]](list)
+        for name, entry in flags_of(self).items():
+            if entry.status == "ignored" and entry.asks_for_something(getattr(self, name)):
+                tuning.append(flag_name(name))
+            elif entry.status == "lacking" and entry.asks_for_something(getattr(self, name)):
+                by_feature[entry.reason].append(flag_name(name))
+        if tuning:
+            logger.warning("Ignoring flags that tune vLLM's own machinery: %s", ", ".join(tuning))
+        for feature, names in by_feature.items():
+            logger.warning("Going on without %s, which Tonnage lacks: %s", feature, ", ".join(names))
+        if (method := speculative_method(self._speculative_keys())) not in (None, "ngram"):
+            logger.warning(
+                "Going on without speculative decoding, as Tonnage lacks the method %.40r; only the speed differs. "
+                "The method that it has is ngram",
+                method,
+            )
 
 
 @dataclass
@@ -312,13 +379,8 @@ class AsyncEngineArgs(EngineArgs):
     enable_log_requests: bool = False  # the server has this flag; it is a field here because wrappers pass it
 
 
+REFUSED_FLAGS = frozenset(name for name, entry in flags_of(EngineArgs).items() if entry.status == "refused")
+
+
 def _bytes_or_gib(count_bytes: int | None, count_gib: float | None) -> int | None:
     return count_bytes if count_bytes is not None or count_gib is None else int(count_gib * GIB)
-
-
-def _from_environment(name: str, reader: read.Reader) -> Any:
-    value = os.environ.get(name)
-    try:
-        return reader(value) if value else None
-    except ValueError as error:
-        raise InputError(f"{name}={value}: {error}") from None

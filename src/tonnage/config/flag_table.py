@@ -1,12 +1,13 @@
 """The flag table: a dataclass in which each field declares one flag, with its default, help, reader and check.
 
-`flag` and `plan_flag` declare flags that work, `ignored` those that mean nothing here, and `refused` those that would
-change the results. The field's name gives the command-line flag, the YAML key and the Python keyword.
+`flag` and `plan_flag` declare flags that work. `ignored` declares those that tune vLLM's own machinery, `lacking` those
+of a missing feature that changes no reply, and `refused` the rest. The field's name gives the command-line flag, the
+YAML key and the Python keyword.
 """
 
 import argparse
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
@@ -14,6 +15,7 @@ from tonnage.config import flag_values as values
 from tonnage.core.errors import InputError
 
 Takes = Literal["one", "nothing", "several", "optional"]
+Status = Literal["works", "ignored", "lacking", "refused"]
 
 
 class Constraint(NamedTuple):
@@ -34,14 +36,21 @@ class Flag:
     metavar: str = "VALUE"
     must_be: Constraint | None = None
     affects_plan: bool = False
-    refusal: str | None = None
+    status: Status = "works"
+    reason: str = ""  # the feature that is lacking, or what to do in place of a refused flag
     harmless: tuple[str, ...] = ()  # values that ask for nothing, and so pass in silence
+    rare: bool = False
+
+    @property
+    def prefix_rank(self) -> int:
+        """A prefix that fits several flags names the one of lowest rank: common before rare, then working first."""
+        return 2 * self.rare + (self.status != "works")
 
     def check(self, name: str, value: Any) -> Any:
         """Returns the value in its canonical form, or raises an error that names the flag."""
         shown = f"{flag_name(name)} {reprlib.repr(value)}"
-        if self.refusal is not None and self.asks_for_something(value):
-            raise InputError(f"{flag_name(name) if value is True else shown} is not supported: {self.refusal}", name)
+        if self.status == "refused" and self.asks_for_something(value):
+            raise InputError(f"{flag_name(name) if value is True else shown} is not supported: {self.reason}", name)
         try:
             value = value if self.read is None else self.read(value)
         except ValueError as error:
@@ -52,7 +61,7 @@ class Flag:
 
     def asks_for_something(self, value: Any) -> bool:
         words = value if isinstance(value, list) else [value]
-        return any(str(word).lower() not in ("none", "false", "", "{}", *self.harmless) for word in words)
+        return any(str(word).lower() not in ("none", "false", "", "{}", "[]", *self.harmless) for word in words)
 
     def add_to(self, group: "argparse._ArgumentGroup", name: str, *, hidden: bool = False) -> None:
         """Values stay as they were typed, since the dataclass reads them; a flag that is left out stays None."""
@@ -66,10 +75,16 @@ class Flag:
         elif self.takes == "optional":
             shape |= {"nargs": "?", "const": True}
         shown = argparse.SUPPRESS if hidden else self.help
-        group.add_argument(flag_name(name), *self.aliases, dest=name, help=shown, **shape)
+        aliases = [alias for alias in self.aliases if alias not in group._option_string_actions]
+        group.add_argument(flag_name(name), *aliases, dest=name, help=shown, **shape)
 
 
 _METAVARS: dict[values.Reader, str] = {
+    values.text: "NAME",
+    values.optional_word: "NAME",
+    values.token: "TOKEN",
+    values.number: "NUMBER",
+    values.fraction: "FRACTION",
     values.size: "SIZE",
     values.positive_size: "N",
     values.context_length: "N",
@@ -79,7 +94,6 @@ _METAVARS: dict[values.Reader, str] = {
     values.json_object: "JSON",
     values.json_strings: "JSON",
     values.media_limits: "JSON",
-    values.speculation: "JSON",
     values.structured_outputs: "JSON",
     values.names: "NAME",
     values.adapters: "NAME=PATH",
@@ -97,6 +111,13 @@ def flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def _metavar(read: values.Reader) -> str:
+    if not isinstance(read, values.OneOf):
+        return _METAVARS.get(read, "NAME")
+    choices = ",".join(read.words)
+    return f"{{{choices}}}" if len(choices) <= 40 else "NAME"
+
+
 # Declaring a flag.
 
 
@@ -109,31 +130,39 @@ def flag(
     must_be: Constraint | None = None,
     secret: bool = False,
     affects_plan: bool = False,
+    rare: bool = False,
 ) -> Any:
     """A flag that works. The help gains its default, if that is a number or a word. A secret is left out of `repr`."""
     if isinstance(default, int | float | str) and default is not False and default != "":
         help = f"{help} ({default})"
-    metavar = metavar or _METAVARS.get(read, "VALUE")
-    metadata = {"flag": Flag(read, help, aliases, _TAKES.get(read, "one"), metavar, must_be, affects_plan)}
+    metavar = metavar or _metavar(read)
+    metadata = {"flag": Flag(read, help, aliases, _TAKES.get(read, "one"), metavar, must_be, affects_plan, rare=rare)}
     if isinstance(default, dict):
         return field(default_factory=default.copy, repr=not secret, metadata=metadata)
     return field(default=default, repr=not secret, metadata=metadata)
 
 
-def plan_flag(read: values.Reader, default: Any, help: str, *aliases: str) -> Any:
+def plan_flag(read: values.Reader, default: Any, help: str, *aliases: str, **options: Any) -> Any:
     """A flag that the plan depends on. A wrong value of any other stops `serve`, but not `plan` or `doctor`."""
-    return flag(read, default, help, *aliases, affects_plan=True)
+    return flag(read, default, help, *aliases, affects_plan=True, **options)
 
 
-def ignored(*aliases: str, takes: Takes = "one", read: values.Reader | None = None) -> Any:
-    """A flag that is accepted with a warning. `read` refuses the values that cannot be ignored."""
-    entry = Flag(read, aliases=aliases, takes=takes, harmless=("auto",))
-    return field(default=None, repr=False, metadata={"flag": entry})
+def ignored(*aliases: str, **options: Any) -> Any:
+    """A flag that tunes vLLM's own machinery. It is accepted with a warning. Keywords are fields of `Flag`."""
+    return _inactive(Flag(aliases=aliases, status="ignored", harmless=("auto",), **options))
 
 
-def refused(why: str, *aliases: str, takes: Takes = "one", harmless: tuple[str, ...] = ()) -> Any:
+def lacking(feature: str, *aliases: str, harmless: tuple[str, ...] = ("auto",), **options: Any) -> Any:
+    """A flag of a feature that Tonnage lacks, and whose absence changes no reply. The warning names the feature."""
+    return _inactive(Flag(aliases=aliases, status="lacking", reason=feature, harmless=harmless, **options))
+
+
+def refused(instead: str, *aliases: str, **options: Any) -> Any:
     """A flag that is an error, unless its value asks for nothing."""
-    entry = Flag(aliases=aliases, takes=takes, refusal=why, harmless=harmless)
+    return _inactive(Flag(aliases=aliases, status="refused", reason=instead, **options))
+
+
+def _inactive(entry: Flag) -> Any:
     return field(default=None, repr=False, metadata={"flag": entry})
 
 
@@ -145,9 +174,14 @@ def flags_of(table: Any) -> dict[str, Flag]:
     return {each.name: each.metadata["flag"] for each in fields(table) if "flag" in each.metadata}
 
 
-def add_flags(table: type, group: "argparse._ArgumentGroup", *, hidden: bool = False) -> None:
-    """Adds a table's flags to a parser. `hidden` keeps them out of --help."""
+def add_flags(
+    table: type, parser: argparse.ArgumentParser, sections: Mapping[str, str], *, hidden: bool = False
+) -> None:
+    """Adds a table's flags to a parser. `sections` has the titles in --help, by the first flag under each."""
+    group = parser.add_argument_group()
     for name, entry in flags_of(table).items():
+        if name in sections:
+            group = parser.add_argument_group(sections[name])
         entry.add_to(group, name, hidden=hidden)
 
 

@@ -6,7 +6,6 @@ A reader accepts its own result, so arguments can be checked again after a calle
 import contextlib
 import json
 import os
-import reprlib
 from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
@@ -17,6 +16,10 @@ from tonnage.core.sizes import parse_size
 Reader = Callable[[Any], Any]
 
 SWITCH_WORDS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_KV_CACHES = (
+    *("OffloadingConnector", "SimpleCPUOffloadConnector", "LMCacheConnectorV1", "LMCacheMPConnector"),
+    *("MooncakeStoreConnector", "UMBPStoreConnector"),
+)
 
 
 def switch(value: object) -> bool:
@@ -153,26 +156,6 @@ def media_limits(value: object) -> dict[str, int]:
     return {kind: size(each.get("count", 999) if isinstance(each, Mapping) else each) for kind, each in limits.items()}
 
 
-def speculation(value: object) -> dict[str, Any]:
-    """vLLM's keys for its ngram method, with its defaults. Its other keys tune its own machinery, and are dropped."""
-    config = {key: each for key, each in json_object(value).items() if each is not None}
-    if not config:
-        return {}
-    if (method := config.get("method", config.get("model"))) not in ("ngram", "[ngram]", "ngram_gpu"):
-        problem = "it names no method" if method is None else f"{reprlib.repr(method)} is not supported"
-        raise ValueError(f'{problem}; write {{"method": "ngram", "num_speculative_tokens": 7}}')
-    config.setdefault("prompt_lookup_max", config.get("prompt_lookup_min", 5))
-    config.setdefault("prompt_lookup_min", config["prompt_lookup_max"])
-    counts = {}
-    for key in ("num_speculative_tokens", "prompt_lookup_max", "prompt_lookup_min"):
-        if not (word := str(config.get(key))).isdecimal() or not 1 <= int(word) <= 256:
-            raise ValueError(f"{key} should be a whole number from 1 to 256")
-        counts[key] = int(word)
-    if counts["prompt_lookup_min"] > counts["prompt_lookup_max"]:
-        raise ValueError("prompt_lookup_min should be at most prompt_lookup_max")
-    return {"method": "ngram", **counts}
-
-
 def structured_outputs(value: object) -> dict[str, Any]:
     """Keeps `reasoning_parser`. The keys that are dropped choose a back end, or ask for what Tonnage always does."""
     config = {key: each for key, each in json_object(value).items() if str(each).lower() not in ("none", "false", "")}
@@ -185,18 +168,41 @@ def structured_outputs(value: object) -> dict[str, Any]:
 def local_kv_connector(value: object) -> dict[str, Any]:
     """Takes a connector that only caches the server's own KV, and so changes no result."""
     config = json_object(value)
-    caches = ("OffloadingConnector", "SimpleCPUOffloadConnector", "LMCacheConnectorV1", "LMCacheMPConnector")
-    if config and not (config.get("kv_connector") in caches and config.get("kv_role") == "kv_both"):
+    if config and not _is_kv_cache(config):
         raise ValueError(
             "Tonnage exchanges no KV cache with other servers; remove the flag, or offload with --kv-host-bytes"
         )
     return config
 
 
-def one_of(*words: str) -> Reader:
-    def read(value: object) -> str:
-        if (word := str(value).strip().lower().removeprefix("torch.")) not in words:
-            raise ValueError(f"Tonnage supports {', '.join(words)}")
+def _is_kv_cache(config: dict[str, Any]) -> bool:
+    if config.get("kv_role") != "kv_both":
+        return False
+    if config.get("kv_connector") != "MultiConnector":
+        return config.get("kv_connector") in _KV_CACHES
+    parts = json_object(config.get("kv_connector_extra_config") or {}).get("connectors")
+    return isinstance(parts, list) and all(_is_kv_cache(json_object(part)) for part in parts)
+
+
+def media_options_without_images(value: object) -> dict[str, Any]:
+    """Takes options for video and audio in a chat, since a request that has either is refused."""
+    config = json_object(value)
+    if config.get("image"):
+        raise ValueError("Tonnage takes no options for decoding images; remove the key `image`")
+    return config
+
+
+class OneOf:
+    """A reader of one word from a list."""
+
+    def __init__(self, words: tuple[str, ...]) -> None:
+        self.words = words
+
+    def __call__(self, value: object) -> str:
+        if (word := str(value).strip().lower().removeprefix("torch.")) not in self.words:
+            raise ValueError(f"Tonnage supports {', '.join(self.words)}")
         return word
 
-    return read
+
+def one_of(*words: str) -> Reader:
+    return OneOf(words)

@@ -15,6 +15,15 @@ from tonnage.text.parsers.tool_formats import TOOL_FORMATS
 
 _LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
 _TOOL_PARSERS = ", ".join(TOOL_FORMATS)
+_SECTIONS = {
+    "host": "address",
+    "api_key": "access",
+    "ssl_certfile": "TLS",
+    "response_role": "chat and tools",
+    "enable_prompt_tokens_details": "replies and routes",
+    "sse_keep_alive_interval": "timeouts",
+    "enable_log_requests": "log",
+}
 _DURATION = Constraint("0 or more seconds", lambda seconds: 0 <= seconds < math.inf)
 
 
@@ -71,6 +80,7 @@ class ServerArgs:
         metavar="NAME",
         must_be=Constraint(f"one of {_TOOL_PARSERS}", lambda name: name in TOOL_FORMATS),
     )
+    exclude_tools_when_tool_choice_none: bool = flag(read.switch, False, "then keep the tools out of the prompt")
 
     enable_prompt_tokens_details: bool = flag(read.switch, False, "report cached prompt tokens in usage")
     enable_force_include_usage: bool = flag(read.switch, False, "send usage in every event of every stream")
@@ -89,7 +99,9 @@ class ServerArgs:
         must_be=Constraint("more than 0 seconds", lambda seconds: 0 < seconds < math.inf),
     )
     # The default is under the 30 s that Kubernetes allows before SIGKILL.
-    drain_timeout: float = flag(read.seconds, 25, "time for open requests after SIGTERM", must_be=_DURATION)
+    drain_timeout: float = flag(
+        read.seconds, 25, "time for open requests after SIGTERM", "--shutdown-timeout", must_be=_DURATION
+    )
 
     enable_log_requests: bool = flag(read.switch, False, "log each request's prompt and parameters")
     max_log_len: int | None = flag(
@@ -119,7 +131,7 @@ class ServerArgs:
 
     @classmethod
     def add_cli_args(cls, parser: argparse.ArgumentParser, *, hidden: bool = False) -> argparse.ArgumentParser:
-        add_flags(cls, parser.add_argument_group("server"), hidden=hidden)
+        add_flags(cls, parser, _SECTIONS, hidden=hidden)
         return parser
 
     @classmethod

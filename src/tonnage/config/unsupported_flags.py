@@ -1,13 +1,17 @@
-"""vLLM's flags, old and new, that Tonnage does not act on. Wrappers look for them by name, so each is a field."""
+"""vLLM's common flags, old and new, that Tonnage does not act on. `rare_flags.py` has the others.
+
+Wrappers look for them by name, so each is a field.
+"""
 
 # ruff: noqa: RUF009 (the calls in the table return dataclass fields)
 
 from dataclasses import dataclass
 from typing import Any
 
-from tonnage.config.flag_table import ignored, refused
+from tonnage.config.flag_table import ignored, lacking, refused
 from tonnage.config.flag_values import local_kv_connector
 
+REPLICAS = "start one server for each replica, behind a load balancer"
 _LORA = "Tonnage runs plain LoRA adapters only; merge this one into the model"
 
 
@@ -15,9 +19,7 @@ _LORA = "Tonnage runs plain LoRA adapters only; merge this one into the model"
 class RefusedArgs:
     """vLLM's flags that are errors here, because ignoring one would change the results."""
 
-    data_parallel_size: Any = refused(
-        "start one server for each replica, behind a load balancer", "-dp", harmless=("1",)
-    )
+    data_parallel_size: Any = refused(REPLICAS, "-dp", harmless=("1",))
     logprobs_mode: Any = refused("logprobs are the model's own, before sampling", harmless=("raw_logprobs",))
     logits_processors: Any = refused("use logit_bias, allowed_token_ids or bad_words", takes="several")
     logits_processor_pattern: Any = refused("use logit_bias, allowed_token_ids or bad_words")
@@ -37,21 +39,21 @@ class RefusedArgs:
 
 @dataclass(kw_only=True)
 class IgnoredArgs:
-    """vLLM's flags that are accepted and ignored: they tune its own machinery, or a feature that is off."""
+    """vLLM's flags that are accepted and ignored: they tune its own machinery, or a feature that changes no reply."""
 
     block_size: Any = ignored()
     num_gpu_blocks_override: Any = ignored()
     compilation_config: Any = ignored("-cc")
     optimization_level: Any = ignored("-O")
     attention_backend: Any = ignored()
-    attention_config: Any = ignored()
+    attention_config: Any = ignored("-ac")
     model_impl: Any = ignored()
     code_revision: Any = ignored()
     max_parallel_loading_workers: Any = ignored()
     safetensors_load_strategy: Any = ignored()
     model_loader_extra_config: Any = ignored()
     kv_offloading_backend: Any = ignored()
-    kv_transfer_config: Any = ignored(read=local_kv_connector)
+    kv_transfer_config: Any = lacking("KV connectors", read=local_kv_connector)
     prefix_caching_hash_algo: Any = ignored()
     max_num_partial_prefills: Any = ignored()
     max_long_partial_prefills: Any = ignored()
@@ -65,31 +67,27 @@ class IgnoredArgs:
     num_lookahead_slots: Any = ignored()
     preemption_mode: Any = ignored()
     stream_interval: Any = ignored()
-    api_server_count: Any = ignored("-asc")
+    api_server_count: Any = lacking("several API server processes", "-asc", harmless=("1",))
     tokenizer_pool_size: Any = ignored()
     tokenizer_pool_type: Any = ignored()
     tokenizer_pool_extra_config: Any = ignored()
-    speculative_model: Any = ignored()
-    num_speculative_tokens: Any = ignored()
     speculative_draft_tensor_parallel_size: Any = ignored()
     speculative_max_model_len: Any = ignored()
     speculative_disable_by_batch_size: Any = ignored()
     speculative_model_quantization: Any = ignored()
-    ngram_prompt_lookup_max: Any = ignored()
-    ngram_prompt_lookup_min: Any = ignored()
     quantization_param_path: Any = ignored()
     guided_decoding_backend: Any = ignored()
     mm_processor_cache_gb: Any = ignored()
     max_cpu_loras: Any = ignored()
     lora_dtype: Any = ignored()
     lora_extra_vocab_size: Any = ignored()
-    otlp_traces_endpoint: Any = ignored()
+    otlp_traces_endpoint: Any = lacking("OpenTelemetry traces")
     ignore_patterns: Any = ignored(takes="several")
     enable_chunked_prefill: Any = ignored(takes="nothing")
     async_scheduling: Any = ignored(takes="nothing")
     disable_custom_all_reduce: Any = ignored(takes="nothing")
-    enable_expert_parallel: Any = ignored("-ep", takes="nothing")
-    enable_sleep_mode: Any = ignored(takes="nothing")
+    enable_expert_parallel: Any = lacking("expert parallelism", "-ep", takes="nothing")
+    enable_sleep_mode: Any = lacking("sleep mode", takes="nothing")
     disable_cascade_attn: Any = ignored(takes="nothing")
     disable_async_output_proc: Any = ignored(takes="nothing")
     disable_frontend_multiprocessing: Any = ignored(takes="nothing")
@@ -100,5 +98,4 @@ class IgnoredArgs:
     calculate_kv_scales: Any = ignored(takes="nothing")
     enable_reasoning: Any = ignored(takes="nothing")
     disable_mm_preprocessor_cache: Any = ignored(takes="nothing")
-    disable_log_stats: Any = ignored(takes="nothing")
     disable_log_requests: Any = ignored(takes="nothing")

@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from tonnage.config.engine_args import EngineArgs
+from tonnage.config.engine_args import REFUSED_FLAGS, EngineArgs
 from tonnage.config.plan_flags import without_refused
 from tonnage.config.server_args import ServerArgs
-from tonnage.config.unsupported_flags import RefusedArgs
 from tonnage.core.errors import InputError
 from tonnage.doctor.log.given_flags import UNREADABLE
 
@@ -59,8 +58,9 @@ def read_launch(model: str, logged_model: str | None, given: Mapping[str, Any]) 
         kept = without_refused(check, flags, refusals)
     except (InputError, TypeError):  # the second, for a list where a word belongs
         return None
-    idle = {each.name for each in fields(RefusedArgs)}  # any that was kept has a value that asks for nothing
-    return Launch(model, {name: value for name, value in kept.items() if name not in idle}, list(refusals), unreadable)
+    # A refused flag that was kept has a value that asks for nothing.
+    taken = {name: value for name, value in kept.items() if name not in REFUSED_FLAGS}
+    return Launch(model, taken, list(refusals), unreadable)
 
 
 def _is_unreadable(value: Any) -> bool:

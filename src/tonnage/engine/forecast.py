@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from tonnage.config import flag_values as read
 from tonnage.config.engine_args import EngineArgs
+from tonnage.config.environment import refused_variables
 from tonnage.config.flag_table import Flag
 from tonnage.config.plan_flags import without_refused
 from tonnage.config.serve_command import serve_command
@@ -92,6 +93,7 @@ def forecast(args: EngineArgs, gpu: object, gpu_count: object, given: Mapping[st
     unsupported = {card.name: reason for card in gpus if (reason := why_unsupported(card))}
     obstacles = (
         *model.obstacles,
+        *(f"`serve` would refuse a variable: {reason}." for reason in refused_variables()),
         *(f"Tonnage cannot run on the {name}, as {why}." for name, why in unsupported.items()),
     )
     notes = (*model.notes, *deviations(model.dtype, answer, options))

@@ -4,11 +4,10 @@ import ast
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import fields
 from itertools import zip_longest
 from typing import Any
 
-from tonnage.config.unsupported_flags import RefusedArgs
+from tonnage.config.engine_args import REFUSED_FLAGS
 
 UNREADABLE = object()  # the value of a flag that the log shows only in part
 
@@ -34,7 +33,7 @@ _SGLANG_NAMES = {
 }
 # Markdown eats underscores. Flags that Tonnage refuses are read so that the fix can name them.
 _NAMES = {
-    **{name.replace("_", ""): name for name in (*_CARRIED, *(each.name for each in fields(RefusedArgs)))},
+    **{name.replace("_", ""): name for name in (*_CARRIED, *REFUSED_FLAGS)},
     **{theirs.replace("_", ""): ours for theirs, ours in _SGLANG_NAMES.items()},
 }
 

@@ -6,6 +6,7 @@ Code for speech, pooling and images is imported only for a model that needs it.
 import logging
 
 from tonnage.config.engine_args import EngineArgs
+from tonnage.config.environment import check_environment
 from tonnage.config.generation_config import GenerationConfig, load_generation
 from tonnage.config.speech_flags import speech_spec
 from tonnage.core.files.model_files import ModelFiles
@@ -33,6 +34,7 @@ logger = logging.getLogger("tonnage")
 
 def prepare_model(args: EngineArgs) -> ServedModel:
     show_log()
+    check_environment()
     files, options = open_model(args)
     if speech := speech_spec(args, files, options):
         from tonnage.engine.startup.speech import prepare_speech_model

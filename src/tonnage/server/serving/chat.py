@@ -62,6 +62,8 @@ class ChatService:
             stop_token_ids=[*(body.stop_token_ids or ()), *self._stop_token_ids],
         )
         tools, tool_choice = choose_tools(body, server_args.enable_auto_tool_choice)
+        if body.tool_choice == "none" and server_args.exclude_tools_when_tool_choice_none:
+            tools = []
         chat = dataclasses.replace(self._server.chat_input(body), tools=tools)
         async with engine.images.holding(body.messages, engine.reserve) as images:
             conversation = ChatPrompt(chat, images, body.cache_salt, tool_choice)

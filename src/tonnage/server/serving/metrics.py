@@ -147,7 +147,7 @@ class Metrics:
         yield counter("vllm:prefix_cache_queries", "Prompt tokens looked up in the prefix cache.", queried)
         yield counter("vllm:prefix_cache_hits", "Prompt tokens found in the prefix cache.", hits)
         yield counter("vllm:num_preemptions", "Sequences that gave up their place.", stats.preemptions_total)
-        if engine.args.speculative_config:
+        if engine.args.speculation:
             drafts, tokens, accepted = stats.drafted
             yield counter("vllm:spec_decode_num_drafts", "Runs of guessed tokens that were checked.", drafts)
             yield counter("vllm:spec_decode_num_draft_tokens", "Tokens in them.", tokens)
