@@ -290,6 +290,11 @@ void store_or_merge(const Attend& op, int row, int head, const float* part, floa
   const int size = op.cache.value_dim();
   float* out = op.out[row] + head * size;
   float& lse = op.lse[row][head];
+  if (!merge && op.sinks) {
+    std::fill_n(out, size, 0.0f);
+    lse = op.sinks[head];
+    merge = true;
+  }
   if (!merge || lse == -kInfinity) {
     std::copy_n(part, size, out);
     lse = part_lse;

@@ -92,12 +92,13 @@ struct Program {
 
   void linear(Ints rows, Matrix out, Matrix in, std::optional<Ints> select, std::optional<Ints> order,
               std::optional<Ints> starts, std::optional<Floats> norm, float eps, const Packed& weight,
-              std::optional<Floats> bias, Activation activation, float cap, Update update) {
+              std::optional<Floats> bias, Activation activation, float alpha, float limit, float cap, Update update) {
     const size_t max_rows = out.shape(0);
     const int choices = order ? as_rows(out).heads : weight.experts;
     require_scratch(Linear::scratch_bytes());
     require(shared.size() >= max_rows * choices * weight.blocks() * kBlock * sizeof(float),
             "the shared scratch is too small");
+    require(weight.gated || activation != Activation::clamped_swiglu, "a clamped SwiGLU takes a gated matrix");
     require(!select || (select->size() >= max_rows && weight.experts == 1), "too few rows can be selected");
     require(order ? order->size() >= max_rows * choices && starts && int(starts->size()) > weight.experts : !starts,
             "the routes have the wrong size");
@@ -111,6 +112,8 @@ struct Program {
                          weight,
                          optional_vector(bias, weight.experts * weight.outputs),
                          activation,
+                         alpha,
+                         limit,
                          cap,
                          update,
                          shared.data()});
@@ -134,8 +137,8 @@ struct Program {
   }
 
   void moe_route(Ints rows, Matrix weights, Array<int32_t> order, Array<int32_t> starts, Matrix logits,
-                 std::optional<Floats> bias, bool sigmoid, bool normalize, float scale, int groups, int top_groups,
-                 int group_best) {
+                 std::optional<Floats> bias, std::optional<Floats> scales, bool sigmoid, bool normalize, float scale,
+                 int groups, int top_groups, int group_best) {
     const int experts = logits.shape(1);
     const MoeRoute op{rows.data(),
                       as_rows(weights),
@@ -144,6 +147,7 @@ struct Program {
                       starts.data(),
                       reinterpret_cast<int32_t*>(shared.data()),
                       optional_vector(bias, experts),
+                      optional_vector(scales, experts),
                       sigmoid,
                       normalize,
                       scale,
@@ -191,19 +195,20 @@ struct Program {
                              std::move(long_frequencies), short_tokens, amplitude});
   }
 
-  void rope_and_cache(Matrix queries, Matrix keys, std::optional<Matrix> values, std::optional<Matrix> cos_sin,
-                      bool interleaved, const Cache& cache) {
+  void rope_and_cache(Matrix queries, std::optional<Matrix> keys, std::optional<Matrix> values,
+                      std::optional<Matrix> cos_sin, bool interleaved, const Cache& cache) {
     const int rows = queries.shape(0), width = cache.heads * cache.head_dim;
     const Rows table = cos_sin ? as_rows(*cos_sin, rows, cos_sin->shape(1)) : Rows{nullptr, 0, 0};
     require(queries.shape(1) % width == 0 && table.width <= cache.head_dim - cache.latent &&
-                values.has_value() == !cache.latent,
+                values.has_value() == (keys && !cache.latent),
             "the heads have the wrong shape");
-    ops.push_back(RopeAndCache{as_rows(queries), as_rows(keys, rows, width),
-                               as_rows(values.value_or(keys), rows, width), table, interleaved, cache});
+    const Rows new_keys = keys ? as_rows(*keys, rows, width) : Rows{nullptr, 0, 0};
+    ops.push_back(RopeAndCache{as_rows(queries), new_keys, values ? as_rows(*values, rows, width) : new_keys, table,
+                               interleaved, cache});
   }
 
   void attend(Matrix out, Matrix lse, Matrix queries, const Cache& cache, float scale, float cap, int window,
-              bool merge, bool causal) {
+              std::optional<Floats> sinks, bool merge, bool causal) {
     const int rows = queries.shape(0), width = queries.shape(1), heads = width / cache.head_dim;
     require(width % (cache.heads * cache.head_dim) == 0, "the heads have the wrong shape");
     require(causal || !window, "only causal attention has a window");
@@ -214,6 +219,7 @@ struct Program {
                     scale,
                     cap,
                     window,
+                    optional_vector(sinks, heads),
                     merge,
                     causal,
                     shared};
@@ -363,7 +369,8 @@ void define(nb::module_& module) {
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
-      .value("sigmoid", Activation::sigmoid);
+      .value("sigmoid", Activation::sigmoid)
+      .value("clamped_swiglu", Activation::clamped_swiglu);
   nb::enum_<Codes>(module, "Codes")
       .value("none", Codes::none)
       .value("int4", Codes::int4)
@@ -407,13 +414,13 @@ void define(nb::module_& module) {
       .def("__len__", [](const Program& self) { return self.ops.size(); })
       .def("linear", &Program::linear, buffer("rows"), buffer("out"), buffer("x"), maybe_buffer("select"),
            maybe_buffer("order"), maybe_buffer("starts"), maybe_buffer("norm"), "eps"_a, "weight"_a,
-           maybe_buffer("bias"), "activation"_a, "cap"_a, "update"_a)
+           maybe_buffer("bias"), "activation"_a, "alpha"_a, "limit"_a, "cap"_a, "update"_a)
       .def("norm_add", &Program::norm_add, buffer("rows"), buffer("out"), buffer("x"), maybe_buffer("norm"), "eps"_a,
            maybe_buffer("bias"), "scale"_a, "keep"_a)
       .def("act_and_mul", &Program::act_and_mul, buffer("rows"), buffer("out"), buffer("x"), "activation"_a)
       .def("moe_route", &Program::moe_route, buffer("rows"), buffer("weights"), buffer("order"), buffer("starts"),
-           buffer("logits"), maybe_buffer("bias"), "sigmoid"_a, "normalize"_a, "scale"_a, "groups"_a, "top_groups"_a,
-           "group_best"_a)
+           buffer("logits"), maybe_buffer("bias"), maybe_buffer("scales"), "sigmoid"_a, "normalize"_a, "scale"_a,
+           "groups"_a, "top_groups"_a, "group_best"_a)
       .def("moe_combine", &Program::moe_combine, buffer("rows"), buffer("out"), buffer("expert_out"), buffer("weights"),
            "update"_a)
       .def("linear_attention", &Program::linear_attention, buffer("out"), buffer("qkv"), "decays"_a, buffer("pages"),
@@ -422,10 +429,10 @@ void define(nb::module_& module) {
            "update"_a)
       .def("rope_cos_sin", &Program::rope_cos_sin, buffer("rows"), buffer("out"), buffer("positions"),
            buffer("lengths"), "frequencies"_a, "long_frequencies"_a, "short_tokens"_a, "amplitude"_a)
-      .def("rope_and_cache", &Program::rope_and_cache, buffer("queries"), buffer("keys"), maybe_buffer("values"),
+      .def("rope_and_cache", &Program::rope_and_cache, buffer("queries"), maybe_buffer("keys"), maybe_buffer("values"),
            maybe_buffer("cos_sin"), "interleaved"_a, "cache"_a)
       .def("attend", &Program::attend, buffer("out"), buffer("lse"), buffer("queries"), "cache"_a, "scale"_a, "cap"_a,
-           "window"_a, "merge"_a, "causal"_a)
+           "window"_a, maybe_buffer("sinks"), "merge"_a, "causal"_a)
       .def("run", &Program::run, nb::call_guard<nb::gil_scoped_release>());
 }
 

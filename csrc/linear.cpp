@@ -104,6 +104,12 @@ struct Epilogue {
   bool operator==(const Epilogue&) const = default;
 };
 
+// The limits come first in `min` and `max`, so that a NaN passes.
+TONNAGE_INLINE Vec clamped_swiglu(Vec gate, Vec up, float alpha, float limit) {
+  gate = min(splat(limit), gate);
+  return gate * sigmoid(alpha * gate) * (max(splat(-limit), min(splat(limit), up)) + 1.0f);
+}
+
 // `first` is the panel's first output, and `count` the number that it has.
 TONNAGE_INLINE void finish_as(Epilogue epilogue, const Linear& op, const float* biases, const float* sums, int first,
                               int count, std::span<float* const> outs) {
@@ -112,8 +118,14 @@ TONNAGE_INLINE void finish_as(Epilogue epilogue, const Linear& op, const float* 
       const auto biased = [&](int place, int output) {
         return biases ? load(sums + place) + load_some(biases + output, count - i) : load(sums + place);
       };
-      Vec values = activate(epilogue.activation, biased(i, first + i));
-      if (epilogue.gated) values *= biased(i + kBlock / 2, op.out.width + first + i);
+      const auto up = [&] { return biased(i + kBlock / 2, op.out.width + first + i); };
+      Vec values = biased(i, first + i);
+      if (epilogue.activation == Activation::clamped_swiglu) {
+        values = clamped_swiglu(values, up(), op.alpha, op.limit);
+      } else {
+        values = activate(epilogue.activation, values);
+        if (epilogue.gated) values *= up();
+      }
       if (epilogue.cap) values = epilogue.cap * tanh(values / epilogue.cap);
       update_some(epilogue.update, out + first + i, values, count - i);
     }

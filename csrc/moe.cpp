@@ -52,6 +52,7 @@ void choose(const MoeRoute& op, int row, float* scratch) {
   for (int i = 0; i < top_k; ++i) weights[i] = scores[op.chosen[row * top_k + i] = take_best(ranks, experts)];
   const float total = op.normalize ? std::accumulate(weights, weights + top_k, 1e-20f) : 1;
   for (int i = 0; i < top_k; ++i) weights[i] *= op.scale / total;
+  for (int i = 0; op.scales && i < top_k; ++i) weights[i] *= op.scales[op.chosen[row * top_k + i]];
 }
 
 void sort_by_expert(const MoeRoute& op) {

@@ -83,7 +83,7 @@ struct Cache {
   }
 };
 
-enum class Activation { none, silu, gelu, gelu_tanh, sigmoid };
+enum class Activation { none, silu, gelu, gelu_tanh, sigmoid, clamped_swiglu };  // the last, only in a gated GEMM
 
 TONNAGE_INLINE Vec activate(Activation activation, Vec x) {
   if (activation == Activation::none) return x;
@@ -102,7 +102,8 @@ struct Linear {
   Packed weight;
   const float* bias;
   Activation activation;
-  float cap;  // 0: none
+  float alpha, limit;  // of a clamped SwiGLU
+  float cap;           // 0: none
   Update update;
   std::byte* shared;  // scratch for the packed rows
 
@@ -133,7 +134,7 @@ struct MoeRoute {
   Rows weights, logits;
   int32_t *order, *starts;
   int32_t* chosen;  // scratch for each choice's expert
-  const float* bias;
+  const float *bias, *scales;  // by expert; either may be none
   bool sigmoid, normalize;
   float scale;
   int groups, top_groups, group_best;
@@ -186,7 +187,7 @@ struct RopeCosSin {
 };
 
 struct RopeAndCache {
-  Rows queries, keys, values, cos_sin;  // cos_sin of no width: no rotation
+  Rows queries, keys, values, cos_sin;  // cos_sin of no width: no rotation; keys of no width: nothing is cached
   bool interleaved;
   Cache cache;
 
@@ -198,6 +199,7 @@ struct Attend {
   Cache cache;
   float scale, cap;  // cap and window: 0 is none
   int window;
+  const float* sinks;  // by query head, or none
   bool merge, causal;
   std::span<std::byte> shared;  // scratch for the partial results of a split
 

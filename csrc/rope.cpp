@@ -51,13 +51,15 @@ void rope_and_cache(const RopeAndCache& op, std::byte* page, int first_row, int 
   const Cache& cache = op.cache;
   const int size = cache.head_dim, pairs = op.cos_sin.width / 2;
   // Unused places are multiplied by zero, so they must not keep another request's infinities.
-  if (first_token == 0) std::memset(page, 0, cache.heads * cache.head_bytes());
+  const bool caches = op.keys.width > 0;
+  if (caches && first_token == 0) std::memset(page, 0, cache.heads * cache.head_bytes());
   for (int row = first_row; row < first_row + rows; ++row) {
     for (const Rows& heads : {op.queries, op.keys}) {
       for (int i = cache.latent; i < heads.width; i += size) {
         rotate(heads[row] + i, op.cos_sin[row], pairs, op.interleaved);
       }
     }
+    if (!caches) continue;
     // widen() reads e4m3's NaN as a number, so the query carries it on.
     if (cache.format == Format::fp8_e4m3 &&
         (has_nan(op.keys[row], op.keys.width) || (!cache.latent && has_nan(op.values[row], op.values.width)))) {

@@ -18,8 +18,11 @@ class Sequences:
         self.rig, self.shape, self.dtype, self.query_heads, self.rope = rig, shape, dtype, query_heads, rope
         self.lengths, self.slots, self.pages = [0] * count, rig.random.permutation(count * 24).tolist(), None
 
-    def step(self, counts, *, tiers=1, **attention):
-        """With several tiers, each holds some of the pages, and the results are merged."""
+    def step(self, counts, *, tiers=1, sinks=False, shares=False, **attention):
+        """With several tiers, each holds some of the pages, and the results are merged.
+
+        If it `shares`, the results are those of a second layer, which has only queries.
+        """
         rig, shape, total = self.rig, self.shape, sum(counts)
         spans = [(sum(counts[:i]), count, self.lengths[i]) for i, count in enumerate(counts)]
         positions = [start + i for _, count, start in spans for i in range(count)]
@@ -38,7 +41,11 @@ class Sequences:
         else:
             cos_sin = None
         rig.calls.rope_and_cache(queries, keys, None if shape.latent else values, cos_sin, self.rope, cache)
+        if shares:
+            queries = rig.normal(*queries.shape)
+            rig.calls.rope_and_cache(queries, None, None, cos_sin, self.rope, cache)
         for tier in range(tiers):
+            attention["sinks"] = rig.tensor(rig.random.normal(2, 2, self.query_heads)) if sinks and not tier else None
             slots = [slot if slot % tiers == tier else -1 for slot in self.slots]
             part = rig.cache(shape, self.dtype, spans, ranges, slots, self.pages)
             rig.calls.attend(out, lse, queries, part, **{"scale": 0.25, "window": None, **attention}, merge=tier > 0)
@@ -88,6 +95,11 @@ def test_prefill_and_split_decode_match_the_reference(build, shape, dtype):
 )
 def test_variants_match_the_reference(build, variant):
     assert_close(build, "fp32", prefill_then_decode(GROUPED, "fp32", **variant))
+
+
+@pytest.mark.parametrize("variant", [{"sinks": True, "tiers": 2}, {"shares": True}], ids=["sinks", "shared cache"])
+def test_sinks_count_once_and_a_second_reader_writes_nothing(build, variant, steps=([130, 1], [1])):
+    assert_close(build, "fp32", prefill_then_decode(GROUPED, "fp32", steps=steps, **variant))
 
 
 @pytest.mark.parametrize(("size", "dtype"), [(32, "fp32"), (64, "bf16"), (32, "fp16")])

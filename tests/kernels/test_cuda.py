@@ -42,6 +42,7 @@ SHORT_STEPS = ([67, 1], [1])  # both launches, with the keys whole; then keys th
         (linear.test_experts_run_as_grouped_products, ("fp8", 40, Routing(2))),
         (linear.test_experts_run_as_grouped_products, ("fp32", 1, Routing(3, "softmax", False, 16, 4, 2))),
         (linear.test_experts_run_as_grouped_products, (ACT_ORDER_4, 1, Routing(4, "sigmoid", True, 2.5, 4, 2, 2))),
+        (linear.test_experts_take_a_clamped_swiglu_biases_and_scales_of_their_own, ()),
         (linear.test_a_stack_without_routes_multiplies_each_head_by_its_own_member, ()),
         *((linear.test_embedding_rows_are_read_back_exactly, (form,)) for form in linear.FORMATS),
         (linear.test_norm_add_normalizes_each_head, (3.5,)),
@@ -61,6 +62,10 @@ SHORT_STEPS = ([67, 1], [1])  # both launches, with the keys whole; then keys th
         (linear.test_rows_are_read_as_they_were_when_the_read_started, ()),
         (attention.test_an_encoder_sees_its_whole_span_unrotated, (32, "fp32", ([35, 1, 3],))),
         (attention.test_an_encoder_sees_its_whole_span_unrotated, (64, "bf16", ([140, 2], [9]))),
+        (
+            attention.test_sinks_count_once_and_a_second_reader_writes_nothing,
+            ({"sinks": True, "tiers": 2, "shares": True}, ([35], [1])),
+        ),
         (attention.test_only_causal_attention_has_a_window, ()),
         (attention.test_a_reused_page_does_not_leak_infinities, ()),
         *((attention.test_the_cache_keeps_a_nan, (dtype,)) for dtype in ("fp16", "fp8_e5m2", "int8")),

@@ -6,7 +6,7 @@ import torch
 
 from tests.support.kernel_rig import Rig, as_bytes, both, matrix_of, relative_error
 from tonnage.kernels.interface import AwqCodes, Routes
-from tonnage.spec.mlps import Routing
+from tonnage.spec.mlps import ClampedSwiglu, Routing
 from tonnage.spec.weights import Quantized
 
 FORMATS = {
@@ -119,6 +119,19 @@ def test_experts_run_as_grouped_products(build, form, count, routing):
         return rig.run(out)[0]
 
     assert relative_error(*both(build, scenario)) < 2 * tolerance(build, form)
+
+
+def test_experts_take_a_clamped_swiglu_biases_and_scales_of_their_own(build):
+    def scenario(rig):
+        rows, routes = rig.tensor([5]), Routes(rig.normal(5, 2), rig.tensor([0] * 10), rig.tensor([0] * 4))
+        inner, out = rig.normal(5, 2, 43), rig.normal(5, 43)
+        rig.calls.moe_route(rows, routes, rig.normal(5, 3), None, Routing(2), rig.normal(3))
+        gate_up = weight(rig, "fp32", 86, 40, gated=True, count=3, bias=True)
+        rig.calls.linear(rows, inner, rig.normal(5, 40), gate_up, routes=routes, activation=ClampedSwiglu(1.7, 0.8))
+        rig.calls.moe_combine(rows, out, inner, routes, "set")
+        return rig.run(out)[0]
+
+    assert relative_error(*both(build, scenario)) < 1e-5
 
 
 def listing(rig, slots, experts):

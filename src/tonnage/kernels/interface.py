@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from tonnage.core.options import FloatType, KvType
 from tonnage.core.sequences import TokenLogprobs
 from tonnage.spec.caches import HeadShape
-from tonnage.spec.mlps import Activation, Routing
+from tonnage.spec.mlps import Activation, ClampedSwiglu, Routing
 from tonnage.spec.rope import Rope
 from tonnage.spec.weights import Matrix
 
@@ -185,13 +185,14 @@ class Program(Protocol):
         select: Tensor | None = None,
         routes: Routes | None = None,
         norm: NormWeight | None = None,
-        activation: Activation | None = None,
+        activation: Activation | ClampedSwiglu | None = None,
         cap: float | None = None,
         update: Update = "set",
     ) -> None:
         """Update `out` with y = activation(W norm(x[select]) + b), or with cap * tanh(y / cap).
 
         If the matrix is gated, only the first half of y is activated, and is then multiplied by the second.
+        Only a gated matrix takes a `ClampedSwiglu`, which acts on both halves.
         If `out` is [row, choice, output], this is a grouped GEMM: the expert is the one that `routes` gives for that
         choice, or, without routes, the one of that index. x then has a vector for each choice, or one for each row.
         A choice that `routes` does not list is skipped, and its part of `out` stays as it is. The norm has no bias.
@@ -205,8 +206,16 @@ class Program(Protocol):
     def act_and_mul(self, rows: Tensor, out: Tensor, x: Tensor, activation: Activation) -> None:
         """out = activation(the first half of x's row) * its second half. `out` may be that first half."""
 
-    def moe_route(self, rows: Tensor, routes: Routes, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
-        """Choose each row's experts. Of equal scores, the lower index wins."""
+    def moe_route(
+        self,
+        rows: Tensor,
+        routes: Routes,
+        logits: Tensor,
+        bias: Tensor | None,
+        routing: Routing,
+        scales: Tensor | None = None,
+    ) -> None:
+        """Choose each row's experts. Of equal scores, the lower index wins. `scales` multiply the final weights."""
 
     def moe_combine(self, rows: Tensor, out: Tensor, expert_out: Tensor, routes: Routes, update: Update) -> None:
         """Update out[i] with the sum over j of routes.weights[i, j] * expert_out[i, j]."""
@@ -217,7 +226,7 @@ class Program(Protocol):
     def rope_and_cache(
         self,
         queries: Tensor,
-        keys: Tensor,
+        keys: Tensor | None,
         values: Tensor | None,
         cos_sin: Tensor | None,
         rope: Rope,
@@ -226,6 +235,7 @@ class Program(Protocol):
         """Rotate the queries and keys in place, and write the keys and values to their pages.
 
         With a latent cache there are no values, and the rotated part of a head comes after the latent.
+        A layer that reads another's cache has neither keys nor values, and writes nothing.
         If `rope` has no frequencies, nothing is rotated, and `cos_sin` is ignored: it may be None.
         """
 
@@ -242,6 +252,7 @@ class Program(Protocol):
         scale: float,
         window: int | None,
         cap: float | None = None,
+        sinks: Tensor | None = None,
         merge: bool = False,
         causal: bool = True,
     ) -> None:
@@ -250,6 +261,7 @@ class Program(Protocol):
         A row sees the keys up to its own position; if not `causal`, up to its span's last, and there is no window.
         A row that sees no key gets zeros and minus infinity. With `merge`, `out` and `lse` hold the attention over
         other pages, and end up holding the attention over both.
+        `sinks` holds a score for each head, whose value is zero: a log-sum-exp to start from. A `merge` takes none.
         """
 
 

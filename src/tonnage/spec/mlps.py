@@ -10,6 +10,14 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "sigmoid"]
 
 
 @dataclass(frozen=True)
+class ClampedSwiglu:
+    """gpt-oss's gating: g * sigmoid(alpha * g) * (u + 1), where g = min(gate, limit) and u is up, within +-limit."""
+
+    alpha: float
+    limit: float
+
+
+@dataclass(frozen=True)
 class DenseMlp(BodySpec):
     """A feed-forward block: gated (SwiGLU, GeGLU) or plain.
 

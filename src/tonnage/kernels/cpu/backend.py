@@ -28,7 +28,7 @@ from tonnage.kernels.interface import (
     Update,
     require_rms,
 )
-from tonnage.spec.mlps import Activation, Routing
+from tonnage.spec.mlps import Activation, ClampedSwiglu, Routing
 from tonnage.spec.rope import Rope
 from tonnage.spec.weight_layout import group_columns
 
@@ -149,11 +149,12 @@ class CpuProgram:
         select: Tensor | None = None,
         routes: Routes | None = None,
         norm: NormWeight | None = None,
-        activation: Activation | None = None,
+        activation: Activation | ClampedSwiglu | None = None,
         cap: float | None = None,
         update: Update = "set",
     ) -> None:
         require_rms(norm)
+        swiglu = activation if isinstance(activation, ClampedSwiglu) else None
         self._add(
             self._program.linear,
             rows=rows,
@@ -166,7 +167,9 @@ class CpuProgram:
             eps=norm.eps if norm else 0.0,
             weight=weight,
             bias=weight.bias,
-            activation=self._native.Activation[activation or "none"],
+            activation=self._native.Activation["clamped_swiglu" if swiglu else activation or "none"],
+            alpha=swiglu.alpha if swiglu else 0.0,
+            limit=swiglu.limit if swiglu else 0.0,
             cap=cap or 0.0,
             update=self._native.Update[update],
         )
@@ -189,7 +192,15 @@ class CpuProgram:
     def act_and_mul(self, rows: Tensor, out: Tensor, x: Tensor, activation: Activation) -> None:
         self._add(self._program.act_and_mul, rows=rows, out=out, x=x, activation=self._native.Activation[activation])
 
-    def moe_route(self, rows: Tensor, routes: Routes, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
+    def moe_route(
+        self,
+        rows: Tensor,
+        routes: Routes,
+        logits: Tensor,
+        bias: Tensor | None,
+        routing: Routing,
+        scales: Tensor | None = None,
+    ) -> None:
         self._add(
             self._program.moe_route,
             rows=rows,
@@ -198,6 +209,7 @@ class CpuProgram:
             starts=routes.starts,
             logits=logits,
             bias=bias,
+            scales=scales,
             sigmoid=routing.score == "sigmoid",
             normalize=routing.normalize,
             scale=routing.scale,
@@ -232,7 +244,7 @@ class CpuProgram:
     def rope_and_cache(
         self,
         queries: Tensor,
-        keys: Tensor,
+        keys: Tensor | None,
         values: Tensor | None,
         cos_sin: Tensor | None,
         rope: Rope,
@@ -272,6 +284,7 @@ class CpuProgram:
         scale: float,
         window: int | None,
         cap: float | None = None,
+        sinks: Tensor | None = None,
         merge: bool = False,
         causal: bool = True,
     ) -> None:
@@ -284,6 +297,7 @@ class CpuProgram:
             scale=scale,
             cap=cap or 0.0,
             window=window or 0,
+            sinks=sinks,
             merge=merge,
             causal=causal,
         )

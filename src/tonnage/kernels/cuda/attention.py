@@ -50,17 +50,19 @@ def _load_vectors(pages, starts, scale, here, first, count, COLUMNS, KV, NATIVE_
 
 @triton.jit
 def _store_or_merge(
-    result, row_lse, row, head, live, out, lse, operand, out_row, lse_row, QUERY_HEADS, VALUES, DEPTH, MERGE
+    result, row_lse, row, head, live, out, lse, operand, sinks, out_row, lse_row, QUERY_HEADS, VALUES, DEPTH, MERGE
 ):  # fmt: skip
     columns = tl.arange(0, DEPTH)[None, :]
     inside = live[:, None] & (columns < VALUES)
     target, lse_target = out + (row * out_row + head * VALUES)[:, None] + columns, lse + row * lse_row + head
-    if MERGE:
-        old = tl.load(lse_target, live, 0.0)
+    if MERGE or sinks is not None:
+        old = tl.load(lse_target if MERGE else sinks + head, live, 0.0)
         row_max = tl.maximum(tl.maximum(old, row_lse), _LOWEST)
         old_share, new_share = tl.exp(old - row_max), tl.exp(row_lse - row_max)
         row_sum = old_share + new_share
-        result = old_share[:, None] * tl.load(target, inside, 0.0) + new_share[:, None] * result
+        result *= new_share[:, None]
+        if MERGE:  # a sink's value is zero
+            result += old_share[:, None] * tl.load(target, inside, 0.0)
         result /= tl.where(row_sum > 0, row_sum, 1.0)[:, None]
         row_lse = row_max + tl.log(row_sum)
         tl.debug_barrier()  # many threads read a log-sum, and one writes it
@@ -73,7 +75,7 @@ def _store_or_merge(
 
 @triton.jit
 def _attend(
-    out, lse, operand, parts, part_lse, queries, pages, scales, span_count, spans, ranges, slots,
+    out, lse, operand, sinks, parts, part_lse, queries, pages, scales, span_count, spans, ranges, slots,
     out_row, lse_row, queries_row, page_stride, page_scales, max_spans, scale, window, cap,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, STORED: tl.constexpr, LATENT: tl.constexpr,
     VALUES: tl.constexpr, KV: tl.constexpr, NATIVE_FP8: tl.constexpr, MERGE: tl.constexpr, DECODES: tl.constexpr,
@@ -141,7 +143,7 @@ def _attend(
     row_lse = (row_max + tl.log2(row_sum)) / LOG2_E
     if tl.num_programs(1) == 1:
         _store_or_merge(
-            result, row_lse, row, head, live, out, lse, operand, out_row, lse_row,
+            result, row_lse, row, head, live, out, lse, operand, sinks, out_row, lse_row,
             HEADS * GROUP, VALUES, DEPTH, MERGE,
         )  # fmt: skip
     else:
@@ -153,7 +155,7 @@ def _attend(
 
 @triton.jit(do_not_specialize=["splits"])
 def _merge_splits(
-    splits, out, lse, operand, parts, part_lse, span_count, spans, out_row, lse_row, max_spans,
+    splits, out, lse, operand, sinks, parts, part_lse, span_count, spans, out_row, lse_row, max_spans,
     HEADS: tl.constexpr, GROUP: tl.constexpr, VALUES: tl.constexpr, MERGE: tl.constexpr, DECODES: tl.constexpr,
     SPANS: tl.constexpr, QUERIES: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr, SOME: tl.constexpr,
 ):  # fmt: skip
@@ -176,7 +178,7 @@ def _merge_splits(
     row_sum = tl.sum(shares, 1)
     result = tl.sum(results * shares[:, :, None], 1) / tl.where(row_sum > 0, row_sum, 1.0)[:, None]
     _store_or_merge(
-        result, row_max + tl.log(row_sum), row, head, live, out, lse, operand, out_row, lse_row,
+        result, row_max + tl.log(row_sum), row, head, live, out, lse, operand, sinks, out_row, lse_row,
         HEADS * GROUP, VALUES, DEPTH, MERGE,
     )  # fmt: skip
 
@@ -191,6 +193,7 @@ def attend(
     scale: float,
     window: int | None,
     cap: float | None,
+    sinks: torch.Tensor | None,
     merge: bool,
     causal: bool,
 ) -> Operation:
@@ -206,7 +209,7 @@ def attend(
         some = min(tile.vectors, max(1, _MERGED_VALUES // 2 // (max_splits * tile.depth)))
         programs = min(chip.processors * _PROGRAMS[decodes], capacity // tile.vectors)
         shared: dict[str, Any] = span_arguments(cache) | {
-            "out": out, "lse": lse, "operand": following and following.buffer,
+            "out": out, "lse": lse, "operand": following and following.buffer, "sinks": sinks,
             "parts": room, "part_lse": room[capacity * values :],
             "out_row": out.stride(0), "lse_row": lse.stride(0),
             "GROUP": group, "VALUES": values, "MERGE": merge, "DECODES": decodes,

@@ -12,7 +12,7 @@ from tonnage.kernels.cuda.device import Device, Grid
 from tonnage.kernels.cuda.launch import Kernel, Operand, Work, power_of_two
 from tonnage.kernels.cuda.numbers import sigmoid, soft_cap
 from tonnage.kernels.interface import NormWeight, Routes, StepSize, Update
-from tonnage.spec.mlps import Activation
+from tonnage.spec.mlps import Activation, ClampedSwiglu
 
 # Of a program: two 16-byte loads for each thread of eight warps, and few enough that one row spreads over the chip.
 TILE_VALUES = 2048
@@ -85,7 +85,7 @@ def _sum_terms(first, inside, weights, live, term_stride, TERMS: tl.constexpr):
 @triton.jit
 def _finish(
     rows, out, sums, weights, bias, operand, norm, choices, starts,
-    heads, experts, width, out_row, out_head, sums_term, sums_row, sums_head, cap, eps,
+    heads, experts, width, out_row, out_head, sums_term, sums_row, sums_head, cap, eps, alpha, limit,
     TERMS: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr, UPDATE: tl.constexpr,
     VECTORS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -115,10 +115,15 @@ def _finish(
         y *= sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))
     elif ACTIVATION == "sigmoid":
         y = sigmoid(y)
+    elif ACTIVATION == "clamped_swiglu":
+        y = tl.where(y > limit, limit, y)  # unlike a minimum, this keeps a NaN
+        y *= sigmoid(alpha * y)
     if GATED:
         up = _sum_terms(first + width, inside, None, live, sums_term, TERMS)
         if bias is not None:
             up += tl.load(bias + width + columns, columns < width, 0.0)
+        if ACTIVATION == "clamped_swiglu":
+            up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up)) + 1
         y *= up
     if cap is not None:
         y = soft_cap(y, cap)
@@ -196,18 +201,20 @@ def finish(
     routes: Routes | None = None,
     weights: torch.Tensor | None = None,
     bias: torch.Tensor | None = None,
-    activation: Activation | None = None,
+    activation: Activation | ClampedSwiglu | None = None,
     cap: float | None = None,
     update: Update = "set",
 ) -> Work:
     """Update `out` from the sum over the terms of [term, row, head, value]. If twice as wide, it has a gate first."""
     out, norm = by_vector(out), following.norm if following else None
     arguments, grid = tiling(out, whole_rows=norm is not None)
+    swiglu = activation if isinstance(activation, ClampedSwiglu) else None
     return Kernel(
         device, _finish, **arguments, **_listed(routes), rows=rows, out=out, sums=sums, weights=weights, bias=bias,
         operand=following and following.buffer, norm=norm and norm.scale, heads=out.shape[1],
         out_row=out.stride(0), out_head=out.stride(1), sums_term=sums.stride(0) if len(sums) > 1 else 0,
         sums_row=sums.stride(1), sums_head=sums.stride(2), cap=float(cap) if cap else None,
-        eps=float(norm.eps if norm else 0),
-        TERMS=len(sums), GATED=sums.shape[-1] > out.shape[-1], ACTIVATION=activation or "", UPDATE=update,
+        eps=float(norm.eps if norm else 0), alpha=swiglu and float(swiglu.alpha), limit=swiglu and float(swiglu.limit),
+        TERMS=len(sums), GATED=sums.shape[-1] > out.shape[-1],
+        ACTIVATION="clamped_swiglu" if swiglu else activation or "", UPDATE=update,
     ).over(grid)  # fmt: skip

@@ -19,7 +19,7 @@ from tonnage.kernels.cuda.launch import Operand, Operation, Scratch, Work
 from tonnage.kernels.cuda.tiles import PROGRAMS_PER_PROCESSOR, Tile, gemm_tiles, has_tensor_cores
 from tonnage.kernels.interface import NormWeight, PackedMatrix, Routes, StepSize, Update
 from tonnage.kernels.torch_weights import TORCH_TYPES, float_view
-from tonnage.spec.mlps import Activation
+from tonnage.spec.mlps import Activation, ClampedSwiglu
 
 # Unpacking moves about 4.5 bytes for each weight, which takes an H100 as long as multiplying it by 450 rows. Our kernel
 # unpacks once for each tile of rows instead, and is taken to run at a third of cuBLAS's speed.
@@ -42,7 +42,7 @@ class Linear:
     select: torch.Tensor | None
     routes: Routes | None
     norm: NormWeight | None
-    activation: Activation | None
+    activation: Activation | ClampedSwiglu | None
     cap: float | None
     update: Update
 

@@ -24,7 +24,7 @@ def _first_best(ranks, index, COUNT: tl.constexpr):
 
 @triton.jit
 def _choose_experts(
-    rows, weights, chosen, logits, bias, logits_row, scale,
+    rows, weights, chosen, logits, bias, scales, logits_row, scale,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, GROUP_BEST: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, PICKS: tl.constexpr,
@@ -66,6 +66,8 @@ def _choose_experts(
         ranks = tl.where(won, -INFINITY, ranks)
     if NORMALIZE:
         shares /= tl.sum(shares, 1)[:, None]
+    if scales is not None:
+        shares *= tl.load(scales + picked)
     tl.store(weights + row[:, None] * TOP_K + pick, shares * scale, live & (pick < TOP_K))
     tl.store(chosen + row[:, None] * TOP_K + pick, picked, live & (pick < TOP_K))
 
@@ -97,13 +99,14 @@ def moe_route(
     logits: torch.Tensor,
     bias: torch.Tensor | None,
     routing: Routing,
+    scales: torch.Tensor | None,
 ) -> tuple[Work, Work]:
     experts, chosen = logits.shape[1], scratch.take("sums", torch.int32, len(routes.order))
     columns = power_of_two(experts)
     tile_rows = max(1, _SCORES // columns)
     choosing = Kernel(
         device, _choose_experts, warps=2, rows=rows, weights=routes.weights, chosen=chosen, logits=logits, bias=bias,
-        logits_row=logits.stride(0), scale=float(routing.scale), EXPERTS=experts, TOP_K=routing.top_k,
+        scales=scales, logits_row=logits.stride(0), scale=float(routing.scale), EXPERTS=experts, TOP_K=routing.top_k,
         SIGMOID=routing.score == "sigmoid", NORMALIZE=routing.normalize, GROUPS=routing.groups,
         TOP_GROUPS=routing.top_groups, GROUP_BEST=routing.group_best,
         ROWS=tile_rows, COLUMNS=columns, PICKS=power_of_two(routing.top_k),

@@ -152,7 +152,7 @@ def rope_cos_sin(
 def rope_and_cache(
     device: Device,
     queries: torch.Tensor,
-    keys: torch.Tensor,
+    keys: torch.Tensor | None,
     values: torch.Tensor | None,
     cos_sin: torch.Tensor | None,
     rope: Rope,
@@ -160,7 +160,8 @@ def rope_and_cache(
 ) -> Work:
     cos_sin = cos_sin if rope.frequencies else None
     query_heads, columns = queries.shape[1] // cache.shape.size, power_of_two(cache.shape.size)
-    vectors, parts = max(1, TILE_VALUES // columns), 2 if values is None else 3
+    vectors, parts = max(1, TILE_VALUES // columns), sum(part is not None for part in (queries, keys, values))
+    keys = queries if keys is None else keys
     values = keys if values is None else values
     return Kernel(
         device, _rope_and_cache, warps=8, **cache_arguments(cache), **span_arguments(cache),

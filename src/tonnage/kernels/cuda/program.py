@@ -23,7 +23,7 @@ from tonnage.kernels.interface import (
     Update,
     require_rms,
 )
-from tonnage.spec.mlps import Activation, Routing
+from tonnage.spec.mlps import Activation, ClampedSwiglu, Routing
 from tonnage.spec.rope import Rope
 
 logger = logging.getLogger("tonnage")
@@ -91,7 +91,7 @@ class CudaProgram:
         select: Tensor | None = None,
         routes: Routes | None = None,
         norm: NormWeight | None = None,
-        activation: Activation | None = None,
+        activation: Activation | ClampedSwiglu | None = None,
         cap: float | None = None,
         update: Update = "set",
     ) -> None:
@@ -112,8 +112,16 @@ class CudaProgram:
         gating = functools.partial(finish, self._device, rows, out, by_vector(x)[None], activation=activation)
         self._operations.append(Operation(lambda _, following: [gating(following)], gives=out, gives_norms=True))
 
-    def moe_route(self, rows: Tensor, routes: Routes, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
-        self._add(*moe_route(self._device, self._scratch, rows, routes, logits, bias, routing))
+    def moe_route(
+        self,
+        rows: Tensor,
+        routes: Routes,
+        logits: Tensor,
+        bias: Tensor | None,
+        routing: Routing,
+        scales: Tensor | None = None,
+    ) -> None:
+        self._add(*moe_route(self._device, self._scratch, rows, routes, logits, bias, routing, scales))
 
     def moe_combine(self, rows: Tensor, out: Tensor, expert_out: Tensor, routes: Routes, update: Update) -> None:
         terms = expert_out.transpose(0, 1)[:, :, None]
@@ -126,7 +134,7 @@ class CudaProgram:
     def rope_and_cache(
         self,
         queries: Tensor,
-        keys: Tensor,
+        keys: Tensor | None,
         values: Tensor | None,
         cos_sin: Tensor | None,
         rope: Rope,
@@ -147,13 +155,16 @@ class CudaProgram:
         scale: float,
         window: int | None,
         cap: float | None = None,
+        sinks: Tensor | None = None,
         merge: bool = False,
         causal: bool = True,
     ) -> None:
         if window and not causal:
             raise ValueError("only causal attention has a window")
         self._operations.append(
-            attention.attend(self._device, self._scratch, out, lse, queries, cache, scale, window, cap, merge, causal)
+            attention.attend(
+                self._device, self._scratch, out, lse, queries, cache, scale, window, cap, sinks, merge, causal
+            )
         )
 
     def _add(self, *works: Work) -> None:

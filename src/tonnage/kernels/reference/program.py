@@ -20,7 +20,7 @@ from tonnage.kernels.interface import (
 from tonnage.kernels.reference.pages import read_page, write_token
 from tonnage.kernels.torch_weights import weights_of
 from tonnage.spec.kv_layout import PAGE_TOKENS
-from tonnage.spec.mlps import Activation, Routing
+from tonnage.spec.mlps import Activation, ClampedSwiglu, Routing
 from tonnage.spec.rope import Rope
 
 _P = ParamSpec("_P")
@@ -80,7 +80,7 @@ class ReferenceProgram:
         select: Tensor | None = None,
         routes: Routes | None = None,
         norm: NormWeight | None = None,
-        activation: Activation | None = None,
+        activation: Activation | ClampedSwiglu | None = None,
         cap: float | None = None,
         update: Update = "set",
     ) -> None:
@@ -98,7 +98,10 @@ class ReferenceProgram:
             )
             bias = None if weight.bias is None else weight.bias[expert]
             y[own] = functional.linear(x[own], weights_of(weight, expert), bias)
-        y = _gated(y, activation) if weight.spec.gated else _ACTIVATIONS[activation](y)
+        if isinstance(activation, ClampedSwiglu):
+            y = _clamped_swiglu(y, activation)
+        else:
+            y = _gated(y, activation) if weight.spec.gated else _ACTIVATIONS[activation](y)
         updated = out[:count].clone()
         _update(updated, (cap * (y / cap).tanh() if cap else y).view_as(updated), update)
         listed = torch.isin(torch.arange(len(y)), routes.order[: routes.starts[-1]]) if routes else None
@@ -116,7 +119,15 @@ class ReferenceProgram:
         out[: int(rows)] = _gated(x[: int(rows)], activation)
 
     @_recorded
-    def moe_route(self, rows: Tensor, routes: Routes, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
+    def moe_route(
+        self,
+        rows: Tensor,
+        routes: Routes,
+        logits: Tensor,
+        bias: Tensor | None,
+        routing: Routing,
+        scales: Tensor | None = None,
+    ) -> None:
         logits = logits[: int(rows)]
         scores = logits.sigmoid() if routing.score == "sigmoid" else logits.softmax(-1)
         ranks = (scores if bias is None else scores + bias).unflatten(1, (routing.groups, -1))
@@ -126,7 +137,7 @@ class ReferenceProgram:
         weights = scores.gather(1, experts)
         if routing.normalize:
             weights = weights / weights.sum(-1, keepdim=True)
-        routes.weights[: len(weights)] = weights * routing.scale
+        routes.weights[: len(weights)] = weights * routing.scale * (1 if scales is None else scales[experts])
         routes.order[: experts.numel()] = experts.flatten().argsort(stable=True)
         routes.starts[:] = (experts.flatten() < torch.arange(len(routes.starts))[:, None]).sum(-1)
 
@@ -145,7 +156,7 @@ class ReferenceProgram:
     def rope_and_cache(
         self,
         queries: Tensor,
-        keys: Tensor,
+        keys: Tensor | None,
         values: Tensor | None,
         cos_sin: Tensor | None,
         rope: Rope,
@@ -160,9 +171,11 @@ class ReferenceProgram:
             if rope.frequencies:
                 assert cos_sin is not None
                 cos, sin = cos_sin[rows, None].chunk(2, dim=-1)
-                for heads in (q[..., nope_dim:], stored[0][..., nope_dim:]):
+                for heads in (vectors[..., nope_dim:] for vectors in (q, *stored[:1])):
                     a, b = heads[..., first], heads[..., second]
                     heads[..., first], heads[..., second] = a * cos - b * sin, b * cos + a * sin
+            if keys is None:
+                continue
             for position, pair in zip(positions.tolist(), torch.stack(stored, dim=1), strict=True):
                 write_token(cache, slots[position // PAGE_TOKENS], position % PAGE_TOKENS, pair)
 
@@ -192,6 +205,7 @@ class ReferenceProgram:
         scale: float,
         window: int | None,
         cap: float | None = None,
+        sinks: Tensor | None = None,
         merge: bool = False,
         causal: bool = True,
     ) -> None:
@@ -209,7 +223,9 @@ class ReferenceProgram:
             scores = (cap * (scores / cap).tanh() if cap else scores).masked_fill(hidden, -torch.inf)
             result = torch.einsum("qhk,khd->qhd", _softmax(scores, -1), v)
             row_lse = scores.logsumexp(-1)
-            if merge:
+            if sinks is not None:
+                out[rows], lse[rows] = 0, sinks
+            if merge or sinks is not None:
                 both = torch.stack([lse[rows], row_lse])
                 old_share, new_share = _softmax(both, 0)[..., None]
                 result = old_share * out[rows].view_as(result) + new_share * result
@@ -231,6 +247,11 @@ def _normalized(x: torch.Tensor, norm: NormWeight | None) -> torch.Tensor:
 def _gated(x: torch.Tensor, activation: Activation | None) -> torch.Tensor:
     gate, up = x.chunk(2, dim=-1)
     return _ACTIVATIONS[activation](gate) * up
+
+
+def _clamped_swiglu(x: torch.Tensor, swiglu: ClampedSwiglu) -> torch.Tensor:
+    gate, up = x.clamp(max=swiglu.limit).chunk(2, dim=-1)
+    return gate * torch.sigmoid(swiglu.alpha * gate) * (up.clamp(min=-swiglu.limit) + 1)
 
 
 def _update(out: torch.Tensor, y: torch.Tensor, update: Update) -> None:
