@@ -2,7 +2,6 @@
 
 import atexit
 import functools
-import json
 import shutil
 import tempfile
 import time
@@ -11,11 +10,16 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.peer_tools import model_folder, output_of
+from benchmarks.peer_tools import output_of
 from benchmarks.workloads import THREADS, Workload
+from tonnage.core.files.model_files import ModelFiles
+from tonnage.core.options import Options
 from tonnage.core.sizes import MIB
 from tonnage.kernels.host_memory import allocate_host
+from tonnage.models.registry import load_spec
 from tonnage.runner.offload.stores import SpillFile
+from tonnage.spec.mixers import Attention
+from tonnage.spec.mlps import Moe
 
 # With scales and zero points. The head is never below int8.
 _WEIGHT_BYTES = {"16-bit": 2.0, "int8": 1 + 2 / 64, "int4": 0.5 + 4 / 32}
@@ -42,26 +46,64 @@ class Limits:
         return cls(bandwidth, dict(zip(_WEIGHT_BYTES, products, strict=True)))
 
     def speed(self, model: str, precision: str, work: Workload) -> float:
-        """A step takes the longer of reading and multiplying. Attention is in 16 bits whatever the weights are."""
-        config = json.loads(Path(model_folder(model), "config.json").read_text())
-        hidden, layers = config["hidden_size"], config["num_hidden_layers"]
-        kv_width = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
-        body, head = (
-            layers * hidden * (2 * hidden + 2 * kv_width + 3 * config["intermediate_size"]),
-            hidden * config["vocab_size"],
-        )
+        """A step takes the longer of reading and multiplying. Mixers are in floats whatever the weights are."""
+        costs = _costs(model)
         head_precision = "int8" if precision == "int4" else precision
-        token_s, head_s = body / self.products_s[precision], head / self.products_s[head_precision]
-        pair_s = 2 * layers * hidden / self.products_s["16-bit"]
+        mixer_products_s = self.products_s["16-bit"]
+        token_s = costs.weights_used(1) / self.products_s[precision] + costs.state_products / mixer_products_s
+        head_s = costs.head_weights / self.products_s[head_precision]
+        pair_s = costs.pair_products / mixer_products_s
 
         prefill_s = work.requests * work.prompt * (token_s + pair_s * work.prompt / 2)
         context = work.prompt + work.new / 2
-        read_bytes = body * _WEIGHT_BYTES[precision] + head * _WEIGHT_BYTES[head_precision]
-        read_s = (read_bytes + work.requests * context * layers * 4 * kv_width) / self.read_bytes_s
+        weight_bytes = costs.weights_used(work.requests) * _WEIGHT_BYTES[precision]
+        weight_bytes += costs.head_weights * _WEIGHT_BYTES[head_precision]
+        read_s = (weight_bytes + work.requests * (context * costs.kv_bytes + costs.state_bytes)) / self.read_bytes_s
         step_s = max(read_s, work.requests * (token_s + head_s + pair_s * context))
         if work.requests == 1 and work.new:
             return 1 / step_s
         return work.tokens / (prefill_s + work.new * step_s)
+
+
+@dataclass(frozen=True)
+class _Costs:
+    """A model's work, summed over its layers."""
+
+    dense_weights: int
+    expert_weights: int
+    chosen_share: float  # of the experts, by one token
+    head_weights: int
+    pair_products: int  # multiply-adds, for each token that a token attends to
+    kv_bytes: int  # of one token
+    state_bytes: int  # of one sequence
+
+    @property
+    def state_products(self) -> int:
+        """A token reads each fp32 value of a delta net's state for its key, updates it, and reads it for its query."""
+        return 3 * self.state_bytes // 4
+
+    def weights_used(self, tokens: int) -> float:
+        """By at least one of so many tokens, each of which chooses its experts at random."""
+        return self.dense_weights + self.expert_weights * (1 - (1 - self.chosen_share) ** tokens)
+
+
+@functools.cache
+def _costs(model: str) -> _Costs:
+    spec = load_spec(ModelFiles.open(model), Options())
+    moes = [body for body in spec.bodies if isinstance(body, Moe)]
+    attentions = [body for body in spec.bodies if isinstance(body, Attention)]
+    weights = sum(weight.parameters for layer in spec.layers for weight in layer.weights)
+    expert_weights = sum(moe.experts.gate_up.parameters + moe.experts.down.parameters for moe in moes)
+    states = [state for layer in spec.layers for state in layer.states.values()]
+    return _Costs(
+        dense_weights=weights - expert_weights,
+        expert_weights=expert_weights,
+        chosen_share=moes[0].routing.top_k / moes[0].router.rows if moes else 0,
+        head_weights=spec.head.parameters,
+        pair_products=sum(2 * each.heads * each.head_dim for each in attentions),
+        kv_bytes=sum(2 * 2 * each.kv_heads * each.head_dim for each in attentions),
+        state_bytes=sum(state.blocks * state.block_bytes for state in states),
+    )
 
 
 def disk_read_bytes_s(folder: Path, size_bytes: int) -> float:

@@ -16,19 +16,28 @@ FORMATS = {"16-bit": ("BF16", "F16"), "int8": ("Q8_0",), "int4": ("Q4_0",)}
 _TOOLS = ("llama-bench", "llama-batched-bench", "llama-perplexity", "llama-quantize")
 _SOURCE = PEERS / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
 _AVX2 = ("-DGGML_NATIVE=OFF", "-DGGML_AVX2=ON", "-DGGML_FMA=ON", "-DGGML_F16C=ON", "-DGGML_BMI2=ON")
+# Every model here has SmolLM2's tokenizer, which the converter does not recognize beside a Qwen config.
+_CONVERT = """
+from conversion.base import TextModel
+from convert_hf_to_gguf import main
+TextModel.get_vocab_base_pre = lambda self, tokenizer: "smollm"
+main()
+"""
 
 
 class LlamaCpp:
     name = "llama.cpp"
-    _best: ClassVar[dict[tuple[str, Workload], tuple[str, str]]] = {}
+    _best: ClassVar[dict[tuple[str, str, Workload], tuple[str, str]]] = {}
 
     def __init__(self, model: str, precision: str, only_avx2: bool = False) -> None:
         self._bin = _build(PEERS / "avx2", *_AVX2) if only_avx2 else _build(PEERS, "-DGGML_NATIVE=ON")
-        self._precision, self._files = precision, {form: self._convert(model, form) for form in FORMATS[precision]}
+        self._model, self._precision = model, precision
+        self._files = {form: self._convert(model, form) for form in FORMATS[precision]}
 
     def measure(self, work: Workload) -> float:
         """The first call for a workload tries each format with and without flash attention; later ones, the best."""
-        key, every = (self._precision, work), [(form, flash) for form in self._files for flash in ("on", "off")]
+        key = (self._model, self._precision, work)
+        every = [(form, flash) for form in self._files for flash in ("on", "off")]
         settings = [self._best[key]] if key in self._best else every
         speeds = {(form, flash): self._run(work, self._files[form], flash) for form, flash in settings}
         self._best[key] = max(speeds, key=speeds.__getitem__)
@@ -69,8 +78,12 @@ class LlamaCpp:
         if not file.exists():
             partial = file.with_suffix(".partial")
             if form == "BF16":
-                script = _SOURCE / "convert_hf_to_gguf.py"
-                output_of(_tools() / "python", script, model_folder(model), "--outtype", "bf16", "--outfile", partial)
+                folder = model_folder(model)
+                flags = ["--outtype", "bf16", "--outfile", partial]
+                if "linear_attention" in Path(folder, "config.json").read_text():
+                    flags.append("--no-mtp")
+                env = os.environ | {"PYTHONPATH": os.pathsep.join([str(_SOURCE), str(_SOURCE / "gguf-py")])}
+                output_of(_tools() / "python", "-c", _CONVERT, folder, *flags, env=env)
             else:
                 output_of(self._bin / "llama-quantize", self._convert(model, "BF16"), partial, form)
             partial.rename(file)

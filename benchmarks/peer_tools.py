@@ -32,4 +32,6 @@ def virtual_environment(name: str, *packages: str) -> Path:
 
 
 def model_folder(model: str) -> str:
+    if Path(model).is_dir():
+        return model
     return snapshot_download(model, allow_patterns=["*.json", "*.txt", "*.safetensors"])

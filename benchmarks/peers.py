@@ -6,28 +6,37 @@ from contextlib import ExitStack, closing
 
 from benchmarks.limits import Limits
 from benchmarks.llama_cpp import LlamaCpp
+from benchmarks.models import RANDOM, model_named
 from benchmarks.openvino import OpenVino
 from benchmarks.served import Served
-from benchmarks.workloads import WORKLOADS, Engine, Workload, smol
+from benchmarks.workloads import WORKLOADS, Engine, Workload
 from tonnage.kernels.cpu.builds import choose_build, runnable_builds
 
 _SHORT = ("decode", "prefill", "batch")
 ROWS = {("360M", "16-bit"): tuple(WORKLOADS), ("360M", "int8"): _SHORT, ("360M", "int4"): _SHORT}
 ROWS |= {("1.7B", "16-bit"): _SHORT, ("1.7B", "int8"): _SHORT[:2], ("1.7B", "int4"): _SHORT[:2]}
+ROWS |= {(name, precision): _SHORT for name in RANDOM for precision in ("int8", "int4")}
 
 
-def compare(size: str, precision: str, works: Sequence[str], peers: Sequence[str], runs: int) -> None:
+def compare(
+    size: str, precision: str, works: Sequence[str], peers: Sequence[str], runs: int, baseline: str | None
+) -> None:
     """Forcing Tonnage's AVX2 build on a wider processor holds the peers and the limits to AVX2 too."""
-    model, only_avx2 = smol(size), choose_build().startswith("avx2") and runnable_builds()[0].startswith("avx512")
+    model = model_named(size)
+    only_avx2 = choose_build().startswith("avx2") and runnable_builds()[0].startswith("avx512")
     if only_avx2:
         os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
     with ExitStack() as stack:
         engines: list[Engine] = []
         if "llama.cpp" in peers:
             engines.append(LlamaCpp(model, precision, only_avx2))
-        if "openvino" in peers:
+        if "openvino" in peers and size not in RANDOM:
             engines.append(stack.enter_context(closing(OpenVino(model, precision))))
         flags = () if precision == "16-bit" else ("--quantization", precision)
+        if baseline:
+            older = stack.enter_context(closing(Served(model, *flags, command=(baseline, "serve"), name="baseline")))
+            older.measure(Workload(8, 2))
+            engines.append(older)
         ours = stack.enter_context(closing(Served(model, *flags)))
         ours.measure(Workload(8, 2))
 
@@ -39,7 +48,7 @@ def compare(size: str, precision: str, works: Sequence[str], peers: Sequence[str
             limit, speed, *others = map(max, zip(*rounds, strict=True))
             ratios = (f"{speed / other:.2f}x {e.name} ({other:.1f})" for e, other in zip(engines, others, strict=True))
             print(
-                f"{size:<5}{precision:<7}{name:<13}{speed:7.1f} tokens/s",
+                f"{size:<7}{precision:<7}{name:<13}{speed:7.1f} tokens/s",
                 *ratios,
                 f"{speed / limit:.0%} of the limit",
                 sep="   ",

@@ -3,13 +3,13 @@
 import argparse
 import sys
 
-from benchmarks import peers, python_share, speculation, spilling, startup
+from benchmarks import models, peers, python_share, speculation, spilling, startup
 from benchmarks.workloads import THREADS, WORKLOADS, smol
 from tonnage.kernels.cpu.builds import choose_build
 
 _CHOICES = {
     "parts": ["peers", "startup", "python", "spilling", "speculation"],
-    "sizes": ["360M", "1.7B"],
+    "sizes": models.NAMES,
     "precisions": ["16-bit", "int8", "int4"],
     "works": list(WORKLOADS),
     "peers": ["llama.cpp", "openvino"],
@@ -19,8 +19,9 @@ _CHOICES = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name, choices in _CHOICES.items():
-        parser.add_argument(f"--{name}", nargs="+", choices=choices, default=choices)
+        parser.add_argument(f"--{name}", nargs="*", choices=choices, default=choices)
     parser.add_argument("--runs", type=int, default=3, help="each figure is the best of this many")
+    parser.add_argument("--baseline", help="the `tonnage` command of another checkout, to time as one more peer")
     asked = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     print(f"{choose_build()} build, {THREADS} threads")
@@ -28,7 +29,7 @@ def main() -> None:
     for (size, precision), works in peers.ROWS.items() if "peers" in asked.parts else ():
         works = [work for work in works if work in asked.works]
         if works and size in asked.sizes and precision in asked.precisions:
-            peers.compare(size, precision, works, asked.peers, asked.runs)
+            peers.compare(size, precision, works, asked.peers, asked.runs, asked.baseline)
     if "startup" in asked.parts:
         startup.measure(asked.runs)
     if "python" in asked.parts:

@@ -12,9 +12,8 @@ from tests.support.server_process import SERVE, ServerProcess
 
 
 class Served:
-    name = "Tonnage"
-
-    def __init__(self, model: str, *flags: object, command: tuple[str, ...] = SERVE) -> None:
+    def __init__(self, model: str, *flags: object, command: tuple[str, ...] = SERVE, name: str = "Tonnage") -> None:
+        self.name = name
         self._stack = contextlib.ExitStack()
         self.server = self._stack.enter_context(ServerProcess(model, *flags, command=command))
         self.client = self.server.client()
