@@ -142,7 +142,10 @@ class QueryBlock {
   }
 
   int first_visible(int position) const { return op_.window ? position - op_.window + 1 : 0; }
-  int last_visible(const Item& item, int position) const { return op_.causal ? position : item.span_end - 1; }
+  int last_visible(const Item& item, int position) const {
+    if (op_.last_visible) return op_.last_visible[item.first_row + position - item.first_position];
+    return op_.causal ? position : item.span_end - 1;
+  }
 
   // One tile of rows over one run of pages.
   void update(const Item& item, const Tiling& tiling, int tile, const std::byte* head, const Run& run, Blocks ahead) {
@@ -269,7 +272,8 @@ class Items {
     const int skipped = (query_blocks - 1 - (index - passed_) % query_blocks) * block_tokens_;
     const int position = span.first_position + skipped, tokens = std::min(block_tokens_, span.rows - skipped);
     const int first = std::max(range.first_page, op_.window ? (position - op_.window + 1) / kBlock : 0);
-    const int span_end = span.first_position + span.rows, end = op_.causal ? position + tokens : span_end;
+    const int span_end = span.first_position + span.rows, last_row = span.first_row + skipped + tokens - 1;
+    const int end = op_.last_visible ? op_.last_visible[last_row] + 1 : op_.causal ? position + tokens : span_end;
     const int pages = std::max(0, std::min(range.first_page + range.pages, ceil_div(end, kBlock)) - first);
     return {&range, (index - passed_) / query_blocks, span.first_row + skipped, tokens, position,
             first + pages * part / parts, first + pages * (part + 1) / parts, span_end};

@@ -186,13 +186,19 @@ struct Program {
   }
 
   void rope_cos_sin(Ints rows, Matrix out, Ints positions, Ints lengths, std::vector<float> frequencies,
-                    std::vector<float> long_frequencies, int short_tokens, float amplitude) {
-    const Rows table = as_rows(out, positions.size(), 2 * frequencies.size());
-    require(lengths.size() == positions.size() &&
+                    std::vector<float> long_frequencies, std::vector<int> axes, int short_tokens, float amplitude) {
+    const Rows table = as_rows(out, lengths.size(), 2 * frequencies.size());
+    require(axes.empty() || axes.size() == frequencies.size(), "each pair needs an axis");
+    axes.resize(frequencies.size());
+    for (int& axis : axes) {
+      require(axis >= 0 && (axis + 1) * lengths.size() <= positions.size(), "the positions lack an axis");
+      axis *= lengths.size();
+    }
+    require(lengths.size() == positions.shape(positions.ndim() - 1) &&
                 (long_frequencies.empty() || long_frequencies.size() == frequencies.size()),
             "the lengths or the long frequencies have the wrong size");
     ops.push_back(RopeCosSin{rows.data(), table, positions.data(), lengths.data(), std::move(frequencies),
-                             std::move(long_frequencies), short_tokens, amplitude});
+                             std::move(long_frequencies), std::move(axes), short_tokens, amplitude});
   }
 
   void rope_and_cache(Matrix queries, std::optional<Matrix> keys, std::optional<Matrix> values,
@@ -208,10 +214,11 @@ struct Program {
   }
 
   void attend(Matrix out, Matrix lse, Matrix queries, const Cache& cache, float scale, float cap, int window,
-              std::optional<Floats> sinks, bool merge, bool causal) {
+              std::optional<Floats> sinks, bool merge, bool causal, std::optional<Ints> last_visible) {
     const int rows = queries.shape(0), width = queries.shape(1), heads = width / cache.head_dim;
     require(width % (cache.heads * cache.head_dim) == 0, "the heads have the wrong shape");
     require(causal || !window, "only causal attention has a window");
+    require(!last_visible || int(last_visible->size()) >= rows, "too few rows have a last visible position");
     const Attend op{as_rows(out, rows, heads * cache.value_dim()),
                     as_rows(lse, rows, heads),
                     as_rows(queries),
@@ -222,6 +229,7 @@ struct Program {
                     optional_vector(sinks, heads),
                     merge,
                     causal,
+                    as_span(last_visible).data(),
                     shared};
     require_scratch(op.scratch_bytes());
     ops.push_back(op);
@@ -428,11 +436,11 @@ void define(nb::module_& module) {
       .def("embed", &Program::embed, buffer("rows"), buffer("out"), buffer("tokens"), "table"_a, "first_token"_a,
            "update"_a)
       .def("rope_cos_sin", &Program::rope_cos_sin, buffer("rows"), buffer("out"), buffer("positions"),
-           buffer("lengths"), "frequencies"_a, "long_frequencies"_a, "short_tokens"_a, "amplitude"_a)
+           buffer("lengths"), "frequencies"_a, "long_frequencies"_a, "axes"_a, "short_tokens"_a, "amplitude"_a)
       .def("rope_and_cache", &Program::rope_and_cache, buffer("queries"), maybe_buffer("keys"), maybe_buffer("values"),
            maybe_buffer("cos_sin"), "interleaved"_a, "cache"_a)
       .def("attend", &Program::attend, buffer("out"), buffer("lse"), buffer("queries"), "cache"_a, "scale"_a, "cap"_a,
-           "window"_a, maybe_buffer("sinks"), "merge"_a, "causal"_a)
+           "window"_a, maybe_buffer("sinks"), "merge"_a, "causal"_a, maybe_buffer("last_visible"))
       .def("run", &Program::run, nb::call_guard<nb::gil_scoped_release>());
 }
 

@@ -180,6 +180,7 @@ struct RopeCosSin {
   Rows out;  // the cosines, then the sines
   const int32_t *positions, *lengths;
   std::vector<float> frequencies, long_frequencies;
+  std::vector<int> axis_starts;  // by pair: where its axis begins in `positions`
   int short_tokens;
   float amplitude;
 
@@ -201,6 +202,7 @@ struct Attend {
   int window;
   const float* sinks;  // by query head, or none
   bool merge, causal;
+  const int32_t* last_visible;  // by row, or null
   std::span<std::byte> shared;  // scratch for the partial results of a split
 
   size_t scratch_bytes() const;

@@ -80,7 +80,7 @@ void RopeCosSin::operator()(Worker& worker) const {
   worker.parallel_for(*rows, [&](int row) {
     const auto& inv_freq = !long_frequencies.empty() && lengths[row] > short_tokens ? long_frequencies : frequencies;
     for (size_t pair = 0; pair < frequencies.size(); ++pair) {
-      const float angle = float(positions[row]) * inv_freq[pair];  // in fp32, as the models were trained
+      const float angle = float(positions[axis_starts[pair] + row]) * inv_freq[pair];  // in fp32, as in training
       out[row][pair] = std::cos(angle) * amplitude;
       out[row][frequencies.size() + pair] = std::sin(angle) * amplitude;
     }

@@ -9,6 +9,7 @@ from tonnage.spec.rope import Rope
 
 GROUPED, LATENT = HeadShape(2, 40), HeadShape(1, 56, latent=40)
 ROPE = Rope(tuple(0.7**i for i in range(8)), amplitude=1.1)
+MROPE = Rope(ROPE.frequencies, axes=(0, 1, 2, 0, 1, 2, 0, 0))
 
 
 class Sequences:
@@ -18,15 +19,21 @@ class Sequences:
         self.rig, self.shape, self.dtype, self.query_heads, self.rope = rig, shape, dtype, query_heads, rope
         self.lengths, self.slots, self.pages = [0] * count, rig.random.permutation(count * 24).tolist(), None
 
-    def step(self, counts, *, tiers=1, sinks=False, shares=False, **attention):
+    def step(self, counts, *, tiers=1, sinks=False, shares=False, ranges_of=0, **attention):
         """With several tiers, each holds some of the pages, and the results are merged.
 
         If it `shares`, the results are those of a second layer, which has only queries.
+        With `ranges_of`, every other run of that many positions sees itself whole.
         """
         rig, shape, total = self.rig, self.shape, sum(counts)
         spans = [(sum(counts[:i]), count, self.lengths[i]) for i, count in enumerate(counts)]
         positions = [start + i for _, count, start in spans for i in range(count)]
         lengths = [start + count for _, count, start in spans for _ in range(count)]
+        if ranges_of:
+            lasts = [at + (ranges_of - 1 - at % ranges_of) * (at // ranges_of % 2) for at in positions]
+            attention["last_visible"] = rig.tensor(np.minimum(lasts, np.array(lengths) - 1))
+        if self.rope.axes:
+            positions = rig.random.integers(500, size=(3, total))
         self.lengths = [start + count for _, count, start in spans]
         ranges = [(24 * i, 0, -(-length // PAGE_TOKENS)) for i, length in enumerate(self.lengths)]
         cache = rig.cache(shape, self.dtype, spans, ranges, self.slots, self.pages)
@@ -90,8 +97,14 @@ def test_prefill_and_split_decode_match_the_reference(build, shape, dtype):
         {"tiers": 2, "window": 20},
         {"rope": Rope(ROPE.frequencies, interleaved=True)},
         {"rope": Rope(ROPE.frequencies, long_frequencies=tuple(f / 3 for f in ROPE.frequencies), short_tokens=32)},
+        {"rope": MROPE},
+        {"ranges_of": 75},
+        {"ranges_of": 50, "window": 20, "tiers": 2},
     ],
-    ids=["window 1", "window", "wide", "soft cap", "merged tiers", "merged window", "interleaved", "long rope"],
+    ids=[
+        *("window 1", "window", "wide", "soft cap", "merged tiers", "merged window", "interleaved", "long rope"),
+        *("m-rope", "bidirectional", "bidirectional in a window"),
+    ],
 )
 def test_variants_match_the_reference(build, variant):
     assert_close(build, "fp32", prefill_then_decode(GROUPED, "fp32", **variant))

@@ -103,6 +103,7 @@ def test_each_way_to_multiply(form, rows, inputs):
         (attention.GROUPED, "fp16", {"window": 20, "tiers": 2}),
         (attention.GROUPED, "int8", {"cap": 1.5, "rope": Rope(attention.ROPE.frequencies, interleaved=True)}),
         (attention.GROUPED, "fp8_e5m2", {"steps": ([67], [9])}),
+        (attention.GROUPED, "fp32", {"rope": attention.MROPE, "ranges_of": 30, "window": 20, "steps": ([67, 1],)}),
         (attention.LATENT, "fp8_e4m3", {}),
         (attention.LATENT, "int8", {"tiers": 2, "steps": ([67], [3])}),
         (attention.LATENT, "fp32", {"steps": ([35], [1])}),

@@ -152,6 +152,7 @@ class Simulation:
             tokens.append(truth[start])
         assert end <= len(tokens) <= seq.max_length - bool(seq.input.max_tokens)
         marks = marks[:start] + digests(tokens[start:end], marks[start - 1]) if start else marks[:end]
+        assert not any(first < end < stop for image in seq.input.images for first, stop in image.bidirectional)
         self.computed[seq] += num_tokens
 
         reads, writes = [], {}

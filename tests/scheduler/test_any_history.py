@@ -9,7 +9,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 from tests.scheduler.simulation import Simulation, text
 from tonnage.core.options import Speculation
-from tonnage.core.sequences import Adapter
+from tonnage.core.sequences import Adapter, PlacedImage
+from tonnage.core.sizes import ceil_div
 from tonnage.spec.kv_layout import PAGE_TOKENS, pages_at_most
 
 pytestmark = pytest.mark.slow
@@ -24,8 +25,10 @@ def simulations(draw):
     """Any layout that the planner could give, down to tiers that hold one context and one page."""
     windows = draw(st.lists(st.sampled_from([None, None, 1, 32, 33, 34, 70, 300]), min_size=1, max_size=3))
     chunk, state = draw(st.sampled_from([64, 7, 32, 100, 256, 512])), draw(st.sampled_from([0, 0, 0, 1, 9]))
+    sequences = min(chunk, draw(st.sampled_from([8, 1, 3])))
+    bidirectional = min(draw(st.sampled_from([0, 40, 300])), chunk - sequences + 1)
     context_pages = state + sum(pages_at_most(window, CONTEXT, chunk) for window in windows)
-    least = min(context_pages, state + len(windows) * 256 // PAGE_TOKENS)
+    least = min(context_pages, state + len(windows) * ceil_div(256 + bidirectional, PAGE_TOKENS))
     device = least + draw(st.sampled_from([0, 0, 1, 5, 30]))
     lower = (context_pages + 1 - device if device < context_pages else 0) + draw(st.sampled_from([0, 1, 8, 60, 200]))
     host = draw(st.sampled_from([0, lower // 2, lower]))
@@ -35,7 +38,8 @@ def simulations(draw):
         host_pages=host,
         disk_pages=lower - host,
         chunk_tokens=chunk,
-        max_sequences=min(chunk, draw(st.sampled_from([8, 1, 3]))),
+        max_sequences=sequences,
+        bidirectional_tokens=bidirectional,
         prefix_caching=draw(st.sampled_from([True, True, False])),
         long_prefill_tokens=draw(st.sampled_from([0, 0, 5, 40])),
         state_pages=state,
@@ -79,6 +83,9 @@ class Histories(RuleBasedStateMachine):
     )
     def add(self, length, shared, topic, max_tokens, scored, priority, salt, penalty, adapter, copies):
         prompt = text(min(shared, length)) + text(length, topic)[shared:]
+        size = self.simulation.limits.bidirectional_tokens
+        starts = range(topic * 20, length - size + 1, size + 13) if size and topic < 2 else ()
+        images = [PlacedImage(b"", b"", at, at + size, bidirectional=((at, at + size),)) for at in starts]
         for _ in range(copies):
             settings = {
                 "scored": scored,
@@ -86,6 +93,7 @@ class Histories(RuleBasedStateMachine):
                 "cache_salt": salt,
                 "penalty": penalty,
                 "adapter": adapter,
+                "images": images,
             }
             self.added.append(self.simulation.add(prompt, min(max_tokens, CONTEXT - length), **settings))
 

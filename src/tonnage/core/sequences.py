@@ -77,6 +77,8 @@ class PlacedImage:
     digest: bytes  # of all that its rows depend on
     start: int
     stop: int
+    columns: int = 0  # with M-RoPE, its positions are a grid of embeddings, with this many to a line
+    bidirectional: tuple[tuple[int, int], ...] = ()  # the start and stop of each range whose tokens see each other
 
 
 @dataclass(frozen=True, slots=True)

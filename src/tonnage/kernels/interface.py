@@ -221,7 +221,10 @@ class Program(Protocol):
         """Update out[i] with the sum over j of routes.weights[i, j] * expert_out[i, j]."""
 
     def rope_cos_sin(self, rows: Tensor, out: Tensor, positions: Tensor, lengths: Tensor, rope: Rope) -> None:
-        """out[i] = the cosines, then the sines, of each pair's angle at positions[i] of a sequence of lengths[i]"""
+        """out[i] = the cosines, then the sines, of each pair's angle at positions[i] of a sequence of lengths[i]
+
+        If the RoPE has axes, `positions` is [axis, row].
+        """
 
     def rope_and_cache(
         self,
@@ -255,10 +258,13 @@ class Program(Protocol):
         sinks: Tensor | None = None,
         merge: bool = False,
         causal: bool = True,
+        last_visible: Tensor | None = None,
     ) -> None:
         """Attention over the listed pages, and the log-sum-exp of each head's scores.
 
         A row sees the keys up to its own position; if not `causal`, up to its span's last, and there is no window.
+        With the int32 `last_visible`, row i sees up to position last_visible[i], and its window reaches back as before.
+        Those positions lie from the row's own to its span's last, and never fall within a span.
         A row that sees no key gets zeros and minus infinity. With `merge`, `out` and `lse` hold the attention over
         other pages, and end up holding the attention over both.
         `sinks` holds a score for each head, whose value is zero: a log-sum-exp to start from. A `merge` takes none.

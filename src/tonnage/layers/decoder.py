@@ -32,6 +32,7 @@ class Decoder:
         self.body, self.exchanges = graph.kernels, graph.exchanges
         buffers = spec.buffers(tensor_parallel=peers is not None)
         self.hidden_states = x = graph.tensor(buffers["hidden_states"])
+        self.deepstack: Tensor = graph.tensor(buffers["deepstack"]) if "deepstack" in buffers else None
         if plan.layers.start == 0:
             _embed(graph, x, spec, plan, memory)
         if spec.ropes:
@@ -45,6 +46,9 @@ class Decoder:
                 _add_branch(graph, x, branch, index, buffers)
                 if isinstance(branch.body, Mixer):
                     tail = len(self.body)
+            if self.deepstack is not None and index < self.deepstack.shape[1]:
+                graph.add_deepstack(x, self.deepstack[:, index])
+                tail = len(self.body)
         self.hooks = sorted([*graph.hooks, Tail(tail)], key=lambda hook: hook.position)
 
 
@@ -95,11 +99,10 @@ def _add_body(graph: GraphBuilder, io: BranchIO, body: Body, layer: int) -> None
 
 def _record_cos_sin(graph: GraphBuilder, table: Tensor, spec: ModelSpec, memory: Memory) -> None:
     """Once a step for each distinct RoPE, in place of a table that would grow with the context."""
-    start = 0
+    start, axes = 0, spec.tower.mrope_axes if spec.tower else ()
+    positions, lengths = memory.step["mrope_positions" if axes else "positions"], memory.step["lengths"]
     for rope in spec.ropes:
         width = 2 * len(rope.frequencies)
         graph.cos_sin[rope] = table[:, start : start + width]
         start += width
-        graph.kernels.rope_cos_sin(
-            graph.rows, graph.cos_sin[rope], memory.step["positions"], memory.step["lengths"], rope
-        )
+        graph.kernels.rope_cos_sin(graph.rows, graph.cos_sin[rope], positions, lengths, replace(rope, axes=axes))

@@ -77,6 +77,13 @@ class ImagesNeeded(NamedTuple):
     position: int
 
 
+class DeepstackNeeded(NamedTuple):
+    """A host hook: here, in a step with images, `add` adds one of the tower's further vectors to their rows."""
+
+    position: int
+    add: Program
+
+
 class WeightsNeeded(NamedTuple):
     """A host hook: here a streamed layer's weights must have arrived."""
 
@@ -99,7 +106,7 @@ class Tail(NamedTuple):
     position: int
 
 
-HostHook = ImagesNeeded | WeightsNeeded | SpilledPagesNeeded | Tail
+HostHook = ImagesNeeded | DeepstackNeeded | WeightsNeeded | SpilledPagesNeeded | Tail
 
 
 def by_head(x: Tensor, heads: int) -> Tensor:
@@ -204,8 +211,12 @@ class GraphBuilder:
     ) -> None:
         """Attention over the layer's KV cache in every tier."""
         kv, group, place = self._place(layer)
-        cache = self.cache(layer)
-        self.kernels.attend(out, lse, queries, cache, scale=scale, window=kv.window, cap=cap, causal=causal)
+        cache, tower = self.cache(layer), self._spec.tower
+        # The staged pages lie before the step's rows, so `merge` has no use for this.
+        last_visible = self._memory.step["last_visible"] if tower and layer in tower.bidirectional_layers else None
+        self.kernels.attend(
+            out, lse, queries, cache, scale=scale, window=kv.window, cap=cap, causal=causal, last_visible=last_visible
+        )
         if staged := self._memory.staged:
             pages = staged.pages[:, : cache.pages.shape[1]]
             cache = replace(cache, pages=pages, spans=cache.spans[:1], ranges=staged.ranges, slots=staged.slots)
@@ -219,6 +230,12 @@ class GraphBuilder:
         assert kv, "the layer declares no KV cache"
         group, place = self._plan.cache.place(layer if kv.source is None else kv.source)
         return kv, group, place
+
+    def add_deepstack(self, x: Tensor, features: Tensor) -> None:
+        """x += features, only in a step with images"""
+        add = self._backend.record()
+        add.norm_add(self.rows, x, features, keep=1)
+        self.hooks.append(DeepstackNeeded(len(self.kernels), add))
 
     def _adapt(self, out: Tensor, x: Tensor, low_rank: LowRank, norm: NormWeight | None) -> None:
         """out += B A norm(x), in each row that has an adapter"""

@@ -27,9 +27,9 @@ _PAGE_RECORD_BYTES = 320  # a page's entry in the scheduler and the prefix index
 _GRAPH_BYTES, _GRAPH_LAYER_BYTES = 2 * MIB, 128 * KIB
 
 
-def min_pool_pages(cache: CacheLayout) -> int:
-    """The smallest pool that can serve any context by spilling."""
-    return cache.state_pages + len(cache.groups) * MIN_POOL_TOKENS // PAGE_TOKENS
+def min_pool_pages(cache: CacheLayout, bidirectional_tokens: int = 0) -> int:
+    """The smallest pool that can serve any context by spilling. A bidirectional range is written in one step."""
+    return cache.state_pages + len(cache.groups) * ceil_div(MIN_POOL_TOKENS + bidirectional_tokens, PAGE_TOKENS)
 
 
 class Overrun(NamedTuple):
@@ -112,7 +112,9 @@ class Candidate:
 
     @cached_property
     def min_pool_pages(self) -> int:
-        return self.context_pages if self.cache.transient or self.whole_context else min_pool_pages(self.cache)
+        if self.cache.transient or self.whole_context:
+            return self.context_pages
+        return min_pool_pages(self.cache, self.problem.shard.spec.bidirectional_tokens)
 
     def pages_for(self, tokens: int) -> int:
         return self.cache.pages_for(tokens, self.chunk_tokens)
@@ -136,6 +138,8 @@ class Candidate:
             on_gpu=problem.on_gpu,
             texts=bool(spec.text_embedding),
             adapter_slots=spec.adapter_slots.count if spec.adapter_slots else 0,
+            mrope=bool(spec.tower and spec.tower.mrope_axes),
+            bidirectional_tokens=spec.bidirectional_tokens,
         )
 
     @cached_property

@@ -203,6 +203,14 @@ def _chunk_tokens(problem: Problem) -> _Size:
     return _GPU_CHUNK_TOKENS if problem.on_gpu else _CPU_CHUNK_TOKENS
 
 
+def _uncut_tokens(problem: Problem, context: int) -> int:
+    """What one step must hold: an encoder's prompt, or a bidirectional range beside every other sequence's decode."""
+    spec = problem.shard.spec
+    if not spec.causal:
+        return context
+    return spec.bidirectional_tokens + problem.options.max_num_seqs - 1 if spec.bidirectional_tokens else 0
+
+
 def _first_try(problem: Problem, context: int) -> Candidate:
     """The layout that the user asked for, before any rung."""
     options, spec = problem.options, problem.shard.spec
@@ -214,7 +222,7 @@ def _first_try(problem: Problem, context: int) -> Candidate:
     return Candidate(
         problem,
         context,
-        chunk_tokens=min(max(chunk_tokens, 0 if spec.causal else context), context * options.max_num_seqs),
+        chunk_tokens=min(max(chunk_tokens, _uncut_tokens(problem, context)), context * options.max_num_seqs),
         graph_rows=_GRAPH_ROWS.first_try if problem.on_gpu and not (options.enforce_eager or spec.pooler) else 0,
         spills=bool(tiers) and spec.causal,
     )
@@ -222,9 +230,8 @@ def _first_try(problem: Problem, context: int) -> Candidate:
 
 def _free_device_memory(candidate: Candidate) -> Candidate:
     """The rungs that free memory on the devices at hand."""
-    problem, min_chunk = candidate.problem, _chunk_tokens(candidate.problem).floor
-    if not problem.shard.spec.causal:
-        min_chunk = max(min_chunk, candidate.context)
+    problem = candidate.problem
+    min_chunk = max(_chunk_tokens(problem).floor, _uncut_tokens(problem, candidate.context))
 
     def is_enough(candidate: Candidate) -> bool:
         """With a pool of fixed size, freeing memory helps only while the whole is over the budget."""

@@ -88,7 +88,8 @@ class RemedyFinder:
         if options.kv_cache_memory_bytes is not None:
             page_bytes = max(stage.cache.page_bytes for stage in plan.stages)
             context_pages = plan.cache.pages_for(plan.max_model_len, plan.step.rows)
-            for pages in (context_pages,) if plan.fits else (context_pages, min_pool_pages(plan.cache)):
+            min_pages = min_pool_pages(plan.cache, plan.step.bidirectional_tokens)
+            for pages in (context_pages,) if plan.fits else (context_pages, min_pages):
                 yield {"kv_cache_memory_bytes": _as_written(pages * page_bytes)}
         if options.offload_weight_bytes:
             yield {"offload_weight_bytes": 0}

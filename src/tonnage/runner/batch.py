@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from tonnage.core.sequences import Adapter, PlacedImage, TokenLogprobs
 from tonnage.kernels.interface import SampleRequest
+from tonnage.runner.positions import last_visible, mrope_positions
 from tonnage.runner.sampling import sample_request
 from tonnage.scheduler.pages import DEVICE, Move
 from tonnage.scheduler.scheduler import ScheduledSeq, Step
@@ -52,6 +53,8 @@ class Batch(NamedTuple):
     state_slots: list[list[int]]
     spilled: list[Spilled]  # for a spilled sequence: by group
     images: list[ImageRows]
+    mrope_positions: NDArray[np.int32] | None  # this and the next only if images make them differ from the positions
+    last_visible: list[int]
     adapters: list[Adapter | None]  # by span, if the model takes any
     second_texts: list[int | None]  # by span, if the model tells them apart
     result_rows: list[int]  # those whose logits are wanted, or whose final states
@@ -129,6 +132,11 @@ def write_batch(step: Step, fed: Mapping[Sequence, int], spec: ModelSpec) -> tup
             ranges[group].append((len(slots[group]), table.first, len(table.pages)))
             slots[group] += [page.slot if page.tier == DEVICE else -1 for page in table.pages]
     sample_requests = (_sample_request(seq, position, spec.vocab_size) for seq, position in wanted)
+    tower = spec.tower if spec.tower and any(entry.seq.input.images for entry in step.seqs) else None
+    images = list(_images(step.seqs, spans, tower.token)) if tower else []
+    if tower and tower.embedded_token is not None:
+        for place in (place for image in images for place in image.places):
+            tokens[place] = tower.embedded_token
     batch = Batch(
         moves=list(map(PageCopy.of, step.moves)),
         tokens=tokens,
@@ -138,7 +146,9 @@ def write_batch(step: Step, fed: Mapping[Sequence, int], spec: ModelSpec) -> tup
         slots=slots,
         state_slots=[[page.slot for page in entry.seq.state] for entry in step.seqs if entry.seq.state],
         spilled=list(map(spilled_pages, tables)) if step.spilled else [],
-        images=list(_images(step.seqs, spans, spec.tower.token)) if spec.tower else [],
+        images=images,
+        mrope_positions=mrope_positions(step.seqs) if tower and tower.mrope_axes else None,
+        last_visible=last_visible(step.seqs) if images and spec.bidirectional_tokens else [],
         adapters=[entry.seq.input.adapter for entry in step.seqs] if spec.adapter_slots else [],
         second_texts=[entry.seq.input.second_text for entry in step.seqs] if spec.text_embedding else [],
         result_rows=result_rows,

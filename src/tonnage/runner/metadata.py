@@ -32,6 +32,10 @@ class BatchMetadata:
         host["rows"][0], host["span_count"][0] = rows, sequences
         host["tokens"][:rows] = batch.tokens
         host["positions"][:rows] = positions
+        if host["mrope_positions"].size:
+            host["mrope_positions"][:, :rows] = positions if batch.mrope_positions is None else batch.mrope_positions
+        if host["last_visible"].size:
+            host["last_visible"][:rows] = batch.last_visible or positions
         host["lengths"][:rows] = lengths
         host["spans"][:sequences] = batch.spans
         host["ranges"][:, :sequences] = batch.ranges

@@ -10,8 +10,17 @@ from tonnage.core.errors import TonnageError
 from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.kernels.choose import choose_backend
+from tonnage.kernels.interface import Tensor
 from tonnage.layers.decoder import Decoder
-from tonnage.layers.graph_builder import HostHook, ImagesNeeded, Memory, SpilledPagesNeeded, Tail, WeightsNeeded
+from tonnage.layers.graph_builder import (
+    DeepstackNeeded,
+    HostHook,
+    ImagesNeeded,
+    Memory,
+    SpilledPagesNeeded,
+    Tail,
+    WeightsNeeded,
+)
 from tonnage.layers.peers import Peers
 from tonnage.planner.plan import RankPlan
 from tonnage.runner.batch import Batch, Failure, StepOutput
@@ -106,11 +115,13 @@ class Runner:
         if self._logits and min(batch.tokens) < 0:
             self._logits.feed(self._metadata.fields["tokens"][: len(batch.tokens)])
         if peers and self._plan.layers.start:
-            peers.communicator.receive(hidden_states, peers.rank - peers.tp_size)
+            for tensor in (hidden_states, *self._deepstack_from(self._plan.layers.start, batch)):
+                peers.communicator.receive(tensor, peers.rank - peers.tp_size)
         drops_rows = self._drops_rows and len(batch.result_rows) < len(batch.tokens)
         error = self._forward(batch, self._hooks(bool(batch.images), bool(batch.spilled), drops_rows), failed)
         if peers and not self._is_last:
-            peers.communicator.send(hidden_states, peers.rank + peers.tp_size)
+            for tensor in (hidden_states, *self._deepstack_from(self._plan.layers.stop, batch)):
+                peers.communicator.send(tensor, peers.rank + peers.tp_size)
         rows = list(range(len(batch.result_rows))) if drops_rows else batch.result_rows
         reads = self._logits.launch(rows, batch.sample_requests) if self._logits else []
         states = self._states.launch(rows) if self._states and rows else lambda: None
@@ -127,12 +138,20 @@ class Runner:
             self._tiers = self._stream = None
             self._resources = contextlib.ExitStack()
 
+    def _deepstack_from(self, layer: int, batch: Batch) -> list[Tensor]:
+        """The tower's further vectors, if this layer or a later one adds any."""
+        deepstack = self._decoder.deepstack
+        is_needed = batch.images and deepstack is not None and layer < deepstack.shape[1]
+        return [deepstack[: len(batch.tokens)]] if is_needed else []
+
     def _prepare(self) -> None:
         body = self._decoder.body
         for images, spilled in itertools.product((False, True), repeat=2):
             body.prepare([hook.position for hook in self._hooks(images, spilled, False)])
         for hook in self._spill_hooks:
             hook.merge.prepare([])
+        for add in (each.add for each in self._decoder.hooks if isinstance(each, DeepstackNeeded)):
+            add.prepare([])
         body.prepare([hook.position for hook in self._hooks(False, False, False)], decodes=True)
 
     def _forward(self, batch: Batch, hooks: list[HostHook], failed: list[Failure]) -> str | None:
@@ -149,7 +168,11 @@ class Runner:
                 position = hook.position
                 match hook:
                     case ImagesNeeded() if self._encoder:
-                        failed += write_images(batch.images, self._encoder, self._backend, hidden_states)
+                        failed += write_images(
+                            batch, self._encoder, self._backend, hidden_states, self._decoder.deepstack
+                        )
+                    case DeepstackNeeded():
+                        hook.add.run(0, len(hook.add))
                     case WeightsNeeded() if self._stream:
                         self._stream.bring(hook.layer)
                     case SpilledPagesNeeded() if tiers:
@@ -174,5 +197,11 @@ class Runner:
 
 
 def _hooks_for(hooks: list[HostHook], images: bool, spilled: bool, drops_rows: bool) -> list[HostHook]:
-    taken = {ImagesNeeded: images, WeightsNeeded: True, SpilledPagesNeeded: spilled, Tail: drops_rows}
+    taken = {
+        ImagesNeeded: images,
+        DeepstackNeeded: images,
+        WeightsNeeded: True,
+        SpilledPagesNeeded: spilled,
+        Tail: drops_rows,
+    }
     return [hook for hook in hooks if taken[type(hook)]]

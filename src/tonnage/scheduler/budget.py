@@ -27,7 +27,10 @@ class TokenBudget:
         tokens = max(0, len(seq.tokens) - start)
         if tokens > self.longest(seq):
             return 0
-        return (self.left + 1) // 2 if self._must_cut(tokens) else min(tokens, self.cap)
+        offered = (self.left + 1) // 2 if self._must_cut(tokens) else min(tokens, self.cap)
+        if seq.input.images and tokens:
+            return max(offered, min(self.left, seq.bidirectional.min_chunk(start)))
+        return offered
 
     def spend(self, seq: Sequence, start: int, num_tokens: int) -> None:
         tokens = len(seq.tokens) - start

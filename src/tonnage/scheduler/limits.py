@@ -21,6 +21,7 @@ class Limits:
     whole_prompts: bool = False  # an encoder's prompt is never cut into chunks
     adapter_slots: int = 0  # the sequences under way have at most this many adapters between them
     image_bytes: int = 0  # the most that the files of one step's images take; no one file takes more
+    bidirectional_tokens: int = 0  # the longest range that a chunk may not cut; it fits in a step beside all decodes
     speculative: bool = False  # steps may be given drafts, which a proposer makes from every token so far
     stages: int = 1  # of the pipeline; each can work on a step of its own
     async_scheduling: bool = False  # a single stage takes the next step while it runs this one

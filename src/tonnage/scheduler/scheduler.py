@@ -233,7 +233,8 @@ class Scheduler:
         if not spilled:
             return limits.device_pages
         most = sum(self._kv_cache.pages_for(seq.max_length) for seq in spilled)
-        working = _WORKING_PAGES * len(limits.windows) + limits.state_pages * len(spilled)
+        working_pages = max(_WORKING_PAGES, ceil_div(limits.bidirectional_tokens, PAGE_TOKENS) + 1)
+        working = working_pages * len(limits.windows) + limits.state_pages * len(spilled)
         return limits.device_pages - max(working, most + 1 - limits.host_pages - limits.disk_pages)
 
     @property
@@ -319,7 +320,7 @@ class Scheduler:
         for index, (seq, start, num_tokens) in enumerate(batch):
             if seq is budget.last_cut:
                 most = min(num_tokens + budget.left, budget.cap, self._max_length_in_room(seq, room) - start)
-                total = self._chunk(seq, start, most, batch[:index] + batch[index + 1 :])
+                total = max(num_tokens, self._chunk(seq, start, most, batch[:index] + batch[index + 1 :]))
                 self._kv_cache.grow(seq, total - num_tokens)
                 batch[index] = ScheduledSeq(seq, start, total)
 
@@ -332,6 +333,7 @@ class Scheduler:
         """How many of its tokens can join this batch. They end before an image whose file the step has no room for."""
         num_tokens = min(len(seq.tokens) - start, most)
         if seq.input.images:
+            num_tokens = seq.bidirectional.trimmed(start, num_tokens)
             file_bytes = sum(len(image.data) for other, *span in batch for image in other.images_in(*span))
             for image in seq.images_in(start, num_tokens):
                 file_bytes += len(image.data)
@@ -417,6 +419,7 @@ class Scheduler:
         start = seq.scheduled
         writable = (self.limits.device_pages - pool.pinned) // len(seq.tables) * PAGE_TOKENS - start % PAGE_TOKENS
         chunk = min(self._prefill_cap(), _POLITE_CHUNK_TOKENS) if self.running else self._prefill_cap()
+        chunk = max(chunk, seq.bidirectional.min_chunk(start))
         decoding = start == len(seq.tokens) - 1
         if seq in drafts:
             self._add_draft(seq, drafts[seq], 1, min(chunk, writable) - 1)

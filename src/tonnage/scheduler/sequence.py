@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 
 from tonnage.core.sequences import PlacedImage, SequenceInput
+from tonnage.scheduler.bidirectional import BidirectionalRanges
 from tonnage.scheduler.pages import Page
 from tonnage.scheduler.stop_checker import StopChecker
 from tonnage.spec.kv_layout import PAGE_TOKENS
@@ -37,6 +38,7 @@ class Sequence:
         self.stop_checker = stop_checker
         self.order = (seq_input.priority, arrival)
         self.tokens = array("i", seq_input.prompt)
+        self.bidirectional = BidirectionalRanges(seq_input.images)
         self.drafts = 0  # while a step is open, this many of the last tokens are speculative
         self.computed = 0  # tokens whose keys and values are in the tables
         self.scheduled = 0  # those, and the ones that open steps are computing

@@ -21,6 +21,7 @@ class Arena(StrEnum):
     HIDDEN_STATES = "hidden"
     BRANCH_OUT = "branch"
     COS_SIN = "angles"
+    DEEPSTACK = "deepstack"
     LORA = "low_rank"
     QKV = "wide"  # and an MLP's intermediate values
     ATTN_OUT = "mixed"

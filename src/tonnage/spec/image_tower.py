@@ -59,6 +59,11 @@ class ImageTower(ABC):
     mean: Colour
     std: Colour
     max_pixels: int  # of an image as it arrives
+    # What images change in the decoder.
+    mrope_axes: tuple[int, ...] = ()  # M-RoPE: the axis (time, height, width) by which each of RoPE's pairs turns
+    bidirectional_layers: frozenset[int] = frozenset()  # in these, a tile's rows see each other
+    deepstack_layers: int = 0  # a row comes with a further vector to add after each of this many first layers
+    embedded_token: int | None = None  # what the decoder looks up in place of `token`, in tables of its own
 
     @property
     def tile_rows(self) -> int:

@@ -68,6 +68,11 @@ class ModelSpec:
     def causal(self) -> bool:
         return all(layer.mixer.causal for layer in self.layers if isinstance(layer.mixer, Attention))
 
+    @property
+    def bidirectional_tokens(self) -> int:
+        """The most tokens of an image that see each other; 0 if each sees only those before it."""
+        return self.tower.tile_rows if self.tower and self.tower.bidirectional_layers else 0
+
     @cached_property
     def weights(self) -> tuple[Weight, ...]:
         """Every weight, once."""
@@ -91,6 +96,8 @@ class ModelSpec:
             buffers["branch_out"] = Buffer(Arena.BRANCH_OUT, (self.hidden_size,))
         if self.ropes:
             buffers["cos_sin"] = Buffer(Arena.COS_SIN, (sum(2 * len(rope.frequencies) for rope in self.ropes),))
+        if self.tower and self.tower.deepstack_layers:
+            buffers["deepstack"] = Buffer(Arena.DEEPSTACK, (self.tower.deepstack_layers, self.hidden_size))
         return buffers
 
     @property

@@ -13,3 +13,4 @@ class Rope:
     # LongRoPE: all positions of a sequence that has more than `short_tokens` tokens rotate by these instead.
     long_frequencies: tuple[float, ...] = ()
     short_tokens: int = 0
+    axes: tuple[int, ...] = ()  # M-RoPE: a position has several axes, and pair i turns by that of axes[i]

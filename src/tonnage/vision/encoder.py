@@ -68,7 +68,7 @@ class TileEncoder:
             rows = np.empty((stop - first, self._tower.hidden), np.float32)
             for tile in dict.fromkeys(tiles.tolist()):
                 rows[tiles == tile] = _kept(opened.encoded, self._tower.open_tiles, tile, encode)[places[tiles == tile]]
-        return rows
+        return rows.reshape(len(rows), -1, self._tower.hidden)
 
     def _opened(self, image: PlacedImage) -> _OpenImage:
         def cut(picture: Image.Image) -> _OpenImage:

@@ -247,6 +247,7 @@ def _limits(spec: ModelSpec, plan: Plan, options: Options, speculative: bool) ->
         whole_prompts=not spec.causal,
         adapter_slots=plan.step.adapter_slots,
         image_bytes=max_file_bytes(spec.tower.max_pixels) if spec.tower else 0,
+        bidirectional_tokens=plan.step.bidirectional_tokens,
         speculative=speculative,
         stages=len(plan.stages),
         async_scheduling=async_scheduling,

@@ -237,6 +237,7 @@ class CpuProgram:
             lengths=lengths,
             frequencies=rope.frequencies,
             long_frequencies=rope.long_frequencies,
+            axes=rope.axes,
             short_tokens=rope.short_tokens,
             amplitude=rope.amplitude,
         )
@@ -287,6 +288,7 @@ class CpuProgram:
         sinks: Tensor | None = None,
         merge: bool = False,
         causal: bool = True,
+        last_visible: Tensor | None = None,
     ) -> None:
         self._add(
             self._program.attend,
@@ -300,6 +302,7 @@ class CpuProgram:
             sinks=sinks,
             merge=merge,
             causal=causal,
+            last_visible=last_visible,
         )
 
     def _add(self, record: Callable[..., None], **arguments: object) -> None:

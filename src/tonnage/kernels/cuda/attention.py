@@ -75,7 +75,7 @@ def _store_or_merge(
 
 @triton.jit
 def _attend(
-    out, lse, operand, sinks, parts, part_lse, queries, pages, scales, span_count, spans, ranges, slots,
+    out, lse, operand, sinks, parts, part_lse, queries, pages, scales, span_count, spans, ranges, slots, last_visible,
     out_row, lse_row, queries_row, page_stride, page_scales, max_spans, scale, window, cap,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, STORED: tl.constexpr, LATENT: tl.constexpr,
     VALUES: tl.constexpr, KV: tl.constexpr, NATIVE_FP8: tl.constexpr, MERGE: tl.constexpr, DECODES: tl.constexpr,
@@ -101,6 +101,9 @@ def _attend(
     # The keys that some query of the tile sees, and this program's share of their blocks.
     low = tl.maximum(first_page * PAGE, start + tile * QUERIES // GROUP - window + 1)
     seen_rows = tl.minimum(rows, tl.cdiv((tile + 1) * QUERIES, GROUP)) if CAUSAL else rows
+    if last_visible is not None:
+        last = tl.load(last_visible + row, live, 0)
+        seen_rows = tl.max(last, 0) + 1 - start
     high = tl.minimum((first_page + page_count) * PAGE, start + seen_rows)
     share = tl.cdiv(tl.maximum(tl.cdiv(high, KEYS) - low // KEYS, 0), tl.num_programs(1))
     first_block = low // KEYS + tl.program_id(1) * share
@@ -127,7 +130,10 @@ def _attend(
         else:
             v = _load_vectors(pages, starts, value_scale, here, HEADS * PAGE * STORED, VALUES, DEPTH, KV, NATIVE_FP8)
         scores = soft_cap(scores * scale, cap) * LOG2_E if cap is not None else scores * (scale * LOG2_E)
-        if CAUSAL:
+        if last_visible is not None:
+            visible = here[None, :] & (at[None, :] <= last[:, None]) & (position[:, None] - at[None, :] < window)
+            scores = tl.where(visible, scores, -INFINITY)
+        elif CAUSAL:
             # Unsigned, a key from the future is older than any window. So is one that is elsewhere, placed there.
             age = position[:, None] - tl.where(here, at, 0x7FFFFFFF)[None, :]
             scores = tl.where(age.to(tl.uint32, bitcast=True) < window, scores, -INFINITY)
@@ -196,6 +202,7 @@ def attend(
     sinks: torch.Tensor | None,
     merge: bool,
     causal: bool,
+    last_visible: torch.Tensor | None,
 ) -> Operation:
     chip, (heads, size, latent) = device.chip, cache.shape
     group, values = queries.shape[1] // size // heads, latent or size
@@ -219,6 +226,7 @@ def attend(
             device, _attend, warps=tile.warps, stages=tile.stages, **shared, **cache_arguments(cache),
             queries=queries, queries_row=queries.stride(0), scale=float(scale), window=min(window or 2**30, 2**30),
             cap=float(cap) if cap else None, CAUSAL=causal, KEYS=tile.outputs, REST=rest,
+            last_visible=None if decodes else last_visible,  # a span's only row is its last
             NATIVE_FP8=cache.dtype == "fp8_e4m3" and chip.architecture >= NATIVE_FP8_ARCHITECTURE,
         )  # fmt: skip
         merging = Kernel(device, _merge_splits, warps=8, **shared, splits=2, SPLITS=max_splits, SOME=some)

@@ -26,14 +26,18 @@ _ROUNDER = tl.constexpr(1.5 * 2**23)  # a sum with this has no bits left for a f
 
 @triton.jit
 def _rope_cos_sin(
-    rows, out, positions, lengths, frequencies, width, out_row, short_tokens, amplitude,
+    rows, out, positions, lengths, frequencies, axis_starts, width, out_row, short_tokens, amplitude,
     VECTORS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)
     live, pair = row < tl.load(rows), tl.arange(0, COLUMNS)[None, :]
     inside = live[:, None] & (pair < width)
     table = tl.where(tl.load(lengths + row, live, 0) > short_tokens, width, 0)[:, None]
-    angle = tl.load(positions + row, live, 0).to(tl.float32)[:, None] * tl.load(frequencies + table + pair, inside, 0.0)
+    if axis_starts is not None:
+        position = tl.load(positions + tl.load(axis_starts + pair, pair < width, 0) + row[:, None], inside, 0)
+    else:
+        position = tl.load(positions + row, live, 0)[:, None]
+    angle = position.to(tl.float32) * tl.load(frequencies + table + pair, inside, 0.0)
     tl.store(out + row[:, None] * out_row + pair, tl.cos(angle) * amplitude, inside)
     tl.store(out + row[:, None] * out_row + width + pair, tl.sin(angle) * amplitude, inside)
 
@@ -141,10 +145,12 @@ def rope_cos_sin(
     device: Device, rows: torch.Tensor, out: torch.Tensor, positions: torch.Tensor, lengths: torch.Tensor, rope: Rope
 ) -> Work:
     table = [rope.frequencies, rope.long_frequencies or rope.frequencies]
+    starts = [axis * positions.stride(0) for axis in rope.axes]
     arguments, grid = tiling(out[:, None, : len(rope.frequencies)], whole_rows=True)
     return Kernel(
         device, _rope_cos_sin, **arguments, rows=rows, out=out, positions=positions, lengths=lengths,
         frequencies=torch.tensor(table, dtype=torch.float32, device=device.place), out_row=out.stride(0),
+        axis_starts=torch.tensor(starts, dtype=torch.int32, device=device.place) if starts else None,
         short_tokens=rope.short_tokens, amplitude=float(rope.amplitude),
     ).over(grid)  # fmt: skip
 

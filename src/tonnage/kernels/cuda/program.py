@@ -158,12 +158,25 @@ class CudaProgram:
         sinks: Tensor | None = None,
         merge: bool = False,
         causal: bool = True,
+        last_visible: Tensor | None = None,
     ) -> None:
         if window and not causal:
             raise ValueError("only causal attention has a window")
         self._operations.append(
             attention.attend(
-                self._device, self._scratch, out, lse, queries, cache, scale, window, cap, sinks, merge, causal
+                self._device,
+                self._scratch,
+                out,
+                lse,
+                queries,
+                cache,
+                scale,
+                window,
+                cap,
+                sinks,
+                merge,
+                causal,
+                last_visible,
             )
         )
 

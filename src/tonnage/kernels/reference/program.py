@@ -149,7 +149,8 @@ class ReferenceProgram:
     @_recorded
     def rope_cos_sin(self, rows: Tensor, out: Tensor, positions: Tensor, lengths: Tensor, rope: Rope) -> None:
         short, long = torch.tensor(rope.frequencies), torch.tensor(rope.long_frequencies or rope.frequencies)
-        angles = positions[: int(rows), None] * torch.where(lengths[: int(rows), None] > rope.short_tokens, long, short)
+        by_pair = positions[list(rope.axes)].T if rope.axes else positions[:, None]
+        angles = by_pair[: int(rows)] * torch.where(lengths[: int(rows), None] > rope.short_tokens, long, short)
         out[: int(rows)] = torch.cat([angles.cos(), angles.sin()], dim=-1) * rope.amplitude
 
     @_recorded
@@ -208,6 +209,7 @@ class ReferenceProgram:
         sinks: Tensor | None = None,
         merge: bool = False,
         causal: bool = True,
+        last_visible: Tensor | None = None,
     ) -> None:
         heads, size, latent = cache.shape
         for rows, positions, slots in _sequences(cache):
@@ -217,8 +219,10 @@ class ReferenceProgram:
             written = at <= positions[-1]
             pairs = torch.cat(stored)[written].repeat_interleave(q.shape[1] // heads, dim=2)
             k, v = pairs[:, 0], pairs[:, 0, :, :latent] if latent else pairs[:, 1]
-            age = (positions if causal else positions[-1:])[:, None, None] - at[written]
-            hidden = (age < 0) | (age >= window) if window else age < 0
+            last = last_visible[rows] if last_visible is not None else positions if causal else positions[-1:]
+            hidden = at[written] > last[:, None, None]
+            if window:
+                hidden |= positions[:, None, None] - at[written] >= window
             scores = torch.einsum("qhd,khd->qhk", q, k) * scale
             scores = (cap * (scores / cap).tanh() if cap else scores).masked_fill(hidden, -torch.inf)
             result = torch.einsum("qhk,khd->qhd", _softmax(scores, -1), v)

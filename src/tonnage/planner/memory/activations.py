@@ -30,6 +30,8 @@ class StepShape:
     on_gpu: bool
     texts: bool = False  # it says which text of a pair each row is from
     adapter_slots: int = 0
+    mrope: bool = False  # images give positions three axes
+    bidirectional_tokens: int = 0  # of the longest range whose tokens see each other
 
     @property
     def logit_rows(self) -> int:
@@ -42,6 +44,8 @@ class StepShape:
             "span_count": (1,),
             "tokens": (self.rows,),
             "positions": (self.rows,),
+            "mrope_positions": (3, self.rows if self.mrope else 0),
+            "last_visible": (self.rows if self.bidirectional_tokens else 0,),  # see Program.attend
             "lengths": (self.rows,),  # of each row's sequence, as far as it is known
             "texts": (self.rows if self.texts else 0,),
             "adapter_order": (self.rows if self.adapter_slots else 0,),  # see Routes

@@ -11,6 +11,7 @@ from tonnage.spec.model import ModelSpec
 from tonnage.spec.weights import FLOAT_BYTES
 
 OPEN_IMAGES = 2  # whose tiles are kept between chunks
+HANDED_ROWS = 256  # that the encoder hands to a step at a time
 MLP_ROWS = 1024  # that pass through an MLP of Pixtral's at a time, as its tile is a whole image
 _WAITING_BYTES = 384 * MIB
 
