@@ -80,6 +80,21 @@ void make_cache(Cache* self, Table<uint8_t> pages, Format format, int heads, int
           "a page table has the wrong shape");
 }
 
+void make_state(State* self, Table<uint8_t> pages, int first_block, ptrdiff_t block_bytes, Ints span_count, Ints spans,
+                Ints slots) {
+  require(block_bytes > 0 && slots.ndim() == 2 && slots.shape(0) * 3 == spans.size(),
+          "a state's page table has the wrong shape");
+  new (self) State{reinterpret_cast<std::byte*>(pages.data()), pages.stride(0), block_bytes,
+                   int(pages.shape(1) / block_bytes), first_block, int(slots.shape(1)), span_count.data(),
+                   reinterpret_cast<const Span*>(spans.data()), slots.data()};
+}
+
+void require_room(const State& state, int blocks, int block_values) {
+  require(state.block_bytes >= block_values * ptrdiff_t(sizeof(float)) &&
+              state.sequence_pages * state.page_blocks >= state.first_block + blocks,
+          "the state's pages have the wrong size");
+}
+
 // A recorded program: operations that the pool runs in order, with no Python between them.
 struct Program {
   ThreadPool& pool;
@@ -168,16 +183,48 @@ struct Program {
         MoeCombine{rows.data(), to, as_rows(expert_out, out.shape(0), to.width, shares.width), shares, update});
   }
 
-  void linear_attention(Matrix out, Matrix qkv, std::vector<float> decays, Table<uint8_t> pages, int first_head,
-                        size_t head_bytes, Ints span_count, Ints spans, Ints slots) {
-    const int heads = decays.size(), size = as_rows(out).width, page_heads = pages.shape(1) / head_bytes;
-    require(head_bytes >= size * round_up(size, kBlock) * sizeof(float) && slots.ndim() == 2 &&
-                int(slots.shape(1)) * page_heads >= first_head + heads && slots.shape(0) * 3 == spans.size(),
-            "the state's pages have the wrong size");
+  void linear_attention(Matrix out, Matrix qkv, std::vector<float> decays, const State& state) {
+    const int heads = decays.size(), size = as_rows(out).width;
+    require_room(state, heads, size * round_up(size, kBlock));
     ops.push_back(LinearAttention{as_rows(out, 0, size, heads), as_rows(qkv, out.shape(0), 3 * size, heads),
-                                  std::move(decays), reinterpret_cast<std::byte*>(pages.data()), pages.stride(0),
-                                  ptrdiff_t(head_bytes), page_heads, first_head, int(slots.shape(1)), span_count.data(),
-                                  reinterpret_cast<const Span*>(spans.data()), slots.data()});
+                                  std::move(decays), state});
+  }
+
+  void causal_conv(Matrix x, Floats weights, Activation activation, const State& state) {
+    const Rows groups = as_rows(x);
+    require(weights.ndim() == 2 && int(weights.shape(1)) == groups.heads * groups.width,
+            "a convolution's weights have the wrong shape");
+    const int taps = weights.shape(0);
+    require_room(state, groups.heads, (taps - 1) * groups.width);
+    ops.push_back(CausalConv{groups, weights.data(), taps, activation, state});
+  }
+
+  void gated_delta_rule(Matrix out, Matrix q, Matrix k, Matrix v, Matrix b, Matrix a, Floats a_log, Floats dt_bias,
+                        float eps, const State& state) {
+    const Rows to = as_rows(out);
+    const int rows = out.shape(0), key_dim = as_rows(k).width, group = as_rows(b).width, heads = to.heads * group;
+    require(to.width % group == 0, "the heads have the wrong shape");
+    require_room(state, heads, key_dim * round_up(to.width / group, kBlock));
+    const GatedDeltaRule op{to,
+                            as_rows(q, rows, key_dim, to.heads),
+                            as_rows(k, rows, key_dim, to.heads),
+                            as_rows(v, rows, to.width, to.heads),
+                            as_rows(b, rows, group, to.heads),
+                            as_rows(a, rows, group, to.heads),
+                            optional_vector(a_log, heads),
+                            optional_vector(dt_bias, heads),
+                            eps,
+                            state};
+    require_scratch(op.scratch_bytes());
+    ops.push_back(op);
+  }
+
+  void apply_gate(Ints rows, Matrix out, Matrix gates, Activation activation, std::optional<Floats> norm, float eps) {
+    const Rows to = as_rows(out);
+    const int run = norm ? norm->size() : to.width, gate_width = as_rows(gates).width == 1 ? 1 : to.width;
+    require(run > 0 && to.width % run == 0, "a norm or bias has the wrong size");
+    ops.push_back(ApplyGate{rows.data(), to, as_rows(gates, out.shape(0), gate_width, to.heads), activation,
+                            {as_span(norm).data(), eps}, run});
   }
 
   void embed(Ints rows, Matrix out, Ints tokens, const Packed& table, int first_token, Update update) {
@@ -399,6 +446,9 @@ void define(nb::module_& module) {
   nb::class_<Cache>(module, "Cache")
       .def("__init__", make_cache, buffer("pages"), "format"_a, "heads"_a, "head_dim"_a, "latent"_a,
            buffer("span_count"), buffer("spans"), buffer("ranges"), buffer("slots"));
+  nb::class_<State>(module, "State")
+      .def("__init__", make_state, buffer("pages"), "first_block"_a, "block_bytes"_a, buffer("span_count"),
+           buffer("spans"), buffer("slots"));
   nb::class_<ThreadPool>(module, "ThreadPool")
       .def(
           "__init__",
@@ -431,8 +481,12 @@ void define(nb::module_& module) {
            "groups"_a, "top_groups"_a, "group_best"_a)
       .def("moe_combine", &Program::moe_combine, buffer("rows"), buffer("out"), buffer("expert_out"), buffer("weights"),
            "update"_a)
-      .def("linear_attention", &Program::linear_attention, buffer("out"), buffer("qkv"), "decays"_a, buffer("pages"),
-           "first_head"_a, "head_bytes"_a, buffer("span_count"), buffer("spans"), buffer("slots"))
+      .def("linear_attention", &Program::linear_attention, buffer("out"), buffer("qkv"), "decays"_a, "state"_a)
+      .def("causal_conv", &Program::causal_conv, buffer("x"), buffer("weights"), "activation"_a, "state"_a)
+      .def("gated_delta_rule", &Program::gated_delta_rule, buffer("out"), buffer("q"), buffer("k"), buffer("v"),
+           buffer("b"), buffer("a"), buffer("a_log"), buffer("dt_bias"), "eps"_a, "state"_a)
+      .def("apply_gate", &Program::apply_gate, buffer("rows"), buffer("out"), buffer("gates"), "activation"_a,
+           maybe_buffer("norm"), "eps"_a)
       .def("embed", &Program::embed, buffer("rows"), buffer("out"), buffer("tokens"), "table"_a, "first_token"_a,
            "update"_a)
       .def("rope_cos_sin", &Program::rope_cos_sin, buffer("rows"), buffer("out"), buffer("positions"),

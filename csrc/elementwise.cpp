@@ -38,4 +38,22 @@ void ActAndMul::operator()(Worker& worker) const {
   });
 }
 
+void ApplyGate::operator()(Worker& worker) const {
+  worker.parallel_for(*rows, [&](int row) {
+    for (int head = 0; head < out.heads; ++head) {
+      const float* logits = gates.at(row, head);
+      const Vec shared_gate = activate(activation, splat(logits[0]));
+      for (int first = 0; first < out.width; first += run) {
+        float* values = out.at(row, head) + first;
+        const float factor = norm.weight ? norm.factor(values, run) : 1;
+        for (int i = 0, left = run; left > 0; i += kLanes, left -= kLanes) {
+          Vec scale = gates.width == 1 ? shared_gate : activate(activation, load_some(logits + first + i, left));
+          if (norm.weight) scale *= factor * load_some(norm.weight + i, left);
+          update_some(Update::multiply, values + i, scale, left);
+        }
+      }
+    }
+  });
+}
+
 }  // namespace TONNAGE_BUILD

@@ -30,12 +30,10 @@ void advance_strip(const LinearAttention& op, const Span& span, int head, int co
 }  // namespace
 
 void LinearAttention::operator()(Worker& worker) const {
-  worker.parallel_for(*span_count * out.heads, [&](int item) {
-    const int sequence = item / out.heads, head = item % out.heads, number = first_head + head;
-    std::byte* page = pages + slots[sequence * sequence_pages + number / page_heads] * page_stride;
-    float* state = reinterpret_cast<float*>(page + number % page_heads * head_bytes);
+  worker.parallel_for(*state.span_count * out.heads, [&](int item) {
+    const int sequence = item / out.heads, head = item % out.heads;
     for (int column = 0; column < out.width; column += kBlock) {
-      advance_strip(*this, spans[sequence], head, column, state + column * out.width);
+      advance_strip(*this, state.spans[sequence], head, column, state.block(sequence, head) + column * out.width);
     }
   });
 }

@@ -83,6 +83,22 @@ struct Cache {
   }
 };
 
+// One recurrent state of one layer: a block of floats for each head, in the pages of each sequence.
+struct State {
+  std::byte* pages;
+  ptrdiff_t page_stride, block_bytes;
+  int page_blocks, first_block, sequence_pages;
+  const int32_t* span_count;
+  const Span* spans;
+  const int32_t* slots;
+
+  float* block(int sequence, int index) const {
+    const int number = first_block + index;
+    std::byte* page = pages + slots[sequence * sequence_pages + number / page_blocks] * page_stride;
+    return reinterpret_cast<float*>(page + number % page_blocks * block_bytes);
+  }
+};
+
 enum class Activation { none, silu, gelu, gelu_tanh, sigmoid, clamped_swiglu };  // the last, only in a gated GEMM
 
 TONNAGE_INLINE Vec activate(Activation activation, Vec x) {
@@ -154,12 +170,37 @@ struct MoeCombine {
 struct LinearAttention {
   Rows out, qkv;
   std::vector<float> decays;
-  std::byte* pages;
-  ptrdiff_t page_stride, head_bytes;
-  int page_heads, first_head, sequence_pages;
-  const int32_t* span_count;
-  const Span* spans;
-  const int32_t* slots;
+  State state;
+
+  void operator()(Worker& worker) const;
+};
+
+struct CausalConv {
+  Rows x;  // a head is a group of channels
+  const float* weights;
+  int taps;
+  Activation activation;
+  State state;
+
+  void operator()(Worker& worker) const;
+};
+
+struct GatedDeltaRule {
+  Rows out, queries, keys, values, b, a;  // all by key head
+  const float *a_log, *dt_bias;
+  float eps;
+  State state;
+
+  size_t scratch_bytes() const;
+  void operator()(Worker& worker) const;
+};
+
+struct ApplyGate {
+  const int32_t* rows;
+  Rows out, gates;
+  Activation activation;
+  Norm norm;
+  int run;  // the values that are normalized together; without a norm, a whole head
 
   void operator()(Worker& worker) const;
 };

@@ -13,6 +13,11 @@ from tests.kernels.test_attention import (
     test_prefill_and_split_decode_match_the_reference,
     test_variants_match_the_reference,
 )
+from tests.kernels.test_delta_net import (
+    test_a_gate_scales_each_value_or_each_head,
+    test_the_convolution_carries_its_inputs_between_steps,
+    test_the_delta_rule_carries_its_state_between_steps,
+)
 from tests.kernels.test_linear import (
     test_a_gate_may_write_over_its_first_half,
     test_a_member_is_overwritten_in_place,

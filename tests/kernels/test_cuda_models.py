@@ -57,6 +57,12 @@ def test_each_kind_of_mixer(tmp_path, name, settings):
     assert_matches(build(name, tmp_path, **settings).folder, [19], enforce_eager=True)
 
 
+def test_a_delta_net_with_both_gates(tmp_path):
+    settings = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "num_key_value_heads": 1}
+    settings |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_value_head_dim": 16}
+    assert_matches(build("qwen3_next", tmp_path, **settings).folder, [5], enforce_eager=True)
+
+
 def test_a_quantized_model_in_sixteen_bits_with_drawn_tokens(tmp_path):
     model, sampling = build("llama", tmp_path, torch.float16, **ONE_LAYER), Sampling(0.8, top_p=0.9, logprobs=0)
     assert_matches(model.folder, [7], 0.03, sampling, quantization="int4", enforce_eager=True)

@@ -26,12 +26,15 @@ _EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 3}
 _LATENT = {"q_lora_rank": 72, "kv_lora_rank": 40, "qk_nope_head_dim": 24, "qk_rope_head_dim": 8, "v_head_dim": 48}
 _LATENT |= {"first_k_dense_replace": 1, "n_routed_experts": 8, "num_experts_per_tok": 2, "n_shared_experts": 8}
 _LATENT |= {"moe_intermediate_size": 32, "n_group": 2, "topk_group": 1}
+_DELTA_NET = {"full_attention_interval": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
 _MODELS = {
     "Llama": {},
     "Gemma2": {},
     "Mixtral": _EXPERTS,
     "DeepseekV3": _LATENT,
     "MiniMax": _EXPERTS | {"layer_types": ["linear_attention", "full_attention"]},
+    "Qwen3Next": _DELTA_NET | {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32},
+    "Qwen3_5": _DELTA_NET,
 }
 
 

@@ -25,7 +25,7 @@ def as_transformers_4(config):
         old |= {"rope_local_base_freq": rope["sliding_attention"]["rope_theta"]}
         old |= {"sliding_window_pattern": old.pop("_sliding_window_pattern")}
         rope = rope["full_attention"]
-    if old["model_type"] not in ("ministral", "minimax"):
+    if old["model_type"] not in ("ministral", "minimax") and "linear_key_head_dim" not in old:
         old.pop("layer_types", None)
     if old["model_type"] == "qwen3_moe":
         old["num_experts"] = old.pop("num_local_experts")
@@ -62,6 +62,8 @@ def test_parameters_are_those_of_the_reference_with_its_tower(tiny, name):
                 "mixtral",
                 "qwen2",
                 "qwen3",
+                "qwen3_next",
+                "qwen3_5_text",
                 "smollm3",
                 "gemma2",
                 "gemma3_text",
@@ -73,6 +75,7 @@ def test_parameters_are_those_of_the_reference_with_its_tower(tiny, name):
         ),
         ("llama", ("max_position_embeddings",)),
         ("qwen3_moe", ("num_local_experts",)),
+        ("qwen3_5_moe_text", ()),
         ("deepseek_v2", ("max_position_embeddings", "moe_intermediate_size", "num_experts_per_tok")),
         ("deepseek_v3", ("max_position_embeddings", "moe_intermediate_size")),
     ],
@@ -80,7 +83,7 @@ def test_parameters_are_those_of_the_reference_with_its_tower(tiny, name):
 def test_omitted_keys_take_the_defaults_of_transformers(spec_of, model_type, stated):
     whole = transformers.AutoConfig.for_model(model_type).to_dict()
     whole["num_experts_per_tok"] = whole.get("num_experts_per_tok") or 6
-    assert spec_of({key: whole[key] for key in ("model_type", *SIZES, *stated)}) == spec_of(whole)
+    assert spec_of({key: whole[key] for key in ("model_type", *SIZES, *stated) if key in whole}) == spec_of(whole)
 
 
 def test_no_model_type_is_claimed_by_two_families():

@@ -13,7 +13,6 @@ SIZES |= {"max_position_embeddings": 8192, "pad_token_id": 0, "bos_token_id": 1,
 GROUPED = {"num_key_value_heads": 2, "head_dim": 64, "intermediate_size": 1024}
 FAMILIES = {
     "gpt_oss": GROUPED | {"num_local_experts": 8, "sliding_window": 128},
-    "qwen3_next": GROUPED | {"num_experts": 16, "moe_intermediate_size": 256, "linear_num_value_heads": 16},
     "qwen2_moe": GROUPED | {"num_experts": 8, "moe_intermediate_size": 256},
     "olmo2": GROUPED,
     "starcoder2": GROUPED,
@@ -37,6 +36,16 @@ def test_parameters_come_out_near_those_of_transformers(model_type, tmp_path):
     plan = tonnage.plan(str(tmp_path), gpu="4090")
     assert plan["model"]["parameters"] == pytest.approx(parameters, rel=0.01)
     assert "cannot run" in plan["notes"][0] and "assumes" in plan["notes"][1] and plan["command"] is None
+
+
+def test_an_unknown_hybrid_is_sized_as_the_known_one_is(tmp_path):
+    def sizes(architecture):
+        settings = {"full_attention_interval": 4, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+        settings |= {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "head_dim": 128}
+        model = tonnage.plan(save_config(tmp_path, architecture, **settings), gpu="h100")["model"]
+        return model["parameters"], model["kv_bytes"]
+
+    assert sizes("NovelForCausalLM") == pytest.approx(sizes("Qwen3_5ForCausalLM"), rel=0.01)
 
 
 def test_headers_correct_what_the_config_leaves_unsaid(tmp_path):

@@ -7,7 +7,9 @@ import shutil
 import torch
 from safetensors.torch import load_file, save_file
 
-PROJECTIONS = r"layers\.\d+\.(?!.*\.experts\.)(?!.*kv_b_proj).*(_proj|_mqa|linear_attn|linear_mlp)"
+PROJECTIONS = (
+    r"layers\.\d+\.(?!.*\.experts\.)(?!.*kv_b_proj).*(_proj|_mqa|linear_attn|linear_mlp|in_proj_\w+|expert_gate)"
+)
 
 
 def save_adapter(model_folder, folder, *, seed=0, rank=4, targets=PROJECTIONS, **config):

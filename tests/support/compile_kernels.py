@@ -54,6 +54,8 @@ _GEMMA = {"hidden_size": 3584, "num_attention_heads": 16, "head_dim": 256, "voca
 _MINIMAX = {"hidden_size": 6144, "num_attention_heads": 64, "head_dim": 128, "intermediate_size": 9216}
 _MINIMAX |= {"num_local_experts": 32, "num_experts_per_tok": 2, "num_hidden_layers": 2}
 _MINIMAX |= {"layer_types": ["linear_attention", "full_attention"]}
+_QWEN = {"hidden_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 2, "head_dim": 256}
+_QWEN |= {"num_hidden_layers": 2, "full_attention_interval": 2}
 _SPILLS = {"kv_host_bytes": 1 << 30}
 
 # One layer of each: the architecture, how its config differs from Mistral 7B's, and the options.
@@ -67,6 +69,7 @@ MODELS = {
     "DeepSeek V3, FP8": ("DeepseekV3", _DEEPSEEK, {}),
     "Gemma 2 9B, int8": ("Gemma2", _GEMMA, {"quantization": "int8", "kv_cache_dtype": "int8"}),
     "MiniMax Text 01": ("MiniMax", _MINIMAX, {"kv_cache_dtype": "fp8_e5m2"}),
+    "Qwen3.5 35B": ("Qwen3_5Moe", _QWEN, {}),
     "Llama 3 8B, fp32": ("Llama", {}, {"dtype": "fp32"}),
 }
 

@@ -61,6 +61,11 @@ _MINIMAX_FACTORS = {
     "mlp_alpha_factor": 1.6,
     "mlp_beta_factor": 1.2,
 }
+_DELTA_NET = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+_DELTA_NET |= {"head_dim": 32, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_DELTA_NET |= {"linear_key_head_dim": 24, "linear_value_head_dim": 32}
+_SHARED_EXPERT = {"num_experts": 4, "num_experts_per_tok": 2}
+_SHARED_EXPERT |= {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 128}
 _TOWER = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
 _TOWER |= {"image_size": 28, "patch_size": 7}
 _MISTRAL_NAMES = {
@@ -105,6 +110,9 @@ _NATIVE = {
         {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3], "norm_topk_prob": True}
         | {"head_dim": 32, "num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64},
     ),
+    "qwen3_next": ("qwen3_next", _DELTA_NET | _SHARED_EXPERT | {"mlp_only_layers": [1]}),
+    "qwen3_5": ("qwen3_5_text", _DELTA_NET | {"tie_word_embeddings": True}),
+    "qwen3_5_moe_vision": ("qwen3_5_moe_text", _DELTA_NET | _SHARED_EXPERT),
     "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 3.0}),
     "gemma3": (
         "gemma3_text",
@@ -131,6 +139,7 @@ _NATIVE = {
 # name: (wrapper's model_type, its tower's settings)
 _WRAPPERS = {
     "mistral3": ("mistral3", {"model_type": "pixtral"}),
+    "qwen3_5_moe_vision": ("qwen3_5_moe", {"out_hidden_size": 96, "num_position_embeddings": 16}),
     "gemma3_vision": ("gemma3", {"vision_use_head": False}),
 }
 
@@ -192,11 +201,14 @@ def randomize(model, dtype=torch.float32):
         noise = torch.randn(tensor.shape, generator=generator)
         if name.endswith(("_decay", "slope_rate")):
             continue
-        if tensor.ndim > 1:
+        if name.endswith("A_log"):  # some heads forget within a few tokens, and others after hundreds
+            tensor.copy_(torch.linspace(-5, 0, len(tensor)).to(dtype))
+        elif tensor.ndim > 1:
             gain = 2 if re.search(r"(q|qkv|q_b)_proj|gate\.weight|lm_head", name) else 1
             tensor.copy_((gain * noise / tensor.shape[-1] ** 0.5).to(dtype))
         else:
-            tensor.copy_((0.2 * noise + ("bias" not in name and "gemma" not in model.config.model_type)).to(dtype))
+            has_offset = re.match("gemma|qwen3_(5|next)", model.config.model_type) and "linear_attn" not in name
+            tensor.copy_((0.2 * noise + ("bias" not in name and not has_offset)).to(dtype))
 
 
 def _save(tensors, path):

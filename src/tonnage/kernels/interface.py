@@ -108,6 +108,21 @@ class PagedState:
     slots: Tensor  # [sequence, page]
 
 
+L2_EPS = 1e-6  # added to the sum of squares that normalizes a query or a key of the delta rule
+
+
+class DeltaInputs(NamedTuple):
+    """The inputs of the gated delta rule. Each key head is shared by a `group` of adjacent value heads."""
+
+    q: Tensor  # [row, key head, key_dim]
+    k: Tensor
+    v: Tensor  # [row, key head, group * value_dim]
+    b: Tensor  # [row, key head, group]
+    a: Tensor
+    a_log: Tensor  # [value head]
+    dt_bias: Tensor
+
+
 class Routes(NamedTuple):
     """The routing of a grouped GEMM: each row's experts. Choice j of row i has the number i * top_k + j.
 
@@ -244,6 +259,29 @@ class Program(Protocol):
 
     def linear_attention(self, out: Tensor, qkv: Tensor, state: PagedState, decays: Sequence[float]) -> None:
         """Linear attention, row after row: S = decay * S + k^T v; out = q S. At position 0, S starts from zero."""
+
+    def causal_conv(self, x: Tensor, weights: Tensor, state: PagedState, activation: Activation) -> None:
+        """A depthwise convolution in place: x[p] = activation(the sum over t of weights[-1 - t] * x[p - t]).
+
+        x is [row, group, channel], with zeros before position 0, and `weights` is [tap, group * channel].
+        The state has a block for each group, of (taps - 1) * channels values.
+        """
+
+    def gated_delta_rule(self, out: Tensor, inputs: DeltaInputs, state: PagedState) -> None:
+        """For each value head, row after row: S *= decay; S += beta k^T (v - k S); out = q S / sqrt(key_dim).
+
+        q and k are first scaled to length 1, beta = sigmoid(b), and decay = exp(-exp(a_log) * softplus(a + dt_bias)).
+        `out` has the shape of v. The state has a block for each value head, of key_dim * value_dim values, with
+        value_dim rounded up to a multiple of 32. At position 0, S starts from zero.
+        """
+
+    def apply_gate(
+        self, rows: Tensor, out: Tensor, gates: Tensor, activation: Activation, *, norm: NormWeight | None = None
+    ) -> None:
+        """out = norm(out) * activation(gates), for [row, value] or [row, head, value]. One gate may serve all values.
+
+        The norm is an RMS norm, of each run of as many values as it has weights.
+        """
 
     def attend(
         self,

@@ -9,14 +9,21 @@ def add_attention(graph: GraphBuilder, io: BranchIO, spec: Attention, layer: int
     buffers = graph.buffers(spec)
     qkv, attn_out = buffers["qkv"], buffers["attn_out"]
     graph.linear(qkv, io.x, spec.qkv, norm=io.norm)
-    q_end, k_end = spec.heads * spec.head_dim, (spec.heads + spec.kv_heads) * spec.head_dim
+    q_end = spec.qkv.parts[0].rows
+    k_end = q_end + spec.kv_heads * spec.head_dim
     q, k, v = qkv[:, :q_end], qkv[:, q_end:k_end], qkv[:, k_end:]
-    if spec.query_norm:
-        graph.norm_add(by_head(q, spec.heads), by_head(q, spec.heads), norm=spec.query_norm)
+    q_and_gates = by_head(q, spec.heads)
+    if spec.output_gate:  # the queries move to a buffer of their own, where they are adjacent
+        q = buffers["q"]
+    if spec.query_norm or spec.output_gate:
+        graph.norm_add(by_head(q, spec.heads), q_and_gates[..., : spec.head_dim], norm=spec.query_norm)
     if spec.key_norm:
         graph.norm_add(by_head(k, spec.kv_heads), by_head(k, spec.kv_heads), norm=spec.key_norm)
     graph.kernels.rope_and_cache(q, k, v, graph.cos_sin.get(spec.rope), spec.rope, graph.cache(layer))
     graph.attend(attn_out, buffers["lse"], q, layer, scale=spec.scale, cap=spec.score_cap, causal=spec.causal)
+    if spec.output_gate:
+        gates = q_and_gates[..., spec.head_dim :]
+        graph.kernels.apply_gate(graph.rows, by_head(attn_out, spec.heads), gates, "sigmoid")
     graph.linear(io.out, attn_out, spec.out, update=io.update)
 
 

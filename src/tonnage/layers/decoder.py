@@ -5,11 +5,13 @@ from dataclasses import replace
 
 from tonnage.kernels.interface import Backend, Tensor
 from tonnage.layers.attention import add_attention, add_latent_attention, add_linear_attention
+from tonnage.layers.delta_net import add_gated_delta_net
 from tonnage.layers.graph_builder import BranchIO, GraphBuilder, ImagesNeeded, Memory, Tail, Weights, WeightsNeeded
 from tonnage.layers.mlp import add_dense_mlp, add_moe
 from tonnage.layers.peers import Peers
 from tonnage.planner.plan import RankPlan
 from tonnage.spec.buffers import Buffer
+from tonnage.spec.delta_net import GatedDeltaNet
 from tonnage.spec.layer import Body, Branch, Projection
 from tonnage.spec.mixers import Attention, LatentAttention, LinearAttention, Mixer
 from tonnage.spec.mlps import DenseMlp, Moe
@@ -89,6 +91,8 @@ def _add_body(graph: GraphBuilder, io: BranchIO, body: Body, layer: int) -> None
             add_latent_attention(graph, io, body, layer)
         case LinearAttention():
             add_linear_attention(graph, io, body, layer)
+        case GatedDeltaNet():
+            add_gated_delta_net(graph, io, body, layer)
         case DenseMlp():
             add_dense_mlp(graph, io, body)
         case Moe():

@@ -16,6 +16,9 @@ def add_dense_mlp(graph: GraphBuilder, io: BranchIO, spec: DenseMlp) -> None:
     else:
         intermediate = buffers["intermediate"]
         graph.linear(intermediate, io.x, spec.gate_up, norm=io.norm, activation=spec.activation)
+    if spec.output_gate:
+        graph.linear(buffers["output_gate"], io.x, spec.output_gate, norm=io.norm)
+        graph.kernels.apply_gate(graph.rows, intermediate, buffers["output_gate"], "sigmoid")
     graph.linear(io.out, intermediate, spec.down, update=io.update)
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tonnage.core.errors import InputError
 from tonnage.spec.buffers import Arena, Buffer
+from tonnage.spec.delta_net import GatedDeltaNet
 from tonnage.spec.layer import Body, Projection
 from tonnage.spec.mixers import Attention, LatentAttention
 from tonnage.spec.mlps import DenseMlp, Moe
@@ -57,14 +58,16 @@ def lora_matrices(spec: ModelSpec, layers: range) -> list[Matrix]:
 
 
 def _adapted_in(body: Body | None) -> tuple[Matrix, ...]:
-    """Not the grouped matrices of experts or heads, nor linear attention, whose GEMMs end in an activation."""
+    """Not the grouped matrices of experts or heads, nor lightning attention, whose GEMMs end in an activation."""
     match body:
         case Attention():
             return body.qkv, body.out
         case LatentAttention():
             return *filter(None, [body.query_down]), body.query, body.latent, body.out
+        case GatedDeltaNet():
+            return body.qkvz, body.ba, body.out
         case DenseMlp():
-            return body.gate_up, body.down
+            return body.gate_up, body.down, *filter(None, [body.output_gate])
         case Moe():
             return _adapted_in(body.shared)
         case Projection():

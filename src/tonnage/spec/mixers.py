@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tonnage.core.sizes import round_up
 from tonnage.spec.buffers import Arena, BodySpec, Buffer, GroupedGemm
 from tonnage.spec.caches import HeadShape, PagedKv, RecurrentState
+from tonnage.spec.delta_net import GatedDeltaNet
 from tonnage.spec.mlps import Activation
 from tonnage.spec.rope import Rope
 from tonnage.spec.weight_layout import BLOCK
@@ -27,6 +28,7 @@ class Attention(BodySpec):
     query_norm: Norm | None = None  # of each head, before RoPE
     key_norm: Norm | None = None
     causal: bool = True  # or else a token sees its whole prompt, which must then run in one step
+    output_gate: bool = False  # in `qkv`, each head's query is followed by a gate, whose sigmoid scales its output
 
     @property
     def kv_cache(self) -> PagedKv:
@@ -34,11 +36,14 @@ class Attention(BodySpec):
 
     @property
     def buffers(self) -> dict[str, Buffer]:
-        return {
+        buffers = {
             "qkv": Buffer(Arena.QKV, (self.qkv.rows,)),
             "attn_out": Buffer(Arena.ATTN_OUT, (self.out.columns,)),
             "lse": Buffer(Arena.LSE, (self.heads,)),
         }
+        if self.output_gate:
+            buffers["q"] = Buffer(Arena.EXPERT_OUT, (self.out.columns,))
+        return buffers
 
 
 @dataclass(frozen=True)
@@ -117,4 +122,4 @@ class LinearAttention(BodySpec):
 
 
 PagedMixer = Attention | LatentAttention
-Mixer = PagedMixer | LinearAttention
+Mixer = PagedMixer | LinearAttention | GatedDeltaNet

@@ -27,6 +27,7 @@ class DenseMlp(BodySpec):
     gate_up: Matrix
     down: Matrix
     activation: Activation
+    output_gate: Matrix | None = None  # one row, whose sigmoid scales the whole output
 
     @property
     def gates_apart(self) -> bool:
@@ -35,9 +36,10 @@ class DenseMlp(BodySpec):
 
     @property
     def buffers(self) -> dict[str, Buffer]:
+        buffers = {"output_gate": Buffer(Arena.LSE, (1,))} if self.output_gate else {}
         if self.gates_apart:
-            return {"gate_up": Buffer(Arena.QKV, (self.gate_up.rows,))}
-        return {"intermediate": Buffer(Arena.QKV, (self.down.columns,))}
+            return buffers | {"gate_up": Buffer(Arena.QKV, (self.gate_up.rows,))}
+        return buffers | {"intermediate": Buffer(Arena.QKV, (self.down.columns,))}
 
     @property
     def gated_width(self) -> int:

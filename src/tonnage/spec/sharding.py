@@ -4,14 +4,16 @@ Each body is cut so that its output is a partial sum, which the ranks all-reduce
 """
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tonnage.core.sizes import ceil_div
+from tonnage.spec.delta_net import GatedDeltaNet
 from tonnage.spec.layer import Body, Layer
 from tonnage.spec.mixers import Attention, LatentAttention, LinearAttention
 from tonnage.spec.mlps import DenseMlp, Moe
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.weights import Matrix
+from tonnage.spec.weights import Matrix, Vector
 
 _UNIT = 32  # widths are cut at multiples of a kernel's block
 
@@ -53,6 +55,8 @@ class _Sharder:
                 return self._latent_attention(body)
             case LinearAttention():
                 return self._linear_attention(body)
+            case GatedDeltaNet():
+                return self._delta_net(body)
             case DenseMlp():
                 return self._mlp(body)
             case Moe():
@@ -71,13 +75,18 @@ class _Sharder:
             raise CannotShardError(f"its {heads} attention heads do not divide by {self._size}")
         return range(self._rank * heads // self._size, (self._rank + 1) * heads // self._size)
 
+    def _grouped_heads(self, heads: int, shared: int, what: str) -> tuple[range, range]:
+        """The rank's heads, and those of the `shared` heads that they use. Several ranks may hold the same one."""
+        own, group = self._heads(heads), heads // shared
+        if shared % self._size and self._size % shared:
+            raise CannotShardError(f"its {shared} {what} neither divide by {self._size} nor divide it")
+        return own, range(own.start // group, ceil_div(own.stop, group))
+
     def _attention(self, spec: Attention) -> Attention:
-        heads, group = self._heads(spec.heads), spec.heads // spec.kv_heads
-        if spec.kv_heads % self._size and self._size % spec.kv_heads:
-            raise CannotShardError(f"its {spec.kv_heads} key-value heads neither divide by {self._size} nor divide it")
-        kv_heads = range(heads.start // group, ceil_div(heads.stop, group))  # several ranks may hold the same one
-        queries, keys = _scaled(heads, spec.head_dim), _scaled(kv_heads, spec.head_dim)
-        qkv, out = _column_parallel(spec.qkv, queries, keys, keys), _row_parallel(spec.out, queries)
+        heads, kv_heads = self._grouped_heads(spec.heads, spec.kv_heads, "key-value heads")
+        queries, keys = _scaled(heads, spec.qkv.parts[0].rows // spec.heads), _scaled(kv_heads, spec.head_dim)
+        qkv = _column_parallel(spec.qkv, queries, keys, keys)
+        out = _row_parallel(spec.out, _scaled(heads, spec.head_dim))
         return replace(spec, qkv=qkv, out=out, heads=len(heads), kv_heads=len(kv_heads))
 
     def _latent_attention(self, spec: LatentAttention) -> LatentAttention:
@@ -101,6 +110,22 @@ class _Sharder:
         )
         return replace(spec, qkv=qkv, decays=spec.decays[heads.start : heads.stop], gate=gate, out=out)
 
+    def _delta_net(self, spec: GatedDeltaNet) -> GatedDeltaNet:
+        heads, key_heads = self._grouped_heads(spec.heads, spec.key_heads, "key heads of linear attention")
+        keys, values = (spec.key_heads, spec.key_dim, key_heads), (spec.heads, spec.value_dim, heads)
+        gates, groups = (spec.heads, 1, heads), spec.key_heads if spec.interleaved else 1
+        return replace(
+            spec,
+            qkvz=_with_outputs(spec.qkvz, _head_rows(groups, keys, keys, values, values)),
+            ba=_with_outputs(spec.ba, _head_rows(groups, gates, gates)),
+            key_heads=len(key_heads),
+            heads=len(heads),
+            conv=_with_rows(spec.conv, _head_rows(groups, keys, keys, values)),
+            a_log=_with_rows(spec.a_log, [heads]),
+            dt_bias=_with_rows(spec.dt_bias, [heads]),
+            out=_row_parallel(spec.out, _scaled(heads, spec.value_dim)),
+        )
+
     def _mlp(self, spec: DenseMlp) -> DenseMlp:
         inner = self.units(spec.down.columns, math.lcm(_row_unit(spec.gate_up), _column_unit(spec.down)), "MLP width")
         gate_up = _column_parallel(spec.gate_up, *[inner] * len(spec.gate_up.parts))
@@ -109,6 +134,47 @@ class _Sharder:
 
 def _scaled(indices: range, size: int) -> range:
     return range(indices.start * size, indices.stop * size)
+
+
+def _head_rows(groups: int, *sections: tuple[int, int, range]) -> list[range]:
+    """The runs of rows that a rank keeps. Each section has so many heads of some size, of which it keeps a range.
+
+    The rows lie in `groups`, each with an equal share of every section's heads.
+    """
+    runs: list[range] = []
+    start = 0
+    for group in range(groups):
+        for heads, size, kept in sections:
+            share = range(group * heads // groups, (group + 1) * heads // groups)
+            first = start + size * (max(kept.start, share.start) - share.start)
+            stop = start + size * (min(kept.stop, share.stop) - share.start)
+            if first < stop:
+                follows = runs and runs[-1].stop == first
+                runs.append(range(runs.pop().start if follows else first, stop))
+            start += size * len(share)
+    return runs
+
+
+def _cut_stacked(pieces: Sequence[range], runs: Sequence[range]) -> Iterator[tuple[int, range]]:
+    """What the runs keep of pieces that are stacked: the index of a piece, and a part of it."""
+    start = 0
+    for index, piece in enumerate(pieces):
+        parts = (piece[max(0, run.start - start) : max(0, run.stop - start)] for run in runs)
+        yield from ((index, part) for part in parts if part)
+        start += len(piece)
+
+
+def _with_outputs(matrix: Matrix, runs: Sequence[range]) -> Matrix:
+    """Keeps these runs of its outputs, which may cut a part into several."""
+    cuts = list(_cut_stacked([range(part.rows) for part in matrix.parts], runs))
+    repeated = replace(matrix, parts=tuple(matrix.parts[index] for index, _ in cuts))
+    return _column_parallel(repeated, *(cut for _, cut in cuts))
+
+
+def _with_rows(vector: Vector, runs: Sequence[range]) -> Vector:
+    shape = vector.stored_shape
+    rows = tuple(part for _, part in _cut_stacked(vector.rows or [range(shape[0])], runs))
+    return replace(vector, size=sum(map(len, rows)) * math.prod(shape[1:]), of_shape=shape, rows=rows)
 
 
 def _row_unit(matrix: Matrix) -> int:

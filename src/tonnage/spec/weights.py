@@ -113,15 +113,24 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Vector:
-    """A one-dimensional weight: `offset` plus the checkpoint's tensor of this name."""
+    """A small weight that is kept as flat fp32: `offset` plus the checkpoint's tensor of this name.
+
+    With `of_shape`, it is only these `rows` of a tensor of that shape, and lies column by column.
+    """
 
     name: str
     size: int
     offset: float = 0.0
+    of_shape: tuple[int, ...] | None = None
+    rows: tuple[range, ...] = ()
 
     @property
     def parameters(self) -> int:
         return self.size
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return self.of_shape or (self.size,)
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,10 @@ from tonnage.core.sequences import TokenLogprobs
 from tonnage.kernels.cpu.builds import choose_build, load_build
 from tonnage.kernels.host_memory import HostCopies, allocate_host
 from tonnage.kernels.interface import (
+    L2_EPS,
     AwqCodes,
     Codes,
+    DeltaInputs,
     HostBytes,
     NormWeight,
     PackedMatrix,
@@ -267,12 +269,28 @@ class CpuProgram:
             out=out.reshape(len(out), len(decays), -1),
             qkv=qkv.reshape(len(qkv), len(decays), -1),
             decays=decays,
-            pages=state.pages,
-            first_head=state.first_block,
-            head_bytes=state.block_bytes,
-            span_count=state.span_count,
-            spans=state.spans,
-            slots=state.slots,
+            state=state,
+        )
+
+    def causal_conv(self, x: Tensor, weights: Tensor, state: PagedState, activation: Activation) -> None:
+        self._add(
+            self._program.causal_conv, x=x, weights=weights, activation=self._native.Activation[activation], state=state
+        )
+
+    def gated_delta_rule(self, out: Tensor, inputs: DeltaInputs, state: PagedState) -> None:
+        self._add(self._program.gated_delta_rule, out=out, **inputs._asdict(), eps=L2_EPS, state=state)
+
+    def apply_gate(
+        self, rows: Tensor, out: Tensor, gates: Tensor, activation: Activation, *, norm: NormWeight | None = None
+    ) -> None:
+        self._add(
+            self._program.apply_gate,
+            rows=rows,
+            out=out,
+            gates=gates,
+            activation=self._native.Activation[activation],
+            norm=norm.scale if norm else None,
+            eps=norm.eps if norm else 0.0,
         )
 
     def attend(
@@ -314,6 +332,8 @@ class CpuProgram:
             return _native_matrix(self._native, value)
         if isinstance(value, PagedCache):
             return _native_cache(self._native, value)
+        if isinstance(value, PagedState):
+            return self._native.State(**vars(value))
         return value
 
 

@@ -10,7 +10,7 @@ import triton.language as tl
 from tonnage.core.sizes import ceil_div
 from tonnage.kernels.cuda.device import Device, Grid
 from tonnage.kernels.cuda.launch import Kernel, Operand, Work, power_of_two
-from tonnage.kernels.cuda.numbers import sigmoid, soft_cap
+from tonnage.kernels.cuda.numbers import activate, sigmoid, soft_cap
 from tonnage.kernels.interface import NormWeight, Routes, StepSize, Update
 from tonnage.spec.mlps import Activation, ClampedSwiglu
 
@@ -107,15 +107,8 @@ def _finish(
         y = _sum_terms(first, inside, None, live, sums_term, TERMS)
     if bias is not None:
         y += tl.load(bias + columns, columns < width, 0.0)
-    if ACTIVATION == "silu":
-        y *= sigmoid(y)
-    elif ACTIVATION == "gelu":
-        y *= 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
-    elif ACTIVATION == "gelu_tanh":
-        y *= sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))
-    elif ACTIVATION == "sigmoid":
-        y = sigmoid(y)
-    elif ACTIVATION == "clamped_swiglu":
+    y = activate(y, ACTIVATION)
+    if ACTIVATION == "clamped_swiglu":
         y = tl.where(y > limit, limit, y)  # unlike a minimum, this keeps a NaN
         y *= sigmoid(alpha * y)
     if GATED:

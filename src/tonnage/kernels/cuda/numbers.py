@@ -14,6 +14,20 @@ def sigmoid(x):
 
 
 @triton.jit
+def activate(x, ACTIVATION: tl.constexpr):
+    """Any other name leaves x as it is."""
+    if ACTIVATION == "silu":
+        x *= sigmoid(x)
+    elif ACTIVATION == "gelu":
+        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    elif ACTIVATION == "gelu_tanh":
+        x *= sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif ACTIVATION == "sigmoid":
+        x = sigmoid(x)
+    return x
+
+
+@triton.jit
 def soft_cap(x, cap):
     """cap * tanh(x / cap)"""
     return cap * (2 * sigmoid(2 * x / cap) - 1)

@@ -6,13 +6,15 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tonnage.kernels.cuda import attention, gemm, linear_attention, pages
+from tonnage.kernels.cuda import attention, delta_net, gemm, linear_attention, pages
 from tonnage.kernels.cuda.device import Device
 from tonnage.kernels.cuda.elementwise import by_vector, finish, norm_add
+from tonnage.kernels.cuda.gate import apply_gate
 from tonnage.kernels.cuda.launch import Operation, Scratch, Work
 from tonnage.kernels.cuda.linear import Linear
 from tonnage.kernels.cuda.moe import moe_route
 from tonnage.kernels.interface import (
+    DeltaInputs,
     NormWeight,
     PackedMatrix,
     PagedCache,
@@ -144,6 +146,17 @@ class CudaProgram:
 
     def linear_attention(self, out: Tensor, qkv: Tensor, state: PagedState, decays: Sequence[float]) -> None:
         self._add(linear_attention.linear_attention(self._device, out, qkv, state, decays))
+
+    def causal_conv(self, x: Tensor, weights: Tensor, state: PagedState, activation: Activation) -> None:
+        self._add(delta_net.causal_conv(self._device, x, weights, state, activation))
+
+    def gated_delta_rule(self, out: Tensor, inputs: DeltaInputs, state: PagedState) -> None:
+        self._add(delta_net.gated_delta_rule(self._device, out, inputs, state))
+
+    def apply_gate(
+        self, rows: Tensor, out: Tensor, gates: Tensor, activation: Activation, *, norm: NormWeight | None = None
+    ) -> None:
+        self._add(apply_gate(self._device, rows, out, gates, activation, norm))
 
     def attend(
         self,

@@ -1,6 +1,7 @@
 """The reference kernels: each operation as its equation, in fp32."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Concatenate, ParamSpec
 
@@ -8,6 +9,8 @@ import torch
 from torch.nn import functional
 
 from tonnage.kernels.interface import (
+    L2_EPS,
+    DeltaInputs,
     NormWeight,
     PackedMatrix,
     PagedCache,
@@ -182,18 +185,45 @@ class ReferenceProgram:
 
     @_recorded
     def linear_attention(self, out: Tensor, qkv: Tensor, state: PagedState, decays: Sequence[float]) -> None:
-        size, page_heads = out.shape[1] // len(decays), state.pages.shape[1] // state.block_bytes
-        for (first_row, rows, position), slots in zip(state.spans[: int(state.span_count)], state.slots, strict=False):
-            for head, decay in enumerate(decays):
-                page, place = divmod(state.first_block + head, page_heads)
-                memory = state.pages[slots[page], place * state.block_bytes :][: 4 * size * size]
-                s = memory.view(torch.float32).view(size, size)
-                if position == 0:
-                    s[:] = 0
-                for row in range(first_row, first_row + rows):
-                    q, k, v = qkv[row].view(-1, 3, size)[head]
-                    s[:] = decay * s + torch.outer(k, v)
-                    out[row].view(-1, size)[head] = q @ s
+        size = out.shape[1] // len(decays)
+        for rows, head, s in _state_blocks(state, len(decays), size, size):
+            for row in rows:
+                q, k, v = qkv[row].view(-1, 3, size)[head]
+                s[:] = decays[head] * s + torch.outer(k, v)
+                out[row].view(-1, size)[head] = q @ s
+
+    @_recorded
+    def causal_conv(self, x: Tensor, weights: Tensor, state: PagedState, activation: Activation) -> None:
+        (_, groups, channels), taps = x.shape, len(weights)
+        for rows, group, history in _state_blocks(state, groups, taps - 1, channels):
+            inputs = torch.cat([history, x[rows, group]])
+            history[:] = inputs[len(rows) :]
+            y = torch.einsum("rct,tc->rc", inputs.unfold(0, taps, 1), weights.view(taps, groups, -1)[:, group])
+            x[rows, group] = _ACTIVATIONS[activation](y)
+
+    @_recorded
+    def gated_delta_rule(self, out: Tensor, inputs: DeltaInputs, state: PagedState) -> None:
+        _, key_heads, group = inputs.b.shape
+        key_dim, value_dim = inputs.k.shape[2], out.shape[2] // group
+        for rows, head, s in _state_blocks(state, key_heads * group, key_dim, value_dim):
+            key_head, place = divmod(head, group)
+            columns = slice(place * value_dim, (place + 1) * value_dim)
+            queries, keys = (_unit_length(x[rows, key_head]) for x in (inputs.q, inputs.k))
+            betas = inputs.b[rows, key_head, place].sigmoid()
+            steps = functional.softplus(inputs.a[rows, key_head, place] + inputs.dt_bias[head])
+            decays = (-inputs.a_log[head].exp() * steps).exp()
+            for row, q, k, beta, decay in zip(rows, queries, keys, betas, decays, strict=True):
+                s *= decay
+                s += beta * torch.outer(k, inputs.v[row, key_head, columns] - k @ s)
+                out[row, key_head, columns] = q @ s / key_dim**0.5
+
+    @_recorded
+    def apply_gate(
+        self, rows: Tensor, out: Tensor, gates: Tensor, activation: Activation, *, norm: NormWeight | None = None
+    ) -> None:
+        x = out[: int(rows)]
+        runs = x.unflatten(-1, (-1, len(norm.scale))) if norm else x
+        x[:] = _normalized(runs, norm).reshape(x.shape) * _ACTIVATIONS[activation](gates[: int(rows)])
 
     @_recorded
     def attend(
@@ -248,6 +278,10 @@ def _normalized(x: torch.Tensor, norm: NormWeight | None) -> torch.Tensor:
     return functional.rms_norm(x, x.shape[-1:], norm.scale, norm.eps) if norm else x
 
 
+def _unit_length(x: torch.Tensor) -> torch.Tensor:
+    return x * (x.square().sum(-1, keepdim=True) + L2_EPS).rsqrt()
+
+
 def _gated(x: torch.Tensor, activation: Activation | None) -> torch.Tensor:
     gate, up = x.chunk(2, dim=-1)
     return _ACTIVATIONS[activation](gate) * up
@@ -264,6 +298,20 @@ def _update(out: torch.Tensor, y: torch.Tensor, update: Update) -> None:
 
 def _best_first(scores: torch.Tensor) -> torch.Tensor:
     return scores.argsort(dim=-1, descending=True, stable=True)
+
+
+def _state_blocks(state: PagedState, blocks: int, *shape: int) -> Iterator[tuple[range, int, torch.Tensor]]:
+    """For each sequence and block: the rows, the block's number, and its values, which start as zeros."""
+    page_blocks = state.pages.shape[1] // state.block_bytes
+    for span in range(int(state.span_count)):
+        first_row, rows, position = state.spans[span].tolist()
+        for block in range(blocks):
+            page, place = divmod(state.first_block + block, page_blocks)
+            memory = state.pages[int(state.slots[span, page]), place * state.block_bytes :]
+            values = memory[: 4 * math.prod(shape)].view(torch.float32).view(shape)
+            if position == 0:
+                values[:] = 0
+            yield range(first_row, first_row + rows), block, values
 
 
 def _sequences(cache: PagedCache) -> Iterator[tuple[slice, torch.Tensor, dict[int, int]]]:

@@ -73,7 +73,9 @@ class Loader:
                 self._weights.matrices[weight] = self._load_matrix(weight, place)
             else:
                 vector = self._weights.vectors[weight] = self._backend.view(place, "float32")[: weight.size]
-                values = read_float32(self._source, weight.name, (weight.size,))
+                values = read_float32(self._source, weight.name, weight.stored_shape)
+                if weight.rows:
+                    values = np.concatenate([values[rows.start : rows.stop] for rows in weight.rows]).T.ravel()
                 self._backend.write(vector, values + np.float32(weight.offset))
 
     def _load_matrix(self, matrix: Matrix, place: Tensor) -> PackedMatrix:
