@@ -2,14 +2,17 @@
 
 import argparse
 import asyncio
+import importlib.metadata
 import inspect
 import logging
 import os
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 from fastapi import FastAPI
@@ -74,6 +77,48 @@ def test_the_log_is_shown_whatever_the_program_does_with_its_own():
     program += "vllm.EngineArgs(model='fake', block_size=16).to_options()"
     done = subprocess.run([sys.executable, "-c", program], env={"PYTHONPATH": str(SHIM_FOLDER)}, capture_output=True)
     assert b"Ignoring flags" in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "line",
+    [
+        "vllm serve",
+        '"$0" -m vllm.entrypoints.openai.api_server --model',
+        '"$0" -c "from vllm.entrypoints.cli.main import main; exit(main())" serve',
+    ],
+)
+def test_vllms_ways_to_start_a_server_reach_tonnage_serve(line):
+    command = [sys.executable, "-m", "tonnage", "as-vllm", "sh", "-c", f"{line} m --port http", sys.executable]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (2, "tonnage: error: --port 'http': it should be a whole number\n")
+
+
+def test_what_evaluation_scripts_import(vllm):
+    from vllm.distributed import cleanup_dist_env_and_memory
+    from vllm.entrypoints.chat_utils import resolve_hf_chat_template
+
+    assert importlib.metadata.version("vllm") == vllm.__version__
+    assert resolve_hf_chat_template(SimpleNamespace(chat_template=None), None, None, model_config=None) is None
+    llm = vllm.LLM("fake")
+    llm.cycle, engine = llm, weakref.ref(llm.llm_engine)
+    del llm
+    cleanup_dist_env_and_memory()
+    assert engine() is None
+
+
+def test_a_programs_own_parser_takes_vllms_spellings(vllm):
+    from vllm.utils import FlexibleArgumentParser
+
+    parser = vllm.EngineArgs.add_cli_args(FlexibleArgumentParser(description="mine"))
+    parser.add_argument("--top_k", type=int)
+    words = ["--model", "m", "--max_model_len=8k", "--hf-overrides.a", "1", "--top_k", "3", "--cpu-offload", "2"]
+    flags, others = parser.parse_known_args([*words, "--not_mine"])
+    args = vllm.EngineArgs.from_cli_args(flags)
+    assert (args.max_model_len, args.hf_overrides, args.cpu_offload_gb) == (8000, {"a": 1}, 2)
+    assert (flags.top_k, others) == (3, ["--not_mine"])
+    with pytest.raises(SystemExit, match="2"):
+        parser.parse_args(["--not_mine"])
 
 
 def test_ms_swift(vllm):

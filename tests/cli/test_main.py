@@ -41,6 +41,7 @@ def test_help_lists_the_flags_that_work(capsys, command):
         main([command, "--help"])
     shown = capsys.readouterr().out
     assert "--memory-limit" in shown and "--block-size" not in shown and ("--port" in shown) == (command == "serve")
+    assert "\nmemory:\n" in shown and "VALUE" not in shown
 
 
 def test_plan_needs_only_the_config_and_takes_the_servers_flags(model, capsys):
@@ -62,6 +63,8 @@ def test_a_plan_that_does_not_fit_exits_with_1_and_is_still_printed(model, capsy
         (["srve"], "no command 'srve'"),
         (["plan", "./no/such/folder"], "no/such/folder"),
         (["serve", "--nope"], "--nope"),
+        (["--model", "m", "--nope"], "see `tonnage serve --help`"),
+        (["org/model", "--nope"], "see `tonnage serve --help`"),
     ],
 )
 def test_bad_usage_is_one_line_and_exits_with_2(capsys, words, message):

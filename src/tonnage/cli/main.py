@@ -66,12 +66,19 @@ def _run(words: list[str]) -> int:
     if not words or words[0] in ("-h", "--help", "help"):
         print(_usage(), file=sys.stdout if words else sys.stderr)
         return 0 if words else InputError.exit_status
+    if words[0] not in COMMANDS and _begins_serve_arguments(words[0]):
+        words.insert(0, "serve")
     if words[0] not in COMMANDS:
         raise InputError(f"there is no command {words[0]!r}: use {', '.join(COMMANDS)} or --version")
     if words[0] not in ("plan", "doctor"):
         require_linux(f"`tonnage {words[0]}`")
     status: int = import_module(f"tonnage.cli.{words[0].replace('-', '_')}").run(words[1:])
     return status
+
+
+def _begins_serve_arguments(word: str) -> bool:
+    """vLLM's image has `serve` in its entry point, so a pod's arguments begin with a flag or with the model."""
+    return word.startswith("-") or "/" in word or os.path.isdir(word)
 
 
 def _usage() -> str:

@@ -32,28 +32,32 @@ class FlagParser(argparse.ArgumentParser):
 
     def parse_flags(self, words: Sequence[str]) -> argparse.Namespace:
         """Only what the words set; a flag that they leave out is not in the result."""
-        parsed = self.parse_args(self._canonical(words))
+        parsed = self.parse_args(self.canonical(words))
         return argparse.Namespace(**{name: value for name, value in vars(parsed).items() if value is not None})
 
     def resolve(self, name: str) -> tuple[str, argparse.Action]:
         """The flag that `name` means, in full."""
-        known = self._option_string_actions
+        known, meanings = self._option_string_actions, self._meanings(name)
+        if len(meanings) == 1:
+            return meanings[0], known[meanings[0]]
         name = name.replace("_", "-")
-        twins = (re.sub("^--disable-", "--no-enable-", name), re.sub("^--enable-", "--no-disable-", name))
-        for option in (name, *twins):
-            if option in known:
-                return option, known[option]
-        longer = [option for option in known if name.startswith("--") and option.startswith(name)]
-        ranks = {option: self.prefix_ranks.get(known[option].dest, 0) for option in longer}
-        longer = [option for option in longer if ranks[option] == min(ranks.values())]
-        if len(longer) == 1:
-            return longer[0], known[longer[0]]
-        if longer:
-            self.error(f"{name} could mean {', '.join(longer[:5])}{' or others' if longer[5:] else ''}")
+        if meanings:
+            self.error(f"{name} could mean {', '.join(meanings[:5])}{' or others' if meanings[5:] else ''}")
         close = difflib.get_close_matches(name, known, 1, cutoff=0.75)
         self.error(f"there is no flag {name}" + (f": did you mean {close[0]}?" if close else ""))
 
-    def _canonical(self, words: Sequence[str]) -> list[str]:
+    def _meanings(self, typed: str) -> list[str]:
+        known, name = self._option_string_actions, typed.replace("_", "-")
+        twins = (re.sub("^--disable-", "--no-enable-", name), re.sub("^--enable-", "--no-disable-", name))
+        for option in (typed, name, *twins):
+            if option in known:
+                return [option]
+        longer = [option for option in known if name.startswith("--") and option.startswith(name)]
+        ranks = {option: self.prefix_ranks.get(known[option].dest, 0) for option in longer}
+        return [option for option in longer if ranks[option] == min(ranks.values())]
+
+    def canonical(self, words: Sequence[str], *, keep_unknown: bool = False) -> list[str]:
+        """The same command line, in the forms that argparse reads."""
         result: list[str] = []
         seen: Counter[str] = Counter()
         keys: dict[str, list[tuple[str, str]]] = {}  # each JSON flag's dotted keys, with their values
@@ -61,7 +65,8 @@ class FlagParser(argparse.ArgumentParser):
         queue = [re.sub(r"^-O(\d)$", r"-O=\1", word) for word in reversed(words)]
         while queue and queue[-1] != "--":
             word = queue.pop()
-            if (match := _FLAG.fullmatch(word)) is None:
+            match = _FLAG.fullmatch(word)
+            if match is None or (keep_unknown and not self._meanings(match[1])):
                 result.append(word)
                 continue
             (name, action), path, value = self.resolve(match[1]), match[2], match[3]
@@ -70,7 +75,8 @@ class FlagParser(argparse.ArgumentParser):
                     self.error(f"{word} needs a value")
                 keys.setdefault(name, []).append((path, queue.pop() if value is None else value))
                 continue
-            seen[action.option_strings[0]] += 1
+            if not isinstance(action, argparse._AppendAction | argparse._CountAction):
+                seen[action.option_strings[0]] += 1
             if isinstance(action, argparse.BooleanOptionalAction):
                 if value is None and queue and queue[-1].lower() in ("true", "false"):
                     value = queue.pop()

@@ -1,22 +1,27 @@
 """What `import vllm` offers under `tonnage as-vllm`: the names, old and new, that programs built on vLLM use."""
 
+import argparse
+import gc
 import itertools
 import logging
+import sys
 import threading
 import time
 import uuid
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
 
 from pydantic import BaseModel, Field
 
 import tonnage
+from tonnage.cli.parser import FlagParser
+from tonnage.config.flag_table import flags_of
 from tonnage.core.errors import EngineDeadError
 from tonnage.engine import async_engine
 from tonnage.engine.inputs.served_model import ModelConfig, ServedModel
 
-VLLM_VERSION = "0.35.0"  # programs choose their calls, and the models that they offer, by it
+VLLM_VERSION = "0.35.0"  # programs choose their calls by it; the shim's dist-info folder states it too
 
 _engines: "weakref.WeakSet[AsyncLLMEngine]" = weakref.WeakSet()
 
@@ -56,6 +61,34 @@ def get_tokenizer(name: str, *, tokenizer_mode: str = "auto", download_dir: str 
 
 def get_lora_tokenizer(*_: object, **__: object) -> None:
     """An adapter cannot change the vocabulary, so the model's own tokenizer serves it."""
+
+
+def resolve_chat_template(tokenizer: Any, chat_template: str | None, tools: Any, **_: object) -> str | None:
+    """The template that is given, or else the tokenizer's own."""
+    if chat_template is None and not tokenizer.chat_template:
+        return None
+    template: str = tokenizer.get_chat_template(chat_template, tools=tools)
+    return template
+
+
+def collect_engines(*_: object, **__: object) -> None:
+    """Stands for vLLM's clean-up functions. An engine frees its ranks and its memory once nothing refers to it."""
+    gc.collect()
+
+
+class FlexibleArgumentParser(FlagParser):
+    """vLLM's parser for a program's own command line: argparse's interface, with vLLM's ways to write a flag."""
+
+    def __init__(self, *arguments: Any, add_json_tip: bool = True, **keywords: Any) -> None:
+        argparse.ArgumentParser.__init__(self, *arguments, **keywords)
+        self.prefix_ranks = {name: entry.prefix_rank for name, entry in flags_of(tonnage.EngineArgs).items()}
+
+    def error(self, message: str) -> NoReturn:
+        argparse.ArgumentParser.error(self, message)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        words: Sequence[str] = sys.argv[1:] if args is None else args
+        return super().parse_known_args(self.canonical(words, keep_unknown=True), namespace)
 
 
 def random_uuid() -> str:
@@ -132,6 +165,9 @@ _PROMPTS = _ours("TextPrompt", "TokensPrompt")
 _OUTPUTS = _ours(*(name for name in tonnage.__all__ if name.endswith("Output")))
 _VERSION = {"__version__": VLLM_VERSION}
 _TOKENIZERS = _named(get_tokenizer, get_lora_tokenizer)
+_CLEAN_UP = dict.fromkeys(
+    ("destroy_model_parallel", "destroy_distributed_environment", "cleanup_dist_env_and_memory"), collect_engines
+)
 
 MODULES: dict[str, dict[str, Any]] = {
     "vllm": _ours("LLM", "LLMEngine", "SamplingParams", "PoolingParams")
@@ -139,11 +175,17 @@ MODULES: dict[str, dict[str, Any]] = {
     | (_ARGS | _PROMPTS | _OUTPUTS | _VERSION),
     "vllm.config": _named(ModelConfig) | _ours("PoolerConfig"),
     "vllm.config.pooler": _ours("PoolerConfig"),
+    "vllm.distributed": _CLEAN_UP,
+    "vllm.distributed.parallel_state": _CLEAN_UP,
     "vllm.engine.arg_utils": _ARGS,
     "vllm.engine.async_llm_engine": _named(AsyncLLMEngine, AsyncEngineDeadError=EngineDeadError),
     "vllm.engine.llm_engine": _ours("LLMEngine"),
+    "vllm.entrypoints.chat_utils": {
+        "ChatCompletionMessageParam": dict,
+        "ConversationMessage": dict,
+        "resolve_hf_chat_template": resolve_chat_template,
+    },
     "vllm.entrypoints.llm": _ours("LLM"),
-    "vllm.entrypoints.openai.api_server": _named(mount_metrics),
     "vllm.entrypoints.openai.protocol": _named(
         ModelCard, ModelList, ModelPermission, LoadLoraAdapterRequest, UnloadLoraAdapterRequest
     ),
@@ -154,12 +196,18 @@ MODULES: dict[str, dict[str, Any]] = {
     "vllm.lora.request": _ours("LoRARequest"),
     "vllm.outputs": _OUTPUTS,
     "vllm.pooling_params": _ours("PoolingParams"),
+    "vllm.renderers.hf": _named(resolve_chat_template),
     "vllm.sampling_params": _ours(
         "SamplingParams", "RequestOutputKind", "StructuredOutputsParams", "GuidedDecodingParams"
     ),
+    "vllm.sequence": _ours("Logprob"),
+    "vllm.tokenizers": _named(get_tokenizer),
     "vllm.transformers_utils.tokenizer": _TOKENIZERS,
-    "vllm.utils": _named(AtomicCounter, random_uuid),
+    "vllm.utils": _named(AtomicCounter, FlexibleArgumentParser, random_uuid),
+    "vllm.utils.argparse_utils": _named(FlexibleArgumentParser),
+    "vllm.utils.counter": _named(AtomicCounter),
     "vllm.v1.engine.async_llm": {"AsyncLLM": AsyncLLMEngine},
     "vllm.v1.engine.exceptions": _named(EngineDeadError),
+    "vllm.v1.engine.llm_engine": _ours("LLMEngine"),
     "vllm.version": _VERSION,
 }
