@@ -1,11 +1,11 @@
 import argparse
 import subprocess
 import sys
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
 
+from tonnage.config.flag_table import flag_name, flags_of
 from tonnage.config.server_args import ServerArgs
 from tonnage.core.errors import InputError
 
@@ -19,7 +19,7 @@ def parse(*words: str) -> ServerArgs:
 
 
 def test_every_field_has_a_flag_and_the_default_is_loopback():
-    assert set(vars(namespace())) == {each.name for each in fields(ServerArgs)}
+    assert set(vars(namespace())) == set(flags_of(ServerArgs))
     assert (parse().host, parse().port) == ("127.0.0.1", 8000)
 
 
@@ -42,6 +42,7 @@ def test_keys_come_from_the_flag_then_the_environment_and_are_never_shown(monkey
         ("--ssl-cert-reqs", "3"),
         ("--max-log-len", "-1"),
         ("--uvicorn-log-level", "loud"),
+        ("--logging-config", '{"level": "debug"}'),
         ("--allowed-origins", "*"),
         ("--allowed-origins", "[1]"),
         ("--default-chat-template-kwargs", "[]"),
@@ -63,9 +64,17 @@ def test_nothing_before_the_load_imports_a_web_framework():
 
 
 def test_the_manual_names_every_flag():
-    manual = (Path(__file__).parents[2] / "docs/server.md").read_text()
-    names = ["--" + field.name.replace("_", "-") for field in fields(ServerArgs)]
-    assert [name for name in names if name not in manual] == []
+    manual = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
+    assert [name for name in map(flag_name, flags_of(ServerArgs)) if name not in manual] == []
+
+
+def test_settings_without_a_flag_come_from_vllms_variables(monkeypatch):
+    monkeypatch.setenv("VLLM_LOG_STATS_INTERVAL", "2.5")
+    monkeypatch.setenv("VLLM_SKIP_MODEL_NAME_VALIDATION", "1")
+    monkeypatch.setenv("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", "30")
+    args = parse("--shutdown-timeout", "3")
+    assert (args.stats_interval_seconds, args.takes_any_model_name, args.keep_alive_seconds) == (2.5, True, 30)
+    assert args.drain_timeout == 3
 
 
 @pytest.mark.parametrize("key", ["", " \n"])

@@ -42,7 +42,7 @@ def test_metrics_count_requests_under_both_generations_of_names(serve, stream):
     client = serve(fake_engine(FakeCore(step_seconds=0.005), served_model_name=name))
     client.request("/v1/completions", {"prompt": [5, 6, 7], "n": 2, "max_tokens": 10, "stream": stream})
     samples = scrape(client)
-    assert {sample.labels["model_name"] for sample in samples} == {name}
+    assert {sample.labels["model_name"] for sample in samples if ":" in sample.name} == {name}
     expected = {
         "prompt_tokens_total": 3,
         "generation_tokens_total": 20,
@@ -95,3 +95,9 @@ def test_load_metrics_and_memory_show_what_is_open(serve):
         response.close()
     del responses
     wait_until(lambda: value(scrape(client), "vllm:request_success_total", finished_reason="abort") == 2)
+
+
+def test_any_name_means_the_model_only_where_validation_is_off(client, serve):
+    body = {"model": "gpt-4o", "prompt": [5], "max_tokens": 1}
+    assert client.request("/v1/completions", body).status == 404
+    assert serve(takes_any_model_name=True).request("/v1/completions", body).status == 200

@@ -256,3 +256,12 @@ def test_usage_counts_the_reasoning_of_every_choice_even_if_it_is_hidden(saying,
     last = client.stream(CHAT, {**body, "stream_options": {"include_usage": True}})[-1]
     assert client.json(CHAT, body)["usage"] == last["usage"]
     assert last["usage"]["completion_tokens_details"] == {"reasoning_tokens": 2 * tokens}
+
+
+def test_a_flag_keeps_tools_that_cannot_be_called_out_of_the_prompt(serve):
+    def prompt_tokens(client, body):
+        return client.json(CHAT, {**body, "max_tokens": 1})["usage"]["prompt_tokens"]
+
+    usual, excluding = serve(), serve(exclude_tools_when_tool_choice_none=True)
+    body = {**HELLO, "tools": [CLOCK], "tool_choice": "none"}
+    assert prompt_tokens(usual, body) > prompt_tokens(excluding, body) == prompt_tokens(usual, HELLO)

@@ -93,6 +93,7 @@ _METAVARS: dict[values.Reader, str] = {
     values.seconds: "SECONDS",
     values.json_object: "JSON",
     values.json_strings: "JSON",
+    values.logging_config: "JSON",
     values.media_limits: "JSON",
     values.structured_outputs: "JSON",
     values.names: "NAME",

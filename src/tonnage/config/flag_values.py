@@ -16,6 +16,7 @@ from tonnage.core.sizes import parse_size
 Reader = Callable[[Any], Any]
 
 SWITCH_WORDS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 _KV_CACHES = (
     *("OffloadingConnector", "SimpleCPUOffloadConnector", "LMCacheConnectorV1", "LMCacheMPConnector"),
     *("MooncakeStoreConnector", "UMBPStoreConnector"),
@@ -190,6 +191,19 @@ def media_options_without_images(value: object) -> dict[str, Any]:
     if config.get("image"):
         raise ValueError("Tonnage takes no options for decoding images; remove the key `image`")
     return config
+
+
+def logging_config(value: object) -> dict[str, Any]:
+    readers = {
+        "log_level": one_of(*LOG_LEVELS),
+        "formatter": one_of("text", "json"),
+        "configure_logging": switch,
+        "pylogging_config_file": text,
+    }
+    config = {key: each for key, each in json_object(value).items() if each is not None}
+    if not config.keys() <= readers.keys():
+        raise ValueError(f"its keys are {', '.join(readers)}")
+    return {key: readers[key](each) for key, each in config.items()}
 
 
 class OneOf:

@@ -6,9 +6,10 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from tonnage.config import flag_values as read
+from tonnage.config.environment import from_environment
 from tonnage.config.flag_table import Constraint, add_flags, check_flags, flag, parsed_values
 from tonnage.core.errors import InputError
 from tonnage.text.parsers.tool_formats import TOOL_FORMATS
@@ -24,12 +25,17 @@ _SECTIONS = {
     "sse_keep_alive_interval": "timeouts",
     "enable_log_requests": "log",
 }
+_VARIABLES: dict[str, tuple[str, read.Reader]] = {
+    "stats_interval_seconds": ("VLLM_LOG_STATS_INTERVAL", read.number),
+    "keep_alive_seconds": ("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", read.number),
+    "takes_any_model_name": ("VLLM_SKIP_MODEL_NAME_VALIDATION", read.switch),
+}
 _DURATION = Constraint("0 or more seconds", lambda seconds: 0 <= seconds < math.inf)
 
 
 @dataclass(frozen=True)
 class ServerArgs:
-    """The HTTP server's settings: one field per flag, under vLLM's names. Only the two timeouts are ours."""
+    """The HTTP server's settings: one field per flag, under vLLM's names. A few are Tonnage's own."""
 
     host: str = flag(read.text, "127.0.0.1", "address to listen on; 0.0.0.0 for every interface", metavar="HOST")
     port: int = flag(
@@ -51,6 +57,7 @@ class ServerArgs:
     api_key: Sequence[str] = flag(
         read.names, (), "require one of these bearer keys (VLLM_API_KEY)", metavar="KEY", secret=True
     )
+    public_metrics: bool = flag(read.switch, False, "let /metrics be read without a key")
     allowed_origins: Sequence[str] = flag(read.json_strings, (), "CORS origins, as a list (none)")
     allowed_methods: Sequence[str] = flag(read.json_strings, ("*",), "CORS methods, as a list (all)")
     allowed_headers: Sequence[str] = flag(read.json_strings, ("*",), "CORS headers, as a list (all)")
@@ -118,6 +125,17 @@ class ServerArgs:
         must_be=Constraint(f"one of {', '.join(_LOG_LEVELS)}", lambda level: level in _LOG_LEVELS),
     )
     disable_uvicorn_access_log: bool = flag(read.switch, False, "log no line per HTTP request")
+    disable_access_log_for_endpoints: str = flag(
+        read.text, "", "none for these paths: /health,/metrics", metavar="PATHS", rare=True
+    )
+    log_level: str | None = flag(read.one_of(*read.LOG_LEVELS), None, "of Tonnage's log (info)", rare=True)
+    logging_config: dict[str, Any] = flag(read.logging_config, {}, 'like {"formatter": "json"}', rare=True)
+    log_config_file: str | None = flag(read.text, None, "JSON in Python's dictConfig schema", metavar="FILE", rare=True)
+
+    # These have no flag: `from_cli_args` reads them from the environment.
+    stats_interval_seconds: float = 10
+    keep_alive_seconds: float = 5  # of an idle connection
+    takes_any_model_name: bool = False
 
     def __post_init__(self) -> None:
         check_flags(self)
@@ -142,4 +160,7 @@ class ServerArgs:
             if not key.strip():  # as from a secret that is missing
                 raise InputError("VLLM_API_KEY is empty: give a key, or unset it to serve without one", "api_key")
             given["api_key"] = [key]
+        for name, (variable, reader) in _VARIABLES.items():
+            if value := from_environment(variable, reader):
+                given[name] = value
         return cls(**given)

@@ -15,10 +15,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tonnage.config.server_args import ServerArgs
 from tonnage.core.errors import InputError, TonnageError
-from tonnage.engine.async_engine import AsyncLLMEngine
 from tonnage.server.http.errors import error_response
+from tonnage.server.http.http_metrics import CountRequests
 from tonnage.server.http.middleware import CheckAccess, SendRequestId, SetRootPath
 from tonnage.server.protocol.route import ENDPOINTS, Route
 from tonnage.server.routes.completions import CompletionRoutes
@@ -27,8 +26,8 @@ from tonnage.server.routes.tokenize import TokenizeRoutes
 from tonnage.server.serving.state import ServerState
 
 
-def create_app(engine: AsyncLLMEngine, server_args: ServerArgs) -> Starlette:
-    server, config = ServerState(engine, server_args), engine.model_config
+def create_app(server: ServerState) -> Starlette:
+    server_args, config = server.server_args, server.engine.model_config
     routes = [
         *CompletionRoutes(server).routes(),
         *TokenizeRoutes(server).routes(),
@@ -54,7 +53,8 @@ def create_app(engine: AsyncLLMEngine, server_args: ServerArgs) -> Starlette:
             app.router.routes.append(routing.Route(path, docs, methods=["GET"]))
 
     # The last one added is the outermost: a browser's preflight request carries no key.
-    app.add_middleware(CheckAccess, server_args.api_key, server_args.allowed_origins)
+    app.add_middleware(CheckAccess, server_args.api_key, server_args.allowed_origins, server_args.public_metrics)
+    app.add_middleware(CountRequests, server.registry)
     if server_args.enable_request_id_headers:
         app.add_middleware(SendRequestId)
     if server_args.allowed_origins:

@@ -15,8 +15,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from tonnage.config.engine_args import EngineArgs
+from tonnage.config.log_settings import configure_log
 from tonnage.config.server_args import ServerArgs
-from tonnage.core.log import log_without_blocking, show_log
+from tonnage.core.log import log_without_blocking
 from tonnage.engine.async_engine import AsyncLLMEngine
 from tonnage.engine.inputs.served_model import ServedModel
 from tonnage.engine.startup.load import prepare_model
@@ -34,8 +35,7 @@ def serve(engine_args: EngineArgs, server_options: ServerArgs) -> int:
 
 
 def serve_model(prepare: Callable[[], ServedModel], server_args: ServerArgs) -> int:
-    show_log()
-    logging.getLogger("uvicorn").handlers = logger.handlers
+    configure_log(server_args)
     _allow_many_connections()
     tls = tls_context(server_args)
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -15,6 +15,8 @@ from tonnage.core.options import Options
 from tonnage.core.packages import require_extra
 from tonnage.core.process import return_free_memory
 from tonnage.core.sequences import Core
+from tonnage.core.terminal import printable
+from tonnage.core.version import VERSION
 from tonnage.engine.inputs.images import Images, NoImages
 from tonnage.engine.inputs.lora import AdapterChecker
 from tonnage.engine.inputs.served_model import ModelConfig, ServedModel
@@ -34,6 +36,7 @@ logger = logging.getLogger("tonnage")
 
 def prepare_model(args: EngineArgs) -> ServedModel:
     show_log()
+    logger.info("Tonnage %s, starting %s", VERSION, printable(args.model))
     check_environment()
     files, options = open_model(args)
     if speech := speech_spec(args, files, options):

@@ -9,12 +9,14 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from tonnage.core.errors import EngineDeadError, InputError, OverloadedError, TonnageError
+from tonnage.core.terminal import printable
 
 logger = logging.getLogger(__name__)
 
 _TYPES = {400: "BadRequestError", 401: "AuthenticationError", 429: "RateLimitError", 500: "InternalServerError"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 MAX_MESSAGE_CHARS = 2000  # a message may quote the request
+_MAX_LOGGED_CHARS = 400
 
 
 class StatusError(InputError):
@@ -26,7 +28,7 @@ class StatusError(InputError):
 
 
 def error_body(error: Exception) -> dict[str, Any]:
-    """The nested form, with the flat form's keys beside it. An unforeseen error is logged, and not shown."""
+    """The nested form, with the flat form's keys beside it. The reason is logged; an unforeseen one is not shown."""
     message = str(error)
     match error:
         case StatusError():
@@ -44,6 +46,7 @@ def error_body(error: Exception) -> dict[str, Any]:
         case _:
             logger.error("A request failed", exc_info=error)
             status, message = 500, "internal error: the server's log has the details"
+    _log_reason(status, message)
     detail = {
         "message": message[:MAX_MESSAGE_CHARS].encode(errors="replace").decode(),
         "type": _TYPES.get(status) or HTTPStatus(status).phrase.replace(" ", "") + "Error",
@@ -51,6 +54,12 @@ def error_body(error: Exception) -> dict[str, Any]:
         "code": status,
     }
     return {"error": detail, "object": "error", **detail}
+
+
+def _log_reason(status: int, message: str) -> None:
+    """The access log's next line has the client and the path."""
+    level = logging.WARNING if status == 429 or status >= 500 else logging.INFO
+    logger.log(level, "Answering %d: %s", status, printable(message[:_MAX_LOGGED_CHARS]))
 
 
 def error_response(error: Exception) -> Response:

@@ -36,8 +36,9 @@ class CheckAccess:
     Keys guard every path but the few that neither run the model nor show its state, so a new route starts guarded.
     """
 
-    def __init__(self, app: ASGIApp, keys: Sequence[str], allowed_origins: Sequence[str]) -> None:
+    def __init__(self, app: ASGIApp, keys: Sequence[str], allowed_origins: Sequence[str], public_metrics: bool) -> None:
         self._app = app
+        self._open_paths = _OPEN_PATHS | {"/metrics"} if public_metrics else _OPEN_PATHS
         self._digests = [hashlib.sha256(key.strip().encode()).digest() for key in keys]
         self._allowed_origins = frozenset(allowed_origins)
         machine = socket.gethostname().lower()
@@ -53,7 +54,9 @@ class CheckAccess:
         if scope[_KEY_INDEX] is not None:
             return None
         path = scope["path"].removeprefix(scope.get("root_path", ""))
-        is_open = path in _OPEN_PATHS or (path == "/memory" and wants_page(headers))  # the page itself holds no data
+        is_open = path in self._open_paths or (
+            path == "/memory" and wants_page(headers)
+        )  # the page itself holds no data
         if self._digests and not is_open:
             return StatusError(401, "missing or wrong API key: send the header `Authorization: Bearer KEY`")
         origin = headers.get("origin")

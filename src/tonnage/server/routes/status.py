@@ -8,7 +8,7 @@ import re
 import time
 from importlib.resources import files
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from pydantic_core import to_json
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
@@ -27,8 +27,6 @@ class StatusRoutes:
 
     def __init__(self, server: ServerState) -> None:
         self._server, self._engine = server, server.engine
-        self._registry = CollectorRegistry()
-        self._registry.register(server.metrics)
         self._started = int(time.time())
 
     def routes(self) -> list[Route]:
@@ -70,7 +68,7 @@ class StatusRoutes:
 
     async def metrics(self, request: Request) -> Response:
         """Prometheus metrics."""
-        return Response(generate_latest(self._registry), media_type="text/plain; version=0.0.4")
+        return Response(generate_latest(self._server.registry), media_type="text/plain; version=0.0.4")
 
     async def memory(self, request: Request) -> Response:
         """The plan, the measured peak, and what is in use now. A browser gets a page."""

@@ -49,7 +49,7 @@ class Metrics:
         self._sees_requests = sees_requests
         self._engine = engine
         self._labels = {"engine": "0", "model_name": engine.model_config.served_model_name}
-        self._prompt_tokens = self._generation_tokens = 0
+        self._prompt_tokens = self.generation_tokens = 0
         self._endings = dict.fromkeys(("stop", "length", "abort"), 0)
         context = engine.model_config.max_model_len
         sizes = [step * 10**power for power in range(len(str(context))) for step in (1, 2, 5)]
@@ -75,7 +75,7 @@ class Metrics:
 
     def record_tokens(self, count: int, gaps: int, seconds: float) -> None:
         """Tokens that are read together share the time since the last were read."""
-        self._generation_tokens += count
+        self.generation_tokens += count
         if gaps > 0:
             self._gaps.observe(seconds / gaps, gaps)
 
@@ -126,7 +126,7 @@ class Metrics:
     def _request_families(self) -> Iterator[Metric]:
         counter = CounterMetricFamily
         yield counter("vllm:prompt_tokens", "Prompt tokens processed.", self._prompt_tokens)
-        yield counter("vllm:generation_tokens", "Tokens generated.", self._generation_tokens)
+        yield counter("vllm:generation_tokens", "Tokens generated.", self.generation_tokens)
         endings = counter("vllm:request_success", "Sequences that ended.", labels=["finished_reason"])
         for reason, count in self._endings.items():
             endings.add_metric([reason], count)

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import TypeVar
 
+from prometheus_client import CollectorRegistry, ProcessCollector
 from starlette.requests import Request
 
 from tonnage.config.server_args import ServerArgs
@@ -33,6 +34,9 @@ class ServerState:
         self.engine = engine
         self.server_args = server_args
         self.metrics = Metrics(engine)
+        self.registry = CollectorRegistry()  # all that /metrics shows
+        self.registry.register(self.metrics)
+        ProcessCollector(registry=self.registry)
         self.model_names: Sequence[str] = engine.args.model_names
         self.adapters = LoraRegistry(engine)
         self.open_requests: dict[RequestContext, None] = {}  # oldest first
@@ -61,9 +65,9 @@ class ServerState:
         """None for the model itself. A name that is neither gets a 404."""
         if not body.model or body.model in self.model_names:
             return None
-        if body.model not in self.adapters.by_name:
+        if body.model not in self.adapters.by_name and not self.server_args.takes_any_model_name:
             raise self.unknown_model(body.model)
-        return self.adapters.by_name[body.model]
+        return self.adapters.by_name.get(body.model)
 
     def unknown_model(self, name: str) -> StatusError:
         served = ", ".join([*self.model_names, *self.adapters.by_name])
