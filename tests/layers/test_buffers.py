@@ -30,6 +30,10 @@ _DELTA_NET = {"full_attention_interval": 2, "linear_key_head_dim": 8, "linear_va
 _MODELS = {
     "Llama": {},
     "Gemma2": {},
+    "Gemma4": {"num_hidden_layers": 3, "layer_types": ["full_attention"] * 3, "num_kv_shared_layers": 1}
+    | {"global_head_dim": 96, "attention_k_eq_v": True, "vocab_size_per_layer_input": 128}
+    | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 32},
+    "GptOss": _EXPERTS,
     "Mixtral": _EXPERTS,
     "DeepseekV3": _LATENT,
     "MiniMax": _EXPERTS | {"layer_types": ["linear_attention", "full_attention"]},

@@ -39,7 +39,7 @@ def windows(spec):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NATIVE_NAMES)
+@pytest.mark.parametrize("name", [name for name in NATIVE_NAMES if "gemma4" not in name])  # it has only the newer one
 def test_both_spellings_give_one_spec(tiny, spec_of, name):
     assert spec_of(as_transformers_4(tiny(name).config)) == spec_of(tiny(name).config)
 
@@ -47,8 +47,8 @@ def test_both_spellings_give_one_spec(tiny, spec_of, name):
 @pytest.mark.parametrize("name", [*NATIVE_NAMES, "mistral3_consolidated", "chatglm", "nemotron_nas", "minimax_m1"])
 def test_parameters_are_those_of_the_reference_with_its_tower(tiny, name):
     model = tiny(name)
-    biases = (buffer for key, buffer in model.reference.named_buffers() if key.endswith("e_score_correction_bias"))
-    expected = sum(tensor.numel() for tensor in (*model.reference.parameters(), *biases))
+    learned = (b for key, b in model.reference.named_buffers() if key.endswith(("e_score_correction_bias", "_scalar")))
+    expected = sum(tensor.numel() for tensor in (*model.reference.parameters(), *learned))
     assert load_spec(ModelFiles.open(str(model.folder)), Options()).parameters == expected
 
 
@@ -67,6 +67,9 @@ def test_parameters_are_those_of_the_reference_with_its_tower(tiny, name):
                 "smollm3",
                 "gemma2",
                 "gemma3_text",
+                "gemma4_text",
+                "gemma4_unified_text",
+                "gpt_oss",
                 "phi3",
                 "glm",
                 "glm4",

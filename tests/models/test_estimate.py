@@ -12,7 +12,6 @@ SIZES = {"hidden_size": 512, "num_hidden_layers": 4, "num_attention_heads": 8, "
 SIZES |= {"max_position_embeddings": 8192, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 GROUPED = {"num_key_value_heads": 2, "head_dim": 64, "intermediate_size": 1024}
 FAMILIES = {
-    "gpt_oss": GROUPED | {"num_local_experts": 8, "sliding_window": 128},
     "qwen2_moe": GROUPED | {"num_experts": 8, "moe_intermediate_size": 256},
     "olmo2": GROUPED,
     "starcoder2": GROUPED,

@@ -70,7 +70,10 @@ def assert_each_is_its_merged_model(model, tmp_path, *, prompt=PROMPT, sampling=
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["llama", "qwen2", "phi3", "gemma2", "mixtral", "deepseek_v3", "nemotron_nas"])
+@pytest.mark.parametrize(
+    "name",
+    ["llama", "qwen2", "phi3", "gemma2", "mixtral", "deepseek_v3", "nemotron_nas", "gemma4", "gemma4_moe", "gpt_oss"],
+)
 def test_adapters_share_a_batch(tiny, tmp_path, name):
     assert_each_is_its_merged_model(tiny(name), tmp_path)
 

@@ -64,6 +64,8 @@ HARMLESS = re.compile(
 MOOT = {
     "qwen3": {"sliding_window"},
     "gemma3": {"_sliding_window_pattern"},
+    "gemma4": {"num_experts", "top_k_experts", "moe_intermediate_size", "vocab_size_per_layer_input"}
+    | {"use_double_wide_mlp"},
     "deepseek": {"qk_head_dim", "num_key_value_heads", "n_group", "topk_group"},
 }
 

@@ -35,6 +35,8 @@ _SIZES = {
 }
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 _GEMMA = {"head_dim": 32, "sliding_window": 40, "query_pre_attn_scalar": 20, "final_logit_softcapping": 4.0}
+_GEMMA4 = {"head_dim": 32, "global_head_dim": 64, "sliding_window": 40, "final_logit_softcapping": 4.0}
+_SLIDING, _FULL = "sliding_attention", "full_attention"
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": CONTEXT // 4}
 _DEEPSEEK = {
     "num_hidden_layers": 3,
@@ -120,6 +122,23 @@ _NATIVE = {
         | {"num_hidden_layers": 3, "sliding_window_pattern": 3, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
     ),
     "gemma3_vision": ("gemma3_text", _GEMMA | {"final_logit_softcapping": None, "sliding_window_pattern": 2}),
+    "gemma4": (  # as E2B is
+        "gemma4_text",
+        _GEMMA4
+        | {"num_hidden_layers": 5, "layer_types": [_FULL, _SLIDING, _FULL, _SLIDING, _FULL], "num_kv_shared_layers": 2}
+        | {"hidden_size_per_layer_input": 24, "vocab_size_per_layer_input": VOCABULARY, "use_double_wide_mlp": True},
+    ),
+    "gemma4_moe": (  # as 26B-A4B is
+        "gemma4_text",
+        _GEMMA4
+        | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 64},
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        {"head_dim": 32, "sliding_window": 40, "swiglu_limit": 1.0, "swiglu_alpha": 1.4, **_EXPERTS}
+        | {"rope_parameters": _YARN | {"truncate": False}},
+    ),
     "phi3": (
         "phi3",
         {"original_max_position_embeddings": SHORT_TOKENS, "sliding_window": 300}
@@ -207,7 +226,7 @@ def randomize(model, dtype=torch.float32):
             gain = 2 if re.search(r"(q|qkv|q_b)_proj|gate\.weight|lm_head", name) else 1
             tensor.copy_((gain * noise / tensor.shape[-1] ** 0.5).to(dtype))
         else:
-            has_offset = re.match("gemma|qwen3_(5|next)", model.config.model_type) and "linear_attn" not in name
+            has_offset = re.match("gemma[23]|qwen3_(5|next)", model.config.model_type) and "linear_attn" not in name
             tensor.copy_((0.2 * noise + ("bias" not in name and not has_offset)).to(dtype))
 
 

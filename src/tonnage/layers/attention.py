@@ -1,5 +1,6 @@
 """The mixers: grouped-query, multi-head latent and linear attention. In the equations, h is norm(x)."""
 
+from tonnage.kernels.interface import Tensor
 from tonnage.layers.graph_builder import BranchIO, GraphBuilder, by_head
 from tonnage.spec.mixers import Attention, LatentAttention, LinearAttention
 
@@ -8,23 +9,34 @@ def add_attention(graph: GraphBuilder, io: BranchIO, spec: Attention, layer: int
     """out(softmax(rope(q) rope(k)^T * scale) v), where q, k, v = qkv(h)"""
     buffers = graph.buffers(spec)
     qkv, attn_out = buffers["qkv"], buffers["attn_out"]
-    graph.linear(qkv, io.x, spec.qkv, norm=io.norm)
+    graph.linear(qkv[:, : spec.qkv.rows], io.x, spec.qkv, norm=io.norm)
     q_end = spec.qkv.parts[0].rows
-    k_end = q_end + spec.kv_heads * spec.head_dim
-    q, k, v = qkv[:, :q_end], qkv[:, q_end:k_end], qkv[:, k_end:]
-    q_and_gates = by_head(q, spec.heads)
-    if spec.output_gate:  # the queries move to a buffer of their own, where they are adjacent
-        q = buffers["q"]
+    q_and_gates = by_head(qkv[:, :q_end], spec.heads)
+    q = buffers["q"] if spec.output_gate else qkv[:, :q_end]  # the kernels take the queries side by side
     if spec.query_norm or spec.output_gate:
         graph.norm_add(by_head(q, spec.heads), q_and_gates[..., : spec.head_dim], norm=spec.query_norm)
-    if spec.key_norm:
-        graph.norm_add(by_head(k, spec.kv_heads), by_head(k, spec.kv_heads), norm=spec.key_norm)
+    k, v = _keys_and_values(graph, qkv[:, q_end:], spec) if spec.kv_source is None else (None, None)
     graph.kernels.rope_and_cache(q, k, v, graph.cos_sin.get(spec.rope), spec.rope, graph.cache(layer))
-    graph.attend(attn_out, buffers["lse"], q, layer, scale=spec.scale, cap=spec.score_cap, causal=spec.causal)
+    first_head = spec.out.first_column // spec.head_dim
+    sinks = graph.weights.vectors[spec.sinks][first_head : first_head + spec.heads] if spec.sinks else None
+    graph.attend(
+        attn_out, buffers["lse"], q, layer, scale=spec.scale, cap=spec.score_cap, sinks=sinks, causal=spec.causal
+    )
     if spec.output_gate:
         gates = q_and_gates[..., spec.head_dim :]
         graph.kernels.apply_gate(graph.rows, by_head(attn_out, spec.heads), gates, "sigmoid")
     graph.linear(io.out, attn_out, spec.out, update=io.update)
+
+
+def _keys_and_values(graph: GraphBuilder, kv: Tensor, spec: Attention) -> tuple[Tensor, Tensor]:
+    """The halves of `kv`, normalized head by head."""
+    heads, width = spec.kv_heads, spec.kv_heads * spec.head_dim
+    k, v = kv[:, :width], kv[:, width:]
+    if spec.value_norm or spec.values_are_keys:
+        graph.norm_add(by_head(v, heads), by_head(k if spec.values_are_keys else v, heads), norm=spec.value_norm)
+    if spec.key_norm:
+        graph.norm_add(by_head(k, heads), by_head(k, heads), norm=spec.key_norm)
+    return k, v
 
 
 def add_latent_attention(graph: GraphBuilder, io: BranchIO, spec: LatentAttention, layer: int) -> None:

@@ -7,15 +7,18 @@ from tonnage.kernels.interface import Backend, Tensor
 from tonnage.layers.attention import add_attention, add_latent_attention, add_linear_attention
 from tonnage.layers.delta_net import add_gated_delta_net
 from tonnage.layers.graph_builder import BranchIO, GraphBuilder, ImagesNeeded, Memory, Tail, Weights, WeightsNeeded
+from tonnage.layers.layer_inputs import add_input_gate, add_layer_inputs
 from tonnage.layers.mlp import add_dense_mlp, add_moe
 from tonnage.layers.peers import Peers
 from tonnage.planner.plan import RankPlan
 from tonnage.spec.buffers import Buffer
 from tonnage.spec.delta_net import GatedDeltaNet
-from tonnage.spec.layer import Body, Branch, Projection
+from tonnage.spec.layer import Body, Branch, Projection, SideBySide, WholeBody
+from tonnage.spec.layer_inputs import InputGate
 from tonnage.spec.mixers import Attention, LatentAttention, LinearAttention, Mixer
 from tonnage.spec.mlps import DenseMlp, Moe
 from tonnage.spec.model import ModelSpec
+from tonnage.spec.weights import Matrix
 
 
 class Decoder:
@@ -23,8 +26,9 @@ class Decoder:
 
     `body` takes `hidden_states` through the stage's layers. In the first stage, it starts from the step's tokens.
 
-    If the embedding table is not resident, the runner writes the tokens' rows to `hidden_states` first. `hooks` are the
-    places where the host may have to act, in order.
+    `carried` is all that a row brings from one layer to the next, and so from one stage to the next. Before `body`
+    runs, the runner writes the tokens' rows of each table in `looked_up`, which is not resident, to its tensor. `hooks`
+    are the places where the host may have to act, in order.
     """
 
     def __init__(
@@ -35,8 +39,19 @@ class Decoder:
         buffers = spec.buffers(tensor_parallel=peers is not None)
         self.hidden_states = x = graph.tensor(buffers["hidden_states"])
         self.deepstack: Tensor = graph.tensor(buffers["deepstack"]) if "deepstack" in buffers else None
+        self.carried = [x]
+        if spec.layer_inputs:
+            graph.layer_inputs = graph.tensor(buffers["layer_inputs"])
+            self.carried.append(graph.layer_inputs)
+        self.looked_up: dict[Matrix, Tensor] = {}
         if plan.layers.start == 0:
-            _embed(graph, x, spec, plan, memory)
+            for table, out in zip(spec.token_tables, self.carried, strict=True):
+                if plan.embedding_resident or table not in spec.offloadable_tables:
+                    graph.kernels.embed(graph.rows, out, memory.step["tokens"], weights.matrices[table])
+                    graph.all_reduce(out)
+                else:
+                    self.looked_up[table] = out
+            _complete_inputs(graph, x, spec, memory)
         if spec.ropes:
             _record_cos_sin(graph, graph.tensor(buffers["cos_sin"]), spec, memory)
 
@@ -46,7 +61,7 @@ class Decoder:
                 graph.hooks.append(WeightsNeeded(len(self.body), index))
             for branch in spec.layers[index].branches:
                 _add_branch(graph, x, branch, index, buffers)
-                if isinstance(branch.body, Mixer):
+                if any(isinstance(body, Mixer) for body in branch.bodies):
                     tail = len(self.body)
             if self.deepstack is not None and index < self.deepstack.shape[1]:
                 graph.add_deepstack(x, self.deepstack[:, index])
@@ -54,11 +69,9 @@ class Decoder:
         self.hooks = sorted([*graph.hooks, Tail(tail)], key=lambda hook: hook.position)
 
 
-def _embed(graph: GraphBuilder, x: Tensor, spec: ModelSpec, plan: RankPlan, memory: Memory) -> None:
+def _complete_inputs(graph: GraphBuilder, x: Tensor, spec: ModelSpec, memory: Memory) -> None:
+    """From the tokens' rows of the tables to what the layers take."""
     tables, step = graph.weights.matrices, memory.step
-    if plan.embedding_resident:
-        graph.kernels.embed(graph.rows, x, step["tokens"], tables[spec.embedding])
-        graph.all_reduce(x)
     if spec.embedding_scale != 1:
         graph.norm_add(x, x, scale=spec.embedding_scale)
     for matrix, indices in ((spec.position_embedding, step["positions"]), (spec.text_embedding, step["texts"])):
@@ -67,6 +80,8 @@ def _embed(graph: GraphBuilder, x: Tensor, spec: ModelSpec, plan: RankPlan, memo
             graph.kernels.embed(graph.rows, x, indices, table, update="add")
     if spec.tower:
         graph.hooks.append(ImagesNeeded(len(graph.kernels)))
+    if spec.layer_inputs:
+        add_layer_inputs(graph, x, spec.layer_inputs)
 
 
 def _add_branch(graph: GraphBuilder, x: Tensor, branch: Branch, layer: int, buffers: Mapping[str, Buffer]) -> None:
@@ -76,11 +91,25 @@ def _add_branch(graph: GraphBuilder, x: Tensor, branch: Branch, layer: int, buff
     if branch.is_plain and not graph.peers:
         _add_body(graph, BranchIO(x, norm, x, "add"), branch.body, layer)
         return
-    out = graph.tensor(buffers["branch_out"])
-    _add_body(graph, BranchIO(x, norm, out, "set"), branch.body, layer)
-    if not isinstance(branch.body, Projection):  # which every rank computes whole
-        graph.all_reduce(out)
-    graph.norm_add(x, out, norm=branch.output_norm, scale=branch.output_scale, keep=branch.residual_scale)
+    out, scalar = graph.tensor(buffers["branch_out"]), graph.weights.scalars[branch.scalar] if branch.scalar else 1
+    _add_whole_body(graph, BranchIO(x, norm, out, "set"), branch.body, layer)
+    scale, keep = scalar * branch.output_scale, scalar * branch.residual_scale
+    graph.norm_add(x, out, norm=branch.output_norm, scale=scale, keep=keep)
+
+
+def _add_side_by_side(graph: GraphBuilder, io: BranchIO, spec: SideBySide, layer: int) -> None:
+    assert io.norm is None and io.update == "set", "each side has its own norm, and none may overwrite x"
+    out = graph.buffers(spec)["side_out"]
+    for index, side in enumerate(spec.branches):
+        _add_whole_body(graph, BranchIO(io.x, side.norm, out, "set"), side.body, layer)
+        graph.norm_add(io.out, out, norm=side.output_norm, scale=side.output_scale, keep=1 if index else 0)
+
+
+def _add_whole_body(graph: GraphBuilder, io: BranchIO, body: Body, layer: int) -> None:
+    """The body, with its output summed over the tensor-parallel ranks."""
+    _add_body(graph, io, body, layer)
+    if not isinstance(body, WholeBody):
+        graph.all_reduce(io.out)
 
 
 def _add_body(graph: GraphBuilder, io: BranchIO, body: Body, layer: int) -> None:
@@ -97,6 +126,10 @@ def _add_body(graph: GraphBuilder, io: BranchIO, body: Body, layer: int) -> None
             add_dense_mlp(graph, io, body)
         case Moe():
             add_moe(graph, io, body)
+        case SideBySide():
+            _add_side_by_side(graph, io, body, layer)
+        case InputGate():
+            add_input_gate(graph, io, body, layer)
         case Projection():
             graph.linear(io.out, io.x, body.matrix, norm=io.norm, update=io.update)
 

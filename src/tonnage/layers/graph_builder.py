@@ -21,7 +21,7 @@ from tonnage.planner.plan import RankPlan
 from tonnage.spec.buffers import Arena, BodySpec, Buffer
 from tonnage.spec.caches import PagedKv
 from tonnage.spec.lora import LowRank
-from tonnage.spec.mlps import Activation
+from tonnage.spec.mlps import Activation, ClampedSwiglu
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.rope import Rope
 from tonnage.spec.weights import Matrix, Norm, Vector
@@ -33,6 +33,7 @@ class Weights:
 
     matrices: dict[Matrix, PackedMatrix]  # by piece
     vectors: dict[Vector, Tensor]
+    scalars: dict[Vector, float]  # the vectors of one value, which a recording takes as constants
     low_ranks: dict[Matrix, LowRank]  # their matrices are among the matrices
 
     def norm(self, norm: Norm | None) -> NormWeight | None:
@@ -124,6 +125,7 @@ class GraphBuilder:
         self.weights, self.peers = weights, peers
         self.rows = memory.step["rows"]
         self.cos_sin: dict[Rope, Tensor] = {}
+        self.layer_inputs: Tensor = None  # [row, every layer's own input], if the model has them
         self.hooks: list[HostHook] = []
         self.exchanges: list[int] = []  # their positions in the program
         self._spec, self._backend, self._plan, self._memory = spec, backend, plan, memory
@@ -148,7 +150,7 @@ class GraphBuilder:
         *,
         norm: Norm | None = None,
         routes: Routes | None = None,
-        activation: Activation | None = None,
+        activation: Activation | ClampedSwiglu | None = None,
         update: Update = "set",
     ) -> None:
         scale, start = self.weights.norm(norm), 0
@@ -207,6 +209,7 @@ class GraphBuilder:
         *,
         scale: float,
         cap: float | None = None,
+        sinks: Tensor | None = None,
         causal: bool = True,
     ) -> None:
         """Attention over the layer's KV cache in every tier."""
@@ -215,7 +218,16 @@ class GraphBuilder:
         # The staged pages lie before the step's rows, so `merge` has no use for this.
         last_visible = self._memory.step["last_visible"] if tower and layer in tower.bidirectional_layers else None
         self.kernels.attend(
-            out, lse, queries, cache, scale=scale, window=kv.window, cap=cap, causal=causal, last_visible=last_visible
+            out,
+            lse,
+            queries,
+            cache,
+            scale=scale,
+            window=kv.window,
+            cap=cap,
+            sinks=sinks,
+            causal=causal,
+            last_visible=last_visible,
         )
         if staged := self._memory.staged:
             pages = staged.pages[:, : cache.pages.shape[1]]

@@ -2,13 +2,14 @@
 
 from tonnage.kernels.interface import Routes
 from tonnage.layers.graph_builder import BranchIO, GraphBuilder
-from tonnage.spec.mlps import DenseMlp, Moe
+from tonnage.spec.mlps import ClampedSwiglu, DenseMlp, Moe
 
 
 def add_dense_mlp(graph: GraphBuilder, io: BranchIO, spec: DenseMlp) -> None:
     """down(activation(gate h) * up h), or without a gate, down(activation(up h))"""
     buffers = graph.buffers(spec)
     if spec.gates_apart:
+        assert not isinstance(spec.activation, ClampedSwiglu), "only experts have it, and they take no adapters"
         gate_up = buffers["gate_up"]
         intermediate = gate_up[:, : spec.down.columns]
         graph.linear(gate_up, io.x, spec.gate_up, norm=io.norm)
@@ -26,10 +27,11 @@ def add_moe(graph: GraphBuilder, io: BranchIO, spec: Moe) -> None:
     """shared(h) + the sum of weight * expert(h) over the experts that router(h) chooses"""
     buffers, experts = graph.buffers(spec), spec.experts
     router_logits = buffers["router_logits"]
-    graph.linear(router_logits, io.x, spec.router, norm=io.norm)
+    graph.linear(router_logits, io.x, spec.router, norm=spec.router_norm or io.norm)
     routes = Routes(buffers["expert_weights"], buffers["expert_order"].reshape(-1), buffers["expert_starts"])
     bias = graph.weights.vectors[spec.choice_bias] if spec.choice_bias else None
-    graph.kernels.moe_route(graph.rows, routes, router_logits, bias, spec.routing)
+    scales = graph.weights.vectors[spec.expert_scales] if spec.expert_scales else None
+    graph.kernels.moe_route(graph.rows, routes, router_logits, bias, spec.routing, scales)
 
     intermediate, expert_out = buffers["intermediate"], buffers["expert_out"]
     graph.linear(intermediate, io.x, experts.gate_up, norm=io.norm, routes=routes, activation=experts.activation)

@@ -243,11 +243,11 @@ def _roughly_quantized(spec: ModelSpec, settings: Config) -> tuple[ModelSpec, st
         bits = 8
     else:
         settings.refuse("quant_method", "Tonnage does not read it, and cannot tell how large its weights are")
-    experts_only = "mxfp4" in method and any(isinstance(b.body, Moe) for x in spec.layers for b in x.branches)
+    experts_only = "mxfp4" in method and any(isinstance(body, Moe) for body in spec.bodies)
     quantized = Quantized("int4" if bits == 4 else "int8", 64, "unpacked")
 
     def change(matrix: Matrix) -> Matrix:
-        if matrix.kept_as != "stored" or matrix in (spec.embedding, spec.head) or (experts_only and matrix.count == 1):
+        if matrix.kept_as != "stored" or matrix in (*spec.tables, spec.head) or (experts_only and matrix.count == 1):
             return matrix
         return replace(matrix, parts=tuple(replace(part, quantized=quantized) for part in matrix.parts))
 

@@ -16,7 +16,7 @@ from tonnage.models.families.table import FAMILIES, Family, family_of
 from tonnage.models.pooling import with_pooler
 from tonnage.models.quantization.apply import with_quantization
 from tonnage.models.tied_head import with_stored_head
-from tonnage.spec.layer import Branch, Layer
+from tonnage.spec.layer import Body
 from tonnage.spec.lora import with_adapter_slots
 from tonnage.spec.mixers import Attention
 from tonnage.spec.model import AdapterSlots, ModelSpec
@@ -90,10 +90,7 @@ def fit_windows(spec: ModelSpec, disabled: bool) -> ModelSpec:
     windows = [mixer.window for mixer in mixers if isinstance(mixer, Attention) and mixer.window]
     context = min([spec.max_context, *windows]) if disabled else spec.max_context
 
-    def fitted(branch: Branch) -> Branch:
-        if isinstance(branch.body, Attention) and (branch.body.window or 0) >= context:
-            return replace(branch, body=replace(branch.body, window=None))
-        return branch
+    def fitted(body: Body) -> Body:
+        return replace(body, window=None) if isinstance(body, Attention) and (body.window or 0) >= context else body
 
-    layers = tuple(Layer(tuple(map(fitted, layer.branches))) for layer in spec.layers)
-    return replace(spec, layers=layers, max_context=context)
+    return replace(spec, layers=tuple(layer.map_bodies(fitted) for layer in spec.layers), max_context=context)

@@ -11,6 +11,7 @@ from tonnage.planner.plan import Decision, Device, Host, ModelSummary, Plan, Ran
 from tonnage.planner.problem import ShardSizes
 from tonnage.planner.stages import Stage
 from tonnage.spec.kv_layout import PAGE_TOKENS
+from tonnage.spec.weight_layout import bundle_bytes
 from tonnage.spec.weights import FLOAT_BYTES, Matrix
 
 
@@ -131,7 +132,11 @@ def _decisions(candidate: Candidate, first: Candidate, devices: list[Device]) ->
         why = f"{_need(candidate)}, which takes {format_bytes(extra)} more than {DEFAULT_GPU_UTILIZATION} of the GPU"
         yield Decision("raise_gpu_share", why, "less room for other programs on the GPU")
     if not candidate.embedding_resident:
-        why = f"memory is short, and the {format_bytes(problem.shard.embedding_bytes)} embedding table is only indexed"
+        spec = problem.shard.spec
+        size = format_bytes(bundle_bytes(spec.offloadable_tables, spec.dtype))
+        kind = "embedding" if spec.offloadable_tables == (spec.embedding,) else "per-layer embedding"
+        tables = f"{kind} table is" if len(spec.offloadable_tables) == 1 else "of embedding tables are"
+        why = f"memory is short, and the {size} {tables} only indexed"
         yield Decision("embedding_off_device", why, "one small read of the checkpoint for each token")
     if candidate.chunk_tokens < first.chunk_tokens:
         freed = format_bytes(sum(first.activations.values()) - sum(candidate.activations.values()))

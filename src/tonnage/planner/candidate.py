@@ -72,7 +72,7 @@ class Candidate:
         sizes[0] += end_bytes(shard, first=True, last=False, embedding_resident=self.embedding_resident)
         sizes[0] += sum(problem.tower.items.values())
         sizes[-1] += end_bytes(shard, first=False, last=True, embedding_resident=self.embedding_resident)
-        even, cache = balance(sizes, usable), shard.whole_cache
+        even, cache = balance(sizes, usable, shard.spec.stage_bounds), shard.whole_cache
         if self.min_pool or cache.state_pages or cache.transient or sum(usable) < sum(sizes):
             return even
         # What a stage holds besides its layers hardly depends on the cut, so any cut shows it.

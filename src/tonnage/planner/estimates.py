@@ -52,7 +52,7 @@ def decode_speeds(candidate: Candidate) -> tuple[DecodeSpeed, ...]:
 def _idle_bytes(candidate: Candidate, layer: Layer) -> int:
     """Of the experts that a token does not choose."""
     dtype, idle = candidate.problem.shard.spec.dtype, 0
-    for moe in (branch.body for branch in layer.branches if isinstance(branch.body, Moe)):
+    for moe in (body for body in layer.bodies if isinstance(body, Moe)):
         size = sum(weight_bytes(piece, dtype) for m in (moe.experts.gate_up, moe.experts.down) for piece in m.pieces)
         idle += size * (moe.router.rows - moe.routing.top_k) // moe.router.rows
     return idle

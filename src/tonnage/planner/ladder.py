@@ -170,11 +170,14 @@ class _Ladder:
 
     def _asked_layout(self) -> Parallel:
         asked = Parallel(self._options.tensor_parallel_size or 1, self._options.pipeline_parallel_size or 1)
-        gpus, layers = len(self._hardware.gpus), len(self._spec.layers)
+        gpus, layers, stages = len(self._hardware.gpus), len(self._spec.layers), len(self._spec.stage_bounds) - 1
         if gpus and asked.ranks > gpus:
             problem, ranks = f"that takes {asked.ranks} GPUs, and there {'is 1' if gpus == 1 else f'are {gpus}'}", gpus
         elif asked.pipeline > layers:
             problem, ranks = f"the model has only {layers} layers", asked.ranks
+        elif asked.pipeline > stages:
+            problem = f"layers that share a KV cache must share a stage, which leaves at most {stages} stages"
+            ranks = asked.ranks
         elif reason := self._cannot_shard(asked.tensor):
             problem, ranks = reason, asked.ranks
         else:
@@ -189,7 +192,7 @@ class _Ladder:
         """The largest valid tensor size that divides their count and stays within a machine; stages for the rest."""
         most = min(ranks, self._hardware.max_ranks_per_node or ranks)
         tensor = next(size for size in range(most, 0, -1) if ranks % size == 0 and not self._cannot_shard(size))
-        return Parallel(tensor, min(ranks // tensor, len(self._spec.layers)))
+        return Parallel(tensor, min(ranks // tensor, len(self._spec.stage_bounds) - 1))
 
     def _cannot_shard(self, tensor: int) -> str | None:
         try:
@@ -241,7 +244,7 @@ def _free_device_memory(candidate: Candidate) -> Candidate:
     rungs = [candidate]
     if problem.on_gpu:
         rungs.append(replace(rungs[-1], raised=True))
-    if not problem.shard.spec.tied and not problem.shard.spec.embedding.quantized:
+    if problem.shard.spec.offloadable_tables:
         rungs.append(replace(rungs[-1], embedding_resident=False))
     while rungs[-1].chunk_tokens > min_chunk:
         rungs.append(replace(rungs[-1], chunk_tokens=max(min_chunk, rungs[-1].chunk_tokens // 2)))

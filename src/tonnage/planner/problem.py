@@ -1,5 +1,7 @@
 """The planner's inputs: the model's sizes and the memory budgets, which no rung of the ladder changes."""
 
+import functools
+
 from tonnage.core.options import KvType, Options
 from tonnage.core.sizes import KIB, MIB
 from tonnage.planner.hardware.detect import Hardware
@@ -26,16 +28,19 @@ class ShardSizes:
         self.whole_cache: CacheLayout = lay_out_cache(whole, kv_dtype)
         self.activations = Activations(spec, self.whole_cache.dtype, tensor_parallel=tensor > 1)
         self.layer_bytes = [bundle_bytes(layer.weights, spec.dtype) for layer in spec.layers]
-        self.embedding_bytes = bundle_bytes([spec.embedding], spec.dtype)
-        self.added_embedding_bytes = bundle_bytes(spec.added_embeddings, spec.dtype)
+        self.input_bytes = functools.cache(self._input_bytes)
         self.head_bytes = bundle_bytes([*spec.final_norm.vectors, spec.head], spec.dtype)
-        tables_bytes = (0 if spec.tied else self.embedding_bytes) + self.added_embedding_bytes
-        self.weight_bytes = tables_bytes + sum(self.layer_bytes) + self.head_bytes
+        input_bytes = self.input_bytes(embedding_resident=True, holds_head=True)
+        self.weight_bytes = input_bytes + sum(self.layer_bytes) + self.head_bytes
         layers = (range(index, index + 1) for index in range(len(spec.layers)))
         self.layer_adapter_bytes = [bundle_bytes(lora_matrices(spec, layer), spec.dtype) for layer in layers]
         matrices = [weight for weight in spec.weights if isinstance(weight, Matrix)]
         widest_row_bytes = max(4 * max(m.columns, m.rows if m.quantized else 0) for m in matrices)
         self.load_buffer_bytes = max(_LOAD_BUFFER_BYTES, widest_row_bytes)
+
+    def _input_bytes(self, *, embedding_resident: bool, holds_head: bool) -> int:
+        weights = self.spec.input_weights(embedding_resident=embedding_resident, holds_head=holds_head)
+        return bundle_bytes(weights, self.spec.dtype)
 
 
 class Problem:

@@ -63,38 +63,34 @@ class Stage:
 
 def end_bytes(shard: ShardSizes, first: bool, last: bool, embedding_resident: bool) -> int:
     """The first stage holds the embedding and the last the head; tied, and in one stage, they are one table."""
-    own_table = first and embedding_resident and not (last and shard.spec.tied)
-    size = shard.embedding_bytes if own_table else 0
-    if first:
-        size += shard.added_embedding_bytes
-    if last:
-        size += shard.head_bytes
-    return size
+    input_bytes = shard.input_bytes(embedding_resident=embedding_resident, holds_head=last) if first else 0
+    return input_bytes + (shard.head_bytes if last else 0)
 
 
-def balance(layer_bytes: Sequence[int], budgets_bytes: Sequence[int]) -> list[range]:
-    """Cut the layers into one run for each budget, so that the fullest device is as empty as it can be."""
-    ends, largest = [0, *accumulate(layer_bytes)], max(1, *budgets_bytes)
+def balance(layer_bytes: Sequence[int], budgets_bytes: Sequence[int], bounds: Sequence[int]) -> list[range]:
+    """Cut the layers at `bounds` into one run for each budget, so that the fullest device is as empty as it can be."""
+    ends, count, largest = _sums_before(bounds, layer_bytes), len(bounds) - 1, max(1, *budgets_bytes)
     budgets_bytes = [max(1, budget) * ends[-1] // largest for budget in budgets_bytes]  # only their ratios count
 
     def cut(permille: int) -> list[range]:
         runs = [range(0)]
         for index, budget in enumerate(budgets_bytes, 1):
-            start, most = runs[-1].stop, len(layer_bytes) - (len(budgets_bytes) - index)
+            start, most = runs[-1].stop, count - (len(budgets_bytes) - index)
             stop = bisect_right(ends, ends[start] + max(1, budget) * permille // 1000) - 1
             runs.append(range(start, min(most, max(start + 1, stop))))
         return runs[1:]
 
     enough = 1000 * ends[-1] // max(1, min(budgets_bytes)) + 1
-    return cut(bisect_left(range(enough), True, key=lambda n: cut(n)[-1].stop == len(layer_bytes)))
+    return _in_layers(bounds, cut(bisect_left(range(enough), True, key=lambda n: cut(n)[-1].stop == count)))
 
 
 def cut_for_pool(shard: ShardSizes, layer_bytes: Sequence[int], budgets_bytes: Sequence[int]) -> list[range] | None:
     """Cut the layers into one run for each budget, so that as many pages as can be fit beside them on every device."""
-    count, cache = len(layer_bytes), shard.whole_cache.for_layers(shard.spec, range(len(layer_bytes)))
-    ends = [0, *accumulate(layer_bytes)]
+    layers, bounds = range(len(layer_bytes)), shard.spec.stage_bounds
+    count, cache = len(bounds) - 1, shard.whole_cache.for_layers(shard.spec, layers)
+    ends = _sums_before(bounds, layer_bytes)
     # A stage's part of a page is as large as that of the group of which it holds most.
-    groups = [[0, *accumulate(g.layer_bytes if i in g.layers else 0 for i in range(count))] for g in cache.groups]
+    groups = [_sums_before(bounds, [g.layer_bytes if i in g.layers else 0 for i in layers]) for g in cache.groups]
 
     def cut(pages: int) -> list[range] | None:
         totals = [[end + pages * kv for end, kv in zip(ends, group, strict=True)] for group in groups]
@@ -106,8 +102,18 @@ def cut_for_pool(shard: ShardSizes, layer_bytes: Sequence[int], budgets_bytes: S
                 return None
             runs.append(range(start, stop))
             start = stop
-        return runs if start == count else None
+        return _in_layers(bounds, runs) if start == count else None
 
     most = (sum(budgets_bytes) - ends[-1]) // max(group[-1] for group in groups)
     too_many = bisect_left(range(most + 1), True, key=lambda pages: cut(pages) is None)
     return cut(too_many - 1) if too_many else None
+
+
+def _sums_before(bounds: Sequence[int], layer_bytes: Sequence[int]) -> list[int]:
+    sums = [0, *accumulate(layer_bytes)]
+    return [sums[bound] for bound in bounds]
+
+
+def _in_layers(bounds: Sequence[int], runs: Sequence[range]) -> list[range]:
+    """From runs whose ends are indices into `bounds`."""
+    return [range(bounds[run.start], bounds[run.stop]) for run in runs]

@@ -108,19 +108,19 @@ class Runner:
 
     def launch(self, batch: Batch) -> Callable[[], StepOutput]:
         """Returns a function that waits for the outcome. Even if a read fails, the peers are not left waiting."""
-        peers, hidden_states = self._peers, self._decoder.hidden_states[: len(batch.tokens)]
+        peers, carried = self._peers, [tensor[: len(batch.tokens)] for tensor in self._decoder.carried]
         lost = self._tiers.move(batch.moves) if self._tiers else []
         adapter_slots, failed = self._adapters.bring(batch.adapters) if self._adapters else ([], [])
         self._metadata.write(batch, adapter_slots)
         if self._logits and min(batch.tokens) < 0:
             self._logits.feed(self._metadata.fields["tokens"][: len(batch.tokens)])
         if peers and self._plan.layers.start:
-            for tensor in (hidden_states, *self._deepstack_from(self._plan.layers.start, batch)):
+            for tensor in (*carried, *self._deepstack_from(self._plan.layers.start, batch)):
                 peers.communicator.receive(tensor, peers.rank - peers.tp_size)
         drops_rows = self._drops_rows and len(batch.result_rows) < len(batch.tokens)
         error = self._forward(batch, self._hooks(bool(batch.images), bool(batch.spilled), drops_rows), failed)
         if peers and not self._is_last:
-            for tensor in (hidden_states, *self._deepstack_from(self._plan.layers.stop, batch)):
+            for tensor in (*carried, *self._deepstack_from(self._plan.layers.stop, batch)):
                 peers.communicator.send(tensor, peers.rank + peers.tp_size)
         rows = list(range(len(batch.result_rows))) if drops_rows else batch.result_rows
         reads = self._logits.launch(rows, batch.sample_requests) if self._logits else []
@@ -159,8 +159,8 @@ class Runner:
         body, hidden_states, position = self._decoder.body, self._decoder.hidden_states, 0
         tiers = self._tiers if batch.spilled else None
         try:
-            if not (self._plan.embedding_resident or self._plan.layers.start):
-                self._loader.embed(batch.tokens, hidden_states)
+            for table, out in self._decoder.looked_up.items():
+                self._loader.embed(table, batch.tokens, out)
             if tiers:
                 tiers.begin(batch.spilled, self._spill_hooks)
             for hook in hooks:
@@ -180,8 +180,9 @@ class Runner:
                     case Tail() if not batch.result_rows:
                         return None
                     case Tail():
-                        for place, row in enumerate(batch.result_rows):
-                            hidden_states[place] = hidden_states[row]
+                        for tensor in self._decoder.carried:
+                            for place, row in enumerate(batch.result_rows):
+                                tensor[place] = tensor[row]
                         self._metadata.keep_rows(batch.result_rows)
             body.run(position, len(body))
         except TonnageError as error:

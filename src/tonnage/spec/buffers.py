@@ -20,6 +20,8 @@ class Arena(StrEnum):
 
     HIDDEN_STATES = "hidden"
     BRANCH_OUT = "branch"
+    SIDE_OUT = "side_branch"
+    LAYER_INPUTS = "layer_inputs"
     COS_SIN = "angles"
     DEEPSTACK = "deepstack"
     LORA = "low_rank"

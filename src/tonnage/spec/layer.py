@@ -1,14 +1,16 @@
 """`Layer`: one decoder layer, as the residual branches that hold its mixer and its MLP."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tonnage.spec.buffers import BodySpec
+from tonnage.spec.buffers import Arena, BodySpec, Buffer
 from tonnage.spec.caches import PagedKv, RecurrentState
+from tonnage.spec.layer_inputs import InputGate
 from tonnage.spec.mixers import Mixer
 from tonnage.spec.mlps import DenseMlp, Moe
 from tonnage.spec.traversal import weights_in
-from tonnage.spec.weights import Matrix, Norm, Weight
+from tonnage.spec.weights import Matrix, Norm, Vector, Weight
 
 
 @dataclass(frozen=True)
@@ -18,25 +20,46 @@ class Projection(BodySpec):
     matrix: Matrix
 
 
-Body = Mixer | DenseMlp | Moe | Projection
+@dataclass(frozen=True)
+class SideBySide(BodySpec):
+    """Branches that all read the same x. The output is the sum of what each of them would add to x."""
+
+    branches: tuple["Branch", ...]
+    width: int  # of x
+
+    @property
+    def buffers(self) -> dict[str, Buffer]:
+        return {"side_out": Buffer(Arena.SIDE_OUT, (self.width,))}
+
+
+# Every rank ends up with the whole output of these. Of any other body, it has a partial sum.
+WholeBody = Projection | InputGate | SideBySide
+Body = Mixer | DenseMlp | Moe | WholeBody
 
 
 @dataclass(frozen=True)
 class Branch:
-    """A residual block: residual_scale * x + output_scale * output_norm(body(norm(x)))"""
+    """A residual block: scalar * (residual_scale * x + output_scale * output_norm(body(norm(x))))"""
 
-    norm: Norm
+    norm: Norm | None
     body: Body
     output_norm: Norm | None = None
     normalized_residual: bool = False  # the residual is norm(x), not x
     residual_scale: float = 1.0
     output_scale: float = 1.0
+    scalar: Vector | None = None  # one value, which the checkpoint holds
+
+    @property
+    def bodies(self) -> tuple[Body, ...]:
+        """Its body, and then those that lie side by side in that."""
+        sides = self.body.branches if isinstance(self.body, SideBySide) else ()
+        return (self.body, *(body for side in sides for body in side.bodies))
 
     @property
     def is_plain(self) -> bool:
-        """Whether the body can add its output straight to x. A projection would still be reading x."""
+        """Whether the body can add its output straight to x. A projection or a side would still be reading x."""
         plain = Branch(self.norm, self.body, normalized_residual=self.normalized_residual)
-        return self == plain and not isinstance(self.body, Projection)
+        return self == plain and not isinstance(self.body, Projection | SideBySide)
 
 
 @dataclass(frozen=True)
@@ -46,8 +69,16 @@ class Layer:
     branches: tuple[Branch, ...]
 
     @cached_property
+    def bodies(self) -> tuple[Body, ...]:
+        return tuple(body for branch in self.branches for body in branch.bodies)
+
+    def map_bodies(self, change: Callable[[Body], Body]) -> "Layer":
+        """The layer with each mixer, MLP and other innermost body changed."""
+        return Layer(_map_bodies(self.branches, change))
+
+    @cached_property
     def mixer(self) -> Mixer | None:
-        return next((branch.body for branch in self.branches if isinstance(branch.body, Mixer)), None)
+        return next((body for body in self.bodies if isinstance(body, Mixer)), None)
 
     @property
     def kv_cache(self) -> PagedKv | None:
@@ -60,3 +91,12 @@ class Layer:
     @cached_property
     def weights(self) -> tuple[Weight, ...]:
         return tuple(weights_in(self))
+
+
+def _map_bodies(branches: Iterable[Branch], change: Callable[[Body], Body]) -> tuple[Branch, ...]:
+    def changed(body: Body) -> Body:
+        if isinstance(body, SideBySide):
+            return replace(body, branches=_map_bodies(body.branches, change))
+        return change(body)
+
+    return tuple(replace(branch, body=changed(branch.body)) for branch in branches)

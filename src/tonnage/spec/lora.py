@@ -43,8 +43,8 @@ def with_adapter_slots(spec: ModelSpec, slots: AdapterSlots) -> ModelSpec:
 
 def adapted_matrices(spec: ModelSpec, layers: range) -> Iterator[Matrix]:
     for index in layers:
-        for branch in spec.layers[index].branches:
-            yield from _adapted_in(branch.body)
+        for body in spec.layers[index].bodies:
+            yield from _adapted_in(body)
 
 
 def low_ranks(spec: ModelSpec, layers: range) -> dict[Matrix, LowRank]:

@@ -9,14 +9,14 @@ from tonnage.spec.delta_net import GatedDeltaNet
 from tonnage.spec.mlps import Activation
 from tonnage.spec.rope import Rope
 from tonnage.spec.weight_layout import BLOCK
-from tonnage.spec.weights import Matrix, Norm
+from tonnage.spec.weights import Matrix, Norm, Vector
 
 
 @dataclass(frozen=True)
 class Attention(BodySpec):
     """Attention with grouped keys and values; with a `window`, a token sees that many, itself included."""
 
-    qkv: Matrix  # three parts
+    qkv: Matrix  # three parts; two if the keys' projection also gives the values; one with a `kv_source`
     out: Matrix
     heads: int
     kv_heads: int
@@ -27,17 +27,25 @@ class Attention(BodySpec):
     score_cap: float | None = None  # scores become cap * tanh(score / cap)
     query_norm: Norm | None = None  # of each head, before RoPE
     key_norm: Norm | None = None
+    value_norm: Norm | None = None
+    kv_source: int | None = None  # the earlier layer whose keys and values it reads, having none of its own
+    sinks: Vector | None = None  # for each head of all ranks, a score that takes part in the softmax, with no value
     causal: bool = True  # or else a token sees its whole prompt, which must then run in one step
     output_gate: bool = False  # in `qkv`, each head's query is followed by a gate, whose sigmoid scales its output
 
     @property
     def kv_cache(self) -> PagedKv:
-        return PagedKv(HeadShape(self.kv_heads, self.head_dim), self.window)
+        return PagedKv(HeadShape(self.kv_heads, self.head_dim), self.window, self.kv_source)
+
+    @property
+    def values_are_keys(self) -> bool:
+        """Before the norms and RoPE."""
+        return len(self.qkv.parts) == 2
 
     @property
     def buffers(self) -> dict[str, Buffer]:
         buffers = {
-            "qkv": Buffer(Arena.QKV, (self.qkv.rows,)),
+            "qkv": Buffer(Arena.QKV, (self.qkv.rows + (self.qkv.parts[1].rows if self.values_are_keys else 0),)),
             "attn_out": Buffer(Arena.ATTN_OUT, (self.out.columns,)),
             "lse": Buffer(Arena.LSE, (self.heads,)),
         }

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from tonnage.core.errors import InputError
 from tonnage.spec.buffers import Arena, BodySpec, Buffer, GroupedGemm
-from tonnage.spec.weights import Matrix, Vector
+from tonnage.spec.weights import Matrix, Norm, Vector
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "sigmoid"]
 
@@ -26,8 +27,15 @@ class DenseMlp(BodySpec):
 
     gate_up: Matrix
     down: Matrix
-    activation: Activation
+    activation: Activation | ClampedSwiglu
     output_gate: Matrix | None = None  # one row, whose sigmoid scales the whole output
+
+    def __post_init__(self) -> None:
+        if isinstance(self.activation, ClampedSwiglu) and len(self.gate_up.pieces) > 1:
+            raise InputError(
+                f"{self.gate_up.parts[0].module.format(0)} is quantized with act-order, or unlike the up projection "
+                "beside it, and a clamped SwiGLU takes both in one GEMM: use another checkpoint of this model"
+            )
 
     @property
     def gates_apart(self) -> bool:
@@ -69,6 +77,8 @@ class Moe(BodySpec):
     experts: DenseMlp
     shared: DenseMlp | None = None
     choice_bias: Vector | None = None  # added to the scores for choosing, but not for weighing
+    router_norm: Norm | None = None  # in place of the branch's
+    expert_scales: Vector | None = None  # multiply the chosen experts' weights, once those are normalized
 
     @property
     def buffers(self) -> dict[str, Buffer]:

@@ -1,5 +1,6 @@
 """`ModelSpec`: a model's architecture as frozen data, layer by layer. The planner sums it and the decoder runs it."""
 
+import itertools
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,9 +9,11 @@ from tonnage.core.options import FloatType
 from tonnage.spec.buffers import Arena, Buffer
 from tonnage.spec.image_tower import ImageTower
 from tonnage.spec.layer import Body, Layer
+from tonnage.spec.layer_inputs import LayerInputs
 from tonnage.spec.mixers import Attention, PagedMixer
 from tonnage.spec.pooler import Pooler
 from tonnage.spec.rope import Rope
+from tonnage.spec.traversal import weights_in
 from tonnage.spec.weights import Matrix, Norm, Weight
 
 
@@ -36,6 +39,7 @@ class ModelSpec:
     # Tables whose rows are added to the token's: by position, from the first row of the part on; and by text of a pair.
     position_embedding: Matrix | None = None
     text_embedding: Matrix | None = None
+    layer_inputs: LayerInputs | None = None
     pooler: Pooler | None = None  # makes it a pooling model
     tower: ImageTower | None = None  # if it is served images
     adapter_slots: AdapterSlots | None = None
@@ -64,6 +68,33 @@ class ModelSpec:
     def added_embeddings(self) -> tuple[Matrix, ...]:
         return tuple(table for table in (self.position_embedding, self.text_embedding) if table)
 
+    @property
+    def token_tables(self) -> tuple[Matrix, ...]:
+        """The tables that have a row for each token."""
+        return (self.embedding, self.layer_inputs.table) if self.layer_inputs else (self.embedding,)
+
+    @property
+    def tables(self) -> tuple[Matrix, ...]:
+        return (*self.token_tables, *self.added_embeddings)
+
+    @cached_property
+    def offloadable_tables(self) -> tuple[Matrix, ...]:
+        """The tables that a plan may leave in the checkpoint, where each step reads its tokens' rows."""
+        return tuple(table for table in self.token_tables if table != self.head and not table.quantized)
+
+    def input_weights(self, *, embedding_resident: bool, holds_head: bool) -> tuple[Weight, ...]:
+        """The weights of the first pipeline stage that come before its layers. A tied table is held once."""
+        elsewhere = (*(() if embedding_resident else self.offloadable_tables), *((self.head,) if holds_head else ()))
+        others = weights_in((self.layer_inputs.projection, self.layer_inputs.norm)) if self.layer_inputs else ()
+        return (*(table for table in self.tables if table not in elsewhere), *others)
+
+    @cached_property
+    def stage_bounds(self) -> tuple[int, ...]:
+        """Where a pipeline stage may start or stop: never between a layer and one that reads its KV cache."""
+        caches = enumerate(layer.kv_cache for layer in self.layers)
+        inside = (range(kv.source + 1, index + 1) for index, kv in caches if kv and kv.source is not None)
+        return tuple(sorted(set(range(len(self.layers) + 1)).difference(itertools.chain(*inside))))
+
     @cached_property
     def causal(self) -> bool:
         return all(layer.mixer.causal for layer in self.layers if isinstance(layer.mixer, Attention))
@@ -77,23 +108,30 @@ class ModelSpec:
     def weights(self) -> tuple[Weight, ...]:
         """Every weight, once."""
         inner = (weight for layer in self.layers for weight in layer.weights)
-        head = () if self.tied else (self.head,)
-        return (self.embedding, *self.added_embeddings, *inner, *self.final_norm.vectors, *head)
+        first, head = self.input_weights(embedding_resident=True, holds_head=False), () if self.tied else (self.head,)
+        return (*first, *inner, *self.final_norm.vectors, *head)
 
     @cached_property
     def matrices(self) -> tuple[Matrix, ...]:
         return tuple(weight for weight in self.weights if isinstance(weight, Matrix))
 
     @cached_property
+    def gemm_matrices(self) -> tuple[Matrix, ...]:
+        """Those that are multiplied, and not only indexed."""
+        return tuple(matrix for matrix in self.matrices if matrix == self.head or matrix not in self.tables)
+
+    @cached_property
     def bodies(self) -> tuple[Body, ...]:
         """Every layer's mixers and MLPs, in order."""
-        return tuple(branch.body for layer in self.layers for branch in layer.branches)
+        return tuple(body for layer in self.layers for body in layer.bodies)
 
     def buffers(self, *, tensor_parallel: bool) -> dict[str, Buffer]:
         """The decoder's own activations, besides those of its bodies and adapters."""
         buffers = {"hidden_states": Buffer(Arena.HIDDEN_STATES, (self.hidden_size,))}
         if tensor_parallel or not all(branch.is_plain for layer in self.layers for branch in layer.branches):
             buffers["branch_out"] = Buffer(Arena.BRANCH_OUT, (self.hidden_size,))
+        if self.layer_inputs:
+            buffers |= self.layer_inputs.buffers
         if self.ropes:
             buffers["cos_sin"] = Buffer(Arena.COS_SIN, (sum(2 * len(rope.frequencies) for rope in self.ropes),))
         if self.tower and self.tower.deepstack_layers:

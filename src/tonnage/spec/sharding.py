@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from tonnage.core.sizes import ceil_div
 from tonnage.spec.delta_net import GatedDeltaNet
-from tonnage.spec.layer import Body, Layer
+from tonnage.spec.layer import Body
 from tonnage.spec.mixers import Attention, LatentAttention, LinearAttention
 from tonnage.spec.mlps import DenseMlp, Moe
 from tonnage.spec.model import ModelSpec
@@ -26,12 +26,14 @@ def shard(spec: ModelSpec, rank: int, size: int) -> ModelSpec:
     if size == 1:
         return spec
     sharder = _Sharder(rank, size)
-    layers = (Layer(tuple(replace(b, body=sharder.body(b.body)) for b in layer.branches)) for layer in spec.layers)
-    tokens = vocab_shard(spec, rank, size)
+    tokens, inputs = vocab_shard(spec, rank, size), spec.layer_inputs
+    if inputs:
+        inputs = replace(inputs, table=_column_parallel(inputs.table, tokens))
     return replace(
         spec,
         embedding=_column_parallel(spec.embedding, tokens),
-        layers=tuple(layers),
+        layer_inputs=inputs,
+        layers=tuple(layer.map_bodies(sharder.body) for layer in spec.layers),
         head=_column_parallel(spec.head, tokens),
     )
 
@@ -61,7 +63,7 @@ class _Sharder:
                 return self._mlp(body)
             case Moe():
                 return replace(body, experts=self._mlp(body.experts), shared=body.shared and self._mlp(body.shared))
-        return body  # every rank computes a lone projection whole
+        return body  # every rank computes a `WholeBody` whole
 
     def units(self, width: int, unit: int, what: str) -> range:
         each, extra = divmod(ceil_div(width, unit), self._size)
@@ -85,7 +87,7 @@ class _Sharder:
     def _attention(self, spec: Attention) -> Attention:
         heads, kv_heads = self._grouped_heads(spec.heads, spec.kv_heads, "key-value heads")
         queries, keys = _scaled(heads, spec.qkv.parts[0].rows // spec.heads), _scaled(kv_heads, spec.head_dim)
-        qkv = _column_parallel(spec.qkv, queries, keys, keys)
+        qkv = _column_parallel(spec.qkv, queries, *[keys] * (len(spec.qkv.parts) - 1))
         out = _row_parallel(spec.out, _scaled(heads, spec.head_dim))
         return replace(spec, qkv=qkv, out=out, heads=len(heads), kv_heads=len(kv_heads))
 

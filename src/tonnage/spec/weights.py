@@ -113,7 +113,7 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Vector:
-    """A small weight that is kept as flat fp32: `offset` plus the checkpoint's tensor of this name.
+    """A small weight that is kept as flat fp32: `offset` plus `factor` times the checkpoint's tensor of this name.
 
     With `of_shape`, it is only these `rows` of a tensor of that shape, and lies column by column.
     """
@@ -121,12 +121,14 @@ class Vector:
     name: str
     size: int
     offset: float = 0.0
+    factor: float = 1.0
+    stored: bool = True  # or else there is no such tensor, and all its values are `offset`
     of_shape: tuple[int, ...] | None = None
     rows: tuple[range, ...] = ()
 
     @property
     def parameters(self) -> int:
-        return self.size
+        return self.size if self.stored else 0
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
@@ -135,17 +137,21 @@ class Vector:
 
 @dataclass(frozen=True)
 class Norm:
-    """An RMSNorm, scaled by `offset + module.weight`; if `centered`, a LayerNorm with `module.bias`."""
+    """An RMSNorm, scaled by `offset + factor * module.weight`; if `centered`, a LayerNorm with `module.bias`."""
 
     module: str
     size: int
     eps: float
     offset: float = 0.0
     centered: bool = False
+    factor: float = 1.0
+    weight: str | None = "weight"  # what the module calls it; with none, the norm scales by 1
 
     @property
     def scale(self) -> Vector:
-        return Vector(f"{self.module}.weight", self.size, self.offset)
+        if self.weight is None:
+            return Vector(self.module, self.size, 1.0, stored=False)
+        return Vector(f"{self.module}.{self.weight}", self.size, self.offset, self.factor)
 
     @property
     def bias(self) -> Vector | None:

@@ -20,7 +20,7 @@ class CpuScratchSizes:
     """What a model needs of scratch on a CPU, whatever the size of its steps."""
 
     def __init__(self, spec: ModelSpec, kv_dtype: KvType) -> None:
-        matrices = [*spec.matrices, *lora_matrices(spec, range(len(spec.layers)))]
+        matrices = [*spec.gemm_matrices, *lora_matrices(spec, range(len(spec.layers)))]
         grouped = [gemm for body in spec.bodies for gemm in body.grouped_gemms]
         inputs = [round_up(matrix.inputs, BLOCK) for matrix in matrices]
         inputs += [gemm.choices * round_up(gemm.matrix.inputs, BLOCK) for gemm in grouped]

@@ -24,7 +24,7 @@ class CudaScratchSizes:
         self._vocab_size, value_bytes = spec.vocab_size, FLOAT_BYTES[spec.dtype]
         # Adapters have one choice for each row, and set or add to their outputs in place, with no bias, gate or
         # activation. So only their inputs take room.
-        inputs = [matrix.inputs for matrix in (*spec.matrices, *lora_matrices(spec, range(len(spec.layers))))]
+        inputs = [matrix.inputs for matrix in (*spec.gemm_matrices, *lora_matrices(spec, range(len(spec.layers))))]
         inputs += [_operand_width(gemm) for body in spec.bodies for gemm in body.grouped_gemms]
         gated_width = max(body.gated_width for body in spec.bodies)
         # Routers read the hidden state in fp32, and every branch may add to it from fp32 sums.

@@ -50,6 +50,8 @@ def read_rope(config: Config, head_dim: int, interleaved: bool = False) -> Rope:
     theta = settings.get_float("rope_theta")
     if theta <= 1:
         settings.refuse("rope_theta", "should be above 1")
+    if settings.values["rope_type"] == "proportional":  # its pairs span the whole head, and the slowest stand still
+        size = head_dim
     scale: Callable[[Config, list[float]], Rope] = settings.get_choice("rope_type", _SCALINGS)
     return replace(scale(settings, [theta ** (-i / size) for i in range(0, size, 2)]), interleaved=interleaved)
 
@@ -71,6 +73,14 @@ def _unscaled(settings: Config, frequencies: list[float]) -> Rope:
 
 def _linear(settings: Config, frequencies: list[float]) -> Rope:
     return Rope(tuple(frequency / settings.get_float("factor") for frequency in frequencies))
+
+
+def _proportional(settings: Config, frequencies: list[float]) -> Rope:
+    turning, factor = (
+        int(len(frequencies) * settings.get_float("partial_rotary_factor", 1)),
+        settings.get_float("factor", 1),
+    )
+    return Rope(tuple(frequency / factor if i < turning else 0.0 for i, frequency in enumerate(frequencies)))
 
 
 def _blend(frequency: float, factor: float, kept: float) -> float:
@@ -134,6 +144,7 @@ def _longrope(settings: Config, frequencies: list[float]) -> Rope:
 _SCALINGS = {
     "default": _unscaled,
     "linear": _linear,
+    "proportional": _proportional,
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,

@@ -57,7 +57,7 @@ def quantized_while_loading(spec: ModelSpec, asked: str) -> ModelSpec:
             return None
         if matrix == spec.head:
             return INT8
-        return None if matrix in (spec.embedding, *spec.added_embeddings) else _WHILE_LOADING[asked]
+        return None if matrix in spec.tables else _WHILE_LOADING[asked]
 
     quantized = _with_formats(spec, chosen)
     if quantized == spec:
@@ -75,8 +75,7 @@ def _with_formats(spec: ModelSpec, format_of: Callable[[Matrix, ModuleSlice], Qu
 
 
 def _stored_format(spec: ModelSpec, scheme: Scheme, matrix: Matrix, part: ModuleSlice) -> Quantized | None:
-    tables = (spec.embedding, *spec.added_embeddings)
-    role: Role = "embedding" if matrix in tables else "head" if matrix == spec.head else "linear"
+    role: Role = "embedding" if matrix in spec.tables else "head" if matrix == spec.head else "linear"
     names = _aliases(spec, part.module)
     first = scheme.format_of([name.format(0) for name in names], role)
     for index in range(1, matrix.count if scheme.rules and "{}" in part.module else 1):

@@ -33,7 +33,7 @@ def with_modelopt_sizes(spec: ModelSpec, settings: Config) -> ModelSpec:
         return None if matrix == spec.head or excluded.match(name) else usual
 
     def change(matrix: Matrix) -> Matrix:
-        if matrix.kept_as != "stored" or matrix in (spec.embedding, *spec.added_embeddings):
+        if matrix.kept_as != "stored" or matrix in spec.tables:
             return matrix
         return replace(matrix, parts=tuple(replace(p, quantized=format_of(matrix, p.module)) for p in matrix.parts))
 

@@ -112,7 +112,8 @@ class Checkpoint(PlainCheckpoint):
     def _expected(self, spec: ModelSpec) -> Iterator[Expected]:
         for weight in spec.weights:
             if not isinstance(weight, Matrix):
-                yield Expected(weight.name, FLOAT_TYPES, weight.stored_shape)
+                if weight.stored:
+                    yield Expected(weight.name, FLOAT_TYPES, weight.stored_shape)
                 continue
             for part in {p.module: p for index in range(weight.count) for p in weight.expert(index).parts}.values():
                 if module := self.quantized(weight, part):

@@ -17,7 +17,7 @@ from tonnage.runner.offload.weight_stream import WeightStream
 from tonnage.spec.lora import low_ranks
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.weight_layout import bundle_bytes, float_type, matrix_sections, weight_bytes
-from tonnage.spec.weights import FLOAT_BYTES, Matrix, ModuleSlice, Weight
+from tonnage.spec.weights import FLOAT_BYTES, Matrix, ModuleSlice, Vector, Weight
 
 
 class Loader:
@@ -26,17 +26,16 @@ class Loader:
     def __init__(self, spec: ModelSpec, plan: RankPlan, backend: Backend, source: TensorSource) -> None:
         self._spec, self._plan, self._backend, self._source = spec, plan, backend, source
         self._buffer = allocate_host(plan.buffers["load"])
-        self._weights = Weights({}, {}, low_ranks(spec, plan.layers))
+        self._weights = Weights({}, {}, {}, low_ranks(spec, plan.layers))
 
     def load(self, stream: WeightStream | None, advance: Callable[[int], None]) -> Weights:
         """Reports the bytes of each bundle to `advance` when it is in place."""
         spec, layers = self._spec, self._plan.layers
         last = layers.stop == len(spec.layers)
         bundles: list[tuple[int | None, list[Weight]]] = [(None, [*spec.final_norm.vectors, spec.head])] if last else []
-        if layers.start == 0 and self._plan.embedding_resident and not (last and spec.tied):
-            bundles.append((None, [spec.embedding]))
         if layers.start == 0:
-            bundles.append((None, list(spec.added_embeddings)))
+            first = spec.input_weights(embedding_resident=self._plan.embedding_resident, holds_head=last)
+            bundles.append((None, list(first)))
         bundles += [(index, list(spec.layers[index].weights)) for index in layers]
 
         memory, offset = self._backend.allocate(self._plan.buffers["weights"]), 0
@@ -52,9 +51,8 @@ class Loader:
                 advance(size)
         return self._weights
 
-    def embed(self, tokens: Sequence[int], out: Tensor) -> None:
+    def embed(self, table: Matrix, tokens: Sequence[int], out: Tensor) -> None:
         """Look tokens up in the checkpoint itself, for a table that is not resident."""
-        table = self._spec.embedding
         max_rows = max(1, len(self._buffer) // (4 * table.columns))  # rows in a copy: all of a decode step's
         for first in range(0, len(tokens), max_rows):
             rows = [
@@ -72,11 +70,19 @@ class Loader:
             if isinstance(weight, Matrix):
                 self._weights.matrices[weight] = self._load_matrix(weight, place)
             else:
-                vector = self._weights.vectors[weight] = self._backend.view(place, "float32")[: weight.size]
-                values = read_float32(self._source, weight.name, weight.stored_shape)
-                if weight.rows:
-                    values = np.concatenate([values[rows.start : rows.stop] for rows in weight.rows]).T.ravel()
-                self._backend.write(vector, values + np.float32(weight.offset))
+                self._load_vector(weight, place)
+
+    def _load_vector(self, vector: Vector, place: Tensor) -> None:
+        values = np.full(vector.size, vector.offset, np.float32)
+        if vector.stored:
+            stored = read_float32(self._source, vector.name, vector.stored_shape)
+            if vector.rows:
+                stored = np.concatenate([stored[rows.start : rows.stop] for rows in vector.rows]).T
+            values += np.float32(vector.factor) * stored.ravel()
+        self._weights.vectors[vector] = self._backend.view(place, "float32")[: vector.size]
+        self._backend.write(self._weights.vectors[vector], values)
+        if vector.size == 1:
+            self._weights.scalars[vector] = float(values[0])
 
     def _load_matrix(self, matrix: Matrix, place: Tensor) -> PackedMatrix:
         data_bytes, bias_bytes, order_bytes = matrix_sections(matrix, self._spec.dtype)
