@@ -23,6 +23,13 @@ def test_no_generated_request_gets_a_server_error(serve):
     fuzz(client, ("/v1/chat/completions", "/v1/completions", "/invocations", "/tokenize", "/detokenize"), GOOD_REQUEST)
 
 
+def test_nor_does_one_of_an_agents(serve):
+    engine = fake_engine(max_model_len=512, reasoning_parser="qwen3")
+    client = serve(engine, tool_call_parser="hermes", enable_auto_tool_choice=True, store_responses=True)
+    good = {"messages": GOOD_REQUEST["messages"], "input": "Hi", "max_tokens": 2, "max_output_tokens": 2}
+    fuzz(client, ("/v1/responses", "/v1/messages", "/v1/messages/count_tokens"), good)
+
+
 @pytest.mark.parametrize(
     ("pooler", "paths", "good"),
     [

@@ -29,6 +29,7 @@ _VARIABLES: dict[str, tuple[str, read.Reader]] = {
     "stats_interval_seconds": ("VLLM_LOG_STATS_INTERVAL", read.number),
     "keep_alive_seconds": ("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", read.number),
     "takes_any_model_name": ("VLLM_SKIP_MODEL_NAME_VALIDATION", read.switch),
+    "store_responses": ("VLLM_ENABLE_RESPONSES_API_STORE", read.switch),
 }
 _DURATION = Constraint("0 or more seconds", lambda seconds: 0 <= seconds < math.inf)
 
@@ -88,6 +89,9 @@ class ServerArgs:
         must_be=Constraint(f"one of {_TOOL_PARSERS}", lambda name: name in TOOL_FORMATS),
     )
     exclude_tools_when_tool_choice_none: bool = flag(read.switch, False, "then keep the tools out of the prompt")
+    store_responses: bool = flag(
+        read.switch, False, "keep recent responses for previous_response_id (VLLM_ENABLE_RESPONSES_API_STORE=1)"
+    )
 
     enable_prompt_tokens_details: bool = flag(read.switch, False, "report cached prompt tokens in usage")
     enable_force_include_usage: bool = flag(read.switch, False, "send usage in every event of every stream")

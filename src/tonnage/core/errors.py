@@ -17,6 +17,14 @@ class InputError(TonnageError, ValueError):
         self.param = param
 
 
+class PromptTooLongError(InputError):
+    """A prompt leaves no room for a reply in the context. `prompt_tokens` may be an estimate, or a lower bound."""
+
+    def __init__(self, message: str, prompt_tokens: int = 0, max_tokens: int = 0) -> None:
+        super().__init__(message, "input_tokens")
+        self.prompt_tokens, self.max_tokens = prompt_tokens, max_tokens
+
+
 class DoesNotFitError(TonnageError, ValueError):
     """No rung of the fit ladder holds the model and its context."""
 

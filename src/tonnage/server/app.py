@@ -16,6 +16,8 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tonnage.core.errors import InputError, TonnageError
+from tonnage.server.agents.messages import MessagesRoutes
+from tonnage.server.agents.responses import ResponsesRoutes
 from tonnage.server.http.errors import error_response
 from tonnage.server.http.http_metrics import CountRequests
 from tonnage.server.http.middleware import CheckAccess, SendRequestId, SetRootPath
@@ -30,6 +32,8 @@ def create_app(server: ServerState) -> Starlette:
     server_args, config = server.server_args, server.engine.model_config
     routes = [
         *CompletionRoutes(server).routes(),
+        *ResponsesRoutes(server).routes(),
+        *MessagesRoutes(server).routes(),
         *TokenizeRoutes(server).routes(),
         *server.adapters.routes(),
         *StatusRoutes(server).routes(),
@@ -108,6 +112,6 @@ async def _refuse_batch(request: Request) -> Response:
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:
-    response = error_response(error)
+    response = error_response(error, request.scope["path"])
     traceback.clear_frames(error.__traceback__)  # they hold the body, whose lease has ended
     return response

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from tonnage.core.errors import InputError
+from tonnage.core.errors import InputError, PromptTooLongError
 from tonnage.core.sequences import PlacedImage
 from tonnage.spec.image_tower import ImageTower, Size
 from tonnage.text.chat.messages import IMAGE_MARK
@@ -75,11 +75,12 @@ class Placer:
             if isinstance(piece, ImageFile):
                 placed.append(PlacedImage(piece.data, piece.digest, start, len(tokens)))
             if len(tokens) > max_tokens:  # gateways match on the first sentence
-                raise InputError(
+                raise PromptTooLongError(
                     f"This model's maximum context length is {max_tokens} tokens. However, your prompt has at least "
                     f"{len(tokens)} tokens with its images, and such a prompt is never truncated. Send less, or have "
                     "images take fewer tokens with --mm-processor-kwargs.",
-                    "input_tokens",
+                    len(tokens),
+                    max_tokens,
                 )
         return tokens, placed
 

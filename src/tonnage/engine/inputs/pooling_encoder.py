@@ -71,7 +71,8 @@ class PoolingEncoder(PromptEncoder):
             return self._single(text, given, self._default_prompt)
         return self._checked(given)
 
-    def too_long(self, length: str) -> InputError:
+    def too_long(self, tokens: int, is_exact: bool = True) -> InputError:
+        length = tokens if is_exact else f"about {tokens}"
         return InputError(
             f"This model's maximum context length is {self._max_model_len} tokens. However, your input has {length} "
             "tokens. Split or shorten it, or set truncate_prompt_tokens to -1 to keep only what fits.",

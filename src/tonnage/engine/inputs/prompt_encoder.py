@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
 from tonnage.core.budget import Reserve
-from tonnage.core.errors import InputError
+from tonnage.core.errors import InputError, PromptTooLongError
 from tonnage.core.process import return_free_memory
 from tonnage.core.sequences import PlacedImage
 from tonnage.core.sizes import KIB
@@ -81,7 +81,7 @@ class PromptEncoder:
         if len(ids) == 0:
             raise InputError("the prompt is empty: it needs at least one token", "prompt")
         if len(ids) > self._max_model_len:
-            raise self.too_long(str(len(ids)))
+            raise self.too_long(len(ids))
         return EncodedPrompt(text and unmarked(text), self.checked_ids(ids, "prompt"), cache_salt)
 
     def tokens_to_keep(self, wanted: int | None, reply_tokens: int | None) -> int | None:
@@ -114,12 +114,14 @@ class PromptEncoder:
                 raise InputError(f"{param} has token id {token}; ids run from 0 to {self._vocab_size - 1}", param)
         return tokens
 
-    def too_long(self, length: str) -> InputError:
+    def too_long(self, tokens: int, is_exact: bool = True) -> InputError:
         """Gateways match on the first sentence, which is vLLM's and OpenAI's."""
-        return InputError(
+        length = tokens if is_exact else f"about {tokens}"
+        return PromptTooLongError(
             f"This model's maximum context length is {self._max_model_len} tokens. However, your prompt has {length} "
             "tokens, which leaves no room for a reply. Shorten it, or set truncate_prompt_tokens.",
-            "input_tokens",
+            tokens,
+            self._max_model_len,
         )
 
     def _encode_prompt(self, text: str, add_special_tokens: bool, keep_tokens: int | None, cut: Side) -> "array[int]":
@@ -129,7 +131,7 @@ class PromptEncoder:
             size = measure(self._tokenizer, text, self._max_model_len)
             if size.fewest_tokens > self._max_model_len:
                 count, is_whole = estimate_tokens(self._tokenizer, text, size)
-                raise self.too_long(str(count) if is_whole else f"about {count}")
+                raise self.too_long(count, is_exact=is_whole)
         else:
             size = measure(self._tokenizer, text, keep_tokens + _CUT_MARGIN_TOKENS, from_end=cut == "left")
             text = text[len(text) - size.chars :] if cut == "left" else text[: size.chars]

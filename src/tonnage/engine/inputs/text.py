@@ -126,7 +126,7 @@ class TextProcessor(InputProcessor[TextInput]):
     def _max_tokens(self, prompt_tokens: int, params: SamplingParams) -> int:
         room = self._model.config.max_model_len - prompt_tokens
         if room == 0 and params.max_tokens != 0:
-            raise self.encoder.too_long(str(prompt_tokens))
+            raise self.encoder.too_long(prompt_tokens)
         limits = (room, params.max_tokens, self._model.generation.max_tokens_cap)
         return min(limit for limit in limits if limit is not None)
 

@@ -201,7 +201,7 @@ class Connection(HttpToolsProtocol):
             if cycle.response_started:
                 return self.transport.abort()
         if not self.transport.is_closing():
-            response = error_response(error)
+            response = error_response(error, cycle.scope["path"] if cycle and not cycle.response_complete else "")
             status = f"HTTP/1.1 {response.status_code} {HTTPStatus(response.status_code).phrase}".encode()
             lines = [status, *map(b": ".join, response.raw_headers), b"connection: close", b"", response.body]
             self.transport.write(b"\r\n".join(lines))

@@ -1,7 +1,8 @@
 """JSON written in small pieces. Logprobs are ten times larger as text than in the engine, and a hundred as dicts."""
 
+import codecs
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
@@ -17,8 +18,18 @@ class Rows(NamedTuple):
     values: Iterable[object]
 
 
+class Encoded(NamedTuple):
+    """A value that is JSON already."""
+
+    data: bytes
+
+
 def json_pieces(value: object, before: bytes = b"", after: bytes = b"") -> Iterator[bytes]:
-    """Dicts, lists and iterators may hold `Rows` and strings of any length. Only the last piece is under the size."""
+    """Only the last piece is under the size.
+
+    Dicts, lists and iterators may hold `Rows`, `Encoded` values, and text of any length, as `str` or as UTF-8 in a
+    `bytearray`.
+    """
     piece = bytearray(before)
     for fragment in _fragments(value):
         if len(piece) >= PIECE_BYTES:
@@ -46,10 +57,22 @@ def _fragments(value: object) -> Iterator[bytes]:
             yield b"," if index else b""
             yield from _fragments(item)
         yield b"]"
+    elif isinstance(value, Encoded):
+        yield from _slices(value.data)
+    elif isinstance(value, bytearray):
+        yield from _text_fragments(codecs.iterdecode(_slices(value), "utf-8"))
     elif isinstance(value, str) and len(value) > _SLICE_CHARS:
-        yield b'"'
-        for start in range(0, len(value), _SLICE_CHARS):
-            yield to_json(value[start : start + _SLICE_CHARS])[1:-1]
-        yield b'"'
+        yield from _text_fragments(_slices(value))
     else:
         yield to_json(value)
+
+
+def _text_fragments(slices: Iterable[str]) -> Iterator[bytes]:
+    yield b'"'
+    for text in slices:
+        yield to_json(text)[1:-1]
+    yield b'"'
+
+
+def _slices(whole: Any) -> Iterator[Any]:
+    return (whole[start : start + _SLICE_CHARS] for start in range(0, len(whole), _SLICE_CHARS))

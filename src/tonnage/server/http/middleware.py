@@ -46,7 +46,7 @@ class CheckAccess:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(scope) if scope["type"] == "http" else None
-        await (error_response(refusal) if refusal else self._app)(scope, receive, send)
+        await (error_response(refusal, scope["path"]) if refusal else self._app)(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> StatusError | None:
         headers = Headers(scope=scope)
@@ -67,10 +67,13 @@ class CheckAccess:
     def _key_index(self, headers: Headers) -> int | None:
         if not self._digests:
             return None
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
-        matches = [hmac.compare_digest(digest, known) for known in self._digests]
-        return matches.index(True) if scheme.lower() == "bearer" and any(matches) else None
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        for key in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
+            matches = [hmac.compare_digest(digest, known) for known in self._digests]
+            if any(matches):
+                return matches.index(True)
+        return None
 
     def _is_own(self, origin: str, host: str) -> bool:
         """Equal to Host is not enough: any site can point a name of its own at this machine."""

@@ -60,29 +60,43 @@ class EventStream:
         async with self.turn:
             await self.write_large(event)
 
-    async def keep_alive(self, interval_seconds: float) -> None:
-        """Send a comment after each silence of this length."""
+    async def write_named(self, event: dict[str, Any]) -> None:
+        """Write an event under the name that is its `type`."""
+        await _write_pieces(self.write, json_pieces(event, b"event: %b\ndata: " % event["type"].encode(), b"\n\n"))
+
+    async def write_comment(self) -> None:
+        await self.write(b": keep-alive\n\n")
+
+    async def keep_alive(self, interval_seconds: float, ping: "Producer") -> None:
+        """Run `ping` after each silence of this length."""
         while True:
             await asyncio.sleep(self._written_at + interval_seconds - time.monotonic())
             async with self.turn:
                 if time.monotonic() >= self._written_at + interval_seconds:
-                    await self.write(b": keep-alive\n\n")
+                    await ping(self)
+
+
+Producer = Callable[[EventStream], Coroutine[Any, Any, None]]
 
 
 async def send_events(
-    send: Send, produce: Callable[[EventStream], Coroutine[Any, Any, None]], keep_alive_seconds: float
+    send: Send,
+    produce: Producer,
+    keep_alive_seconds: float,
+    ping: Producer = EventStream.write_comment,
+    last: bytes = b"data: [DONE]\n\n",
 ) -> None:
-    """A response of server-sent events. An error from `produce` is the last one before [DONE]."""
+    """A response of server-sent events. An error from `produce` is the one before `last`."""
     await send({"type": "http.response.start", "status": 200, "headers": [*_EVENT_HEADERS]})
     events, ending = EventStream(send), b""
     try:
         if keep_alive_seconds:
-            await _race(produce(events), events.keep_alive(keep_alive_seconds))
+            await _race(produce(events), events.keep_alive(keep_alive_seconds, ping))
         else:
             await produce(events)
     except Exception as error:
         ending = b"data: %b\n\n" % to_json(error_body(error))
-    await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
+    await send({"type": "http.response.body", "body": ending + last})
 
 
 async def send_json(send: Send, value: object) -> None:
@@ -105,7 +119,7 @@ async def send_rest(send: Send, pieces: Iterator[bytes]) -> None:
 
 async def send_error(error: Exception, scope: Scope, receive: Receive, send: Send) -> None:
     """For a request that failed in the engine."""
-    response = error_response(error)
+    response = error_response(error, scope["path"])
     error.__traceback__ = None  # its frames hold the request, which holds the error
     await response(scope, receive, send)
 

@@ -1,7 +1,7 @@
 """The request bodies: their fields and types. The engine checks the ranges of sampling values."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, StrictStr, model_validator
 
@@ -14,7 +14,8 @@ Int = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 Name = Annotated[str, Field(max_length=256)]
 TokenIds = Items[StrictInt]
 # These lists are walked on the event loop, or in the engine's.
-Messages = Annotated[Items[dict[str, Any]], Field(max_length=32_768)]
+MAX_MESSAGES = 32_768
+Messages = Annotated[Items[dict[str, Any]], Field(max_length=MAX_MESSAGES)]
 TokenSet = Annotated[TokenIds, Field(max_length=300_000)]  # more than any vocabulary
 
 _LABELS = frozenset({"name", "description", "strict"})  # of a response_format; they constrain nothing
@@ -58,6 +59,8 @@ class Body(BaseModel):
 
     model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
 
+    translation_bytes: ClassVar[int] = 0  # what its route makes of each of its objects, before the engine has them
+
     model: Name | None = None
 
     @classmethod
@@ -73,6 +76,8 @@ class CachedBody(Body):
 
 class Conversation(Body):
     """The fields of a request that the chat template is rendered from."""
+
+    is_agent: ClassVar[bool] = False  # see `ChatInput`
 
     messages: Messages = Field(min_length=1, examples=[[{"role": "user", "content": "Hello!"}]])
     tools: Items[dict[str, Any]] | None = None

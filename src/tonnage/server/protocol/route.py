@@ -34,6 +34,9 @@ class Endpoint(NamedTuple):
 ENDPOINTS = {
     "chat": Endpoint("generate", ("/v1/chat/completions",)),
     "completions": Endpoint("generate", ("/v1/completions",)),
+    "responses": Endpoint("generate", ("/v1/responses",)),
+    "messages": Endpoint("generate", ("/v1/messages",)),
+    "count_tokens": Endpoint("generate", ("/v1/messages/count_tokens",)),
     "embeddings": Endpoint("embed", ("/v1/embeddings",)),
     "pooling": Endpoint(None, ("/pooling",)),
     "classify": Endpoint("classify", ("/classify",)),

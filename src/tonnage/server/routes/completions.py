@@ -107,12 +107,12 @@ class CompletionRoutes:
             )
 
     def _respond(self, ctx: RequestContext, body: GenerationRequest, formatter: ResponseFormatter) -> Response:
-        server_args, names, wishes = self._server_args, self._server.model_names, body.stream_options or StreamOptions()
+        server_args, wishes = self._server_args, body.stream_options or StreamOptions()
         is_forced = server_args.enable_force_include_usage
         reply = GenerationResponse(
             ctx,
             formatter,
-            body.model if body.model and body.model not in names else names[0],
+            self._server.model_name_for(body),
             usage_at_end=is_forced or bool(wishes.include_usage),
             usage_in_every_event=is_forced or bool(wishes.include_usage and wishes.continuous_usage_stats),
             usage_details=server_args.enable_prompt_tokens_details,

@@ -5,7 +5,6 @@ import sys
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tonnage.core.api.prompts import as_prompt
 from tonnage.server.http.json_stream import Rows
 from tonnage.server.http.streaming import json_response
 from tonnage.server.protocol.requests import (
@@ -32,16 +31,12 @@ class TokenizeRoutes:
     async def tokenize(self, request: Request) -> Response:
         """The token ids of a prompt, or of messages after the chat template."""
         engine = self._engine
-        async with (
-            self._server.read(request, TokenizeRequest) as body,
-            engine.images.holding(body.messages, engine.reserve) as images,
-        ):
-            given = await self._server.render(body) if body.prompt is None else body.prompt
-            is_given = "add_special_tokens" in body.model_fields_set
-            adds = body.add_special_tokens if is_given else body.prompt is not None
-            if images:
-                given = await engine.expand(as_prompt(given, images), add_special_tokens=adds)
-            tokens = await engine.tokenize(given, add_special_tokens=adds) if isinstance(given, str) else given
+        async with self._server.read(request, TokenizeRequest) as body:
+            if body.prompt is None:
+                tokens = await self._server.tokenize_chat(body)
+            else:
+                adds = body.add_special_tokens or "add_special_tokens" not in body.model_fields_set
+                tokens = await engine.tokenize(body.prompt, add_special_tokens=adds)
             reply = {
                 "count": len(tokens),
                 "max_model_len": engine.model_config.max_model_len,

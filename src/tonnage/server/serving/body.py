@@ -32,12 +32,13 @@ def body_limit_bytes(reserve: Reserve) -> int:
     return reserve.capacity_bytes // 2 // _BYTES_PER_BYTE
 
 
-def parsing_bytes(raw: bytes) -> int:
+def parsing_bytes(raw: bytes, shape: type[Body] = Body) -> int:
     """An upper bound, found without parsing. Punctuation inside strings costs nothing more than other text."""
     marks = np.frombuffer(raw.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
     outside: bytes = marks[~np.logical_xor.accumulate(marks == ord('"'))].tobytes()
     separators, containers = outside.count(b",") + outside.count(b":"), outside.count(b"[") + outside.count(b"{")
-    return _BYTES_PER_BYTE * len(raw) + _BYTES_PER_SEPARATOR * separators + _BYTES_PER_CONTAINER * containers
+    container_bytes = _BYTES_PER_CONTAINER + shape.translation_bytes
+    return _BYTES_PER_BYTE * len(raw) + _BYTES_PER_SEPARATOR * separators + container_bytes * containers
 
 
 @contextlib.asynccontextmanager
@@ -47,7 +48,7 @@ async def read_body(request: Request, shape: type[B], engine: AsyncLLMEngine) ->
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise StatusError(415, "the body must be JSON: send the header `Content-Type: application/json`")
     with engine.reserve.lease(0) as lease:
-        body = parse_body(await _receive(request, engine.reserve, lease), shape)
+        body = parse_body(await _receive(request, shape, engine.reserve, lease), shape)
         if isinstance(body, Conversation):
             lease.resize(lease.amount - (_BYTES_PER_BYTE - 1) * engine.images.inline_chars(body.messages))
         yield body
@@ -67,7 +68,7 @@ def parse_body(raw: bytes, shape: type[B]) -> B:
         raise first_mistake(error, shape) from None
 
 
-async def _receive(request: Request, reserve: Reserve, lease: Lease) -> bytes:
+async def _receive(request: Request, shape: type[Body], reserve: Reserve, lease: Lease) -> bytes:
     """Leases what has arrived, not what was announced, so a slow uploader holds only what it has sent."""
     limit_bytes = body_limit_bytes(reserve)
     too_large = f"the body is over this server's limit of {limit_bytes:,} bytes: send less in one request"
@@ -84,7 +85,7 @@ async def _receive(request: Request, reserve: Reserve, lease: Lease) -> bytes:
         raise InputError("the client left before its body had arrived") from None
     lease.resize(_BYTES_PER_BYTE * len(received))
     raw = bytes(received)
-    needed_bytes, allowed_bytes = parsing_bytes(raw), _BYTES_PER_BYTE * limit_bytes
+    needed_bytes, allowed_bytes = parsing_bytes(raw, shape), _BYTES_PER_BYTE * limit_bytes
     if needed_bytes > allowed_bytes:
         raise StatusError(
             413,

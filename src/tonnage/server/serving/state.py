@@ -11,6 +11,7 @@ from starlette.requests import Request
 
 from tonnage.config.server_args import ServerArgs
 from tonnage.core.api.lora_request import LoRARequest
+from tonnage.core.api.prompts import as_prompt
 from tonnage.core.errors import InputError, OverloadedError
 from tonnage.engine.async_engine import AsyncLLMEngine
 from tonnage.engine.inputs.prompt_encoder import checked_cache_salt
@@ -69,6 +70,10 @@ class ServerState:
             raise self.unknown_model(body.model)
         return self.adapters.by_name.get(body.model)
 
+    def model_name_for(self, body: Body) -> str:
+        """The name that a reply has: an adapter's, or the model's first."""
+        return body.model if body.model and body.model not in self.model_names else self.model_names[0]
+
     def unknown_model(self, name: str) -> StatusError:
         served = ", ".join([*self.model_names, *self.adapters.by_name])
         return StatusError(404, f"the model {name[:256]!r} does not exist; this server has {served}", "model")
@@ -90,10 +95,20 @@ class ServerState:
             body.chat_template,
             server_args.default_chat_template_kwargs | effort | body.chat_template_kwargs,
             server_args.tool_call_parser,
+            is_agent=body.is_agent,
         )
 
     async def render(self, body: Conversation) -> str | Sequence[int]:
         return await self.engine.render_chat(self.chat_input(body))
+
+    async def tokenize_chat(self, body: Conversation) -> Sequence[int]:
+        """The tokens of a conversation's prompt, with those of its images."""
+        engine, adds = self.engine, body.add_special_tokens
+        async with engine.images.holding(body.messages, engine.reserve) as images:
+            prompt = await self.render(body)
+            if images:
+                return await engine.expand(as_prompt(prompt, images), add_special_tokens=adds)
+            return await engine.tokenize(prompt, add_special_tokens=adds) if isinstance(prompt, str) else prompt
 
     @contextlib.contextmanager
     def open_request(

@@ -33,6 +33,7 @@ class JinjaTemplate:
         self.source, self._origin, self._special_tokens = source, origin, special_tokens
         self._content_formats: dict[str, ContentFormat] = {}
         self._drops: dict[tuple[str, ...], bool] = {}
+        self._efforts: dict[str, bool] = {}
         self._marking: dict[ImageMarking, JinjaTemplate] = {}
         try:
             tree = parse_template(source)
@@ -94,6 +95,26 @@ class JinjaTemplate:
             text = self._sample([{"role": role, "content": samples.get(at, "q")} for at, role in enumerate(roles)])
             self._drops[roles] = bool(text) and not all(sample in text for sample in samples.values())
         return self._drops[roles]
+
+    @functools.cached_property
+    def keeps_later_instructions(self) -> bool:
+        """Whether it writes a system message that follows the first turn in its place, and can answer after one."""
+        turns = [_SYSTEM, _USER, _ASSISTANT, _USER | {"content": _SAMPLE}, _SYSTEM | {"content": _OTHER_SAMPLE}]
+        messages = [self._in_format(message) for message in turns]
+        before, mark, after = self._try(messages, add_generation_prompt=True).partition(_OTHER_SAMPLE)
+        opening = self._try(messages[:-1], add_generation_prompt=True).partition(_SAMPLE)[2].split()[-1:]
+        return bool(mark) and _SAMPLE in before and all(word in after for word in opening)
+
+    def takes_effort(self, effort: str) -> bool:
+        if effort not in self._efforts:
+            text = self._try(
+                [self._in_format(_USER)],
+                add_generation_prompt=True,
+                reasoning_effort=effort,
+                enable_thinking=effort != "none",
+            )
+            self._efforts[effort] = bool(text)
+        return self._efforts[effort]
 
     @functools.cached_property
     def shows_results(self) -> bool:
@@ -186,11 +207,11 @@ class JinjaTemplate:
             return message
         return message | {"content": [{"type": "text", "text": message["content"]}]}
 
-    def _try(self, messages: list[Message], tools: Any = None) -> str:
+    def _try(self, messages: list[Message], tools: Any = None, **others: object) -> str:
         """The prompt, or "" if the template refuses."""
         variables = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": False}
         try:
-            return self.render({"bos_token": "", "eos_token": "", **self._special_tokens, **variables})
+            return self.render({"bos_token": "", "eos_token": "", **self._special_tokens, **variables, **others})
         except InputError:
             return ""
 

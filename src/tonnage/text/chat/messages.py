@@ -50,6 +50,9 @@ class ChatInput:
     variables: Mapping[str, Any] = field(default_factory=dict)  # vLLM's chat_template_kwargs
     tool_parser: str | None = None  # the format of calls, for a template that writes none itself
     images: ImageMarking | None = None  # if the model takes images
+    # An agent knows nothing of the model, and sends its whole history each turn. So its later instructions stay in
+    # their place, which keeps the prefix cache, and its reasoning effort becomes one that the template takes.
+    is_agent: bool = False
 
 
 def image_sources(messages: object) -> Iterator[object]:

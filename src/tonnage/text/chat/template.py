@@ -23,6 +23,8 @@ from tonnage.text.chat.template_input import (
     adapt_content,
     adapt_roles,
     adapt_tools,
+    keep_instructions_in_place,
+    nearest_effort,
     with_null_beside_calls,
     write_in_tools,
 )
@@ -105,6 +107,10 @@ class ChatTemplate:
         if guard and controls:
             messages = [_escaped(message, guard, controls) for message in messages]
             tools, documents = guard.escape([tools, documents], controls.of_users)
+        if chat.is_agent:
+            messages = keep_instructions_in_place(template, messages)
+            if "reasoning_effort" in variables:
+                variables["reasoning_effort"] = nearest_effort(template, variables["reasoning_effort"])
         variables |= {
             "messages": self._adapted(template, chat, messages, tools),
             "tools": adapt_tools(template, tools) if tools else None,

@@ -12,6 +12,7 @@ from tonnage.text.parsers.tool_formats import ToolFormat
 FormatChoice = Literal["auto", "string", "openai"]  # of --chat-template-content-format
 
 _NO_PARAMETERS = {"type": "object", "properties": {}}
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
 
 def adapt_roles(template: JinjaTemplate, messages: list[Message]) -> list[Message]:
@@ -33,6 +34,26 @@ def adapt_roles(template: JinjaTemplate, messages: list[Message]) -> list[Messag
     if len(instructions) == 1:
         return [instructions[0] | {"role": "system"}, *others]
     return [{"role": "system", "content": [*images, _text_part(text)] if images else text}, *others]
+
+
+def keep_instructions_in_place(template: JinjaTemplate, messages: list[Message]) -> list[Message]:
+    """Later system messages that the template would move, drop or refuse become part of the user's turn."""
+    if all(message["role"] != "system" for message in messages[1:]) or template.keeps_later_instructions:
+        return messages
+    result = messages[:1] if messages[0]["role"] == "system" else []
+    for is_asking, group in itertools.groupby(messages[len(result) :], lambda each: each["role"] in ("system", "user")):
+        run = list(group)
+        result += [_as_user_message(run)] if is_asking else run
+    return result
+
+
+def nearest_effort(template: JinjaTemplate, effort: object) -> object:
+    """Some templates refuse all but a few levels: Qwen3.8's has no "high". Of two that are as near, the higher wins."""
+    if effort not in ("none", *_EFFORTS) or template.takes_effort(str(effort)):
+        return effort
+    rank = _EFFORTS.index(effort) if effort in _EFFORTS else 0
+    taken = filter(template.takes_effort, reversed(_EFFORTS))
+    return min(taken, key=lambda each: abs(_EFFORTS.index(each) - rank), default=effort)
 
 
 def adapt_tools(template: JinjaTemplate, tools: list[Any]) -> list[Any]:
@@ -159,6 +180,12 @@ def _with_text(message: Message, before: str = "", after: str = "") -> Message:
     opening = [_text_part(f"{before}\n")] if before else []
     closing = [_text_part(f"\n{after}")] if after else []
     return message | {"content": [*opening, *content, *closing]}
+
+
+def _as_user_message(run: list[Message]) -> Message:
+    if all(isinstance(each["content"], str) for each in run):
+        return {"role": "user", "content": "\n\n".join(each["content"] for each in run)}
+    return {"role": "user", "content": [part for each in run for part in _parts(each) or [_text_part(each["content"])]]}
 
 
 def _parts(message: Mapping[str, Any]) -> list[Part]:

@@ -1,0 +1,1 @@
+"""The protocols of agents, OpenAI's Responses and Anthropic's Messages, as translators over the chat service."""
