@@ -53,8 +53,7 @@ class MessagesRoutes:
     async def count_tokens(self, request: Request) -> Response:
         """The number of tokens in the prompt that /v1/messages would make of this body."""
         async with self._server.read(request, CountTokensRequest) as body:
-            tokens = await self._server.tokenize_chat(body.to_chat())
-            return json_response({"input_tokens": len(tokens)}, lambda: None)
+            return json_response({"input_tokens": await self._chats.count_tokens(body.to_chat())}, lambda: None)
 
 
 class MessageWriter(ReplyWriter):

@@ -8,13 +8,13 @@ from tonnage.server.protocol.requests import ChatRequest
 from tonnage.server.serving.generation import sampling_params, submit
 from tonnage.server.serving.request_context import ChoiceDelta, RequestContext
 from tonnage.server.serving.state import ServerState
-from tonnage.server.serving.tool_choice import choose_tools
+from tonnage.server.serving.tool_choice import Tool, choose_tools
 from tonnage.text.chat.messages import last_message_text
 from tonnage.text.parsers.events import FinishEvent, ReplyEvent, TextEvent
 from tonnage.text.parsers.reasoning import CLOSE, ReasoningCounter
 from tonnage.text.parsers.tool_formats import tool_format
 from tonnage.text.reply_parser import ReplyParser
-from tonnage.text.reply_plan import ReplyPlan
+from tonnage.text.reply_plan import ReplyPlan, ToolChoice
 
 
 class ChatReply:
@@ -61,9 +61,7 @@ class ChatService:
             logprobs=body.top_logprobs if body.logprobs else None,
             stop_token_ids=[*(body.stop_token_ids or ()), *self._stop_token_ids],
         )
-        tools, tool_choice = choose_tools(body, server_args.enable_auto_tool_choice)
-        if body.tool_choice == "none" and server_args.exclude_tools_when_tool_choice_none:
-            tools = []
+        tools, tool_choice = self._tools(body)
         chat = dataclasses.replace(self._server.chat_input(body), tools=tools)
         async with engine.images.holding(body.messages, engine.reserve) as images:
             conversation = ChatPrompt(chat, images, body.cache_salt, tool_choice)
@@ -77,3 +75,13 @@ class ChatService:
         if body.echo and last_role == role:
             ctx.set_echo(prompt, last_message_text(body.messages))
         return ChatReply(role, plan)
+
+    async def count_tokens(self, body: ChatRequest) -> int:
+        """The length of the prompt that `start` would submit."""
+        return len(await self._server.tokenize_chat(body.model_copy(update={"tools": self._tools(body)[0]})))
+
+    def _tools(self, body: ChatRequest) -> tuple[list[Tool], ToolChoice]:
+        """The tools that the prompt shows, and those that the reply may call."""
+        tools, tool_choice = choose_tools(body, self._server_args.enable_auto_tool_choice)
+        is_hidden = body.tool_choice == "none" and self._server_args.exclude_tools_when_tool_choice_none
+        return [] if is_hidden else tools, tool_choice
