@@ -13,7 +13,6 @@ from tonnage.cli.command_line import read_command_line
 from tonnage.cli.main import main
 from tonnage.cli.parser import FlagParser
 from tonnage.core.sizes import GIB
-from tonnage.engine.startup.preflight import open_model, preflight
 
 
 @pytest.fixture
@@ -150,15 +149,6 @@ def test_the_model_may_follow_an_unknown_switch(model, run):
 
 def test_python_plans_past_a_parser_too(model):
     assert "--reasoning-parser" in tonnage.plan(model, gpu="4090", reasoning_parser="novel")["obstacles"][0]
-
-
-def test_drafts_are_said_to_be_off_for_a_model_with_state(tmp_path, model, run, caplog):
-    drafts = {"method": "ngram", "num_speculative_tokens": 3}
-    hybrid = save_config(tmp_path / "hybrid", "MiniMaxForCausalLM", num_hidden_layers=2, num_local_experts=2)
-    assert "--speculative-config is left off" in tonnage.plan(hybrid, gpu="H100", speculative_config=drafts)["notes"][0]
-    assert not tonnage.plan(model, gpu="H100", speculative_config=drafts)["notes"]
-    preflight(*open_model(tonnage.EngineArgs(model=hybrid, speculative_config=drafts, device="cpu")))
-    assert "--speculative-config is left off" in caplog.text
 
 
 def test_the_host_is_ample_unless_a_flag_limits_it(model, run):

@@ -1,5 +1,6 @@
 """A scheduler in front of a pretend model, whose "keys and values" say whose tokens they were computed from.
 
+Its "state" is a digest of every token that it has taken in, drafts too, so one that is stale or not wound back differs.
 Every move is made and every step checks all that it reads, so a page in the wrong place fails at once.
 """
 
@@ -11,7 +12,8 @@ from tonnage.core.sequences import Sampling, SequenceInput, TokenLogprobs
 from tonnage.engine.loop.proposers import NgramProposer
 from tonnage.scheduler.limits import Limits
 from tonnage.scheduler.pages import DEVICE
-from tonnage.scheduler.scheduler import Scheduler, Step
+from tonnage.scheduler.scheduler import Scheduler
+from tonnage.scheduler.step import Step
 from tonnage.spec.kv_layout import PAGE_TOKENS
 
 GARBAGE = object()
@@ -35,9 +37,10 @@ def digests(tokens, before):
 class Simulation:
     def __init__(self, device_pages, *, windows=(None,), model=looping, speculation=None, **limits):
         defaults = {"host_pages": 0, "disk_pages": 0, "chunk_tokens": 64, "max_sequences": 8}
-        self._proposer = NgramProposer(speculation) if speculation and not limits.get("state_pages") else None
+        self._proposer = NgramProposer(speculation) if speculation else None
         self.limits = Limits(windows, device_pages, speculative=bool(self._proposer), **defaults | limits)
         self.scheduler = Scheduler(self.limits)
+        self.queues = self.scheduler.queues
         self.live = []
         self.failed = []
         self.computed = Counter()  # computed for each sequence
@@ -53,7 +56,7 @@ class Simulation:
         sampling = Sampling(prompt_logprobs=0 if scored else None, presence_penalty=penalty)
         seq_input = SequenceInput(prompt, max_tokens, sampling, **settings)
         seq = self.scheduler.add(seq_input)
-        shares = self.limits.prefix_caching and not self.limits.state_pages
+        shares = self.limits.prefix_caching
         tokens = list(prompt)
         marks = digests(
             tokens, zlib.crc32(repr((seq_input.cache_salt, seq_input.adapter) if shares else seq.order).encode())
@@ -69,27 +72,27 @@ class Simulation:
         for seq in seqs:
             self.scheduler.finish(seq)
             self.live.remove(seq)
-        audit(self.scheduler)
+        audit(self.queues)
 
     def step(self, *, loses=lambda move: False, breaks=False, nanoseconds=lambda step: 1000):
         """Opens all the steps that it can, and ends the oldest, which it returns.
 
         `loses` picks the moves that fail. With `breaks`, the passes fail, and leave garbage in what they write.
         """
-        scheduler, preemptions = self.scheduler, self.scheduler.preemptions
+        scheduler, preemptions = self.scheduler, self.queues.preemptions
         while step := scheduler.schedule(self._drafts()):
-            audit(scheduler)
+            audit(self.queues)
             assert 0 < sum(entry.num_tokens for entry in step.seqs) <= self.limits.chunk_tokens
             assert all(entry.num_tokens > 0 and entry.seq.spilled == step.spilled for entry in step.seqs)
             assert len(step.seqs) == 1 or not step.spilled
             assert len({entry.seq.input.adapter for entry in step.seqs} - {None}) <= self.limits.adapter_slots
             lost = self._move(step.moves, loses)
             self._outcomes.append((lost, breaks, {entry.seq: self._compute(*entry, breaks) for entry in step.seqs}))
-        self.most_open = max(self.most_open, len(scheduler.open))
-        if not scheduler.open:
-            assert not self.live or scheduler.preemptions > preemptions, "nothing can run"
+        self.most_open = max(self.most_open, len(self.queues.open))
+        if not self.queues.open:
+            assert not self.live or self.queues.preemptions > preemptions, "nothing can run"
             return Step([], [])
-        step = scheduler.open[0]
+        step = self.queues.open[0]
         self._end(step, *self._outcomes.popleft(), nanoseconds(step))
         return step
 
@@ -116,15 +119,15 @@ class Simulation:
             if own[-1].finish_reason:
                 assert len(seq.tokens) == seq.max_length and not seq.unreported
                 self.live.remove(seq)
-        audit(scheduler)
+        audit(self.queues)
 
     def run(self, **faults):
         """To the end. Returns the steps."""
         steps, most = [], self.limits.open_steps + 3 * sum(seq.max_length for seq in self.live)
-        while self.live or self.scheduler.open:
+        while self.live or self.queues.open:
             steps.append(self.step(**faults))
             assert len(steps) <= most, "it goes round in circles"
-        assert not any(tier.held for tier in self.scheduler.pool.tiers)
+        assert not any(tier.held for tier in self.queues.pool.tiers)
         return steps
 
     def _fail(self, seqs):
@@ -137,7 +140,7 @@ class Simulation:
             device, lower = (DEVICE, move.device_slot), (move.tier, move.tier_slot)
             source, target = (lower, device) if move.inward else (device, lower)
             self._memory[target] = self._memory[source]
-            if loses(move):
+            if move.tier != DEVICE and loses(move):
                 self._memory[target] = GARBAGE
                 lost.add(move.page)
         self.moves += moves

@@ -24,7 +24,7 @@ HISTORIES = int(os.environ.get("TONNAGE_TEST_HISTORIES", 0))
 def simulations(draw):
     """Any layout that the planner could give, down to tiers that hold one context and one page."""
     windows = draw(st.lists(st.sampled_from([None, None, 1, 32, 33, 34, 70, 300]), min_size=1, max_size=3))
-    chunk, state = draw(st.sampled_from([64, 7, 32, 100, 256, 512])), draw(st.sampled_from([0, 0, 0, 1, 9]))
+    chunk, state = draw(st.sampled_from([64, 7, 32, 100, 256, 512])), draw(st.sampled_from([0, 0, 0, 1, 3, 9]))
     sequences = min(chunk, draw(st.sampled_from([8, 1, 3])))
     bidirectional = min(draw(st.sampled_from([0, 40, 300])), chunk - sequences + 1)
     context_pages = state + sum(pages_at_most(window, CONTEXT, chunk) for window in windows)

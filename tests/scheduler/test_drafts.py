@@ -46,10 +46,9 @@ def test_few_rows_go_to_guesses_that_keep_failing():
     assert 0 < simulation.computed[seq] - 9 - len(steps) < 50
 
 
-@pytest.mark.parametrize(("seqs", "limits"), [(8, {}), (1, {"state_pages": 1})])
-def test_there_are_no_drafts_in_a_large_batch_or_with_a_state(seqs, limits):
-    simulation = Simulation(40, speculation=NGRAM, model=copying(8), **limits)
-    for _ in range(seqs):
+def test_there_are_no_drafts_in_a_large_batch():
+    simulation = Simulation(40, speculation=NGRAM, model=copying(8))
+    for _ in range(8):
         simulation.add(text(8), 60)
     assert len(simulation.run()) == 60
 

@@ -9,7 +9,7 @@ AHEAD = {"async_scheduling": True, "feeds_tokens": True}
 
 
 def open_spans(simulation):
-    return [[(entry.start, entry.num_tokens) for entry in step.seqs] for step in simulation.scheduler.open]
+    return [[(entry.start, entry.num_tokens) for entry in step.seqs] for step in simulation.queues.open]
 
 
 @pytest.mark.parametrize("limits", [{"device_pages": 40}, {"device_pages": 8, "disk_pages": 40}])
@@ -61,7 +61,7 @@ def test_a_request_that_leaves_frees_its_pages_at_once_and_shares_none_that_were
     first = simulation.add(text(250))
     simulation.step()
     simulation.finish(first)
-    assert not simulation.scheduler.pool.device.held and len(simulation.scheduler.open) == 2
+    assert not simulation.queues.pool.device.held and len(simulation.queues.open) == 2
     second = simulation.add(text(250))
     simulation.run()
     assert second.cached_tokens == 64

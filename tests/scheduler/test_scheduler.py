@@ -87,7 +87,7 @@ def test_no_prompt_starts_on_the_pages_that_one_under_way_will_need():
     simulation.add(text(640))
     simulation.add(text(300, topic=1), 100)
     simulation.run()
-    assert not simulation.scheduler.preemptions
+    assert not simulation.queues.preemptions
 
 
 def test_an_encoder_s_prompts_stay_whole_and_in_order():
@@ -138,8 +138,14 @@ def test_requests_start_by_priority_and_then_by_arrival():
         (text(120), {"cache_salt": "None"}, {}, 0),
         (text(120), {"scored": True}, {}, 0),
         (text(120), {}, {"prefix_caching": False}, 0),
-        (text(120), {}, {"state_pages": 2}, 0),
-        (text(120), {}, {"state_pages": 2, "windows": [1]}, 0),
+        (text(120), {}, {"state_pages": 2}, 64),
+        (text(90), {}, {"state_pages": 2}, 64),
+        (text(60), {}, {"state_pages": 2}, 0),
+        (text(120), {}, {"state_pages": 2, "windows": [1]}, 64),
+        (text(120), {"cache_salt": "a"}, {"state_pages": 2}, 0),
+        (text(120), {"adapter": Adapter("", b"a")}, {"state_pages": 2, "adapter_slots": 1}, 0),
+        (text(120), {"scored": True}, {"state_pages": 2}, 0),
+        (text(120), {}, {"state_pages": 2, "prefix_caching": False}, 0),
         (text(120), {}, {"windows": [None, 40]}, 96),
     ],
 )
@@ -149,7 +155,7 @@ def test_only_what_the_prefix_cache_lacks_is_computed(prompt, settings, limits, 
     simulation.run()
     seq = simulation.add(prompt, **settings)
     simulation.run()
-    assert seq.cached_tokens == simulation.scheduler.hit_tokens == cached
+    assert seq.cached_tokens == simulation.queues.hit_tokens == cached
     assert simulation.computed[seq] == len(prompt) - cached
 
 
@@ -187,14 +193,14 @@ def test_an_evicted_prefix_comes_back_from_the_lower_tiers(tiers):
 
 
 def crowded(**limits):
-    simulation = Simulation(8 + 2 * limits.get("state_pages", 0), **limits)
+    simulation = Simulation(8, **limits)
     return simulation, simulation.add(text(90), 160), simulation.add(text(90, topic=1), 100)
 
 
 def test_the_last_to_arrive_is_preempted_and_computes_again_what_was_evicted():
     simulation, first, second = crowded()
     simulation.run()
-    assert simulation.scheduler.preemptions == 1
+    assert simulation.queues.preemptions == 1
     assert simulation.computed[first] == 249
     assert simulation.computed[second] > 189 + 64
 
@@ -204,17 +210,10 @@ def test_the_last_to_arrive_is_preempted_and_computes_again_what_was_evicted():
 def test_a_preempted_request_comes_back_from_the_lower_tiers(tiers, caching):
     simulation, _, second = crowded(prefix_caching=caching, **tiers)
     simulation.run()
-    assert simulation.scheduler.preemptions == 1
+    assert simulation.queues.preemptions == 1
     assert simulation.computed[second] < 189 + 32  # only its unfinished page
     assert second.cached_tokens == 0
-    assert bool(simulation.scheduler.pool.index) == caching
-
-
-def test_a_preempted_request_with_a_state_starts_again():
-    simulation, _, second = crowded(state_pages=3, disk_pages=60)
-    starts = [entry.start for step in simulation.run() for entry in step.seqs if entry.seq is second]
-    assert starts.count(0) == 2
-    assert not simulation.moves
+    assert bool(simulation.queues.pool.index) == caching
 
 
 def test_a_state_stays_in_its_slots_while_the_rest_of_its_request_spills():
@@ -226,7 +225,7 @@ def test_a_state_stays_in_its_slots_while_the_rest_of_its_request_spills():
     state = list(long.state)
     simulation.run()
     assert len(state) == 5 and simulation.computed[long] == 919
-    assert simulation.moves and not any(move.page in state for move in simulation.moves)
+    assert simulation.moves and not any(move.page in state and move.tier != DEVICE for move in simulation.moves)
 
 
 def test_a_window_keeps_only_its_pages():
@@ -327,7 +326,7 @@ def test_a_lost_page_fails_every_spilled_request_that_shares_it():
     while simulation.step().seqs[0].seq is not apart:
         pass
     while not simulation.failed:
-        simulation.step(breaks=simulation.scheduler.spilled[0] is first)
+        simulation.step(breaks=simulation.queues.spilled[0] is first)
     simulation.run()
     assert simulation.failed == [first, second] and len(apart.tokens) == 405
 

@@ -96,7 +96,7 @@ def forecast(args: EngineArgs, gpu: object, gpu_count: object, given: Mapping[st
         *(f"`serve` would refuse a variable: {reason}." for reason in refused_variables()),
         *(f"Tonnage cannot run on the {name}, as {why}." for name, why in unsupported.items()),
     )
-    notes = (*model.notes, *deviations(model.dtype, answer, options))
+    notes = (*model.notes, *deviations(model.dtype, answer))
     runs = answer.fits and not obstacles
     command = serve_command(args.model, given) if runs else None
     return Forecast(files.name, answer, obstacles, notes, command)

@@ -11,8 +11,8 @@ from tonnage.kernels.interface import SampleRequest
 from tonnage.runner.positions import last_visible, mrope_positions
 from tonnage.runner.sampling import sample_request
 from tonnage.scheduler.pages import DEVICE, Move
-from tonnage.scheduler.scheduler import ScheduledSeq, Step
 from tonnage.scheduler.sequence import PageTable, Sequence
+from tonnage.scheduler.step import ScheduledSeq, Step
 from tonnage.spec.model import ModelSpec
 
 Spilled = list[tuple[int, int, int]]  # the tier, slot and number of each page of a table that is off the device

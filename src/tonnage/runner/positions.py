@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tonnage.core.sequences import PlacedImage
-from tonnage.scheduler.scheduler import ScheduledSeq
+from tonnage.scheduler.step import ScheduledSeq
 
 
 def mrope_positions(seqs: Iterable[ScheduledSeq]) -> NDArray[np.int32]:

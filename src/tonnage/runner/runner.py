@@ -23,7 +23,7 @@ from tonnage.layers.graph_builder import (
 )
 from tonnage.layers.peers import Peers
 from tonnage.planner.plan import RankPlan
-from tonnage.runner.batch import Batch, Failure, StepOutput
+from tonnage.runner.batch import Batch, Failure, PageCopy, StepOutput
 from tonnage.runner.images import load_encoder, write_images
 from tonnage.runner.loader.checkpoint import Checkpoint, RandomWeights, TensorSource
 from tonnage.runner.loader.weights import Loader
@@ -33,6 +33,7 @@ from tonnage.runner.metadata import BatchMetadata
 from tonnage.runner.offload.kv_tiers import Tiers
 from tonnage.runner.offload.weight_stream import WeightStream
 from tonnage.runner.pooling import FinalStates
+from tonnage.scheduler.pages import DEVICE
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.sharding import shard
 
@@ -79,6 +80,7 @@ class Runner:
             resources.callback(backend.close)
             self.kernels = backend.name
             pool = backend.allocate(plan.buffers["kv_cache"]).reshape(plan.pool_pages, plan.cache.page_bytes)
+            self._pool = pool
             self._tiers = self._stream = self._adapters = self._logits = self._states = None
             if plan.staging_pages:
                 self._tiers = resources.enter_context(contextlib.closing(Tiers(plan, backend, pool)))
@@ -109,7 +111,7 @@ class Runner:
     def launch(self, batch: Batch) -> Callable[[], StepOutput]:
         """Returns a function that waits for the outcome. Even if a read fails, the peers are not left waiting."""
         peers, carried = self._peers, [tensor[: len(batch.tokens)] for tensor in self._decoder.carried]
-        lost = self._tiers.move(batch.moves) if self._tiers else []
+        lost = self._move(batch.moves)
         adapter_slots, failed = self._adapters.bring(batch.adapters) if self._adapters else ([], [])
         self._metadata.write(batch, adapter_slots)
         if self._logits and min(batch.tokens) < 0:
@@ -153,6 +155,17 @@ class Runner:
         for add in (each.add for each in self._decoder.hooks if isinstance(each, DeepstackNeeded)):
             add.prepare([])
         body.prepare([hook.position for hook in self._hooks(False, False, False)], decodes=True)
+
+    def _move(self, moves: list[PageCopy]) -> list[Failure]:
+        """Make the copies in order. Returns those that failed, which only one to or from a lower tier can."""
+        lost: list[Failure] = []
+        for on_device, run in itertools.groupby(enumerate(moves), lambda entry: entry[1].tier == DEVICE):
+            if on_device:
+                for _, move in run:
+                    self._pool[move.device_slot] = self._pool[move.tier_slot]
+            elif self._tiers:
+                lost += self._tiers.move(dict(run))
+        return lost
 
     def _forward(self, batch: Batch, hooks: list[HostHook], failed: list[Failure]) -> str | None:
         """One native call, unless the host has to fetch something on the way. Returns why that failed, if it did."""

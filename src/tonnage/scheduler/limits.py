@@ -16,7 +16,7 @@ class Limits:
     max_sequences: int
     long_prefill_tokens: int = 0  # the most that one prompt takes of a step while there are other sequences; 0 is off
     prefix_caching: bool = True
-    state_pages: int = 0  # that each sequence holds for its linear-attention layers
+    state_pages: int = 0  # that each sequence holds for its recurrent state, and that a snapshot of it takes
     short_tokens: int = 0  # LongRoPE: a sequence that grows past this is computed again, as all its angles change
     whole_prompts: bool = False  # an encoder's prompt is never cut into chunks
     adapter_slots: int = 0  # the sequences under way have at most this many adapters between them

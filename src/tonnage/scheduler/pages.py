@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 DEVICE, HOST, DISK = range(3)
+STATE_GROUP = -1  # of the pages of recurrent states and their snapshots
 
 
 @dataclass(slots=True, eq=False)
 class Page:
-    """One block of the KV cache: 32 tokens of one group of layers, in a slot of one tier."""
+    """One block of the KV cache: 32 tokens of one group of layers, or a part of a state, in a slot of one tier."""
 
     group: int
     slot: int
@@ -26,7 +27,10 @@ class Page:
 
 
 class Move(NamedTuple):
-    """A copy between the device and a lower tier. Moves must be made in order, before the step."""
+    """A copy of a page between a slot of the device and one of a tier. Moves must be made in order, before the step.
+
+    That tier is a lower one, except in a copy that `PagePool.copy` makes of a page on the device.
+    """
 
     page: Page
     device_slot: int
@@ -82,8 +86,14 @@ class PagePool:
 
     def allocate(self, group: int, count: int) -> list[Page]:
         """New pages on the device, held and pinned once."""
-        self._make_room(count)
+        self.make_room(count)
         return [Page(group, self.device.take()) for _ in range(count)]
+
+    def copy(self, source: Page) -> Page:
+        """A new page as from `allocate`, with the contents of a held one, which stays in whatever tier it is."""
+        [page] = self.allocate(source.group, 1)
+        self._moves.append(Move(source, page.slot, source.tier, source.slot, inward=True))
+        return page
 
     def acquire(self, page: Page) -> None:
         if page.ref_count == 0:
@@ -107,9 +117,9 @@ class PagePool:
             page.pins += 1
             self._loose.pop(page, None)
         absent = [page for page in pages if page.tier != DEVICE]
-        self._make_room(len(absent))  # all at once if the lower tiers can take that many, for long writes and reads
+        self.make_room(len(absent))  # all at once if the lower tiers can take that many, for long writes and reads
         for page in absent:
-            self._make_room(1)
+            self.make_room(1)
             slot = self.device.take()
             self._moves.append(Move(page, slot, page.tier, page.slot, inward=True))
             self.tiers[page.tier].give_back(page.slot)
@@ -122,11 +132,32 @@ class PagePool:
                 self._loose[page] = None
 
     def publish(self, page: Page, key: bytes) -> None:
-        if page.key is None and self.index.setdefault(key, page) is page:
+        """Enter a page in the prefix cache, unless a held one is there under that key.
+
+        An evictable twin gives way, or else it would be evicted long before the pages that follow this one.
+        """
+        if page.key is not None:
+            return
+        twin = self.index.get(key)
+        if twin and not twin.ref_count:
+            self._drop(twin)
+        if self.index.setdefault(key, page) is page:
             page.key = key
 
+    def rename(self, page: Page, key: bytes) -> None:
+        """Give an evictable page another key."""
+        self._unpublish(page)
+        self.publish(page, key)
+        if page.key is None:
+            self._drop(page)
+
+    def touch(self, pages: Iterable[Page]) -> None:
+        """These evictable pages are the last to be evicted from their tiers."""
+        for page in pages:
+            self.tiers[page.tier].evictable.move_to_end(page)
+
     def forget(self, page: Page) -> None:
-        """Take a page whose contents are lost out of the prefix cache."""
+        """Take a page out of the prefix cache, if it is there."""
         if page in self.tiers[page.tier].evictable:
             self._drop(page)
         self._unpublish(page)
@@ -135,7 +166,7 @@ class PagePool:
         moves, self._moves = self._moves, []
         return moves
 
-    def _make_room(self, count: int) -> None:
+    def make_room(self, count: int) -> None:
         """Free `count` device slots, or as many as can be."""
         while self.device.free < count and (movable := self.device.evictable or self._loose):
             page = next(iter(movable))

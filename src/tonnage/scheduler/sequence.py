@@ -46,7 +46,7 @@ class Sequence:
         # Prompt positions whose logits or states must still be reported; the cache cannot stand in for them.
         self.unreported = _reported_positions(seq_input)
         self.tables: list[PageTable] = []  # empty while it waits
-        self.state: list[Page] = []  # of its linear-attention layers; on the device for as long as it has tables
+        self.state: list[Page] = []  # of its recurrent state; on the device for as long as it has tables
         self.spilled = False
         self.pages_needed = 0  # to run from the device, as of when it last joined the queue
         self.is_long = False  # see Limits.short_tokens

@@ -41,6 +41,11 @@ class CacheGroup:
     layers: tuple[int, ...]
     layer_bytes: int  # one layer's share of a page
 
+    @property
+    def shares(self) -> list[slice]:
+        """Each layer's bytes in a page."""
+        return [slice(place * self.layer_bytes, (place + 1) * self.layer_bytes) for place in range(len(self.layers))]
+
 
 class PlacedState(NamedTuple):
     """Where one recurrent state of one layer lies in a sequence's state pages. See `PagedState`."""
@@ -72,8 +77,15 @@ class CacheLayout:
         return round_up(max(group.layer_bytes for group in self.groups), DISK_ALIGN_BYTES)
 
     @cached_property
+    def state_shares(self) -> list[slice]:
+        """The parts in which a snapshot's page goes to a lower tier, each in the room of one layer's share."""
+        size = self.spilled_layer_bytes
+        starts = range(0, self.page_bytes if self.states else 0, size)
+        return [slice(start, min(start + size, self.page_bytes)) for start in starts]
+
+    @cached_property
     def spilled_page_bytes(self) -> int:
-        return max(len(group.layers) for group in self.groups) * self.spilled_layer_bytes
+        return max(len(self.state_shares), *(len(group.layers) for group in self.groups)) * self.spilled_layer_bytes
 
     @property
     def is_linear(self) -> bool:

@@ -25,8 +25,9 @@ from tonnage.planner.plan import Plan
 from tonnage.runner.batch import StepOutput, write_batch
 from tonnage.scheduler.limits import Limits
 from tonnage.scheduler.pages import DEVICE
-from tonnage.scheduler.scheduler import Scheduler, Step
+from tonnage.scheduler.scheduler import Scheduler
 from tonnage.scheduler.sequence import Sequence
+from tonnage.scheduler.step import Step
 from tonnage.spec.image_tower import max_file_bytes
 from tonnage.spec.model import ModelSpec
 from tonnage.text.tokenizer.base import Tokenizer
@@ -71,7 +72,7 @@ class EngineCore:
         if plan.refusal:
             raise DoesNotFitError(plan.refusal)
         self._plan, self._spec = plan, spec
-        self._proposer = _proposer(plan, options)
+        self._proposer: Proposer | None = NgramProposer(options.speculation) if options.speculation else None
         self._scheduler = Scheduler(_limits(spec, plan, options, self._proposer is not None), tokenizer)
         self._ranks = start_ranks(files, spec, plan, options)
         self._seqs: dict[int, Sequence] = {}
@@ -127,26 +128,26 @@ class EngineCore:
         return failures + outputs
 
     def stats(self) -> EngineStats:
-        scheduler, usage = self._scheduler, self._ranks.usage()
+        queues, usage = self._scheduler.queues, self._ranks.usage()
         return EngineStats(
-            running=len(scheduler.running) + len(scheduler.spilled),
-            waiting=len(scheduler.waiting),
-            spilled=len(scheduler.spilled),
+            running=len(queues.running) + len(queues.spilled),
+            waiting=len(queues.waiting),
+            spilled=len(queues.spilled),
             tiers=tuple(
                 TierUse(name, tier.capacity * size, tier.held * size, len(tier.evictable) * size)
-                for name, tier, size in zip(_TIER_NAMES, scheduler.pool.tiers, self._page_sizes, strict=True)
+                for name, tier, size in zip(_TIER_NAMES, queues.pool.tiers, self._page_sizes, strict=True)
                 if tier.capacity
             ),
-            preemptions_total=scheduler.preemptions,
-            prefix_queried_tokens_total=scheduler.queried_tokens,
-            prefix_hit_tokens_total=scheduler.hit_tokens,
+            preemptions_total=queues.preemptions,
+            prefix_queried_tokens_total=queues.queried_tokens,
+            prefix_hit_tokens_total=queues.hit_tokens,
             spill_written_bytes_total=usage.spill_written,
             spill_read_bytes_total=usage.spill_read,
             weight_read_bytes_total=usage.weight_read,
             last_step_tokens=self._last_step_tokens,
             rank_host_bytes=usage.host,
             rank_peak_host_bytes=usage.peak_host,
-            drafted=scheduler.drafted,
+            drafted=self._scheduler.drafted,
         )
 
     def close(self) -> None:
@@ -222,11 +223,6 @@ def _has_nan(step_output: StepOutput, result_slice: slice) -> bool:
     if step_output.states is not None:
         return not np.isfinite(step_output.states[result_slice]).all()
     return any(result.rank == BROKEN_RANK for result in step_output.results[result_slice])
-
-
-def _proposer(plan: Plan, options: Options) -> Proposer | None:
-    """A recurrent state cannot be wound back past a rejected draft."""
-    return NgramProposer(options.speculation) if options.speculation and not plan.cache.state_pages else None
 
 
 def _limits(spec: ModelSpec, plan: Plan, options: Options, speculative: bool) -> Limits:

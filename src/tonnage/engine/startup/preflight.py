@@ -50,20 +50,15 @@ def preflight(files: ModelFiles, options: Options) -> Preflight:
     stored, hardware = load_spec(files, options), _hardware(options)
     spec = as_run_on(stored, hardware.gpus, options)
     plan = make_plan(spec, hardware, options)
-    for note in deviations(stored.dtype, plan, options):
+    for note in deviations(stored.dtype, plan):
         logger.warning("%s", note)
     return Preflight(spec, plan, hardware.gpus)
 
 
-def deviations(dtype: FloatType, plan: Plan, options: Options) -> Iterator[str]:
-    """Where the server runs otherwise than the model's config, with its `dtype`, or the flags ask."""
+def deviations(dtype: FloatType, plan: Plan) -> Iterator[str]:
+    """Where the server runs otherwise than the model's config, with its `dtype`, asks."""
     if plan.model.dtype != dtype:
         yield why_converted(dtype, plan.model.dtype)
-    if options.speculation and plan.cache.state_pages:
-        yield (
-            "--speculative-config is left off, as this model's recurrent state cannot take back a wrong draft. "
-            "Results are the same."
-        )
 
 
 def plan_here(spec: ModelSpec, options: Options, gpus: tuple[Gpu, ...] | None = None) -> Plan:

@@ -1,12 +1,13 @@
 """KV offloading: moving pages between the device and the tiers behind it, and streaming them through attention.
 
-A tier is laid out layer by layer, so one layer's share of neighbouring slots is one long run. Everything passes through
-a ring of staging buffers, which reader threads keep full while the kernels work. Each buffer has its own stream.
+A tier is laid out layer by layer, so one layer's share of neighbouring slots is one long run. A state's page is cut
+into shares of the same size. Everything passes through a ring of staging buffers, which reader threads keep full while
+the kernels work. Each buffer has its own stream.
 """
 
 import itertools
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
@@ -20,7 +21,7 @@ from tonnage.planner.candidate import STAGING_BUFFERS
 from tonnage.planner.plan import RankPlan
 from tonnage.runner.batch import Failure, PageCopy, Spilled
 from tonnage.runner.offload.stores import DiskStore, HostStore, Store
-from tonnage.scheduler.pages import DISK, HOST
+from tonnage.scheduler.pages import DISK, HOST, STATE_GROUP
 
 _READERS = 4  # a disk reaches its bandwidth only with several reads in flight
 
@@ -47,7 +48,9 @@ class Tiers:
 
     def __init__(self, plan: RankPlan, backend: Backend, pool: Tensor) -> None:
         self.written_bytes = self.read_bytes = 0
-        self._backend, self._pool, self._groups = backend, pool, plan.cache.groups
+        self._backend, self._pool = backend, pool
+        self._shares = {number: group.shares for number, group in enumerate(plan.cache.groups)}
+        self._shares[STATE_GROUP] = plan.cache.state_shares
         self._stride, self._piece_pages = plan.cache.spilled_layer_bytes, plan.staging_pages
         self._capacity = {HOST: plan.host_pages, DISK: plan.disk_pages}
         self._stores: dict[int, Store] = {}
@@ -66,11 +69,12 @@ class Tiers:
         self._upcoming: Iterator[tuple[Piece, int]] = iter(())
         self._reads: deque[tuple[int, Future[None]]] = deque()
 
-    def move(self, moves: Sequence[PageCopy]) -> list[Failure]:
+    def move(self, moves: Mapping[int, PageCopy]) -> list[Failure]:
+        """Make these copies, given in order and by their numbers."""
         lost: list[Failure] = []
         # Moves in one direction do not depend on each other, unless a later page took an earlier one's slot.
-        for inward, run in itertools.groupby(range(len(moves)), lambda i: moves[i].inward):
-            latest = {(moves[i].tier, moves[i].tier_slot): i for i in run}
+        for inward, run in itertools.groupby(moves, lambda i: moves[i].inward):
+            latest = {moves[i].device_slot if inward else (moves[i].tier, moves[i].tier_slot): i for i in run}
             ordered = sorted(latest.values(), key=lambda i: (moves[i].group, moves[i].tier, moves[i].tier_slot))
             for _, alike in itertools.groupby(ordered, lambda i: (moves[i].group, moves[i].tier)):
                 while some := list(itertools.islice(alike, self._piece_pages)):
@@ -141,19 +145,18 @@ class Tiers:
         self._streams[buffer].make_compute_wait()
 
     def _copy(self, moves: list[PageCopy], inward: bool) -> None:
-        """Pages of one group and tier, a layer in each buffer of the ring."""
-        group = self._groups[moves[0].group]
-        piece, size = Piece.of([(move.tier, move.tier_slot) for move in moves]), group.layer_bytes
+        """Pages of one group and tier, a layer's share in each buffer of the ring."""
+        shares, piece = self._shares[moves[0].group], Piece.of([(move.tier, move.tier_slot) for move in moves])
         self._table.host.view(np.int32)[3 : 3 + piece.pages] = [move.device_slot for move in moves]
         self._backend.send(self._table, 0, 4 * (3 + piece.pages))
 
         def exchange(buffer: int, layer: int) -> None:
-            resident = self._pool[:, layer * size : (layer + 1) * size]
-            staged = self.staged.pages[buffer * self._piece_pages :][: piece.pages, :size]
+            resident = self._pool[:, shares[layer]]
+            staged = self.staged.pages[buffer * self._piece_pages :][: piece.pages, : resident.shape[1]]
             self._backend.copy_pages(resident, self.staged.slots[: piece.pages], staged, inward=inward)
 
-        for first_layer in range(0, len(group.layers), STAGING_BUFFERS):
-            layers = list(enumerate(range(first_layer, min(first_layer + STAGING_BUFFERS, len(group.layers)))))
+        for first_layer in range(0, len(shares), STAGING_BUFFERS):
+            layers = list(enumerate(range(first_layer, min(first_layer + STAGING_BUFFERS, len(shares)))))
             transfers = []
             for buffer, layer in layers:
                 if not inward:
@@ -166,6 +169,6 @@ class Tiers:
                 if inward:
                     exchange(buffer, layer)
         if inward:
-            self.read_bytes += piece.pages * len(group.layers) * self._stride
+            self.read_bytes += piece.pages * len(shares) * self._stride
         else:
-            self.written_bytes += piece.pages * len(group.layers) * self._stride
+            self.written_bytes += piece.pages * len(shares) * self._stride

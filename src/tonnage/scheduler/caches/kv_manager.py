@@ -1,7 +1,6 @@
 """The KV cache manager: it fills a sequence's page tables from the prefix cache, grows them, and frees them.
 
 A resident sequence pins every page that it holds. A spilled one pins only the pages that a step writes, for that step.
-Both pin their state. A state sums up every token so far and cannot be wound back, so with one no prefix is ever reused.
 """
 
 from tonnage.core.sizes import ceil_div
@@ -16,14 +15,13 @@ class KVCacheManager:
 
     def __init__(self, pool: PagePool, limits: Limits) -> None:
         self.pool, self.windows = pool, limits.windows
-        self._chunk_tokens, self._state_pages = limits.chunk_tokens, limits.state_pages
-        self.caching = limits.prefix_caching and not limits.state_pages
+        self._chunk_tokens, self._caching = limits.chunk_tokens, limits.prefix_caching
 
     def pages_for(self, tokens: int) -> int:
-        return self._state_pages + sum(pages_at_most(window, tokens, self._chunk_tokens) for window in self.windows)
+        return sum(pages_at_most(window, tokens, self._chunk_tokens) for window in self.windows)
 
     def may_have_prefix(self, seq: Sequence, tokens: int) -> bool:
-        """False if `find_prefix` cannot find so many tokens. It looks only at the last of their pages."""
+        """False if the cache cannot have so many tokens. It looks only at the last of their pages."""
         pages = ceil_div(tokens, PAGE_TOKENS)
         if pages <= 0:
             return True
@@ -32,22 +30,27 @@ class KVCacheManager:
             seq.page_hash(group, pages - 1) in self.pool.index for group in full_groups
         )
 
-    def find_prefix(self, seq: Sequence) -> list[PageTable]:
-        """The tables of the longest cached prefix. A window needs only its last pages to be there."""
-        index, best = self.pool.index, 0
+    def cached_lengths(self, seq: Sequence) -> list[int]:
+        """The tokens of each cached prefix, from 0 up. A window needs only its last pages to be there."""
+        index, lengths = self.pool.index, [0]
         last_missing = [-1] * len(self.windows)
-        for number in range(0 if self._state_pages else seq.reusable_pages):
+        for number in range(seq.reusable_pages):
             for group in range(len(self.windows)):
                 if seq.page_hash(group, number) not in index:
                     last_missing[group] = number
             needed = [first_page_needed(window, (number + 1) * PAGE_TOKENS) for window in self.windows]
             if all(missing < first for missing, first in zip(last_missing, needed, strict=True)):
-                best = number + 1
+                lengths.append((number + 1) * PAGE_TOKENS)
             elif any(missing >= 0 and not window for missing, window in zip(last_missing, self.windows, strict=True)):
                 break
-        firsts = [first_page_needed(window, best * PAGE_TOKENS) for window in self.windows]
+        return lengths
+
+    def cached_tables(self, seq: Sequence, tokens: int) -> list[PageTable]:
+        """The tables of one of those prefixes."""
+        index, end = self.pool.index, tokens // PAGE_TOKENS
+        firsts = [first_page_needed(window, tokens) for window in self.windows]
         return [
-            PageTable(first, [index[seq.page_hash(group, number)] for number in range(first, best)])
+            PageTable(first, [index[seq.page_hash(group, number)] for number in range(first, end)])
             for group, first in enumerate(firsts)
         ]
 
@@ -58,7 +61,6 @@ class KVCacheManager:
             self.pool.acquire(page)
         if not spilled:
             self.pool.pin(seq.pages())
-        seq.state = self.pool.allocate(0, self._state_pages)
 
     def missing(self, seq: Sequence, count: int) -> int:
         """The new pages that `count` more tokens take."""
@@ -81,7 +83,6 @@ class KVCacheManager:
 
         Pages that have filled are published. Those that have left their window, or got no real token, are let go.
         """
-        seq.drop_drafts()
         filled = range(seq.computed // PAGE_TOKENS, (seq.computed + count) // PAGE_TOKENS)
         seq.computed += count
         end = ceil_div(seq.scheduled, PAGE_TOKENS)
@@ -90,11 +91,10 @@ class KVCacheManager:
         for group, table in enumerate(seq.tables):
             self._release(seq, table.pages[end - table.first :], cache=False)
             del table.pages[end - table.first :]
-            if not self._state_pages:
-                for number in filled:
-                    self.pool.publish(table.pages[number - table.first], seq.page_hash(group, number))
+            for number in filled:
+                self.pool.publish(table.pages[number - table.first], seq.page_hash(group, number))
             passed = first_page_needed(self.windows[group], seq.computed) - table.first
-            self._release(seq, table.pages[:passed], cache=self.caching)
+            self._release(seq, table.pages[:passed], cache=self._caching)
             del table.pages[:passed]
             table.first += passed
 
@@ -106,11 +106,8 @@ class KVCacheManager:
         numbered = [(table.first + i, page) for table in seq.tables for i, page in enumerate(table.pages)]
         numbered.sort(key=lambda entry: -entry[0])
         self._release(seq, [page for _, page in numbered], cache=cache)
-        self.pool.unpin(seq.state)
-        for page in seq.state:
-            self.pool.release(page, cache=False)
         seq.drop_drafts()
-        seq.tables, seq.state, seq.spilled = [], [], False
+        seq.tables, seq.spilled = [], False
         seq.scheduled = seq.computed = 0
 
     def _release(self, seq: Sequence, pages: list[Page], *, cache: bool) -> None:
