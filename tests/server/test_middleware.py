@@ -11,7 +11,7 @@ def test_the_key_guards_every_route_that_runs_the_model_or_shows_its_state(serve
     client = serve(api_key=["first", "second"])
     routes = [(path, method.upper()) for path, item in client.json("/openapi.json")["paths"].items() for method in item]
     refused = {path for path, method in routes if client.request(path, method=method).status == 401}
-    assert {path for path, _ in routes} - refused == {"/health", "/ping", "/version"}
+    assert {path for path, _ in routes} - refused == {"/", "/health", "/ping", "/version"}
     assert {"/v1/completions", "/v1/embeddings", "/v1/load_lora_adapter", "/memory"} <= refused
     for key in ("Bearer first", "bearer second"):
         assert client.request("/v1/completions", {"prompt": "a"}, {"Authorization": key}).status == 200

@@ -25,7 +25,7 @@ _EXIT_SECONDS = 1
 
 
 class _QuietPaths(logging.Filter):
-    """Keeps the paths of --disable-access-log-for-endpoints out of the access log."""
+    """Keeps the paths of --disable-access-log-for-endpoints out of the access log, and the page's polling too."""
 
     def __init__(self, server_args: ServerArgs) -> None:
         super().__init__()
@@ -34,6 +34,8 @@ class _QuietPaths(logging.Filter):
 
     def filter(self, record: logging.LogRecord) -> bool:
         match record.args:
+            case (_client, "GET", str(path), _version, 200) if path.removeprefix(self._root_path) == "/memory":
+                return False
             case (_client, _method, str(path), *_):
                 return self._paths.isdisjoint((path, path.removeprefix(self._root_path)))
         return True

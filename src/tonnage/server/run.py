@@ -60,7 +60,8 @@ def _load_and_serve(
     gc.freeze()  # a full collection then skips the libraries' objects, and stalls no stream
     threading.Thread(target=_exit_when_overdue, args=(server,), name="tonnage-watchdog", daemon=True).start()
     with log_without_blocking():
-        logger.info("Serving %s at %s", model.config.served_model_name, address(listener, server_args))
+        page = "" if server_args.uds else " (open it in a browser for the live page)"
+        logger.info("Serving %s at %s%s", model.config.served_model_name, address(listener, server_args), page)
         server.run([listener])
     return int(server.engine_died)
 

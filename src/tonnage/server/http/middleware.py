@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tonnage.server.http.errors import StatusError, error_response
 
-_OPEN_PATHS = frozenset({"/health", "/ping", "/version", "/docs", "/openapi.json"})
+_OPEN_PATHS = frozenset({"", "/", "/health", "/ping", "/version", "/docs", "/openapi.json"})
 _REQUEST_ID = re.compile(r"[!-~]{1,256}")
 _KEY_INDEX = "tonnage.key_index"  # in the ASGI scope
 
@@ -54,9 +54,8 @@ class CheckAccess:
         if scope[_KEY_INDEX] is not None:
             return None
         path = scope["path"].removeprefix(scope.get("root_path", ""))
-        is_open = path in self._open_paths or (
-            path == "/memory" and wants_page(headers)
-        )  # the page itself holds no data
+        is_page = path == "/memory" and wants_page(headers)  # the page itself holds no data
+        is_open = path in self._open_paths or is_page
         if self._digests and not is_open:
             return StatusError(401, "missing or wrong API key: send the header `Authorization: Bearer KEY`")
         origin = headers.get("origin")

@@ -1,21 +1,17 @@
 """The routes that show the server's state."""
 
-import base64
 import dataclasses
-import functools
-import hashlib
-import re
 import time
-from importlib.resources import files
 
 from prometheus_client import generate_latest
 from pydantic_core import to_json
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import Response
 
 from tonnage.core.version import VERSION
 from tonnage.server.http.middleware import key_index, wants_page
 from tonnage.server.protocol.route import Route
+from tonnage.server.routes.page import page_response
 from tonnage.server.serving.body import body_limit_bytes
 from tonnage.server.serving.state import ServerState
 
@@ -23,7 +19,7 @@ LISTED_REQUESTS = 50
 
 
 class StatusRoutes:
-    """The handlers of /v1/models, /health, /load, /version, /metrics and /memory."""
+    """The handlers of /, /v1/models, /health, /load, /version, /metrics and /memory."""
 
     def __init__(self, server: ServerState) -> None:
         self._server, self._engine = server, server.engine
@@ -31,6 +27,7 @@ class StatusRoutes:
 
     def routes(self) -> list[Route]:
         return [
+            Route("GET", "/", self.page),
             Route("GET", "/v1/models", self.models),
             Route("GET", "/v1/models/{name:path}", self.model),
             Route("GET", "/health", self.health),
@@ -41,6 +38,10 @@ class StatusRoutes:
             Route("GET", "/metrics", self.metrics),
             Route("GET", "/memory", self.memory),
         ]
+
+    async def page(self, request: Request) -> Response:
+        """A page for a browser: a chat beside the memory view."""
+        return page_response()
 
     async def models(self, request: Request) -> Response:
         """One card for each served name, and for each adapter."""
@@ -72,7 +73,7 @@ class StatusRoutes:
 
     async def memory(self, request: Request) -> Response:
         """The plan, the measured peak, and what is in use now. A browser gets a page."""
-        response = _page_response() if wants_page(request.headers) else _json(self._report(key_index(request)))
+        response = page_response() if wants_page(request.headers) else _json(self._report(key_index(request)))
         response.headers.update({"Vary": "Accept", "Cache-Control": "no-store"})
         return response
 
@@ -99,6 +100,7 @@ class StatusRoutes:
         stats, resident = engine.stats(), engine.resident_bytes()
         return {
             "model": self._server.model_names[0],
+            "chats": engine.model_config.serves("generate") and engine.chat_template.exists,
             "plan": engine.plan.to_json(),
             "measured": {
                 "peak_host_bytes": resident.peak + stats.rank_peak_host_bytes,
@@ -126,19 +128,3 @@ class StatusRoutes:
 
 def _json(value: object) -> Response:
     return Response(to_json(value, inf_nan_mode="null"), media_type="application/json")
-
-
-def _page_response() -> Response:
-    page, policy = _page()
-    return HTMLResponse(page, headers={"Content-Security-Policy": policy})
-
-
-@functools.cache
-def _page() -> tuple[str, str]:
-    """The page, and a policy that allows its own script and style and nothing else."""
-    page = files(__package__).joinpath("memory.html").read_text("utf-8")
-    sources = [
-        f"{tag}-src 'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
-        for tag, source in re.findall(r"<(script|style)>(.*?)</\1>", page, re.DOTALL)
-    ]
-    return page, "; ".join(["default-src 'none'", "connect-src 'self'", "img-src data:", *sources])
