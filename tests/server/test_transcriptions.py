@@ -1,3 +1,4 @@
+import base64
 import contextlib
 import difflib
 import json
@@ -235,3 +236,16 @@ def test_whisper_tiny_transcribes_a_sentence_and_a_long_clip():
     assert difflib.SequenceMatcher(None, words(heard.text), expected).ratio() > 0.9  # it mishears this voice a little
     assert len(words(heard.text)) == pytest.approx(len(expected), abs=2)
     assert heard.segments[-1].end == pytest.approx(heard.duration - 3.5, abs=2)
+
+
+def test_a_batch_gives_the_routes_transcripts(server, folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("TONNAGE_NUM_THREADS", "1")
+    audio = {"file_url": f"data:audio/wav;base64,{base64.b64encode(SHORT).decode()}", "temperature": 0}
+    bodies = [audio, {**audio, "response_format": "text"}, {"file_url": "data:,"}, {"file": "a.wav"}]
+    (tmp_path / "in").write_text(
+        "\n".join(json.dumps({"custom_id": n, "url": PATH, "body": b}) for n, b in enumerate(bodies))
+    )
+    assert main(["run-batch", "--model", str(folder), "-i", f"{tmp_path}/in", "-o", f"{tmp_path}/out"]) == 0
+    plain, text, *bad = [json.loads(line)["response"]["body"] for line in (tmp_path / "out").read_text().splitlines()]
+    assert plain["text"] == text.strip() == server[1].transcriptions.create(model="whisper", file=SHORT).text
+    assert [body["error"]["param"] for body in bad] == ["file_url"] * 2

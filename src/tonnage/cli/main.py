@@ -6,18 +6,29 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
+from typing import NamedTuple
 
 from tonnage import __version__
 from tonnage.core.errors import DoesNotFitError, InputError, TonnageError
 from tonnage.core.log import show_log
 from tonnage.core.packages import MissingExtraError, require_linux
 
+
+class Command(NamedTuple):
+    """A command of `tonnage`."""
+
+    module: str  # in this package; it has a function `run`
+    meaning: str
+    needs_linux: bool = True
+
+
 COMMANDS = {
-    "serve": "serve a model on OpenAI's and vLLM's routes",
-    "plan": "show where every byte would go, without loading the model",
-    "doctor": "say why vLLM ran out of memory, from its log",
-    "chat": "talk to a model in the terminal",
-    "as-vllm": "run a program that was written for vLLM, on Tonnage",
+    "serve": Command("serve", "serve a model on OpenAI's and vLLM's routes"),
+    "plan": Command("plan", "show where every byte would go, without loading the model", needs_linux=False),
+    "doctor": Command("doctor", "say why vLLM ran out of memory, from its log", needs_linux=False),
+    "chat": Command("chat", "talk to a model in the terminal"),
+    "run-batch": Command("batch.command", "answer a file of requests"),
+    "as-vllm": Command("as_vllm", "run a program that was written for vLLM, on Tonnage"),
 }
 INTERRUPTED = 130
 _WRITE_ERRORS = (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -70,9 +81,10 @@ def _run(words: list[str]) -> int:
         words.insert(0, "serve")
     if words[0] not in COMMANDS:
         raise InputError(f"there is no command {words[0]!r}: use {', '.join(COMMANDS)} or --version")
-    if words[0] not in ("plan", "doctor"):
+    command = COMMANDS[words[0]]
+    if command.needs_linux:
         require_linux(f"`tonnage {words[0]}`")
-    status: int = import_module(f"tonnage.cli.{words[0].replace('-', '_')}").run(words[1:])
+    status: int = import_module(f"tonnage.cli.{command.module}").run(words[1:])
     return status
 
 
@@ -82,5 +94,5 @@ def _begins_serve_arguments(word: str) -> bool:
 
 
 def _usage() -> str:
-    commands = "\n".join(f"  {name:<9}{meaning}" for name, meaning in COMMANDS.items())
+    commands = "\n".join(f"  {name:<11}{command.meaning}" for name, command in COMMANDS.items())
     return f"usage: tonnage COMMAND MODEL|LOG [flags]\n\n{commands}\n\nFlags are vLLM's: see `tonnage COMMAND --help`."
