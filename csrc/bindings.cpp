@@ -63,8 +63,11 @@ const float* optional_vector(const std::optional<Floats>& array, int size) {
 void make_packed(Packed* self, Bytes data, Format format, int outputs, int inputs, bool gated, int experts, Codes codes,
                  int group, bool zero_points, std::optional<Ints> order) {
   require(value_bytes(format) > 1, "weights must be 16-bit or 32-bit floats");
-  require(group > 0 && group % kBlock == 0, "a group must be whole blocks");
-  new (self) Packed{as_bytes(data).data(), format, outputs, inputs, gated, experts, codes, group / kBlock, zero_points,
+  const bool fp4 = codes == Codes::fp4;  // whose headers hold the scales of two groups
+  require(fp4 ? (group == 16 || group == 32) && !zero_points && !order : group > 0 && group % kBlock == 0,
+          "the codes cannot have such groups");
+  const int group_blocks = (fp4 ? 2 * group : group) / kBlock;
+  new (self) Packed{as_bytes(data).data(), format, outputs, inputs, gated, experts, codes, group_blocks, zero_points,
                     as_span(order).data()};
   require(data.size() == size_t(experts) * self->panels() * self->panel_bytes(), "a packed matrix has the wrong size");
   require(!order || order->size() == size_t(experts) * inputs, "a column order has the wrong size");
@@ -292,7 +295,8 @@ void pack_rows(ThreadPool& pool, const Packed& to, int first_output, Bytes from,
   const size_t row_bytes = size_t(to.inputs) * value_bytes(format), rows = from.size() / row_bytes;
   require(value_bytes(format) > 1 && from.size() % row_bytes == 0, "the source is not whole rows of floats");
   require(first_output >= 0 && first_output + rows <= size_t(to.outputs), "the rows lie outside the matrix");
-  require(to.codes == Codes::none || (to.codes != Codes::fp8 && to.group_blocks * kBlock <= kMaxFittedSteps),
+  const bool integers = to.codes != Codes::fp8 && to.codes != Codes::fp4;
+  require(to.codes == Codes::none || (integers && to.group_blocks * kBlock <= kMaxFittedSteps),
           "floats cannot be quantized to this format");
   const nb::gil_scoped_release release;
   pool.run([&](Worker& worker) { pack_floats(worker, to, first_output, as_bytes(from).data(), format, rows); });
@@ -318,26 +322,38 @@ void pack_words(ThreadPool& pool, const Packed& to, int first_row, int first_wor
   pool.run([&](Worker& worker) { pack_codes(worker, to, piece); });
 }
 
-void pack_awq_words(ThreadPool& pool, const Packed& to, int first_row, int first_word, Table<const uint32_t> octets,
-                    int skipped, int rows) {
+void pack_octets(ThreadPool& pool, const Packed& to, int first_row, int first_word, Table<const uint32_t> octets,
+                 std::vector<int> places, int skipped, int rows) {
   require(to.codes == Codes::int4 && octets.shape(0) % 8 == 0 && (octets.shape(1) == 1 || octets.stride(1) == 1) &&
-              skipped >= 0 && skipped < 8 && rows > 0 && skipped + rows <= 8 * int(octets.shape(1)),
-          "AWQ's codes have the wrong shape");
+              skipped >= 0 && skipped < 8 && rows > 0 && skipped + rows <= 8 * int(octets.shape(1)) &&
+              places.size() == 8,
+          "the codes have the wrong shape");
+  for (const int place : places) require(place >= 0 && place < 8, "a word has eight places");
   const auto piece =
       within<uint32_t>({octets.data(), 1, octets.stride(0), first_row, rows, first_word, int(octets.shape(0) / 8)}, to,
                        to.blocks() * kBlock / 8);
   const nb::gil_scoped_release release;
-  pool.run([&](Worker& worker) { pack_awq_codes(worker, to, piece, skipped); });
+  pool.run([&](Worker& worker) { pack_codes_by_column(worker, to, piece, places.data(), skipped); });
 }
 
-void pack_headers(ThreadPool& pool, const Packed& to, int first_row, int first_group, Table<const float> scales,
-                  std::optional<Table<const float>> zeros) {
-  const auto piece = as_piece(scales, to, first_row, first_group, to.groups());
-  const auto points = as_piece(zeros.value_or(scales), to, first_row, first_group, to.groups());
-  require(zeros.has_value() == to.zero_points && points.rows == piece.rows && points.columns == piece.columns,
-          "the zero points do not match the scales");
+void pack_headers(ThreadPool& pool, const Packed& to, int first_row, int first_group, Table<const float> values,
+                  bool zeros) {
+  require(to.codes != Codes::fp4 && (to.zero_points || !zeros), "the matrix has no such scales");
+  const auto piece = as_piece(values, to, first_row, first_group, to.groups());
   const nb::gil_scoped_release release;
-  pool.run([&](Worker& worker) { pack_scales(worker, to, piece, zeros ? &points : nullptr); });
+  pool.run([&](Worker& worker) { pack_scales(worker, to, piece, zeros); });
+}
+
+void pack_byte_headers(ThreadPool& pool, const Packed& to, int first_row, int first_group, Table<const uint8_t> bytes) {
+  require(to.codes == Codes::fp4, "the matrix has no such scales");
+  const auto piece = as_piece(bytes, to, first_row, first_group, 2 * to.groups());
+  const nb::gil_scoped_release release;
+  pool.run([&](Worker& worker) { pack_scale_bytes(worker, to, piece); });
+}
+
+void pack_trailers(ThreadPool&, const Packed& to, int first_row, Table<const float> scales) {
+  require(to.is_nvfp4() && scales.shape(1) == 1, "the matrix has no such scales");
+  pack_row_scales(to, as_piece(scales, to, first_row, 0, 1));
 }
 
 void sort_columns(ThreadPool& pool, const Packed& matrix) {
@@ -431,7 +447,8 @@ void define(nb::module_& module) {
       .value("int4", Codes::int4)
       .value("int4_a8", Codes::int4_a8)
       .value("int8", Codes::int8)
-      .value("fp8", Codes::fp8);
+      .value("fp8", Codes::fp8)
+      .value("fp4", Codes::fp4);
   nb::enum_<Update>(module, "Update")
       .value("set", Update::set)
       .value("add", Update::add)
@@ -459,10 +476,11 @@ void define(nb::module_& module) {
           "threads"_a, buffer("scratch"), nb::keep_alive<1, 3>())
       .def("pack", pack_rows, "matrix"_a, "first_row"_a, buffer("rows"), "format"_a)
       .def("pack_codes", pack_words, "matrix"_a, "first_row"_a, "first_word"_a, buffer("words"))
-      .def("pack_awq_codes", pack_awq_words, "matrix"_a, "first_row"_a, "first_word"_a, buffer("octets"), "skipped"_a,
-           "rows"_a)
-      .def("pack_scales", pack_headers, "matrix"_a, "first_row"_a, "first_group"_a, buffer("scales"),
-           maybe_buffer("zeros"))
+      .def("pack_codes_by_column", pack_octets, "matrix"_a, "first_row"_a, "first_word"_a, buffer("octets"), "places"_a,
+           "skipped"_a, "rows"_a)
+      .def("pack_scales", pack_headers, "matrix"_a, "first_row"_a, "first_group"_a, buffer("values"), "zeros"_a)
+      .def("pack_scale_bytes", pack_byte_headers, "matrix"_a, "first_row"_a, "first_group"_a, buffer("scales"))
+      .def("pack_row_scales", pack_trailers, "matrix"_a, "first_row"_a, buffer("scales"))
       .def("sort_columns", sort_columns, "matrix"_a)
       .def("sample", sample_rows, buffer("logits"), "requests"_a);
   nb::class_<Program>(module, "Program")

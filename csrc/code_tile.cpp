@@ -102,10 +102,14 @@ constexpr std::array<CodeTileKernel, kTileRows> kernels(std::integer_sequence<in
 
 }  // namespace
 
-CodeTileKernel code_tile_kernel(Codes codes, int rows) {
-  return with_codes(codes, [rows](auto constant) {
-    static constexpr auto table = kernels<constant()>(std::make_integer_sequence<int, kTileRows>{});
-    return table[rows - 1];
+CodeTileKernel code_tile_kernel(const Packed& weight, int rows) {
+  return with_codes(weight.codes, [&](auto constant) {
+    if constexpr (constant() == Codes::fp4) {
+      return fp4_tile_kernel(weight.is_nvfp4(), rows);
+    } else {
+      static constexpr auto table = kernels<constant()>(std::make_integer_sequence<int, kTileRows>{});
+      return table[rows - 1];
+    }
   });
 }
 

@@ -1,7 +1,7 @@
 // The inner loop for quantized weights: a few rows times a run of blocks of codes.
 //
-// Integer codes meet integer operands, each row's scaled block by block. fp8 codes are widened, and meet the rows as
-// they are.
+// Integer and fp4 codes meet integer operands, each row's scaled block by block. fp8 codes are widened, and meet the
+// rows as they are.
 #pragma once
 
 #include "packed.h"
@@ -24,14 +24,16 @@ struct Operands<Codes::fp8> {
 // The tile's operands are [block][row], as put_code_operands() writes them, and its blocks are adjacent in a panel of
 // `weight`, from number `first_block` on.
 using CodeTileKernel = void (*)(const Tile& tile, const Packed& weight, int first_block);
-CodeTileKernel code_tile_kernel(Codes codes, int rows);
+CodeTileKernel code_tile_kernel(const Packed& weight, int rows);
+CodeTileKernel fp4_tile_kernel(bool is_nvfp4, int rows);
 
 template <Codes C>
 TONNAGE_INLINE void put_code_operands(Operands<C>& to, const Vec (&values)[kBlock / kLanes]) {
   if constexpr (C == Codes::fp8) {
     std::memcpy(to.values, values, sizeof values);
   } else {
-    constexpr float kLargest = (1 << (operand_bits(C) - 1)) - 1;
+    // fp4 codes are multiplied as integers up to 12 * 256, and a block's sum must fit in 32 bits.
+    constexpr float kLargest = C == Codes::fp4 ? INT32_MAX / (12 * 256 * kBlock) : (1 << (operand_bits(C) - 1)) - 1;
     Vec abs_max = splat(1e-30f), sum{};
     for (const Vec value : values) abs_max = max(max(value, -value), abs_max);
     const float size = max_of(abs_max), factor = kLargest / size;

@@ -3,24 +3,30 @@
 // In a quantized matrix, a header comes before each group of blocks: an fp16 scale for each output, then perhaps an
 // fp16 zero point for each. A block of integer codes is [word][32 columns], where a 32-bit word holds a column's codes
 // for 4 or 8 adjacent steps. A block of fp8 codes is like any block of that format.
+//
+// A block of fp4 codes is like one of int4 codes. Its header holds two lines of a byte for each output: MXFP4's scales
+// for two blocks, or NVFP4's for the halves of one. An NVFP4 panel ends with an fp32 scale for each output.
 #pragma once
 
 #include "formats.h"
 
 namespace TONNAGE_BUILD {
 
-// Integer codes multiply rows that are rounded to 16 bits; for int4_a8, which is faster, to 8.
-enum class Codes { none, int4, int4_a8, int8, fp8 };
+// Integer and fp4 codes multiply rows that are rounded to 16 bits; for int4_a8, which is faster, to 8.
+enum class Codes { none, int4, int4_a8, int8, fp8, fp4 };
 
 // Scales are stored times this, which makes every scale from 2e-7 up a normal fp16, and undoes fp8's widening.
 constexpr float kScaleGain = widening_scale(Format::fp8_e4m3);
 constexpr int kScalesBytes = kBlock * sizeof(uint16_t);
 
-constexpr int code_bits(Codes codes) { return codes == Codes::int4 || codes == Codes::int4_a8 ? 4 : 8; }
+constexpr int code_bits(Codes codes) { return codes == Codes::int8 || codes == Codes::fp8 ? 8 : 4; }
 constexpr int operand_bits(Codes codes) { return codes == Codes::int4_a8 ? 8 : 16; }
 constexpr int word_codes(Codes codes) { return 32 / code_bits(codes); }
 constexpr int block_bytes(Codes codes) { return kBlock * kBlock * code_bits(codes) / 8; }
 constexpr float middle_code(Codes codes) { return codes == Codes::fp8 ? 0 : 1 << (code_bits(codes) - 1); }
+
+// Twice the value of each E2M1 code.
+constexpr int8_t kDoubledFp4[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 
 // Where a step's code lies in its word: so that a shift and a mask leave adjacent steps, each as wide as an operand.
 constexpr int code_shift(Codes codes, int step) {
@@ -35,6 +41,7 @@ TONNAGE_INLINE auto with_codes(Codes codes, Body body) {
     case Codes::int4: return body(std::integral_constant<Codes, Codes::int4>{});
     case Codes::int4_a8: return body(std::integral_constant<Codes, Codes::int4_a8>{});
     case Codes::int8: return body(std::integral_constant<Codes, Codes::int8>{});
+    case Codes::fp4: return body(std::integral_constant<Codes, Codes::fp4>{});
     default: return body(std::integral_constant<Codes, Codes::fp8>{});
   }
 }
@@ -47,7 +54,7 @@ struct Packed {
   bool gated;
   int experts;  // of a grouped GEMM; they lie one after another
   Codes codes;
-  int group_blocks;
+  int group_blocks;  // after each header
   bool zero_points;
   const int32_t* order;  // step i multiplies input order[i]; none: input i
 
@@ -56,10 +63,13 @@ struct Packed {
   int panels() const { return gated ? ceil_div(outputs / 2, kBlock / 2) : ceil_div(outputs, kBlock); }
   int header_bytes() const { return codes == Codes::none ? 0 : kScalesBytes << zero_points; }
   int block_size() const { return codes == Codes::none ? block_bytes(format) : block_bytes(codes); }
-  size_t panel_bytes() const { return size_t(blocks()) * block_size() + groups() * header_bytes(); }
+  size_t row_scales_offset() const { return size_t(blocks()) * block_size() + groups() * header_bytes(); }
+  size_t panel_bytes() const { return row_scales_offset() + (is_nvfp4() ? kBlock * sizeof(float) : 0); }
+  bool is_nvfp4() const { return codes == Codes::fp4 && group_blocks == 1; }
 
   std::byte* panel(int index) const { return data + index * panel_bytes(); }
   size_t header_offset(int group) const { return group * (header_bytes() + size_t(group_blocks) * block_size()); }
+  size_t scale_bytes_offset(int line) const { return header_offset(line / 2) + line % 2 * kBlock; }
   size_t block_offset(int block) const {
     return size_t(block) * block_size() + (block / group_blocks + 1) * header_bytes();
   }

@@ -271,6 +271,24 @@ TONNAGE_INLINE IntVec nibble_total(IntVec sum) {
 #endif
 }
 
+// table[index] for each byte. `table` has its 16 entries in every 16 bytes.
+TONNAGE_INLINE ShortVec look_up_bytes(ShortVec table, ShortVec indices) {
+#if defined(TONNAGE_AVX512)
+  return (ShortVec)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
+#elif defined(TONNAGE_AVX2)
+  return (ShortVec)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
+#else
+  using Bytes = uint8_t __attribute__((vector_size(kLanes * 4)));
+#if defined(__aarch64__) && !defined(__clang__)
+  return (ShortVec)__builtin_shuffle((Bytes)table, (Bytes)indices);
+#else
+  Bytes found = (Bytes)indices;
+  _Pragma("GCC unroll 1") for (int i = 0; i < kLanes * 4; ++i) found[i] = ((Bytes)table)[found[i]];
+  return (ShortVec)found;
+#endif
+#endif
+}
+
 TONNAGE_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }  // into L2
 
 // Also takes the line from other cores' caches. Processors before Broadwell skip the instruction.

@@ -8,8 +8,8 @@ namespace {
 
 // Sixteen outputs fill whole cache lines of a block, so no two threads write the same line.
 constexpr int kPackRows = 16;
-// AWQ's codes are transposed in strips: a cache line of each step, for as many words as stay in L1 until they are
-// packed.
+// Codes that come by column are transposed in strips: a cache line of each step, for as many words as stay in L1 until
+// they are packed.
 constexpr int kStripOctets = 16, kStripRows = 8 * kStripOctets, kStripWords = 32;
 
 // One output of a quantized matrix.
@@ -22,6 +22,9 @@ class Column {
   uint32_t* words(size_t block_offset) const { return reinterpret_cast<uint32_t*>(panel_ + block_offset) + index_; }
   uint8_t* bytes(size_t block_offset) const { return reinterpret_cast<uint8_t*>(panel_ + block_offset) + index_; }
   uint16_t* header(size_t header_offset) const { return reinterpret_cast<uint16_t*>(panel_ + header_offset) + index_; }
+  float& row_scale(const Packed& matrix) const {
+    return reinterpret_cast<float*>(panel_ + matrix.row_scales_offset())[index_];
+  }
 
  private:
   std::byte* panel_ = nullptr;
@@ -140,8 +143,8 @@ TONNAGE_INLINE void transpose_fields(Words (&words)[N]) {
   }
 }
 
-// From eight steps of a strip of AWQ's codes, each `stride` words after the last, to a word for each row.
-void transpose_strip(const uint32_t* from, ptrdiff_t stride, int octets, uint32_t* to) {
+// From eight steps of a strip of codes, each `stride` words after the last, to a word for each row.
+void transpose_strip(const uint32_t* from, ptrdiff_t stride, int octets, const int* places, uint32_t* to) {
   uint32_t lines[8][kStripOctets];
   const bool whole = octets == kStripOctets;
   for (int step = 0; step < 8; ++step) {
@@ -154,8 +157,10 @@ void transpose_strip(const uint32_t* from, ptrdiff_t stride, int octets, uint32_
     transpose_fields(square);
     UNROLL for (int i = 0; i < 8; ++i) store(lines[i] + octet, square[i]);
   }
+  const uint32_t* by_row[8];
+  UNROLL for (int row = 0; row < 8; ++row) by_row[row] = lines[places[row]];
   for (int octet = 0; octet < kStripOctets; ++octet) {
-    UNROLL for (int row = 0; row < 8; ++row) to[8 * octet + row] = lines[row / 2 + row % 2 * 4][octet];
+    UNROLL for (int row = 0; row < 8; ++row) to[8 * octet + row] = by_row[row][octet];
   }
 }
 
@@ -211,6 +216,21 @@ void look_up(const Packed& table, int token, Put put) {
   }
 }
 
+template <class Put>
+void look_up_fp4(const Packed& table, int token, Put put) {
+  const Column column(table, token);
+  const int group = table.is_nvfp4() ? kBlock / 2 : kBlock;
+  for (int first = 0; first < table.inputs; first += group) {
+    const uint8_t byte = *column.bytes(table.scale_bytes_offset(first / group));
+    const float scale = table.is_nvfp4() ? decode<Format::fp8_e4m3>(byte) * column.row_scale(table)
+                                         : std::bit_cast<float>(uint32_t(byte) << 23);
+    const uint32_t* words = column.words(table.block_offset(first / kBlock));
+    for (int step = first; step < std::min(first + group, table.inputs); ++step) {
+      put(step, 0.5f * kDoubledFp4[words[step % kBlock / 8 * kBlock] >> code_shift(Codes::fp4, step) & 15] * scale);
+    }
+  }
+}
+
 }  // namespace
 
 void pack_floats(Worker& worker, const Packed& to, int first_output, const std::byte* from, Format format, int rows) {
@@ -238,11 +258,14 @@ void pack_floats(Worker& worker, const Packed& to, int first_output, const std::
 
 void pack_codes(Worker& worker, const Packed& to, const Piece<uint32_t>& words) {
   parallel_for_rows(worker, words.rows, [&](int first, int rows) {
-    with_codes(to.codes, [&](auto constant) { copy_words<constant()>(to, words, first, rows); });
+    with_codes(to.codes, [&](auto constant) {
+      copy_words<constant() == Codes::fp4 ? Codes::int4 : constant()>(to, words, first, rows);
+    });
   });
 }
 
-void pack_awq_codes(Worker& worker, const Packed& to, const Piece<uint32_t>& octets, int skipped) {
+void pack_codes_by_column(Worker& worker, const Packed& to, const Piece<uint32_t>& octets, const int* places,
+                          int skipped) {
   const int end = skipped + octets.rows;
   worker.parallel_for(ceil_div(end, kStripRows), [&](int strip) {
     const int base = strip * kStripRows, first = std::max(base, skipped),
@@ -258,7 +281,7 @@ void pack_awq_codes(Worker& worker, const Packed& to, const Piece<uint32_t>& oct
                                   std::min(kStripWords, octets.columns - word)};
       for (int i = 0; i < words.columns; ++i) {
         transpose_strip(octets.data + 8 * (word + i) * octets.column_stride + strip * kStripOctets,
-                        octets.column_stride, ceil_div(first + rows - base, 8), transposed[i]);
+                        octets.column_stride, ceil_div(first + rows - base, 8), places, transposed[i]);
       }
       for (int row = 0; row < rows; row += kPackRows) {
         copy_words<Codes::int4>(to, words, row, std::min(kPackRows, rows - row));
@@ -267,18 +290,33 @@ void pack_awq_codes(Worker& worker, const Packed& to, const Piece<uint32_t>& oct
   });
 }
 
-void pack_scales(Worker& worker, const Packed& to, const Piece<float>& scales, const Piece<float>* zeros) {
+void pack_scales(Worker& worker, const Packed& to, const Piece<float>& values, bool zeros) {
+  const float gain = zeros ? 1 : kScaleGain;
+  parallel_for_rows(worker, values.rows, [&](int first, int rows) {
+    Column columns[kPackRows];
+    for (int row = 0; row < rows; ++row) columns[row] = Column(to, values.first_row + first + row);
+    for (int i = 0; i < values.columns; ++i) {
+      const size_t offset = to.header_offset(values.first_column + i) + (zeros ? kScalesBytes : 0);
+      for (int row = 0; row < rows; ++row) {
+        *columns[row].header(offset) = encode<Format::fp16>(values(first + row, i) * gain);
+      }
+    }
+  });
+}
+
+void pack_scale_bytes(Worker& worker, const Packed& to, const Piece<uint8_t>& scales) {
   parallel_for_rows(worker, scales.rows, [&](int first, int rows) {
     Column columns[kPackRows];
     for (int row = 0; row < rows; ++row) columns[row] = Column(to, scales.first_row + first + row);
     for (int i = 0; i < scales.columns; ++i) {
-      const size_t offset = to.header_offset(scales.first_column + i);
-      for (int row = 0; row < rows; ++row) {
-        columns[row].header(offset)[0] = encode<Format::fp16>(scales(first + row, i) * kScaleGain);
-        if (zeros) columns[row].header(offset)[kBlock] = encode<Format::fp16>((*zeros)(first + row, i));
-      }
+      const size_t offset = to.scale_bytes_offset(scales.first_column + i);
+      for (int row = 0; row < rows; ++row) *columns[row].bytes(offset) = scales(first + row, i);
     }
   });
+}
+
+void pack_row_scales(const Packed& to, const Piece<float>& scales) {
+  for (int row = 0; row < scales.rows; ++row) Column(to, scales.first_row + row).row_scale(to) = scales(row, 0);
 }
 
 void sort_steps(Worker& worker, const Packed& matrix) {
@@ -299,7 +337,10 @@ void Embed::operator()(Worker& worker) const {
       return;
     }
     if (table.codes != Codes::none) {
-      return with_codes(table.codes, [&](auto constant) { look_up<constant()>(table, token, put); });
+      return with_codes(table.codes, [&](auto constant) {
+        if constexpr (constant() == Codes::fp4) look_up_fp4(table, token, put);
+        else look_up<constant()>(table, token, put);
+      });
     }
     with_format(table.format, [&](auto constant) {
       constexpr Format F = constant();

@@ -20,10 +20,16 @@ struct Piece {
 void pack_floats(Worker& worker, const Packed& to, int first_output, const std::byte* from, Format format, int rows);
 // A word holds the codes of adjacent steps, the first one lowest.
 void pack_codes(Worker& worker, const Packed& to, const Piece<uint32_t>& words);
-// AWQ's words hold one step of eight rows, the even ones first. `octets` has the shape and the place that the codes
-// take, in rows and words; its data is [step][eight rows], `column_stride` apart, and begins `skipped` rows early.
-void pack_awq_codes(Worker& worker, const Packed& to, const Piece<uint32_t>& octets, int skipped);
-void pack_scales(Worker& worker, const Packed& to, const Piece<float>& scales, const Piece<float>* zeros);
+// Here a word holds one step of eight rows, each at its nibble in `places`. `octets` has the shape and the place that
+// the codes take, in rows and words; its data is [step][eight rows], `column_stride` apart, and begins `skipped` rows
+// early.
+void pack_codes_by_column(Worker& worker, const Packed& to, const Piece<uint32_t>& octets, const int* places,
+                          int skipped);
+// The fp16 scales, or the zero points.
+void pack_scales(Worker& worker, const Packed& to, const Piece<float>& values, bool zeros);
+// The scales of fp4 codes, and NVFP4's for whole rows.
+void pack_scale_bytes(Worker& worker, const Packed& to, const Piece<uint8_t>& scales);
+void pack_row_scales(const Packed& to, const Piece<float>& scales);
 // Moves the codes from the checkpoint's order of steps to the matrix's. A thread's scratch must hold a panel's codes.
 void sort_steps(Worker& worker, const Packed& matrix);
 

@@ -44,6 +44,7 @@ SHORT_STEPS = ([67, 1], [1])  # both launches, with the keys whole; then keys th
         (linear.test_experts_run_as_grouped_products, ("fp32", 1, Routing(3, "softmax", False, 16, 4, 2))),
         (linear.test_experts_run_as_grouped_products, (ACT_ORDER_4, 1, Routing(4, "sigmoid", True, 2.5, 4, 2, 2))),
         (linear.test_experts_take_a_clamped_swiglu_biases_and_scales_of_their_own, ()),
+        *((linear.test_fp4_experts_each_have_their_own_scales, (form,)) for form in ("mxfp4", "nvfp4")),
         (linear.test_a_stack_without_routes_multiplies_each_head_by_its_own_member, ()),
         *((linear.test_embedding_rows_are_read_back_exactly, (form,)) for form in linear.FORMATS),
         (linear.test_norm_add_normalizes_each_head, (3.5,)),
@@ -58,7 +59,7 @@ SHORT_STEPS = ([67, 1], [1])  # both launches, with the keys whole; then keys th
         (linear.test_an_adapter_changes_only_the_listed_rows, ("fp32", 72, 8, 3, [-1, -1])),
         (linear.test_an_adapter_changes_only_the_listed_rows, ("fp32", 72, 8, 4, [3, -1, 1, 1, -1, 1] * 6)),
         (linear.test_a_product_reads_the_rows_that_other_routes_left_alone, ()),
-        (linear.test_awqs_codes_are_turned_as_they_are_packed, (6, 1)),
+        (linear.test_codes_by_column_are_turned_as_they_are_packed, (6, 1)),
         (linear.test_a_member_is_overwritten_in_place, ("bf16",)),
         (linear.test_rows_are_read_as_they_were_when_the_read_started, ()),
         (attention.test_an_encoder_sees_its_whole_span_unrotated, (32, "fp32", ([35, 1, 3],))),
@@ -87,8 +88,16 @@ def test_a_shared_case(case, arguments):
 
 @pytest.mark.parametrize(
     ("form", "rows", "inputs"),
-    [("fp16", 9, 200), ("int4", 3, 1096), ("int8 by row", 70, 200), (ACT_ORDER_4, 260, 2000), ("fp8", 260, 200)],
-    ids=["cuBLAS", "split inputs", "larger tiles", "unpacked in slabs", "unpacked whole"],
+    [
+        ("fp16", 9, 200),
+        ("int4", 3, 1096),
+        ("int8 by row", 70, 200),
+        (ACT_ORDER_4, 260, 2000),
+        ("fp8", 260, 200),
+        ("nvfp4", 3, 1040),
+        ("nvfp4", 260, 80),
+    ],
+    ids=["cuBLAS", "split inputs", "larger tiles", "unpacked in slabs", "unpacked whole", "split fp4", "unpacked fp4"],
 )
 def test_each_way_to_multiply(form, rows, inputs):
     def scenario(rig):

@@ -5,20 +5,23 @@ import pytest
 import torch
 
 from tests.support.kernel_rig import Rig, as_bytes, both, matrix_of, relative_error
-from tonnage.kernels.interface import AwqCodes, Routes
+from tonnage.kernels.interface import Routes
+from tonnage.kernels.weight_tiles import CodesByColumn, WeightTile
+from tonnage.spec.formats import Affine, Mxfp4, Nvfp4
 from tonnage.spec.mlps import ClampedSwiglu, Routing
-from tonnage.spec.weights import Quantized
 
 FORMATS = {
     "bf16": None,
     "fp16": None,
     "fp32": None,
-    "int4": Quantized("int4", 64, "gptq"),
-    "int4_a8": Quantized("int4", 64, None, zero_points=True),
-    "int4 with zeros and act-order": Quantized("int4", 32, "gptq", zero_points=True, permuted=True),
-    "int8 by row": Quantized("int8", None, "unpacked"),
-    "int8 with zeros and act-order": Quantized("int8", 128, "gptq", zero_points=True, permuted=True),
-    "fp8": Quantized("fp8", 128, "unpacked"),
+    "int4": Affine("int4", 64, "gptq"),
+    "int4_a8": Affine("int4", 64, None, zero_points=True),
+    "int4 with zeros and act-order": Affine("int4", 32, "gptq", zero_points=True, permuted=True),
+    "int8 by row": Affine("int8", None, "unpacked"),
+    "int8 with zeros and act-order": Affine("int8", 128, "gptq", zero_points=True, permuted=True),
+    "fp8": Affine("fp8", 128, "unpacked"),
+    "mxfp4": Mxfp4("fp4_packed"),
+    "nvfp4": Nvfp4("fp4_packed"),
 }
 
 
@@ -32,7 +35,7 @@ def tolerance(build, form):
         return {"fp32": 1e-5, "fp16": 1e-3}.get(form, 1e-2)
     if form == "bf16" and Rig(build).rounds_to_bf16:
         return 1e-2
-    return {"int4_a8": 2e-2, "int4": 1e-4, "int8": 1e-4}.get(form.split()[0], 1e-5)
+    return {"int4_a8": 2e-2, "int4": 1e-4, "int8": 1e-4, "mxfp4": 1e-4, "nvfp4": 1e-4}.get(form.split()[0], 1e-5)
 
 
 @pytest.mark.parametrize("form", FORMATS)
@@ -50,7 +53,7 @@ def test_products_of_every_height_match_the_reference(build, form):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", ["bf16", "int4_a8", "int8 with zeros and act-order", "fp8"])
+@pytest.mark.parametrize("form", ["bf16", "int4_a8", "int8 with zeros and act-order", "fp8", "mxfp4", "nvfp4"])
 def test_wide_rows_are_summed_in_runs(build, form):
     def scenario(rig):
         out = rig.normal(100, 300)
@@ -134,6 +137,26 @@ def test_experts_take_a_clamped_swiglu_biases_and_scales_of_their_own(build):
     assert relative_error(*both(build, scenario)) < 1e-5
 
 
+@pytest.mark.parametrize("form", ["mxfp4", "nvfp4"])
+def test_fp4_experts_each_have_their_own_scales(build, form):
+    def scenario(rig):
+        out, matrix = rig.normal(5, 1, 21), weight(rig, form, 42, 80, gated=True, bias=True, count=3)
+        routes = listing(rig, [2, 0, 1, 2, 2], 3)
+        rig.calls.linear(rig.tensor([5]), out, rig.normal(5, 80), matrix, routes=routes, activation="silu")
+        return rig.run(out)[0]
+
+    assert relative_error(*both(build, scenario)) < 2 * tolerance(build, form)
+
+
+def test_a_block_of_the_largest_fp4_products_does_not_overflow(build):
+    rig = Rig(build)
+    matrix, out = rig.blank_matrix(matrix_of(2, 32, FORMATS["mxfp4"])), rig.normal(1, 2)
+    rig.backend.pack_tile(matrix, WeightTile("codes", 0, 0, np.array([[0x77777777] * 4, [0xFFFFFFFF] * 4], np.uint32)))
+    rig.backend.pack_tile(matrix, WeightTile("scales", 0, 0, np.full((2, 1), 127, np.uint8)))
+    rig.calls.linear(rig.tensor([1]), out, rig.tensor(np.ones((1, 32))), matrix)
+    np.testing.assert_allclose(rig.run(out)[0], [[192, -192]], 1e-6)
+
+
 def listing(rig, slots, experts):
     """Routes as the host writes them. A row with a negative slot is not listed, and the order ends in rubbish."""
     order = sorted((row for row, slot in enumerate(slots) if slot >= 0), key=slots.__getitem__)
@@ -215,7 +238,7 @@ def test_embedding_rows_are_read_back_exactly(build, form):
         rig.calls.embed(rig.tensor([4]), out, rig.tensor([0, 69, 33, 33]), weight(rig, form, 70, 200))
         return rig.run(out)[0]
 
-    assert relative_error(*both(build, scenario)) < 1e-7
+    assert relative_error(*both(build, scenario)) < (2e-7 if form == "nvfp4" else 1e-7)  # it has two scales
 
 
 @pytest.mark.parametrize("form", ["bf16", "int8 with zeros and act-order"])
@@ -230,11 +253,13 @@ def test_an_embedding_updates_its_rows(build, form, update):
 
 
 @pytest.mark.parametrize(("skipped", "rows"), [(0, 256), (5, 281), (6, 1)])
-def test_awqs_codes_are_turned_as_they_are_packed(build, skipped, rows):
+def test_codes_by_column_are_turned_as_they_are_packed(build, skipped, rows):
     def scenario(rig):
         matrix, out = weight(rig, "int4", 300, 320), rig.normal(300, 320)
         octets = rig.random.integers(0, 1 << 32, (8 * 35, 40), np.uint32)[:, 2 : 2 + -(-(skipped + rows) // 8)]
-        rig.backend.pack_codes(matrix, 16, 3, AwqCodes(octets, skipped, rows))
+        rig.backend.pack_tile(
+            matrix, WeightTile("codes", 16, 3, CodesByColumn(octets, (3, 4, 1, 5, 7, 6, 0, 2), skipped, rows))
+        )
         rig.calls.embed(rig.tensor([300]), out, rig.tensor(range(300)), matrix)
         return rig.run(out)[0]
 
@@ -254,7 +279,7 @@ def test_weights_are_converted_as_torch_rounds_them(build, source, target):
 
 
 @pytest.mark.parametrize(
-    ("quantized", "most"), [(Quantized("int8", 64, None), 0.0065), (Quantized("int4", 64, None, True), 0.088)]
+    ("quantized", "most"), [(Affine("int8", 64, None), 0.0065), (Affine("int4", 64, None, True), 0.088)]
 )
 def test_quantizing_loses_little_and_keeps_zeros(build, quantized, most):
     values = np.random.default_rng(1).normal(0, 0.03, (45, 200)).astype(np.float32)

@@ -112,7 +112,7 @@ def test_the_config_sets_the_scale(tiny, tmp_path, config, scale):
     assert_same_scores(adapted(model.folder, tmp_path / "a"), scores(merged))
 
 
-@pytest.mark.parametrize("kind", ["awq", "gptq, act-order", "mixed"])
+@pytest.mark.parametrize("kind", ["awq", "gptq, act-order", "mixed", "mixed floats"])
 def test_a_quantized_model_takes_adapters(tmp_path, kind):
     model = quantize(
         build("llama", tmp_path / "plain", hidden_size=128, intermediate_size=256), tmp_path / "q", FORMATS[kind]

@@ -12,7 +12,8 @@ from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.models.quantization.apply import INT4, INT8
 from tonnage.models.registry import load_spec
-from tonnage.spec.weights import Matrix, Quantized
+from tonnage.spec.formats import Affine, Mxfp4, Nvfp4
+from tonnage.spec.weights import Matrix
 
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "num_hidden_layers": 12}
 SIZES |= {"vocab_size": 1000, "max_position_embeddings": 512}
@@ -22,8 +23,12 @@ MIXTRAL = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "GEMM"}
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
-GPTQ_4, AWQ_4 = Quantized("int4", 128, "gptq"), Quantized("int4", 128, "awq", zero_points=True)
-PACKED_4, FP8_TENSOR = Quantized("int4", 128, "pack_quantized"), Quantized("fp8", None, "unpacked", block_rows=0)
+GPTQ_4, AWQ_4 = Affine("int4", 128, "gptq"), Affine("int4", 128, "awq", zero_points=True)
+PACKED_4, FP8_TENSOR = Affine("int4", 128, "pack_quantized"), Affine("fp8", None, "unpacked", block_rows=0)
+
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 128}
+MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16, "ignore": ["lm_head"]}
+NVFP4 = Nvfp4("fp4_modelopt")
 
 QUERY, KEY, DOWN = "model.layers.1.self_attn.q_proj", "model.layers.1.self_attn.k_proj", "model.layers.1.mlp.down_proj"
 LATER = "model.layers.11.mlp.down_proj"
@@ -47,7 +52,7 @@ def formats_of(spec_of):
     ("settings", "expected"),
     [
         (GPTQ, GPTQ_4),
-        ({"quant_method": "GPTQ", "bits": "8"}, Quantized("int8", None, "gptq")),
+        ({"quant_method": "GPTQ", "bits": "8"}, Affine("int8", None, "gptq")),
         (GPTQ | {"sym": False, "desc_act": True}, replace(GPTQ_4, zero_points=True, permuted=True)),
         (GPTQ | {"desc_act": True, "static_groups": True}, GPTQ_4),
         (GPTQ | {"desc_act": True, "group_size": -1}, replace(GPTQ_4, group=None)),
@@ -55,11 +60,20 @@ def formats_of(spec_of):
         (GPTQ | {"format": "gptq_v2"}, replace(GPTQ_4, packing="gptq_v2")),
         (AWQ, AWQ_4),
         (FP8, FP8_TENSOR),
+        (AUTO_ROUND, GPTQ_4),
+        (AUTO_ROUND | {"packing_format": "auto_round:auto_awq", "sym": False}, AWQ_4),
+        (
+            AUTO_ROUND | {"quant_method": "intel/auto-round", "backend": "auto_round"},
+            replace(GPTQ_4, packing="gptq_v2"),
+        ),
+        (MODELOPT, NVFP4),
+        ({"quant_algo": "fp8_pb_wo"}, replace(FP8_TENSOR, group=128, block_rows=128)),
+        (compressed("mixed-precision", type="float", group_size=32), Mxfp4("fp4_packed")),
         (FP8 | {"weight_block_size": [64, 128]}, replace(FP8_TENSOR, group=128, block_rows=64)),
         (compressed(actorder="weight"), PACKED_4),
         (compressed(actorder=True), replace(PACKED_4, permuted=True)),
         (compressed(group_size=-1, symmetric=False), replace(PACKED_4, group=None, zero_points=True)),
-        (compressed("int-quantized"), Quantized("int8", 128, "unpacked")),
+        (compressed("int-quantized"), Affine("int8", 128, "unpacked")),
         (compressed("naive-quantized", type="float", num_bits=8, group_size=None), FP8_TENSOR),
         (
             compressed("float-quantized", type="float", num_bits=8, strategy="block", block_structure="64x32"),
@@ -90,6 +104,16 @@ def test_layers_are_quantized_and_the_ends_are_not(formats_of, settings, expecte
         (FP8 | {"modules_to_not_convert": ["model.layers.1"]}, {DOWN: None, LATER: FP8_TENSOR}),
         (FP8 | {"modules_to_not_convert": ["model.layers.*.mlp", "*("]}, {LATER: None, KEY: FP8_TENSOR}),
         (compressed(ignore=[KEY, "re:.*1.mlp", "re:q_proj"]), {KEY: None, LATER: None, QUERY: PACKED_4}),
+        (MODELOPT | {"ignore": ["model.layers.1.*"]}, {DOWN: None, LATER: NVFP4, "lm_head": NVFP4}),
+        (MODELOPT | {"ignore": ["model.layers.1.mlp", KEY]}, {DOWN: None, KEY: None, QUERY: NVFP4, LATER: NVFP4}),
+        (
+            AUTO_ROUND | {"block_name_to_quantize": "model.layers.0, model.layers.1"},
+            {DOWN: GPTQ_4, LATER: None, "lm_head": None},
+        ),
+        (
+            AUTO_ROUND | {"extra_config": {r"\.1\.self": {"bits": 16}, KEY: {"sym": False}, "lm_head": {"bits": 8}}},
+            {QUERY: None, KEY: replace(GPTQ_4, zero_points=True), "lm_head": replace(GPTQ_4, number="int8")},
+        ),
         (compressed(ignore=[]), {"lm_head": PACKED_4, "model.embed_tokens": None}),
     ],
 )
@@ -98,11 +122,12 @@ def test_modules_are_picked_by_name(formats_of, settings, expected):
     assert {module: found[module] for module in expected} == expected
 
 
-@pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])
-def test_a_wrapped_models_modules_go_by_any_of_their_names(formats_of, prefix):
+@pytest.mark.parametrize("settings", [compressed(), MODELOPT])
+@pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model.", "model."])
+def test_a_wrapped_models_modules_go_by_any_of_their_names(formats_of, settings, prefix):
     vision = {"hidden_size": 32, "num_hidden_layers": 1}
     wrapper = {"model_type": "mistral3", "text_config": SIZES | {"num_key_value_heads": 4}, "vision_config": vision}
-    found = formats_of(compressed(ignore=["lm_head", f"{prefix}layers.1.self_attn.k_proj"]), wrapper)
+    found = formats_of(settings | {"ignore": ["lm_head", f"{prefix}layers.1.self_attn.k_proj"]}, wrapper)
     plain = {module.removeprefix("language_model.") for module, quantized in found.items() if quantized is None}
     assert plain == {"model.embed_tokens", "lm_head", KEY}
 
@@ -115,6 +140,12 @@ def test_a_wrapped_models_modules_go_by_any_of_their_names(formats_of, prefix):
         ({}, "quantize_config.json", {"bits": 4, "group_size": 128}, GPTQ_4),
         ({}, "quant_config.json", {"w_bit": 4, "q_group_size": 64, "version": "GEMM"}, replace(AWQ_4, group=64)),
         ({}, "quantize_config.json", AWQ, AWQ_4),
+        (
+            {"quantization_config": {"quant_method": "modelopt"}},
+            "hf_quant_config.json",
+            {"quantization": MODELOPT},
+            NVFP4,
+        ),
         ({"quantization_config": GPTQ}, "quantize_config.json", {"bits": 8}, GPTQ_4),
         ({"quantization_config": {"bits": 4}}, "quantize_config.json", {"bits": 8, "group_size": 128}, GPTQ_4),
         ({"quantization_config": compressed() | {"config_groups": {}, "kv_cache_scheme": {}}}, None, None, None),
@@ -131,7 +162,14 @@ def test_where_settings_are_found(tmp_path, config, filename, beside, expected):
     ("settings", "message"),
     [
         ({"quant_method": "bitsandbytes"}, "quant_method is 'bitsandbytes'; Tonnage supports gptq, awq"),
-        ({"quant_method": "mxfp4"}, "quant_method is 'mxfp4'"),
+        (MODELOPT | {"quant_algo": "NVFP4_AWQ"}, "quant_algo is 'NVFP4_AWQ'; of ModelOpt's algorithms"),
+        (MODELOPT | {"group_size": 32}, "group_size is 32; Tonnage supports NVFP4 with 16"),
+        (MODELOPT | {"quant_algo": "MIXED_PRECISION"}, "quantized_layers is None"),
+        (MODELOPT | {"ignore": ["*.experts.3.*"]}, r"gives .*experts\.3\.w1 another format than"),
+        (AUTO_ROUND | {"data_type": "mx_fp"}, "data_type is 'mx_fp'"),
+        (AUTO_ROUND | {"packing_format": "auto_round:llm_compressor"}, "packing_format is"),
+        (AUTO_ROUND | {"extra_config": {KEY: {"bits": 2}}}, "k_proj: bits is 2"),
+        (AUTO_ROUND | {"rotation_config": {"block_size": 32}}, "rotation_config"),
         ({"bits": 4}, "lacks quant_method"),
         (GPTQ | {"bits": 3}, "bits is 3; Tonnage supports 4 and 8 bits"),
         (GPTQ | {"group_size": 16}, "group_size is 16; Tonnage supports multiples of 32"),
@@ -145,7 +183,7 @@ def test_where_settings_are_found(tmp_path, config, filename, beside, expected):
         (AWQ | {"modules_to_not_convert": [1]}, "should be a list of module names"),
         (FP8 | {"fmt": "e5m2"}, "fmt is 'e5m2'"),
         (FP8 | {"weight_block_size": [128, 16]}, r"weight_block_size\[1\] is 16"),
-        (compressed("nvfp4-pack-quantized"), "format is 'nvfp4-pack-quantized'"),
+        (compressed("nvfp4-pack-quantized", type="float"), "group_size is 128; nvfp4-pack-quantized has 16"),
         (compressed("marlin-24"), "format is 'marlin-24'"),
         (compressed(type="float"), "type is 'float'"),
         (compressed(num_bits=2), "num_bits is 2"),
@@ -158,6 +196,12 @@ def test_where_settings_are_found(tmp_path, config, filename, beside, expected):
 def test_what_cannot_be_read_is_refused_by_name(formats_of, settings, message):
     with pytest.raises(InputError, match=message):
         formats_of(settings, MIXTRAL)
+
+
+def test_mxfp4_is_for_the_experts(formats_of):
+    found = formats_of({"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.1"]}, MIXTRAL)
+    for module, quantized in found.items():
+        assert quantized == (Mxfp4("fp4_packed") if "experts" in module and ".1." not in module else None)
 
 
 def test_rows_that_end_inside_a_word_are_refused(formats_of):
@@ -175,6 +219,9 @@ def test_no_value_anywhere_gives_a_traceback(formats_of):
     full = [
         GPTQ | {"dynamic": {".*": {"bits": 8}}, "modules_in_block_to_quantize": [["q_proj"]], "format": "gptq"},
         AWQ | {"modules_to_not_convert": ["gate"], "backend": "autoawq", "zero_point": True},
+        AUTO_ROUND | {"extra_config": {".*": {"bits": 8}}, "block_name_to_quantize": ["model"], "backend": "auto"},
+        MODELOPT | {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"lm_head": {"quant_algo": "FP8"}}},
+        compressed("mixed-precision", type="float", group_size=16, actorder=False),
         FP8 | {"weight_block_size": [128, 128], "ignored_layers": ["lm_head"], "fmt": "e4m3"},
         compressed(strategy="block", block_structure=[1, 32], actorder="group", type="int") | {"sparsity_config": {}},
     ]
@@ -202,7 +249,14 @@ def test_experts_int8_touches_only_experts(formats_of):
 
 
 @pytest.mark.parametrize(
-    ("settings", "asked"), [(GPTQ, "gptq_marlin"), (AWQ, "AWQ"), (FP8, "fp8"), (compressed(), "compressed-tensors")]
+    ("settings", "asked"),
+    [
+        (GPTQ, "gptq_marlin"),
+        (AWQ, "AWQ"),
+        (FP8, "fp8"),
+        (MODELOPT, "modelopt_fp4"),
+        (compressed(), "compressed-tensors"),
+    ],
 )
 def test_naming_the_checkpoints_own_format_changes_nothing(formats_of, settings, asked):
     assert formats_of(settings, quantization=asked) == formats_of(settings)

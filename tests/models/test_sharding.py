@@ -62,7 +62,9 @@ def test_each_rank_spills_its_own_share(cuttable, tmp_path, name, tensor, pipeli
     assert largest_error(model, run.sequences) < TOLERANCE and run.stats.spill_read_bytes_total
 
 
-@pytest.mark.parametrize("kind", ["gptq", "awq", "w4a16, asymmetric", "w8a8, asymmetric", "fp8, per block", "mixed"])
+@pytest.mark.parametrize(
+    "kind", ["gptq", "awq", "w4a16, asymmetric", "w8a8, asymmetric", "fp8, per block", "mixed", "modelopt mixed"]
+)
 def test_a_quantized_checkpoint_is_cut_between_its_groups(tmp_path, kind):
     model = build("mixtral", tmp_path / "floats", hidden_size=128, head_dim=64, intermediate_size=384)
     quantized = quantize(model, tmp_path / "quantized", FORMATS[kind])

@@ -50,6 +50,9 @@ def with_last(tensor, value):
         ("w4a16, asymmetric", ["weight_packed", "weight_scale", "weight_zero_point"]),
         ("w8a8, asymmetric", ["weight", "weight_scale", "weight_zero_point"]),
         ("fp8, per tensor", ["weight", "weight_scale"]),
+        ("modelopt nvfp4", ["weight", "weight_scale", "weight_scale_2"]),
+        ("nvfp4", ["weight_packed", "weight_global_scale"]),
+        ("mxfp4", ["weight_scale"]),
     ],
 )
 def test_a_tensor_that_is_missing_misshapen_or_of_another_type(own, kind, names):
@@ -73,6 +76,9 @@ def test_a_tensor_that_is_missing_misshapen_or_of_another_type(own, kind, names)
         ("gptq", {"bits": 8}, r"q_proj\.qweight has shape \[12, 128\], not \[24, 128\]"),
         ("gptq", {"group_size": 64}, r"q_proj\.qzeros has shape \[3, 16\], not \[2, 16\]"),
         ("gptq", {"quant_method": "awq", "checkpoint_format": None}, r"q_proj\.qweight has shape"),
+        ("modelopt nvfp4", {"quant_algo": "FP8"}, r"q_proj\.weight is 'U8'; it should be F8_E4M3"),
+        ("modelopt nvfp4", {"quant_algo": "MXFP4"}, r"q_proj\.weight_scale is 'F8_E4M3'; it should be U8"),
+        ("nvfp4", {"ignore": ["lm_head", "re:.*o_proj"]}, r"holds model\.layers\.0\.self_attn\.o_proj as quantized"),
         ("gptq", {"lm_head": True}, "holds lm_head as floats, but its config describes it as quantized"),
         ("awq", {"modules_to_not_convert": ["o_proj"]}, r"holds model\.layers\.0\.self_attn\.o_proj as quantized"),
         ("fp8, per block", {"ignored_layers": ["up_proj"]}, r"holds model\.layers\.0\.mlp\.up_proj as quantized"),
@@ -112,6 +118,11 @@ def test_values_that_contradict_the_settings(own, kind, settings, message):
         ("gptq", "scales", lambda t: with_last(t, 256), "holds a scale of 256;"),
         ("awq", "scales", lambda t: with_last(t, -math.inf), "holds a scale of inf;"),
         ("fp8, per block", "weight_scale_inv", lambda t: with_last(t, math.nan), "holds a scale of nan;"),
+        ("nvfp4", "weight_scale", lambda t: with_last(t, math.nan), "holds a scale of nan, outside 0 to 448"),
+        ("nvfp4", "weight_scale", lambda t: with_last(t, -2), "holds a scale of -2, outside"),
+        ("mxfp4", "weight_scale", lambda t: with_last(t, 255), "holds a scale of nan, outside"),
+        ("nvfp4", "weight_global_scale", torch.zeros_like, "is 0, which is no scale"),
+        ("modelopt nvfp4", "weight_scale_2", lambda t: t * math.inf, "is inf, which is no scale"),
         ("w8a8", "weight_zero_point", lambda _: torch.ones(96, 1, dtype=torch.int8), "is not all zeros"),
         ("w4a16", "weight_g_idx", lambda _: torch.arange(160) % 5, "reorders the columns.*actorder"),
     ],
@@ -136,6 +147,19 @@ def test_values_that_cannot_be_kept(own, kind, name, edit, message):
 def test_what_other_versions_of_the_libraries_save(own, kind, name, edit):
     model = own(kind)
     change(model, name, edit)
+    assert_equal(loaded(model.folder), model.floats)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("auto-round", {"extra_config": {".*k_proj": {"bits": 8, "group_size": 64, "sym": False}}}),
+        ("modelopt fp8", {"ignore": ["mtp*"]}),
+    ],
+)
+def test_modules_that_a_tool_left_as_floats_without_saying_so(own, kind, settings):
+    model = own(kind)
+    model.change_settings(**settings)
     assert_equal(loaded(model.folder), model.floats)
 
 

@@ -6,9 +6,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from tests.support.loading import loaded
+from tests.support.loading import assert_equal, loaded
 from tests.support.model_runs import prepare
+from tests.support.quantized_models import modelopt_tensors
 from tests.support.tiny_models import TinyModel, build
 from tonnage.core.errors import InputError
 from tonnage.runner.loader.checkpoint import Checkpoint, read_float32
@@ -58,6 +60,41 @@ def test_interleaved_gate_and_up_with_biases(plain, tmp_path, transposed):
             assert bias.tolist() == biases[f"{EXPERTS}.gate_up_proj_bias"][5, part::2][32:].tolist()
             rows = read_float32(source, f"{EXPERTS}.5.{name}.weight", (2, 96), 3 * 96)
             assert rows.tolist() == weight[5, part::2][3:5].tolist()
+
+
+def test_mxfp4_blocks_are_what_transformers_dequantizes(plain, tmp_path):
+    model, generator = fused(plain("qwen3_moe"), tmp_path / "b"), torch.Generator().manual_seed(0)
+    tensors, floats = model.tensors, plain("qwen3_moe").tensors
+    for stem, names in {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}.items():
+        experts, outputs, inputs = tensors.pop(f"{EXPERTS}.{stem}").shape
+        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), generator=generator).byte()
+        scales = torch.randint(110, 130, blocks.shape[:-1], generator=generator).byte()
+        tensors |= {f"{EXPERTS}.{stem}_blocks": blocks, f"{EXPERTS}.{stem}_scales": scales}
+        for expert, weight in enumerate(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).mT):
+            floats |= {
+                f"{EXPERTS}.{expert}.{n}.weight": w for n, w in zip(names, weight.chunk(len(names)), strict=True)
+            }
+    model.rewrite(model.config | {"quantization_config": {"quant_method": "mxfp4"}}, tensors)
+    for name in ("reference", "portable"):
+        assert_equal(loaded(model.folder, name, (1, 2)), floats)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_modelopts_fused_nvfp4(plain, tmp_path, transposed):
+    model = fused(plain("qwen3_moe"), tmp_path / "b")
+    tensors, floats = model.tensors, plain("qwen3_moe").tensors
+    for stem, names in {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}.items():
+        experts = [modelopt_tensors(weight, "NVFP4") for weight in tensors[f"{EXPERTS}.{stem}"]]
+        for key in experts[0][0]:
+            stacked = torch.stack([own[key] for own, _ in experts])
+            name = f"{EXPERTS}.{stem}" + ("" if key == "weight" else f"_{key}")
+            tensors[name] = stacked.mT if transposed and stacked.ndim == 3 else stacked
+        for expert, (_, weight) in enumerate(experts):
+            floats |= {
+                f"{EXPERTS}.{expert}.{n}.weight": w for n, w in zip(names, weight.chunk(len(names)), strict=True)
+            }
+    model.rewrite(model.config | {"quantization_config": {"quant_algo": "NVFP4"}}, tensors)
+    assert_equal(loaded(model.folder, share=(1, 2)), floats)
 
 
 @pytest.mark.parametrize(

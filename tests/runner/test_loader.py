@@ -39,6 +39,14 @@ def test_logprobs_are_those_of_the_dequantized_model(quantized, family, kind):
     assert largest_error(model.dequantized, native) < 10 * TOLERANCE
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "kind"), [("deepseek_v3", "mixed floats"), ("qwen3_5_moe_vision", "modelopt mixed")]
+)
+def test_fp4_beside_other_formats(quantized, family, kind):
+    test_logprobs_are_those_of_the_dequantized_model(quantized, family, kind)
+
+
 def test_a_real_bias_is_added_and_a_zero_one_passed_over(plain, tmp_path):
     model = quantize(plain("qwen2"), tmp_path / "q", gptq(bits=8, desc_act=True, everything=True))
     assert model.stored.tensors["model.layers.0.self_attn.k_proj.bias"].any()
@@ -47,7 +55,7 @@ def test_a_real_bias_is_added_and_a_zero_one_passed_over(plain, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["gptq, act-order", "w4a16, asymmetric"])
+@pytest.mark.parametrize("kind", ["gptq, act-order", "w4a16, asymmetric", "modelopt nvfp4"])
 def test_streamed_layers_and_an_embedding_left_in_the_checkpoint(quantized, tmp_path, kind):
     model = quantized("deepseek_v3", kind)
     options = {"backend": "reference", "kv_disk_dir": str(tmp_path)}
@@ -60,7 +68,7 @@ def test_streamed_layers_and_an_embedding_left_in_the_checkpoint(quantized, tmp_
         assert largest_error(model.dequantized, run_batch(core, spec.vocab_size, LENGTHS).sequences) < TOLERANCE
 
 
-@pytest.mark.parametrize("kind", ["gptq, act-order", "awq", "w8a8", "fp8, per block"])
+@pytest.mark.parametrize("kind", ["gptq, act-order", "awq", "w8a8", "fp8, per block", "mixed floats"])
 def test_dummy_weights_need_only_the_config(quantized, tmp_path, kind):
     (tmp_path / "config.json").write_text(json.dumps(quantized("deepseek_v3", kind).stored.config))
     scores = generate(tmp_path, [20], dummy_weights=True).sequences[0].scores

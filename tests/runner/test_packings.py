@@ -7,13 +7,16 @@ import pytest
 import torch
 
 from tests.support.loading import assert_equal, loaded
-from tests.support.quantized_models import FORMATS, awq_tensors, gptq_tensors, quantize, rounded
+from tests.support.quantized_models import FORMATS, awq_tensors, gptq_tensors, modelopt_tensors, quantize, rounded
 from tests.support.tiny_models import build
 from tonnage.kernels.cpu.builds import runnable_builds
 from tonnage.runner.loader import tensor_files
 
 BUILDS = ("reference", runnable_builds()[0])
-ONE_OF_EACH_LAYOUT = ("gptq, act-order", "awq", "w4a16, asymmetric", "w8a8, asymmetric", "fp8, per block", "mixed")
+ONE_OF_EACH_LAYOUT = (
+    *("gptq, act-order", "awq", "w4a16, asymmetric", "w8a8, asymmetric", "fp8, per block", "mixed"),
+    *("mixed floats", "modelopt nvfp4"),
+)
 
 
 @pytest.mark.slow
@@ -45,7 +48,11 @@ def test_in_many_small_pieces(quantized, monkeypatch, kind, gap_bytes):
 
 
 @pytest.mark.parametrize(
-    "kind", ["gptq v2", "gptq, whole rows", "awq", "w4a16, asymmetric", "w8a16", "fp8, per tensor", "fp8, per block"]
+    "kind",
+    [
+        *("gptq v2", "gptq, whole rows", "awq", "w4a16, asymmetric", "w8a16", "fp8, per tensor", "fp8, per block"),
+        *("mixed floats", "modelopt mixed"),
+    ],
 )
 def test_a_ranks_share(quantized, kind):
     model = quantized("llama", kind)
@@ -79,7 +86,7 @@ def test_act_order_as_compressed_tensors_used_to_save_it(plain, tmp_path):
     assert_equal(loaded(model.folder), model.floats)
 
 
-# The next two need libraries that pin another torch. docs/models.md says how to run them.
+# The rest need libraries that pin another torch, or that are large. docs/models.md says how to run them.
 
 
 def linear_of(weight):
@@ -116,3 +123,28 @@ def test_the_awq_packer_is_autoawqs():
     for name, tensor in tensors.items():
         assert torch.equal(getattr(module, name), tensor), name
     assert torch.equal(gemm.dequantize_gemm(module.qweight, module.qzeros, module.scales, 4, 32).T, floats.half())
+
+
+@pytest.mark.parametrize(("layout", "name"), [("gptq", "qlinear_torch_zp"), ("gptq_v2", "qlinear_torch")])
+@pytest.mark.parametrize(("bits", "sym"), [(4, True), (8, True), (4, False)])
+def test_the_gptq_packer_is_auto_rounds(layout, name, bits, sym):
+    qlinear = pytest.importorskip(f"auto_round_extension.torch.{name}")
+    weight = torch.randn(96, 128, generator=torch.Generator().manual_seed(0))
+    _, scales, zeros, _, _ = rounded(weight, bits, 32, sym)
+    tensors, floats = gptq_tensors(weight, bits, 32, sym, False, layout)
+    module = qlinear.QuantLinear(bits, 32, 128, 96, bias=False)
+    module.pack(linear_of(floats), scales.float(), zeros.float(), device="cpu")
+    assert torch.equal(module.qweight, tensors["qweight"]) and torch.equal(module.scales, tensors["scales"])
+    if sym or layout == "gptq_v2":  # in the first layout, it cannot save a zero point of 0
+        assert torch.equal(module.qzeros, tensors["qzeros"])
+        torch.testing.assert_close(module(torch.eye(128)).T, floats, rtol=1e-3, atol=0)
+
+
+def test_the_nvfp4_packer_is_modelopts():
+    nvfp4 = pytest.importorskip("modelopt.torch.quantization.qtensor").NVFP4QTensor
+    weight = torch.randn(96, 128, generator=torch.Generator().manual_seed(0))
+    tensors, floats = modelopt_tensors(weight, "NVFP4")
+    packed, scales, whole = nvfp4.quantize(weight, 16)
+    assert torch.equal(scales.float(), tensors["weight_scale"].float()) and whole == tensors["weight_scale_2"]
+    for codes in (packed, nvfp4(weight.shape, torch.float32, tensors["weight"])):
+        assert torch.equal(codes.dequantize(scale=scales, double_scale=whole, block_sizes={-1: 16}), floats)

@@ -70,6 +70,8 @@ MODELS = {
     "Gemma 2 9B, int8": ("Gemma2", _GEMMA, {"quantization": "int8", "kv_cache_dtype": "int8"}),
     "MiniMax Text 01": ("MiniMax", _MINIMAX, {"kv_cache_dtype": "fp8_e5m2"}),
     "Qwen3.5 35B": ("Qwen3_5Moe", _QWEN, {}),
+    "Llama 3 8B, NVFP4": ("Llama", {"quantization_config": {"quant_algo": "NVFP4"}}, {}),
+    "Mixtral, MXFP4": ("Mixtral", {"quantization_config": {"quant_method": "mxfp4"}}, {}),
     "Llama 3 8B, fp32": ("Llama", {}, {"dtype": "fp32"}),
 }
 

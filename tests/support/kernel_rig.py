@@ -9,6 +9,7 @@ from tonnage.kernels.cpu.builds import runnable_builds
 from tonnage.kernels.interface import NormWeight, PackedMatrix, PagedCache
 from tonnage.kernels.reference.backend import ReferenceBackend
 from tonnage.kernels.torch_weights import TORCH_TYPES
+from tonnage.kernels.weight_tiles import WeightTile
 from tonnage.spec.kv_layout import layer_page_bytes
 from tonnage.spec.weight_layout import group_columns, packed_bytes
 from tonnage.spec.weights import Matrix, ModuleSlice
@@ -103,12 +104,18 @@ class Rig:
         if quantized.number == "fp8":
             codes[codes & 0x7F == 0x7F] = 0  # NaN
         words = codes.view(np.uint32)
-        self.backend.pack_codes(matrix, rows.start, 0, words[:, :3])
-        self.backend.pack_codes(matrix, rows.start, 3, np.asfortranarray(words[:, 3:]))
-        shape = (len(rows), -(-spec.inputs // group_columns(spec)))
-        scales = self.random.uniform(1, 3, shape) * spec.inputs**-0.5 / 2**quantized.bits
-        zeros = self.random.integers(0, 2**quantized.bits, shape).astype(np.float32) if quantized.zero_points else None
-        self.backend.pack_scales(matrix, rows.start, 0, scales.astype(np.float32), zeros)
+        self.backend.pack_tile(matrix, WeightTile("codes", rows.start, 0, words[:, :3]))
+        self.backend.pack_tile(matrix, WeightTile("codes", rows.start, 3, np.asfortranarray(words[:, 3:])))
+        for plane in quantized.scale_planes:
+            shape = (len(rows), -(-spec.inputs // group_columns(spec)) if plane.columns else 1)
+            if plane.dtype == "uint8":  # E4M3 with subnormals, or E8M0
+                low, high = (0, 0x48) if quantized.number == "nvfp4" else (118, 123)
+                values = self.random.integers(low, high, shape, np.uint8)
+            elif plane.name == "zeros":
+                values = self.random.integers(0, 2**quantized.bits, shape).astype(np.float32)
+            else:
+                values = (self.random.uniform(1, 3, shape) * spec.inputs**-0.5 / 2**quantized.bits).astype(np.float32)
+            self.backend.pack_tile(matrix, WeightTile(plane.name, rows.start, 0, values))
 
 
 def both(build, scenario, seed=0):

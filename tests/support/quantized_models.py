@@ -1,7 +1,7 @@
 """Quantizes a tiny model's checkpoint in each format, and keeps the weights that the codes stand for.
 
-compressed-tensors and transformers pack their own formats. The GPTQ and AWQ packers are plain loops, which
-tests/runner/test_packings.py compares with those formats' libraries.
+compressed-tensors and transformers pack their own formats. The packers of GPTQ, AWQ, AutoRound and ModelOpt are
+plain code, which tests/runner/test_packings.py compares with those formats' libraries.
 """
 
 import re
@@ -20,6 +20,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 from tests.support.tiny_models import TinyModel
 
 ROUTERS_AND_HEAD = ["re:.*[.]gate$", "lm_head"]
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
 @dataclass
@@ -97,8 +98,8 @@ def gptq_tensors(weight, bits, group_size, sym, desc_act, checkpoint_format):
     return tensors | {"g_idx": groups.int()}, floats
 
 
-def awq_tensors(weight, group_size):
-    codes, scales, zeros, _, floats = rounded(weight, 4, group_size, sym=False)
+def awq_tensors(weight, group_size, sym=False):
+    codes, scales, zeros, _, floats = rounded(weight, 4, group_size, sym)
     qweight, qzeros = (_words(values.T, 4, (0, 2, 4, 6, 1, 3, 5, 7)).int() for values in (codes, zeros))
     return {"qweight": qweight, "qzeros": qzeros, "scales": scales.T}, floats
 
@@ -140,6 +141,62 @@ def fp8(block=None):
     return _each_module({"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": block}, pack)
 
 
+def auto_round(packing="auto_gptq", sym=True):
+    """The keys have 8 bits, if the packing allows, and the first layer's `o_proj` and the head are left as floats."""
+    wide = {"bits": 4 if packing == "auto_awq" else 8, "group_size": 64, "sym": not sym}
+    settings = {"quant_method": "auto-round", "packing_format": f"auto_round:{packing}", "data_type": "int"}
+    settings |= {"bits": 4, "group_size": 32, "sym": sym, "block_name_to_quantize": "model.layers"}
+    settings["extra_config"] = {r".*k_proj.*": wide, "model.layers.0.self_attn.o_proj": {"bits": 16, "data_type": "fp"}}
+
+    def pack(module, weight):
+        own = wide if module.endswith("k_proj") else settings
+        if packing == "auto_awq":
+            return awq_tensors(weight, own["group_size"], own["sym"])
+        layout = "gptq" if packing == "auto_gptq" else "gptq_v2"
+        tensors, floats = gptq_tensors(weight, own["bits"], own["group_size"], own["sym"], False, layout)
+        return {name: tensor for name, tensor in tensors.items() if name != "g_idx"}, floats
+
+    return _each_module(settings, pack, r".*(embed_tokens|lm_head|\.gate|\.0\.self_attn\.o_proj)$")
+
+
+def fp4_codes(values):
+    """The nearest codes, two in a byte, and their values."""
+    codes = (values[..., None] - E2M1).abs().argmin(-1)
+    return (codes[..., ::2] | codes[..., 1::2] << 4).to(torch.uint8), E2M1[codes]
+
+
+def modelopt_tensors(weight, algorithm):
+    if algorithm == "FP8":
+        scale = (weight.abs().max() / 440).bfloat16().float()  # which Tonnage keeps exactly
+        codes = (weight / scale).to(torch.float8_e4m3fn)
+        return {"weight": codes, "weight_scale": scale, "input_scale": torch.tensor(0.5)}, codes.float() * scale
+    whole = weight.abs().max() / (6 * 448)
+    scales = (weight.unflatten(1, (-1, 16)).abs().amax(2) / 6 / whole).clamp(max=448).to(torch.float8_e4m3fn)
+    by_column = (scales.float() * whole).repeat_interleave(16, 1)
+    codes, values = fp4_codes(weight / by_column)
+    tensors = {"weight": codes, "weight_scale": scales, "weight_scale_2": whole, "input_scale": torch.tensor(0.5)}
+    return tensors, values * by_column
+
+
+def modelopt(algorithm):
+    settings = {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ["lm_head", "*.layers.1.self_attn*"]}
+    skip = r".*(embed_tokens|lm_head|\.gate|\.1\.self_attn\..*)$"
+    return _each_module(settings, lambda _, weight: modelopt_tensors(weight, algorithm), skip)
+
+
+def modelopt_mixed(model):
+    """As NVIDIA's Qwen3.6: mixers in FP8, and MLPs and the head in NVFP4. A layer's experts have one entry."""
+    layers = {}
+
+    def pack(module, weight):
+        algorithm = "FP8" if "attn" in module else "W4A16_NVFP4"
+        layers[re.sub(r"(?<=experts)\.\d.*", "", module)] = {"quant_algo": algorithm}
+        return modelopt_tensors(weight, algorithm)
+
+    settings = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    return _each_module(settings, pack, r".*(embed_tokens|gate|in_proj_[ab]|visual.*)$")(model)
+
+
 def scheme(targets=("Linear",), activations=None, **weights):
     return {"targets": list(targets), "weights": weights, "input_activations": activations}
 
@@ -162,7 +219,7 @@ def compressed(*schemes, ignore=ROUTERS_AND_HEAD):
         compressor.quantization_config.ignore = ignore  # with its patterns, which the library would spell out
         compressor.update_config(model.folder)
         compressor.decompress_model(tree)
-        return floats | {name: tensor for name, tensor in tree.state_dict().items() if name in floats}
+        return floats | {name: tensor.float() for name, tensor in tree.state_dict().items() if name in floats}
 
     return packer
 
@@ -189,13 +246,19 @@ def _calibrate(module):
     rows, columns = args.block_structure or (rows, max(args.group_size or 0, 0) or weight.shape[1])
     padded = torch.nn.functional.pad(weight, (0, -weight.shape[1] % columns, 0, -len(weight) % rows))
     blocks = padded.unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
-    scales, zeros = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), args)
+    whole = None
+    if args.strategy == "tensor_group":  # a power of two, as the library unpacks FP4 to bf16; modules differ in it
+        whole = (6 * 448 / weight.abs().max()).log2().floor().exp2()[None] / 2 ** (weight.argmax() % 3)
+        module.weight_global_scale.copy_(whole)
+    scales, zeros = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), args, whole)
     module.weight_scale.copy_(scales.bfloat16().view_as(module.weight_scale))
     module.weight_zero_point.copy_(zeros.view_as(module.weight_scale))
 
 
 _W4 = {"num_bits": 4, "strategy": "group", "group_size": 32}
 _FP8 = {"num_bits": 8, "type": "float"}
+_NVFP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
+_MX = {"type": "float", "strategy": "group", "group_size": 32, "scale_dtype": torch.uint8, "zp_dtype": torch.uint8}
 _BY_TOKEN = {"num_bits": 8, "strategy": "token", "dynamic": True}
 
 FORMATS = {
@@ -223,4 +286,18 @@ FORMATS = {
     ),
     "fp8, per tensor": fp8(),
     "fp8, per block": fp8([64, 64]),
+    "nvfp4": compressed(scheme(activations=_NVFP4 | {"dynamic": "local"}, **_NVFP4)),
+    "mxfp4": compressed(scheme(num_bits=4, **_MX)),
+    "mixed floats": compressed(
+        scheme(**_NVFP4),
+        scheme(["re:.*(k_proj|up_proj|kv_b_proj)$"], num_bits=4, **_MX),
+        scheme(["re:.*down_proj$"], num_bits=8, **_MX),
+        scheme(["re:.*o_proj$"], _BY_TOKEN | _FP8, **_FP8, strategy="channel"),
+    ),
+    "modelopt nvfp4": modelopt("NVFP4"),
+    "modelopt fp8": modelopt("FP8"),
+    "modelopt mixed": modelopt_mixed,
+    "auto-round": auto_round(),
+    "auto-round, asymmetric": auto_round("gptqmodel", sym=False),
+    "auto-round, awq": auto_round("auto_awq", sym=False),
 }

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from tonnage.core.options import FloatType, KvType
 from tonnage.core.sequences import TokenLogprobs
+from tonnage.kernels.weight_tiles import WeightTile
 from tonnage.spec.caches import HeadShape
 from tonnage.spec.mlps import Activation, ClampedSwiglu, Routing
 from tonnage.spec.rope import Rope
@@ -46,21 +47,6 @@ class PackedMatrix:
     data: Tensor  # [expert, bytes]
     bias: Tensor | None  # [expert, output], fp32
     order: Tensor | None  # [expert, input], int32: packed column i is the checkpoint's column order[i]
-
-
-AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of eight adjacent rows lies
-
-
-class AwqCodes(NamedTuple):
-    """4-bit codes as AWQ saves them. A back end transposes them as it packs, several times as fast as NumPy."""
-
-    octets: NDArray[np.uint32]  # [column, eight rows], for whole words' worth of columns
-    skipped: int  # rows at the start of the first octet that are not wanted
-    rows: int
-
-
-# [row, word], with any strides, where a word holds the codes of adjacent columns, first lowest; or as AWQ has it.
-Codes = NDArray[np.uint32] | AwqCodes
 
 
 class NormWeight(NamedTuple):
@@ -370,23 +356,13 @@ class Backend(Protocol):
     def pack(self, matrix: PackedMatrix, first_row: int, rows: HostBytes, dtype: FloatType) -> None:
         """Put whole rows of floats in their place, quantized if the matrix is.
 
-        This and the next three fill a single matrix, whose buffer started out zeroed. That may be one expert of a
+        This and the next two fill a single matrix, whose buffer started out zeroed. That may be one expert of a
         grouped matrix. Rows of floats replace whatever those rows held, so an expert can be overwritten between
         steps; the steps that have started see the old rows.
         """
 
-    def pack_codes(self, matrix: PackedMatrix, first_row: int, first_word: int, words: Codes) -> None:
-        """A rectangle of [row, word]."""
-
-    def pack_scales(
-        self,
-        matrix: PackedMatrix,
-        first_row: int,
-        first_group: int,
-        scales: NDArray[np.float32],
-        zeros: NDArray[np.float32] | None,
-    ) -> None:
-        """A rectangle of [row, group]."""
+    def pack_tile(self, matrix: PackedMatrix, tile: WeightTile) -> None:
+        """Put a piece of a quantized matrix in its place."""
 
     def sort_columns(self, matrix: PackedMatrix) -> None:
         """Once all codes are packed in the checkpoint's order, move them to `matrix.order`."""

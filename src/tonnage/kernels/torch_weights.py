@@ -1,16 +1,17 @@
-"""The weight layout of the torch back ends: row by row; if quantized, the codes, the scales, then the zeros."""
+"""The weight layout of the torch back ends: row by row; if quantized, one plane of the format after another."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from tonnage.core.options import FloatType
-from tonnage.core.sizes import ceil_div, round_up
-from tonnage.kernels.interface import AWQ_PLACES, AwqCodes, Codes, HostBytes, PackedMatrix
+from tonnage.core.sizes import round_up
+from tonnage.kernels.interface import HostBytes, PackedMatrix
+from tonnage.kernels.weight_tiles import CodesByColumn, WeightTile
+from tonnage.spec.formats import PlaneName, WeightFormat
 from tonnage.spec.weight_layout import BLOCK, group_columns
-from tonnage.spec.weights import Quantized
 
 TORCH_TYPES = {
     "bf16": torch.bfloat16,
@@ -25,16 +26,6 @@ SCALE_GAIN = 256  # scales are stored times this, which makes every scale from 2
 _FITTING_ROUNDS = 4
 
 
-class QuantizedViews(NamedTuple):
-    """The codes, scales and zero points of a quantized matrix, as views of its buffer."""
-
-    format: Quantized
-    group: int
-    codes: torch.Tensor  # [expert, row, byte]; of two 4-bit codes, the first is the low one
-    scales: torch.Tensor  # [expert, row, group], fp16, times SCALE_GAIN
-    zeros: torch.Tensor | None
-
-
 def float_view(matrix: PackedMatrix) -> torch.Tensor:
     """[expert, output, input]"""
     rows, columns = matrix.spec.outputs, matrix.spec.inputs
@@ -42,30 +33,31 @@ def float_view(matrix: PackedMatrix) -> torch.Tensor:
     return values[:, : rows * columns].view(-1, rows, columns)
 
 
-def quantized_views(matrix: PackedMatrix) -> QuantizedViews:
-    spec, quantized = matrix.spec, matrix.spec.quantized
-    assert quantized
-    rows, group = spec.outputs, group_columns(spec)
-    code_bytes = rows * round_up(spec.inputs, BLOCK) * quantized.bits // 8
-    headers = rows * ceil_div(spec.inputs, group)
-    halves = matrix.data[:, code_bytes:].view(torch.float16)
-    codes, scales = (part.unflatten(1, (rows, -1)) for part in (matrix.data[:, :code_bytes], halves[:, :headers]))
-    zeros = halves[:, headers : 2 * headers].unflatten(1, (rows, -1)) if quantized.zero_points else None
-    return QuantizedViews(quantized, group, codes, scales, zeros)
+def plane_views(matrix: PackedMatrix) -> dict[PlaneName, torch.Tensor]:
+    """Each is [expert, row, item], but the codes come as bytes. Scales in fp16 are times SCALE_GAIN."""
+    spec, views, start = matrix.spec, {}, 0
+    assert spec.quantized
+    for plane in spec.quantized.planes:
+        row_bytes = plane.row_bytes(round_up(spec.inputs, BLOCK))
+        data = matrix.data[:, start : start + spec.outputs * row_bytes]
+        dtype = torch.uint8 if plane.name == "codes" else getattr(torch, plane.dtype)
+        views[plane.name] = data.view(dtype).unflatten(1, (spec.outputs, -1))
+        start += round_up(spec.outputs, BLOCK) * row_bytes
+    return views
 
 
 def weights_of(matrix: PackedMatrix, expert: int = 0) -> torch.Tensor:
-    """[output, input] in fp32, with the columns in the checkpoint's order."""
-    if not matrix.spec.quantized:
+    """[output, input] in fp32, with the columns in the checkpoint's order. It is for tensors on the host."""
+    spec = matrix.spec
+    if not spec.quantized:
         return float_view(matrix)[expert].float()
-    quantized, group, codes, scales, zeros = quantized_views(matrix)
-    groups = torch.arange(matrix.spec.inputs, device=codes.device) // group
-    if quantized.number == "fp8":
-        values = codes[expert].view(torch.float8_e4m3fn).float()[:, : len(groups)]
-    else:
-        zero = 2 ** (quantized.bits - 1) if zeros is None else zeros[expert][:, groups]
-        values = _unpacked(codes[expert], quantized.bits)[:, : len(groups)].float() - zero
-    values = values * scales[expert].float()[:, groups] / SCALE_GAIN
+    planes = {name: view[expert] for name, view in plane_views(matrix).items()}
+    planes = {name: plane.float() if plane.is_floating_point() else plane for name, plane in planes.items()}
+    planes["codes"] = _unpacked(planes["codes"], spec.quantized.bits)[:, : spec.inputs]
+    if planes["scales"].is_floating_point():
+        planes["scales"] = planes["scales"] / SCALE_GAIN
+    groups = np.arange(spec.inputs, dtype=np.int32) // group_columns(spec)
+    values = torch.from_numpy(spec.quantized.dequantize({name: t.numpy() for name, t in planes.items()}, groups))
     return values if matrix.order is None else values[:, matrix.order[expert].argsort()]
 
 
@@ -81,7 +73,7 @@ class TorchPacker:
         if not matrix.spec.quantized:
             float_view(matrix)[place] = values
             return
-        quantized, group, codes, scales, zeros = quantized_views(matrix)
+        quantized, group, views = matrix.spec.quantized, group_columns(matrix.spec), plane_views(matrix)
         whole = values.shape[1] // group * group
         parts = (
             (values[:, :whole].reshape(len(values), -1, group), values[:, None, whole:])
@@ -93,35 +85,26 @@ class TorchPacker:
             torch.cat([t.flatten(1) for t in ts], 1) for ts in zip(*fitted, strict=True)
         )
         padded = torch.nn.functional.pad(new_codes, (0, -new_codes.shape[1] % BLOCK))
-        codes[place], scales[place] = _packed(padded, quantized.bits), new_scales * SCALE_GAIN
-        if zeros is not None:
-            zeros[place] = new_zeros
+        views["codes"][place], views["scales"][place] = _packed(padded, quantized.bits), new_scales * SCALE_GAIN
+        if quantized.zero_points:
+            views["zeros"][place] = new_zeros
 
-    def pack_codes(self, matrix: PackedMatrix, first_row: int, first_word: int, words: Codes) -> None:
-        codes = quantized_views(matrix).codes
-        if isinstance(words, AwqCodes):
-            stored = _unpacked(self.on_device(words.octets.view(np.uint8)), 4).view(len(words.octets), -1, 8)
-            by_row = torch.stack([stored[..., place] for place in AWQ_PLACES], -1).flatten(1).T
-            _put(codes, first_row, 4 * first_word, _packed(by_row[words.skipped :][: words.rows], 4))
+    def pack_tile(self, matrix: PackedMatrix, tile: WeightTile) -> None:
+        (plane, row, item, values), target = tile, plane_views(matrix)[tile.plane]
+        if isinstance(values, CodesByColumn):
+            stored = _unpacked(self.on_device(values.octets.view(np.uint8)), 4).view(len(values.octets), -1, 8)
+            by_row = torch.stack([stored[..., place] for place in values.places], -1).flatten(1).T
+            _put(target, row, 4 * item, _packed(by_row[values.skipped :][: values.rows], 4))
+        elif plane == "codes":
+            _put(target.view(torch.int32), row, item, self.on_device(values.view(np.int32)))
+        elif plane == "scales" and target.dtype == torch.float16:
+            _put(target, row, item, self.on_device(values * np.float32(SCALE_GAIN)))
         else:
-            _put(codes.view(torch.int32), first_row, first_word, self.on_device(words.view(np.int32)))
-
-    def pack_scales(
-        self,
-        matrix: PackedMatrix,
-        first_row: int,
-        first_group: int,
-        scales: NDArray[np.float32],
-        zeros: NDArray[np.float32] | None,
-    ) -> None:
-        views = quantized_views(matrix)
-        _put(views.scales, first_row, first_group, self.on_device(scales * np.float32(SCALE_GAIN)))
-        if views.zeros is not None and zeros is not None:
-            _put(views.zeros, first_row, first_group, self.on_device(zeros))
+            _put(target, row, item, self.on_device(values))
 
     def sort_columns(self, matrix: PackedMatrix) -> None:
-        quantized, _, codes, _, _ = quantized_views(matrix)
-        assert matrix.order is not None
+        quantized, codes = matrix.spec.quantized, plane_views(matrix)["codes"]
+        assert quantized and matrix.order is not None
         for rows in torch.split(codes[0], BLOCK * BLOCK):
             values = _unpacked(rows, quantized.bits).clone()
             values[:, : matrix.spec.inputs] = values[:, matrix.order[0]]
@@ -140,7 +123,7 @@ def _packed(codes: torch.Tensor, bits: int) -> torch.Tensor:
     return codes[..., ::2] | codes[..., 1::2] << 4 if bits == 4 else codes
 
 
-def _quantize(values: torch.Tensor, quantized: Quantized) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def _quantize(values: torch.Tensor, quantized: WeightFormat) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Codes, scales and zeros for [row, group, value]. csrc/quantize.cpp explains the method."""
     middle, top = 2 ** (quantized.bits - 1), 2**quantized.bits - 1
 

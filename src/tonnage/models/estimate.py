@@ -15,16 +15,18 @@ from tonnage.models.common.config import Config, UnknownArchitectureError
 from tonnage.models.common.rope_config import read_context
 from tonnage.models.config_files import load_config, stated_dtype
 from tonnage.models.families import deepseek
-from tonnage.models.quantization.apply import QuantizationFlagError, with_quantization
-from tonnage.models.quantization.modelopt import with_modelopt_sizes
-from tonnage.models.quantization.schemes import UnknownQuantizationError, find_settings, is_modelopt
+from tonnage.models.quantization.apply import QuantizationFlagError, with_quantization, with_scheme
+from tonnage.models.quantization.modelopt import estimate_modelopt
+from tonnage.models.quantization.schemes import UnknownQuantizationError
+from tonnage.models.quantization.settings import find_settings
 from tonnage.models.registry import fit_windows, load_spec
+from tonnage.spec.formats import Affine
 from tonnage.spec.layer import Body, Branch, Layer, Projection
 from tonnage.spec.mixers import LinearAttention
 from tonnage.spec.mlps import DenseMlp, Moe
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.traversal import map_matrices
-from tonnage.spec.weights import Matrix, Quantized
+from tonnage.spec.weights import Matrix
 
 _ALIASES = {
     "hidden_size": ("n_embd", "n_embed", "d_model", "model_dim"),
@@ -233,9 +235,10 @@ def _tower_parameters(vision: Config, hidden: int) -> int:
 
 
 def _roughly_quantized(spec: ModelSpec, settings: Config) -> tuple[ModelSpec, str]:
-    if is_modelopt(settings):
+    if settings.values.get("quant_method") == "modelopt":
         algorithm = f"{settings.values['quant_algo']!s:.40}"
-        return with_modelopt_sizes(spec, settings), f"its weights stay as NVIDIA's ModelOpt stored them ({algorithm})"
+        spec = with_scheme(spec, estimate_modelopt(settings))
+        return spec, f"its weights stay as NVIDIA's ModelOpt stored them ({algorithm})"
     method = str(settings.values.get("quant_method")).lower()
     if "fp4" in method or settings.get_bool("load_in_4bit", False) or settings.values.get("bits") == 4:
         bits = 4
@@ -243,16 +246,14 @@ def _roughly_quantized(spec: ModelSpec, settings: Config) -> tuple[ModelSpec, st
         bits = 8
     else:
         settings.refuse("quant_method", "Tonnage does not read it, and cannot tell how large its weights are")
-    experts_only = "mxfp4" in method and any(isinstance(body, Moe) for body in spec.bodies)
-    quantized = Quantized("int4" if bits == 4 else "int8", 64, "unpacked")
+    quantized = Affine("int4" if bits == 4 else "int8", 64, "unpacked")
 
     def change(matrix: Matrix) -> Matrix:
-        if matrix.kept_as != "stored" or matrix in (*spec.tables, spec.head) or (experts_only and matrix.count == 1):
+        if matrix.kept_as != "stored" or matrix in (*spec.tables, spec.head):
             return matrix
         return replace(matrix, parts=tuple(replace(part, quantized=quantized) for part in matrix.parts))
 
-    what = "experts" if experts_only else "layers' matrices"
-    return map_matrices(spec, change), f"its {what} take {bits}.25 bits a weight, scales included"
+    return map_matrices(spec, change), f"its layers' matrices take {bits}.25 bits a weight, scales included"
 
 
 def _shape_in_words(spec: ModelSpec) -> str:

@@ -180,11 +180,11 @@ def _with_rows(vector: Vector, runs: Sequence[range]) -> Vector:
 
 
 def _row_unit(matrix: Matrix) -> int:
-    return math.lcm(_UNIT, *(part.quantized.block_rows or 1 for part in matrix.parts if part.quantized))
+    return math.lcm(_UNIT, *(part.quantized.row_unit for part in matrix.parts if part.quantized))
 
 
 def _column_unit(matrix: Matrix) -> int:
-    return (matrix.quantized and matrix.quantized.group) or _UNIT
+    return math.lcm(_UNIT, matrix.quantized.column_unit if matrix.quantized else 1)
 
 
 def _column_parallel(matrix: Matrix, *cuts: range) -> Matrix:

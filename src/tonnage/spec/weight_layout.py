@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from tonnage.core.options import FloatType
-from tonnage.core.sizes import ceil_div, round_up
+from tonnage.core.sizes import round_up
 from tonnage.spec.weights import FLOAT_BYTES, Matrix, Weight
 
 BLOCK = 32  # kernels store matrices, keys and values in blocks of 32 x 32
@@ -22,12 +22,11 @@ def group_columns(matrix: Matrix) -> int:
 
 
 def packed_bytes(matrix: Matrix, dtype: FloatType) -> int:
-    """Of one matrix, or one expert of a grouped one. Scales and zero points are fp16."""
+    """Of one matrix, or one expert of a grouped one."""
     rows, columns = round_up(matrix.outputs, BLOCK), round_up(matrix.inputs, BLOCK)
-    if not (quantized := matrix.quantized):
-        return rows * columns * FLOAT_BYTES[float_type(matrix, dtype)]
-    groups = ceil_div(columns, group_columns(matrix))
-    return rows * (columns * quantized.bits // 8 + groups * 2 * (1 + quantized.zero_points))
+    if matrix.quantized:
+        return matrix.quantized.size_bytes(rows, columns)
+    return rows * columns * FLOAT_BYTES[float_type(matrix, dtype)]
 
 
 def vector_bytes(size: int) -> int:

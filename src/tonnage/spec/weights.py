@@ -6,30 +6,9 @@ from functools import cached_property
 from typing import Literal
 
 from tonnage.core.options import FloatType
+from tonnage.spec.formats import WeightFormat
 
 FLOAT_BYTES: dict[FloatType, int] = {"bf16": 2, "fp16": 2, "fp32": 4}
-
-Number = Literal["int4", "int8", "fp8"]
-Packing = Literal["gptq", "gptq_v2", "awq", "pack_quantized", "unpacked"]
-
-
-@dataclass(frozen=True)
-class Quantized:
-    """A weight's quantization format.
-
-    weight = scale * (code - zero). Integer codes are unsigned; without `zero_points`, zero is half their range.
-    """
-
-    number: Number
-    group: int | None  # adjacent columns that share a scale, a multiple of 32; None is a whole row
-    packing: Packing | None  # how the checkpoint holds it; None is floats, which are quantized while they load
-    zero_points: bool = False
-    permuted: bool = False  # act-order: groups are adjacent only once the columns are sorted
-    block_rows: int = 1  # rows that share the checkpoint's scales; 0 is all of them
-
-    @property
-    def bits(self) -> int:
-        return 4 if self.number == "int4" else 8
 
 
 @dataclass(frozen=True)
@@ -44,7 +23,7 @@ class ModuleSlice:
     start: int = 0
     of_rows: int | None = None  # the module's, where the part is not all of it
     stride: int = 0
-    quantized: Quantized | None = None
+    quantized: WeightFormat | None = None
 
     @property
     def module_rows(self) -> int:
@@ -93,7 +72,7 @@ class Matrix:
         return self.count * self.rows * (self.columns + self.bias)
 
     @property
-    def quantized(self) -> Quantized | None:
+    def quantized(self) -> WeightFormat | None:
         """In memory. It is the same for all the parts of a piece."""
         return self.parts[0].quantized if self.kept_as == "stored" else None
 

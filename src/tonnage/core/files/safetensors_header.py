@@ -18,7 +18,7 @@ from tonnage.core.files.text_files import reject_lfs_pointer
 from tonnage.core.options import FloatType
 
 FLOAT_TYPES: dict[str, FloatType] = {"BF16": "bf16", "F16": "fp16", "F32": "fp32"}
-VALUE_BYTES = {"F8_E4M3": 1, "I8": 1, "U8": 1, "BF16": 2, "F16": 2, "F32": 4, "I32": 4, "I64": 8}
+VALUE_BYTES = {"F8_E4M3": 1, "F8_E8M0": 1, "I8": 1, "U8": 1, "BF16": 2, "F16": 2, "F32": 4, "I32": 4, "I64": 8}
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _USUAL_HEADER_BYTES = 100_000  # one request covers most headers
@@ -78,6 +78,14 @@ def stored_tensors(
         if headers and all(headers):
             return {name: tensor for header in headers for name, tensor in header.items()}
     return {}
+
+
+def stored_names(files: ModelFiles, stem: WeightStem) -> list[str]:
+    """The names of the tensors, from the index where there is one, as that is quicker than many headers."""
+    index = None if files.lists(f"{stem}.safetensors") else files.json(f"{stem}.safetensors.index.json")
+    if index and isinstance(index.get("weight_map"), dict):
+        return list(index["weight_map"])
+    return list(stored_tensors(files, [stem]))
 
 
 def _remote_headers(files: ModelFiles, names: list[str]) -> list[dict[str, StoredTensor]]:

@@ -14,8 +14,6 @@ from tonnage.kernels.cpu.builds import choose_build, load_build
 from tonnage.kernels.host_memory import HostCopies, allocate_host
 from tonnage.kernels.interface import (
     L2_EPS,
-    AwqCodes,
-    Codes,
     DeltaInputs,
     HostBytes,
     NormWeight,
@@ -30,6 +28,7 @@ from tonnage.kernels.interface import (
     Update,
     require_rms,
 )
+from tonnage.kernels.weight_tiles import CodesByColumn, WeightTile
 from tonnage.spec.mlps import Activation, ClampedSwiglu, Routing
 from tonnage.spec.rope import Rope
 from tonnage.spec.weight_layout import group_columns
@@ -64,22 +63,20 @@ class CpuBackend(HostCopies):
     def pack(self, matrix: PackedMatrix, first_row: int, rows: HostBytes, dtype: FloatType) -> None:
         self._pool.pack(_native_matrix(self._native, matrix), first_row, rows, self._native.Format[dtype])
 
-    def pack_codes(self, matrix: PackedMatrix, first_row: int, first_word: int, words: Codes) -> None:
-        packed = _native_matrix(self._native, matrix)
-        if isinstance(words, AwqCodes):
-            self._pool.pack_awq_codes(packed, first_row, first_word, words.octets, words.skipped, words.rows)
+    def pack_tile(self, matrix: PackedMatrix, tile: WeightTile) -> None:
+        packed, (plane, row, item, values) = _native_matrix(self._native, matrix), tile
+        if isinstance(values, CodesByColumn):
+            self._pool.pack_codes_by_column(
+                packed, row, item, values.octets, values.places, values.skipped, values.rows
+            )
+        elif plane == "codes":
+            self._pool.pack_codes(packed, row, item, values)
+        elif plane == "row_scales":
+            self._pool.pack_row_scales(packed, row, values)
+        elif values.dtype == np.uint8:
+            self._pool.pack_scale_bytes(packed, row, item, values)
         else:
-            self._pool.pack_codes(packed, first_row, first_word, words)
-
-    def pack_scales(
-        self,
-        matrix: PackedMatrix,
-        first_row: int,
-        first_group: int,
-        scales: NDArray[np.float32],
-        zeros: NDArray[np.float32] | None,
-    ) -> None:
-        self._pool.pack_scales(_native_matrix(self._native, matrix), first_row, first_group, scales, zeros)
+            self._pool.pack_scales(packed, row, item, values, plane == "zeros")
 
     def sort_columns(self, matrix: PackedMatrix) -> None:
         self._pool.sort_columns(_native_matrix(self._native, matrix))
@@ -354,6 +351,8 @@ def _native_cache(native: ModuleType, cache: PagedCache) -> object:
 def _native_matrix(native: ModuleType, matrix: PackedMatrix) -> object:
     spec, quantized = matrix.spec, matrix.spec.quantized
     codes: str = quantized.number if quantized else "none"
+    if codes in ("mxfp4", "nvfp4"):
+        codes = "fp4"  # the size of its groups tells them apart
     if quantized and quantized.packing is None and codes == "int4":
         codes = "int4_a8"  # the user asked for a loss; a checkpoint's 4-bit weights were made for 16-bit activations
     return native.Packed(

@@ -14,7 +14,8 @@ from tonnage.kernels.cuda.launch import Kernel, Work, power_of_two
 from tonnage.kernels.cuda.numbers import NATIVE_FP8_ARCHITECTURE, find_owner, from_e4m3
 from tonnage.kernels.cuda.tiles import Tile
 from tonnage.kernels.interface import PackedMatrix, Routes, StepSize, Update
-from tonnage.kernels.torch_weights import SCALE_GAIN, float_view, quantized_views
+from tonnage.kernels.torch_weights import SCALE_GAIN, float_view, plane_views
+from tonnage.spec.weight_layout import group_columns
 
 _SCALE_LOSS = tl.constexpr(1 / SCALE_GAIN)
 
@@ -25,11 +26,15 @@ def _load_codes(rows, first, live, row_stride, NUMBER: tl.constexpr, NATIVE_FP8:
 
     A GPU converts integers to floats at an eighth of its speed, so the code is put under an exponent instead.
     """
-    if NUMBER == "int4":
+    if NUMBER == "int4" or NUMBER == "mxfp4" or NUMBER == "nvfp4":
         places = (tl.multiple_of(first // 2, DEPTH // 2) + tl.arange(0, DEPTH // 2))[None, :]
         pairs = tl.load(rows[:, None] + places, live & (places < row_stride), 0).to(tl.int32)
-        bits = tl.interleave(pairs << 19 & 0x780000 | 0x41800000, pairs << 15 & 0x780000 | 0x41800000)
-        values = bits.to(tl.float32, bitcast=True)
+        if NUMBER == "int4":
+            bits = tl.interleave(pairs << 19 & 0x780000 | 0x41800000, pairs << 15 & 0x780000 | 0x41800000)
+            values = bits.to(tl.float32, bitcast=True)
+        else:  # moved into an fp16's fields, an E2M1 code is 2^14 too small, even if it is subnormal
+            bits = tl.interleave(pairs << 12 & 0x8000 | pairs << 9 & 0xE00, pairs << 8 & 0x8000 | pairs << 5 & 0xE00)
+            values = bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
     else:
         places = (first + tl.arange(0, DEPTH))[None, :]
         codes = tl.load(rows[:, None] + places, live & (places < row_stride), 0)
@@ -44,7 +49,7 @@ def _load_codes(rows, first, live, row_stride, NUMBER: tl.constexpr, NATIVE_FP8:
 def _load_groups(table, rows, first, live, groups, GROUP: tl.constexpr, RUN: tl.constexpr, DEPTH: tl.constexpr):
     """[row, run]: the scale or the zero of each RUN columns. Those lie within one group."""
     group = ((first + RUN * tl.arange(0, DEPTH // RUN)) // GROUP)[None, :]
-    return tl.load(table + rows[:, None] + group, live & (group < groups), 0.0)
+    return tl.load(table + rows[:, None] + group, live & (group < groups), 0)
 
 
 @triton.jit
@@ -59,10 +64,15 @@ def _spread(runs, RUN: tl.constexpr):
 
 
 @triton.jit
-def _scaled(codes, scale, zero, NUMBER: tl.constexpr, RUN: tl.constexpr):
-    """One multiply-add for each weight."""
-    slope = scale.to(tl.float32) * _SCALE_LOSS
-    if NUMBER == "fp8":
+def _scaled(codes, scale, zero, NUMBER: tl.constexpr, NATIVE_FP8: tl.constexpr, RUN: tl.constexpr):
+    """One multiply-add for each weight. Without its row's scale, an NVFP4 weight is exact in 16 bits."""
+    if NUMBER == "mxfp4":
+        slope = ((scale.to(tl.int32) + 14) << 23).to(tl.float32, bitcast=True)
+    elif NUMBER == "nvfp4":
+        slope = from_e4m3(scale, NATIVE_FP8).to(tl.float32) * 16384.0
+    else:
+        slope = scale.to(tl.float32) * _SCALE_LOSS
+    if NUMBER != "int4" and NUMBER != "int8":
         weights = codes * _spread(slope, RUN)
     else:
         excess: tl.constexpr = 16 if NUMBER == "int4" else 256
@@ -73,7 +83,7 @@ def _scaled(codes, scale, zero, NUMBER: tl.constexpr, RUN: tl.constexpr):
 
 @triton.jit(do_not_specialize=["first_row", "count"])
 def _look_up(
-    first_row, count, rows, out, tokens, order, values, scales, zeros,
+    first_row, count, rows, out, tokens, order, values, scales, zeros, row_scales,
     outputs, width, out_row, row_stride, groups,
     NUMBER: tl.constexpr, NATIVE_FP8: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
     UPDATE: tl.constexpr, VECTORS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -97,7 +107,9 @@ def _look_up(
             _load_groups(zeros, row * groups, first, held, groups, GROUP, RUN, COLUMNS) if zeros is not None else None
         )
         codes = _load_codes(starts, first, held, row_stride, NUMBER, NATIVE_FP8, COLUMNS)
-        weights = _scaled(codes, scale, zero, NUMBER, RUN)
+        weights = _scaled(codes, scale, zero, NUMBER, NATIVE_FP8, RUN)
+        if row_scales is not None:
+            weights *= tl.load(row_scales + row[:, None], held, 0.0)
     inside = live[:, None] & (columns < width)
     if order is not None:
         columns = tl.load(order + columns, columns < width, 0)
@@ -111,9 +123,9 @@ def _look_up(
 
 @triton.jit
 def _multiply(
-    rows, sums, operand, bias, order, starts, values, scales, zeros,
+    rows, sums, operand, bias, order, starts, values, scales, zeros, row_scales,
     choices, experts, outputs, inputs, operand_row, operand_choice, sums_split, sums_row, sums_choice,
-    expert_stride, expert_scales, row_stride, groups,
+    expert_stride, expert_scales, expert_row_scales, row_stride, groups,
     NUMBER: tl.constexpr, NATIVE_FP8: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, EXPERTS: tl.constexpr,
     ADDS: tl.constexpr, VECTORS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
@@ -155,8 +167,10 @@ def _multiply(
             codes = _load_codes(weight_rows, first, True, row_stride, NUMBER, NATIVE_FP8, DEPTH)
             scale = _load_groups(scales, lines, first, True, groups, GROUP, RUN, DEPTH)
             zero = _load_groups(zeros, lines, first, True, groups, GROUP, RUN, DEPTH) if zeros is not None else None
-            weights = _scaled(codes, scale, zero, NUMBER, RUN).to(x.dtype)
+            weights = _scaled(codes, scale, zero, NUMBER, NATIVE_FP8, RUN).to(x.dtype)
         total = tl.dot(weights, x, total, input_precision="ieee")
+    if row_scales is not None:
+        total *= tl.load(row_scales + expert.to(tl.int64) * expert_row_scales + read)[:, None]
     if bias is not None:
         total += tl.load(bias + expert * outputs + read)[:, None]
     target = sums + tl.program_id(2) * sums_split + row.to(tl.int64) * sums_row + choice * sums_choice
@@ -169,16 +183,18 @@ def _multiply(
 
 def _stored(device: Device, matrix: PackedMatrix, columns: int) -> dict[str, Any]:
     """The arguments that describe a matrix, to a kernel that takes so many columns at a time."""
-    if not matrix.spec.quantized:
-        values, scales, zeros, number, groups, group = float_view(matrix), None, None, "", 0, 0
+    quantized = matrix.spec.quantized
+    planes = plane_views(matrix) if quantized else {}
+    if not quantized:
+        values, number, groups, group = float_view(matrix), "", 0, 0
     else:
-        quantized, group, values, scales, zeros = quantized_views(matrix)
-        number, groups = quantized.number, scales.shape[-1]
-        group = group if groups > 1 else 1 << 30  # so that rows of any length share their kernels
+        values, number, groups = planes["codes"], quantized.number, planes["scales"].shape[-1]
+        group = group_columns(matrix.spec) if groups > 1 else 1 << 30  # so that rows of any length share their kernels
     return {
-        "values": values, "scales": scales, "zeros": zeros, "outputs": matrix.spec.outputs,
-        "row_stride": values.shape[-1], "groups": groups, "GROUP": group, "RUN": math.gcd(group, columns),
-        "NUMBER": number, "NATIVE_FP8": number == "fp8" and device.chip.architecture >= NATIVE_FP8_ARCHITECTURE,
+        "values": values, "scales": planes.get("scales"), "zeros": planes.get("zeros"),
+        "row_scales": planes.get("row_scales"), "outputs": matrix.spec.outputs, "row_stride": values.shape[-1],
+        "groups": groups, "GROUP": group, "RUN": math.gcd(group, columns), "NUMBER": number,
+        "NATIVE_FP8": number in ("fp8", "nvfp4") and device.chip.architecture >= NATIVE_FP8_ARCHITECTURE,
     }  # fmt: skip
 
 
@@ -243,6 +259,7 @@ def multiply(
         sums_split=sums.stride(0) if splits > 1 else 0, sums_row=sums.stride(1), sums_choice=sums.stride(2),
         expert_stride=stored["values"].stride(0) if is_grouped else 0,
         expert_scales=stored["scales"].stride(0) if is_grouped and stored["NUMBER"] else 0,
+        expert_row_scales=stored["row_scales"].stride(0) if is_grouped and stored["row_scales"] is not None else 0,
         EXPERTS=power_of_two(experts) if routes else 1, ADDS=adds,
         VECTORS=tile.vectors, OUTPUTS=tile.outputs, DEPTH=tile.depth,
     ).over(grid)  # fmt: skip

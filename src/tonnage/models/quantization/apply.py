@@ -1,27 +1,27 @@
 """Applies quantization to a `ModelSpec`: gives each matrix the checkpoint's format, or that of --quantization."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from tonnage.core.errors import InputError
 from tonnage.core.files.model_files import ModelFiles
+from tonnage.core.files.safetensors_header import stored_names
 from tonnage.models.common.config import Config
-from tonnage.models.quantization.schemes import Role, Scheme, read_scheme
+from tonnage.models.quantization.schemes import Role, Scheme
+from tonnage.models.quantization.settings import METHODS, read_scheme
+from tonnage.spec.formats import Affine, WeightFormat
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.traversal import map_matrices
-from tonnage.spec.weights import Matrix, ModuleSlice, Quantized
+from tonnage.spec.weights import Matrix, ModuleSlice
 
-INT8 = Quantized("int8", 64, None)
-INT4 = Quantized("int4", 32, None, zero_points=True)
+INT8 = Affine("int8", 64, None)
+INT4 = Affine("int4", 32, None, zero_points=True)
 
 _WHILE_LOADING = {"int8": INT8, "int4": INT4, "fp8": INT8, "experts_int8": INT8}
-# vLLM names a format after the kernel that runs it.
-_FLAG_VALUES = {
-    "gptq": ("gptq", "auto_gptq", "gptq_marlin", "gptq_bitblas", "moe_wna16"),
-    "awq": ("awq", "auto_awq", "awq_marlin", "moe_wna16"),
-    "compressed-tensors": ("compressed-tensors", "compressed_tensors"),
-    "fp8": ("fp8",),
-}
+# The prefixes that tools have given the modules of a text model inside a wrapper.
+_WRAPPED_PREFIXES = ("model.language_model.", "language_model.model.", "model.")
+_EXPERT_NUMBER = re.compile(r"\.experts\.\d")
 
 
 class QuantizationFlagError(InputError):
@@ -34,14 +34,23 @@ def with_quantization(spec: ModelSpec, config: Config, files: ModelFiles, asked:
     asked = asked and asked.lower()
     if scheme is None:
         return quantized_while_loading(spec, asked) if asked else spec
-    if asked and asked not in _FLAG_VALUES[scheme.method]:
+    if asked and asked not in (scheme.method, *METHODS[scheme.method].flag_values):
         trouble = "cannot be quantized again" if asked in _WHILE_LOADING else "is read as that"
         raise QuantizationFlagError(
             f"--quantization is {asked!r:.200}, but {files.name} is already quantized as {scheme.method} "
             f"and {trouble}: leave the flag out",
             "quantization",
         )
-    return _with_formats(spec, lambda matrix, part: _stored_format(spec, scheme, matrix, part))
+    return with_scheme(spec, scheme, () if scheme.lists_floats else _tensor_names(spec, files))
+
+
+def with_scheme(spec: ModelSpec, scheme: Scheme, tensors: Collection[str] = ()) -> ModelSpec:
+    """A module stays as floats, whatever the scheme, if the names of the checkpoint's `tensors` show it so."""
+
+    def format_of(matrix: Matrix, part: ModuleSlice) -> WeightFormat | None:
+        return None if _holds_floats(tensors, part.module) else _stored_format(spec, scheme, matrix, part)
+
+    return _with_formats(spec, format_of)
 
 
 def quantized_while_loading(spec: ModelSpec, asked: str) -> ModelSpec:
@@ -52,7 +61,7 @@ def quantized_while_loading(spec: ModelSpec, asked: str) -> ModelSpec:
             "quantization",
         )
 
-    def chosen(matrix: Matrix, _: ModuleSlice) -> Quantized | None:
+    def chosen(matrix: Matrix, _: ModuleSlice) -> WeightFormat | None:
         if matrix.kept_as != "stored" or (asked == "experts_int8" and matrix.count == 1):
             return None
         if matrix == spec.head:
@@ -67,18 +76,18 @@ def quantized_while_loading(spec: ModelSpec, asked: str) -> ModelSpec:
     return quantized
 
 
-def _with_formats(spec: ModelSpec, format_of: Callable[[Matrix, ModuleSlice], Quantized | None]) -> ModelSpec:
+def _with_formats(spec: ModelSpec, format_of: Callable[[Matrix, ModuleSlice], WeightFormat | None]) -> ModelSpec:
     def change(matrix: Matrix) -> Matrix:
         return replace(matrix, parts=tuple(replace(part, quantized=format_of(matrix, part)) for part in matrix.parts))
 
     return map_matrices(spec, change)
 
 
-def _stored_format(spec: ModelSpec, scheme: Scheme, matrix: Matrix, part: ModuleSlice) -> Quantized | None:
+def _stored_format(spec: ModelSpec, scheme: Scheme, matrix: Matrix, part: ModuleSlice) -> WeightFormat | None:
     role: Role = "embedding" if matrix in spec.tables else "head" if matrix == spec.head else "linear"
     names = _aliases(spec, part.module)
     first = scheme.format_of([name.format(0) for name in names], role)
-    for index in range(1, matrix.count if scheme.rules and "{}" in part.module else 1):
+    for index in range(1, matrix.count if scheme.rules and scheme.names_experts and "{}" in part.module else 1):
         if scheme.format_of([name.format(index) for name in names], role) != first:
             raise InputError(
                 f"{scheme.origin} gives {part.module.format(index)} another format than {part.module.format(0)}; "
@@ -92,8 +101,28 @@ def _stored_format(spec: ModelSpec, scheme: Scheme, matrix: Matrix, part: Module
     return first
 
 
+def _tensor_names(spec: ModelSpec, files: ModelFiles) -> set[str]:
+    """Those of the first expert stand for all."""
+    try:
+        names = stored_names(files, spec.weight_stem)
+    except InputError:  # a plan needs no weights, and loading says what is wrong with them
+        return set()
+    return {spec.tensor_name(name) for name in names if ".experts.0." in name or not _EXPERT_NUMBER.search(name)}
+
+
+def _holds_floats(tensors: Collection[str], module: str) -> bool:
+    name, parent = module.format(0), module.partition(".{}")[0]
+    if f"{name}.weight" in tensors:
+        return not any(f"{name}.weight_scale{suffix}" in tensors for suffix in ("", "_2", "_inv"))
+    return f"{parent}.down_proj" in tensors and f"{parent}.down_proj_weight_scale" not in tensors
+
+
 def _aliases(spec: ModelSpec, module: str) -> list[str]:
     """Settings may name a wrapped model's modules under any of the prefixes that it has been saved with."""
     path = f"{module}."
     others = (theirs + path.removeprefix(ours) for theirs, ours in spec.prefix_aliases if path.startswith(ours))
-    return [module, *(other[:-1] for other in others if other != path and spec.tensor_name(other) == path)]
+    names = [module, *(other[:-1] for other in others if spec.tensor_name(other) == path)]
+    for wrapped in _WRAPPED_PREFIXES[:2]:
+        for name in [name for name in names if name.startswith(wrapped)]:
+            names += [prefix + name.removeprefix(wrapped) for prefix in _WRAPPED_PREFIXES]
+    return list(dict.fromkeys(names))

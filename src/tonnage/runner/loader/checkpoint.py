@@ -12,10 +12,12 @@ from tonnage.core.errors import InputError
 from tonnage.core.files.safetensors_header import FLOAT_TYPES, read_header
 from tonnage.core.options import FloatType
 from tonnage.kernels.interface import HostBytes
+from tonnage.kernels.weight_tiles import WeightTile
 from tonnage.models.tied_head import are_equal
 from tonnage.runner.loader.fused_experts import split_fused_experts
-from tonnage.runner.loader.packings import PACKINGS, Expected, StoredModule
-from tonnage.runner.loader.quantized_module import CodeTile, QuantizedModule, ScaleTile
+from tonnage.runner.loader.packings.stored import Expected, StoredModule
+from tonnage.runner.loader.packings.table import PACKINGS
+from tonnage.runner.loader.quantized_module import QuantizedModule
 from tonnage.runner.loader.tensor_files import CHECK_CONFIG, TensorFiles, as_float32, batches, read_rows
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.weights import FLOAT_BYTES, Matrix, ModuleSlice
@@ -24,7 +26,7 @@ from tonnage.spec.weights import FLOAT_BYTES, Matrix, ModuleSlice
 # which we keep finer.
 _REDUNDANT = re.compile(
     r".*rotary_emb\.(inv_freq|cos_cached|sin_cached)"
-    r"|.*[._](input|output|activation|q|k|v|kv|prob)_(scale|zero_point)"
+    r"|.*[._](input|output|activation|q|k|v|kv|prob)_(scale|global_scale|zero_point)|.*\.[kv]_proj\.[kv]_bias"
 )
 _CONVERTED_VALUES = 1 << 14  # at a time, so that the temporaries stay small
 
@@ -133,7 +135,7 @@ class Checkpoint(PlainCheckpoint):
         return weight is not None and weight.dtype in FLOAT_TYPES
 
     def _holds_codes(self, module: str) -> bool:
-        marks = ("qweight", "weight_scale", "weight_scale_inv")
+        marks = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv")
         return not self._holds_floats(module) and any(f"{module}.{mark}" in self.tensors for mark in marks)
 
     def _refuse_mismatch(self, module: str, held: str, described: str) -> None:
@@ -192,19 +194,22 @@ class RandomWeights:
 
 
 class _RandomModule(QuantizedModule):
-    def codes(self, rows: range, words: range, buffer: HostBytes) -> Iterator[CodeTile]:
+    def codes(self, rows: range, words: range, buffer: HostBytes) -> Iterator[WeightTile]:
         random = np.random.default_rng([rows.start, *self.name.encode()])
         for first, some in batches(rows, 4 * len(words)):
             tile = random.integers(2**32, size=(len(some), len(words)), dtype=np.uint32)
             if self.format.number == "fp8":
                 tile &= 0xBFBFBFBF  # below 2 in size, and so never the code for NaN
-            yield first, 0, tile
+            yield WeightTile("codes", first, 0, tile)
 
-    def scales(self, rows: range, groups: range, buffer: HostBytes) -> Iterator[ScaleTile]:
+    def scales(self, rows: range, groups: range, buffer: HostBytes) -> Iterator[WeightTile]:
         scale = 0.03 if self.format.number == "fp8" else 0.03 / self.middle
-        for first, some in batches(rows, 4 * len(groups)):
-            scales = np.full((len(some), len(groups)), scale, np.float32)
-            yield first, 0, scales, np.full_like(scales, self.middle) if self.format.zero_points else None
+        for plane in self.format.scale_planes:
+            value: np.generic = np.float32(self.middle if plane.name == "zeros" else scale)
+            if plane.dtype == "uint8":
+                value = np.uint8(0x38 if self.format.number == "nvfp4" else 120)  # 1 in E4M3, and 2^-7 in E8M0
+            for first, some in batches(rows, 4 * len(groups)):
+                yield WeightTile(plane.name, first, 0, np.full((len(some), len(groups) if plane.columns else 1), value))
 
 
 def _modern(name: str) -> str:

@@ -108,13 +108,16 @@ class TensorFiles:
         self, name: str, types: Collection[str], shape: tuple[int, ...], *, squeezes: bool = False
     ) -> None:
         """If it `squeezes`, axes of length 1 do not count."""
-        tensor = self.tensors[name]
-        if isinstance(tensor, TensorView):
-            name = f"{name}, a part of {tensor.stored_name},"
+        tensor, name = self.tensors[name], self.described(name)
         if tensor.dtype not in types:
             raise InputError(f"{self.model}: {name} is {tensor.dtype!r:.40}; it should be {', '.join(types)}")
         if tensor.shape != shape and not (squeezes and _squeezed(tensor.shape) == _squeezed(shape)):
             raise InputError(f"{self.model}: {name} has shape {list(tensor.shape)}, not {list(shape)}: {CHECK_CONFIG}")
+
+    def described(self, name: str) -> str:
+        """For messages."""
+        tensor = self.tensors[name]
+        return f"{name}, a part of {tensor.stored_name}," if isinstance(tensor, TensorView) else name
 
     def close(self) -> None:
         self._opened.close()

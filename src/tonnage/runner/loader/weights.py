@@ -11,7 +11,7 @@ from tonnage.kernels.interface import Backend, HostBytes, PackedMatrix, Tensor
 from tonnage.layers.graph_builder import Weights
 from tonnage.planner.plan import RankPlan
 from tonnage.runner.loader.checkpoint import TensorSource, read_float32
-from tonnage.runner.loader.quantized_module import QuantizedModule, covering
+from tonnage.runner.loader.quantized_module import QuantizedModule
 from tonnage.runner.loader.tensor_files import as_float32
 from tonnage.runner.offload.weight_stream import WeightStream
 from tonnage.spec.lora import low_ranks
@@ -114,14 +114,11 @@ class Loader:
             self._backend.sort_columns(packed)
 
     def _load_codes(self, packed: PackedMatrix, first_row: int, module: QuantizedModule, rows: range) -> None:
-        columns, group_of_column = _columns(packed.spec), module.group_of_column()
-        assert columns.start % module.word_codes == 0, "a rank's share starts inside a word"
+        group_of_column = module.group_of_column()  # which also checks it
         if packed.order is not None:
             self._backend.write(packed.order[0], group_of_column.argsort(kind="stable").astype(np.int32))
-        for row, word, codes in module.codes(rows, covering(columns, module.word_codes), self._buffer):
-            self._backend.pack_codes(packed, first_row + row, word, codes)
-        for row, group, scales, zeros in module.scales(rows, covering(columns, module.group_columns), self._buffer):
-            self._backend.pack_scales(packed, first_row + row, group, scales, zeros)
+        for tile in module.tiles(rows, _columns(packed.spec), self._buffer):
+            self._backend.pack_tile(packed, tile._replace(row=first_row + tile.row))
 
     def _load_floats(self, packed: PackedMatrix, first_row: int, part: ModuleSlice, rows: range) -> None:
         pieces = self._read_floats(packed.spec, part, rows)

@@ -1,0 +1,1 @@
+"""How checkpoints hold quantized modules: for each packing, its tensors and how they become a format's planes."""

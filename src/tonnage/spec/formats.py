@@ -1,0 +1,172 @@
+"""The formats of quantized weights in memory. Each is an object that the planner, the loader and the back ends ask.
+
+A format declares its planes, which give its size; where it may be cut; and the weights that its planes stand for.
+Its `packing` names the class in runner/loader/packings/ that reads those planes from a checkpoint's tensors.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from tonnage.core.sizes import ceil_div, round_up
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+Number = Literal["int4", "int8", "fp8", "mxfp4", "nvfp4"]
+Packing = Literal["gptq", "gptq_v2", "awq", "pack_quantized", "unpacked", "mxfp8", "fp4_packed", "fp4_modelopt"]
+PlaneName = Literal["codes", "scales", "zeros", "row_scales"]
+# By name, each [row, item], but with a byte for each code, and with floats in fp32.
+Planes = Mapping[PlaneName, "NDArray[Any]"]
+
+_ITEM_BYTES = {"uint8": 1, "float16": 2, "uint32": 4, "float32": 4}
+
+
+def _signed_floats(exponent_bits: int, mantissa_bits: int) -> list[float]:
+    """The value of each code of a small float that has no infinity. Exponent 0 is subnormal."""
+    bias, steps = 2 ** (exponent_bits - 1) - 1, 2**mantissa_bits
+    fields = (divmod(code, steps) for code in range(steps << exponent_bits))
+    sizes = [(bool(exponent) + mantissa / steps) * 2.0 ** (max(exponent, 1) - bias) for exponent, mantissa in fields]
+    return [*sizes, *(-size for size in sizes)]
+
+
+E2M1 = tuple(_signed_floats(2, 1))
+E4M3 = tuple(math.nan if code & 0x7F == 0x7F else value for code, value in enumerate(_signed_floats(4, 3)))
+E8M0 = (*(2.0 ** (code - 127) for code in range(255)), math.nan)
+
+
+def decode(table: tuple[float, ...], codes: "NDArray[np.uint8]") -> "NDArray[np.float32]":
+    import numpy as np  # which `plan` does without
+
+    return np.array(table, np.float32)[codes]
+
+
+class Plane(NamedTuple):
+    """One array of a quantized matrix, such as its codes or its scales. Every row has the same number of items."""
+
+    name: PlaneName
+    dtype: Literal["uint8", "float16", "uint32", "float32"]  # a uint32 is a word of adjacent codes, the first lowest
+    columns: int | None  # that share an item; None is a whole row
+
+    def row_bytes(self, columns: int) -> int:
+        """Even, so that the 32 rows of a block fill whole cache lines."""
+        items = ceil_div(columns, self.columns) if self.columns else 1
+        return round_up(items * _ITEM_BYTES[self.dtype], 2)
+
+
+class WeightFormat(ABC):
+    """A quantized matrix's format. Each back end arranges the planes in its own way, within the same bytes."""
+
+    number: Number  # what reports call it, and what selects its kernels
+    group: int | None  # adjacent columns that share a scale; None is a whole row
+    packing: Packing | None  # how the checkpoint holds it; None is floats, which are quantized while they load
+    zero_points: bool = False
+    permuted: bool = False  # act-order: groups are adjacent only once the columns are sorted
+    block_rows: int = 1  # rows that share the checkpoint's scales; 0 is all of them
+
+    @property
+    @abstractmethod
+    def bits(self) -> int:
+        """Of a code."""
+
+    @property
+    @abstractmethod
+    def scale_planes(self) -> tuple[Plane, ...]:
+        """All but the codes."""
+
+    @abstractmethod
+    def dequantize(self, planes: Planes, groups: "NDArray[np.int32]") -> "NDArray[np.float32]":
+        """The weights, slowly. `groups` has the group of each column of the codes."""
+
+    @cached_property
+    def planes(self) -> tuple[Plane, ...]:
+        return Plane("codes", "uint32", self.word_codes), *self.scale_planes
+
+    @property
+    def word_codes(self) -> int:
+        return 32 // self.bits
+
+    def size_bytes(self, rows: int, columns: int) -> int:
+        """Of a matrix that is padded to whole blocks."""
+        return rows * sum(plane.row_bytes(columns) for plane in self.planes)
+
+    @property
+    def row_unit(self) -> int:
+        """A rank's rows are cut at multiples of this."""
+        return self.block_rows or 1
+
+    @property
+    def column_unit(self) -> int:
+        """And its columns at multiples of this."""
+        return self.group or 1
+
+
+@dataclass(frozen=True)
+class Affine(WeightFormat):
+    """Integers or FP8, with fp16 scales for groups of a multiple of 32 columns: weight = scale * (code - zero).
+
+    Integer codes are unsigned; without `zero_points`, zero is half their range.
+    """
+
+    number: Literal["int4", "int8", "fp8"]
+    group: int | None
+    packing: Packing | None
+    zero_points: bool = False
+    permuted: bool = False
+    block_rows: int = 1
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.number == "int4" else 8
+
+    @property
+    def scale_planes(self) -> tuple[Plane, ...]:
+        scales, zeros = Plane("scales", "float16", self.group), Plane("zeros", "float16", self.group)
+        return (scales, zeros) if self.zero_points else (scales,)
+
+    def dequantize(self, planes: Planes, groups: "NDArray[np.int32]") -> "NDArray[np.float32]":
+        if self.number == "fp8":
+            values = decode(E4M3, planes["codes"])
+        else:
+            values = planes["codes"].astype("float32")
+            values -= planes["zeros"].take(groups, 1) if self.zero_points else 1 << (self.bits - 1)
+        values *= planes["scales"].take(groups, 1)
+        return values
+
+
+@dataclass(frozen=True)
+class Mxfp4(WeightFormat):
+    """The Open Compute Project's MXFP4: weight = E2M1 code * a power of two (E8M0) for each 32 columns."""
+
+    packing: Packing
+
+    number = "mxfp4"
+    group = 32
+    bits = 4
+    scale_planes = (Plane("scales", "uint8", 32),)
+
+    def dequantize(self, planes: Planes, groups: "NDArray[np.int32]") -> "NDArray[np.float32]":
+        return decode(E2M1, planes["codes"]) * decode(E8M0, planes["scales"]).take(groups, 1)
+
+
+@dataclass(frozen=True)
+class Nvfp4(WeightFormat):
+    """NVIDIA's NVFP4: weight = E2M1 code * an E4M3 scale for each 16 columns * the module's global scale.
+
+    Each row keeps the global scale, so modules whose global scales differ are stacked without a second rounding.
+    """
+
+    packing: Packing
+
+    number = "nvfp4"
+    group = 16
+    bits = 4
+    scale_planes = (Plane("scales", "uint8", 16), Plane("row_scales", "float32", None))
+
+    def dequantize(self, planes: Planes, groups: "NDArray[np.int32]") -> "NDArray[np.float32]":
+        scales: NDArray[np.float32] = decode(E4M3, planes["scales"]) * planes["row_scales"]
+        return decode(E2M1, planes["codes"]) * scales.take(groups, 1)
