@@ -10,13 +10,25 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from random import Random
 
-from tests.soak.tiny_llama import KV_BYTES_PER_TOKEN, write_tiny_llama
+import tonnage
+from tests.soak.tiny_llama import KV_BYTES_PER_TOKEN, write_tiny_llama, write_tokenizer
 from tests.soak.traffic import CLIENT_TIMEOUT_SECONDS, Traffic
 from tests.support.http_client import wait_until
 from tests.support.server_process import ServerProcess
 from tonnage.core.sizes import MIB, format_bytes, parse_size
 
-TINY_POOL_BYTES = 1024 * KV_BYTES_PER_TOKEN
+POOL_TOKENS = 1024
+TINY_POOL_BYTES = POOL_TOKENS * KV_BYTES_PER_TOKEN
+
+
+def write_tiny_family(name: str, folder: Path) -> tuple[Path, int]:
+    """One of the parity tests' models, and the bytes of a pool that holds POOL_TOKENS of it and a few states more."""
+    from tests.support.tiny_models import build  # imports torch
+
+    build(name, folder, max_position_embeddings=4096)
+    write_tokenizer(folder)
+    plan = tonnage.plan(str(folder), max_model_len=POOL_TOKENS, device="cpu")
+    return folder, plan["model"]["kv_bytes"] + 8 * plan["kv_cache"]["state_pages"] * plan["kv_cache"]["page_bytes"]
 
 
 def soak(model: str | Path, pool_bytes: int, requests: int, concurrency: int, seed: int = 0) -> list[str]:
@@ -69,12 +81,19 @@ def main() -> int:
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--concurrency", type=int, default=256)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--model", help="a Hub id or folder (a tiny Llama with random weights)")
-    parser.add_argument("--kv-cache-memory-bytes", type=parse_size, help="(1 MiB for the tiny model, else 24 MiB)")
+    models = parser.add_mutually_exclusive_group()
+    models.add_argument("--model", help="a Hub id or folder (a tiny Llama with random weights)")
+    models.add_argument("--family", help="a tiny model of tests/support/tiny_models.py, such as qwen3_5 or gemma4")
+    parser.add_argument("--kv-cache-memory-bytes", type=parse_size, help="(1,024 tokens of a tiny model, else 24 MiB)")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        model = args.model or write_tiny_llama(Path(folder))
-        pool_bytes = args.kv_cache_memory_bytes or (24 * MIB if args.model else TINY_POOL_BYTES)
+        if args.family:
+            model, pool_bytes = write_tiny_family(args.family, Path(folder))
+        elif args.model:
+            model, pool_bytes = args.model, 24 * MIB
+        else:
+            model, pool_bytes = write_tiny_llama(Path(folder)), TINY_POOL_BYTES
+        pool_bytes = args.kv_cache_memory_bytes or pool_bytes
         faults = soak(model, pool_bytes, args.requests, args.concurrency, args.seed)
     print(*faults[:20], f"{len(faults)} faults" if faults else "passed", sep="\n")
     return 1 if faults else 0

@@ -190,7 +190,7 @@ class GraphBuilder:
         kv, group, place = self._place(layer)
         size, step = self._plan.cache.groups[group].layer_bytes, self._memory.step
         pages = self._memory.pool[:, place * size : (place + 1) * size]
-        tables = (step["span_count"], step["spans"], step["ranges"][group], step["slots"][group])
+        tables = (step["span_count"], step["spans"], step["ranges"][group], step["slots"])
         return PagedCache(pages, self._plan.cache.dtype, kv.shape, *tables)
 
     def state(self, layer: int, name: str) -> PagedState:

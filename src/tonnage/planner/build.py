@@ -27,8 +27,8 @@ def summarize(whole: ShardSizes) -> ModelSummary:
 
 
 def write_plan(candidate: Candidate, first_try: Candidate, model: ModelSummary) -> Plan:
-    problem, whole_cache = candidate.problem, candidate.problem.shard.whole_cache
-    kv_bytes = whole_cache.pages_for(candidate.context, candidate.chunk_tokens) * whole_cache.page_bytes
+    problem, cache = candidate.problem, candidate.problem.shard.unsharded_cache
+    kv_bytes = cache.pages_for(candidate.context, candidate.chunk_tokens) * cache.page_bytes
     devices = []
     for rank, device in enumerate(problem.device_budgets):
         items = candidate.items(candidate.stages[rank // problem.parallel.tensor])

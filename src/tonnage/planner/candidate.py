@@ -14,7 +14,7 @@ from tonnage.planner.memory.activations import StepShape
 from tonnage.planner.memory.allowances import request_reserve_bytes
 from tonnage.planner.problem import Problem
 from tonnage.planner.stages import Stage, balance, cut_for_pool, end_bytes
-from tonnage.spec.kv_layout import PAGE_TOKENS, CacheLayout
+from tonnage.spec.kv_layout import PAGE_TOKENS, CacheLayout, pages_at_most
 
 MIN_POOL_TOKENS = 256
 # Reads run this many buffers ahead of attention. Together they hold more than a fast disk delivers during the rest of
@@ -72,7 +72,7 @@ class Candidate:
         sizes[0] += end_bytes(shard, first=True, last=False, embedding_resident=self.embedding_resident)
         sizes[0] += sum(problem.tower.items.values())
         sizes[-1] += end_bytes(shard, first=False, last=True, embedding_resident=self.embedding_resident)
-        even, cache = balance(sizes, usable, shard.spec.stage_bounds), shard.whole_cache
+        even, cache = balance(sizes, usable, shard.spec.stage_bounds), shard.cache
         if self.min_pool or cache.state_pages or cache.transient or sum(usable) < sum(sizes):
             return even
         # What a stage holds besides its layers hardly depends on the cut, so any cut shows it.
@@ -88,7 +88,7 @@ class Candidate:
     @cached_property
     def _stage_caches(self) -> list[CacheLayout]:
         shard = self.problem.shard
-        return [shard.whole_cache.for_layers(shard.spec, layers) for layers in self.layer_runs]
+        return [shard.cache.for_layers(shard.spec, layers) for layers in self.layer_runs]
 
     @cached_property
     def cache(self) -> CacheLayout:
@@ -125,7 +125,8 @@ class Candidate:
     def step(self) -> StepShape:
         problem, cache = self.problem, self.cache
         sequences = min(problem.options.max_num_seqs, self.chunk_tokens)
-        table_pages = ceil_div(self.context, PAGE_TOKENS)
+        open_tokens = self.chunk_tokens * (problem.parallel.pipeline + 1)  # a window moves on only when a step ends
+        table_pages = [pages_at_most(group.window, self.context, open_tokens) for group in cache.groups]
         # Sequences that share a prefix list the same pages, but each of a batch fits in the pool.
         max_pages = max(device.ceiling_bytes for device in problem.device_budgets) // self.page_bytes
         spec = problem.shard.spec
@@ -133,7 +134,7 @@ class Candidate:
             rows=self.chunk_tokens,
             sequences=sequences,
             groups=len(cache.groups),
-            table_slots=max(table_pages, sequences * min(table_pages, max_pages)),
+            table_slots=sum(max(pages, sequences * min(pages, max_pages)) for pages in table_pages),
             state_pages=cache.state_pages,
             on_gpu=problem.on_gpu,
             texts=bool(spec.text_embedding),
@@ -229,14 +230,15 @@ class Candidate:
     def pool_pages(self) -> int:
         if self._fixed_pool_pages is not None:
             return self._fixed_pool_pages
-        most = self.min_pool_pages if self.min_pool else self.problem.options.max_num_seqs * self.context_pages
+        seq_pages = self.context_pages + self.cache.snapshot_pages
+        most = self.min_pool_pages if self.min_pool else self.problem.options.max_num_seqs * seq_pages
         if self.cache.transient:  # the prompts of a step, and of each other step that is open
             step_pages = self.pages_for(self.chunk_tokens) + self.step.sequences
             open_steps = self.problem.parallel.pipeline + (1 if self.problem.on_gpu else 0)
             most = min(most, step_pages * open_steps)
         if (default_bytes := self.problem.default_pool_bytes) is not None:
             default_pages = default_bytes // (self.page_bytes * self.problem.ranks_on_host)
-            most = min(most, max(self.context_pages, default_pages))
+            most = min(most, max(seq_pages, default_pages))
         if self.spills:
             most = max(most, self.min_pool_pages)
         for_context = min(self.context_pages, self._pages_within(raised=self.raised))
@@ -330,7 +332,7 @@ class Candidate:
     @cached_property
     def _spilling_pages(self) -> int:
         """By default the lower tiers hold a whole context, so a spilled request can leave the pool to the others."""
-        return self.context_pages + 1 if self.spills else 0
+        return self.context_pages + self.cache.snapshot_pages + 1 if self.spills else 0
 
     @cached_property
     def host_pages(self) -> int:

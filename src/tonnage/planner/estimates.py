@@ -38,7 +38,7 @@ def decode_speeds(candidate: Candidate) -> tuple[DecodeSpeed, ...]:
     streaming = candidate.streamed_bytes / (tensor * _HOST_RATE if candidate.weights_on_host else _DISK_RATE)
 
     def speed(tokens: int) -> DecodeSpeed:
-        cached_bytes = sum(shard.whole_cache.bytes_by_layer(shard.spec, tokens, 1))
+        cached_bytes = sum(shard.cache.bytes_by_layer(shard.spec, tokens, 1))
         spilled = max(0, candidate.pages_for(tokens) - candidate.pool_pages)
         on_host = min(spilled, candidate.host_pages)
         spilling = candidate.spilled_page_bytes * (on_host / (tensor * _HOST_RATE) + (spilled - on_host) / _DISK_RATE)

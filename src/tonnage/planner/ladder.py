@@ -87,7 +87,7 @@ class Planner:
         """The devices of a resident plan hold at least this much between them."""
         whole = self._model(options).shard_sizes(1, options.kv_cache_dtype)
         context = options.max_model_len if isinstance(options.max_model_len, int) else self._spec.max_context
-        return sum(whole.layer_bytes) + sum(whole.whole_cache.bytes_by_layer(whole.spec, context, 1))
+        return sum(whole.layer_bytes) + sum(whole.cache.bytes_by_layer(whole.spec, context, 1))
 
     def _model(self, options: Options) -> _Model:
         """As it would be read with these options."""

@@ -205,6 +205,7 @@ class Plan:
                 "page_tokens": self.page_tokens,
                 "page_bytes": self.cache.page_bytes,
                 "pages": self.pool_pages,
+                "state_pages": self.cache.state_pages,
             },
             "stages": [{"layers": len(stage.layers), "buffers": dict(stage.buffers)} for stage in self.stages],
         }

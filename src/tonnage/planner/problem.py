@@ -25,8 +25,11 @@ class ShardSizes:
 
     def __init__(self, whole: ModelSpec, tensor: int, kv_dtype: KvType) -> None:
         self.spec = spec = shard(whole, 0, tensor)
-        self.whole_cache: CacheLayout = lay_out_cache(whole, kv_dtype)
-        self.activations = Activations(spec, self.whole_cache.dtype, tensor_parallel=tensor > 1)
+        # Ranks may repeat the KV heads of only some layers, so the groups that fill pages depend on the shard.
+        self.cache: CacheLayout = lay_out_cache(spec, kv_dtype)
+        self.whole_cache = self.cache.for_layers(whole, range(len(whole.layers)))
+        self.unsharded_cache = lay_out_cache(whole, kv_dtype) if tensor > 1 else self.cache
+        self.activations = Activations(spec, kv_dtype, tensor_parallel=tensor > 1)
         self.layer_bytes = [bundle_bytes(layer.weights, spec.dtype) for layer in spec.layers]
         self.input_bytes = functools.cache(self._input_bytes)
         self.head_bytes = bundle_bytes([*spec.final_norm.vectors, spec.head], spec.dtype)

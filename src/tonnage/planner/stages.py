@@ -87,7 +87,7 @@ def balance(layer_bytes: Sequence[int], budgets_bytes: Sequence[int], bounds: Se
 def cut_for_pool(shard: ShardSizes, layer_bytes: Sequence[int], budgets_bytes: Sequence[int]) -> list[range] | None:
     """Cut the layers into one run for each budget, so that as many pages as can be fit beside them on every device."""
     layers, bounds = range(len(layer_bytes)), shard.spec.stage_bounds
-    count, cache = len(bounds) - 1, shard.whole_cache.for_layers(shard.spec, layers)
+    count, cache = len(bounds) - 1, shard.cache
     ends = _sums_before(bounds, layer_bytes)
     # A stage's part of a page is as large as that of the group of which it holds most.
     groups = [_sums_before(bounds, [g.layer_bytes if i in g.layers else 0 for i in layers]) for g in cache.groups]

@@ -46,10 +46,10 @@ class Batch(NamedTuple):
 
     moves: list[PageCopy]
     tokens: list[int]  # t < 0 stands for the token of sample -1 - t of the previous batch
-    spans: list[tuple[int, int, int]]  # see PagedCache, for this and for the ranges and slots of each group
+    spans: list[tuple[int, int, int]]  # see PagedCache, for this, for the ranges of each group, and for the slots
     lengths: list[int]  # of each span's sequence, as far as it is known
     ranges: list[list[tuple[int, int, int]]]
-    slots: list[list[int]]
+    slots: list[int]
     state_slots: list[list[int]]
     spilled: list[Spilled]  # for a spilled sequence: by group
     images: list[ImageRows]
@@ -118,7 +118,7 @@ def write_batch(step: Step, fed: Mapping[Sequence, int], spec: ModelSpec) -> tup
     wanted: list[tuple[Sequence, int]] = []  # with the position whose logits each result takes
     spans, lengths, result_slices, tables = [], [], [], step.seqs[0].seq.tables
     ranges: list[list[tuple[int, int, int]]] = [[] for _ in tables]
-    slots: list[list[int]] = [[] for _ in tables]
+    slots: list[int] = []
     for seq, start, num_tokens in step.seqs:
         first_row, first_result, end = len(tokens), len(wanted), start + num_tokens
         spans.append((first_row, num_tokens, start))
@@ -129,8 +129,8 @@ def write_batch(step: Step, fed: Mapping[Sequence, int], spec: ModelSpec) -> tup
             wanted.append((seq, position))
         result_slices.append(slice(first_result, len(wanted)))
         for group, table in enumerate(seq.tables):
-            ranges[group].append((len(slots[group]), table.first, len(table.pages)))
-            slots[group] += [page.slot if page.tier == DEVICE else -1 for page in table.pages]
+            ranges[group].append((len(slots), table.first, len(table.pages)))
+            slots += [page.slot if page.tier == DEVICE else -1 for page in table.pages]
     sample_requests = (_sample_request(seq, position, spec.vocab_size) for seq, position in wanted)
     tower = spec.tower if spec.tower and any(entry.seq.input.images for entry in step.seqs) else None
     images = list(_images(step.seqs, spans, tower.token)) if tower else []

@@ -50,12 +50,9 @@ class BatchMetadata:
             self._row_slots = [slot for (_, count, _), slot in spans for _ in range(count)]
             self._route(self._row_slots)
 
-        # The slots come last, and most of their room is unused, so each group's is left out of the copy.
-        first_byte, stop_byte = 0, len(self._staged.host) - host["slots"].nbytes
-        for place, slots in zip(host["slots"], batch.slots, strict=True):
-            place[: len(slots)] = slots
-            self._backend.send(self._staged, first_byte, stop_byte + 4 * len(slots))
-            first_byte = stop_byte = stop_byte + place.nbytes
+        # The slots come last, and most of their room is unused, so that is left out of the copy.
+        host["slots"][: len(batch.slots)] = batch.slots
+        self._backend.send(self._staged, 0, len(self._staged.host) - host["slots"].nbytes + 4 * len(batch.slots))
         self._backend.expect(StepSize(rows, sequences, max(count for _, count, _ in batch.spans)))
 
     def keep_rows(self, rows: Sequence[int]) -> None:

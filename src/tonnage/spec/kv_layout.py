@@ -3,7 +3,8 @@
 All pages of the pool have one size. A page holds 32 tokens for a group of like layers, and a sequence has a page table
 for each group, so a sliding window frees pages that full attention keeps. Most models have one group.
 An encoder's prompt runs in one step, so each layer is done with its keys and values at once, and all use the same room.
-A recurrent state has no table: a running sequence holds it in a fixed number of pages from the same pool.
+A recurrent state has no table: a running sequence holds it in a fixed number of pages from the same pool, and
+each snapshot of it takes as many.
 """
 
 from collections import defaultdict
@@ -20,6 +21,7 @@ from tonnage.spec.weight_layout import BLOCK, DISK_ALIGN_BYTES
 from tonnage.spec.weights import FLOAT_BYTES
 
 PAGE_TOKENS = BLOCK
+_NEGLIGIBLE_WASTE = 0.05
 _STATE_ALIGN_BYTES = 128  # of a state's blocks, as of a layer's share of a page
 
 KV_VALUE_BYTES: dict[str, int] = {**FLOAT_BYTES, "fp8_e4m3": 1, "fp8_e5m2": 1, "int8": 1}  # type: ignore[dict-item]
@@ -94,6 +96,14 @@ class CacheLayout:
 
     def pages_for(self, tokens: int, chunk_tokens: int) -> int:
         return self.state_pages + sum(pages_at_most(group.window, tokens, chunk_tokens) for group in self.groups)
+
+    @property
+    def snapshot_pages(self) -> int:
+        """Room for a sequence's copies of its state: at the end of its prompt, at its latest page, and for drafts.
+
+        It runs without them, so a plan gives them only memory that is left over.
+        """
+        return 3 * self.state_pages
 
     def place(self, layer: int) -> tuple[int, int]:
         """The group of a layer that stores keys and values, and its number in that."""
@@ -185,11 +195,15 @@ def lay_out_cache(spec: ModelSpec, dtype: KvType) -> CacheLayout:
             groups += [CacheGroup(window, tuple(layers[i::count]), size) for i in range(count)]
         return CacheLayout(dtype, tuple(groups))
 
-    def waste(layout: CacheLayout) -> float:
-        used = sum(len(group.layers) * group.layer_bytes for group in layout.groups)
-        return 1 - used / (layout.page_bytes * len(layout.groups))
+    def waste(layout: CacheLayout, tokens: int) -> float:
+        """The share of a sequence's pages that is empty. A little counts as none."""
+        pages = [pages_at_most(group.window, tokens, 1) for group in layout.groups]
+        used = sum(n * len(group.layers) * group.layer_bytes for n, group in zip(pages, layout.groups, strict=True))
+        return max(_NEGLIGIBLE_WASTE, 1 - used / (layout.page_bytes * sum(pages)))
 
-    # Each group is a table to keep up, so take the fewest that leave pages nearly full.
+    def cost(layout: CacheLayout) -> tuple[float, float, int]:
+        """The whole context comes first, as it decides what fits. Each group is a page table to keep up."""
+        return waste(layout, spec.max_context), waste(layout, 1), len(layout.groups)
+
     sizes = {count * size for (_, size), layers in kinds.items() for count in range(1, len(layers) + 1)}
-    best = min(map(grouped, sorted(sizes)), key=lambda layout: (max(waste(layout), 0.05), len(layout.groups)))
-    return best.for_layers(spec, range(len(spec.layers)))
+    return min(map(grouped, sorted(sizes)), key=cost).for_layers(spec, range(len(spec.layers)))

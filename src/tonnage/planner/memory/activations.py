@@ -25,7 +25,7 @@ class StepShape:
     rows: int
     sequences: int
     groups: int
-    table_slots: int  # of one group, over all its sequences
+    table_slots: int  # over all groups and sequences
     state_pages: int  # of one sequence
     on_gpu: bool
     texts: bool = False  # it says which text of a pair each row is from
@@ -53,7 +53,7 @@ class StepShape:
             "spans": (self.sequences, 3),
             "ranges": (self.groups, self.sequences, 3),
             "state_slots": (self.sequences, self.state_pages),
-            "slots": (self.groups, self.table_slots),
+            "slots": (self.table_slots,),
         }
 
 
