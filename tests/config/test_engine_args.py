@@ -114,7 +114,7 @@ def test_the_structured_outputs_config_names_the_reasoning_parser_unless_the_fla
 @pytest.mark.parametrize("flags", [{"calculate_kv_scales": True}, {"quantization_param_path": "scales.json"}])
 def test_kv_scales_are_refused_only_for_an_fp8_cache(flags):
     assert EngineArgs("m", **flags).to_options() == Options()
-    with pytest.raises(InputError, match="fp8 KV cache has no scales"):
+    with pytest.raises(InputError, match="fp8 KV cache takes the checkpoint's scales"):
         EngineArgs("m", kv_cache_dtype="fp8", **flags)
 
 

@@ -311,13 +311,15 @@ class EngineArgs(RareIgnoredArgs, RareLackingArgs, RareRefusedArgs, IgnoredArgs,
             self.reasoning_parser = flags_of(self)["reasoning_parser"].check("structured_outputs_config", parser)
 
     def _refuse_kv_scales(self) -> None:
-        """These flags mean something only for an fp8 KV cache, which Tonnage stores unscaled."""
+        """These flags mean something only for an fp8 KV cache, whose scales Tonnage takes from the checkpoint."""
         if not self.kv_cache_dtype.startswith("fp8"):
             return
         for name in ("quantization_param_path", "calculate_kv_scales"):
             if flags_of(self)[name].asks_for_something(getattr(self, name)):
                 fix = "remove the flag, or use --kv-cache-dtype int8, which scales each vector"
-                raise InputError(f"{flag_name(name)} is not supported: an fp8 KV cache has no scales; {fix}", name)
+                raise InputError(
+                    f"{flag_name(name)} is not supported: an fp8 KV cache takes the checkpoint's scales; {fix}", name
+                )
 
     def _refuse_mixed_kv_types(self) -> None:
         name = "kv_cache_dtype_skip_layers"

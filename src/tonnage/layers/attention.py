@@ -16,7 +16,7 @@ def add_attention(graph: GraphBuilder, io: BranchIO, spec: Attention, layer: int
     if spec.query_norm or spec.output_gate:
         graph.norm_add(by_head(q, spec.heads), q_and_gates[..., : spec.head_dim], norm=spec.query_norm)
     k, v = _keys_and_values(graph, qkv[:, q_end:], spec) if spec.kv_source is None else (None, None)
-    graph.kernels.rope_and_cache(q, k, v, graph.cos_sin.get(spec.rope), spec.rope, graph.cache(layer))
+    graph.rope_and_cache(q, k, v, spec.rope, layer)
     first_head = spec.out.first_column // spec.head_dim
     sinks = graph.weights.vectors[spec.sinks][first_head : first_head + spec.heads] if spec.sinks else None
     graph.attend(
@@ -55,7 +55,7 @@ def add_latent_attention(graph: GraphBuilder, io: BranchIO, spec: LatentAttentio
     c = buffers["compressed_kv"]
     graph.linear(c, io.x, spec.latent, norm=io.norm)
     graph.norm_add(c[:, :rank], c[:, :rank], norm=spec.latent_norm)
-    graph.kernels.rope_and_cache(absorbed_q, c, None, graph.cos_sin[spec.rope], spec.rope, graph.cache(layer))
+    graph.rope_and_cache(absorbed_q, c, None, spec.rope, layer)
 
     latent_out, attn_out = buffers["latent_out"], buffers["attn_out"]
     graph.attend(latent_out, buffers["lse"], absorbed_q, layer, scale=spec.scale)

@@ -27,6 +27,13 @@ from tonnage.spec.rope import Rope
 from tonnage.spec.weights import Matrix, Norm, Vector
 
 
+class KvScales(NamedTuple):
+    """What a layer's keys and values are divided by, to fit an FP8 cache."""
+
+    keys: float = 1.0
+    values: float = 1.0
+
+
 @dataclass(frozen=True)
 class Weights:
     """A rank's loaded weights, by their specs."""
@@ -35,6 +42,7 @@ class Weights:
     vectors: dict[Vector, Tensor]
     scalars: dict[Vector, float]  # the vectors of one value, which a recording takes as constants
     low_ranks: dict[Matrix, LowRank]  # their matrices are among the matrices
+    kv_scales: dict[int, KvScales]  # by layer, if the cache is FP8
 
     def norm(self, norm: Norm | None) -> NormWeight | None:
         if norm is None:
@@ -200,6 +208,15 @@ class GraphBuilder:
         tables = (step["span_count"], step["spans"], step["state_slots"])
         return PagedState(self._memory.pool, placed.first_block, placed.block_bytes, *tables)
 
+    def rope_and_cache(
+        self, queries: Tensor, keys: Tensor | None, values: Tensor | None, rope: Rope, layer: int
+    ) -> None:
+        """Rotates the queries and keys, and writes the keys and values to the layer's cache, scaled for it."""
+        for x, scale in zip((keys, values), self._kv_scales(layer), strict=True):
+            if x is not None and scale != 1:
+                self.norm_add(x, x, scale=1 / scale)
+        self.kernels.rope_and_cache(queries, keys, values, self.cos_sin.get(rope), rope, self.cache(layer))
+
     def attend(
         self,
         out: Tensor,
@@ -214,7 +231,8 @@ class GraphBuilder:
     ) -> None:
         """Attention over the layer's KV cache in every tier."""
         kv, group, place = self._place(layer)
-        cache, tower = self.cache(layer), self._spec.tower
+        cache, tower, kv_scales = self.cache(layer), self._spec.tower, self._kv_scales(layer)
+        scale *= kv_scales.keys
         # The staged pages lie before the step's rows, so `merge` has no use for this.
         last_visible = self._memory.step["last_visible"] if tower and layer in tower.bidirectional_layers else None
         self.kernels.attend(
@@ -235,6 +253,12 @@ class GraphBuilder:
             merge = self._backend.record()
             merge.attend(out, lse, queries, cache, scale=scale, window=kv.window, cap=cap, merge=True)
             self.hooks.append(SpilledPagesNeeded(len(self.kernels), group, place, merge))
+        if kv_scales.values != 1:
+            self.norm_add(out, out, scale=kv_scales.values)
+
+    def _kv_scales(self, layer: int) -> KvScales:
+        source = self._place(layer)[0].source
+        return self.weights.kv_scales.get(layer if source is None else source, KvScales())
 
     def _place(self, layer: int) -> tuple[PagedKv, int, int]:
         """The layer's declaration, the group whose pages it reads, and the number of its share of them."""

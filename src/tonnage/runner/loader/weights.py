@@ -11,6 +11,7 @@ from tonnage.kernels.interface import Backend, HostBytes, PackedMatrix, Tensor
 from tonnage.layers.graph_builder import Weights
 from tonnage.planner.plan import RankPlan
 from tonnage.runner.loader.checkpoint import TensorSource, read_float32
+from tonnage.runner.loader.kv_scales import read_kv_scales
 from tonnage.runner.loader.quantized_module import QuantizedModule
 from tonnage.runner.loader.tensor_files import as_float32
 from tonnage.runner.offload.weight_stream import WeightStream
@@ -26,7 +27,7 @@ class Loader:
     def __init__(self, spec: ModelSpec, plan: RankPlan, backend: Backend, source: TensorSource) -> None:
         self._spec, self._plan, self._backend, self._source = spec, plan, backend, source
         self._buffer = allocate_host(plan.buffers["load"])
-        self._weights = Weights({}, {}, {}, low_ranks(spec, plan.layers))
+        self._weights = Weights({}, {}, {}, low_ranks(spec, plan.layers), read_kv_scales(source, spec, plan))
 
     def load(self, stream: WeightStream | None, advance: Callable[[int], None]) -> Weights:
         """Reports the bytes of each bundle to `advance` when it is in place."""
