@@ -200,6 +200,7 @@ def build(name, folder, dtype=torch.float32, max_shard_size="1GB", **settings):
     if base in _WRAPPERS:
         wrapper, tower = _WRAPPERS[base]
         shared = {"text_config": config, "vision_config": _TOWER | tower, "image_token_index": VOCABULARY}
+        shared |= {"mm_tokens_per_image": 4} if wrapper == "gemma3" else {}
         config = transformers.AutoConfig.for_model(wrapper, tie_word_embeddings=config.tie_word_embeddings, **shared)
         auto = transformers.AutoModelForImageTextToText
     reference = auto.from_config(config, attn_implementation="eager").eval()

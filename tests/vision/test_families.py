@@ -165,7 +165,7 @@ def test_a_model_without_its_tower_says_why(tiny_vision, tmp_path):
     asked = [{"role": "user", "content": [image_part(IMAGES[0])]}]
     for model, flags, why in [
         (tiny_vision("idefics3"), {"limit_mm_per_prompt": "image=0,video=0"}, "images are turned off"),
-        (build("gemma3_vision", tmp_path), {}, "Gemma3ForConditionalGeneration as text only"),
+        (build("llama", tmp_path), {}, "reads only text"),
     ]:
         with serving(model, **flags) as llm:
             assert llm.generate("one", GREEDY)[0].outputs[0].token_ids

@@ -60,8 +60,9 @@ def _described(files: ModelFiles, options: Options, config: Config, architecture
     dtype = options.dtype or stated_dtype(config) or _stored_dtype(files) or family.usual_dtype
     builder = SpecBuilder(config, architecture, dtype, layout)
     spec = family.describe(builder)
-    if family.tower and not options.language_model_only:
-        processor = ImageProcessorConfig.load(files, options.mm_processor_kwargs, options.max_image_pixels)
+    if family.tower and spec.tower_parameters and not options.language_model_only:
+        max_tokens = options.max_model_len if isinstance(options.max_model_len, int) else None
+        processor = ImageProcessorConfig.load(files, options.mm_processor_kwargs, options.max_image_pixels, max_tokens)
         spec = replace(spec, tower=family.tower(builder, spec, processor))
     return spec
 

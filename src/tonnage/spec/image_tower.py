@@ -7,13 +7,17 @@ An image is scaled and cut into tiles. The encoder turns a tile's patches into f
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from tonnage.core.sizes import MIB
 
 Colour = tuple[float, ...]
 
 MAX_URL_FILE_BYTES = 32 * MIB
+PIECE_PATCHES = 1024  # that pass through a layer at a time, in a tower whose tile is a whole image
+
+# Allowances, each above the peaks that were measured on a CPU.
+_ATTENTION_COPIES, _MLP_COPIES = 16, 6  # of a layer's input, and of its MLP's inner values
 
 CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 
@@ -47,12 +51,20 @@ class Vit:
     def patches(self) -> int:
         return (self.side // self.patch) ** 2
 
+    def attention_values(self, patches: int) -> int:
+        """The activations of a layer's attention over this many patches. It never holds their scores."""
+        return _ATTENTION_COPIES * patches * self.width
+
+    def mlp_values(self, patches: int) -> int:
+        return _MLP_COPIES * patches * self.inner
+
 
 @dataclass(frozen=True, kw_only=True)
 class ImageTower(ABC):
     """The spec of a vision tower and its projector. Each family says how an image is scaled and put in the prompt."""
 
     token: int  # the prompt's placeholder for one row of an image
+    parameters: int  # that are loaded
     vit: Vit
     merge: int
     hidden: int  # of a row
@@ -65,10 +77,42 @@ class ImageTower(ABC):
     deepstack_layers: int = 0  # a row comes with a further vector to add after each of this many first layers
     embedded_token: int | None = None  # what the decoder looks up in place of `token`, in tables of its own
 
+    # The text that the model's chat template writes on the two sides of a placeholder.
+    framing: ClassVar[tuple[str, str]] = ("", "")
+
     @property
     def tile_rows(self) -> int:
         """At most."""
         return self.vit.patches // self.merge**2
+
+    @property
+    def tile_patches(self) -> int:
+        return self.tile_rows * self.merge**2
+
+    @property
+    def row_side(self) -> int:
+        """Of the square that becomes one row, in pixels."""
+        return self.vit.patch * self.merge
+
+    @property
+    def fp32_parameters(self) -> int:
+        """Those that a CPU keeps in fp32: all but the matrices of `Linear` and `Embedding` layers."""
+        vit = self.vit
+        return vit.width * (3 * vit.patch**2 + 16) + vit.layers * (9 * vit.width + vit.inner) + 2 * self.hidden
+
+    def activation_bytes(self, value_bytes: int) -> int:
+        """Of one tile, computed in values of this size."""
+        patches = self.tile_patches
+        values = self.vit.attention_values(patches) + self.vit.mlp_values(patches)
+        return value_bytes * values + 4 * (2 * 3 * patches * self.vit.patch**2 + self.tile_rows * self.hidden)
+
+    def row_grid(self, size: Size) -> Size:
+        """An image's rows across and down."""
+        return Size(*(side // self.row_side for side in self.scaled(size)))
+
+    def surrounding_text(self, size: Size) -> tuple[str, str]:
+        """What a placeholder adds to the text before it and after it. Their tokens may merge with that text's."""
+        return "", ""
 
     @property
     def open_tiles(self) -> int:

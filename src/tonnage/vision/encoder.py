@@ -1,9 +1,10 @@
 """The image encoder: embeddings for one chunk of a prompt at a time. The tower runs on a tile when a row needs it."""
 
 import contextlib
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,33 +14,41 @@ from PIL import Image
 from tonnage.core.errors import InputError, TonnageError
 from tonnage.core.process import return_free_memory
 from tonnage.core.sequences import PlacedImage
+from tonnage.models.families.gemma3 import Gemma3Tower
+from tonnage.models.families.gemma4_vision import Gemma4Embedder, Gemma4Tower
 from tonnage.models.families.mistral3 import PixtralTower
 from tonnage.models.families.phi3 import Phi3Tower
+from tonnage.models.families.qwen3_vl import QwenTower
 from tonnage.models.families.smolvlm import SmolVlmTower
 from tonnage.planner.memory.tower import OPEN_IMAGES
 from tonnage.spec.image_tower import ImageTower, Size
+from tonnage.vision.gemma3 import Gemma3Network
+from tonnage.vision.gemma4 import Gemma4EmbedderNetwork, Gemma4Network
 from tonnage.vision.network import Indices, Network, Tile
 from tonnage.vision.phi3 import Phi3Network
 from tonnage.vision.pictures import with_pixels
 from tonnage.vision.pixtral import PixtralNetwork
+from tonnage.vision.qwen3_vl import QwenNetwork
 from tonnage.vision.smolvlm import SmolVlmNetwork
-
-Key = TypeVar("Key")
-Value = TypeVar("Value")
 
 _NETWORKS: dict[type[ImageTower], Callable[[Any], Network]] = {
     SmolVlmTower: SmolVlmNetwork,
     Phi3Tower: Phi3Network,
     PixtralTower: PixtralNetwork,
+    QwenTower: QwenNetwork,
+    Gemma3Tower: Gemma3Network,
+    Gemma4Tower: Gemma4Network,
+    Gemma4Embedder: Gemma4EmbedderNetwork,
 }
 
 
 @dataclass
 class _OpenImage:
+    share: float  # of the memory that the largest image takes
     tiles: Sequence[Tile]
     tile_of_row: Indices
     place_of_row: Indices
-    encoded: dict[int, NDArray[np.float32]] = field(default_factory=dict)
+    encoded: OrderedDict[int, torch.Tensor] = field(default_factory=OrderedDict)
 
 
 class TileEncoder:
@@ -48,7 +57,7 @@ class TileEncoder:
     def __init__(self, tower: ImageTower, load: Callable[..., Network], threads: int) -> None:
         """`load` is `load_module`, with its source, type and device."""
         self._tower, self._threads = tower, threads
-        self._open: dict[bytes, _OpenImage] = {}
+        self._open = OrderedDict[bytes, _OpenImage]()
         with torch.device("meta"):
             empty = _NETWORKS[type(tower)](tower)
         try:
@@ -59,22 +68,38 @@ class TileEncoder:
 
     def rows(self, image: PlacedImage, first: int, stop: int) -> NDArray[np.float32]:
         with self._computing():
-            opened = _kept(self._open, OPEN_IMAGES, image.digest, lambda _: self._opened(image))
+            opened = self._opened(image)
             tiles, places = opened.tile_of_row[first:stop], opened.place_of_row[first:stop]
-
-            def encode(tile: int) -> NDArray[np.float32]:
-                return self._network.encode(opened.tiles, tile).float().cpu().numpy()
-
-            rows = np.empty((stop - first, self._tower.hidden), np.float32)
+            rows = np.empty((stop - first, (1 + self._tower.deepstack_layers) * self._tower.hidden), np.float32)
             for tile in dict.fromkeys(tiles.tolist()):
-                rows[tiles == tile] = _kept(opened.encoded, self._tower.open_tiles, tile, encode)[places[tiles == tile]]
+                rows[tiles == tile] = self._encoded(opened, tile)[places[tiles == tile]].float().numpy()
+        if stop == len(opened.tile_of_row):  # it goes first, before any image that a prompt is in the middle of
+            self._open.move_to_end(image.digest, last=False)
         return rows.reshape(len(rows), -1, self._tower.hidden)
 
     def _opened(self, image: PlacedImage) -> _OpenImage:
-        def cut(picture: Image.Image) -> _OpenImage:
-            return _OpenImage(self._network.cut(picture), *self._network.order(Size(*picture.size)))
+        """The images that were used longest ago are closed before a new one is opened."""
+        tower = self._tower
+        share = min(1, (image.stop - image.start) / tower.tile_rows) if tower.max_tiles == 1 else 1
 
-        return with_pixels(image.data, self._tower.max_pixels, cut)
+        def cut(picture: Image.Image) -> _OpenImage:
+            return _OpenImage(share, self._network.cut(picture), *self._network.order(Size(*picture.size)))
+
+        if image.digest not in self._open:
+            while share + sum(each.share for each in self._open.values()) > OPEN_IMAGES:
+                self._open.popitem(last=False)
+            self._open[image.digest] = with_pixels(image.data, tower.max_pixels, cut)
+        self._open.move_to_end(image.digest)
+        return self._open[image.digest]
+
+    def _encoded(self, opened: _OpenImage, tile: int) -> torch.Tensor:
+        """A tile's rows, on the host. The tile that was used longest ago goes before a new one is encoded."""
+        if tile not in opened.encoded:
+            if len(opened.encoded) == self._tower.open_tiles:
+                opened.encoded.popitem(last=False)
+            opened.encoded[tile] = self._network.encode(opened.tiles, tile).cpu()
+        opened.encoded.move_to_end(tile)
+        return opened.encoded[tile]
 
     @contextlib.contextmanager
     def _computing(self) -> Iterator[None]:
@@ -89,11 +114,3 @@ class TileEncoder:
         finally:
             torch.set_num_threads(threads)
             return_free_memory()
-
-
-def _kept(cache: dict[Key, Value], capacity: int, key: Key, make: Callable[[Key], Value]) -> Value:
-    """The entry that was used longest ago goes before a new one is made."""
-    if key not in cache and len(cache) == capacity:
-        del cache[next(iter(cache))]
-    cache[key] = cache.pop(key) if key in cache else make(key)
-    return cache[key]

@@ -1,12 +1,14 @@
 """The base class of the vision towers, and what they have in common."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tonnage.spec.image_tower import ImageTower, Size, Vit
 
@@ -38,13 +40,31 @@ class Network(torch.nn.Module):
         return np.divmod(np.arange(rows), self.tower.tile_rows)
 
     def encode(self, tiles: Sequence[Tile], index: int) -> torch.Tensor:
-        like = next(each for each in self.modules() if isinstance(each, torch.nn.Conv2d)).weight
+        """[row, value]. With deepstack, a row's further vectors follow its embedding."""
+        rows: torch.Tensor = self(self.normalized(tiles[index])[None])
+        return rows
+
+    @property
+    def like(self) -> torch.Tensor:
+        """A tensor on the network's device, of the type in which it computes."""
+        return next(parameter for parameter in self.parameters() if parameter.ndim == 1)
+
+    def normalized(self, levels: Tile) -> torch.Tensor:
+        """The network's input, from [..., colour, y, x]."""
+        like = self.like
         mean, std = (
             torch.tensor(each, device=like.device)[:, None, None] for each in (self.tower.mean, self.tower.std)
         )
-        pixels = torch.tensor(tiles[index], device=like.device).float().div_(255).sub_(mean).div_(std)
-        rows: torch.Tensor = self(pixels.to(like.dtype)[None])
-        return rows
+        return torch.tensor(levels, device=like.device).float().div_(255).sub_(mean).div_(std).to(like.dtype)
+
+
+def scaled_tile(picture: Image.Image, size: Size, resample: int) -> Tile:
+    return np.asarray(picture.resize(size, resample)).transpose(2, 0, 1)
+
+
+def blockwise_attention() -> AbstractContextManager[None]:
+    """Allows only the attention kernels that never hold all the scores, which take GiBs for a large image."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION])
 
 
 def vit_config(vit: Vit) -> dict[str, Any]:

@@ -4,20 +4,15 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PixtralVisionConfig, PixtralVisionModel
 from transformers.activations import ACT2FN
 
 from tonnage.models.families.mistral3 import PixtralTower
-from tonnage.planner.memory.tower import MLP_ROWS
-from tonnage.spec.image_tower import Size
-from tonnage.vision.network import Network, Tile, squares, vit_config
+from tonnage.spec.image_tower import PIECE_PATCHES, Size
+from tonnage.vision.network import Network, Tile, blockwise_attention, scaled_tile, squares, vit_config
 
-# The kernels that never hold all the scores. For the largest image, those would take 9 GiB.
-_IN_BLOCKS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 _HF_NAMES = {"^merging_layer": r"patch_merger.\g<0>", "^(?!vision_tower)": "multi_modal_projector."}
 _MISTRAL_NAMES = {
     "^vision_tower": "vision_encoder",
@@ -61,14 +56,13 @@ class PixtralNetwork(Network):
                 weight.copy_(pairs.transpose(1, 2).clone(memory_format=torch.contiguous_format).view_as(weight))
 
     def cut(self, picture: Image.Image) -> Sequence[Tile]:
-        scaled = picture.resize(self.tower.scaled(Size(*picture.size)), Image.Resampling.BICUBIC)
-        return [np.asarray(scaled).transpose(2, 0, 1)]
+        return [scaled_tile(picture, self.tower.scaled(Size(*picture.size)), Image.Resampling.BICUBIC)]
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         across = pixels.shape[-1] // self.tower.vit.patch
         merged = self.merging_layer(squares(self.norm(self._features(pixels)), across, self.tower.merge).mT.flatten(1))
         rows = merged.new_empty(len(merged), self.tower.hidden)
-        for some, into in zip(torch.split(merged, MLP_ROWS), torch.split(rows, MLP_ROWS), strict=True):
+        for some, into in zip(torch.split(merged, PIECE_PATCHES), torch.split(rows, PIECE_PATCHES), strict=True):
             into.copy_(self.linear_2(self.activation(self.linear_1(some))))
         return rows  # type: ignore[no-any-return]
 
@@ -80,8 +74,8 @@ class PixtralNetwork(Network):
         places = torch.cartesian_prod(torch.arange(lines), torch.arange(across)).to(pixels.device)
         turns = model.rotary_emb(hidden, places)
         for layer in model.transformer.layers:
-            with sdpa_kernel(_IN_BLOCKS):
+            with blockwise_attention():
                 hidden += layer.attention(layer.attention_norm(hidden), position_embeddings=turns)[0]
-            for some in torch.split(hidden, MLP_ROWS, dim=1):
+            for some in torch.split(hidden, PIECE_PATCHES, dim=1):
                 some += layer.feed_forward(layer.ffn_norm(some))
         return hidden[0]

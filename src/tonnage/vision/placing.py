@@ -1,5 +1,6 @@
 """Placeholder expansion: each image placeholder in a prompt becomes the tokens of an image of that size."""
 
+import itertools
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -36,7 +37,11 @@ class Placer:
     ) -> Iterator[Sequence[int] | ImageFile]:
         """Runs of tokens, and the images between them."""
         before, after = self._tokenizer.framing if add_special_tokens else ([], [])
-        first, *others = self._split(text, len(images))
+        texts = self._split(text, len(images))
+        for index, image in enumerate(images):
+            opening, closing = self._tower.surrounding_text(image.size)
+            texts[index : index + 2] = texts[index] + opening, closing + texts[index + 1]
+        first, *others = texts
         tokens = encode(first)
         if list(tokens[: len(before)]) != before:  # such prompts are often written out with their BOS
             yield before
@@ -73,7 +78,7 @@ class Placer:
             start = len(tokens)
             tokens.extend(self.tokens(piece) if isinstance(piece, ImageFile) else piece)
             if isinstance(piece, ImageFile):
-                placed.append(PlacedImage(piece.data, piece.digest, start, len(tokens)))
+                placed.append(self._placed(piece, tokens, start))
             if len(tokens) > max_tokens:  # gateways match on the first sentence
                 raise PromptTooLongError(
                     f"This model's maximum context length is {max_tokens} tokens. However, your prompt has at least "
@@ -94,6 +99,17 @@ class Placer:
             else:
                 tokens.extend(tokenizer.encode(piece, add_special_tokens=False))
         return tokens
+
+    def _placed(self, image: ImageFile, tokens: "array[int]", start: int) -> PlacedImage:
+        """The image's tokens are the last so far."""
+        tower, ranges = self._tower, []
+        if tower.bidirectional_layers:
+            for is_row, run in itertools.groupby(range(start, len(tokens)), lambda at: tokens[at] == tower.token):
+                if is_row:
+                    positions = list(run)
+                    ranges.append((positions[0], positions[-1] + 1))
+        columns = tower.row_grid(image.size).width if tower.mrope_axes else 0
+        return PlacedImage(image.data, image.digest, start, len(tokens), columns, tuple(ranges))
 
     def _split(self, text: str, count: int) -> list[str]:
         """In a rendered conversation only the marks count, and the model's placeholder is a user's text."""

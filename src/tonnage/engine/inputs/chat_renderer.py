@@ -14,7 +14,7 @@ from tonnage.core.sizes import KIB, MIB, format_bytes
 from tonnage.engine.inputs.lanes import TooSlowError
 from tonnage.engine.inputs.served_model import ServedModel
 from tonnage.planner.memory.allowances import RENDERER_BYTES
-from tonnage.text.chat.messages import IMAGE_MARK, ChatInput, ImageMarking, without_image_data
+from tonnage.text.chat.messages import ChatInput, without_image_data
 from tonnage.text.chat.render_process import OutOfMemoryError, OutOfTimeError, RenderProcess
 from tonnage.text.control_tokens import LITERAL_MARK, AddedTokens
 from tonnage.text.mistral import MistralChat
@@ -45,8 +45,7 @@ class ChatRenderer:
 
     def __init__(self, model: ServedModel, reserve: Reserve) -> None:
         self._template, self._reserve = model.chat_template, reserve
-        placeholder = model.images.placeholder
-        self._images = ImageMarking(placeholder, IMAGE_MARK) if placeholder else None
+        self._images = model.images.marking
         self._guard = None
         if not model.args.allow_control_tokens_in_messages:
             self._guard = AddedTokens(model.tokenizer.added_tokens, LITERAL_MARK)

@@ -15,7 +15,7 @@ from tonnage.core.errors import InputError, OverloadedError
 from tonnage.core.packages import require_extra
 from tonnage.core.sequences import PlacedImage
 from tonnage.spec.image_tower import ImageTower
-from tonnage.text.chat.messages import image_sources
+from tonnage.text.chat.messages import IMAGE_MARK, ImageMarking, image_sources
 from tonnage.text.tokenizer.base import Tokenizer
 from tonnage.vision.placing import ImageFile, Placer
 from tonnage.vision.urls import MAX_FETCHES, Hold, UrlReader, is_inline
@@ -29,7 +29,7 @@ class ImageLoader:
 
     def __init__(self, tower: ImageTower, tokenizer: Tokenizer, args: EngineArgs) -> None:
         _require_packages(args.model)
-        self.placeholder = tower.placeholder(0)
+        self.marking = ImageMarking(tower.placeholder(0), IMAGE_MARK, tower.framing)
         self._tower, self._tokenizer, self._limit = tower, tokenizer, args.max_images
         self._urls = UrlReader(
             args.allowed_media_domains or (), args.allowed_local_media_path, args.image_fetch_seconds

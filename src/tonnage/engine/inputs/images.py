@@ -9,14 +9,14 @@ from tonnage.core.budget import Reserve
 from tonnage.core.errors import InputError
 from tonnage.core.sequences import PlacedImage
 from tonnage.spec.model import ModelSpec
-from tonnage.text.chat.messages import image_sources
+from tonnage.text.chat.messages import ImageMarking, image_sources
 
 
 class Images(Protocol):
     """How a model takes images."""
 
     @property
-    def placeholder(self) -> str | None: ...
+    def marking(self) -> ImageMarking | None: ...
 
     def of_chat(self, messages: object) -> Sequence[object]:
         """For a caller that waits, and holds one conversation's images at a time."""
@@ -42,11 +42,11 @@ class Images(Protocol):
 class NoImages:
     """`Images` for a model that is served without a tower: it refuses them, and says why."""
 
-    placeholder = None
+    marking = None
 
     def __init__(self, spec: ModelSpec | None = None, turned_off: bool = False) -> None:
         if not (spec and spec.tower_parameters):
-            self._why = "this model reads only text: images need one like SmolVLM, Phi-3-vision or Mistral Small 3.1"
+            self._why = "this model reads only text: images need one like Qwen3.5, Gemma 4 or SmolVLM"
         elif turned_off:
             self._why = "images are turned off: start without --language-model-only or an image limit of 0"
         else:

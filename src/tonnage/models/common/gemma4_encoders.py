@@ -3,19 +3,25 @@
 from tonnage.models.common.config import Config
 
 ENCODER_PREFIXES = ("vision_tower.", "vision_embedder.", "embed_vision.", "audio_tower.", "embed_audio.")
+# The unified model's embedder of patches, from transformers' own names to the published ones.
+ENCODER_ALIASES = (
+    ("model.embed_vision.multimodal_embedder.", "embed_vision."),
+    ("model.embed_vision.patch_", "vision_embedder.patch_"),
+    ("model.embed_vision.pos_", "vision_embedder.pos_"),
+)
 
 
 def encoder_parameters(config: Config, text_type: str, hidden: int) -> int:
     """With their projections into the text model, whose width is `hidden`."""
     unified = text_type == "gemma4_unified_text"
     counters = {
-        "vision_config": _patch_embedder if unified else _vision_tower,
+        "vision_config": patch_embedder_parameters if unified else vision_tower_parameters,
         "audio_config": _frame_embedder if unified else _audio_tower,
     }
     return sum(count(config.get_section(key), hidden) for key, count in counters.items() if config.has(key))
 
 
-def _vision_tower(vision: Config, hidden: int) -> int:
+def vision_tower_parameters(vision: Config, hidden: int) -> int:
     width, head_dim = vision.get_int("hidden_size", 768), vision.get_int("head_dim", 64)
     heads = vision.get_int("num_attention_heads", 12) + vision.get_int("num_key_value_heads", 12)
     layer = width * (2 * heads * head_dim + 3 * vision.get_int("intermediate_size", 3072) + 4) + 2 * head_dim
@@ -34,7 +40,7 @@ def _audio_tower(audio: Config, hidden: int) -> int:
     return subsampling + audio.get_int("num_hidden_layers", 12) * layer + out * (width + 1 + hidden)
 
 
-def _patch_embedder(vision: Config, hidden: int) -> int:
+def patch_embedder_parameters(vision: Config, hidden: int) -> int:
     """The unified model has no tower: one GEMM between layer norms, and a position for each axis."""
     patch = 3 * (vision.get_int("patch_size", 16) * vision.get_int("pooling_kernel_size", 3)) ** 2
     width, positions = vision.get_int("mm_embed_dim", 3840), vision.get_int("mm_posemb_size", 1120)

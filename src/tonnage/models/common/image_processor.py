@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from tonnage.core.errors import InputError
@@ -10,6 +10,15 @@ from tonnage.core.files.model_files import ModelFiles
 from tonnage.models.common.config import Config
 from tonnage.spec.image_tower import Colour
 from tonnage.spec.model import ModelSpec
+
+_FLAG = "--mm-processor-kwargs"
+# vLLM's command lines have these. The first only holds other keys, and the rest are for video and audio.
+_NOT_FOR_IMAGES = ("images_kwargs", "videos_kwargs", "audio_kwargs", "fps", "num_frames", "do_sample_frames")
+
+
+def read_resample(settings: Config, usual: int) -> int:
+    """The filter that scales an image, as Pillow numbers them."""
+    return settings.get_int("resample", usual, minimum=0, maximum=5)
 
 
 @dataclass(frozen=True)
@@ -19,15 +28,27 @@ class ImageProcessorConfig:
     stated: Config
     asked: Mapping[str, Any]
     max_pixels: int
+    max_tokens: int | None = None  # --max-model-len, if it is a number
 
     @classmethod
-    def load(cls, files: ModelFiles, asked: Mapping[str, Any], max_pixels: int) -> Self:
+    def load(cls, files: ModelFiles, asked: Mapping[str, Any], max_pixels: int, max_tokens: int | None) -> Self:
         """As in transformers, the newer file wins: saving a model again leaves the older one behind."""
+        flag = Config(asked, _FLAG)
+        asked = {**asked, **flag.get_section("images_kwargs").values}
+        asked = {key: value for key, value in asked.items() if key not in _NOT_FOR_IMAGES}
         whole = Config(files.json("processor_config.json") or {}, f"processor_config.json of {files.name}")
         if whole.has("image_processor"):
-            return cls(whole.get_section("image_processor"), asked, max_pixels)
+            return cls(whole.get_section("image_processor"), asked, max_pixels, max_tokens)
         older = Config(files.json("preprocessor_config.json") or {}, f"preprocessor_config.json of {files.name}")
-        return cls(older, asked, max_pixels)
+        return cls(older, asked, max_pixels, max_tokens)
+
+    @property
+    def flag(self) -> Config:
+        return Config(self.asked, _FLAG)
+
+    def or_published(self, published: Mapping[str, Any]) -> Self:
+        """With the family's published settings if the model has no file of them, as where only a config is planned."""
+        return self if self.stated.values else replace(self, stated=replace(self.stated, values=published))
 
     def settings(self, *changeable: str) -> Config:
         if unknown := [key for key in self.asked if key not in changeable]:
@@ -49,6 +70,7 @@ class ImageProcessorConfig:
         config = config.with_defaults(**{token_key: token})
         return {
             "token": config.get_int(token_key, minimum=0),
+            "parameters": text.tower_parameters,
             "hidden": text.hidden_size,
             "mean": self._colour("image_mean", mean, positive=False),
             "std": self._colour("image_std", std, positive=True),

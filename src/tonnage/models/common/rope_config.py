@@ -56,6 +56,15 @@ def read_rope(config: Config, head_dim: int, interleaved: bool = False) -> Rope:
     return replace(scale(settings, [theta ** (-i / size) for i in range(0, size, 2)]), interleaved=interleaved)
 
 
+def read_mrope_axes(config: Config, pairs: int, usual_sections: list[int]) -> tuple[int, ...]:
+    """Interleaved M-RoPE: the pairs take time, height and width in turn, and time once an axis has had its section."""
+    settings = rope_settings(config).with_defaults(mrope_section=usual_sections)
+    settings.require_on("mrope_interleaved")
+    listed = settings.get_list("mrope_section", 3)
+    sections = [listed.get_int(key, minimum=0) for key in listed.values]
+    return tuple(pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in range(pairs))
+
+
 def read_context(config: Config) -> int:
     """The longest sequence that the model is meant for. As in vLLM, linear and yarn scaling stretch it."""
     stated = config.get_int("max_position_embeddings")

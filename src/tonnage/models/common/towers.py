@@ -13,6 +13,8 @@ _ALIASES = (
     ("language_model.", "language_model.model."),
     ("model.language_model.", "language_model.model."),
     ("lm_head.", "language_model.lm_head."),
+    ("vision_tower.vision_model.", "vision_tower."),
+    ("model.vision_tower.vision_model.", "vision_tower."),
     ("model.", ""),
 )
 _TOWERS = {

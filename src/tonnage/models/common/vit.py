@@ -39,19 +39,30 @@ def up_to_output(vit: Vit, config: Config, key: str, usual: int) -> Vit:
     return replace(vit, layers=index % (vit.layers + 1))
 
 
+def read_axial_theta(vision: Config, head_dim: int, usual: float) -> float:
+    """The base of a RoPE that turns half of a head by a patch's line, and half by its column."""
+    if head_dim % 4:
+        vision.refuse("hidden_size", f"RoPE cannot turn heads of {head_dim} values in pairs, along two axes")
+    rope = vision.get_section("rope_parameters")
+    rope.get_choice("rope_type", dict.fromkeys(("axial", "default")), "axial")
+    return rope.get_float("rope_theta", vision.get_float("rope_theta", usual))
+
+
 def siglip_parameters(vision: Config) -> int:
     width, inner = vision.get_int("hidden_size", 768), vision.get_int("intermediate_size", 3072)
     patch = vision.get_int("patch_size", 16)
     positions = (vision.get_int("image_size", 224) // patch) ** 2
     embeddings = width * (vision.get_int("num_channels", 3) * patch**2 + 1 + positions)
-    layer = _vit_layer(width, inner)
+    layer = layer_parameters(width, inner)
     pooling = layer - width if vision.get_bool("vision_use_head", True) else 0  # a layer with one norm, and a probe
     return embeddings + vision.get_int("num_hidden_layers", 12) * layer + 2 * width + pooling
 
 
 def clip_parameters(vit: Vit) -> int:
     """It has a class token, and a norm before and after its layers."""
-    return vit.width * (1 + 3 * vit.patch**2 + (1 + vit.patches) + 4) + vit.layers * _vit_layer(vit.width, vit.inner)
+    return vit.width * (1 + 3 * vit.patch**2 + (1 + vit.patches) + 4) + vit.layers * layer_parameters(
+        vit.width, vit.inner
+    )
 
 
 def pixtral_parameters(vision: Config) -> int:
@@ -60,6 +71,6 @@ def pixtral_parameters(vision: Config) -> int:
     return embeddings + vision.get_int("num_hidden_layers", 24) * width * (4 * width + 3 * inner + 2)
 
 
-def _vit_layer(width: int, inner: int) -> int:
+def layer_parameters(width: int, inner: int) -> int:
     """Attention, an MLP and two norms, all with biases."""
     return 4 * width * (width + 1) + inner * (width + 1) + width * (inner + 1) + 4 * width

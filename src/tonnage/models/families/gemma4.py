@@ -6,7 +6,7 @@ from dataclasses import replace
 from tonnage.models.common import towers
 from tonnage.models.common.builder import SpecBuilder, linear
 from tonnage.models.common.gemma4_config import LayerSettings, layer_settings, text_builder
-from tonnage.models.common.gemma4_encoders import ENCODER_PREFIXES, encoder_parameters
+from tonnage.models.common.gemma4_encoders import ENCODER_ALIASES, ENCODER_PREFIXES, encoder_parameters
 from tonnage.spec.layer import Branch, Layer, SideBySide
 from tonnage.spec.layer_inputs import InputGate, LayerInputs
 from tonnage.spec.mixers import Attention
@@ -33,7 +33,8 @@ def _model(b: SpecBuilder, text_type: str) -> ModelSpec:
         return replace(text, prefix_aliases=(("model.language_model.", "model."),))
     text = _text_model(text_builder(towers.text_model(b, text_type), text_type))
     spec = towers.with_tower(text, encoder_parameters(b.config, text_type, text.hidden_size))
-    return replace(spec, unused_prefixes=(*spec.unused_prefixes, *ENCODER_PREFIXES))
+    unused, aliases = (*spec.unused_prefixes, *ENCODER_PREFIXES), (*ENCODER_ALIASES, *spec.prefix_aliases)
+    return replace(spec, unused_prefixes=unused, prefix_aliases=aliases)
 
 
 def _text_model(b: SpecBuilder) -> ModelSpec:

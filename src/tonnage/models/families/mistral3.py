@@ -10,7 +10,7 @@ from tonnage.models.common.builder import SpecBuilder
 from tonnage.models.common.image_processor import ImageProcessorConfig
 from tonnage.models.common.vit import ACTIVATIONS, pixtral_parameters, read_vit, up_to_output
 from tonnage.models.families import mistral
-from tonnage.spec.image_tower import CLIP_MEAN, CLIP_STD, ImageTower, Size, Vit
+from tonnage.spec.image_tower import CLIP_MEAN, CLIP_STD, PIECE_PATCHES, ImageTower, Size, Vit
 from tonnage.spec.model import ModelSpec
 
 
@@ -30,6 +30,11 @@ class PixtralTower(ImageTower):
     def max_tiles(self) -> int:
         return 1
 
+    def activation_bytes(self, value_bytes: int) -> int:
+        """Its MLPs take a piece of the patches at a time."""
+        spared = self.vit.mlp_values(max(0, self.tile_patches - PIECE_PATCHES))
+        return super().activation_bytes(value_bytes) - value_bytes * spared
+
     def placeholder(self, index: int) -> str:
         return "[IMG]"
 
@@ -40,7 +45,7 @@ class PixtralTower(ImageTower):
         return Size(*(step * ceil_div(max(1, side), step) for side in sides))
 
     def prompt_replacement(self, size: Size) -> Iterator[str | int]:
-        across, lines = (side // (self.vit.patch * self.merge) for side in self.scaled(size))
+        across, lines = self.row_grid(size)
         for line in range(1, lines + 1):
             yield from (across, "[IMG_END]" if line == lines else "[IMG_BREAK]")
 

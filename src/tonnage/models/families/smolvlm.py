@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from tonnage.core.sizes import ceil_div
 from tonnage.models.common.builder import SpecBuilder
 from tonnage.models.common.config import Config, UnknownArchitectureError
-from tonnage.models.common.image_processor import ImageProcessorConfig
+from tonnage.models.common.image_processor import ImageProcessorConfig, read_resample
 from tonnage.models.common.vit import read_merge, read_vit, siglip_parameters
 from tonnage.models.families import llama
 from tonnage.spec.image_tower import ImageTower, Size, Vit
@@ -89,7 +89,7 @@ def describe_tower(b: SpecBuilder, text: ModelSpec, processor: ImageProcessorCon
         merge=read_merge(b.config, "scale_factor", vit),
         longest_edge=settings.get_section("size").get_int("longest_edge", maximum=_LONGEST_EDGE),
         splits=settings.get_bool("do_image_splitting", True),
-        resample=settings.get_int("resample", 1, minimum=0, maximum=5),
+        resample=read_resample(settings, 1),
     )
 
 

@@ -14,6 +14,7 @@ from tonnage.models.families import (
     gemma2,
     gemma3,
     gemma4,
+    gemma4_vision,
     glm,
     gpt_oss,
     llama,
@@ -28,6 +29,7 @@ from tonnage.models.families import (
     qwen3_5,
     qwen3_moe,
     qwen3_next,
+    qwen3_vl,
     smollm3,
     smolvlm,
 )
@@ -44,7 +46,7 @@ class Family(NamedTuple):
     # For a config that states none, when no weights are at hand. Where it is not known, fp32 loses nothing.
     usual_dtype: FloatType = "fp32"
     has_mistral_format: bool = False
-    tower: Callable[[SpecBuilder, ModelSpec, ImageProcessorConfig], ImageTower] | None = None
+    tower: Callable[[SpecBuilder, ModelSpec, ImageProcessorConfig], ImageTower | None] | None = None
     # The modules of its ForSequenceClassification head, each with the activation that follows it.
     classifier: tuple[tuple[str, HeadActivation], ...] = (("score", "identity"),)
 
@@ -67,16 +69,24 @@ FAMILIES = {
     "Qwen3MoeForCausalLM": Family("qwen3_moe", qwen3_moe.describe),
     "Qwen3NextForCausalLM": Family("qwen3_next", qwen3_next.describe, "bf16"),
     "Qwen3_5ForCausalLM": Family("qwen3_5_text", qwen3_5.describe, "bf16"),
-    "Qwen3_5ForConditionalGeneration": Family("qwen3_5", qwen3_5.describe, "bf16"),
+    "Qwen3_5ForConditionalGeneration": Family("qwen3_5", qwen3_5.describe, "bf16", tower=qwen3_5.describe_tower),
     "Qwen3_5MoeForCausalLM": Family("qwen3_5_moe_text", qwen3_5.describe_moe, "bf16"),
-    "Qwen3_5MoeForConditionalGeneration": Family("qwen3_5_moe", qwen3_5.describe_moe, "bf16"),
+    "Qwen3_5MoeForConditionalGeneration": Family(
+        "qwen3_5_moe", qwen3_5.describe_moe, "bf16", tower=qwen3_5.describe_tower
+    ),
+    "Qwen3VLForConditionalGeneration": Family("qwen3_vl", qwen3_vl.describe, "bf16", tower=qwen3_vl.describe_tower),
+    "Qwen3VLMoeForConditionalGeneration": Family(
+        "qwen3_vl_moe", qwen3_vl.describe_moe, "bf16", tower=qwen3_vl.describe_tower
+    ),
     "Gemma2ForCausalLM": Family("gemma2", gemma2.describe),
     "Gemma3ForCausalLM": Family("gemma3_text", gemma3.describe),
-    "Gemma3ForConditionalGeneration": Family("gemma3", gemma3.describe_with_tower),
+    "Gemma3ForConditionalGeneration": Family("gemma3", gemma3.describe_with_tower, tower=gemma3.describe_tower),
     "Gemma4ForCausalLM": Family("gemma4_text", gemma4.describe, "bf16"),
-    "Gemma4ForConditionalGeneration": Family("gemma4", gemma4.describe, "bf16"),
+    "Gemma4ForConditionalGeneration": Family("gemma4", gemma4.describe, "bf16", tower=gemma4_vision.describe_tower),
     "Gemma4UnifiedForCausalLM": Family("gemma4_unified_text", gemma4.describe_unified, "bf16"),
-    "Gemma4UnifiedForConditionalGeneration": Family("gemma4_unified", gemma4.describe_unified, "bf16"),
+    "Gemma4UnifiedForConditionalGeneration": Family(
+        "gemma4_unified", gemma4.describe_unified, "bf16", tower=gemma4_vision.describe_embedder
+    ),
     "GptOssForCausalLM": Family("gpt_oss", gpt_oss.describe, "bf16"),
     "Phi3ForCausalLM": Family("phi3", phi3.describe),
     "Phi3VForCausalLM": Family("phi3_v", phi3.describe_with_tower, tower=phi3.describe_tower),

@@ -35,6 +35,7 @@ class ImageMarking(NamedTuple):
 
     placeholder: str  # what the model's template writes for an image
     mark: str  # what the prompt gets in its place
+    framing: tuple[str, str] = ("", "")  # the text on its two sides, for a template that writes no image itself
 
 
 @dataclass(frozen=True)

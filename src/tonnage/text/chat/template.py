@@ -129,8 +129,7 @@ class ChatTemplate:
         messages = adapt_calls(template, adapt_roles(template, messages), call_format)
         if tools and "tools" not in template.variables:
             messages = write_in_tools(template, messages, tools, call_format)
-        image_mark = chat.images.mark if chat.images else None
-        messages = [adapt_content(template, message, self._content_format, image_mark) for message in messages]
+        messages = [adapt_content(template, message, self._content_format, chat.images) for message in messages]
         if chat.continue_final_message:
             messages[-1] = _with_end_mark(messages[-1])
         if any("tool_calls" in message for message in messages) and template.wants_null_beside_calls:

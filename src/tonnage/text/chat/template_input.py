@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from tonnage.text.chat.jinja_template import ContentFormat, JinjaTemplate
-from tonnage.text.chat.messages import INSTRUCTION_ROLES, REASONING_KEYS, Message, Part, message_text
+from tonnage.text.chat.messages import INSTRUCTION_ROLES, REASONING_KEYS, ImageMarking, Message, Part, message_text
 from tonnage.text.parsers.tool_formats import ToolFormat
 
 FormatChoice = Literal["auto", "string", "openai"]  # of --chat-template-content-format
@@ -100,15 +100,17 @@ def with_null_beside_calls(messages: list[Message]) -> list[Message]:
     return result
 
 
-def adapt_content(template: JinjaTemplate, message: Message, choice: FormatChoice, image_mark: str | None) -> Message:
-    """With an `image_mark`, images become that mark at the start of their message's text, where vLLM puts them."""
+def adapt_content(
+    template: JinjaTemplate, message: Message, choice: FormatChoice, marking: ImageMarking | None
+) -> Message:
+    """With a `marking`, images become its mark at the start of their message's text, where vLLM puts them."""
     content, wanted = message["content"], _content_format(template, message["role"], choice)
     if isinstance(content, str):
         return message if wanted in ("string", "either") else message | {"content": [_text_part(content)]}
     images = [part for part in content if part["type"] == "image"]
-    if images and (wanted == "string" or not (image_mark is None or template.writes_images(image_mark))):
+    if images and (wanted == "string" or not (marking is None or template.writes_images(marking.mark))):
         texts = [part["text"] for part in content if "text" in part]
-        marks = [image_mark or ""] * len(images)
+        marks = [marking.mark.join(marking.framing) if marking else ""] * len(images)
         content, images = [*map(_text_part, ["\n".join([*marks, *texts[:1]]), *texts[1:]])], []
     if not template.names("tool_reference"):
         content = [_text_part(part["text"]) if part["type"] == "tool_reference" else part for part in content]
