@@ -57,6 +57,13 @@ def test_the_sdk_runs_a_tool_loop_and_omitted_thinking_comes_back_in_the_signatu
     prompt = model.engine.tokenizer.decode(list(model.core.added[-1].prompt))
     assert prompt.endswith('assistant:(Hm é.)[weather {"city": "Ås"}]|tool weather:rain|assistant:')
 
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        return f"snow in {city}"
+
+    sdk.beta.messages.tool_runner(**HELLO, model="fake", tools=[weather], max_iterations=2).until_done()
+    assert "tool weather:snow in Ås" in model.engine.tokenizer.decode(list(model.core.added[-1].prompt))
+
 
 def test_claude_codes_next_turn_extends_the_prompt_of_its_last(saying):
     model = saying("one")

@@ -59,7 +59,7 @@ class CountTokensRequest(AgentRequest):
         "compaction": (),
         "container": (),
         "mcp_servers": ([],),
-        "resumption": (),
+        "resumption": ({"type": "disabled"},),
         "thread": (),
     }
 

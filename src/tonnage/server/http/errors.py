@@ -79,8 +79,10 @@ def anthropic_error_body(error: Exception, body: dict[str, Any]) -> dict[str, An
     message = body["message"]
     if isinstance(error, PromptTooLongError):  # Claude Code compacts its history at these words
         message = f"prompt is too long: {error.prompt_tokens} tokens > {error.max_tokens - 1} maximum"
-    kind = _ANTHROPIC_TYPES.get(body["code"], "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    detail = {"type": _ANTHROPIC_TYPES.get(body["code"], "invalid_request_error"), "message": message}
+    if body["param"] == "thread":  # at this code, the SDK's tool runner goes on without a thread
+        detail["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": detail}
 
 
 def error_response(error: Exception, path: str = "") -> Response:

@@ -103,7 +103,12 @@ class JinjaTemplate:
         messages = [self._in_format(message) for message in turns]
         before, mark, after = self._try(messages, add_generation_prompt=True).partition(_OTHER_SAMPLE)
         opening = self._try(messages[:-1], add_generation_prompt=True).partition(_SAMPLE)[2].split()[-1:]
-        return bool(mark) and _SAMPLE in before and all(word in after for word in opening)
+        goes_on = bool(self._sample([*turns, _ASSISTANT, _USER]))
+        return bool(mark) and goes_on and _SAMPLE in before and all(word in after for word in opening)
+
+    @functools.cached_property
+    def takes_user_after_result(self) -> bool:
+        return bool(self._sample([_USER, self._sample_call, _RESULT, _USER], _TOOLS))
 
     def takes_effort(self, effort: str) -> bool:
         if effort not in self._efforts:

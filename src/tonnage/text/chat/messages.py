@@ -52,7 +52,7 @@ class ChatInput:
     tool_parser: str | None = None  # the format of calls, for a template that writes none itself
     images: ImageMarking | None = None  # if the model takes images
     # An agent knows nothing of the model, and sends its whole history each turn. So its later instructions stay in
-    # their place, which keeps the prefix cache, and its reasoning effort becomes one that the template takes.
+    # their place, which keeps the prefix cache, and its roles and reasoning effort become what the template takes.
     is_agent: bool = False
 
 

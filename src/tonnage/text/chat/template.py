@@ -23,6 +23,7 @@ from tonnage.text.chat.template_input import (
     adapt_content,
     adapt_roles,
     adapt_tools,
+    join_to_results,
     keep_instructions_in_place,
     nearest_effort,
     with_null_beside_calls,
@@ -108,7 +109,7 @@ class ChatTemplate:
             messages = [_escaped(message, guard, controls) for message in messages]
             tools, documents = guard.escape([tools, documents], controls.of_users)
         if chat.is_agent:
-            messages = keep_instructions_in_place(template, messages)
+            messages = join_to_results(template, keep_instructions_in_place(template, messages))
             if "reasoning_effort" in variables:
                 variables["reasoning_effort"] = nearest_effort(template, variables["reasoning_effort"])
         variables |= {

@@ -43,8 +43,24 @@ def keep_instructions_in_place(template: JinjaTemplate, messages: list[Message])
     result = messages[:1] if messages[0]["role"] == "system" else []
     for is_asking, group in itertools.groupby(messages[len(result) :], lambda each: each["role"] in ("system", "user")):
         run = list(group)
-        result += [_as_user_message(run)] if is_asking else run
+        result += [_joined(run) | {"role": "user"}] if is_asking else run
     return result
+
+
+def join_to_results(template: JinjaTemplate, messages: list[Message]) -> list[Message]:
+    """What follows a tool's result in the user's turn joins that result, for a template that wants the model next."""
+    joined: list[Message] = []
+    for message in messages:
+        if (
+            message["role"] == "user"
+            and joined
+            and joined[-1]["role"] == "tool"
+            and not template.takes_user_after_result
+        ):
+            joined[-1] = _joined([joined[-1], message])
+        else:
+            joined.append(message)
+    return joined
 
 
 def nearest_effort(template: JinjaTemplate, effort: object) -> object:
@@ -184,10 +200,11 @@ def _with_text(message: Message, before: str = "", after: str = "") -> Message:
     return message | {"content": [*opening, *content, *closing]}
 
 
-def _as_user_message(run: list[Message]) -> Message:
+def _joined(run: list[Message]) -> Message:
+    """The first message, with the content of all."""
     if all(isinstance(each["content"], str) for each in run):
-        return {"role": "user", "content": "\n\n".join(each["content"] for each in run)}
-    return {"role": "user", "content": [part for each in run for part in _parts(each) or [_text_part(each["content"])]]}
+        return run[0] | {"content": "\n\n".join(each["content"] for each in run)}
+    return run[0] | {"content": [part for each in run for part in _parts(each) or [_text_part(each["content"])]]}
 
 
 def _parts(message: Mapping[str, Any]) -> list[Part]:
