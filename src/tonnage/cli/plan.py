@@ -14,7 +14,7 @@ from tonnage.config.server_args import ServerArgs
 from tonnage.core.errors import DoesNotFitError, InputError
 from tonnage.engine.forecast import Forecast, forecast
 
-_NOT_FOR_SERVE = ("model", "model_name", "config", "gpu", "gpu_count", "json")
+_NOT_FOR_SERVE = ("model", "model_name", "config", "gpu", "gpu_count", "concurrency", "json")
 
 
 def run(words: Sequence[str]) -> int:
@@ -23,6 +23,7 @@ def run(words: Sequence[str]) -> int:
         "--gpu", metavar="NAME", help="plan for these GPUs (4090, 8xH100, 24GiB, or 4090,3090), or for `all`"
     )
     parser.add_argument("--gpu-count", metavar="N", help="how many of them there are (1)")
+    parser.add_argument("--concurrency", metavar="N", help="say what N requests of --max-model-len at once need")
     parser.add_argument("--json", action=argparse.BooleanOptionalAction, help="print the plan as JSON")
     flags = read_flags(parser, words)
     refusals = parser.refusals
@@ -30,7 +31,7 @@ def run(words: Sequence[str]) -> int:
     def plan_with(values: dict[str, Any]) -> Forecast:
         given = {name: value for name, value in values.items() if name not in _NOT_FOR_SERVE}
         engine = flags.checked(AsyncEngineArgs.from_cli_args, values)
-        return forecast(engine, values["gpu"], values["gpu_count"], given)
+        return forecast(engine, values["gpu"], values["gpu_count"], given, values["concurrency"])
 
     try:
         without_refused(lambda values: flags.checked(ServerArgs.from_cli_args, values), flags.values, refusals)

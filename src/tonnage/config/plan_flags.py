@@ -9,7 +9,7 @@ from tonnage.core.errors import InputError
 
 T = TypeVar("T")
 
-_PLAN_COMMAND_FLAGS = ("config", "gpu", "gpu_count")  # in no table, as only the command line has them
+_PLAN_COMMAND_FLAGS = ("config", "gpu", "gpu_count", "concurrency")  # in no table, as only the command line has them
 PLAN_FLAGS = frozenset(name for name, entry in flags_of(EngineArgs).items() if entry.affects_plan).union(
     _PLAN_COMMAND_FLAGS
 )

@@ -15,22 +15,25 @@ from tonnage.core.errors import InputError
 from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import FloatType, Options
 from tonnage.core.terminal import command_lines, wrapped
-from tonnage.engine.startup.preflight import deviations, open_model, plan_here
+from tonnage.engine.startup.preflight import deviations, hardware_here, open_model, plan_here
 from tonnage.models.estimate import describe_for_planning
 from tonnage.models.whisper import WhisperSpec
 from tonnage.planner.hardware.detect import Gpu, detect_hardware
 from tonnage.planner.hardware.gpus import find_gpus, why_unsupported
 from tonnage.planner.plan import Plan
-from tonnage.planner.report import render_plan, render_sizing
-from tonnage.planner.sizing import Sizing, plan_for_gpus, size_every_gpu
+from tonnage.planner.report import render_plan, render_sizing, render_traffic
+from tonnage.planner.sizing import Sizing, described_machines, plan_for_gpus, size_every_gpu
 from tonnage.planner.speech import plan_speech, plan_speech_for_gpus, size_speech_on_every_gpu
+from tonnage.planner.traffic import Traffic, plan_traffic
 
 
-def plan(model: str, *, gpu: str | None = None, gpu_count: int | None = None, **flags: Any) -> dict[str, Any]:
+def plan(
+    model: str, *, gpu: str | None = None, gpu_count: int | None = None, concurrency: int | None = None, **flags: Any
+) -> dict[str, Any]:
     """What `tonnage plan --json` prints. The other keywords are those of `LLM`."""
     refusals: dict[str, str] = {}
     result = without_refused(
-        lambda kept: forecast(EngineArgs(model=model, **kept), gpu, gpu_count, kept), flags, refusals
+        lambda kept: forecast(EngineArgs(model=model, **kept), gpu, gpu_count, kept, concurrency), flags, refusals
     )
     return result.refusing(refusals).to_json()
 
@@ -44,6 +47,7 @@ class Forecast:
     obstacles: tuple[str, ...]  # why `serve` would not start, whatever the memory
     notes: tuple[str, ...]
     command: list[str] | None  # quoted for a shell; None if Tonnage cannot serve this
+    traffic: Traffic | None = None  # for --concurrency
 
     def refusing(self, refusals: Mapping[str, str]) -> "Forecast":
         """With the reasons for which `serve` would refuse some flags."""
@@ -55,6 +59,7 @@ class Forecast:
             "obstacles": list(self.obstacles),
             "notes": [*self.obstacles, *self.notes],
             "command": self.command and " ".join(self.command),
+            "traffic": self.traffic and self.traffic.to_json(),
         }
 
     def to_text(self) -> str:
@@ -62,6 +67,8 @@ class Forecast:
             sections = [render_plan(self.answer, self.name, self.obstacles)]
         else:
             sections = [render_sizing(self.answer, self.name, self.obstacles)]
+        if self.traffic:
+            sections.append(render_traffic(self.traffic))
         if self.notes:
             sections.append("\n".join(["Notes:", *(line for note in self.notes for line in wrapped(note, "  - "))]))
         if self.command:
@@ -70,7 +77,7 @@ class Forecast:
 
 
 class _Model(NamedTuple):
-    """A model of any kind, and the three plans that can be asked of it."""
+    """A model of any kind, and the plans that can be asked of it."""
 
     dtype: FloatType
     obstacles: tuple[str, ...]
@@ -78,15 +85,19 @@ class _Model(NamedTuple):
     here: Callable[[], Plan]
     on_gpus: Callable[[Sequence[Gpu]], Plan]
     on_every_gpu: Callable[[], Sizing]
+    traffic: Callable[[Sequence[Gpu], int], Traffic] | None = None
 
 
-def forecast(args: EngineArgs, gpu: object, gpu_count: object, given: Mapping[str, Any]) -> Forecast:
+def forecast(
+    args: EngineArgs, gpu: object, gpu_count: object, given: Mapping[str, Any], concurrency: object = None
+) -> Forecast:
     """Plans a model without loading it. `given` holds the flags as the user wrote them, for the command."""
     every = str(gpu).strip().lower() == "all"
     gpus = _named_gpus(None if every else gpu, gpu_count)
     files, options = open_model(args)
     speech = speech_spec(args, files, options)
     model = _speech_model(speech, options) if speech else _text_model(files, options)
+    traffic = None if concurrency is None else _traffic(model, args, concurrency, None if every else gpus)
     if every:
         return Forecast(files.name, model.on_every_gpu(), model.obstacles, model.notes, None)
     answer = model.on_gpus(gpus) if gpus else model.here()
@@ -99,12 +110,31 @@ def forecast(args: EngineArgs, gpu: object, gpu_count: object, given: Mapping[st
     notes = (*model.notes, *deviations(model.dtype, answer))
     runs = answer.fits and not obstacles
     command = serve_command(args.model, given) if runs else None
-    return Forecast(files.name, answer, obstacles, notes, command)
+    return Forecast(files.name, answer, obstacles, notes, command, traffic)
+
+
+def _traffic(model: _Model, args: EngineArgs, concurrency: object, gpus: Sequence[Gpu] | None) -> Traffic:
+    """`gpus` is None for --gpu all."""
+    requests = Flag(read.positive_size).check("concurrency", concurrency)
+    if gpus is None:
+        problem = "needs one kind of GPU, not --gpu all; its options then say how many"
+    elif model.traffic is None:
+        problem = "is for text models; a speech model's plan says how many requests run at once"
+    elif requests > args.max_num_queued_reqs:
+        problem = f"is more than the queue's {args.max_num_queued_reqs:,}: add --max-num-queued-reqs {requests}"
+    else:
+        return model.traffic(gpus, requests)
+    raise InputError(f"--concurrency {problem}", "concurrency")
 
 
 def _text_model(files: ModelFiles, options: Options) -> _Model:
     described = describe_for_planning(files, options)
     spec = described.spec
+
+    def traffic(gpus: Sequence[Gpu], requests: int) -> Traffic:
+        hardware = described_machines(gpus, options) if gpus else hardware_here(options)
+        return plan_traffic(spec, hardware, options, requests, can_add_gpus=bool(gpus))
+
     return _Model(
         spec.dtype,
         (f"Tonnage cannot run this model, as {described.obstacle}.",) if described.obstacle else (),
@@ -112,6 +142,7 @@ def _text_model(files: ModelFiles, options: Options) -> _Model:
         lambda: plan_here(spec, options),
         lambda gpus: plan_for_gpus(spec, gpus, options),
         lambda: size_every_gpu(spec, options),
+        traffic,
     )
 
 

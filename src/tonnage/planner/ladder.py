@@ -65,11 +65,14 @@ class Planner:
         ladder = _Ladder(self._model(options), hardware, options)
         return ladder.write(ladder.climb(ladder.context()))
 
+    def plan_with_estimates(self, hardware: Hardware, options: Options) -> Plan:
+        ladder = _Ladder(self._model(options), hardware, options)
+        candidate = ladder.climb(ladder.context())
+        return _with_estimates(ladder.write(candidate), candidate)
+
     def plan_with_options(self, hardware: Hardware) -> Plan:
         plan_with = functools.partial(self.plan, hardware)
-        ladder = _Ladder(self._model(self._options), hardware, self._options)
-        candidate = ladder.climb(ladder.context())
-        plan = _with_estimates(ladder.write(candidate), candidate)
+        plan = self.plan_with_estimates(hardware, self._options)
         formats = (weight.quantized for weight in self._spec.weights if isinstance(weight, Matrix))
         quantizable = not any(each and each.packing for each in formats)
         return replace(plan, options=RemedyFinder(plan, self._options, hardware, plan_with, quantizable).find())

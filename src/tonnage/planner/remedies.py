@@ -53,7 +53,7 @@ class RemedyFinder:
         gains = other.resident_tokens > plan.resident_tokens or other.spill.weight_bytes < plan.spill.weight_bytes
         if not other.fits or (plan.fits and not gains and not other.is_resident):
             return None
-        flags = [word for name, value in change.items() for word in _flag(name, value)]
+        flags = [word for name, value in change.items() for word in flag_words(name, value)]
         return Remedy(flags, not _LOSSES.keys().isdisjoint(change), other.resident_tokens, _effect(other, change))
 
     def _layouts(self) -> Iterator[tuple[Change, Plan]]:
@@ -90,22 +90,22 @@ class RemedyFinder:
             context_pages = plan.cache.pages_for(plan.max_model_len, plan.step.rows)
             min_pages = min_pool_pages(plan.cache, plan.step.bidirectional_tokens)
             for pages in (context_pages,) if plan.fits else (context_pages, min_pages):
-                yield {"kv_cache_memory_bytes": _as_written(pages * page_bytes)}
+                yield {"kv_cache_memory_bytes": as_written(pages * page_bytes)}
         if options.offload_weight_bytes:
             yield {"offload_weight_bytes": 0}
         if (utilization := options.gpu_memory_utilization) is not None:
             higher = [percent / 100 for percent in range(1, 101) if percent / 100 > utilization]
             yield next(self._least("gpu_memory_utilization", higher, _is_resident), {"gpu_memory_utilization": 1.0})
         if options.gpu_memory_limit is not None and hardware.gpus:
-            most = _as_written(max(gpu.total_bytes for gpu in hardware.gpus))
+            most = as_written(max(gpu.total_bytes for gpu in hardware.gpus))
             yield next(self._least_size("gpu_memory_limit", most, _is_resident), {"gpu_memory_limit": most})
         if options.memory_limit is not None and not (hardware.gpus and plan.fits):
             for enough in (_is_resident,) if plan.fits else (_is_resident, lambda other: other.fits):
                 yield from self._least_size("memory_limit", hardware.available_bytes, enough)
         if options.kv_host_bytes is not None and hardware.gpus and not plan.fits:
-            yield {"kv_host_bytes": _as_written(self._with({"kv_host_bytes": None}).spill.host_bytes)}
+            yield {"kv_host_bytes": as_written(self._with({"kv_host_bytes": None}).spill.host_bytes)}
         if options.kv_disk_bytes is not None and not plan.fits:
-            yield {"kv_disk_bytes": _as_written(self._with({"kv_disk_bytes": None}).spill.disk_bytes)}
+            yield {"kv_disk_bytes": as_written(self._with({"kv_disk_bytes": None}).spill.disk_bytes)}
         if plan.step.adapter_slots > 1:
             yield from self._if_decisive({"max_loras": 1})
         if plan.stages[0].graph_sizes:
@@ -121,7 +121,7 @@ class RemedyFinder:
 
     def _least_size(self, name: str, most_bytes: int, enough: Callable[[Plan], bool]) -> Iterator[Change]:
         sizes = range((getattr(self.options, name) // MIB + 1) * MIB, most_bytes + 1, MIB)
-        return ({name: _as_written(change[name])} for change in self._least(name, sizes, enough))
+        return ({name: as_written(change[name])} for change in self._least(name, sizes, enough))
 
     def _lossy_remedies(self) -> Iterator[Remedy]:
         """Narrower numbers, until one choice holds the whole context; then a shorter context."""
@@ -170,11 +170,11 @@ def _is_resident(plan: Plan) -> bool:
     return plan.is_resident
 
 
-def _as_written(size_bytes: int) -> int:
+def as_written(size_bytes: int) -> int:
     return parse_size(size_flag(size_bytes))
 
 
-def _flag(name: str, value: Any) -> tuple[str, ...]:
+def flag_words(name: str, value: Any) -> tuple[str, ...]:
     if value is True:
         return ("--" + name.replace("_", "-"),)
     if name.endswith(("_bytes", "_limit")):

@@ -6,8 +6,9 @@ from itertools import accumulate, groupby, pairwise
 from tonnage.core.sizes import GIB, format_bytes
 from tonnage.core.terminal import printable, wrapped
 from tonnage.planner.hardware.gpus import MAX_GPUS, why_unsupported
-from tonnage.planner.plan import AMPLE_BYTES, Device, ModelSummary, Plan
+from tonnage.planner.plan import AMPLE_BYTES, Device, ModelSummary, Plan, Remedy
 from tonnage.planner.sizing import GPUS_PER_MACHINE, Sizing
+from tonnage.planner.traffic import Traffic
 
 GLYPHS = {
     "runtime": "░",
@@ -30,14 +31,14 @@ def render_plan(plan: Plan, name: str, obstacles: Sequence[str] = ()) -> str:
     """The table of a plan that fits, or the refusal. `obstacles` are other reasons that `serve` would not start."""
     if not plan.fits:
         refusal = wrapped(f"{plan.refusal}.", f"{printable(name)} does not fit: ", "")
-        return "\n".join([*_obstacle_lines(obstacles), *refusal, *_option_lines(plan)])
+        return "\n".join([*_obstacle_lines(obstacles), *refusal, *_option_lines(plan.options)])
     verdict = f"{'Otherwise it would fit' if obstacles else 'Fits'} {_where_it_fits(plan)}"
     sections = [
         [*_title(plan.model, name), *_obstacle_lines(obstacles), *wrapped(verdict)],
         [*_bars(plan), *_rows(plan)],
         [*_service(plan)],
         ["How it fits:", *_decision_lines(plan)] if plan.decisions else [],
-        ["Options:", *_option_lines(plan)] if plan.options else [],
+        ["Options:", *_option_lines(plan.options)] if plan.options else [],
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
@@ -68,6 +69,15 @@ def render_sizing(sizing: Sizing, name: str, obstacles: Sequence[str] = ()) -> s
         notes.append(f"count: over {GPUS_PER_MACHINE} takes several machines")
     notes.append("Laptops are left out; name one like --gpu '4070 Laptop'")
     return "\n".join([*lines, "", *notes, "*: Tonnage does not run on this GPU"])
+
+
+def render_traffic(traffic: Traffic) -> str:
+    need = f"{traffic.requests:,} x {traffic.tokens:,} tokens need {format_bytes(traffic.kv_bytes)} of KV cache"
+    if traffic.fits:
+        return "\n".join(wrapped(f"yes. {need}, and there is room for {traffic.at_once:,}.", "Concurrency: ", "  "))
+    ending = "All can, with one of these:" if traffic.options else "No single change of flags is enough."
+    verdict = f"no. {need}. {traffic.at_once:,} can run at once; the limit is {traffic.limit}. {ending}"
+    return "\n".join([*wrapped(verdict, "Concurrency: ", "  "), *_option_lines(traffic.options)])
 
 
 def _title(model: ModelSummary, name: str) -> list[str]:
@@ -178,10 +188,10 @@ def _decision_lines(plan: Plan) -> Iterator[str]:
         yield from wrapped(f"{_words(decision.rung)}: {decision.why}. Cost: {decision.cost}.", "  - ")
 
 
-def _option_lines(plan: Plan) -> Iterator[str]:
-    commands = [" ".join(option.flags) for option in plan.options]
+def _option_lines(options: Sequence[Remedy]) -> Iterator[str]:
+    commands = [" ".join(option.flags) for option in options]
     width = max((len(command) for command in commands if len(command) <= _FLAG_COLUMNS), default=4)
-    for command, option in zip(commands, plan.options, strict=True):
+    for command, option in zip(commands, options, strict=True):
         if len(command) > width:
             yield f"  {command}"
         yield from wrapped(option.effect, f"  {command if len(command) <= width else '':<{width}}  ")

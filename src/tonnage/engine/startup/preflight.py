@@ -47,7 +47,7 @@ def require_fit(plan: Plan, files: ModelFiles) -> None:
 
 
 def preflight(files: ModelFiles, options: Options) -> Preflight:
-    stored, hardware = load_spec(files, options), _hardware(options)
+    stored, hardware = load_spec(files, options), hardware_here(options)
     spec = as_run_on(stored, hardware.gpus, options)
     plan = make_plan(spec, hardware, options)
     for note in deviations(stored.dtype, plan):
@@ -63,10 +63,10 @@ def deviations(dtype: FloatType, plan: Plan) -> Iterator[str]:
 
 def plan_here(spec: ModelSpec, options: Options, gpus: tuple[Gpu, ...] | None = None) -> Plan:
     """For this machine or its cluster, counting what this process holds now; with `gpus` as they were before it."""
-    return make_plan(spec, _hardware(options, gpus), options)
+    return make_plan(spec, hardware_here(options, gpus), options)
 
 
-def _hardware(options: Options, gpus: tuple[Gpu, ...] | None = None) -> Hardware:
+def hardware_here(options: Options, gpus: tuple[Gpu, ...] | None = None) -> Hardware:
     if options.on_ray:
         require_extra("ray", "--distributed-executor-backend ray")
         from tonnage.parallel.ray_cluster import cluster_hardware  # imports Ray
