@@ -86,3 +86,12 @@ def deferred_signals() -> Iterator[None]:
             is_deferring = False
         for number in first_arrivals:
             handlers[number](number, None)
+
+
+def allow_many_open_files() -> None:
+    """The usual soft limit of 1,024 is too few for a server's connections, or for those of its load test."""
+    with contextlib.suppress(ImportError, ValueError, OSError):
+        import resource  # which Windows lacks
+
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

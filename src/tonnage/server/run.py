@@ -1,10 +1,8 @@
 """`tonnage serve`: take the port, load the model, serve until told to stop."""
 
-import contextlib
 import gc
 import logging
 import os
-import resource
 import signal
 import socket
 import ssl
@@ -18,6 +16,7 @@ from tonnage.config.engine_args import EngineArgs
 from tonnage.config.log_settings import configure_log
 from tonnage.config.server_args import ServerArgs
 from tonnage.core.log import log_without_blocking
+from tonnage.core.process import allow_many_open_files
 from tonnage.engine.async_engine import AsyncLLMEngine
 from tonnage.engine.inputs.served_model import ServedModel
 from tonnage.engine.startup.load import prepare_model
@@ -36,7 +35,7 @@ def serve(engine_args: EngineArgs, server_options: ServerArgs) -> int:
 
 def serve_model(prepare: Callable[[], ServedModel], server_args: ServerArgs) -> int:
     configure_log(server_args)
-    _allow_many_connections()
+    allow_many_open_files()
     tls = tls_context(server_args)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -71,10 +70,3 @@ def _exit_when_overdue(server: "HttpServer") -> None:
     while not server.is_overdue:
         time.sleep(0.25)
     os._exit(int(server.engine_died))
-
-
-def _allow_many_connections() -> None:
-    """The usual soft limit of 1,024 files would run out before the reserve does."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -36,14 +36,16 @@ logger = logging.getLogger("tonnage")
 
 def prepare_model(args: EngineArgs) -> ServedModel:
     show_log()
-    logger.info("Tonnage %s, starting %s", VERSION, printable(args.model))
     check_environment()
     files, options = open_model(args)
     if speech := speech_spec(args, files, options):
         from tonnage.engine.startup.speech import prepare_speech_model
 
-        return prepare_speech_model(args, files, speech, options)
-    return _prepare_text_model(args, files, options)
+        model = prepare_speech_model(args, files, speech, options)
+    else:
+        model = _prepare_text_model(args, files, options)
+    logger.info("Tonnage %s is loading %s", VERSION, printable(args.model))
+    return model
 
 
 def _prepare_text_model(args: EngineArgs, files: ModelFiles, options: Options) -> ServedModel:
