@@ -1,6 +1,7 @@
 """Rotary position embeddings: from each kind of scaling in a config to the frequencies that the kernels take."""
 
 import math
+from array import array
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -53,7 +54,7 @@ def read_rope(config: Config, head_dim: int, interleaved: bool = False) -> Rope:
     if settings.values["rope_type"] == "proportional":  # its pairs span the whole head, and the slowest stand still
         size = head_dim
     scale: Callable[[Config, list[float]], Rope] = settings.get_choice("rope_type", _SCALINGS)
-    return replace(scale(settings, [theta ** (-i / size) for i in range(0, size, 2)]), interleaved=interleaved)
+    return replace(scale(settings, _base_frequencies(theta, size)), interleaved=interleaved)
 
 
 def read_mrope_axes(config: Config, pairs: int, usual_sections: list[int]) -> tuple[int, ...]:
@@ -74,6 +75,13 @@ def read_context(config: Config) -> int:
     if settings.values["rope_type"] == "yarn":
         return max(stated, int(settings.get_int("original_max_position_embeddings") * settings.get_float("factor")))
     return stated
+
+
+def _base_frequencies(theta: float, size: int) -> list[float]:
+    """theta^(-i / size), rounded to fp32 step by step as in transformers. A far position magnifies the last bit."""
+    exponents = array("f", (i / size for i in range(0, size, 2)))
+    periods = array("f", (theta**exponent for exponent in exponents))
+    return [1 / period for period in periods]
 
 
 def _unscaled(settings: Config, frequencies: list[float]) -> Rope:
