@@ -60,7 +60,7 @@ def test_without_a_generation_config_the_models_config_counts_but_not_the_librar
     assert generation_of(tmp_path, None, config).defaults == {"repetition_penalty": 1.2}
 
 
-@pytest.mark.parametrize("own", [{"num_beams": 4}, {"no_repeat_ngram_size": 3}, {"suppress_tokens": [5]}])
+@pytest.mark.parametrize("own", [{"num_beams": 4}, {"no_repeat_ngram_size": 3}, {"begin_suppress_tokens": [5]}])
 def test_a_setting_that_is_not_implemented_is_refused_until_the_operator_waives_it(tmp_path, own):
     with pytest.raises(InputError, match=f"{min(own)} is .*--override-generation-config"):
         generation_of(tmp_path, own)

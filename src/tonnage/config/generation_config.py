@@ -1,4 +1,4 @@
-"""Reads generation_config.json and its overrides: the sampling defaults and the EOS tokens."""
+"""Reads generation_config.json and its overrides: the sampling defaults, and the EOS and suppressed tokens."""
 
 import os
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ UNIMPLEMENTED: Mapping[str, object] = {
     **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
     **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha", "token_healing"), 0),
     **dict.fromkeys(("bad_words_ids", "force_words_ids", "constraints", "sequence_bias", "dola_layers", "top_h")),
-    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id")),
+    **dict.fromkeys(("begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id")),
     **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config")),
 }
 # transformers 4 wrote these defaults of its own into many a config.json.
@@ -40,6 +40,7 @@ class GenerationConfig:
     defaults: Mapping[str, Any]  # keywords of SamplingParams
     eos_token_ids: frozenset[int]
     max_tokens_cap: int | None  # the operator's max_new_tokens binds every request; the model's is only a default
+    suppress_tokens: frozenset[int] = frozenset()  # never generated
 
 
 def load_generation(
@@ -63,8 +64,10 @@ def load_generation(
     sources = (own, operators, config, config.get("text_config"))
     listed = [eos_id, *(source.get("eos_token_id") for source in sources if isinstance(source, Mapping))]
     flat = (token for each in listed for token in (each if isinstance(each, list) else [each]))
-    eos_token_ids = frozenset(_eos_id(token, files.name) for token in flat if token is not None)
-    return GenerationConfig(defaults, eos_token_ids, _number(operators.get("max_new_tokens")))
+    eos_token_ids = frozenset(_token_id(token, "eos_token_id", files.name) for token in flat if token is not None)
+    suppressed = settings.get_list("suppress_tokens").values.values()
+    suppress_tokens = frozenset(_token_id(token, "suppress_tokens", files.name) for token in suppressed)
+    return GenerationConfig(defaults, eos_token_ids, _number(operators.get("max_new_tokens")), suppress_tokens)
 
 
 def model_settings(files: ModelFiles, config: Mapping[str, Any]) -> dict[str, Any]:
@@ -95,10 +98,10 @@ def _number(value: Any) -> Any:
     return int(number) if isinstance(number, float) and number.is_integer() else number
 
 
-def _eos_id(value: object, model: str) -> int:
+def _token_id(value: object, key: str, model: str) -> int:
     token = _number(value)
     if not isinstance(token, int):
-        raise InputError(f"{model}: eos_token_id should hold token ids, not {value!r}")
+        raise InputError(f"{model}: {key} should hold token ids, not {value!r}")
     return token
 
 

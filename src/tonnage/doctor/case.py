@@ -286,12 +286,13 @@ class Case:
             return available / tokens
         if (blocks := self.int_figure("cpu_blocks")) and not self.on_cpu:
             return self.swap_space_gib / (blocks * block)
-        if not self.described or not (kv_heads := self.kv_heads) or not self.knows_layout:
+        if not self.described or not self.kv_heads or not self.knows_layout:
             return None
         mixers = (layer.mixer for layer in self.described.spec.layers)
-        values = sum(2 * mixer.head_dim for mixer in mixers if isinstance(mixer, Attention))
+        caching = (mixer for mixer in mixers if isinstance(mixer, Attention) and mixer.kv_source is None)
+        values = sum(2 * mixer.head_dim * max(1, mixer.kv_heads // self.tensor) for mixer in caching)
         value_bytes = 1 if self.has_narrow_kv else 2
-        return values * max(1, kv_heads // self.tensor) * value_bytes / self.pipeline / GIB
+        return values * value_bytes / self.pipeline / GIB
 
     @property
     def swap_space_gib(self) -> float:

@@ -109,13 +109,19 @@ class SpilledPagesNeeded(NamedTuple):
     merge: Program
 
 
+class CachesWritten(NamedTuple):
+    """A host hook: the layers from here on only read earlier layers' KV caches, so a pass with no result is done."""
+
+    position: int
+
+
 class Tail(NamedTuple):
     """A host hook: from here on, nothing is cached and no row affects another, so only rows with a result need run."""
 
     position: int
 
 
-HostHook = ImagesNeeded | DeepstackNeeded | WeightsNeeded | SpilledPagesNeeded | Tail
+HostHook = ImagesNeeded | DeepstackNeeded | WeightsNeeded | SpilledPagesNeeded | CachesWritten | Tail
 
 
 def by_head(x: Tensor, heads: int) -> Tensor:

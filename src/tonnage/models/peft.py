@@ -12,6 +12,7 @@ from tonnage.core.files.safetensors_header import FLOAT_TYPES, StoredTensor, rea
 from tonnage.core.files.text_files import read_json_object
 from tonnage.models.common.config import Config
 from tonnage.spec.lora import adapted_matrices
+from tonnage.spec.mixers import Attention
 from tonnage.spec.model import ModelSpec
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -78,6 +79,8 @@ def read_adapter(files: ModelFiles, spec: ModelSpec) -> PeftAdapter:
     shapes = {part.module: (part.module_rows, matrix.module_columns) for matrix in matrices for part in matrix.parts}
     scales = {}
     for module, stored in stored_modules.items():
+        if module not in shapes and _is_never_run(spec, module):
+            continue
         if module not in shapes:
             raise InputError(
                 f"{files.name} adapts {stored!r:.200}, which is not one of this model's attention or dense MLP "
@@ -89,7 +92,17 @@ def read_adapter(files: ModelFiles, spec: ModelSpec) -> PeftAdapter:
             config.refuse("r", f"with rank_pattern, it should give {stored!r:.200} its tensors' rank of {rank}")
         divisor = math.sqrt(rank) if config.get_bool("use_rslora", False) else rank
         scales[f"{module}.lora_B"] = _setting_for(config, stored, "lora_alpha", "alpha_pattern") / divisor
+    if not scales:
+        raise InputError(f"{files.name} adapts only matrices that the model never runs: check that it was made for it")
     return PeftAdapter(files.name, version, tensors, scales)
+
+
+def _is_never_run(spec: ModelSpec, module: str) -> bool:
+    """Whether it projects keys or values in a layer that reads another's cache. Some trainers still adapt those."""
+    mixers = (layer.mixer for layer in spec.layers)
+    readers = (mixer for mixer in mixers if isinstance(mixer, Attention) and mixer.kv_source is not None)
+    parents = {mixer.out.parts[0].module.rpartition(".")[0] for mixer in readers}
+    return module.rpartition(".")[0] in parents and f"{module}.".startswith(spec.unused_prefixes)
 
 
 def _config_path(files: ModelFiles) -> Path:

@@ -13,6 +13,7 @@ from tonnage.kernels.choose import choose_backend
 from tonnage.kernels.interface import Tensor
 from tonnage.layers.decoder import Decoder
 from tonnage.layers.graph_builder import (
+    CachesWritten,
     DeepstackNeeded,
     HostHook,
     ImagesNeeded,
@@ -120,7 +121,8 @@ class Runner:
             for tensor in (*carried, *self._deepstack_from(self._plan.layers.start, batch)):
                 peers.communicator.receive(tensor, peers.rank - peers.tp_size)
         drops_rows = self._drops_rows and len(batch.result_rows) < len(batch.tokens)
-        error = self._forward(batch, self._hooks(bool(batch.images), bool(batch.spilled), drops_rows), failed)
+        hooks = self._hooks(bool(batch.images), bool(batch.spilled), not batch.result_rows, drops_rows)
+        error = self._forward(batch, hooks, failed)
         if peers and not self._is_last:
             for tensor in (*carried, *self._deepstack_from(self._plan.layers.stop, batch)):
                 peers.communicator.send(tensor, peers.rank + peers.tp_size)
@@ -148,13 +150,13 @@ class Runner:
 
     def _prepare(self) -> None:
         body = self._decoder.body
-        for images, spilled in itertools.product((False, True), repeat=2):
-            body.prepare([hook.position for hook in self._hooks(images, spilled, False)])
+        for images, spilled, no_result in itertools.product((False, True), repeat=3):
+            body.prepare([hook.position for hook in self._hooks(images, spilled, no_result, False)])
         for hook in self._spill_hooks:
             hook.merge.prepare([])
         for add in (each.add for each in self._decoder.hooks if isinstance(each, DeepstackNeeded)):
             add.prepare([])
-        body.prepare([hook.position for hook in self._hooks(False, False, False)], decodes=True)
+        body.prepare([hook.position for hook in self._hooks(False, False, False, False)], decodes=True)
 
     def _move(self, moves: list[PageCopy]) -> list[Failure]:
         """Make the copies in order. Returns those that failed, which only one to or from a lower tier can."""
@@ -190,7 +192,7 @@ class Runner:
                         self._stream.bring(hook.layer)
                     case SpilledPagesNeeded() if tiers:
                         tiers.attend(hook)
-                    case Tail() if not batch.result_rows:
+                    case CachesWritten() | Tail() if not batch.result_rows:
                         return None
                     case Tail():
                         for tensor in self._decoder.carried:
@@ -210,12 +212,13 @@ class Runner:
         return None
 
 
-def _hooks_for(hooks: list[HostHook], images: bool, spilled: bool, drops_rows: bool) -> list[HostHook]:
+def _hooks_for(hooks: list[HostHook], images: bool, spilled: bool, no_result: bool, drops_rows: bool) -> list[HostHook]:
     taken = {
         ImagesNeeded: images,
         DeepstackNeeded: images,
         WeightsNeeded: True,
         SpilledPagesNeeded: spilled,
+        CachesWritten: no_result,
         Tail: drops_rows,
     }
     return [hook for hook in hooks if taken[type(hook)]]

@@ -96,6 +96,13 @@ class ModelSpec:
         return tuple(sorted(set(range(len(self.layers) + 1)).difference(itertools.chain(*inside))))
 
     @cached_property
+    def caching_layers(self) -> int:
+        """The count of layers before the last ones that all read other layers' KV caches. One stage holds those."""
+        caches = (layer.kv_cache for layer in reversed(self.layers))
+        readers = itertools.takewhile(lambda kv: kv and kv.source is not None, caches)
+        return len(self.layers) - len(list(readers))
+
+    @cached_property
     def causal(self) -> bool:
         return all(layer.mixer.causal for layer in self.layers if isinstance(layer.mixer, Attention))
 

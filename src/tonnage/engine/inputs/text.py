@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import math
 import sys
 
 from tonnage.core.api.pooling_params import PoolingParams
@@ -42,6 +43,7 @@ class TextProcessor(InputProcessor[TextInput]):
         super().__init__(model)
         vocab_size = model.config.vocab_size
         self._eos_token_ids = frozenset(id_ for id_ in model.generation.eos_token_ids if 0 <= id_ < vocab_size)
+        self._suppressed = {id_: -math.inf for id_ in model.generation.suppress_tokens if 0 <= id_ < vocab_size}
         self._replies = ReplyPlanner(model.tokenizer, model.args.reasoning_parser)
         self._grammars = GrammarChecker(
             model.tokenizer, vocab_size, self._eos_token_ids, self.admission.reserve, self.admission.output
@@ -135,10 +137,13 @@ class TextProcessor(InputProcessor[TextInput]):
         bad_words = self._bad_word_tokens(params.bad_words or [])
         if params.allowed_token_ids is not None:
             banned = {word[0] for word in bad_words if len(word) == 1}.union(
-                stop_token_ids if params.min_tokens else ()
+                stop_token_ids if params.min_tokens else (), self._suppressed
             )
             if banned.issuperset(params.allowed_token_ids):
-                raise InputError("bad_words or min_tokens rule out all of allowed_token_ids", "allowed_token_ids")
+                causes = "bad_words or min_tokens"
+                if self._suppressed:
+                    causes = "bad_words, min_tokens or the model's suppress_tokens"
+                raise InputError(f"{causes} rule out all of allowed_token_ids", "allowed_token_ids")
         return Sampling(
             temperature=params.temperature,
             top_k=params.top_k if 0 < params.top_k < self._model.config.vocab_size else 0,
@@ -147,7 +152,7 @@ class TextProcessor(InputProcessor[TextInput]):
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
             repetition_penalty=params.repetition_penalty,
-            logit_bias=params.logit_bias or {},
+            logit_bias=params.logit_bias | self._suppressed if params.logit_bias else self._suppressed,
             allowed_token_ids=params.allowed_token_ids,
             bad_words=bad_words,
             stop_token_ids=stop_token_ids,

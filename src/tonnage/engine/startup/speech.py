@@ -69,6 +69,6 @@ def _generation_settings(args: EngineArgs, files: ModelFiles, options: Options) 
     own = model_settings(files, config)
     checked = Config((own if args.generation_config == "auto" else {}) | operators, origin_of(files))
     # The first token is always a timestamp, which no model suppresses there.
-    require_implemented(checked, "suppress_tokens", "begin_suppress_tokens")
+    require_implemented(checked, "begin_suppress_tokens")
     checked.require_usual(_UNIMPLEMENTED, WAIVE)
     return Config({**config, **own, **operators}, origin_of(files))
