@@ -68,8 +68,17 @@ def test_a_setting_that_is_not_implemented_is_refused_until_the_operator_waives_
     assert generation_of(tmp_path, own, generation_config="vllm").defaults == {}
 
 
+def test_suppressed_tokens_are_read_until_the_operator_clears_them(tmp_path):
+    own = {"suppress_tokens": [5, 6]}
+    assert generation_of(tmp_path, own).suppress_tokens == {5, 6}
+    assert not generation_of(tmp_path, own, override_generation_config={"suppress_tokens": None}).suppress_tokens
+    with pytest.raises(InputError, match="suppress_tokens should hold token ids"):
+        generation_of(tmp_path, {"suppress_tokens": ["<eoi>"]})
+
+
 def test_every_setting_of_transformers_is_honoured_refused_or_harmless():
     honoured = "do_sample temperature top_[kp] min_p repetition_penalty max_new_tokens stop_strings eos_token_id"
+    honoured += " suppress_tokens"
     the_requests_to_set = "max_length max_time num_return_sequences"
     only_with_beams = "early_stopping length_penalty diversity_penalty low_memory renormalize_logits"
     speed_and_records = (

@@ -64,6 +64,15 @@ def test_the_generation_config_applies_only_without_parameters(llm_on):
     assert core.added[1].sampling.bad_words == [tokens_of("two"), tokens_of(" two")]
 
 
+def test_suppressed_tokens_are_banned_whatever_a_request_asks(llm_on):
+    core = FakeCore()
+    llm = llm_on(core, suppress_tokens=frozenset([5, 10**9]))
+    llm.generate(["a", "b"], [SamplingParams(), SamplingParams(logit_bias={5: 100, 6: 1})])
+    assert [seq_input.sampling.logit_bias for seq_input in core.added] == [{5: -np.inf}, {5: -np.inf, 6: 1}]
+    with pytest.raises(ValueError, match="suppress_tokens rule out"):
+        llm.generate("a", SamplingParams(allowed_token_ids=[5]))
+
+
 def test_more_prompts_than_the_queue_holds_feed_in_as_room_frees(llm_on):
     llm = llm_on(FakeCore(repeats_the_prompt), max_num_queued_reqs=50)
     prompts = [str(number) for number in range(2000)]

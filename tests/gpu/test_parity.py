@@ -16,7 +16,7 @@ from tonnage.spec.caches import HeadShape
 
 pytestmark = pytest.mark.slow
 
-FAMILIES = ("llama", "qwen3_moe", "gemma2", "phi3", "deepseek_v3", "minimax")
+FAMILIES = ("llama", "qwen3_moe", "gemma2", "phi3", "deepseek_v3", "minimax", "gemma4", "gemma4_moe", "gpt_oss")
 LENGTHS = PROMPT_LENGTHS if ON_GPU else (2,)
 SMALLER = {} if ON_GPU else {"num_hidden_layers": 1, "num_key_value_heads": 1}
 
@@ -43,7 +43,7 @@ def test_sixteen_bits_differ_only_by_rounding(tmp_path, dtype, rounding):
     assert error_of(build("llama", tmp_path, dtype, **SMALLER)) < rounding
 
 
-@pytest.mark.parametrize("name", cases("llama", "deepseek_v3"))
+@pytest.mark.parametrize("name", cases("llama", "deepseek_v3", "gemma4", "gpt_oss"))
 @pytest.mark.parametrize("tier", cases("host", "disk"))
 def test_spilled_pages_and_streamed_weights_change_nothing(tmp_path, name, tier):
     model = build(name, tmp_path / "model", **SMALLER)
@@ -63,6 +63,7 @@ def test_spilled_pages_and_streamed_weights_change_nothing(tmp_path, name, tier)
         (HeadShape(4, 128), 28, "fp8_e4m3"),
         (HeadShape(4, 96), 4, "bf16"),
         (HeadShape(2, 256), 4, "int8"),
+        (HeadShape(2, 512), 16, "bf16"),
         (HeadShape(1, 576, 512), 16, "bf16"),
         (HeadShape(1, 576, 512), 48, "fp8_e4m3"),
     ),

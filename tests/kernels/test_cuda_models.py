@@ -63,6 +63,14 @@ def test_a_delta_net_with_both_gates(tmp_path):
     assert_matches(build("qwen3_next", tmp_path, **settings).folder, [5], enforce_eager=True)
 
 
+@pytest.mark.parametrize("name", ["gemma4", "gpt_oss"])
+def test_a_layer_that_is_more_than_a_chain(tmp_path, name):
+    gemma = {"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2, "num_kv_shared_layers": 1}
+    gemma |= {"attention_k_eq_v": True, "enable_moe_block": True, "num_experts": 2, "top_k_experts": 1}
+    model = build(name, tmp_path, **ONE_LAYER | (gemma | {"moe_intermediate_size": 32} if name == "gemma4" else {}))
+    assert largest_error(model, generate(model.folder, [3], device="cuda", enforce_eager=True).sequences) < TOLERANCE
+
+
 def test_a_quantized_model_in_sixteen_bits_with_drawn_tokens(tmp_path):
     model, sampling = build("llama", tmp_path, torch.float16, **ONE_LAYER), Sampling(0.8, top_p=0.9, logprobs=0)
     assert_matches(model.folder, [7], 0.03, sampling, quantization="int4", enforce_eager=True)

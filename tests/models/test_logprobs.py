@@ -99,6 +99,10 @@ def test_sharded_files_read_as_one(tmp_path):
         ("qwen3_moe", {"norm_topk_prob": False}),
         ("gemma2", {"attn_logit_softcapping": None}),
         ("gemma3", {"rope_local_base_freq": 1e6}),
+        ("gemma4", {"final_logit_softcapping": None}),
+        ("gpt_oss", {"swiglu_limit": 1e6}),
+        ("gpt_oss", {"swiglu_alpha": 1.702}),
+        ("gpt_oss", {"rope_scaling": {"rope_type": "yarn", **TRAINED}}),  # truncated
         ("phi3", {"max_position_embeddings": CONTEXT + 99}),
         ("chatglm", {"rope_ratio": 1}),
         ("deepseek_v2", {"topk_method": "greedy"}),

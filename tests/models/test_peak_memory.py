@@ -37,12 +37,17 @@ CUT = [
     {"attention": {"n_heads_in_group": 1}, "ffn": {"replace_with_linear": True}},
     {"attention": {"no_op": True}, "ffn": {"ffn_mult": 12}},
 ]
+GEMMA4 = {"num_hidden_layers": 3, "layer_types": ["full_attention"] * 3, "num_kv_shared_layers": 1}
+GEMMA4 |= {"global_head_dim": 64, "hidden_size_per_layer_input": 1024, "vocab_size_per_layer_input": 4096}
+GEMMA4 |= {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 64}
 KINDS = {
     "full": {"model_type": "llama", "intermediate_size": 4096},
     "sliding, with output norms": {"model_type": "gemma3_text", "sliding_window": 128, "sliding_window_pattern": 2},
     "experts": {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 4},
     "latent": {"model_type": "deepseek_v3", "first_k_dense_replace": 1, "moe_intermediate_size": 64, **LATENT},
     "linear": {"model_type": "minimax", "num_local_experts": 2, "head_dim": 128, "num_key_value_heads": 8},
+    "side by side, with inputs and a shared cache": {"model_type": "gemma4_text", **GEMMA4},
+    "sinks": {"model_type": "gpt_oss", "num_local_experts": 8, "rope_parameters": {"rope_type": "default"}},
     "cut down": {"model_type": "nemotron-nas", "block_configs": CUT},
 }
 

@@ -56,6 +56,9 @@ _MINIMAX |= {"num_local_experts": 32, "num_experts_per_tok": 2, "num_hidden_laye
 _MINIMAX |= {"layer_types": ["linear_attention", "full_attention"]}
 _QWEN = {"hidden_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 2, "head_dim": 256}
 _QWEN |= {"num_hidden_layers": 2, "full_attention_interval": 2}
+_GEMMA4 = {"hidden_size": 2816, "num_attention_heads": 16, "attention_k_eq_v": True, "num_global_key_value_heads": 2}
+_GEMMA4 |= {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
+_GPT_OSS = {"hidden_size": 2880, "intermediate_size": 2880, "num_attention_heads": 64, "num_local_experts": 32}
 _SPILLS = {"kv_host_bytes": 1 << 30}
 
 # One layer of each: the architecture, how its config differs from Mistral 7B's, and the options.
@@ -68,6 +71,8 @@ MODELS = {
     ),
     "DeepSeek V3, FP8": ("DeepseekV3", _DEEPSEEK, {}),
     "Gemma 2 9B, int8": ("Gemma2", _GEMMA, {"quantization": "int8", "kv_cache_dtype": "int8"}),
+    "Gemma 4 26B": ("Gemma4", _GEMMA4, {}),
+    "gpt-oss 20B": ("GptOss", _GPT_OSS, _SPILLS),
     "MiniMax Text 01": ("MiniMax", _MINIMAX, {"kv_cache_dtype": "fp8_e5m2"}),
     "Qwen3.5 35B": ("Qwen3_5Moe", _QWEN, {}),
     "Llama 3 8B, NVFP4": ("Llama", {"quantization_config": {"quant_algo": "NVFP4"}}, {}),

@@ -6,7 +6,16 @@ from dataclasses import replace
 from tonnage.kernels.interface import Backend, Tensor
 from tonnage.layers.attention import add_attention, add_latent_attention, add_linear_attention
 from tonnage.layers.delta_net import add_gated_delta_net
-from tonnage.layers.graph_builder import BranchIO, CachesWritten, GraphBuilder, ImagesNeeded, Memory, Tail, Weights, WeightsNeeded
+from tonnage.layers.graph_builder import (
+    BranchIO,
+    CachesWritten,
+    GraphBuilder,
+    ImagesNeeded,
+    Memory,
+    Tail,
+    Weights,
+    WeightsNeeded,
+)
 from tonnage.layers.layer_inputs import add_input_gate, add_layer_inputs
 from tonnage.layers.mlp import add_dense_mlp, add_moe
 from tonnage.layers.peers import Peers

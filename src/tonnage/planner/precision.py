@@ -8,9 +8,9 @@ from tonnage.core.options import FloatType, Options
 from tonnage.planner.hardware.detect import Gpu
 from tonnage.spec.model import ModelSpec
 
-# The starts of the names of architectures whose activations pass fp16's largest value, 65,504: Gemma from its second
-# version on, and GLM-4-0414. A CPU is not affected, as its activations are fp32.
-_OVERFLOW_FP16 = ("Gemma2", "Gemma3", "Gemma4", "Glm4For", "Glm4Model")
+# The starts of the names of architectures whose activations pass fp16's largest value, 65,504: Gemma 2 and 3, and
+# GLM-4-0414. A CPU is not affected, as its activations are fp32.
+_OVERFLOW_FP16 = ("Gemma2", "Gemma3", "Glm4For", "Glm4Model")
 
 
 def half_dtype(architecture: str, gpus: Sequence[Gpu]) -> FloatType | None:
