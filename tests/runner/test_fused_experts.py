@@ -46,6 +46,19 @@ def test_mixtral_is_found_under_the_names_of_transformers_5(plain, tmp_path):
     assert_same_weights(fused(plain("mixtral"), tmp_path / "b").folder, plain("mixtral").folder)
 
 
+def test_gemma_4_is_found_under_the_names_of_its_quantized_copies(plain, tmp_path):
+    model = fused(plain("gemma4_moe"), tmp_path / "b")
+    tensors = {name: tensor for name, tensor in plain("gemma4_moe").tensors.items() if ".experts." not in name}
+    for name, tensor in plain("gemma4_moe").tensors.items():
+        parent, found, stem = name.partition(".experts.")
+        names = ["gate_proj", "up_proj"] if stem == "gate_up_proj" else [stem]
+        for expert, weight in enumerate(tensor if found else ()):
+            parts = zip(names, weight.chunk(len(names)), strict=True)
+            tensors |= {f"{parent}.moe.experts.{expert}.{own}.weight": part for own, part in parts}
+    model.rewrite(tensors=tensors)
+    assert_same_weights(model.folder, plain("gemma4_moe").folder)
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 def test_interleaved_gate_and_up_with_biases(plain, tmp_path, transposed):
     model = fused(plain("qwen3_moe"), tmp_path / "b", lambda _, tensor: tensor.mT if transposed else tensor)

@@ -4,6 +4,7 @@ They are presented as the tensors of one module for each expert and projection, 
 """
 
 import math
+import re
 from collections.abc import Iterator
 
 from tonnage.core.errors import InputError
@@ -27,9 +28,9 @@ _SUFFIXES = {
 
 def split_fused_experts(files: TensorFiles, spec: ModelSpec) -> None:
     """Replaces each fused tensor among `files.tensors` with views of it."""
+    _restore_names(files, spec)
     for experts in (body.experts for body in spec.bodies if isinstance(body, Moe)):
         parent = experts.down.parts[0].module.partition(".{}")[0]
-        _restore_block_name(files, parent)
         matrices = {f"{parent}.gate_up_proj": experts.gate_up, f"{parent}.down_proj": experts.down}
         transposed = _is_transposed(files, matrices)
         for stem, matrix in matrices.items():
@@ -45,12 +46,19 @@ def split_fused_experts(files: TensorFiles, spec: ModelSpec) -> None:
                 del files.tensors[name]
 
 
-def _restore_block_name(files: TensorFiles, parent: str) -> None:
-    """When transformers 5 saves fused experts it calls their block `mlp`, even Mixtral's `block_sparse_moe`."""
-    layer, found, _ = parent.partition(".block_sparse_moe.")
-    if found and f"{layer}.mlp.experts.down_proj" in files.tensors:
-        for name in [name for name in files.tensors if name.startswith(f"{layer}.mlp.")]:
-            files.tensors[name.replace(".mlp.", ".block_sparse_moe.")] = files.tensors.pop(name)
+def _restore_names(files: TensorFiles, spec: ModelSpec) -> None:
+    """Gives the tensors of experts the names of the published model, where a tool saved them under others."""
+    modules = (body.experts.down.parts[0].module for body in spec.bodies if isinstance(body, Moe))
+    module = next(modules, "")
+    if ".block_sparse_moe." in module:  # transformers 5 calls that block `mlp` when it saves fused experts
+        theirs, ours = ".mlp.", ".block_sparse_moe."
+    elif re.search(r"\d\.experts\.", module):  # the first quantized copies of Gemma 4 have a block around them
+        theirs, ours = ".moe.experts.", ".experts."
+    else:
+        return
+    for name in [name for name in files.tensors if theirs in name and not name.startswith(spec.unused_prefixes)]:
+        if (restored := name.replace(theirs, ours)) not in files.tensors:
+            files.tensors[restored] = files.tensors.pop(name)
 
 
 def _is_transposed(files: TensorFiles, matrices: dict[str, Matrix]) -> bool:
