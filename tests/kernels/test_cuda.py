@@ -73,7 +73,7 @@ SHORT_STEPS = ([67, 1], [1])  # both launches, with the keys whole; then keys th
         *((attention.test_the_cache_keeps_a_nan, (dtype,)) for dtype in ("fp16", "fp8_e5m2", "int8")),
         (attention.test_linear_attention_carries_its_state_between_steps, ()),
         (delta_net.test_the_convolution_carries_its_inputs_between_steps, (21, 4, "silu")),
-        (delta_net.test_the_delta_rule_carries_its_state_between_steps, (2, 2, 11, 19, "usual", ([2, 1], [1, 1]))),
+        (delta_net.test_the_delta_rule_carries_its_state_between_steps, (2, 2, 11, 6, "usual", ([2, 1], [1, 1]))),
         (delta_net.test_a_gate_scales_each_value_or_each_head, (42, 21, "silu")),
         (delta_net.test_a_gate_scales_each_value_or_each_head, (1, None, "sigmoid")),
         *((sample.test_draws_match_the_reference, (name, 4)) for name in sample.SETTINGS),

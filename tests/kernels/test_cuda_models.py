@@ -59,7 +59,7 @@ def test_each_kind_of_mixer(tmp_path, name, settings):
 
 def test_a_delta_net_with_both_gates(tmp_path):
     settings = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "num_key_value_heads": 1}
-    settings |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_value_head_dim": 16}
+    settings |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_value_head_dim": 4}
     assert_matches(build("qwen3_next", tmp_path, **settings).folder, [5], enforce_eager=True)
 
 

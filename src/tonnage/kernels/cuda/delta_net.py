@@ -14,7 +14,9 @@ from tonnage.kernels.interface import L2_EPS, DeltaInputs, PagedState
 from tonnage.spec.mlps import Activation
 
 # A program takes a span's rows in turn, so it is narrow: one sequence then gives about a hundred programs or more.
-_CONV_ROWS, _CONV_CHANNELS, _STATE_COLUMNS = 32, 64, 16
+_CONV_ROWS, _CONV_CHANNELS = 32, 64
+# Of a program of one warp. With several warps, Triton passes each row through shared memory, behind 14 barriers.
+_STATE_COLUMNS = 4
 
 
 @triton.jit
@@ -75,7 +77,7 @@ def _gated_delta_rule(
     out_row, out_head, q_row, q_head, k_row, k_head, v_row, v_head, b_row, b_head, a_row, a_head, query_scale, eps,
     GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, DEPTH: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """A program keeps some columns of one head's state in registers, transposed, so that its sums stay in a warp."""
+    """A program keeps some columns of one head's state in registers, each spread over the lanes of its warp."""
     span, head = tl.program_id(0), tl.program_id(1)
     if span >= tl.load(span_count):
         return
@@ -136,7 +138,7 @@ def gated_delta_rule(device: Device, out: torch.Tensor, inputs: DeltaInputs, sta
     for name, tensor in by_head.items():
         arguments |= {name: tensor, f"{name}_row": tensor.stride(0), f"{name}_head": tensor.stride(1)}
     return Kernel(
-        device, _gated_delta_rule, **arguments, a_log=inputs.a_log, dt_bias=inputs.dt_bias,
+        device, _gated_delta_rule, warps=1, **arguments, a_log=inputs.a_log, dt_bias=inputs.dt_bias,
         query_scale=key_dim**-0.5, eps=L2_EPS,
         GROUP=group, KEY_DIM=key_dim, VALUE_DIM=value_dim, DEPTH=power_of_two(key_dim), COLUMNS=_STATE_COLUMNS,
     ).over(lambda step: (step.sequences, key_heads * group, ceil_div(value_dim, _STATE_COLUMNS)))  # fmt: skip
