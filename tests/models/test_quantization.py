@@ -181,6 +181,7 @@ def test_where_settings_are_found(tmp_path, config, filename, beside, expected):
         (AWQ | {"version": "gemv"}, "version is 'gemv'; Tonnage supports gemm"),
         (AWQ | {"bits": 8}, "bits is 8; Tonnage supports AWQ with 4 bits"),
         (AWQ | {"modules_to_not_convert": [1]}, "should be a list of module names"),
+        *((FP8 | {"ignored_layers": [end]}, "3.w2 another format") for end in ("moe.experts.3.w2", "3.w2", ".*3.w2")),
         (FP8 | {"fmt": "e5m2"}, "fmt is 'e5m2'"),
         (FP8 | {"weight_block_size": [128, 16]}, r"weight_block_size\[1\] is 16"),
         (compressed("nvfp4-pack-quantized", type="float"), "group_size is 128; nvfp4-pack-quantized has 16"),
