@@ -36,7 +36,15 @@ def test_adapters_reach_the_delta_net_and_the_gates(tiny, tmp_path, name, ranks)
     assert_each_is_its_merged_model(tiny(name), tmp_path, prompt=list(range(20)), **layout(ranks, 1))
 
 
-@pytest.mark.parametrize(("name", "kind"), [("qwen3_next", "awq"), ("qwen3_5", "fp8, per block")])
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("qwen3_next", "awq"),
+        ("qwen3_next", "auto-round"),
+        ("qwen3_5", "fp8, per block"),
+        ("qwen3_5", "modelopt mixed"),
+    ],
+)
 def test_a_quantized_checkpoint_is_cut_by_head(tmp_path, name, kind):
     model = build(name, tmp_path / "floats", intermediate_size=128, tie_word_embeddings=False)
     quantized = quantize(model, tmp_path / "quantized", FORMATS[kind])
