@@ -74,7 +74,7 @@ def test_the_environment_counts_unless_a_flag_is_given(monkeypatch):
         ("lora_modules", ["a"]),
         ("lora_modules", ["a=b", "a=c"]),
         ("lora_modules", ["m=b"]),
-        ("reasoning_parser", "glm45"),
+        ("reasoning_parser", "granite"),
         ("runner", "draft"),
         ("task", "reward"),
         ("data_parallel_size", 2),

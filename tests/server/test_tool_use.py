@@ -34,7 +34,7 @@ TWO_CALLS = {
     "mistral": f"[TOOL_CALLS]weather[ARGS]{OSLO}[TOOL_CALLS]clock[ARGS]{{}}",
     "functionary_v2": f"weather\n<|content|>{OSLO}\n<|from|>assistant\n<|recipient|>clock\n<|content|>{{}}<|stop|>",
 }
-SPECIAL = with_special("<think>", "</think>", "<|stop|>", *(m for f in TOOL_FORMATS.values() for m in f.markers))
+SPECIAL = with_special("<think>", "</think>", "<|stop|>", *(m for f in TWO_CALLS for m in TOOL_FORMATS[f].markers))
 
 
 @pytest.fixture
@@ -93,7 +93,7 @@ def test_a_reply_cut_anywhere_streams_as_it_reads_whole_and_is_never_reported_as
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("parser", [None, *TOOL_FORMATS])
+@pytest.mark.parametrize("parser", [None, *TWO_CALLS, "qwen3_coder"])
 def test_a_model_that_would_not_call_is_made_to(saying, parser):
     client = saying("I would rather not.", parser, byte_level())
     _, content, [(name, arguments)], reason = streamed(client, {**ASK, "tool_choice": WEATHER})
@@ -187,7 +187,7 @@ def test_openais_client_gathers_the_calls_and_can_send_them_back(saying):
         assert api.chat.completions.create(model="fake", messages=history, max_tokens=1).choices
 
 
-@pytest.mark.parametrize("flags", [{"enable_auto_tool_choice": True}, {"tool_call_parser": "pythonic"}])
+@pytest.mark.parametrize("flags", [{"enable_auto_tool_choice": True}, {"tool_call_parser": "jamba"}])
 def test_a_missing_or_unknown_parser_lists_the_known_ones(flags):
     with pytest.raises(InputError, match="hermes, llama3_json"):
         ServerArgs(**flags)

@@ -1,15 +1,15 @@
 """Reasoning and tool calls are found in a reply, and are the same wherever the text is cut."""
 
-import itertools
 import json
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.replies import read_reply
 from tests.support.tiny_tokenizer import byte_level, tokens_of
 from tonnage.text.parsers.events import FinishEvent, ReasoningEvent, TextEvent, ToolCallEvent
-from tonnage.text.parsers.reasoning import thinking_after_prompt
+from tonnage.text.parsers.reasoning import REASONING_FORMATS, prompt_tail, thinking_after_prompt
 from tonnage.text.parsers.tool_formats import TOOL_FORMATS
 from tonnage.text.reply_parser import ReplyParser
 from tonnage.text.reply_plan import ReplyPlan
@@ -26,7 +26,8 @@ WRITERS = {
     "mistral 11": lambda calls: "".join(f"[TOOL_CALLS]{n}[CALL_ID]a1b2c3d4e[ARGS]{a}" for n, a in calls),
     "functionary_v2": lambda calls: NEXT.join(f"{n}\n<|content|> {a}" for n, a in calls) + "<|stop|>",
 }
-MARKERS = [marker for form in TOOL_FORMATS.values() for marker in form.markers] + ["<think>", "</think>", "<|stop|>"]
+FORMS = ["hermes", "llama3_json", "mistral", "functionary_v2"]  # test_tool_formats.py has the others
+MARKERS = [marker for form in FORMS for marker in TOOL_FORMATS[form].markers] + ["<think>", "</think>"]
 FRAGMENTS = [*MARKERS, *'{}[]",:;\\ \n<fé', '{"name": "f"', ', "arguments": ', '{"a": 1}', "all", "null", "}"]
 JSON = st.recursive(
     st.none() | st.integers() | st.lists(st.sampled_from(FRAGMENTS), max_size=3).map("".join),
@@ -42,22 +43,9 @@ CUTS = st.lists(st.integers(0, 250), max_size=12)
 
 
 def parse(text, form=None, thinking="over", cuts=(), is_forced=False):
-    """(reasoning, content, calls, whether the calls are whole), joined as a client would."""
-    parser = ReplyParser(ReplyPlan(thinking, form and TOOL_FORMATS[form.split()[0]], frozenset("f"), is_forced))
-    spans = itertools.pairwise([0, *sorted(cuts), None])
-    *events, finish = (
-        event for start, stop in spans for event in parser.push(text[start:stop], "stop" if stop is None else None)
+    return read_reply(
+        ReplyPlan(thinking, form and TOOL_FORMATS[form.split()[0]], frozenset("f"), is_forced), text, cuts
     )
-    calls = []
-    for call in (event for event in events if isinstance(event, ToolCallEvent)):
-        assert (call.id is None) == (call.name is None)
-        if call.name is not None:
-            calls.append((call.name, ""))
-        assert call.index == len(calls) - 1
-        calls[-1] = (calls[-1][0], calls[-1][1] + call.arguments)
-    reasoning = "".join(event.text for event in events if isinstance(event, ReasoningEvent))
-    content = "".join(event.text for event in events if isinstance(event, TextEvent))
-    return reasoning, content, calls, finish.reason == "tool_calls"
 
 
 @pytest.mark.slow
@@ -71,7 +59,7 @@ def test_written_calls_are_read_back_however_they_are_cut(form, calls, cuts):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", [None, *TOOL_FORMATS])
+@pytest.mark.parametrize("form", [None, *FORMS])
 @settings(derandomize=True, deadline=None, max_examples=150)
 @given(
     start=st.sampled_from(["", "<tool_call>", '[TOOL_CALLS][{"name": "f"', '{"name": "f"', "f\n<|content|>"]),
@@ -138,14 +126,8 @@ def test_a_call_that_breaks_off_is_not_whole(form):
 )
 def test_the_prompt_says_whether_a_reply_begins_in_its_reasoning(parser, prompt, text, expected):
     for given_as in (prompt, tokens_of(prompt)):
-        assert parse(text, thinking=thinking_after_prompt(parser, given_as, byte_level()))[:2] == expected
-
-
-@pytest.mark.parametrize("form", TOOL_FORMATS)
-@settings(derandomize=True, deadline=None, max_examples=20)
-@given(calls=CALLS)
-def test_a_format_reads_what_it_writes(form, calls):
-    assert parse(TOOL_FORMATS[form].write_calls(calls), form) == ("", "", calls, True)
+        thinking = thinking_after_prompt(REASONING_FORMATS[parser], prompt_tail(given_as, byte_level()))
+        assert parse(text, thinking=thinking)[:2] == expected
 
 
 @pytest.mark.parametrize("form", WRITERS)
@@ -155,7 +137,7 @@ def test_a_forced_call_leaves_no_markup_in_the_content_wherever_it_is_cut(form):
 
 
 def test_events_come_in_the_order_in_which_the_model_wrote_them():
-    parser = ReplyParser(ReplyPlan("inside", TOOL_FORMATS["hermes"]))
+    parser = ReplyParser(ReplyPlan("inside", TOOL_FORMATS["hermes"], frozenset("f")))
     events = parser.push('Hm.</think>One <tool_call>{"name": "f", "arguments": {}}</tool_call> two', "length")
     call = ToolCallEvent(0, "{}", "f", events[2].id)
     assert events == [ReasoningEvent("Hm."), TextEvent("One"), call, TextEvent("  two"), FinishEvent("length")]

@@ -21,7 +21,7 @@ from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import MAX_IMAGE_PIXELS, FloatType, KvType, Options, Speculation
 from tonnage.core.sizes import GIB
 from tonnage.models.peft import stated_rank
-from tonnage.text.parsers.reasoning import REASONING_PARSERS
+from tonnage.text.parsers.reasoning import REASONING_FORMATS
 
 logger = logging.getLogger("tonnage")
 
@@ -199,7 +199,13 @@ class EngineArgs(RareIgnoredArgs, RareLackingArgs, RareRefusedArgs, IgnoredArgs,
         read.switch, False, "read text like <|im_start|> in a message as that token, as vLLM does"
     )
     reasoning_parser: str | None = flag(
-        read.optional_one_of(*REASONING_PARSERS), None, "deepseek_r1 or qwen3: set reasoning apart from the answer"
+        read.optional_one_of("auto", *REASONING_FORMATS),
+        None,
+        f"set reasoning apart from the answer: auto, {', '.join(REASONING_FORMATS)}",
+        metavar="NAME",
+    )
+    reasoning_config: dict[str, str] | None = flag(
+        read.reasoning, None, 'what closes reasoning at thinking_token_budget: {"reasoning_end_str": "Enough.</think>"}'
     )
     structured_outputs_config: dict[str, Any] | None = flag(
         read.structured_outputs, None, 'another place for the reasoning parser: {"reasoning_parser": "qwen3"}'
@@ -306,9 +312,10 @@ class EngineArgs(RareIgnoredArgs, RareLackingArgs, RareRefusedArgs, IgnoredArgs,
         return from_environment("VLLM_IMAGE_FETCH_TIMEOUT", read.number) or 15
 
     def _take_reasoning_parser(self) -> None:
-        """As in vLLM, --reasoning-parser beats the one in --structured-outputs-config."""
-        if not self.reasoning_parser and (parser := (self.structured_outputs_config or {}).get("reasoning_parser")):
-            self.reasoning_parser = flags_of(self)["reasoning_parser"].check("structured_outputs_config", parser)
+        """As in vLLM, --reasoning-parser beats the one in another flag's JSON."""
+        for name in ("structured_outputs_config", "reasoning_config"):
+            if not self.reasoning_parser and (parser := (getattr(self, name) or {}).get("reasoning_parser")):
+                self.reasoning_parser = flags_of(self)["reasoning_parser"].check(name, parser)
 
     def _refuse_kv_scales(self) -> None:
         """These flags mean something only for an fp8 KV cache, whose scales Tonnage takes from the checkpoint."""

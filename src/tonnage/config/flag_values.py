@@ -157,6 +157,13 @@ def media_limits(value: object) -> dict[str, int]:
     return {kind: size(each.get("count", 999) if isinstance(each, Mapping) else each) for kind, each in limits.items()}
 
 
+def reasoning(value: object) -> dict[str, str]:
+    config, keys = json_object(value), ("reasoning_start_str", "reasoning_end_str", "reasoning_parser")
+    if not all(key in keys and isinstance(text, str) for key, text in config.items()):
+        raise ValueError(f"it takes only {', '.join(keys)}, each a string")
+    return config
+
+
 def structured_outputs(value: object) -> dict[str, Any]:
     """Keeps `reasoning_parser`. The keys that are dropped choose a back end, or ask for what Tonnage always does."""
     config = {key: each for key, each in json_object(value).items() if str(each).lower() not in ("none", "false", "")}

@@ -55,7 +55,6 @@ class RareRefusedArgs:
     io_processor_plugin: Any = refused(_NO_PLUGINS)
     ec_manager_config: Any = refused(_NO_PLUGINS)
     reasoning_parser_plugin: Any = refused("choose one of the built-in parsers with --reasoning-parser")
-    reasoning_config: Any = refused("--reasoning-parser sets the marks around reasoning")
     tool_strict_level: Any = refused("only a forced tool call is held to its schema", harmless=("auto",))
     tool_server: Any = refused("the client runs the tools")
     anthropic_disabled_thinking_effort: Any = refused(

@@ -15,7 +15,7 @@ from tonnage.core.errors import InputError
 from tonnage.text.parsers.tool_formats import TOOL_FORMATS
 
 _LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
-_TOOL_PARSERS = ", ".join(TOOL_FORMATS)
+_TOOL_PARSERS = ", ".join(["auto", *TOOL_FORMATS])
 _SECTIONS = {
     "host": "address",
     "api_key": "access",
@@ -86,7 +86,7 @@ class ServerArgs:
         None,
         f"how the model writes calls: {_TOOL_PARSERS}",
         metavar="NAME",
-        must_be=Constraint(f"one of {_TOOL_PARSERS}", lambda name: name in TOOL_FORMATS),
+        must_be=Constraint(f"one of {_TOOL_PARSERS}", lambda name: name in ("auto", *TOOL_FORMATS)),
     )
     exclude_tools_when_tool_choice_none: bool = flag(read.switch, False, "then keep the tools out of the prompt")
     store_responses: bool = flag(

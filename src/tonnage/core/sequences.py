@@ -25,6 +25,25 @@ class Constraint(Protocol):
         """Free its memory."""
 
 
+class ReasoningMarks(NamedTuple):
+    """The texts at which a sequence's reasoning begins and ends, without their white space."""
+
+    state: Literal["inside", "possible", "over"]  # where the prompt ends
+    opening: str
+    endings: tuple[str, ...]
+    reopens: bool  # it may begin again after it is over
+    token_ids: frozenset[int]  # special tokens, which those texts have flagged
+
+
+class ThinkingBudget(NamedTuple):
+    """The most tokens that a sequence may reason for, and those that are then forced, to close its reasoning."""
+
+    marks: ReasoningMarks
+    tokens: int
+    closing: Sequence[int]
+    last_closing: Sequence[int]  # if it opens its reasoning again
+
+
 @dataclass(frozen=True, slots=True)
 class Sampling:
     """One sequence's sampling parameters. Every value is checked, and every token id is in the vocabulary."""
@@ -45,6 +64,7 @@ class Sampling:
     logprobs: int | None = None  # alternatives to report beside each new token
     prompt_logprobs: int | None = None
     constraint: Constraint | None = None  # set by the loop, in place of allowed_token_ids; it rules out drafts
+    thinking_budget: ThinkingBudget | None = None
 
     @property
     def penalizes(self) -> bool:

@@ -20,6 +20,7 @@ class EngineBase:
         self.model_config = model.config
         self.tokenizer = model.tokenizer
         self.chat_template = model.chat_template
+        self.reasoning_parser = model.reasoning_parser
         self.images = model.images
         self.default_sampling_params = dict(model.generation.defaults)  # only what the generation config sets
         self.reserve = self._processor.admission.reserve

@@ -22,6 +22,11 @@ def sample_request(seq: Sequence, length: int, vocab_size: int) -> SampleRequest
         if len(start) <= generated and seq.tokens[length - len(start) : length].tolist() == start:
             bias[last] = -math.inf
     allowed = np.array(sampling.allowed_token_ids, np.int32) if sampling.allowed_token_ids else None
+    if sampling.constraint:
+        allowed = sampling.constraint.allowed()
+    forced = seq.stop_checker.budget.forced_token if seq.stop_checker.budget else None
+    if forced is not None and (not sampling.constraint or (allowed is not None and forced in allowed)):
+        allowed, bias = np.array([forced], np.int32), {}
     return SampleRequest(
         top_count=-1 if sampling.logprobs is None else min(sampling.logprobs, vocab_size),
         uniform=uniform(sampling.seed, generated) if sampling.temperature else 0.0,
@@ -34,7 +39,7 @@ def sample_request(seq: Sequence, length: int, vocab_size: int) -> SampleRequest
         repetition_penalty=_representable(sampling.repetition_penalty),
         history=np.array(seq.tokens, np.int32)[:length] if sampling.penalizes else None,
         prompt_tokens=prompt_tokens,
-        allowed=sampling.constraint.allowed() if sampling.constraint else allowed,
+        allowed=allowed,
         bias_tokens=np.fromiter(bias, np.int32) if bias else None,
         bias_values=np.fromiter(bias.values(), np.float32) if bias else None,
     )

@@ -44,6 +44,7 @@ def add_draft(queues: Queues, seq: Sequence, draft: Draft, step_tokens: int, mos
     most = min(most, draft.worthwhile(step_tokens, seq.spilled), seq.max_length - len(seq.tokens) - 1)
     if limits.short_tokens and not seq.is_long:
         most = min(most, limits.short_tokens - len(seq.tokens))
+    most = min(most, seq.free_tokens - 1)
     spare_pages = queues.resident_room(queues.spilled) - queues.resident_pages
     seq.drafts = queues.caches.reserve_drafts(seq, max(0, most), spare_pages)
     seq.tokens.extend(draft.tokens[: seq.drafts])

@@ -81,7 +81,8 @@ class Queues:
         """Whether its next step can do without the host knowing the token that it awaits."""
         limits = self.limits
         turns_long = len(seq.tokens) == limits.short_tokens
-        return limits.feeds_tokens and not (limits.speculative or seq.input.sampling.reads_output or turns_long)
+        reads_output = seq.input.sampling.reads_output or seq.free_tokens <= limits.open_steps
+        return limits.feeds_tokens and not (limits.speculative or reads_output or turns_long)
 
     def has_seq_slot(self) -> bool:
         return len(self.running) + len(self.spilled) < self.limits.max_sequences

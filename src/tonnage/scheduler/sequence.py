@@ -1,5 +1,6 @@
 """One sequence as the scheduler sees it: its tokens, how many of them are computed, and its page tables."""
 
+import sys
 from array import array
 from dataclasses import dataclass, field
 from hashlib import blake2b
@@ -71,6 +72,12 @@ class Sequence:
     def is_decoding(self) -> bool:
         """Whether it has generated a token, and only its latest is left to compute."""
         return len(self.input.prompt) <= self.computed == len(self.tokens) - 1
+
+    @property
+    def free_tokens(self) -> int:
+        """How many of its next tokens are sure not to be forced by a thinking budget."""
+        budget = self.stop_checker.budget
+        return budget.free_tokens if budget else sys.maxsize
 
     @property
     def unscheduled(self) -> int:

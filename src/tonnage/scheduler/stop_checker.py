@@ -2,6 +2,7 @@
 
 from tonnage.core.errors import InputError
 from tonnage.core.sequences import SequenceInput, SequenceOutput
+from tonnage.text.parsers.reasoning_tracker import BudgetKeeper
 from tonnage.text.sequence_text import SequenceText
 from tonnage.text.stop_strings import StopStrings
 from tonnage.text.tokenizer.base import Tokenizer
@@ -10,10 +11,10 @@ from tonnage.text.tokenizer.base import Tokenizer
 class StopChecker:
     """One sequence's stop conditions: its length, its stop tokens, the end of its grammar, and its stop strings."""
 
-    __slots__ = ("_input", "_num_generated", "_stop_strings", "_text")
+    __slots__ = ("_input", "_num_generated", "_stop_strings", "_text", "budget")
 
     def __init__(self, seq_input: SequenceInput, tokenizer: Tokenizer | None) -> None:
-        """Only stop strings need the tokenizer."""
+        """Only stop strings and a thinking budget need the tokenizer."""
         self._input = seq_input
         self._num_generated = 0
         self._stop_strings: StopStrings | None = None
@@ -21,6 +22,10 @@ class StopChecker:
             assert tokenizer is not None
             self._stop_strings = StopStrings(seq_input.text.stop, include_match=seq_input.text.include_stop)
             self._text = SequenceText(tokenizer, seq_input)
+        self.budget: BudgetKeeper | None = None  # it stops the reasoning, and not the sequence
+        if seq_input.sampling.thinking_budget:
+            assert tokenizer is not None
+            self.budget = BudgetKeeper(seq_input.sampling.thinking_budget, tokenizer)
 
     def check_token(self, output: SequenceOutput) -> None:
         """Take the output's token, which is the sequence's next. If it is the last, write why into the output."""
@@ -37,6 +42,8 @@ class StopChecker:
                     output.finish_reason = "stop"
             except InputError as error:
                 output.error = error.with_traceback(None)
+        if self.budget:
+            self.budget.push(token)
         if self._stop_strings:
             self._stop_strings.push(self._text.push(token), may_stop=self._num_generated > sampling.min_tokens)
             output.safe_chars = self._stop_strings.safe_chars

@@ -21,6 +21,7 @@ from tonnage.engine.async_engine import AsyncLLMEngine
 from tonnage.engine.inputs.served_model import ServedModel
 from tonnage.engine.startup.load import prepare_model
 from tonnage.server.http.listener import address, listen, tls_context
+from tonnage.server.serving.parser_flags import with_tool_parser
 
 if TYPE_CHECKING:
     from tonnage.server.http_server import HttpServer
@@ -50,6 +51,7 @@ def serve_model(prepare: Callable[[], ServedModel], server_args: ServerArgs) -> 
 def _load_and_serve(
     model: ServedModel, listener: socket.socket, server_args: ServerArgs, tls: ssl.SSLContext | None
 ) -> int:
+    server_args = with_tool_parser(server_args, model.reasoning_parser, model.chat_template)  # it may refuse
     loading = ThreadPoolExecutor(1).submit(AsyncLLMEngine, model)
     from tonnage.server.http_server import HttpServer  # the web libraries load while the weights do
 

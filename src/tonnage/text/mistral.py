@@ -86,7 +86,7 @@ class MistralChat:
 
     def __init__(self, tokenizer: MistralTokenizer) -> None:
         self._tokenizer = tokenizer
-        self._reasons = "[THINK]" in tokenizer.special_ids_by_name
+        self.reasons = "[THINK]" in tokenizer.special_ids_by_name
         if (instruct := tokenizer.library.instruct_tokenizer).image_encoder is not None:
             instruct.image_encoder = functools.partial(_one_token, instruct.image_encoder.special_ids.img)
 
@@ -112,7 +112,7 @@ class MistralChat:
             if value is not None:
                 raise InputError(f"{name!r:.80} has no place in Mistral's chat format: leave it out", name)
         messages = normalize_messages([*map(_with_reasoning_apart, chat.messages)], bool(chat.images))
-        conversation: list[Any] = [_for_library(message, self._reasons) for message in messages]
+        conversation: list[Any] = [_for_library(message, self.reasons) for message in messages]
         tools = [*map(_tool_for_library, chat.tools)] if chat.tools else None
         try:
             request = ChatCompletionRequest.from_openai(

@@ -1,6 +1,7 @@
 """Incremental detokenization of one sequence's output."""
 
 from tonnage.core.sequences import SequenceInput
+from tonnage.text.parsers.markers import flagged
 from tonnage.text.tokenizer.base import Tokenizer
 from tonnage.text.tokenizer.detokenizer import Detokenizer
 
@@ -12,17 +13,23 @@ class SequenceText:
     every offset.
     """
 
-    __slots__ = ("_detokenizer", "_hidden")
+    __slots__ = ("_detokenizer", "_hidden", "_markers")
 
-    def __init__(self, tokenizer: Tokenizer, seq_input: SequenceInput) -> None:
+    def __init__(self, tokenizer: Tokenizer, seq_input: SequenceInput, *, flags_markers: bool = False) -> None:
+        """`flags_markers` is for text that goes to a reply parser: see `parsers/markers.py`."""
         text = seq_input.text
         self._detokenizer = Detokenizer(
             tokenizer, seq_input.prompt, skip_special_tokens=text.skip_special_tokens, never_skipped=text.marker_ids
         )
         self._hidden = frozenset() if text.include_stop else seq_input.sampling.stop_token_ids
+        self._markers = {token: tokenizer.token_name(token) for token in text.marker_ids if flags_markers}
 
     def push(self, token: int) -> str:
-        return "" if token in self._hidden else self._detokenizer.push(token)
+        text = "" if token in self._hidden else self._detokenizer.push(token)
+        if token not in self._markers:
+            return text
+        before, marker, after = text.rpartition(self._markers[token])
+        return before + flagged(marker) + after if marker else text
 
     def flush(self) -> str:
         return self._detokenizer.flush()

@@ -60,6 +60,7 @@ class SamplingParams:
     bad_words: list[str] | None = None
     structured_outputs: StructuredOutputsParams | None = None
     guided_decoding: StructuredOutputsParams | None = None  # the older name; it is moved to the newer one
+    thinking_token_budget: int | None = None  # the reasoning is closed after so many tokens; -1 is no limit
     logits_processors: Any = None
     extra_args: dict[str, Any] | None = None
 
@@ -132,6 +133,9 @@ class SamplingParams:
         for name in ("logprobs", "prompt_logprobs", "truncate_prompt_tokens"):
             if (value := getattr(self, name)) is not None:
                 setattr(self, name, _integer(name, int(value) if isinstance(value, bool) else value, -1))
+        if self.thinking_token_budget is not None:
+            budget = _integer("thinking_token_budget", self.thinking_token_budget, -1)
+            self.thinking_token_budget = None if budget == -1 else budget
         if self.truncate_prompt_tokens == 0:
             raise _bad("truncate_prompt_tokens", "-1 or at least 1", 0)
         self.min_tokens = _integer("min_tokens", self.min_tokens, 0)

@@ -38,7 +38,7 @@ class OutputProcessor:
         self._has_stop_strings = bool(params.stop)
         self._token_text = tokenizer.token_text if params.detokenize else None
         self._cursors = [
-            _Cursor(SequenceText(tokenizer, seq_input) if params.detokenize else None)
+            _Cursor(SequenceText(tokenizer, seq_input, flags_markers=True) if params.detokenize else None)
             for seq_input in request.seq_inputs
         ]
         self._is_first = True

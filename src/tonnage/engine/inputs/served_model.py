@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from tonnage.config.engine_args import EngineArgs
@@ -13,6 +14,7 @@ from tonnage.engine.inputs.lora import AdapterChecker
 from tonnage.planner.plan import Plan
 from tonnage.spec.pooler import Pooler
 from tonnage.text.chat.template import Chat
+from tonnage.text.reply_formats import choose_reasoning_parser
 from tonnage.text.tokenizer.base import Tokenizer
 
 if TYPE_CHECKING:
@@ -99,3 +101,8 @@ class ServedModel:
     adapters: AdapterChecker | None = None  # if the plan has slots for any
     images: Images = field(default_factory=NoImages)
     vocabulary: "Vocabulary | None" = None  # a speech model's
+
+    @cached_property
+    def reasoning_parser(self) -> str | None:
+        """The one in use, which the chat template may have chosen."""
+        return choose_reasoning_parser(self.args.reasoning_parser, self.chat_template)

@@ -19,7 +19,7 @@ from tonnage.engine.inputs.served_model import ServedModel
 from tonnage.engine.loop.grammars import Grammar
 from tonnage.text.grammar.lark import grammar_source, marks_of
 from tonnage.text.parsers.layout import ReplyLayout
-from tonnage.text.parsers.reasoning import thinking_after_prompt
+from tonnage.text.reply_budget import BudgetPlanner
 from tonnage.text.reply_plan import ReplyPlanner
 from tonnage.text.tokenizer.base import utf8_bytes
 
@@ -44,20 +44,19 @@ class TextProcessor(InputProcessor[TextInput]):
         vocab_size = model.config.vocab_size
         self._eos_token_ids = frozenset(id_ for id_ in model.generation.eos_token_ids if 0 <= id_ < vocab_size)
         self._suppressed = {id_: -math.inf for id_ in model.generation.suppress_tokens if 0 <= id_ < vocab_size}
-        self._replies = ReplyPlanner(model.tokenizer, model.args.reasoning_parser)
+        self._replies = ReplyPlanner(model.tokenizer, model.reasoning_parser)
+        self._budgets = BudgetPlanner(model.tokenizer, model.reasoning_parser, model.args.reasoning_config or {})
         self._grammars = GrammarChecker(
             model.tokenizer, vocab_size, self._eos_token_ids, self.admission.reserve, self.admission.output
         )
 
     def compile(self, processed: TextInput) -> TextInput:
-        params, tokenizer, parser = processed.params, self._model.tokenizer, self._model.args.reasoning_parser
-        if not (params.is_constrained or (processed.layout and processed.layout.rules)):
+        params, layout = processed.params, processed.layout
+        if not (layout and (params.is_constrained or layout.rules)):
             return processed
         params.require_grammar_compatible()
-        layout = processed.layout or ReplyLayout(
-            thinking_after_prompt(parser, processed.prompt.tokens, tokenizer) if parser else "over"
-        )
-        source = grammar_source(params.structured_outputs, layout.rules, layout.thinking, marks_of(tokenizer))
+        mark = marks_of(self._model.tokenizer)
+        source = grammar_source(params.structured_outputs, layout.rules, layout.thinking, mark, layout.reasoning)
         # The grammar says where the output may end. A stop inside its text would cut the output short, and invalid.
         stop_token_ids = processed.sampling.stop_token_ids & self._grammars.special_ids
         own_stop_ids = [token for token in params.stop_token_ids or () if token in stop_token_ids]
@@ -105,6 +104,12 @@ class TextProcessor(InputProcessor[TextInput]):
             encoded = self.encoder.encode(prompt, asked.add_special_tokens, keep_tokens, asked.truncation_side)
         max_tokens = self._max_tokens(len(encoded.tokens), params)
         sampling = self._sampling(params, max_tokens)
+        if layout is None and (params.is_constrained or params.thinking_token_budget is not None):
+            layout = self._replies.layout(encoded.tokens, params.is_constrained)
+        if layout and params.thinking_token_budget is not None:
+            has_grammar = params.is_constrained or bool(layout.rules)
+            budget = self._budgets.budget(params.thinking_token_budget, layout.marks, encoded.tokens, has_grammar)
+            sampling = dataclasses.replace(sampling, thinking_budget=budget)
         return TextInput(params, asked.priority, encoded, sampling, max_tokens, adapter, layout, reply_plan=plan)
 
     def _checked_copy(self, params: SamplingParams) -> SamplingParams:

@@ -200,13 +200,13 @@ class GrammarConstraint:
     def _lease_history(self, grammar: CompiledGrammar, token: int) -> str:
         """Lease the long rows that the token may have added. Returns why that failed, if it did.
 
-        In a custom grammar each byte may end a lexeme. In JSON, a row is long only where a key or an item may follow.
+        In a custom grammar each byte may end a lexeme. Elsewhere a row is long only before a key, an item or a tag.
         """
         text = grammar.vocabulary.decode_bytes([token])
         if grammar.is_custom:
             items = len(text) * self._row_items
         else:
-            items = sum(map(text.count, b"{[,")) * grammar.width * _ITEMS_PER_PROPERTY
+            items = sum(map(text.count, b"{[,<")) * grammar.width * _ITEMS_PER_PROPERTY
         self._spare_history_bytes -= items * _ITEM_BYTES
         while self._spare_history_bytes < 0:
             if not self._grow(_HISTORY_STEP_BYTES):

@@ -32,6 +32,7 @@ _ENGINE_SETTINGS = (
     *("runner", "convert", "task", "pooler_config", "override_pooler_config", "mm_processor_kwargs"),
     *("generation_config", "override_generation_config", "chat_template", "chat_template_content_format"),
     *("reasoning_parser", "served_model_name", "allow_control_tokens_in_messages", "disable_sliding_window"),
+    "reasoning_config",
 )
 _SERVER_SETTINGS = (
     *("default_chat_template_kwargs", "tool_call_parser", "enable_auto_tool_choice", "response_role"),

@@ -37,7 +37,6 @@ UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
     "return_weight_versions": (False,),
     "structural_tag": (),
     "suffix": ("",),
-    "thinking_token_budget": (),
     "use_beam_search": (False,),
     "vllm_xargs": ({},),
     "watermarking": (False,),
@@ -124,6 +123,7 @@ class SamplingFields(Body):
     ignore_eos: bool = False
     min_tokens: Int = 0
     max_tokens: Int | None = None
+    thinking_token_budget: StrictInt | None = None
     truncate_prompt_tokens: Int | None = None
     prompt_logprobs: Int | None = None
     skip_special_tokens: bool = True

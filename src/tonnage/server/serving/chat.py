@@ -11,7 +11,7 @@ from tonnage.server.serving.state import ServerState
 from tonnage.server.serving.tool_choice import Tool, choose_tools
 from tonnage.text.chat.messages import last_message_text
 from tonnage.text.parsers.events import FinishEvent, ReplyEvent, TextEvent
-from tonnage.text.parsers.reasoning import CLOSE, ReasoningCounter
+from tonnage.text.parsers.reasoning_tracker import ReasoningCounter
 from tonnage.text.parsers.tool_formats import tool_format
 from tonnage.text.reply_parser import ReplyParser
 from tonnage.text.reply_plan import ReplyPlan, ToolChoice
@@ -45,9 +45,8 @@ class ChatService:
 
     def __init__(self, server: ServerState) -> None:
         self._server, self._engine, self._server_args = server, server.engine, server.server_args
-        marker = tool_format(server.server_args.tool_call_parser).stop_marker
-        stop_id = server.engine.tokenizer.token_id(marker) if marker else None
-        self._stop_token_ids = [] if stop_id is None else [stop_id]
+        markers = tool_format(server.server_args.tool_call_parser).stop_markers
+        self._stop_token_ids = [token for token in map(server.engine.tokenizer.token_id, markers) if token is not None]
 
     async def start(self, ctx: RequestContext, body: ChatRequest) -> ChatReply:
         """Submit the conversation. Read the reply from `ctx.deltas`, and its usage from `ctx.usage`."""
@@ -59,7 +58,7 @@ class ChatService:
             body,
             engine.default_sampling_params,
             logprobs=body.top_logprobs if body.logprobs else None,
-            stop_token_ids=[*(body.stop_token_ids or ()), *self._stop_token_ids],
+            stop_token_ids=[*(body.stop_token_ids or ()), *(() if body.ignore_eos else self._stop_token_ids)],
         )
         tools, tool_choice = self._tools(body)
         chat = dataclasses.replace(self._server.chat_input(body), tools=tools)
@@ -68,8 +67,8 @@ class ChatService:
             prompt = await submit(self._server, ctx, body, conversation, params, body.add_special_tokens)
         plan = prompt.handle.reply_plan or ReplyPlan()
         ctx.hold(plan.parser_bytes(body.n), "n")
-        if engine.args.reasoning_parser and engine.tokenizer.token_id(CLOSE) is not None:
-            ctx.reasoning = ReasoningCounter(plan.thinking, engine.tokenizer)
+        if plan.marks:
+            ctx.reasoning = ReasoningCounter(plan.marks, engine.tokenizer)
         last_role = body.messages[-1]["role"]
         role = server_args.response_role if body.add_generation_prompt else last_role[:64]
         if body.echo and last_role == role:

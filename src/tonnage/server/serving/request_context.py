@@ -12,7 +12,7 @@ from tonnage.core.budget import Reserve
 from tonnage.core.sizes import KIB
 from tonnage.engine.async_engine import RequestHandle
 from tonnage.server.serving.metrics import Metrics
-from tonnage.text.parsers.reasoning import ReasoningCounter
+from tonnage.text.parsers.reasoning_tracker import ReasoningCounter
 
 PROMPT_BYTES = 4 * KIB  # the task and the generators that read one prompt's outputs
 

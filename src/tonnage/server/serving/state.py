@@ -21,6 +21,7 @@ from tonnage.server.protocol.requests import Body, CachedBody, Conversation
 from tonnage.server.serving.body import B, read_body
 from tonnage.server.serving.lora import LoraRegistry
 from tonnage.server.serving.metrics import Metrics
+from tonnage.server.serving.parser_flags import with_tool_parser
 from tonnage.server.serving.request_context import RequestContext
 from tonnage.server.serving.tool_choice import nested
 from tonnage.text.chat.messages import ChatInput
@@ -33,7 +34,7 @@ class ServerState:
 
     def __init__(self, engine: AsyncLLMEngine, server_args: ServerArgs) -> None:
         self.engine = engine
-        self.server_args = server_args
+        self.server_args = with_tool_parser(server_args, engine.reasoning_parser, engine.chat_template)
         self.metrics = Metrics(engine)
         self.registry = CollectorRegistry()  # all that /metrics shows
         self.registry.register(self.metrics)

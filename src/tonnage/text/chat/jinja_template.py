@@ -152,6 +152,29 @@ class JinjaTemplate:
         return bool(self._sample([_USER], _TOOLS)) and not self._sample([_USER], bare)
 
     @functools.cached_property
+    def needs_text_defaults(self) -> bool:
+        """Whether it fails on an enum whose default is not a string, as gpt-oss's does."""
+
+        def takes(default: object) -> bool:
+            parameters = _PARAMETERS | {"properties": {"x": {"type": "integer", "enum": [1], "default": default}}}
+            function = {"name": "f", "description": "d", "parameters": parameters}
+            return bool(self._sample([_USER], [{"type": "function", "function": function}]))
+
+        return not takes(1) and takes("1")
+
+    @functools.cached_property
+    def writes_one_call(self) -> bool:
+        """Whether it drops all but the first of a message's calls, as gpt-oss's does, or refuses them."""
+        message: Message = self._sample_call | {"content": None if self.wants_null_beside_calls else ""}
+        first = message["tool_calls"][0]
+        second = first | {"function": first["function"] | {"name": _SAMPLE}}
+        alone, both = (
+            self._sample([_USER, message | {"tool_calls": calls}, _RESULT], _TOOLS)
+            for calls in ([second], [first, second])
+        )
+        return _SAMPLE in alone and _SAMPLE not in both
+
+    @functools.cached_property
     def refuses_reasoning_beside_content(self) -> bool:
         """In a message with calls. gpt-oss takes both for the same thing."""
         call = self._sample_call | dict.fromkeys(REASONING_KEYS, "t")

@@ -30,7 +30,7 @@ from tonnage.text.chat.template_input import (
     write_in_tools,
 )
 from tonnage.text.control_tokens import AddedTokens
-from tonnage.text.parsers.reasoning import CLOSE, OPEN
+from tonnage.text.parsers.reasoning import THINK
 from tonnage.text.parsers.tool_formats import tool_format
 
 _END_MARK = "TONNAGE_MARK_7f3a"  # text that no template rewrites, to find where the last message ends
@@ -84,6 +84,11 @@ class ChatTemplate:
     @property
     def source(self) -> str | None:
         return self._sources.get("default")
+
+    @property
+    def writes_calls(self) -> bool:
+        """Whether it writes a message's tool calls itself."""
+        return any(template.reads_calls for template in self._templates.values())
 
     def render(self, chat: ChatInput, guard: AddedTokens | None = None) -> str:
         """With a `guard`, control tokens that the conversation spells are marked as text.
@@ -153,7 +158,7 @@ class ChatTemplate:
     def _control_tokens(self, template: JinjaTemplate, guard: AddedTokens) -> _ControlTokens:
         """Not every token that begins a turn is marked special in its tokenizer: DeepSeek's are not."""
         if template not in self._controls:
-            of_turns = frozenset(guard.found_in(template.turn_text) - {OPEN, CLOSE})
+            of_turns = frozenset(guard.found_in(template.turn_text).difference(THINK.markers))
             of_users = of_turns | guard.special
             of_tools = of_users | guard.found_in(template.result_text)
             self._controls[template] = _ControlTokens(of_turns, of_users, of_tools)

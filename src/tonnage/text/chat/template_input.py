@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 from tonnage.text.chat.jinja_template import ContentFormat, JinjaTemplate
 from tonnage.text.chat.messages import INSTRUCTION_ROLES, REASONING_KEYS, ImageMarking, Message, Part, message_text
-from tonnage.text.parsers.tool_formats import ToolFormat
+from tonnage.text.parsers.syntax import ToolFormat
+from tonnage.text.parsers.writer import describe_tools, write_calls, write_result
 
 FormatChoice = Literal["auto", "string", "openai"]  # of --chat-template-content-format
 
@@ -73,6 +74,8 @@ def nearest_effort(template: JinjaTemplate, effort: object) -> object:
 
 
 def adapt_tools(template: JinjaTemplate, tools: list[Any]) -> list[Any]:
+    if template.needs_text_defaults:
+        tools = [*map(_with_text_defaults, tools)]
     if not template.needs_whole_tools:
         return tools
     return [_whole_tool(tool) if isinstance(tool, dict) and "function" in tool else tool for tool in tools]
@@ -82,7 +85,7 @@ def write_in_tools(
     template: JinjaTemplate, messages: list[Message], tools: list[Any], call_format: ToolFormat
 ) -> list[Message]:
     """For a template that does not read `tools`: they go into the system message, or else the first one."""
-    text = call_format.describe_tools(tools)
+    text = describe_tools(call_format, tools)
     if template.shows_system and messages[0]["role"] in INSTRUCTION_ROLES:
         return [_with_text(messages[0], after=text), *messages[1:]]
     if template.shows_system:
@@ -93,6 +96,8 @@ def write_in_tools(
 
 def adapt_calls(template: JinjaTemplate, messages: list[Message], call_format: ToolFormat) -> list[Message]:
     if template.reads_calls:
+        if any(len(message.get("tool_calls", ())) > 1 for message in messages) and template.writes_one_call:
+            messages = _one_call_each(messages)
         return [_for_template(template, each) if "tool_calls" in each else each for each in messages]
     has_calls = any("tool_calls" in message for message in messages)
     if not has_calls and (all(message["role"] != "tool" for message in messages) or template.shows_results):
@@ -100,7 +105,7 @@ def adapt_calls(template: JinjaTemplate, messages: list[Message], call_format: T
     written: list[Message] = []
     for is_result, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         if is_result:
-            written.append(_results_as_user_message(list(run), call_format))
+            written.append(_results_as_user_message(list(run)))
         else:
             written += (_with_calls_as_text(each, call_format) if "tool_calls" in each else each for each in run)
     return written
@@ -164,6 +169,42 @@ def _whole_tool(tool: dict[str, Any]) -> dict[str, Any]:
     return tool | {"function": whole}
 
 
+def _with_text_defaults(tool: Any) -> Any:
+    """The default of a parameter that has an `enum` or a `oneOf` becomes its JSON."""
+    try:
+        function = tool["function"]
+        properties = dict(function["parameters"]["properties"])
+        for key, schema in properties.items():
+            if (schema.get("enum") or schema.get("oneOf")) and not isinstance(schema.get("default", ""), str):
+                properties[key] = schema | {"default": json.dumps(schema["default"], ensure_ascii=False)}
+    except (LookupError, TypeError, ValueError, AttributeError):  # a tool of another shape is the template's to judge
+        return tool
+    return tool | {"function": function | {"parameters": function["parameters"] | {"properties": properties}}}
+
+
+def _one_call_each(messages: list[Message]) -> list[Message]:
+    """Parallel calls become a message each, and each is followed by its own result."""
+    written: list[Message] = []
+    at = 0
+    while at < len(messages):
+        message, start = messages[at], at + 1
+        at, calls = start, message.get("tool_calls", ())
+        if len(calls) < 2:
+            written.append(message)
+            continue
+        while at < len(messages) and messages[at]["role"] == "tool":
+            at += 1
+        places = {str(call["id"]): index for index, call in enumerate(calls) if "id" in call}
+        results: list[list[Message]] = [[] for _ in calls]
+        for index, result in enumerate(messages[start:at]):
+            place = places.get(str(result.get("tool_call_id"))) if len(places) == len(calls) else None
+            results[min(index, len(calls) - 1) if place is None else place].append(result)
+        for index, call in enumerate(calls):
+            first = {"role": message["role"], "content": ""} if index else message
+            written += [first | {"tool_calls": [call]}, *results[index]]
+    return written
+
+
 def _for_template(template: JinjaTemplate, message: Message) -> Message:
     if message["content"] and message.get("thinking") and template.refuses_reasoning_beside_content:
         both = f"{message['thinking']}\n\n{message_text(message)}"
@@ -181,12 +222,12 @@ def _with_argument_object(call: dict[str, Any]) -> dict[str, Any]:
 def _with_calls_as_text(message: Message, call_format: ToolFormat) -> Message:
     calls = [(str(call["function"].get("name")), call["function"]["arguments"]) for call in message["tool_calls"]]
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return _with_text(rest, after=call_format.write_calls(calls))
+    return _with_text(rest, after=write_calls(call_format, calls))
 
 
-def _results_as_user_message(results: list[Message], call_format: ToolFormat) -> Message:
+def _results_as_user_message(results: list[Message]) -> Message:
     """One message for the run, since many templates want the user's turns and the model's to alternate."""
-    text = "\n".join(call_format.write_result(message_text(result)) for result in results)
+    text = "\n".join(write_result(message_text(result)) for result in results)
     images = [part for result in results for part in _parts(result) if part["type"] == "image"]
     return {"role": "user", "content": [*images, _text_part(text)] if images else text}
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from tonnage.core.api.structured_outputs import StructuredOutputsParams
 from tonnage.core.errors import InputError
-from tonnage.text.parsers.layout import Thinking
-from tonnage.text.parsers.reasoning import CLOSE, OPEN
-from tonnage.text.parsers.tool_formats import Mark, ToolFormat, is_token
+from tonnage.text.grammar.calls import CallRules, Mark, is_token, markup_rule
+from tonnage.text.parsers.reasoning import THINK
+from tonnage.text.parsers.syntax import ReasoningFormat, Thinking, ToolFormat
 from tonnage.text.tokenizer.base import Tokenizer
 
 # Left to choose its white space, a small model may write nothing else.
@@ -19,7 +19,9 @@ _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 class GrammarSource(NamedTuple):
     """A request's grammar, before it is compiled."""
 
-    outline: str  # Lark, in which `@answer` stands for the other grammar
+    # Lark, in which `@answer` stands for the other grammar. If a line `%style` gives an `ArgumentStyle`, the rules that
+    # are JSON schemas stand for arguments in that style.
+    outline: str
     answer_format: str  # one of llguidance's, or "" if there is no answer
     answer: str
 
@@ -32,12 +34,15 @@ def marks_of(tokenizer: Tokenizer) -> Mark:
 
 def tool_rules(form: ToolFormat, schemas: Mapping[str, Any], several: bool, or_answer: bool, mark: Mark) -> str:
     """For `ReplyLayout.rules`: calls of these functions, by name, or the structured answer in their place."""
-    replies = [form.calls_rule("call", several, mark)] if schemas else []
-    replies += [form.content_rule("@answer", mark)] if or_answer else []
+    calls = CallRules(form, mark)
+    replies = [calls.calls("call", several)] if schemas else []
+    replies += [calls.content("@answer")] if or_answer else []
     rules = [f"reply: {' | '.join(replies)}"]
+    if style := calls.style:
+        rules += [f"%style {json.dumps(style)}"]
     for number, (name, schema) in enumerate(schemas.items()):
         parameters = _schema_text({"type": "object", **(schema or _NO_PARAMETERS), "title": name}, None)
-        rules += [f"call_{number}: {form.call_rule(name, f'arguments_{number}', mark)}"]
+        rules += [f"call_{number}: {calls.call(name, f'arguments_{number}')}"]
         rules += [f"arguments_{number}: %json {parameters}"]
     if schemas:
         rules += ["call: " + " | ".join(f"call_{number}" for number in range(len(schemas)))]
@@ -45,25 +50,29 @@ def tool_rules(form: ToolFormat, schemas: Mapping[str, Any], several: bool, or_a
 
 
 def grammar_source(
-    answer: StructuredOutputsParams | None, rules: str | None, thinking: Thinking, mark: Mark
+    answer: StructuredOutputsParams | None,
+    rules: str | None,
+    thinking: Thinking,
+    mark: Mark,
+    reasoning: ReasoningFormat = THINK,
 ) -> GrammarSource:
     # Forcing would spell out the whole of a fixed text at once, however long it is.
-    lines = ['%llguidance {"no_forcing": true}', *_start_rules(thinking, mark), rules or "reply: @answer"]
+    lines = ['%llguidance {"no_forcing": true}', *_start_rules(reasoning, thinking, mark), rules or "reply: @answer"]
     return GrammarSource("\n".join(lines), *(_answer(answer) if answer else ("", "")))
 
 
-def _start_rules(thinking: Thinking, mark: Mark) -> list[str]:
+def _start_rules(form: ReasoningFormat, thinking: Thinking, mark: Mark) -> list[str]:
     if thinking == "over":
         return ["start: reply"]
-    opening = mark(OPEN)
-    if not is_token(mark(CLOSE)):  # as text, it ends the reasoning where it first appears
-        reasoning = f"reasoning[lazy]: /(?s:.*)/ {mark(CLOSE)}"
-    else:
-        reasoning = f"reasoning: /(?s:.*)/ {mark(CLOSE)}"
+    opening, closing = markup_rule(form.opening, mark), mark(form.close_marker)
+    # As text, the closing marker ends the reasoning where it first appears.
+    reasoning = f"reasoning{'' if is_token(closing) else '[lazy]'}: /(?s:.*)/ {closing}"
+    after = markup_rule(form.closing[1:], mark) or "/\\n\\n?/?"
     if thinking == "possible":
-        return [f"start: ({opening} reasoning /\\n\\n?/?)? reply", reasoning]
-    special_opening = f"{opening}?" if is_token(opening) else ""  # as text, it is part of the reasoning
-    return [f"start: {special_opening} reasoning /\\n\\n?/? reply", reasoning]
+        return [f"start: ({opening} reasoning {after})? reply", reasoning]
+    repeated = mark(form.open_marker)  # as text, it is part of the reasoning
+    opening = f"{repeated}?" if is_token(repeated) and not form.tool_parser else ""
+    return [f"start: {opening} reasoning {after} reply", reasoning]
 
 
 def _answer(params: StructuredOutputsParams) -> tuple[str, str]:

@@ -54,20 +54,20 @@ def _split_lookaheads(pattern: str) -> tuple[list[str], list[str]]:
     rest = pattern
     if rest.startswith(_PYDANTIC_DECIMAL):
         required, rest = ["[^-+.]"], "^" + rest.removeprefix(_PYDANTIC_DECIMAL)
-    has_branches = any(token == "|" and depth == 0 for token, _, depth in _scan(pattern))
+    has_branches = any(token == "|" and depth == 0 for token, _, depth in scan_regex(pattern))
     while rest.startswith(("^(?=", "^(?!")) and not has_branches:
-        end = next((end for token, end, depth in _scan(rest) if token == ")" and depth == 0), None)
+        end = next((end for token, end, depth in scan_regex(rest) if token == ")" and depth == 0), None)
         if end is None:
             break
         (required if rest[3] == "=" else forbidden).append(f"^(?:{rest[4 : end - 1]})")
         rest = "^" + rest[end:]
     for each in (*required, *forbidden, rest):
-        if any(token == "(" and _LOOKAROUND.match(each, end - 1) for token, end, _ in _scan(each)):
+        if any(token == "(" and _LOOKAROUND.match(each, end - 1) for token, end, _ in scan_regex(each)):
             raise ValueError(f"the look-around in the pattern {pattern} cannot be enforced; write it without one")
     return [*required, rest], forbidden
 
 
-def _scan(pattern: str) -> Iterator[tuple[str, int, int]]:
+def scan_regex(pattern: str) -> Iterator[tuple[str, int, int]]:
     """Each token of a regular expression, where it ends, and how many groups are open after it."""
     depth = 0
     for token in _REGEX_TOKEN.finditer(pattern):

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tonnage.core.process import return_free_memory, status_bytes
+from tonnage.text.grammar.arguments import ArgumentRules, ArgumentStyle
 from tonnage.text.grammar.json_schema import rewrite_schema
 
 CPU_SECONDS = 3
@@ -26,7 +27,8 @@ _STACK_BYTES = 1 << 20  # half of the smallest stack that a thread of the engine
 # The items in one row of llguidance's Earley parser. An object takes four for each optional property.
 MAX_ROW_ITEMS = 8192
 _START = "import sys; sys.path[:] = sys.argv[1:]; from tonnage.text.grammar.trial import main; main()"
-_TOOL_SCHEMA = re.compile(r"^(\w+: %json )(.*)$", re.MULTILINE)
+_TOOL_SCHEMA = re.compile(r"^(\w+): %json (.*)$", re.MULTILINE)
+_STYLE = re.compile(r"^%style (.*)$", re.MULTILINE)
 
 
 class Verdict(NamedTuple):
@@ -104,7 +106,7 @@ class _Converter:
     def definition(self, outline: str, answer_format: str, answer: str) -> str:
         from llguidance import grammar_from, regex_to_lark
 
-        grammars = [{"lark_grammar": _TOOL_SCHEMA.sub(lambda rule: rule[1] + self._rewrite(rule[2]), outline)}]
+        grammars = [{"lark_grammar": self._with_arguments(outline)}]
         if answer_format == "regex":  # \d and \w are ASCII, as in a JSON schema's patterns
             answer_format, answer = "lark", f"start: /{regex_to_lark(answer, 'dw')}/"
         if answer_format == "json":
@@ -114,6 +116,22 @@ class _Converter:
             inner = json.loads(text)["grammars"][0] if text.lstrip().startswith("{") else {"lark_grammar": text}
             grammars.append(inner | {"name": "answer"})
         return json.dumps({"grammars": grammars}, ensure_ascii=False, separators=(",", ":"))
+
+    def _with_arguments(self, outline: str) -> str:
+        """The outline, with rules for the tools' arguments that llguidance can enforce."""
+        if (styled := _STYLE.search(outline)) is None:
+            return _TOOL_SCHEMA.sub(lambda rule: f"{rule[1]}: %json {self._rewrite(rule[2])}", outline)
+        style, rules = ArgumentStyle(*json.loads(styled[1])), ArgumentRules(self._probe)
+
+        def written(rule: re.Match[str]) -> str:
+            schema = json.loads(self._rewrite(rule[2]))
+            try:
+                return f"{rule[1]}: {rules.arguments(style, schema, schema.pop('x-guidance'))}"
+            except ValueError as error:
+                raise ValueError(f"{json.loads(rule[2])['title']}: {error}") from None
+
+        outline = _TOOL_SCHEMA.sub(written, _STYLE.sub("", outline))
+        return "\n".join([outline, *rules.lines])
 
     def _rewrite(self, text: str) -> str:
         original = json.loads(text)

@@ -1,61 +1,64 @@
-"""The reasoning that some models write between `<think>` and `</think>`, before their answer."""
+"""The table of reasoning formats, under vLLM's names for their parsers, and where a prompt leaves the reasoning."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
-from tonnage.text.parsers.layout import Thinking
-from tonnage.text.parsers.scanner import Reading, Scanner, Sink, Trimmed
+from tonnage.text.parsers.syntax import ReasoningFormat, Thinking, maybe, words
 from tonnage.text.tokenizer.base import Tokenizer
 
-OPEN, CLOSE = "<think>", "</think>"
-# Where a reply begins if its prompt does not say. DeepSeek-R1 always reasons, and may leave out the opening mark.
-REASONING_PARSERS: dict[str, Thinking] = {"deepseek_r1": "inside", "qwen3": "possible"}
+THINK = ReasoningFormat()
 
-_TAIL_TOKENS, _TAIL_CHARS = 16, 128  # of a prompt: enough for a mark and the white space after it
+_GLM = ReasoningFormat(opening=(maybe("\n"), "<think>"))
+
+REASONING_FORMATS: dict[str, ReasoningFormat] = {
+    "qwen3": THINK,
+    # DeepSeek-R1 always reasons, may leave out the opening mark, and drafts calls that it does not mean to make.
+    "deepseek_r1": ReasoningFormat(default="inside", ends_at_call=False),
+    "deepseek_v3": ReasoningFormat(ends_at_call=False),
+    "gemma4": ReasoningFormat(("<|channel>",), ("<channel|>",), label="thought", reopens=True),
+    "openai_gptoss": ReasoningFormat(
+        ("<|channel|>", "analysis", "<|message|>"),
+        ("<|end|>", "<|start|>", "assistant"),
+        ends_at_call=False,
+        reopens=True,
+        tool_parser="openai",
+        variables={"reasoning_effort": ("low", "medium", "high")},
+    ),
+    "mistral": ReasoningFormat(("[THINK]",), ("[/THINK]",)),
+    "glm45": _GLM,
+    "glm47": _GLM,
+    "minimax_m2": ReasoningFormat(default="inside"),
+    "kimi_k2": THINK,
+    "nemotron_v3": replace(THINK, variables={"force_nonempty_content": (False,)}),
+    "muse_glimmer": ReasoningFormat(
+        (" to=", "self", "<|message|>"),
+        ("<|eom|>", "<|start|>", "assistant"),
+        ends_at_call=False,
+        reopens=True,
+        tool_parser="muse_glimmer",
+    ),
+}
+
+_TAIL_TOKENS, _TAIL_CHARS = 32, 128  # of a prompt: enough for the marks and the white space after them
 
 
-class ReasoningCounter:
-    """Counts the tokens between the two marks, over all of a request's choices, for `usage`."""
-
-    def __init__(self, thinking: Thinking, tokenizer: Tokenizer) -> None:
-        self.tokens = 0
-        self._start = thinking
-        self._open_id, self._close_id = tokenizer.token_id(OPEN), tokenizer.token_id(CLOSE)
-        self._states: dict[int, Thinking] = {}
-
-    def add(self, choice: int, tokens: Iterable[int]) -> None:
-        state = self._states.get(choice, self._start)
-        for token in tokens:
-            if state == "over":
-                break
-            if token == self._open_id:
-                state = "inside"
-            elif token == self._close_id:
-                state = "over"
-            elif state == "inside":
-                self.tokens += 1
-        self._states[choice] = state
-
-
-def thinking_after_prompt(parser: str, prompt: str | Sequence[int], tokenizer: Tokenizer) -> Thinking:
-    """A template may open the reasoning itself, or close it to turn thinking off."""
+def prompt_tail(prompt: str | Sequence[int], tokenizer: Tokenizer) -> str:
+    """The end of a prompt, without its white space."""
     text = prompt[-_TAIL_CHARS:] if isinstance(prompt, str) else tokenizer.decode(list(prompt[-_TAIL_TOKENS:]))
-    if text.rstrip().endswith(OPEN):
+    return "".join(text.split())
+
+
+def thinking_after_prompt(form: ReasoningFormat, tail: str) -> Thinking:
+    """A template may open the reasoning itself, or close it to turn thinking off."""
+    opening, closing = "".join(words(form.opening)), "".join(words(form.closing))
+    if tail.endswith((opening, opening + form.label)):
         return "inside"
-    return "over" if text.rstrip().endswith(CLOSE) else REASONING_PARSERS[parser]
+    if form.tool_parser:  # reasoning is a message, so it may come where a message begins
+        return form.default if tail.endswith(closing.removeprefix(form.close_marker)) else "over"
+    return "over" if tail.endswith(closing) else form.default
 
 
-def thinking_in_message(text: str) -> Thinking:
+def thinking_in_message(form: ReasoningFormat, text: str) -> Thinking:
     """At the end of a message that the model is to continue."""
-    return "inside" if text.rfind(OPEN) > text.rfind(CLOSE) else "over"
-
-
-def read_reasoning(scanner: Scanner, thinking: Thinking, reasoning: Sink, content: Sink) -> Reading[None]:
-    """Leaves the scanner where the answer begins."""
-    if thinking == "over":
-        return
-    space = yield from scanner.space()
-    if (yield from scanner.take(OPEN)) or thinking == "inside":
-        yield from scanner.until([CLOSE], Trimmed(reasoning))
-        yield from scanner.space()
-    else:
-        content(space)
+    is_open = not form.tool_parser and text.rfind(form.open_marker) > text.rfind(form.close_marker)
+    return "inside" if is_open else "over"

@@ -1,0 +1,89 @@
+"""`auto` chooses parsers by what the chat template writes, and history is fitted to what the template can write."""
+
+import logging
+
+import pytest
+
+from tests.support.harmony import HARMONY_TEMPLATE
+from tests.support.tiny_tokenizer import CHAT_TEMPLATE, SPECIAL_TOKENS
+from tonnage import InputError
+from tonnage.text.chat.messages import ChatInput
+from tonnage.text.chat.template import ChatTemplate
+from tonnage.text.reply_formats import choose_reasoning_parser, choose_tool_parser
+
+AS_JSON = '{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}'
+PAIRS = "{% for key, value in f.arguments.items() %}PAIR{% endfor %}"
+AS_PYTHON = "[{{ f.name }}(" + PAIRS.replace("PAIR", "{{ key }}={{ value }}") + ")]"
+AS_TAGS = "<function={{ f.name }}>" + PAIRS.replace("PAIR", "<parameter={{ key }}>{{ value }}</parameter>")
+
+
+def template_of(source):
+    return ChatTemplate({"default": source}, SPECIAL_TOKENS)
+
+
+def writing(call):
+    calls = "{% for c in m.tool_calls or [] %}{% set f = c.function %}" + call + "{% endfor %}"
+    turns = "{% for m in messages %}{{ m.role }}:{{ m.content }}" + calls + "</s>{% endfor %}"
+    return template_of("{{ tools }}" + turns + "{{ 'assistant:' if add_generation_prompt }}")
+
+
+@pytest.mark.parametrize(
+    ("call", "parser"),
+    [
+        (f"<tool_call>{AS_JSON}</tool_call>", "hermes"),
+        (AS_JSON, "llama3_json"),
+        (f"<tool_call>{AS_TAGS}</function></tool_call>", "qwen3_coder"),
+        ("<tool_call>{{ f.name }}<arg_key>x</arg_key><arg_value>{{ f.arguments.x }}</arg_value></tool_call>", "glm45"),
+        ("<|tool_call>call:{{ f.name }}{x:{{ f.arguments.x }}}<tool_call|>", "gemma4"),
+        (AS_PYTHON, "pythonic"),
+        (f"<|tool_call_start|>{AS_PYTHON}<|tool_call_end|>", "lfm2"),
+    ],
+)
+def test_the_tool_parser_is_the_one_that_reads_the_templates_calls(call, parser, caplog):
+    with caplog.at_level(logging.INFO, "tonnage"):
+        logging.getLogger("tonnage").addHandler(caplog.handler)
+        assert choose_tool_parser("auto", None, writing(call)) == parser
+        logging.getLogger("tonnage").removeHandler(caplog.handler)
+    assert f"Tool call parser: {parser}" in caplog.text
+
+
+def test_a_template_that_only_explains_its_calls_is_evidence_too():
+    template = template_of(r'{{ "Write <tool_call>\n{\"name\": ...} after </think>" }}' + CHAT_TEMPLATE)
+    assert (choose_tool_parser("auto", None, template), choose_reasoning_parser("auto", template)) == (
+        "hermes",
+        "qwen3",
+    )
+
+
+@pytest.mark.parametrize("call", [f"<|calls|>{AS_JSON}", f"<seed:call>{AS_TAGS}</function></seed:call>", ""])
+def test_where_no_parser_fits_auto_is_refused(call):
+    with pytest.raises(InputError, match=r"--tool-call-parser auto found no parser.*hermes"):
+        choose_tool_parser("auto", None, writing(call))
+    with pytest.raises(InputError, match=r"--reasoning-parser auto found no parser.*qwen3"):
+        choose_reasoning_parser("auto", writing(call))
+
+
+def test_harmony_gets_its_parsers_with_no_flag_and_takes_no_others():
+    template = template_of(HARMONY_TEMPLATE)
+    assert choose_reasoning_parser(None, template) == "openai_gptoss"
+    assert choose_tool_parser(None, "openai_gptoss", template) == "openai"
+    assert choose_reasoning_parser(None, template_of(CHAT_TEMPLATE)) is None
+    with pytest.raises(InputError, match="give openai_gptoss"):
+        choose_reasoning_parser("qwen3", template)
+    with pytest.raises(InputError, match="give openai,"):
+        choose_tool_parser("hermes", "openai_gptoss", template)
+
+
+def test_a_template_that_writes_one_call_gets_each_with_its_own_result():
+    calls = [{"id": name, "function": {"name": name, "arguments": "{}"}} for name in "fg"]
+    results = [{"role": "tool", "tool_call_id": name, "content": f"of {name}"} for name in "gf"]
+    messages = [{"role": "user", "content": "q"}, {"role": "assistant", "reasoning": "Hm.", "tool_calls": calls}]
+    text = template_of(HARMONY_TEMPLATE).render(ChatInput([*messages, *results]))
+    order = ["Hm.", "to=functions.f", "functions.f to=assistant", "of f", "to=functions.g", "of g"]
+    assert sorted(order, key=text.index) == order and text.count("Hm.") == 1
+
+
+def test_an_enums_default_becomes_text_for_a_template_that_needs_that():
+    parameters = {"properties": {"x": {"enum": [1, 2], "default": 2}}}
+    chat = ChatInput([{"role": "user", "content": "q"}], [{"function": {"name": "f", "parameters": parameters}}])
+    assert "x default 2" in template_of(HARMONY_TEMPLATE).render(chat)
