@@ -33,6 +33,7 @@ OPTIONS = {"dummy_weights": True, "dtype": "bf16", "max_num_batched_tokens": 102
 SIZES = {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 32, "num_key_value_heads": 32}
 SIZES |= {"num_hidden_layers": 2, "head_dim": 64, "vocab_size": 4096, "max_position_embeddings": 1152}
 LATENT = {"kv_lora_rank": 256, "q_lora_rank": 128, "qk_nope_head_dim": 64, "qk_rope_head_dim": 32, "v_head_dim": 64}
+DELTA = {"linear_num_key_heads": 16, "linear_num_value_heads": 48, "num_key_value_heads": 8}
 CUT = [
     {"attention": {"n_heads_in_group": 1}, "ffn": {"replace_with_linear": True}},
     {"attention": {"no_op": True}, "ffn": {"ffn_mult": 12}},
@@ -48,6 +49,7 @@ KINDS = {
     "linear": {"model_type": "minimax", "num_local_experts": 2, "head_dim": 128, "num_key_value_heads": 8},
     "side by side, with inputs and a shared cache": {"model_type": "gemma4_text", **GEMMA4},
     "sinks": {"model_type": "gpt_oss", "num_local_experts": 8, "rope_parameters": {"rope_type": "default"}},
+    "gated delta net": {"model_type": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"], **DELTA},
     "cut down": {"model_type": "nemotron-nas", "block_configs": CUT},
 }
 

@@ -40,6 +40,17 @@ def test_rungs_are_taken_in_order_and_only_as_needed(hardware, taken):
     assert (plan.resident_tokens == 32768) == ("spill_kv" not in taken)
 
 
+@pytest.mark.parametrize(("gib", "least_resident"), [(23.5, 32768), (44.4, 262144)])
+def test_a_large_hybrid_in_4_bits_serves_its_context_from_one_card_without_streaming(gib, least_resident):
+    sizes = {"hidden_size": 5120, "intermediate_size": 18432, "vocab_size": 250_000, "max_position_embeddings": 262144}
+    heads = {"head_dim": 256, "num_attention_heads": 24, "num_key_value_heads": 4, "linear_num_value_heads": 48}
+    nvfp4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head"]}
+    spec = model("Qwen3_5ForCausalLM", num_hidden_layers=64, quantization_config=nvfp4, **sizes, **heads)
+    plan = make_plan(spec, machine(gpus_gib=[gib]), Options())
+    assert plan.fits and plan.model.parameters > 27e9 and plan.cache.state_pages
+    assert plan.max_model_len == 262144 and plan.resident_tokens >= least_resident and not plan.spill.weight_bytes
+
+
 def test_a_share_that_the_user_set_is_not_raised():
     plan = make_plan(model(), machine(gpus_gib=[20]), Options(gpu_memory_utilization=0.9))
     assert plan.devices[0].budget_bytes == 18 * GIB and "raise_gpu_share" not in rungs(plan)

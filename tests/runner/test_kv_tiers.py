@@ -12,12 +12,13 @@ from tonnage.core.errors import SpillError
 from tonnage.planner.candidate import STAGING_BUFFERS
 from tonnage.runner.batch import PageCopy, spilled_pages
 from tonnage.runner.offload.kv_tiers import Piece, Tiers
-from tonnage.scheduler.pages import DEVICE, DISK, HOST, PagePool
+from tonnage.scheduler.pages import DEVICE, DISK, HOST, STATE_GROUP, PagePool
 from tonnage.scheduler.sequence import PageTable
+from tonnage.spec.kv_layout import CacheGroup
 
 DEVICE_PAGES, HOST_PAGES, DISK_PAGES, STAGING_PAGES, STRIDE = 6, 5, 20, 3, 4096
 # One group has more layers than the ring has buffers, and neither fills its stride.
-GROUPS = [SimpleNamespace(layers=range(count), layer_bytes=size) for count, size in ((11, 100), (2, 550))]
+GROUPS = [CacheGroup(None, tuple(range(count)), size) for count, size in ((11, 100), (2, 550))]
 
 
 class Cache:
@@ -30,7 +31,9 @@ class Cache:
             "staged_table": 4 * (3 + 40),
         }
         sizes = {"host_pages": HOST_PAGES, "disk_pages": DISK_PAGES, "staging_pages": STAGING_PAGES}
-        layout = SimpleNamespace(groups=GROUPS, spilled_layer_bytes=STRIDE)
+        layout = SimpleNamespace(
+            groups=GROUPS, spilled_layer_bytes=STRIDE, state_shares=[slice(0, 900), slice(900, 1100)]
+        )
         self.pool = np.zeros((DEVICE_PAGES, 1100), np.uint8)
         plan = SimpleNamespace(cache=layout, buffers=buffers, disk_folder=folder, **sizes)
         self.tiers = Tiers(plan, FarDevice(), self.pool)
@@ -41,7 +44,7 @@ class Cache:
     def move(self):
         """Returns the pages that were lost."""
         moves = self.store.take_moves()
-        return [moves[index].page for index, _ in self.tiers.move(list(map(PageCopy.of, moves)))]
+        return [moves[index].page for index, _ in self.tiers.move(dict(enumerate(map(PageCopy.of, moves))))]
 
     def write(self, group):
         (page,) = self.store.allocate(group, 1)
@@ -116,6 +119,16 @@ def test_pages_keep_their_bytes_through_any_moves(cache, seed):
         store.publish(leaving, b"%d" % turn)
         store.release(leaving, cache=True)
         held.append(cache.write(turn % 2))
+
+
+def test_a_snapshot_in_a_lower_tier_can_be_copied_twice_in_one_step(cache):
+    pages = [cache.write(STATE_GROUP) for _ in range(DEVICE_PAGES + HOST_PAGES + 1)]
+    sources = [next(page for page in pages if page.tier == tier) for tier in (HOST, HOST, DISK, DISK)]
+    cache.store.make_room(len(sources))
+    copies = [cache.store.copy(source) for source in sources]
+    assert not cache.move()
+    for source, copy in zip(sources, copies, strict=True):
+        assert source.tier != DEVICE and np.array_equal(cache.pool[copy.slot], cache.contents[source])
 
 
 def test_attention_is_shown_each_spilled_page_once_for_each_layer(cache):

@@ -42,6 +42,13 @@ def test_a_prefill_takes_at_most_one_more_step_and_none_for_a_few_tokens(length,
     assert [step.seqs[0].num_tokens for step in simulation.run()] == chunks
 
 
+def test_a_next_turn_is_not_cut_where_it_leaves_the_last():
+    simulation = hybrid()
+    finished(simulation, text(590))
+    simulation.add(text(585) + text(200, topic=9))
+    assert [(step.seqs[0].start, step.seqs[0].num_tokens) for step in simulation.run()] == [(512, 256), (768, 17)]
+
+
 def test_snapshots_are_sparse_and_a_change_in_the_middle_loses_less_than_an_interval():
     simulation = hybrid(state_pages=16, chunk_tokens=500)
     finished(simulation, text(8000), 500)

@@ -94,7 +94,11 @@ class StateManager:
             seq.state = pool.allocate(STATE_GROUP, self._size)
         if self._caching:
             prompt_end = 0 if seq.input.pooling else _boundary(len(seq.input.prompt) - _PROMPT_TAIL_TOKENS)
-            record.stops = sorted(stop for stop in {shared_tokens, prompt_end} if stop > seq.computed)
+            if prompt_end > seq.computed:
+                self.add_stop(seq, prompt_end)
+            # The turn before this one leaves a little KV past its snapshot, which is no sign of a shared prefix.
+            if shared_tokens - seq.computed >= 2 * self._min_gain:
+                self.add_stop(seq, shared_tokens)
 
     def add_stop(self, seq: Sequence, position: int) -> None:
         """Have the sequence take a snapshot at a boundary that its prefill has yet to reach, or shortly before it."""
