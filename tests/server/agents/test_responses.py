@@ -182,6 +182,8 @@ def test_a_stored_response_is_only_for_its_own_key(saying):
         assert [reply.status for reply in replies] == [status] * 3
     assert own.json(path) == stored and own.json(PATH, follows)["previous_response_id"] == stored["id"]
     assert own.request(f"{PATH}/{unstored['id']}").status == 404 and not unstored["store"]
+    other.json(PATH, HELLO)
+    assert model.core.added[0].cache_salt == model.core.added[1].cache_salt != model.core.added[-1].cache_salt
 
 
 def test_the_store_shares_histories_keeps_its_bound_and_evicts_from_the_key_that_holds_most():

@@ -1,5 +1,6 @@
 """A reply in the form of OpenAI's Responses API: its output items, and the events of its stream."""
 
+import contextlib
 import itertools
 import sys
 import time
@@ -8,6 +9,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from tonnage.core.errors import InputError, OverloadedError
 from tonnage.server.agents.reply import Block, Event, ReplyWriter
 from tonnage.server.agents.response_store import Entry, Record, ResponseStore
 from tonnage.server.agents.responses_request import CUSTOM_INPUT, DeclaredTool, ResponsesRequest
@@ -46,6 +48,7 @@ class ResponseWriter(ReplyWriter):
         self._echoed = {name: Encoded(to_json(value, inf_nan_mode="null")) for name, value in echoed.items()}
         tool_bytes = sum(_TOOL_BYTES + 3 * sys.getsizeof(name) for name in self._tools)
         ctx.hold(tool_bytes + sum(len(value.data) for value in self._echoed.values()), "tools")
+        self._reserve = server.engine.reserve
         self._numbers = itertools.count()
         self._status, self._ended_at = "in_progress", 0
         self._store: ResponseStore | None = None
@@ -124,15 +127,23 @@ class ResponseWriter(ReplyWriter):
         }
 
     def _add_to(self, store: ResponseStore) -> bool:
-        key = self.ctx.key_index
-        output = store.record(key, b"".join(json_pieces(self._output())), self._history)
+        output = self._record(store, self._output(), self._history)
         if output is None:
             return False
         history = (*self._history, output)
-        response = store.record(key, b"".join(json_pieces(self.whole())), history)
+        response = self._record(store, self.whole(), history)
         if response is not None:
-            store.add(key, self._id, Entry(response, history))
+            store.add(self.ctx.key_index, self._id, Entry(response, history))
         return response is not None
+
+    def _record(self, store: ResponseStore, value: object, history: tuple[Record, ...]) -> Record | None:
+        data = bytearray()
+        with contextlib.suppress(InputError, OverloadedError), self._reserve.lease(0) as lease:
+            for piece in json_pieces(value):
+                lease.resize(2 * (len(data) + len(piece)))  # it is copied
+                data += piece
+            return store.record(self.ctx.key_index, bytes(data), history)
+        return None
 
     def _output(self) -> Iterator[dict[str, Any]]:
         return (self._item(block, True) for block in self.blocks)
