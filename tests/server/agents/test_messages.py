@@ -114,6 +114,13 @@ def test_fields_reach_the_prompt(saying):
         assert model.prompt_of(PATH, HELLO | fields).startswith(expected)
 
 
+def test_a_thinking_budget_reaches_the_engine_and_a_model_that_does_not_reason_needs_none(saying, client):
+    model, body = saying("<think>Hm</think>one"), HELLO | {"thinking": {"type": "enabled", "budget_tokens": 31_999}}
+    model.client.json(PATH, body)
+    assert model.core.added[-1].sampling.thinking_budget.tokens == 31_999
+    assert client.json(PATH, body)["content"][0]["type"] == "text"
+
+
 def test_the_images_of_tools_results_follow_the_results():
     calls = [{"type": "tool_use", "id": name, "name": "see", "input": {}} for name in "12"]
     results = [{"type": "tool_result", "tool_use_id": name, "content": [PICTURE, text(name)]} for name in "12"]

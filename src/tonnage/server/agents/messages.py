@@ -34,6 +34,7 @@ class MessagesRoutes:
     def __init__(self, server: ServerState) -> None:
         self._server = server
         self._chats = ChatService(server)
+        self._can_budget = bool(server.engine.args.reasoning_parser or server.engine.args.reasoning_config)
 
     def routes(self) -> list[Route]:
         return [
@@ -46,7 +47,7 @@ class MessagesRoutes:
         server, message_id = self._server, uuid.uuid4().hex
         async with server.read(request, MessagesRequest) as body:
             with server.open_request(RequestContext, request, "msg", body.request_id or message_id) as ctx:
-                reply = await self._chats.start(ctx, body.to_chat())
+                reply = await self._chats.start(ctx, body.to_chat(self._can_budget))
                 writer = MessageWriter(ctx, f"msg_{message_id}", body, server)
                 return writer.response(reply, body.stream, server.server_args.sse_keep_alive_interval)
 

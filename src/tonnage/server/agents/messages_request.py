@@ -73,7 +73,8 @@ class CountTokensRequest(AgentRequest):
     context_management: dict[str, Any] = {}
     stop_sequences: Items[str] | None = None
 
-    def to_chat(self) -> AgentChat:
+    def to_chat(self, can_budget: bool = False) -> AgentChat:
+        """Agents send a thinking budget to every model, so it counts only if the server `can_budget` reasoning."""
         history, config = History(), self.output_config or OutputConfig()
         tools = {tool.get("name", str, ""): _tool(tool) for tool in Item.each(self.tools, "tools")}
         system = [{"type": "text", "text": self.system}] if isinstance(self.system, str) else self.system
@@ -96,7 +97,7 @@ class CountTokensRequest(AgentRequest):
         _apply_edits(history, Item(self.context_management, "context_management", "context_management"))
         return self.as_chat(
             **history.chat_fields("messages", continues=True),
-            **self._thinking_fields(effort),
+            **self._thinking_fields(effort, can_budget),
             tools=list(tools.values()),
             tool_choice=self.tool_choice and self.tool_choice.for_chat(),
             parallel_tool_calls=not (self.tool_choice and self.tool_choice.disable_parallel_tool_use),
@@ -105,7 +106,7 @@ class CountTokensRequest(AgentRequest):
             max_tokens=self.max_tokens or 1,
         )
 
-    def _thinking_fields(self, effort: str | None) -> dict[str, Any]:
+    def _thinking_fields(self, effort: str | None, can_budget: bool) -> dict[str, Any]:
         """Without `thinking`, the model thinks if its template or the server's defaults say so."""
         if self.thinking is None:
             return {"reasoning_effort": effort}
@@ -113,6 +114,7 @@ class CountTokensRequest(AgentRequest):
             return {"reasoning_effort": "none"}
         return {
             "reasoning_effort": effort,
+            "thinking_token_budget": self.thinking.budget_tokens if can_budget else None,
             "chat_template_kwargs": {"enable_thinking": True} | self.chat_template_kwargs,
         }
 
