@@ -133,6 +133,7 @@ def test_the_gptq_packer_is_auto_rounds(layout, name, bits, sym):
     _, scales, zeros, _, _ = rounded(weight, bits, 32, sym)
     tensors, floats = gptq_tensors(weight, bits, 32, sym, False, layout)
     module = qlinear.QuantLinear(bits, 32, 128, 96, bias=False)
+    module.device = "cpu"
     module.pack(linear_of(floats), scales.float(), zeros.float(), device="cpu")
     assert torch.equal(module.qweight, tensors["qweight"]) and torch.equal(module.scales, tensors["scales"])
     if sym or layout == "gptq_v2":  # in the first layout, it cannot save a zero point of 0
