@@ -6,12 +6,14 @@ from tonnage.core.options import Options
 from tonnage.core.packages import require_extra
 from tonnage.kernels.cpu.backend import CpuBackend
 from tonnage.kernels.cpu.builds import choose_build
+from tonnage.kernels.cuda.choice import KernelChoice, allowed_kernels, offered
 from tonnage.kernels.interface import Backend
 
 
 def require_backend(on_gpu: bool, options: Options) -> None:
     """Refuse a back end that is not installed. Start-up asks this before it downloads a weight."""
     if on_gpu:
+        allowed_kernels()
         require_extra("cuda", "running on the GPU", otherwise="run on the CPU with --device cpu")
     elif options.backend == "cpu":
         choose_build()
@@ -20,15 +22,25 @@ def require_backend(on_gpu: bool, options: Options) -> None:
 
 
 def choose_backend(
-    on_gpu: bool, options: Options, *, buffers: Mapping[str, int], threads: int, graph_sizes: Sequence[int]
+    on_gpu: bool,
+    options: Options,
+    *,
+    buffers: Mapping[str, int],
+    threads: int,
+    graph_sizes: Sequence[int],
+    choice: KernelChoice | None = None,
 ) -> Backend:
-    """`buffers` has the sizes of its scratch. `graph_sizes` are the decode steps that a GPU captures."""
+    """`buffers` has the sizes of its scratch. `graph_sizes` are the decode steps that a GPU captures.
+
+    `choice` has the GPU kernels that passed the self-test. Without one, all that are offered are used.
+    """
     require_backend(on_gpu, options)
     if on_gpu:
         from tonnage.kernels.cuda.backend import CudaBackend
         from tonnage.kernels.cuda.device import open_device
 
-        return CudaBackend(open_device(), buffers, graph_sizes)
+        device = open_device()
+        return CudaBackend(device, buffers, graph_sizes, choice or offered(device.chip.architecture))
     if options.backend == "cpu":
         return CpuBackend(buffers, threads)
     from tonnage.kernels.reference.backend import ReferenceBackend

@@ -11,6 +11,7 @@ import triton
 from numpy.typing import NDArray
 
 from tonnage.core.sequences import TokenLogprobs
+from tonnage.kernels.cuda.choice import KernelChoice
 from tonnage.kernels.cuda.device import Device
 from tonnage.kernels.cuda.launch import Scratch, Uploads
 from tonnage.kernels.cuda.pages import PageCopier
@@ -23,8 +24,15 @@ from tonnage.kernels.torch_weights import TorchPacker
 class CudaBackend(TorchPacker):
     """The `Backend` for NVIDIA GPUs."""
 
-    def __init__(self, device: Device, buffers: Mapping[str, int], graph_rows: Sequence[int] = ()) -> None:
-        chip = device.chip
+    def __init__(
+        self,
+        device: Device,
+        buffers: Mapping[str, int],
+        graph_rows: Sequence[int] = (),
+        choice: KernelChoice | None = None,
+    ) -> None:
+        """Without a `choice`, the device keeps its own."""
+        chip, device.choice = device.chip, choice or device.choice
         self.name = f"{chip.name}, sm_{chip.architecture}, Triton {triton.__version__}, torch {torch.__version__}"
         self._device, self._sizes = device, Sizes(graph_rows)
         self._scratch, self._uploads = Scratch(device, buffers), Uploads(device)

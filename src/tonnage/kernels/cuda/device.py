@@ -16,6 +16,7 @@ import triton
 from tonnage.core.errors import DoesNotFitError, TonnageError
 from tonnage.core.process import finalize_in_this_process
 from tonnage.core.sizes import format_bytes
+from tonnage.kernels.cuda.choice import KernelChoice, builtin
 from tonnage.kernels.host_memory import HostCopyStream, allocate_host
 from tonnage.kernels.interface import CopyStream, HostBytes
 
@@ -38,6 +39,7 @@ class Device(Protocol):
 
     chip: Chip
     place: torch.device
+    choice: KernelChoice  # our own kernels, until the back end sets another
 
     def allocate(self, size_bytes: int) -> torch.Tensor:
         """Zeroed."""
@@ -84,6 +86,8 @@ def open_device() -> Device:
 
 class CudaDevice:
     """The `Device` that is this process's current GPU."""
+
+    choice = builtin()
 
     def __init__(self) -> None:
         self.place = torch.device("cuda", torch.cuda.current_device())
@@ -225,6 +229,7 @@ class InterpretedDevice:
 
     chip = Chip("Triton's interpreter", 90, 2, 227 * 1024)
     place = torch.device("cpu")
+    choice = builtin()
 
     def allocate(self, size_bytes: int) -> torch.Tensor:
         return torch.from_numpy(allocate_host(size_bytes))

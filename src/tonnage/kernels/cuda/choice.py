@@ -1,0 +1,83 @@
+"""Which implementation each GPU operation uses. It is plain data, and imports neither torch nor Triton.
+
+To add a candidate, list it in CANDIDATES, and guard its use with `device.choice.uses(operation, name)`. Ask last, once
+the call is known to suit the candidate: the self-test blames a wrong result on the candidates that were granted.
+"""
+
+import importlib.util
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tonnage.core.errors import InputError
+from tonnage.core.terminal import printable
+
+VARIABLE = "TONNAGE_KERNELS"
+
+
+class Candidate(NamedTuple):
+    """One implementation of an operation."""
+
+    name: str
+    module: str | None = None  # the top-level module of a library's kernel; None for our own
+    architectures: range = range(1000)  # 90 is sm_90
+
+
+FALLBACK = Candidate("triton")  # takes every call on every card
+
+_FORMATS = ("int4", "int8", "fp8", "mxfp4", "nvfp4")  # as in `WeightFormat.number`
+# In order of preference. A call that does not suit one candidate goes to the next.
+CANDIDATES: dict[str, tuple[Candidate, ...]] = {
+    **{f"gemm_{number}": (FALLBACK,) for number in _FORMATS},
+    **{f"experts_{number}": (FALLBACK,) for number in _FORMATS},
+    "prefill_attention": (FALLBACK,),
+    "decode_attention": (FALLBACK,),
+    "mla_prefill": (FALLBACK,),
+    "delta_prefill": (FALLBACK,),
+    "sampling": (FALLBACK,),
+}
+
+
+@dataclass(frozen=True)
+class KernelChoice:
+    """The candidates that may be used, as (operation, name). It is settled before any weight is packed."""
+
+    enabled: frozenset[tuple[str, str]] = frozenset()  # the fallbacks are not listed
+
+    def uses(self, operation: str, name: str) -> bool:
+        return (operation, name) in self.enabled
+
+    def without(self, *candidates: tuple[str, str]) -> "KernelChoice":
+        return KernelChoice(self.enabled - set(candidates))
+
+
+def builtin() -> KernelChoice:
+    """Our own kernels, and no library's."""
+    return KernelChoice(frozenset((operation, each.name) for operation, each in _optional() if not each.module))
+
+
+def offered(architecture: int) -> KernelChoice:
+    """The candidates that are installed, that suit this GPU, and that TONNAGE_KERNELS allows. None is tested yet."""
+    allowed = allowed_kernels()
+    return KernelChoice(
+        frozenset(
+            (operation, each.name)
+            for operation, each in _optional()
+            if allowed != "fallback"
+            and architecture in each.architectures
+            and (not each.module or (allowed == "auto" and importlib.util.find_spec(each.module)))
+        )
+    )
+
+
+def allowed_kernels() -> str:
+    """`auto` allows every candidate, `builtin` our own, and `fallback` only the last of each operation."""
+    value = os.environ.get(VARIABLE) or "auto"
+    if value not in ("auto", "builtin", "fallback"):
+        raise InputError(f"{VARIABLE}={printable(value)}: give auto, builtin or fallback")
+    return value
+
+
+def _optional() -> Iterator[tuple[str, Candidate]]:
+    return ((operation, each) for operation, candidates in CANDIDATES.items() for each in candidates[:-1])
