@@ -26,13 +26,14 @@ from tests.support.model_runs import (
     spilling,
 )
 from tests.support.thread_ranks import ThreadRanks
-from tests.support.tiny_models import VOCABULARY, TinyModel
+from tests.support.tiny_models import VOCABULARY, TinyModel, renamed
 from tonnage.core.errors import InputError
 from tonnage.core.options import Options, Speculation
 from tonnage.core.sequences import Sampling, SequenceInput
 from tonnage.core.sizes import GIB, MIB
 from tonnage.engine.loop.core import EngineCore
 from tonnage.planner.ladder import make_plan
+from tonnage.runner.runner import open_weights
 from tonnage.spec.mixers import Attention
 
 NAMES = ("gemma4", "gemma4_moe", "gpt_oss")
@@ -140,6 +141,15 @@ def test_unused_keys_and_values_of_sharing_layers_are_passed_over_in_a_checkpoin
         save_adapter(model.folder, tmp_path / "refused", targets=targets)
         with pytest.raises(InputError, match=message):
             adapted(model.folder, tmp_path / "refused")
+
+
+@pytest.mark.parametrize(("prefix", "task"), [("model.language_model.", "generate"), ("", "embed")])
+def test_a_text_model_opens_under_each_prefix(tiny, tmp_path, prefix, task):
+    model = copy_of(tiny("gemma4"), tmp_path / "model")
+    model.rewrite(tensors=renamed(model.tensors, {r"^model\.": prefix}))
+    files, spec, _, options = prepare(model.folder, task=task)
+    with closing(open_weights(files, spec, options)) as checkpoint:
+        assert "model.embed_tokens_per_layer.weight" in checkpoint.tensors
 
 
 def test_no_stage_comes_between_a_kv_cache_and_its_readers(spec_of):

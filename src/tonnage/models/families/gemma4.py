@@ -16,6 +16,12 @@ from tonnage.spec.weights import Vector
 
 # Published checkpoints hold these even in the layers that read another's cache.
 _KV_MODULES = ("k_proj", "v_proj", "k_norm", "v_norm")
+# A text model that was cut out of a wrapped one may keep its prefix, and one without a head has none.
+_TEXT_ALIASES = (
+    ("model.language_model.", "model."),
+    ("embed_tokens_per_layer.", "model.embed_tokens_per_layer."),
+    ("per_layer_", "model.per_layer_"),
+)
 
 
 def describe(b: SpecBuilder) -> ModelSpec:
@@ -30,7 +36,7 @@ def _model(b: SpecBuilder, text_type: str) -> ModelSpec:
     """The text model, alone or beside the encoders of images and audio."""
     if not b.config.has("text_config"):
         text = _text_model(text_builder(b, text_type))
-        return replace(text, prefix_aliases=(("model.language_model.", "model."),))
+        return replace(text, prefix_aliases=_TEXT_ALIASES)
     text = _text_model(text_builder(towers.text_model(b, text_type), text_type))
     spec = towers.with_tower(text, encoder_parameters(b.config, text_type, text.hidden_size))
     unused, aliases = (*spec.unused_prefixes, *ENCODER_PREFIXES), (*ENCODER_ALIASES, *spec.prefix_aliases)
@@ -43,9 +49,8 @@ def _text_model(b: SpecBuilder) -> ModelSpec:
     readers = (index for index in b.indices if settings[index].kv_source is not None)
     unused = (b.at(index, "self_attn", module, "") for index in readers for module in _KV_MODULES)
     layers = (_layer(b, index, settings[index], inputs) for index in b.indices)
-    spec = b.overriding(per_layer_config=None, use_bidirectional_attention=None, rope_parameters=None).model(
-        layers, unused
-    )
+    read_already = dict.fromkeys(("per_layer_config", "use_bidirectional_attention", "rope_parameters"))
+    spec = b.overriding(**read_already).model(layers, unused)
     cap = config.get_float("final_logit_softcapping") if config.has("final_logit_softcapping") else None
     return replace(spec, layer_inputs=inputs, embedding_scale=b.hidden**0.5, logit_cap=cap)
 
