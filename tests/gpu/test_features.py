@@ -30,8 +30,9 @@ from tests.support.tiny_models import build
 from tests.support.tiny_vision import NAMES
 from tests.support.tiny_whisper import IDS, save_whisper
 from tests.support.triton_rig import ON_GPU
+from tests.vision import test_decoder_inputs as decoder_inputs
 from tests.vision import test_families as vision
-from tests.vision.conftest import tiny_vision
+from tests.vision.conftest import tiny_images, tiny_vision
 from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.core.sequences import Adapter, Sampling, SequenceInput
@@ -131,3 +132,9 @@ def test_whispers_logits_match_transformers(tmp_path):
 def test_images_match_transformers(tiny_vision, monkeypatch, name):
     pytest.importorskip("transformers", "5.27")
     vision.test_logprobs_match_and_each_tile_is_encoded_once(tiny_vision, monkeypatch, name)
+
+
+@pytest.mark.parametrize("name", decoder_inputs.NAMES)
+def test_images_that_change_the_decoder_match_transformers(tiny_images, monkeypatch, name):
+    pytest.importorskip("transformers", "5.27")
+    decoder_inputs.test_two_images_match_in_chunks_in_decoding_and_from_the_prefix_cache(tiny_images, monkeypatch, name)

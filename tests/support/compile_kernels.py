@@ -117,7 +117,7 @@ def kernels_of(model, chip):
 
 
 def encoder_and_adapter_kernels(chip):
-    """The calls that only these make: at BERT's shapes, and for adapters of rank 16 in one slot and in four."""
+    """The calls that only these make: at BERT's shapes, for images, and for rank-16 adapters in one slot and four."""
     collector, rows, width = Collector(chip), 512, 768
     calls = CudaBackend(collector, {"operand": 1 << 24, "sums": 1 << 24}).record()
 
@@ -137,6 +137,8 @@ def encoder_and_adapter_kernels(chip):
         cache = PagedCache(pages, dtype, shape, count, ints(64, 3), ints(64, 3), ints(64))
         calls.rope_and_cache(x, x, x, None, Rope(()), cache)
         calls.attend(x, gate_up, x, cache, scale=0.125, window=None, causal=False)
+    calls.attend(x, gate_up, x, cache, scale=0.125, window=1024, last_visible=ints(rows))
+    calls.rope_cos_sin(count, x[:, :6], ints(3, rows), ints(rows), Rope((1.0, 0.1, 0.01), axes=(0, 1, 2)))
     for slots in (1, 4):
         routes = Routes(None, ints(rows), ints(slots + 1))
         calls.linear(

@@ -59,8 +59,9 @@ class ThreadRanks:
 
     def launch(self, batch):
         batch = batch._replace(sample_requests=[*batch.sample_requests])
-        launches = [
-            thread.submit(runner.launch, batch) for thread, runner in zip(self._threads, self.runners, strict=True)
+        launches = [  # as between processes, only the first stage gets the images
+            thread.submit(runner.launch, batch._replace(images=[]) if runner._plan.layers.start else batch)
+            for thread, runner in zip(self._threads, self.runners, strict=True)
         ]
 
         return lambda: StepOutput.joined([launch.result()() for launch in launches], self._sampler)

@@ -48,6 +48,14 @@ def test_images_are_marked_where_the_template_puts_them_or_else_first(template, 
     assert list(image_sources([{"content": PARTS}])) == ["one", "two"]
 
 
+def test_a_tools_image_that_the_template_would_drop_goes_first_in_its_frame():
+    template = PARTS_TEMPLATE.replace("'PLACEHOLDER'", "('<image>' if message.role == 'user' else '')")
+    messages = [{"role": "user", "content": PARTS[1:3]}, {"role": "tool", "content": PARTS[2:]}]
+    chat = ChatInput(messages, images=ImageMarking("<image>", IMAGE_MARK, ("(", ")")))
+    text = ChatTemplate({"default": template}, SPECIAL_TOKENS).render(chat).replace(IMAGE_MARK, "#")
+    assert "user: #b</s>tool: (#)\nb</s>" in text
+
+
 def test_without_a_tower_only_a_part_that_holds_no_image_is_rendered():
     template = PARTS_TEMPLATE.replace("PLACEHOLDER", "<image>")
     assert "user: <image></s>" in rendered(template, [{"type": "image"}])

@@ -1,18 +1,33 @@
 """The families whose images bring M-RoPE, deepstack or bidirectional attention, against transformers."""
 
 import contextlib
-import functools
+import math
+import random
+import re
+import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.thread_ranks import ThreadRanks
-from tests.support.tiny_image_models import NAMES, QWEN_IMAGE, build, tokenizer
+from tests.support.tiny_image_models import NAMES, QWEN_IMAGE, tokenizer
 from tests.support.tiny_tokenizer import CHAT_TEMPLATE
 from tests.support.tiny_vision import picture
 from tonnage import LLM, InputError, SamplingParams
+from tonnage.core.files.model_files import ModelFiles
+from tonnage.core.files.safetensors_header import stored_tensors
+from tonnage.core.options import Options
 from tonnage.engine.loop import core
 from tonnage.engine.startup import preflight
+from tonnage.models.families.qwen3_vl import QwenTower
+from tonnage.models.registry import load_spec
+from tonnage.runner.loader.checkpoint import RandomWeights
+from tonnage.runner.loader.torch_module import load_module
+from tonnage.spec.image_tower import Size
 from tonnage.vision import qwen3_vl
 
 pytestmark = pytest.mark.slow
@@ -20,11 +35,6 @@ pytestmark = pytest.mark.slow
 TOLERANCE = 1e-3
 IMAGES = [picture(120, 50), picture(37, 70, seed=1)]
 TEXT = "one two three\n{} four {}\nfive six seven eight nine ten " + "Hello world, " * 9
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return functools.cache(lambda name: build(name, tmp_path_factory.mktemp(name)))
 
 
 @contextlib.contextmanager
@@ -59,9 +69,9 @@ def run(model, llm, cases, *, scores=False, tokens=6, **settings):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_two_images_match_in_chunks_in_decoding_and_from_the_prefix_cache(tiny, monkeypatch, name):
+def test_two_images_match_in_chunks_in_decoding_and_from_the_prefix_cache(tiny_images, monkeypatch, name):
     monkeypatch.setattr(qwen3_vl, "PIECE_PATCHES", 50)
-    model = tiny(name)
+    model = tiny_images(name)
     with serving(model) as llm:
         (first, _), error = run(model, llm, [(TEXT, IMAGES), ("{} two", [picture(9, 14, seed=2)])], scores=True)
         assert error < TOLERANCE
@@ -72,8 +82,8 @@ def test_two_images_match_in_chunks_in_decoding_and_from_the_prefix_cache(tiny, 
 
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
-def test_a_prefix_may_end_inside_an_image(tiny, name):
-    model = tiny(name)
+def test_a_prefix_may_end_inside_an_image(tiny_images, name):
+    model = tiny_images(name)
     with serving(model) as llm:
         run(model, llm, [("one {} two", IMAGES[:1])], tokens=1)
         (output,), error = run(model, llm, [("one {}", IMAGES[:1])])
@@ -92,23 +102,23 @@ def test_a_prefix_may_end_inside_an_image(tiny, name):
     ],
     ids=lambda value: value if isinstance(value, str) else next(iter(value)),
 )
-def test_the_comparison_notices_a_part_that_is_left_out(tiny, monkeypatch, name, without):
+def test_the_comparison_notices_a_part_that_is_left_out(tiny_images, monkeypatch, name, without):
     def changed(*arguments, load_spec=preflight.load_spec):
         spec = load_spec(*arguments)
         return replace(spec, tower=replace(spec.tower, **without))
 
     monkeypatch.setattr(preflight, "load_spec", changed)
-    with serving(tiny(name)) as llm:
-        assert run(tiny(name), llm, [(TEXT, IMAGES)])[1] > 10 * TOLERANCE
+    with serving(tiny_images(name)) as llm:
+        assert run(tiny_images(name), llm, [(TEXT, IMAGES)])[1] > 10 * TOLERANCE
 
 
 @pytest.mark.parametrize(
     ("name", "tensor", "pipeline"), [("qwen3_vl", 2, 3), ("qwen3_5", 1, 2), ("gemma3", 2, 2), ("gemma4_small", 2, 1)]
 )
-def test_ranks_match(tiny, monkeypatch, name, tensor, pipeline):
+def test_ranks_match(tiny_images, monkeypatch, name, tensor, pipeline):
     monkeypatch.setattr(core, "start_ranks", ThreadRanks)
-    with serving(tiny(name), tensor_parallel_size=tensor, pipeline_parallel_size=pipeline) as llm:
-        assert run(tiny(name), llm, [(TEXT, IMAGES)], scores=True)[1] < TOLERANCE
+    with serving(tiny_images(name), tensor_parallel_size=tensor, pipeline_parallel_size=pipeline) as llm:
+        assert run(tiny_images(name), llm, [(TEXT, IMAGES)], scores=True)[1] < TOLERANCE
 
 
 @pytest.mark.parametrize(
@@ -119,16 +129,16 @@ def test_ranks_match(tiny, monkeypatch, name, tensor, pipeline):
     ],
     ids=["async", "drafts"],
 )
-def test_positions_keep_their_offset_through_preemption(tiny, flags):
-    model, cases = tiny("qwen3_vl"), [("{} one", [picture(64, 64, seed)]) for seed in range(3)]
+def test_positions_keep_their_offset_through_preemption(tiny_images, flags):
+    model, cases = tiny_images("qwen3_vl"), [("{} one", [picture(64, 64, seed)]) for seed in range(3)]
     with serving(model, kv_cache_memory_bytes=10 * 3 * 32 * 512, max_model_len=256, **flags) as llm:
         assert run(model, llm, cases, tokens=70)[1] < TOLERANCE
         stats = llm.llm_engine.stats()
     assert stats.preemptions_total and ("async_scheduling" in flags or stats.drafted.accepted_tokens)
 
 
-def test_a_spilled_sequence_keeps_its_images_whole(tiny):
-    model, images = tiny("gemma3"), [picture(40, 40, seed) for seed in range(2)]
+def test_a_spilled_sequence_keeps_its_images_whole(tiny_images):
+    model, images = tiny_images("gemma3"), [picture(40, 40, seed) for seed in range(2)]
     cases = [("Hello world, " * 150 + "{}" + " one" * 70 + "{}", images), ("{}", images[:1])]
     with serving(model, kv_cache_memory_bytes=20 * 2 * 32 * 512) as llm:
         assert run(model, llm, cases, scores=True, tokens=12)[1] < TOLERANCE
@@ -144,14 +154,14 @@ def test_a_spilled_sequence_keeps_its_images_whole(tiny):
         ("gemma4", {"max_soft_tokens": 140}),
     ],
 )
-def test_the_processors_settings_are_followed(tiny, name, settings):
-    with serving(tiny(name), mm_processor_kwargs=settings) as llm:
-        assert run(tiny(name), llm, [(TEXT, IMAGES)], tokens=1, **settings)[1] < TOLERANCE
+def test_the_processors_settings_are_followed(tiny_images, name, settings):
+    with serving(tiny_images(name), mm_processor_kwargs=settings) as llm:
+        assert run(tiny_images(name), llm, [(TEXT, IMAGES)], tokens=1, **settings)[1] < TOLERANCE
 
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "gemma3", "gemma4"])
-def test_tokens_and_chats_place_an_image_as_text_does(tiny, name):
-    model, once = tiny(name), SamplingParams(max_tokens=1)
+def test_tokens_and_chats_place_an_image_as_text_does(tiny_images, name):
+    model, once = tiny_images(name), SamplingParams(max_tokens=1)
     spelled, given = model.placeholders[0], {"multi_modal_data": {"image": IMAGES[0]}}
     tokens = model.reference(f"one\n{spelled} two", IMAGES[:1])[0]
     row = max(tokens, key=tokens.count)
@@ -167,6 +177,58 @@ def test_tokens_and_chats_place_an_image_as_text_does(tiny, name):
                 llm.chat([{"role": "user", "content": [{"type": kind, kind: {"url": "data:,"}}]}])
 
 
-def test_an_image_that_is_too_thin_is_refused(tiny):
-    with serving(tiny("qwen3_vl")) as llm, pytest.raises(InputError, match="200 times as long"):
+@pytest.mark.parametrize("name", NAMES)
+def test_the_plan_counts_the_towers_weights_and_its_largest_image(tiny_images, name):
+    files, draw = ModelFiles.open(str(tiny_images(name).folder)), random.Random(0)
+    tower = load_spec(files, Options()).tower
+    weights = {key: tensor for key, tensor in stored_tensors(files).items() if not re.search("std_|_min$|_max$", key)}
+    assert 4 * tower.parameters == sum(t.size_bytes for key, t in weights.items() if re.search("vis|modal", key))
+    for _ in range(300):
+        short = round(2 ** draw.uniform(0, 7))
+        size = Size(short, round(short * 2 ** draw.uniform(0, 6)))
+        limited = replace(tower, max_pixels=size.width * size.height)
+        if isinstance(tower, QwenTower):
+            least, most = (round(2 ** draw.uniform(2, 20)) for _ in range(2))
+            limited = replace(limited, min_scaled_pixels=least, max_scaled_pixels=most)
+        assert 0 < math.prod(limited.row_grid(size)) <= limited.tile_rows
+
+
+def test_qwens_tower_holds_nothing_of_patches_by_patches(tiny_images):
+    sizes = []
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            sizes.extend(t.numel() for t in (result if isinstance(result, tuple) else [result]) if torch.is_tensor(t))
+            return result
+
+    tower, patches = load_spec(ModelFiles.open(str(tiny_images("qwen3_vl").folder)), Options()).tower, 2500
+    network = load_module(lambda: qwen3_vl.QwenNetwork(tower), RandomWeights(), "bf16")
+    with Watching():
+        assert network.encode([np.zeros((3, 200, 200), np.uint8)], 0).shape == (patches // 4, 3 * 64)
+    assert max(sizes) <= 2 * patches * tower.vit.width  # a layer's keys and values
+
+
+def test_small_images_do_not_evict_one_that_a_prompt_is_in_the_middle_of(tiny_images, monkeypatch):
+    encode, shapes = qwen3_vl.QwenNetwork.encode, []
+    monkeypatch.setattr(
+        qwen3_vl.QwenNetwork, "encode", lambda *given: shapes.append(given[1][0].shape) or encode(*given)
+    )
+    cases = [("{}", [picture(120, 50)]), *(("{}", [picture(24, 32, seed)]) for seed in range(5))]
+    with serving(tiny_images("qwen3_vl"), long_prefill_token_threshold=5, max_num_seqs=4) as llm:
+        assert run(tiny_images("qwen3_vl"), llm, cases, tokens=1)[1] < TOLERANCE
+    assert len(shapes) == len(cases)
+
+
+def test_a_quantized_tower_is_refused_by_name(tiny_images, tmp_path):
+    shutil.copytree(tiny_images("qwen3_vl").folder, tmp_path, dirs_exist_ok=True)
+    tensors, name = load_file(tmp_path / "model.safetensors"), "model.visual.blocks.0.attn.qkv.weight"
+    save_file(tensors | {name: tensors[name].to(torch.float8_e4m3fn)}, tmp_path / "narrower")
+    (tmp_path / "narrower").rename(tmp_path / "model.safetensors")
+    with pytest.raises(InputError, match=f"{name} is 'F8_E4M3'.*--language-model-only"):
+        LLM(str(tmp_path))
+
+
+def test_an_image_that_is_too_thin_is_refused(tiny_images):
+    with serving(tiny_images("qwen3_vl")) as llm, pytest.raises(InputError, match="200 times as long"):
         llm.generate({"prompt": QWEN_IMAGE, "multi_modal_data": {"image": picture(402, 2)}})

@@ -86,6 +86,49 @@ def test_the_command_shows_the_tower_from_a_config_and_imports_no_library(tmp_pa
     assert "tonnage.planner.memory.tower" in imported and not imported & {"torch", "transformers", "PIL"}
 
 
+def qwen(folder, *flags, **processor):
+    """With a config alone, unless the processor has settings."""
+    values = {"text_config": config(), "vision_config": {"out_hidden_size": 4096}}
+    save_config(folder, "Qwen3VLForConditionalGeneration", **values)
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    return load_spec(ModelFiles.open(str(folder)), options(*flags))
+
+
+@pytest.mark.parametrize(
+    ("processor", "flags", "rows"),
+    [
+        ({}, (), 16384),
+        ({"patch_size": 16}, (), 980),
+        ({"size": {"longest_edge": 2**22}}, (), 4096),
+        ({"size": {"longest_edge": 2**22}, "max_pixels": 2**21}, (), 2048),
+        ({"max_pixels": 2**21}, ("--mm-processor-kwargs.size.longest_edge", 2**22), 4096),
+        ({}, ("--mm-processor-kwargs", '{"images_kwargs": {"max_pixels": 1048576}, "fps": 2}'), 1024),
+        ({}, ("--max-model-len", 3000), 3000),
+    ],
+)
+def test_qwens_largest_image_follows_its_files_and_the_flags(tmp_path, processor, flags, rows):
+    assert qwen(tmp_path, *flags, **processor).tower.tile_rows == rows
+
+
+def test_scaling_images_down_is_offered_when_memory_is_short(tmp_path):
+    hardware = machine(gpus_gib=[19])
+    plan = make_plan(qwen(tmp_path), hardware, options())
+    option = next(option for option in plan.options if "--mm-processor-kwargs.max_pixels" in option.flags)
+    other = make_plan(qwen(tmp_path, *option.flags), hardware, options(*option.flags))
+    assert option.lossy and other.resident_tokens == option.resident_tokens > plan.resident_tokens
+
+
+def test_a_step_holds_a_bidirectional_image_beside_every_decode():
+    values = {
+        "architectures": ["Gemma3ForConditionalGeneration"],
+        "vision_config": {"image_size": 896, "patch_size": 14},
+    }
+    flags = ("--max-num-batched-tokens", 64, "--max-num-seqs", 10, "--dtype", "bfloat16")
+    for more, chunk_tokens in [((), 256 + 9), (("--language-model-only",), 64)]:
+        given = options(*flags, *more)
+        assert make_plan(spec_of(values, given), machine(), given).step.rows == chunk_tokens
+
+
 def tower_with(folder, **contents):
     save_config(folder, **PHI3)
     for name, values in contents.items():

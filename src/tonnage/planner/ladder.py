@@ -59,7 +59,7 @@ class Planner:
 
     def __init__(self, spec: ModelSpec, options: Options) -> None:
         self._spec, self._options = spec, options
-        self._models: dict[tuple[FloatType | None, str | None, bool, int, int], _Model] = {}
+        self._models: dict[tuple[FloatType | None, str | None, bool, int, int, str], _Model] = {}
 
     def plan(self, hardware: Hardware, options: Options) -> Plan:
         ladder = _Ladder(self._model(options), hardware, options)
@@ -75,7 +75,8 @@ class Planner:
         plan = self.plan_with_estimates(hardware, self._options)
         formats = (weight.quantized for weight in self._spec.weights if isinstance(weight, Matrix))
         quantizable = not any(each and each.packing for each in formats)
-        return replace(plan, options=RemedyFinder(plan, self._options, hardware, plan_with, quantizable).find())
+        finder = RemedyFinder(plan, self._options, hardware, plan_with, quantizable, self._spec.tower)
+        return replace(plan, options=finder.find())
 
     def resident_plan(self, hardware: Hardware, options: Options) -> Plan | None:
         """Quick to say no."""
@@ -100,11 +101,15 @@ class Planner:
             options.language_model_only,
             options.max_image_pixels,
             options.max_loras,
+            repr(options.mm_processor_kwargs),
         )
         if key not in self._models:
             spec = replace(self._spec, tower=None) if options.language_model_only and self._spec.tower else self._spec
             if spec.tower and options.max_image_pixels != self._options.max_image_pixels:
                 spec = replace(spec, tower=replace(spec.tower, max_pixels=options.max_image_pixels))
+            if spec.tower and options.mm_processor_kwargs != self._options.mm_processor_kwargs:
+                scaled_pixels = options.mm_processor_kwargs["max_pixels"]  # the one that a remedy changes
+                spec = replace(spec, tower=replace(spec.tower, max_scaled_pixels=scaled_pixels))
             if spec.adapter_slots and options.max_loras != self._options.max_loras:
                 spec = replace(spec, adapter_slots=replace(spec.adapter_slots, count=options.max_loras))
             if options.dtype and options.dtype != self._options.dtype:

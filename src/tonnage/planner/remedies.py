@@ -12,6 +12,7 @@ from tonnage.planner.candidate import MIN_POOL_TOKENS, min_pool_pages
 from tonnage.planner.hardware.detect import Hardware
 from tonnage.planner.plan import Parallel, Plan, Remedy
 from tonnage.planner.precision import half_dtype
+from tonnage.spec.image_tower import ImageTower
 
 Change = dict[str, Any]  # fields of Options, which are named as their flags are
 
@@ -21,10 +22,12 @@ _LOSSES = {
     "kv_cache_dtype": "slightly different results",
     "quantization": "slightly different results",
     "max_model_len": "shorter context",
+    "mm_processor_kwargs": "scales larger images down",
     "max_image_pixels": "refuses larger images",
     "language_model_only": "no images",
 }
 _IMAGE_PIXELS = (16_000_000, 12_500_000, 8_500_000, 4_000_000, 2_100_000)  # among them a phone's photograph, 4K and HD
+_SCALED_PIXELS = 2**21  # a screenshot in HD keeps its size
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class RemedyFinder:
     hardware: Hardware
     plan_with: Callable[[Options], Plan]
     quantizable: bool  # the checkpoint holds floats
+    tower: ImageTower | None
 
     def find(self) -> tuple[Remedy, ...]:
         """Lossless ones first, and the others by how much they lose."""
@@ -156,7 +160,11 @@ class RemedyFinder:
             yield remedy
 
     def _image_remedies(self) -> Iterator[Remedy]:
-        """The highest limit on an image's size with which it starts, the highest that gains most, and no images."""
+        """Scaled images; the highest limit on their size with which it starts, and that gains most; and no images."""
+        if self.tower and self.tower.max_scaled_pixels > _SCALED_PIXELS:
+            settings = {**self.options.mm_processor_kwargs, "max_pixels": _SCALED_PIXELS}
+            if scaled := self._remedy({"mm_processor_kwargs": settings}):
+                yield scaled
         limits = (pixels for pixels in _IMAGE_PIXELS if pixels < self.options.max_image_pixels)
         plans = {pixels: self._with({"max_image_pixels": pixels}) for pixels in limits}
         fitting = [pixels for pixels, plan in plans.items() if plan.fits]
@@ -175,6 +183,8 @@ def as_written(size_bytes: int) -> int:
 
 
 def flag_words(name: str, value: Any) -> tuple[str, ...]:
+    if name == "mm_processor_kwargs":
+        return "--mm-processor-kwargs.max_pixels", str(value["max_pixels"])
     if value is True:
         return ("--" + name.replace("_", "-"),)
     if name.endswith(("_bytes", "_limit")):

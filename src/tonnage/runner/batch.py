@@ -52,7 +52,8 @@ class Batch(NamedTuple):
     slots: list[int]
     state_slots: list[list[int]]
     spilled: list[Spilled]  # for a spilled sequence: by group
-    images: list[ImageRows]
+    images: list[ImageRows]  # a rank of a later stage may not be sent them
+    has_images: bool
     mrope_positions: NDArray[np.int32] | None  # this and the next only if images make them differ from the positions
     last_visible: list[int]
     adapters: list[Adapter | None]  # by span, if the model takes any
@@ -147,6 +148,7 @@ def write_batch(step: Step, fed: Mapping[Sequence, int], spec: ModelSpec) -> tup
         state_slots=[[page.slot for page in entry.seq.state] for entry in step.seqs if entry.seq.state],
         spilled=list(map(spilled_pages, tables)) if step.spilled else [],
         images=images,
+        has_images=bool(images),
         mrope_positions=mrope_positions(step.seqs) if tower and tower.mrope_axes else None,
         last_visible=last_visible(step.seqs) if images and spec.bidirectional_tokens else [],
         adapters=[entry.seq.input.adapter for entry in step.seqs] if spec.adapter_slots else [],

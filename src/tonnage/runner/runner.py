@@ -121,7 +121,7 @@ class Runner:
             for tensor in (*carried, *self._deepstack_from(self._plan.layers.start, batch)):
                 peers.communicator.receive(tensor, peers.rank - peers.tp_size)
         drops_rows = self._drops_rows and len(batch.result_rows) < len(batch.tokens)
-        hooks = self._hooks(bool(batch.images), bool(batch.spilled), not batch.result_rows, drops_rows)
+        hooks = self._hooks(batch.has_images, bool(batch.spilled), not batch.result_rows, drops_rows)
         error = self._forward(batch, hooks, failed)
         if peers and not self._is_last:
             for tensor in (*carried, *self._deepstack_from(self._plan.layers.stop, batch)):
@@ -145,7 +145,7 @@ class Runner:
     def _deepstack_from(self, layer: int, batch: Batch) -> list[Tensor]:
         """The tower's further vectors, if this layer or a later one adds any."""
         deepstack = self._decoder.deepstack
-        is_needed = batch.images and deepstack is not None and layer < deepstack.shape[1]
+        is_needed = batch.has_images and deepstack is not None and layer < deepstack.shape[1]
         return [deepstack[: len(batch.tokens)]] if is_needed else []
 
     def _prepare(self) -> None:

@@ -71,6 +71,7 @@ class ImageTower(ABC):
     mean: Colour
     std: Colour
     max_pixels: int  # of an image as it arrives
+    max_scaled_pixels: int = 0  # the processor's max_pixels, where it has that setting
     # What images change in the decoder.
     mrope_axes: tuple[int, ...] = ()  # M-RoPE: the axis (time, height, width) by which each of RoPE's pairs turns
     bidirectional_layers: frozenset[int] = frozenset()  # in these, a tile's rows see each other

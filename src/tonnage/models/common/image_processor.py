@@ -34,7 +34,7 @@ class ImageProcessorConfig:
     def load(cls, files: ModelFiles, asked: Mapping[str, Any], max_pixels: int, max_tokens: int | None) -> Self:
         """As in transformers, the newer file wins: saving a model again leaves the older one behind."""
         flag = Config(asked, _FLAG)
-        asked = {**asked, **flag.get_section("images_kwargs").values}
+        asked = {**flag.get_section("images_kwargs").values, **asked}
         asked = {key: value for key, value in asked.items() if key not in _NOT_FOR_IMAGES}
         whole = Config(files.json("processor_config.json") or {}, f"processor_config.json of {files.name}")
         if whole.has("image_processor"):

@@ -32,7 +32,6 @@ class QwenTower(ImageTower):
     """Qwen3-VL's vision tower. An image is one tile, near its own size. `vit.side` is the position table's."""
 
     min_scaled_pixels: int
-    max_scaled_pixels: int
     max_rows: int | None  # a longer image would not fit in the context
     resample: int
     frames: int  # a patch spans this many, and an image is repeated to fill them

@@ -76,8 +76,11 @@ class JinjaTemplate:
             self._content_formats[role] = self._find_content_format(role)
         return self._content_formats[role]
 
-    def writes_images(self, mark: str) -> bool:
+    def writes_images(self, mark: str, role: str) -> bool:
+        """Some write a user's images, and drop those in a tool's result."""
         content = [{"type": "image"}, {"type": "text", "text": _SAMPLE}]
+        if role == "tool":
+            return self._try([_USER, self._sample_call, _RESULT | {"content": content}], _TOOLS).count(mark) == 1
         return self._try([{"role": "user", "content": content}]).count(mark) == 1
 
     @property

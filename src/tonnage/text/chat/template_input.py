@@ -129,7 +129,9 @@ def adapt_content(
     if isinstance(content, str):
         return message if wanted in ("string", "either") else message | {"content": [_text_part(content)]}
     images = [part for part in content if part["type"] == "image"]
-    if images and (wanted == "string" or not (marking is None or template.writes_images(marking.mark))):
+    if images and (
+        wanted == "string" or not (marking is None or template.writes_images(marking.mark, message["role"]))
+    ):
         texts = [part["text"] for part in content if "text" in part]
         marks = [marking.mark.join(marking.framing) if marking else ""] * len(images)
         content, images = [*map(_text_part, ["\n".join([*marks, *texts[:1]]), *texts[1:]])], []
