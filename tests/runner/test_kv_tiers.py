@@ -10,7 +10,7 @@ import pytest
 from tests.support.far_device import FarDevice
 from tonnage.core.errors import SpillError
 from tonnage.planner.candidate import STAGING_BUFFERS
-from tonnage.runner.batch import PageCopy, spilled_pages
+from tonnage.runner.batch import PageCopy, joined_copies, spilled_pages
 from tonnage.runner.offload.kv_tiers import Piece, Tiers
 from tonnage.scheduler.pages import DEVICE, DISK, HOST, STATE_GROUP, PagePool
 from tonnage.scheduler.sequence import PageTable
@@ -101,6 +101,12 @@ def attend(cache, tables):
 def test_neighbouring_slots_are_one_run():
     piece = Piece.of([(HOST, 3), (HOST, 4), (DISK, 5), (DISK, 6), (DISK, 7), (DISK, 9)])
     assert piece.runs == [(HOST, 3, 0, 2), (DISK, 5, 2, 3), (DISK, 9, 5, 1)]
+
+
+def test_neighbouring_copies_on_the_device_are_joined_unless_they_would_overlap():
+    pairs = [(10, 0), (11, 1), (12, 2), (13, 7), (4, 6), (5, 7), (6, 8)]
+    moves = [PageCopy(STATE_GROUP, target, DEVICE, source, inward=True) for target, source in pairs]
+    assert joined_copies(moves) == [(10, 0, 3), (13, 7, 1), (4, 6, 2), (6, 8, 1)]
 
 
 @pytest.mark.slow

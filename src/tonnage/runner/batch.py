@@ -159,6 +159,21 @@ def write_batch(step: Step, fed: Mapping[Sequence, int], spec: ModelSpec) -> tup
     return batch, result_slices
 
 
+def joined_copies(moves: Iterable[PageCopy]) -> list[tuple[int, int, int]]:
+    """Copies within the device, as runs of (first target, first source, pages) that do not overlap themselves.
+
+    A state's pages are mostly neighbours, and on a GPU each copy is a launch.
+    """
+    runs: list[tuple[int, int, int]] = []
+    for move in moves:
+        target, source, pages = runs[-1] if runs else (0, 0, 0)
+        if (move.device_slot, move.tier_slot) == (target + pages, source + pages) and pages < abs(target - source):
+            runs[-1] = (target, source, pages + 1)
+        else:
+            runs.append((move.device_slot, move.tier_slot, 1))
+    return runs
+
+
 def spilled_pages(table: PageTable) -> Spilled:
     return sorted((page.tier, page.slot, n) for n, page in enumerate(table.pages, table.first) if page.tier != DEVICE)
 

@@ -24,7 +24,7 @@ from tonnage.layers.graph_builder import (
 )
 from tonnage.layers.peers import Peers
 from tonnage.planner.plan import RankPlan
-from tonnage.runner.batch import Batch, Failure, PageCopy, StepOutput
+from tonnage.runner.batch import Batch, Failure, PageCopy, StepOutput, joined_copies
 from tonnage.runner.images import load_encoder, write_images
 from tonnage.runner.loader.checkpoint import Checkpoint, RandomWeights, TensorSource
 from tonnage.runner.loader.weights import Loader
@@ -163,8 +163,8 @@ class Runner:
         lost: list[Failure] = []
         for on_device, run in itertools.groupby(enumerate(moves), lambda entry: entry[1].tier == DEVICE):
             if on_device:
-                for _, move in run:
-                    self._pool[move.device_slot] = self._pool[move.tier_slot]
+                for target, source, pages in joined_copies(move for _, move in run):
+                    self._pool[target : target + pages] = self._pool[source : source + pages]
             elif self._tiers:
                 lost += self._tiers.move(dict(run))
         return lost

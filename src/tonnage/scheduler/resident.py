@@ -50,7 +50,7 @@ class ResidentStepBuilder:
             seq = queues.running[index]
             decoding = seq in self._decoders
             num_tokens = int(self._decodes > 0) if decoding else budget.offer(seq, seq.scheduled)
-            if seq.unscheduled and (seq.input.images or not decoding):
+            if (seq.input.images or not decoding) and seq.unscheduled:
                 num_tokens = chunk_tokens(queues, seq, seq.scheduled, num_tokens, batch)
             if num_tokens:
                 missing = self._kv.missing(seq, num_tokens)

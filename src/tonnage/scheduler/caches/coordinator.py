@@ -110,16 +110,18 @@ class CacheCoordinator:
         A state has then taken in wrong tokens, so it goes back to the step's start. The next step computes the accepted
         tokens again, and has no drafts.
         """
-        count = num_tokens - seq.drafts
-        rewinds = bool(self._states and seq.drafts)
-        seq.drop_drafts()
-        if self._states and seq in self._states.backups:
-            self._states.end_drafts(seq, rewind=rewinds)
-        if rewinds:
-            seq.scheduled, count = seq.computed, 0
-        self.kv.advance(seq, count)
-        if self._states:
-            self._states.advance(seq)
+        rejected = seq.drafts
+        if rejected:
+            seq.drop_drafts()
+        if not self._states:
+            self.kv.advance(seq, num_tokens - rejected)
+            return
+        if seq in self._states.backups:
+            self._states.end_drafts(seq, rewind=rejected > 0)
+        if rejected:
+            seq.scheduled = seq.computed
+        self.kv.advance(seq, 0 if rejected else num_tokens)
+        self._states.advance(seq)
 
     def rests_on(self, seq: Sequence, pages: Collection[Page]) -> bool:
         """Whether a running sequence has any of these pages, or a copy of one."""
