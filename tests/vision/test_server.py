@@ -46,6 +46,18 @@ def test_a_url_and_its_data_give_the_references_answer(client, tiny_vision):
             assert client.json("/tokenize", body)["tokens"] == tokens
 
 
+def test_an_agents_image_makes_the_prompt_of_a_chats(client):
+    part, words = image_part(IMAGE), {"type": "text", "text": "one"}
+    url, tokens = part["image_url"]["url"], client.json("/tokenize", asking(part, words))["count"]
+    source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+    body = asking({"type": "image", "source": source}, words)
+    usage = client.json("/v1/messages", body)["usage"]
+    assert usage["input_tokens"] + usage["cache_read_input_tokens"] == tokens
+    assert client.json("/v1/messages/count_tokens", body) == {"input_tokens": tokens}
+    body = {"input": asking({"type": "input_image", "image_url": url}, words)["messages"], "max_output_tokens": 1}
+    assert client.json("/v1/responses", body)["usage"]["input_tokens"] == tokens
+
+
 @pytest.mark.parametrize(
     ("body", "why"),
     [
