@@ -52,7 +52,8 @@ class Batch(NamedTuple):
     slots: list[int]
     state_slots: list[list[int]]
     spilled: list[Spilled]  # for a spilled sequence: by group
-    images: list[ImageRows]
+    images: list[ImageRows]  # a rank of a later stage may not be sent them
+    has_images: bool
     mrope_positions: NDArray[np.int32] | None  # this and the next only if images make them differ from the positions
     last_visible: list[int]
     adapters: list[Adapter | None]  # by span, if the model takes any
@@ -147,6 +148,7 @@ def write_batch(step: Step, fed: Mapping[Sequence, int], spec: ModelSpec) -> tup
         state_slots=[[page.slot for page in entry.seq.state] for entry in step.seqs if entry.seq.state],
         spilled=list(map(spilled_pages, tables)) if step.spilled else [],
         images=images,
+        has_images=bool(images),
         mrope_positions=mrope_positions(step.seqs) if tower and tower.mrope_axes else None,
         last_visible=last_visible(step.seqs) if images and spec.bidirectional_tokens else [],
         adapters=[entry.seq.input.adapter for entry in step.seqs] if spec.adapter_slots else [],
@@ -155,6 +157,21 @@ def write_batch(step: Step, fed: Mapping[Sequence, int], spec: ModelSpec) -> tup
         sample_requests=() if spec.pooler else sample_requests,
     )
     return batch, result_slices
+
+
+def joined_copies(moves: Iterable[PageCopy]) -> list[tuple[int, int, int]]:
+    """Copies within the device, as runs of (first target, first source, pages) that do not overlap themselves.
+
+    A state's pages are mostly neighbours, and on a GPU each copy is a launch.
+    """
+    runs: list[tuple[int, int, int]] = []
+    for move in moves:
+        target, source, pages = runs[-1] if runs else (0, 0, 0)
+        if (move.device_slot, move.tier_slot) == (target + pages, source + pages) and pages < abs(target - source):
+            runs[-1] = (target, source, pages + 1)
+        else:
+            runs.append((move.device_slot, move.tier_slot, 1))
+    return runs
 
 
 def spilled_pages(table: PageTable) -> Spilled:

@@ -24,7 +24,7 @@ from tonnage.layers.graph_builder import (
 )
 from tonnage.layers.peers import Peers
 from tonnage.planner.plan import RankPlan
-from tonnage.runner.batch import Batch, Failure, PageCopy, StepOutput
+from tonnage.runner.batch import Batch, Failure, PageCopy, StepOutput, joined_copies
 from tonnage.runner.images import load_encoder, write_images
 from tonnage.runner.loader.checkpoint import Checkpoint, RandomWeights, TensorSource
 from tonnage.runner.loader.weights import Loader
@@ -121,7 +121,7 @@ class Runner:
             for tensor in (*carried, *self._deepstack_from(self._plan.layers.start, batch)):
                 peers.communicator.receive(tensor, peers.rank - peers.tp_size)
         drops_rows = self._drops_rows and len(batch.result_rows) < len(batch.tokens)
-        hooks = self._hooks(bool(batch.images), bool(batch.spilled), not batch.result_rows, drops_rows)
+        hooks = self._hooks(batch.has_images, bool(batch.spilled), not batch.result_rows, drops_rows)
         error = self._forward(batch, hooks, failed)
         if peers and not self._is_last:
             for tensor in (*carried, *self._deepstack_from(self._plan.layers.stop, batch)):
@@ -145,7 +145,7 @@ class Runner:
     def _deepstack_from(self, layer: int, batch: Batch) -> list[Tensor]:
         """The tower's further vectors, if this layer or a later one adds any."""
         deepstack = self._decoder.deepstack
-        is_needed = batch.images and deepstack is not None and layer < deepstack.shape[1]
+        is_needed = batch.has_images and deepstack is not None and layer < deepstack.shape[1]
         return [deepstack[: len(batch.tokens)]] if is_needed else []
 
     def _prepare(self) -> None:
@@ -163,8 +163,8 @@ class Runner:
         lost: list[Failure] = []
         for on_device, run in itertools.groupby(enumerate(moves), lambda entry: entry[1].tier == DEVICE):
             if on_device:
-                for _, move in run:
-                    self._pool[move.device_slot] = self._pool[move.tier_slot]
+                for target, source, pages in joined_copies(move for _, move in run):
+                    self._pool[target : target + pages] = self._pool[source : source + pages]
             elif self._tiers:
                 lost += self._tiers.move(dict(run))
         return lost
