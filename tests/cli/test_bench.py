@@ -74,7 +74,7 @@ def test_random_prompts_have_their_lengths_and_share_only_their_prefix(bench, tm
 
 
 def test_a_file_of_prompts_is_read_as_windows_saves_it_and_a_refused_one_fails_alone(bench, tmp_path, caplog):
-    lines = [{"prompt": "one", "output_tokens": 2}, {"prompt": " two" * 2000, "output_tokens": 1}]
+    lines = [{"prompt": "one", "output_tokens": 2.0}, {"prompt": " two" * 2000, "output_tokens": 1}]
     (tmp_path / "p").write_text("\n\n".join(map(json.dumps, lines)), "utf-8-sig", newline="\r\n")
     core = FakeCore()
     with _serving(fake_engine(core)) as client:

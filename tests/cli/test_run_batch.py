@@ -86,7 +86,7 @@ def test_a_bad_line_fails_alone_and_is_named(batch, caplog):
     bad = [
         (request("cut")[:-9], "cut", 400, "not valid JSON"),
         ("[1]", None, 400, "not an object"),
-        (request("lora", "/v1/load_lora_adapter"), "lora", 400, "its url"),
+        (request(3, "/v1/load_lora_adapter"), 3, 400, "its url"),
         (request("stream", prompt="a", stream=True), "stream", 400, "leave out stream"),
         (request("model", prompt="a", model="other"), "model", 404, "does not exist"),
         (request("long", prompt=[5] * 2000), "long", 400, "maximum context length"),

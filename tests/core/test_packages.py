@@ -80,3 +80,4 @@ def test_without_a_compiler_the_package_is_built_without_kernels(tmp_path, monke
     (wheel,) = tmp_path.glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert "tonnage/cli/plan.py" in names and not [name for name in names if name.endswith(".so")]
+    assert {f"tonnage/cli/shim/{name}" for name in ("bin/vllm", "vllm-0.35.0.egg-info")} <= set(names)

@@ -76,6 +76,13 @@ def test_loopback_is_reached_only_when_it_is_named(host):
     assert host.asked[0][1] == "/a%20b/%C3%A9.png?x=%20"
 
 
+def test_a_variable_forbids_redirects(host, monkeypatch):
+    monkeypatch.setenv("VLLM_MEDIA_URL_ALLOW_REDIRECTS", "0")
+    with pytest.raises(InputError, match="VLLM_MEDIA_URL_ALLOW_REDIRECTS"):
+        read(f"{host.url}/moved?/a", ["127.0.0.1"])
+    assert len(host.asked) == 1
+
+
 def test_a_redirect_is_checked_as_the_first_url_is(host, monkeypatch, tmp_path):
     monkeypatch.setattr(urls, "is_public", lambda address: address == "127.0.0.1")
     (path := tmp_path / "a.png").write_bytes(DATA)

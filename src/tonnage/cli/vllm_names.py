@@ -21,7 +21,7 @@ from tonnage.core.errors import EngineDeadError
 from tonnage.engine import async_engine
 from tonnage.engine.inputs.served_model import ModelConfig, ServedModel
 
-VLLM_VERSION = "0.35.0"  # programs choose their calls by it; the shim's dist-info folder states it too
+VLLM_VERSION = "0.35.0"  # programs choose their calls by it; the shim's egg-info file states it too
 
 _engines: "weakref.WeakSet[AsyncLLMEngine]" = weakref.WeakSet()
 

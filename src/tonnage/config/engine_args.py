@@ -205,7 +205,10 @@ class EngineArgs(RareIgnoredArgs, RareLackingArgs, RareRefusedArgs, IgnoredArgs,
         metavar="NAME",
     )
     reasoning_config: dict[str, str] | None = flag(
-        read.reasoning, None, 'what closes reasoning at thinking_token_budget: {"reasoning_end_str": "Enough.</think>"}'
+        read.reasoning,
+        None,
+        'what closes reasoning at thinking_token_budget: {"reasoning_end_str": "Enough.</think>"}',
+        rare=True,
     )
     structured_outputs_config: dict[str, Any] | None = flag(
         read.structured_outputs, None, 'another place for the reasoning parser: {"reasoning_parser": "qwen3"}'

@@ -90,7 +90,10 @@ class ServerArgs:
     )
     exclude_tools_when_tool_choice_none: bool = flag(read.switch, False, "then keep the tools out of the prompt")
     store_responses: bool = flag(
-        read.switch, False, "keep recent responses for previous_response_id (VLLM_ENABLE_RESPONSES_API_STORE=1)"
+        read.switch,
+        False,
+        "keep recent responses for previous_response_id (VLLM_ENABLE_RESPONSES_API_STORE=1)",
+        rare=True,
     )
 
     enable_prompt_tokens_details: bool = flag(read.switch, False, "report cached prompt tokens in usage")

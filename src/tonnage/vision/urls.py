@@ -17,6 +17,8 @@ from string import punctuation, whitespace
 from typing import Any
 from urllib.parse import SplitResult, quote, unquote, unquote_to_bytes, urljoin, urlsplit
 
+from tonnage.config.environment import from_environment
+from tonnage.config.flag_values import switch
 from tonnage.core.errors import InputError
 from tonnage.core.sizes import KIB, format_bytes
 from tonnage.core.version import VERSION
@@ -46,6 +48,7 @@ class UrlReader:
 
     def __init__(self, domains: Sequence[str], folder: str | None, seconds: float) -> None:
         self.seconds = seconds
+        self._follows_redirects = from_environment("VLLM_MEDIA_URL_ALLOW_REDIRECTS", switch) is not False
         self._domains = frozenset(domain.strip("[]").rstrip(".").lower() for domain in domains)
         self._folder = Path(folder).expanduser().resolve() if folder else None
         if self._folder and not self._folder.is_dir():
@@ -65,6 +68,8 @@ class UrlReader:
                 found = self._get(_split(url), deadline, hold)
                 if isinstance(found, bytes):
                     return found
+                if not self._follows_redirects:
+                    raise InputError("the image's URL redirects, which VLLM_MEDIA_URL_ALLOW_REDIRECTS forbids here")
                 url = urljoin(url, found)
         except InputError:
             raise

@@ -40,6 +40,8 @@ def run(words: Sequence[str]) -> int:
         ResultFile(path, settings_digest(command.engine, command.server), file) as results,
     ):
         total = results.resume(survey(file, shown(flags.input_file)))
+        if not total:
+            logger.warning("%s has no requests", shown(flags.input_file))
         if 0 < results.written < total:
             logger.info("%s", f"Going on after the {results.written:,} results in {shown(path)}")
         if results.written < total:

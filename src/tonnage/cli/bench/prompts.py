@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tonnage.cli.bench.args import BenchArgs
+from tonnage.config.flag_values import positive_size
 from tonnage.core.errors import InputError, TonnageError
 from tonnage.core.files.json_lines import Line, read_lines
 from tonnage.core.files.model_files import ModelFiles
@@ -152,8 +153,11 @@ def _custom_prompt(args: BenchArgs, line: Line) -> Prompt:
     if not isinstance(fields, dict) or not isinstance(prompt := fields.get("prompt"), str) or not prompt:
         raise ValueError('it should be like {"prompt": "..."}')
     length = args.output_len or args.custom_output_len
-    if length == -1 and (type(length := fields.get("output_tokens", 0)) is not int or length < 1):
-        raise ValueError("with --custom-output-len -1 it needs output_tokens, a whole number from 1")
+    if length == -1:
+        try:
+            length = positive_size(fields.get("output_tokens"))
+        except ValueError:
+            raise ValueError("with --custom-output-len -1 it needs output_tokens, a whole number from 1") from None
     return Prompt(prompt.encode(errors="replace").decode(), len(prompt.split()), length)
 
 

@@ -44,7 +44,7 @@ def _sampling(flags: argparse.Namespace) -> dict[str, float]:
 
 
 def _load(words: Sequence[str]) -> tuple[argparse.Namespace, Conversation]:
-    parser = _parser("Talk to a model. With --url URL, talk to a running server: see `tonnage chat --url= --help`.")
+    parser = _parser("Talk to a model. To talk to a running server, see `tonnage chat --url URL --help`.")
     flags, engine_args, server = read_command_line(parser, words)
     require_linux("`tonnage chat` without --url")
 

@@ -1,7 +1,6 @@
 """One line of a batch file, and the HTTP request that it stands for."""
 
 import asyncio
-import contextlib
 import re
 import time
 from collections.abc import Iterator
@@ -19,7 +18,7 @@ from tonnage.server.protocol.route import ENDPOINTS
 from tonnage.server.serving.body import body_limit_bytes, parsing_bytes
 
 _TASKS = {path: endpoint.task for endpoint in ENDPOINTS.values() for path in endpoint.paths}
-_CUSTOM_ID = re.compile(rb'"custom_id"\s*:\s*("(?:[^"\\]|\\.){0,1024}")')
+_CUSTOM_ID = re.compile(rb'"custom_id"\s*:\s*("(?:[^"\\]|\\.){0,1024}"|-?\d{1,20})')
 _SURVEY_BYTES = 1 * MIB
 _EXAMPLE = '{"custom_id": "1", "method": "POST", "url": "/v1/chat/completions", "body": {...}}'
 
@@ -96,12 +95,14 @@ class RequestReader:
         return HttpRequest(path, request.headers["content-type"], request.read())
 
 
-def guess_custom_id(line: Line) -> str | None:
-    """For a line that cannot be parsed."""
+def guess_custom_id(line: Line) -> str | int | None:
+    """For a line that is not a valid request."""
     found = _CUSTOM_ID.search(line.data, 0, 64 * KIB) or _CUSTOM_ID.search(line.data[-64 * KIB :])
-    with contextlib.suppress(ValueError):
-        return str(from_json(found[1])) if found else None
-    return None
+    try:
+        custom_id: str | int | None = from_json(found[1]) if found else None
+    except ValueError:
+        return None
+    return custom_id
 
 
 def _fields(data: bytes) -> dict[str, Any]:

@@ -31,6 +31,7 @@ _ENGINE_SETTINGS = (
     *("kv_cache_dtype", "hf_overrides", "rope_scaling", "rope_theta", "max_model_len", "lora_modules", "seed"),
     *("runner", "convert", "task", "pooler_config", "override_pooler_config", "mm_processor_kwargs"),
     *("generation_config", "override_generation_config", "chat_template", "chat_template_content_format"),
+    "reasoning_config",
     *("reasoning_parser", "served_model_name", "allow_control_tokens_in_messages", "disable_sliding_window"),
     "reasoning_config",
 )
