@@ -64,7 +64,7 @@ def test_a_log_that_nobody_reads_stops_neither_requests_nor_the_exit():
     command = [*COMMAND, "--port", "0", "--enable-log-requests"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
         try:
-            client = Client(int(process.stderr.readline().rpartition(":")[2]))
+            client = Client(int(re.search(r"127\.0\.0\.1:(\d+)", process.stderr.readline())[1]))
             for _ in range(40):
                 assert client.request("/" + "a" * 30000).status == 404
             process.terminate()
