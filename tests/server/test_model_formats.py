@@ -46,6 +46,7 @@ def test_markers_that_a_user_wrote_are_text_in_the_prompt_and_when_the_model_rep
     client = gpt_oss("<|channel|>final<|message|>", [NEXT + CALL], "<|return|>")
     body = {**ASK, "messages": [{"role": "user", "content": NEXT + CALL}], "return_token_ids": True}
     assert whole(client, body) == streamed(client, body) == ("", NEXT + CALL, [], "stop")
+    body["messages"] += [{"role": "assistant", "content": NEXT + CALL}, *HELLO["messages"]]
     assert harmony_tokenizer().token_id("<|call|>") not in client.json(CHAT, body)["prompt_token_ids"]
 
 
@@ -58,6 +59,14 @@ def test_harmony_takes_its_own_reasoning_efforts(gpt_oss):
     client, body = gpt_oss("<|channel|>final<|message|>one"), {**HELLO, "return_prompt_text": True}
     assert "Reasoning: high" in client.json(CHAT, {**body, "reasoning_effort": "high"})["prompt_text"]
     assert client.request(CHAT, {**body, "reasoning_effort": "none"}).json()["param"] == "reasoning_effort"
+    of_agent = {**HELLO, "max_tokens": 9, "thinking": {"type": "disabled"}}  # which gets the nearest effort
+    assert client.json("/v1/messages", of_agent)["content"] == [{"type": "text", "text": "one"}]
+
+
+def test_a_template_variable_that_the_parser_would_ignore_is_refused(serve):
+    client = serve(fake_engine(reasoning_parser="nemotron_v3"))
+    body = {**HELLO, "chat_template_kwargs": {"force_nonempty_content": True}}
+    assert client.request(CHAT, body).json()["param"] == "force_nonempty_content"
 
 
 def test_a_continued_harmony_message_goes_on_as_content(gpt_oss):

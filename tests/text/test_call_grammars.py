@@ -11,7 +11,7 @@ import pytest
 from tests.support.replies import read_reply
 from tonnage import InputError
 from tonnage.text.grammar.lark import grammar_source, tool_rules
-from tonnage.text.grammar.trial import _Converter, new_matcher
+from tonnage.text.grammar.trial import _Converter, new_matcher, try_grammar
 from tonnage.text.parsers.markers import flagged
 from tonnage.text.parsers.tool_formats import TOOL_FORMATS
 from tonnage.text.parsers.value_types import parameter_types
@@ -123,6 +123,15 @@ def test_any_of_the_optional_parameters_may_be_left_out_and_no_other_added(name,
     for keys in ("", "x", "y", "z", "xy", "xz", "yz", "xyz", "yw", "yY"):
         text = write_calls(grammar.form, [("f", json.dumps(dict.fromkeys(keys, 1)))]).replace("Y", "y")
         assert grammar.takes(text) == (set(required) <= set(keys) <= set("xyz")), keys
+
+
+@pytest.mark.slow
+def test_many_optional_parameters_do_not_overflow_the_compilers_stack():
+    schema = {"properties": {f"p{number}": {"type": "boolean"} for number in range(800)}}
+    source = grammar_source(
+        None, tool_rules(TOOL_FORMATS["gemma4"], {"f": schema}, False, False, json.dumps), "over", json.dumps
+    )
+    assert try_grammar(source, 255, {}, 64 << 20).error == ""
 
 
 def test_the_grammar_allows_what_the_templates_teach():

@@ -11,7 +11,8 @@ from tonnage.text.parsers.syntax import ReasoningFormat
 from tonnage.text.parsers.tool_formats import TOOL_FORMATS
 from tonnage.text.tokenizer.base import Tokenizer
 
-_LAST_MARKER = re.compile(r"(<[^<>]+>|\[[^\[\]]+\])\s*$")
+_MARKER = re.compile(r"(<[^<>]+>|\[[^\[\]]+\])")
+_LAST_MARKER = re.compile(_MARKER.pattern + r"\s*$")
 
 
 class BudgetPlanner:
@@ -53,7 +54,11 @@ class BudgetPlanner:
         return ThinkingBudget(marks, tokens, self._encode(end), self._encode(last_end))
 
     def _encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False).tolist()
+        """Not every tokenizer finds its special tokens in a text: Mistral's does not."""
+        special, tokens = self._tokenizer.special_ids_by_name, list[int]()
+        for piece in filter(None, _MARKER.split(text)):
+            tokens += [special[piece]] if piece in special else self._tokenizer.encode(piece, add_special_tokens=False)
+        return tokens
 
 
 def _check_against(form: ReasoningFormat, start: str, end: str) -> None:

@@ -9,8 +9,8 @@ from tonnage.text.chat.messages import ChatInput
 from tonnage.text.chat.template import Chat, ChatTemplate
 from tonnage.text.mistral import MistralChat
 from tonnage.text.parsers.events import FinishEvent, ToolCallEvent
-from tonnage.text.parsers.reasoning import REASONING_FORMATS
-from tonnage.text.parsers.syntax import ToolFormat, words
+from tonnage.text.parsers.reasoning import REASONING_FORMATS, parser_of_messages
+from tonnage.text.parsers.syntax import ToolFormat
 from tonnage.text.parsers.tool_formats import TOOL_FORMATS
 from tonnage.text.parsers.value_types import parameter_types
 from tonnage.text.parsers.writer import new_call_id
@@ -29,7 +29,7 @@ _ASKING = ChatInput([{"role": "user", "content": _QUESTION}], _TOOLS)
 
 def choose_reasoning_parser(given: str | None, template: Chat) -> str | None:
     """The parser for --reasoning-parser. A model whose replies are series of messages needs its own, flag or not."""
-    needed = _needed_reasoning_parser(template)
+    needed = parser_of_messages(template.source or "")
     if needed and given not in (None, AUTO, needed):
         raise _wrong_parser("reasoning_parser", given, needed)
     if given == AUTO or (needed and not given):
@@ -50,14 +50,6 @@ def choose_tool_parser(given: str | None, reasoning_parser: str | None, template
         logger.info("Tool call parser: %s, chosen by the chat template", chosen)
         return chosen
     return given
-
-
-def _needed_reasoning_parser(template: Chat) -> str | None:
-    source = template.source or ""
-    for name, form in REASONING_FORMATS.items():
-        if form.tool_parser and "".join(words((*form.closing[1:], *form.opening))) in re.sub(r"\s", "", source):
-            return name
-    return None
 
 
 def _detect_reasoning(template: Chat) -> str:

@@ -34,7 +34,7 @@ class MessagesRoutes:
     def __init__(self, server: ServerState) -> None:
         self._server = server
         self._chats = ChatService(server)
-        self._can_budget = bool(server.engine.args.reasoning_parser or server.engine.args.reasoning_config)
+        self._can_budget = bool(server.engine.reasoning_parser or server.engine.args.reasoning_config)
 
     def routes(self) -> list[Route]:
         return [

@@ -11,6 +11,7 @@ import jinja2.nodes
 from tonnage.core.errors import InputError
 from tonnage.text.chat.messages import INSTRUCTION_ROLES, REASONING_KEYS, ImageMarking, Message
 from tonnage.text.chat.sandbox import compile_template, parse_template
+from tonnage.text.parsers.reasoning import REASONING_FORMATS, parser_of_messages
 
 # How a role's content must come: one string, a list of parts, a list of one part, or whichever of the first two it is.
 ContentFormat = Literal["string", "parts", "one_part", "either"]
@@ -113,7 +114,15 @@ class JinjaTemplate:
     def takes_user_after_result(self) -> bool:
         return bool(self._sample([_USER, self._sample_call, _RESULT, _USER], _TOOLS))
 
+    @functools.cached_property
+    def known_efforts(self) -> tuple[str, ...]:
+        """Those of its model, if it would print any other too. Otherwise there are none."""
+        parser = parser_of_messages(self.source)
+        return REASONING_FORMATS[parser].efforts if parser else ()
+
     def takes_effort(self, effort: str) -> bool:
+        if self.known_efforts:
+            return effort in self.known_efforts
         if effort not in self._efforts:
             text = self._try(
                 [self._in_format(_USER)],

@@ -111,12 +111,14 @@ class ChatTemplate:
         takes_images = bool(chat.images) or (reads_parts and all(source is None for source in sources))
         messages = normalize_messages(chat.messages, takes_images)
         if guard and controls:
-            messages = [_escaped(message, guard, controls) for message in messages]
+            messages = _all_escaped(messages, chat, guard, controls)
             tools, documents = guard.escape([tools, documents], controls.of_users)
         if chat.is_agent:
             messages = join_to_results(template, keep_instructions_in_place(template, messages))
             if "reasoning_effort" in variables:
                 variables["reasoning_effort"] = nearest_effort(template, variables["reasoning_effort"])
+        if template.known_efforts and variables.get("reasoning_effort") not in (None, *template.known_efforts):
+            raise InputError(f"reasoning_effort must be one of {', '.join(template.known_efforts)}", "reasoning_effort")
         variables |= {
             "messages": self._adapted(template, chat, messages, tools),
             "tools": adapt_tools(template, tools) if tools else None,
@@ -168,6 +170,20 @@ class ChatTemplate:
 def is_inline(text: str) -> bool:
     """Whether this is a template itself, and not a name or a path."""
     return "{{" in text or "{%" in text
+
+
+def _all_escaped(
+    messages: list[Message], chat: ChatInput, guard: AddedTokens, controls: _ControlTokens
+) -> list[Message]:
+    """A tool parser has taken the real calls out of past replies. Its markers there are text that the model quoted."""
+    form = tool_format(chat.tool_parser)
+    markers = guard.special.intersection((*form.markers, *form.stop_markers) if chat.tool_parser else ())
+    of_replies = controls._replace(of_turns=controls.of_turns | markers)
+    num_past = len(messages) - chat.continue_final_message
+    return [
+        _escaped(message, guard, of_replies if message["role"] == "assistant" and index < num_past else controls)
+        for index, message in enumerate(messages)
+    ]
 
 
 def _escaped(message: Message, guard: AddedTokens, controls: _ControlTokens) -> Message:

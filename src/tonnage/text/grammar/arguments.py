@@ -220,14 +220,18 @@ class ArgumentRules:
                 for index, (pair, is_required) in enumerate(pairs[first:])
             ]
             return " ".join([*before, *after, others])
-        # With no required property, any may be the last, which no comma follows.
-        some = ""
+        choices = [pair for pair, _ in pairs]
         if other:
             more = _repeated(f"{comma} {other}", 0, None if most_others is None else most_others - 1)
-            some = self._define("some", f"{other} {more}")
-        for pair, _ in reversed(pairs):
-            some = self._define("some", f"{pair} ({comma} {some})? | {some}") if some else pair
-        return f"{some}?" if some else ""
+            choices.append(self._define("some", f"{other} {more}"))
+        return f"{self._some(choices)}?" if choices else ""
+
+    def _some(self, choices: list[str]) -> str:
+        """One or more of them, in order, between commas. A chain of rules would overflow llguidance's stack."""
+        if len(choices) == 1:
+            return choices[0]
+        first, second = self._some(choices[: len(choices) // 2]), self._some(choices[len(choices) // 2 :])
+        return self._define("some", f"{first} ({self._style.comma} {second})? | {second}")
 
     def _pair(self, key: str, value: str, is_top: bool) -> str:
         style = self._style

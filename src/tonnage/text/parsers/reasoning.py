@@ -22,7 +22,7 @@ REASONING_FORMATS: dict[str, ReasoningFormat] = {
         ends_at_call=False,
         reopens=True,
         tool_parser="openai",
-        variables={"reasoning_effort": ("low", "medium", "high")},
+        efforts=("low", "medium", "high"),
     ),
     "mistral": ReasoningFormat(("[THINK]",), ("[/THINK]",)),
     "glm45": _GLM,
@@ -40,6 +40,14 @@ REASONING_FORMATS: dict[str, ReasoningFormat] = {
 }
 
 _TAIL_TOKENS, _TAIL_CHARS = 32, 128  # of a prompt: enough for the marks and the white space after them
+
+
+def parser_of_messages(template_source: str) -> str | None:
+    """The reasoning parser of a chat template whose replies are series of messages, as gpt-oss's are."""
+    for name, form in REASONING_FORMATS.items():
+        if form.tool_parser and all(word in template_source for word in words((*form.opening, *form.closing))):
+            return name
+    return None
 
 
 def prompt_tail(prompt: str | Sequence[int], tokenizer: Tokenizer) -> str:

@@ -33,7 +33,8 @@ class ReasoningTracker:
         data = self._partial + self._tokenizer.token_bytes(token)
         text, num_bytes = codecs.utf_8_decode(data, "replace", False)
         self._partial = data[num_bytes:]
-        text = self._tail + (flagged(text) if token in marks.token_ids else "".join(text.split()))
+        is_marker = token in marks.token_ids
+        text = self._tail + (flagged(self._tokenizer.token_name(token)) if is_marker else "".join(text.split()))
         if self.state != "inside":
             if marks.opening in text:
                 self.state, text = "inside", ""

@@ -188,6 +188,7 @@ class ReasoningFormat:
     ends_at_call: bool = True  # a call that starts inside the reasoning ends it
     reopens: bool = False  # it may come anywhere in a reply, and more than once
     tool_parser: str | None = None  # the reasoning is one of this format's messages, so each parser brings the other
+    efforts: tuple[str, ...] = ()  # all that the model knows, where its template prints any `reasoning_effort`
     variables: Mapping[str, tuple[object, ...]] = field(default_factory=dict)  # the only values that these may have
 
     @cached_property
