@@ -14,11 +14,12 @@ from tonnage.runner.batch import PageCopy, joined_copies, spilled_pages
 from tonnage.runner.offload.kv_tiers import Piece, Tiers
 from tonnage.scheduler.pages import DEVICE, DISK, HOST, STATE_GROUP, PagePool
 from tonnage.scheduler.sequence import PageTable
-from tonnage.spec.kv_layout import CacheGroup
+from tonnage.spec.kv_layout import CacheGroup, CacheLayout, PlacedState
 
 DEVICE_PAGES, HOST_PAGES, DISK_PAGES, STAGING_PAGES, STRIDE = 6, 5, 20, 3, 4096
-# One group has more layers than the ring has buffers, and neither fills its stride.
-GROUPS = [CacheGroup(None, tuple(range(count)), size) for count, size in ((11, 100), (2, 550))]
+# One group has more layers than the ring has buffers, and the other's take three rows each. Neither fills its stride.
+GROUPS = [CacheGroup(None, tuple(range(count)), size) for count, size in ((11, 1800), (2, 9900))]
+PAGE_BYTES = 19800
 
 
 class Cache:
@@ -27,14 +28,12 @@ class Cache:
     def __init__(self, folder):
         buffers = {
             "kv_host": HOST_PAGES * 11 * STRIDE,
-            "kv_staging": STAGING_BUFFERS * STAGING_PAGES * STRIDE,
+            "kv_staging": STAGING_BUFFERS * STAGING_PAGES * 3 * STRIDE,
             "staged_table": 4 * (3 + 40),
         }
         sizes = {"host_pages": HOST_PAGES, "disk_pages": DISK_PAGES, "staging_pages": STAGING_PAGES}
-        layout = SimpleNamespace(
-            groups=GROUPS, spilled_layer_bytes=STRIDE, state_shares=[slice(0, 900), slice(900, 1100)]
-        )
-        self.pool = np.zeros((DEVICE_PAGES, 1100), np.uint8)
+        layout = CacheLayout("bf16", tuple(GROUPS), states=(PlacedState(0, "state", 0, 128),))
+        self.pool = np.zeros((DEVICE_PAGES, PAGE_BYTES), np.uint8)
         plan = SimpleNamespace(cache=layout, buffers=buffers, disk_folder=folder, **sizes)
         self.tiers = Tiers(plan, FarDevice(), self.pool)
         self.store = PagePool(DEVICE_PAGES, HOST_PAGES, DISK_PAGES)
@@ -49,7 +48,7 @@ class Cache:
     def write(self, group):
         (page,) = self.store.allocate(group, 1)
         assert not self.move()
-        self.pool[page.slot] = self.contents[page] = self._bytes.integers(0, 256, 1100, np.uint8)
+        self.pool[page.slot] = self.contents[page] = self._bytes.integers(0, 256, PAGE_BYTES, np.uint8)
         self.store.unpin([page])
         return page
 
@@ -64,9 +63,9 @@ def cache(tmp_path):
 class Merge:
     """Stands for attention: it notes what the staged table shows it."""
 
-    def __init__(self, staged):
+    def __init__(self, staged, layer_bytes):
         self.seen = []
-        self._staged = staged
+        self._staged, self._pages = staged, staged.pages(layer_bytes)
 
     def __len__(self):
         return 1
@@ -74,12 +73,12 @@ class Merge:
     def run(self, first, last):
         offset, number, count = self._staged.ranges[0]
         slots = enumerate(self._staged.slots[offset : offset + count], number)
-        self.seen += [(number, self._staged.pages[slot].copy()) for number, slot in slots if slot >= 0]
+        self.seen += [(number, self._pages[slot].copy()) for number, slot in slots if slot >= 0]
 
 
 def attend(cache, tables):
     hooks = [
-        SimpleNamespace(group=group, layer_in_group=layer, merge=Merge(cache.tiers.staged))
+        SimpleNamespace(group=group, layer_in_group=layer, merge=Merge(cache.tiers.staged, GROUPS[group].layer_bytes))
         for layer in range(11)
         for group in range(2)
         if layer in GROUPS[group].layers
@@ -143,7 +142,7 @@ def test_attention_is_shown_each_spilled_page_once_for_each_layer(cache):
     attend(
         cache, [PageTable(first, [page for page in pages if page.group == group]) for group, first in enumerate((0, 9))]
     )
-    assert cache.tiers.read_bytes == cache.tiers.written_bytes == 12 * (11 + 2) * STRIDE
+    assert cache.tiers.read_bytes == cache.tiers.written_bytes == 12 * (11 + 2 * 3) * STRIDE
 
 
 def failing(*_):

@@ -20,6 +20,7 @@ from tonnage.layers.peers import Peers
 from tonnage.planner.plan import RankPlan
 from tonnage.spec.buffers import Arena, BodySpec, Buffer
 from tonnage.spec.caches import PagedKv
+from tonnage.spec.kv_layout import SpilledLayout
 from tonnage.spec.lora import LowRank
 from tonnage.spec.mlps import Activation, ClampedSwiglu
 from tonnage.spec.model import ModelSpec
@@ -52,11 +53,16 @@ class Weights:
 
 @dataclass(frozen=True)
 class Staged:
-    """The staging buffers of spilled pages, seen as pages of one layer, with a page table for one sequence."""
+    """The staging buffers of spilled pages, with a page table for one sequence."""
 
-    pages: Tensor
+    ring: Tensor  # [bytes]
+    layout: SpilledLayout
     ranges: Tensor
     slots: Tensor
+
+    def pages(self, layer_bytes: int) -> Tensor:
+        """The buffers as pages of one layer: [slot, bytes]."""
+        return self.ring.reshape(-1, self.layout.stride(layer_bytes))[:, :layer_bytes]
 
 
 @dataclass(frozen=True)
@@ -254,7 +260,7 @@ class GraphBuilder:
             last_visible=last_visible,
         )
         if staged := self._memory.staged:
-            pages = staged.pages[:, : cache.pages.shape[1]]
+            pages = staged.pages(cache.pages.shape[1])
             cache = replace(cache, pages=pages, spans=cache.spans[:1], ranges=staged.ranges, slots=staged.slots)
             merge = self._backend.record()
             merge.attend(out, lse, queries, cache, scale=scale, window=kv.window, cap=cap, merge=True)

@@ -58,7 +58,7 @@ def write_plan(candidate: Candidate, first_try: Candidate, model: ModelSummary) 
 def _rank_plan(candidate: Candidate, stage: Stage) -> RankPlan:
     buffers = {"weights": stage.weight_bytes, "kv_cache": candidate.items(stage)["kv_cache"]}
     if candidate.host_pages:
-        buffers["kv_host"] = candidate.host_pages * stage.cache.spilled_page_bytes
+        buffers["kv_host"] = candidate.host_pages * stage.cache.spilled.page_bytes
     if stage.adapter_bytes:
         buffers["adapters"] = stage.adapter_bytes
     if stage.streamed_layers:
@@ -149,7 +149,9 @@ def _decisions(candidate: Candidate, first: Candidate, devices: list[Device]) ->
         why = f"one GPU does not hold the model and its context, so it runs as {' '.join(problem.parallel.flags)}"
         yield Decision("use_all_gpus", why, "the GPUs exchange activations in each step")
     if candidate.spills and not candidate.holds_context:
-        token_bytes = candidate.spilled_page_bytes * len(candidate.cache.groups) // PAGE_TOKENS
+        groups = candidate.cache.groups
+        growing = sum(group.window is None for group in groups) or len(groups)
+        token_bytes = candidate.spilled_page_bytes * growing // PAGE_TOKENS
         why = f"{_need(candidate)}, and the pool has {format_bytes(candidate.pool_pages * candidate.page_bytes)}"
         cost = (
             f"past {candidate.resident_tokens:,} tokens, each step reads up to {format_bytes(token_bytes)} for each "

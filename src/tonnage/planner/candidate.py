@@ -104,7 +104,7 @@ class Candidate:
     @cached_property
     def spilled_page_bytes(self) -> int:
         """A page in a lower tier, over all ranks."""
-        return self.problem.parallel.tensor * sum(cache.spilled_page_bytes for cache in self._stage_caches)
+        return self.problem.parallel.tensor * sum(cache.spilled.page_bytes for cache in self._stage_caches)
 
     @cached_property
     def context_pages(self) -> int:
@@ -160,14 +160,14 @@ class Candidate:
     @cached_property
     def staging_pages(self) -> int:
         buffer_bytes = _GPU_STAGING_BUFFER_BYTES if self.problem.on_gpu else _CPU_STAGING_BUFFER_BYTES
-        pages = max(1, buffer_bytes // self._stage_caches[0].spilled_layer_bytes)
+        pages = max(1, buffer_bytes // self._stage_caches[0].spilled.wide_bytes)
         return min(pages, ceil_div(self.context, PAGE_TOKENS)) if self.spills else 0
 
     @cached_property
     def staging(self) -> dict[str, int]:
         if not self.spills:
             return {}
-        ring = STAGING_BUFFERS * self.staging_pages * self._stage_caches[0].spilled_layer_bytes
+        ring = STAGING_BUFFERS * self.staging_pages * self._stage_caches[0].spilled.wide_bytes
         return {"kv_staging": ring, "staged_table": 4 * (3 + ceil_div(self.context, PAGE_TOKENS))}
 
     # The devices.

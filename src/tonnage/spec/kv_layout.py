@@ -49,6 +49,20 @@ class CacheGroup:
         return [slice(place * self.layer_bytes, (place + 1) * self.layer_bytes) for place in range(len(self.layers))]
 
 
+class SpilledLayout(NamedTuple):
+    """The layout of pages in the lower tiers, which are made of rows with `row_bytes` for each slot.
+
+    A layer's share of a page takes one row. One that is too large for that takes several, `wide_bytes` in all.
+    """
+
+    row_bytes: int
+    wide_bytes: int  # also a page's room in a staging buffer
+    page_bytes: int  # of all rows
+
+    def stride(self, layer_bytes: int) -> int:
+        return self.row_bytes if layer_bytes <= self.row_bytes else self.wide_bytes
+
+
 class PlacedState(NamedTuple):
     """Where one recurrent state of one layer lies in a sequence's state pages. See `PagedState`."""
 
@@ -74,20 +88,24 @@ class CacheLayout:
         return max(self.state_page_bytes, *(len(group.layers) * group.layer_bytes for group in self.groups))
 
     @cached_property
-    def spilled_layer_bytes(self) -> int:
-        """One layer's share of a page, in the lower tiers and the staging buffers."""
-        return round_up(max(group.layer_bytes for group in self.groups), DISK_ALIGN_BYTES)
+    def spilled(self) -> SpilledLayout:
+        """Rows as large as the largest layer, unless smaller ones take less room."""
+        sizes = sorted({round_up(group.layer_bytes, DISK_ALIGN_BYTES) for group in self.groups}, reverse=True)
+
+        def with_rows(row_bytes: int) -> SpilledLayout:
+            layout = SpilledLayout(row_bytes, round_up(sizes[0], row_bytes), 0)
+            state_bytes = round_up(self.page_bytes, row_bytes) if self.states else 0
+            group_bytes = (len(group.layers) * layout.stride(group.layer_bytes) for group in self.groups)
+            return layout._replace(page_bytes=max(state_bytes, *group_bytes))
+
+        return min(map(with_rows, sizes), key=lambda layout: layout.page_bytes)
 
     @cached_property
     def state_shares(self) -> list[slice]:
-        """The parts in which a snapshot's page goes to a lower tier, each in the room of one layer's share."""
-        size = self.spilled_layer_bytes
+        """The parts in which a snapshot's page goes to a lower tier, each in one row."""
+        size = self.spilled.row_bytes
         starts = range(0, self.page_bytes if self.states else 0, size)
         return [slice(start, min(start + size, self.page_bytes)) for start in starts]
-
-    @cached_property
-    def spilled_page_bytes(self) -> int:
-        return max(len(self.state_shares), *(len(group.layers) for group in self.groups)) * self.spilled_layer_bytes
 
     @property
     def is_linear(self) -> bool:

@@ -254,5 +254,5 @@ def _limits(spec: ModelSpec, plan: Plan, options: Options, speculative: bool) ->
 def _page_sizes(plan: Plan) -> tuple[int, int, int]:
     """The bytes of a page in each tier, over all ranks."""
     caches = [stage.cache for stage in plan.stages] * plan.parallel.tensor
-    spilled = sum(cache.spilled_page_bytes for cache in caches)
+    spilled = sum(cache.spilled.page_bytes for cache in caches)
     return sum(cache.page_bytes for cache in caches), spilled, spilled

@@ -1,8 +1,8 @@
 """KV offloading: moving pages between the device and the tiers behind it, and streaming them through attention.
 
-A tier is laid out layer by layer, so one layer's share of neighbouring slots is one long run. A state's page is cut
-into shares of the same size. Everything passes through a ring of staging buffers, which reader threads keep full while
-the kernels work. Each buffer has its own stream.
+A tier is laid out layer by layer, so one layer's share of neighbouring slots is one long run; see `SpilledLayout`.
+Everything passes through a ring of staging buffers, which reader threads keep full while the kernels work. Each buffer
+has its own stream.
 """
 
 import itertools
@@ -51,7 +51,10 @@ class Tiers:
         self._backend, self._pool = backend, pool
         self._shares = {number: group.shares for number, group in enumerate(plan.cache.groups)}
         self._shares[STATE_GROUP] = plan.cache.state_shares
-        self._stride, self._piece_pages = plan.cache.spilled_layer_bytes, plan.staging_pages
+        self._layout, self._piece_pages = plan.cache.spilled, plan.staging_pages
+        self._buffer_bytes = self._piece_pages * self._layout.wide_bytes
+        self._strides = {n: self._layout.stride(group.layer_bytes) for n, group in enumerate(plan.cache.groups)}
+        self._strides[STATE_GROUP] = self._layout.row_bytes
         self._capacity = {HOST: plan.host_pages, DISK: plan.disk_pages}
         self._stores: dict[int, Store] = {}
         if plan.host_pages:
@@ -62,11 +65,11 @@ class Tiers:
         self._streams = [backend.copy_stream() for _ in range(STAGING_BUFFERS)]
         self._table = backend.allocate_staged(plan.buffers["staged_table"])
         table = backend.view(self._table.device, "int32")
-        self.staged = Staged(self._ring.device.reshape(-1, self._stride), table[:3].reshape(1, 3), table[3:])
+        self.staged = Staged(self._ring.device, self._layout, table[:3].reshape(1, 3), table[3:])
 
         self._readers = ThreadPoolExecutor(_READERS, "tonnage-spill")
         self._pieces: list[list[tuple[Piece, NDArray[np.intp]]]] = []  # by group, with their pages' numbers
-        self._upcoming: Iterator[tuple[Piece, int]] = iter(())
+        self._upcoming: Iterator[tuple[Piece, SpilledPagesNeeded]] = iter(())
         self._reads: deque[tuple[int, Future[None]]] = deque()
 
     def move(self, moves: Mapping[int, PageCopy]) -> list[Failure]:
@@ -87,7 +90,7 @@ class Tiers:
     def begin(self, tables: Sequence[Spilled], hooks: Sequence[SpilledPagesNeeded]) -> None:
         """Start reading one sequence's spilled pages, in the order in which `attend` will ask for them."""
         self._pieces = [list(self._cut(table)) for table in tables]
-        self._upcoming = ((piece, p.layer_in_group) for p in hooks for piece, _ in self._pieces[p.group])
+        self._upcoming = ((piece, hook) for hook in hooks for piece, _ in self._pieces[hook.group])
         for buffer in range(STAGING_BUFFERS):
             self._refill(buffer)
 
@@ -95,7 +98,7 @@ class Tiers:
         table = self._table.host.view(np.int32)
         for piece, numbers in self._pieces[hook.group]:
             buffer, read = self._reads.popleft()
-            first_place, first, count = buffer * self._piece_pages, numbers.min(), np.ptp(numbers) + 1
+            first_place, first, count = self._first_place(buffer, hook.group), numbers.min(), np.ptp(numbers) + 1
             table[:3] = 0, first, count
             table[3 : 3 + count] = -1
             table[3 - first + numbers] = np.arange(first_place, first_place + piece.pages)
@@ -122,19 +125,31 @@ class Tiers:
 
     def _refill(self, buffer: int) -> None:
         if upcoming := next(self._upcoming, None):
-            piece, layer = upcoming
-            self.read_bytes += piece.pages * self._stride
-            self._reads.append((buffer, self._start(piece, layer, buffer, inward=True)))
+            piece, hook = upcoming
+            self.read_bytes += piece.pages * self._strides[hook.group]
+            self._reads.append((buffer, self._start(piece, hook.group, hook.layer_in_group, buffer, inward=True)))
 
-    def _start(self, piece: Piece, layer: int, buffer: int, *, inward: bool) -> Future[None]:
+    def _first_place(self, buffer: int, group: int) -> int:
+        """Where a buffer starts, among the ring's pages of that group."""
+        return buffer * self._buffer_bytes // self._strides[group]
+
+    def _start(self, piece: Piece, group: int, layer: int, buffer: int, *, inward: bool) -> Future[None]:
         """Copy between the tiers and a buffer, once the kernels so far are done with it."""
-        stream = self._streams[buffer]
+        stream, row_bytes = self._streams[buffer], self._layout.row_bytes
+        rows = self._strides[group] // row_bytes
+
+        def copy(tier: int, row: int, slot: int, staged_row: int, count: int) -> None:
+            staged = self._ring.part(buffer * self._buffer_bytes + staged_row * row_bytes, count * row_bytes)
+            store, offset = self._stores[tier], (row * self._capacity[tier] + slot) * row_bytes
+            (store.read if inward else store.write)(offset, staged, stream)
 
         def transfer() -> None:
             for tier, slot, place, pages in piece.runs:
-                staged = self._ring.part((buffer * self._piece_pages + place) * self._stride, pages * self._stride)
-                store, offset = self._stores[tier], (layer * self._capacity[tier] + slot) * self._stride
-                (store.read if inward else store.write)(offset, staged, stream)
+                if rows == 1:
+                    copy(tier, layer, slot, place, pages)
+                    continue
+                for part, page in itertools.product(range(rows), range(pages)):
+                    copy(tier, layer * rows + part, slot + page, (place + page) * rows + part, 1)
 
         stream.wait_for_compute()
         return self._readers.submit(transfer)
@@ -146,13 +161,14 @@ class Tiers:
 
     def _copy(self, moves: list[PageCopy], inward: bool) -> None:
         """Pages of one group and tier, a layer's share in each buffer of the ring."""
-        shares, piece = self._shares[moves[0].group], Piece.of([(move.tier, move.tier_slot) for move in moves])
+        group = moves[0].group
+        shares, piece = self._shares[group], Piece.of([(move.tier, move.tier_slot) for move in moves])
         self._table.host.view(np.int32)[3 : 3 + piece.pages] = [move.device_slot for move in moves]
         self._backend.send(self._table, 0, 4 * (3 + piece.pages))
 
         def exchange(buffer: int, layer: int) -> None:
             resident = self._pool[:, shares[layer]]
-            staged = self.staged.pages[buffer * self._piece_pages :][: piece.pages, : resident.shape[1]]
+            staged = self.staged.pages(resident.shape[1])[self._first_place(buffer, group) :][: piece.pages]
             self._backend.copy_pages(resident, self.staged.slots[: piece.pages], staged, inward=inward)
 
         for first_layer in range(0, len(shares), STAGING_BUFFERS):
@@ -161,7 +177,7 @@ class Tiers:
             for buffer, layer in layers:
                 if not inward:
                     exchange(buffer, layer)
-                transfers.append(self._start(piece, layer, buffer, inward=inward))
+                transfers.append(self._start(piece, group, layer, buffer, inward=inward))
             for buffer, transfer in enumerate(transfers):
                 self._finish(buffer, transfer)
             for (buffer, layer), transfer in zip(layers, transfers, strict=True):
@@ -169,6 +185,6 @@ class Tiers:
                 if inward:
                     exchange(buffer, layer)
         if inward:
-            self.read_bytes += piece.pages * len(shares) * self._stride
+            self.read_bytes += piece.pages * len(shares) * self._strides[group]
         else:
-            self.written_bytes += piece.pages * len(shares) * self._stride
+            self.written_bytes += piece.pages * len(shares) * self._strides[group]
