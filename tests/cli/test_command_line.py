@@ -19,7 +19,7 @@ def read(line):
         ("--max-model-len -1 m", "max_model_len", "auto"),
         ("m --kv-cache-memory 1G", "kv_cache_memory_bytes", 2**30),
         ("m --cpu-offload 2", "cpu_offload_gb", 2),
-        ("m --reasoning-pars qwen3", "reasoning_parser", "qwen3"),
+        ("m --reasoning qwen3", "reasoning_parser", "qwen3"),
         ("m --distributed ray --data-parallel 1", "distributed_executor_backend", "ray"),
         ("m --async --moe triton", "async_scheduling", True),
         ("m --device-memory-utilization .5", "gpu_memory_utilization", 0.5),
