@@ -15,6 +15,7 @@ from tests.support.kernel_rig import Rig, both, relative_error
 from tests.support.triton_rig import triton_backend
 from tonnage.kernels.cuda import launch
 from tonnage.kernels.cuda.backend import CudaBackend
+from tonnage.kernels.cuda.choice import KernelChoice
 from tonnage.kernels.interface import SampleRequest, StepSize
 from tonnage.spec.caches import HeadShape
 from tonnage.spec.mlps import Routing
@@ -27,7 +28,7 @@ pytestmark = [
 ]
 
 ACT_ORDER_4, ACT_ORDER_8 = "int4 with zeros and act-order", "int8 with zeros and act-order"
-SHORT_STEPS = ([67, 1], [1])  # both launches, with the keys whole; then keys that are split
+SHORT_STEPS = ([67, 1], [1])  # both launches, then decoding alone
 
 
 @pytest.mark.parametrize(
@@ -127,6 +128,35 @@ def test_each_way_to_multiply(form, rows, inputs):
 def test_attention(shape, dtype, variant):
     scenario = attention.prefill_then_decode(shape, dtype, **{"steps": SHORT_STEPS} | variant)
     attention.assert_close("triton", dtype, scenario)
+
+
+@pytest.fixture
+def fallback(monkeypatch):
+    monkeypatch.setattr(triton_backend()._device, "choice", KernelChoice())
+
+
+@pytest.mark.parametrize(
+    ("rows", "options"),
+    [(1, {}), (1, {"window": 100}), (5, {}), (70, {"window": 250}), (70, {"sees_ahead": 40}), (5, {"absent": 7})],
+    ids=str,
+)
+def test_a_long_sequence_is_split_and_its_inner_blocks_are_not_masked(rows, options):
+    def scenario(rig, window=None, sees_ahead=0, absent=None):
+        shape, length, slots = HeadShape(1, 32), 600, rig.random.permutation(19).tolist()
+        cache = rig.cache(shape, "fp16", [(0, length, 0)], [(0, 0, 19)], slots)
+        rig.calls.rope_and_cache(*rig.normal(3, length, 32), None, Rope(()), cache)
+        slots = [-1 if page == absent else slot for page, slot in enumerate(slots)]
+        cache = rig.cache(shape, "fp16", [(0, rows, length - rows)], [(0, 0, 19)], slots, cache.pages)
+        last = rig.tensor(np.minimum(np.arange(length - rows, length) + sees_ahead, length - 1)) if sees_ahead else None
+        out, lse, queries = rig.normal(rows, 32), rig.normal(rows, 1), rig.normal(rows, 32)
+        rig.calls.attend(out, lse, queries, cache, scale=0.3, window=window, sinks=rig.normal(1), last_visible=last)
+        return rig.run(out, lse)
+
+    attention.assert_close("triton", "fp16", lambda rig: scenario(rig, **options))
+
+
+def test_the_fallback_attention(fallback):
+    test_attention(attention.GROUPED, "bf16", {"window": 20, "steps": ([35, 1], [1])})
 
 
 def test_the_heads_of_one_decoding_token_may_fill_several_tiles():

@@ -152,7 +152,7 @@ def encoder_and_adapter_kernels(chip):
 def kind_of(function, arguments):
     """The kernels that may run short of shared memory have a kind for each size of tile."""
     named = dict(zip(function.arg_names, arguments, strict=True))
-    if function.__name__ == "_attend":
+    if function.__name__ == "attend_tiles":
         return function, named["DEPTH"], named["DECODES"]
     if function.__name__ == "_multiply":
         return function, named["VECTORS"], named["VECTORS"] == 16 and named["NUMBER"]

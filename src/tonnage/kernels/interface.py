@@ -189,6 +189,7 @@ class Program(Protocol):
         activation: Activation | ClampedSwiglu | None = None,
         cap: float | None = None,
         update: Update = "set",
+        spends: bool = False,
     ) -> None:
         """Update `out` with y = activation(W norm(x[select]) + b), or with cap * tanh(y / cap).
 
@@ -197,6 +198,7 @@ class Program(Protocol):
         If `out` is [row, choice, output], this is a grouped GEMM: the expert is the one that `routes` gives for that
         choice, or, without routes, the one of that index. x then has a vector for each choice, or one for each row.
         A choice that `routes` does not list is skipped, and its part of `out` stays as it is. The norm has no bias.
+        If it `spends` x, that is undefined afterwards, so a back end need not store it in the call before.
         """
 
     def norm_add(

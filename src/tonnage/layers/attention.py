@@ -25,7 +25,7 @@ def add_attention(graph: GraphBuilder, io: BranchIO, spec: Attention, layer: int
     if spec.output_gate:
         gates = q_and_gates[..., spec.head_dim :]
         graph.kernels.apply_gate(graph.rows, by_head(attn_out, spec.heads), gates, "sigmoid")
-    graph.linear(io.out, attn_out, spec.out, update=io.update)
+    graph.linear(io.out, attn_out, spec.out, update=io.update, spends=True)
 
 
 def _keys_and_values(graph: GraphBuilder, kv: Tensor, spec: Attention) -> tuple[Tensor, Tensor]:

@@ -172,18 +172,22 @@ class GraphBuilder:
         routes: Routes | None = None,
         activation: Activation | ClampedSwiglu | None = None,
         update: Update = "set",
+        spends: bool = False,
     ) -> None:
-        scale, start = self.weights.norm(norm), 0
+        """If it `spends` x, nothing reads that afterwards."""
+        scale, start, low_rank = self.weights.norm(norm), 0, self.weights.low_ranks.get(matrix)
+        spends = spends and len(matrix.pieces) == 1 and not low_rank
         for piece in matrix.pieces:
             weight = self.weights.matrices[piece]
             target = out if matrix.gated else out[..., start : start + piece.outputs]
             start += piece.outputs
             self.kernels.linear(
-                self.rows, target, x, weight, routes=routes, norm=scale, activation=activation, update=update
-            )
+                self.rows, target, x, weight,
+                routes=routes, norm=scale, activation=activation, update=update, spends=spends,
+            )  # fmt: skip
             if matrix.gated:
                 activation, update = None, "multiply"
-        if low_rank := self.weights.low_ranks.get(matrix):
+        if low_rank:
             self._adapt(out, x, low_rank, scale)
 
     def norm_add(self, out: Tensor, x: Tensor, *, norm: Norm | None = None, scale: float = 1, keep: float = 0) -> None:

@@ -20,7 +20,7 @@ def add_dense_mlp(graph: GraphBuilder, io: BranchIO, spec: DenseMlp) -> None:
     if spec.output_gate:
         graph.linear(buffers["output_gate"], io.x, spec.output_gate, norm=io.norm)
         graph.kernels.apply_gate(graph.rows, intermediate, buffers["output_gate"], "sigmoid")
-    graph.linear(io.out, intermediate, spec.down, update=io.update)
+    graph.linear(io.out, intermediate, spec.down, update=io.update, spends=True)
 
 
 def add_moe(graph: GraphBuilder, io: BranchIO, spec: Moe) -> None:
@@ -35,7 +35,7 @@ def add_moe(graph: GraphBuilder, io: BranchIO, spec: Moe) -> None:
 
     intermediate, expert_out = buffers["intermediate"], buffers["expert_out"]
     graph.linear(intermediate, io.x, experts.gate_up, norm=io.norm, routes=routes, activation=experts.activation)
-    graph.linear(expert_out, intermediate, experts.down, routes=routes)
+    graph.linear(expert_out, intermediate, experts.down, routes=routes, spends=True)
     if spec.shared:
         add_dense_mlp(graph, io, spec.shared)
     graph.kernels.moe_combine(graph.rows, io.out, expert_out, routes, "add" if spec.shared else io.update)

@@ -151,6 +151,7 @@ class CpuProgram:
         activation: Activation | ClampedSwiglu | None = None,
         cap: float | None = None,
         update: Update = "set",
+        spends: bool = False,
     ) -> None:
         require_rms(norm)
         swiglu = activation if isinstance(activation, ClampedSwiglu) else None

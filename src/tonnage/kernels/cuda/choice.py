@@ -25,15 +25,16 @@ class Candidate(NamedTuple):
 
 
 FALLBACK = Candidate("triton")  # takes every call on every card
+_BY_PAGE = Candidate("triton_by_page")
 
 _FORMATS = ("int4", "int8", "fp8", "mxfp4", "nvfp4")  # as in `WeightFormat.number`
 # In order of preference. A call that does not suit one candidate goes to the next.
 CANDIDATES: dict[str, tuple[Candidate, ...]] = {
     **{f"gemm_{number}": (FALLBACK,) for number in _FORMATS},
     **{f"experts_{number}": (FALLBACK,) for number in _FORMATS},
-    "prefill_attention": (FALLBACK,),
-    "decode_attention": (FALLBACK,),
-    "mla_prefill": (FALLBACK,),
+    "prefill_attention": (_BY_PAGE, FALLBACK),
+    "decode_attention": (_BY_PAGE, FALLBACK),
+    "mla_prefill": (_BY_PAGE, FALLBACK),
     "delta_prefill": (FALLBACK,),
     "sampling": (FALLBACK,),
 }

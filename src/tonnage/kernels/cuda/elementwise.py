@@ -87,7 +87,7 @@ def _finish(
     rows, out, sums, weights, bias, operand, norm, choices, starts,
     heads, experts, width, out_row, out_head, sums_term, sums_row, sums_head, cap, eps, alpha, limit,
     TERMS: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr, UPDATE: tl.constexpr,
-    VECTORS: tl.constexpr, COLUMNS: tl.constexpr,
+    STORES: tl.constexpr, VECTORS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     count = _vector_count(rows, heads, starts, experts)
     if tl.program_id(0) * VECTORS >= count:
@@ -126,8 +126,9 @@ def _finish(
         y += tl.load(target, inside, 0.0)
     elif UPDATE == "multiply":
         y *= tl.load(target, inside, 0.0)
-    tl.debug_barrier()  # as in _norm_add
-    tl.store(target, y, inside)
+    if STORES:
+        tl.debug_barrier()  # as in _norm_add
+        tl.store(target, y, inside)
     if operand is not None:
         if norm is not None:
             y = _normalized(tl.where(inside, y, 0.0), norm, columns, width, eps)
@@ -208,6 +209,6 @@ def finish(
         out_row=out.stride(0), out_head=out.stride(1), sums_term=sums.stride(0) if len(sums) > 1 else 0,
         sums_row=sums.stride(1), sums_head=sums.stride(2), cap=float(cap) if cap else None,
         eps=float(norm.eps if norm else 0), alpha=swiglu and float(swiglu.alpha), limit=swiglu and float(swiglu.limit),
-        TERMS=len(sums), GATED=sums.shape[-1] > out.shape[-1],
+        TERMS=len(sums), GATED=sums.shape[-1] > out.shape[-1], STORES=not (following and following.suffices),
         ACTIVATION="clamped_swiglu" if swiglu else activation or "", UPDATE=update,
     ).over(grid)  # fmt: skip

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +41,7 @@ class Operand(NamedTuple):
     x: torch.Tensor
     norm: NormWeight | None
     buffer: torch.Tensor
+    suffices: bool = False  # nothing reads x itself, so it need not be stored
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,10 @@ class Operation:
     @classmethod
     def of(cls, *works: Work) -> "Operation":
         return cls(lambda _written, _following: list(works))
+
+    def spending(self) -> "Operation":
+        """The same operation, as the last one that reads its x."""
+        return replace(self, takes=self.takes and self.takes._replace(suffices=True))
 
     def operand_for(self, following: "Operation") -> Operand | None:
         out, operand = self.gives, following.takes

@@ -96,12 +96,13 @@ class CudaProgram:
         activation: Activation | ClampedSwiglu | None = None,
         cap: float | None = None,
         update: Update = "set",
+        spends: bool = False,
     ) -> None:
         require_rms(norm)
         linear = Linear(
             self._device, self._scratch, rows, out, x, weight, select, routes, norm, activation, cap, update
         )
-        self._operations.append(linear.operation())
+        self._operations.append(linear.operation().spending() if spends else linear.operation())
 
     def norm_add(
         self, rows: Tensor, out: Tensor, x: Tensor, *, norm: NormWeight | None = None, scale: float = 1, keep: float = 0

@@ -23,6 +23,7 @@ class Tile(NamedTuple):
     depth: int  # inputs at a time, or the values of a head
     warps: int
     stages: int
+    programs: int = PROGRAMS_PER_PROCESSOR  # work is split until a processor has this many
 
 
 def has_tensor_cores(chip: Chip, value_bytes: int) -> bool:
@@ -37,16 +38,21 @@ def gemm_tiles(chip: Chip, value_bytes: int, *, quantized: bool) -> tuple[Tile, 
     return Tile(16, 64, 128 if quantized else 64, 4, 4), Tile(64, 64, 64, 4, stages), Tile(128, 128, 64, 8, stages)
 
 
-def attention_tile(chip: Chip, value_bytes: int, values: int, rest: int, queries: int | None) -> Tile:
+def attention_tile(chip: Chip, value_bytes: int, values: int, rest: int, queries: int | None, *, by_page: bool) -> Tile:
     """`queries` share each key while decoding; None is prefill. A latent key has a `rest` after its `values`."""
-    depth = max(16, power_of_two(values))
+    depth, programs = max(16, power_of_two(values)), 6 if queries else 2
     if not has_tensor_cores(chip, value_bytes):
         vectors = max(4, min(16, 2048 // depth, power_of_two(queries or 16)))
-        return Tile(vectors, 32 if depth <= 128 else 16, depth, 4 if depth <= 128 else 8, 1)
+        return Tile(vectors, 32 if depth <= 128 else 16, depth, 4 if depth <= 128 else 8, 1, programs)
     vectors = max(16, min(128, _SUMS // depth, power_of_two(queries or 128)))
     warps = 8 if vectors * depth >= _SUMS // 2 else 4
-    # The queries, and two blocks of keys and values: one in use, and one on its way. A third stage reads their slots.
-    # Decoding leaves half of the shared memory to another program, which runs while this one waits.
+    # Shared memory holds the queries, and blocks of keys and values: one in use, and the others on their way. Decoding
+    # leaves half of it to other programs, which run while this one waits.
     room = chip.shared_bytes // (2 if queries else 1) - vectors * (depth + rest) * value_bytes
-    key_bytes = 2 * (depth + (rest or depth)) * value_bytes
-    return Tile(vectors, next(keys for keys in (64, 32, 16) if keys * key_bytes <= room or keys == 16), depth, warps, 3)
+    key_bytes = (depth + (rest or depth)) * value_bytes
+    if not by_page:  # one of three stages reads the slots
+        keys = next(keys for keys in (64, 32, 16) if 2 * keys * key_bytes <= room or keys == 16)
+        return Tile(vectors, keys, depth, warps, 3, programs)
+    keys = next(keys for keys in (32 if queries else 64, 32, 16) if 3 * keys * key_bytes <= room or keys == 16)
+    stages = 4 if queries and 3 * keys * key_bytes <= room else 3
+    return Tile(vectors, keys, depth, warps, stages, 4 if queries else 1)

@@ -86,10 +86,11 @@ class ReferenceProgram:
         activation: Activation | ClampedSwiglu | None = None,
         cap: float | None = None,
         update: Update = "set",
+        spends: bool = False,
     ) -> None:
         require_rms(norm)
         count, experts = int(rows), len(weight.data)
-        x = _normalized(x[:count] if select is None else x[select[:count]], norm)
+        source, x = x, _normalized(x[:count] if select is None else x[select[:count]], norm)
         choices = out.shape[1] if out.ndim == 3 else 1
         x = x.reshape(count, -1, x.shape[-1]).expand(-1, choices, -1).flatten(0, 1)
         y = torch.zeros(len(x), weight.spec.outputs)
@@ -109,6 +110,8 @@ class ReferenceProgram:
         _update(updated, (cap * (y / cap).tanh() if cap else y).view_as(updated), update)
         listed = torch.isin(torch.arange(len(y)), routes.order[: routes.starts[-1]]) if routes else None
         out[:count] = updated if listed is None else updated.where(listed.view(count, choices, 1), out[:count])
+        if spends:  # so that tests notice a later read
+            source[:count] = torch.nan
 
     @_recorded
     def norm_add(
