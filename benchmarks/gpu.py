@@ -72,7 +72,7 @@ def random_engine(config: dict[str, Any], gpu: Gpu, **settings: Any) -> Iterator
     options = Options(device="cuda", dummy_weights=True, enable_prefix_caching=False, **settings)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
-        files, gpus = ModelFiles.open(folder), with_measured_context((gpu,), here=True)
+        files, gpus = ModelFiles.open(folder), with_measured_context((gpu,))
         spec = load_spec(files, options)
         spec = as_run_on(spec, gpus, options)
         plan = plan_here(spec, options, gpus)

@@ -16,6 +16,7 @@ from tests.support.processes import is_alive, listening_hosts
 from tests.support.server_process import ServerProcess
 from tonnage import LLM, SamplingParams
 from tonnage.parallel.ray_actors import accept_engine
+from tonnage.parallel.ray_cluster import use_assigned_gpus
 
 pytestmark = pytest.mark.slow
 
@@ -111,6 +112,13 @@ def test_a_missing_extra_is_named(llama, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(ValueError, match=r"pip install ray"):
         LLM(str(llama.folder), distributed_executor_backend="ray")
+
+
+def test_an_actor_sees_only_the_gpu_that_ray_gave_it(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")  # as RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES leaves it
+    monkeypatch.setattr("ray.get_gpu_ids", lambda: ["6"])
+    use_assigned_gpus()
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "6"
 
 
 def test_an_actor_takes_only_the_connection_that_knows_the_secret():

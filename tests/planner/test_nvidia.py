@@ -16,6 +16,7 @@ from tonnage.core.sizes import GIB, MIB
 from tonnage.engine.startup import gpu_context
 from tonnage.engine.startup.load import prepare_model
 from tonnage.engine.startup.preflight import open_model, preflight
+from tonnage.parallel.worker import RankMemory
 from tonnage.planner.hardware import nvidia
 from tonnage.planner.hardware.detect import detect_gpus
 
@@ -122,6 +123,23 @@ def test_the_measured_context_can_only_raise_the_allowance(cards, tmp_path, monk
     (device,) = prepare_model(args).plan.devices
     assert (device.items["runtime"], device.items["graphs"]) == (runtime_mib * MIB, 0)
     assert 18.9 * GIB < sum(device.items.values()) <= 19 * GIB
+
+
+@pytest.mark.parametrize(("nccl_mib", "runtime_mib"), [(100, 560 + 512), (1600, 560 + 1600)])
+def test_the_pool_is_sized_after_nccl_is_measured(cards, tmp_path, monkeypatch, nccl_mib, runtime_mib):
+    measured = [RankMemory(cards[0].free, 100 * MIB, nccl_mib * MIB), RankMemory(19 * GIB, 100 * MIB, 0)]
+    monkeypatch.setattr("tonnage.parallel.measure.measure_ranks", lambda setup: measured)
+    plan = prepare_model(EngineArgs(save_config(tmp_path), skip_tokenizer_init=True, tensor_parallel_size=2)).plan
+    assert [device.items["runtime"] for device in plan.devices] == [runtime_mib * MIB] * 2
+    assert 18.4 * GIB < sum(plan.devices[1].items.values()) <= 18.5 * GIB
+
+
+def test_a_context_that_calls_for_more_gpus_ends_the_process_that_measured_it(cards, tmp_path, monkeypatch):
+    loop = mock.Mock(call=lambda _: 14 * GIB)
+    monkeypatch.setattr("tonnage.engine.startup.load.LoopProcess", lambda: loop)
+    monkeypatch.setattr("tonnage.parallel.measure.measure_ranks", lambda _: [RankMemory(20 * GIB, 0, GIB)] * 3)
+    plan = prepare_model(EngineArgs(save_config(tmp_path), skip_tokenizer_init=True), for_server=True).plan
+    assert plan.parallel.ranks == 3 and plan.devices[0].items["runtime"] > 7 * GIB and loop.kill.called
 
 
 @pytest.mark.slow

@@ -267,6 +267,7 @@ class EngineArgs(RareIgnoredArgs, RareLackingArgs, RareRefusedArgs, IgnoredArgs,
         slots = self.max_loras or min(_DEFAULT_MAX_SLOTS, len(modules)) or 1
         ranks = (stated_rank(self.open_files(module.path)) for module in modules)
         backend: Any = from_environment("TONNAGE_BACKEND", read.one_of("cpu", "reference")) or "cpu"
+        engine_loop: Any = from_environment("TONNAGE_ENGINE_LOOP", read.one_of("auto", "thread", "process")) or "auto"
         return Options(
             dtype=_FLOATS.get(self.dtype),
             kv_cache_dtype=_KV_TYPES.get(self.kv_cache_dtype),
@@ -302,6 +303,7 @@ class EngineArgs(RareIgnoredArgs, RareLackingArgs, RareRefusedArgs, IgnoredArgs,
             pipeline_parallel_size=self.pipeline_parallel_size,
             on_ray=self.distributed_executor_backend == "ray",
             enforce_eager=self.enforce_eager,
+            engine_loop=engine_loop,
             device="cpu" if backend == "reference" else self.device,
             backend=backend,
         )

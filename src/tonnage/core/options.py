@@ -62,6 +62,7 @@ class Options:
     on_ray: bool = False  # the ranks run on a Ray cluster, not in child processes
     enforce_eager: bool = False
     async_scheduling: bool | None = None  # schedule a step while the last one runs; by default, on a GPU
+    engine_loop: Literal["auto", "thread", "process"] = "auto"  # where it runs; by default, beside a GPU, in a process
     device: Literal["auto", "cpu", "cuda"] = "auto"
     backend: Literal["cpu", "reference"] = "cpu"  # the kernels for a CPU
 

@@ -28,6 +28,7 @@ from tonnage.engine.inputs.lanes import SLOW_THREADS, Lanes, TooSlowError, is_sm
 from tonnage.engine.inputs.processor import ProcessedInput, Submission
 from tonnage.engine.inputs.prompt_encoder import Side
 from tonnage.engine.inputs.served_model import ModelConfig, ServedModel
+from tonnage.engine.loop.engine_loop import LoopThread
 from tonnage.text.chat.messages import ChatInput
 from tonnage.text.reply_plan import ReplyPlan
 
@@ -81,11 +82,13 @@ class RequestHandle:
 
 
 class AsyncLLMEngine(EngineBase):
-    """The engine for asyncio, whose loop runs on a thread of its own. It may be used from several event loops."""
+    """The engine for asyncio, whose loop has a thread or a process of its own. Several event loops may use it."""
 
     def __init__(self, model: ServedModel) -> None:
         super().__init__(model)
-        self._thread = TrackerThread(model.load_core, model.tokenizer)
+        self._thread = TrackerThread(
+            model.start_loop or functools.partial(LoopThread, model.load_core, model.tokenizer)
+        )
         self._lanes = Lanes(self.reserve)
         self._grammar_workers = ThreadPoolExecutor(SLOW_THREADS, thread_name_prefix="tonnage-grammar")
         self._arriving: dict[str, set[threading.Event]] = {}  # by id, for requests that the tracker does not have yet
@@ -219,8 +222,8 @@ class AsyncLLMEngine(EngineBase):
         return self._thread.stats
 
     def resident_bytes(self) -> ResidentBytes:
-        """Of this process and those that render for it. The ranks' are in `stats`."""
-        each = [resident_bytes(), *map(resident_bytes, self._processor.renderer.pids())]
+        """Of this process, the loop's, and those that render for it. The ranks' are in `stats`."""
+        each = [resident_bytes(pid) for pid in (None, *self._thread.loop_pids, *self._processor.renderer.pids())]
         return ResidentBytes(sum(one.now for one in each), sum(one.peak for one in each))
 
     def step_sizes(self) -> Mapping[int, int]:

@@ -6,6 +6,7 @@ import ipaddress
 import os
 import socket
 import struct
+from collections.abc import Callable
 from datetime import timedelta
 
 import torch
@@ -53,9 +54,21 @@ class TorchCommunicator:
         distributed.init_process_group(
             backend, store=store, rank=rank, world_size=parallel.ranks, timeout=timeout, device_id=device
         )
-        stages = [list(range(first, first + parallel.tensor)) for first in range(0, parallel.ranks, parallel.tensor)]
-        groups = [distributed.new_group(ranks, timeout) for ranks in stages]  # every rank must make every group
-        self._stage, self._first = groups[rank // parallel.tensor], rank - rank % parallel.tensor
+        self._device, self._first = device, rank - rank % parallel.tensor
+        # Each group has NCCL buffers of its own. A lone stage is the whole world, and a stage of one rank sums nothing.
+        self._stage = None
+        if parallel.tensor > 1 and parallel.pipeline > 1:
+            firsts = range(0, parallel.ranks, parallel.tensor)
+            stages = [list(range(first, first + parallel.tensor)) for first in firsts]
+            groups = [distributed.new_group(ranks, timeout) for ranks in stages]  # every rank must make every group
+            self._stage = groups[rank // parallel.tensor]
+
+    def on_scratch(self, size_bytes: int, work: Callable[[Tensor], None]) -> None:
+        """Run exchanges on a buffer of zeros, wait for them, and give its memory back."""
+        work(torch.zeros(size_bytes // 4, dtype=torch.float32, device=self._device))
+        if self._device:
+            torch.cuda.synchronize(self._device)
+            torch.cuda.empty_cache()
 
     def all_reduce(self, x: Tensor) -> None:
         distributed.all_reduce(torch.as_tensor(x), group=self._stage)

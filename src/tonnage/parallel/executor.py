@@ -3,6 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from tonnage.core.process import finalize_in_this_process
 from tonnage.parallel.channel import Message, encode
@@ -27,9 +28,7 @@ class DistributedExecutor:
         self._monitor = monitor = WorkerMonitor(workers, timeout_seconds, advance)
         self.close = finalize_in_this_process(self, monitor.stop)
         try:
-            first_address, *_ = map(monitor.receive, self._ranks)  # each answers when it is ready to meet the others
-            self._broadcast(encode("address", first_address))
-            kernels, usages = zip(*map(monitor.receive, self._ranks), strict=True)
+            kernels, usages = zip(*introduce(monitor, self._ranks), strict=True)
         except BaseException:
             self.close()
             raise
@@ -75,6 +74,14 @@ class DistributedExecutor:
     def _broadcast(self, message: Message) -> None:
         for rank in self._ranks:
             self._monitor.send(rank, message)
+
+
+def introduce(monitor: WorkerMonitor, ranks: range) -> list[Any]:
+    """Tell every rank where the first one listens. Returns what each answers when it has started."""
+    first_address, *_ = map(monitor.receive, ranks)  # each answers when it is ready to meet the others
+    for rank in ranks:
+        monitor.send(rank, encode("address", first_address))
+    return [monitor.receive(rank) for rank in ranks]
 
 
 def _total(usages: Sequence[Usage]) -> Usage:

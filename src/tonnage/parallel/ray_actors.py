@@ -11,7 +11,7 @@ import ray
 
 from tonnage.core.errors import TonnageError
 from tonnage.parallel.channel import listen_at
-from tonnage.parallel.ray_cluster import Node, nodes_of_ranks
+from tonnage.parallel.ray_cluster import Node, nodes_of_ranks, use_assigned_gpus
 from tonnage.parallel.worker import Worker, WorkerSetup
 from tonnage.parallel.worker_monitor import WorkerHandle
 
@@ -26,6 +26,7 @@ class _Actor:
     def serve(self, setup: WorkerSetup, rank: int, secret: bytes) -> None:
         with self._listener as listener:
             host, connection = listener.getsockname()[0], accept_engine(listener, secret)
+        use_assigned_gpus()
         Worker(_for_steps(connection), rank, host, 0 if setup.plan.step.on_gpu else None).serve(setup)
 
 

@@ -91,7 +91,17 @@ def _survey(nodes: Sequence[Node], options: Options) -> list[Hardware]:
 def _detect_on_node(options: Options, version: str) -> Hardware:
     if version != VERSION:
         raise TonnageError(f"Tonnage is at version {VERSION}, and here at {version}: install the same on both")
+    use_assigned_gpus()
     return detect_hardware(options)
+
+
+def use_assigned_gpus() -> None:
+    """Show CUDA only the GPUs that Ray gave this task or actor. Call it before CUDA starts.
+
+    Ray does this itself, unless RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES is set, as clusters for vLLM often have it.
+    """
+    if assigned := ray.get_gpu_ids():
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, assigned))
 
 
 def _nodes() -> list[Node]:

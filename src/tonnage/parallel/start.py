@@ -15,6 +15,8 @@ from tonnage.spec.model import ModelSpec
 
 if TYPE_CHECKING:
     from tonnage.parallel.executor import DistributedExecutor
+    from tonnage.parallel.worker import WorkerSetup
+    from tonnage.parallel.worker_monitor import WorkerHandle
 
 logger = logging.getLogger("tonnage")
 
@@ -44,13 +46,15 @@ def _start_executor(
     from tonnage.parallel.worker_monitor import rank_timeout_seconds
 
     timeout_seconds = rank_timeout_seconds()  # a bad value is refused before any rank starts
-    setup = WorkerSetup(files, spec, plan, options)
-    if options.on_ray:
+    workers = start_workers(WorkerSetup(files, spec, plan, options))
+    return DistributedExecutor(workers, plan.parallel, timeout_seconds, advance)
+
+
+def start_workers(setup: "WorkerSetup") -> "list[WorkerHandle]":
+    if setup.options.on_ray:
         from tonnage.parallel.ray_actors import start_actors
 
-        workers = start_actors(setup)
-    else:
-        from tonnage.parallel.multiproc import start_children
+        return start_actors(setup)
+    from tonnage.parallel.multiproc import start_children
 
-        workers = start_children(setup)
-    return DistributedExecutor(workers, plan.parallel, timeout_seconds, advance)
+    return start_children(setup)

@@ -9,7 +9,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from tonnage.core.errors import TonnageError
 from tonnage.core.files.model_files import ModelFiles
@@ -17,6 +17,8 @@ from tonnage.core.options import Options
 from tonnage.core.process import resident_bytes
 from tonnage.layers.peers import Peers
 from tonnage.parallel.channel import Channel, encode, listen_at
+from tonnage.parallel.warm_up import largest_exchange_bytes, run_every_exchange
+from tonnage.planner.hardware.detect import detect_gpus
 from tonnage.planner.plan import Plan
 from tonnage.runner.batch import Batch, StepOutput
 from tonnage.runner.runner import Runner, Usage, open_weights
@@ -35,6 +37,15 @@ class WorkerSetup:
     spec: ModelSpec  # of the whole model
     plan: Plan
     options: Options
+    only_measures: bool = False  # it answers with its `RankMemory`, and loads nothing
+
+
+class RankMemory(NamedTuple):
+    """What a rank measured on its GPU, in bytes: what was free before it, and what it then took for each purpose."""
+
+    free_bytes: int
+    context_bytes: int
+    nccl_bytes: int
 
 
 class Worker:
@@ -51,7 +62,10 @@ class Worker:
         threading.Thread(target=self._listen, daemon=True).start()
         threading.Thread(target=self._heartbeat, args=(work_clock, os.getppid()), daemon=True).start()
         try:
-            self._run_steps(self._start(setup))
+            if setup.only_measures:
+                self._channel.send(encode("measured", self._measure(setup)))
+            else:
+                self._run_steps(self._start(setup))
         except TonnageError as error:
             self._channel.send(encode("failed", [error.exit_status, str(error)]))
         except Exception as error:
@@ -62,22 +76,41 @@ class Worker:
             self._inbox.get()
 
     def _start(self, setup: WorkerSetup) -> Runner:
+        source = open_weights(setup.files, setup.spec, setup.options)  # on another machine, perhaps a long download
+        peers = self._join(setup)
+        stage = setup.plan.stages[self._rank // peers.tp_size]
+        runner = Runner(source, setup.spec, stage, setup.options, self._advance, peers)
+        self._channel.send(encode("ready", [runner.kernels, _usage(runner)]))
+        return runner
+
+    def _measure(self, setup: WorkerSetup) -> RankMemory:
+        """No rank joins the others until all have measured their contexts."""
+        if self._gpu is None:
+            self._join(setup)
+            return RankMemory(0, 0, 0)
+        from tonnage.kernels.cuda.device import free_bytes_beside_context, free_device_bytes
+
+        before = detect_gpus(setup.options)
+        beside_context = free_bytes_beside_context(self._gpu) or 0
+        free_bytes = before[self._gpu].free_bytes if self._gpu < len(before) else beside_context
+        self._join(setup)
+        return RankMemory(free_bytes, free_bytes - beside_context, beside_context - free_device_bytes())
+
+    def _join(self, setup: WorkerSetup) -> Peers:
         from tonnage.parallel.communicator import (  # takes seconds, so the heartbeat starts first
             TorchCommunicator,
             rendezvous,
         )
 
-        source = open_weights(setup.files, setup.spec, setup.options)  # on another machine, perhaps a long download
         listener = listen_at(self._host) if self._rank == 0 else None
         self._channel.send(encode("address", listener and listener.getsockname()[:2]))
         _, (host, port) = self._inbox.get()  # the first rank's, which the engine passes on to all
         parallel = setup.plan.parallel
         communicator = TorchCommunicator(rendezvous(host, port, listener), self._rank, parallel, self._host, self._gpu)
-        stage = setup.plan.stages[self._rank // parallel.tensor]
         peers = Peers(self._rank, parallel.tensor, communicator)
-        runner = Runner(source, setup.spec, stage, setup.options, self._advance, peers)
-        self._channel.send(encode("ready", [runner.kernels, _usage(runner)]))
-        return runner
+        size_bytes = largest_exchange_bytes(setup.spec, setup.plan)
+        communicator.on_scratch(size_bytes, lambda buffer: run_every_exchange(peers, parallel, buffer))
+        return peers
 
     def _run_steps(self, runner: Runner) -> NoReturn:
         unread: deque[Callable[[], StepOutput]] = deque()

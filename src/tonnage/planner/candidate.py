@@ -211,7 +211,7 @@ class Candidate:
         if problem.ram_is_a_tier:
             return free
         records = (self.host_pages + self._wanted_disk_pages) * _PAGE_RECORD_BYTES
-        beside = records + self.host_tier_bytes + self.reserve_bytes
+        beside = records + self.host_tier_bytes + problem.reserve_copies * self.reserve_bytes
         if problem.unified:
             processes = problem.server_bytes + self._behind_gpu_bytes(stage)
             return min(free, problem.host_budget_bytes - processes - beside - stage.fixed_bytes)
@@ -313,7 +313,8 @@ class Candidate:
         else:
             ranks = [sum(self.items(stage).values()) for stage in self.stages]
         fullest = sorted(ranks * problem.parallel.tensor)[-problem.ranks_on_host :]
-        return problem.server_bytes + sum(fullest) + self.reserve_bytes + self.pool_pages * _PAGE_RECORD_BYTES
+        reserves = problem.reserve_copies * self.reserve_bytes
+        return problem.server_bytes + sum(fullest) + reserves + self.pool_pages * _PAGE_RECORD_BYTES
 
     @cached_property
     def _host_free_bytes(self) -> int:

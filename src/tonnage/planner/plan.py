@@ -144,6 +144,7 @@ class Plan:
     concurrency: tuple[Concurrency, ...] = ()
     decode: tuple[DecodeSpeed, ...] = ()
     unified: bool = False  # the GPUs' memory is their hosts' RAM; `host` has what the GPU leaves of it
+    loop_process: bool = False  # the engine's loop has a process of its own, apart from the HTTP server's
 
     page_tokens = PAGE_TOKENS
 

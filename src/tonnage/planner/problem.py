@@ -58,8 +58,12 @@ class Problem:
         self.unified = any(gpu.unified for gpu in hardware.gpus)  # then each machine has one GPU
         self.ram_is_a_tier = self.on_gpu and not self.unified
 
+        self.loop_process = self.on_gpu if options.engine_loop == "auto" else options.engine_loop == "process"
+        # Each process may hold its copy of all that requests have leased, and a heap keeps the size of its peak.
+        self.reserve_copies = 2 if self.loop_process else 1
+
         spec = shard.spec
-        alone = parallel.ranks == 1 and not options.on_ray  # then the rank runs in the server's own process
+        alone = parallel.ranks == 1 and not options.on_ray  # then the rank runs in the loop's process
         needs_torch = options.kernels_use_torch or not alone
         torch = allowances.torch_bytes(hardware.cpu_only_torch and not options.kernels_use_torch)
         libraries = torch if needs_torch else 0
@@ -70,17 +74,27 @@ class Problem:
         self.tower = tower_bytes(spec, self.on_gpu, self.threads, 0 if libraries else torch, files)
         if options.on_ray:
             libraries += allowances.RAY_BYTES
+        in_server = alone and not self.loop_process
         server = allowances.server_bytes(
-            hardware, libraries if alone else 0, spec.vocab_size, is_encoder=not spec.causal
+            hardware, libraries if in_server else 0, spec.vocab_size, is_encoder=not spec.causal
         )
         server += 4 * spec.pooler.parameters if spec.pooler else 0
-        self.server_bytes = 0 if alone else server + decoding_bytes(spec.tower)
-        process_bytes = server if alone else allowances.INTERPRETER_BYTES + libraries
+        loop = (
+            allowances.loop_process_bytes(hardware, 0 if spec.pooler else spec.vocab_size) if self.loop_process else 0
+        )
+        # `server_bytes` are those of the processes that hold no rank.
+        if in_server:
+            self.server_bytes, process_bytes = 0, server
+        elif alone:
+            self.server_bytes, process_bytes = server + decoding_bytes(spec.tower), loop + libraries
+        else:
+            self.server_bytes = server + decoding_bytes(spec.tower) + loop
+            process_bytes = allowances.INTERPRETER_BYTES + libraries
         self.rank_process_bytes = process_bytes + 128 * KIB * self.threads
 
         if self.on_gpu:
-            nccl_bytes = allowances.NCCL_BYTES if parallel.ranks > 1 else 0
-            self.device_budgets = [gpu_budget(gpu, options, nccl_bytes) for gpu in hardware.gpus[: parallel.ranks]]
+            gpus = hardware.gpus[: parallel.ranks]
+            self.device_budgets = [gpu_budget(gpu, options, uses_nccl=not alone) for gpu in gpus]
         else:
             budget = (self.host_budget_bytes - self.server_bytes) // self.ranks_on_host
             self.device_budgets = [DeviceBudget("cpu", budget, budget, self.rank_process_bytes)] * parallel.ranks

@@ -31,7 +31,7 @@ logger = logging.getLogger("tonnage")
 
 def serve(engine_args: EngineArgs, server_options: ServerArgs) -> int:
     """Returns the exit status. Call it on the main thread, since it handles SIGTERM and SIGINT."""
-    return serve_model(lambda: prepare_model(engine_args), server_options)
+    return serve_model(lambda: prepare_model(engine_args, for_server=True), server_options)
 
 
 def serve_model(prepare: Callable[[], ServedModel], server_args: ServerArgs) -> int:

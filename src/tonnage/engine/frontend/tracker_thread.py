@@ -12,12 +12,11 @@ from functools import partial
 from tonnage.core.api.sampling_params import RequestOutputKind
 from tonnage.core.errors import EngineDeadError
 from tonnage.core.process import FORKED
-from tonnage.core.sequences import Core, EngineStats
+from tonnage.core.sequences import EngineStats
 from tonnage.engine.frontend.request_state import RequestState
 from tonnage.engine.frontend.request_tracker import RequestTracker
-from tonnage.engine.loop.engine_loop import LoopThread, log_death
+from tonnage.engine.loop.engine_loop import StartLoop, log_death
 from tonnage.engine.loop.messages import GrowLease, LoopMessage, LoopOutputs, LoopStopped
-from tonnage.text.tokenizer.base import Tokenizer
 
 Call = Callable[[], None]  # of a method of the tracker, asked for by another thread
 
@@ -30,14 +29,15 @@ class TrackerThread:
 
     stats: EngineStats  # replaced after every step and command
 
-    def __init__(self, load_core: Callable[[], Core], tokenizer: Tokenizer) -> None:
+    def __init__(self, start_loop: StartLoop) -> None:
         """Returns once the weights are loaded."""
         self.step_sizes = Counter[int]()
         self._death: str | None = None
         self._pid = os.getpid()
         self._inbox: queue.SimpleQueue[Call | LoopMessage] = queue.SimpleQueue()
         self._door = threading.Lock()  # nothing is added after the last look at the inbox
-        self._loop = LoopThread(load_core, tokenizer, self._inbox.put)
+        self._loop = start_loop(self._inbox.put)
+        self.loop_pids = self._loop.pids
         self.stats = self._loop.first_stats
         self._tracker = RequestTracker(self.stats)
         self._thread = threading.Thread(target=self._run, name="tonnage-outputs", daemon=True)
@@ -76,7 +76,7 @@ class TrackerThread:
     def stop(self) -> None:
         """Fail the open requests and free the model. Waits for the step in progress."""
         self._loop.stop()
-        threads = (self._loop.thread, self._thread)
+        threads = (*self._loop.threads(), self._thread)
         if os.getpid() == self._pid and threading.current_thread() not in threads:
             for thread in threads:
                 thread.join()

@@ -11,6 +11,7 @@ from tonnage.core.errors import InputError
 from tonnage.core.sequences import Core
 from tonnage.engine.inputs.images import Images, NoImages
 from tonnage.engine.inputs.lora import AdapterChecker
+from tonnage.engine.loop.engine_loop import StartLoop
 from tonnage.planner.plan import Plan
 from tonnage.spec.pooler import Pooler
 from tonnage.text.chat.template import Chat
@@ -101,6 +102,7 @@ class ServedModel:
     adapters: AdapterChecker | None = None  # if the plan has slots for any
     images: Images = field(default_factory=NoImages)
     vocabulary: "Vocabulary | None" = None  # a speech model's
+    start_loop: StartLoop | None = None  # if the plan has a process for the loop, which then loads the core
 
     @cached_property
     def reasoning_parser(self) -> str | None:

@@ -4,8 +4,9 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
+from typing import Protocol
 
 from tonnage.core.errors import EngineDeadError
 from tonnage.core.sequences import Core, EngineStats, SequenceOutput
@@ -66,12 +67,39 @@ class EngineLoop:
         return ended
 
 
-class LoopThread:
-    """An engine loop on a thread of its own (the place of vLLM's `EngineCoreProc`).
+class Loop(Protocol):
+    """An engine loop that runs by itself. None of its methods blocks.
 
-    Commands and answers go in through its methods, and messages come out through `emit`, which must only queue them.
-    Nothing else crosses, so a process with two pipes could take this class's place.
+    Commands and answers go in through them, and messages come out through the function that it was started with.
     """
+
+    first_stats: EngineStats
+
+    @property
+    def pids(self) -> Sequence[int]:
+        """Of the processes that it runs in, besides this one."""
+
+    def send(self, commands: list[Command]) -> None: ...
+
+    def acknowledge_step(self) -> None:
+        """The front end has recorded a step's outputs."""
+
+    def answer_lease(self, granted: bool) -> None: ...
+
+    def stop(self) -> None:
+        """The loop ends after the step in progress, whose outputs need not be acknowledged."""
+
+    def threads(self) -> list[threading.Thread]:
+        """Those in this process. They end once the loop has freed the model."""
+
+
+StartLoop = Callable[[Callable[[LoopMessage], None]], Loop]  # returns once the weights are loaded
+
+
+class LoopThread:
+    """A `Loop` on a thread of its own."""
+
+    pids = ()
 
     def __init__(
         self, load_core: Callable[[], Core], tokenizer: Tokenizer, emit: Callable[[LoopMessage], None]
@@ -97,17 +125,18 @@ class LoopThread:
         self._inbox.put(commands)
 
     def acknowledge_step(self) -> None:
-        """The front end has recorded a step's outputs."""
         self._credits.put(None)
 
     def answer_lease(self, granted: bool) -> None:
         self._lease_answers.put(granted)
 
     def stop(self) -> None:
-        """The loop ends after the step in progress, whose outputs need not be acknowledged."""
         self._inbox.put(None)
         self._credits.put(None)
         self._lease_answers.put(None)
+
+    def threads(self) -> list[threading.Thread]:
+        return [self.thread]
 
     def _grow_lease(self, request: GrowLease) -> bool:
         self._emit(request)

@@ -6,10 +6,14 @@ Every sequence that is added ends with an output that has a finish reason or an 
 is always answered with such an output, so a sequence that had just finished has a second one.
 """
 
-from typing import NamedTuple
+import dataclasses
+import operator
+from typing import Any, NamedTuple
 
 from tonnage.core.sequences import EngineStats, SequenceInput, SequenceOutput
 from tonnage.engine.loop.grammars import Grammar
+
+_output_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(SequenceOutput)))
 
 
 class Add(NamedTuple):
@@ -41,6 +45,14 @@ class LoopOutputs(NamedTuple):
     stats: EngineStats
     num_added: int  # sequences since the start; `stats` leaves out those that are still on their way
     step_times: tuple[float, float] | None = None  # a step's start and end, by `time.time()`
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The outputs travel as tuples, which take the loop a fraction of the time to pickle."""
+        return _unpickle_outputs, (list(map(_output_fields, self.outputs)), *self[1:])
+
+
+def _unpickle_outputs(rows: list[tuple[Any, ...]], *others: Any) -> LoopOutputs:
+    return LoopOutputs([SequenceOutput(*row) for row in rows], *others)
 
 
 class GrowLease(NamedTuple):

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from tonnage.config.engine_args import EngineArgs
@@ -71,5 +72,6 @@ def hardware_here(options: Options, gpus: tuple[Gpu, ...] | None = None) -> Hard
         require_extra("ray", "--distributed-executor-backend ray")
         from tonnage.parallel.ray_cluster import cluster_hardware  # imports Ray
 
-        return cluster_hardware(options)
+        cluster = cluster_hardware(options)
+        return replace(cluster, gpus=gpus or cluster.gpus)
     return detect_hardware(options, gpus=gpus)

@@ -41,7 +41,7 @@ def prepare_speech_model(args: EngineArgs, files: ModelFiles, spec: WhisperSpec,
     require_extra("audio", "a speech recognition model")
     if hardware.gpus:
         require_backend(True, options)
-        hardware = detect_hardware(options, gpus=with_measured_context(hardware.gpus, here=True))
+        hardware = detect_hardware(options, gpus=with_measured_context(hardware.gpus))
     plan = plan_speech(spec, hardware, options)
     require_fit(plan, files)
     tokenizer = HfTokenizer.load(tokenizer_files(args, files))

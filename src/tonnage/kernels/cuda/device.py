@@ -1,12 +1,8 @@
-"""The CUDA device: all that only a GPU can run, and its stand-in for Triton's interpreter.
-
-As a program, it prints the free bytes beside a CUDA context, for a server whose ranks run in other processes.
-"""
+"""The CUDA device: all that only a GPU can run, and its stand-in for Triton's interpreter."""
 
 import functools
 import gc
 import subprocess
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -66,7 +62,8 @@ class Device(Protocol):
     def close(self) -> None: ...
 
 
-def open_device() -> Device:
+def open_device(gpu: int | None = None) -> Device:
+    """The current GPU, unless `gpu` makes another current."""
     if triton.knobs.runtime.interpret:
         return InterpretedDevice()
     if not torch.version.cuda:
@@ -75,6 +72,8 @@ def open_device() -> Device:
             "or run on the CPU with --device cpu"
         )
     try:
+        if gpu is not None:
+            torch.cuda.set_device(gpu)
         return CudaDevice()
     except (RuntimeError, AssertionError, subprocess.CalledProcessError) as error:
         cause = " ".join(str(error).split())[:300]
@@ -258,17 +257,12 @@ class InterpretedDevice:
     close = trim
 
 
-def free_bytes_beside_context() -> int | None:
+def free_bytes_beside_context(gpu: int | None = None) -> int | None:
     """What is free on the GPU once CUDA and cuBLAS have started; None under the interpreter."""
-    device = open_device()
-    if not isinstance(device, CudaDevice):
-        return None
-    device.trim()
-    return int(torch.cuda.mem_get_info(device.place)[0])
+    return free_device_bytes() if isinstance(open_device(gpu), CudaDevice) else None
 
 
-if __name__ == "__main__":
-    try:
-        print(free_bytes_beside_context() or "")
-    except TonnageError as error:
-        sys.exit(str(error))
+def free_device_bytes() -> int:
+    """On the current GPU, with what torch has cached given back."""
+    torch.cuda.empty_cache()
+    return int(torch.cuda.mem_get_info()[0])

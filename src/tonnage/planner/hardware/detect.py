@@ -41,6 +41,7 @@ class Gpu:
     bandwidth_gb_s: float | None = None
     context_bytes: int = 0  # our CUDA context and the libraries' workspaces, where they were measured
     unified: bool = False  # its memory is the host's RAM, as on a DGX Spark
+    nccl_bytes: int = 0  # NCCL's buffers, where they were measured
 
     @property
     def has_bf16(self) -> bool:

@@ -13,6 +13,8 @@ _UNIGRAM_TOKENS, _UNIGRAM_BYTES_PER_TOKEN = 200_000, 1280
 _STILL_TO_START_BYTES = 44 * MIB
 # A process that renders chat templates, between renders. It measures 18 MiB, and 21.5 with Gemma 4's.
 RENDERER_BYTES = 22 * MIB
+# Steps that a loop in a process of its own has sent, and the front end has not recorded: 1 MiB of pickles, as objects.
+IN_FLIGHT_BYTES = 16 * MIB
 
 # The first is measured, with the CPU-only build; the second is an estimate for the usual one, with its CUDA libraries.
 _CPU_ONLY_TORCH_BYTES, _TORCH_BYTES = 200 * MIB, 560 * MIB
@@ -23,10 +25,10 @@ TRANSFORMERS_BYTES = 240 * MIB
 RAY_BYTES = 100 * MIB
 
 # Not measured, but taken from public logs: what torch, Triton and the CUDA libraries hold on the host; the CUDA context
-# with the libraries' workspaces; and NCCL's buffers. What is measured at start may raise the second.
+# with the libraries' workspaces; and NCCL's buffers. What is measured at start may raise the last two.
 CUDA_HOST_BYTES = 2 * GIB
 CUDA_CONTEXT_BYTES = 560 * MIB
-NCCL_BYTES = 400 * MIB
+NCCL_BYTES = 512 * MIB
 
 
 def torch_bytes(cpu_only_build: bool) -> int:
@@ -42,6 +44,11 @@ def request_reserve_bytes(context: int, host_budget_bytes: int, weight_bytes: in
     least = 32 * MIB + min(context * KIB, 256 * MIB + context * 64)
     wanted = min(max(512 * MIB, (host_budget_bytes - weight_bytes) // 16), GIB) + image_bytes
     return max(least, min(host_budget_bytes // 10, 64 * MIB), min(host_budget_bytes // 16, wanted))
+
+
+def loop_process_bytes(hardware: Hardware, vocab_size: int) -> int:
+    """The loop's process, without a rank's libraries. It holds what the server's does, but has no renderer."""
+    return server_bytes(hardware, 0, vocab_size) - RENDERER_BYTES + IN_FLIGHT_BYTES
 
 
 def server_bytes(hardware: Hardware, library_bytes: int, vocab_size: int, *, is_encoder: bool = False) -> int:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from tonnage.core.options import Options
 from tonnage.core.sizes import MIB
 from tonnage.planner.hardware.detect import Gpu, Hardware
-from tonnage.planner.memory.allowances import CUDA_CONTEXT_BYTES
+from tonnage.planner.memory.allowances import CUDA_CONTEXT_BYTES, NCCL_BYTES
 
 DEFAULT_GPU_UTILIZATION = 0.9
 # Left free on a GPU that is filled to the brim, for the driver and for a display.
@@ -34,10 +34,11 @@ def default_pool_bytes(hardware: Hardware, options: Options) -> int | None:
     return hardware.available_bytes // 4
 
 
-def gpu_budget(gpu: Gpu, options: Options, more_runtime_bytes: int = 0) -> DeviceBudget:
+def gpu_budget(gpu: Gpu, options: Options, *, uses_nccl: bool = False) -> DeviceBudget:
     share, limit = options.gpu_memory_utilization, options.gpu_memory_limit
     ceiling = max(0, gpu.free_bytes - _GPU_MARGIN_BYTES)
     if asked := [size for size in (limit, int(share * gpu.total_bytes) if share else None) if size is not None]:
         ceiling = min(ceiling, *asked)
     budget = ceiling if asked else min(ceiling, int(DEFAULT_GPU_UTILIZATION * gpu.total_bytes))
-    return DeviceBudget(gpu.name, budget, ceiling, max(CUDA_CONTEXT_BYTES, gpu.context_bytes) + more_runtime_bytes)
+    nccl_bytes = max(NCCL_BYTES, gpu.nccl_bytes) if uses_nccl else 0
+    return DeviceBudget(gpu.name, budget, ceiling, max(CUDA_CONTEXT_BYTES, gpu.context_bytes) + nccl_bytes)
