@@ -19,7 +19,9 @@ RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-de
     && useradd --create-home --uid 1000 tonnage \
     && install --directory --owner tonnage /cache
 COPY --from=build /opt/tonnage /opt/tonnage
-ENV PATH=/opt/tonnage/bin:$PATH \
+# GKE mounts the driver under /usr/local/nvidia, and tells the loader nothing.
+ENV PATH=/opt/tonnage/bin:$PATH:/usr/local/nvidia/bin \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     HF_HOME=/cache/huggingface \
     TRITON_CACHE_DIR=/cache/triton \

@@ -8,17 +8,22 @@ install.py serve ...   `tonnage serve`; if the model or the GPU needs an extra, 
 import compileall
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 import sys
 import time
 import tomllib
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 _INSTALLED = "TONNAGE_INSTALLED_EXTRAS"  # by this run, so that an install that does not help is not repeated
+
+PINNED_TORCH_CUDA = 13  # the CUDA version of PyPI's build of the torch in constraints.txt
+MIN_DRIVERS = {12: 525, 13: 580}  # by CUDA version
 
 
 def main(mode: str, *words: str) -> int:
@@ -48,6 +53,8 @@ def main(mode: str, *words: str) -> int:
 def install_and_restart(extra: str) -> None:
     installed = os.environ.get(_INSTALLED, "").split()
     if extra not in installed:
+        if extra == "cuda" and (problem := driver_problem()):
+            sys.exit(f"tonnage: error: {problem}; or run on the CPU with ARGS='--device cpu'")
         with stage(f"Installing the {extra} packages"):
             install_requirements(requirements(extra))
         os.execve(sys.executable, sys.orig_argv, os.environ | {_INSTALLED: " ".join([*installed, extra])})
@@ -65,16 +72,46 @@ def requirements(extra: str) -> list[str]:
 
 
 def install_requirements(lines: list[str]) -> None:
-    if any(line.startswith("torch") for line in lines) and has_nvidia_gpu():
-        # Take the CUDA build: === rules out one that is marked +cpu, even if it is installed.
-        pins = (ROOT / "constraints.txt").read_text().split()
-        pip(*(pin.replace("==", "===") for pin in pins if pin.startswith("torch==")))
+    if any(line.startswith("torch") for line in lines) and driver_version():
+        if problem := driver_problem():
+            print(f"warning: THE GPU WILL NOT WORK: {problem}", file=sys.stderr, flush=True)
+        elif not installed_torch_cuda():
+            # Take the CUDA build: === rules out one that is marked +cpu, even if it is installed.
+            pip(torch_pin().replace("==", "==="))
     pip(*lines)
 
 
-def has_nvidia_gpu() -> bool:
-    program = shutil.which("nvidia-smi")
-    return program is not None and subprocess.run([program, "-L"], capture_output=True, check=False).returncode == 0
+def torch_pin() -> str:
+    return next(pin for pin in (ROOT / "constraints.txt").read_text().split() if pin.startswith("torch=="))
+
+
+def driver_problem() -> str | None:
+    """Why the NVIDIA driver cannot run the torch that is installed, or else the one that would be."""
+    driver, cuda = driver_version(), installed_torch_cuda() or PINNED_TORCH_CUDA
+    if driver is None or driver >= MIN_DRIVERS.get(cuda, 0):
+        return None
+    problem = f"torch for CUDA {cuda} needs NVIDIA driver {MIN_DRIVERS[cuda]} or later, and this machine has {driver}"
+    if driver < MIN_DRIVERS[12]:
+        return f"{problem}: upgrade the driver"
+    return f"{problem}: upgrade the driver, or first install PyTorch's CUDA 12 build of {torch_pin()} into .venv"
+
+
+def driver_version() -> int | None:
+    """None without an NVIDIA GPU."""
+    if (program := shutil.which("nvidia-smi")) is None:
+        return None
+    query = [program, "--query-gpu=driver_version", "--format=csv,noheader"]
+    answer = subprocess.run(query, capture_output=True, text=True, check=False)
+    found = re.search(r"^(\d+)\.\d", answer.stdout, re.MULTILINE)  # a broken card has a line of words
+    return int(found[1]) if found else None
+
+
+def installed_torch_cuda() -> int | None:
+    """None without torch, or with a build for CPUs. Importing it would take seconds."""
+    if (spec := find_spec("torch")) is None or spec.origin is None:
+        return None
+    found = re.search(r"^cuda\b.*= '(\d+)\.", Path(spec.origin).with_name("version.py").read_text(), re.MULTILINE)
+    return int(found[1]) if found else None
 
 
 def pip(*words: str) -> None:

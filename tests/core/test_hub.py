@@ -150,6 +150,12 @@ def test_offline_a_file_is_missed_only_if_it_could_change_results(cache, monkeyp
         assert load_spec(ModelFiles.open(REPO), Options()).pooler is None
 
 
+def test_a_download_leaves_the_hubs_libraries_and_their_buffers_out_of_this_process(hub, monkeypatch):
+    for name in ("huggingface_hub", "hf_xet"):
+        monkeypatch.setitem(sys.modules, name, None)
+    assert ModelFiles.open(REPO).path("model.safetensors").read_bytes() == b"old"
+
+
 def test_a_head_of_its_own_is_planned_before_the_download(hub, tmp_path):
     stored = save({"model.embed_tokens.weight": TABLE, "lm_head.weight": -TABLE})
     hub.push({"config.json": config_of("LlamaForCausalLM", tie_word_embeddings=True), "model.safetensors": stored})

@@ -6,6 +6,7 @@ import sys
 import tomllib
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -52,6 +53,37 @@ def test_make_serve_is_told_which_extra_to_install(tmp_path, monkeypatch):
     asked = []
     assert main(["chat", str(write_tiny_llama(tmp_path)), "-pp", "2"], asked.append) == 2
     assert asked == ["parallel"]
+
+
+@pytest.mark.parametrize(
+    ("driver", "built_for", "outcome"),
+    [
+        ("580.65.06", "None", "replaced"),
+        ("Unknown Error\n590.44", "'13.0'", "kept"),
+        ("570.86.15", "'12.6'", "kept"),
+        (
+            "570.86.15",
+            "None",
+            "needs NVIDIA driver 580 or later, and this machine has 570.*CUDA 12 build.*--device cpu",
+        ),
+        ("470.57.02", "'12.6'", "needs NVIDIA driver 525 .*upgrade the driver; or run"),
+    ],
+)
+def test_the_driver_is_checked_before_torch_is_installed(tmp_path, monkeypatch, driver, built_for, outcome):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{driver}'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    (tmp_path / "version.py").write_text(f"__all__ = ['cuda']\ncuda: Optional[str] = {built_for}\n")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(install, "find_spec", lambda _: mock.Mock(origin=str(tmp_path / "__init__.py")))
+    monkeypatch.setattr(install, "pip", pip := mock.Mock())
+    monkeypatch.setattr("os.execve", mock.Mock())
+    if outcome in ("replaced", "kept"):
+        install.install_and_restart("cuda")
+        assert ("torch===" in str(pip.call_args_list)) == (outcome == "replaced")
+    else:
+        with pytest.raises(SystemExit, match=outcome):
+            install.install_and_restart("cuda")
+        assert not pip.called
 
 
 @pytest.mark.parametrize("words", [("plan", EXAMPLE), ("doctor", ROOT / "examples/vllm.log")])

@@ -52,10 +52,15 @@ def test_memory_is_unpinned_once_even_if_nobody_closes_the_device(gpu):
     runtime.cudaHostUnregister.assert_called_once_with(address)
 
 
-def test_a_lack_of_memory_names_the_flag_that_helps(gpu, monkeypatch):
+def test_a_refusal_to_pin_is_a_warning_and_its_error_is_cleared(gpu, monkeypatch, caplog):
     torch.cuda.cudart().cudaHostRegister.return_value = 2
-    with pytest.raises(DoesNotFitError, match=r"could not pin .* --kv-host-bytes"):
-        gpu[0].allocate_pinned(4096)
+    monkeypatch.setattr(torch, "ones", mock.Mock(side_effect=RuntimeError("CUDA error: out of memory")))
+    assert len(gpu[0].allocate_pinned(4096)) == 4096 and torch.ones.called and "could not pin" in caplog.text
+    gpu[0].close()
+    assert not torch.cuda.cudart().cudaHostUnregister.called
+
+
+def test_a_lack_of_memory_names_the_flag_that_helps(gpu, monkeypatch):
     monkeypatch.setattr(torch, "zeros", mock.Mock(side_effect=torch.OutOfMemoryError))
     with pytest.raises(DoesNotFitError, match=r"the L4 has 1\S* MiB free.* --gpu-memory-limit"):
         gpu[0].allocate(1 << 30)
@@ -72,7 +77,8 @@ def test_a_capture_always_ends_and_hides_only_a_lack_of_memory(gpu):
     assert graph.capture_begin.call_count == graph.capture_end.call_count == 3
 
 
-def test_a_lane_copies_both_ways(gpu):
+def test_a_lane_copies_both_ways(gpu, monkeypatch):
+    monkeypatch.setattr("tonnage.kernels.pinning.PIECE_BYTES", 3)
     stream, buffer, (source, target) = gpu[0].copy_stream(), gpu[0].allocate(4), gpu[0].allocate_pinned(8).reshape(2, 4)
     source[:] = 7
     stream.wait_for_compute()

@@ -2,13 +2,17 @@
 
 import logging
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import pynvml
 import pytest
 
+import tonnage
+from tests.support.fake_machine import fake_machine
 from tests.support.planning import save_config
+from tonnage.cli.main import main
 from tonnage.config.engine_args import EngineArgs
 from tonnage.core.errors import InputError, TonnageError
 from tonnage.core.options import Options
@@ -18,7 +22,7 @@ from tonnage.engine.startup.load import prepare_model
 from tonnage.engine.startup.preflight import open_model, preflight
 from tonnage.parallel.worker import RankMemory
 from tonnage.planner.hardware import nvidia
-from tonnage.planner.hardware.detect import detect_gpus
+from tonnage.planner.hardware.detect import detect_gpus, detect_hardware
 
 
 def card(uuid, free_gib, name="NVIDIA A10", capability=(8, 6)):
@@ -93,18 +97,94 @@ def test_cuda_orders_cards_that_differ(cards, monkeypatch):
     assert found() == [20, 21, 22]
 
 
-def test_a_gpu_that_cannot_serve_is_a_warning_unless_it_was_asked_for(cards, caplog):
+def test_a_gpu_that_cannot_serve_is_a_warning_unless_it_was_asked_for(cards, tmp_path, caplog, capsys):
     cards[1].capability = (6, 1)
-    assert found() == [20]
+    assert found() == [20] and "GPU 1 and any after it are left out" in caplog.text
     del cards[0]
+    folder = save_config(tmp_path, num_hidden_layers=1, hidden_size=256, intermediate_size=256)
+    assert main(["plan", folder]) == 0 and "\nTHE GPU IS NOT USED, as the NVIDIA A10" in capsys.readouterr().out
     with caplog.at_level(logging.WARNING, "tonnage"):
-        assert found() == []
-    assert "Using the CPU" in caplog.text and "6.1" in caplog.text
+        warning = prepare_model(EngineArgs(folder, skip_tokenizer_init=True)).plan.to_json()["gpu_warning"]
+    assert "6.1" in warning and caplog.messages[-1] == warning
+    assert detect_hardware(Options(device="cpu")).gpu_warning is None
     with pytest.raises(InputError, match=r"has compute capability 6\.1, and Tonnage needs 7\.5"):
         found(device="cuda")
     pynvml.nvmlInit.side_effect = unsupported
     with pytest.raises(InputError, match="the NVIDIA driver says 'Not Supported'"):
         found(device="cuda")
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        ({"pci/a/vendor": "0x10de", "pci/a/class": "0x030200"}, "no driver for the NVIDIA GPU"),
+        ({"pci/a/vendor": "0x10de", "pci/a/class": "0x060400", "pci/b/class": "0x030000"}, None),  # a bridge
+        ({"kfd": ""}, "AMD's"),
+    ],
+)
+def test_a_gpu_without_our_driver_is_noticed(cards, tmp_path, monkeypatch, files, words):
+    machine = fake_machine(tmp_path, files)
+    for name, value in {
+        "_DRIVER_FILES": (),
+        "_PCI_DEVICES": tmp_path / "pci",
+        "_AMD_DRIVER_FILE": tmp_path / "kfd",
+    }.items():
+        monkeypatch.setattr(nvidia, name, value)
+    warning = detect_hardware(Options(), machine).gpu_warning
+    assert words in warning if words else warning is None
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert detect_hardware(Options(), machine).gpu_warning is None
+
+
+def test_a_driver_whose_libraries_are_elsewhere_names_the_variable_and_the_image_sets_it(cards):
+    pynvml.nvmlInit.side_effect = pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+    assert "LD_LIBRARY_PATH" in detect_hardware(Options()).gpu_warning
+    last_stage = (Path(__file__).parents[2] / "Dockerfile").read_text().rpartition("FROM ")[2]
+    assert "LD_LIBRARY_PATH=/usr/local/nvidia/lib64" in last_stage
+
+
+def test_an_unreadable_gpu_hides_no_other(cards, monkeypatch, caplog):
+    lost = pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
+    pynvml.nvmlDeviceGetHandleByIndex.side_effect = lambda index: cards[index] if index else unsupported()
+    monkeypatch.setattr(nvidia, "_ASK_CUDA", "print('aa20 bb30')")
+    assert found() == [21, 22] and not caplog.text
+    pynvml.nvmlDeviceGetCudaComputeCapability.side_effect = [(8, 6), lost]
+    assert found() == [21] and "GPU is lost" in caplog.text
+
+
+def test_a_gpu_with_no_memory_query_shares_the_hosts(cards, tmp_path, monkeypatch):
+    cards[:] = [card("GPU-1", 0, "NVIDIA GB10", (12, 1))]
+    pynvml.nvmlDeviceGetMemoryInfo.side_effect = unsupported
+    gpus = detect_hardware(Options(), fake_machine(tmp_path)).gpus
+    assert [(gpu.total_bytes, gpu.free_bytes, gpu.unified) for gpu in gpus] == [(16 * GIB, 8 * GIB, True)]
+    monkeypatch.setattr(gpu_context, "_measure_here", lambda: GIB)  # the page cache has the rest
+    assert gpu_context.with_measured_context(gpus) == gpus
+
+
+@pytest.mark.parametrize(
+    ("flags", "dtype", "ranks"),
+    [
+        ({}, "bf16", 1),
+        ({"max_model_len": 131072}, "bf16", 2),
+        ({"tensor_parallel_size": 2}, "bf16", 2),
+        ({"max_model_len": 262144, "dtype": "bfloat16"}, "bf16", 2),
+        ({"max_model_len": 262144}, "fp16", 3),
+        ({"pipeline_parallel_size": 3}, "fp16", 3),
+    ],
+)
+def test_a_t4_changes_the_type_only_if_it_is_used(cards, tmp_path, monkeypatch, flags, dtype, ranks):
+    cards[2].capability = (7, 5)
+    args = EngineArgs(save_config(tmp_path, max_position_embeddings=262144), **{"max_model_len": 4096} | flags)
+    spec, plan, _ = preflight(*open_model(args))
+    assert (spec.dtype, plan.model.dtype, plan.parallel.ranks) == (dtype, dtype, ranks)
+    forecast = tonnage.plan(args.model, **{"max_model_len": 4096} | flags)
+    assert (forecast["model"]["dtype"], forecast["idle_gpus"]) == (dtype, 3 - ranks)
+
+
+def test_an_fp32_model_stays_so_on_a_gpu_and_the_plan_says_it(tmp_path):
+    folder = save_config(tmp_path, torch_dtype="float32")
+    unasked, asked = (tonnage.plan(folder, gpu="H100", **flags) for flags in ({}, {"dtype": "float32"}))
+    assert unasked["model"]["dtype"] == "fp32" and "vLLM casts" in unasked["notes"][0] and not asked["notes"]
 
 
 def test_a_t4_runs_a_bf16_model_in_fp16_and_says_so(cards, tmp_path, caplog):

@@ -19,6 +19,14 @@ def value(samples, name, **labels):
     return found
 
 
+def test_a_gpu_that_is_not_used_shows_in_the_metrics(serve):
+    engine = fake_engine()
+    client = serve(engine)
+    assert value(scrape(client), "tonnage:gpu_unusable") == 0
+    engine.plan.gpu_warning = "THE GPU IS NOT USED"
+    assert value(scrape(client), "tonnage:gpu_unusable") == 1
+
+
 def test_the_small_routes(client):
     for path, method in (("/health", "GET"), ("/ping", "GET"), ("/ping", "POST")):
         reply = client.request(path, method=method)

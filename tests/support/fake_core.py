@@ -184,7 +184,7 @@ def fake_plan(max_model_len: int, reserve_bytes: int) -> Any:
         "options": [],
     }
     parts = {"host": SimpleNamespace(**host), "step": SimpleNamespace(rows=512)}
-    return SimpleNamespace(**top, **parts, page_tokens=16, pool_pages=4096, to_json=lambda: document)
+    return SimpleNamespace(**top, **parts, page_tokens=16, pool_pages=4096, gpu_warning=None, to_json=lambda: document)
 
 
 def fake_model(

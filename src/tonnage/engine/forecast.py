@@ -107,7 +107,7 @@ def forecast(
         *(f"`serve` would refuse a variable: {reason}." for reason in refused_variables()),
         *(f"Tonnage cannot run on the {name}, as {why}." for name, why in unsupported.items()),
     )
-    notes = (*model.notes, *deviations(model.dtype, answer))
+    notes = (*model.notes, *deviations(model.dtype, answer, options))
     runs = answer.fits and not obstacles
     command = serve_command(args.model, given) if runs else None
     return Forecast(files.name, answer, obstacles, notes, command, traffic)

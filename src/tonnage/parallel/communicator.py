@@ -56,7 +56,7 @@ class TorchCommunicator:
         )
         self._device, self._first = device, rank - rank % parallel.tensor
         # Each group has NCCL buffers of its own. A lone stage is the whole world, and a stage of one rank sums nothing.
-        self._stage = None
+        self._stage, self._is_alone = None, parallel.tensor == 1
         if parallel.tensor > 1 and parallel.pipeline > 1:
             firsts = range(0, parallel.ranks, parallel.tensor)
             stages = [list(range(first, first + parallel.tensor)) for first in firsts]
@@ -71,10 +71,12 @@ class TorchCommunicator:
             torch.cuda.empty_cache()
 
     def all_reduce(self, x: Tensor) -> None:
-        distributed.all_reduce(torch.as_tensor(x), group=self._stage)
+        if not self._is_alone:
+            distributed.all_reduce(torch.as_tensor(x), group=self._stage)
 
     def broadcast(self, x: Tensor) -> None:
-        distributed.broadcast(torch.as_tensor(x), self._first, group=self._stage)
+        if not self._is_alone:
+            distributed.broadcast(torch.as_tensor(x), self._first, group=self._stage)
 
     def send(self, x: Tensor, rank: int) -> None:
         distributed.send(torch.as_tensor(x), rank)

@@ -54,6 +54,7 @@ def cluster_hardware(options: Options) -> Hardware:
     found = _survey(with_gpus or nodes, options)
     # Ray chooses which of a node's GPUs a rank gets, so each counts as the smallest.
     gpus = [min(each.gpus, key=lambda gpu: gpu.free_bytes) for each in found for _ in each.gpus]
+    gpu_warning = None if gpus else next((each.gpu_warning for each in found if each.gpu_warning), None)
     if with_gpus and not gpus:
         found = _survey(nodes, options)
     ranks = (options.tensor_parallel_size or 1) * (options.pipeline_parallel_size or 1)
@@ -64,6 +65,7 @@ def cluster_hardware(options: Options) -> Hardware:
         process_bytes=resident_bytes().now,
         disk=min((each.disk for each in found), key=lambda disk: disk.free_bytes),
         gpus=tuple(gpus),
+        gpu_warning=gpu_warning,
         nodes=len(found),
         cpu_only_torch=all(each.cpu_only_torch for each in found),
         max_ranks_per_node=max(len(each.gpus) for each in found) or ceil_div(ranks, len(found)),

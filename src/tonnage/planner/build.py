@@ -51,6 +51,7 @@ def write_plan(candidate: Candidate, first_try: Candidate, model: ModelSummary) 
         options=(),
         cache=candidate.cache,
         unified=problem.unified,
+        gpu_warning=problem.hardware.gpu_warning,
         loop_process=problem.loop_process,
         stages=tuple(_rank_plan(candidate, stage) for stage in candidate.stages),
     )

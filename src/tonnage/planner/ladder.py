@@ -4,6 +4,7 @@ import functools
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import takewhile
 from typing import NamedTuple
 
 from tonnage.core.errors import InputError
@@ -36,7 +37,31 @@ _GRAPH_ROWS = _Size(256, 32)
 
 def make_plan(spec: ModelSpec, hardware: Hardware, options: Options) -> Plan:
     """A pure function. A plan that does not fit is returned too, with the reason and the flags that would work."""
-    return Planner(as_run_on(spec, hardware.gpus, options), options).plan_with_options(hardware)
+    used = without_unneeded_old_gpus(spec, hardware, options)
+    plan = Planner(as_run_on(spec, used.gpus, options), options).plan_with_options(used)
+    return replace(plan, idle_gpus=plan.idle_gpus + len(hardware.gpus) - len(used.gpus))
+
+
+def without_unneeded_old_gpus(spec: ModelSpec, hardware: Hardware, options: Options) -> Hardware:
+    """A GPU without bf16 changes the model's type on all of them, so it is left out unless the plan needs it.
+
+    Ranks take GPUs in order, so those after it are left out too.
+    """
+    newer = replace(hardware, gpus=tuple(takewhile(lambda gpu: gpu.has_bf16, hardware.gpus)))
+    asked_ranks = (options.tensor_parallel_size or 1) * (options.pipeline_parallel_size or 1)
+    if not asked_ranks <= len(newer.gpus) < len(hardware.gpus):
+        return hardware
+    if options.tensor_parallel_size or options.pipeline_parallel_size:
+        return newer
+    try:
+        on_newer, on_all = (as_run_on(spec, each.gpus, options) for each in (newer, hardware))
+    except InputError:  # a flag asks for a type that some lack
+        return newer
+    if on_newer.dtype == on_all.dtype:
+        return hardware
+    if Planner(on_newer, options).resident_plan(newer, options):
+        return newer
+    return hardware if Planner(on_all, options).plan(hardware, options).parallel.ranks > len(newer.gpus) else newer
 
 
 class _Model:

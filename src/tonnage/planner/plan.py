@@ -145,6 +145,7 @@ class Plan:
     decode: tuple[DecodeSpeed, ...] = ()
     unified: bool = False  # the GPUs' memory is their hosts' RAM; `host` has what the GPU leaves of it
     loop_process: bool = False  # the engine's loop has a process of its own, apart from the HTTP server's
+    gpu_warning: str | None = None  # why it is for the CPU of a machine that has a GPU
 
     page_tokens = PAGE_TOKENS
 
@@ -194,6 +195,7 @@ class Plan:
             "parallel": asdict(self.parallel),
             "devices": [asdict(device) for device in self.devices],
             "idle_gpus": self.idle_gpus,
+            "gpu_warning": self.gpu_warning,
             "host": asdict(self.host),
             "spill": asdict(self.spill),
             "decisions": [asdict(decision) for decision in self.decisions],

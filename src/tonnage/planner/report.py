@@ -29,12 +29,13 @@ _FORMATS = {"kv": "KV", "gpu": "GPU", "gpus": "GPUs"}
 
 def render_plan(plan: Plan, name: str, obstacles: Sequence[str] = ()) -> str:
     """The table of a plan that fits, or the refusal. `obstacles` are other reasons that `serve` would not start."""
+    warning = wrapped(plan.gpu_warning, rest="  ") if plan.gpu_warning else []
     if not plan.fits:
         refusal = wrapped(f"{plan.refusal}.", f"{printable(name)} does not fit: ", "")
-        return "\n".join([*_obstacle_lines(obstacles), *refusal, *_option_lines(plan.options)])
+        return "\n".join([*warning, *_obstacle_lines(obstacles), *refusal, *_option_lines(plan.options)])
     verdict = f"{'Otherwise it would fit' if obstacles else 'Fits'} {_where_it_fits(plan)}"
     sections = [
-        [*_title(plan.model, name), *_obstacle_lines(obstacles), *wrapped(verdict)],
+        [*_title(plan.model, name), *warning, *_obstacle_lines(obstacles), *wrapped(verdict)],
         [*_bars(plan), *_rows(plan)],
         [*_service(plan)],
         ["How it fits:", *_decision_lines(plan)] if plan.decisions else [],

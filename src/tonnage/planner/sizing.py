@@ -11,7 +11,7 @@ from tonnage.core.sizes import ceil_div
 from tonnage.planner.hardware.cards import CARDS
 from tonnage.planner.hardware.detect import Disk, Gpu, Hardware, less_margin
 from tonnage.planner.hardware.gpus import CATALOGUE, MAX_GPUS, why_unsupported
-from tonnage.planner.ladder import Planner
+from tonnage.planner.ladder import Planner, make_plan
 from tonnage.planner.plan import AMPLE_BYTES, ModelSummary, Plan, Remedy
 from tonnage.planner.precision import as_run_on
 from tonnage.spec.model import ModelSpec
@@ -65,9 +65,11 @@ class Sizing(NamedTuple):
 
 def plan_for_gpus(spec: ModelSpec, gpus: Sequence[Gpu], options: Options) -> Plan:
     """If it spills on GPUs of one kind, its options include the number of them with which it would not."""
+    if len(set(gpus)) > 1:
+        return make_plan(spec, described_machines(gpus, options), options)
     planner = Planner(as_run_on(spec, gpus, options), options)
     plan = planner.plan_with_options(described_machines(gpus, options))
-    if plan.is_resident or options.max_model_len == "auto" or len(set(gpus)) > 1:
+    if plan.is_resident or options.max_model_len == "auto":
         return plan
     free = replace(options, tensor_parallel_size=None, pipeline_parallel_size=None)
     if not (larger := _fewest(planner, gpus[0], free, len(gpus) + 1)):

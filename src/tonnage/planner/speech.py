@@ -124,6 +124,7 @@ class _Fit:
             stages=(stage,),
             concurrency=() if refusal else (Concurrency(self._context, slots),),
             unified=bool(gpu and gpu.unified),
+            gpu_warning=self._hardware.gpu_warning,
         )
 
     def _host_budget_left(self, slots: int) -> int:

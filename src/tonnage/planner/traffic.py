@@ -14,7 +14,7 @@ from tonnage.core.options import Options
 from tonnage.core.sizes import KIB, MIB, ceil_div
 from tonnage.planner.hardware.detect import Hardware
 from tonnage.planner.hardware.gpus import MAX_GPUS
-from tonnage.planner.ladder import Planner
+from tonnage.planner.ladder import Planner, without_unneeded_old_gpus
 from tonnage.planner.plan import AMPLE_BYTES, Plan, Remedy
 from tonnage.planner.precision import as_run_on
 from tonnage.planner.remedies import Change, as_written, flag_words
@@ -49,6 +49,7 @@ class Traffic:
 def plan_traffic(
     spec: ModelSpec, hardware: Hardware, options: Options, requests: int, *, can_add_gpus: bool
 ) -> Traffic:
+    hardware = without_unneeded_old_gpus(spec, hardware, options)
     planner = Planner(as_run_on(spec, hardware.gpus, options), options)
     plan = planner.plan_with_estimates(hardware, options)
     at_once, limit = _at_once(plan)

@@ -63,6 +63,8 @@ def _load_and_serve(
     with log_without_blocking():
         page = "" if server_args.uds else " (open it in a browser for the live page)"
         logger.info("Serving %s at %s%s", model.config.served_model_name, address(listener, server_args), page)
+        if model.plan.gpu_warning:  # again, as the last line of the start
+            logger.warning("%s", model.plan.gpu_warning)
         server.run([listener])
     return int(server.engine_died)
 

@@ -64,6 +64,8 @@ def prepare_model(args: EngineArgs, *, for_server: bool = False) -> ServedModel:
         model = prepare_speech_model(args, files, speech, options)
     else:
         model = _prepare_text_model(args, files, options)
+    if model.plan.gpu_warning:  # the plan says so too, but a log of warnings alone leaves that out
+        logger.warning("%s", model.plan.gpu_warning)
     logger.info("Tonnage %s is loading %s", VERSION, printable(args.model))
     return model
 

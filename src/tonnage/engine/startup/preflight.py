@@ -12,7 +12,7 @@ from tonnage.core.options import FloatType, Options
 from tonnage.core.packages import require_extra
 from tonnage.models.registry import load_spec
 from tonnage.planner.hardware.detect import Gpu, Hardware, detect_hardware
-from tonnage.planner.ladder import make_plan
+from tonnage.planner.ladder import make_plan, without_unneeded_old_gpus
 from tonnage.planner.plan import Plan
 from tonnage.planner.precision import as_run_on, why_converted
 from tonnage.planner.report import render_plan
@@ -49,17 +49,23 @@ def require_fit(plan: Plan, files: ModelFiles) -> None:
 
 def preflight(files: ModelFiles, options: Options) -> Preflight:
     stored, hardware = load_spec(files, options), hardware_here(options)
+    hardware = without_unneeded_old_gpus(stored, hardware, options)
     spec = as_run_on(stored, hardware.gpus, options)
     plan = make_plan(spec, hardware, options)
-    for note in deviations(stored.dtype, plan):
+    for note in deviations(stored.dtype, plan, options):
         logger.warning("%s", note)
     return Preflight(spec, plan, hardware.gpus)
 
 
-def deviations(dtype: FloatType, plan: Plan) -> Iterator[str]:
-    """Where the server runs otherwise than the model's config, with its `dtype`, asks."""
+def deviations(dtype: FloatType, plan: Plan, options: Options) -> Iterator[str]:
+    """Where the server runs otherwise than the model's config, with its `dtype`, asks; or than vLLM would."""
     if plan.model.dtype != dtype:
         yield why_converted(dtype, plan.model.dtype)
+    elif dtype == "fp32" and not (plan.on_cpu or options.dtype):
+        yield (
+            "This fp32 model runs in fp32, where vLLM casts it to 16 bits. A 16-bit --dtype takes half the memory and "
+            "is faster, with slightly different results."
+        )
 
 
 def plan_here(spec: ModelSpec, options: Options, gpus: tuple[Gpu, ...] | None = None) -> Plan:

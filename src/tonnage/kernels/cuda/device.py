@@ -1,5 +1,6 @@
 """The CUDA device: all that only a GPU can run, and its stand-in for Triton's interpreter."""
 
+import contextlib
 import functools
 import gc
 import subprocess
@@ -15,6 +16,7 @@ from tonnage.core.sizes import format_bytes
 from tonnage.kernels.cuda.choice import KernelChoice, builtin
 from tonnage.kernels.host_memory import HostCopyStream, allocate_host
 from tonnage.kernels.interface import CopyStream, HostBytes
+from tonnage.kernels.pinning import PinnedMemory, pieces
 
 Grid = tuple[int, int, int]
 # Starts a kernel on a grid, with all its arguments in order.
@@ -93,7 +95,7 @@ class CudaDevice:
         gpu = torch.cuda.get_device_properties(self.place)
         shared_bytes = triton.runtime.driver.active.utils.get_device_properties(self.place.index)["max_shared_mem"]
         self.chip = Chip(gpu.name, 10 * gpu.major + gpu.minor, gpu.multi_processor_count, shared_bytes)
-        self._pinned: list[HostBytes] = []  # they stay mapped for as long as the driver knows them
+        self._pinned = PinnedMemory(functools.partial(_register, self.place), _unregister)
         self._unpin = finalize_in_this_process(self, functools.partial(_unpin, self.place, self._pinned))
         self._capturing = torch.cuda.Stream(self.place)  # the default stream cannot be captured
         self._graph_pool = torch.cuda.graph_pool_handle()
@@ -111,15 +113,7 @@ class CudaDevice:
 
     def allocate_pinned(self, size_bytes: int) -> HostBytes:
         """Registered by hand, as torch's pinned allocator rounds sizes up to a power of two."""
-        memory, runtime = allocate_host(size_bytes), torch.cuda.cudart()
-        status = runtime.cudaHostRegister(memory.ctypes.data, size_bytes, 0)
-        if status != runtime.cudaError.success:
-            raise DoesNotFitError(
-                f"the NVIDIA driver could not pin {format_bytes(size_bytes)} of host memory "
-                f"({runtime.cudaGetErrorString(status)}); keep less there with --memory-limit or --kv-host-bytes"
-            )
-        self._pinned.append(memory)
-        return memory
+        return self._pinned.allocate(size_bytes)
 
     def compile(self, kernel: Any, arguments: Sequence[object], warps: int, stages: int) -> Start:
         compiled = compile_within(self.chip, kernel, arguments, warps, stages)
@@ -175,12 +169,25 @@ class CudaDevice:
         torch.cuda.synchronize(self.place)
 
 
-def _unpin(place: torch.device, pinned: list[HostBytes]) -> None:
+def _register(place: torch.device, address: int, size_bytes: int) -> str | None:
+    runtime = torch.cuda.cudart()
+    status = runtime.cudaHostRegister(address, size_bytes, 0)
+    if status == runtime.cudaError.success:
+        return None
+    # CUDA keeps the error for the next check. torch has no call that clears it, but checks after each of its kernels.
+    with contextlib.suppress(RuntimeError):
+        torch.ones(1, device=place)
+    return str(runtime.cudaGetErrorString(status))
+
+
+def _unregister(address: int) -> None:
+    torch.cuda.cudart().cudaHostUnregister(address)
+
+
+def _unpin(place: torch.device, pinned: PinnedMemory) -> None:
     if pinned:
         torch.cuda.synchronize(place)
-    while pinned:
-        torch.cuda.cudart().cudaHostUnregister(pinned[-1].ctypes.data)
-        pinned.pop()
+        pinned.release()
 
 
 class _CudaCopyStream:
@@ -190,10 +197,12 @@ class _CudaCopyStream:
         self._place, self._stream = place, torch.cuda.Stream(place)
 
     def upload(self, target: torch.Tensor, source: HostBytes) -> None:
-        self._copy(target, torch.from_numpy(source))
+        for piece in pieces(source):
+            self._copy(target[piece], torch.from_numpy(source[piece]))
 
     def download(self, target: HostBytes, source: torch.Tensor) -> None:
-        self._copy(torch.from_numpy(target), source)
+        for piece in pieces(target):
+            self._copy(torch.from_numpy(target[piece]), source[piece])
 
     def wait_for_compute(self) -> None:
         self._stream.wait_stream(torch.cuda.current_stream(self._place))

@@ -1,7 +1,5 @@
 """The planner's description of hardware, and its detection on this machine."""
 
-import functools
-import logging
 import os
 import shutil
 from dataclasses import dataclass
@@ -14,11 +12,9 @@ from tonnage.core.packages import require_linux
 from tonnage.core.process import status_bytes
 from tonnage.core.sizes import GIB, MIB
 from tonnage.planner.hardware.linux import Machine
-from tonnage.planner.hardware.nvidia import NoGpuError, visible_cards
+from tonnage.planner.hardware.nvidia import NoGpuError, NvmlDevice, visible_cards
 
 _IN_MEMORY_FILESYSTEMS = ("tmpfs", "ramfs", "devtmpfs", "hugetlbfs")
-
-_warn_once = functools.cache(logging.getLogger("tonnage").warning)
 
 
 @dataclass(frozen=True)
@@ -61,6 +57,7 @@ class Hardware:
     nodes: int = 1
     max_ranks_per_node: int | None = None
     cpu_only_torch: bool = False  # that build is much smaller than the usual one
+    gpu_warning: str | None = None  # if the machine has a GPU that was wanted, and cannot be used
 
 
 def detect_hardware(
@@ -68,7 +65,9 @@ def detect_hardware(
     machine: Machine = Machine(),  # noqa: B008 (it is frozen)
     gpus: tuple[Gpu, ...] | None = None,
 ) -> Hardware:
+    """`gpus` are those that were found earlier, before a CUDA context of ours took some of their memory."""
     require_linux("running a model on this machine")
+    gpus, gpu_warning = (gpus, None) if gpus else _find_gpus(options, machine)
     total, free = machine.memory_bytes("MemTotal"), machine.memory_bytes("MemAvailable")
     if cgroup := machine.cgroup_memory():
         total, free = min(total, cgroup.limit_bytes), min(free, cgroup.free_bytes)
@@ -82,7 +81,8 @@ def detect_hardware(
         available_bytes=available,
         process_bytes=resident,
         disk=_disk(options.kv_disk_dir, machine),
-        gpus=detect_gpus(options) if gpus is None else gpus,
+        gpus=gpus,
+        gpu_warning=gpu_warning,
         cpu_only_torch=_has_cpu_only_torch(),
     )
 
@@ -101,18 +101,30 @@ def _has_cpu_only_torch() -> bool:
 
 
 def detect_gpus(options: Options) -> tuple[Gpu, ...]:
+    return _find_gpus(options, Machine())[0]
+
+
+def _find_gpus(options: Options, machine: Machine) -> tuple[tuple[Gpu, ...], str | None]:
+    """With a warning, if there is one and it cannot be used."""
     if options.device == "cpu":
-        return ()
+        return (), None
     if options.device == "cuda" and os.environ.get("TRITON_INTERPRET") == "1":
-        return (Gpu("Triton's interpreter", 4 * GIB, 4 * GIB),)
+        return (Gpu("Triton's interpreter", 4 * GIB, 4 * GIB),), None
     try:
-        return tuple(Gpu(*card) for card in visible_cards())
+        return tuple(_gpu(card, machine) for card in visible_cards()), None
     except NoGpuError as reason:
         if options.device == "cuda":
             raise InputError(f"--device cuda needs a GPU, but {reason}; or use --device cpu", "device") from None
-        if reason.fault:
-            _warn_once(f"Using the CPU, not a GPU, as {reason}")
-        return ()
+        warning = f"THE GPU IS NOT USED, as {reason}. The model runs on the CPU; --device cpu silences this."
+        return (), warning if reason.fault else None
+
+
+def _gpu(card: NvmlDevice, machine: Machine) -> Gpu:
+    name, total, free, capability, bandwidth = card
+    if total is not None and free is not None:
+        return Gpu(name, total, free, capability, bandwidth)
+    total, free = machine.memory_bytes("MemTotal"), machine.memory_bytes("MemAvailable")
+    return Gpu(name, total, free, capability, bandwidth, unified=True)
 
 
 def _threads(machine: Machine) -> int:

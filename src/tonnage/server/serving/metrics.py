@@ -182,6 +182,7 @@ class Metrics:
         yield counter("tonnage:weight_read_bytes", "Streamed weights read.", stats.weight_read_bytes_total)
         yield gauge("tonnage:reserve_capacity_bytes", "Room for arriving requests.", engine.reserve.capacity_bytes)
         yield gauge("tonnage:reserve_used_bytes", "The part of it that is leased.", engine.reserve.used_bytes)
+        yield gauge("tonnage:gpu_unusable", "1 if it runs on the CPU beside a GPU.", int(bool(plan.gpu_warning)))
         yield gauge("tonnage:planned_peak_host_bytes", "The plan's bound on resident memory.", plan.host.peak_bytes)
         peak_bytes = self._engine.resident_bytes().peak + stats.rank_peak_host_bytes
         yield gauge("tonnage:peak_host_bytes", "Peak resident memory.", peak_bytes)

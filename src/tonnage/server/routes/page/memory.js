@@ -58,6 +58,7 @@ function liveMeters({ plan, measured, tiers, reserve }) {
 
 function renderMemory(report) {
   const { plan, measured, sequences, traffic, requests } = report;
+  Object.assign(find("#gpu-warning"), { textContent: plan.gpu_warning ?? "", hidden: !plan.gpu_warning });
   find("#figures").replaceChildren(...[
     [count(plan.max_model_len), "tokens of context"],
     [count(plan.resident_tokens), "without spilling"],
