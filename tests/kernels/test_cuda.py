@@ -11,13 +11,14 @@ from tests.kernels import test_attention as attention
 from tests.kernels import test_delta_net as delta_net
 from tests.kernels import test_linear as linear
 from tests.kernels import test_sample as sample
-from tests.support.kernel_rig import Rig, both, relative_error
+from tests.support.kernel_rig import Rig, both, matrix_of, relative_error
 from tests.support.triton_rig import triton_backend
 from tonnage.kernels.cuda import launch
 from tonnage.kernels.cuda.backend import CudaBackend
 from tonnage.kernels.cuda.choice import KernelChoice
 from tonnage.kernels.interface import SampleRequest, StepSize
 from tonnage.spec.caches import HeadShape
+from tonnage.spec.formats import Affine, Mxfp4
 from tonnage.spec.mlps import Routing
 from tonnage.spec.rope import Rope
 from tonnage.spec.weights import Matrix, ModuleSlice
@@ -111,6 +112,30 @@ def test_each_way_to_multiply(form, rows, inputs):
     assert (actual[-1] == expected[-1]).all(), "the row past the count was touched"
 
 
+@pytest.mark.parametrize(("dtype", "rows", "inputs"), [("bf16", 3, 608), ("fp16", 11, 512)])
+@pytest.mark.parametrize(
+    "quantized",
+    [
+        Affine("int4", 128, None),
+        Affine("int4", 32, None, zero_points=True),
+        Affine("int4", 192, None),
+        Affine("int8", 96, None, zero_points=True),
+        Affine("int8", None, None),
+        Affine("fp8", 128, None),
+        Mxfp4("fp4_packed"),
+    ],
+    ids=lambda quantized: f"{quantized.number} {quantized.group}",
+)
+def test_few_rows_lose_nothing_but_the_rounding_of_x(quantized, dtype, rows, inputs):
+    def scenario(rig):
+        out, x = rig.normal(rows, 45), torch.tensor(rig.random.normal(1, 3, (rows, inputs))).bfloat16().float()
+        matrix = rig.matrix(matrix_of(45, inputs, quantized), dtype)
+        rig.calls.linear(rig.tensor([rows]), out, rig.tensor(x.numpy()), matrix)
+        return rig.run(out)[0]
+
+    assert relative_error(*both("triton", scenario)) < 2e-4
+
+
 @pytest.mark.parametrize(
     ("shape", "dtype", "variant"),
     [
@@ -155,7 +180,8 @@ def test_a_long_sequence_is_split_and_its_inner_blocks_are_not_masked(rows, opti
     attention.assert_close("triton", "fp16", lambda rig: scenario(rig, **options))
 
 
-def test_the_fallback_attention(fallback):
+def test_the_fallback_kernels(fallback):
+    test_each_way_to_multiply("int4", 3, 200)
     test_attention(attention.GROUPED, "bf16", {"window": 20, "steps": ([35, 1], [1])})
 
 

@@ -23,14 +23,18 @@ def launched_kernels():
     return {name for name in names if len(re.findall(rf"\b{name}\(", source)) == 1}
 
 
-@pytest.fixture(scope="module")
-def compiled(request):
+def run_compiler(request, module, *words):
     """In a process of its own, as Triton interprets or compiles for good once it is imported."""
-    command = [sys.executable, "-m", "tests.support.compile_kernels", *map(str, SHARED_KIB)]
+    command = [sys.executable, "-m", f"tests.support.{module}", *words]
     environment = os.environ | {"TRITON_CACHE_DIR": str(request.config.cache.mkdir("triton"))}
     run = subprocess.run(command, cwd=request.config.rootpath, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     return [json.loads(line) for line in run.stdout.splitlines()]
+
+
+@pytest.fixture(scope="module")
+def compiled(request):
+    return run_compiler(request, "compile_kernels", *map(str, SHARED_KIB))
 
 
 @pytest.mark.parametrize("architecture", SHARED_KIB)
@@ -40,3 +44,14 @@ def test_every_kernel_compiles_within_the_shared_memory(compiled, architecture):
     for kernel in kernels:
         assert kernel["binary_bytes"] and kernel["shared_bytes"] <= 1024 * SHARED_KIB[architecture], kernel
         assert not kernel["stages_lost"], kernel
+
+
+# Instructions for each weight or score, a tenth above the counts of Triton 3.7.
+CEILINGS = {"90:prefill": 13.1, "90:int4_zeros": 2.3, "86:int8": 3.1, "86:mxfp4": 4.0}
+
+
+def test_the_hot_loops_stay_under_their_ceilings_and_off_the_stack(request):
+    counts = run_compiler(request, "machine_code", *CEILINGS)
+    assert [count["case"] for count in counts] == list(CEILINGS)
+    for count in counts:
+        assert count["instructions"] <= CEILINGS[count["case"]] and not count["stack_bytes"], count

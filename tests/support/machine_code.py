@@ -6,7 +6,6 @@ It prints a line of JSON for each. A count can reject a kernel, but says nothing
 """
 
 import json
-import math
 import os
 import re
 import subprocess
@@ -43,7 +42,7 @@ FORMATS = {
 
 
 def kernel_of(case, chip, fallback):
-    """The kernel with the case's loop, and the multiply-adds that it spends on each weight, or on each score."""
+    """The kernel with the case's loop, and the weights or the scores that it takes in a turn of it."""
     collector, x = Collector(chip), torch.empty(16, WIDTH)
     calls = CudaBackend(collector, {"operand": 1 << 24, "sums": 1 << 24}, choice=fallback and KernelChoice()).record()
     count, table = torch.zeros(1, dtype=torch.int32), torch.zeros(64, 3, dtype=torch.int32)
@@ -58,10 +57,10 @@ def kernel_of(case, chip, fallback):
     calls.prepare([])
     for kernel in collector.kernels:
         named = dict(zip(kernel[0].arg_names, kernel[1], strict=True))
-        if "OUTPUTS" in named:
-            return kernel, named["VECTORS"]
+        if "OUTPUTS" in named and named["VECTORS"] == 16:
+            return kernel, named["OUTPUTS"] * named["DEPTH"]
         if "queries" in named and named["DECODES"] == (case == "decode"):
-            return kernel, 2 * named["DEPTH"]
+            return kernel, named["QUERIES"] * named["KEYS"]
     raise ValueError(f"no kernel for {case}")
 
 
@@ -74,34 +73,22 @@ def dump(compiled, option):
         return subprocess.run(command, env={"PATH": tools}, capture_output=True, text=True, check=True).stdout
 
 
-def multiply_adds(instruction):
-    """For each thread. A warp shares an HMMA, and four warps an HGMMA."""
-    if shape := re.search(r"HGMMA\.(\d+)x(\d+)x(\d+)", instruction):
-        return math.prod(map(int, shape.groups())) / 128
-    shape = re.search(r"HMMA\.(16)(8)(\d+)", instruction)
-    return math.prod(map(int, shape.groups())) / 32 if shape else 0
-
-
 def hot_loop(sass):
-    """Of the loops that multiply, the one with the fewest instructions for each multiply-add."""
+    """The shortest of the loops that multiply."""
     lines = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)]
     jumps = [(int(to[1], 16), at) for at, text in lines if (to := re.search(r"\bBRA\b.*0x([0-9a-f]+)", text))]
     loops = [[text for at, text in lines if first <= at <= last] for first, last in jumps]
-    return min((loop for loop in loops if any(map(multiply_adds, loop))), key=instructions_per_multiply_add)
-
-
-def instructions_per_multiply_add(loop):
-    return len(loop) / sum(map(multiply_adds, loop))
+    return min((loop for loop in loops if any("MMA" in text for text in loop)), key=len)
 
 
 def main(words):
     for architecture, case in (word.split(":") for word in words if word != "--fallback"):
         chip = CHIPS[int(architecture)]
         triton.runtime.driver.set_active(AbsentDriver(chip.architecture))
-        kernel, spent = kernel_of(case, chip, "--fallback" in words)
+        kernel, taken = kernel_of(case, chip, "--fallback" in words)
         compiled = compile_within(chip, *kernel)
         usage = dict(re.findall(r"(REG|STACK):(\d+)", dump(compiled, "-res-usage")))
-        instructions = spent * instructions_per_multiply_add(hot_loop(dump(compiled, "-sass")))
+        instructions = len(hot_loop(dump(compiled, "-sass"))) * 32 * compiled.metadata.num_warps / taken
         facts = {"case": f"{architecture}:{case}", "instructions": round(instructions, 2)}
         facts |= {"registers": int(usage["REG"]), "stack_bytes": int(usage["STACK"])}
         print(json.dumps(facts | {"shared_bytes": compiled.metadata.shared}), flush=True)

@@ -1,7 +1,7 @@
 """The kernels of paged attention. One serves prefill and decoding, and a second merges the results of split keys.
 
-A tile holds the queries of one sequence that share a key head, token by token. In its BY_PAGE form, the kernel reads one
-slot for each page, and prefill first takes the blocks of keys that need no mask. The other form masks every block.
+A tile holds the queries of one sequence that share a key head, token by token. In its BY_PAGE form, the kernel reads
+one slot a page, and prefill first takes the blocks of keys that need no mask. The other form masks every block.
 """
 
 import triton

@@ -28,10 +28,16 @@ FALLBACK = Candidate("triton")  # takes every call on every card
 _BY_PAGE = Candidate("triton_by_page")
 
 _FORMATS = ("int4", "int8", "fp8", "mxfp4", "nvfp4")  # as in `WeightFormat.number`
+
+
+def _own_gemms(number: str) -> tuple[Candidate, ...]:
+    return (FALLBACK,) if number == "nvfp4" else (Candidate("triton_by_group"), FALLBACK)
+
+
 # In order of preference. A call that does not suit one candidate goes to the next.
 CANDIDATES: dict[str, tuple[Candidate, ...]] = {
-    **{f"gemm_{number}": (FALLBACK,) for number in _FORMATS},
-    **{f"experts_{number}": (FALLBACK,) for number in _FORMATS},
+    **{f"gemm_{number}": _own_gemms(number) for number in _FORMATS},
+    **{f"experts_{number}": _own_gemms(number) for number in _FORMATS},
     "prefill_attention": (_BY_PAGE, FALLBACK),
     "decode_attention": (_BY_PAGE, FALLBACK),
     "mla_prefill": (_BY_PAGE, FALLBACK),

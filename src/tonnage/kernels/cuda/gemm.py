@@ -10,9 +10,10 @@ import triton.language as tl
 from tonnage.core.sizes import ceil_div
 from tonnage.kernels.cuda.device import Device, Grid
 from tonnage.kernels.cuda.elementwise import tiling
+from tonnage.kernels.cuda.group_sums import by_lane, sum_by_group
 from tonnage.kernels.cuda.launch import Kernel, Work, power_of_two
 from tonnage.kernels.cuda.numbers import NATIVE_FP8_ARCHITECTURE, find_owner, from_e4m3
-from tonnage.kernels.cuda.tiles import Tile
+from tonnage.kernels.cuda.tiles import Tile, group_sum_tiles
 from tonnage.kernels.interface import PackedMatrix, Routes, StepSize, Update
 from tonnage.kernels.torch_weights import SCALE_GAIN, float_view, plane_views
 from tonnage.spec.weight_layout import group_columns
@@ -122,12 +123,35 @@ def _look_up(
 
 
 @triton.jit
+def _sum_by_weight(
+    weight_rows, scales, zeros, lines, vectors, live, first_block, end_block, inputs, row_stride, groups,
+    NUMBER: tl.constexpr, NATIVE_FP8: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """[row, vector], over these blocks of DEPTH columns. Each weight is scaled before it is multiplied."""
+    total = tl.zeros((weight_rows.shape[0], vectors.shape[0]), tl.float32)
+    for block in range(first_block, end_block):
+        first = block * DEPTH
+        columns = first + tl.arange(0, DEPTH)
+        x = tl.load(vectors[None, :] + columns[:, None], live[None, :] & (columns < inputs)[:, None], 0.0)
+        if NUMBER == "":
+            weights = tl.load(weight_rows[:, None] + columns[None, :], (columns < inputs)[None, :], 0.0)
+        else:
+            codes = _load_codes(weight_rows, first, True, row_stride, NUMBER, NATIVE_FP8, DEPTH)
+            scale = _load_groups(scales, lines, first, True, groups, GROUP, RUN, DEPTH)
+            zero = _load_groups(zeros, lines, first, True, groups, GROUP, RUN, DEPTH) if zeros is not None else None
+            weights = _scaled(codes, scale, zero, NUMBER, NATIVE_FP8, RUN).to(x.dtype)
+        total = tl.dot(weights, x, total, input_precision="ieee")
+    return total
+
+
+@triton.jit
 def _multiply(
     rows, sums, operand, bias, order, starts, values, scales, zeros, row_scales,
     choices, experts, outputs, inputs, operand_row, operand_choice, sums_split, sums_row, sums_choice,
     expert_stride, expert_scales, expert_row_scales, row_stride, groups,
     NUMBER: tl.constexpr, NATIVE_FP8: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, EXPERTS: tl.constexpr,
-    ADDS: tl.constexpr, VECTORS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
+    ADDS: tl.constexpr, VECTORS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, BY_GROUP: tl.constexpr,
+    WHOLE: tl.constexpr,
 ):  # fmt: skip
     """The weights are the left factor: that one may stay in registers, and the right one may be as thin as 8.
 
@@ -150,25 +174,26 @@ def _multiply(
         choice = expert + tl.zeros_like(row)
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     read = tl.minimum(output, outputs - 1)
-    weight_rows = values + expert.to(tl.int64) * expert_stride + read.to(tl.int64) * row_stride
-    vectors = operand + row.to(tl.int64) * operand_row + choice * operand_choice
+    w_row, x_row, x_choice, x_live = read, row, choice, live
+    if BY_GROUP:
+        w_row, x_row, x_choice, x_live = by_lane(read), by_lane(row), by_lane(choice), by_lane(live)
+    weight_rows = values + expert.to(tl.int64) * expert_stride + w_row.to(tl.int64) * row_stride
+    vectors = operand + x_row.to(tl.int64) * operand_row + x_choice * operand_choice
 
     share = tl.cdiv(tl.cdiv(inputs, DEPTH), tl.num_programs(2))
     first_block = tl.program_id(2) * share
-    lines = expert.to(tl.int64) * expert_scales + read * groups
-    total = tl.zeros((OUTPUTS, VECTORS), tl.float32)
-    for block in range(first_block, tl.minimum(first_block + share, tl.cdiv(inputs, DEPTH))):
-        first = block * DEPTH
-        columns = first + tl.arange(0, DEPTH)
-        x = tl.load(vectors[None, :] + columns[:, None], live[None, :] & (columns < inputs)[:, None], 0.0)
-        if NUMBER == "":
-            weights = tl.load(weight_rows[:, None] + columns[None, :], (columns < inputs)[None, :], 0.0)
-        else:
-            codes = _load_codes(weight_rows, first, True, row_stride, NUMBER, NATIVE_FP8, DEPTH)
-            scale = _load_groups(scales, lines, first, True, groups, GROUP, RUN, DEPTH)
-            zero = _load_groups(zeros, lines, first, True, groups, GROUP, RUN, DEPTH) if zeros is not None else None
-            weights = _scaled(codes, scale, zero, NUMBER, NATIVE_FP8, RUN).to(x.dtype)
-        total = tl.dot(weights, x, total, input_precision="ieee")
+    lines = expert.to(tl.int64) * expert_scales + w_row * groups
+    end_block = tl.minimum(first_block + share, tl.cdiv(inputs, DEPTH))
+    if BY_GROUP:
+        total = sum_by_group(
+            weight_rows, scales, zeros, lines, vectors, x_live, first_block, end_block, inputs, row_stride, groups,
+            NUMBER, GROUP, RUN, WHOLE,
+        )  # fmt: skip
+    else:
+        total = _sum_by_weight(
+            weight_rows, scales, zeros, lines, vectors, live, first_block, end_block, inputs, row_stride, groups,
+            NUMBER, NATIVE_FP8, GROUP, RUN, DEPTH,
+        )  # fmt: skip
     if row_scales is not None:
         total *= tl.load(row_scales + expert.to(tl.int64) * expert_row_scales + read)[:, None]
     if bias is not None:
@@ -241,25 +266,36 @@ def multiply(
 
     A grouped GEMM of several experts adds its bias.
     """
-    stored, experts, (splits, _, choices, outputs) = _stored(device, matrix, tile.depth), len(matrix.data), sums.shape
+    experts, (splits, _, choices, outputs) = len(matrix.data), sums.shape
     operand, is_grouped = operand.expand(-1, choices, -1), experts > 1
 
-    def grid(size: StepSize) -> Grid:
-        tiles = experts * ceil_div(size.rows, tile.vectors)
-        if routes:  # each expert that is chosen may end in a tile with one vector
-            chosen = min(experts, size.rows * choices)
-            tiles = chosen + (size.rows * choices - chosen) // tile.vectors
-        return tiles, ceil_div(outputs, tile.outputs), splits
+    def bind(tile: Tile, by_group: bool) -> Work:
+        stored = _stored(device, matrix, tile.depth // tile.warps if by_group else tile.depth)
 
-    return Kernel(
-        device, _multiply, warps=tile.warps, stages=tile.stages, **stored,
-        rows=rows, sums=sums, operand=operand, bias=matrix.bias if is_grouped else None,
-        order=routes and routes.order, starts=routes and routes.starts, choices=choices, experts=experts,
-        inputs=matrix.spec.inputs, operand_row=operand.stride(0), operand_choice=operand.stride(1),
-        sums_split=sums.stride(0) if splits > 1 else 0, sums_row=sums.stride(1), sums_choice=sums.stride(2),
-        expert_stride=stored["values"].stride(0) if is_grouped else 0,
-        expert_scales=stored["scales"].stride(0) if is_grouped and stored["NUMBER"] else 0,
-        expert_row_scales=stored["row_scales"].stride(0) if is_grouped and stored["row_scales"] is not None else 0,
-        EXPERTS=power_of_two(experts) if routes else 1, ADDS=adds,
-        VECTORS=tile.vectors, OUTPUTS=tile.outputs, DEPTH=tile.depth,
-    ).over(grid)  # fmt: skip
+        def grid(size: StepSize) -> Grid:
+            tiles = experts * ceil_div(size.rows, tile.vectors)
+            if routes:  # each expert that is chosen may end in a tile with one vector
+                chosen = min(experts, size.rows * choices)
+                tiles = chosen + (size.rows * choices - chosen) // tile.vectors
+            return tiles, ceil_div(outputs, tile.outputs), splits
+
+        return Kernel(
+            device, _multiply, warps=tile.warps, stages=tile.stages, **stored,
+            rows=rows, sums=sums, operand=operand, bias=matrix.bias if is_grouped else None,
+            order=routes and routes.order, starts=routes and routes.starts, choices=choices, experts=experts,
+            inputs=matrix.spec.inputs, operand_row=operand.stride(0), operand_choice=operand.stride(1),
+            sums_split=sums.stride(0) if splits > 1 else 0, sums_row=sums.stride(1), sums_choice=sums.stride(2),
+            expert_stride=stored["values"].stride(0) if is_grouped else 0,
+            expert_scales=stored["scales"].stride(0) if is_grouped and stored["NUMBER"] else 0,
+            expert_row_scales=stored["row_scales"].stride(0) if is_grouped and stored["row_scales"] is not None else 0,
+            EXPERTS=power_of_two(experts) if routes else 1, ADDS=adds,
+            VECTORS=tile.vectors, OUTPUTS=tile.outputs, DEPTH=tile.depth, BY_GROUP=by_group,
+            WHOLE=by_group and matrix.spec.inputs % tile.depth == 0,
+        ).over(grid)  # fmt: skip
+
+    number = matrix.spec.quantized.number if matrix.spec.quantized else ""
+    tiles = group_sum_tiles(device.chip, tile, operand.itemsize, number)
+    if not (tiles and device.choice.uses(f"{'experts' if is_grouped else 'gemm'}_{number}", "triton_by_group")):
+        return bind(tile, False)
+    thin, wide = (bind(each, True) for each in tiles)
+    return lambda size: (thin if size.rows <= tiles[0].vectors else wide)(size)
