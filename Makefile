@@ -25,8 +25,9 @@ $(BIN)/pip:
 serve: $(if $(wildcard .venv/installed),.venv/installed,.venv/runtime)
 	@exec $(BIN)/python scripts/install.py serve $(MODEL) $(ARGS)
 
+# In the order of the files, or else those with a few long tests would come last, and leave a core idle.
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # Offline, with an empty cache, so that a test that needs a model fails here until it is marked slow.
 test-fast: install

@@ -27,7 +27,7 @@ from tests.kernels.test_linear import (
     test_a_stack_without_routes_multiplies_each_head_by_its_own_member,
     test_an_adapter_changes_only_the_listed_rows,
     test_an_embedding_updates_its_rows,
-    test_awqs_codes_are_turned_as_they_are_packed,
+    test_codes_by_column_are_turned_as_they_are_packed,
     test_embedding_rows_are_read_back_exactly,
     test_experts_run_as_grouped_products,
     test_gelu_is_exact_to_a_millionth,

@@ -17,7 +17,7 @@ def test_files_follow_their_message_uncopied_and_arrive_in_their_places():
     sender, receiver = map(Channel, socket.socketpair())
     threading.Thread(target=lambda: [sender.send(each) for each in (message, encode("read"))]).start()
     kind, (*images, array) = receiver.receive()
-    assert (kind, images) == ("launch", [[file, b"digest", 3, 9] for file in files])
+    assert (kind, images) == ("launch", [[file, b"digest", 3, 9, 0, []] for file in files])
     assert np.array_equal(array, states) and receiver.receive() == ("read", None)
 
 
