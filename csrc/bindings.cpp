@@ -369,7 +369,7 @@ using SampleFields = std::tuple<int, int, float, float, int, float, float, float
 
 SampleRequest as_request(const SampleFields& fields, int vocabulary) {
   const auto& [target, top_count, uniform, temperature, top_k, top_p, min_p, presence, frequency, repetition, history,
-               prompt_tokens, allowed, bias_tokens, bias_values] = fields;
+               prompt_tokens, mask, bias_tokens, bias_values] = fields;
   const SampleRequest request{target,
                               top_count,
                               uniform,
@@ -382,11 +382,11 @@ SampleRequest as_request(const SampleFields& fields, int vocabulary) {
                               repetition,
                               as_span(history),
                               prompt_tokens,
-                              as_span(allowed),
+                              as_span(mask),
                               as_span(bias_tokens),
                               as_span(bias_values)};
   require(target < vocabulary && request.bias_tokens.size() == request.bias_values.size(), "a draw is inconsistent");
-  for (const auto tokens : {request.history, request.allowed, request.bias_tokens}) {
+  for (const auto tokens : {request.history, request.bias_tokens}) {
     for (const int32_t token : tokens) require(token >= 0 && token < vocabulary, "a token is not in the vocabulary");
   }
   return request;

@@ -82,12 +82,22 @@ void penalize(float* logits, int vocabulary, const SampleRequest& request, int32
   }
 }
 
+// Token t is allowed if bit t % 32 of word t / 32 is set.
+void copy_allowed(const float* logits, int vocabulary, std::span<const int32_t> mask, float* adjusted) {
+  std::fill_n(adjusted, vocabulary, -kInfinity);
+  for (size_t word = 0; word < mask.size(); ++word) {
+    for (uint32_t bits = mask[word]; bits; bits &= bits - 1) {
+      const size_t token = 32 * word + std::countr_zero(bits);
+      if (token < size_t(vocabulary)) adjusted[token] = logits[token];
+    }
+  }
+}
+
 // Returns the logits with the request's changes: `adjusted`, or the originals if it makes none.
 const float* adjust(const float* logits, int vocabulary, const SampleRequest& request, float* adjusted, int32_t* seen) {
-  if (request.allowed.empty() && request.bias_tokens.empty() && !penalizes(request)) return logits;
-  if (request.allowed.empty()) std::copy_n(logits, vocabulary, adjusted);
-  else std::fill_n(adjusted, vocabulary, -kInfinity);
-  for (const int32_t token : request.allowed) adjusted[token] = logits[token];
+  if (request.mask.empty() && request.bias_tokens.empty() && !penalizes(request)) return logits;
+  if (request.mask.empty()) std::copy_n(logits, vocabulary, adjusted);
+  else copy_allowed(logits, vocabulary, request.mask, adjusted);
   for (size_t i = 0; i < request.bias_tokens.size(); ++i) adjusted[request.bias_tokens[i]] += request.bias_values[i];
   if (penalizes(request)) penalize(adjusted, vocabulary, request, seen);
   return adjusted;

@@ -15,7 +15,7 @@ struct SampleRequest {
   float top_p, min_p, presence_penalty, frequency_penalty, repetition_penalty;
   std::span<const int32_t> history;
   size_t prompt_tokens;
-  std::span<const int32_t> allowed, bias_tokens;
+  std::span<const int32_t> mask, bias_tokens;  // an empty mask allows every token
   std::span<const float> bias_values;
 };
 

@@ -18,6 +18,7 @@ from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import Options, Speculation
 from tonnage.core.sequences import Sampling, SequenceInput
 from tonnage.core.sizes import MIB
+from tonnage.core.token_mask import mask_of
 from tonnage.engine.loop.core import EngineCore
 from tonnage.engine.loop.proposers import NgramProposer
 from tonnage.kernels.reference.backend import ReferenceBackend
@@ -304,8 +305,8 @@ class Round:
 
     next_token = 0
 
-    def allowed(self):
-        return np.array([self.next_token], np.int32)
+    def mask(self):
+        return mask_of([self.next_token])
 
     def accept(self, token):
         self.next_token = (token + 1) % 3

@@ -16,6 +16,7 @@ from tests.support.triton_rig import triton_backend
 from tonnage.kernels.cuda import launch
 from tonnage.kernels.cuda.backend import CudaBackend
 from tonnage.kernels.cuda.choice import KernelChoice
+from tonnage.kernels.cuda.scratch import REQUEST_WORDS
 from tonnage.kernels.interface import SampleRequest, StepSize
 from tonnage.spec.caches import HeadShape
 from tonnage.spec.formats import Affine, Mxfp4
@@ -155,11 +156,6 @@ def test_attention(shape, dtype, variant):
     attention.assert_close("triton", dtype, scenario)
 
 
-@pytest.fixture
-def fallback(monkeypatch):
-    monkeypatch.setattr(triton_backend()._device, "choice", KernelChoice())
-
-
 @pytest.mark.parametrize(
     ("rows", "options"),
     [(1, {}), (1, {"window": 100}), (5, {}), (70, {"window": 250}), (70, {"sees_ahead": 40}), (5, {"absent": 7})],
@@ -180,8 +176,12 @@ def test_a_long_sequence_is_split_and_its_inner_blocks_are_not_masked(rows, opti
     attention.assert_close("triton", "fp16", lambda rig: scenario(rig, **options))
 
 
-def test_the_fallback_kernels(fallback):
+def test_the_fallback_kernels(monkeypatch):
+    monkeypatch.setattr(triton_backend()._device, "choice", KernelChoice())
     test_each_way_to_multiply("int4", 3, 200)
+    monkeypatch.setattr(triton_backend()._sampler, "_kernels", {})
+    sample.test_draws_match_the_reference("triton", "all filters", 2)
+    sample.test_one_broken_logit_marks_its_row_alone("triton", np.nan)
     test_attention(attention.GROUPED, "bf16", {"window": 20, "steps": ([35, 1], [1])})
 
 
@@ -225,6 +225,36 @@ def test_tokens_outside_a_share_of_the_table_are_zeros():
 
     actual, expected = both("triton", scenario)
     assert actual.any(axis=1).tolist() == [False, True, True, False] and relative_error(actual, expected) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("settings", "suffice"),
+    [
+        ({"temperature": 0.0}, True),
+        ({}, True),
+        ({"top_k": 3}, True),
+        ({"top_k": 3, "top_p": 0.7, "min_p": 0.01}, True),
+        ({"top_p": 0.3}, True),
+        ({"min_p": 0.5}, True),
+        ({"top_k": 40, "top_p": 0.3}, False),
+        ({"top_p": 0.3, "min_p": 0.001}, False),
+        ({"top_p": 0.95}, False),
+        ({"min_p": 1.0}, False),
+    ],
+    ids=str,
+)
+def test_candidates_give_the_token_of_the_whole_row_or_leave_it_to_the_search(settings, suffice):
+    """Three tokens stand out of a tail that has half of the weight. The best two are equal."""
+
+    def scenario(rig):
+        logits = rig.random.normal(0, 1, (3, sample.VOCABULARY))
+        logits[:, [40, 700, 1002]] = 6, 6.5, 6.5
+        requests = [SampleRequest(uniform=at, **{"temperature": 1.0} | settings) for at in (0.1, 0.45, 0.9)]
+        return [result.token for result in rig.sample(rig.tensor(logits), requests)]
+
+    actual, expected = both("triton", scenario)
+    targets = triton_backend()._sampler._requests[: 3 * REQUEST_WORDS : REQUEST_WORDS].tolist()
+    assert actual == expected and targets == (expected if suffice else [-1] * 3)
 
 
 def test_results_keep_until_they_are_read():

@@ -3,6 +3,7 @@ import pytest
 
 from tests.support.kernel_rig import Rig, both
 from tonnage.core.sequences import BROKEN_RANK
+from tonnage.core.token_mask import mask_of
 from tonnage.kernels.interface import SampleRequest
 
 VOCABULARY = 1003
@@ -26,9 +27,20 @@ SETTINGS = {
         "history": ints([*range(900), *range(0, 900, 3), *range(0, 900, 2)]),
         "prompt_tokens": 700,
     },
+    "a short history, and a short mask": {
+        "temperature": 1.0,
+        "presence_penalty": -2.0,
+        "frequency_penalty": -1.5,
+        "repetition_penalty": 0.7,
+        "history": ints([*range(0, 1000, 2), 5, 5, 5, 600, 600, 4, 1002]),
+        "prompt_tokens": 501,
+        "mask": mask_of(range(3, 610)),
+        "bias_tokens": ints([5, 600]),
+        "bias_values": np.array([3, -1], np.float32),
+    },
     "allowed and biased": {
         "temperature": 1.0,
-        "allowed": ints([3, 500, 501, 1002]),
+        "mask": mask_of([3, 31, 500, 501, 1002, 1003, 1100]),
         "bias_tokens": ints([3, 1002, 7]),
         "bias_values": np.array([-np.inf, 2, 100], np.float32),
     },

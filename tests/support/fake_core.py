@@ -19,6 +19,7 @@ from tonnage.config.engine_args import AsyncEngineArgs
 from tonnage.config.generation_config import GenerationConfig
 from tonnage.core.sequences import EngineStats, SequenceInput, SequenceOutput, TierUse, TokenLogprobs
 from tonnage.core.sizes import MIB
+from tonnage.core.token_mask import tokens_in
 from tonnage.engine.async_engine import AsyncLLMEngine
 from tonnage.engine.frontend.pooling_head import PoolingHead
 from tonnage.engine.inputs.served_model import ModelConfig, ServedModel
@@ -154,7 +155,7 @@ class FakeCore:
         if seq_input.max_tokens:
             banned = sampling.stop_token_ids if progress.generated < sampling.min_tokens else ()
             token = next((token for token in progress.script if token not in banned), EOS)
-            if sampling.constraint and token not in (allowed := sampling.constraint.allowed()):
+            if sampling.constraint and token not in (allowed := tokens_in(sampling.constraint.mask())):
                 token = int(random.Random(f"{sampling.seed} {progress.generated}").choice(allowed))
             if isinstance(token, Exception):
                 output.error = token

@@ -15,8 +15,8 @@ _SEQ_IDS = itertools.count()
 class Constraint(Protocol):
     """Structured output for one sequence: a grammar's state, which masks the logits of each next token."""
 
-    def allowed(self) -> "NDArray[np.int32]":
-        """The tokens that may come next: at least one. Asking changes nothing."""
+    def mask(self) -> "NDArray[np.int32]":
+        """The `TokenMask` of the tokens that may come next: at least one. Asking changes nothing."""
 
     def accept(self, token: int) -> bool:
         """Returns whether the output is now complete. Raises InputError if the sequence cannot go on."""

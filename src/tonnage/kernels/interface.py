@@ -121,7 +121,7 @@ class Routes(NamedTuple):
 
 
 class SampleRequest(NamedTuple):
-    """How to sample one row of logits, in this order: allowed, bias, penalties, temperature, min_p, top_k, top_p."""
+    """How to sample one row of logits, in this order: mask, bias, penalties, temperature, min_p, top_k, top_p."""
 
     target: int = -1  # score this token instead of drawing one
     top_count: int = -1  # alternatives to report, from the unchanged logits; -1 reports no logprob at all
@@ -135,7 +135,7 @@ class SampleRequest(NamedTuple):
     repetition_penalty: float = 1.0
     history: NDArray[np.int32] | None = None  # the prompt and the output
     prompt_tokens: int = 0  # those count for the repetition penalty only
-    allowed: NDArray[np.int32] | None = None
+    mask: NDArray[np.int32] | None = None  # of the allowed tokens; see core/token_mask.py
     bias_tokens: NDArray[np.int32] | None = None
     bias_values: NDArray[np.float32] | None = None
 

@@ -5,6 +5,7 @@ from hashlib import blake2b
 
 import numpy as np
 
+from tonnage.core.token_mask import has_token, mask_of
 from tonnage.kernels.interface import SampleRequest
 from tonnage.scheduler.sequence import Sequence
 
@@ -21,12 +22,12 @@ def sample_request(seq: Sequence, length: int, vocab_size: int) -> SampleRequest
     for *start, last in sampling.bad_words:
         if len(start) <= generated and seq.tokens[length - len(start) : length].tolist() == start:
             bias[last] = -math.inf
-    allowed = np.array(sampling.allowed_token_ids, np.int32) if sampling.allowed_token_ids else None
+    mask = mask_of(sampling.allowed_token_ids) if sampling.allowed_token_ids else None
     if sampling.constraint:
-        allowed = sampling.constraint.allowed()
+        mask = sampling.constraint.mask()
     forced = seq.stop_checker.budget.forced_token if seq.stop_checker.budget else None
-    if forced is not None and (not sampling.constraint or (allowed is not None and forced in allowed)):
-        allowed, bias = np.array([forced], np.int32), {}
+    if forced is not None and (not sampling.constraint or (mask is not None and has_token(mask, forced))):
+        mask, bias = mask_of([forced]), {}
     return SampleRequest(
         top_count=-1 if sampling.logprobs is None else min(sampling.logprobs, vocab_size),
         uniform=uniform(sampling.seed, generated) if sampling.temperature else 0.0,
@@ -39,7 +40,7 @@ def sample_request(seq: Sequence, length: int, vocab_size: int) -> SampleRequest
         repetition_penalty=_representable(sampling.repetition_penalty),
         history=np.array(seq.tokens, np.int32)[:length] if sampling.penalizes else None,
         prompt_tokens=prompt_tokens,
-        allowed=allowed,
+        mask=mask,
         bias_tokens=np.fromiter(bias, np.int32) if bias else None,
         bias_values=np.fromiter(bias.values(), np.float32) if bias else None,
     )

@@ -12,11 +12,11 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tonnage.core.errors import InputError
 from tonnage.core.process import return_free_memory
 from tonnage.core.sizes import KIB, MIB, format_bytes
+from tonnage.core.token_mask import TokenMask, has_token, mask_of
 from tonnage.text.grammar.trial import MAX_ROW_ITEMS, TokenTable, Verdict, new_matcher
 from tonnage.text.tokenizer.base import Tokenizer
 
@@ -66,9 +66,9 @@ class Grammar(NamedTuple):
         return max(self.kept_bytes, self.verdict.peak_bytes - self.seq_bytes(0))
 
     def seq_bytes(self, max_tokens: int) -> int:
-        """For one sequence while it runs: a lexer of its own, its parser's history, and the allowed tokens as ids."""
+        """For one sequence while it runs: a lexer of its own, its parser's history, and copies of its mask."""
         growing_bytes = _FIRST_STATES * _STATE_BYTES + _HISTORY_STEP_BYTES + max_tokens * _HISTORY_BYTES_PER_TOKEN
-        return self.kept_bytes + growing_bytes + 4 * self.vocabulary.size
+        return self.kept_bytes + growing_bytes + self.vocabulary.size // 2
 
 
 class CpuAllowance:
@@ -156,7 +156,7 @@ class GrammarConstraint:
         self._renewed_at: int | None = None
         self._failure = ""
 
-    def allowed(self) -> NDArray[np.int32]:
+    def mask(self) -> TokenMask:
         """After a failure it allows token 0, and `accept` then raises."""
         grammar = self._grammar
         assert grammar
@@ -165,19 +165,20 @@ class GrammarConstraint:
                 f"it takes more than {grammar.allowance.token_seconds * 1000:.0f} ms a token, which would hold up "
                 "other requests; make it less ambiguous, and repeat with * or + in place of recursion"
             )
-            return np.zeros(1, np.int32)
+            return mask_of([0])
         with grammar.allowance.spending():
             bits = self._matcher.compute_bitmask()
             while self._renew(grammar):
                 bits = self._matcher.compute_bitmask()
-        mask = np.unpackbits(np.frombuffer(bits, np.uint8), count=grammar.vocabulary.vocab_size, bitorder="little")
-        if mask[-1]:
-            mask[self._stop_token_ids] = 1
-        allowed = np.flatnonzero(mask[:-1].view(bool)).astype(np.int32)
-        if self._matcher.is_error() or not len(allowed):
+        words, end = np.frombuffer(bytearray(bits), np.uint32), grammar.vocabulary.vocab_size - 1
+        if has_token(words.view(np.int32), end):  # the id after the last stands for the stop tokens
+            words[end // 32] ^= 1 << end % 32
+            for token in self._stop_token_ids:
+                words[token // 32] |= 1 << token % 32
+        if self._matcher.is_error() or not words.any():
             self._failure = self._matcher.get_error() or "no token of the vocabulary continues it"
-            return np.zeros(1, np.int32)
-        return allowed
+            return mask_of([0])
+        return words.view(np.int32)
 
     def accept(self, token: int) -> bool:
         grammar = self._grammar

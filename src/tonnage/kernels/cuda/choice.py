@@ -42,7 +42,7 @@ CANDIDATES: dict[str, tuple[Candidate, ...]] = {
     "decode_attention": (_BY_PAGE, FALLBACK),
     "mla_prefill": (_BY_PAGE, FALLBACK),
     "delta_prefill": (FALLBACK,),
-    "sampling": (FALLBACK,),
+    "sampling": (Candidate("triton_candidates"), FALLBACK),
 }
 
 

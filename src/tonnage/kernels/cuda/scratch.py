@@ -1,6 +1,6 @@
 """The sizes of the GPU kernels' scratch buffers, for the planner. It imports neither torch nor Triton."""
 
-from tonnage.core.sizes import MIB
+from tonnage.core.sizes import MIB, ceil_div, round_up
 from tonnage.spec.buffers import GroupedGemm
 from tonnage.spec.lora import lora_matrices
 from tonnage.spec.model import ModelSpec
@@ -10,6 +10,9 @@ from tonnage.spec.weights import FLOAT_BYTES
 REQUEST_WORDS = 8
 MAX_ALTERNATIVES = 32
 RESULT_WORDS = 3 + 2 * MAX_ALTERNATIVES
+EDIT_WORDS = 9  # of the header of a row's mask, biases and history
+GROUP_TOKENS = 32  # the sampler takes its candidates in groups of this many adjacent tokens
+_MAX_CANDIDATE_GROUPS = 128
 
 # Attention over split keys keeps this many partial results: a tile of 128 queries for each processor of a large GPU.
 _PARTIAL_RESULTS = 128 * 128
@@ -36,15 +39,26 @@ class CudaScratchSizes:
         self._unpacked_bytes = min(_UNPACKED_BYTES, max(quantized, default=0))
 
     def scratch_bytes(self, rows: int, logit_rows: int) -> dict[str, int]:
-        """`sums` holds, in turn, GEMMs before their epilogues, attention's partial results, and edited logits."""
+        """`sums` holds, in turn, GEMMs before their epilogues, attention's partial results, and the sampler's rows."""
+        sampling_words = self._vocab_size + summary_words(self._vocab_size)
         sizes = {
             "operand": rows * self._operand_row_bytes,
-            "sums": max(rows * self._sums_row_bytes, self._partial_bytes, 4 * logit_rows * self._vocab_size),
+            "sums": max(rows * self._sums_row_bytes, self._partial_bytes, 4 * logit_rows * sampling_words),
             "draws": 4 * logit_rows * REQUEST_WORDS,
             "draw_results": 4 * logit_rows * RESULT_WORDS,
-            "logit_edits": 4 * (REQUEST_WORDS + 3 * self._vocab_size),
+            "logit_edits": 4 * (EDIT_WORDS + ceil_div(self._vocab_size, 32) + 3 * self._vocab_size),
         }
         return sizes | ({"unpacked": self._unpacked_bytes} if self._unpacked_bytes else {})
+
+
+def candidate_groups(vocab_size: int) -> int:
+    """A power of two: at most a quarter of a row's groups."""
+    return min(_MAX_CANDIDATE_GROUPS, 1 << max(1, (vocab_size // GROUP_TOKENS).bit_length() - 3))
+
+
+def summary_words(vocab_size: int) -> int:
+    """For a row of logits: three values for each group, and each candidate group's number and logits."""
+    return round_up(3 * ceil_div(vocab_size, GROUP_TOKENS) + candidate_groups(vocab_size) * (1 + GROUP_TOKENS), 16)
 
 
 def _operand_width(gemm: GroupedGemm) -> int:

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from tonnage.core.sequences import BROKEN_RANK, TokenLogprobs
+from tonnage.core.token_mask import tokens_in
 from tonnage.kernels.host_memory import HostCopies, allocate_host
 from tonnage.kernels.interface import SampleRequest, StagedBuffer, StepSize, Tensor
 from tonnage.kernels.reference.program import ReferenceProgram
@@ -56,8 +57,8 @@ class ReferenceBackend(TorchPacker, HostCopies):
 
 def _adjusted(logits: torch.Tensor, request: SampleRequest) -> torch.Tensor:
     logits = logits.clone()
-    if request.allowed is not None:
-        logits[~torch.isin(torch.arange(len(logits)), torch.from_numpy(request.allowed))] = -torch.inf
+    if request.mask is not None:
+        logits[~torch.isin(torch.arange(len(logits)), torch.from_numpy(tokens_in(request.mask)))] = -torch.inf
     if request.bias_tokens is not None:
         logits.index_add_(0, torch.from_numpy(request.bias_tokens), torch.from_numpy(request.bias_values))
     if request.history is not None:
