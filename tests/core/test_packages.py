@@ -41,6 +41,11 @@ def test_the_table_of_extras_is_that_of_pyproject():
     assert names == {extra: set(packages) for extra, packages in EXTRAS.items()}
 
 
+def test_the_gpus_torch_and_triton_have_upper_bounds():
+    lines = [line for line in install.requirements("cuda") if line.startswith(("torch", "triton"))]
+    assert len(lines) == 2 and all("<" in line for line in lines)
+
+
 def test_a_missing_package_is_named_with_its_command(monkeypatch):
     require_extra("vision", "seeing")
     monkeypatch.setitem(sys.modules, "PIL", None)
