@@ -1,4 +1,7 @@
 import os
+import sys
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 
 # The tests' tensors are tiny, and torch's threads would spin against the engine's.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -6,3 +9,5 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Triton's kernels run under its interpreter, and a machine's GPUs stay out of plans. `make test-gpu` sets this to 0.
 if os.environ.setdefault("TRITON_INTERPRET", "1") == "1":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    # transformers would spend seconds on importing FLA, which cannot run here. The interpreter has its own stand-in.
+    sys.modules.setdefault("fla", module_from_spec(ModuleSpec("fla", None)))

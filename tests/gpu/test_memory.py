@@ -25,7 +25,8 @@ def test_the_buffers_are_those_of_the_plan(measured):
     plan, figures = measured
     items, buffers = plan["devices"][0]["items"], plan["stages"][0]["buffers"]
     planned = sum(items.values()) - items["runtime"] - items["graphs"]
-    spare = buffers["load"] + buffers.get("unpacked", 0)  # for the packer's temporaries, and for long steps only
+    # For the packer's temporaries, and for long steps only.
+    spare = buffers["load"] + buffers.get("unpacked", 0) + buffers.get("library_outputs", 0)
     assert planned - spare <= figures["buffers"] == figures["buffers_at_start"] <= planned
 
 
@@ -35,7 +36,8 @@ def test_the_device_holds_no_more_than_was_planned(measured):
     planned = sum(plan["devices"][0]["items"].values())
     print(f"planned {planned / MIB:,.0f} MiB, measured {figures['device'] / MIB:,.0f} MiB")
     assert planned - 640 * MIB < figures["device"] <= planned
-    assert max(figures["torch_peak"], figures["torch_peak_in_load"]) <= figures["torch_at_start"] + 8 * MIB
+    most = figures["torch_at_start"] + plan["stages"][0]["buffers"].get("library_outputs", 0) + 8 * MIB
+    assert max(figures["torch_peak"], figures["torch_peak_in_load"]) <= most
 
 
 def test_a_load_takes_little_host_memory(measured):

@@ -25,6 +25,7 @@ AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "GEMM"}
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 GPTQ_4, AWQ_4 = Affine("int4", 128, "gptq"), Affine("int4", 128, "awq", zero_points=True)
 PACKED_4, FP8_TENSOR = Affine("int4", 128, "pack_quantized"), Affine("fp8", None, "unpacked", block_rows=0)
+W8A8 = replace(FP8_TENSOR, fp8_activations=True)
 
 AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 128}
 MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16, "ignore": ["lm_head"]}
@@ -59,7 +60,9 @@ def formats_of(spec_of):
         (GPTQ | {"checkpoint_format": "gptq_v2"}, replace(GPTQ_4, packing="gptq_v2")),
         (GPTQ | {"format": "gptq_v2"}, replace(GPTQ_4, packing="gptq_v2")),
         (AWQ, AWQ_4),
-        (FP8, FP8_TENSOR),
+        (FP8, W8A8),
+        ({"quant_method": "fp8"}, FP8_TENSOR),
+        ({"quant_algo": "FP8"}, W8A8),
         (AUTO_ROUND, GPTQ_4),
         (AUTO_ROUND | {"packing_format": "auto_round:auto_awq", "sym": False}, AWQ_4),
         (
@@ -69,7 +72,7 @@ def formats_of(spec_of):
         (MODELOPT, NVFP4),
         ({"quant_algo": "fp8_pb_wo"}, replace(FP8_TENSOR, group=128, block_rows=128)),
         (compressed("mixed-precision", type="float", group_size=32), Mxfp4("fp4_packed")),
-        (FP8 | {"weight_block_size": [64, 128]}, replace(FP8_TENSOR, group=128, block_rows=64)),
+        (FP8 | {"weight_block_size": [64, 128]}, replace(W8A8, group=128, block_rows=64)),
         (compressed(actorder="weight"), PACKED_4),
         (compressed(actorder=True), replace(PACKED_4, permuted=True)),
         (compressed(group_size=-1, symmetric=False), replace(PACKED_4, group=None, zero_points=True)),
@@ -100,9 +103,9 @@ def test_layers_are_quantized_and_the_ends_are_not(formats_of, settings, expecte
             {QUERY: replace(GPTQ_4, number="int8"), KEY: None, LATER: replace(GPTQ_4, group=32), "lm_head": None},
         ),
         (AWQ | {"modules_to_not_convert": ["attn.k", "layers.1.mlp"]}, {QUERY: AWQ_4, KEY: None, DOWN: None}),
-        (FP8 | {"ignored_layers": [KEY, "q_proj"]}, {QUERY: None, KEY: None, DOWN: FP8_TENSOR}),
-        (FP8 | {"modules_to_not_convert": ["model.layers.1"]}, {DOWN: None, LATER: FP8_TENSOR}),
-        (FP8 | {"modules_to_not_convert": ["model.layers.*.mlp", "*("]}, {LATER: None, KEY: FP8_TENSOR}),
+        (FP8 | {"ignored_layers": [KEY, "q_proj"]}, {QUERY: None, KEY: None, DOWN: W8A8}),
+        (FP8 | {"modules_to_not_convert": ["model.layers.1"]}, {DOWN: None, LATER: W8A8}),
+        (FP8 | {"modules_to_not_convert": ["model.layers.*.mlp", "*("]}, {LATER: None, KEY: W8A8}),
         (compressed(ignore=[KEY, "re:.*1.mlp", "re:q_proj"]), {KEY: None, LATER: None, QUERY: PACKED_4}),
         (MODELOPT | {"ignore": ["model.layers.1.*"]}, {DOWN: None, LATER: NVFP4, "lm_head": NVFP4}),
         (MODELOPT | {"ignore": ["model.layers.1.mlp", KEY]}, {DOWN: None, KEY: None, QUERY: NVFP4, LATER: NVFP4}),

@@ -13,6 +13,7 @@ from dataclasses import replace
 from unittest import mock
 
 os.environ["TRITON_INTERPRET"] = "0"
+os.environ["TONNAGE_KERNELS"] = "builtin"  # absent_humming.py compiles the libraries' side
 
 import torch
 import triton

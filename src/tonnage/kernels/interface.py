@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from tonnage.core.options import FloatType, KvType
 from tonnage.core.sequences import TokenLogprobs
+from tonnage.kernels.spans import Span
 from tonnage.kernels.weight_tiles import WeightTile
 from tonnage.spec.caches import HeadShape
 from tonnage.spec.mlps import Activation, ClampedSwiglu, Routing
@@ -47,6 +48,8 @@ class PackedMatrix:
     data: Tensor  # [expert, bytes]
     bias: Tensor | None  # [expert, output], fp32
     order: Tensor | None  # [expert, input], int32: packed column i is the checkpoint's column order[i]
+    room: Tensor | None = None  # [bytes]: `data`, and the spare bytes that the plan has after it
+    repacked: Any = None  # a back end's handle on another layout in `room`; `data` then means nothing
 
 
 class NormWeight(NamedTuple):
@@ -109,6 +112,14 @@ class DeltaInputs(NamedTuple):
     dt_bias: Tensor
 
 
+class Expansion(NamedTuple):
+    """MLA before it is absorbed. The matrices are floats, with an expert for each head."""
+
+    queries: Tensor  # [row, head, value]; only the values that RoPE leaves alone are read
+    keys: PackedMatrix  # from those values to a latent
+    values: PackedMatrix  # from a latent to a head's value
+
+
 class Routes(NamedTuple):
     """The routing of a grouped GEMM: each row's experts. Choice j of row i has the number i * top_k + j.
 
@@ -146,6 +157,7 @@ class StepSize(NamedTuple):
     rows: int
     sequences: int = 0  # this and the rest are 0 for the head, which reads no page
     longest_span: int = 0  # the most rows of one sequence
+    spans: tuple[Span, ...] = ()  # all of them, but only if one is long and every page is on the device
 
 
 class Program(Protocol):
@@ -285,6 +297,7 @@ class Program(Protocol):
         merge: bool = False,
         causal: bool = True,
         last_visible: Tensor | None = None,
+        expansion: Expansion | None = None,
     ) -> None:
         """Attention over the listed pages, and the log-sum-exp of each head's scores.
 
@@ -294,6 +307,8 @@ class Program(Protocol):
         A row that sees no key gets zeros and minus infinity. With `merge`, `out` and `lse` hold the attention over
         other pages, and end up holding the attention over both.
         `sinks` holds a score for each head, whose value is zero: a log-sum-exp to start from. A `merge` takes none.
+        With an `expansion`, a back end may expand the latents of a long span instead. Only a `merge`, or this program's
+        `linear` with `expansion.values`, may then read `out`.
         """
 
 
@@ -368,6 +383,12 @@ class Backend(Protocol):
 
     def sort_columns(self, matrix: PackedMatrix) -> None:
         """Once all codes are packed in the checkpoint's order, move them to `matrix.order`."""
+
+    def repack(self, matrix: PackedMatrix) -> PackedMatrix:
+        """A filled matrix that only `linear` will read, perhaps in a faster layout. It stays in place, and unchanged.
+
+        It comes before the activations are allocated, and may borrow their room. A grouped result needs routes.
+        """
 
     def record(self) -> Program: ...
 

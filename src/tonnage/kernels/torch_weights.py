@@ -102,6 +102,9 @@ class TorchPacker:
         else:
             _put(target, row, item, self.on_device(values))
 
+    def repack(self, matrix: PackedMatrix) -> PackedMatrix:
+        return matrix
+
     def sort_columns(self, matrix: PackedMatrix) -> None:
         quantized, codes = matrix.spec.quantized, plane_views(matrix)["codes"]
         assert quantized and matrix.order is not None

@@ -1,6 +1,6 @@
 """The mixers: grouped-query, multi-head latent and linear attention. In the equations, h is norm(x)."""
 
-from tonnage.kernels.interface import Tensor
+from tonnage.kernels.interface import Expansion, Tensor
 from tonnage.layers.graph_builder import BranchIO, GraphBuilder, by_head
 from tonnage.spec.mixers import Attention, LatentAttention, LinearAttention
 
@@ -58,7 +58,9 @@ def add_latent_attention(graph: GraphBuilder, io: BranchIO, spec: LatentAttentio
     graph.rope_and_cache(absorbed_q, c, None, spec.rope, layer)
 
     latent_out, attn_out = buffers["latent_out"], buffers["attn_out"]
-    graph.attend(latent_out, buffers["lse"], absorbed_q, layer, scale=spec.scale)
+    matrices = graph.weights.matrices
+    expansion = Expansion(by_head(q, heads), matrices[spec.expand_keys], matrices[spec.expand_values])
+    graph.attend(latent_out, buffers["lse"], absorbed_q, layer, scale=spec.scale, expansion=expansion)
     graph.linear(by_head(attn_out, heads), by_head(latent_out, heads), spec.expand_values)
     graph.linear(io.out, attn_out, spec.out, update=io.update)
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tonnage.kernels.interface import (
     Backend,
+    Expansion,
     NormWeight,
     PackedMatrix,
     PagedCache,
@@ -244,6 +245,7 @@ class GraphBuilder:
         cap: float | None = None,
         sinks: Tensor | None = None,
         causal: bool = True,
+        expansion: Expansion | None = None,
     ) -> None:
         """Attention over the layer's KV cache in every tier."""
         kv, group, place = self._place(layer)
@@ -262,6 +264,7 @@ class GraphBuilder:
             sinks=sinks,
             causal=causal,
             last_visible=last_visible,
+            expansion=expansion,
         )
         if staged := self._memory.staged:
             pages = staged.pages(cache.pages.shape[1])

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tonnage.kernels.interface import Backend, StepSize, Tensor
+from tonnage.kernels.spans import LONG_SPAN_ROWS
 from tonnage.planner.plan import RankPlan
 from tonnage.runner.batch import Batch
 
@@ -53,7 +54,10 @@ class BatchMetadata:
         # The slots come last, and most of their room is unused, so that is left out of the copy.
         host["slots"][: len(batch.slots)] = batch.slots
         self._backend.send(self._staged, 0, len(self._staged.host) - host["slots"].nbytes + 4 * len(batch.slots))
-        self._backend.expect(StepSize(rows, sequences, max(count for _, count, _ in batch.spans)))
+        longest = max(count for _, count, _ in batch.spans)
+        is_listed = longest >= LONG_SPAN_ROWS and min(batch.slots, default=0) >= 0
+        listed = tuple((row, count, start) for row, count, start in batch.spans) if is_listed else ()
+        self._backend.expect(StepSize(rows, sequences, longest, listed))
 
     def keep_rows(self, rows: Sequence[int]) -> None:
         """These have moved to the top, for the rest of a pass, in which no call reads the spans."""

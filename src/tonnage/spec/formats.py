@@ -67,6 +67,7 @@ class WeightFormat(ABC):
     zero_points: bool = False
     permuted: bool = False  # act-order: groups are adjacent only once the columns are sorted
     block_rows: int = 1  # rows that share the checkpoint's scales; 0 is all of them
+    fp8_activations: bool = False  # the checkpoint asks for them, so a GPU may round this matrix's inputs to FP8
 
     @property
     @abstractmethod
@@ -118,6 +119,7 @@ class Affine(WeightFormat):
     zero_points: bool = False
     permuted: bool = False
     block_rows: int = 1
+    fp8_activations: bool = False
 
     @property
     def bits(self) -> int:

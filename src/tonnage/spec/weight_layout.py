@@ -29,16 +29,31 @@ def packed_bytes(matrix: Matrix, dtype: FloatType) -> int:
     return rows * columns * FLOAT_BYTES[float_type(matrix, dtype)]
 
 
+def padded_outputs(matrix: Matrix) -> int:
+    """A GPU's library multiplies by 128 rows at a time. A matrix of a few rows is not worth padding for that."""
+    is_padded = matrix.outputs % 128 == 64 and matrix.outputs > 512
+    return matrix.outputs + 64 * is_padded
+
+
+def spare_bytes(matrix: Matrix) -> int:
+    """What that library's layout adds after the packed values: the padding's scales, and experts' 16-bit biases."""
+    if not matrix.quantized or matrix.outputs % 64:
+        return 0
+    rows, columns = padded_outputs(matrix), round_up(matrix.inputs, BLOCK)
+    scale_bytes = (rows - matrix.outputs) * sum(plane.row_bytes(columns) for plane in matrix.quantized.scale_planes)
+    return matrix.count * (scale_bytes + (2 * rows if matrix.bias and matrix.count > 1 else 0))
+
+
 def vector_bytes(size: int) -> int:
     """Norm weights and biases are fp32, and column orders int32."""
     return round_up(4 * size, ALIGN_BYTES)
 
 
 def matrix_sections(matrix: Matrix, dtype: FloatType) -> tuple[int, int, int]:
-    """The bytes of the packed values, the biases and the column orders, which lie in that order."""
+    """The bytes of the packed values with their spare room, the biases and the column orders, in that order."""
     permuted = matrix.quantized is not None and matrix.quantized.permuted
     return (
-        matrix.count * packed_bytes(matrix, dtype),
+        matrix.count * packed_bytes(matrix, dtype) + spare_bytes(matrix),
         vector_bytes(matrix.count * matrix.outputs) if matrix.bias else 0,
         vector_bytes(matrix.count * matrix.inputs) if permuted else 0,
     )

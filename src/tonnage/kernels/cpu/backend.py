@@ -15,6 +15,7 @@ from tonnage.kernels.host_memory import HostCopies, allocate_host
 from tonnage.kernels.interface import (
     L2_EPS,
     DeltaInputs,
+    Expansion,
     HostBytes,
     NormWeight,
     PackedMatrix,
@@ -80,6 +81,9 @@ class CpuBackend(HostCopies):
 
     def sort_columns(self, matrix: PackedMatrix) -> None:
         self._pool.sort_columns(_native_matrix(self._native, matrix))
+
+    def repack(self, matrix: PackedMatrix) -> PackedMatrix:
+        return matrix
 
     def record(self) -> "CpuProgram":
         return CpuProgram(self._native, self._native.Program(self._pool, self._shared_scratch))
@@ -305,6 +309,7 @@ class CpuProgram:
         merge: bool = False,
         causal: bool = True,
         last_visible: Tensor | None = None,
+        expansion: Expansion | None = None,
     ) -> None:
         self._add(
             self._program.attend,

@@ -14,11 +14,16 @@ from tonnage.core.sequences import TokenLogprobs
 from tonnage.kernels.cuda.choice import KernelChoice
 from tonnage.kernels.cuda.device import Device
 from tonnage.kernels.cuda.launch import Scratch, Uploads
+from tonnage.kernels.cuda.libraries import quantized
 from tonnage.kernels.cuda.pages import PageCopier
 from tonnage.kernels.cuda.program import CudaProgram, Sizes
 from tonnage.kernels.cuda.sampler import Sampler
-from tonnage.kernels.interface import CopyStream, HostBytes, SampleRequest, StagedBuffer, StepSize, Tensor
+from tonnage.kernels.interface import CopyStream, HostBytes, PackedMatrix, SampleRequest, StagedBuffer, StepSize, Tensor
 from tonnage.kernels.torch_weights import TorchPacker
+from tonnage.spec.buffers import Arena
+
+# The plan's buffers that are allocated after the weights.
+_ACTIVATIONS = (*Arena, "logits", "operand", "sums", "unpacked", "library_outputs")
 
 
 class CudaBackend(TorchPacker):
@@ -36,6 +41,7 @@ class CudaBackend(TorchPacker):
         self.name = f"{chip.name}, sm_{chip.architecture}, Triton {triton.__version__}, torch {torch.__version__}"
         self._device, self._sizes = device, Sizes(graph_rows)
         self._scratch, self._uploads = Scratch(device, buffers), Uploads(device)
+        self._activation_bytes = sum(buffers.get(name, 0) for name in _ACTIVATIONS)
         self._copier = PageCopier(device) if "kv_staging" in buffers else None
 
     def allocate(self, size_bytes: int) -> Tensor:
@@ -84,6 +90,13 @@ class CudaBackend(TorchPacker):
         tensor = torch.empty(values.shape, dtype=getattr(torch, values.dtype.name), device=self._device.place)
         self._uploads.send(tensor, values)
         return tensor
+
+    def repack(self, matrix: PackedMatrix) -> PackedMatrix:
+        layer = quantized.choose_layer(self._device, matrix, self._activation_bytes)
+        if layer is None:
+            return matrix
+        self._device.trim()  # blocks that torch keeps from other shapes would add up
+        return quantized.repack(self._device, matrix, layer)
 
     def record(self) -> CudaProgram:
         self._device.trim()

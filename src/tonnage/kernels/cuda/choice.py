@@ -8,7 +8,7 @@ import importlib.util
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from tonnage.core.errors import InputError
 from tonnage.core.terminal import printable
@@ -26,8 +26,16 @@ class Candidate(NamedTuple):
 
 FALLBACK = Candidate("triton")  # takes every call on every card
 _BY_PAGE = Candidate("triton_by_page")
+_FLASH = Candidate("flash", "torch", range(80, 1000))
+_CUDNN = Candidate("cudnn", "torch", range(90, 91))  # for the earlier keys of the spans that `flash` takes
 
 _FORMATS = ("int4", "int8", "fp8", "mxfp4", "nvfp4")  # as in `WeightFormat.number`
+
+
+def _humming(number: str) -> tuple[Candidate, ...]:
+    """The first rounds the activations to FP8, and takes only the matrices whose checkpoint asks for that."""
+    w8a8 = Candidate("humming_w8a8", "humming", range(89, 130))
+    return *([w8a8] if number == "fp8" else []), Candidate("humming", "humming", range(75, 130))
 
 
 def _own_gemms(number: str) -> tuple[Candidate, ...]:
@@ -36,12 +44,12 @@ def _own_gemms(number: str) -> tuple[Candidate, ...]:
 
 # In order of preference. A call that does not suit one candidate goes to the next.
 CANDIDATES: dict[str, tuple[Candidate, ...]] = {
-    **{f"gemm_{number}": _own_gemms(number) for number in _FORMATS},
-    **{f"experts_{number}": _own_gemms(number) for number in _FORMATS},
-    "prefill_attention": (_BY_PAGE, FALLBACK),
+    **{f"gemm_{number}": (*_humming(number), *_own_gemms(number)) for number in _FORMATS},
+    **{f"experts_{number}": (*_humming(number), *_own_gemms(number)) for number in _FORMATS},
+    "prefill_attention": (_CUDNN, _FLASH, _BY_PAGE, FALLBACK),
     "decode_attention": (_BY_PAGE, FALLBACK),
-    "mla_prefill": (_BY_PAGE, FALLBACK),
-    "delta_prefill": (FALLBACK,),
+    "mla_prefill": (_FLASH, _BY_PAGE, FALLBACK),
+    "delta_prefill": (Candidate("fla", "fla", range(80, 1000)), FALLBACK),
     "sampling": (Candidate("triton_candidates"), FALLBACK),
 }
 
@@ -51,6 +59,7 @@ class KernelChoice:
     """The candidates that may be used, as (operation, name). It is settled before any weight is packed."""
 
     enabled: frozenset[tuple[str, str]] = frozenset()  # the fallbacks are not listed
+    probing: ClassVar[bool] = False  # a candidate also takes calls that are too small to gain by it, so as to be tested
 
     def uses(self, operation: str, name: str) -> bool:
         return (operation, name) in self.enabled

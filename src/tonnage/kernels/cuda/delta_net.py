@@ -20,7 +20,7 @@ _STATE_COLUMNS = 4
 
 
 @triton.jit
-def _state_block(pages, slots, block, page_blocks, block_stride, page_stride):
+def state_block(pages, slots, block, page_blocks, block_stride, page_stride):
     """`slots` is the span's own row."""
     return pages + tl.load(slots + block // page_blocks).to(tl.int64) * page_stride + block % page_blocks * block_stride
 
@@ -45,7 +45,7 @@ def _causal_conv(
         return
     first_row, rows, start = tl.load(spans + 3 * span), tl.load(spans + 3 * span + 1), tl.load(spans + 3 * span + 2)
     channels = (tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS))[None, :]
-    state = _state_block(pages, slots + span * slots_row, first_block + group, page_blocks, block_stride, page_stride)
+    state = state_block(pages, slots + span * slots_row, first_block + group, page_blocks, block_stride, page_stride)
     history, inputs = state + channels, x + first_row.to(tl.int64) * x_row + group * x_group + channels
 
     age = tl.arange(0, HISTORY)
@@ -64,7 +64,7 @@ def _causal_conv(
 
 
 @triton.jit
-def _softplus(x):
+def softplus(x):
     """log(1 + e^x), by its series where the sum would round e^x away."""
     small = tl.exp(-tl.abs(x))
     return tl.maximum(x, 0.0) + tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
@@ -83,7 +83,7 @@ def _gated_delta_rule(
         return
     first_row, rows, start = tl.load(spans + 3 * span), tl.load(spans + 3 * span + 1), tl.load(spans + 3 * span + 2)
     depth, columns = tl.arange(0, DEPTH)[None, :], (tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS))[:, None]
-    block = _state_block(pages, slots + span * slots_row, first_block + head, page_blocks, block_stride, page_stride)
+    block = state_block(pages, slots + span * slots_row, first_block + head, page_blocks, block_stride, page_stride)
     memory, held = block + columns * KEY_DIM + depth, (columns < VALUE_DIM) & (depth < KEY_DIM)
     state = tl.load(memory, held & (start > 0), 0.0)
 
@@ -95,7 +95,7 @@ def _gated_delta_rule(
         key = tl.load(k + row * k_row + key_head * k_head + depth, depth < KEY_DIM, 0.0)
         value = tl.load(v + row * v_row + key_head * v_head + place * VALUE_DIM + columns, columns < VALUE_DIM, 0.0)
         beta = sigmoid(tl.load(b + row * b_row + key_head * b_head + place))
-        state *= tl.exp(-rate * _softplus(tl.load(a + row * a_row + key_head * a_head + place) + bias))
+        state *= tl.exp(-rate * softplus(tl.load(a + row * a_row + key_head * a_head + place) + bias))
         query *= query_scale * tl.rsqrt(tl.sum(query * query, 1, keep_dims=True) + eps)
         key *= tl.rsqrt(tl.sum(key * key, 1, keep_dims=True) + eps)
         state += key * (beta * (value - tl.sum(state * key, 1, keep_dims=True)))
@@ -104,7 +104,7 @@ def _gated_delta_rule(
     tl.store(memory, state, held)
 
 
-def _state_arguments(state: PagedState) -> dict[str, Any]:
+def state_arguments(state: PagedState) -> dict[str, Any]:
     pages = state.pages.view(torch.float32)
     return {
         "pages": pages,
@@ -124,7 +124,7 @@ def causal_conv(
 ) -> Work:
     (_, groups, width), taps = x.shape, len(weights)
     return Kernel(
-        device, _causal_conv, **_state_arguments(state), x=x, weights=weights,
+        device, _causal_conv, **state_arguments(state), x=x, weights=weights,
         x_row=x.stride(0), x_group=x.stride(1), width=width, tap_stride=weights.stride(0),
         TAPS=taps, HISTORY=power_of_two(taps - 1), ACTIVATION=activation, ROWS=_CONV_ROWS, CHANNELS=_CONV_CHANNELS,
     ).over(lambda step: (step.sequences, groups, ceil_div(width, _CONV_CHANNELS)))  # fmt: skip
@@ -134,7 +134,7 @@ def gated_delta_rule(device: Device, out: torch.Tensor, inputs: DeltaInputs, sta
     _, key_heads, group = inputs.b.shape
     key_dim, value_dim = inputs.k.shape[2], out.shape[2] // group
     by_head = {"out": out, "q": inputs.q, "k": inputs.k, "v": inputs.v, "b": inputs.b, "a": inputs.a}
-    arguments = _state_arguments(state)
+    arguments = state_arguments(state)
     for name, tensor in by_head.items():
         arguments |= {name: tensor, f"{name}_row": tensor.stride(0), f"{name}_head": tensor.stride(1)}
     return Kernel(

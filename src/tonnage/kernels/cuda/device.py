@@ -14,6 +14,8 @@ from tonnage.core.errors import DoesNotFitError, TonnageError
 from tonnage.core.process import finalize_in_this_process
 from tonnage.core.sizes import format_bytes
 from tonnage.kernels.cuda.choice import KernelChoice, builtin
+from tonnage.kernels.cuda.libraries.calls import CudaLibraries, Libraries
+from tonnage.kernels.cuda.libraries.stand_ins import StandInLibraries
 from tonnage.kernels.host_memory import HostCopyStream, allocate_host
 from tonnage.kernels.interface import CopyStream, HostBytes
 from tonnage.kernels.pinning import PinnedMemory, pieces
@@ -32,7 +34,7 @@ class Chip(NamedTuple):
     shared_bytes: int  # the most that one program may use
 
 
-class Device(Protocol):
+class Device(Libraries, Protocol):
     """What the GPU back end needs of CUDA. Work is started in order, and nothing waits for it unless it says so."""
 
     chip: Chip
@@ -85,7 +87,7 @@ def open_device(gpu: int | None = None) -> Device:
         ) from None
 
 
-class CudaDevice:
+class CudaDevice(CudaLibraries):
     """The `Device` that is this process's current GPU."""
 
     choice = builtin()
@@ -232,7 +234,7 @@ def compile_within(chip: Chip, kernel: Any, arguments: Sequence[object], warps: 
     )
 
 
-class InterpretedDevice:
+class InterpretedDevice(StandInLibraries):
     """The `Device` for Triton's interpreter: host memory, and kernels that run at once. It takes an H100's tiles."""
 
     chip = Chip("Triton's interpreter", 90, 2, 227 * 1024)

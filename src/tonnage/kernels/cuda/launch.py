@@ -80,6 +80,9 @@ class Scratch:
         self._device, self._sizes = device, sizes
         self._buffers: dict[str, torch.Tensor] = {}
 
+    def has(self, name: str) -> bool:
+        return name in self._sizes
+
     def capacity(self, name: str, dtype: torch.dtype) -> int:
         return self._sizes[name] // dtype.itemsize
 

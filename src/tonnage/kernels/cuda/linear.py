@@ -2,6 +2,7 @@
 
 Floats go to cuBLAS. Quantized matrices go to our kernel while reading them takes longer than multiplying; with more
 rows they are unpacked, a slab at a time, for cuBLAS. Grouped GEMMs always go to our kernel.
+A matrix that was repacked for Humming goes to that, whatever the rows.
 """
 
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from tonnage.kernels.cuda.device import Device
 from tonnage.kernels.cuda.elementwise import by_vector, finish, norm_add
 from tonnage.kernels.cuda.gemm import Unpacker, multiply
 from tonnage.kernels.cuda.launch import Operand, Operation, Scratch, Work
+from tonnage.kernels.cuda.libraries import quantized as humming
 from tonnage.kernels.cuda.tiles import PROGRAMS_PER_PROCESSOR, Tile, gemm_tiles, has_tensor_cores
 from tonnage.kernels.interface import NormWeight, PackedMatrix, Routes, StepSize, Update
 from tonnage.kernels.torch_weights import TORCH_TYPES, float_view
@@ -69,11 +71,11 @@ class Linear:
     def _accumulates(self) -> bool:
         """Our kernel adds to `out` itself, and nothing is left to finish."""
         plain = not (self.weight.spec.gated or self.activation or self.cap) and self.weight.bias is None
-        return self._is_grouped and self.update == "add" and plain
+        return self._is_grouped and self.update == "add" and plain and not self.weight.repacked
 
     def _bind(self, written: bool, following: Operand | None) -> list[Work]:
-        ways = []
-        for max_rows, tile in self._tiles():
+        ways = [(len(self.out), self._by_humming(following))] if self.weight.repacked else []
+        for max_rows, tile in () if ways else self._tiles():
             ways.append((max_rows, self._multiply_and_finish(min(max_rows, len(self.out)), tile, following)))
             if max_rows >= len(self.out):
                 break
@@ -122,11 +124,24 @@ class Linear:
             works = [multiply(self.device, self.rows, sums, self._operand, weight, self.routes, tile)]
         else:
             works = [self._by_cublas(sums[0, :, 0], self._operand[:, 0])]
-        bias = None if len(weight.data) > 1 else weight.bias
-        if not in_place or bias is not None or self.activation or self.cap or following:
-            fused: dict[str, Any] = {"activation": self.activation, "cap": self.cap, "update": self.update}
-            works.append(finish(self.device, self.rows, out, sums, following, routes=self.routes, bias=bias, **fused))
+        if not in_place or self._late_bias is not None or self.activation or self.cap or following:
+            works.append(self._finish(sums, following))
         return works
+
+    def _by_humming(self, following: Operand | None) -> list[Work]:
+        matrix, choices = self.weight.repacked, by_vector(self.out).shape[1]
+        work, sums = humming.multiply(self.device, self.scratch, matrix, self._operand, choices, self.routes)
+        return [work, self._finish(sums[None], following)]
+
+    @property
+    def _late_bias(self) -> torch.Tensor | None:
+        """A GEMM of several experts adds its own."""
+        return None if len(self.weight.data) > 1 else self.weight.bias
+
+    def _finish(self, sums: torch.Tensor, following: Operand | None) -> Work:
+        fused: dict[str, Any] = {"activation": self.activation, "cap": self.cap, "update": self.update}
+        out, bias = by_vector(self.out), self._late_bias
+        return finish(self.device, self.rows, out, sums, following, routes=self.routes, bias=bias, **fused)
 
     def _splits(self, max_rows: int, tile: Tile) -> int:
         spec = self.weight.spec

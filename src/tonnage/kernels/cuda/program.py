@@ -11,10 +11,13 @@ from tonnage.kernels.cuda.device import Device
 from tonnage.kernels.cuda.elementwise import by_vector, finish, norm_add
 from tonnage.kernels.cuda.gate import apply_gate
 from tonnage.kernels.cuda.launch import Operation, Scratch, Work
+from tonnage.kernels.cuda.libraries import delta_prefill
+from tonnage.kernels.cuda.libraries.prefill_attention import AttentionCall, ExpandedPrefill, flash_prefill
 from tonnage.kernels.cuda.linear import Linear
 from tonnage.kernels.cuda.moe import moe_route
 from tonnage.kernels.interface import (
     DeltaInputs,
+    Expansion,
     NormWeight,
     PackedMatrix,
     PagedCache,
@@ -50,6 +53,7 @@ class CudaProgram:
     def __init__(self, device: Device, scratch: Scratch, sizes: Sizes) -> None:
         self._device, self._scratch, self._sizes = device, scratch, sizes
         self._operations: list[Operation] = []
+        self._expanded: dict[int, ExpandedPrefill] = {}  # by the id of the matrix that will read its results
         self._runs: dict[tuple[int, int], list[Work]] = {}
         self._graphs: dict[tuple[int, int, StepSize], Callable[[], None]] = {}
 
@@ -102,7 +106,9 @@ class CudaProgram:
         linear = Linear(
             self._device, self._scratch, rows, out, x, weight, select, routes, norm, activation, cap, update
         )
-        self._operations.append(linear.operation().spending() if spends else linear.operation())
+        operation = linear.operation().spending() if spends else linear.operation()
+        prefill = self._expanded.pop(id(weight), None)
+        self._operations.append(prefill.after(operation, out, x) if prefill else operation)
 
     def norm_add(
         self, rows: Tensor, out: Tensor, x: Tensor, *, norm: NormWeight | None = None, scale: float = 1, keep: float = 0
@@ -152,7 +158,8 @@ class CudaProgram:
         self._add(delta_net.causal_conv(self._device, x, weights, state, activation))
 
     def gated_delta_rule(self, out: Tensor, inputs: DeltaInputs, state: PagedState) -> None:
-        self._add(delta_net.gated_delta_rule(self._device, out, inputs, state))
+        ours = functools.partial(delta_net.gated_delta_rule, self._device, out, inputs)
+        self._operations.append(delta_prefill.gated_delta_rule(self._device, self._scratch, out, inputs, state, ours))
 
     def apply_gate(
         self, rows: Tensor, out: Tensor, gates: Tensor, activation: Activation, *, norm: NormWeight | None = None
@@ -173,26 +180,23 @@ class CudaProgram:
         merge: bool = False,
         causal: bool = True,
         last_visible: Tensor | None = None,
+        expansion: Expansion | None = None,
     ) -> None:
         if window and not causal:
             raise ValueError("only causal attention has a window")
-        self._operations.append(
-            attention.attend(
-                self._device,
-                self._scratch,
-                out,
-                lse,
-                queries,
-                cache,
-                scale,
-                window,
-                cap,
-                sinks,
-                merge,
-                causal,
+
+        def ours(cache: PagedCache) -> Operation:
+            return attention.attend(
+                self._device, self._scratch, out, lse, queries, cache, scale, window, cap, sinks, merge, causal,
                 last_visible,
-            )
-        )
+            )  # fmt: skip
+
+        call = AttentionCall(out, lse, queries, cache, scale, window, sinks, expansion)
+        is_plain = causal and not cap and not merge and last_visible is None
+        prefill = flash_prefill(self._device, self._scratch, call) if is_plain else None
+        self._operations.append(prefill.beside(ours) if prefill else ours(cache))
+        if expansion and isinstance(prefill, ExpandedPrefill):
+            self._expanded[id(expansion.values)] = prefill
 
     def _add(self, *works: Work) -> None:
         self._operations.append(Operation.of(*works))

@@ -1,6 +1,7 @@
 """The sizes of the GPU kernels' scratch buffers, for the planner. It imports neither torch nor Triton."""
 
 from tonnage.core.sizes import MIB, ceil_div, round_up
+from tonnage.kernels.cuda.libraries.sizes import LibrarySizes
 from tonnage.spec.buffers import GroupedGemm
 from tonnage.spec.lora import lora_matrices
 from tonnage.spec.model import ModelSpec
@@ -37,18 +38,22 @@ class CudaScratchSizes:
         self._partial_bytes = 4 * _PARTIAL_RESULTS * max((shape.latent or shape.size) + 1 for shape in shapes)
         quantized = [m.outputs * m.inputs * value_bytes for m in spec.matrices if m.quantized and m.count == 1]
         self._unpacked_bytes = min(_UNPACKED_BYTES, max(quantized, default=0))
+        self._libraries = LibrarySizes(spec)
 
     def scratch_bytes(self, rows: int, logit_rows: int) -> dict[str, int]:
-        """`sums` holds, in turn, GEMMs before their epilogues, attention's partial results, and the sampler's rows."""
+        """`sums` holds, in turn, GEMMs' sums, attention's partial results, libraries' inputs, and the sampler's rows."""
+        library = self._libraries.need(rows)
         sampling_words = self._vocab_size + summary_words(self._vocab_size)
+        own_sums = max(rows * self._sums_row_bytes, self._partial_bytes, 4 * logit_rows * sampling_words)
         sizes = {
             "operand": rows * self._operand_row_bytes,
-            "sums": max(rows * self._sums_row_bytes, self._partial_bytes, 4 * logit_rows * sampling_words),
+            "sums": max(own_sums, library.sums),
             "draws": 4 * logit_rows * REQUEST_WORDS,
             "draw_results": 4 * logit_rows * RESULT_WORDS,
             "logit_edits": 4 * (EDIT_WORDS + ceil_div(self._vocab_size, 32) + 3 * self._vocab_size),
         }
-        return sizes | ({"unpacked": self._unpacked_bytes} if self._unpacked_bytes else {})
+        optional = {"unpacked": self._unpacked_bytes, "library_outputs": library.outputs}
+        return sizes | {name: size for name, size in optional.items() if size}
 
 
 def candidate_groups(vocab_size: int) -> int:

@@ -11,6 +11,7 @@ from torch.nn import functional
 from tonnage.kernels.interface import (
     L2_EPS,
     DeltaInputs,
+    Expansion,
     NormWeight,
     PackedMatrix,
     PagedCache,
@@ -243,6 +244,7 @@ class ReferenceProgram:
         merge: bool = False,
         causal: bool = True,
         last_visible: Tensor | None = None,
+        expansion: Expansion | None = None,
     ) -> None:
         heads, size, latent = cache.shape
         for rows, positions, slots in _sequences(cache):

@@ -1,6 +1,7 @@
 """The settings of compressed-tensors: groups of modules, each with a format of its own."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Literal
 
 from tonnage.models.common.config import Config
@@ -40,6 +41,8 @@ def read_compressed_tensors(settings: Config) -> Scheme | None:
         if holder.values.get("format") == "mixed-precision":
             holder = group.overriding(format=_implied_format(group))
         quantized = _compressed_format(group.get_section("weights"), holder) if group.has("weights") else None
+        if isinstance(quantized, Affine) and quantized.number == "fp8" and _has_fp8_activations(group):
+            quantized = replace(quantized, fp8_activations=True)
         targets |= dict.fromkeys(module_names(group, "targets"), quantized)
     if not any(targets.values()):
         return None
@@ -49,6 +52,11 @@ def read_compressed_tensors(settings: Config) -> Scheme | None:
     linear, embedding = targets.pop("Linear", None), targets.pop("Embedding", None)
     usual: dict[Role, WeightFormat | None] = {"linear": linear, "head": linear, "embedding": embedding}
     return Scheme("compressed-tensors", settings.origin, usual, rules)
+
+
+def _has_fp8_activations(group: Config) -> bool:
+    activations = lowered(group.get_section("input_activations"), "type").values
+    return activations.get("type") == "float" and activations.get("num_bits", 8) == 8
 
 
 def _target_rules(settings: Config, key: str, targets: Mapping[str, WeightFormat | None]) -> list[Rule]:

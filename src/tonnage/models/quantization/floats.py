@@ -14,7 +14,8 @@ _ONE_EXPERT = re.compile(r"[^\w.]|(^|^\w*\.|experts\.)\d")
 def read_fp8(settings: Config) -> Scheme:
     settings.get_choice("fmt", {"e4m3": None, "float8_e4m3fn": None}, "e4m3")
     rows, columns = block_shape(settings, "weight_block_size") if settings.has("weight_block_size") else (0, None)
-    usual = Affine("fp8", columns, "unpacked", block_rows=rows)
+    rounds_activations = settings.values.get("activation_scheme") in ("dynamic", "static")
+    usual = Affine("fp8", columns, "unpacked", block_rows=rows, fp8_activations=rounds_activations)
     kept = _kept_names(settings)
     return Scheme("fp8", settings.origin, {"linear": usual}, _kept_rules(kept), any(map(_ONE_EXPERT.search, kept)))
 

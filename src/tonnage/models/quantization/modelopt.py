@@ -16,11 +16,12 @@ from tonnage.models.quantization.schemes import (
 )
 from tonnage.spec.formats import Affine, Mxfp4, Nvfp4, WeightFormat
 
-# Algorithms that differ only in how they round activations have the same weights.
+# Algorithms that differ only in how they round activations have the same weights. Only FP8 x FP8 is ever run as such.
 _FORMATS: dict[str, WeightFormat] = {
-    "FP8": Affine("fp8", None, "unpacked", block_rows=0),
-    "FP8_PER_CHANNEL_PER_TOKEN": Affine("fp8", None, "unpacked"),
-    **dict.fromkeys(("FP8_PB_WO", "FP8_BLOCK_SCALES"), Affine("fp8", 128, "unpacked", block_rows=128)),
+    "FP8": Affine("fp8", None, "unpacked", block_rows=0, fp8_activations=True),
+    "FP8_PER_CHANNEL_PER_TOKEN": Affine("fp8", None, "unpacked", fp8_activations=True),
+    "FP8_PB_WO": Affine("fp8", 128, "unpacked", block_rows=128),
+    "FP8_BLOCK_SCALES": Affine("fp8", 128, "unpacked", block_rows=128, fp8_activations=True),
     "MXFP8": Affine("fp8", 32, "mxfp8"),
     **dict.fromkeys(("NVFP4", "W4A16_NVFP4"), Nvfp4("fp4_modelopt")),
     **dict.fromkeys(("MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8"), Mxfp4("fp4_modelopt")),

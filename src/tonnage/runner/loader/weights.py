@@ -17,7 +17,7 @@ from tonnage.runner.loader.tensor_files import as_float32
 from tonnage.runner.offload.weight_stream import WeightStream
 from tonnage.spec.lora import low_ranks
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.weight_layout import bundle_bytes, float_type, matrix_sections, weight_bytes
+from tonnage.spec.weight_layout import bundle_bytes, float_type, matrix_sections, spare_bytes, weight_bytes
 from tonnage.spec.weights import FLOAT_BYTES, Matrix, ModuleSlice, Vector, Weight
 
 
@@ -48,6 +48,7 @@ class Loader:
                     stream.save(layer, size)
                 else:
                     self._load_bundle(weights, memory[offset : offset + size])
+                    self._repack(weights)
                     offset += size
                 advance(size)
         return self._weights
@@ -73,6 +74,13 @@ class Loader:
             else:
                 self._load_vector(weight, place)
 
+    def _repack(self, weights: Iterable[Weight]) -> None:
+        """Not for streamed layers, which take turns in their buffers, nor for tables, whose rows are looked up."""
+        matrices = self._weights.matrices
+        for weight in weights:
+            if isinstance(weight, Matrix) and weight not in self._spec.tables:
+                matrices[weight] = self._backend.repack(matrices[weight])
+
     def _load_vector(self, vector: Vector, place: Tensor) -> None:
         values = np.full(vector.size, vector.offset, np.float32)
         if vector.stored:
@@ -92,12 +100,13 @@ class Loader:
             bias = self._backend.view(place[data_bytes:], "float32")[: matrix.count * matrix.outputs]
         if order_bytes:
             order = self._backend.view(place[-order_bytes:], "int32")[: matrix.count * matrix.inputs]
-        tensors = [t if t is None else t.reshape(matrix.count, -1) for t in (place[:data_bytes], bias, order)]
+        values = place[: data_bytes - spare_bytes(matrix)]
+        tensors = [t if t is None else t.reshape(matrix.count, -1) for t in (values, bias, order)]
         grouped = PackedMatrix(matrix, float_type(matrix, self._spec.dtype), *tensors)
         for index in range(matrix.count):
             data, bias, order = (t if t is None else t[index : index + 1] for t in tensors)
             self._load_expert(replace(grouped, spec=matrix.expert(index), data=data, bias=bias, order=order))
-        return grouped
+        return replace(grouped, room=place[:data_bytes])
 
     def _load_expert(self, packed: PackedMatrix) -> None:
         matrix, first_row = packed.spec, 0
