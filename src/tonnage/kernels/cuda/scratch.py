@@ -41,7 +41,7 @@ class CudaScratchSizes:
         self._libraries = LibrarySizes(spec)
 
     def scratch_bytes(self, rows: int, logit_rows: int) -> dict[str, int]:
-        """`sums` holds, in turn, GEMMs' sums, attention's partial results, libraries' inputs, and the sampler's rows."""
+        """`sums` holds, in turn, GEMMs' sums, attention's partial results, libraries' inputs and sampled rows."""
         library = self._libraries.need(rows)
         sampling_words = self._vocab_size + summary_words(self._vocab_size)
         own_sums = max(rows * self._sums_row_bytes, self._partial_bytes, 4 * logit_rows * sampling_words)
