@@ -300,6 +300,31 @@ def test_a_step_that_runs_ahead_is_fed_its_tokens_and_changes_none(engine, monke
     assert "stop" in {outcome.end for outcome in outcomes} and len(fed) >= max(each.steps for each in outcomes)
 
 
+@pytest.mark.parametrize("embedding_resident", [True, False])
+def test_steps_run_ahead_of_samplers_that_read_the_output(engine, monkeypatch, embedding_resident):
+    """Each step is fed its tokens and sampled late. Requests stop, and one is preempted, with their steps open."""
+
+    def seq_inputs():
+        samplings = [
+            Sampling(constraint=Round()),
+            Sampling(**FEW, frequency_penalty=0.7, repetition_penalty=1.3),
+            Sampling(**FEW, temperature=1.0, bad_words=[[3, 3]]),
+            Sampling(temperature=1.0, presence_penalty=1.0, stop_token_ids=frozenset(range(0, VOCABULARY, 9))),
+        ]
+        return [SequenceInput(prompt(120, seed), 14, sampling) for seed, sampling in enumerate(samplings)]
+
+    with engine(dtype="fp32") as core:
+        expected = run(core, *seq_inputs())
+    fed, feed = [], ReferenceBackend.feed
+    monkeypatch.setattr(ReferenceBackend, "feed", lambda *arguments: fed.append(feed(*arguments)))
+    settings = {"backend": "reference", "device": "cpu", "kv_cache_memory_bytes": 544 * KV_BYTES_PER_TOKEN}
+    with engine(dtype="fp32", embedding_resident=embedding_resident, **settings) as core:
+        outcomes = run(core, *seq_inputs())
+        assert core.stats().preemptions_total
+    assert_same(outcomes, expected)
+    assert "stop" in {outcome.end for outcome in outcomes} and len(fed) >= 13
+
+
 class Round:
     """Allows the tokens 0, 1, 2, 0 and so on, which a proposer would soon guess."""
 

@@ -150,7 +150,7 @@ class Simulation:
         """Returns the tokens drawn: one for each draft, and one more. Garbage that it reads spreads to all it gives."""
         end, (truth, marks), tokens = start + num_tokens, self._truth[seq], seq.tokens.tolist()
         if end > len(tokens):
-            assert self.limits.feeds_tokens and not seq.input.sampling.reads_output
+            assert self.limits.feeds_tokens
             assert seq in self._outcomes[-1][2] and (start, num_tokens) == (len(tokens), 1)
             tokens.append(truth[start])
         assert end <= len(tokens) <= seq.max_length - bool(seq.input.max_tokens)

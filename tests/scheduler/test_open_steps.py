@@ -44,13 +44,10 @@ def test_the_next_step_opens_before_its_token_is_known_and_none_follows_the_last
     assert simulation.computed[seq] == 34
 
 
-@pytest.mark.parametrize(
-    ("limits", "penalty"),
-    [(AHEAD, 1.0), ({"async_scheduling": True}, 0), (AHEAD | {"speculation": Speculation(3, 2, 1)}, 0)],
-)
-def test_a_request_that_needs_its_token_on_the_host_does_not_split_the_batch(limits, penalty):
+@pytest.mark.parametrize("limits", [{"async_scheduling": True}, AHEAD | {"speculation": Speculation(3, 2, 1)}])
+def test_a_request_that_needs_its_token_on_the_host_does_not_split_the_batch(limits):
     simulation = Simulation(8, model=lambda position, digest: digest % 9973, **limits)
-    simulation.add(text(5), 20, penalty=penalty)
+    simulation.add(text(5), 20)
     simulation.step()
     simulation.add(text(5, topic=1), 19)
     assert [len(step.seqs) for step in simulation.run()] == [2] * 19

@@ -2,10 +2,11 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tonnage.core.process import finalize_in_this_process
+from tonnage.kernels.interface import SampleRequest
 from tonnage.parallel.channel import Message, encode
 from tonnage.parallel.worker_monitor import WorkerHandle, WorkerMonitor
 from tonnage.planner.plan import Parallel
@@ -47,7 +48,7 @@ class DistributedExecutor:
         def message(with_images: bool, with_sampling: bool) -> Message:
             """Both can be large, so they go only to the ranks that use them."""
             images = batch.images if with_images else []
-            sample_requests = list(batch.sample_requests) if with_sampling else []
+            sample_requests = list(batch.sample_requests) if with_sampling and not batch.samples_late else []
             return encode("launch", batch._replace(images=images, sample_requests=sample_requests))
 
         for rank in self._ranks:
@@ -55,6 +56,11 @@ class DistributedExecutor:
         if self._pipelined:  # the last stage answers before it waits for the next batch to reach it
             self._broadcast(_READ)
         return self._wait
+
+    def sample(self, requests: Iterable[SampleRequest]) -> None:
+        """For the latest batch, if it `samples_late`."""
+        for rank in self._ranks:
+            self._monitor.send(rank, encode("sample", list(requests) if rank == self._sampler else []))
 
     def usage(self) -> Usage:
         """Traffic is summed over all ranks, and memory over those of the fullest machine."""

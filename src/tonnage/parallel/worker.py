@@ -15,6 +15,7 @@ from tonnage.core.errors import TonnageError
 from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.core.process import resident_bytes
+from tonnage.kernels.interface import SampleRequest
 from tonnage.layers.peers import Peers
 from tonnage.parallel.channel import Channel, encode, listen_at
 from tonnage.parallel.warm_up import largest_exchange_bytes, run_every_exchange
@@ -118,6 +119,8 @@ class Worker:
             kind, content = self._inbox.get()
             if kind == "launch":
                 unread.append(runner.launch(Batch.from_lists(content)))
+            elif kind == "sample":
+                runner.sample(map(SampleRequest._make, content))
             else:  # "read"
                 self._channel.send(encode("output", [unread.popleft()(), _usage(runner)]))
 

@@ -61,6 +61,8 @@ class Batch(NamedTuple):
     result_rows: list[int]  # those whose logits are wanted, or whose final states
     # One for each row of logits. Some are large, so each is made when it is needed.
     sample_requests: Iterable[SampleRequest]
+    # Some of those need the previous batch's tokens, so they are not read at the launch, but given to `sample` later.
+    samples_late: bool = False
 
     @classmethod
     def from_lists(cls, fields: list[Any]) -> Self:
@@ -132,7 +134,10 @@ def write_batch(step: Step, fed: Mapping[Sequence, int], spec: ModelSpec) -> tup
         for group, table in enumerate(seq.tables):
             ranges[group].append((len(slots), table.first, len(table.pages)))
             slots += [page.slot if page.tier == DEVICE else -1 for page in table.pages]
-    sample_requests = (_sample_request(seq, position, spec.vocab_size) for seq, position in wanted)
+    sample_requests = (
+        SampleRequest() if seq in step.dropped else _sample_request(seq, position, spec.vocab_size)
+        for seq, position in wanted
+    )
     tower = spec.tower if spec.tower and any(entry.seq.input.images for entry in step.seqs) else None
     images = list(_images(step.seqs, spans, tower.token)) if tower else []
     if tower and tower.embedded_token is not None:
@@ -155,6 +160,7 @@ def write_batch(step: Step, fed: Mapping[Sequence, int], spec: ModelSpec) -> tup
         second_texts=[entry.seq.input.second_text for entry in step.seqs] if spec.text_embedding else [],
         result_rows=result_rows,
         sample_requests=() if spec.pooler else sample_requests,
+        samples_late=any(start == len(seq.tokens) and seq.input.sampling.reads_output for seq, start, _ in step.seqs),
     )
     return batch, result_slices
 

@@ -3,14 +3,17 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
+
+import numpy as np
 
 from tonnage.core.errors import TonnageError
 from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import Options
+from tonnage.core.sequences import TokenLogprobs
 from tonnage.kernels.choose import choose_backend
-from tonnage.kernels.interface import Tensor
+from tonnage.kernels.interface import SampleRequest, Tensor
 from tonnage.layers.decoder import Decoder
 from tonnage.layers.graph_builder import (
     CachesWritten,
@@ -110,13 +113,20 @@ class Runner:
             self._resources = resources.pop_all()
 
     def launch(self, batch: Batch) -> Callable[[], StepOutput]:
-        """Returns a function that waits for the outcome. Even if a read fails, the peers are not left waiting."""
+        """Returns a function that waits for the outcome. Even if a read fails, the peers are not left waiting.
+
+        If the batch `samples_late`, `sample` must come before that function, and before the next launch.
+        """
         peers, carried = self._peers, [tensor[: len(batch.tokens)] for tensor in self._decoder.carried]
         lost = self._move(batch.moves)
         adapter_slots, failed = self._adapters.bring(batch.adapters) if self._adapters else ([], [])
         self._metadata.write(batch, adapter_slots)
         if self._logits and min(batch.tokens) < 0:
-            self._logits.feed(self._metadata.fields["tokens"][: len(batch.tokens)])
+            tokens = self._metadata.fields["tokens"][: len(batch.tokens)]
+            self._logits.feed(tokens)
+            if self._decoder.looked_up:  # the host reads their rows, so it waits here for the previous step to end
+                fed = self._backend.read(self._backend.view(tokens, "float32"))()
+                batch = batch._replace(tokens=fed.view(np.int32).tolist())
         if peers and self._plan.layers.start:
             for tensor in (*carried, *self._deepstack_from(self._plan.layers.start, batch)):
                 peers.communicator.receive(tensor, peers.rank - peers.tp_size)
@@ -127,9 +137,18 @@ class Runner:
             for tensor in (*carried, *self._deepstack_from(self._plan.layers.stop, batch)):
                 peers.communicator.send(tensor, peers.rank + peers.tp_size)
         rows = list(range(len(batch.result_rows))) if drops_rows else batch.result_rows
-        reads = self._logits.launch(rows, batch.sample_requests) if self._logits else []
+        reads: list[Callable[[], list[TokenLogprobs]]] = []
+        self._unsampled = rows, reads
+        if not batch.samples_late:
+            self.sample(batch.sample_requests)
         states = self._states.launch(rows) if self._states and rows else lambda: None
         return lambda: StepOutput([result for read in reads for result in read()], states(), lost, failed, error)
+
+    def sample(self, requests: Iterable[SampleRequest]) -> None:
+        """Start the head and the sampler on the latest batch."""
+        rows, reads = self._unsampled
+        if self._logits:
+            reads += self._logits.launch(rows, requests)
 
     def usage(self) -> Usage:
         spilled = (self._tiers.written_bytes, self._tiers.read_bytes) if self._tiers else (0, 0)

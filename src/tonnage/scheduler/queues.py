@@ -78,11 +78,11 @@ class Queues:
         return not seq.is_long and 0 < self.limits.short_tokens < len(seq.tokens)
 
     def is_fed(self, seq: Sequence) -> bool:
-        """Whether its next step can do without the host knowing the token that it awaits."""
+        """Whether its next step can start without the host knowing the token that it awaits."""
         limits = self.limits
         turns_long = len(seq.tokens) == limits.short_tokens
-        reads_output = seq.input.sampling.reads_output or seq.free_tokens <= limits.open_steps
-        return limits.feeds_tokens and not (limits.speculative or reads_output or turns_long)
+        may_be_forced = seq.free_tokens <= limits.open_steps
+        return limits.feeds_tokens and not (limits.speculative or may_be_forced or turns_long)
 
     def has_seq_slot(self) -> bool:
         return len(self.running) + len(self.spilled) < self.limits.max_sequences

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ from tonnage.core.sequences import (
     TierUse,
 )
 from tonnage.engine.loop.proposers import NgramProposer, Proposer
+from tonnage.kernels.interface import SampleRequest
 from tonnage.parallel.start import start_ranks
 from tonnage.planner.plan import Plan
 from tonnage.runner.batch import StepOutput, write_batch
@@ -43,6 +44,7 @@ class InflightStep(NamedTuple):
     step: Step
     result_slices: list[slice]  # for each of `step.seqs`
     wait: Callable[[], StepOutput]
+    late_requests: Iterable[SampleRequest] | None  # for its sampling, which starts once the step before is committed
 
 
 class _PooledStates:
@@ -109,10 +111,11 @@ class EngineCore:
         started_ns = time.perf_counter_ns()
         while step := self._schedule():
             batch, result_slices = write_batch(step, self._last_sample_indices(), self._spec)
-            self._inflight.append(InflightStep(step, result_slices, self._ranks.launch(batch)))
+            late_requests = batch.sample_requests if batch.samples_late else None
+            self._inflight.append(InflightStep(step, result_slices, self._ranks.launch(batch), late_requests))
         if not self._inflight:
             return []
-        step, result_slices, wait = self._inflight.popleft()
+        step, result_slices, wait, _ = self._inflight.popleft()
         step_output = wait()
         failures = self._abort_failed(step, result_slices, step_output)
         if step_output.states is not None:
@@ -124,6 +127,8 @@ class EngineCore:
                 if output.seq_id in self._pooled:
                     output.states = self._pooled[output.seq_id].states
                 self._release(output.seq_id)
+        if self._inflight and self._inflight[0].late_requests is not None:
+            self._ranks.sample(self._inflight[0].late_requests)
         self._last_step_tokens = sum(entry.num_tokens for entry in step.seqs)
         return failures + outputs
 
@@ -158,7 +163,7 @@ class EngineCore:
         """Where each sequence's token will be, among the samples of the latest open step."""
         if not self._inflight:
             return {}
-        step, result_slices, _ = self._inflight[-1]
+        step, result_slices, *_ = self._inflight[-1]
         return {entry.seq: result_slice.stop - 1 for entry, result_slice in zip(step.seqs, result_slices, strict=True)}
 
     def _schedule(self) -> Step | None:
@@ -247,7 +252,7 @@ def _limits(spec: ModelSpec, plan: Plan, options: Options, speculative: bool) ->
         speculative=speculative,
         stages=len(plan.stages),
         async_scheduling=async_scheduling,
-        feeds_tokens=async_scheduling and stage.embedding_resident,
+        feeds_tokens=async_scheduling,
     )
 
 
