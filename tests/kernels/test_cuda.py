@@ -16,6 +16,7 @@ from tests.support.triton_rig import triton_backend
 from tonnage.kernels.cuda import launch
 from tonnage.kernels.cuda.backend import CudaBackend
 from tonnage.kernels.cuda.choice import KernelChoice
+from tonnage.kernels.cuda.program import Sizes
 from tonnage.kernels.cuda.scratch import REQUEST_WORDS
 from tonnage.kernels.interface import SampleRequest, StepSize
 from tonnage.spec.caches import HeadShape
@@ -158,10 +159,20 @@ def test_attention(shape, dtype, variant):
 
 @pytest.mark.parametrize(
     ("rows", "options"),
-    [(1, {}), (1, {"window": 100}), (5, {}), (70, {"window": 250}), (70, {"sees_ahead": 40}), (5, {"absent": 7})],
+    [
+        (1, {}),
+        (3, {}),
+        (1, {"window": 100}),
+        (5, {}),
+        (70, {"window": 250}),
+        (70, {"sees_ahead": 40}),
+        (5, {"absent": 7}),
+    ],
     ids=str,
 )
-def test_a_long_sequence_is_split_and_its_inner_blocks_are_not_masked(rows, options):
+def test_a_long_sequence_is_split_and_its_inner_blocks_are_not_masked(monkeypatch, rows, options):
+    monkeypatch.setattr(triton_backend(), "_sizes", Sizes((), (3,)))  # three rows are a draft step
+
     def scenario(rig, window=None, sees_ahead=0, absent=None):
         shape, length, slots = HeadShape(1, 32), 600, rig.random.permutation(19).tolist()
         cache = rig.cache(shape, "fp16", [(0, length, 0)], [(0, 0, 19)], slots)
@@ -174,6 +185,14 @@ def test_a_long_sequence_is_split_and_its_inner_blocks_are_not_masked(rows, opti
         return rig.run(out, lse)
 
     attention.assert_close("triton", "fp16", lambda rig: scenario(rig, **options))
+
+
+@pytest.mark.parametrize("ranges_of", [0, 4])
+def test_a_draft_graph_takes_any_split_of_its_rows(monkeypatch, ranges_of):
+    monkeypatch.setattr(triton_backend(), "_sizes", Sizes((), (7,)))
+    steps = ([2, 2, 2], [1, 5, 1], [7])
+    scenario = attention.prefill_then_decode(HeadShape(1, 32), "fp16", steps=steps, ranges_of=ranges_of)
+    attention.assert_close("triton", "fp16", scenario)
 
 
 def test_the_fallback_kernels(monkeypatch):
@@ -312,10 +331,10 @@ def test_a_padded_graph_follows_the_routes_of_each_step():
 
 
 def test_an_exchange_gets_the_size_of_the_graph_that_stands_in():
-    backend, counts = CudaBackend(triton_backend()._device, {}, graph_rows=(1, 4)), []
+    backend, counts = CudaBackend(triton_backend()._device, {}, graph_rows=(1, 4), draft_graph_rows=(6,)), []
     calls = backend.record()
     calls.exchange(None, counts.append)
-    for size in (StepSize(3, 3, 1), StepSize(3, 2, 2), StepSize(5, 5, 1), StepSize(3)):
+    for size in (StepSize(3, 3, 1), StepSize(3, 2, 2), StepSize(7, 2, 6), StepSize(5, 5, 1), StepSize(3)):
         backend.expect(size)
         calls.run(0, 1)
-    assert counts == [4, 3, 5, 3]
+    assert counts == [4, 6, 7, 5, 3]

@@ -5,11 +5,15 @@ import logging
 import pytest
 import torch
 
-from tests.support.model_runs import TOLERANCE, generate, largest_error, spilling
+from tests.support.model_runs import TOLERANCE, generate, largest_error, prepare, spilling
 from tests.support.tiny_models import build
 from tests.support.triton_rig import mend_interpreter
+from tonnage.core.options import Speculation
 from tonnage.core.sequences import Sampling
+from tonnage.engine.loop.proposers import NgramProposer
 from tonnage.kernels.cuda.device import InterpretedDevice
+from tonnage.kernels.interface import StepSize
+from tonnage.scheduler.drafts import FULL_STEP_TOKENS, Draft
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
@@ -42,6 +46,20 @@ def test_grouped_attention_matches_transformers_in_padded_graphs(tmp_path, monke
     model = build("qwen3", tmp_path, **ONE_LAYER)
     assert largest_error(model, generate(model.folder, (1, 3, 2), device="cuda").sequences) < TOLERANCE
     assert replays == [4] * 5  # for three requests
+
+
+def test_steps_with_drafts_replay_graphs_that_the_plan_has_counted(tmp_path, monkeypatch):
+    replays = []
+    monkeypatch.setattr(InterpretedDevice, "capture", lambda _, work: lambda: (replays.append(work.args[-1]), work()))
+    monkeypatch.setattr(NgramProposer, "propose", lambda _, seqs: dict.fromkeys(seqs, Draft([5, 5], 1.0)))
+    folder, options = build("llama", tmp_path, **ONE_LAYER).folder, {"device": "cuda", "max_num_seqs": 1}
+    speculation = Speculation(2, 2, 1)
+    stats = assert_matches(folder, [2], max_num_seqs=1, speculation=speculation)
+    assert stats.drafted.drafts and replays.count(StepSize(4, 4, 4)) == 1 + stats.drafted.drafts  # and the prompt
+
+    plain, drafting = prepare(folder, **options)[2], prepare(folder, speculation=speculation, **options)[2]
+    assert drafting.stages[0].draft_graph_sizes == (4, 8, FULL_STEP_TOKENS - 1 + 2)
+    assert drafting.devices[0].items["graphs"] == 4 * plain.devices[0].items["graphs"]
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,8 @@ def test_ranks_give_the_tokens_of_one_and_outlive_the_thread_that_started_them(l
         expected, expected_samples = run_batch(core, VOCABULARY), sampled(core)
     before = children()
     with ThreadPoolExecutor(1) as thread:
-        core = thread.submit(EngineCore, *prepare(llama.folder, **layout(tensor, pipeline))).result()
+        core = thread.submit(EngineCore, *prepare(llama.folder, async_scheduling=True, **layout(tensor, pipeline)))
+        core = core.result()
     assert_same_scores(run_batch(core, VOCABULARY), expected)
     assert sampled(core) == expected_samples
     ranks = children() - before

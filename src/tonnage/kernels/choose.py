@@ -28,9 +28,10 @@ def choose_backend(
     buffers: Mapping[str, int],
     threads: int,
     graph_sizes: Sequence[int],
+    draft_graph_sizes: Sequence[int] = (),
     choice: KernelChoice | None = None,
 ) -> Backend:
-    """`buffers` has the sizes of its scratch. `graph_sizes` are the decode steps that a GPU captures.
+    """`buffers` has the sizes of its scratch. The graph sizes are the rows of the steps that a GPU captures.
 
     `choice` has the GPU kernels that passed the self-test. Without one, all that are offered are used.
     """
@@ -40,7 +41,7 @@ def choose_backend(
         from tonnage.kernels.cuda.device import open_device
 
         device = open_device()
-        return CudaBackend(device, buffers, graph_sizes, choice or offered(device.chip.architecture))
+        return CudaBackend(device, buffers, graph_sizes, choice or offered(device.chip.architecture), draft_graph_sizes)
     if options.backend == "cpu":
         return CpuBackend(buffers, threads)
     from tonnage.kernels.reference.backend import ReferenceBackend

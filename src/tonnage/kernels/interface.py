@@ -159,6 +159,11 @@ class StepSize(NamedTuple):
     longest_span: int = 0  # the most rows of one sequence
     spans: tuple[Span, ...] = ()  # all of them, but only if one is long and every page is on the device
 
+    @property
+    def is_any_split(self) -> bool:
+        """Whether it stands for every step of up to so many rows, however they are divided among sequences."""
+        return self.rows == self.sequences == self.longest_span > 1
+
 
 class Program(Protocol):
     """A list of kernel calls over fixed buffers, like a CUDA graph.

@@ -70,6 +70,7 @@ def _rank_plan(candidate: Candidate, stage: Stage) -> RankPlan:
         threads=candidate.problem.threads,
         step=candidate.step,
         graph_sizes=candidate.graph_sizes,
+        draft_graph_sizes=candidate.draft_graph_sizes,
         buffers=buffers | candidate.activations | candidate.staging,
         cache=stage.cache,
         pool_pages=candidate.pool_pages,

@@ -25,6 +25,8 @@ _CPU_STAGING_BUFFER_BYTES, _GPU_STAGING_BUFFER_BYTES = 2 * MIB, 8 * MIB
 _PAGE_RECORD_BYTES = 320  # a page's entry in the scheduler and the prefix index
 # An allowance. All buffers are fixed, so a graph owns no activations: only its launches, and a block of the driver's.
 _GRAPH_BYTES, _GRAPH_LAYER_BYTES = 2 * MIB, 128 * KIB
+_DRAFT_GRAPH_ROWS = (4, 8, 16, 32)
+_ROWS_BESIDE_DRAFTS = 7  # the scheduler adds no draft to a larger step
 
 
 def min_pool_pages(cache: CacheLayout, bidirectional_tokens: int = 0) -> int:
@@ -77,7 +79,7 @@ class Candidate:
             return even
         # What a stage holds besides its layers hardly depends on the cut, so any cut shows it.
         trial = replace(self, cut=tuple(even))
-        graph_bytes = len(trial.graph_sizes) * _GRAPH_LAYER_BYTES
+        graph_bytes = trial._graphs * _GRAPH_LAYER_BYTES
         costs = [sum(sizes) + graph_bytes for sizes in zip(shard.layer_bytes, shard.layer_adapter_bytes, strict=True)]
         free = [
             trial._pool_budget_bytes(stage, raised=self.raised) + sum(costs[stage.layers.start : stage.layers.stop])
@@ -149,6 +151,17 @@ class Candidate:
         return tuple(sorted({min(most, 1 << power) for power in range(most.bit_length() + 1)} - {0}))
 
     @cached_property
+    def draft_graph_sizes(self) -> tuple[int, ...]:
+        if not (self.graph_sizes and (speculation := self.problem.options.speculation)):
+            return ()
+        most = min(self.step.rows, _ROWS_BESIDE_DRAFTS + speculation.num_speculative_tokens)
+        return tuple(sorted({min(most, rows) for rows in _DRAFT_GRAPH_ROWS} - {1}))
+
+    @property
+    def _graphs(self) -> int:
+        return len(self.graph_sizes) + len(self.draft_graph_sizes)
+
+    @cached_property
     def activations(self) -> dict[str, int]:
         sizes = self.problem.shard.activations.sizes(self.step, self.problem.threads)
         sizes["step"] = 4 * sum(math.prod(shape) for shape in self.step.fields().values())
@@ -180,7 +193,7 @@ class Candidate:
             items = {
                 "runtime": device.runtime_bytes,
                 "activations": sum(self.activations.values()),
-                "graphs": len(self.graph_sizes) * (_GRAPH_BYTES + len(layers) * _GRAPH_LAYER_BYTES),
+                "graphs": self._graphs * (_GRAPH_BYTES + len(layers) * _GRAPH_LAYER_BYTES),
                 "staging": sum(self.staging.values()),
                 **({} if index else problem.tower.items),
             }

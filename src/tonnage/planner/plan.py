@@ -111,6 +111,7 @@ class RankPlan:
     threads: int
     step: StepShape
     graph_sizes: tuple[int, ...]  # the rows of the decode steps that are captured
+    draft_graph_sizes: tuple[int, ...]  # and of the steps with drafts
     buffers: Mapping[str, int]  # bytes by name
     cache: CacheLayout  # this rank's part of each page
     pool_pages: int

@@ -134,7 +134,8 @@ def _rows(plan: Plan) -> Iterator[str]:
         "runtime": "interpreter, libraries, tokenizer" if plan.on_cpu else "CUDA context and libraries",
         "weights": whose,
         "activations": f"steps of up to {plan.step.rows:,} tokens",
-        "graphs": f"decode steps of up to {max(first.graph_sizes, default=0)} requests",
+        "graphs": f"decode steps of up to {max(first.graph_sizes, default=0)} requests"
+        + (", and draft steps" if first.draft_graph_sizes else ""),
         "staging": "for reading the lower tiers",
         "adapters": f"slots for {plan.step.adapter_slots} at a time",
         "image_tower": "the image encoder's weights",

@@ -193,6 +193,7 @@ class _Fit:
             threads=self._hardware.threads,
             step=StepShape(WINDOW_POSITIONS, slots, 1, slots * pages, 0, bool(self._gpu)),
             graph_sizes=(),
+            draft_graph_sizes=(),
             buffers=sizes | self._activations(slots) | self._host_buffers(slots),
             cache=CacheLayout(
                 self._dtype, (CacheGroup(None, tuple(layers), self._slot_bytes // pages // len(layers)),)

@@ -79,8 +79,9 @@ class Runner:
             tp_peers = peers if peers and peers.tp_size > 1 else None
             self._plan, self._peers = plan, peers
             self._backend = backend = choose_backend(
-                plan.step.on_gpu, options, buffers=plan.buffers, threads=plan.threads, graph_sizes=plan.graph_sizes
-            )
+                plan.step.on_gpu, options, buffers=plan.buffers, threads=plan.threads,
+                graph_sizes=plan.graph_sizes, draft_graph_sizes=plan.draft_graph_sizes,
+            )  # fmt: skip
             resources.callback(backend.close)
             self.kernels = backend.name
             pool = backend.allocate(plan.buffers["kv_cache"]).reshape(plan.pool_pages, plan.cache.page_bytes)

@@ -51,6 +51,7 @@ def attend(
         max_splits = min(_MAX_SPLITS, _MERGED_VALUES // tile.depth) if decodes else _FEW_SPLITS
         programs = min(chip.processors * tile.programs, capacity // tile.vectors)
         shared: dict[str, Any] = span_arguments(cache) | {
+            "short_rows": 1,
             "out": out, "lse": lse, "operand": following and following.buffer, "sinks": sinks, "ranges": cache.ranges,
             "parts": room, "part_lse": room[capacity * values :], "window": min(window or 2**30, 2**30),
             "last_visible": None if decodes else last_visible,  # a span's only row is its last
@@ -73,20 +74,27 @@ def attend(
             mergings.append((splits, some, kernel))
 
         def run(step: StepSize) -> None:
-            if tiles := heads * _max_tiles(step, group, tile.vectors, decodes):
+            # Drafts have few queries and many keys, as decoding has, so its tiles and splits suit them.
+            short_rows = step.rows if step.is_any_split and last_visible is None else 1
+            if tiles := heads * _max_tiles(step, group, tile.vectors, decodes, short_rows):
                 splits = max(1, min(max_splits, programs // tiles))
-                attention.start((tiles, splits, 1))
+                attention.start((tiles, splits, 1), short_rows)
                 if splits > 1:
                     _, some, merging = next(each for each in mergings if splits <= each[0])
-                    merging.start((tiles, ceil_div(min(tile.vectors, group * step.longest_span), some), 1), splits)
+                    queries_in_tile = min(tile.vectors, group * (short_rows if decodes else step.longest_span))
+                    merging.start((tiles, ceil_div(queries_in_tile, some), 1), short_rows, splits)
 
         return run
 
     return Operation(lambda _, following: [launch(following, False), launch(following, True)], gives=out)
 
 
-def _max_tiles(step: StepSize, group: int, tile_queries: int, decodes: bool) -> int:
-    """For each key head, in the spans of one row, or in the longer ones."""
+def _max_tiles(step: StepSize, group: int, tile_queries: int, decodes: bool, short_rows: int) -> int:
+    """For each key head, in the spans of up to `short_rows`, or in the longer ones."""
+    if step.is_any_split and decodes:
+        return step.rows * ceil_div(group, tile_queries)
+    if step.is_any_split:
+        return (step.rows * group + step.rows // 2 * (tile_queries - 1)) // tile_queries if short_rows == 1 else 0
     prefills = step.longest_span > 1
     if decodes:
         return (step.sequences - prefills) * ceil_div(group, tile_queries)

@@ -15,11 +15,11 @@ _SLOTS_AT_ONCE = tl.constexpr(512)
 
 
 @triton.jit
-def _find_tile(span_count, spans, max_spans, HEADS, GROUP, DECODES, SPANS, QUERIES):
+def _find_tile(span_count, spans, max_spans, short_rows, HEADS, GROUP, DECODES, SPANS, QUERIES):
     """This program's span, or SPANS, and its tile there. The last tiles see the most keys, so they start first."""
     index = tl.arange(0, SPANS)
     rows = tl.load(spans + 3 * index + 1, index < max_spans, 0)
-    own = (index < tl.load(span_count)) & (rows == 1 if DECODES else rows > 1)
+    own = (index < tl.load(span_count)) & (rows <= short_rows if DECODES else rows > short_rows)
     number = (tl.num_programs(0) - 1 - tl.program_id(0)) // HEADS
     return find_owner(tl.where(own, tl.cdiv(rows * GROUP, QUERIES), 0), number)
 
@@ -156,17 +156,20 @@ def _store_or_merge(
         tl.store(operand + places, result.to(operand.dtype.element_ty), inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["short_rows"])
 def attend_tiles(
-    out, lse, operand, sinks, parts, part_lse, queries, pages, scales, span_count, spans, ranges, slots, last_visible,
-    out_row, lse_row, queries_row, page_stride, page_scales, max_spans, scale, window, cap,
+    short_rows, out, lse, operand, sinks, parts, part_lse, queries, pages, scales, span_count, spans, ranges, slots,
+    last_visible, out_row, lse_row, queries_row, page_stride, page_scales, max_spans, scale, window, cap,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, STORED: tl.constexpr, LATENT: tl.constexpr,
     VALUES: tl.constexpr, KV: tl.constexpr, NATIVE_FP8: tl.constexpr, MERGE: tl.constexpr, STORES: tl.constexpr,
     DECODES: tl.constexpr, CAUSAL: tl.constexpr, SPANS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
     MIN_KEYS: tl.constexpr, DEPTH: tl.constexpr, REST: tl.constexpr, BY_PAGE: tl.constexpr,
 ):  # fmt: skip
-    """The first axis of the grid is tiles and key heads. The second is the most splits that a tile may take."""
-    span, tile = _find_tile(span_count, spans, max_spans, HEADS, GROUP, DECODES, SPANS, QUERIES)
+    """The first axis of the grid is tiles and key heads. The second is the most splits that a tile may take.
+
+    If it DECODES, it takes the spans of up to `short_rows`, and otherwise the longer ones.
+    """
+    span, tile = _find_tile(span_count, spans, max_spans, short_rows, HEADS, GROUP, DECODES, SPANS, QUERIES)
     if span == SPANS:
         return
     first_row, rows, start = tl.load(spans + 3 * span), tl.load(spans + 3 * span + 1), tl.load(spans + 3 * span + 2)
@@ -224,16 +227,16 @@ def attend_tiles(
         tl.store(part_lse + part, row_lse, live)
 
 
-@triton.jit(do_not_specialize=["max_splits"])
+@triton.jit(do_not_specialize=["short_rows", "max_splits"])
 def merge_splits(
-    max_splits, out, lse, operand, sinks, parts, part_lse, span_count, spans, ranges, last_visible,
+    short_rows, max_splits, out, lse, operand, sinks, parts, part_lse, span_count, spans, ranges, last_visible,
     out_row, lse_row, max_spans, window,
     HEADS: tl.constexpr, GROUP: tl.constexpr, VALUES: tl.constexpr, MERGE: tl.constexpr, STORES: tl.constexpr,
     DECODES: tl.constexpr, CAUSAL: tl.constexpr, SPANS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
     MIN_KEYS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr, SOME: tl.constexpr,
 ):  # fmt: skip
     """The first axis of the grid is that of attend_tiles. The second takes SOME of a tile's queries at a time."""
-    span, tile = _find_tile(span_count, spans, max_spans, HEADS, GROUP, DECODES, SPANS, QUERIES)
+    span, tile = _find_tile(span_count, spans, max_spans, short_rows, HEADS, GROUP, DECODES, SPANS, QUERIES)
     if span == SPANS:
         return
     low, high, _low, _high = _seen_keys(span, tile, spans, ranges, last_visible, window, GROUP, CAUSAL, QUERIES)

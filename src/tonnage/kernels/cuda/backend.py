@@ -35,11 +35,12 @@ class CudaBackend(TorchPacker):
         buffers: Mapping[str, int],
         graph_rows: Sequence[int] = (),
         choice: KernelChoice | None = None,
+        draft_graph_rows: Sequence[int] = (),
     ) -> None:
         """Without a `choice`, the device keeps its own."""
         chip, device.choice = device.chip, choice or device.choice
         self.name = f"{chip.name}, sm_{chip.architecture}, Triton {triton.__version__}, torch {torch.__version__}"
-        self._device, self._sizes = device, Sizes(graph_rows)
+        self._device, self._sizes = device, Sizes(graph_rows, draft_graph_rows)
         self._scratch, self._uploads = Scratch(device, buffers), Uploads(device)
         self._activation_bytes = sum(buffers.get(name, 0) for name in _ACTIVATIONS)
         self._copier = PageCopier(device) if "kv_staging" in buffers else None

@@ -39,16 +39,23 @@ class Sizes:
     """The step size at which a back end's programs run, padded to a CUDA graph's where there is one."""
 
     graph_rows: Sequence[int]
+    draft_graph_rows: Sequence[int] = ()
     now: StepSize = StepSize(0)  # noqa: RUF009 (it is a tuple)
 
+    @functools.cached_property
+    def captured(self) -> list[StepSize]:
+        """The decode steps, and then those that take any spans, each from the smallest up."""
+        decoding = [StepSize(rows, rows, 1) for rows in self.graph_rows]
+        return decoding + [StepSize(rows, rows, rows) for rows in self.draft_graph_rows]
+
     def expect(self, size: StepSize) -> None:
-        """A decode step grows to the next graph's size even if that was not captured, so that all ranks agree."""
-        padded = (_decoding(rows) for rows in self.graph_rows if rows >= size.rows and size.longest_span == 1)
-        self.now = next(padded, size)
+        """A step grows to the next graph's size even if that was not captured, so that all ranks agree."""
+        graphs = (graph for graph in self.captured if graph.rows >= size.rows and size.longest_span)  # not the head
+        self.now = next((graph for graph in graphs if graph.is_any_split == (size.longest_span > 1)), size)
 
 
 class CudaProgram:
-    """A `Program` of Triton and cuBLAS launches. Its decode steps are captured as CUDA graphs."""
+    """A `Program` of Triton and cuBLAS launches. Its decode and draft steps are captured as CUDA graphs."""
 
     def __init__(self, device: Device, scratch: Scratch, sizes: Sizes) -> None:
         self._device, self._scratch, self._sizes = device, scratch, sizes
@@ -69,7 +76,7 @@ class CudaProgram:
 
     def prepare(self, hooks: Sequence[int], *, decodes: bool = False) -> None:
         runs = [(first, last) for first, last in itertools.pairwise([0, *hooks, len(self)]) if self._bound(first, last)]
-        steps = [_decoding(rows) for rows in reversed(self._sizes.graph_rows)] if decodes else []
+        steps = self._sizes.captured[::-1] if decodes else []
         # Libraries set themselves up on first use, which a capture forbids. Every rank runs this, whatever follows.
         for size, run in itertools.product(steps, runs):
             self._launch(*run, size)
@@ -214,7 +221,3 @@ class CudaProgram:
                 work for i, each in enumerate(operations) for work in each.bind(passed[i] is not None, passed[i + 1])
             ]
         return self._runs[first, last]
-
-
-def _decoding(rows: int) -> StepSize:
-    return StepSize(rows, rows, 1)
