@@ -24,6 +24,7 @@ from tonnage.core.options import Options
 from tonnage.core.sizes import KIB
 from tonnage.kernels.cuda import device
 from tonnage.kernels.cuda.backend import CudaBackend
+from tonnage.kernels.cuda.choice import KernelChoice
 from tonnage.kernels.interface import NormWeight, PackedMatrix, PagedCache, Routes
 from tonnage.planner.hardware.detect import Gpu
 from tonnage.planner.ladder import make_plan
@@ -118,9 +119,12 @@ def kernels_of(model, chip):
 
 
 def encoder_and_adapter_kernels(chip):
-    """The calls that only these make: at BERT's shapes, for images, and for rank-16 adapters in one slot and four."""
+    """The calls that only these make: at BERT's shapes, for images, and for rank-16 adapters in one slot and four.
+
+    They take the fallback kernels, which the models leave out.
+    """
     collector, rows, width = Collector(chip), 512, 768
-    calls = CudaBackend(collector, {"operand": 1 << 24, "sums": 1 << 24}).record()
+    calls = CudaBackend(collector, {"operand": 1 << 24, "sums": 1 << 24}, choice=KernelChoice()).record()
 
     def ints(*shape):
         return torch.zeros(shape, dtype=torch.int32)
@@ -156,7 +160,7 @@ def kind_of(function, arguments):
     if function.__name__ == "attend_tiles":
         return function, named["DEPTH"], named["DECODES"]
     if function.__name__ == "_multiply":
-        return function, named["VECTORS"], named["VECTORS"] == 16 and named["NUMBER"]
+        return function, max(16, named["VECTORS"]), named["VECTORS"] <= 16 and named["NUMBER"]
     return function
 
 
