@@ -1,199 +1,142 @@
-"""Times decoding against the GPU's memory bandwidth, and prefill against cuBLAS, on random weights at Llama 8B's size.
+"""One GPU run of ten minutes: the card's limits, the self-test, memory against the plan, kernels, and the engine.
 
-python -m benchmarks.gpu [--quantization int4] [--kv-cache-dtype fp8_e4m3] [--enforce-eager]
+python -m benchmarks.gpu [--minutes 10] [--results build/bench-gpu.jsonl]
+
+Each part has its own process and time limit, and each result is written as it comes. Weights are random.
 """
 
 import argparse
-import json
-import random
-import statistics
-import tempfile
-import time
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import torch
-
+from tonnage.cli.selftest import samples
+from tonnage.cli.selftest.command import MEASURE_ENGINE, MEASURE_RATES
+from tonnage.cli.selftest.engine_run import REPEATING, TOP_K, Decode, Workload
+from tonnage.cli.selftest.kernels import check_samples
+from tonnage.cli.selftest.report import Report
+from tonnage.cli.selftest.samples import Sample
 from tonnage.core.errors import TonnageError
-from tonnage.core.files.model_files import ModelFiles
-from tonnage.core.options import Options
-from tonnage.core.sequences import Sampling, SequenceInput
+from tonnage.core.options import Options, Speculation
 from tonnage.core.sizes import GIB
-from tonnage.engine.loop.core import EngineCore
-from tonnage.engine.startup.gpu_context import with_measured_context
-from tonnage.engine.startup.preflight import plan_here
-from tonnage.kernels.cuda.device import Device, open_device
-from tonnage.kernels.torch_weights import TORCH_TYPES
-from tonnage.models.registry import load_spec
 from tonnage.planner.hardware.detect import Gpu, detect_gpus
-from tonnage.planner.plan import Plan
-from tonnage.planner.precision import as_run_on
-from tonnage.spec.model import ModelSpec
-from tonnage.spec.weight_layout import bundle_bytes
-from tonnage.spec.weights import Matrix
+from tonnage.selftest.child import Task
 
-TARGET = 0.8
-LLAMA_8B = {"architectures": ["LlamaForCausalLM"], "dtype": "bfloat16", "num_hidden_layers": 32, "vocab_size": 128256}
-LLAMA_8B |= {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
-LLAMA_8B |= {"max_position_embeddings": 16384, "rope_theta": 500000.0}
+LIMITS, TARGETS = "The GPU's limits", "Targets"
 
 
 @dataclass(frozen=True)
-class Workload:
-    decodes: Sequence[tuple[int, int]] = ((1, 128), (1, 8192), (16, 1024), (64, 512))  # requests, and their prompts
-    prefills: Sequence[int] = (512, 2048, 8192)
-    steps: int = 64
-    repeats: int = 5
-    copy_bytes: int = GIB
+class Run:
+    """The sizes of a run."""
 
-
-class Engine(NamedTuple):
-    core: EngineCore
-    spec: ModelSpec
-    plan: Plan
-    gpu: Gpu
+    checked: Sequence[Sample] = samples.SAMPLES
+    # In bf16, int4 and FP8. Their kernels are timed, and then they run whole.
+    dense: Sequence[Sample] = (samples.LLAMA, samples.LLAMA_INT4, samples.LLAMA_FP8)
+    others: Sequence[Sample] = (samples.HYBRID,)
+    layers: int = 32
+    rates: tuple[int, int] = (GIB, 8192)  # the bytes of a copy, and the side of a GEMM
+    flush_bytes: int = GIB // 4  # more than any L2 cache
+    gemm_rows: Sequence[int] = (1, 16, 64, 256, 2048)
+    contexts: Sequence[int] = (2048, 8192, 32768)
+    long_prompt: int = 8192
+    batches: Sequence[tuple[int, int]] = ((1, 128), (16, 1024), (64, 512))  # requests, and their prompts
+    steps: int = 48
+    repeats: int = 3
+    checks_seconds: float = 240
+    part_seconds: float = 120
 
 
 def first_gpu() -> Gpu:
     """Where nvidia-ml-py is not installed, the GPU is taken to be empty."""
-    if find_spec("pynvml") or not torch.cuda.is_available():
-        return detect_gpus(Options(device="cuda"))[0]
-    gpu = torch.cuda.get_device_properties(0)
-    return Gpu(gpu.name, gpu.total_memory, gpu.total_memory, (gpu.major, gpu.minor))
+    if not find_spec("pynvml"):
+        import torch
+
+        if torch.cuda.is_available():
+            gpu = torch.cuda.get_device_properties(0)
+            return Gpu(gpu.name, gpu.total_memory, gpu.total_memory, (gpu.major, gpu.minor))
+    return detect_gpus(Options(device="cuda"))[0]
 
 
-@contextmanager
-def random_engine(config: dict[str, Any], gpu: Gpu, **settings: Any) -> Iterator[Engine]:
-    options = Options(device="cuda", dummy_weights=True, enable_prefix_caching=False, **settings)
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
-        files, gpus = ModelFiles.open(folder), with_measured_context((gpu,))
-        spec = load_spec(files, options)
-        spec = as_run_on(spec, gpus, options)
-        plan = plan_here(spec, options, gpus)
-        with closing(EngineCore(files, spec, plan, options)) as core:
-            yield Engine(core, spec, plan, gpus[0])
+def run_all(report: Report, run: Run) -> None:
+    """In order of value, as the time may run out."""
+    gpu = first_gpu()
+    report.add_machine([gpu])
+    report.run(LIMITS, Task(MEASURE_RATES, run.rates), run.part_seconds)
+    verdicts = check_samples(report, run.checked, gpu, run.checks_seconds)
+
+    decodes = [Decode(f"decode of {requests}", requests, tokens) for requests, tokens in run.batches]
+    _, short_prompt = run.batches[0]
+    decodes += [Decode("long decode of 1", 1, run.long_prompt), Decode("top-k of 1", 1, short_prompt, TOP_K)]
+    load = Workload(decodes, [run.long_prompt], run.steps, run.repeats)
+
+    def engine(sample: Sample, load: Workload) -> None:
+        task = Task(MEASURE_ENGINE, (sample.with_config(num_hidden_layers=run.layers), gpu, load))
+        report.run(sample.name, task, run.part_seconds)
+
+    bf16, *quantized = run.dense
+    engine(bf16, load)
+    for sample in (sample for sample in run.dense if sample.name in verdicts and not verdicts[sample.name].refusal):
+        sizes = (run.gemm_rows, run.contexts if sample is bf16 else (), run.flush_bytes, run.repeats)
+        task = Task("benchmarks.gpu_kernels:time_kernels", (sample, gpu, verdicts[sample.name].passed, *sizes))
+        report.run(_kernels_of(sample), task, run.part_seconds)
+    for sample in (*quantized, *run.others):
+        engine(sample, load)
+    drafts = [Decode("4 drafts of 1", 1, short_prompt, REPEATING)]
+    engine(bf16.variant("drafts", speculation=Speculation(4, 3, 1)), Workload(drafts, [], run.steps))
+    judge(report, run, gpu)
 
 
-def add_random_sequence(
-    engine: Engine, prompt_tokens: int, new_tokens: int, sampling: Sampling | None = None
-) -> SequenceInput:
-    seq_input = SequenceInput(
-        random.choices(range(engine.spec.vocab_size), k=prompt_tokens), new_tokens, sampling or Sampling()
-    )
-    engine.core.add(seq_input)
-    return seq_input
+def judge(report: Report, run: Run, gpu: Gpu) -> None:
+    """Each target is a little beyond what vLLM has published for Llama 8B on an H100."""
+    bf16, int4, fp8 = (sample.name for sample in run.dense)
 
+    def ratio(upper: str, lower: str, name: str) -> float | None:
+        times = report.figure(upper, name, "ms"), report.figure(lower, name, "ms")
+        return times[0] / times[1] if all(times) else None
 
-def drain(core: EngineCore) -> None:
-    while core.has_work():
-        for output in core.step():
-            if output.error:
-                raise output.error
-
-
-def median_seconds(work: Callable[[], object], device: Device, repeats: int) -> float:
-    """After one run that warms up."""
-    seconds = []
-    for _ in range(1 + repeats):
-        device.mark()()
-        started = time.perf_counter()
-        work()
-        device.mark()()
-        seconds.append(time.perf_counter() - started)
-    return statistics.median(seconds[1:])
-
-
-def copy_bytes_per_second(device: Device, load: Workload) -> float:
-    """Read and written, by a copy within the device."""
-    source, target = device.allocate(2 * load.copy_bytes).view(2, -1)
-    return 16 * load.copy_bytes / median_seconds(lambda: [target.copy_(source) for _ in range(8)], device, load.repeats)
-
-
-def decode(engine: Engine, requests: int, prompt_tokens: int, steps: int) -> tuple[float, float]:
-    """The seconds of a step, and the bytes that it must read: the cache, and all weights but the embedding."""
-    core, spec, plan = engine.core, engine.spec, engine.plan
-    seq_inputs = [
-        add_random_sequence(engine, prompt_tokens, plan.max_model_len - prompt_tokens) for _ in range(requests)
+    step_ms, read_rate = (report.figure(bf16, "decode of 1", key) for key in ("ms", "read_gb_per_s"))
+    copy_rate = report.figure(LIMITS, "copy", "gb_per_s")
+    above_copy = step_ms * (1 - read_rate / copy_rate) if step_ms and copy_rate else None
+    attention = report.figure(_kernels_of(run.dense[0]), f"prefill attention at {run.long_prompt}", "tflop_per_s")
+    targets = [
+        ("bf16 step above the copy, in ms", above_copy, "at_most", 1.0),
+        ("int4 step against bf16", ratio(int4, bf16, "decode of 1"), "at_most", 0.55),
+        ("8-bit step against bf16", ratio(fp8, bf16, "decode of 1"), "at_most", 0.7),
     ]
-    drawn: Counter[int] = Counter()
-    while min(drawn[seq_input.seq_id] for seq_input in seq_inputs) < 2:
-        drawn.update(output.seq_id for output in core.step() if output.token is not None)
-    started = time.perf_counter()
-    tokens = sum(len(core.step()) for _ in range(steps))
-    seconds = (time.perf_counter() - started) / steps
-    for seq_input in seq_inputs:
-        core.abort(seq_input.seq_id)
-    drain(core)
-    if tokens != requests * steps:
-        raise TonnageError(f"{requests} requests of {prompt_tokens} tokens do not decode together on this GPU")
-    cached_tokens = requests * (prompt_tokens + steps / 2) + drawn.total()
-    weight_bytes = bundle_bytes([w for w in spec.weights if spec.tied or w != spec.embedding], spec.dtype)
-    return seconds, weight_bytes + cached_tokens * plan.cache.page_bytes / plan.page_tokens
-
-
-def cublas_seconds(engine: Engine, device: Device, tokens: int, repeats: int) -> float:
-    """For the layers' GEMMs alone, in 16 bits and in chunks as long as the engine's."""
-    spec, rows = engine.spec, min(tokens, engine.plan.step.rows)
-    kind: dict[str, Any] = {"dtype": TORCH_TYPES[spec.dtype], "device": device.place}
-    gemms = [
-        (
-            torch.empty(rows, m.outputs, **kind),
-            torch.randn(rows, m.inputs, **kind),
-            torch.randn(m.outputs, m.inputs, **kind),
+    if gpu.capability is None or gpu.capability >= (8, 9):  # older cards do not multiply in FP8
+        targets.append(
+            ("FP8 prefill's speed against bf16", ratio(bf16, fp8, f"prefill of {run.long_prompt}"), "at_least", 1.4)
         )
-        for m in spec.layers[0].weights
-        if isinstance(m, Matrix)
-    ]
-    chunk = median_seconds(lambda: [device.multiply(*each) for _ in spec.layers for each in gemms], device, repeats)
-    return chunk * tokens / rows
+    if gpu.capability is None or gpu.capability[0] == 9:
+        targets.append(("prefill attention on Hopper, in TFLOP/s", attention, "at_least", 500.0))
+    for name, measured, bound, target in targets:
+        if measured is None:
+            report.add(TARGETS, name, problem="not measured")
+            continue
+        is_met = measured <= target if bound == "at_most" else measured >= target
+        report.add(TARGETS, name, measured=measured, **{bound: target}, **({} if is_met else {"problem": "missed"}))
 
 
-def run(config: dict[str, Any], load: Workload, **settings: Any) -> list[float]:
-    """Prints the tables, and returns the shares."""
-    gpu, shares = first_gpu(), []
-    with closing(open_device()) as device:
-        copying = copy_bytes_per_second(device, load)
-        device.trim()
-        bandwidth = gpu.bandwidth_gb_s * 1e9 if gpu.bandwidth_gb_s else copying
-        print(f"{gpu.name}: copies at {copying / 1e9:,.0f} GB/s; shares are of {bandwidth / 1e9:,.0f} GB/s\n")
-        with random_engine(config, gpu, max_num_seqs=max(count for count, _ in load.decodes), **settings) as engine:
-            print("| Requests | Prompt | ms a step | Tokens/s | GB/s | Share of bandwidth |\n|---|---|---|---|---|---|")
-            for requests, prompt_tokens in load.decodes:
-                seconds, size = decode(engine, requests, prompt_tokens, load.steps)
-                shares.append(size / seconds / bandwidth)
-                rates = f"{1000 * seconds:.2f} | {requests / seconds:,.0f} | {size / seconds / 1e9:,.0f}"
-                print(f"| {requests} | {prompt_tokens:,} | {rates} | {shares[-1]:.0%} |", flush=True)
-
-            print("\n| Prompt | ms | Tokens/s | cuBLAS alone, ms | Share of cuBLAS |\n|---|---|---|---|---|")
-            for tokens in load.prefills:
-                seconds = median_seconds(
-                    lambda tokens=tokens: (add_random_sequence(engine, tokens, 1), drain(engine.core)),
-                    device,
-                    load.repeats,
-                )
-                alone = cublas_seconds(engine, device, tokens, load.repeats)
-                shares.append(alone / seconds)
-                rates = f"{1000 * seconds:.1f} | {tokens / seconds:,.0f} | {1000 * alone:.1f}"
-                print(f"| {tokens:,} | {rates} | {shares[-1]:.0%} |", flush=True)
-    print(f"\n{sum(share >= TARGET for share in shares)} of {len(shares)} reach the target of {TARGET:.0%}")
-    return shares
+def _kernels_of(sample: Sample) -> str:
+    return f"Kernels of {sample.name}"
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--quantization", choices=("int8", "int4"))
-    parser.add_argument("--kv-cache-dtype", choices=("fp8_e4m3", "fp8_e5m2", "int8"))
-    parser.add_argument("--enforce-eager", action="store_true")
+    parser.add_argument("--minutes", type=float, default=9.5, help="no part runs past this (9.5)")
+    parser.add_argument("--results", type=Path, default=Path("build/bench-gpu.jsonl"), help="a line of JSON for each")
+    flags = parser.parse_args()
     try:
-        return int(min(run(LLAMA_8B, Workload(), **vars(parser.parse_args()))) < TARGET)
-    except TonnageError as error:
+        flags.results.parent.mkdir(parents=True, exist_ok=True)
+        with flags.results.open("w") as lines:
+            report, stretch = Report(sys.stdout, lines, 60 * flags.minutes), max(1, flags.minutes / 10)
+            run_all(report, Run(checks_seconds=Run.checks_seconds * stretch, part_seconds=Run.part_seconds * stretch))
+    except (TonnageError, OSError) as error:
         raise SystemExit(str(error)) from None
+    print(f"\nProblems: {len(report.problems)}. The results are in {flags.results}")
+    return int(bool(report.problems))
 
 
 if __name__ == "__main__":

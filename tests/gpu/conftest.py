@@ -11,7 +11,8 @@ from tonnage.planner.hardware import detect
 
 @pytest.fixture(autouse=True)
 def device(monkeypatch):
-    """Plans are for one GPU, and leave most of it alone."""
+    """Plans are for one GPU, and leave most of it alone. The self-test has tests of its own."""
+    monkeypatch.setenv("TONNAGE_SELFTEST", "0")
     mend_interpreter()
     if ON_GPU:
         gpu = first_gpu()

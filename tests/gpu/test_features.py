@@ -2,7 +2,7 @@
 
 # ruff: noqa: F401, F811 (pytest collects what is imported, and finds fixtures so)
 
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import numpy as np
 import pytest
@@ -10,11 +10,13 @@ import torch
 
 from tests.engine import test_core as core
 from tests.engine.test_core import engine
+from tests.models import test_state_cache as state_cache
 from tests.models.test_pooling import (
     test_a_classifier_matches,
     test_a_cross_encoder_tells_its_texts_apart_and_cuts_the_longer,
     test_an_embedding_model_matches,
 )
+from tests.support import tiny_image_models
 from tests.support.adapters import save_adapter, save_merged
 from tests.support.model_runs import (
     NEW_TOKENS,
@@ -89,7 +91,20 @@ def test_a_constraint_knows_each_token_before_the_next_is_drawn(exact):
     core.test_a_constraint_knows_each_token_before_the_next_is_drawn(exact, {})
 
 
-@pytest.mark.parametrize("kind", ["gptq, act-order", "awq", "w8a8", "fp8, per block"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "gptq, act-order",
+        "awq",
+        "w8a8",
+        "fp8, per block",
+        "nvfp4",
+        "mxfp4",
+        "mixed floats",
+        "modelopt mixed",
+        "auto-round",
+    ],
+)
 def test_a_quantized_checkpoint_matches_its_dequantized_model(tmp_path, kind):
     formats = pytest.importorskip("tests.support.quantized_models", reason="compressed-tensors is not installed")
     model = formats.quantize(build("llama", tmp_path / "plain"), tmp_path / "q", formats.FORMATS[kind])
@@ -138,3 +153,22 @@ def test_images_match_transformers(tiny_vision, monkeypatch, name):
 def test_images_that_change_the_decoder_match_transformers(tiny_images, monkeypatch, name):
     pytest.importorskip("transformers", "5.27")
     decoder_inputs.test_two_images_match_in_chunks_in_decoding_and_from_the_prefix_cache(tiny_images, monkeypatch, name)
+
+
+@pytest.mark.parametrize("name", tiny_image_models.NAMES)
+def test_images_that_change_positions_and_masks_match_transformers(tiny_images, monkeypatch, name):
+    pytest.importorskip("transformers", "5.27")
+    decoder_inputs.test_two_images_match_in_chunks_in_decoding_and_from_the_prefix_cache(tiny_images, monkeypatch, name)
+
+
+@pytest.mark.parametrize("name", ["minimax", "qwen3_5"])
+def test_recurrent_states_start_from_snapshots(tmp_path, name):
+    model = build(name, tmp_path)
+    with ExitStack() as cores:
+
+        def start(**options):
+            running = cores.enter_context(closing(EngineCore(*prepare(model.folder, **options))))
+            return state_cache.Engine(model, running)
+
+        state_cache.test_next_turns_and_copies_start_from_snapshots(start)
+        state_cache.test_rejected_drafts_are_taken_back(start)

@@ -11,6 +11,7 @@ from tests.kernels.test_attention import (
     test_more_heads_on_one_key_than_a_band_holds,
     test_only_causal_attention_has_a_window,
     test_prefill_and_split_decode_match_the_reference,
+    test_sinks_count_once_and_a_second_reader_writes_nothing,
     test_variants_match_the_reference,
 )
 from tests.kernels.test_delta_net import (
@@ -30,6 +31,8 @@ from tests.kernels.test_linear import (
     test_codes_by_column_are_turned_as_they_are_packed,
     test_embedding_rows_are_read_back_exactly,
     test_experts_run_as_grouped_products,
+    test_experts_take_a_clamped_swiglu_biases_and_scales_of_their_own,
+    test_fp4_experts_each_have_their_own_scales,
     test_gelu_is_exact_to_a_millionth,
     test_norm_add_normalizes_each_head,
     test_norm_selection_gate_and_activation_are_fused,
@@ -44,6 +47,7 @@ from tests.kernels.test_sample import (
     test_drawn_tokens_feed_the_next_step,
     test_draws_match_the_reference,
     test_even_draws_follow_the_distribution,
+    test_one_broken_logit_marks_its_row_alone,
 )
 from tests.support.triton_rig import ON_GPU
 

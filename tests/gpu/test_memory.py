@@ -2,13 +2,14 @@
 
 import pytest
 
-from benchmarks.gpu import LLAMA_8B, Workload, run
 from tests.support.gpu_memory import measure_apart
 from tests.support.triton_rig import ON_GPU
+from tonnage.cli.selftest.samples import LLAMA
 from tonnage.core.sizes import GIB, MIB
 
 pytestmark = pytest.mark.slow
 
+LLAMA_8B = {**LLAMA.config, "num_hidden_layers": 32}
 TINY = {"num_hidden_layers": 1, "vocab_size": 200, "hidden_size": 64, "intermediate_size": 96}
 TINY = LLAMA_8B | TINY | {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 64}
 SETTINGS = {"int4": {"quantization": "int4"}, "16 bits": {}, "spilling": {"kv_cache_memory_bytes": 512 * MIB}}
@@ -45,9 +46,3 @@ def test_a_load_takes_little_host_memory(measured):
     own_items = plan["spill"]["host_bytes"] + plan["spill"]["weight_bytes"]
     assert figures["host_peak_in_load"] - figures["host_before_load"] - own_items < 2 * GIB
     assert figures["host_peak"] <= plan["host"]["peak_bytes"]
-
-
-def test_the_benchmark_runs(capsys):
-    shares = run(TINY, Workload(decodes=[(2, 3)], prefills=[5], steps=1, repeats=1, copy_bytes=MIB))
-    assert len(shares) == 2 and all(0 < share < 1 for share in shares)
-    assert "| 2 | 3 |" in capsys.readouterr().out

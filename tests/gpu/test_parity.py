@@ -16,7 +16,8 @@ from tonnage.spec.caches import HeadShape
 
 pytestmark = pytest.mark.slow
 
-FAMILIES = ("llama", "qwen3_moe", "gemma2", "phi3", "deepseek_v3", "minimax", "gemma4", "gemma4_moe", "gpt_oss")
+FAMILIES = ("llama", "smollm3", "qwen3_moe", "gemma2", "gemma3", "phi3", "deepseek_v3", "minimax", "gpt_oss")
+FAMILIES += ("gemma4", "gemma4_moe", "qwen3_next", "qwen3_5", "qwen3_5_moe_vision")
 LENGTHS = PROMPT_LENGTHS if ON_GPU else (2,)
 SMALLER = {} if ON_GPU else {"num_hidden_layers": 1, "num_key_value_heads": 1}
 
@@ -43,7 +44,7 @@ def test_sixteen_bits_differ_only_by_rounding(tmp_path, dtype, rounding):
     assert error_of(build("llama", tmp_path, dtype, **SMALLER)) < rounding
 
 
-@pytest.mark.parametrize("name", cases("llama", "deepseek_v3", "gemma4", "gpt_oss"))
+@pytest.mark.parametrize("name", cases("llama", "deepseek_v3", "gemma4", "gpt_oss", "qwen3_next"))
 @pytest.mark.parametrize("tier", cases("host", "disk"))
 def test_spilled_pages_and_streamed_weights_change_nothing(tmp_path, name, tier):
     model = build(name, tmp_path / "model", **SMALLER)

@@ -9,8 +9,10 @@ from unittest import mock
 
 import torch
 
-from benchmarks.gpu import add_random_sequence, drain, first_gpu, random_engine
+from benchmarks.gpu import first_gpu
 from tests.support.triton_rig import ON_GPU, mend_interpreter
+from tonnage.cli.selftest.engine_run import add_random_sequence, drain, random_engine
+from tonnage.cli.selftest.samples import Sample
 from tonnage.core.process import resident_bytes
 from tonnage.core.sequences import Sampling
 from tonnage.kernels.cuda import device
@@ -35,7 +37,7 @@ def _measure(config, prompts, options):
         return allocate(self, size_bytes)
 
     figures["host_before_load"] = resident_bytes().now
-    with mock.patch.object(kind, "allocate", counted), random_engine(config, gpu, **options) as engine:
+    with mock.patch.object(kind, "allocate", counted), random_engine(Sample("", config, options), gpu) as engine:
         figures["host_peak_in_load"] = resident_bytes().peak
         figures["buffers_at_start"] = figures["buffers"]
         if ON_GPU:

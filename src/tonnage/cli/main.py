@@ -26,6 +26,7 @@ COMMANDS = {
     "serve": Command("serve", "serve a model on OpenAI's and vLLM's routes"),
     "plan": Command("plan", "show where every byte would go, without loading the model", needs_linux=False),
     "doctor": Command("doctor", "say why vLLM ran out of memory, from its log", needs_linux=False),
+    "selftest": Command("selftest.command", "check the kernels on this machine, and measure memory and speed"),
     "chat": Command("chat.command", "talk to a model, or to a server, in the terminal", needs_linux=False),
     "run-batch": Command("batch.command", "answer a file of requests"),
     "bench": Command("bench.command", "`bench serve`: put a server under load, and time it", needs_linux=False),

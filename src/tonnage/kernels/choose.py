@@ -6,14 +6,14 @@ from tonnage.core.options import Options
 from tonnage.core.packages import require_extra
 from tonnage.kernels.cpu.backend import CpuBackend
 from tonnage.kernels.cpu.builds import choose_build
-from tonnage.kernels.cuda.choice import KernelChoice, allowed_kernels, offered
+from tonnage.kernels.cpu.check import checked_build
+from tonnage.kernels.cuda.choice import KernelChoice, offered
 from tonnage.kernels.interface import Backend
 
 
 def require_backend(on_gpu: bool, options: Options) -> None:
     """Refuse a back end that is not installed. Start-up asks this before it downloads a weight."""
     if on_gpu:
-        allowed_kernels()
         require_extra("cuda", "running on the GPU", otherwise="run on the CPU with --device cpu")
     elif options.backend == "cpu":
         choose_build()
@@ -43,7 +43,7 @@ def choose_backend(
         device = open_device()
         return CudaBackend(device, buffers, graph_sizes, choice or offered(device.chip.architecture), draft_graph_sizes)
     if options.backend == "cpu":
-        return CpuBackend(buffers, threads)
+        return CpuBackend(buffers, threads, checked_build())
     from tonnage.kernels.reference.backend import ReferenceBackend
 
     return ReferenceBackend()

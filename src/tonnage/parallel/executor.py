@@ -7,6 +7,7 @@ from typing import Any
 
 from tonnage.core.process import finalize_in_this_process
 from tonnage.kernels.interface import SampleRequest
+from tonnage.parallel.agreement import agree_as_engine
 from tonnage.parallel.channel import Message, encode
 from tonnage.parallel.worker_monitor import WorkerHandle, WorkerMonitor
 from tonnage.planner.plan import Parallel
@@ -29,6 +30,9 @@ class DistributedExecutor:
         self._monitor = monitor = WorkerMonitor(workers, timeout_seconds, advance)
         self.close = finalize_in_this_process(self, monitor.stop)
         try:
+            agree_as_engine(
+                lambda: list(map(monitor.receive, self._ranks)), lambda names: self._broadcast(encode("kernels", names))
+            )
             kernels, usages = zip(*introduce(monitor, self._ranks), strict=True)
         except BaseException:
             self.close()

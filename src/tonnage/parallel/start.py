@@ -8,9 +8,12 @@ from typing import TYPE_CHECKING
 from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.core.sizes import format_bytes
+from tonnage.kernels.cuda.choice import KernelChoice
 from tonnage.planner.plan import Plan
+from tonnage.runner.loader.checkpoint import TensorSource
 from tonnage.runner.progress import loading_progress
 from tonnage.runner.runner import Runner, open_weights
+from tonnage.selftest.startup import announce, check_rank, log_outcomes
 from tonnage.spec.model import ModelSpec
 
 if TYPE_CHECKING:
@@ -23,18 +26,31 @@ logger = logging.getLogger("tonnage")
 
 def start_ranks(files: ModelFiles, spec: ModelSpec, plan: Plan, options: Options) -> "Runner | DistributedExecutor":
     """Opening the weights checks them all, so a fault there is found before any rank starts."""
-    source, started = open_weights(files, spec, options), time.monotonic()
+    source, is_here = open_weights(files, spec, options), plan.parallel.ranks == 1 and not options.on_ray
+    announce(plan)
+    choice, started = _checked_choice(source, spec, plan) if is_here else None, time.monotonic()
     total_bytes = plan.parallel.tensor * sum(stage.buffers["weights"] + stage.streamed_bytes for stage in plan.stages)
     with loading_progress(total_bytes) as advance:
         ranks: Runner | DistributedExecutor
-        if plan.parallel.ranks == 1 and not options.on_ray:
-            ranks = Runner(source, spec, plan.stages[0], options, advance)
+        if is_here:
+            ranks = Runner(source, spec, plan.stages[0], options, advance, choice=choice)
         else:
             source.close()
             ranks = _start_executor(files, spec, plan, options, advance)
     logger.info("Kernels: %s", ranks.kernels)
     logger.info("Loaded %s of weights in %.1f s", format_bytes(total_bytes), time.monotonic() - started)
     return ranks
+
+
+def _checked_choice(source: TensorSource, spec: ModelSpec, plan: Plan) -> KernelChoice | None:
+    """The self-test, for a model that runs in this process."""
+    try:
+        outcome = check_rank(spec, plan, rank=0, gpu=0)
+    except BaseException:
+        source.close()
+        raise
+    log_outcomes([outcome])
+    return outcome.choice
 
 
 def _start_executor(

@@ -1,5 +1,6 @@
 """A worker: one rank in a process of its own. It runs the executor's steps, and exits when the engine hangs up."""
 
+import functools
 import os
 import queue
 import socket
@@ -17,12 +18,14 @@ from tonnage.core.options import Options
 from tonnage.core.process import resident_bytes
 from tonnage.kernels.interface import SampleRequest
 from tonnage.layers.peers import Peers
+from tonnage.parallel.agreement import agree_as_rank
 from tonnage.parallel.channel import Channel, encode, listen_at
 from tonnage.parallel.warm_up import largest_exchange_bytes, run_every_exchange
 from tonnage.planner.hardware.detect import detect_gpus
 from tonnage.planner.plan import Plan
 from tonnage.runner.batch import Batch, StepOutput
 from tonnage.runner.runner import Runner, Usage, open_weights
+from tonnage.selftest.startup import Outcome, check_rank
 from tonnage.spec.model import ModelSpec
 
 HEARTBEAT_SECONDS = 0.25
@@ -78,11 +81,17 @@ class Worker:
 
     def _start(self, setup: WorkerSetup) -> Runner:
         source = open_weights(setup.files, setup.spec, setup.options)  # on another machine, perhaps a long download
+        self_test = functools.partial(check_rank, setup.spec, setup.plan, self._rank, self._gpu or 0)
+        choice = agree_as_rank(self_test, self._ask)
         peers = self._join(setup)
         stage = setup.plan.stages[self._rank // peers.tp_size]
-        runner = Runner(source, setup.spec, stage, setup.options, self._advance, peers)
+        runner = Runner(source, setup.spec, stage, setup.options, self._advance, peers, choice)
         self._channel.send(encode("ready", [runner.kernels, _usage(runner)]))
         return runner
+
+    def _ask(self, outcome: Outcome) -> Any:
+        self._channel.send(encode("kernels", outcome))
+        return self._inbox.get()[1]
 
     def _measure(self, setup: WorkerSetup) -> RankMemory:
         """No rank joins the others until all have measured their contexts."""

@@ -13,6 +13,7 @@ from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.core.sequences import TokenLogprobs
 from tonnage.kernels.choose import choose_backend
+from tonnage.kernels.cuda.choice import KernelChoice
 from tonnage.kernels.interface import SampleRequest, Tensor
 from tonnage.layers.decoder import Decoder
 from tonnage.layers.graph_builder import (
@@ -71,6 +72,7 @@ class Runner:
         options: Options,
         advance: Callable[[int], None],
         peers: Peers | None = None,
+        choice: KernelChoice | None = None,
     ) -> None:
         """It takes `source` over, and reports each further count of loaded bytes to `advance`."""
         with contextlib.ExitStack() as resources:
@@ -80,7 +82,7 @@ class Runner:
             self._plan, self._peers = plan, peers
             self._backend = backend = choose_backend(
                 plan.step.on_gpu, options, buffers=plan.buffers, threads=plan.threads,
-                graph_sizes=plan.graph_sizes, draft_graph_sizes=plan.draft_graph_sizes,
+                graph_sizes=plan.graph_sizes, draft_graph_sizes=plan.draft_graph_sizes, choice=choice,
             )  # fmt: skip
             resources.callback(backend.close)
             self.kernels = backend.name

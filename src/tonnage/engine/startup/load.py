@@ -40,6 +40,7 @@ from tonnage.planner.hardware.detect import Gpu
 from tonnage.planner.ladder import make_plan
 from tonnage.planner.plan import Plan
 from tonnage.planner.report import render_plan
+from tonnage.selftest.startup import check_settings
 from tonnage.spec.model import ModelSpec
 from tonnage.text.chat.template import Chat, ChatTemplate
 from tonnage.text.chat.template_input import FormatChoice
@@ -74,6 +75,8 @@ def _prepare_text_model(args: EngineArgs, files: ModelFiles, options: Options) -
     """One that generates or pools."""
     spec, plan, gpus = preflight(files, options)
     require_fit(plan, files)
+    if gpus:
+        check_settings()
     if not options.on_ray:
         require_backend(bool(gpus), options)
     if plan.parallel.ranks > 1:

@@ -28,6 +28,7 @@ from tonnage.spec.mlps import Activation, ClampedSwiglu, Routing
 from tonnage.spec.rope import Rope
 
 _P = ParamSpec("_P")
+_QUERY_BLOCK = 16  # rows whose scores are held at once
 
 _ACTIVATIONS: dict[Activation | None, Callable[[torch.Tensor], torch.Tensor]] = {
     None: lambda x: x,
@@ -63,11 +64,18 @@ class ReferenceProgram:
     def prepare(self, hooks: Sequence[int], *, decodes: bool = False) -> None:
         """It compiles nothing."""
 
+    def look_up(self, table: PackedMatrix, places: torch.Tensor) -> torch.Tensor:
+        """With `multiply`, this is all that reads a matrix's weights."""
+        return weights_of(table)[places]
+
+    def multiply(self, x: torch.Tensor, weight: PackedMatrix, expert: int) -> torch.Tensor:
+        return x @ weights_of(weight, expert).T
+
     @_recorded
     def embed(self, rows: Tensor, out: Tensor, tokens: Tensor, table: PackedMatrix, update: Update = "set") -> None:
-        vectors, places = weights_of(table), tokens[: int(rows)] - table.spec.parts[0].start
-        here = (places >= 0) & (places < len(vectors))
-        _update(out[: int(rows)], torch.where(here[:, None], vectors[places * here], 0), update)
+        places = tokens[: int(rows)] - table.spec.parts[0].start
+        here = (places >= 0) & (places < table.spec.rows)
+        _update(out[: int(rows)], torch.where(here[:, None], self.look_up(table, places * here), 0), update)
 
     @_recorded
     def exchange(self, rows: Tensor, collective: Callable[[int], None]) -> None:
@@ -101,8 +109,7 @@ class ReferenceProgram:
                 if routes
                 else slice(expert, None, experts)
             )
-            bias = None if weight.bias is None else weight.bias[expert]
-            y[own] = functional.linear(x[own], weights_of(weight, expert), bias)
+            y[own] = self.multiply(x[own], weight, expert) + (0 if weight.bias is None else weight.bias[expert])
         if isinstance(activation, ClampedSwiglu):
             y = _clamped_swiglu(y, activation)
         else:
@@ -252,16 +259,15 @@ class ReferenceProgram:
             stored = [torch.empty(0, 1 if latent else 2, heads, size), *(read_page(cache, s) for s in slots.values())]
             at = torch.tensor([n * PAGE_TOKENS + i for n in slots for i in range(PAGE_TOKENS)], dtype=torch.int64)
             written = at <= positions[-1]
-            pairs = torch.cat(stored)[written].repeat_interleave(q.shape[1] // heads, dim=2)
+            pairs = torch.cat(stored)[written]
             k, v = pairs[:, 0], pairs[:, 0, :, :latent] if latent else pairs[:, 1]
             last = last_visible[rows] if last_visible is not None else positions if causal else positions[-1:]
-            hidden = at[written] > last[:, None, None]
+            hidden = at[written] > last.expand(len(q))[:, None]
             if window:
-                hidden |= positions[:, None, None] - at[written] >= window
-            scores = torch.einsum("qhd,khd->qhk", q, k) * scale
-            scores = (cap * (scores / cap).tanh() if cap else scores).masked_fill(hidden, -torch.inf)
-            result = torch.einsum("qhk,khd->qhd", _softmax(scores, -1), v)
-            row_lse = scores.logsumexp(-1)
+                hidden |= positions[:, None] - at[written] >= window
+            blocks = zip(torch.split(q, _QUERY_BLOCK), torch.split(hidden, _QUERY_BLOCK), strict=True)
+            results = [_attention(some, k, v, mask, scale, cap) for some, mask in blocks]
+            result, row_lse = (torch.cat(each) for each in zip(*results, strict=True))
             if sinks is not None:
                 out[rows], lse[rows] = 0, sinks
             if merge or sinks is not None:
@@ -270,6 +276,15 @@ class ReferenceProgram:
                 result = old_share * out[rows].view_as(result) + new_share * result
                 row_lse = both.logsumexp(0)
             out[rows], lse[rows] = result.flatten(1), row_lse
+
+
+def _attention(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, hidden: torch.Tensor, scale: float, cap: float | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The result and the log-sum-exp, by row and head. A group of adjacent query heads shares each key head."""
+    scores = torch.einsum("qhgd,khd->qhgk", torch.unflatten(q, 1, (k.shape[1], -1)), k) * scale
+    scores = (cap * (scores / cap).tanh() if cap else scores).masked_fill(hidden[:, None, None], -torch.inf)
+    return torch.einsum("qhgk,khd->qhgd", _softmax(scores, -1), v).flatten(1, 2), scores.logsumexp(-1).flatten(1)
 
 
 def _softmax(scores: torch.Tensor, dim: int) -> torch.Tensor:
