@@ -79,7 +79,7 @@ def test_a_tensor_that_is_missing_misshapen_or_of_another_type(own, kind, names)
         ("modelopt nvfp4", {"quant_algo": "FP8"}, r"q_proj\.weight is 'U8'; it should be F8_E4M3"),
         ("modelopt nvfp4", {"quant_algo": "MXFP4"}, r"q_proj\.weight_scale is 'F8_E4M3'; it should be U8"),
         ("nvfp4", {"ignore": ["lm_head", "re:.*o_proj"]}, r"holds model\.layers\.0\.self_attn\.o_proj as quantized"),
-        ("gptq", {"lm_head": True}, "holds lm_head as floats, but its config describes it as quantized"),
+        ("nvfp4", {"ignore": []}, "holds lm_head as floats, but its config describes it as quantized"),
         ("awq", {"modules_to_not_convert": ["o_proj"]}, r"holds model\.layers\.0\.self_attn\.o_proj as quantized"),
         ("fp8, per block", {"ignored_layers": ["up_proj"]}, r"holds model\.layers\.0\.mlp\.up_proj as quantized"),
         ("fp8, per block", {"weight_block_size": None}, r"weight_scale_inv has shape \[2, 2\], not \[1, 1\]"),
@@ -90,6 +90,14 @@ def test_settings_of_another_checkpoint(own, kind, settings, message):
     model.change_settings(**settings)
     with pytest.raises(InputError, match=message):
         open_checkpoint(model.folder)
+
+
+@pytest.mark.parametrize("kind", ["gptq", "awq"])
+def test_a_module_may_be_floats_though_the_settings_do_not_list_it(own, kind):
+    model = own(kind)
+    others = {name: tensor for name, tensor in model.stored.tensors.items() if not name.startswith(MODULE)}
+    model.stored.rewrite(tensors=others | {f"{MODULE}.weight": model.floats[f"{MODULE}.weight"]})
+    assert_equal(loaded(model.folder), model.floats)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tests.support.loading import assert_equal, loaded
 from tests.support.model_runs import prepare
-from tests.support.quantized_models import modelopt_tensors
+from tests.support.quantized_models import FORMATS, modelopt_tensors, quantize
 from tests.support.tiny_models import TinyModel, build
 from tonnage.core.errors import InputError
 from tonnage.runner.loader.checkpoint import Checkpoint, read_float32
@@ -108,6 +108,27 @@ def test_modelopts_fused_nvfp4(plain, tmp_path, transposed):
             }
     model.rewrite(model.config | {"quantization_config": {"quant_algo": "NVFP4"}}, tensors)
     assert_equal(loaded(model.folder, share=(1, 2)), floats)
+
+
+@pytest.mark.parametrize("kind", ["w4a16", "w4a16, asymmetric", "w8a8 fp8, per channel", "nvfp4"])
+def test_compressed_tensors_fused_experts(plain, tmp_path, kind):
+    """As in the 4-bit copies of Gemma 4, `gate_up_proj_packed` stacks each expert's `weight_packed`."""
+    model = quantize(plain("qwen3_moe"), tmp_path / "q", FORMATS[kind])
+    tensors, first = model.stored.tensors, f"{EXPERTS}.0.down_proj.weight"
+    for suffix in [name.removeprefix(first) for name in tensors if name.startswith(first)]:
+        for stem, names in {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}.items():
+            experts = [torch.cat([tensors.pop(f"{EXPERTS}.{e}.{n}.weight{suffix}") for n in names]) for e in range(8)]
+            tensors[f"{EXPERTS}.{stem}{suffix}"] = torch.stack(experts)
+    model.stored.rewrite(tensors=tensors)
+    assert_equal(loaded(model.folder, share=(1, 2)), model.floats)
+
+
+@pytest.mark.parametrize(("name", "rows"), [("qwen3_moe", 40), ("gpt_oss", 16)], ids=["straddling", "interleaved"])
+def test_a_block_of_scales_that_gate_and_up_share_is_refused(plain, tmp_path, name, rows):
+    model = fused(plain(name), tmp_path / "b")
+    model.rewrite(model.config | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [rows, 32]}})
+    with pytest.raises(InputError, match=f"gate_up_proj, outputs of gate and up share .* in runs of {rows}"):
+        loaded(model.folder)
 
 
 @pytest.mark.parametrize(

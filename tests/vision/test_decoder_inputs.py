@@ -220,7 +220,7 @@ def test_small_images_do_not_evict_one_that_a_prompt_is_in_the_middle_of(tiny_im
     assert len(shapes) == len(cases)
 
 
-def test_a_quantized_tower_is_refused_by_name(tiny_images, tmp_path):
+def test_a_tower_in_a_format_that_the_config_does_not_state_is_refused_by_name(tiny_images, tmp_path):
     shutil.copytree(tiny_images("qwen3_vl").folder, tmp_path, dirs_exist_ok=True)
     tensors, name = load_file(tmp_path / "model.safetensors"), "model.visual.blocks.0.attn.qkv.weight"
     save_file(tensors | {name: tensors[name].to(torch.float8_e4m3fn)}, tmp_path / "narrower")

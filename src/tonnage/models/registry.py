@@ -1,11 +1,12 @@
 """The model registry: finds a config's family, and builds its `ModelSpec`."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import replace
 
 from tonnage.core.errors import InputError
 from tonnage.core.files.model_files import ModelFiles
-from tonnage.core.files.safetensors_header import FLOAT_TYPES, stored_tensors
+from tonnage.core.files.safetensors_header import FLOAT_TYPES, stored_names, stored_tensors
 from tonnage.core.options import FloatType, Options
 from tonnage.models.common import mistral_format
 from tonnage.models.common.builder import CheckpointLayout, SpecBuilder
@@ -29,6 +30,11 @@ def load_spec(files: ModelFiles, options: Options, *, as_floats: bool = False) -
     spec = with_pooler(_described(files, options, config, architecture, family), family, config, files, options)
     if spec.tied and not (spec.pooler or options.dummy_weights):
         spec = with_stored_head(spec, files)
+    if spec.tower and not options.dummy_weights and _lacks_tower(files, spec):
+        raise InputError(
+            f"the config of {files.name} describes an image tower, but its weights hold none: "
+            "serve text alone, with --language-model-only"
+        )
     if not as_floats:
         spec = with_quantization(spec, config, files, options.quantization)
     if options.max_loras:
@@ -65,6 +71,19 @@ def _described(files: ModelFiles, options: Options, config: Config, architecture
         processor = ImageProcessorConfig.load(files, options.mm_processor_kwargs, options.max_image_pixels, max_tokens)
         spec = replace(spec, tower=family.tower(builder, spec, processor))
     return spec
+
+
+def _lacks_tower(files: ModelFiles, spec: ModelSpec) -> bool:
+    """Copies for text often keep the whole config. Only the headers can prove it, as an index may be stale."""
+
+    def is_text_alone(names: Collection[str]) -> bool:
+        return bool(names) and not any("visual" in name or "vision" in name for name in names)
+
+    stem = spec.weight_stem
+    try:
+        return is_text_alone(stored_names(files, stem)) and is_text_alone(stored_tensors(files, [stem]))
+    except InputError:  # a plan needs no weights, and loading says what is wrong with them
+        return False
 
 
 def _reads_consolidated(files: ModelFiles, options: Options) -> bool:

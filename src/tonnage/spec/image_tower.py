@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from tonnage.core.sizes import MIB
+from tonnage.spec.formats import WeightFormat
 
 Colour = tuple[float, ...]
 
@@ -72,6 +73,7 @@ class ImageTower(ABC):
     std: Colour
     max_pixels: int  # of an image as it arrives
     max_scaled_pixels: int = 0  # the processor's max_pixels, where it has that setting
+    stored_formats: tuple[WeightFormat, ...] = ()  # a checkpoint may hold its matrices in these; they load as floats
     # What images change in the decoder.
     mrope_axes: tuple[int, ...] = ()  # M-RoPE: the axis (time, height, width) by which each of RoPE's pairs turns
     bidirectional_layers: frozenset[int] = frozenset()  # in these, a tile's rows see each other

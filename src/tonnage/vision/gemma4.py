@@ -12,6 +12,8 @@ from tonnage.models.families.gemma4_vision import Gemma4Embedder, Gemma4Images, 
 from tonnage.spec.image_tower import Size
 from tonnage.vision.network import Network, Tile, blockwise_attention, scaled_tile, squares
 
+_WIDENED_ROWS = 128  # of a matrix, that are in fp32 at a time
+
 
 class _Gemma4Base(Network):
     """The cutting of an image into patches, and the projection of its features."""
@@ -109,4 +111,12 @@ class Gemma4EmbedderNetwork(_Gemma4Base):
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         patches, places = self._patches(pixels)
         positions = self.pos_embedding[places[:, 0], 0] + self.pos_embedding[places[:, 1], 1]
-        return self._projected(self.pos_norm(self.patch_ln2(self.patch_dense(self.patch_ln1(patches))) + positions))
+        return self._projected(self.pos_norm(self._embedded(self.patch_ln1(patches)) + positions))
+
+    def _embedded(self, patches: torch.Tensor) -> torch.Tensor:
+        """The GEMM's outputs overflow fp16 with the published weights, so they are in fp32 until they are normed."""
+        dense, norm, wide = self.patch_dense, self.patch_ln2, patches.float()
+        pieces = [functional.linear(wide, rows.float()) for rows in torch.split(dense.weight, _WIDENED_ROWS)]
+        outputs = torch.cat(pieces, dim=1).add_(dense.bias)
+        normed = functional.layer_norm(outputs, norm.normalized_shape, norm.weight.float(), norm.bias.float(), norm.eps)
+        return normed.to(patches.dtype)

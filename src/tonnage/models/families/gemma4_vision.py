@@ -77,8 +77,8 @@ class Gemma4Embedder(Gemma4Images):
         return 6 * vit.patch**2 + vit.width * (5 + 2 * vit.side // vit.patch)
 
     def activation_bytes(self, value_bytes: int) -> int:
-        """With the patches' own copies, which are as wide as its states."""
-        return super().activation_bytes(value_bytes) + 3 * value_bytes * self.tile_rows * 3 * self.vit.patch**2
+        """With the patches' own copies, which are as wide as its states. One of them is in fp32."""
+        return super().activation_bytes(value_bytes) + (2 * value_bytes + 4) * self.tile_rows * 3 * self.vit.patch**2
 
 
 def describe_tower(b: SpecBuilder, text: ModelSpec, processor: ImageProcessorConfig) -> ImageTower | None:

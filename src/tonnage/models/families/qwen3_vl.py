@@ -17,6 +17,7 @@ from tonnage.spec.model import ModelSpec
 
 # Either kind of config may come with either kind of names. The description has those of the text model.
 _ALIASES = (
+    ("model.language_model.language_model.language_model.", "model."),  # as some releases of transformers 5 save them
     ("model.language_model.", "model."),
     ("language_model.model.", "model."),
     ("language_model.lm_head.", "lm_head."),

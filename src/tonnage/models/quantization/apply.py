@@ -41,6 +41,8 @@ def with_quantization(spec: ModelSpec, config: Config, files: ModelFiles, asked:
             f"and {trouble}: leave the flag out",
             "quantization",
         )
+    if spec.tower:
+        spec = replace(spec, tower=replace(spec.tower, stored_formats=scheme.formats))
     return with_scheme(spec, scheme, () if scheme.lists_floats else _tensor_names(spec, files))
 
 

@@ -59,11 +59,16 @@ def read_awq(settings: Config) -> Scheme:
 def _with_overrides(
     method: str, settings: Config, format_in: Callable[[Config], WeightFormat], rules: list[Rule]
 ) -> Scheme:
-    """gptqmodel's `dynamic` maps a pattern to other settings, or with `-:` before it, to none. Those come first."""
+    """gptqmodel's `dynamic` maps a pattern to other settings, or with `-:` before it, to none. Those come first.
+
+    gptqmodel quantizes only the modules that it knows for an architecture, and lists neither them nor the others. So
+    without `rules` from such a list, the tensors decide, as in vLLM.
+    """
+    lists_floats = bool(rules)
     roles: tuple[Role, ...] = ("linear", "head") if settings.get_bool("lm_head", False) else ("linear",)
     usual, dynamic = format_in(settings), settings.get_section("dynamic")
     for key in sorted(dynamic.values, key=lambda key: not key.startswith("-:")):
         changed = dynamic.get_section(key)
         quantized = None if key.startswith("-:") else format_in(changed.with_defaults(**settings.values))
         rules.append(Rule(regex_matcher(settings, "dynamic", re.sub("^[+-]:", "", key)), quantized))
-    return Scheme(method, settings.origin, dict.fromkeys(roles, usual), rules)
+    return Scheme(method, settings.origin, dict.fromkeys(roles, usual), rules, lists_floats=lists_floats)

@@ -37,6 +37,11 @@ class Scheme:
     names_experts: bool = True  # a rule may match only some of a layer's experts
     lists_floats: bool = True  # or else its tool leaves modules as floats without saying so, and the tensors decide
 
+    @property
+    def formats(self) -> tuple[WeightFormat, ...]:
+        """The distinct ones that it gives to any module."""
+        return tuple(dict.fromkeys(filter(None, (*self.usual.values(), *(rule.quantized for rule in self.rules)))))
+
     def format_of(self, names: Sequence[str], role: Role) -> WeightFormat | None:
         """Of the module that goes by these names."""
         if role not in self.usual:

@@ -1,7 +1,7 @@
 """Where weights come from: a checkpoint, checked against the model's description, or random numbers."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -82,6 +82,7 @@ class Checkpoint(PlainCheckpoint):
     def __init__(self, name: str, paths: Sequence[Path], spec: ModelSpec) -> None:
         super().__init__(name, paths, lambda stored: spec.tensor_name(_modern(stored)))
         self._apart = spec.unused_prefixes  # a tower checks its own as it loads
+        self._tower_formats = spec.tower.stored_formats if spec.tower else ()
         try:
             split_fused_experts(self, spec)
             if spec.tied:
@@ -98,6 +99,25 @@ class Checkpoint(PlainCheckpoint):
         module = packing(part.module, part.quantized, part.module_rows, matrix.module_columns, self)
         # Settings seldom say whether routers were quantized. What we keep as floats takes the same room either way.
         return module if matrix.quantized or module.is_present else None
+
+    def tower_module(self, name: str, rows: int, columns: int) -> StoredModule | None:
+        """A tower's module, if it is quantized. Its format is that one of the checkpoint's which its tensors fit."""
+        # Some formats have the same tensors. The one with zero points, or with an order of columns, reads both.
+        formats = sorted(self._tower_formats, key=lambda stored: (not stored.zero_points, not stored.permuted))
+        errors = []
+        for stored in formats:
+            if not stored.packing or columns % stored.word_codes:
+                continue
+            module = PACKINGS[stored.packing](name, stored, rows, columns, self)
+            if module.is_present:
+                try:
+                    self._require(list(module.expected()))
+                    return module
+                except InputError as error:
+                    errors.append(error)
+        if errors:
+            raise errors[0]
+        return None
 
     def _tie_head(self, spec: ModelSpec) -> None:
         """Some tools keep the head's name for the shared table, and others store it under both names."""
@@ -144,18 +164,21 @@ class Checkpoint(PlainCheckpoint):
             "correct quantization_config in config.json, or with --hf-overrides"
         )
 
-    def _check(self, expected: dict[str, Expected]) -> None:
+    def _require(self, expected: Collection[Expected]) -> None:
         model, tensors = self.model, self.tensors
-        if missing := [name for name, e in expected.items() if e.presence == "required" and name not in tensors]:
+        if missing := [e.name for e in expected if e.presence == "required" and e.name not in tensors]:
             raise InputError(f"{model} lacks the tensor {_some(missing)}: {CHECK_CONFIG}, and that no shard is missing")
-        for name, types, shape, presence in (tensor for tensor in expected.values() if tensor.name in tensors):
+        for name, types, shape, presence in (tensor for tensor in expected if tensor.name in tensors):
             self.require_form(name, types, shape, squeezes=True)
             if presence == "zeros" and not self._is_zero(name):
                 raise InputError(f"{model}: {name} is not all zeros, and its config has no use for it: {CHECK_CONFIG}")
-        others = (name for name in tensors if name not in expected and not name.startswith(self._apart))
+
+    def _check(self, expected: dict[str, Expected]) -> None:
+        self._require(expected.values())
+        others = (name for name in self.tensors if name not in expected and not name.startswith(self._apart))
         if unused := [name for name in others if not _REDUNDANT.fullmatch(name)]:
             raise InputError(
-                f"{model} has the tensor {_some(unused)}, which its architecture does not use: {CHECK_CONFIG}"
+                f"{self.model} has the tensor {_some(unused)}, which its architecture does not use: {CHECK_CONFIG}"
             )
 
     def _is_zero(self, name: str) -> bool:

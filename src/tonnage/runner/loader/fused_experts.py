@@ -12,7 +12,7 @@ from tonnage.core.files.safetensors_header import StoredTensor
 from tonnage.runner.loader.tensor_files import CHECK_CONFIG, TensorFiles, TensorView
 from tonnage.spec.mlps import Moe
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.weights import Matrix
+from tonnage.spec.weights import Matrix, ModuleSlice
 
 # What follows `gate_up_proj` or `down_proj` in a fused tensor's name, and that tensor's name in an expert's module.
 _SUFFIXES = {
@@ -21,6 +21,10 @@ _SUFFIXES = {
     "_blocks": "weight_packed",  # MXFP4
     "_scales": "weight_scale",
     "_scale_inv": "weight_scale_inv",  # FP8
+    "_packed": "weight_packed",  # compressed-tensors
+    "_scale": "weight_scale",
+    "_zero_point": "weight_zero_point",
+    "_global_scale": "weight_global_scale",
     "_weight_scale": "weight_scale",  # ModelOpt
     "_weight_scale_2": "weight_scale_2",
 }
@@ -35,9 +39,12 @@ def split_fused_experts(files: TensorFiles, spec: ModelSpec) -> None:
         transposed = _is_transposed(files, matrices)
         for stem, matrix in matrices.items():
             modules = list(dict.fromkeys(part.module for part in matrix.parts))
+            files.tensors.pop(f"{stem}_shape", None)  # of the codes before they were packed, which the spec gives
             for suffix, own in _SUFFIXES.items():
                 if (name := stem + suffix) not in files.tensors:
                     continue
+                if len(modules) > 1:
+                    _require_separable(files, name, matrix.parts[0], spec.interleaved_gate_up)
                 views = _views(files, name, matrix.count, len(modules), transposed, spec.interleaved_gate_up)
                 for expert, part, view in views:
                     view_name = f"{modules[part].format(expert)}.{own}"
@@ -59,6 +66,19 @@ def _restore_names(files: TensorFiles, spec: ModelSpec) -> None:
     for name in [name for name in files.tensors if theirs in name and not name.startswith(spec.unused_prefixes)]:
         if (restored := name.replace(theirs, ours)) not in files.tensors:
             files.tensors[restored] = files.tensors.pop(name)
+
+
+def _require_separable(files: TensorFiles, name: str, gate: ModuleSlice, interleaved: bool) -> None:
+    """Adjacent outputs may share a block's scale, or a word of zero points. Those must be all the gate's, or up's."""
+    if not (stored := gate.quantized):
+        return
+    packs_zeros = stored.zero_points and stored.packing == "pack_quantized" and stored.block_rows == 1
+    sharing = stored.word_codes if packs_zeros else stored.row_unit
+    if sharing > 1 and (interleaved or gate.rows % sharing):
+        raise InputError(
+            f"{files.model}: in {name}, outputs of gate and up share scales or zero points, in runs of {sharing}, "
+            "which Tonnage cannot read: use a checkpoint with a module for each expert, or another format"
+        )
 
 
 def _is_transposed(files: TensorFiles, matrices: dict[str, Matrix]) -> bool:

@@ -4,11 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
+import numpy as np
+
 from tonnage.core.errors import InputError
 from tonnage.core.files.safetensors_header import FLOAT_TYPES
 from tonnage.core.options import FloatType
 from tonnage.core.sizes import MIB
-from tonnage.runner.loader.checkpoint import TensorSource
+from tonnage.runner.loader.checkpoint import Checkpoint, TensorSource
+from tonnage.runner.loader.quantized_module import QuantizedModule
 from tonnage.runner.loader.tensor_files import CHECK_CONFIG, PIECE_BYTES, TensorFiles
 
 if TYPE_CHECKING:
@@ -38,6 +41,7 @@ def load_module(
 
     On a GPU, the module holds and computes in `dtype`. A CPU multiplies 16-bit floats slowly, so there it computes in
     fp32: only the matrices of `Linear` and `Embedding` layers are kept in `dtype`, and are widened as they are used.
+    A quantized matrix becomes floats as it is read.
     """
     import torch
 
@@ -50,10 +54,13 @@ def load_module(
         for key, empty in list(layer.named_parameters(recurse=False)):
             if empty not in loaded:
                 name = stored_name(f"{path}.{key}".removeprefix("."))
-                _check(source, name, tuple(empty.shape))
                 keeps_dtype = device != "cpu" or (key == "weight" and (is_linear or is_table))
                 values = torch.empty(empty.shape, dtype=torch_type(dtype if keeps_dtype else "fp32"), device=device)
-                _fill(values, source, name)
+                if quantized := _quantized(source, name, tuple(empty.shape)):
+                    _dequantize(values, quantized)
+                else:
+                    _check(source, name, tuple(empty.shape))
+                    _fill(values, source, name)
                 advance(values.nbytes)
                 loaded[empty] = torch.nn.Parameter(values, requires_grad=False)
             setattr(layer, key, loaded[empty])
@@ -76,6 +83,19 @@ def _compute_buffers(module: "torch.nn.Module", device: str) -> None:
     for layer in module.modules():
         if isinstance(layer, PreTrainedModel):
             layer.initialize_weights()  # type: ignore[no-untyped-call]
+
+
+def _quantized(source: TensorSource, name: str, shape: tuple[int, ...]) -> QuantizedModule | None:
+    module, _, key = name.rpartition(".")
+    is_matrix = key == "weight" and len(shape) == 2
+    return source.tower_module(module, *shape) if is_matrix and isinstance(source, Checkpoint) else None
+
+
+def _dequantize(values: "torch.Tensor", module: QuantizedModule) -> None:
+    import torch
+
+    for first, rows in module.floats(range(module.rows), range(module.columns), np.empty(PIECE_BYTES, np.uint8)):
+        values[first : first + len(rows)] = torch.from_numpy(rows)
 
 
 def _check(source: TensorSource, name: str, shape: tuple[int, ...]) -> None:
