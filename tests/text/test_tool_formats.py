@@ -339,3 +339,16 @@ def test_a_parser_holds_no_more_than_its_lease_and_the_text(name, start, token):
     held_bytes, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert held_bytes < plan.parser_bytes(1) + 1.2 * 2000 * len(token)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("qwen3_coder", qwen(("n", 7)).replace("<parameter=", "<parameter=s\n<parameter=")),
+        ("glm47", "<tool_call>f<arg_key>s</arg_key>?<arg_key>n</arg_key><arg_value>7</arg_value></tool_call>"),
+    ],
+)
+def test_text_inside_a_call_follows_its_arguments(name, text):
+    """Responses and Messages cannot go back to a call once another block has begun."""
+    call, said, _ = ReplyParser(plan_of(name)).push(text, "stop")
+    assert call.arguments == '{"n": 7}' and "s" in said.text and said.text == read(name, text)[1]

@@ -23,7 +23,7 @@ class ReasoningEvent:
 
 @dataclass(slots=True)
 class ToolCallEvent:
-    """The start of a call, which has an id and a name, or more of its arguments."""
+    """The start of a call, which has an id and a name, or more of its arguments. No other event comes between them."""
 
     index: int
     arguments: str

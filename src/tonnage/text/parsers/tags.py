@@ -25,6 +25,7 @@ class TagReader:
         # A model may leave out the end of a call, so the start of the next ends it too.
         self._call_starts = tuple(word for word in words(syntax.head) if word.startswith("<"))
         self._unseen: set[str] = set()
+        self._stray = Held()  # text between the tags
 
     def begins(self) -> Reading[bool]:
         """Whether an argument comes next, or the end of a call that has none."""
@@ -35,12 +36,17 @@ class TagReader:
         return False
 
     def read(self, types: ParameterTypes) -> Reading[bool]:
-        """Returns whether the object was closed. Text between the tags is content."""
-        scanner, found, tags = self._scanner, self._found, self._tags
+        """Returns whether the object was closed. Text between the tags is content, which follows the whole call."""
+        is_closed = yield from self._read_arguments(types)
+        self._found.content(self._stray.take())
+        return is_closed
+
+    def _read_arguments(self, types: ParameterTypes) -> Reading[bool]:
+        scanner, found, tags, stray = self._scanner, self._found, self._tags, self._stray.add
         self._unseen, comma = set(types.listed), ""
         found.arguments("{")
         markers = (self._opening, *self._call_endings, *self._call_starts)
-        while (marker := (yield from scanner.before(markers, Trimmed(found.content), drops_cut=True))) == self._opening:
+        while (marker := (yield from scanner.before(markers, Trimmed(stray), drops_cut=True))) == self._opening:
             key = yield from self._read_key(comma)
             if key is None:
                 continue
@@ -73,7 +79,7 @@ class TagReader:
         if scanner.is_cut and not (yield from scanner.peek()):
             self._found.arguments(f'{comma}"{escaped(key.take())}')
         else:
-            self._found.content(kept)
+            self._stray.add(kept)
         return None
 
     def _read_value(self, value: Sink) -> Reading[bool]:
