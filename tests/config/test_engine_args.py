@@ -177,6 +177,8 @@ def test_flags_of_their_own_set_the_keys_of_the_speculative_config(flags, expect
 
 
 def test_layers_are_exempt_from_the_kv_type_only_where_that_changes_nothing():
+    with pytest.raises(InputError, match="--interleave-mm-strings is not supported"):  # it changes vLLM's prompt
+        EngineArgs("m", interleave_mm_strings=True)
     assert EngineArgs("m", kv_cache_dtype_skip_layers=["0"]).to_options() == Options()
     with pytest.raises(InputError, match="--kv-cache-dtype-skip-layers is not supported"):
         EngineArgs("m", kv_cache_dtype="fp8", kv_cache_dtype_skip_layers=["0"])

@@ -75,6 +75,8 @@ def test_settings_without_a_flag_come_from_vllms_variables(monkeypatch):
     args = parse("--shutdown-timeout", "3")
     assert (args.stats_interval_seconds, args.takes_any_model_name, args.keep_alive_seconds) == (2.5, True, 30)
     assert args.drain_timeout == 3
+    monkeypatch.setenv("VLLM_ENABLE_RESPONSES_API_STORE", "1")
+    assert parse().store_responses and not parse("--no-store-responses").store_responses
 
 
 @pytest.mark.parametrize("key", ["", " \n"])

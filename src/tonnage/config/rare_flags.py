@@ -68,6 +68,9 @@ class RareRefusedArgs:
     lora_target_modules: Any = refused("a request names its adapter, and all of the adapter applies", takes="several")
     enable_mm_embeds: Any = refused("send the images themselves", takes="nothing")
     mm_tensor_refs_config: Any = refused("send the images themselves")
+    interleave_mm_strings: Any = refused(
+        "images keep their places in a message only if the chat template reads a list of parts", takes="nothing"
+    )
     aux_output_config: Any = refused(_NO_EXTRAS)
     enable_return_routed_experts: Any = refused(_NO_EXTRAS, takes="nothing")
     return_sampling_mask: Any = refused(_NO_EXTRAS, takes="nothing")
@@ -171,7 +174,6 @@ class RareIgnoredArgs:
     # Images.
     disable_chunked_mm_input: Any = ignored(takes="nothing")
     encoder_cache_size: Any = ignored()
-    interleave_mm_strings: Any = ignored(takes="nothing")
     mm_device_do_normalize: Any = ignored(takes="nothing")
     mm_encoder_attn_backend: Any = ignored()
     mm_encoder_tp_mode: Any = ignored()

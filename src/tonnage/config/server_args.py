@@ -168,6 +168,6 @@ class ServerArgs:
                 raise InputError("VLLM_API_KEY is empty: give a key, or unset it to serve without one", "api_key")
             given["api_key"] = [key]
         for name, (variable, reader) in _VARIABLES.items():
-            if value := from_environment(variable, reader):
+            if given.get(name) is None and (value := from_environment(variable, reader)):
                 given[name] = value
         return cls(**given)
