@@ -19,6 +19,7 @@ from tests.support.http_client import wait_until
 from tonnage.cli.main import main
 from tonnage.core.files.json_lines import read_lines
 from tonnage.core.sizes import MIB
+from tonnage.server.batch.runner import BatchRunner
 
 
 def request(custom_id, url="/v1/completions", **body):
@@ -122,6 +123,19 @@ def test_a_full_queue_only_slows_the_batch(batch):
     assert batch.run(max_num_queued_reqs=3) == 0 and batch.outcomes() == all_done(40)
 
 
+def test_a_line_that_never_has_room_does_not_slow_those_after_it(batch, monkeypatch):
+    batch.input.write_text(request("many", prompt=[5] * 30_000) + "\n" + requests(80))
+    attempt, in_flight = BatchRunner._attempt, []
+
+    def counted(runner, job):
+        in_flight[:] = [*in_flight, len(runner._running) + 1] if job.position else []  # since the bad line's last try
+        return attempt(runner, job)
+
+    monkeypatch.setattr(BatchRunner, "_attempt", counted)
+    assert batch.run("--max-inflight", 8, reserve_bytes=16 * MIB) == 0
+    assert batch.outcomes() == [("many", 413), *all_done(80)] and in_flight[:8] == [*range(1, 9)]
+
+
 def test_only_a_window_of_requests_runs_ahead_of_a_slow_one(batch):
     batch.input.write_text(request("slow", prompt=[9], max_tokens=1000) + "\n" + requests(70))
     started_before_its_end = []
@@ -137,7 +151,7 @@ def test_only_a_window_of_requests_runs_ahead_of_a_slow_one(batch):
     assert started_before_its_end[0] <= 64 and batch.outcomes()[1:] == all_done(70)
 
 
-def test_a_run_goes_on_from_wherever_its_file_was_cut(batch):
+def test_a_run_goes_on_from_wherever_its_file_was_cut(batch, caplog):
     batch.input.write_text(requests(3))
     batch.run()
     whole = batch.output.read_bytes()
@@ -147,6 +161,7 @@ def test_a_run_goes_on_from_wherever_its_file_was_cut(batch):
         assert batch.run("--max-num-seqs", 2) == 0 and batch.outcomes() == all_done(3)
         assert len(batch.core.added) == 3 - kept.count(b"\n")
         assert batch.output.read_bytes().startswith(kept[: kept.rfind(b"\n") + 1])
+        assert ("Nothing is left to run" in caplog.text) == (kept == whole)
 
 
 @pytest.mark.parametrize(
@@ -155,6 +170,7 @@ def test_a_run_goes_on_from_wherever_its_file_was_cut(batch):
         (lambda b: b.input.write_text(requests(3).replace("r1", "x")), (), "from the input's line 2 on"),
         (lambda b: b.input.write_text(requests(2)), (), "more results than the input has"),
         (lambda b: None, ("--quantization", "int8"), "another model, or of other flags"),
+        (lambda b: None, ("--return-tokens-as-token-ids",), "another model, or of other flags"),
         (lambda b: b.output.write_text('{"id":"vllm-1","custom_id":"r0"}\n'), (), "something other than"),
         (lambda b: b.output.write_text("my notes"), (), "something other than"),
         (lambda b: b.output.write_text(b.output.read_text().replace("_v1_", "_v2_")), (), "another version"),

@@ -42,7 +42,9 @@ def run(words: Sequence[str]) -> int:
         total = results.resume(survey(file, shown(flags.input_file)))
         if not total:
             logger.warning("%s has no requests", shown(flags.input_file))
-        if 0 < results.written < total:
+        elif results.written == total:
+            logger.info("Nothing is left to run: an earlier run answered every request")
+        elif results.written:
             logger.info("%s", f"Going on after the {results.written:,} results in {shown(path)}")
         if results.written < total:
             _answer(command, file, results, total)

@@ -31,13 +31,12 @@ _ENGINE_SETTINGS = (
     *("kv_cache_dtype", "hf_overrides", "rope_scaling", "rope_theta", "max_model_len", "lora_modules", "seed"),
     *("runner", "convert", "task", "pooler_config", "override_pooler_config", "mm_processor_kwargs"),
     *("generation_config", "override_generation_config", "chat_template", "chat_template_content_format"),
-    "reasoning_config",
     *("reasoning_parser", "served_model_name", "allow_control_tokens_in_messages", "disable_sliding_window"),
-    "reasoning_config",
+    *("reasoning_config", "config_format"),
 )
 _SERVER_SETTINGS = (
     *("default_chat_template_kwargs", "tool_call_parser", "enable_auto_tool_choice", "response_role"),
-    "exclude_tools_when_tool_choice_none",
+    *("exclude_tools_when_tool_choice_none", "return_tokens_as_token_ids"),
 )
 
 

@@ -123,10 +123,13 @@ class BatchRunner:
             self._scratch.drop_pieces(job.position)
             if self._engine.errored:
                 raise self._results.stopped(failure.message)
-            if failure.status in _NO_ROOM and job.line.is_whole and not job.is_alone:
-                heapq.heappush(self._retries, job)
-                self._limit = max(1, min(self._limit, len(self._running)))
-                return False
+            if failure.status in _NO_ROOM and job.line.is_whole:
+                if not job.is_alone:
+                    heapq.heappush(self._retries, job)
+                    self._limit = max(1, min(self._limit, len(self._running)))
+                    return False
+                if not self._retries:  # the limit was lowered for this line, and not for a full queue
+                    self._limit = self._max_inflight
             self._warn(job, f"failed with {failure.status}: {failure.message}")
         number = job.line.number
         if job.custom_id is not None and (first := self._scratch.first_line_with(job.custom_id, number)) != number:
