@@ -27,6 +27,12 @@ from tonnage.server.routes.status import StatusRoutes
 from tonnage.server.routes.tokenize import TokenizeRoutes
 from tonnage.server.serving.state import ServerState
 
+_UNSUPPORTED = {
+    "/v1/chat/completions/batch": "send the conversations at once, a request each",
+    "/v1/responses/compact": "shorten the history in the client",
+    "/v1/responses/input_tokens": "read the count in a response's usage",
+}
+
 
 def create_app(server: ServerState) -> Starlette:
     server_args, config = server.server_args, server.engine.model_config
@@ -46,7 +52,7 @@ def create_app(server: ServerState) -> Starlette:
         routes += TranscriptionRoutes(server).routes()
     unserved = [endpoint for endpoint in ENDPOINTS.values() if not config.serves(endpoint.task)]
     refusals = [_refusal(server, path, endpoint.task) for endpoint in unserved for path in endpoint.paths]
-    refusals.append(Route("POST", "/v1/chat/completions/batch", _refuse_batch))
+    refusals += [_unsupported(path, remedy) for path, remedy in _UNSUPPORTED.items()]
 
     app = Starlette(exception_handlers=dict.fromkeys((TonnageError, HTTPException, Exception), _answer_error))
     for route in (*refusals, *routes):  # the first that matches answers
@@ -107,8 +113,11 @@ def _refusal(server: ServerState, path: str, task: str | None) -> Route:
     return Route("POST", path, refuse)
 
 
-async def _refuse_batch(request: Request) -> Response:
-    raise InputError("/v1/chat/completions/batch is not supported: send the conversations at once, a request each")
+def _unsupported(path: str, remedy: str) -> Route:
+    async def refuse(request: Request) -> Response:
+        raise InputError(f"{path} is not supported: {remedy}")
+
+    return Route("POST", path, refuse)
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:

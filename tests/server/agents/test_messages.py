@@ -1,10 +1,15 @@
 """/v1/messages and /v1/messages/count_tokens, on a model that says what it is told to."""
 
+import dataclasses
+
 import pytest
 
 from tests.support.agent_streams import joined_message, named_events, read_named_events, without_ids
+from tests.support.fake_core import fake_model
 from tests.support.http_client import wait_until
 from tonnage.core.errors import SpillError
+from tonnage.engine.async_engine import AsyncLLMEngine
+from tonnage.server.agents.history import History
 from tonnage.server.agents.messages_request import MessagesRequest
 
 PATH, COUNT = "/v1/messages", "/v1/messages/count_tokens"
@@ -105,6 +110,7 @@ def test_fields_reach_the_prompt(saying):
         ({"thinking": {"type": "disabled"}, "output_config": {"effort": "max"}}, "effort none|thinking False|user"),
         ({"messages": [ask, note, thinks, ask, note]}, "user:q|assistant:(Hm)a|user:q\n\nNow|"),
         ({"messages": [ask, changes], "tools": [WEATHER]}, '{"name": "w", "parameters"'),
+        ({"messages": [ask, thinks, user(text(""))]}, "user:q|assistant:(Hm)a|user:|assistant:"),
         ({"messages": [user(document), ask]}, "user:T\nD\n\nq|"),
         (
             {"messages": [ask, thinks, ask, thinks, ask], "context_management": edits},
@@ -132,6 +138,27 @@ def test_the_images_of_tools_results_follow_the_results():
         ("tool", "2"),
         ("user", [image, image, text("So?")]),
     ]
+
+
+def test_a_history_is_translated_in_linear_time_and_memory(monkeypatch):
+    kept = []
+    monkeypatch.setattr(History, "forget_reasoning", lambda _, turns: kept.append(turns))
+    edits = [{"type": "clear_thinking_20251015", "keep": keep} for keep in ({"value": 3}, {"value": 2}, "all")]
+    call = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f" * 10_000}]}
+    messages = [call, user(*[{"type": "tool_result", "tool_use_id": "1"}] * 100)]
+    chat = MessagesRequest.model_validate(HELLO | {"messages": messages, "context_management": {"edits": edits}})
+    assert len(str(chat.to_chat().messages)) < 100_000 and kept == [3]
+
+
+def test_a_request_that_only_caches_has_no_output(saying):
+    reply = saying("").client.json(PATH, HELLO | {"max_tokens": 0})
+    assert (reply["content"], reply["stop_reason"], reply["usage"]["output_tokens"]) == ([], "max_tokens", 0)
+
+
+def test_the_operators_cap_is_not_the_end_of_the_context(serve):
+    model = fake_model()
+    capped = dataclasses.replace(model, generation=dataclasses.replace(model.generation, max_tokens_cap=2))
+    assert serve(AsyncLLMEngine(capped)).json(PATH, HELLO | {"max_tokens": 32_000})["stop_reason"] == "max_tokens"
 
 
 def test_each_ending_has_its_reason(saying):

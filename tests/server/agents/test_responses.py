@@ -9,8 +9,8 @@ from tests.support.agent_streams import joined_response, named_events, read_name
 from tests.support.http_client import wait_until
 from tonnage.core.budget import Reserve
 from tonnage.core.errors import SpillError
-from tonnage.core.sizes import KIB
-from tonnage.server.agents.response_store import Entry, ResponseStore
+from tonnage.core.sizes import KIB, MIB
+from tonnage.server.agents.response_store import ResponseStore
 
 PATH = "/v1/responses"
 HELLO = {"input": "Hello", "max_output_tokens": 200}
@@ -186,25 +186,39 @@ def test_a_stored_response_is_only_for_its_own_key(saying):
     assert model.core.added[0].cache_salt == model.core.added[1].cache_salt != model.core.added[-1].cache_salt
 
 
+def test_the_route_for_compaction_is_refused_by_name(client):
+    compact = client.request(f"{PATH}/compact", HELLO)
+    assert compact.status == 400 and "shorten the history in the client" in compact.json()["message"]
+
+
+def test_a_long_chain_takes_room_in_proportion_to_its_length():
+    store = ResponseStore(Reserve(64 * MIB))
+    store.add(1, "other", store.record(1, b"{}", None))
+    last = None
+    for _ in range(store.capacity_bytes // (2 * KIB)):
+        last = store.record(0, b"[]", last)
+        assert last
+    assert store.record(0, bytes(store.capacity_bytes * 2 // 3), last) is None and store.get(1, "other")
+
+
 def test_the_store_shares_histories_keeps_its_bound_and_evicts_from_the_key_that_holds_most():
     reserve = Reserve(800 * KIB)
     store = ResponseStore(reserve)
     assert reserve.capacity_bytes + store.capacity_bytes == 800 * KIB
 
-    def add(key, name, history=()):
-        record = store.record(key, bytes(9 * KIB), history)
-        store.add(key, name, Entry(record, (*history, record)))
+    def add(key, name, previous=None):
+        store.add(key, name, store.record(key, bytes(9 * KIB), previous))
         assert store.used_bytes <= store.capacity_bytes
 
     add(0, "first")
-    add(0, "second", store.get(0, "first").history)
+    add(0, "second", store.get(0, "first"))
     store.delete(0, "first")
     assert 20 * KIB <= store.used_bytes < 21 * KIB
     for number in range(30):
         add(1, str(number))
         assert store.get(1, "0")
     assert store.get(0, "second") and store.get(1, "29") and not store.get(1, "1")
-    assert store.record(1, bytes(store.capacity_bytes), ()) is None and store.get(1, "29")
+    assert store.record(1, bytes(store.capacity_bytes), None) is None and store.get(1, "29")
     used_bytes = store.used_bytes
     store.delete(0, "second")
     assert store.used_bytes < used_bytes - 18 * KIB

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from tonnage.core.errors import InputError
 from tonnage.server.protocol.requests import MAX_MESSAGES
+from tonnage.server.serving.tool_choice import MAX_NAME_CHARS
 
 
 class Image(NamedTuple):
@@ -34,7 +35,10 @@ class History:
         self._result_images: list[Part] = []
 
     def add_content(self, role: str, parts: list[Part]) -> None:
-        if parts := [part for part in parts if part]:
+        """An empty message is left out, but for one that is the user's whole turn."""
+        if not any(parts) and role == "user" and not (self._turns and self._turns[-1].role == "tool"):
+            self._turn_of(role)
+        elif parts := [part for part in parts if part]:
             turn = self._turn_of(role)
             if turn.parts and isinstance(turn.parts[-1], str) and isinstance(parts[0], str):
                 turn.parts.append("")  # a blank line between two messages
@@ -45,7 +49,7 @@ class History:
             self._turn_of("assistant").reasoning.append(text)
 
     def add_call(self, call_id: str, name: str, arguments: object) -> None:
-        self._called[call_id] = name
+        self._called[call_id] = name[:MAX_NAME_CHARS]  # each of its results repeats it
         call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
         self._turn_of("assistant").others.setdefault("tool_calls", []).append(call)
 

@@ -69,8 +69,8 @@ class MessageWriter(ReplyWriter):
             "model": server.model_name_for(body),
         }
         self._omits_thinking = body.thinking is not None and body.thinking.display not in (None, "summarized")
-        room_tokens = server.engine.model_config.max_model_len - ctx.usage().prompt_tokens
-        self._length_reason = "model_context_window_exceeded" if room_tokens < body.max_tokens else "max_tokens"
+        self._room_tokens = server.engine.model_config.max_model_len - ctx.usage().prompt_tokens
+        self._max_tokens = body.max_tokens
 
     def begun(self) -> Iterator[Event]:
         message = {**self._envelope, "content": [], **self._stop_fields(), "usage": self._usage()}
@@ -136,8 +136,9 @@ class MessageWriter(ReplyWriter):
             reason = None
         elif self.finish.reason == "tool_calls":
             reason = "tool_use"
-        elif self.finish.reason != "stop":
-            reason = self._length_reason
+        elif self.finish.reason != "stop" or self.only_caches:
+            is_context_full = self._room_tokens <= self.usage().completion_tokens < self._max_tokens
+            reason = "model_context_window_exceeded" if is_context_full else "max_tokens"
         elif isinstance(self.finish.stop_reason, str):
             reason, sequence = "stop_sequence", self.finish.stop_reason
         else:
@@ -146,7 +147,7 @@ class MessageWriter(ReplyWriter):
 
     def _usage(self) -> dict[str, Any]:
         """Anthropic's `input_tokens` leaves out the cached ones, which are known from the first token on."""
-        usage = self.ctx.usage()
+        usage = self.usage()
         thinking = None if usage.reasoning_tokens is None else {"thinking_tokens": usage.reasoning_tokens}
         return {
             "input_tokens": usage.prompt_tokens - usage.cached_tokens,

@@ -229,6 +229,7 @@ def _image(block: Item) -> Image:
 
 
 def _apply_edits(history: History, management: Item) -> None:
+    kept_turns = []
     for edit in management.children("edits", []):
         if not edit.get("type", str).startswith("clear_thinking_"):
             raise edit.unsupported("type", "shorten the history in the client")
@@ -237,4 +238,6 @@ def _apply_edits(history: History, management: Item) -> None:
             continue
         if not isinstance(keep, dict) or not isinstance(keep.get("value"), int):
             raise InputError(f'{edit.place}.keep must be "all" or have a number as its value', "context_management")
-        history.forget_reasoning(keep["value"] + 1)  # the turn in progress, and that many before it
+        kept_turns.append(keep["value"])
+    if kept_turns:
+        history.forget_reasoning(min(kept_turns) + 1)  # the turn in progress, and that many before it

@@ -14,7 +14,7 @@ from tonnage.core.sizes import KIB
 from tonnage.server.http.streaming import EventStream, WatchedResponse, send_error, send_events, send_json
 from tonnage.server.serving.body import parsing_bytes
 from tonnage.server.serving.chat import ChatReply
-from tonnage.server.serving.request_context import RequestContext
+from tonnage.server.serving.request_context import RequestContext, Usage
 from tonnage.text.parsers.events import FinishEvent, ReasoningEvent, ReplyEvent, ToolCallEvent
 
 Event = dict[str, Any]
@@ -107,6 +107,11 @@ class ReplyWriter(ABC):
 
     def close(self) -> None:
         self.ctx.close()
+
+    def usage(self) -> Usage:
+        """Without the one token of a request that only caches its prompt."""
+        usage = self.ctx.usage()
+        return usage._replace(completion_tokens=0, reasoning_tokens=None) if self.only_caches else usage
 
     def parsed_arguments(self, block: Block, keep_cut_strings: bool = False) -> dict[str, Any] | None:
         """A call's arguments, as far as they are written. None if they are no JSON object."""

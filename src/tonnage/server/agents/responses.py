@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from tonnage.core.budget import Lease
 from tonnage.core.errors import InputError, PromptTooLongError
-from tonnage.server.agents.response_store import Entry, Record, ResponseStore
+from tonnage.server.agents.response_store import Record, ResponseStore
 from tonnage.server.agents.responses_reply import ResponseWriter
 from tonnage.server.agents.responses_request import ResponsesRequest
 from tonnage.server.http.errors import StatusError
@@ -50,9 +50,9 @@ class ResponsesRoutes:
                 server.engine.reserve.lease(0) as lease,
                 server.open_request(RequestContext, request, "resp", body.request_id or response_id) as ctx,
             ):
-                history: tuple[Record, ...] = ()
+                history = None
                 if body.previous_response_id is not None:
-                    history = self._entry(request, body.previous_response_id, "previous_response_id").history
+                    history = self._stored(request, body.previous_response_id, "previous_response_id").previous
                 chat, tools = body.to_chat(_items_of(history, lease))
                 writer = ResponseWriter(ctx, f"resp_{response_id}", body, tools, server)
                 try:
@@ -70,13 +70,13 @@ class ResponsesRoutes:
 
     async def get_response(self, request: Request) -> Response:
         """A stored response. It needs --store-responses."""
-        held = [self._entry(request, request.path_params["response_id"], "response_id").response]
+        held = [self._stored(request, request.path_params["response_id"], "response_id")]
         return json_response(Encoded(held[0].data), held.clear)
 
     async def delete_response(self, request: Request) -> Response:
         """Forget a stored response. Those that continue it keep their history."""
         response_id = request.path_params["response_id"]
-        self._entry(request, response_id, "response_id")
+        self._stored(request, response_id, "response_id")
         self._require_store("response_id").delete(key_index(request), response_id)
         return json_response({"id": response_id, "object": "response", "deleted": True}, lambda: None)
 
@@ -86,9 +86,9 @@ class ResponsesRoutes:
             raise InputError(f"{param} needs stored responses, and this server keeps none: {remedy}", param)
         return self._store
 
-    def _entry(self, request: Request, response_id: str, param: str) -> Entry:
-        entry = self._require_store(param).get(key_index(request), response_id)
-        if entry is None:
+    def _stored(self, request: Request, response_id: str, param: str) -> Record:
+        response = self._require_store(param).get(key_index(request), response_id)
+        if response is None:
             raise StatusError(
                 404,
                 f"the response {response_id[:256]!r} is not stored, or has made room for newer ones: "
@@ -96,14 +96,14 @@ class ResponsesRoutes:
                 param,
                 "previous_response_not_found" if param == "previous_response_id" else None,
             )
-        return entry
+        return response
 
 
-def _items_of(history: tuple[Record, ...], lease: Lease) -> list[Any]:
+def _items_of(history: Record | None, lease: Lease) -> list[Any]:
     items = []
-    for record in history:
-        lease.resize(lease.amount + parsing_bytes(record.data, ResponsesRequest), "previous_response_id")
-        items += from_json(record.data, cache_strings=False)
+    for data in history.chain() if history else ():
+        lease.resize(lease.amount + parsing_bytes(data, ResponsesRequest), "previous_response_id")
+        items += from_json(data, cache_strings=False)
     return items
 
 

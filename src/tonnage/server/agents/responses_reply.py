@@ -11,7 +11,7 @@ from pydantic_core import to_json
 
 from tonnage.core.errors import InputError, OverloadedError
 from tonnage.server.agents.reply import Block, Event, ReplyWriter
-from tonnage.server.agents.response_store import Entry, Record, ResponseStore
+from tonnage.server.agents.response_store import Record, ResponseStore
 from tonnage.server.agents.responses_request import CUSTOM_INPUT, DeclaredTool, ResponsesRequest
 from tonnage.server.http.errors import error_body
 from tonnage.server.http.json_stream import Encoded, json_pieces
@@ -52,15 +52,15 @@ class ResponseWriter(ReplyWriter):
         self._numbers = itertools.count()
         self._status, self._ended_at = "in_progress", 0
         self._store: ResponseStore | None = None
-        self._history: tuple[Record, ...] = ()
+        self._input: Record | None = None
 
-    def store_in(self, store: ResponseStore, history: tuple[Record, ...], input_items: bytes) -> None:
+    def store_in(self, store: ResponseStore, history: Record | None, input_items: bytes) -> None:
         """Store the response when it ends. One that there is no room for has `store: false`."""
         if record := store.record(self.ctx.key_index, input_items, history):
-            self._store, self._history = store, (*history, record)
+            self._store, self._input = store, record
 
     def close(self) -> None:
-        self._history = ()  # which frees its room, unless the response was stored
+        self._input = None  # which frees its room, unless the response was stored
         super().close()
 
     def begun(self) -> Iterator[Event]:
@@ -127,22 +127,19 @@ class ResponseWriter(ReplyWriter):
         }
 
     def _add_to(self, store: ResponseStore) -> bool:
-        output = self._record(store, self._output(), self._history)
-        if output is None:
-            return False
-        history = (*self._history, output)
-        response = self._record(store, self.whole(), history)
+        output = self._record(store, self._output(), self._input)
+        response = output and self._record(store, self.whole(), output)
         if response is not None:
-            store.add(self.ctx.key_index, self._id, Entry(response, history))
+            store.add(self.ctx.key_index, self._id, response)
         return response is not None
 
-    def _record(self, store: ResponseStore, value: object, history: tuple[Record, ...]) -> Record | None:
+    def _record(self, store: ResponseStore, value: object, previous: Record | None) -> Record | None:
         data = bytearray()
         with contextlib.suppress(InputError, OverloadedError), self._reserve.lease(0) as lease:
             for piece in json_pieces(value):
                 lease.resize(2 * (len(data) + len(piece)))  # it is copied
                 data += piece
-            return store.record(self.ctx.key_index, bytes(data), history)
+            return store.record(self.ctx.key_index, bytes(data), previous)
         return None
 
     def _output(self) -> Iterator[dict[str, Any]]:
@@ -196,7 +193,7 @@ class ResponseWriter(ReplyWriter):
         return {"type": kind, "sequence_number": next(self._numbers), **fields}
 
     def _usage(self) -> dict[str, Any]:
-        usage = self.ctx.usage()
+        usage = self.usage()
         return {
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},

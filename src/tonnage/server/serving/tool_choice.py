@@ -8,7 +8,7 @@ from tonnage.text.reply_plan import ToolChoice
 
 Tool = dict[str, Any]
 
-_MAX_NAME_CHARS = 256
+MAX_NAME_CHARS = 256
 
 
 def nested(tool: Tool) -> Tool:
@@ -64,8 +64,8 @@ def _function(tool: Tool, place: str, param: str) -> dict[str, Any]:
     if tool.get("type", "function") != "function" or not isinstance(function, dict):
         raise InputError(f'{place} must look like {{"type": "function", "function": {{"name": ...}}}}', param)
     name = function.get("name")
-    if not isinstance(name, str) or not 0 < len(name) <= _MAX_NAME_CHARS:
-        raise InputError(f"{place}.function.name must be a string of 1 to {_MAX_NAME_CHARS} characters", param)
+    if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_CHARS:
+        raise InputError(f"{place}.function.name must be a string of 1 to {MAX_NAME_CHARS} characters", param)
     if not isinstance(function.get("parameters"), dict | None):
         raise InputError(f"{place}.function.parameters must be a JSON schema, in braces", param)
     return function
