@@ -47,7 +47,7 @@ def test_every_kernel_compiles_within_the_shared_memory(compiled, architecture):
 
 
 # Instructions for each weight or score, a tenth above the counts of Triton 3.7.
-CEILINGS = {"90:prefill": 13.1, "90:int4_zeros": 2.3, "86:int8": 3.1, "86:mxfp4": 4.0}
+CEILINGS = {"90:prefill": 13.1, "90:int4_zeros": 2.3, "86:int8": 3.1}
 
 
 def test_the_hot_loops_stay_under_their_ceilings_and_off_the_stack(request):

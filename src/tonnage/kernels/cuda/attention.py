@@ -14,7 +14,7 @@ from tonnage.kernels.cuda.device import Device
 from tonnage.kernels.cuda.launch import Kernel, Operand, Operation, Scratch, Work, power_of_two
 from tonnage.kernels.cuda.numbers import NATIVE_FP8_ARCHITECTURE
 from tonnage.kernels.cuda.pages import cache_arguments, span_arguments
-from tonnage.kernels.cuda.tiles import attention_tile
+from tonnage.kernels.cuda.tiles import attention_tile, has_tensor_cores
 from tonnage.kernels.interface import PagedCache, StepSize
 
 _FEW_SPLITS, _MAX_SPLITS = 8, 64
@@ -45,8 +45,11 @@ def attend(
 
     def launch(following: Operand | None, decodes: bool) -> Work:
         operation = "decode_attention" if decodes else "mla_prefill" if latent else "prefill_attention"
-        by_page = device.choice.uses(operation, "triton_by_page")
         value_bytes = 4 if cache.dtype == "fp32" else 2
+        # Without tensor cores, masks are a small part of prefill. Large heads in 8 bits lack registers for two loops.
+        is_8_bit = cache.dtype not in ("bf16", "fp16", "fp32")
+        gains = decodes or (has_tensor_cores(chip, value_bytes) and not (is_8_bit and values > 128))
+        by_page = gains and device.choice.uses(operation, "triton_by_page")
         tile = attention_tile(chip, value_bytes, values, rest, group if decodes else None, by_page=by_page)
         max_splits = min(_MAX_SPLITS, _MERGED_VALUES // tile.depth) if decodes else _FEW_SPLITS
         programs = min(chip.processors * tile.programs, capacity // tile.vectors)

@@ -4,8 +4,9 @@ No weight is scaled. Shifts and masks turn a word of codes into pairs of 16-bit 
 of those by x, and the group's scale and zero are applied to that sum, in fp32. Each warp takes columns of its own.
 
 Nothing passes through shared memory. A sum may take its columns in any order, so each thread loads adjacent codes, and
-calls them the columns that the MMA instruction expects of it. For that, all is loaded as [eight, warp, row, lane, ...]:
-a warp has four lanes for each of eight rows. If Triton lays it out otherwise, the result is the same, but slower.
+calls them the columns that the MMA instruction expects of it. For that, the first axis of every load is "by lane": it is
+[eight, warp, row, lane] flattened, as a warp has four lanes for each of eight rows, and Triton deals that axis out to
+the threads in order. If it did otherwise, the result would be the same, but slower.
 """
 
 import triton
@@ -15,7 +16,7 @@ from tonnage.kernels.torch_weights import SCALE_GAIN
 
 WARPS = 4
 WARP_BYTES = 64  # of each row in a turn of the loop: 16 for each lane
-_WARPS, _WARP_BYTES = tl.constexpr(WARPS), tl.constexpr(WARP_BYTES)
+_WARPS, _THREADS, _WARP_BYTES = tl.constexpr(WARPS), tl.constexpr(32 * WARPS), tl.constexpr(WARP_BYTES)
 _SCALE_LOSS = tl.constexpr(1 / SCALE_GAIN)
 _BOTH = tl.constexpr(0x10001)  # a factor that repeats 16 bits in both halves of a word
 # A small float's code in a bf16's fields is up to 2^126 too small. With x this much larger, products stay normal.
@@ -24,14 +25,22 @@ _X_GAIN = tl.constexpr(2.0**64)
 
 @triton.jit
 def by_lane(rows):
-    """From [row] to [eight, 1, row, 1]. Triton forgets an alignment here, so apply strides afterwards."""
-    return rows.reshape(rows.shape[0] // 8, 8)[:, None, :, None]
+    """Each row's value for all of its threads. Triton forgets an alignment here, so apply strides afterwards."""
+    eights: tl.constexpr = rows.shape[0] // 8
+    return rows.reshape(eights, 8)[:, None, :, None].broadcast_to(eights, _WARPS, 8, 4).reshape(eights * _THREADS)
+
+
+@triton.jit
+def _run_and_lane(block, index, RUNS: tl.constexpr, COUNT: tl.constexpr):
+    """By lane: which run of columns its warp takes, and which quarter of that it takes itself."""
+    thread = tl.multiple_of(tl.max_contiguous(tl.arange(0, COUNT), 1), 1)  # or one would load its neighbours' values
+    return (thread // 32 % _WARPS + block * _WARPS) * RUNS + index, thread % 4
 
 
 @triton.jit
 def _operand(values, RUN: tl.constexpr):
-    """From [eight, warp, row, lane, ...] to [warp, row, column]. The MMA takes four columns from each lane in turn."""
-    eights: tl.constexpr = values.shape[0]
+    """From [by lane, ...] to [warp, row, column]. The MMA takes four columns from each lane in turn."""
+    eights: tl.constexpr = values.shape[0] // _THREADS
     values = values.reshape(eights, _WARPS, 8, 4, RUN // 16, 4)
     return values.permute(1, 0, 2, 4, 3, 5).reshape(_WARPS, eights * 8, RUN)
 
@@ -52,33 +61,35 @@ def _shifted(words, BITS: tl.constexpr):
 
 
 @triton.jit
-def _load_codes(rows, first, row_bytes, WORDS: tl.constexpr, WHOLE: tl.constexpr):
-    """[eight, warp, row, lane, word], from each warp's word `first` on."""
-    word = first + tl.arange(0, 4 * WORDS)[None, None, None, :]
-    places = tl.max_contiguous(rows + word, (1, 1, 1, WORDS))
-    words = tl.load(places) if WHOLE else tl.load(places, 4 * word < row_bytes, 0)
-    return words.reshape(rows.shape[0], _WARPS, 8, 4, WORDS)
+def _load(rows, first, count, live, ITEMS: tl.constexpr, WHOLE: tl.constexpr):
+    """[by lane, ITEMS], from `first` on, in rows of `count` items. Without `live`, all rows are read."""
+    item = first[:, None] + tl.arange(0, ITEMS)[None, :]
+    if live is None:
+        items = tl.load(rows[:, None] + item) if WHOLE else tl.load(rows[:, None] + item, item < count, 0)
+    else:
+        items = tl.load(rows[:, None] + item, live[:, None] if WHOLE else live[:, None] & (item < count), 0.0)
+    return items
 
 
 @triton.jit
-def _load_x(vectors, live, first, inputs, CODES: tl.constexpr, RUN: tl.constexpr, WHOLE: tl.constexpr):
+def _load_x(vectors, first, inputs, live, CODES: tl.constexpr, RUN: tl.constexpr, WHOLE: tl.constexpr):
     """[warp, column, vector], with the columns of each word in the order of `_shifted`: 0, 4, 1, 5... of 8 codes."""
-    eights: tl.constexpr = vectors.shape[0]
-    column = (first + tl.arange(0, 4)[None, None, None, :] * (RUN // 4))[None, :, :, :, :, None]
-    column += 8 * tl.arange(0, RUN // 32)[:, None, None, None, None, None]
-    column += tl.arange(0, 8)[None, None, None, None, None, :]
-    inside = live[None, :, :, :, :, None]
-    x = tl.load(vectors[None, :, :, :, :, None] + column, inside if WHOLE else inside & (column < inputs), 0.0)
-    x = x.permute(1, 2, 3, 4, 0, 5).reshape(eights, _WARPS, 8, 4, RUN // 4 // CODES, 2, CODES // 2)
-    low, high = x.permute(0, 1, 2, 3, 4, 6, 5).split()
+    x = _load(vectors, first, inputs, live, 8, WHOLE)  # 16 bytes at a time, or Triton would share them among lanes
+    if RUN == 128:
+        x = tl.join(x, _load(vectors, first + 16, inputs, live, 8, WHOLE))
+        second = _load(vectors, first + 8, inputs, live, 8, WHOLE)
+        x = tl.join(x, tl.join(second, _load(vectors, first + 24, inputs, live, 8, WHOLE))).permute(0, 2, 3, 1)
+    elif RUN == 64:
+        x = tl.join(x, _load(vectors, first + 8, inputs, live, 8, WHOLE)).permute(0, 2, 1)
+    low, high = x.reshape(vectors.shape[0], RUN // 4 // CODES, 2, CODES // 2).permute(0, 1, 3, 2).split()
     return _operand(tl.join(low, high), RUN).permute(0, 2, 1)  # after a join, Triton takes four columns at a time
 
 
 @triton.jit
-def _load_for_sums(lines, VECTORS: tl.constexpr):
-    """[warp, row, vector]: each row's scale or zero. Every lane loads its own copy."""
-    eights: tl.constexpr = lines.shape[0]
-    values = tl.load(lines + tl.zeros((1, 1, 1, 4), tl.int32))[:, :, :, None, :, None]
+def _for_sums(values, VECTORS: tl.constexpr):
+    """From each row's scale or zero, by lane, to [warp, row, vector]."""
+    eights: tl.constexpr = values.shape[0] // _THREADS
+    values = values.reshape(eights, _WARPS, 8, 4)[:, :, :, None, :, None]
     values = values.broadcast_to(eights, _WARPS, 8, VECTORS // 8, 4, 2)
     return values.permute(1, 0, 2, 3, 4, 5).reshape(_WARPS, eights * 8, VECTORS)
 
@@ -129,26 +140,27 @@ def sum_by_group(
     """
     BITS: tl.constexpr = 8 if NUMBER == "int8" or NUMBER == "fp8" else 4
     CODES: tl.constexpr = 32 // BITS
+    WORDS: tl.constexpr = RUN // CODES // 4  # of a run, for each lane
     RUNS: tl.constexpr = _WARP_BYTES * 8 // BITS // RUN  # that a warp takes in a turn
-    OUTPUTS: tl.constexpr = weight_rows.numel
-    VECTORS: tl.constexpr = vectors.numel
+    OUTPUTS: tl.constexpr = weight_rows.shape[0] // _THREADS * 8
+    VECTORS: tl.constexpr = vectors.shape[0] // _THREADS * 8
     word_rows = weight_rows.to(tl.pointer_type(tl.int32))
-    warp = tl.max_contiguous(tl.arange(0, _WARPS), 1)[None, :, None, None]  # or one thread would load all warps' scales
     # A mask and an exponent take one instruction only if one of them is in a register. This zero hides the constant.
     exponent = (0x4300 if vectors.dtype.element_ty.is_bf16() else 0x6400) * _BOTH + (end_block >> 31)
 
     total = tl.zeros((_WARPS, OUTPUTS, VECTORS), tl.float32)
     for block in tl.range(first_block, end_block, num_stages=1):
         for index in tl.static_range(RUNS):
-            run = (block * _WARPS + warp) * RUNS + index
-            words = _load_codes(word_rows, run * (RUN // CODES), row_bytes, RUN // CODES // 4, WHOLE)
-            x = _load_x(vectors, live, run * RUN, inputs, CODES, RUN, WHOLE)
+            run, lane = _run_and_lane(block, index, RUNS, weight_rows.shape[0])
+            words = _load(word_rows, (4 * run + lane) * WORDS, row_bytes // 4, None, WORDS, WHOLE)
+            x_run, x_lane = _run_and_lane(block, index, RUNS, vectors.shape[0])
+            x = _load_x(vectors, (4 * x_run + x_lane) * (RUN // 4), inputs, live, CODES, RUN, WHOLE)
             group = run // (GROUP // RUN)
             if not WHOLE:  # past a row's end, x is zero, so any of its scales will do
                 group = tl.minimum(group, groups - 1)
-            scale = _load_for_sums(scales + lines + group, VECTORS)
+            scale = _for_sums(tl.load(scales + lines + group), VECTORS)
             if NUMBER == "int4" or NUMBER == "int8":
-                zero = _load_for_sums(zeros + lines + group, VECTORS) if zeros is not None else None
+                zero = _for_sums(tl.load(zeros + lines + group), VECTORS) if zeros is not None else None
                 sums = _sum_integers(_shifted(words, BITS), x, zero, exponent, OUTPUTS, BITS, RUN)
             else:
                 sums = _sum_floats(_shifted(words, BITS), x, BITS, RUN)
