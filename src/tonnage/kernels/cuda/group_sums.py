@@ -4,9 +4,9 @@ No weight is scaled. Shifts and masks turn a word of codes into pairs of 16-bit 
 of those by x, and the group's scale and zero are applied to that sum, in fp32. Each warp takes columns of its own.
 
 Nothing passes through shared memory. A sum may take its columns in any order, so each thread loads adjacent codes, and
-calls them the columns that the MMA instruction expects of it. For that, the first axis of every load is "by lane": it is
-[eight, warp, row, lane] flattened, as a warp has four lanes for each of eight rows, and Triton deals that axis out to
-the threads in order. If it did otherwise, the result would be the same, but slower.
+calls them the columns that the MMA instruction expects of it. For that, the first axis of every load is "by lane":
+[eight, warp, row, lane] flattened, as a warp has four lanes for each of eight rows. Triton deals that axis out to the
+threads in order. If it did otherwise, the result would be the same, but slower.
 """
 
 import triton
@@ -26,8 +26,8 @@ _X_GAIN = tl.constexpr(2.0**64)
 @triton.jit
 def by_lane(rows):
     """Each row's value for all of its threads. Triton forgets an alignment here, so apply strides afterwards."""
-    eights: tl.constexpr = rows.shape[0] // 8
-    return rows.reshape(eights, 8)[:, None, :, None].broadcast_to(eights, _WARPS, 8, 4).reshape(eights * _THREADS)
+    rows = rows.reshape(rows.shape[0] // 8, 8)[:, None, :, None]
+    return rows.broadcast_to(rows.shape[0], _WARPS, 8, 4).reshape(rows.shape[0] * _THREADS)
 
 
 @triton.jit
