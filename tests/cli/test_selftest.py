@@ -23,7 +23,7 @@ def test_the_report_has_the_builds_the_memory_and_the_speeds(monkeypatch, capsys
     assert (report["schema"], report["passed"], results["portable build"]["result"]) == (1, True, "passed")
     assert 0 < results["host memory"]["measured_mib"] <= results["host memory"]["planned_mib"]
     assert all(results[name]["tokens_per_s"] > 0 for name in ("decode of 1", "decode of 16", "prefill of 256"))
-    assert "GPU: none is used, as" in output.err
+    assert "GPU: none is used, as" in output.err and " MiB, planned " in output.err
 
 
 @pytest.mark.parametrize(("words", "reason"), [(["org/model"], "org/model"), (["--device", "cuda"], "needs a GPU")])

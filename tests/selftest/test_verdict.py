@@ -3,6 +3,7 @@
 import functools
 import json
 import logging
+import pickle
 import subprocess
 import sys
 import threading
@@ -19,6 +20,7 @@ from tests.support.self_testing import GPU, tiny
 from tonnage.cli.selftest.samples import LLAMA, LLAMA_INT4
 from tonnage.core.errors import InputError, TonnageError
 from tonnage.parallel.agreement import agree_as_engine, agree_as_rank
+from tonnage.parallel.worker import WorkerSetup
 from tonnage.selftest import cache, child, startup, verdict
 from tonnage.selftest.startup import Outcome
 
@@ -166,6 +168,12 @@ def test_a_candidate_that_fails_on_one_rank_is_used_on_none(caplog):
         thread.join()
     assert [choice.enabled for choice in choices] == [{ATTENTION}] * 2
     assert caplog.text.count("is bad") == 2 and "Self-test passed: fast for attention, the fallback" in caplog.text
+
+
+def test_a_worker_on_another_machine_is_sent_the_engines_settings(monkeypatch):
+    monkeypatch.setenv("TONNAGE_KERNELS", "builtin")
+    setup = pickle.loads(pickle.dumps(WorkerSetup(*tiny(LLAMA).prepare(GPU))))
+    assert setup.variables == {"TONNAGE_KERNELS": "builtin", "TONNAGE_SELFTEST": "", "TONNAGE_SELFTEST_TIMEOUT": ""}
 
 
 def test_no_process_outlives_a_parent_that_is_killed():

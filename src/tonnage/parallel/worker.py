@@ -9,7 +9,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
 from tonnage.core.errors import TonnageError
@@ -25,7 +25,7 @@ from tonnage.planner.hardware.detect import detect_gpus
 from tonnage.planner.plan import Plan
 from tonnage.runner.batch import Batch, StepOutput
 from tonnage.runner.runner import Runner, Usage, open_weights
-from tonnage.selftest.startup import Outcome, check_rank
+from tonnage.selftest.startup import Outcome, check_rank, settings_here
 from tonnage.spec.model import ModelSpec
 
 HEARTBEAT_SECONDS = 0.25
@@ -42,6 +42,7 @@ class WorkerSetup:
     plan: Plan
     options: Options
     only_measures: bool = False  # it answers with its `RankMemory`, and loads nothing
+    variables: dict[str, str] = field(default_factory=settings_here)  # the engine's, which hold for every rank
 
 
 class RankMemory(NamedTuple):
@@ -62,6 +63,7 @@ class Worker:
         self._loaded_bytes = 0
 
     def serve(self, setup: WorkerSetup) -> NoReturn:
+        os.environ.update(setup.variables)
         work_clock = time.pthread_getcpuclockid(threading.get_ident())
         threading.Thread(target=self._listen, daemon=True).start()
         threading.Thread(target=self._heartbeat, args=(work_clock, os.getppid()), daemon=True).start()

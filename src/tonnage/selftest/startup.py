@@ -57,6 +57,12 @@ def limit_seconds() -> int:
     return int(asked)
 
 
+def settings_here() -> dict[str, str]:
+    """This process's variables for the kernels and their test. Ray's actors do not inherit them."""
+    names = ("TONNAGE_KERNELS", "TONNAGE_SELFTEST", "TONNAGE_SELFTEST_TIMEOUT")
+    return {name: os.environ.get(name, "") for name in names}
+
+
 def check_settings() -> None:
     """Refuses a bad variable, before a download."""
     is_on()

@@ -108,7 +108,8 @@ def _send_memory(send: Callable[..., None], plan: Plan, gpu: Gpu | None) -> None
         figures = {"device memory": (sum(plan.devices[0].items.values()), used_bytes), **figures}
     for name, (planned, measured) in figures.items():
         problem = {"problem": "more than the plan"} if measured > planned else {}
-        send(name=name, planned_mib=planned / MIB, measured_mib=measured / MIB, **problem)
+        reserve = {"of_which_for_requests_mib": plan.host.reserve_bytes / MIB} if name == "host memory" else {}
+        send(name=name, measured_mib=measured / MIB, planned_mib=planned / MIB, **reserve, **problem)
 
 
 def _decode(engine: Engine, batch: Decode, steps: int) -> tuple[float, float, float]:

@@ -15,6 +15,8 @@ from tonnage.selftest.cache import driver_version, installed_versions
 from tonnage.selftest.child import Task, run_apart
 
 SCHEMA = 1
+_UNITS = {"mib": "MiB", "ms": "ms", "us": "us", "seconds": "s"}
+_UNITS |= {"gb_per_s": "GB/s", "tflop_per_s": "TFLOP/s", "tokens_per_s": "tokens/s"}
 
 
 class Report:
@@ -69,11 +71,13 @@ def _in_words(figures: Mapping[str, object]) -> str:
             return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
         return printable(" ".join(value) or "none" if isinstance(value, list) else str(value))
 
-    words = [
-        f"{key.replace('_per_', '/').replace('_', ' ')} {shown(value)}" if key != "result" else shown(value)
-        for key, value in figures.items()
-        if key not in ("problem", "log")
-    ]
+    def labelled(key: str, value: object) -> str:
+        """A key ends in its unit, if it has one."""
+        suffix = next((suffix for suffix in _UNITS if f"_{key}".endswith(f"_{suffix}")), "")
+        label = "" if key == "result" else key.removesuffix(suffix).replace("_", " ").strip()
+        return f"{label} {shown(value)} {_UNITS.get(suffix, '')}".strip()
+
+    words = [labelled(key, value) for key, value in figures.items() if key not in ("problem", "log")]
     words += [f"PROBLEM: {shown(figures['problem'])}"] if "problem" in figures else []
     log = (f"\n    | {printable(line)}" for line in str(figures.get("log", "")).splitlines()[-12:])
     return ", ".join(words) + "".join(log)

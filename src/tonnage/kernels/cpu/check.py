@@ -1,4 +1,4 @@
-"""A check of a CPU build in a few milliseconds, at each start. A build that fails gives way to the next.
+"""A check of a CPU build at each start, in about 15 ms. A build that fails gives way to the next.
 
 Each kind of kernel runs once on a small ragged input, and must agree with the portable build. GEMMs must agree with
 NumPy, which checks that build too.
