@@ -18,7 +18,7 @@ from tonnage.spec.weight_layout import matrix_sections, spare_bytes
 pytestmark = pytest.mark.slow
 
 ARCHITECTURES = (86, 89, 90, 120)
-EVERY = 13  # of the matrices; a prime, so that each format and each kind of matrix comes up
+EVERY = len(ARCHITECTURES)  # so each matrix is offered on one of them
 
 
 @pytest.fixture(scope="module")

@@ -87,12 +87,12 @@ def absent_gpu(architecture, on_kernel):
         yield libraries
 
 
-def layers_on(architecture, every):
-    """What the back end would ask of Humming for one matrix in `every`; each architecture takes others."""
+def layers_on(architecture, share):
+    """What the back end would ask of Humming for this slice of the matrices."""
     dtype = "bf16" if architecture >= 80 else "fp16"
     device = SimpleNamespace(choice=offered(architecture))
     cases = [(model, form, each) for model in MODELS for form in FORMATS for each in matrices(model, form)]
-    for model, form, spec in cases[architecture % every :: every]:
+    for model, form, spec in cases[share]:
         room = torch.empty(matrix_sections(spec, dtype)[0], dtype=torch.uint8, device="meta")
         data = room[: spec.count * packed_bytes(spec, dtype)].view(spec.count, -1)
         bias = torch.empty(spec.count, spec.outputs, device="meta") if spec.bias else None
@@ -117,10 +117,10 @@ def check_layout(libraries, matrix, layer):
     assert sum(each.nbytes for each in results.values()) <= len(matrix.room)
 
 
-def report(architecture, every, compiled_count):
+def report(architecture, share, compiled_count):
     kernels = []
     with absent_gpu(architecture, lambda *kernel: kernels.append(kernel)) as libraries:
-        for facts, matrix, layer in layers_on(architecture, every):
+        for facts, matrix, layer in layers_on(architecture, share):
             if layer:
                 check_layout(libraries, matrix, layer)
                 tiles = libraries.humming_compile(layer, quantized.vector_limits(layer.experts)).tile_vectors
@@ -165,6 +165,6 @@ def staging_kernels(architecture):
 if __name__ == "__main__":
     os.environ |= {"HUMMING_DISABLE_PARALLEL_BUILD": "1", "TONNAGE_KERNELS": "auto"}
     every, compiled_count, *architectures = map(int, sys.argv[1:])
-    for architecture in architectures:
-        report(architecture, every, compiled_count)
+    for turn, architecture in enumerate(architectures):
+        report(architecture, slice(turn % every, None, every), compiled_count)
     staging_kernels(architectures[-1])

@@ -50,10 +50,8 @@ def _run_on_device(send: Callable[..., None], case: Case, banned: frozenset[Name
 def check_case(case: Case, backend: Backend, memory: GuardedMemory, watch: Watch) -> None:
     """Raises a WrongResultError, or whatever a kernel raises. The back end's buffers come from `memory`."""
     source = PatternWeights(case.spec)
-    if case.streamed:
-        vars(backend)["repack"] = lambda matrix: matrix
     with watch.testing("the packing of weights"):
-        weights = Loader(case.spec, case.plan, backend, source).load(None, lambda _: None)
+        weights = Loader(case.spec, case.plan, backend, source).load(None, lambda _: None, repack=not case.streamed)
         _add_adapters(case, backend, source, weights)
         memory.check()
     oracle, limit = Oracle(source), compare.FP32 if case.spec.dtype == "fp32" else compare.SIXTEEN_BITS

@@ -29,8 +29,8 @@ class Loader:
         self._buffer = allocate_host(plan.buffers["load"])
         self._weights = Weights({}, {}, {}, low_ranks(spec, plan.layers), read_kv_scales(source, spec, plan))
 
-    def load(self, stream: WeightStream | None, advance: Callable[[int], None]) -> Weights:
-        """Reports the bytes of each bundle to `advance` when it is in place."""
+    def load(self, stream: WeightStream | None, advance: Callable[[int], None], *, repack: bool = True) -> Weights:
+        """Reports the bytes of each bundle to `advance` when it is in place. `repack` allows a library's layout."""
         spec, layers = self._spec, self._plan.layers
         last = layers.stop == len(spec.layers)
         bundles: list[tuple[int | None, list[Weight]]] = [(None, [*spec.final_norm.vectors, spec.head])] if last else []
@@ -48,7 +48,8 @@ class Loader:
                     stream.save(layer, size)
                 else:
                     self._load_bundle(weights, memory[offset : offset + size])
-                    self._repack(weights)
+                    if repack:
+                        self._repack(weights)
                     offset += size
                 advance(size)
         return self._weights
