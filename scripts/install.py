@@ -16,6 +16,7 @@ import time
 import tomllib
 from collections.abc import Iterator
 from importlib.util import find_spec
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -34,8 +35,16 @@ def main(mode: str, *words: str) -> int:
     is_dev = mode == "dev"
     with stage("Installing the build tools"):
         pip("--no-compile", *PROJECT["build-system"]["requires"], "cmake", "ninja")
-    with stage(f"Installing {'the development packages' if is_dev else 'the packages that serving needs'}"):
-        install_requirements([*PROJECT["project"]["dependencies"], *(requirements("dev") if is_dev else ())])
+    with ThreadPoolExecutor() as pool:  # side by side, as pip keeps only one core busy
+        compiled = pool.submit(compile_kernels, is_dev)
+        with stage(f"Installing {'the development packages' if is_dev else 'the packages that serving needs'}"):
+            install_requirements([*PROJECT["project"]["dependencies"], *(requirements("dev") if is_dev else ())])
+        compiled.result()
+    print("The command is .venv/bin/tonnage; `. .venv/bin/activate` puts it on your PATH.")
+    return 0
+
+
+def compile_kernels(is_dev: bool) -> None:
     with stage(f"Compiling the kernels for {'every processor (a few minutes)' if is_dev else 'this processor'}"):
         settings = {
             "build-dir": "build/editable",
@@ -46,8 +55,6 @@ def main(mode: str, *words: str) -> int:
         pip("--no-build-isolation", "--no-deps", "--editable", ".", *flags)
         # pip compiles none of an editable package, and with PYTHONDONTWRITEBYTECODE every start would.
         compileall.compile_dir(ROOT / "src", quiet=1)
-    print("The command is .venv/bin/tonnage; `. .venv/bin/activate` puts it on your PATH.")
-    return 0
 
 
 def install_and_restart(extra: str) -> None:
@@ -126,10 +133,10 @@ def pip(*words: str) -> None:
 
 @contextlib.contextmanager
 def stage(title: str) -> Iterator[None]:
-    print(f"{title} ...", flush=True)
+    print(f"{title} ...\n", end="", flush=True)  # one write, as two stages may start together
     started = time.monotonic()
     yield
-    print(f"  done in {time.monotonic() - started:.0f} s", flush=True)
+    print(f"{title}: done in {time.monotonic() - started:.0f} s", flush=True)
 
 
 if __name__ == "__main__":
