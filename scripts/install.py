@@ -15,8 +15,8 @@ import sys
 import time
 import tomllib
 from collections.abc import Iterator
-from importlib.util import find_spec
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
