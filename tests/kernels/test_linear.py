@@ -5,9 +5,10 @@ import pytest
 import torch
 
 from tests.support.kernel_rig import Rig, as_bytes, both, matrix_of, relative_error
+from tonnage.core.sizes import round_up
 from tonnage.kernels.interface import Routes
 from tonnage.kernels.weight_tiles import CodesByColumn, WeightTile
-from tonnage.spec.formats import Affine, Mxfp4, Nvfp4
+from tonnage.spec.formats import GGML_BLOCKS, Affine, Ggml, Mxfp4, Nvfp4
 from tonnage.spec.mlps import ClampedSwiglu, Routing
 
 FORMATS = {
@@ -22,7 +23,13 @@ FORMATS = {
     "fp8": Affine("fp8", 128, "unpacked"),
     "mxfp4": Mxfp4("fp4_packed"),
     "nvfp4": Nvfp4("fp4_packed"),
+    **{number: Ggml(number) for number in GGML_BLOCKS},
 }
+
+
+def width(form, inputs):
+    """ggml's rows are whole blocks. They get one more, so that there are always several."""
+    return round_up(inputs, FORMATS[form].group) + FORMATS[form].group if form in GGML_BLOCKS else inputs
 
 
 def weight(rig, form, outputs, inputs, **fields):
@@ -35,16 +42,20 @@ def tolerance(build, form):
         return {"fp32": 1e-5, "fp16": 1e-3}.get(form, 1e-2)
     if form == "bf16" and Rig(build).rounds_to_bf16:
         return 1e-2
+    if form in GGML_BLOCKS:
+        return 1e-4
     return {"int4_a8": 2e-2, "int4": 1e-4, "int8": 1e-4, "mxfp4": 1e-4, "nvfp4": 1e-4}.get(form.split()[0], 1e-5)
 
 
 @pytest.mark.parametrize("form", FORMATS)
 def test_products_of_every_height_match_the_reference(build, form):
+    inputs = width(form, 200)
+
     def scenario(rig):
-        matrix, results = weight(rig, form, 77, 200, bias=True), []
+        matrix, results = weight(rig, form, 77, inputs, bias=True), []
         for count in (*range(1, 14), 25, 210):
             results.append(rig.normal(count + 1, 77))
-            rig.calls.linear(rig.tensor([count]), results[-1], rig.normal(count + 1, 200), matrix, update="add")
+            rig.calls.linear(rig.tensor([count]), results[-1], rig.normal(count + 1, inputs), matrix, update="add")
         return rig.run(*results)
 
     for actual, expected in zip(*both(build, scenario), strict=True):
@@ -53,11 +64,15 @@ def test_products_of_every_height_match_the_reference(build, form):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", ["bf16", "int4_a8", "int8 with zeros and act-order", "fp8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize(
+    "form", ["bf16", "int4_a8", "int8 with zeros and act-order", "fp8", "mxfp4", "nvfp4", "q5_0", "q4_k"]
+)
 def test_wide_rows_are_summed_in_runs(build, form):
+    inputs = width(form, 4200)
+
     def scenario(rig):
         out = rig.normal(100, 300)
-        rig.calls.linear(rig.tensor([100]), out, rig.normal(100, 4200), weight(rig, form, 300, 4200))
+        rig.calls.linear(rig.tensor([100]), out, rig.normal(100, inputs), weight(rig, form, 300, inputs))
         return rig.run(out)[0]
 
     assert relative_error(*both(build, scenario)) < tolerance(build, form)
@@ -137,12 +152,14 @@ def test_experts_take_a_clamped_swiglu_biases_and_scales_of_their_own(build):
     assert relative_error(*both(build, scenario)) < 1e-5
 
 
-@pytest.mark.parametrize("form", ["mxfp4", "nvfp4"])
-def test_fp4_experts_each_have_their_own_scales(build, form):
+@pytest.mark.parametrize("form", ["mxfp4", "nvfp4", *GGML_BLOCKS])
+def test_experts_each_have_their_own_scales(build, form):
+    inputs = width(form, 80)
+
     def scenario(rig):
-        out, matrix = rig.normal(5, 1, 21), weight(rig, form, 42, 80, gated=True, bias=True, count=3)
+        out, matrix = rig.normal(5, 1, 21), weight(rig, form, 42, inputs, gated=True, bias=True, count=3)
         routes = listing(rig, [2, 0, 1, 2, 2], 3)
-        rig.calls.linear(rig.tensor([5]), out, rig.normal(5, 80), matrix, routes=routes, activation="silu")
+        rig.calls.linear(rig.tensor([5]), out, rig.normal(5, inputs), matrix, routes=routes, activation="silu")
         return rig.run(out)[0]
 
     assert relative_error(*both(build, scenario)) < 2 * tolerance(build, form)
@@ -234,8 +251,8 @@ def test_a_stack_without_routes_multiplies_each_head_by_its_own_member(build):
 @pytest.mark.parametrize("form", FORMATS)
 def test_embedding_rows_are_read_back_exactly(build, form):
     def scenario(rig):
-        out = rig.normal(4, 200)
-        rig.calls.embed(rig.tensor([4]), out, rig.tensor([0, 69, 33, 33]), weight(rig, form, 70, 200))
+        out = rig.normal(4, width(form, 200))
+        rig.calls.embed(rig.tensor([4]), out, rig.tensor([0, 69, 33, 33]), weight(rig, form, 70, out.shape[1]))
         return rig.run(out)[0]
 
     assert relative_error(*both(build, scenario)) < (2e-7 if form == "nvfp4" else 1e-7)  # it has two scales

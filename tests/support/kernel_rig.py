@@ -1,6 +1,7 @@
 """Runs the same calls on a fast back end and on the reference, from NumPy inputs."""
 
 import numpy as np
+import pytest
 import torch
 
 from tests.support.triton_rig import ON_GPU, SizedCalls, triton_backend
@@ -9,7 +10,8 @@ from tonnage.kernels.cpu.builds import runnable_builds
 from tonnage.kernels.interface import NormWeight, PackedMatrix, PagedCache
 from tonnage.kernels.reference.backend import ReferenceBackend
 from tonnage.kernels.torch_weights import TORCH_TYPES
-from tonnage.kernels.weight_tiles import WeightTile
+from tonnage.kernels.weight_tiles import WeightTile, random_blocks
+from tonnage.spec.formats import Ggml
 from tonnage.spec.kv_layout import layer_page_bytes
 from tonnage.spec.weight_layout import group_columns, packed_bytes
 from tonnage.spec.weights import Matrix, ModuleSlice
@@ -82,7 +84,9 @@ class Rig:
             order = None if grouped.order is None else grouped.order[index : index + 1]
             expert = PackedMatrix(spec.expert(index), dtype, grouped.data[index : index + 1], None, order)
             for rows in (range(spec.outputs // 3), range(spec.outputs // 3, spec.outputs)):
-                if spec.quantized:
+                if isinstance(spec.quantized, Ggml):
+                    self._pack_blocks(expert, rows)
+                elif spec.quantized:
                     self._pack_codes(expert, rows)
                 else:
                     values = self.random.normal(0, spec.inputs**-0.5, (len(rows), spec.inputs))
@@ -97,6 +101,17 @@ class Rig:
             pages = self.backend.allocate((max(slots) + 1) * (size + 128)).reshape(-1, size + 128)[:, 64 : 64 + size]
         tables = (self.tensor(table) for table in ([len(spans)], spans, ranges, slots))
         return PagedCache(pages, dtype, shape, *tables)
+
+    def _pack_blocks(self, matrix, rows):
+        """The first block of each row, and then the others, as views of wider rows."""
+        pytest.importorskip("gguf")  # the reference dequantizes with it
+        if isinstance(self.backend, CpuBackend):
+            pytest.skip("the CPU has no kernels for ggml's blocks")
+        spec, cut = matrix.spec, matrix.spec.quantized.block.size_bytes
+        blocks = random_blocks(spec.quantized, self.random, len(rows), spec.inputs, spec.inputs**-0.5)
+        for first, values in ((0, blocks[:, :cut]), (cut, blocks[:, cut:])):
+            if values.size:
+                self.backend.pack_tile(matrix, WeightTile("blocks", rows.start, first, values))
 
     def _pack_codes(self, matrix, rows):
         spec, quantized = matrix.spec, matrix.spec.quantized

@@ -10,7 +10,7 @@ from tonnage.core.options import FloatType
 from tonnage.core.sizes import round_up
 from tonnage.kernels.interface import HostBytes, PackedMatrix
 from tonnage.kernels.weight_tiles import CodesByColumn, WeightTile
-from tonnage.spec.formats import PlaneName, WeightFormat
+from tonnage.spec.formats import CodeFormat, PlaneName
 from tonnage.spec.weight_layout import BLOCK, group_columns
 
 TORCH_TYPES = {
@@ -53,9 +53,10 @@ def weights_of(matrix: PackedMatrix, expert: int = 0) -> torch.Tensor:
         return float_view(matrix)[expert].float()
     planes = {name: view[expert] for name, view in plane_views(matrix).items()}
     planes = {name: plane.float() if plane.is_floating_point() else plane for name, plane in planes.items()}
-    planes["codes"] = _unpacked(planes["codes"], spec.quantized.bits)[:, : spec.inputs]
-    if planes["scales"].is_floating_point():
-        planes["scales"] = planes["scales"] / SCALE_GAIN
+    if isinstance(spec.quantized, CodeFormat):
+        planes["codes"] = _unpacked(planes["codes"], spec.quantized.bits)[:, : spec.inputs]
+        if planes["scales"].is_floating_point():
+            planes["scales"] = planes["scales"] / SCALE_GAIN
     groups = np.arange(spec.inputs, dtype=np.int32) // group_columns(spec)
     values = torch.from_numpy(spec.quantized.dequantize({name: t.numpy() for name, t in planes.items()}, groups))
     return values if matrix.order is None else values[:, matrix.order[expert].argsort()]
@@ -74,6 +75,7 @@ class TorchPacker:
             float_view(matrix)[place] = values
             return
         quantized, group, views = matrix.spec.quantized, group_columns(matrix.spec), plane_views(matrix)
+        assert isinstance(quantized, CodeFormat), "only a file holds ggml's blocks"
         whole = values.shape[1] // group * group
         parts = (
             (values[:, :whole].reshape(len(values), -1, group), values[:, None, whole:])
@@ -107,7 +109,7 @@ class TorchPacker:
 
     def sort_columns(self, matrix: PackedMatrix) -> None:
         quantized, codes = matrix.spec.quantized, plane_views(matrix)["codes"]
-        assert quantized and matrix.order is not None
+        assert isinstance(quantized, CodeFormat) and matrix.order is not None
         for rows in torch.split(codes[0], BLOCK * BLOCK):
             values = _unpacked(rows, quantized.bits).clone()
             values[:, : matrix.spec.inputs] = values[:, matrix.order[0]]
@@ -126,7 +128,7 @@ def _packed(codes: torch.Tensor, bits: int) -> torch.Tensor:
     return codes[..., ::2] | codes[..., 1::2] << 4 if bits == 4 else codes
 
 
-def _quantize(values: torch.Tensor, quantized: WeightFormat) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def _quantize(values: torch.Tensor, quantized: CodeFormat) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Codes, scales and zeros for [row, group, value]. csrc/quantize.cpp explains the method."""
     middle, top = 2 ** (quantized.bits - 1), 2**quantized.bits - 1
 

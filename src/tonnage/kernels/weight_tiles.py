@@ -5,7 +5,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tonnage.spec.formats import PlaneName
+from tonnage.spec.formats import Ggml, GgmlNumber, PlaneName
+
+# For a block of random bytes: the ratio of its second factor to its scale that centres its weights on zero, and then
+# their RMS at a scale of 1.
+_RANDOM_BLOCKS: dict[GgmlNumber, tuple[float, float]] = {
+    "q4_1": (-7.5, 4.6), "q5_0": (0, 9.2), "q5_1": (-15.5, 9.2), "q2_k": (1.5, 14), "q3_k": (0, 43),
+    "q4_k": (7.5, 258), "q5_k": (15.5, 527), "q6_k": (0, 1366), "iq4_nl": (0, 68), "iq4_xs": (0, 1255),
+}  # fmt: skip
 
 
 class CodesByColumn(NamedTuple):
@@ -18,7 +25,7 @@ class CodesByColumn(NamedTuple):
 
 
 class WeightTile(NamedTuple):
-    """A rectangle of one of a format's planes, from a row and an item on."""
+    """A rectangle of one of a format's planes, from a row and an item on. One of "blocks" has whole blocks."""
 
     plane: PlaneName
     row: int
@@ -33,3 +40,17 @@ def unpack_codes(words: NDArray[np.uint32] | CodesByColumn, bits: int) -> NDArra
         return by_column.reshape(len(by_column), -1).T[words.skipped :][: words.rows]
     data = np.ascontiguousarray(words).view(np.uint8)
     return data if bits == 8 else np.stack([data & 15, data >> 4], axis=-1).reshape(len(data), -1)
+
+
+def random_blocks(
+    quantized: Ggml, random: np.random.Generator, rows: int, columns: int, rms: float
+) -> NDArray[np.uint8]:
+    """[row, byte] of valid blocks, whose weights have about this RMS. All but their fp16 factors is random bits."""
+    block, (min_ratio, unit_rms) = quantized.block, _RANDOM_BLOCKS[quantized.number]
+    blocks = random.integers(0, 256, (rows, columns // block.columns, block.size_bytes), np.uint8)
+    factors = blocks.view(np.float16)[..., block.scale_at // 2 :]
+    scales = random.uniform(0.5, 1.5, blocks.shape[:2]) * rms / unit_rms
+    factors[..., 0] = scales if block.has_min else scales * random.choice([-1, 1], scales.shape)
+    if block.has_min:
+        factors[..., 1] = scales * min_ratio * random.uniform(0.9, 1.1, scales.shape)
+    return blocks.reshape(rows, -1)

@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 from tonnage.core.options import FloatType
 from tonnage.core.sizes import MIB, ceil_div
 from tonnage.kernels.interface import HostBytes
-from tonnage.kernels.weight_tiles import WeightTile
-from tonnage.runner.loader.quantized_module import Floats, QuantizedModule
+from tonnage.kernels.weight_tiles import WeightTile, random_blocks
+from tonnage.runner.loader.quantized_module import BlockModule, CodeModule, Floats, QuantizedModule
 from tonnage.spec.delta_net import GatedDeltaNet
-from tonnage.spec.formats import PlaneName, WeightFormat
+from tonnage.spec.formats import CodeFormat, Ggml, PlaneName, WeightFormat
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.weights import Matrix, ModuleSlice, Vector
 
@@ -95,16 +95,31 @@ class PatternWeights:
             yield first, pattern.floats[places[first : first + count], within.start : within.stop]
 
     def quantized(self, matrix: Matrix, part: ModuleSlice) -> QuantizedModule | None:
-        if not (matrix.quantized and matrix.quantized.packing):
+        if isinstance(matrix.quantized, Ggml):
+            return _Blocks(part.module, matrix.quantized, part.module_rows, matrix.module_columns, self, matrix, part)
+        if not (isinstance(matrix.quantized, CodeFormat) and matrix.quantized.packing):
             return None
-        return _Module(part.module, matrix.quantized, part.module_rows, matrix.module_columns, self, matrix, part)
+        return _Codes(part.module, matrix.quantized, part.module_rows, matrix.module_columns, self, matrix, part)
 
     def close(self) -> None:
         """It holds no file."""
 
 
 @dataclass(frozen=True)
-class _Module(QuantizedModule):
+class _Blocks(BlockModule):
+    source: PatternWeights
+    matrix: Matrix
+    part: ModuleSlice
+
+    def blocks(self, rows: range, within: range, buffer: HostBytes) -> Iterator[tuple[int, HostBytes]]:
+        pattern, places, _ = self.source.rows(self.matrix, self.part, rows)
+        count = max(1, _TILE_BYTES // len(within))
+        for first in range(0, len(rows), count):
+            yield first, pattern.planes["blocks"][places[first : first + count], within.start : within.stop]
+
+
+@dataclass(frozen=True)
+class _Codes(CodeModule):
     source: PatternWeights
     matrix: Matrix
     part: ModuleSlice
@@ -133,7 +148,10 @@ def _random_pattern(quantized: WeightFormat | None, columns: int, period: int, v
     random = np.random.default_rng([columns, variant])
     unit = 2.0 ** -round(math.log2(columns) / 2)
     groups = np.arange(columns, dtype=np.int32) // ((quantized and quantized.group) or columns)
-    if not quantized:
+    if isinstance(quantized, Ggml):
+        blocks = random_blocks(quantized, random, period, columns, unit)
+        return Pattern(quantized.dequantize({"blocks": blocks}), {"blocks": blocks}, groups, np.empty(0, np.uint8))
+    if not isinstance(quantized, CodeFormat):
         values = random.integers(-127, 128, (period, columns), np.int8) * np.float32(unit / 64)
         return Pattern(values, {}, groups, values.astype(np.float16).view(np.uint8))
     codes = random.integers(0, 1 << quantized.bits, (period, columns), np.uint8)
@@ -151,7 +169,7 @@ def _random_pattern(quantized: WeightFormat | None, columns: int, period: int, v
 
 
 def _random_scales(
-    quantized: WeightFormat, random: np.random.Generator, shape: tuple[int, int], unit: float
+    quantized: CodeFormat, random: np.random.Generator, shape: tuple[int, int], unit: float
 ) -> dict[PlaneName, NDArray[Any]]:
     scale = unit / _CODE_SIZES[quantized.number]
     if quantized.number == "mxfp4":

@@ -17,10 +17,12 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-Number = Literal["int4", "int8", "fp8", "mxfp4", "nvfp4"]
-Packing = Literal["gptq", "gptq_v2", "awq", "pack_quantized", "unpacked", "mxfp8", "fp4_packed", "fp4_modelopt"]
-PlaneName = Literal["codes", "scales", "zeros", "row_scales"]
-# By name, each [row, item], but with a byte for each code, and with floats in fp32.
+CodeNumber = Literal["int4", "int8", "fp8", "mxfp4", "nvfp4"]
+GgmlNumber = Literal["q4_1", "q5_0", "q5_1", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs"]
+Number = CodeNumber | GgmlNumber
+Packing = Literal["gptq", "gptq_v2", "awq", "pack_quantized", "unpacked", "mxfp8", "fp4_packed", "fp4_modelopt", "gguf"]
+PlaneName = Literal["codes", "scales", "zeros", "row_scales", "blocks"]
+# By name, each [row, item]. The plane "codes" has a byte for each code, and floats are in fp32.
 Planes = Mapping[PlaneName, "NDArray[Any]"]
 
 _ITEM_BYTES = {"uint8": 1, "float16": 2, "uint32": 4, "float32": 4}
@@ -50,11 +52,12 @@ class Plane(NamedTuple):
 
     name: PlaneName
     dtype: Literal["uint8", "float16", "uint32", "float32"]  # a uint32 is a word of adjacent codes, the first lowest
-    columns: int | None  # that share an item; None is a whole row
+    columns: int | None  # that share `items` items; None is a whole row
+    items: int = 1
 
     def row_bytes(self, columns: int) -> int:
         """Even, so that the 32 rows of a block fill whole cache lines."""
-        items = ceil_div(columns, self.columns) if self.columns else 1
+        items = self.items * (ceil_div(columns, self.columns) if self.columns else 1)
         return round_up(items * _ITEM_BYTES[self.dtype], 2)
 
 
@@ -71,25 +74,11 @@ class WeightFormat(ABC):
 
     @property
     @abstractmethod
-    def bits(self) -> int:
-        """Of a code."""
-
-    @property
-    @abstractmethod
-    def scale_planes(self) -> tuple[Plane, ...]:
-        """All but the codes."""
+    def planes(self) -> tuple[Plane, ...]: ...
 
     @abstractmethod
     def dequantize(self, planes: Planes, groups: "NDArray[np.int32]") -> "NDArray[np.float32]":
-        """The weights, slowly. `groups` has the group of each column of the codes."""
-
-    @cached_property
-    def planes(self) -> tuple[Plane, ...]:
-        return Plane("codes", "uint32", self.word_codes), *self.scale_planes
-
-    @property
-    def word_codes(self) -> int:
-        return 32 // self.bits
+        """The weights, slowly. `groups` has the group of each column."""
 
     def size_bytes(self, rows: int, columns: int) -> int:
         """Of a matrix that is padded to whole blocks."""
@@ -106,8 +95,32 @@ class WeightFormat(ABC):
         return self.group or 1
 
 
+class CodeFormat(WeightFormat):
+    """A format with a plane of codes, one for each weight, and with its scales in planes of their own."""
+
+    number: CodeNumber
+
+    @property
+    @abstractmethod
+    def bits(self) -> int:
+        """Of a code."""
+
+    @property
+    @abstractmethod
+    def scale_planes(self) -> tuple[Plane, ...]:
+        """All but the codes."""
+
+    @cached_property
+    def planes(self) -> tuple[Plane, ...]:
+        return Plane("codes", "uint32", self.word_codes), *self.scale_planes
+
+    @property
+    def word_codes(self) -> int:
+        return 32 // self.bits
+
+
 @dataclass(frozen=True)
-class Affine(WeightFormat):
+class Affine(CodeFormat):
     """Integers or FP8, with fp16 scales for groups of a multiple of 32 columns: weight = scale * (code - zero).
 
     Integer codes are unsigned; without `zero_points`, zero is half their range.
@@ -141,7 +154,7 @@ class Affine(WeightFormat):
 
 
 @dataclass(frozen=True)
-class Mxfp4(WeightFormat):
+class Mxfp4(CodeFormat):
     """The Open Compute Project's MXFP4: weight = E2M1 code * a power of two (E8M0) for each 32 columns."""
 
     packing: Packing
@@ -156,7 +169,7 @@ class Mxfp4(WeightFormat):
 
 
 @dataclass(frozen=True)
-class Nvfp4(WeightFormat):
+class Nvfp4(CodeFormat):
     """NVIDIA's NVFP4: weight = E2M1 code * an E4M3 scale for each 16 columns * the module's global scale.
 
     Each row keeps the global scale, so modules whose global scales differ are stacked without a second rounding.
@@ -172,3 +185,54 @@ class Nvfp4(WeightFormat):
     def dequantize(self, planes: Planes, groups: "NDArray[np.int32]") -> "NDArray[np.float32]":
         scales: NDArray[np.float32] = decode(E4M3, planes["scales"]) * planes["row_scales"]
         return decode(E2M1, planes["codes"]) * scales.take(groups, 1)
+
+
+class GgmlBlock(NamedTuple):
+    """The outline of a ggml type's block: its codes, small scales for its parts, and one or two fp16 factors."""
+
+    columns: int
+    size_bytes: int
+    scale_at: int  # the byte at which the fp16 scale `d` starts
+    has_min: bool = False  # an fp16 `m` or `dmin` follows it
+
+
+GGML_BLOCKS: dict[GgmlNumber, GgmlBlock] = {
+    "q4_1": GgmlBlock(32, 20, 0, has_min=True),
+    "q5_0": GgmlBlock(32, 22, 0),
+    "q5_1": GgmlBlock(32, 24, 0, has_min=True),
+    "q2_k": GgmlBlock(256, 84, 80, has_min=True),
+    "q3_k": GgmlBlock(256, 110, 108),
+    "q4_k": GgmlBlock(256, 144, 0, has_min=True),
+    "q5_k": GgmlBlock(256, 176, 0, has_min=True),
+    "q6_k": GgmlBlock(256, 210, 208),
+    "iq4_nl": GgmlBlock(32, 18, 0),
+    "iq4_xs": GgmlBlock(256, 136, 0),
+}
+
+
+@dataclass(frozen=True)
+class Ggml(WeightFormat):
+    """One of llama.cpp's types. Its one plane is a GGUF file's own bytes: each row is a run of whole blocks.
+
+    Q8_0, Q4_0 and MXFP4 are not among these, since `Affine` and `Mxfp4` hold them in as many bytes.
+    """
+
+    number: GgmlNumber
+
+    packing = "gguf"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "group", self.block.columns)
+
+    @property
+    def block(self) -> GgmlBlock:
+        return GGML_BLOCKS[self.number]
+
+    @property
+    def planes(self) -> tuple[Plane, ...]:
+        return (Plane("blocks", "uint8", self.block.columns, self.block.size_bytes),)
+
+    def dequantize(self, planes: Planes, groups: "NDArray[np.int32] | None" = None) -> "NDArray[np.float32]":
+        import gguf  # which `plan` does without
+
+        return gguf.dequantize(planes["blocks"], gguf.GGMLQuantizationType[self.number.upper()])

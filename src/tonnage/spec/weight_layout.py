@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from tonnage.core.options import FloatType
 from tonnage.core.sizes import round_up
+from tonnage.spec.formats import CodeFormat
 from tonnage.spec.weights import FLOAT_BYTES, Matrix, Weight
 
 BLOCK = 32  # kernels store matrices, keys and values in blocks of 32 x 32
@@ -37,7 +38,7 @@ def padded_outputs(matrix: Matrix) -> int:
 
 def spare_bytes(matrix: Matrix) -> int:
     """What that library's layout adds after the packed values: the padding's scales, and experts' 16-bit biases."""
-    if not matrix.quantized or matrix.outputs % 64:
+    if not isinstance(matrix.quantized, CodeFormat) or matrix.outputs % 64:
         return 0
     rows, columns = padded_outputs(matrix), round_up(matrix.inputs, BLOCK)
     scale_bytes = (rows - matrix.outputs) * sum(plane.row_bytes(columns) for plane in matrix.quantized.scale_planes)

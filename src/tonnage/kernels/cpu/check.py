@@ -29,7 +29,7 @@ from tonnage.kernels.interface import (
 )
 from tonnage.kernels.weight_tiles import WeightTile, unpack_codes
 from tonnage.spec.caches import HeadShape
-from tonnage.spec.formats import Affine, Mxfp4, Nvfp4, PlaneName, WeightFormat
+from tonnage.spec.formats import Affine, CodeFormat, Mxfp4, Nvfp4, PlaneName
 from tonnage.spec.kv_layout import layer_page_bytes
 from tonnage.spec.mlps import Routing
 from tonnage.spec.rope import Rope
@@ -43,7 +43,7 @@ Floats = NDArray[np.float32]
 _LIMIT = 0.05  # of a result's largest value. Rounding activations to bf16 or to bytes costs under 0.01.
 _ROWS, _OUTPUTS, _INPUTS = 37, 40, 128
 _SCRATCH = {"thread_scratch": 256 * KIB, "shared_scratch": 64 * KIB}
-_FORMATS: tuple[WeightFormat, ...] = (
+_FORMATS: tuple[CodeFormat, ...] = (
     Affine("int4", 32, None, zero_points=True),
     Affine("int4", 64, "gptq"),
     Affine("int8", 64, None),
@@ -153,7 +153,7 @@ class _Rig:
         self._backend.pack(matrix, 0, weights.ravel().view(np.uint8), "fp32")
         return matrix, weights
 
-    def _quantized(self, quantized: WeightFormat) -> tuple[PackedMatrix, Floats]:
+    def _quantized(self, quantized: CodeFormat) -> tuple[PackedMatrix, Floats]:
         matrix, group = self._blank(quantized, "bf16"), quantized.group or _INPUTS
         codes = (128 * self._values(_OUTPUTS, _INPUTS * quantized.bits // 8) + 128).astype(np.uint8)
         codes[codes & 0x7F == 0x7F] = 0  # FP8's NaN
@@ -167,7 +167,7 @@ class _Rig:
         planes["codes"] = unpack_codes(planes["codes"], quantized.bits)
         return matrix, quantized.dequantize(planes, np.arange(_INPUTS, dtype=np.int32) // group)
 
-    def _blank(self, quantized: WeightFormat | None, dtype: FloatType) -> PackedMatrix:
+    def _blank(self, quantized: CodeFormat | None, dtype: FloatType) -> PackedMatrix:
         spec = Matrix((ModuleSlice("check", _OUTPUTS, quantized=quantized),), _INPUTS)
         return PackedMatrix(spec, dtype, self._take(packed_bytes(spec, dtype))[None], None, None)
 

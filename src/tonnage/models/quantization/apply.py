@@ -10,7 +10,7 @@ from tonnage.core.files.safetensors_header import stored_names
 from tonnage.models.common.config import Config
 from tonnage.models.quantization.schemes import Role, Scheme
 from tonnage.models.quantization.settings import METHODS, read_scheme
-from tonnage.spec.formats import Affine, WeightFormat
+from tonnage.spec.formats import Affine, CodeFormat, WeightFormat
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.traversal import map_matrices
 from tonnage.spec.weights import Matrix, ModuleSlice
@@ -95,7 +95,7 @@ def _stored_format(spec: ModelSpec, scheme: Scheme, matrix: Matrix, part: Module
                 f"{scheme.origin} gives {part.module.format(index)} another format than {part.module.format(0)}; "
                 "Tonnage needs one format for all the experts of a layer"
             )
-    if first and matrix.columns * first.bits % 32:
+    if isinstance(first, CodeFormat) and matrix.columns * first.bits % 32:
         raise InputError(
             f"{scheme.origin} quantizes {part.module.format(0)}, whose rows of {matrix.columns:,} values "
             "do not fill whole 32-bit words; Tonnage cannot read that"

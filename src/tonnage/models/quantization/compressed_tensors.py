@@ -16,7 +16,7 @@ from tonnage.models.quantization.schemes import (
     module_names,
     regex_matcher,
 )
-from tonnage.spec.formats import Affine, Mxfp4, Nvfp4, Packing, WeightFormat
+from tonnage.spec.formats import Affine, CodeFormat, Mxfp4, Nvfp4, Packing, WeightFormat
 
 _PACKINGS: dict[str, Packing] = {
     "pack-quantized": "pack_quantized",
@@ -25,7 +25,7 @@ _PACKINGS: dict[str, Packing] = {
     "naive-quantized": "unpacked",
 }
 # The formats whose name says all.
-_WHOLE_FORMATS: dict[str, WeightFormat] = {
+_WHOLE_FORMATS: dict[str, CodeFormat] = {
     "nvfp4-pack-quantized": Nvfp4("fp4_packed"),
     "mxfp4-pack-quantized": Mxfp4("fp4_packed"),
     "mxfp8-quantized": Affine("fp8", 32, "mxfp8"),

@@ -12,13 +12,14 @@ from tonnage.core.errors import InputError
 from tonnage.core.files.safetensors_header import FLOAT_TYPES, read_header
 from tonnage.core.options import FloatType
 from tonnage.kernels.interface import HostBytes
-from tonnage.kernels.weight_tiles import WeightTile
+from tonnage.kernels.weight_tiles import WeightTile, random_blocks
 from tonnage.models.tied_head import are_equal
 from tonnage.runner.loader.fused_experts import split_fused_experts
 from tonnage.runner.loader.packings.stored import Expected, StoredModule
 from tonnage.runner.loader.packings.table import PACKINGS
-from tonnage.runner.loader.quantized_module import QuantizedModule
+from tonnage.runner.loader.quantized_module import BlockModule, CodeModule, QuantizedModule
 from tonnage.runner.loader.tensor_files import CHECK_CONFIG, TensorFiles, as_float32, batches, read_rows
+from tonnage.spec.formats import CodeFormat, Ggml
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.weights import FLOAT_BYTES, Matrix, ModuleSlice
 
@@ -93,7 +94,7 @@ class Checkpoint(PlainCheckpoint):
             raise
 
     def quantized(self, matrix: Matrix, part: ModuleSlice) -> StoredModule | None:
-        if not (part.quantized and part.quantized.packing):
+        if not (isinstance(part.quantized, CodeFormat) and part.quantized.packing):
             return None
         packing = PACKINGS[part.quantized.packing]
         module = packing(part.module, part.quantized, part.module_rows, matrix.module_columns, self)
@@ -106,7 +107,7 @@ class Checkpoint(PlainCheckpoint):
         formats = sorted(self._tower_formats, key=lambda stored: (not stored.zero_points, not stored.permuted))
         errors = []
         for stored in formats:
-            if not stored.packing or columns % stored.word_codes:
+            if not (isinstance(stored, CodeFormat) and stored.packing) or columns % stored.word_codes:
                 continue
             module = PACKINGS[stored.packing](name, stored, rows, columns, self)
             if module.is_present:
@@ -208,15 +209,25 @@ class RandomWeights:
         return read_rows(self.read, name, rows, within, row_bytes, buffer)
 
     def quantized(self, matrix: Matrix, part: ModuleSlice) -> QuantizedModule | None:
-        if not (matrix.quantized and matrix.quantized.packing):
+        if isinstance(matrix.quantized, Ggml):
+            return _RandomBlocks(part.module, matrix.quantized, part.module_rows, matrix.module_columns)
+        if not (isinstance(matrix.quantized, CodeFormat) and matrix.quantized.packing):
             return None
-        return _RandomModule(part.module, matrix.quantized, part.module_rows, matrix.module_columns)
+        return _RandomCodes(part.module, matrix.quantized, part.module_rows, matrix.module_columns)
 
     def close(self) -> None:
         """It holds no file."""
 
 
-class _RandomModule(QuantizedModule):
+class _RandomBlocks(BlockModule):
+    def blocks(self, rows: range, within: range, buffer: HostBytes) -> Iterator[tuple[int, HostBytes]]:
+        random = np.random.default_rng([rows.start, *self.name.encode()])
+        columns = len(within) // self.format.block.size_bytes * self.group_columns
+        for first, some in batches(rows, len(within)):
+            yield first, random_blocks(self.format, random, len(some), columns, 0.02)
+
+
+class _RandomCodes(CodeModule):
     def codes(self, rows: range, words: range, buffer: HostBytes) -> Iterator[WeightTile]:
         random = np.random.default_rng([rows.start, *self.name.encode()])
         for first, some in batches(rows, 4 * len(words)):

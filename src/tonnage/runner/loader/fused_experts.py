@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from tonnage.core.errors import InputError
 from tonnage.core.files.safetensors_header import StoredTensor
 from tonnage.runner.loader.tensor_files import CHECK_CONFIG, TensorFiles, TensorView
+from tonnage.spec.formats import CodeFormat
 from tonnage.spec.mlps import Moe
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.weights import Matrix, ModuleSlice
@@ -70,7 +71,7 @@ def _restore_names(files: TensorFiles, spec: ModelSpec) -> None:
 
 def _require_separable(files: TensorFiles, name: str, gate: ModuleSlice, interleaved: bool) -> None:
     """Adjacent outputs may share a block's scale, or a word of zero points. Those must be all the gate's, or up's."""
-    if not (stored := gate.quantized):
+    if not isinstance(stored := gate.quantized, CodeFormat):
         return
     packs_zeros = stored.zero_points and stored.packing == "pack_quantized" and stored.block_rows == 1
     sharing = stored.word_codes if packs_zeros else stored.row_unit

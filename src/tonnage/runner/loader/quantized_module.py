@@ -12,7 +12,7 @@ from tonnage.core.sizes import ceil_div
 from tonnage.kernels.interface import HostBytes
 from tonnage.kernels.weight_tiles import WeightTile, unpack_codes
 from tonnage.runner.loader.tensor_files import batches
-from tonnage.spec.formats import PlaneName, WeightFormat
+from tonnage.spec.formats import CodeFormat, Ggml, PlaneName, WeightFormat
 
 Words = NDArray[np.uint32]
 Floats = NDArray[np.float32]
@@ -32,6 +32,58 @@ class QuantizedModule(ABC):
     columns: int
 
     @abstractmethod
+    def tiles(self, rows: range, columns: range, buffer: HostBytes) -> Iterator[WeightTile]:
+        """Of all the planes. The columns start at a multiple of the format's `column_unit`."""
+
+    @abstractmethod
+    def floats(self, rows: range, columns: range, buffer: HostBytes) -> Iterator[tuple[int, Floats]]:
+        """The weights that the planes stand for, a few rows at a time, with the index of the first."""
+
+    def group_of_column(self) -> NDArray[np.int32]:
+        return np.arange(self.columns, dtype=np.int32) // self.group_columns
+
+    @property
+    def group_columns(self) -> int:
+        return self.format.group or self.columns
+
+
+@dataclass(frozen=True)
+class BlockModule(QuantizedModule):
+    """A module in a `Ggml` format."""
+
+    format: Ggml
+
+    @abstractmethod
+    def blocks(self, rows: range, within: range, buffer: HostBytes) -> Iterator[tuple[int, HostBytes]]:
+        """The bytes `within` each of these rows, which are whole blocks, in pieces of [row, byte].
+
+        Each comes with the index of its first row among `rows`.
+        """
+
+    def tiles(self, rows: range, columns: range, buffer: HostBytes) -> Iterator[WeightTile]:
+        assert columns.start % self.group_columns == 0, "a rank's share starts inside a block"
+        for first, piece in self.blocks(rows, self._bytes_of(columns), buffer):
+            yield WeightTile("blocks", first, 0, piece)
+
+    def floats(self, rows: range, columns: range, buffer: HostBytes) -> Iterator[tuple[int, Floats]]:
+        skipped = columns.start % self.group_columns
+        for first, some in batches(rows, 4 * len(columns)):
+            for row, piece in self.blocks(some, self._bytes_of(columns), buffer):
+                values = self.format.dequantize({"blocks": piece})
+                yield first + row, np.ascontiguousarray(values[:, skipped : skipped + len(columns)])
+
+    def _bytes_of(self, columns: range) -> range:
+        blocks, size = covering(columns, self.group_columns), self.format.block.size_bytes
+        return range(blocks.start * size, blocks.stop * size)
+
+
+@dataclass(frozen=True)
+class CodeModule(QuantizedModule):
+    """A module in a `CodeFormat`."""
+
+    format: CodeFormat
+
+    @abstractmethod
     def codes(self, rows: range, words: range, buffer: HostBytes) -> Iterator[WeightTile]:
         """Integers are unsigned."""
 
@@ -44,16 +96,9 @@ class QuantizedModule(ABC):
         yield from self.codes(rows, covering(columns, self.word_codes), buffer)
         yield from self.scales(rows, covering(columns, self.group_columns), buffer)
 
-    def group_of_column(self) -> NDArray[np.int32]:
-        return np.arange(self.columns, dtype=np.int32) // self.group_columns
-
     @property
     def word_codes(self) -> int:
         return self.format.word_codes
-
-    @property
-    def group_columns(self) -> int:
-        return self.format.group or self.columns
 
     @property
     def groups(self) -> int:
@@ -64,7 +109,6 @@ class QuantizedModule(ABC):
         return 1 << (self.format.bits - 1)
 
     def floats(self, rows: range, columns: range, buffer: HostBytes) -> Iterator[tuple[int, Floats]]:
-        """The weights that the codes stand for, a few rows at a time, with the index of the first."""
         groups = self.group_of_column()[columns.start : columns.stop]
         words = covering(columns, self.word_codes)
         for first, some in batches(rows, 4 * len(columns)):

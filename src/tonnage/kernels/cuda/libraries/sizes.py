@@ -11,6 +11,7 @@ from tonnage.core.options import FloatType
 from tonnage.core.sizes import MIB, ceil_div, round_up
 from tonnage.kernels.spans import LONG_SPAN_ROWS
 from tonnage.spec.delta_net import GatedDeltaNet
+from tonnage.spec.formats import CodeFormat
 from tonnage.spec.mixers import Attention, LatentAttention
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.weight_layout import BLOCK, group_columns, padded_outputs
@@ -33,7 +34,9 @@ class Need(NamedTuple):
 
 def humming_takes(matrix: Matrix, dtype: FloatType) -> bool:
     """Its scales have the model's type. Those of FP8 and FP4 weights are too small for fp16."""
-    if not matrix.quantized or dtype not in (("bf16", "fp16") if matrix.quantized.number[:3] == "int" else ("bf16",)):
+    if not isinstance(matrix.quantized, CodeFormat):
+        return False
+    if dtype not in (("bf16", "fp16") if matrix.quantized.number[:3] == "int" else ("bf16",)):
         return False
     group = scale_columns(matrix)
     whole_groups = not group or (group.bit_count() == 1 and matrix.inputs % group == 0)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tonnage.core.errors import InputError
 from tonnage.core.files.safetensors_header import FLOAT_TYPES, VALUE_BYTES
 from tonnage.kernels.interface import HostBytes
-from tonnage.runner.loader.quantized_module import Floats, QuantizedModule
+from tonnage.runner.loader.quantized_module import CodeModule, Floats
 from tonnage.runner.loader.tensor_files import TensorFiles, as_float32
 
 _LARGEST_SCALE = 255  # kernels keep 256 times a scale in fp16
@@ -29,8 +29,8 @@ class Expected(NamedTuple):
 
 
 @dataclass(frozen=True)
-class StoredModule(QuantizedModule):
-    """A `QuantizedModule` in a checkpoint's files. Each packing is a subclass."""
+class StoredModule(CodeModule):
+    """A `CodeModule` in a checkpoint's files. Each packing is a subclass."""
 
     files: TensorFiles
 
