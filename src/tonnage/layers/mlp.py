@@ -33,9 +33,18 @@ def add_moe(graph: GraphBuilder, io: BranchIO, spec: Moe) -> None:
     scales = graph.weights.vectors[spec.expert_scales] if spec.expert_scales else None
     graph.kernels.moe_route(graph.rows, routes, router_logits, bias, spec.routing, scales)
 
+    update = "add" if spec.shared else io.update
+    routed = io._replace(update=update)  # the input and output of the routed experts
+    if spec.latent:
+        graph.linear(buffers["latent"], io.x, spec.latent.down, norm=io.norm)
+        routed = BranchIO(buffers["latent"], None, buffers["latent"], "set")
+
     intermediate, expert_out = buffers["intermediate"], buffers["expert_out"]
-    graph.linear(intermediate, io.x, experts.gate_up, norm=io.norm, routes=routes, activation=experts.activation)
+    activation = experts.activation
+    graph.linear(intermediate, routed.x, experts.gate_up, norm=routed.norm, routes=routes, activation=activation)
     graph.linear(expert_out, intermediate, experts.down, routes=routes, spends=True)
     if spec.shared:
         add_dense_mlp(graph, io, spec.shared)
-    graph.kernels.moe_combine(graph.rows, io.out, expert_out, routes, "add" if spec.shared else io.update)
+    graph.kernels.moe_combine(graph.rows, routed.out, expert_out, routes, routed.update)
+    if spec.latent:
+        graph.linear(io.out, routed.out, spec.latent.up, update=update, spends=True)

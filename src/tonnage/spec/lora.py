@@ -69,7 +69,7 @@ def _adapted_in(body: Body | None) -> tuple[Matrix, ...]:
         case DenseMlp():
             return body.gate_up, body.down, *filter(None, [body.output_gate])
         case Moe():
-            return _adapted_in(body.shared)
+            return _adapted_in(body.shared) + ((body.latent.down, body.latent.up) if body.latent else ())
         case Projection():
             return (body.matrix,)
     return ()

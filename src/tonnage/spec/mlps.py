@@ -69,6 +69,14 @@ class Routing:
 
 
 @dataclass(frozen=True)
+class LatentProjections:
+    """The GEMMs around routed experts that work on a narrower vector than the hidden state."""
+
+    down: Matrix
+    up: Matrix  # of the experts' weighted sum
+
+
+@dataclass(frozen=True)
 class Moe(BodySpec):
     """A mixture-of-experts block: the weighted sum of the chosen experts, plus the shared one."""
 
@@ -79,6 +87,7 @@ class Moe(BodySpec):
     choice_bias: Vector | None = None  # added to the scores for choosing, but not for weighing
     router_norm: Norm | None = None  # in place of the branch's
     expert_scales: Vector | None = None  # multiply the chosen experts' weights, once those are normalized
+    latent: LatentProjections | None = None  # the router and the shared expert still read the hidden state
 
     @property
     def buffers(self) -> dict[str, Buffer]:
@@ -91,6 +100,8 @@ class Moe(BodySpec):
             "intermediate": Buffer(Arena.QKV, (top_k, down.columns)),
             "expert_out": Buffer(Arena.EXPERT_OUT, (top_k, down.rows)),
         }
+        if self.latent:
+            buffers["latent"] = Buffer(Arena.ATTN_OUT, (down.rows,))
         if self.shared:
             buffers |= {f"shared_{name}": buffer for name, buffer in self.shared.buffers.items()}
         return buffers

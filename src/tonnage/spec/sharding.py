@@ -62,7 +62,7 @@ class _Sharder:
             case DenseMlp():
                 return self._mlp(body)
             case Moe():
-                return replace(body, experts=self._mlp(body.experts), shared=body.shared and self._mlp(body.shared))
+                return self._moe(body)
         return body  # every rank computes a `WholeBody` whole
 
     def units(self, width: int, unit: int, what: str) -> range:
@@ -127,6 +127,14 @@ class _Sharder:
             dt_bias=_with_rows(spec.dt_bias, [heads]),
             out=_row_parallel(spec.out, _scaled(heads, spec.value_dim)),
         )
+
+    def _moe(self, spec: Moe) -> Moe:
+        """Every rank holds the latent projections whole. The second takes a partial sum, so one rank adds its bias."""
+        latent = spec.latent
+        if latent and self._rank:
+            latent = replace(latent, up=replace(latent.up, bias=False))
+        shared = spec.shared and self._mlp(spec.shared)
+        return replace(spec, experts=self._mlp(spec.experts), shared=shared, latent=latent)
 
     def _mlp(self, spec: DenseMlp) -> DenseMlp:
         inner = self.units(spec.down.columns, math.lcm(_row_unit(spec.gate_up), _column_unit(spec.down)), "MLP width")
