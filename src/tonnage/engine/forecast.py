@@ -48,6 +48,11 @@ class Forecast:
     notes: tuple[str, ...]
     command: list[str] | None  # quoted for a shell; None if Tonnage cannot serve this
     traffic: Traffic | None = None  # for --concurrency
+    guess: str | None = None  # what was assumed, if the model's weights and caches are not known exactly
+
+    @property
+    def _first_lines(self) -> tuple[str, ...]:
+        return (*self.obstacles, self.guess) if self.guess else self.obstacles
 
     def refusing(self, refusals: Mapping[str, str]) -> "Forecast":
         """With the reasons for which `serve` would refuse some flags."""
@@ -57,16 +62,17 @@ class Forecast:
     def to_json(self) -> dict[str, Any]:
         return self.answer.to_json() | {
             "obstacles": list(self.obstacles),
-            "notes": [*self.obstacles, *self.notes],
+            "exact": self.guess is None,
+            "notes": [*self._first_lines, *self.notes],
             "command": self.command and " ".join(self.command),
             "traffic": self.traffic and self.traffic.to_json(),
         }
 
     def to_text(self) -> str:
         if isinstance(self.answer, Plan):
-            sections = [render_plan(self.answer, self.name, self.obstacles)]
+            sections = [render_plan(self.answer, self.name, self._first_lines)]
         else:
-            sections = [render_sizing(self.answer, self.name, self.obstacles)]
+            sections = [render_sizing(self.answer, self.name, self._first_lines)]
         if self.traffic:
             sections.append(render_traffic(self.traffic))
         if self.notes:
@@ -86,6 +92,7 @@ class _Model(NamedTuple):
     on_gpus: Callable[[Sequence[Gpu]], Plan]
     on_every_gpu: Callable[[], Sizing]
     traffic: Callable[[Sequence[Gpu], int], Traffic] | None = None
+    guess: str | None = None
 
 
 def forecast(
@@ -99,7 +106,7 @@ def forecast(
     model = _speech_model(speech, options) if speech else _text_model(files, options)
     traffic = None if concurrency is None else _traffic(model, args, concurrency, None if every else gpus)
     if every:
-        return Forecast(files.name, model.on_every_gpu(), model.obstacles, model.notes, None)
+        return Forecast(files.name, model.on_every_gpu(), model.obstacles, model.notes, None, guess=model.guess)
     answer = model.on_gpus(gpus) if gpus else model.here()
     unsupported = {card.name: reason for card in gpus if (reason := why_unsupported(card))}
     obstacles = (
@@ -110,7 +117,7 @@ def forecast(
     notes = (*model.notes, *deviations(model.dtype, answer, options))
     runs = answer.fits and not obstacles
     command = serve_command(args.model, given) if runs else None
-    return Forecast(files.name, answer, obstacles, notes, command, traffic)
+    return Forecast(files.name, answer, obstacles, notes, command, traffic, model.guess)
 
 
 def _traffic(model: _Model, args: EngineArgs, concurrency: object, gpus: Sequence[Gpu] | None) -> Traffic:
@@ -129,7 +136,7 @@ def _traffic(model: _Model, args: EngineArgs, concurrency: object, gpus: Sequenc
 
 def _text_model(files: ModelFiles, options: Options) -> _Model:
     described = describe_for_planning(files, options)
-    spec = described.spec
+    spec, assumed = described.spec, "; ".join(described.assumptions)
 
     def traffic(gpus: Sequence[Gpu], requests: int) -> Traffic:
         hardware = described_machines(gpus, options) if gpus else hardware_here(options)
@@ -138,11 +145,12 @@ def _text_model(files: ModelFiles, options: Options) -> _Model:
     return _Model(
         spec.dtype,
         (f"Tonnage cannot run this model, as {described.obstacle}.",) if described.obstacle else (),
-        (f"The plan assumes that {'; '.join(described.assumptions)}.",) if described.assumptions else (),
+        described.notes,
         lambda: plan_here(spec, options),
         lambda gpus: plan_for_gpus(spec, gpus, options),
         lambda: size_every_gpu(spec, options),
         traffic,
+        f"Its memory is not known exactly: the plan assumes that {assumed}." if assumed else None,
     )
 
 

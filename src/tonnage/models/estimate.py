@@ -1,8 +1,8 @@
-"""An estimated `ModelSpec`, good enough to plan with, for a model that Tonnage cannot run."""
+"""A `ModelSpec` to plan with, for a model that Tonnage cannot run: that of a planned family, or else an estimate."""
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,11 +10,14 @@ from tonnage.core.errors import InputError
 from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.files.safetensors_header import stored_tensors
 from tonnage.core.options import Options
+from tonnage.models.common import towers
 from tonnage.models.common.builder import CheckpointLayout, SpecBuilder, linear
 from tonnage.models.common.config import Config, UnknownArchitectureError
 from tonnage.models.common.rope_config import read_context
 from tonnage.models.config_files import load_config, stated_dtype
 from tonnage.models.families import deepseek
+from tonnage.models.planned.builder import OutlineBuilder
+from tonnage.models.planned.table import KNOWN_KEYS, PLANNED, planned_family
 from tonnage.models.quantization.apply import QuantizationFlagError, with_quantization, with_scheme
 from tonnage.models.quantization.modelopt import estimate_modelopt
 from tonnage.models.quantization.schemes import UnknownQuantizationError
@@ -44,6 +47,17 @@ _ALIASES = {
 _GENERATES = re.compile("CausalLM|LMHead|ConditionalGeneration|Chat")
 _UNUSUAL = re.compile("mamba|^ssm_|hybrid_override|^layers_block_type|^block_configs|^is_encoder_decoder|^state_size")
 _KINDS = {f"{kind}_attention": kind for kind in ("full", "chunked", "sliding", "linear")}  # chunked counts as full
+# Words of the keys that may change a model's memory, and those of such keys that are read here or change none.
+_SIZING = re.compile(
+    "index|compress|sparse|chunk|window|expert|moe|gram|shar|linear|conv|state|layer|kv|head|_dim|_size|_rank|_pattern"
+    "|^hc_"
+)
+_UNDERSTOOD = re.compile(
+    "eps|_token_|^output_|^mtp|nextn|dropout|_coef|_scal|chunk_size_feed_forward|^(use_)?sliding_window(_pattern)?$"
+    "|^layer_types$|^(q|kv)_lora_rank$|^(qk_nope|qk_rope|qk|v)_head_dim$|^linear_(num_)?(key|value)_head|no_repeat"
+    "|^(moe_|shared_|shared_expert_)?intermediate_size(_mlp)?$|^(n|num)_shared_experts$|^mlp_only_layers$"
+    "|^decoder_sparse_step$|^interleave_moe_layer_step$"
+)
 _TOWER = re.compile("vision|visual|audio|projector|^mlp1")
 _LAYER = re.compile(r"(?<!mtp)\.(?:layers|h|blocks)\.(\d+)\.")
 
@@ -53,7 +67,8 @@ class PlanningSpec(NamedTuple):
 
     spec: ModelSpec
     obstacle: str | None = None  # why Tonnage cannot run it
-    assumptions: tuple[str, ...] = ()
+    assumptions: tuple[str, ...] = ()  # with any, the sizes of its weights or its caches may be wrong
+    notes: tuple[str, ...] = ()
 
 
 def describe_for_planning(files: ModelFiles, options: Options) -> PlanningSpec:
@@ -65,11 +80,65 @@ def describe_for_planning(files: ModelFiles, options: Options) -> PlanningSpec:
         spec, assumption = _roughly_quantized(load_spec(files, options, as_floats=True), settings)
         return PlanningSpec(spec, "it does not read this quantization format", (assumption,))
     except UnknownArchitectureError as unknown:
-        return _as_ordinary_decoder(files, options, unknown.param)
+        config = load_config(files, options)
+        if family := planned_family(config):
+            return _as_planned_family(files, options, config, family)
+        return _as_ordinary_decoder(files, options, config, unknown.param)
 
 
-def _as_ordinary_decoder(files: ModelFiles, options: Options, param: str | None) -> PlanningSpec:
-    config = load_config(files, options)
+def _as_planned_family(files: ModelFiles, options: Options, whole: Config, family: str) -> PlanningSpec:
+    name, is_wrapped = _name(whole), whole.has("text_config")
+    text = whole.get_section("text_config") if is_wrapped else whole
+    layout = CheckpointLayout(prefix="language_model." if is_wrapped else "")
+    dtype = options.dtype or stated_dtype(whole) or "bf16"
+    b = OutlineBuilder(text.with_defaults(**whole.values), name, dtype, layout, find_settings(whole, files))
+    spec = PLANNED[family](b)
+    notes = ["Its weights and caches follow from its architecture. Its activations and speed are rough."]
+    if whole.has("vision_config"):
+        spec = replace(spec, tower_parameters=_tower_parameters(whole.get_section("vision_config"), spec.hidden_size))
+        notes.append("The plan is for text: its image encoder counts in the parameters, roughly, but gets no memory.")
+    if is_wrapped:
+        spec = towers.with_tower(spec, spec.tower_parameters)
+    quantized, of_formats = _quantized(spec, whole, files, options)
+    # The settings of these checkpoints do not mention the matrices to which the family itself gives a format.
+    given = {matrix.parts[0].module: matrix for matrix in spec.matrices if matrix.quantized}
+    spec = map_matrices(quantized, lambda matrix: given.get(matrix.parts[0].module, matrix)) if given else quantized
+    unread = [key for key in _unread_keys(text) if not KNOWN_KEYS.match(key)]
+    assumptions = (*sorted(b.assumptions), *of_formats, *_take_no_memory(unread), *_float_experts(spec, b.settings))
+    spec = fit_windows(spec, options.disable_sliding_window)
+    return PlanningSpec(spec, f"it does not implement {name} yet", assumptions, tuple(notes))
+
+
+def _take_no_memory(keys: Sequence[str]) -> Iterator[str]:
+    if keys:
+        yield f"these keys, which it does not understand, take no memory: {', '.join(keys):.400}"
+
+
+def _float_experts(spec: ModelSpec, settings: Config) -> Iterator[str]:
+    """Quantization settings that reach no expert probably call the modules otherwise than the spec does."""
+    experts = [body.experts.down for body in spec.bodies if isinstance(body, Moe)]
+    if settings.values and experts and not any(matrix.quantized for matrix in experts):
+        yield "its experts are floats, as its quantization settings seem to name none of them"
+
+
+def _quantized(
+    spec: ModelSpec, config: Config, files: ModelFiles, options: Options
+) -> tuple[ModelSpec, tuple[str, ...]]:
+    """With the checkpoint's formats, and what was assumed if Tonnage does not read them."""
+    try:
+        return with_quantization(spec, config, files, options.quantization), ()
+    except QuantizationFlagError:
+        raise
+    except InputError:
+        spec, assumption = _roughly_quantized(spec, find_settings(config, files))
+        return spec, (assumption,)
+
+
+def _name(config: Config) -> str:
+    return f"{config.get_list('architectures').values.get('architectures[0]') or config.values.get('model_type')!s:.80}"
+
+
+def _as_ordinary_decoder(files: ModelFiles, options: Options, config: Config, param: str | None) -> PlanningSpec:
     try:
         return _Estimator(files, options, config).describe()
     except QuantizationFlagError:
@@ -84,9 +153,8 @@ class _Estimator:
 
     def __init__(self, files: ModelFiles, options: Options, whole: Config) -> None:
         self._files, self._options, self._whole = files, options, whole
-        names = whole.get_list("architectures")
-        self._name = f"{names.values.get('architectures[0]') or whole.values.get('model_type')!s:.80}"
-        if names.values and not _GENERATES.search(self._name):
+        self._name = _name(whole)
+        if whole.values.get("architectures") and not _GENERATES.search(self._name):
             raise InputError("it does not generate text")
         text = whole.get_section(whole.first_key("text_config", "llm_config", "language_config"))
         self._config = _in_usual_keys(text.with_defaults(**whole.values) if text.values else whole)
@@ -95,7 +163,7 @@ class _Estimator:
 
     def describe(self) -> PlanningSpec:
         spec, whole = self._spec(), self._whole
-        notes = [_shape_in_words(spec)]
+        notes = [_shape_in_words(spec), *_take_no_memory(_unread_keys(self._config))]
         is_quantized = bool(find_settings(whole, self._files).values)
         tensors = {} if is_quantized else stored_tensors(self._files)
         if tensors:
@@ -110,15 +178,10 @@ class _Estimator:
             notes.append("it runs in 16 bits, as its config states no dtype")
         if spec.tower_parameters:
             notes.append("its image encoder counts in the parameters, but gets no memory")
-        try:
-            spec = with_quantization(spec, whole, self._files, self._options.quantization)
-        except QuantizationFlagError:
-            raise
-        except InputError:
-            spec, assumption = _roughly_quantized(spec, find_settings(whole, self._files))
-            notes.append(assumption)
+        spec, assumptions = _quantized(spec, whole, self._files, self._options)
+        guessed = _float_experts(spec, find_settings(whole, self._files))
         spec = fit_windows(spec, self._options.disable_sliding_window)
-        return PlanningSpec(spec, f"it does not implement {self._name}", tuple(notes))
+        return PlanningSpec(spec, f"it does not implement {self._name}", (*notes, *assumptions, *guessed))
 
     def _matched(self, counts: Mapping[str, int]) -> ModelSpec:
         """With MLPs as much wider or narrower as makes the layers as large as the checkpoint's."""
@@ -194,6 +257,13 @@ def _is_size(key: str) -> bool:
     return key.endswith(("_dim", "_rank", "_heads")) or key in ("sliding_window", "tie_word_embeddings")
 
 
+def _unread_keys(config: Config) -> list[str]:
+    """Those that are set, and whose names suggest that they change the memory."""
+    usual = {*_ALIASES, *(alias for aliases in _ALIASES.values() for alias in aliases)}
+    keys = (key for key, value in config.values.items() if value and key not in usual)
+    return [key for key in keys if _SIZING.search(key) and not _UNDERSTOOD.search(key)]
+
+
 def _in_usual_keys(config: Config) -> Config:
     found = {key: config.values.get(config.first_key(key, *others)) for key, others in _ALIASES.items()}
     if config.get_bool("multi_query", False) and not config.get_bool("new_decoder_architecture", False):
@@ -227,8 +297,8 @@ def _linear_attention(b: SpecBuilder, index: int) -> LinearAttention:
 
 def _tower_parameters(vision: Config, hidden: int) -> int:
     """A vision transformer, and two layers that project merged patches to the text's width."""
-    width = vision.get_int(vision.first_key("embed_dim", "width", "hidden_size"), 1024)
-    depth = vision.get_int(vision.first_key("depth", "layers", "num_hidden_layers"), 24)
+    width = vision.get_int(vision.first_key("embed_dim", "width", "vt_hidden_size", "hidden_size"), 1024)
+    depth = vision.get_int(vision.first_key("depth", "layers", "vt_num_hidden_layers", "num_hidden_layers"), 24)
     mlp = (3 if vision.values.get("hidden_act") == "silu" else 2) * vision.get_int("intermediate_size", 4 * width)
     merged = width * vision.get_int("spatial_merge_size", 1) ** 2
     return depth * width * (4 * width + mlp) + merged * (merged + hidden)

@@ -14,6 +14,7 @@ from tonnage.models.common.config import Config, UnknownArchitectureError
 from tonnage.models.common.image_processor import ImageProcessorConfig
 from tonnage.models.config_files import config_filename, load_config, stated_dtype
 from tonnage.models.families.table import FAMILIES, Family, family_of
+from tonnage.models.planned.table import planned_family
 from tonnage.models.pooling import with_pooler
 from tonnage.models.quantization.apply import with_quantization
 from tonnage.models.tied_head import with_stored_head
@@ -44,6 +45,9 @@ def load_spec(files: ModelFiles, options: Options, *, as_floats: bool = False) -
 
 def _architecture(config: Config) -> tuple[str, Family]:
     config = config.raising(UnknownArchitectureError)
+    if planned_family(config):
+        reason = "Tonnage cannot serve this architecture yet, though `tonnage plan` shows the memory that it needs"
+        config.refuse("architectures" if config.values.get("architectures") else "model_type", reason)
     if not config.values.get("architectures"):
         by_type = {family.model_type: name for name, family in reversed(FAMILIES.items())}
         name = config.get_choice("model_type", by_type)

@@ -62,7 +62,7 @@ class BodySpec:
 
     @property
     def kv_cache(self) -> PagedKv | None:
-        """Only a layer's mixer may have this, or `states`."""
+        """Only one of a layer's bodies may have this."""
         return None
 
     @property

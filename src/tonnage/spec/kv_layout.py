@@ -7,6 +7,7 @@ A recurrent state has no table: a running sequence holds it in a fixed number of
 each snapshot of it takes as many.
 """
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -133,11 +134,11 @@ class CacheLayout:
         """What a rank with this share of the model holds of each page."""
         if self.transient:
             return lay_out_cache(spec, self.dtype)
-        groups = tuple(
-            CacheGroup(g.window, tuple(i for i in g.layers if i in layers), _layer_bytes(spec, g.layers[0], self.dtype))
-            for g in self.groups
-        )
-        layout = CacheLayout(self.dtype, groups)
+        groups = []
+        for group in self.groups:
+            layer_bytes = _page_shares(spec, group.layers[0], self.dtype)[group.window]
+            groups.append(CacheGroup(group.window, tuple(i for i in group.layers if i in layers), layer_bytes))
+        layout = CacheLayout(self.dtype, tuple(groups))
         states = _declared_states(spec, layers)
         if not states:
             return layout
@@ -183,9 +184,15 @@ def _place_states(
     return tuple(placed), page + 1
 
 
-def _layer_bytes(spec: ModelSpec, layer: int, dtype: KvType) -> int:
+def _page_shares(spec: ModelSpec, layer: int, dtype: KvType) -> dict[int | None, int]:
+    """The layer's bytes in a page, by window. Side caches have none, so with them a sliding layer is in two groups."""
     kv = spec.layers[layer].kv_cache
-    return layer_page_bytes(kv.shape, dtype) if kv and kv.source is None else 0
+    if not kv or kv.source is not None:
+        return {}
+    shares = {kv.window: layer_page_bytes(kv.shape, dtype)}
+    if spec.side_values:
+        shares[None] = shares.get(None, 0) + math.ceil(PAGE_TOKENS * spec.side_values) * KV_VALUE_BYTES[dtype]
+    return shares
 
 
 def layer_page_bytes(shape: HeadShape, dtype: KvType) -> int:
@@ -196,12 +203,12 @@ def layer_page_bytes(shape: HeadShape, dtype: KvType) -> int:
 
 def lay_out_cache(spec: ModelSpec, dtype: KvType) -> CacheLayout:
     if not spec.causal:
-        widest = max(_layer_bytes(spec, index, dtype) for index in range(len(spec.layers)))
+        widest = max(size for index in range(len(spec.layers)) for size in _page_shares(spec, index, dtype).values())
         return CacheLayout(dtype, (CacheGroup(None, (0,), widest),), transient=True)
     kinds: dict[tuple[int | None, int], list[int]] = defaultdict(list)
-    for index, kv in enumerate(layer.kv_cache for layer in spec.layers):
-        if kv and kv.source is None:
-            kinds[kv.window, layer_page_bytes(kv.shape, dtype)].append(index)
+    for index in range(len(spec.layers)):
+        for window, size in _page_shares(spec, index, dtype).items():
+            kinds[window, size].append(index)
     if not kinds:
         raise InputError("the model's config lists no layer with softmax attention, and Tonnage needs one")
 

@@ -9,6 +9,7 @@ from tonnage.spec.caches import PagedKv, RecurrentState
 from tonnage.spec.layer_inputs import InputGate
 from tonnage.spec.mixers import Mixer
 from tonnage.spec.mlps import DenseMlp, Moe
+from tonnage.spec.outline import Outline
 from tonnage.spec.traversal import weights_in
 from tonnage.spec.weights import Matrix, Norm, Vector, Weight
 
@@ -34,7 +35,7 @@ class SideBySide(BodySpec):
 
 # Every rank ends up with the whole output of these. Of any other body, it has a partial sum.
 WholeBody = Projection | InputGate | SideBySide
-Body = Mixer | DenseMlp | Moe | WholeBody
+Body = Mixer | DenseMlp | Moe | WholeBody | Outline
 
 
 @dataclass(frozen=True)
@@ -80,13 +81,13 @@ class Layer:
     def mixer(self) -> Mixer | None:
         return next((body for body in self.bodies if isinstance(body, Mixer)), None)
 
-    @property
+    @cached_property
     def kv_cache(self) -> PagedKv | None:
-        return self.mixer.kv_cache if self.mixer else None
+        return next((body.kv_cache for body in self.bodies if body.kv_cache), None)
 
-    @property
+    @cached_property
     def states(self) -> dict[str, RecurrentState]:
-        return self.mixer.states if self.mixer else {}
+        return {name: state for body in self.bodies for name, state in body.states.items()}
 
     @cached_property
     def weights(self) -> tuple[Weight, ...]:

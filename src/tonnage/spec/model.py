@@ -11,6 +11,7 @@ from tonnage.spec.image_tower import ImageTower
 from tonnage.spec.layer import Body, Layer
 from tonnage.spec.layer_inputs import LayerInputs
 from tonnage.spec.mixers import Attention, PagedMixer
+from tonnage.spec.outline import Outline
 from tonnage.spec.pooler import Pooler
 from tonnage.spec.rope import Rope
 from tonnage.spec.traversal import weights_in
@@ -40,6 +41,7 @@ class ModelSpec:
     position_embedding: Matrix | None = None
     text_embedding: Matrix | None = None
     layer_inputs: LayerInputs | None = None
+    ngram_tables: tuple[Matrix, ...] = ()  # indexed by hashes of the last tokens, in models that are only planned
     pooler: Pooler | None = None  # makes it a pooling model
     tower: ImageTower | None = None  # if it is served images
     adapter_slots: AdapterSlots | None = None
@@ -75,12 +77,13 @@ class ModelSpec:
 
     @property
     def tables(self) -> tuple[Matrix, ...]:
-        return (*self.token_tables, *self.added_embeddings)
+        return (*self.token_tables, *self.added_embeddings, *self.ngram_tables)
 
     @cached_property
     def offloadable_tables(self) -> tuple[Matrix, ...]:
         """The tables that a plan may leave in the checkpoint, where each step reads its tokens' rows."""
-        return tuple(table for table in self.token_tables if table != self.head and not table.quantized)
+        by_token = (table for table in self.token_tables if table != self.head and not table.quantized)
+        return (*by_token, *self.ngram_tables)
 
     def input_weights(self, *, embedding_resident: bool, holds_head: bool) -> tuple[Weight, ...]:
         """The weights of the first pipeline stage that come before its layers. A tied table is held once."""
@@ -131,6 +134,12 @@ class ModelSpec:
     def bodies(self) -> tuple[Body, ...]:
         """Every layer's mixers and MLPs, in order."""
         return tuple(body for layer in self.layers for body in layer.bodies)
+
+    @cached_property
+    def side_values(self) -> float:
+        """What a token caches in its `Outline`s' side caches, as the mean over the layers that have a KV cache."""
+        total = sum(body.side_values for body in self.bodies if isinstance(body, Outline))
+        return total and total / max(1, sum(bool(layer.kv_cache) for layer in self.layers))
 
     def buffers(self, *, tensor_parallel: bool) -> dict[str, Buffer]:
         """The decoder's own activations, besides those of its bodies and adapters."""

@@ -13,6 +13,7 @@ from tonnage.spec.layer import Body
 from tonnage.spec.mixers import Attention, LatentAttention, LinearAttention
 from tonnage.spec.mlps import DenseMlp, Moe
 from tonnage.spec.model import ModelSpec
+from tonnage.spec.outline import Outline
 from tonnage.spec.weights import Matrix, Vector
 
 _UNIT = 32  # widths are cut at multiples of a kernel's block
@@ -33,6 +34,7 @@ def shard(spec: ModelSpec, rank: int, size: int) -> ModelSpec:
         spec,
         embedding=_column_parallel(spec.embedding, tokens),
         layer_inputs=inputs,
+        ngram_tables=tuple(_column_parallel(t, sharder.units(t.rows, _UNIT, "table")) for t in spec.ngram_tables),
         layers=tuple(layer.map_bodies(sharder.body) for layer in spec.layers),
         head=_column_parallel(spec.head, tokens),
     )
@@ -63,6 +65,8 @@ class _Sharder:
                 return self._mlp(body)
             case Moe():
                 return self._moe(body)
+            case Outline():
+                return self._outline(body)
         return body  # every rank computes a `WholeBody` whole
 
     def units(self, width: int, unit: int, what: str) -> range:
@@ -135,6 +139,23 @@ class _Sharder:
             latent = replace(latent, up=replace(latent.up, bias=False))
         shared = spec.shared and self._mlp(spec.shared)
         return replace(spec, experts=self._mlp(spec.experts), shared=shared, latent=latent)
+
+    def _outline(self, spec: Outline) -> Outline:
+        if not spec.by_head:
+            return spec
+        heads, kv_heads = self._grouped_heads(spec.heads, spec.kv_heads, "key-value heads")
+
+        def cut(width: int, kept: range, count: int) -> range:
+            return range(width * kept.start // count, width * kept.stop // count)
+
+        return replace(
+            spec,
+            heads=len(heads),
+            by_head=tuple(_column_parallel(m, cut(m.rows, heads, spec.heads)) for m in spec.by_head),
+            out=spec.out and _row_parallel(spec.out, cut(spec.out.columns, heads, spec.heads)),
+            kv_heads=len(kv_heads),
+            by_kv_head=tuple(_column_parallel(m, cut(m.rows, kv_heads, spec.kv_heads)) for m in spec.by_kv_head),
+        )
 
     def _mlp(self, spec: DenseMlp) -> DenseMlp:
         inner = self.units(spec.down.columns, math.lcm(_row_unit(spec.gate_up), _column_unit(spec.down)), "MLP width")
