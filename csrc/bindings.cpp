@@ -73,6 +73,16 @@ void make_packed(Packed* self, Bytes data, Format format, int outputs, int input
   require(!order || order->size() == size_t(experts) * inputs, "a column order has the wrong size");
 }
 
+// The same matrix, as the first slot of a cache from which a grouped GEMM takes its experts.
+Packed in_slots(Packed first, Ints slots, size_t slot_bytes) {
+  require(first.experts == 1 && slot_bytes >= first.panels() * first.panel_bytes() && slot_bytes % 64 == 0,
+          "the slots have the wrong size");
+  first.experts = slots.size();
+  first.slots = slots.data();
+  first.slot_bytes = slot_bytes;
+  return first;
+}
+
 void make_cache(Cache* self, Table<uint8_t> pages, Format format, int heads, int head_dim, int latent, Ints span_count,
                 Ints spans, Ints ranges, Ints slots) {
   new (self) Cache{reinterpret_cast<std::byte*>(pages.data()), pages.stride(0), format, heads, head_dim, latent,
@@ -128,7 +138,7 @@ struct Program {
                          as_span(starts).data(),
                          {optional_vector(norm, weight.inputs), eps},
                          weight,
-                         optional_vector(bias, weight.experts * weight.outputs),
+                         optional_vector(bias, (weight.slots ? 1 : weight.experts) * weight.outputs),
                          activation,
                          alpha,
                          limit,
@@ -459,7 +469,8 @@ void define(nb::module_& module) {
   const auto maybe_buffer = [](const char* name) { return nb::arg(name).noconvert().none(); };
   nb::class_<Packed>(module, "Packed")
       .def("__init__", make_packed, buffer("data"), "format"_a, "outputs"_a, "inputs"_a, "gated"_a, "experts"_a,
-           "codes"_a, "group"_a, "zero_points"_a, maybe_buffer("order"));
+           "codes"_a, "group"_a, "zero_points"_a, maybe_buffer("order"))
+      .def("in_slots", in_slots, buffer("slots"), "slot_bytes"_a);
   nb::class_<Cache>(module, "Cache")
       .def("__init__", make_cache, buffer("pages"), "format"_a, "heads"_a, "head_dim"_a, "latent"_a,
            buffer("span_count"), buffer("spans"), buffer("ranges"), buffer("slots"));

@@ -232,7 +232,7 @@ class Gemm {
     tile.operands = operands_ + (size_t(first_row) * weight_.blocks() + block * rows) * operand_size_;
     if (weight_.codes == Codes::none) tile_kernel(weight_.format, rows)(tile);
     else code_tile_kernel(weight_, rows)(tile, weight_, block);
-    const float* biases = op_.bias ? op_.bias + size_t(batch_.expert) * weight_.outputs : nullptr;
+    const float* biases = weight_.of_expert(op_.bias, batch_.expert, weight_.outputs);
     if (last_run) finish(op_, biases, tile.sums, panel, {outs, size_t(rows)});
   }
 

@@ -57,6 +57,9 @@ struct Packed {
   int group_blocks;  // after each header
   bool zero_points;
   const int32_t* order;  // step i multiplies input order[i]; none: input i
+  // With `slots`, expert i lies slots[i] * slot_bytes after `data`, and so do its column order and its biases.
+  const int32_t* slots = nullptr;
+  size_t slot_bytes = 0;
 
   int blocks() const { return ceil_div(inputs, kBlock); }
   int groups() const { return ceil_div(blocks(), group_blocks); }
@@ -76,9 +79,16 @@ struct Packed {
 
   Packed expert(int index) const {
     Packed one = *this;
-    one.data = panel(index * panels());
-    one.order = order ? order + size_t(index) * inputs : nullptr;
+    one.data = slots ? data + slots[index] * slot_bytes : panel(index * panels());
+    one.order = of_expert(order, index, inputs);
     return one;
+  }
+
+  // An expert's `count` values, of an array that has as many for each.
+  template <class T>
+  const T* of_expert(const T* values, int index, int count) const {
+    if (!values) return nullptr;
+    return values + (slots ? slots[index] * (slot_bytes / sizeof(T)) : size_t(index) * count);
   }
 
   // 32 * panel + column

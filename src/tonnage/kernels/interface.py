@@ -50,6 +50,10 @@ class PackedMatrix:
     order: Tensor | None  # [expert, input], int32: packed column i is the checkpoint's column order[i]
     room: Tensor | None = None  # [bytes]: `data`, and the spare bytes that the plan has after it
     repacked: Any = None  # a back end's handle on another layout in `room`; `data` then means nothing
+    # Only the CPU's grouped GEMM takes experts from a cache. The tensors above then hold the cache's first slot, and
+    # expert i lies slots[i] * slot_bytes after them. The int32 `slots` are read when the GEMM runs.
+    slots: Tensor | None = None
+    slot_bytes: int = 0
 
 
 class NormWeight(NamedTuple):

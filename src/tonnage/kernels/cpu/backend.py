@@ -361,7 +361,7 @@ def _native_matrix(native: ModuleType, matrix: PackedMatrix) -> object:
         codes = "fp4"  # the size of its groups tells them apart
     if quantized and quantized.packing is None and codes == "int4":
         codes = "int4_a8"  # the user asked for a loss; a checkpoint's 4-bit weights were made for 16-bit activations
-    return native.Packed(
+    packed = native.Packed(
         data=matrix.data,
         format=native.Format[matrix.dtype],
         outputs=spec.outputs,
@@ -373,3 +373,4 @@ def _native_matrix(native: ModuleType, matrix: PackedMatrix) -> object:
         zero_points=quantized.zero_points if quantized else False,
         order=matrix.order,
     )
+    return packed if matrix.slots is None else packed.in_slots(matrix.slots, matrix.slot_bytes)
