@@ -78,7 +78,7 @@ def test_items_stay_within_budgets_and_every_option_fits_as_stated(values, hardw
         assert plan.host.peak_bytes <= plan.host.budget_bytes and plan.spill.disk_bytes <= hardware.disk.free_bytes
         for stage, device in zip(plan.stages, plan.devices[:: plan.parallel.tensor], strict=True):
             listed = sum(size for name, size in device.items.items() if name not in ("runtime", "graphs"))
-            assert sum(stage.buffers.values()) - stage.buffers.get("kv_host", 0) == listed
+            assert sum(stage.buffers.values()) == listed
     for option in plan.options:
         other = planned(values, hardware, [*flags, *option.flags])
         assert other.fits and other.resident_tokens == option.resident_tokens

@@ -27,14 +27,14 @@ class Cache:
 
     def __init__(self, folder):
         buffers = {
-            "kv_host": HOST_PAGES * 11 * STRIDE,
             "kv_staging": STAGING_BUFFERS * STAGING_PAGES * 3 * STRIDE,
             "staged_table": 4 * (3 + 40),
         }
         sizes = {"host_pages": HOST_PAGES, "disk_pages": DISK_PAGES, "staging_pages": STAGING_PAGES}
         layout = CacheLayout("bf16", tuple(GROUPS), states=(PlacedState(0, "state", 0, 128),))
         self.pool = np.zeros((DEVICE_PAGES, PAGE_BYTES), np.uint8)
-        plan = SimpleNamespace(cache=layout, buffers=buffers, disk_folder=folder, **sizes)
+        host_buffers = {"kv_host": HOST_PAGES * 11 * STRIDE}
+        plan = SimpleNamespace(cache=layout, buffers=buffers, host_buffers=host_buffers, disk_folder=folder, **sizes)
         self.tiers = Tiers(plan, FarDevice(), self.pool)
         self.store = PagePool(DEVICE_PAGES, HOST_PAGES, DISK_PAGES)
         self.contents = {}

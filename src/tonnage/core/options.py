@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 FloatType = Literal["bf16", "fp16", "fp32"]
 KvType = Literal["bf16", "fp16", "fp32", "fp8_e4m3", "fp8_e5m2", "int8"]
+DeviceKind = Literal["cpu", "cuda"]  # where a buffer lies, and so which back end computes with it
 
 MAX_IMAGE_PIXELS = 25_000_000  # takes a photograph of 24 megapixels
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from tonnage.core.options import Options
+from tonnage.core.options import DeviceKind, Options
 from tonnage.core.packages import require_extra
 from tonnage.kernels.cpu.backend import CpuBackend
 from tonnage.kernels.cpu.builds import choose_build
@@ -11,9 +11,9 @@ from tonnage.kernels.cuda.choice import KernelChoice, offered
 from tonnage.kernels.interface import Backend
 
 
-def require_backend(on_gpu: bool, options: Options) -> None:
+def require_backend(kind: DeviceKind, options: Options) -> None:
     """Refuse a back end that is not installed. Start-up asks this before it downloads a weight."""
-    if on_gpu:
+    if kind == "cuda":
         require_extra("cuda", "running on the GPU", otherwise="run on the CPU with --device cpu")
     elif options.backend == "cpu":
         choose_build()
@@ -22,7 +22,7 @@ def require_backend(on_gpu: bool, options: Options) -> None:
 
 
 def choose_backend(
-    on_gpu: bool,
+    kind: DeviceKind,
     options: Options,
     *,
     buffers: Mapping[str, int],
@@ -35,8 +35,8 @@ def choose_backend(
 
     `choice` has the GPU kernels that passed the self-test. Without one, all that are offered are used.
     """
-    require_backend(on_gpu, options)
-    if on_gpu:
+    require_backend(kind, options)
+    if kind == "cuda":
         from tonnage.kernels.cuda.backend import CudaBackend
         from tonnage.kernels.cuda.device import open_device
 

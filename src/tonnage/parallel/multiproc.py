@@ -40,7 +40,7 @@ def _be_child(rank: int, descriptor: int) -> None:
         setup: WorkerSetup = pickle.load(sys.stdin.buffer)
     except (EOFError, pickle.UnpicklingError):  # the engine has gone already
         return
-    Worker(socket.socket(fileno=descriptor), rank, "127.0.0.1", rank if setup.plan.step.on_gpu else None).serve(setup)
+    Worker(socket.socket(fileno=descriptor), rank, "127.0.0.1", None if setup.plan.on_cpu else rank).serve(setup)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ class _Actor:
         with self._listener as listener:
             host, connection = listener.getsockname()[0], accept_engine(listener, secret)
         use_assigned_gpus()
-        Worker(_for_steps(connection), rank, host, 0 if setup.plan.step.on_gpu else None).serve(setup)
+        Worker(_for_steps(connection), rank, host, None if setup.plan.on_cpu else 0).serve(setup)
 
 
 def accept_engine(listener: socket.socket, secret: bytes) -> socket.socket:
@@ -42,9 +42,9 @@ def accept_engine(listener: socket.socket, secret: bytes) -> socket.socket:
 
 
 def start_actors(setup: WorkerSetup) -> list[WorkerHandle]:
-    on_gpu, secret = setup.plan.step.on_gpu, secrets.token_bytes(32)
-    nodes = nodes_of_ranks(setup.plan.parallel.ranks, on_gpu=on_gpu)
-    actors = [node.place(_Actor, int(on_gpu)).remote() for node in nodes]
+    device, secret = setup.plan.step.device, secrets.token_bytes(32)
+    nodes = nodes_of_ranks(setup.plan.parallel.ranks, device)
+    actors = [node.place(_Actor, int(device == "cuda")).remote() for node in nodes]
     ports = [actor.listen.remote(node.address) for node, actor in zip(nodes, actors, strict=True)]
     workers = []
     with contextlib.ExitStack() as undo:

@@ -13,7 +13,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tonnage.core.errors import TonnageError
-from tonnage.core.options import Options
+from tonnage.core.options import DeviceKind, Options
 from tonnage.core.process import resident_bytes
 from tonnage.core.sizes import ceil_div
 from tonnage.core.version import VERSION
@@ -72,10 +72,10 @@ def cluster_hardware(options: Options) -> Hardware:
     )
 
 
-def nodes_of_ranks(ranks: int, *, on_gpu: bool) -> list[Node]:
+def nodes_of_ranks(ranks: int, device: DeviceKind) -> list[Node]:
     """GPUs fill one node after another. CPU ranks are spread evenly."""
     nodes = _nodes()
-    if not on_gpu:
+    if device == "cpu":
         return [nodes[rank * min(len(nodes), ranks) // ranks] for rank in range(ranks)]
     gpu_nodes = [node for node in nodes for _ in range(node.gpus)]
     if len(gpu_nodes) < ranks:

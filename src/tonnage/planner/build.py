@@ -33,7 +33,7 @@ def write_plan(candidate: Candidate, first_try: Candidate, model: ModelSummary) 
     for rank, device in enumerate(problem.device_budgets):
         items = candidate.items(candidate.stages[rank // problem.parallel.tensor])
         budget = min(device.ceiling_bytes, max(device.budget_bytes, sum(items.values())))
-        total = problem.hardware.gpus[rank].total_bytes if problem.on_gpu else budget
+        total = problem.hardware.gpus[rank].total_bytes if problem.device == "cuda" else budget
         devices.append(Device(device.name, total, budget, items))
     return Plan(
         refusal=_refusal(candidate),
@@ -59,8 +59,7 @@ def write_plan(candidate: Candidate, first_try: Candidate, model: ModelSummary) 
 
 def _rank_plan(candidate: Candidate, stage: Stage) -> RankPlan:
     buffers = {"weights": stage.weight_bytes, "kv_cache": candidate.items(stage)["kv_cache"]}
-    if candidate.host_pages:
-        buffers["kv_host"] = candidate.host_pages * stage.cache.spilled.page_bytes
+    host_buffers = {"kv_host": candidate.host_pages * stage.cache.spilled.page_bytes} if candidate.host_pages else {}
     if stage.adapter_bytes:
         buffers["adapters"] = stage.adapter_bytes
     if stage.streamed_layers:
@@ -82,6 +81,7 @@ def _rank_plan(candidate: Candidate, stage: Stage) -> RankPlan:
         streamed_layers=stage.streamed_layers,
         streamed_bytes=stage.streamed_bytes,
         weights_on_host=candidate.weights_on_host,
+        host_buffers=host_buffers,
     )
 
 
@@ -93,7 +93,8 @@ def _need(candidate: Candidate) -> str:
 
 def _refusal(candidate: Candidate) -> str | None:
     problem, options, disk = candidate.problem, candidate.problem.options, candidate.problem.hardware.disk
-    device, pool = "the GPU" if problem.on_gpu else "memory", format_bytes(candidate.pool_pages * candidate.page_bytes)
+    device = "the GPU" if problem.device == "cuda" else "memory"
+    pool = format_bytes(candidate.pool_pages * candidate.page_bytes)
     if candidate.shortfall_bytes:
         kind, budget, shortfall = candidate.overrun
         with_pool = f", with a KV pool of {pool}" if options.kv_cache_memory_bytes else ""

@@ -21,7 +21,7 @@ MIN_POOL_TOKENS = 256
 # a layer, so it never idles; each is a read long enough to reach the disk's full speed.
 STAGING_BUFFERS = 8
 # On a GPU, each also takes longer to cross PCIe than its kernels take to launch.
-_CPU_STAGING_BUFFER_BYTES, _GPU_STAGING_BUFFER_BYTES = 2 * MIB, 8 * MIB
+_STAGING_BUFFER_BYTES = {"cpu": 2 * MIB, "cuda": 8 * MIB}
 _PAGE_RECORD_BYTES = 320  # a page's entry in the scheduler and the prefix index
 # An allowance. All buffers are fixed, so a graph owns no activations: only its launches, and a block of the driver's.
 _GRAPH_BYTES, _GRAPH_LAYER_BYTES = 2 * MIB, 128 * KIB
@@ -138,7 +138,7 @@ class Candidate:
             groups=len(cache.groups),
             table_slots=sum(max(pages, sequences * min(pages, max_pages)) for pages in table_pages),
             state_pages=cache.state_pages,
-            on_gpu=problem.on_gpu,
+            device=problem.device,
             texts=bool(spec.text_embedding),
             adapter_slots=spec.adapter_slots.count if spec.adapter_slots else 0,
             mrope=bool(spec.tower and spec.tower.mrope_axes),
@@ -172,7 +172,7 @@ class Candidate:
 
     @cached_property
     def staging_pages(self) -> int:
-        buffer_bytes = _GPU_STAGING_BUFFER_BYTES if self.problem.on_gpu else _CPU_STAGING_BUFFER_BYTES
+        buffer_bytes = _STAGING_BUFFER_BYTES[self.problem.device]
         pages = max(1, buffer_bytes // self._stage_caches[0].spilled.wide_bytes)
         return min(pages, ceil_div(self.context, PAGE_TOKENS)) if self.spills else 0
 
@@ -247,7 +247,7 @@ class Candidate:
         most = self.min_pool_pages if self.min_pool else self.problem.options.max_num_seqs * seq_pages
         if self.cache.transient:  # the prompts of a step, and of each other step that is open
             step_pages = self.pages_for(self.chunk_tokens) + self.step.sequences
-            open_steps = self.problem.parallel.pipeline + (1 if self.problem.on_gpu else 0)
+            open_steps = self.problem.parallel.pipeline + (1 if self.problem.device == "cuda" else 0)
             most = min(most, step_pages * open_steps)
         if (default_bytes := self.problem.default_pool_bytes) is not None:
             default_pages = default_bytes // (self.page_bytes * self.problem.ranks_on_host)
@@ -272,7 +272,7 @@ class Candidate:
     def overrun(self) -> Overrun:
         """The budget that is too small, where there is a shortfall. With unified memory, it can be the host's."""
         problem, stage = self.problem, max(self.stages, key=self._shortfall)
-        if not problem.on_gpu:  # the ranks share it equally
+        if problem.device == "cpu":  # the ranks share it equally
             return Overrun("memory", problem.host_budget_bytes, self.shortfall_bytes * problem.ranks_on_host)
         if self._pool_budget_bytes(stage, raised=True) < stage.device.ceiling_bytes - stage.fixed_bytes:
             return Overrun("memory", problem.host_budget_bytes, self.shortfall_bytes)
@@ -321,7 +321,7 @@ class Candidate:
     def _host_base_bytes(self) -> int:
         """All that the host holds but the KV tier and streamed weights."""
         problem = self.problem
-        if problem.on_gpu:
+        if problem.device == "cuda":
             ranks = [self._behind_gpu_bytes(stage) for stage in self.stages]
         else:
             ranks = [sum(self.items(stage).values()) for stage in self.stages]

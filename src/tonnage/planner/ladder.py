@@ -30,7 +30,7 @@ class _Size(NamedTuple):
 
 # Prefill is no faster with longer chunks, and running requests wait for a whole chunk. Below the floor, a chunk no
 # longer hides the reading of weights and spilled pages.
-_CPU_CHUNK_TOKENS, _GPU_CHUNK_TOKENS = _Size(512, 256), _Size(2048, 512)
+_CHUNK_TOKENS = {"cpu": _Size(512, 256), "cuda": _Size(2048, 512)}
 # Larger decode steps are long enough to hide the launching of their kernels.
 _GRAPH_ROWS = _Size(256, 32)
 
@@ -235,10 +235,6 @@ class _Ladder:
         return None
 
 
-def _chunk_tokens(problem: Problem) -> _Size:
-    return _GPU_CHUNK_TOKENS if problem.on_gpu else _CPU_CHUNK_TOKENS
-
-
 def _uncut_tokens(problem: Problem, context: int) -> int:
     """What one step must hold: an encoder's prompt, or a bidirectional range beside every other sequence's decode."""
     spec = problem.shard.spec
@@ -250,16 +246,17 @@ def _uncut_tokens(problem: Problem, context: int) -> int:
 def _first_try(problem: Problem, context: int) -> Candidate:
     """The layout that the user asked for, before any rung."""
     options, spec = problem.options, problem.shard.spec
-    chunk_tokens = options.max_num_batched_tokens or _chunk_tokens(problem).first_try
+    chunk_tokens = options.max_num_batched_tokens or _CHUNK_TOKENS[problem.device].first_try
     # Tiers that the user sized are there even if the context fits, to hold the prefix cache.
     tiers = options.kv_disk_bytes or (
         options.kv_host_bytes and (problem.ram_is_a_tier or options.kv_cache_memory_bytes)
     )
+    captures = problem.device == "cuda" and not (options.enforce_eager or spec.pooler)
     return Candidate(
         problem,
         context,
         chunk_tokens=min(max(chunk_tokens, _uncut_tokens(problem, context)), context * options.max_num_seqs),
-        graph_rows=_GRAPH_ROWS.first_try if problem.on_gpu and not (options.enforce_eager or spec.pooler) else 0,
+        graph_rows=_GRAPH_ROWS.first_try if captures else 0,
         spills=bool(tiers) and spec.causal,
     )
 
@@ -267,7 +264,7 @@ def _first_try(problem: Problem, context: int) -> Candidate:
 def _free_device_memory(candidate: Candidate) -> Candidate:
     """The rungs that free memory on the devices at hand."""
     problem = candidate.problem
-    min_chunk = max(_chunk_tokens(problem).floor, _uncut_tokens(problem, candidate.context))
+    min_chunk = max(_CHUNK_TOKENS[problem.device].floor, _uncut_tokens(problem, candidate.context))
 
     def is_enough(candidate: Candidate) -> bool:
         """With a pool of fixed size, freeing memory helps only while the whole is over the budget."""
@@ -275,7 +272,7 @@ def _free_device_memory(candidate: Candidate) -> Candidate:
         return candidate.shortfall_bytes == 0 if fixed else candidate.holds_context
 
     rungs = [candidate]
-    if problem.on_gpu:
+    if problem.device == "cuda":
         rungs.append(replace(rungs[-1], raised=True))
     if problem.shard.spec.offloadable_tables:
         rungs.append(replace(rungs[-1], embedding_resident=False))

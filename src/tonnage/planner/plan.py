@@ -1,10 +1,11 @@
 """The plan: every buffer that the engine will allocate, and why."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tonnage.core.options import DeviceKind
 from tonnage.planner.memory.activations import StepShape
 from tonnage.spec.kv_layout import PAGE_TOKENS, CacheLayout
 
@@ -112,7 +113,7 @@ class RankPlan:
     step: StepShape
     graph_sizes: tuple[int, ...]  # the rows of the decode steps that are captured
     draft_graph_sizes: tuple[int, ...]  # and of the steps with drafts
-    buffers: Mapping[str, int]  # bytes by name
+    buffers: Mapping[str, int]  # bytes by name, on the rank's device
     cache: CacheLayout  # this rank's part of each page
     pool_pages: int
     host_pages: int
@@ -123,6 +124,11 @@ class RankPlan:
     streamed_layers: tuple[int, ...]
     streamed_bytes: int
     weights_on_host: bool  # the streamed ones, or else on disk
+    host_buffers: Mapping[str, int] = field(default_factory=dict)  # in the RAM behind the device
+
+    @property
+    def device(self) -> DeviceKind:
+        return self.step.device
 
 
 @dataclass(frozen=True)
@@ -164,7 +170,7 @@ class Plan:
 
     @property
     def on_cpu(self) -> bool:
-        return not self.step.on_gpu
+        return self.step.device == "cpu"
 
     @property
     def pool_tokens(self) -> int:
@@ -211,5 +217,8 @@ class Plan:
                 "pages": self.pool_pages,
                 "state_pages": self.cache.state_pages,
             },
-            "stages": [{"layers": len(stage.layers), "buffers": dict(stage.buffers)} for stage in self.stages],
+            "stages": [
+                {"layers": len(stage.layers), "buffers": dict(stage.buffers), "host_buffers": dict(stage.host_buffers)}
+                for stage in self.stages
+            ],
         }

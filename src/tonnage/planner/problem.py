@@ -2,7 +2,7 @@
 
 import functools
 
-from tonnage.core.options import KvType, Options
+from tonnage.core.options import DeviceKind, KvType, Options
 from tonnage.core.sizes import KIB, MIB
 from tonnage.planner.hardware.detect import Hardware
 from tonnage.planner.memory import allowances
@@ -51,14 +51,15 @@ class Problem:
 
     def __init__(self, shard: ShardSizes, hardware: Hardware, options: Options, parallel: Parallel) -> None:
         self.shard, self.hardware, self.options, self.parallel = shard, hardware, options, parallel
-        self.on_gpu = bool(hardware.gpus)
+        self.device: DeviceKind = "cuda" if hardware.gpus else "cpu"  # of the layers and the KV pool
         self.threads = max(1, hardware.threads * hardware.nodes // parallel.ranks)
         self.host_budget_bytes = host_budget_bytes(hardware, options)
         self.default_pool_bytes = default_pool_bytes(hardware, options)
         self.unified = any(gpu.unified for gpu in hardware.gpus)  # then each machine has one GPU
-        self.ram_is_a_tier = self.on_gpu and not self.unified
+        self.ram_is_a_tier = self.device == "cuda" and not self.unified
 
-        self.loop_process = self.on_gpu if options.engine_loop == "auto" else options.engine_loop == "process"
+        by_default = options.engine_loop == "auto" and self.device == "cuda"
+        self.loop_process = by_default or options.engine_loop == "process"
         # Each process may hold its copy of all that requests have leased, and a heap keeps the size of its peak.
         self.reserve_copies = 2 if self.loop_process else 1
 
@@ -67,11 +68,11 @@ class Problem:
         needs_torch = options.kernels_use_torch or not alone
         torch = allowances.torch_bytes(hardware.cpu_only_torch and not options.kernels_use_torch)
         libraries = torch if needs_torch else 0
-        if self.on_gpu:
+        if self.device == "cuda":
             libraries = allowances.CUDA_HOST_BYTES
         # A rank of its own holds the images' files of each open step, and of the one that it has just run.
         files = 0 if alone else parallel.pipeline + 2
-        self.tower = tower_bytes(spec, self.on_gpu, self.threads, 0 if libraries else torch, files)
+        self.tower = tower_bytes(spec, self.device, self.threads, 0 if libraries else torch, files)
         if options.on_ray:
             libraries += allowances.RAY_BYTES
         in_server = alone and not self.loop_process
@@ -92,7 +93,7 @@ class Problem:
             process_bytes = allowances.INTERPRETER_BYTES + libraries
         self.rank_process_bytes = process_bytes + 128 * KIB * self.threads
 
-        if self.on_gpu:
+        if self.device == "cuda":
             gpus = hardware.gpus[: parallel.ranks]
             self.device_budgets = [gpu_budget(gpu, options, uses_nccl=not alone) for gpu in gpus]
         else:

@@ -191,7 +191,7 @@ class _Fit:
         return RankPlan(
             layers=layers,
             threads=self._hardware.threads,
-            step=StepShape(WINDOW_POSITIONS, slots, 1, slots * pages, 0, bool(self._gpu)),
+            step=StepShape(WINDOW_POSITIONS, slots, 1, slots * pages, 0, "cuda" if self._gpu else "cpu"),
             graph_sizes=(),
             draft_graph_sizes=(),
             buffers=sizes | self._activations(slots) | self._host_buffers(slots),

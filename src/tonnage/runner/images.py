@@ -32,7 +32,7 @@ def load_encoder(spec: ModelSpec, plan: RankPlan, source: TensorSource) -> Image
         return None
     from tonnage.vision.encoder import TileEncoder  # imports torch and transformers
 
-    load = functools.partial(load_module, source=source, dtype=spec.dtype, device="cuda" if plan.step.on_gpu else "cpu")
+    load = functools.partial(load_module, source=source, dtype=spec.dtype, device=plan.device)
     return TileEncoder(spec.tower, load, plan.threads)
 
 

@@ -81,7 +81,7 @@ class Runner:
             tp_peers = peers if peers and peers.tp_size > 1 else None
             self._plan, self._peers = plan, peers
             self._backend = backend = choose_backend(
-                plan.step.on_gpu, options, buffers=plan.buffers, threads=plan.threads,
+                plan.device, options, buffers=plan.buffers, threads=plan.threads,
                 graph_sizes=plan.graph_sizes, draft_graph_sizes=plan.draft_graph_sizes, choice=choice,
             )  # fmt: skip
             resources.callback(backend.close)
@@ -109,7 +109,7 @@ class Runner:
             elif self._is_last and not (peers and peers.tp_rank):
                 self._states = FinalStates(spec, backend, weights, memory.step["rows"], decoder.hidden_states)
             # On a GPU, the copies that dropping the rows without a result takes would cost what it saves.
-            self._drops_rows = not (peers or plan.step.on_gpu)
+            self._drops_rows = not peers and plan.device == "cpu"
             self._hooks = functools.cache(functools.partial(_hooks_for, decoder.hooks))
             self._spill_hooks = [hook for hook in decoder.hooks if isinstance(hook, SpilledPagesNeeded)]
             self._prepare()

@@ -25,7 +25,7 @@ _SHORT_TABLE_ROWS = 64
 # What differs between layers that run the same kernels.
 _INCIDENTAL = re.compile(r"\b(module|name)='[^']*'|\bdecays=\([^)]*\)|(?<=kv_source=)\d+")
 # These follow the free memory and the model's depth, and no kernel depends on their size.
-_UNUSED_BUFFERS = ("kv_cache", "kv_host", "layer_staging", "adapters")
+_UNUSED_BUFFERS = ("kv_cache", "layer_staging", "adapters")
 
 
 @dataclass(frozen=True)
@@ -162,6 +162,7 @@ def _plan_for(spec: ModelSpec, real: RankPlan, steps: tuple[Step, ...]) -> RankP
         pool_pages=pool.first_written + max(len(each.sources) for each in tables),
         embedding_resident=True,
         streamed_layers=(),
+        host_buffers={},
     )
 
 

@@ -37,7 +37,7 @@ def run(words: Sequence[str]) -> int:
     options = Options(device=flags.get("device", "auto"))
     gpus = detect_gpus(options)
     if gpus:
-        require_backend(True, options)
+        require_backend("cuda", options)
     report = Report(sys.stderr if flags.get("json") else sys.stdout)
     report.add_machine(gpus)
     if not gpus and options.device == "auto":

@@ -232,7 +232,7 @@ def _has_nan(step_output: StepOutput, result_slice: slice) -> bool:
 
 def _limits(spec: ModelSpec, plan: Plan, options: Options, speculative: bool) -> Limits:
     stage = plan.stages[0]
-    wants_async = plan.step.on_gpu if options.async_scheduling is None else options.async_scheduling
+    wants_async = stage.device == "cuda" if options.async_scheduling is None else options.async_scheduling
     async_scheduling = wants_async and len(plan.stages) == 1
     return Limits(
         windows=[group.window for group in plan.cache.groups],

@@ -78,7 +78,7 @@ def _prepare_text_model(args: EngineArgs, files: ModelFiles, options: Options) -
     if gpus:
         check_settings()
     if not options.on_ray:
-        require_backend(bool(gpus), options)
+        require_backend(plan.step.device, options)
     if plan.parallel.ranks > 1:
         require_extra("parallel", "running on several ranks")
     adapters = AdapterChecker(spec, args.open_files, args.lora_modules or ()) if spec.adapter_slots else None

@@ -40,7 +40,7 @@ def prepare_speech_model(args: EngineArgs, files: ModelFiles, spec: WhisperSpec,
     hardware = detect_hardware(options)
     require_extra("audio", "a speech recognition model")
     if hardware.gpus:
-        require_backend(True, options)
+        require_backend("cuda", options)
         hardware = detect_hardware(options, gpus=with_measured_context(hardware.gpus))
     plan = plan_speech(spec, hardware, options)
     require_fit(plan, files)

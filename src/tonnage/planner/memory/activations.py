@@ -5,7 +5,7 @@ It is sized by the chunk, never by the context.
 
 from dataclasses import dataclass
 
-from tonnage.core.options import KvType
+from tonnage.core.options import DeviceKind, KvType
 from tonnage.kernels.cpu.scratch import CpuScratchSizes
 from tonnage.kernels.cuda.scratch import CudaScratchSizes
 from tonnage.spec.buffers import Arena
@@ -13,7 +13,7 @@ from tonnage.spec.lora import low_ranks
 from tonnage.spec.model import ModelSpec
 
 # Logits exist for this many rows at a time. From there on, the GEMM waits on arithmetic, not on its weights.
-_CPU_LOGIT_ROWS, _GPU_LOGIT_ROWS = 32, 128
+_LOGIT_ROWS = {"cpu": 32, "cuda": 128}
 # In a plan's buffers, these come before the layers' own.
 _LISTED_FIRST = (Arena.HIDDEN_STATES, Arena.BRANCH_OUT, Arena.COS_SIN, "shared_scratch", Arena.LORA, "states")
 
@@ -27,7 +27,7 @@ class StepShape:
     groups: int
     table_slots: int  # over all groups and sequences
     state_pages: int  # of one sequence
-    on_gpu: bool
+    device: DeviceKind
     texts: bool = False  # it says which text of a pair each row is from
     adapter_slots: int = 0
     mrope: bool = False  # images give positions three axes
@@ -35,7 +35,7 @@ class StepShape:
 
     @property
     def logit_rows(self) -> int:
-        return min(_GPU_LOGIT_ROWS if self.on_gpu else _CPU_LOGIT_ROWS, self.rows)
+        return min(_LOGIT_ROWS[self.device], self.rows)
 
     def fields(self) -> dict[str, tuple[int, ...]]:
         """The batch metadata: int32 arrays that a recorded program reads, by name and shape."""
@@ -86,7 +86,7 @@ class Activations:
         sizes: dict[str, int] = dict.fromkeys(_LISTED_FIRST, 0)
         sizes |= {name: shape.rows * size for name, size in self._row_bytes.items()}
         sizes |= {name: shape.logit_rows * size for name, size in self._logit_row_bytes.items()}
-        if shape.on_gpu:
+        if shape.device == "cuda":
             sizes |= self._cuda_scratch.scratch_bytes(shape.rows, shape.logit_rows)
         else:
             sizes |= self._cpu_scratch.scratch_bytes(shape.rows, threads)

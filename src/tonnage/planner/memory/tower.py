@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from tonnage.core.options import DeviceKind
 from tonnage.core.sizes import MIB
 from tonnage.planner.memory.allowances import TRANSFORMERS_BYTES
 from tonnage.spec.image_tower import ImageTower, Size, max_file_bytes
@@ -29,15 +30,20 @@ class TowerBytes(NamedTuple):
     waiting: int  # more in the reserve, where images wait as files
 
 
-def tower_bytes(spec: ModelSpec, on_gpu: bool, threads: int, torch_bytes: int, files: int) -> TowerBytes:
+def tower_bytes(spec: ModelSpec, device: DeviceKind, threads: int, torch_bytes: int, files: int) -> TowerBytes:
     """`torch_bytes` is 0 if the rank imports torch anyway. It holds copies of the files of this many steps."""
     if not (tower := spec.tower):
         return TowerBytes({}, 0, 0)
     value_bytes = FLOAT_BYTES[spec.dtype]
     weights = tower.parameters * value_bytes
-    host = torch_bytes + TRANSFORMERS_BYTES + decoding_bytes(tower) + pixel_bytes(tower, value_bytes if on_gpu else 4)
+    host = (
+        torch_bytes
+        + TRANSFORMERS_BYTES
+        + decoding_bytes(tower)
+        + pixel_bytes(tower, 4 if device == "cpu" else value_bytes)
+    )
     host += files * max_file_bytes(tower.max_pixels)
-    if on_gpu:
+    if device == "cuda":
         return TowerBytes({"image_tower": weights, "image_work": tile_bytes(tower, value_bytes)}, host, _WAITING_BYTES)
     work = host + tile_bytes(tower, 4) + threads * _PRODUCT_THREAD_BYTES
     weights += (4 - value_bytes) * tower.fp32_parameters

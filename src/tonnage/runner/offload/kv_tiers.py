@@ -58,7 +58,7 @@ class Tiers:
         self._capacity = {HOST: plan.host_pages, DISK: plan.disk_pages}
         self._stores: dict[int, Store] = {}
         if plan.host_pages:
-            self._stores[HOST] = HostStore(backend.allocate_pinned(plan.buffers["kv_host"]))
+            self._stores[HOST] = HostStore(backend.allocate_pinned(plan.host_buffers["kv_host"]))
         if plan.disk_pages:
             self._stores[DISK] = DiskStore(plan.disk_folder)
         self._ring = backend.allocate_staged(plan.buffers["kv_staging"])
