@@ -20,6 +20,14 @@ int query_heads(const Attend& op) { return op.queries.width / op.cache.head_dim;
 int group_size(const Attend& op) { return query_heads(op) / op.cache.heads; }
 int block_tokens(const Attend& op) { return std::max(1, kQueryBlockRows / group_size(op)); }
 
+// The first and the last position that a row sees. `span_end` is the position after its span's last.
+int first_visible(const Attend& op, int position) { return op.window ? position - op.window + 1 : 0; }
+int last_visible(const Attend& op, int row, int position, int span_end) {
+  if (op.last_visible) return op.last_visible[row];
+  if (op.causal) return position;
+  return op.window && op.window < span_end - position ? position + op.window - 1 : span_end - 1;
+}
+
 // Some tokens of one sequence, for one key-value head, over pages first_page to last_page - 1.
 struct Item {
   const PageRange* range;
@@ -141,10 +149,8 @@ class QueryBlock {
     });
   }
 
-  int first_visible(int position) const { return op_.window ? position - op_.window + 1 : 0; }
-  int last_visible(const Item& item, int position) const {
-    if (op_.last_visible) return op_.last_visible[item.first_row + position - item.first_position];
-    return op_.causal ? position : item.span_end - 1;
+  int last_seen(const Item& item, int position) const {
+    return last_visible(op_, item.first_row + position - item.first_position, position, item.span_end);
   }
 
   // One tile of rows over one run of pages.
@@ -153,8 +159,8 @@ class QueryBlock {
     const int earliest = item.first_position + first_row / group_;
     const int latest = item.first_position + (first_row + rows - 1) / group_;
     int first = 0, last = run.count;
-    while (last > first && run.first_positions[last - 1] > last_visible(item, latest)) --last;
-    while (first < last && run.first_positions[first] + kBlock <= first_visible(earliest)) ++first;
+    while (last > first && run.first_positions[last - 1] > last_seen(item, latest)) --last;
+    while (first < last && run.first_positions[first] + kBlock <= first_visible(op_, earliest)) ++first;
     if (first == last) return;
 
     const TileKernel kernel = tile_kernel(cache_.format, rows);
@@ -168,10 +174,11 @@ class QueryBlock {
         store(scores + i, op_.cap * kLog2E * tanh(load(scores + i) / (op_.cap * kLog2E)));
       }
       const int start = run.first_positions[page];
-      if (start + kBlock - 1 <= last_visible(item, earliest) && start >= first_visible(latest)) continue;
+      if (op_.distance_bias.data) add_distance_bias(scores, item, first_row, rows, start);
+      if (start + kBlock - 1 <= last_seen(item, earliest) && start >= first_visible(op_, latest)) continue;
       for (int row = 0; row < rows; ++row) {
         const int position = item.first_position + (first_row + row) / group_;
-        mask(scores + row * kBlock, first_visible(position) - start, last_visible(item, position) - start);
+        mask(scores + row * kBlock, first_visible(op_, position) - start, last_seen(item, position) - start);
       }
     }
 
@@ -194,6 +201,25 @@ class QueryBlock {
   static void scale_columns(float* scores, int rows, const std::byte* scales) {
     for (int i = 0; i < rows * kBlock; i += kLanes) {
       store(scores + i, load(scores + i) * load(scales + i % kBlock * sizeof(float)));
+    }
+  }
+
+  // For the scores of the page that begins at position `start`.
+  [[gnu::noinline]] void add_distance_bias(float* scores, const Item& item, int first_row, int rows, int start) const {
+    const int last = op_.distance_bias.width - 1;
+    for (int row = first_row; row < first_row + rows; ++row, scores += kBlock) {
+      const float* bias = op_.distance_bias[item.head * group_ + row % group_];
+      const int first = last / 2 + start - (item.first_position + row / group_);
+      for (int token = 0; token < kBlock; token += kLanes) {
+        const int at = first + token;
+        if (at >= 0 && at + kLanes - 1 <= last) {
+          store(scores + token, load(scores + token) + load(bias + at) * kLog2E);
+        } else if (at + kLanes - 1 <= 0 || at >= last) {
+          store(scores + token, load(scores + token) + splat(bias[at >= last ? last : 0] * kLog2E));
+        } else {
+          for (int i = 0; i < kLanes; ++i) scores[token + i] += bias[std::clamp(at + i, 0, last)] * kLog2E;
+        }
+      }
     }
   }
 
@@ -271,9 +297,9 @@ class Items {
     // Later query blocks see more pages; taking them first leaves the short ones to even out the end.
     const int skipped = (query_blocks - 1 - (index - passed_) % query_blocks) * block_tokens_;
     const int position = span.first_position + skipped, tokens = std::min(block_tokens_, span.rows - skipped);
-    const int first = std::max(range.first_page, op_.window ? (position - op_.window + 1) / kBlock : 0);
+    const int first = std::max(range.first_page, first_visible(op_, position) / kBlock);
     const int span_end = span.first_position + span.rows, last_row = span.first_row + skipped + tokens - 1;
-    const int end = op_.last_visible ? op_.last_visible[last_row] + 1 : op_.causal ? position + tokens : span_end;
+    const int end = last_visible(op_, last_row, position + tokens - 1, span_end) + 1;
     const int pages = std::max(0, std::min(range.first_page + range.pages, ceil_div(end, kBlock)) - first);
     return {&range, (index - passed_) / query_blocks, span.first_row + skipped, tokens, position,
             first + pages * part / parts, first + pages * (part + 1) / parts, span_end};

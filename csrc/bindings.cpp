@@ -274,10 +274,13 @@ struct Program {
   }
 
   void attend(Matrix out, Matrix lse, Matrix queries, const Cache& cache, float scale, float cap, int window,
-              std::optional<Floats> sinks, bool merge, bool causal, std::optional<Ints> last_visible) {
+              std::optional<Floats> sinks, std::optional<Matrix> distance_bias, bool merge, bool causal,
+              std::optional<Ints> last_visible) {
     const int rows = queries.shape(0), width = queries.shape(1), heads = width / cache.head_dim;
     require(width % (cache.heads * cache.head_dim) == 0, "the heads have the wrong shape");
-    require(causal || !window, "only causal attention has a window");
+    const Rows bias = distance_bias ? as_rows(*distance_bias) : Rows{};
+    require(!distance_bias || (int(distance_bias->shape(0)) == heads && bias.width % 2),
+            "a bias by distance has the wrong shape");
     require(!last_visible || int(last_visible->size()) >= rows, "too few rows have a last visible position");
     const Attend op{as_rows(out, rows, heads * cache.value_dim()),
                     as_rows(lse, rows, heads),
@@ -287,6 +290,7 @@ struct Program {
                     cap,
                     window,
                     optional_vector(sinks, heads),
+                    bias,
                     merge,
                     causal,
                     as_span(last_visible).data(),
@@ -523,7 +527,8 @@ void define(nb::module_& module) {
       .def("rope_and_cache", &Program::rope_and_cache, buffer("queries"), maybe_buffer("keys"), maybe_buffer("values"),
            maybe_buffer("cos_sin"), "interleaved"_a, "cache"_a)
       .def("attend", &Program::attend, buffer("out"), buffer("lse"), buffer("queries"), "cache"_a, "scale"_a, "cap"_a,
-           "window"_a, maybe_buffer("sinks"), "merge"_a, "causal"_a, maybe_buffer("last_visible"))
+           "window"_a, maybe_buffer("sinks"), maybe_buffer("distance_bias"), "merge"_a, "causal"_a,
+           maybe_buffer("last_visible"))
       .def("run", &Program::run, nb::call_guard<nb::gil_scoped_release>());
 }
 

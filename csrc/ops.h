@@ -242,6 +242,7 @@ struct Attend {
   float scale, cap;  // cap and window: 0 is none
   int window;
   const float* sinks;  // by query head, or none
+  Rows distance_bias;  // [query head, distance], or none
   bool merge, causal;
   const int32_t* last_visible;  // by row, or null
   std::span<std::byte> shared;  // scratch for the partial results of a split

@@ -7,9 +7,9 @@ import pytest
 from tests.kernels.test_attention import (
     test_a_reused_page_does_not_leak_infinities,
     test_an_encoder_sees_its_whole_span_unrotated,
+    test_an_encoders_window_has_two_sides_and_its_bias_goes_by_distance,
     test_linear_attention_carries_its_state_between_steps,
     test_more_heads_on_one_key_than_a_band_holds,
-    test_only_causal_attention_has_a_window,
     test_prefill_and_split_decode_match_the_reference,
     test_sinks_count_once_and_a_second_reader_writes_nothing,
     test_variants_match_the_reference,

@@ -19,7 +19,7 @@ class Sequences:
         self.rig, self.shape, self.dtype, self.query_heads, self.rope = rig, shape, dtype, query_heads, rope
         self.lengths, self.slots, self.pages = [0] * count, rig.random.permutation(count * 24).tolist(), None
 
-    def step(self, counts, *, tiers=1, sinks=False, shares=False, ranges_of=0, **attention):
+    def step(self, counts, *, tiers=1, sinks=False, shares=False, ranges_of=0, distances=0, **attention):
         """With several tiers, each holds some of the pages, and the results are merged.
 
         If it `shares`, the results are those of a second layer, which has only queries.
@@ -32,6 +32,8 @@ class Sequences:
         if ranges_of:
             lasts = [at + (ranges_of - 1 - at % ranges_of) * (at // ranges_of % 2) for at in positions]
             attention["last_visible"] = rig.tensor(np.minimum(lasts, np.array(lengths) - 1))
+        if distances:
+            attention["distance_bias"] = rig.normal(self.query_heads, distances)
         if self.rope.axes:
             positions = rig.random.integers(500, size=(3, total))
         self.lengths = [start + count for _, count, start in spans]
@@ -124,9 +126,13 @@ def test_an_encoder_sees_its_whole_span_unrotated(build, size, dtype, steps=([30
     assert_close(build, dtype, scenario)
 
 
-def test_only_causal_attention_has_a_window(build):
-    with pytest.raises(ValueError, match="only causal"):
-        Sequences(Rig(build), GROUPED, "fp32", 1).step([3], causal=False, window=2)
+@pytest.mark.parametrize(
+    "variant",
+    [{"window": 1}, {"window": 66}, {"distances": 81}, {"distances": 3, "window": 20, "cap": 1.5}],
+    ids=["window 1", "window", "bias", "bias after a cap"],
+)
+def test_an_encoders_window_has_two_sides_and_its_bias_goes_by_distance(build, variant, counts=(300, 1, 34)):
+    assert_close(build, "fp32", prefill_then_decode(GROUPED, "fp32", steps=[counts], causal=False, **variant))
 
 
 def test_more_heads_on_one_key_than_a_band_holds(build):

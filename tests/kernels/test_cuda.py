@@ -72,7 +72,10 @@ SHORT_STEPS = ([67, 1], [1])  # both launches, then decoding alone
             attention.test_sinks_count_once_and_a_second_reader_writes_nothing,
             ({"sinks": True, "tiers": 2, "shares": True}, ([35], [1])),
         ),
-        (attention.test_only_causal_attention_has_a_window, ()),
+        (
+            attention.test_an_encoders_window_has_two_sides_and_its_bias_goes_by_distance,
+            ({"distances": 9, "window": 20, "cap": 1.5}, (70, 1)),
+        ),
         (attention.test_a_reused_page_does_not_leak_infinities, ()),
         *((attention.test_the_cache_keeps_a_nan, (dtype,)) for dtype in ("fp16", "fp8_e5m2", "int8")),
         (attention.test_linear_attention_carries_its_state_between_steps, ()),
@@ -167,13 +170,14 @@ def test_attention(shape, dtype, variant):
         (70, {"window": 250}),
         (70, {"sees_ahead": 40}),
         (5, {"absent": 7}),
+        (300, {"window": 150, "causal": False}),
     ],
     ids=str,
 )
 def test_a_long_sequence_is_split_and_its_inner_blocks_are_not_masked(monkeypatch, rows, options):
     monkeypatch.setattr(triton_backend(), "_sizes", Sizes((), (3,)))  # three rows are a draft step
 
-    def scenario(rig, window=None, sees_ahead=0, absent=None):
+    def scenario(rig, window=None, sees_ahead=0, absent=None, causal=True):
         shape, length, slots = HeadShape(1, 32), 600, rig.random.permutation(19).tolist()
         cache = rig.cache(shape, "fp16", [(0, length, 0)], [(0, 0, 19)], slots)
         rig.calls.rope_and_cache(*rig.normal(3, length, 32), None, Rope(()), cache)
@@ -181,7 +185,8 @@ def test_a_long_sequence_is_split_and_its_inner_blocks_are_not_masked(monkeypatc
         cache = rig.cache(shape, "fp16", [(0, rows, length - rows)], [(0, 0, 19)], slots, cache.pages)
         last = rig.tensor(np.minimum(np.arange(length - rows, length) + sees_ahead, length - 1)) if sees_ahead else None
         out, lse, queries = rig.normal(rows, 32), rig.normal(rows, 1), rig.normal(rows, 32)
-        rig.calls.attend(out, lse, queries, cache, scale=0.3, window=window, sinks=rig.normal(1), last_visible=last)
+        mask = {"window": window, "causal": causal, "last_visible": last}
+        rig.calls.attend(out, lse, queries, cache, scale=0.3, sinks=rig.normal(1), **mask)
         return rig.run(out, lse)
 
     attention.assert_close("triton", "fp16", lambda rig: scenario(rig, **options))

@@ -142,6 +142,7 @@ def encoder_and_adapter_kernels(chip):
         cache = PagedCache(pages, dtype, shape, count, ints(64, 3), ints(64, 3), ints(64))
         calls.rope_and_cache(x, x, x, None, Rope(()), cache)
         calls.attend(x, gate_up, x, cache, scale=0.125, window=None, causal=False)
+    calls.attend(x, gate_up, x, cache, scale=0.125, window=65, causal=False, distance_bias=torch.empty(12, 183))
     calls.attend(x, gate_up, x, cache, scale=0.125, window=1024, last_visible=ints(rows))
     calls.rope_cos_sin(count, x[:, :6], ints(3, rows), ints(rows), Rope((1.0, 0.1, 0.01), axes=(0, 1, 2)))
     for slots in (1, 4):

@@ -303,6 +303,7 @@ class Program(Protocol):
         window: int | None,
         cap: float | None = None,
         sinks: Tensor | None = None,
+        distance_bias: Tensor | None = None,
         merge: bool = False,
         causal: bool = True,
         last_visible: Tensor | None = None,
@@ -310,12 +311,15 @@ class Program(Protocol):
     ) -> None:
         """Attention over the listed pages, and the log-sum-exp of each head's scores.
 
-        A row sees the keys up to its own position; if not `causal`, up to its span's last, and there is no window.
+        A row sees the keys up to its own position; if not `causal`, up to its span's last. With a `window`, it sees
+        only those that are fewer than that many positions away, on either side.
         With the int32 `last_visible`, row i sees up to position last_visible[i], and its window reaches back as before.
         Those positions lie from the row's own to its span's last, and never fall within a span.
         A row that sees no key gets zeros and minus infinity. With `merge`, `out` and `lse` hold the attention over
         other pages, and end up holding the attention over both.
         `sinks` holds a score for each head, whose value is zero: a log-sum-exp to start from. A `merge` takes none.
+        `distance_bias` is [head, 2 * n + 1]. After the cap, the score of a key d positions after the row's own gains
+        distance_bias[head, n + d], with d clamped to +-n.
         With an `expansion`, a back end may expand the latents of a long span instead. Only a `merge`, or this program's
         `linear` with `expansion.values`, may then read `out`.
         """

@@ -33,10 +33,13 @@ def attend(
     window: int | None,
     cap: float | None,
     sinks: torch.Tensor | None,
+    distance_bias: torch.Tensor | None,
     merge: bool,
     causal: bool,
     last_visible: torch.Tensor | None,
 ) -> Operation:
+    if distance_bias is not None and not distance_bias.is_contiguous():
+        raise ValueError("the rows of a bias by distance must be adjacent")
     chip, (heads, size, latent) = device.chip, cache.shape
     group, values = queries.shape[1] // size // heads, latent or size
     rest = max(16, power_of_two(size - latent)) if latent else 0
@@ -67,7 +70,8 @@ def attend(
             device, attend_tiles, warps=tile.warps, stages=tile.stages, **shared | cache_arguments(cache),
             queries=queries, queries_row=queries.stride(0), scale=float(scale), cap=float(cap) if cap else None,
             REST=rest, NATIVE_FP8=cache.dtype == "fp8_e4m3" and chip.architecture >= NATIVE_FP8_ARCHITECTURE,
-            BY_PAGE=by_page,
+            BY_PAGE=by_page, distance_bias=distance_bias,
+            DISTANCES=0 if distance_bias is None else distance_bias.shape[1],
         )  # fmt: skip
         mergings = []  # a kernel that has room for many splits is slow on few
         for splits in sorted({_FEW_SPLITS, max_splits}):

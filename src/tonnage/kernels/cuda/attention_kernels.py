@@ -30,11 +30,11 @@ def _seen_keys(span, tile, spans, ranges, last_visible, window, GROUP, CAUSAL, Q
     rows, start = tl.load(spans + 3 * span + 1), tl.load(spans + 3 * span + 2)
     first_page, page_count = tl.load(ranges + 3 * span + 1), tl.load(ranges + 3 * span + 2)
     first, end_row = start + tile * QUERIES // GROUP, tl.minimum(rows, tl.cdiv((tile + 1) * QUERIES, GROUP))
-    end = start + (end_row if CAUSAL else rows)
+    end = start + (end_row if CAUSAL else tl.minimum(rows, end_row + window - 1))
     if last_visible is not None:  # the last row sees furthest
         end = tl.load(last_visible + tl.load(spans + 3 * span) + end_row - 1) + 1
     low, high = tl.maximum(first_page * PAGE, first - window + 1), tl.minimum((first_page + page_count) * PAGE, end)
-    return low, high, tl.maximum(low, start + end_row - window), tl.minimum(high, first + 1) if CAUSAL else high
+    return low, high, tl.maximum(low, start + end_row - window), tl.minimum(high, first + (1 if CAUSAL else window))
 
 
 @triton.jit
@@ -78,8 +78,8 @@ def _load_vectors(pages, starts, scale, here, first, COUNT, COLUMNS, KV, NATIVE_
 @triton.jit
 def _take_block(
     result, row_max, row_sum, block, q, q_rest, position, last, low, high, key_head, table, pages, scales,
-    page_stride, page_scales, scale, window, cap,
-    HEADS, SIZE, STORED, LATENT, VALUES, KV, NATIVE_FP8, CAUSAL, KEYS, DEPTH, REST, BY_PAGE, MASKED,
+    page_stride, page_scales, scale, window, cap, distance_bias, head,
+    HEADS, SIZE, STORED, LATENT, VALUES, KV, NATIVE_FP8, CAUSAL, KEYS, DEPTH, REST, DISTANCES, BY_PAGE, MASKED,
 ):  # fmt: skip
     """Adds a block of keys to the running softmax. Unless it is MASKED, all of them are resident, and seen by all."""
     key = tl.arange(0, KEYS)
@@ -113,6 +113,9 @@ def _take_block(
     factor = scale * LOG2_E
     if cap is not None:
         scores, factor = soft_cap(scores * scale, cap), LOG2_E
+    if distance_bias is not None:
+        distance = tl.minimum(tl.maximum(DISTANCES // 2 + at[None, :] - position[:, None], 0), DISTANCES - 1)
+        scores += tl.load(distance_bias + head[:, None] * DISTANCES + distance) * (LOG2_E / factor)
     if MASKED and last is not None:
         visible = here[None, :] & (at[None, :] <= last[:, None]) & (position[:, None] - at[None, :] < window)
         scores = tl.where(visible, scores, -INFINITY)
@@ -121,7 +124,7 @@ def _take_block(
         age = position[:, None] - tl.where(here, at, 0x7FFFFFFF)[None, :]
         scores = tl.where(age.to(tl.uint32, bitcast=True) < window, scores, -INFINITY)
     elif MASKED:
-        scores = tl.where(here[None, :], scores, -INFINITY)
+        scores = tl.where(here[None, :] & (tl.abs(position[:, None] - at[None, :]) < window), scores, -INFINITY)
 
     new_max = tl.maximum(row_max, tl.max(scores, 1) * factor)
     weights, alpha = tl.exp2(scores * factor - new_max[:, None]), tl.exp2(row_max - new_max)
@@ -159,11 +162,11 @@ def _store_or_merge(
 @triton.jit(do_not_specialize=["short_rows"])
 def attend_tiles(
     short_rows, out, lse, operand, sinks, parts, part_lse, queries, pages, scales, span_count, spans, ranges, slots,
-    last_visible, out_row, lse_row, queries_row, page_stride, page_scales, max_spans, scale, window, cap,
+    last_visible, out_row, lse_row, queries_row, page_stride, page_scales, max_spans, scale, window, cap, distance_bias,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, STORED: tl.constexpr, LATENT: tl.constexpr,
     VALUES: tl.constexpr, KV: tl.constexpr, NATIVE_FP8: tl.constexpr, MERGE: tl.constexpr, STORES: tl.constexpr,
     DECODES: tl.constexpr, CAUSAL: tl.constexpr, SPANS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
-    MIN_KEYS: tl.constexpr, DEPTH: tl.constexpr, REST: tl.constexpr, BY_PAGE: tl.constexpr,
+    MIN_KEYS: tl.constexpr, DEPTH: tl.constexpr, REST: tl.constexpr, DISTANCES: tl.constexpr, BY_PAGE: tl.constexpr,
 ):  # fmt: skip
     """The first axis of the grid is tiles and key heads. The second is the most splits that a tile may take.
 
@@ -203,14 +206,16 @@ def attend_tiles(
         for block in range(first_unmasked, first_unmasked + unmasked):
             result, row_max, row_sum = _take_block(
                 result, row_max, row_sum, block, q, q_rest, position, last, low, high, key_head, table, pages, scales,
-                page_stride, page_scales, scale, window, cap,
-                HEADS, SIZE, STORED, LATENT, VALUES, KV, NATIVE_FP8, CAUSAL, KEYS, DEPTH, REST, BY_PAGE, False,
+                page_stride, page_scales, scale, window, cap, distance_bias, head,
+                HEADS, SIZE, STORED, LATENT, VALUES, KV, NATIVE_FP8, CAUSAL, KEYS, DEPTH, REST, DISTANCES, BY_PAGE,
+                False,
             )  # fmt: skip
     for number in range(first_block, end_block - unmasked):
         result, row_max, row_sum = _take_block(
             result, row_max, row_sum, tl.where(number < first_unmasked, number, number + unmasked), q, q_rest,
             position, last, low, high, key_head, table, pages, scales, page_stride, page_scales, scale, window, cap,
-            HEADS, SIZE, STORED, LATENT, VALUES, KV, NATIVE_FP8, CAUSAL, KEYS, DEPTH, REST, BY_PAGE, True,
+            distance_bias, head,
+            HEADS, SIZE, STORED, LATENT, VALUES, KV, NATIVE_FP8, CAUSAL, KEYS, DEPTH, REST, DISTANCES, BY_PAGE, True,
         )  # fmt: skip
 
     result *= (1 / tl.where(row_sum > 0, row_sum, 1.0))[:, None]

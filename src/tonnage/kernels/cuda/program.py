@@ -184,22 +184,20 @@ class CudaProgram:
         window: int | None,
         cap: float | None = None,
         sinks: Tensor | None = None,
+        distance_bias: Tensor | None = None,
         merge: bool = False,
         causal: bool = True,
         last_visible: Tensor | None = None,
         expansion: Expansion | None = None,
     ) -> None:
-        if window and not causal:
-            raise ValueError("only causal attention has a window")
-
         def ours(cache: PagedCache) -> Operation:
             return attention.attend(
-                self._device, self._scratch, out, lse, queries, cache, scale, window, cap, sinks, merge, causal,
-                last_visible,
+                self._device, self._scratch, out, lse, queries, cache, scale, window, cap, sinks, distance_bias,
+                merge, causal, last_visible,
             )  # fmt: skip
 
         call = AttentionCall(out, lse, queries, cache, scale, window, sinks, expansion)
-        is_plain = causal and not cap and not merge and last_visible is None
+        is_plain = causal and not cap and not merge and last_visible is None and distance_bias is None
         prefill = flash_prefill(self._device, self._scratch, call) if is_plain else None
         self._operations.append(prefill.beside(ours) if prefill else ours(cache))
         if expansion and isinstance(prefill, ExpandedPrefill):

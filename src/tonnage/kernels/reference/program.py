@@ -248,6 +248,7 @@ class ReferenceProgram:
         window: int | None,
         cap: float | None = None,
         sinks: Tensor | None = None,
+        distance_bias: Tensor | None = None,
         merge: bool = False,
         causal: bool = True,
         last_visible: Tensor | None = None,
@@ -265,8 +266,12 @@ class ReferenceProgram:
             hidden = at[written] > last.expand(len(q))[:, None]
             if window:
                 hidden |= positions[:, None] - at[written] >= window
-            blocks = zip(torch.split(q, _QUERY_BLOCK), torch.split(hidden, _QUERY_BLOCK), strict=True)
-            results = [_attention(some, k, v, mask, scale, cap) for some, mask in blocks]
+            if window and not causal:
+                hidden |= at[written] - positions[:, None] >= window
+            results = []
+            for some, mask, own in zip(*(torch.split(x, _QUERY_BLOCK) for x in (q, hidden, positions)), strict=True):
+                bias = None if distance_bias is None else _by_distance(distance_bias, at[written] - own[:, None])
+                results.append(_attention(some, k, v, mask, scale, cap, bias))
             result, row_lse = (torch.cat(each) for each in zip(*results, strict=True))
             if sinks is not None:
                 out[rows], lse[rows] = 0, sinks
@@ -278,12 +283,28 @@ class ReferenceProgram:
             out[rows], lse[rows] = result.flatten(1), row_lse
 
 
+def _by_distance(table: torch.Tensor, distances: torch.Tensor) -> torch.Tensor:
+    """[row, head, key], from a table of [head, distance] and the distances of [row, key]."""
+    reach = table.shape[1] // 2
+    return table[:, reach + distances.clamp(-reach, reach)].transpose(0, 1)
+
+
 def _attention(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, hidden: torch.Tensor, scale: float, cap: float | None
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    hidden: torch.Tensor,
+    scale: float,
+    cap: float | None,
+    bias: torch.Tensor | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The result and the log-sum-exp, by row and head. A group of adjacent query heads shares each key head."""
     scores = torch.einsum("qhgd,khd->qhgk", torch.unflatten(q, 1, (k.shape[1], -1)), k) * scale
-    scores = (cap * (scores / cap).tanh() if cap else scores).masked_fill(hidden[:, None, None], -torch.inf)
+    if cap:
+        scores = cap * (scores / cap).tanh()
+    if bias is not None:
+        scores = scores + bias.reshape(scores.shape)
+    scores = scores.masked_fill(hidden[:, None, None], -torch.inf)
     return torch.einsum("qhgk,khd->qhgd", _softmax(scores, -1), v).flatten(1, 2), scores.logsumexp(-1).flatten(1)
 
 
