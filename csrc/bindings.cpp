@@ -61,14 +61,20 @@ const float* optional_vector(const std::optional<Floats>& array, int size) {
 }
 
 void make_packed(Packed* self, Bytes data, Format format, int outputs, int inputs, bool gated, int experts, Codes codes,
-                 int group, bool zero_points, std::optional<Ints> order) {
+                 GgmlType ggml_type, int group, bool zero_points, std::optional<Ints> order) {
   require(value_bytes(format) > 1, "weights must be 16-bit or 32-bit floats");
   const bool fp4 = codes == Codes::fp4;  // whose headers hold the scales of two groups
   require(fp4 ? (group == 16 || group == 32) && !zero_points && !order : group > 0 && group % kBlock == 0,
           "the codes cannot have such groups");
   const int group_blocks = (fp4 ? 2 * group : group) / kBlock;
-  new (self) Packed{as_bytes(data).data(), format, outputs, inputs, gated, experts, codes, group_blocks, zero_points,
-                    as_span(order).data()};
+  require(is_ggml(codes) == (ggml_type != GgmlType::none), "only GGUF's codes have such a type");
+  with_ggml_type(ggml_type, [&](auto type) {
+    const bool whole = group_blocks == type.kBlocks && inputs % group == 0;
+    const bool has_kernel = codes == Codes::ggml || type.kHasNibbles;
+    require(!is_ggml(codes) || (whole && has_kernel && !order), "the matrix does not suit its GGUF type");
+  });
+  new (self) Packed{as_bytes(data).data(), format, outputs, inputs, gated, experts, codes, ggml_type, group_blocks,
+                    zero_points, as_span(order).data()};
   require(data.size() == size_t(experts) * self->panels() * self->panel_bytes(), "a packed matrix has the wrong size");
   require(!order || order->size() == size_t(experts) * inputs, "a column order has the wrong size");
 }
@@ -309,7 +315,7 @@ void pack_rows(ThreadPool& pool, const Packed& to, int first_output, Bytes from,
   const size_t row_bytes = size_t(to.inputs) * value_bytes(format), rows = from.size() / row_bytes;
   require(value_bytes(format) > 1 && from.size() % row_bytes == 0, "the source is not whole rows of floats");
   require(first_output >= 0 && first_output + rows <= size_t(to.outputs), "the rows lie outside the matrix");
-  const bool integers = to.codes != Codes::fp8 && to.codes != Codes::fp4;
+  const bool integers = is_integer(to.codes);
   require(to.codes == Codes::none || (integers && to.group_blocks * kBlock <= kMaxFittedSteps),
           "floats cannot be quantized to this format");
   const nb::gil_scoped_release release;
@@ -331,6 +337,7 @@ Piece<T> as_piece(const Table<const T>& table, const Packed& to, int first_row, 
 }
 
 void pack_words(ThreadPool& pool, const Packed& to, int first_row, int first_word, Table<const uint32_t> words) {
+  require(!is_ggml(to.codes), "the matrix has no such codes");
   const auto piece = as_piece(words, to, first_row, first_word, to.blocks() * kBlock / word_codes(to.codes));
   const nb::gil_scoped_release release;
   pool.run([&](Worker& worker) { pack_codes(worker, to, piece); });
@@ -338,9 +345,9 @@ void pack_words(ThreadPool& pool, const Packed& to, int first_row, int first_wor
 
 void pack_octets(ThreadPool& pool, const Packed& to, int first_row, int first_word, Table<const uint32_t> octets,
                  std::vector<int> places, int skipped, int rows) {
-  require(to.codes == Codes::int4 && octets.shape(0) % 8 == 0 && (octets.shape(1) == 1 || octets.stride(1) == 1) &&
-              skipped >= 0 && skipped < 8 && rows > 0 && skipped + rows <= 8 * int(octets.shape(1)) &&
-              places.size() == 8,
+  require(is_integer(to.codes) && code_bits(to.codes) == 4, "the matrix has no such codes");
+  require(octets.shape(0) % 8 == 0 && (octets.shape(1) == 1 || octets.stride(1) == 1) && skipped >= 0 && skipped < 8 &&
+              rows > 0 && skipped + rows <= 8 * int(octets.shape(1)) && places.size() == 8,
           "the codes have the wrong shape");
   for (const int place : places) require(place >= 0 && place < 8, "a word has eight places");
   const auto piece =
@@ -352,7 +359,7 @@ void pack_octets(ThreadPool& pool, const Packed& to, int first_row, int first_wo
 
 void pack_headers(ThreadPool& pool, const Packed& to, int first_row, int first_group, Table<const float> values,
                   bool zeros) {
-  require(to.codes != Codes::fp4 && (to.zero_points || !zeros), "the matrix has no such scales");
+  require(to.codes != Codes::fp4 && !is_ggml(to.codes) && (to.zero_points || !zeros), "the matrix has no such scales");
   const auto piece = as_piece(values, to, first_row, first_group, to.groups());
   const nb::gil_scoped_release release;
   pool.run([&](Worker& worker) { pack_scales(worker, to, piece, zeros); });
@@ -370,9 +377,18 @@ void pack_trailers(ThreadPool&, const Packed& to, int first_row, Table<const flo
   pack_row_scales(to, as_piece(scales, to, first_row, 0, 1));
 }
 
+void pack_ggml(ThreadPool& pool, const Packed& to, int first_row, int first_byte, Table<const uint8_t> bytes) {
+  const int struct_bytes = to.block_size() * to.group_blocks / kBlock;
+  require(is_ggml(to.codes) && first_byte % struct_bytes == 0 && bytes.shape(1) % struct_bytes == 0 &&
+              bytes.stride(1) == 1,
+          "the bytes are not whole blocks of the matrix's type");
+  const auto piece = as_piece(bytes, to, first_row, first_byte, to.groups() * struct_bytes);
+  const nb::gil_scoped_release release;
+  pool.run([&](Worker& worker) { pack_structs(worker, to, piece); });
+}
+
 void sort_columns(ThreadPool& pool, const Packed& matrix) {
-  require(matrix.order && (matrix.codes == Codes::int4 || matrix.codes == Codes::int8),
-          "only integer codes are sorted");
+  require(matrix.order && is_integer(matrix.codes), "only integer codes are sorted");
   require(size_t(matrix.blocks()) * matrix.block_size() <= pool.scratch_bytes(), "the threads' scratch is too small");
   const nb::gil_scoped_release release;
   pool.run([&](Worker& worker) { sort_steps(worker, matrix); });
@@ -462,7 +478,21 @@ void define(nb::module_& module) {
       .value("int4_a8", Codes::int4_a8)
       .value("int8", Codes::int8)
       .value("fp8", Codes::fp8)
-      .value("fp4", Codes::fp4);
+      .value("fp4", Codes::fp4)
+      .value("ggml", Codes::ggml)
+      .value("ggml_a8", Codes::ggml_a8);
+  nb::enum_<GgmlType>(module, "GgmlType")
+      .value("none", GgmlType::none)
+      .value("q4_1", GgmlType::q4_1)
+      .value("q5_0", GgmlType::q5_0)
+      .value("q5_1", GgmlType::q5_1)
+      .value("q2_k", GgmlType::q2_k)
+      .value("q3_k", GgmlType::q3_k)
+      .value("q4_k", GgmlType::q4_k)
+      .value("q5_k", GgmlType::q5_k)
+      .value("q6_k", GgmlType::q6_k)
+      .value("iq4_nl", GgmlType::iq4_nl)
+      .value("iq4_xs", GgmlType::iq4_xs);
   nb::enum_<Update>(module, "Update")
       .value("set", Update::set)
       .value("add", Update::add)
@@ -473,7 +503,7 @@ void define(nb::module_& module) {
   const auto maybe_buffer = [](const char* name) { return nb::arg(name).noconvert().none(); };
   nb::class_<Packed>(module, "Packed")
       .def("__init__", make_packed, buffer("data"), "format"_a, "outputs"_a, "inputs"_a, "gated"_a, "experts"_a,
-           "codes"_a, "group"_a, "zero_points"_a, maybe_buffer("order"))
+           "codes"_a, "ggml_type"_a, "group"_a, "zero_points"_a, maybe_buffer("order"))
       .def("in_slots", in_slots, buffer("slots"), "slot_bytes"_a);
   nb::class_<Cache>(module, "Cache")
       .def("__init__", make_cache, buffer("pages"), "format"_a, "heads"_a, "head_dim"_a, "latent"_a,
@@ -496,6 +526,7 @@ void define(nb::module_& module) {
       .def("pack_scales", pack_headers, "matrix"_a, "first_row"_a, "first_group"_a, buffer("values"), "zeros"_a)
       .def("pack_scale_bytes", pack_byte_headers, "matrix"_a, "first_row"_a, "first_group"_a, buffer("scales"))
       .def("pack_row_scales", pack_trailers, "matrix"_a, "first_row"_a, buffer("scales"))
+      .def("pack_blocks", pack_ggml, "matrix"_a, "first_row"_a, "first_byte"_a, buffer("blocks"))
       .def("sort_columns", sort_columns, "matrix"_a)
       .def("sample", sample_rows, buffer("logits"), "requests"_a);
   nb::class_<Program>(module, "Program")

@@ -106,6 +106,8 @@ CodeTileKernel code_tile_kernel(const Packed& weight, int rows) {
   return with_codes(weight.codes, [&](auto constant) {
     if constexpr (constant() == Codes::fp4) {
       return fp4_tile_kernel(weight.is_nvfp4(), rows);
+    } else if constexpr (is_ggml(constant())) {
+      return ggml_tile_kernel(weight, rows);
     } else {
       static constexpr auto table = kernels<constant()>(std::make_integer_sequence<int, kTileRows>{});
       return table[rows - 1];

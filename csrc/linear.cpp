@@ -1,6 +1,6 @@
 // GEMMs, from one row to thousands, with the norm before them and the bias, gate and residual after them.
 // A layer's experts are one grouped GEMM: its rows are sorted by expert, and the threads share all experts' work.
-#include "code_tile.h"
+#include "ggml_tile.h"
 #include "ops.h"
 
 namespace TONNAGE_BUILD {
@@ -152,8 +152,9 @@ struct Cuts {
   Tiling tiling;
   int bands, band_tiles, run_blocks, group_panels, groups;
   bool one_pass;  // over each panel, from its start to its end
+  bool unpacks;   // each run, before the tiles pass over it
 
-  Cuts(const Packed& weight, int rows) : tiling(rows) {
+  Cuts(const Packed& weight, int rows) : tiling(rows), unpacks(is_ggml(weight.codes) && rows > 1) {
     const int band_rows = operand_size(weight) < kBlock * int(sizeof(float)) ? 2 * kBandRows : kBandRows;
     bands = ceil_div(tiling.tiles, band_rows / tiling.height);
     band_tiles = ceil_div(tiling.tiles, bands);
@@ -161,7 +162,8 @@ struct Cuts {
     const bool one_read = tiling.tiles == 1 && (weight.codes != Codes::none || tile_vectors(rows) * kLanes == kBlock);
     const int runs =
         ceil_div(weight.blocks(), one_read ? band_blocks : std::min(band_blocks, kRunBytes / weight.block_size()));
-    run_blocks = ceil_div(weight.blocks(), runs);
+    run_blocks = unpacks ? kUnpackedBlocks : ceil_div(weight.blocks(), runs);
+    if (is_ggml(weight.codes)) run_blocks = round_up(run_blocks, weight.group_blocks);
     group_panels = band_blocks < weight.blocks() ? kGroupPanels : 1;
     groups = ceil_div(weight.panels(), group_panels);
     one_pass = one_read && runs == 1;
@@ -202,6 +204,11 @@ class Gemm {
         const std::byte* ahead = cuts_.one_pass           ? blocks + kPrefetchBytes
                                  : panel + 1 < last_panel ? blocks + panel_bytes_
                                                           : after_run;
+        UnpackedBlock unpacked[kUnpackedBlocks];
+        if (cuts_.unpacks) {
+          unpack_ggml(weight_, blocks, count, unpacked);
+          blocks = reinterpret_cast<const std::byte*>(unpacked);
+        }
         for (int tile = 0; tile < tiles; ++tile) {
           const int place = count < weight_.blocks() ? (panel - first_panel) * tiles + tile : 0;
           float* sums = scratch + place * cuts_.tiling.height * kBlock;

@@ -6,21 +6,28 @@
 //
 // A block of fp4 codes is like one of int4 codes. Its header holds two lines of a byte for each output: MXFP4's scales
 // for two blocks, or NVFP4's for the halves of one. An NVFP4 panel ends with an fp32 scale for each output.
+//
+// GGUF's types have no header: a group of blocks is one struct of each output (ggml_types.h).
 #pragma once
 
-#include "formats.h"
+#include "ggml_types.h"
 
 namespace TONNAGE_BUILD {
 
-// Integer and fp4 codes multiply rows that are rounded to 16 bits; for int4_a8, which is faster, to 8.
-enum class Codes { none, int4, int4_a8, int8, fp8, fp4 };
+// All codes but fp8 multiply rows that are rounded to 16 bits; with `_a8`, which is faster, to 8.
+enum class Codes { none, int4, int4_a8, int8, fp8, fp4, ggml, ggml_a8 };
+
+constexpr bool is_integer(Codes codes) {
+  return codes == Codes::int4 || codes == Codes::int4_a8 || codes == Codes::int8;
+}
+constexpr bool is_ggml(Codes codes) { return codes == Codes::ggml || codes == Codes::ggml_a8; }
 
 // Scales are stored times this, which makes every scale from 2e-7 up a normal fp16, and undoes fp8's widening.
 constexpr float kScaleGain = widening_scale(Format::fp8_e4m3);
 constexpr int kScalesBytes = kBlock * sizeof(uint16_t);
 
 constexpr int code_bits(Codes codes) { return codes == Codes::int8 || codes == Codes::fp8 ? 8 : 4; }
-constexpr int operand_bits(Codes codes) { return codes == Codes::int4_a8 ? 8 : 16; }
+constexpr int operand_bits(Codes codes) { return codes == Codes::int4_a8 || codes == Codes::ggml_a8 ? 8 : 16; }
 constexpr int word_codes(Codes codes) { return 32 / code_bits(codes); }
 constexpr int block_bytes(Codes codes) { return kBlock * kBlock * code_bits(codes) / 8; }
 constexpr float middle_code(Codes codes) { return codes == Codes::fp8 ? 0 : 1 << (code_bits(codes) - 1); }
@@ -42,6 +49,8 @@ TONNAGE_INLINE auto with_codes(Codes codes, Body body) {
     case Codes::int4_a8: return body(std::integral_constant<Codes, Codes::int4_a8>{});
     case Codes::int8: return body(std::integral_constant<Codes, Codes::int8>{});
     case Codes::fp4: return body(std::integral_constant<Codes, Codes::fp4>{});
+    case Codes::ggml: return body(std::integral_constant<Codes, Codes::ggml>{});
+    case Codes::ggml_a8: return body(std::integral_constant<Codes, Codes::ggml_a8>{});
     default: return body(std::integral_constant<Codes, Codes::fp8>{});
   }
 }
@@ -54,6 +63,7 @@ struct Packed {
   bool gated;
   int experts;  // of a grouped GEMM; they lie one after another
   Codes codes;
+  GgmlType ggml_type;
   int group_blocks;  // after each header
   bool zero_points;
   const int32_t* order;  // step i multiplies input order[i]; none: input i
@@ -64,8 +74,11 @@ struct Packed {
   int blocks() const { return ceil_div(inputs, kBlock); }
   int groups() const { return ceil_div(blocks(), group_blocks); }
   int panels() const { return gated ? ceil_div(outputs / 2, kBlock / 2) : ceil_div(outputs, kBlock); }
-  int header_bytes() const { return codes == Codes::none ? 0 : kScalesBytes << zero_points; }
-  int block_size() const { return codes == Codes::none ? block_bytes(format) : block_bytes(codes); }
+  int header_bytes() const { return codes == Codes::none || is_ggml(codes) ? 0 : kScalesBytes << zero_points; }
+  int block_size() const {
+    if (is_ggml(codes)) return with_ggml_type(ggml_type, [](auto type) { return kBlock * type.kBytes / type.kBlocks; });
+    return codes == Codes::none ? block_bytes(format) : block_bytes(codes);
+  }
   size_t row_scales_offset() const { return size_t(blocks()) * block_size() + groups() * header_bytes(); }
   size_t panel_bytes() const { return row_scales_offset() + (is_nvfp4() ? kBlock * sizeof(float) : 0); }
   bool is_nvfp4() const { return codes == Codes::fp4 && group_blocks == 1; }

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -91,6 +92,13 @@ TONNAGE_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
 
 // To the nearest integer, for values below 2^22 in size.
 TONNAGE_INLINE Vec round(Vec value) { return value + 0x1.8p23f - 0x1.8p23f; }
+
+// Each four lanes, in the order 0, 2, 1, 3.
+TONNAGE_INLINE Vec evens_first(Vec value) {
+  return [=]<int... Lanes>(std::integer_sequence<int, Lanes...>) {
+    return __builtin_shufflevector(value, value, (Lanes / 4 * 4 + Lanes % 2 * 2 + Lanes / 2 % 2)...);
+  }(std::make_integer_sequence<int, kLanes>{});
+}
 
 template <class Combine>
 TONNAGE_INLINE float reduce(Vec value, Combine combine) {

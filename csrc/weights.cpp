@@ -1,5 +1,6 @@
 #include "weights.h"
 
+#include "ggml_tile.h"
 #include "ops.h"
 #include "quantize.h"
 
@@ -199,6 +200,39 @@ void sort_panel(const Packed& matrix, std::byte* panel, StoredLine* unsorted) {
   });
 }
 
+template <class Type>
+void copy_structs(const Packed& to, const Piece<uint8_t>& bytes, int first, int rows) {
+  constexpr int kWords = Type::kBytes / 4, kSkipped = Type::kLoneAt == 0 ? 2 : 0;
+  Column columns[kPackRows];
+  for (int row = 0; row < rows; ++row) columns[row] = Column(to, bytes.first_row + first + row);
+  for (int at = 0; at < bytes.columns; at += Type::kBytes) {
+    const size_t offset = size_t(bytes.first_column + at) * kBlock;
+    for (int row = 0; row < rows; ++row) {
+      const uint8_t* from = bytes.data + (first + row) * bytes.row_stride + at;
+      uint32_t* words = columns[row].words(offset);
+      for (int word = 0; word < kWords; ++word) words[word * kBlock] = load<uint32_t>(from + kSkipped + 4 * word);
+      if constexpr (Type::kLoneAt >= 0) {
+        *columns[row].header(offset + kWords * ggml::kLineBytes) = load<uint16_t>(from + Type::kLoneAt);
+      }
+    }
+  }
+}
+
+template <class Put>
+void look_up_ggml(Packed table, int token, Put put) {
+  table.codes = Codes::ggml;
+  for (int first = 0; first < table.blocks(); first += kUnpackedBlocks) {
+    UnpackedBlock blocks[kUnpackedBlocks];
+    const int count = std::min(kUnpackedBlocks, table.blocks() - first);
+    unpack_ggml(table, table.panel(token / kBlock) + table.block_offset(first), count, blocks);
+    for (int block = 0; block < count; ++block) {
+      float values[kBlock];
+      dequantize_column(blocks[block], token % kBlock, values);
+      for (int step = 0; step < kBlock; ++step) put((first + block) * kBlock + step, values[step]);
+    }
+  }
+}
+
 template <Codes C, class Put>
 void look_up(const Packed& table, int token, Put put) {
   const Column column(table, token);
@@ -259,7 +293,8 @@ void pack_floats(Worker& worker, const Packed& to, int first_output, const std::
 void pack_codes(Worker& worker, const Packed& to, const Piece<uint32_t>& words) {
   parallel_for_rows(worker, words.rows, [&](int first, int rows) {
     with_codes(to.codes, [&](auto constant) {
-      copy_words<constant() == Codes::fp4 ? Codes::int4 : constant()>(to, words, first, rows);
+      constexpr Codes C = constant() == Codes::fp4 ? Codes::int4 : constant();
+      if constexpr (!is_ggml(C)) copy_words<C>(to, words, first, rows);
     });
   });
 }
@@ -267,6 +302,7 @@ void pack_codes(Worker& worker, const Packed& to, const Piece<uint32_t>& words) 
 void pack_codes_by_column(Worker& worker, const Packed& to, const Piece<uint32_t>& octets, const int* places,
                           int skipped) {
   const int end = skipped + octets.rows;
+  const auto copy = to.codes == Codes::int4 ? copy_words<Codes::int4> : copy_words<Codes::int4_a8>;
   worker.parallel_for(ceil_div(end, kStripRows), [&](int strip) {
     const int base = strip * kStripRows, first = std::max(base, skipped),
               rows = std::min(base + kStripRows, end) - first;
@@ -283,9 +319,7 @@ void pack_codes_by_column(Worker& worker, const Packed& to, const Piece<uint32_t
         transpose_strip(octets.data + 8 * (word + i) * octets.column_stride + strip * kStripOctets,
                         octets.column_stride, ceil_div(first + rows - base, 8), places, transposed[i]);
       }
-      for (int row = 0; row < rows; row += kPackRows) {
-        copy_words<Codes::int4>(to, words, row, std::min(kPackRows, rows - row));
-      }
+      for (int row = 0; row < rows; row += kPackRows) copy(to, words, row, std::min(kPackRows, rows - row));
     }
   });
 }
@@ -319,8 +353,16 @@ void pack_row_scales(const Packed& to, const Piece<float>& scales) {
   for (int row = 0; row < scales.rows; ++row) Column(to, scales.first_row + row).row_scale(to) = scales(row, 0);
 }
 
+void pack_structs(Worker& worker, const Packed& to, const Piece<uint8_t>& bytes) {
+  parallel_for_rows(worker, bytes.rows, [&](int first, int rows) {
+    with_ggml_type(to.ggml_type, [&]<class Type>(Type) { copy_structs<Type>(to, bytes, first, rows); });
+  });
+}
+
 void sort_steps(Worker& worker, const Packed& matrix) {
-  const auto sort = matrix.codes == Codes::int4 ? sort_panel<Codes::int4> : sort_panel<Codes::int8>;
+  const auto sort = matrix.codes == Codes::int8   ? sort_panel<Codes::int8>
+                    : matrix.codes == Codes::int4 ? sort_panel<Codes::int4>
+                                                  : sort_panel<Codes::int4_a8>;
   worker.parallel_for(matrix.panels(), [&](int panel) {
     sort(matrix, matrix.panel(panel), reinterpret_cast<StoredLine*>(worker.scratch));
   });
@@ -339,6 +381,7 @@ void Embed::operator()(Worker& worker) const {
     if (table.codes != Codes::none) {
       return with_codes(table.codes, [&](auto constant) {
         if constexpr (constant() == Codes::fp4) look_up_fp4(table, token, put);
+        else if constexpr (is_ggml(constant())) look_up_ggml(table, token, put);
         else look_up<constant()>(table, token, put);
       });
     }

@@ -30,6 +30,8 @@ void pack_scales(Worker& worker, const Packed& to, const Piece<float>& values, b
 // The scales of fp4 codes, and NVFP4's for whole rows.
 void pack_scale_bytes(Worker& worker, const Packed& to, const Piece<uint8_t>& scales);
 void pack_row_scales(const Packed& to, const Piece<float>& scales);
+// Whole structs of a GGUF type, as the file has them.
+void pack_structs(Worker& worker, const Packed& to, const Piece<uint8_t>& bytes);
 // Moves the codes from the checkpoint's order of steps to the matrix's. A thread's scratch must hold a panel's codes.
 void sort_steps(Worker& worker, const Packed& matrix);
 

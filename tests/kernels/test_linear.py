@@ -16,7 +16,8 @@ FORMATS = {
     "fp16": None,
     "fp32": None,
     "int4": Affine("int4", 64, "gptq"),
-    "int4_a8": Affine("int4", 64, None, zero_points=True),
+    "int4_a8": Affine("int4", 64, None, zero_points=True, int8_activations=True),
+    "int4_a8 with act-order": Affine("int4", 32, "gptq", permuted=True, int8_activations=True),
     "int4 with zeros and act-order": Affine("int4", 32, "gptq", zero_points=True, permuted=True),
     "int8 by row": Affine("int8", None, "unpacked"),
     "int8 with zeros and act-order": Affine("int8", 128, "gptq", zero_points=True, permuted=True),
@@ -24,12 +25,13 @@ FORMATS = {
     "mxfp4": Mxfp4("fp4_packed"),
     "nvfp4": Nvfp4("fp4_packed"),
     **{number: Ggml(number) for number in GGML_BLOCKS},
+    **{f"{number}_a8": Ggml(number, int8_activations=True) for number in ("q4_1", "q4_k")},
 }
 
 
 def width(form, inputs):
     """ggml's rows are whole blocks. They get one more, so that there are always several."""
-    return round_up(inputs, FORMATS[form].group) + FORMATS[form].group if form in GGML_BLOCKS else inputs
+    return round_up(inputs, FORMATS[form].group) + FORMATS[form].group if isinstance(FORMATS[form], Ggml) else inputs
 
 
 def weight(rig, form, outputs, inputs, **fields):
@@ -42,9 +44,9 @@ def tolerance(build, form):
         return {"fp32": 1e-5, "fp16": 1e-3}.get(form, 1e-2)
     if form == "bf16" and Rig(build).rounds_to_bf16:
         return 1e-2
-    if form in GGML_BLOCKS:
-        return 1e-4
-    return {"int4_a8": 2e-2, "int4": 1e-4, "int8": 1e-4, "mxfp4": 1e-4, "nvfp4": 1e-4}.get(form.split()[0], 1e-5)
+    if "_a8" in form:
+        return 2e-2
+    return 1e-5 if form in ("bf16", "fp16", "fp32", "fp8") else 1e-4
 
 
 @pytest.mark.parametrize("form", FORMATS)
@@ -101,10 +103,10 @@ def test_norm_selection_gate_and_activation_are_fused(build, form, fused, gated)
     assert relative_error(*both(build, scenario)) < 5 * tolerance(build, form)
 
 
-@pytest.mark.parametrize("form", ["bf16", "int4_a8", "int8 by row"])
+@pytest.mark.parametrize("form", ["bf16", "int4_a8", "int8 by row", "q4_1_a8", "q6_k"])
 def test_a_row_does_not_depend_on_its_neighbours(build, form):
-    rig = Rig(build)
-    matrix, x, together, alone = weight(rig, form, 64, 2400), rig.normal(130, 2400), *rig.normal(2, 130, 64)
+    rig, inputs = Rig(build), width(form, 2400)
+    matrix, x, together, alone = weight(rig, form, 64, inputs), rig.normal(130, inputs), *rig.normal(2, 130, 64)
     rig.calls.linear(rig.tensor([130]), together, x, matrix)
     rig.calls.linear(rig.tensor([1]), alone[77:], x[77:], matrix)
     together, alone = rig.run(together, alone)
@@ -269,10 +271,10 @@ def test_an_embedding_updates_its_rows(build, form, update):
     assert relative_error(*both(build, scenario)) < 1e-6
 
 
-@pytest.mark.parametrize(("skipped", "rows"), [(0, 256), (5, 281), (6, 1)])
-def test_codes_by_column_are_turned_as_they_are_packed(build, skipped, rows):
+@pytest.mark.parametrize(("form", "skipped", "rows"), [("int4", 0, 256), ("int4_a8", 5, 281), ("int4", 6, 1)])
+def test_codes_by_column_are_turned_as_they_are_packed(build, form, skipped, rows):
     def scenario(rig):
-        matrix, out = weight(rig, "int4", 300, 320), rig.normal(300, 320)
+        matrix, out = weight(rig, form, 300, 320), rig.normal(300, 320)
         octets = rig.random.integers(0, 1 << 32, (8 * 35, 40), np.uint32)[:, 2 : 2 + -(-(skipped + rows) // 8)]
         rig.backend.pack_tile(
             matrix, WeightTile("codes", 16, 3, CodesByColumn(octets, (3, 4, 1, 5, 7, 6, 0, 2), skipped, rows))

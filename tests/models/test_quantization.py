@@ -242,6 +242,14 @@ def test_quantizing_while_loading_spares_the_embedding_and_the_routers(formats_o
     assert all(quantized == (None if module.endswith("gate") else expected) for module, quantized in found.items())
 
 
+def test_activations_are_rounded_to_bytes_only_if_the_user_asks(formats_of):
+    plain, rounded = formats_of(GPTQ), formats_of(GPTQ, int8_activations=True)
+    assert not any(quantized.int8_activations for quantized in plain.values() if quantized)
+    assert rounded == {name: each and replace(each, int8_activations=True) for name, each in plain.items()}
+    with pytest.raises(InputError, match="--activation-dtype int8 is for 4-bit integer weights"):
+        formats_of(FP8, int8_activations=True)
+
+
 def test_a_tied_embedding_is_quantized_as_the_head(spec_of):
     spec = spec_of(LLAMA | {"tie_word_embeddings": True}, quantization="int4")
     assert spec.tied and spec.embedding.quantized == INT8

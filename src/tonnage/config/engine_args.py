@@ -99,6 +99,9 @@ class EngineArgs(RareIgnoredArgs, RareLackingArgs, RareRefusedArgs, IgnoredArgs,
     quantization: str | None = plan_flag(
         read.optional_word, None, "int8 or int4, while loading; or the checkpoint's", "-q"
     )
+    activation_dtype: str = flag(
+        read.one_of("auto", "int8"), "auto", "int8 speeds up 4-bit weights on a CPU, and changes results a little"
+    )
     dtype: str = plan_flag(read.one_of("auto", *_FLOATS), "auto", "bfloat16, float16 or float32")
     hf_overrides: dict[str, Any] | None = plan_flag(read.json_object, None, "values to merge into config.json")
     rope_scaling: dict[str, Any] | None = plan_flag(read.json_object, None, "replace rope_scaling in config.json")
@@ -276,6 +279,7 @@ class EngineArgs(RareIgnoredArgs, RareLackingArgs, RareRefusedArgs, IgnoredArgs,
             config_format=self.config_format,
             load_format=_LOAD_FORMATS[self.load_format],
             quantization=self.quantization,
+            int8_activations=self.activation_dtype == "int8",
             task=self._task(),
             pooler_config=(self.override_pooler_config or {}) | (self.pooler_config or {}),
             dummy_weights=self.load_format == "dummy",

@@ -21,6 +21,7 @@ def speech_spec(args: EngineArgs, files: ModelFiles, options: Options) -> Whispe
         ("pipeline_parallel_size", (options.pipeline_parallel_size or 1) > 1, _ONE_DEVICE),
         ("distributed_executor_backend", options.on_ray, _ONE_DEVICE),
         ("quantization", options.quantization, "is not quantized; --dtype float16 halves fp32 weights"),
+        ("activation_dtype", options.int8_activations, "is not quantized"),
         ("kv_cache_dtype", options.kv_cache_dtype, "keeps its cache as it is computed"),
         ("enable_lora", args.enable_lora, "takes no adapters; merge the adapter into the model"),
         ("lora_modules", args.lora_modules, "takes no adapters; merge the adapter into the model"),

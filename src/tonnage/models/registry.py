@@ -16,7 +16,7 @@ from tonnage.models.config_files import config_filename, load_config, stated_dty
 from tonnage.models.families.table import FAMILIES, Family, family_of
 from tonnage.models.planned.table import planned_family
 from tonnage.models.pooling import with_pooler
-from tonnage.models.quantization.apply import with_quantization
+from tonnage.models.quantization.apply import with_int8_activations, with_quantization
 from tonnage.models.tied_head import with_stored_head
 from tonnage.spec.layer import Body
 from tonnage.spec.lora import with_adapter_slots
@@ -38,6 +38,8 @@ def load_spec(files: ModelFiles, options: Options, *, as_floats: bool = False) -
         )
     if not as_floats:
         spec = with_quantization(spec, config, files, options.quantization)
+        if options.int8_activations:
+            spec = with_int8_activations(spec)
     if options.max_loras:
         spec = with_adapter_slots(spec, AdapterSlots(options.max_loras, options.max_lora_rank))
     return fit_windows(spec, options.disable_sliding_window)

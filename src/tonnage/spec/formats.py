@@ -71,6 +71,7 @@ class WeightFormat(ABC):
     permuted: bool = False  # act-order: groups are adjacent only once the columns are sorted
     block_rows: int = 1  # rows that share the checkpoint's scales; 0 is all of them
     fp8_activations: bool = False  # the checkpoint asks for them, so a GPU may round this matrix's inputs to FP8
+    int8_activations: bool = False  # the user asked for them, so a CPU rounds this matrix's inputs to 8 bits
 
     @property
     @abstractmethod
@@ -133,6 +134,7 @@ class Affine(CodeFormat):
     permuted: bool = False
     block_rows: int = 1
     fp8_activations: bool = False
+    int8_activations: bool = False
 
     @property
     def bits(self) -> int:
@@ -218,6 +220,7 @@ class Ggml(WeightFormat):
     """
 
     number: GgmlNumber
+    int8_activations: bool = False
 
     packing = "gguf"
 

@@ -30,6 +30,7 @@ from tonnage.kernels.interface import (
     require_rms,
 )
 from tonnage.kernels.weight_tiles import CodesByColumn, WeightTile
+from tonnage.spec.formats import Ggml
 from tonnage.spec.mlps import Activation, ClampedSwiglu, Routing
 from tonnage.spec.rope import Rope
 from tonnage.spec.weight_layout import group_columns
@@ -72,6 +73,8 @@ class CpuBackend(HostCopies):
             )
         elif plane == "codes":
             self._pool.pack_codes(packed, row, item, values)
+        elif plane == "blocks":
+            self._pool.pack_blocks(packed, row, item, values)
         elif plane == "row_scales":
             self._pool.pack_row_scales(packed, row, values)
         elif values.dtype == np.uint8:
@@ -359,10 +362,13 @@ def _native_cache(native: ModuleType, cache: PagedCache) -> object:
 def _native_matrix(native: ModuleType, matrix: PackedMatrix) -> object:
     spec, quantized = matrix.spec, matrix.spec.quantized
     codes: str = quantized.number if quantized else "none"
+    ggml_type = "none"
+    if isinstance(quantized, Ggml):
+        codes, ggml_type = "ggml", quantized.number
     if codes in ("mxfp4", "nvfp4"):
         codes = "fp4"  # the size of its groups tells them apart
-    if quantized and quantized.packing is None and codes == "int4":
-        codes = "int4_a8"  # the user asked for a loss; a checkpoint's 4-bit weights were made for 16-bit activations
+    if quantized and quantized.int8_activations:
+        codes += "_a8"
     packed = native.Packed(
         data=matrix.data,
         format=native.Format[matrix.dtype],
@@ -371,6 +377,7 @@ def _native_matrix(native: ModuleType, matrix: PackedMatrix) -> object:
         gated=spec.gated,
         experts=len(matrix.data),
         codes=native.Codes[codes],
+        ggml_type=native.GgmlType[ggml_type],
         group=group_columns(spec),
         zero_points=quantized.zero_points if quantized else False,
         order=matrix.order,

@@ -1,7 +1,7 @@
 """A check of a CPU build at each start, in about 15 ms. A build that fails gives way to the next.
 
-Each kind of kernel runs once on a small ragged input, and must agree with the portable build. GEMMs must agree with
-NumPy, which checks that build too.
+Each kind of kernel runs once on a small ragged input, and must agree with the portable build. Most GEMMs must agree
+with NumPy, which checks that build too.
 """
 
 import functools
@@ -29,7 +29,7 @@ from tonnage.kernels.interface import (
 )
 from tonnage.kernels.weight_tiles import WeightTile, unpack_codes
 from tonnage.spec.caches import HeadShape
-from tonnage.spec.formats import Affine, CodeFormat, Mxfp4, Nvfp4, PlaneName
+from tonnage.spec.formats import Affine, CodeFormat, Ggml, Mxfp4, Nvfp4, PlaneName, WeightFormat
 from tonnage.spec.kv_layout import layer_page_bytes
 from tonnage.spec.mlps import Routing
 from tonnage.spec.rope import Rope
@@ -44,13 +44,14 @@ _LIMIT = 0.05  # of a result's largest value. Rounding activations to bf16 or to
 _ROWS, _OUTPUTS, _INPUTS = 37, 40, 128
 _SCRATCH = {"thread_scratch": 256 * KIB, "shared_scratch": 64 * KIB}
 _FORMATS: tuple[CodeFormat, ...] = (
-    Affine("int4", 32, None, zero_points=True),
+    Affine("int4", 32, None, zero_points=True, int8_activations=True),
     Affine("int4", 64, "gptq"),
     Affine("int8", 64, None),
     Affine("fp8", 64, "unpacked"),
     Mxfp4("fp4_packed"),
     Nvfp4("fp4_packed"),
 )
+_GGML_FORMATS = (Ggml("q4_k", int8_activations=True), Ggml("q6_k"))
 _FLOATS: tuple[FloatType, ...] = ("bf16", "fp16", "fp32")
 _CACHES: tuple[KvType, ...] = (*_FLOATS, "fp8_e4m3", "fp8_e5m2", "int8")
 
@@ -113,6 +114,8 @@ class _Rig:
         for activation in ("silu", "gelu", "gelu_tanh", "sigmoid"):
             self._run("act_and_mul", rows, out, x, activation)
             yield activation, out
+        for quantized in _GGML_FORMATS:
+            yield f"{quantized.number} GEMM", self._ggml_gemm(quantized)
         routes = Routes(self._values(_ROWS, 2), np.zeros(2 * _ROWS, np.int32), np.zeros(9, np.int32))
         self._run("moe_route", rows, routes, self._values(_ROWS, 8), None, Routing(2))
         yield "routing", routes.weights
@@ -124,6 +127,16 @@ class _Rig:
         logits = np.stack([np.arange(101, dtype=np.float32) * 37 % 101 / 8] * 2)
         results = self._backend.sample(logits, requests, _ints(0, 0))()
         yield "sampling", np.array([[result.token % 7, result.logprob] for result in results], np.float32)
+
+    def _ggml_gemm(self, quantized: Ggml) -> Floats:
+        """Many rows, and then one. With bit 6 of each byte clear, any two bytes are a finite fp16."""
+        matrix = self._blank(quantized, "bf16", quantized.block.columns)
+        blocks = (128 * self._values(_OUTPUTS, quantized.block.size_bytes) + 128).astype(np.uint8) & 0xBF
+        self._backend.pack_tile(matrix, WeightTile("blocks", 0, 0, blocks))
+        x, out = self._values(_ROWS, quantized.block.columns), self._values(_ROWS, _OUTPUTS)
+        for first, rows in ((0, _ROWS - 1), (_ROWS - 1, 1)):
+            self._run("linear", _ints(rows), out[first:], x[first:], matrix)
+        return out
 
     def _attention(self, dtype: KvType, shape: HeadShape) -> Floats:
         """A prompt that crosses a page, and then one more token."""
@@ -167,8 +180,8 @@ class _Rig:
         planes["codes"] = unpack_codes(planes["codes"], quantized.bits)
         return matrix, quantized.dequantize(planes, np.arange(_INPUTS, dtype=np.int32) // group)
 
-    def _blank(self, quantized: CodeFormat | None, dtype: FloatType) -> PackedMatrix:
-        spec = Matrix((ModuleSlice("check", _OUTPUTS, quantized=quantized),), _INPUTS)
+    def _blank(self, quantized: WeightFormat | None, dtype: FloatType, inputs: int = _INPUTS) -> PackedMatrix:
+        spec = Matrix((ModuleSlice("check", _OUTPUTS, quantized=quantized),), inputs)
         return PackedMatrix(spec, dtype, self._take(packed_bytes(spec, dtype))[None], None, None)
 
     def _take(self, size_bytes: int) -> NDArray[np.uint8]:

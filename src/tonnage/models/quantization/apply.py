@@ -10,13 +10,13 @@ from tonnage.core.files.safetensors_header import stored_names
 from tonnage.models.common.config import Config
 from tonnage.models.quantization.schemes import Role, Scheme
 from tonnage.models.quantization.settings import METHODS, read_scheme
-from tonnage.spec.formats import Affine, CodeFormat, WeightFormat
+from tonnage.spec.formats import Affine, CodeFormat, Ggml, WeightFormat
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.traversal import map_matrices
 from tonnage.spec.weights import Matrix, ModuleSlice
 
 INT8 = Affine("int8", 64, None)
-INT4 = Affine("int4", 32, None, zero_points=True)
+INT4 = Affine("int4", 32, None, zero_points=True, int8_activations=True)
 
 _WHILE_LOADING = {"int8": INT8, "int4": INT4, "fp8": INT8, "experts_int8": INT8}
 # The prefixes that tools have given the modules of a text model inside a wrapper.
@@ -76,6 +76,24 @@ def quantized_while_loading(spec: ModelSpec, asked: str) -> ModelSpec:
             f"--quantization is {asked}, but {spec.architecture} has no experts: give int8 instead", "quantization"
         )
     return quantized
+
+
+def with_int8_activations(spec: ModelSpec) -> ModelSpec:
+    """For --activation-dtype int8. The kernels for it take 4-bit integers; other weights keep their finer inputs."""
+
+    def chosen(_: Matrix, part: ModuleSlice) -> WeightFormat | None:
+        if isinstance(part.quantized, Affine | Ggml) and part.quantized.number in ("int4", "q4_1", "q4_k"):
+            return replace(part.quantized, int8_activations=True)
+        return part.quantized
+
+    changed = _with_formats(spec, chosen)
+    if not any(matrix.quantized and matrix.quantized.int8_activations for matrix in changed.matrices):
+        raise QuantizationFlagError(
+            "--activation-dtype int8 is for 4-bit integer weights (GPTQ, AWQ, Q4_0, Q4_1 or Q4_K), "
+            "and this model has none: leave the flag out",
+            "activation_dtype",
+        )
+    return changed
 
 
 def _with_formats(spec: ModelSpec, format_of: Callable[[Matrix, ModuleSlice], WeightFormat | None]) -> ModelSpec:
