@@ -1,6 +1,8 @@
 """Tonnage against its peers: in turn, on the same model, precision and threads; the best of several runs each."""
 
+import json
 import os
+import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 
@@ -8,6 +10,7 @@ from benchmarks.limits import Limits
 from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.models import RANDOM, model_named
 from benchmarks.openvino import OpenVino
+from benchmarks.peer_tools import output_of
 from benchmarks.served import Served
 from benchmarks.workloads import WORKLOADS, Engine, Workload
 from tonnage.kernels.cpu.builds import choose_build, runnable_builds
@@ -51,5 +54,15 @@ def compare(
                 f"{size:<7}{precision:<7}{name:<13}{speed:7.1f} tokens/s",
                 *ratios,
                 f"{speed / limit:.0%} of the limit",
+                *_estimate(model, flags, work, speed),
                 sep="   ",
             )
+
+
+def _estimate(model: str, flags: Sequence[str], work: Workload, speed: float) -> list[str]:
+    """For a decode row: what `tonnage plan` says, in a process of its own so that it measures the RAM again."""
+    if work.requests > 1 or not work.new:
+        return []
+    words = ("plan", model, *flags, "--device", "cpu", "--max-model-len", work.prompt + work.new, "--json")
+    estimate = json.loads(output_of(sys.executable, "-m", "tonnage", *words))["decode_estimate"][-1]
+    return [f"estimated {estimate['tokens_per_second']:.1f} ({estimate['tokens_per_second'] / speed - 1:+.0%})"]

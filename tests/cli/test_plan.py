@@ -68,7 +68,7 @@ def test_requests_at_once_and_speeds_follow_from_the_sizes(model, run):
     plan = run(model, "--gpu", "4090", "--json")
     items, (short, resident, full) = plan["devices"][0]["items"], plan["decode_estimate"]
     assert [each["requests"] for each in plan["concurrency"]] == [items["kv_cache"] // n for n in (2**29, 2**32, 2**34)]
-    assert short["tokens_per_second"] == pytest.approx(1008e9 / (items["weights"] + 2**29), rel=0.01)
+    assert 0.75 < short["tokens_per_second"] * (items["weights"] + 2**29) / 1008e9 < 0.86
     assert full["spills"] and not resident["spills"] and full["tokens_per_second"] < resident["tokens_per_second"] / 5
 
 

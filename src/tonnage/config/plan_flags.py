@@ -9,7 +9,13 @@ from tonnage.core.errors import InputError
 
 T = TypeVar("T")
 
-_PLAN_COMMAND_FLAGS = ("config", "gpu", "gpu_count", "concurrency")  # in no table, as only the command line has them
+BANDWIDTH_FLAGS = {
+    "ram_bandwidth": "of the host's RAM (measured here; 60 with --gpu)",
+    "bus_bandwidth": "between the host and each GPU (25)",
+    "disk_bandwidth": "of the disk (3)",
+}
+# In no table, as `serve` lacks them.
+_PLAN_COMMAND_FLAGS = ("config", "gpu", "gpu_count", "concurrency", *BANDWIDTH_FLAGS)
 PLAN_FLAGS = frozenset(name for name, entry in flags_of(EngineArgs).items() if entry.affects_plan).union(
     _PLAN_COMMAND_FLAGS
 )

@@ -59,6 +59,11 @@ class Options:
     kv_disk_dir: str | None = None
     offload_weight_bytes: int = 0
 
+    # In GB/s. They change only the estimates of `plan`.
+    ram_bandwidth: float | None = None
+    bus_bandwidth: float | None = None
+    disk_bandwidth: float | None = None
+
     tensor_parallel_size: int | None = None
     pipeline_parallel_size: int | None = None
     on_ray: bool = False  # the ranks run on a Ray cluster, not in child processes

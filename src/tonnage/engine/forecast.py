@@ -7,35 +7,41 @@ from typing import Any, NamedTuple
 from tonnage.config import flag_values as read
 from tonnage.config.engine_args import EngineArgs
 from tonnage.config.environment import refused_variables
-from tonnage.config.flag_table import Flag
-from tonnage.config.plan_flags import without_refused
+from tonnage.config.flag_table import Constraint, Flag
+from tonnage.config.plan_flags import BANDWIDTH_FLAGS, without_refused
 from tonnage.config.serve_command import serve_command
 from tonnage.config.speech_flags import speech_spec
 from tonnage.core.errors import InputError
 from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import FloatType, Options
 from tonnage.core.terminal import command_lines, wrapped
-from tonnage.engine.startup.preflight import deviations, hardware_here, open_model, plan_here
+from tonnage.engine.startup.preflight import deviations, hardware_here, open_model
 from tonnage.models.estimate import describe_for_planning
 from tonnage.models.whisper import WhisperSpec
+from tonnage.planner.hardware.bandwidth import measure_ram_gb_s
 from tonnage.planner.hardware.detect import Gpu, detect_hardware
 from tonnage.planner.hardware.gpus import find_gpus, why_unsupported
+from tonnage.planner.ladder import make_plan
 from tonnage.planner.plan import Plan
 from tonnage.planner.report import render_plan, render_sizing, render_traffic
 from tonnage.planner.sizing import Sizing, described_machines, plan_for_gpus, size_every_gpu
 from tonnage.planner.speech import plan_speech, plan_speech_for_gpus, size_speech_on_every_gpu
 from tonnage.planner.traffic import Traffic, plan_traffic
 
+_BANDWIDTH = Flag(read.number, must_be=Constraint("in GB/s, from 0.01 to 100,000", lambda rate: 0.01 <= rate <= 1e5))
+
 
 def plan(
     model: str, *, gpu: str | None = None, gpu_count: int | None = None, concurrency: int | None = None, **flags: Any
 ) -> dict[str, Any]:
-    """What `tonnage plan --json` prints. The other keywords are those of `LLM`."""
+    """What `tonnage plan --json` prints. The other keywords are its bandwidths, and those of `LLM`."""
     refusals: dict[str, str] = {}
-    result = without_refused(
-        lambda kept: forecast(EngineArgs(model=model, **kept), gpu, gpu_count, kept, concurrency), flags, refusals
-    )
-    return result.refusing(refusals).to_json()
+    bandwidths = {name: flags.pop(name, None) for name in BANDWIDTH_FLAGS}
+
+    def plan_with(kept: dict[str, Any]) -> Forecast:
+        return forecast(EngineArgs(model=model, **kept), gpu, gpu_count, kept, concurrency, bandwidths)
+
+    return without_refused(plan_with, flags, refusals).refusing(refusals).to_json()
 
 
 @dataclass(frozen=True)
@@ -96,12 +102,19 @@ class _Model(NamedTuple):
 
 
 def forecast(
-    args: EngineArgs, gpu: object, gpu_count: object, given: Mapping[str, Any], concurrency: object = None
+    args: EngineArgs,
+    gpu: object,
+    gpu_count: object,
+    given: Mapping[str, Any],
+    concurrency: object,
+    bandwidths: Mapping[str, object],
 ) -> Forecast:
     """Plans a model without loading it. `given` holds the flags as the user wrote them, for the command."""
     every = str(gpu).strip().lower() == "all"
     gpus = _named_gpus(None if every else gpu, gpu_count)
+    rates = {name: _BANDWIDTH.check(name, value) for name, value in bandwidths.items() if value is not None}
     files, options = open_model(args)
+    options = replace(options, **rates)
     speech = speech_spec(args, files, options)
     model = _speech_model(speech, options) if speech else _text_model(files, options)
     traffic = None if concurrency is None else _traffic(model, args, concurrency, None if every else gpus)
@@ -138,6 +151,13 @@ def _text_model(files: ModelFiles, options: Options) -> _Model:
     described = describe_for_planning(files, options)
     spec, assumed = described.spec, "; ".join(described.assumptions)
 
+    def here() -> Plan:
+        """`serve` does not measure its RAM, as the probe's buffer is in no plan."""
+        hardware = hardware_here(options)
+        if not (spec.pooler or options.on_ray or options.ram_bandwidth):
+            hardware = replace(hardware, ram_gb_s=measure_ram_gb_s(hardware))
+        return make_plan(spec, hardware, options)
+
     def traffic(gpus: Sequence[Gpu], requests: int) -> Traffic:
         hardware = described_machines(gpus, options) if gpus else hardware_here(options)
         return plan_traffic(spec, hardware, options, requests, can_add_gpus=bool(gpus))
@@ -146,7 +166,7 @@ def _text_model(files: ModelFiles, options: Options) -> _Model:
         spec.dtype,
         (f"Tonnage cannot run this model, as {described.obstacle}.",) if described.obstacle else (),
         described.notes,
-        lambda: plan_here(spec, options),
+        here,
         lambda gpus: plan_for_gpus(spec, gpus, options),
         lambda: size_every_gpu(spec, options),
         traffic,

@@ -1,16 +1,60 @@
-"""A plan's estimates: how many requests fit at once, and the decode speed that memory bandwidth allows."""
+"""A plan's estimates: how many requests fit at once, and how fast one of them decodes.
+
+A step's time is that of its reads, at a measured share of the bandwidth, plus a fixed time for each layer. Nothing is
+taken to overlap. docs/fitting.md compares the results with measurements.
+"""
+
+from dataclasses import dataclass
 
 from tonnage.core.sizes import KIB
 from tonnage.planner.candidate import Candidate
 from tonnage.planner.hardware.gpus import recognize_gpu
-from tonnage.planner.plan import Concurrency, DecodeSpeed
-from tonnage.spec.layer import Layer
-from tonnage.spec.mlps import Moe
-from tonnage.spec.weight_layout import weight_bytes
+from tonnage.planner.memory.reads import LayerReads, WeightReads
+from tonnage.planner.plan import Concurrency, DecodeSpeed, Rates
+from tonnage.planner.problem import Problem
+from tonnage.planner.stages import Stage
 
 _LENGTHS = (4 * KIB, 32 * KIB)
-# Bytes a second: what PCIe 4.0 x16 delivers to each GPU, and what an NVMe disk delivers to all.
-_HOST_RATE, _DISK_RATE = 25e9, 3e9
+# In GB/s: two channels of DDR5, PCIe 4.0 x16 to each GPU, and one NVMe disk.
+_USUAL_RAM, _USUAL_BUS, _USUAL_DISK = 60.0, 25.0, 3.0
+_ALL_REDUCE_SECONDS = 20e-6  # a guess: several GPUs have never been timed
+
+
+@dataclass(frozen=True)
+class _Gpu:
+    """The costs of a GPU's work, as they were measured on an H200."""
+
+    nominal_bytes_s: float
+
+    layer_seconds = 40e-6
+    _COPY_SHARE = 0.86
+    # Against 16-bit weights, our kernels were no faster with 8 bits, and took this many times as long with 4.
+    _NARROW_FACTOR = 1.3
+
+    def weight_seconds(self, reads: WeightReads) -> float:
+        return self.read_seconds(reads.float_bytes + 2 * (reads.wide_codes + self._NARROW_FACTOR * reads.narrow_codes))
+
+    def read_seconds(self, size_bytes: float, products: float = 0) -> float:
+        return size_bytes / (self._COPY_SHARE * self.nominal_bytes_s)
+
+
+@dataclass(frozen=True)
+class _Cpu:
+    """The costs of a CPU's work. It waits for RAM, unless its threads are too few for the arithmetic."""
+
+    bytes_s: float
+    threads: int
+
+    layer_seconds = 100e-6
+    # For each thread, in a second.
+    _CODES, _ATTENTION_PRODUCTS = 20e9, 25e9
+
+    def weight_seconds(self, reads: WeightReads) -> float:
+        decoding = (reads.wide_codes + reads.narrow_codes) / (self.threads * self._CODES)
+        return self.read_seconds(reads.float_bytes) + max(self.read_seconds(reads.quantized_bytes), decoding)
+
+    def read_seconds(self, size_bytes: float, products: float = 0) -> float:
+        return max(size_bytes / self.bytes_s, products / (self.threads * self._ATTENTION_PRODUCTS))
 
 
 def concurrency(candidate: Candidate) -> tuple[Concurrency, ...]:
@@ -25,34 +69,71 @@ def concurrency(candidate: Candidate) -> tuple[Concurrency, ...]:
     return tuple(Concurrency(tokens, requests(tokens)) for tokens in lengths)
 
 
+def rates_of(problem: Problem) -> Rates:
+    """A flag's, or else what was measured, or else the usual."""
+    options, measured = problem.options, problem.hardware.ram_gb_s
+    return Rates(
+        ram_gb_s=options.ram_bandwidth or measured or _USUAL_RAM,
+        bus_gb_s=options.bus_bandwidth or _USUAL_BUS,
+        disk_gb_s=options.disk_bandwidth or _USUAL_DISK,
+        ram_is_measured=bool(measured and not options.ram_bandwidth),
+    )
+
+
 def decode_speeds(candidate: Candidate) -> tuple[DecodeSpeed, ...]:
-    """A step of one request reads the weights that its token uses, and its whole cache. Nothing else is counted."""
-    problem = candidate.problem
-    cards = problem.hardware.gpus[: problem.parallel.ranks]
-    rates = [gpu.bandwidth_gb_s or (recognize_gpu(gpu.name) or gpu).bandwidth_gb_s or 0 for gpu in cards]
-    device_rate = 1e9 * min(rates, default=0)
-    if candidate.shortfall_bytes or problem.shard.spec.pooler or not device_rate:
+    """None for a pooling model, or where the device's bandwidth is not known."""
+    problem, rates = candidate.problem, rates_of(candidate.problem)
+    devices = _stage_devices(problem, rates)
+    if candidate.shortfall_bytes or problem.shard.spec.pooler or not devices:
         return ()
-    shard, tensor = problem.shard, problem.parallel.tensor
-    used_bytes = shard.head_bytes + sum(shard.layer_bytes) - sum(_idle_bytes(candidate, x) for x in shard.spec.layers)
-    streaming = candidate.streamed_bytes / (tensor * _HOST_RATE if candidate.weights_on_host else _DISK_RATE)
+    disk_bytes_s = 1e9 * rates.disk_gb_s * problem.hardware.nodes
+    host_gb_s = rates.ram_gb_s
+    if problem.ram_is_a_tier:
+        host_gb_s = min(problem.parallel.tensor * rates.bus_gb_s, rates.ram_gb_s)
+    stages = list(zip(candidate.stages, devices, strict=True))
+    fixed_seconds = sum(_stage_seconds(problem, stage, device) for stage, device in stages)
+    fixed_seconds += candidate.streamed_bytes / (1e9 * host_gb_s if candidate.weights_on_host else disk_bytes_s)
 
     def speed(tokens: int) -> DecodeSpeed:
-        cached_bytes = sum(shard.cache.bytes_by_layer(shard.spec, tokens, 1))
+        reads = problem.shard.layer_reads
+        attending = sum(_attention_seconds(reads[i], device, tokens) for stage, device in stages for i in stage.layers)
         spilled = max(0, candidate.pages_for(tokens) - candidate.pool_pages)
         on_host = min(spilled, candidate.host_pages)
-        spilling = candidate.spilled_page_bytes * (on_host / (tensor * _HOST_RATE) + (spilled - on_host) / _DISK_RATE)
-        seconds = (used_bytes + cached_bytes) / device_rate + streaming + spilling
-        return DecodeSpeed(tokens, float(f"{1 / seconds:.3g}"), spills=spilled > 0)
+        spilling = candidate.spilled_page_bytes * (on_host / (1e9 * host_gb_s) + (spilled - on_host) / disk_bytes_s)
+        return DecodeSpeed(tokens, float(f"{1 / (fixed_seconds + attending + spilling):.3g}"), spills=spilled > 0)
 
     lengths = {min(_LENGTHS[0], candidate.resident_tokens), candidate.resident_tokens, candidate.context} - {0}
     return tuple(map(speed, sorted(lengths)))
 
 
-def _idle_bytes(candidate: Candidate, layer: Layer) -> int:
-    """Of the experts that a token does not choose."""
-    dtype, idle = candidate.problem.shard.spec.dtype, 0
-    for moe in (body for body in layer.bodies if isinstance(body, Moe)):
-        size = sum(weight_bytes(piece, dtype) for m in (moe.experts.gate_up, moe.experts.down) for piece in m.pieces)
-        idle += size * (moe.router.rows - moe.routing.top_k) // moe.router.rows
-    return idle
+def _stage_devices(problem: Problem, rates: Rates) -> list[_Gpu | _Cpu]:
+    """A stage waits for its slowest rank."""
+    parallel = problem.parallel
+    if problem.device == "cpu":
+        is_known = rates.ram_is_measured or problem.options.ram_bandwidth
+        return [_cpu(problem, rates)] * parallel.pipeline if is_known else []
+    cards = problem.hardware.gpus[: parallel.ranks]
+    gb_s = [gpu.bandwidth_gb_s or (recognize_gpu(gpu.name) or gpu).bandwidth_gb_s or 0 for gpu in cards]
+    starts = range(0, parallel.ranks, parallel.tensor)
+    return [_Gpu(1e9 * min(gb_s[start : start + parallel.tensor])) for start in starts] if all(gb_s) else []
+
+
+def _cpu(problem: Problem, rates: Rates) -> _Cpu:
+    """A rank's share of its host."""
+    return _Cpu(1e9 * rates.ram_gb_s / problem.ranks_on_host, problem.threads)
+
+
+def _stage_seconds(problem: Problem, stage: Stage, device: _Gpu | _Cpu) -> float:
+    """All that does not grow with the context."""
+    shard = problem.shard
+    seconds = device.weight_seconds(shard.head_reads) if stage.layers.stop == len(shard.layer_reads) else 0.0
+    exchanging = 2 * _ALL_REDUCE_SECONDS if problem.parallel.tensor > 1 else 0.0
+    for reads in shard.layer_reads[stage.layers.start : stage.layers.stop]:
+        seconds += device.layer_seconds + exchanging + device.read_seconds(2 * reads.state_bytes)  # also written
+        seconds += device.weight_seconds(reads.dense) + device.weight_seconds(reads.experts)
+    return seconds
+
+
+def _attention_seconds(reads: LayerReads, device: _Gpu | _Cpu, tokens: int) -> float:
+    keys = min(tokens, reads.window or tokens)
+    return device.read_seconds(keys * reads.key_bytes, keys * reads.key_products)

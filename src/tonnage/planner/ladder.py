@@ -12,7 +12,7 @@ from tonnage.core.options import FloatType, KvType, Options
 from tonnage.models.quantization.apply import quantized_while_loading
 from tonnage.planner.build import summarize, write_plan
 from tonnage.planner.candidate import MIN_POOL_TOKENS, Candidate
-from tonnage.planner.estimates import concurrency, decode_speeds
+from tonnage.planner.estimates import concurrency, decode_speeds, rates_of
 from tonnage.planner.hardware.detect import Hardware
 from tonnage.planner.plan import ModelSummary, Parallel, Plan
 from tonnage.planner.precision import as_run_on
@@ -146,7 +146,11 @@ class Planner:
 
 
 def _with_estimates(plan: Plan, candidate: Candidate) -> Plan:
-    return replace(plan, concurrency=concurrency(candidate), decode=decode_speeds(candidate)) if plan.fits else plan
+    if not plan.fits:
+        return plan
+    decode = decode_speeds(candidate)
+    rates = rates_of(candidate.problem) if decode else None
+    return replace(plan, concurrency=concurrency(candidate), decode=decode, rates=rates)
 
 
 class _Ladder:

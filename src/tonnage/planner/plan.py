@@ -89,6 +89,16 @@ class DecodeSpeed:
 
 
 @dataclass(frozen=True)
+class Rates:
+    """The bandwidths behind the device that a decode estimate rests on."""
+
+    ram_gb_s: float
+    bus_gb_s: float  # between the host and each GPU
+    disk_gb_s: float
+    ram_is_measured: bool
+
+
+@dataclass(frozen=True)
 class Parallel:
     """The tensor-parallel and pipeline-parallel sizes. Rank r holds shard r % tensor of stage r // tensor."""
 
@@ -150,6 +160,7 @@ class Plan:
     stages: tuple[RankPlan, ...]
     concurrency: tuple[Concurrency, ...] = ()
     decode: tuple[DecodeSpeed, ...] = ()
+    rates: Rates | None = None  # with `decode`
     unified: bool = False  # the GPUs' memory is their hosts' RAM; `host` has what the GPU leaves of it
     loop_process: bool = False  # the engine's loop has a process of its own, apart from the HTTP server's
     gpu_warning: str | None = None  # why it is for the CPU of a machine that has a GPU
@@ -209,6 +220,7 @@ class Plan:
             "options": [asdict(option) for option in self.options],
             "concurrency": [asdict(each) for each in self.concurrency],
             "decode_estimate": [asdict(each) for each in self.decode],
+            "rates": self.rates and asdict(self.rates),
             "chunk_tokens": self.step.rows,
             "kv_cache": {
                 "dtype": self.cache.dtype,

@@ -8,9 +8,10 @@ from tonnage.planner.hardware.detect import Hardware
 from tonnage.planner.memory import allowances
 from tonnage.planner.memory.activations import Activations
 from tonnage.planner.memory.budgets import DeviceBudget, default_pool_bytes, gpu_budget, host_budget_bytes
+from tonnage.planner.memory.reads import LayerReads, WeightReads, layer_reads, weight_reads
 from tonnage.planner.memory.tower import decoding_bytes, tower_bytes
 from tonnage.planner.plan import Parallel
-from tonnage.spec.kv_layout import CacheLayout, lay_out_cache
+from tonnage.spec.kv_layout import KV_VALUE_BYTES, CacheLayout, lay_out_cache
 from tonnage.spec.lora import lora_matrices
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.sharding import shard
@@ -40,6 +41,14 @@ class ShardSizes:
         matrices = [weight for weight in spec.weights if isinstance(weight, Matrix)]
         widest_row_bytes = max(4 * max(m.columns, m.rows if m.quantized else 0) for m in matrices)
         self.load_buffer_bytes = max(_LOAD_BUFFER_BYTES, widest_row_bytes)
+
+    @functools.cached_property
+    def layer_reads(self) -> list[LayerReads]:
+        return [layer_reads(self.spec, layer, KV_VALUE_BYTES[self.cache.dtype]) for layer in self.spec.layers]
+
+    @functools.cached_property
+    def head_reads(self) -> WeightReads:
+        return weight_reads(self.spec.head.pieces, self.spec.dtype)
 
     def _input_bytes(self, *, embedding_resident: bool, holds_head: bool) -> int:
         weights = self.spec.input_weights(embedding_resident=embedding_resident, holds_head=holds_head)

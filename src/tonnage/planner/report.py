@@ -24,6 +24,7 @@ GLYPHS = {
 FREE_GLYPH = "·"
 _BAR_CELLS = 48
 _FLAG_COLUMNS = 30
+_NO_GAIN = "quantized weights count as no faster on a GPU, as our kernels have shown no gain there"
 _FORMATS = {"kv": "KV", "gpu": "GPU", "gpus": "GPUs"}
 
 
@@ -63,7 +64,9 @@ def render_sizing(sizing: Sizing, name: str, obstacles: Sequence[str] = ()) -> s
         layout = " x ".join(f"{kind} {size}" for kind, size in sizes if size > 1)
         speed = _rate(plan.decode[0].tokens_per_second) if plan.decode else "-"
         lines.append(f"{line}{len(plan.devices):>7}  {layout:<15}{plan.pool_tokens:>11,}{speed:>10}")
-    notes = ["tokens/s: an estimate of the most that bandwidth allows one short request"]
+    notes = ["tokens/s: an estimate for one short request; rough for several GPUs"]
+    if model.quantization:
+        notes += wrapped(_NO_GAIN, "  ")
     if any(plan is None for _, plan in rows):
         notes.append(f"-: no count up to {MAX_GPUS} will do")
     if any(plan and len(plan.devices) > GPUS_PER_MACHINE for _, plan in rows):
@@ -174,7 +177,25 @@ def _service(plan: Plan) -> Iterator[str]:
         unit, note = "" if speeds else " tokens/s", " (spilled)" if each.spills else ""
         speeds.append(f"{_rate(each.tokens_per_second)}{unit} at {_tokens(each.tokens)}{note}")
     if speeds:
-        yield from wrapped(f"up to {', '.join(speeds)}", "Decode (estimate):  ")
+        yield from wrapped(", ".join(speeds), "Decode (estimate):  ")
+    for line in _estimate_basis(plan):
+        yield from wrapped(line, " " * len("Decode (estimate):  "))
+
+
+def _estimate_basis(plan: Plan) -> Iterator[str]:
+    if not (rates := plan.rates):
+        return
+    others = f"disk {rates.disk_gb_s:g}"
+    if not (plan.on_cpu or plan.unified):
+        others = f"bus {rates.bus_gb_s:g}, {others}"
+    if rates.ram_is_measured:
+        yield f"RAM reads at {rates.ram_gb_s:g} GB/s here; assumes {others}"
+    else:
+        yield f"assumes {others} GB/s" if plan.unified else f"assumes RAM at {rates.ram_gb_s:g} GB/s, {others}"
+    if plan.model.quantization and not plan.on_cpu:
+        yield _NO_GAIN
+    if plan.parallel.ranks > 1:
+        yield "rough, as several devices have never been timed together"
 
 
 def _tokens(count: int) -> str:

@@ -58,6 +58,7 @@ class Hardware:
     max_ranks_per_node: int | None = None
     cpu_only_torch: bool = False  # that build is much smaller than the usual one
     gpu_warning: str | None = None  # if the machine has a GPU that was wanted, and cannot be used
+    ram_gb_s: float | None = None  # what its threads read together, where that was measured
 
 
 def detect_hardware(

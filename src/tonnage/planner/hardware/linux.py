@@ -67,6 +67,12 @@ class Machine:
                 cores = min(cores, max(1, round(int(words[0]) / int(words[1]))))
         return cores
 
+    def largest_cache_bytes(self) -> int:
+        """Of the processor's last level, over all its instances that this process may use; 0 if Linux does not say."""
+        folders = (self.sys / f"devices/system/cpu/cpu{n}/cache/index3" for n in os.sched_getaffinity(0))
+        sizes = {_text(folder / "shared_cpu_list"): _text(folder / "size").removesuffix("K") for folder in folders}
+        return 1024 * sum(int(size) for size in sizes.values() if size.isdigit())
+
     def filesystem_of(self, path: Path) -> str:
         enclosing = [mount for mount in self._mounts() if path.is_relative_to(mount.point)]
         # Of two mounts on one point, the later hides the earlier.
