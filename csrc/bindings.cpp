@@ -156,10 +156,12 @@ struct Program {
   void norm_add(Ints rows, Matrix out, Matrix in, std::optional<Floats> norm, float eps, std::optional<Floats> bias,
                 float scale, float keep) {
     const Rows to = as_rows(out);
+    const bool by_head = norm && norm->ndim() == 2;
     ops.push_back(NormAdd{rows.data(),
                           to,
                           as_rows(in, out.shape(0), to.width, to.heads),
-                          {optional_vector(norm, to.width), eps},
+                          {optional_vector(norm, by_head ? to.heads * to.width : to.width), eps},
+                          by_head ? to.width : 0,
                           optional_vector(bias, to.width),
                           scale,
                           keep});
@@ -167,7 +169,8 @@ struct Program {
 
   void act_and_mul(Ints rows, Matrix out, Matrix in, Activation activation) {
     const Rows to = as_rows(out, 0, as_rows(out).width);
-    ops.push_back(ActAndMul{rows.data(), to, as_rows(in, out.shape(0), 2 * to.width), activation});
+    const int width = as_rows(in).width == to.width ? to.width : 2 * to.width;
+    ops.push_back(ActAndMul{rows.data(), to, as_rows(in, out.shape(0), width), activation});
   }
 
   void moe_route(Ints rows, Matrix weights, Array<int32_t> order, Array<int32_t> starts, Matrix logits,
@@ -209,13 +212,13 @@ struct Program {
                                   std::move(decays), state});
   }
 
-  void causal_conv(Matrix x, Floats weights, Activation activation, const State& state) {
+  void causal_conv(Matrix x, Floats weights, std::optional<Floats> bias, Activation activation, const State& state) {
     const Rows groups = as_rows(x);
     require(weights.ndim() == 2 && int(weights.shape(1)) == groups.heads * groups.width,
             "a convolution's weights have the wrong shape");
     const int taps = weights.shape(0);
     require_room(state, groups.heads, (taps - 1) * groups.width);
-    ops.push_back(CausalConv{groups, weights.data(), taps, activation, state});
+    ops.push_back(CausalConv{groups, weights.data(), optional_vector(bias, weights.shape(1)), taps, activation, state});
   }
 
   void gated_delta_rule(Matrix out, Matrix q, Matrix k, Matrix v, Matrix b, Matrix a, Floats a_log, Floats dt_bias,
@@ -234,6 +237,29 @@ struct Program {
                             optional_vector(dt_bias, heads),
                             eps,
                             state};
+    require_scratch(op.scratch_bytes());
+    ops.push_back(op);
+  }
+
+  void selective_scan(Matrix out, Matrix x, Matrix z, Matrix b, Matrix c, Matrix dt, Floats a_log, Floats dt_bias,
+                      Floats d, float min_dt, float max_dt, const State& state) {
+    const Rows to = as_rows(out);
+    const int rows = out.shape(0), state_dim = as_rows(b).width, group_heads = as_rows(dt).width;
+    const int heads = to.heads * group_heads;
+    require(to.width % group_heads == 0, "the heads have the wrong shape");
+    require_room(state, heads, state_dim * round_up(to.width / group_heads, kBlock));
+    const SelectiveScan op{to,
+                           as_rows(x, rows, to.width, to.heads),
+                           as_rows(z, rows, to.width, to.heads),
+                           as_rows(b, rows, state_dim, to.heads),
+                           as_rows(c, rows, state_dim, to.heads),
+                           as_rows(dt, rows, group_heads, to.heads),
+                           optional_vector(a_log, heads),
+                           optional_vector(dt_bias, heads),
+                           optional_vector(d, heads),
+                           min_dt,
+                           max_dt,
+                           state};
     require_scratch(op.scratch_bytes());
     ops.push_back(op);
   }
@@ -471,6 +497,7 @@ void define(nb::module_& module) {
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("sigmoid", Activation::sigmoid)
+      .value("relu2", Activation::relu2)
       .value("clamped_swiglu", Activation::clamped_swiglu);
   nb::enum_<Codes>(module, "Codes")
       .value("none", Codes::none)
@@ -546,9 +573,13 @@ void define(nb::module_& module) {
       .def("moe_combine", &Program::moe_combine, buffer("rows"), buffer("out"), buffer("expert_out"), buffer("weights"),
            "update"_a)
       .def("linear_attention", &Program::linear_attention, buffer("out"), buffer("qkv"), "decays"_a, "state"_a)
-      .def("causal_conv", &Program::causal_conv, buffer("x"), buffer("weights"), "activation"_a, "state"_a)
+      .def("causal_conv", &Program::causal_conv, buffer("x"), buffer("weights"), maybe_buffer("bias"), "activation"_a,
+           "state"_a)
       .def("gated_delta_rule", &Program::gated_delta_rule, buffer("out"), buffer("q"), buffer("k"), buffer("v"),
            buffer("b"), buffer("a"), buffer("a_log"), buffer("dt_bias"), "eps"_a, "state"_a)
+      .def("selective_scan", &Program::selective_scan, buffer("out"), buffer("x"), buffer("z"), buffer("b"),
+           buffer("c"), buffer("dt"), buffer("a_log"), buffer("dt_bias"), buffer("d"), "min_dt"_a, "max_dt"_a,
+           "state"_a)
       .def("apply_gate", &Program::apply_gate, buffer("rows"), buffer("out"), buffer("gates"), "activation"_a,
            maybe_buffer("norm"), "eps"_a)
       .def("embed", &Program::embed, buffer("rows"), buffer("out"), buffer("tokens"), "table"_a, "first_token"_a,

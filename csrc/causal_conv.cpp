@@ -15,6 +15,7 @@ TONNAGE_INLINE void convolve(const CausalConv& op, const Span& span, int group, 
                              int taps, Activation activation) {
   const int width = op.x.width, tap_stride = op.x.heads * width, end = span.first_row + span.rows;
   const float* weights = op.weights + group * width + first;
+  const float* bias = op.bias ? op.bias + group * width + first : nullptr;
   for (int output = 0; span.first_position == 0 && output < taps - 1; ++output) {
     std::fill_n(pending + output * width, count, 0.0f);
   }
@@ -28,7 +29,7 @@ TONNAGE_INLINE void convolve(const CausalConv& op, const Span& span, int group, 
         const Vec term = x * load_some(weights + (taps - 1 - output) * tap_stride + i, left);
         return output < taps - 1 ? term + load_some(pending + output * width + i, left) : term;
       };
-      const Vec result = activate(activation, sum(0));
+      const Vec result = activate(activation, bias ? sum(0) + load_some(bias + i, left) : sum(0));
       for (int output = 1; output < taps; ++output) store_some(pending + (output - 1) * width + i, sum(output), left);
       store_some(values + i, result, left);
     }
@@ -45,9 +46,11 @@ void CausalConv::operator()(Worker& worker) const {
     const int first = item / sequences % pieces * kChannels, count = std::min(kChannels, x.width - first);
     const Span& span = state.spans[sequence];
     float* pending = state.block(sequence, group) + first;
-    // The usual case is compiled apart, without branches.
+    // The usual cases are compiled apart, with their loops unrolled.
     if (count == kChannels && taps == 4 && activation == Activation::silu) {
       convolve(*this, span, group, first, kChannels, pending, 4, Activation::silu);
+    } else if (count == kChannels && taps == 3 && activation == Activation::none) {
+      convolve(*this, span, group, first, kChannels, pending, 3, Activation::none);
     } else {
       convolve(*this, span, group, first, count, pending, taps, activation);
     }

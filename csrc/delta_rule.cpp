@@ -4,19 +4,15 @@
 //   out_i = g_i q_i S + sum over j <= i of d_ij (q_i . k_j) u_j
 //   the next S = g_last S + sum over j of d_last,j k_j^T u_j
 // So S is read twice and written once for a whole chunk, in two small GEMMs. With a single row, this is the recurrent
-// form. A head's state lies in strips of 32 value columns, which do not affect each other; one fits in L1.
+// form.
 #include "ops.h"
+#include "small_gemm.h"
 
 namespace TONNAGE_BUILD {
 namespace {
 
 // The sums over j cost more with each row of a chunk, and the passes over S less.
 constexpr int kChunk = 12;
-constexpr int kVectors = kBlock / kLanes;
-// The rows of a GEMM's tile: their sums and one broadcast each fill the registers, with one left to load into.
-constexpr int kTile = kLanes == 16 ? 8 : kLanes == 8 ? 3 : 1;
-// Decays below this count as zero, so that products do not become subnormal, which is slow on some processors.
-constexpr float kNegligible = 1e-14f;
 
 // What the value heads of one key head share, for one chunk.
 struct Keys {
@@ -67,9 +63,6 @@ void read_keys(const GatedDeltaRule& op, int first_row, int key_head, Keys& keys
   }
 }
 
-float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
-float flushed(float decay) { return decay < kNegligible ? 0 : decay; }
-
 // `place` is the value head's among those of its key head.
 void read_gates(const GatedDeltaRule& op, int first_row, int rows, int key_head, int place, Gates& gates) {
   const int head = key_head * op.b.width + place;
@@ -83,47 +76,6 @@ void read_gates(const GatedDeltaRule& op, int first_row, int rows, int key_head,
   }
 }
 
-// out[row] = keep * out[row] + the sum over steps of a[row, step] * b[step], where `out` and `b` have rows of 32.
-struct SmallGemm {
-  float* out;
-  const float *a, *b;
-  int a_row, a_step, steps;
-  float keep = 0;                // 0: `out` is not read
-  const float* ahead = nullptr;  // as many rows as `out` has, to prefetch
-
-  template <int Height>
-  TONNAGE_INLINE void tile(int first) const {
-    Vec sums[Height][kVectors] = {};
-    if (keep) {
-      UNROLL for (int r = 0; r < Height; ++r) {
-        UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = keep * load(out + (first + r) * kBlock + v * kLanes);
-      }
-    }
-    if (ahead) {
-      UNROLL for (int i = 0; i < Height * kBlock; i += 16) prefetch(ahead + first * kBlock + i);
-    }
-    const float* left = a + first * a_row;
-    for (const float* right = b; right < b + steps * kBlock; right += kBlock, left += a_step) {
-      Vec factors[Height];
-      UNROLL for (int r = 0; r < Height; ++r) factors[r] = splat(left[r * a_row]);
-      UNROLL for (int v = 0; v < kVectors; ++v) {
-        const Vec values = load(right + v * kLanes);
-        UNROLL for (int r = 0; r < Height; ++r) sums[r][v] = add_product(sums[r][v], factors[r], values);
-      }
-    }
-    UNROLL for (int r = 0; r < Height; ++r) {
-      UNROLL for (int v = 0; v < kVectors; ++v) store(out + (first + r) * kBlock + v * kLanes, sums[r][v]);
-    }
-  }
-
-  TONNAGE_INLINE void run(int rows) const {
-    int first = 0;
-    for (; first + kTile <= rows; first += kTile) tile<kTile>(first);
-    for (; kTile > 2 && first + 2 <= rows; first += 2) tile<2>(first);
-    for (; first < rows; ++first) tile<1>(first);
-  }
-};
-
 // Takes one strip through a chunk. `values` and `out` are the chunk's rows and the strip's columns.
 void advance_strip(const Keys& keys, const Gates& gates, float* strip, const float* next_strip, Rows values, Rows out) {
   const int rows = keys.rows, columns = out.width;
@@ -132,20 +84,20 @@ void advance_strip(const Keys& keys, const Gates& gates, float* strip, const flo
       .run(2 * rows);
 
   for (int i = 0; i < rows; ++i) {
-    Vec by_key[kVectors], by_query[kVectors];
-    UNROLL for (int v = 0; v < kVectors; ++v) {
+    Vec by_key[kStripVectors], by_query[kStripVectors];
+    UNROLL for (int v = 0; v < kStripVectors; ++v) {
       by_key[v] = gates.from_start[i] * load(recalled[2 * i] + v * kLanes);
       by_query[v] = gates.from_start[i] * load(recalled[2 * i + 1] + v * kLanes);
     }
     for (int j = 0; j < i; ++j) {
       const float decay = gates.between[i][j];
       const float key_weight = decay * keys.key_dots[i][j], query_weight = decay * keys.query_dots[i][j];
-      UNROLL for (int v = 0; v < kVectors; ++v) {
+      UNROLL for (int v = 0; v < kStripVectors; ++v) {
         by_key[v] += key_weight * load(updates[j] + v * kLanes);
         by_query[v] += query_weight * load(updates[j] + v * kLanes);
       }
     }
-    UNROLL for (int v = 0; v < kVectors; ++v) {
+    UNROLL for (int v = 0; v < kStripVectors; ++v) {
       const int column = v * kLanes;
       const Vec update = gates.beta[i] * (load_some(values[i] + column, columns - column) - by_key[v]);
       store(updates[i] + column, update);
@@ -165,10 +117,6 @@ void advance_strip(const Keys& keys, const Gates& gates, float* strip, const flo
             .keep = gates.from_start[rows - 1],
             .ahead = next_strip}
       .run(keys.size);
-}
-
-void prefetch_floats(const float* from, int count) {
-  for (int i = 0; i < count; i += 16) prefetch(from + i);
 }
 
 // Takes the value heads from `first_place` to `last_place` of one key head through a sequence's rows.

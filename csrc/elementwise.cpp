@@ -21,7 +21,7 @@ void NormAdd::operator()(Worker& worker) const {
       const float factor = scale * (norm.weight ? norm.factor(from, in.width, mean) : 1);
       for (int i = 0, left = in.width; left > 0; i += kLanes, left -= kLanes) {
         Vec values = (load_some(from + i, left) - mean) * factor;
-        if (norm.weight) values *= load_some(norm.weight + i, left);
+        if (norm.weight) values *= load_some(norm.weight + head * weight_stride + i, left);
         if (bias) values += scale * load_some(bias + i, left);
         store_some(to + i, keep ? values + keep * load_some(to + i, left) : values, left);
       }
@@ -33,7 +33,8 @@ void ActAndMul::operator()(Worker& worker) const {
   worker.parallel_for(*rows, [&](int row) {
     const float *gates = in[row], *ups = gates + out.width;
     for (int i = 0, left = out.width; left > 0; i += kLanes, left -= kLanes) {
-      store_some(out[row] + i, activate(activation, load_some(gates + i, left)) * load_some(ups + i, left), left);
+      const Vec values = activate(activation, load_some(gates + i, left));
+      store_some(out[row] + i, in.width > out.width ? values * load_some(ups + i, left) : values, left);
     }
   });
 }

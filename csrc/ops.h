@@ -99,13 +99,14 @@ struct State {
   }
 };
 
-enum class Activation { none, silu, gelu, gelu_tanh, sigmoid, clamped_swiglu };  // the last, only in a gated GEMM
+enum class Activation { none, silu, gelu, gelu_tanh, sigmoid, relu2, clamped_swiglu };  // the last, in a gated GEMM
 
 TONNAGE_INLINE Vec activate(Activation activation, Vec x) {
   if (activation == Activation::none) return x;
   if (activation == Activation::silu) return x * sigmoid(x);
   if (activation == Activation::gelu) return gelu(x);
   if (activation == Activation::sigmoid) return sigmoid(x);
+  if (activation == Activation::relu2) return x * max(Vec{}, x);
   return x * sigmoid(1.5957691216057308f * (x + 0.044715f * x * x * x));  // 2 sqrt(2 / pi)
 }
 
@@ -131,6 +132,7 @@ struct NormAdd {
   const int32_t* rows;
   Rows out, in;
   Norm norm;
+  int weight_stride;  // from one head's weights to the next's; 0 if they share them
   const float* bias;  // makes the norm a layer normalization
   float scale, keep;
 
@@ -177,7 +179,7 @@ struct LinearAttention {
 
 struct CausalConv {
   Rows x;  // a head is a group of channels
-  const float* weights;
+  const float *weights, *bias;  // the bias may be none
   int taps;
   Activation activation;
   State state;
@@ -189,6 +191,16 @@ struct GatedDeltaRule {
   Rows out, queries, keys, values, b, a;  // all by key head
   const float *a_log, *dt_bias;
   float eps;
+  State state;
+
+  size_t scratch_bytes() const;
+  void operator()(Worker& worker) const;
+};
+
+struct SelectiveScan {
+  Rows out, x, z, b, c, dt;  // all by group
+  const float *a_log, *dt_bias, *d;
+  float min_dt, max_dt;
   State state;
 
   size_t scratch_bytes() const;

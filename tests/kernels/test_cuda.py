@@ -11,6 +11,7 @@ from tests.kernels import test_attention as attention
 from tests.kernels import test_delta_net as delta_net
 from tests.kernels import test_linear as linear
 from tests.kernels import test_sample as sample
+from tests.kernels import test_selective_scan as scan
 from tests.support.kernel_rig import Rig, both, matrix_of, relative_error
 from tests.support.triton_rig import triton_backend
 from tonnage.kernels.cuda import launch
@@ -79,10 +80,14 @@ SHORT_STEPS = ([67, 1], [1])  # both launches, then decoding alone
         (attention.test_a_reused_page_does_not_leak_infinities, ()),
         *((attention.test_the_cache_keeps_a_nan, (dtype,)) for dtype in ("fp16", "fp8_e5m2", "int8")),
         (attention.test_linear_attention_carries_its_state_between_steps, ()),
-        (delta_net.test_the_convolution_carries_its_inputs_between_steps, (21, 4, "silu")),
+        (delta_net.test_the_convolution_carries_its_inputs_between_steps, (21, 4, "silu", True)),
         (delta_net.test_the_delta_rule_carries_its_state_between_steps, (2, 2, 11, 6, "usual", ([2, 1], [1, 1]))),
         (delta_net.test_a_gate_scales_each_value_or_each_head, (42, 21, "silu")),
         (delta_net.test_a_gate_scales_each_value_or_each_head, (1, None, "sigmoid")),
+        (scan.test_the_scan_carries_its_state_between_steps, (2, 2, 11, 6, "clamped", ([19, 1], [1, 2]))),
+        (scan.test_the_scan_carries_its_state_between_steps, (1, 1, 16, 35, "sometimes forgets at once", ([33, 2],))),
+        (scan.test_each_head_is_normalized_with_weights_of_its_own, ()),
+        (scan.test_a_squared_relu_ends_a_gemm_or_runs_alone, ()),
         *((sample.test_draws_match_the_reference, (name, 4)) for name in sample.SETTINGS),
         *((sample.test_broken_logits_still_give_a_token, (value,)) for value in (np.nan, np.inf, -np.inf)),
         *((sample.test_one_broken_logit_marks_its_row_alone, (value,)) for value in (np.nan, np.inf)),

@@ -30,13 +30,16 @@ def assert_same(build, scenario):
         assert relative_error(actual, expected) < 2e-5
 
 
-@pytest.mark.parametrize(("width", "taps", "activation"), [(275, 4, "silu"), (21, 2, "gelu_tanh"), (16, 6, "silu")])
-def test_the_convolution_carries_its_inputs_between_steps(build, width, taps, activation):
+@pytest.mark.parametrize(
+    ("width", "taps", "activation", "has_bias"),
+    [(275, 4, "silu", True), (21, 2, "gelu_tanh", False), (16, 6, "silu", False), (259, 3, None, True)],
+)
+def test_the_convolution_carries_its_inputs_between_steps(build, width, taps, activation, has_bias):
     def scenario(rig):
-        weights, results = rig.normal(taps, 2 * width), []
+        weights, bias, results = rig.normal(taps, 2 * width), rig.normal(2 * width) if has_bias else None, []
         for state, rows in states(rig, 2, 4 * (taps - 1) * width, STEPS):
             results.append(rig.normal(rows + 1, 2, width + 3))  # the last row and columns must stay as they are
-            rig.calls.causal_conv(results[-1][..., :width], weights, state, activation)
+            rig.calls.causal_conv(results[-1][..., :width], weights, state, activation, bias)
         return rig.run(*results)
 
     assert_same(build, scenario)

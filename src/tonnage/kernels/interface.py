@@ -4,6 +4,7 @@ Back ends allocate nothing that grows: they are handed buffers whose sizes the p
 weights and pages are laid out inside those buffers is each back end's own affair.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -116,6 +117,21 @@ class DeltaInputs(NamedTuple):
     dt_bias: Tensor
 
 
+class ScanInputs(NamedTuple):
+    """The inputs of Mamba-2's selective scan. The adjacent heads of a group share their b and c."""
+
+    x: Tensor  # [row, group, its heads * head_dim]
+    z: Tensor
+    b: Tensor  # [row, group, state_dim]
+    c: Tensor
+    dt: Tensor  # [row, group, head of the group]
+    a_log: Tensor  # [head]
+    dt_bias: Tensor
+    d: Tensor
+    min_dt: float = 0.0
+    max_dt: float = math.inf
+
+
 class Expansion(NamedTuple):
     """MLA before it is absorbed. The matrices are floats, with an expert for each head."""
 
@@ -225,10 +241,16 @@ class Program(Protocol):
     def norm_add(
         self, rows: Tensor, out: Tensor, x: Tensor, *, norm: NormWeight | None = None, scale: float = 1, keep: float = 0
     ) -> None:
-        """out = keep * out + scale * norm(x), along each row, or each head of [row, head, value]. x may be out."""
+        """out = keep * out + scale * norm(x), along each row, or each head of [row, head, value]. x may be out.
+
+        An RMS norm's scale may be [head, value], which gives each head its own.
+        """
 
     def act_and_mul(self, rows: Tensor, out: Tensor, x: Tensor, activation: Activation) -> None:
-        """out = activation(the first half of x's row) * its second half. `out` may be that first half."""
+        """out = activation(the first half of x's row) * its second half. `out` may be that first half.
+
+        If x is only as wide as `out`, it is just activated.
+        """
 
     def moe_route(
         self,
@@ -269,8 +291,10 @@ class Program(Protocol):
     def linear_attention(self, out: Tensor, qkv: Tensor, state: PagedState, decays: Sequence[float]) -> None:
         """Linear attention, row after row: S = decay * S + k^T v; out = q S. At position 0, S starts from zero."""
 
-    def causal_conv(self, x: Tensor, weights: Tensor, state: PagedState, activation: Activation) -> None:
-        """A depthwise convolution in place: x[p] = activation(the sum over t of weights[-1 - t] * x[p - t]).
+    def causal_conv(
+        self, x: Tensor, weights: Tensor, state: PagedState, activation: Activation | None, bias: Tensor | None = None
+    ) -> None:
+        """A depthwise convolution in place: x[p] = activation(bias + the sum over t of weights[-1 - t] * x[p - t]).
 
         x is [row, group, channel], with zeros before position 0, and `weights` is [tap, group * channel].
         The state has a block for each group, of (taps - 1) * channels values.
@@ -284,8 +308,16 @@ class Program(Protocol):
         value_dim rounded up to a multiple of 32. At position 0, S starts from zero.
         """
 
+    def selective_scan(self, out: Tensor, inputs: ScanInputs, state: PagedState) -> None:
+        """For each head, row after row: S = exp(-exp(a_log) * step) * S + step * b^T x; out = (c S + d x) * silu(z).
+
+        step = softplus(dt + dt_bias), clamped to [min_dt, max_dt]. `out` has the shape of x. The state has a block for
+        each head, of state_dim * head_dim values, with head_dim rounded up to a multiple of 32. At position 0, S starts
+        from zero.
+        """
+
     def apply_gate(
-        self, rows: Tensor, out: Tensor, gates: Tensor, activation: Activation, *, norm: NormWeight | None = None
+        self, rows: Tensor, out: Tensor, gates: Tensor, activation: Activation | None, *, norm: NormWeight | None = None
     ) -> None:
         """out = norm(out) * activation(gates), for [row, value] or [row, head, value]. One gate may serve all values.
 

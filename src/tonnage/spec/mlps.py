@@ -7,7 +7,7 @@ from tonnage.core.errors import InputError
 from tonnage.spec.buffers import Arena, BodySpec, Buffer, GroupedGemm
 from tonnage.spec.weights import Matrix, Norm, Vector
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "sigmoid"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "sigmoid", "relu2"]
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from tonnage.kernels.interface import (
     PagedState,
     Routes,
     SampleRequest,
+    ScanInputs,
     StagedBuffer,
     StepSize,
     Tensor,
@@ -277,23 +278,27 @@ class CpuProgram:
             state=state,
         )
 
-    def causal_conv(self, x: Tensor, weights: Tensor, state: PagedState, activation: Activation) -> None:
-        self._add(
-            self._program.causal_conv, x=x, weights=weights, activation=self._native.Activation[activation], state=state
-        )
+    def causal_conv(
+        self, x: Tensor, weights: Tensor, state: PagedState, activation: Activation | None, bias: Tensor | None = None
+    ) -> None:
+        native_activation = self._native.Activation[activation or "none"]
+        self._add(self._program.causal_conv, x=x, weights=weights, bias=bias, activation=native_activation, state=state)
 
     def gated_delta_rule(self, out: Tensor, inputs: DeltaInputs, state: PagedState) -> None:
         self._add(self._program.gated_delta_rule, out=out, **inputs._asdict(), eps=L2_EPS, state=state)
 
+    def selective_scan(self, out: Tensor, inputs: ScanInputs, state: PagedState) -> None:
+        self._add(self._program.selective_scan, out=out, **inputs._asdict(), state=state)
+
     def apply_gate(
-        self, rows: Tensor, out: Tensor, gates: Tensor, activation: Activation, *, norm: NormWeight | None = None
+        self, rows: Tensor, out: Tensor, gates: Tensor, activation: Activation | None, *, norm: NormWeight | None = None
     ) -> None:
         self._add(
             self._program.apply_gate,
             rows=rows,
             out=out,
             gates=gates,
-            activation=self._native.Activation[activation],
+            activation=self._native.Activation[activation or "none"],
             norm=norm.scale if norm else None,
             eps=norm.eps if norm else 0.0,
         )

@@ -26,6 +26,7 @@ from tonnage.kernels.interface import (
     PagedState,
     Routes,
     SampleRequest,
+    ScanInputs,
 )
 from tonnage.kernels.weight_tiles import WeightTile, unpack_codes
 from tonnage.spec.caches import HeadShape
@@ -111,7 +112,7 @@ class _Rig:
         rows, x, out = _ints(_ROWS), self._values(_ROWS, 2 * _OUTPUTS), self._values(_ROWS, _OUTPUTS)
         self._run("norm_add", rows, x, x, norm=NormWeight(2 + self._values(2 * _OUTPUTS), 1e-5))
         yield "norm", x
-        for activation in ("silu", "gelu", "gelu_tanh", "sigmoid"):
+        for activation in ("silu", "gelu", "gelu_tanh", "sigmoid", "relu2"):
             self._run("act_and_mul", rows, out, x, activation)
             yield activation, out
         for quantized in _GGML_FORMATS:
@@ -158,6 +159,8 @@ class _Rig:
         q, k, v, b, a = (self._values(_ROWS, 1, width) for width in (32, 32, 32, 1, 1))
         self._run("gated_delta_rule", out, DeltaInputs(q, k, v, b, a, self._values(1) - 2, self._values(1)), state)
         yield "delta rule", out
+        self._run("selective_scan", out, ScanInputs(v, k, q, k, a, *self._values(3, 1)), state)
+        yield "selective scan", out
         self._run("linear_attention", out[:, 0], self._values(_ROWS, 96), state, [0.9])
         yield "linear attention", out
 

@@ -35,7 +35,7 @@ def _conv_inputs(x, history, index, wanted, has_history, x_row, width, TAPS: tl.
 
 @triton.jit(do_not_specialize=["first_block"])
 def _causal_conv(
-    x, weights, pages, span_count, spans, slots,
+    x, weights, bias, pages, span_count, spans, slots,
     first_block, page_blocks, block_stride, page_stride, slots_row, x_row, x_group, width, tap_stride,
     TAPS: tl.constexpr, HISTORY: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip
@@ -58,6 +58,8 @@ def _causal_conv(
         for tap in tl.static_range(TAPS):
             weight = tl.load(weights + tap * tap_stride + group * width + channels, channels < width, 0.0)
             y += weight * _conv_inputs(inputs, history, index - (TAPS - 1) + tap, live, start > 0, x_row, width, TAPS)
+        if bias is not None:
+            y += tl.load(bias + group * width + channels, channels < width, 0.0)
         tl.debug_barrier()  # other threads read what this one overwrites
         tl.store(inputs + index.to(tl.int64)[:, None] * x_row, activate(y, ACTIVATION), live)
     tl.store(history + age[:, None] * width, next_history, held)
@@ -104,6 +106,14 @@ def _gated_delta_rule(
     tl.store(memory, state, held)
 
 
+def strided_arguments(**tensors: torch.Tensor) -> dict[str, Any]:
+    """Each tensor of [row, head, value], and its two strides."""
+    arguments: dict[str, Any] = {}
+    for name, tensor in tensors.items():
+        arguments |= {name: tensor, f"{name}_row": tensor.stride(0), f"{name}_head": tensor.stride(1)}
+    return arguments
+
+
 def state_arguments(state: PagedState) -> dict[str, Any]:
     pages = state.pages.view(torch.float32)
     return {
@@ -120,23 +130,27 @@ def state_arguments(state: PagedState) -> dict[str, Any]:
 
 
 def causal_conv(
-    device: Device, x: torch.Tensor, weights: torch.Tensor, state: PagedState, activation: Activation
+    device: Device,
+    x: torch.Tensor,
+    weights: torch.Tensor,
+    state: PagedState,
+    activation: Activation | None,
+    bias: torch.Tensor | None,
 ) -> Work:
     (_, groups, width), taps = x.shape, len(weights)
     return Kernel(
-        device, _causal_conv, **state_arguments(state), x=x, weights=weights,
+        device, _causal_conv, **state_arguments(state), x=x, weights=weights, bias=bias,
         x_row=x.stride(0), x_group=x.stride(1), width=width, tap_stride=weights.stride(0),
-        TAPS=taps, HISTORY=power_of_two(taps - 1), ACTIVATION=activation, ROWS=_CONV_ROWS, CHANNELS=_CONV_CHANNELS,
+        TAPS=taps, HISTORY=power_of_two(taps - 1), ACTIVATION=activation or "",
+        ROWS=_CONV_ROWS, CHANNELS=_CONV_CHANNELS,
     ).over(lambda step: (step.sequences, groups, ceil_div(width, _CONV_CHANNELS)))  # fmt: skip
 
 
 def gated_delta_rule(device: Device, out: torch.Tensor, inputs: DeltaInputs, state: PagedState) -> Work:
     _, key_heads, group = inputs.b.shape
     key_dim, value_dim = inputs.k.shape[2], out.shape[2] // group
-    by_head = {"out": out, "q": inputs.q, "k": inputs.k, "v": inputs.v, "b": inputs.b, "a": inputs.a}
     arguments = state_arguments(state)
-    for name, tensor in by_head.items():
-        arguments |= {name: tensor, f"{name}_row": tensor.stride(0), f"{name}_head": tensor.stride(1)}
+    arguments |= strided_arguments(out=out, q=inputs.q, k=inputs.k, v=inputs.v, b=inputs.b, a=inputs.a)
     return Kernel(
         device, _gated_delta_rule, warps=1, **arguments, a_log=inputs.a_log, dt_bias=inputs.dt_bias,
         query_scale=key_dim**-0.5, eps=L2_EPS,

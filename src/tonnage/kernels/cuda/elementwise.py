@@ -35,7 +35,7 @@ def _vector_count(rows, heads, starts, experts):
 def _norm_add(
     rows, out, x, select, norm, bias, order, choices, starts,
     heads, experts, width, out_row, out_head, x_row, x_head, eps, scale, keep,
-    KEEPS: tl.constexpr, EXPERTS: tl.constexpr, VECTORS: tl.constexpr, COLUMNS: tl.constexpr,
+    NORM_HEAD: tl.constexpr, KEEPS: tl.constexpr, EXPERTS: tl.constexpr, VECTORS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     count = _vector_count(rows, heads, starts, experts)
     if tl.program_id(0) * VECTORS >= count:
@@ -59,7 +59,9 @@ def _norm_add(
     y = tl.load(x + (source_row * x_row + head * x_head)[:, None] + source_columns, inside, 0.0)
     if bias is not None:
         y = tl.where(inside, y - (tl.sum(y, 1) / width)[:, None], 0.0)
-    if norm is not None:
+    if NORM_HEAD:
+        y = _normalized(y, norm + head[:, None] * NORM_HEAD, source_columns, width, eps)
+    elif norm is not None:
         y = _normalized(y, norm, source_columns, width, eps)
     if bias is not None:
         y += tl.load(bias + source_columns, source_columns < width, 0.0)
@@ -181,6 +183,7 @@ def norm_add(
         norm=norm and norm.scale, bias=norm and norm.bias, order=order, heads=out.shape[1],
         out_row=out.stride(0), out_head=out.stride(1), x_row=x.stride(0), x_head=x.stride(1),
         eps=float(norm.eps if norm else 0), scale=float(scale), keep=float(keep),
+        NORM_HEAD=norm.scale.stride(0) if norm and norm.scale.ndim == 2 else 0,
         KEEPS=keep != 0, EXPERTS=power_of_two(listed["experts"]),
     ).over(grid)  # fmt: skip
 

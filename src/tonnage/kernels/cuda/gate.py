@@ -39,7 +39,7 @@ def apply_gate(
     rows: torch.Tensor,
     out: torch.Tensor,
     gates: torch.Tensor,
-    activation: Activation,
+    activation: Activation | None,
     norm: NormWeight | None,
 ) -> Work:
     out, gates = by_vector(out), by_vector(gates)
@@ -51,5 +51,5 @@ def apply_gate(
         device, _apply_gate, **arguments, rows=rows, out=out, gates=gates, norm=norm and norm.scale,
         runs=heads * head_runs, head_runs=head_runs, out_row=out.stride(0), out_head=out.stride(1),
         gates_row=gates.stride(0), gates_head=gates.stride(1), eps=float(norm.eps if norm else 0),
-        GATE_STEP=int(gates.shape[2] > 1), ACTIVATION=activation,
+        GATE_STEP=int(gates.shape[2] > 1), ACTIVATION=activation or "",
     ).over(grid)  # fmt: skip

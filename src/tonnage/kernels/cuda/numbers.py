@@ -24,6 +24,8 @@ def activate(x, ACTIVATION: tl.constexpr):
         x *= sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     elif ACTIVATION == "sigmoid":
         x = sigmoid(x)
+    elif ACTIVATION == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
     return x
 
 

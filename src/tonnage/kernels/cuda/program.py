@@ -15,6 +15,7 @@ from tonnage.kernels.cuda.libraries import delta_prefill
 from tonnage.kernels.cuda.libraries.prefill_attention import AttentionCall, ExpandedPrefill, flash_prefill
 from tonnage.kernels.cuda.linear import Linear
 from tonnage.kernels.cuda.moe import moe_route
+from tonnage.kernels.cuda.selective_scan import selective_scan
 from tonnage.kernels.interface import (
     DeltaInputs,
     Expansion,
@@ -23,6 +24,7 @@ from tonnage.kernels.interface import (
     PagedCache,
     PagedState,
     Routes,
+    ScanInputs,
     StepSize,
     Tensor,
     Update,
@@ -123,7 +125,7 @@ class CudaProgram:
         self._add(norm_add(self._device, rows, out, x, norm=norm, scale=scale, keep=keep))
 
     def act_and_mul(self, rows: Tensor, out: Tensor, x: Tensor, activation: Activation) -> None:
-        if x.shape[1:] != (2 * out.shape[1],):
+        if x.shape[1:] not in ((out.shape[1],), (2 * out.shape[1],)):
             raise ValueError(f"wrong shape: a gate from {list(x.shape)} to {list(out.shape)}")
         gating = functools.partial(finish, self._device, rows, out, by_vector(x)[None], activation=activation)
         self._operations.append(Operation(lambda _, following: [gating(following)], gives=out, gives_norms=True))
@@ -161,15 +163,20 @@ class CudaProgram:
     def linear_attention(self, out: Tensor, qkv: Tensor, state: PagedState, decays: Sequence[float]) -> None:
         self._add(linear_attention.linear_attention(self._device, out, qkv, state, decays))
 
-    def causal_conv(self, x: Tensor, weights: Tensor, state: PagedState, activation: Activation) -> None:
-        self._add(delta_net.causal_conv(self._device, x, weights, state, activation))
+    def causal_conv(
+        self, x: Tensor, weights: Tensor, state: PagedState, activation: Activation | None, bias: Tensor | None = None
+    ) -> None:
+        self._add(delta_net.causal_conv(self._device, x, weights, state, activation, bias))
 
     def gated_delta_rule(self, out: Tensor, inputs: DeltaInputs, state: PagedState) -> None:
         ours = functools.partial(delta_net.gated_delta_rule, self._device, out, inputs)
         self._operations.append(delta_prefill.gated_delta_rule(self._device, self._scratch, out, inputs, state, ours))
 
+    def selective_scan(self, out: Tensor, inputs: ScanInputs, state: PagedState) -> None:
+        self._add(selective_scan(self._device, out, inputs, state))
+
     def apply_gate(
-        self, rows: Tensor, out: Tensor, gates: Tensor, activation: Activation, *, norm: NormWeight | None = None
+        self, rows: Tensor, out: Tensor, gates: Tensor, activation: Activation | None, *, norm: NormWeight | None = None
     ) -> None:
         self._add(apply_gate(self._device, rows, out, gates, activation, norm))
 

@@ -17,6 +17,7 @@ from tonnage.kernels.interface import (
     PagedCache,
     PagedState,
     Routes,
+    ScanInputs,
     Tensor,
     Update,
     require_rms,
@@ -36,6 +37,7 @@ _ACTIVATIONS: dict[Activation | None, Callable[[torch.Tensor], torch.Tensor]] = 
     "gelu": functional.gelu,
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
     "sigmoid": torch.sigmoid,
+    "relu2": lambda x: x.relu().square(),
 }
 
 
@@ -130,7 +132,8 @@ class ReferenceProgram:
 
     @_recorded
     def act_and_mul(self, rows: Tensor, out: Tensor, x: Tensor, activation: Activation) -> None:
-        out[: int(rows)] = _gated(x[: int(rows)], activation)
+        x = x[: int(rows)]
+        out[: int(rows)] = _gated(x, activation) if x.shape[1] > out.shape[1] else _ACTIVATIONS[activation](x)
 
     @_recorded
     def moe_route(
@@ -204,13 +207,15 @@ class ReferenceProgram:
                 out[row].view(-1, size)[head] = q @ s
 
     @_recorded
-    def causal_conv(self, x: Tensor, weights: Tensor, state: PagedState, activation: Activation) -> None:
+    def causal_conv(
+        self, x: Tensor, weights: Tensor, state: PagedState, activation: Activation | None, bias: Tensor | None = None
+    ) -> None:
         (_, groups, channels), taps = x.shape, len(weights)
         for rows, group, history in _state_blocks(state, groups, taps - 1, channels):
             inputs = torch.cat([history, x[rows, group]])
             history[:] = inputs[len(rows) :]
             y = torch.einsum("rct,tc->rc", inputs.unfold(0, taps, 1), weights.view(taps, groups, -1)[:, group])
-            x[rows, group] = _ACTIVATIONS[activation](y)
+            x[rows, group] = _ACTIVATIONS[activation](y if bias is None else y + bias.view(groups, -1)[group])
 
     @_recorded
     def gated_delta_rule(self, out: Tensor, inputs: DeltaInputs, state: PagedState) -> None:
@@ -229,8 +234,24 @@ class ReferenceProgram:
                 out[row, key_head, columns] = q @ s / key_dim**0.5
 
     @_recorded
+    def selective_scan(self, out: Tensor, inputs: ScanInputs, state: PagedState) -> None:
+        _, groups, group_heads = inputs.dt.shape
+        state_dim, head_dim = inputs.b.shape[2], out.shape[2] // group_heads
+        for rows, head, s in _state_blocks(state, groups * group_heads, state_dim, head_dim):
+            group, place = divmod(head, group_heads)
+            own = (slice(rows.start, rows.stop), group, slice(place * head_dim, (place + 1) * head_dim))
+            steps = functional.softplus(inputs.dt[rows, group, place] + inputs.dt_bias[head])
+            steps = steps.clamp(inputs.min_dt, inputs.max_dt)
+            decays, x = (-inputs.a_log[head].exp() * steps).exp(), inputs.x[own]
+            y = inputs.d[head] * x
+            for i, (b, c) in enumerate(zip(inputs.b[rows, group] * steps[:, None], inputs.c[rows, group], strict=True)):
+                s[:] = decays[i] * s + torch.outer(b, x[i])
+                y[i] += c @ s
+            out[own] = y * functional.silu(inputs.z[own])
+
+    @_recorded
     def apply_gate(
-        self, rows: Tensor, out: Tensor, gates: Tensor, activation: Activation, *, norm: NormWeight | None = None
+        self, rows: Tensor, out: Tensor, gates: Tensor, activation: Activation | None, *, norm: NormWeight | None = None
     ) -> None:
         x = out[: int(rows)]
         runs = x.unflatten(-1, (-1, len(norm.scale))) if norm else x
@@ -316,7 +337,7 @@ def _softmax(scores: torch.Tensor, dim: int) -> torch.Tensor:
 def _normalized(x: torch.Tensor, norm: NormWeight | None) -> torch.Tensor:
     if norm and norm.bias is not None:
         return functional.layer_norm(x, x.shape[-1:], norm.scale, norm.bias, norm.eps)
-    return functional.rms_norm(x, x.shape[-1:], norm.scale, norm.eps) if norm else x
+    return functional.rms_norm(x, x.shape[-1:], eps=norm.eps) * norm.scale if norm else x
 
 
 def _unit_length(x: torch.Tensor) -> torch.Tensor:
