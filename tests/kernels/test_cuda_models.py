@@ -81,6 +81,15 @@ def test_a_delta_net_with_both_gates(tmp_path):
     assert_matches(build("qwen3_next", tmp_path, **settings).folder, [5], enforce_eager=True)
 
 
+@pytest.mark.parametrize("name", ["nemotron_h", "lfm2_moe"])
+def test_mamba_with_latent_experts_and_the_short_convolution(tmp_path, name):
+    settings = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"], "num_dense_layers": 2}
+    if name == "nemotron_h":
+        settings = {"num_hidden_layers": 3, "hybrid_override_pattern": "EM*", "mamba_num_heads": 2, "mamba_head_dim": 8}
+    model = build(name, tmp_path, **settings, num_key_value_heads=1)
+    assert largest_error(model, generate(model.folder, [3], device="cuda", enforce_eager=True).sequences) < TOLERANCE
+
+
 @pytest.mark.parametrize("name", ["gemma4", "gpt_oss"])
 def test_a_layer_that_is_more_than_a_chain(tmp_path, name):
     gemma = {"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2, "num_kv_shared_layers": 1}

@@ -20,12 +20,14 @@ def as_transformers_4(config):
     old = {"torch_dtype" if key == "dtype" else key: value for key, value in config.items()}
     if "text_config" in old:
         return old | {"text_config": as_transformers_4(old["text_config"])}
+    if old["model_type"] == "nemotron_h":  # it has no RoPE
+        return old
     rope = old.pop("rope_parameters")
     if "full_attention" in rope:
         old |= {"rope_local_base_freq": rope["sliding_attention"]["rope_theta"]}
         old |= {"sliding_window_pattern": old.pop("_sliding_window_pattern")}
         rope = rope["full_attention"]
-    if old["model_type"] not in ("ministral", "minimax") and "linear_key_head_dim" not in old:
+    if old["model_type"] not in ("ministral", "minimax", "lfm2_moe") and "linear_key_head_dim" not in old:
         old.pop("layer_types", None)
     if old["model_type"] == "qwen3_moe":
         old["num_experts"] = old.pop("num_local_experts")
@@ -47,7 +49,7 @@ def test_both_spellings_give_one_spec(tiny, spec_of, name):
 @pytest.mark.parametrize("name", [*NATIVE_NAMES, "mistral3_consolidated", "chatglm", "nemotron_nas", "minimax_m1"])
 def test_parameters_are_those_of_the_reference_with_its_tower(tiny, name):
     model = tiny(name)
-    learned = (b for key, b in model.reference.named_buffers() if key.endswith(("e_score_correction_bias", "_scalar")))
+    learned = (b for key, b in model.reference.named_buffers() if key.endswith(("_bias", "_scalar")))
     expected = sum(tensor.numel() for tensor in (*model.reference.parameters(), *learned))
     assert load_spec(ModelFiles.open(str(model.folder)), Options()).parameters == expected
 
@@ -79,6 +81,9 @@ def test_parameters_are_those_of_the_reference_with_its_tower(tiny, name):
         ("llama", ("max_position_embeddings",)),
         ("qwen3_moe", ("num_local_experts",)),
         ("qwen3_5_moe_text", ()),
+        ("lfm2", ()),
+        ("lfm2_moe", ("layer_types",)),
+        ("nemotron_h", ("layers_block_type",)),
         ("deepseek_v2", ("max_position_embeddings", "moe_intermediate_size", "num_experts_per_tok")),
         ("deepseek_v3", ("max_position_embeddings", "moe_intermediate_size")),
     ],
@@ -86,6 +91,8 @@ def test_parameters_are_those_of_the_reference_with_its_tower(tiny, name):
 def test_omitted_keys_take_the_defaults_of_transformers(spec_of, model_type, stated):
     whole = transformers.AutoConfig.for_model(model_type).to_dict()
     whole["num_experts_per_tok"] = whole.get("num_experts_per_tok") or 6
+    if model_type == "lfm2_moe":  # it has no default
+        whole["layer_types"] = ["conv", "full_attention"] * 16
     assert spec_of({key: whole[key] for key in ("model_type", *SIZES, *stated) if key in whole}) == spec_of(whole)
 
 

@@ -34,6 +34,8 @@ SIZES = {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 3
 SIZES |= {"num_hidden_layers": 2, "head_dim": 64, "vocab_size": 4096, "max_position_embeddings": 1152}
 LATENT = {"kv_lora_rank": 256, "q_lora_rank": 128, "qk_nope_head_dim": 64, "qk_rope_head_dim": 32, "v_head_dim": 64}
 DELTA = {"linear_num_key_heads": 16, "linear_num_value_heads": 48, "num_key_value_heads": 8}
+MAMBA = {"mamba_num_heads": 64, "moe_latent_size": 256, "moe_intermediate_size": 512}
+MAMBA |= {"moe_shared_expert_intermediate_size": 512}
 CUT = [
     {"attention": {"n_heads_in_group": 1}, "ffn": {"replace_with_linear": True}},
     {"attention": {"no_op": True}, "ffn": {"ffn_mult": 12}},
@@ -50,6 +52,8 @@ KINDS = {
     "side by side, with inputs and a shared cache": {"model_type": "gemma4_text", **GEMMA4},
     "sinks": {"model_type": "gpt_oss", "num_local_experts": 8, "rope_parameters": {"rope_type": "default"}},
     "gated delta net": {"model_type": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"], **DELTA},
+    "Mamba-2 and latent experts": {"model_type": "nemotron_h", "hybrid_override_pattern": "M*E", **MAMBA},
+    "short convolution": {"model_type": "lfm2", "layer_types": ["conv", "full_attention"], "hidden_size": 2048},
     "cut down": {"model_type": "nemotron-nas", "block_configs": CUT},
 }
 

@@ -66,6 +66,9 @@ MOOT = {
     "gemma3": {"_sliding_window_pattern"},
     "gemma4": {"num_experts", "top_k_experts", "moe_intermediate_size", "vocab_size_per_layer_input"}
     | {"use_double_wide_mlp"},
+    "nemotron": {"chunk_size", "expand", "num_logits_to_keep", "use_mamba_kernels", "mamba_ssm_cache_dtype"}
+    | {"time_step_min", "time_step_max", "time_step_floor", "rescale_prenorm_residual", "residual_in_fp32"}
+    | {"mamba_proj_bias", "moe_shared_expert_overlap", "num_nextn_predict_layers", "mtp_layers_block_type"},
     "deepseek": {"qk_head_dim", "num_key_value_heads", "n_group", "topk_group"},
 }
 

@@ -20,6 +20,8 @@ pytestmark = pytest.mark.slow
 SETUPS = {
     "minimax": ("minimax", {}),
     "delta net": ("qwen3_5", {}),
+    "mamba": ("nemotron_h", {}),
+    "short convolution": ("lfm2_moe", {}),
     "one step ahead": ("qwen3_5", {"async_scheduling": True}),
     "minimax on 2 x 3 ranks": ("minimax", layout(2, 3)),
     "delta net on 2 x 2 ranks": ("qwen3_5", layout(2, 2)),

@@ -61,6 +61,9 @@ _QWEN |= {"num_hidden_layers": 2, "full_attention_interval": 2}
 _GEMMA4 = {"hidden_size": 2816, "num_attention_heads": 16, "attention_k_eq_v": True, "num_global_key_value_heads": 2}
 _GEMMA4 |= {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
 _GPT_OSS = {"hidden_size": 2880, "intermediate_size": 2880, "num_attention_heads": 64, "num_local_experts": 32}
+_NEMOTRON = {"hybrid_override_pattern": "M*E", "num_key_value_heads": 2, "n_routed_experts": 512}
+_NEMOTRON |= {"num_experts_per_tok": 22, "moe_latent_size": 1024, "moe_intermediate_size": 2688}
+_NEMOTRON |= {"moe_shared_expert_intermediate_size": 5376}
 _SPILLS = {"kv_host_bytes": 1 << 30}
 
 # One layer of each: the architecture, how its config differs from Mistral 7B's, and the options.
@@ -77,6 +80,8 @@ MODELS = {
     "gpt-oss 20B": ("GptOss", _GPT_OSS, _SPILLS),
     "MiniMax Text 01": ("MiniMax", _MINIMAX, {"kv_cache_dtype": "fp8_e5m2"}),
     "Qwen3.5 35B": ("Qwen3_5Moe", _QWEN, {}),
+    "Nemotron 3 Super": ("NemotronH", _NEMOTRON, {}),
+    "LFM2.5 1.2B": ("Lfm2", {"hidden_size": 2048, "num_hidden_layers": 2, "full_attn_idxs": [1]}, {}),
     "Llama 3 8B, NVFP4": ("Llama", {"quantization_config": {"quant_algo": "NVFP4"}}, {}),
     "Mixtral, MXFP4": ("Mixtral", {"quantization_config": {"quant_method": "mxfp4"}}, {}),
     "Llama 3 8B, fp32": ("Llama", {}, {"dtype": "fp32"}),

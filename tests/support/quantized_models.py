@@ -180,21 +180,21 @@ def modelopt_tensors(weight, algorithm):
 
 def modelopt(algorithm):
     settings = {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ["lm_head", "*.layers.1.self_attn*"]}
-    skip = r".*(embed_tokens|lm_head|\.gate|\.1\.self_attn\..*)$"
+    skip = r".*(embed_tokens|embeddings|lm_head|\.gate|\.1\.self_attn\..*)$"
     return _each_module(settings, lambda _, weight: modelopt_tensors(weight, algorithm), skip)
 
 
 def modelopt_mixed(model):
-    """As NVIDIA's Qwen3.6: mixers in FP8, and MLPs and the head in NVFP4. A layer's experts have one entry."""
+    """As NVIDIA's checkpoints: mixers in FP8, and MLPs and the head in NVFP4. A layer's experts have one entry."""
     layers = {}
 
     def pack(module, weight):
-        algorithm = "FP8" if "attn" in module else "W4A16_NVFP4"
+        algorithm = "FP8" if re.search(r"attn|mixer\.(in|out)_proj", module) else "W4A16_NVFP4"
         layers[re.sub(r"(?<=experts)\.\d.*", "", module)] = {"quant_algo": algorithm}
         return modelopt_tensors(weight, algorithm)
 
     settings = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
-    return _each_module(settings, pack, r".*(embed_tokens|gate|in_proj_[ab]|visual.*)$")(model)
+    return _each_module(settings, pack, r".*(embed_tokens|embeddings|gate|in_proj_[ab]|visual.*)$")(model)
 
 
 def scheme(targets=("Linear",), activations=None, **weights):

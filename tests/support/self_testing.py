@@ -19,6 +19,7 @@ _TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32, "s
 _TINY |= {"num_experts": 4, "n_routed_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2}
 _TINY |= {"kv_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32}
 _TINY |= {"global_head_dim": 64, "hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 300}
+_TINY |= {"mamba_num_heads": 2, "n_groups": 2, "moe_latent_size": 32, "moe_shared_expert_intermediate_size": 64}
 _DELTA_NET = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 32}
 _DELTA_NET |= {"linear_value_head_dim": 32, "head_dim": 32}
 

@@ -154,6 +154,20 @@ _NATIVE = {
         {"num_hidden_layers": 3, "layer_types": ["linear_attention", "linear_attention", "full_attention"]}
         | {"head_dim": 32, **_EXPERTS, **_MINIMAX_FACTORS},
     ),
+    "nemotron_h": (
+        "nemotron_h",
+        {"num_hidden_layers": 5, "hybrid_override_pattern": "ME*-M", "head_dim": 32, "layer_norm_epsilon": 0.01}
+        | {"mamba_num_heads": 4, "mamba_head_dim": 32, "n_groups": 2, "ssm_state_size": 24}
+        | {"time_step_limit": [0.3, 1.2], "use_bias": True, "mlp_bias": True}
+        | {"n_routed_experts": 6, "n_group": 2, "routed_scaling_factor": 2.5, "moe_latent_size": 64}
+        | {"moe_intermediate_size": 64, "moe_shared_expert_intermediate_size": 128},
+    ),
+    "lfm2_moe": (
+        "lfm2_moe",
+        {"num_hidden_layers": 3, "layer_types": ["conv", _FULL, "conv"], "conv_bias": True, "norm_eps": 0.01}
+        | {"num_dense_layers": 1, "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+        | {"routed_scaling_factor": 1.5},
+    ),
 }
 # name: (wrapper's model_type, its tower's settings)
 _WRAPPERS = {
@@ -195,6 +209,7 @@ def build(name, folder, dtype=torch.float32, max_shard_size="1GB", **settings):
     """One of NAMES. `settings` change the config of the transformers model."""
     base, convert = _CONVERTED.get(name, (name, None))
     model_type, own = _NATIVE[base]
+    model_type = settings.pop("model_type", model_type)
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(_SIZES | own | settings))
     auto = transformers.AutoModelForCausalLM
     if base in _WRAPPERS:

@@ -17,14 +17,17 @@ from tonnage.layers.graph_builder import (
     WeightsNeeded,
 )
 from tonnage.layers.layer_inputs import add_input_gate, add_layer_inputs
+from tonnage.layers.mamba import add_mamba2
 from tonnage.layers.mlp import add_dense_mlp, add_moe
 from tonnage.layers.peers import Peers
+from tonnage.layers.short_conv import add_short_conv
 from tonnage.planner.plan import RankPlan
 from tonnage.spec.buffers import Buffer
 from tonnage.spec.delta_net import GatedDeltaNet
 from tonnage.spec.layer import Body, Branch, Projection, SideBySide, WholeBody
 from tonnage.spec.layer_inputs import InputGate
-from tonnage.spec.mixers import Attention, LatentAttention, LinearAttention, Mixer
+from tonnage.spec.mamba import Mamba2
+from tonnage.spec.mixers import Attention, LatentAttention, LinearAttention, Mixer, ShortConv
 from tonnage.spec.mlps import DenseMlp, Moe
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.weights import Matrix
@@ -133,6 +136,10 @@ def _add_body(graph: GraphBuilder, io: BranchIO, body: Body, layer: int) -> None
             add_linear_attention(graph, io, body, layer)
         case GatedDeltaNet():
             add_gated_delta_net(graph, io, body, layer)
+        case Mamba2():
+            add_mamba2(graph, io, body, layer)
+        case ShortConv():
+            add_short_conv(graph, io, body, layer)
         case DenseMlp():
             add_dense_mlp(graph, io, body)
         case Moe():

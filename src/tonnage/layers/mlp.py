@@ -8,9 +8,9 @@ from tonnage.spec.mlps import ClampedSwiglu, DenseMlp, Moe
 def add_dense_mlp(graph: GraphBuilder, io: BranchIO, spec: DenseMlp) -> None:
     """down(activation(gate h) * up h), or without a gate, down(activation(up h))"""
     buffers = graph.buffers(spec)
-    if spec.gates_apart:
+    if spec.gates_apart or spec.gate_up in graph.weights.low_ranks:  # an adapter adds its part before the activation
         assert not isinstance(spec.activation, ClampedSwiglu), "only experts have it, and they take no adapters"
-        gate_up = buffers["gate_up"]
+        gate_up = buffers["gate_up" if spec.gates_apart else "intermediate"]
         intermediate = gate_up[:, : spec.down.columns]
         graph.linear(gate_up, io.x, spec.gate_up, norm=io.norm)
         graph.kernels.act_and_mul(graph.rows, intermediate, gate_up, spec.activation)

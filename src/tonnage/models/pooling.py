@@ -21,7 +21,8 @@ _PROBLEMS: dict[str, HeadActivation] = {
     "multi_label_classification": "sigmoid",
 }
 # A decoder that was saved without its head has no "model." before its names.
-_HEADLESS = tuple((name, f"model.{name}") for name in ("embed_tokens.", "layers.", "norm."))
+_TOP_MODULES = ("embed_tokens.", "embeddings.", "layers.", "norm.", "norm_f.", "embedding_norm.")
+_HEADLESS = tuple((name, f"model.{name}") for name in _TOP_MODULES)
 
 
 def with_pooler(spec: ModelSpec, family: Family, config: Config, files: ModelFiles, options: Options) -> ModelSpec:
@@ -49,7 +50,7 @@ def with_pooler(spec: ModelSpec, family: Family, config: Config, files: ModelFil
     pooler = _as_asked(sentence.with_text_settings(pooler), asked, spec.hidden_size)
 
     heads = [*(module for module, _ in family.classifier), spec.head_module]
-    is_usual_decoder = spec.embedding.parts[0].module == "model.embed_tokens"
+    is_usual_decoder = spec.embedding.parts[0].module in ("model.embed_tokens", "model.embeddings")
     return replace(
         spec,
         pooler=pooler,

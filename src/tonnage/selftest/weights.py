@@ -21,6 +21,8 @@ from tonnage.kernels.weight_tiles import WeightTile, random_blocks
 from tonnage.runner.loader.quantized_module import BlockModule, CodeModule, Floats, QuantizedModule
 from tonnage.spec.delta_net import GatedDeltaNet
 from tonnage.spec.formats import CodeFormat, Ggml, PlaneName, WeightFormat
+from tonnage.spec.mamba import Mamba2
+from tonnage.spec.mixers import ShortConv
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.weights import Matrix, ModuleSlice, Vector
 
@@ -58,11 +60,13 @@ class PatternWeights:
             for index in range(matrix.count)
             for part in matrix.expert(index).parts
         }
-        # The middle and the spread of each vector's stored values. A delta net's heads remember for tens of tokens.
+        # The middle and the spread of each vector's stored values. Recurrent heads remember for tens of tokens.
         self._vectors = {each.name: (1 - each.offset, 0.25) for each in spec.weights if isinstance(each, Vector)}
         for body in spec.bodies:
-            if isinstance(body, GatedDeltaNet):
-                self._vectors |= {body.a_log.name: (-4, 1.5), body.conv.name: (0, 1)}
+            if isinstance(body, GatedDeltaNet | Mamba2 | ShortConv):
+                self._vectors[body.conv.name] = (0, 1)
+            if isinstance(body, GatedDeltaNet | Mamba2):
+                self._vectors[body.a_log.name] = (-4, 1.5)
 
     def rows(self, matrix: Matrix, part: ModuleSlice, rows: range | NDArray[np.int64]) -> Rows:
         """`rows` count from the start of the module."""

@@ -8,7 +8,8 @@ from tonnage.core.errors import InputError
 from tonnage.spec.buffers import Arena, Buffer
 from tonnage.spec.delta_net import GatedDeltaNet
 from tonnage.spec.layer import Body, Projection
-from tonnage.spec.mixers import Attention, LatentAttention
+from tonnage.spec.mamba import Mamba2
+from tonnage.spec.mixers import Attention, LatentAttention, ShortConv
 from tonnage.spec.mlps import DenseMlp, Moe
 from tonnage.spec.model import AdapterSlots, ModelSpec
 from tonnage.spec.traversal import map_matrices
@@ -66,6 +67,8 @@ def _adapted_in(body: Body | None) -> tuple[Matrix, ...]:
             return *filter(None, [body.query_down]), body.query, body.latent, body.out
         case GatedDeltaNet():
             return body.qkvz, body.ba, body.out
+        case Mamba2() | ShortConv():
+            return body.in_proj, body.out
         case DenseMlp():
             return body.gate_up, body.down, *filter(None, [body.output_gate])
         case Moe():

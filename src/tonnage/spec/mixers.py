@@ -6,6 +6,7 @@ from tonnage.core.sizes import round_up
 from tonnage.spec.buffers import Arena, BodySpec, Buffer, GroupedGemm
 from tonnage.spec.caches import HeadShape, PagedKv, RecurrentState
 from tonnage.spec.delta_net import GatedDeltaNet
+from tonnage.spec.mamba import Mamba2
 from tonnage.spec.mlps import Activation
 from tonnage.spec.rope import Rope
 from tonnage.spec.weight_layout import BLOCK
@@ -129,5 +130,27 @@ class LinearAttention(BodySpec):
         return self.gate.outputs
 
 
+@dataclass(frozen=True)
+class ShortConv(BodySpec):
+    """A depthwise convolution over a few tokens, with a gate b before it and a gate c after it."""
+
+    in_proj: Matrix  # three parts: b, c and the input x
+    conv: Vector  # [tap, channel]
+    conv_bias: Vector | None
+    out: Matrix
+
+    @property
+    def taps(self) -> int:
+        return self.conv.size // self.out.columns
+
+    @property
+    def states(self) -> dict[str, RecurrentState]:
+        return {"conv": RecurrentState(1, 4 * (self.taps - 1) * self.out.columns)}
+
+    @property
+    def buffers(self) -> dict[str, Buffer]:
+        return {"bcx": Buffer(Arena.QKV, (self.in_proj.rows,))}
+
+
 PagedMixer = Attention | LatentAttention
-Mixer = PagedMixer | LinearAttention | GatedDeltaNet
+Mixer = PagedMixer | LinearAttention | GatedDeltaNet | Mamba2 | ShortConv

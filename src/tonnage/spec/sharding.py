@@ -10,7 +10,8 @@ from dataclasses import replace
 from tonnage.core.sizes import ceil_div
 from tonnage.spec.delta_net import GatedDeltaNet
 from tonnage.spec.layer import Body
-from tonnage.spec.mixers import Attention, LatentAttention, LinearAttention
+from tonnage.spec.mamba import Mamba2
+from tonnage.spec.mixers import Attention, LatentAttention, LinearAttention, ShortConv
 from tonnage.spec.mlps import DenseMlp, Moe
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.outline import Outline
@@ -61,6 +62,10 @@ class _Sharder:
                 return self._linear_attention(body)
             case GatedDeltaNet():
                 return self._delta_net(body)
+            case Mamba2():
+                return self._mamba(body)
+            case ShortConv():
+                return self._short_conv(body)
             case DenseMlp():
                 return self._mlp(body)
             case Moe():
@@ -130,6 +135,35 @@ class _Sharder:
             a_log=_with_rows(spec.a_log, [heads]),
             dt_bias=_with_rows(spec.dt_bias, [heads]),
             out=_row_parallel(spec.out, _scaled(heads, spec.value_dim)),
+        )
+
+    def _mamba(self, spec: Mamba2) -> Mamba2:
+        """By whole groups, as the norm spans a group's heads. Its weights stay whole."""
+        if spec.groups % self._size:
+            raise CannotShardError(f"its {spec.groups} groups of Mamba heads do not divide by {self._size}")
+        heads, groups = self._heads(spec.heads), self._heads(spec.groups)
+        x, b, dt = (spec.heads, spec.head_dim, heads), (spec.groups, spec.state_dim, groups), (spec.heads, 1, heads)
+        channels = _head_rows(1, x, b, b)
+        return replace(
+            spec,
+            in_proj=_with_outputs(spec.in_proj, _head_rows(1, x, x, b, b, dt)),
+            groups=len(groups),
+            heads=len(heads),
+            conv=_with_rows(spec.conv, channels),
+            conv_bias=spec.conv_bias and _with_rows(spec.conv_bias, channels),
+            a_log=_with_rows(spec.a_log, [heads]),
+            dt_bias=_with_rows(spec.dt_bias, [heads]),
+            d=_with_rows(spec.d, [heads]),
+            out=_row_parallel(spec.out, _scaled(heads, spec.head_dim)),
+        )
+
+    def _short_conv(self, spec: ShortConv) -> ShortConv:
+        channels = self.units(spec.out.columns, _column_unit(spec.out), "convolution's width")
+        return ShortConv(
+            in_proj=_column_parallel(spec.in_proj, channels, channels, channels),
+            conv=_with_rows(spec.conv, [channels]),
+            conv_bias=spec.conv_bias and _with_rows(spec.conv_bias, [channels]),
+            out=_row_parallel(spec.out, channels),
         )
 
     def _moe(self, spec: Moe) -> Moe:

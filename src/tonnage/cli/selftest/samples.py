@@ -89,6 +89,12 @@ _LIGHTNING = _model(
     "MiniMax with 4 experts", "MiniMaxForCausalLM", 6144, 9216, 64, 8,
     head_dim=128, num_local_experts=4, num_experts_per_tok=2, layer_types=["linear_attention", "full_attention"],
 )  # fmt: skip
+_MAMBA = _model(
+    "Nemotron 3 Super with 32 experts", "NemotronHForCausalLM", 4096, 2688, 32, 2,
+    hybrid_override_pattern="M*E", mamba_num_heads=128, n_groups=8, n_routed_experts=32, num_experts_per_tok=22,
+    moe_latent_size=1024, moe_intermediate_size=2688, moe_shared_expert_intermediate_size=5376,
+)  # fmt: skip
+_SHORT_CONV = _model("LFM2.5 1.2B", "Lfm2ForCausalLM", 2048, 12288, 32, 8, layer_types=["conv", "full_attention"])
 _SPILLING = {"kv_cache_memory_bytes": 16 * MIB, "kv_host_bytes": GIB // 8, "kv_disk_bytes": 0}
 
 SAMPLES = (
@@ -110,6 +116,8 @@ SAMPLES = (
     _SMALL.variant("MXFP4, spilling", _stored("modelopt", quant_algo="MXFP4"), **_SPILLING),
     _IMAGES,
     _LIGHTNING,
+    _MAMBA,
+    _SHORT_CONV,
 )
 ON_CPU = replace(
     _model("A Llama of 126M", "LlamaForCausalLM", 1024, 4096, 16, 4, num_hidden_layers=4),

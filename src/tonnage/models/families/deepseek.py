@@ -103,10 +103,10 @@ def _mlp(b: SpecBuilder, index: int) -> DenseMlp | Moe:
         moe = replace(moe, shared=b.mlp(index, "shared_experts", inner=shared * moe.experts.down.columns))
     if config.values["topk_method"] == "noaux_tc":
         moe = replace(moe, choice_bias=Vector(b.at(index, "mlp.gate.e_score_correction_bias"), moe.router.rows))
-    return _grouped(b, moe)
+    return with_expert_groups(b, moe)
 
 
-def _grouped(b: SpecBuilder, moe: Moe) -> Moe:
+def with_expert_groups(b: SpecBuilder, moe: Moe) -> Moe:
     config, experts = b.config, moe.router.rows
     best = config.get_choice("topk_method", _GROUP_BEST)
     if not best:

@@ -99,7 +99,9 @@ def fused_names(module: str) -> tuple[str, ...]:
     parent, found, rest = module.partition(".experts.")
     if not found:
         return ()
-    return f"{parent}.experts", f"{parent}.experts.{'down_proj' if rest.endswith('down_proj') else 'gate_up_proj'}"
+    if rest.endswith("down_proj"):
+        return f"{parent}.experts", f"{parent}.experts.down_proj"
+    return f"{parent}.experts", f"{parent}.experts.gate_up_proj", f"{parent}.experts.up_proj"  # the last has no gate
 
 
 def lowered(config: Config, *keys: str) -> Config:

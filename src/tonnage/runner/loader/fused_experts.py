@@ -1,5 +1,6 @@
 """Fused expert tensors: `experts.gate_up_proj` and `experts.down_proj`, each of which holds all of a layer's experts.
 
+Experts without a gate have `experts.up_proj` in place of the first.
 They are presented as the tensors of one module for each expert and projection, so the loader reads only one layout.
 """
 
@@ -36,7 +37,8 @@ def split_fused_experts(files: TensorFiles, spec: ModelSpec) -> None:
     _restore_names(files, spec)
     for experts in (body.experts for body in spec.bodies if isinstance(body, Moe)):
         parent = experts.down.parts[0].module.partition(".{}")[0]
-        matrices = {f"{parent}.gate_up_proj": experts.gate_up, f"{parent}.down_proj": experts.down}
+        first = "gate_up_proj" if len(experts.gate_up.parts) == 2 else "up_proj"
+        matrices = {f"{parent}.{first}": experts.gate_up, f"{parent}.down_proj": experts.down}
         transposed = _is_transposed(files, matrices)
         for stem, matrix in matrices.items():
             modules = list(dict.fromkeys(part.module for part in matrix.parts))
