@@ -63,10 +63,16 @@ def test_harmony_takes_its_own_reasoning_efforts(gpt_oss):
     assert client.json("/v1/messages", of_agent)["content"] == [{"type": "text", "text": "one"}]
 
 
-def test_a_template_variable_that_the_parser_would_ignore_is_refused(serve):
-    client = serve(fake_engine(reasoning_parser="nemotron_v3"))
-    body = {**HELLO, "chat_template_kwargs": {"force_nonempty_content": True}}
-    assert client.request(CHAT, body).json()["param"] == "force_nonempty_content"
+@pytest.mark.parametrize(
+    ("ending", "is_forced", "content"),
+    [("", True, "one two"), ("</think>\n", True, "one two"), ("</think>three", True, "three"), ("", False, "")],
+)
+def test_nemotron_can_be_made_to_give_content(serve, ending, is_forced, content):
+    tokens = [*byte_level().encode(f"<think>one two{ending}", add_special_tokens=False), EOS]
+    core = FakeCore(lambda seq_input: itertools.cycle(tokens))
+    client = serve(fake_engine(core, vocabulary=byte_level(), reasoning_parser="nemotron_v3"))
+    body = {**HELLO, "chat_template_kwargs": {"force_nonempty_content": is_forced}}
+    assert whole(client, body) == streamed(client, body) == ("one two", content, [], "stop")
 
 
 def test_a_continued_harmony_message_goes_on_as_content(gpt_oss):

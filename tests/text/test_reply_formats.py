@@ -55,6 +55,20 @@ def test_a_template_that_only_explains_its_calls_is_evidence_too():
     )
 
 
+def test_nemotron_is_told_from_qwen_by_a_variable_of_its_template():
+    template = template_of("{{ '<think></think>' if truncate_history_thinking }}" + CHAT_TEMPLATE)
+    assert choose_reasoning_parser("auto", template) == "nemotron_v3"
+
+
+def test_lfm2_is_known_by_its_list_of_tools_and_reads_results_in_their_own_role():
+    template = template_of("List of tools: {{ tools }}{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}")
+    assert choose_tool_parser("auto", None, template) == "lfm2"
+    call = {"id": "1", "function": {"name": "f", "arguments": '{"x": true}'}}
+    messages = [{"role": "user", "content": "q"}, {"role": "assistant", "tool_calls": [call]}]
+    chat = ChatInput([*messages, {"role": "tool", "tool_call_id": "1", "content": "7"}], tool_parser="lfm2")
+    assert template.render(chat).endswith("<assistant><|tool_call_start|>[f(x=True)]<|tool_call_end|><tool>7")
+
+
 @pytest.mark.parametrize("call", [f"<|calls|>{AS_JSON}", f"<seed:call>{AS_TAGS}</function></seed:call>", ""])
 def test_where_no_parser_fits_auto_is_refused(call):
     with pytest.raises(InputError, match=r"--tool-call-parser auto found no parser.*hermes"):

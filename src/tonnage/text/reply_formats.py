@@ -56,6 +56,9 @@ def _detect_reasoning(template: Chat) -> str:
     if isinstance(template, MistralChat) and template.reasons:
         return "mistral"
     source, calls = template.source or "", _detect_calls(template)
+    for name, form in REASONING_FORMATS.items():
+        if form.template_phrase and form.template_phrase in source:
+            return name
     for name in (calls and TOOL_FORMATS[calls].reasoning_parser, "gemma4", "qwen3"):
         if name and any(marker in source for marker in REASONING_FORMATS[name].markers):
             return name
@@ -63,7 +66,7 @@ def _detect_reasoning(template: Chat) -> str:
 
 
 def _detect_calls(template: Chat) -> str | None:
-    """The first format that reads back a call that the template has written, or else that its instructions show."""
+    """The first format that reads back a call that the template has written, or else that its text shows."""
     if isinstance(template, MistralChat):
         return "mistral"
     if not isinstance(template, ChatTemplate):
@@ -77,6 +80,9 @@ def _detect_calls(template: Chat) -> str | None:
         syntax = form.usual_syntax
         is_telling = not (syntax.starts_reply or form.messages) and len(syntax.start) > 1
         if is_telling and "".join(syntax.start) in instructions:
+            return name
+    for name, form in TOOL_FORMATS.items():
+        if form.template_phrase and form.template_phrase in (template.source or "") and not template.writes_calls:
             return name
     return None
 

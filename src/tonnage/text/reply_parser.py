@@ -6,10 +6,10 @@ This is the one parser. What it looks for comes from the plan's formats, which a
 from collections.abc import Sequence
 
 from tonnage.text.parsers.calls import CallReader
-from tonnage.text.parsers.events import Findings, FinishEvent, ReplyEvent, TextEvent, ToolCallEvent
+from tonnage.text.parsers.events import Findings, FinishEvent, ReasoningEvent, ReplyEvent, TextEvent, ToolCallEvent
 from tonnage.text.parsers.headers import Header, read_header
 from tonnage.text.parsers.markers import FLAGS, is_marker
-from tonnage.text.parsers.scanner import Reading, Scanner, Sink, Trimmed
+from tonnage.text.parsers.scanner import Held, Reading, Scanner, Sink, Trimmed
 from tonnage.text.parsers.syntax import CallSyntax, Messages
 from tonnage.text.parsers.writer import new_call_id
 from tonnage.text.reply_plan import ReplyPlan
@@ -18,11 +18,12 @@ from tonnage.text.reply_plan import ReplyPlan
 class ReplyParser:
     """The parser of one choice."""
 
-    __slots__ = ("_found", "_plan", "_reading", "_scanner")
+    __slots__ = ("_fallback", "_found", "_plan", "_reading", "_scanner")
 
     def __init__(self, plan: ReplyPlan) -> None:
         self._plan, self._scanner, self._found = plan, Scanner(plan.token_markers), Findings()
         self._reading = _Reader(self._scanner, self._found, plan).read()
+        self._fallback = Held() if plan.needs_content else None  # the reasoning, while the reply has nothing else
 
     def push(
         self, text: str, finish_reason: str | None = None, stop_reason: int | str | None = None
@@ -31,7 +32,9 @@ class ReplyParser:
         plan, found, is_last = self._plan, self._found, finish_reason is not None
         self._scanner.feed(text, is_last, is_last and (finish_reason != "stop" or isinstance(stop_reason, str)))
         next(self._reading, None)
-        events = [event for event in found.take(is_last) if self._is_wanted(event)]
+        events = found.take(is_last)
+        self._fall_back(events, is_last)
+        events = [event for event in events if self._is_wanted(event)]
         for event in events:
             if isinstance(event, ToolCallEvent) and event.name is not None and plan.call_format:
                 event.id = new_call_id(plan.call_format, event.id or f"{event.name}:{event.index}")
@@ -39,6 +42,16 @@ class ReplyParser:
             has_whole_calls = finish_reason == "stop" and 0 < found.whole_calls == found.calls
             events.append(FinishEvent("tool_calls" if has_whole_calls else finish_reason, stop_reason))
         return events
+
+    def _fall_back(self, events: list[ReplyEvent], is_last: bool) -> None:
+        """Ends a reply that needs content, and has neither that nor a call, with its reasoning."""
+        for event in events:
+            if not isinstance(event, ReasoningEvent):
+                self._fallback = None
+            elif self._fallback is not None:
+                self._fallback.add(event.text)
+        if is_last and self._fallback:
+            events.append(TextEvent(self._fallback.take()))
 
     def _is_wanted(self, event: ReplyEvent) -> bool:
         if isinstance(event, ToolCallEvent):

@@ -51,6 +51,7 @@ class ReplyPlan:
     has_grammar: bool = False
     begins_in_header: bool = True  # in a format of messages
     marks: ReasoningMarks | None = None  # if its reasoning's tokens can be counted
+    needs_content: bool = False  # a reply that is all reasoning ends with that text again, as content
 
     @property
     def is_plain(self) -> bool:
@@ -77,7 +78,6 @@ class ReplyPlanner:
         self, chat: ChatInput, choice: ToolChoice, prompt: str | Sequence[int], is_structured: bool
     ) -> tuple[ReplyLayout, ReplyPlan]:
         """The engine's side of the reply, and the parser's."""
-        self._check_variables(chat.variables)
         form, reasoning = tool_format(chat.tool_parser), self._reasoning or THINK
         thinking = self._thinking(chat, prompt)
         begins_in_header = chat.add_generation_prompt and not (reasoning.tool_parser and thinking == "inside")
@@ -105,6 +105,7 @@ class ReplyPlanner:
             has_grammar=has_grammar,
             begins_in_header=begins_in_header,
             marks=marks if self._tokenizer.token_id(reasoning.close_marker) is not None else None,
+            needs_content=bool(reasoning.fallback_variable) and chat.variables.get(reasoning.fallback_variable) is True,
         )
         return ReplyLayout(thinking, frozenset(tokens.values()), rules, reasoning, marks), plan
 
@@ -117,12 +118,6 @@ class ReplyPlanner:
         if reasoning.tool_parser and thinking != "over" and is_structured:
             rules = tool_rules(tool_format(reasoning.tool_parser), {}, False, True, marks_of(self._tokenizer))
         return ReplyLayout(thinking, frozenset(), rules, reasoning, self._marks(thinking, None, is_structured))
-
-    def _check_variables(self, variables: Mapping[str, Any]) -> None:
-        for name, allowed in self._reasoning.variables.items() if self._reasoning else ():
-            if variables.get(name) not in (None, *allowed):
-                wanted = ", ".join(map(str, allowed))
-                raise InputError(f"{name} is {variables[name]!r:.80}, and this model takes only {wanted}", name)
 
     def _thinking(self, chat: ChatInput, prompt: str | Sequence[int]) -> Thinking:
         if self._reasoning is None:

@@ -104,7 +104,9 @@ def adapt_calls(template: JinjaTemplate, messages: list[Message], call_format: T
         return messages
     written: list[Message] = []
     for is_result, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
-        if is_result:
+        if is_result and call_format.has_tool_role and template.shows_results:
+            written += run
+        elif is_result:
             written.append(_results_as_user_message(list(run)))
         else:
             written += (_with_calls_as_text(each, call_format) if "tool_calls" in each else each for each in run)

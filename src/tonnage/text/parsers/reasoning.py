@@ -1,7 +1,6 @@
 """The table of reasoning formats, under vLLM's names for their parsers, and where a prompt leaves the reasoning."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from tonnage.text.parsers.syntax import ReasoningFormat, Thinking, maybe, words
 from tonnage.text.tokenizer.base import Tokenizer
@@ -29,7 +28,9 @@ REASONING_FORMATS: dict[str, ReasoningFormat] = {
     "glm47": _GLM,
     "minimax_m2": ReasoningFormat(default="inside"),
     "kimi_k2": THINK,
-    "nemotron_v3": replace(THINK, variables={"force_nonempty_content": (False,)}),
+    "nemotron_v3": ReasoningFormat(
+        template_phrase="truncate_history_thinking", fallback_variable="force_nonempty_content"
+    ),
     "muse_glimmer": ReasoningFormat(
         (" to=", "self", "<|message|>"),
         ("<|eom|>", "<|start|>", "assistant"),

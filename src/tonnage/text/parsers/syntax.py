@@ -6,7 +6,7 @@ for white space beside it. A writer and a grammar keep to that white space; the 
 
 import enum
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
@@ -163,6 +163,8 @@ class ToolFormat:
     stop_markers: tuple[str, ...] = ()
     call_ids: Literal["uuid", "short", "numbered"] = "uuid"
     reasoning_parser: str | None = None  # that the same models use, where it is not plain `qwen3`
+    template_phrase: str = ""  # tells `auto` of a template that neither writes a call nor explains one
+    has_tool_role: bool = False  # its models read results in that role, even where the template writes no calls
 
     @cached_property
     def markers(self) -> tuple[str, ...]:
@@ -189,7 +191,8 @@ class ReasoningFormat:
     reopens: bool = False  # it may come anywhere in a reply, and more than once
     tool_parser: str | None = None  # the reasoning is one of this format's messages, so each parser brings the other
     efforts: tuple[str, ...] = ()  # all that the model knows, where its template prints any `reasoning_effort`
-    variables: Mapping[str, tuple[object, ...]] = field(default_factory=dict)  # the only values that these may have
+    template_phrase: str = ""  # tells `auto` of this format, where others have the same markers
+    fallback_variable: str = ""  # a template variable: if true, a reply that is all reasoning has that as content too
 
     @cached_property
     def markers(self) -> tuple[str, ...]:

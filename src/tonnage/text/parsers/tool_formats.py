@@ -115,7 +115,11 @@ _DEEPSEEK_V3_CALL = replace(
 
 _PYTHON_CALL = CallSyntax((NAME,), Literals("(", ")", "=", ", "), separator=", ", begin=("[",), end=("]",))
 _PYTHONIC = ToolFormat((replace(_PYTHON_CALL, starts_reply=True),), prefix="<|python_tag|>")
-_LFM2 = ToolFormat((replace(_PYTHON_CALL, begin=("<|tool_call_start|>", "["), end=("]", "<|tool_call_end|>")),))
+_LFM2 = ToolFormat(
+    (replace(_PYTHON_CALL, begin=("<|tool_call_start|>", "["), end=("]", "<|tool_call_end|>")),),
+    template_phrase="List of tools: ",
+    has_tool_role=True,
+)
 
 _BODY_IS_JSON = (CallSyntax((), JsonObject()),)
 
