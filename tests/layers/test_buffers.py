@@ -78,7 +78,8 @@ def test_the_declared_buffers_are_those_that_a_recorded_program_uses(model, lora
     assert used == {name: plan.buffers[name] for name in Arena if name in plan.buffers}
 
     cpu_operand_bytes, gpu_operand_bytes = [], [4 * spec.hidden_size]
-    for gemm in (call for call in calls if "weight" in call):
+    # The first back end in a process also checks its kernels, on matrices of its own.
+    for gemm in (call for call in calls if "weight" in call and call["weight"].spec.parts[0].module != "check"):
         weight, choices, vectors = gemm["weight"], gemm["out"][0, ..., 0].size, gemm["x"][0, ..., 0].size
         cpu_operand_bytes.append(4 * choices * round_up(weight.spec.inputs, BLOCK))
         gpu_operand_bytes.append(FLOAT_BYTES[weight.dtype] * vectors * weight.spec.inputs)
