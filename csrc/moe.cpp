@@ -6,6 +6,8 @@
 namespace TONNAGE_BUILD {
 namespace {
 
+constexpr float kLeftOut = -1e30f;  // finite, since minus infinity marks those that are taken
+
 // Takes the highest value out of the running, and returns its index. Even among NaNs, no index comes twice.
 int take_best(float* values, int count) {
   int best = 0;
@@ -26,7 +28,7 @@ void score(const MoeRoute& op, const float* logits, float* scores) {
   for (int i = 0; i < experts && !op.sigmoid; i += kLanes) store(scores + i, load(scores + i) / sum_of(total));
 }
 
-// As in DeepSeek's own code, the experts of a group that is left out score zero.
+// The experts of a group that is left out rank below all others, even those that a bias has taken below zero.
 void keep_best_groups(const MoeRoute& op, float* ranks, float* spare) {
   const int size = op.logits.width / op.groups;
   float* group_ranks = spare + size;
@@ -37,7 +39,7 @@ void keep_best_groups(const MoeRoute& op, float* ranks, float* spare) {
   }
   for (int kept = 0; kept < op.top_groups; ++kept) take_best(group_ranks, op.groups);
   for (int group = 0; group < op.groups; ++group) {
-    if (group_ranks[group] != -kInfinity) std::fill_n(ranks + group * size, size, 0.0f);
+    if (group_ranks[group] != -kInfinity) std::fill_n(ranks + group * size, size, kLeftOut);
   }
 }
 

@@ -129,7 +129,7 @@ def test_experts_run_as_grouped_products(build, form, count, routing):
     def scenario(rig):
         rows, top_k = rig.tensor([count]), routing.top_k
         routes = Routes(rig.normal(41, top_k), rig.tensor([0] * 41 * top_k), rig.tensor([0] * 21))
-        bias = rig.tensor(rig.random.uniform(0, 0.2, 20)) if routing.score == "sigmoid" else None
+        bias = rig.tensor(rig.random.uniform(-0.8, -0.6, 20)) if routing.score == "sigmoid" else None
         inner, parts, out = rig.normal(41, top_k, 40), rig.normal(41, top_k, 72), rig.normal(41, 72)
         rig.calls.moe_route(rows, routes, rig.normal(41, 20), bias, routing)
         gate_up = weight(rig, form, 80, 72, gated=True, count=20)

@@ -54,7 +54,7 @@ def _choose_experts(
         for _group in range(TOP_GROUPS):
             _best, best_group = _first_best(merits, group, COLUMNS)
             merits = tl.where(group == best_group[:, None], -INFINITY, merits)
-        ranks = tl.where(merits == -INFINITY, ranks, 0.0)
+        ranks = tl.where(merits == -INFINITY, ranks, -2e30)  # the groups that are left out rank last
 
     pick = tl.arange(0, PICKS)[None, :]
     picked, shares = tl.zeros((ROWS, PICKS), tl.int32), tl.zeros((ROWS, PICKS), tl.float32)

@@ -150,7 +150,7 @@ class ReferenceProgram:
         ranks = (scores if bias is None else scores + bias).unflatten(1, (routing.groups, -1))
         group_order = _best_first(ranks.topk(routing.group_best).values.sum(-1))
         kept = group_order.argsort() < routing.top_groups
-        experts = _best_first((ranks * kept[..., None]).flatten(1))[:, : routing.top_k]
+        experts = _best_first(ranks.masked_fill(~kept[..., None], -torch.inf).flatten(1))[:, : routing.top_k]
         weights = scores.gather(1, experts)
         if routing.normalize:
             weights = weights / weights.sum(-1, keepdim=True)
