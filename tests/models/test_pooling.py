@@ -1,8 +1,6 @@
 """Tiny embedding models and classifiers, from their files to their results, against transformers."""
 
-import contextlib
 import json
-import random
 import shutil
 import subprocess
 import sys
@@ -13,93 +11,27 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from tests.support.pooling_models import (
+    HIDDEN,
+    POSITIONS,
+    SENTENCE,
+    TOLERANCE,
+    VOCABULARY,
+    add_modules,
+    assert_pools,
+    build,
+    serving,
+    spec_in,
+    states,
+    unit,
+    write,
+)
 from tests.support.tiny_models import renamed
-from tests.support.tiny_tokenizer import save_tokenizer
 from tests.support.triton_rig import mend_interpreter
-from tonnage import LLM, InputError, PoolingParams
+from tonnage import InputError, PoolingParams
 from tonnage.core.errors import NumericalError
 from tonnage.core.files.model_files import ModelFiles
-from tonnage.core.options import Options
-from tonnage.models.registry import load_spec
 from tonnage.text.tokenizer.hf import HfTokenizer
-
-HIDDEN, POSITIONS, TOLERANCE = 64, 80, 1e-3
-SENTENCE = "config_sentence_transformers.json"
-LETTERS = "abcdefghijklmnopqrstuvwxyz"
-VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ",", "the", *LETTERS, *(f"##{each}" for each in LETTERS)]
-SIZES = {"vocab_size": 384, "hidden_size": HIDDEN, "num_hidden_layers": 2, "num_attention_heads": 2}
-DECODER = {"intermediate_size": 96, "num_key_value_heads": 1, "head_dim": 32, "pad_token_id": 1}
-SETTINGS = {
-    "bert": {"intermediate_size": 96, "layer_norm_eps": 0.01},
-    "roberta": {"intermediate_size": 96, "type_vocab_size": 1},
-    "xlm-roberta": {"intermediate_size": 96, "type_vocab_size": 1, "hidden_act": "gelu_new"},
-    "distilbert": {"hidden_dim": 96},
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), DECODER),
-}
-
-
-def build(folder, model_type, form="", **settings):
-    settings = SIZES | SETTINGS[model_type] | {"max_position_embeddings": POSITIONS} | settings
-    config = transformers.AutoConfig.for_model(model_type, **settings)
-    model = getattr(transformers, f"AutoModel{form}").from_config(config).eval().requires_grad_(False)
-    generator = torch.Generator().manual_seed(0)
-    for name, tensor in model.named_parameters():  # no norm or bias is neutral
-        noise = torch.randn(tensor.shape, generator=generator)
-        tensor.copy_(1.5 * noise / tensor.shape[-1] ** 0.5 if tensor.ndim > 1 else 0.2 * noise + ("bias" not in name))
-    model.save_pretrained(folder)
-    if model_type in ("bert", "distilbert"):
-        (folder / "vocab.txt").write_text("\n".join(VOCABULARY) + "\n")
-    else:
-        save_tokenizer(folder)
-    return model
-
-
-def write(folder, filename, value):
-    (folder / filename).parent.mkdir(exist_ok=True)
-    (folder / filename).write_text(json.dumps(value))
-
-
-def add_modules(folder, pooling, *others):
-    kinds = ("Transformer", "Pooling", *others)
-    modules = [
-        {"path": f"{i}_{kind}" if i else "", "type": f"sentence_transformers.models.{kind}"}
-        for i, kind in enumerate(kinds)
-    ]
-    write(folder, "modules.json", modules)
-    write(folder, "1_Pooling/config.json", pooling)
-
-
-@contextlib.contextmanager
-def serving(folder, **flags):
-    llm = LLM(str(folder), kv_cache_memory_bytes="2MiB", kv_disk_bytes=0, **flags)
-    try:
-        yield llm
-    finally:
-        llm.shutdown()
-
-
-def prompts_for(llm):
-    """The last fills the context. None has the padding token, which transformers treats apart."""
-    draw = random.Random(0)
-    return [draw.choices(range(2, 384), k=length) for length in (1, 33, 7, llm.model_config.max_model_len)]
-
-
-def states(model, prompt):
-    return model.base_model(torch.tensor([prompt])).last_hidden_state[0].numpy()
-
-
-def unit(vector):
-    return vector / np.linalg.norm(vector)
-
-
-def assert_pools(llm, expected, params=None):
-    prompts = prompts_for(llm)
-    for prompt, output in zip(prompts, llm.encode(prompts, params), strict=True):
-        np.testing.assert_allclose(output.outputs.data, expected(prompt), atol=TOLERANCE)
-
-
-def spec_in(folder, **options):
-    return load_spec(ModelFiles.open(str(folder)), Options(**options))
 
 
 @pytest.mark.slow
@@ -112,6 +44,8 @@ def spec_in(folder, **options):
         ("roberta", "ForMaskedLM", {}, 0),
         ("xlm-roberta", "", {}, 0),
         ("distilbert", "ForMaskedLM", {}, 0),
+        ("mpnet", "ForMaskedLM", {}, 0),
+        ("modernbert", "ForMaskedLM", {}, 0),
         ("mistral", "", {}, -1),
         ("qwen2", "", {"max_num_batched_tokens": 32}, -1),
         ("llama", "ForCausalLM", {"runner": "pooling"}, -1),
@@ -130,6 +64,15 @@ def test_an_embedding_model_matches(tmp_path, model_type, form, flags, token):
         ("bert", {"num_labels": 3}, lambda logits: logits.softmax(0)),
         ("roberta", {"num_labels": 1}, torch.sigmoid),
         ("distilbert", {"num_labels": 3, "problem_type": "multi_label_classification"}, torch.sigmoid),
+        ("mpnet", {"num_labels": 1}, torch.sigmoid),
+        ("modernbert", {"num_labels": 1}, torch.sigmoid),
+        (
+            "modernbert",
+            {"num_labels": 3, "classifier_pooling": "mean", "classifier_activation": "silu"}
+            | {"classifier_bias": True, "norm_bias": True},
+            lambda logits: logits.softmax(0),
+        ),
+        ("gemma3_text", {"num_labels": 1}, torch.sigmoid),
         ("qwen3", {"num_labels": 1, "sentence_transformers": {"activation_fn": "torch.nn.Tanh"}}, torch.tanh),
     ],
 )

@@ -34,7 +34,7 @@ def config_of(model):
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 64}}, "dual_chunk_attention_config"),
         ("mixtral", {"num_experts_per_tok": 5}, "num_experts_per_tok is 5"),
         ("mistral3", {"text_config": {"model_type": "mistral4"}}, "model_type is 'mistral4'"),
-        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("phi3", {"rope_scaling": {"type": "su", "short_factor": [1.0]}}, "short_factor.*list of 9"),
         ("chatglm", {"multi_query_attention": False}, "multi_query_attention"),
         ("chatglm", {"pre_seq_len": 128}, "pre_seq_len"),

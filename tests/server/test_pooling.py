@@ -151,6 +151,21 @@ def test_each_side_of_a_score_has_its_own_limit(serve, pooler):
     assert bare["usage"]["prompt_tokens"] == (5 if pooler.labels else 4)
 
 
+def test_a_request_names_its_prompt(serve):
+    core, pooler = FakeCore(), replace(EMBEDDER, prompt="one ", named_prompts=(("query", "two "),))
+    client = serve(fake_engine(core, pooler=pooler))
+    client.json("/v1/embeddings", {"input": "three", "prompt_name": "query"})
+    assert list(core.added[0].prompt) == [BOS, *tokens_of("two three")]
+
+
+def test_the_instruction_is_the_system_message_of_a_models_own_template(serve):
+    core, pooler = FakeCore(), replace(CROSS_ENCODER, prompt="usual", pair_format="template")
+    client = serve(fake_engine(core, pooler=pooler))
+    client.json("/score", {"text_1": "a", "text_2": "b", "instruction": "c"})
+    turns = "<s><|start|>system\nc</s>\n<|start|>query\na</s>\n<|start|>document\nb</s>\n"
+    assert list(core.added[0].prompt) == tokens_of(turns)
+
+
 def test_a_template_from_the_user_lays_out_a_pair(serve):
     core, template = FakeCore(), "{% for m in messages %}{{ m.role }}={{ m.content }};{% endfor %}{{ instruction }}"
     client = serve(fake_engine(core, pooler=CROSS_ENCODER, chat_template=template))
@@ -212,6 +227,7 @@ def test_a_bad_request_names_its_field(serve):
         ("/rerank", {"query": "a", "documents": []}, "documents"),
         ("/rerank", {**RERANK, "max_tokens_per_doc": -1}, "max_tokens_per_doc"),
         ("/rerank", {**RERANK, "top_n": -1}, "top_n"),
+        ("/rerank", {**RERANK, "prompt_name": "query"}, "prompt_name"),
         ("/rerank", {**RERANK, "instruction": "Find pets"}, "instruction"),
         ("/rerank", {**RERANK, "rank_fields": ["title"]}, "rank_fields"),
         ("/rerank", {"query": "a", "documents": [{"title": "a"}]}, "documents"),

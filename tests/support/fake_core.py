@@ -21,7 +21,7 @@ from tonnage.core.sequences import EngineStats, SequenceInput, SequenceOutput, T
 from tonnage.core.sizes import MIB
 from tonnage.core.token_mask import tokens_in
 from tonnage.engine.async_engine import AsyncLLMEngine
-from tonnage.engine.frontend.pooling_head import PoolingHead
+from tonnage.engine.frontend.pooling_head import LayerWeights, PoolingHead
 from tonnage.engine.inputs.served_model import ModelConfig, ServedModel
 from tonnage.scheduler.stop_checker import StopChecker
 from tonnage.spec.pooler import Dense, Pooler
@@ -203,7 +203,8 @@ def fake_model(
     args = AsyncEngineArgs(**{"model": "fake", "max_model_len": 1024, **flags})
     tokenizer = core.tokenizer = vocabulary or byte_level()
     name = (args.served_model_name or [args.model])[0]
-    weights = [(np.eye(layer.outputs, HIDDEN, dtype=np.float32), None) for layer in (pooler.layers if pooler else ())]
+    layers = pooler.layers if pooler else ()
+    weights = [LayerWeights(np.eye(layer.outputs, HIDDEN, dtype=np.float32)) for layer in layers]
     return ServedModel(
         args,
         fake_plan(args.max_model_len, reserve_bytes),

@@ -135,11 +135,17 @@ class LLM:
         return [*map(ClassificationRequestOutput.from_base, self.encode(prompts, pooling_task="classify", **keywords))]
 
     def score(
-        self, queries: str | Sequence[str], documents: str | Sequence[str], /, **keywords: Any
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        /,
+        *,
+        chat_template: str | None = None,
+        **keywords: Any,
     ) -> list[ScoringRequestOutput]:
         """One query against each document, or each against its own. With an embedding model, it is their cosine."""
         self.model_config.require("score", "LLM.score")
-        scoring = Scoring(self.model_config, queries, documents)
+        scoring = Scoring(self.model_config, queries, documents, template=chat_template)
         inputs: list[Any] = [*scoring.inputs()]
         pooled, scored = self.encode(inputs, pooling_task="score", **keywords), []
         for document in range(len(scoring.documents)):

@@ -30,8 +30,9 @@ class Scoring:
         documents: str | Sequence[str],
         max_query_tokens: int = 0,
         max_document_tokens: int = 0,
+        template: str | None = None,
     ) -> None:
-        """A limit of 0 is none."""
+        """A limit of 0 is none. `template` lays out a cross-encoder's pairs."""
         config.require("score")
         self.queries, self.documents = _texts(queries, "queries"), _texts(documents, "documents")
         if len(self.queries) not in (1, len(self.documents)):
@@ -44,13 +45,16 @@ class Scoring:
         self._limits = [min(limit, config.max_model_len + 1) for limit in (max_query_tokens, max_document_tokens)]
         self._similarity = _SIMILARITIES[config.pooler.similarity if config.pooler else "cosine"]
         self._reads_pairs = bool(config.pooler and config.pooler.labels)
+        if template is not None and not (self._reads_pairs and isinstance(template, str)):
+            raise InputError("chat_template must be a template's text, and needs a cross-encoder", "chat_template")
+        self._template = template
         self.input_count = len(self.documents) + (0 if self._reads_pairs else len(self.queries))
 
     def inputs(self) -> Iterator[str | Excerpt | Pair]:
         """The documents come first, so that an error's index is the document's."""
         queries, documents = map(_excerpts, (self.queries, self.documents), self._limits)
         if self._reads_pairs:
-            return map(Pair, itertools.cycle(queries), documents)
+            return map(Pair, itertools.cycle(queries), documents, itertools.repeat(self._template))
         return itertools.chain(documents, queries)
 
     def inputs_of(self, document: int) -> tuple[int, ...]:

@@ -17,11 +17,14 @@ def add_attention(graph: GraphBuilder, io: BranchIO, spec: Attention, layer: int
         graph.norm_add(by_head(q, spec.heads), q_and_gates[..., : spec.head_dim], norm=spec.query_norm)
     k, v = _keys_and_values(graph, qkv[:, q_end:], spec) if spec.kv_source is None else (None, None)
     graph.rope_and_cache(q, k, v, spec.rope, layer)
-    first_head = spec.out.first_column // spec.head_dim
-    sinks = graph.weights.vectors[spec.sinks][first_head : first_head + spec.heads] if spec.sinks else None
+    first_head, vectors = spec.out.first_column // spec.head_dim, graph.weights.vectors
+    own = slice(first_head, first_head + spec.heads)
+    sinks = vectors[spec.sinks][own] if spec.sinks else None
+    bias = vectors[spec.distance_bias].reshape(-1, len(spec.distance_bias.rows))[own] if spec.distance_bias else None
     graph.attend(
-        attn_out, buffers["lse"], q, layer, scale=spec.scale, cap=spec.score_cap, sinks=sinks, causal=spec.causal
-    )
+        attn_out, buffers["lse"], q, layer,
+        scale=spec.scale, cap=spec.score_cap, sinks=sinks, distance_bias=bias, causal=spec.causal,
+    )  # fmt: skip
     if spec.output_gate:
         gates = q_and_gates[..., spec.head_dim :]
         graph.kernels.apply_gate(graph.rows, by_head(attn_out, spec.heads), gates, "sigmoid")

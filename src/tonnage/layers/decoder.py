@@ -99,14 +99,15 @@ def _complete_inputs(graph: GraphBuilder, x: Tensor, spec: ModelSpec, memory: Me
 
 
 def _add_branch(graph: GraphBuilder, x: Tensor, branch: Branch, layer: int, buffers: Mapping[str, Buffer]) -> None:
-    norm = None if branch.normalized_residual else branch.norm
-    if branch.normalized_residual:
-        graph.norm_add(x, x, norm=branch.norm)
+    source, norm = x, branch.norm
+    if branch.normalized_residual or branch.norms_apart:
+        source, norm = graph.tensor(buffers["normed"]) if branch.norms_apart else x, None
+        graph.norm_add(source, x, norm=branch.norm)
     if branch.is_plain and not graph.peers:
-        _add_body(graph, BranchIO(x, norm, x, "add"), branch.body, layer)
+        _add_body(graph, BranchIO(source, norm, x, "add"), branch.body, layer)
         return
     out, scalar = graph.tensor(buffers["branch_out"]), graph.weights.scalars[branch.scalar] if branch.scalar else 1
-    _add_whole_body(graph, BranchIO(x, norm, out, "set"), branch.body, layer)
+    _add_whole_body(graph, BranchIO(source, norm, out, "set"), branch.body, layer)
     scale, keep = scalar * branch.output_scale, scalar * branch.residual_scale
     graph.norm_add(x, out, norm=branch.output_norm, scale=scale, keep=keep)
 

@@ -244,6 +244,7 @@ class GraphBuilder:
         scale: float,
         cap: float | None = None,
         sinks: Tensor | None = None,
+        distance_bias: Tensor | None = None,
         causal: bool = True,
         expansion: Expansion | None = None,
     ) -> None:
@@ -262,11 +263,13 @@ class GraphBuilder:
             window=kv.window,
             cap=cap,
             sinks=sinks,
+            distance_bias=distance_bias,
             causal=causal,
             last_visible=last_visible,
             expansion=expansion,
         )
         if staged := self._memory.staged:
+            assert distance_bias is None, "only encoders have one, and they do not spill"
             pages = staged.pages(cache.pages.shape[1])
             cache = replace(cache, pages=pages, spans=cache.spans[:1], ranges=staged.ranges, slots=staged.slots)
             merge = self._backend.record()

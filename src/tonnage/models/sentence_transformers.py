@@ -43,14 +43,28 @@ class _Module(NamedTuple):
 class SentenceModel:
     """A model's sentence-transformers pipeline, as its modules.json lists it."""
 
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles, *, ignored: bool = False) -> None:
+        """If `ignored`, the model is taken to have no such files."""
         self._files = files
         self._origin = f"{_LIST} of {files.name}"
-        self._modules = self._read_modules()
+        self._modules = [] if ignored else self._read_modules()
 
     @property
     def pools(self) -> bool:
         return any(module.kind == "Pooling" for module in self._modules)
+
+    @property
+    def scores_logits(self) -> bool:
+        """Whether it is a cross-encoder that scores by its LM head."""
+        return [module.kind for module in self._modules] == ["Transformer", "LogitScore"]
+
+    def logit_tokens(self) -> tuple[tuple[int], int | None]:
+        """The token whose logit is the score, and the one whose logit is subtracted."""
+        config = self._module_config(self._modules[1])
+        config.require_only(("true_token_id", "false_token_id", "module_input_name"))
+        config.get_choice("module_input_name", {"causal_logits": None}, "causal_logits")
+        baseline = config.get_int("false_token_id", minimum=0) if config.has("false_token_id") else None
+        return (config.get_int("true_token_id", minimum=0),), baseline
 
     def embedder(self, hidden_size: int, pooling: Pooling | None) -> Pooler | None:
         """None if there are no modules to follow. `pooling` is the user's choice, in place of the model's."""
@@ -83,9 +97,12 @@ class SentenceModel:
 
     def classifier_activation(self, config: Config) -> HeadActivation | None:
         """A cross-encoder's, from wherever its version of the library put it."""
-        if len(self._modules) > 1 and not self.pools:
+        if len(self._modules) > 1 and not (self.pools or self.scores_logits):
             kinds = [module.kind for module in self._modules]
-            raise InputError(f"{self._origin} lists {kinds!r:.200}; in a classifier, Tonnage supports only Transformer")
+            raise InputError(
+                f"{self._origin} lists {kinds!r:.200}; in a classifier, Tonnage supports Transformer, then perhaps "
+                "LogitScore"
+            )
         places = (
             (self._settings, "activation_fn"),
             (config.get_section("sentence_transformers"), "activation_fn"),
@@ -100,8 +117,17 @@ class SentenceModel:
         prompts = settings.get_section("prompts").with_defaults(query=None, document=None).values
         if name is not None and not isinstance(prompts.get(str(name), 0), str | None):
             settings.refuse("default_prompt_name", "prompts has no text of that name")
-        prompt = None if name is None else prompts[str(name)]
-        return replace(pooler, prompt=prompt or "", lowercase=self._transformer.get_bool("do_lower_case", False))
+        named = {key: text or "" for key, text in prompts.items() if isinstance(text, str | None)}
+        modalities = self._transformer.get_section("modality_config")
+        if len(pooler.labels) != 1:
+            modalities.require_usual({"message": None}, "Tonnage puts only a cross-encoder's texts in a chat template")
+        return replace(
+            pooler,
+            prompt="" if name is None else named[str(name)],
+            named_prompts=tuple(named.items()) if self._modules else (),
+            lowercase=self._transformer.get_bool("do_lower_case", False),
+            pair_format="template" if modalities.values.get("message") else pooler.pair_format,
+        )
 
     def trained_context(self) -> int | None:
         """Newer versions leave it to the tokenizer, which may state a huge number for no limit."""
@@ -129,7 +155,7 @@ class SentenceModel:
         older = filter(self._files.lists, (f"sentence_{family}_config.json" for family in _OLDER_FAMILIES))
         config = self._config("sentence_bert_config.json")
         config = config if config.values else next(map(self._config, older), config)
-        _require_plain_text(config)
+        _require_plain_text(config, self.scores_logits)
         return config
 
     def _read_modules(self) -> list[_Module]:
@@ -185,18 +211,16 @@ def _pooling(config: Config) -> Pooling:
     return chosen
 
 
-def _require_plain_text(config: Config) -> None:
+def _require_plain_text(config: Config, scores_logits: bool) -> None:
     """The Transformer module must hand the text to the model as it is, and take its final states or its logits."""
     config.require_only((*_TRANSFORMER_KEYS, *_PASSED_ON))
     for key in _PASSED_ON:
         config.get_section(key).require_only(_HARMLESS_KEYWORDS)
-    config.get_choice(
-        "transformer_task", dict.fromkeys(("feature-extraction", "sequence-classification")), "feature-extraction"
-    )
-    config.get_choice("module_output_name", dict.fromkeys(("token_embeddings", "scores")), "token_embeddings")
-    modalities = config.get_section("modality_config")
-    modalities.require_usual({"message": None}, "Tonnage does not put this model's texts through its chat template")
-    text = modalities.get_section("text")
+    tasks = ["text-generation"] if scores_logits else ["feature-extraction", "sequence-classification"]
+    outputs = ["causal_logits"] if scores_logits else ["token_embeddings", "scores"]
+    config.get_choice("transformer_task", dict.fromkeys(tasks), tasks[0])
+    config.get_choice("module_output_name", dict.fromkeys(outputs), outputs[0])
+    text = config.get_section("modality_config").get_section("text")
     text.get_choice("method", {"forward": None}, "forward")
     text.get_choice("method_output_name", dict.fromkeys(("last_hidden_state", "logits")), "logits")
 

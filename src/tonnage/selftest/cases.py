@@ -23,7 +23,7 @@ from tonnage.spec.weights import Matrix, Weight
 
 _SHORT_TABLE_ROWS = 64
 # What differs between layers that run the same kernels.
-_INCIDENTAL = re.compile(r"\b(module|name)='[^']*'|\bdecays=\([^)]*\)|(?<=kv_source=)\d+")
+_INCIDENTAL = re.compile(r"\b(module|name)='[^']*'|\bdecays=\([^)]*\)|(?<=kv_source=)\d+|(?<=copy=)\d+")
 # These follow the free memory and the model's depth, and no kernel depends on their size.
 _UNUSED_BUFFERS = ("kv_cache", "layer_staging", "adapters")
 

@@ -20,7 +20,7 @@ class Arena(StrEnum):
 
     HIDDEN_STATES = "hidden"
     BRANCH_OUT = "branch"
-    SIDE_OUT = "side_branch"
+    SIDE_OUT = "side_branch"  # and the output of a LayerNorm before a body
     LAYER_INPUTS = "layer_inputs"
     COS_SIN = "angles"
     DEEPSTACK = "deepstack"

@@ -57,6 +57,11 @@ class Branch:
         return (self.body, *(body for side in sides for body in side.bodies))
 
     @property
+    def norms_apart(self) -> bool:
+        """Whether norm(x) needs a buffer of its own. A body's GEMMs apply an RMSNorm themselves, but no LayerNorm."""
+        return self.norm is not None and self.norm.centered and not self.normalized_residual
+
+    @property
     def is_plain(self) -> bool:
         """Whether the body can add its output straight to x. A projection or a side would still be reading x."""
         plain = Branch(self.norm, self.body, normalized_residual=self.normalized_residual)

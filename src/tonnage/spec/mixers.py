@@ -31,7 +31,8 @@ class Attention(BodySpec):
     value_norm: Norm | None = None
     kv_source: int | None = None  # the earlier layer whose keys and values it reads, having none of its own
     sinks: Vector | None = None  # for each head of all ranks, a score that takes part in the softmax, with no value
-    causal: bool = True  # or else a token sees its whole prompt, which must then run in one step
+    distance_bias: Vector | None = None  # [head of all ranks, distance], added to the scores; see `Program.attend`
+    causal: bool = True  # or else a token sees as far ahead as behind, and its prompt must run in one step
     output_gate: bool = False  # in `qkv`, each head's query is followed by a gate, whose sigmoid scales its output
 
     @property

@@ -146,6 +146,8 @@ class ModelSpec:
         buffers = {"hidden_states": Buffer(Arena.HIDDEN_STATES, (self.hidden_size,))}
         if tensor_parallel or not all(branch.is_plain for layer in self.layers for branch in layer.branches):
             buffers["branch_out"] = Buffer(Arena.BRANCH_OUT, (self.hidden_size,))
+        if any(branch.norms_apart for layer in self.layers for branch in layer.branches):
+            buffers["normed"] = Buffer(Arena.SIDE_OUT, (self.hidden_size,))
         if self.layer_inputs:
             buffers |= self.layer_inputs.buffers
         if self.ropes:

@@ -1,6 +1,7 @@
 """The specs of weights: where each lies in a checkpoint, and in what format it is kept."""
 
 import itertools
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -104,9 +105,13 @@ class Vector:
     stored: bool = True  # or else there is no such tensor, and all its values are `offset`
     of_shape: tuple[int, ...] | None = None
     rows: tuple[range, ...] = ()
+    # Numbers the copies of a tensor that layers share. Each holds its own, as it may be streamed or in another stage.
+    copy: int | None = None
 
     @property
     def parameters(self) -> int:
+        if self.copy is not None:
+            return math.prod(self.stored_shape) if self.copy == 0 else 0
         return self.size if self.stored else 0
 
     @property
@@ -125,6 +130,7 @@ class Norm:
     centered: bool = False
     factor: float = 1.0
     weight: str | None = "weight"  # what the module calls it; with none, the norm scales by 1
+    stores_bias: bool = True  # or else a LayerNorm's bias is zero
 
     @property
     def scale(self) -> Vector:
@@ -134,7 +140,7 @@ class Norm:
 
     @property
     def bias(self) -> Vector | None:
-        return Vector(f"{self.module}.bias", self.size) if self.centered else None
+        return Vector(f"{self.module}.bias", self.size, stored=self.stores_bias) if self.centered else None
 
     @property
     def vectors(self) -> tuple[Vector, ...]:

@@ -38,6 +38,7 @@ class PoolingParams:
     task: PoolingTask | None = None
     dimensions: int | None = None  # keep an embedding's first values, before it is normalized
     truncate_prompt_tokens: int | None = None  # keep this many tokens; -1 keeps what the context holds
+    prompt_name: str | None = None  # one of the model's sentence-transformers prompts, to go before each text
     use_activation: bool | None = None  # normalize an embedding, or turn logits into probabilities
     normalize: bool | None = None
     activation: bool | None = None
@@ -50,6 +51,8 @@ class PoolingParams:
             raise self._bad("dimensions", "an integer of at least 1")
         if not _is_count(self.truncate_prompt_tokens, -1):
             raise self._bad("truncate_prompt_tokens", "an integer of at least 1, or -1 for the whole context")
+        if not isinstance(self.prompt_name, str | None):
+            raise self._bad("prompt_name", "a string")
         for name in ACTIVATION_NAMES:
             if not isinstance(getattr(self, name), bool | None):
                 raise self._bad(name, "true or false")

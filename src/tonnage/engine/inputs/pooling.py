@@ -81,7 +81,13 @@ class PoolingProcessor(InputProcessor[_PoolingInput]):
         keep_tokens = self.encoder.tokens_to_keep(params.truncate_prompt_tokens, reply_tokens=0)
         side, is_rendered = asked.truncation_side or self._model.tokenizer.truncation_side, given.param == "messages"
         wishes = Tokenizing(
-            asked.add_special_tokens, keep_tokens, side, given.cache_salt, given.template_kwargs, is_rendered
+            asked.add_special_tokens,
+            keep_tokens,
+            side,
+            given.cache_salt,
+            given.template_kwargs,
+            is_rendered,
+            params.prompt_name,
         )
         encoder = PoolingEncoder(self._model, self.admission.reserve, self.renderer, wishes)
         inputs, input_bytes = self._encode(given, encoder)

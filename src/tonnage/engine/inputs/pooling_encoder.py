@@ -15,6 +15,8 @@ from tonnage.spec.pooler import Pooler
 from tonnage.text.chat.messages import ChatInput
 from tonnage.text.tokenizer.base import PairFraming
 
+_TEXT_MARK = "tonnagemark7f3a"  # text that no template rewrites, to find what it writes after a pair
+
 
 class Excerpt(NamedTuple):
     """A text of which only the first tokens count."""
@@ -28,6 +30,7 @@ class Pair(NamedTuple):
 
     query: str | Excerpt
     document: str | Excerpt
+    template: str | None = None  # the caller's own chat template for it
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Tokenizing:
     cache_salt: str | None  # of the inputs that have none of their own
     template_kwargs: Mapping[str, Any]  # for the template that lays out a pair
     is_rendered: bool  # a chat template made the texts, so the model's default prompt does not go before them
+    prompt_name: str | None
 
 
 class PoolingEncoder(PromptEncoder):
@@ -49,26 +53,36 @@ class PoolingEncoder(PromptEncoder):
         super().__init__(model.tokenizer, reserve, model.config.vocab_size, model.config.max_model_len)
         self._wishes = wishes
         self._pooler = model.config.pooler or Pooler("first")
-        self._default_prompt = "" if wishes.is_rendered else self._pooler.prompt
-        self._pair_renderer = renderer if model.args.chat_template else None
+        self._prompt = _chosen_prompt(self._pooler, wishes)
+        self._renderer, self._has_user_template = renderer, bool(model.args.chat_template)
+        self._has_template = self._has_user_template or self._pooler.pair_format == "template"
+        self._template_ending: array[int] | None = None
         self._frame = frame = model.tokenizer.pair_framing
         if not wishes.add_special_tokens:
             self._frame = PairFraming([], [], [], None if frame.second_from is None else 0)
         self._last_query: tuple[str | Excerpt, array[int]] | None = None  # one query often goes with every document
-        if wishes.template_kwargs and not (self._pair_renderer and self._pooler.labels):
+        if wishes.template_kwargs and not (self._has_template and self._pooler.labels):
             name = "instruction" if "instruction" in wishes.template_kwargs else "chat_template_kwargs"
             raise InputError(f"{name} needs a cross-encoder with --chat-template: write it into the query", name)
 
     def input(self, given: Any) -> Input:
         """`given` is a prompt in any of its forms, an excerpt, or a pair."""
         if isinstance(given, Pair):
-            return self._pair(given) if self._pair_renderer is None else self._laid_out(given, self._pair_renderer)
+            if self._has_template or given.template:
+                return self._laid_out(given)
+            if self._pooler.pair_format == "joined":
+                return self._single(self._spelled(given.query) + self._spelled(given.document), {}, self._prompt)
+            return self._pair(given)
+        # To a model with a template for pairs, the prompt is a system message, which a single text has no place for.
+        prompt = "" if self._pooler.pair_format == "template" and not self._wishes.prompt_name else self._prompt
         if isinstance(given, Excerpt):
-            return self._single(given, {}, self._default_prompt)
+            return self._single(given, {}, prompt)
         given = as_mapping(given)
         text = given.get("prompt")
         if isinstance(text, str) and given.get("prompt_token_ids") is None:
-            return self._single(text, given, self._default_prompt)
+            return self._single(text, given, prompt)
+        if self._wishes.prompt_name is not None:
+            raise InputError("prompt_name is for texts: put the prompt's own tokens before token ids", "prompt_name")
         return self._checked(given)
 
     def too_long(self, tokens: int, is_exact: bool = True) -> InputError:
@@ -90,13 +104,36 @@ class PoolingEncoder(PromptEncoder):
         alone = [*before, *self._text(prompt, None), *after]
         return whole._replace(pool_from=len(alone) - bool(alone and alone[-1] in self._tokenizer.special_ids))
 
-    def _laid_out(self, pair: Pair, renderer: ChatRenderer) -> Input:
-        """As in vLLM, a template that the user gave lays out a pair, from messages with these two roles."""
-        messages = [{"role": "system", "content": self._default_prompt}] if self._default_prompt else []
-        messages += [{"role": role, "content": self._spelled(text)} for role, text in pair._asdict().items()]
+    def _laid_out(self, pair: Pair) -> Input:
+        """A pair in a template. One that is cut keeps the template's ending, where a reranker gives its verdict."""
+        is_own = not (self._has_user_template or pair.template)  # the model's own writes its special tokens itself
+        before, after = self._tokenizer.framing if self._wishes.add_special_tokens and not is_own else ([], [])
+        room = self._room(len(before) + len(after))
+        tokens = self._text(self._rendered(pair, is_own), room)
+        if room is not None and len(tokens) > room and self._wishes.cut == "right":
+            if self._template_ending is None:
+                marked = self._rendered(Pair(_TEXT_MARK, _TEXT_MARK, pair.template), is_own)
+                _, mark, ending = marked.rpartition(_TEXT_MARK)
+                self._template_ending = self._text(ending if mark else "", None)
+            after = [*self._template_ending, *after]
+            room = self._room(len(before) + len(after))
+        return self._checked({"prompt_token_ids": array("i", before) + self._cut(tokens, room) + array("i", after)})
+
+    def _rendered(self, pair: Pair, is_own: bool) -> str:
+        """As in vLLM, the messages have the roles `query` and `document`.
+
+        The model's own template is written for sentence-transformers, whose instruction is the system message.
+        """
         kwargs = self._wishes.template_kwargs
-        rendered = renderer.render(ChatInput(messages, add_generation_prompt=False, variables=kwargs))
-        return self._single(rendered, {}, "") if isinstance(rendered, str) else self._checked(as_mapping(rendered))
+        system = kwargs.get("instruction", self._prompt) if is_own else self._prompt
+        messages = [{"role": "system", "content": system}] if system else []
+        messages.append({"role": "query", "content": self._spelled(pair.query)})
+        messages.append({"role": "document", "content": self._spelled(pair.document)})
+        chat = ChatInput(messages, add_generation_prompt=False, template=pair.template, variables=kwargs)
+        rendered = self._renderer.render(chat)
+        if not isinstance(rendered, str):
+            raise InputError("Mistral's own tokenizer cannot lay out a pair: give --tokenizer-mode hf", "chat_template")
+        return rendered
 
     def _spelled(self, text: str | Excerpt) -> str:
         if isinstance(text, str):
@@ -109,7 +146,7 @@ class PoolingEncoder(PromptEncoder):
         before, between, after, second_from = self._frame
         room = self._room(len(before) + len(between) + len(after))
         if self._last_query is None or self._last_query[0] is not pair.query:
-            self._last_query = pair.query, self._text(pair.query, room, self._default_prompt)
+            self._last_query = pair.query, self._text(pair.query, room, self._prompt)
         query, document = self._last_query[1], self._text(pair.document, room)
         if room is not None:
             half = (room + (len(query) > len(document))) // 2
@@ -143,3 +180,16 @@ class PoolingEncoder(PromptEncoder):
         if count is None:
             return tokens
         return tokens[max(0, len(tokens) - count) :] if self._wishes.cut == "left" else tokens[:count]
+
+
+def _chosen_prompt(pooler: Pooler, wishes: Tokenizing) -> str:
+    """The prompt that the request names, or else the model's default."""
+    if wishes.prompt_name is None:
+        return "" if wishes.is_rendered else pooler.prompt
+    if wishes.is_rendered:
+        raise InputError("prompt_name is for texts: with messages, write the prompt into one", "prompt_name")
+    prompts = dict(pooler.named_prompts)
+    if wishes.prompt_name not in prompts:
+        known = f"this model's prompts are {', '.join(prompts):.1000}" if prompts else "this model has no prompts"
+        raise InputError(f"prompt_name is {wishes.prompt_name!r:.80}, but {known}", "prompt_name")
+    return prompts[wishes.prompt_name]

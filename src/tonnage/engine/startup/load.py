@@ -99,8 +99,13 @@ def _prepare_text_model(args: EngineArgs, files: ModelFiles, options: Options) -
     if spec.pooler:
         from tonnage.engine.frontend.pooling_head import PoolingHead
 
-        head = PoolingHead.load(files, spec, spec.pooler, options.dummy_weights)
+        head = PoolingHead.load(files, spec, spec.pooler, tokenizer, options.dummy_weights)
         logger.info("Pooling: %s", spec.pooler.summary(spec.hidden_size))
+        if spec.pooler.pair_format == "joined" and "score" in spec.pooler.tasks and not args.chat_template:
+            logger.warning(
+                "With no --chat-template, a query and its document are joined as they are. Scores will be poor "
+                "unless the two hold the prompt that this reranker was trained on: give its score template"
+            )
     else:
         generation = load_generation(args, files, load_config(files, options).values, tokenizer.special_id("eos_token"))
         if defaults := ", ".join(f"{name} {value}" for name, value in generation.defaults.items()):

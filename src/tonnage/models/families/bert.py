@@ -11,12 +11,14 @@ from tonnage.spec.model import ModelSpec
 from tonnage.spec.rope import Rope
 from tonnage.spec.weights import Matrix, ModuleSlice, Norm
 
-_ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "silu": "silu"}
-# The heads for pretraining, and tables of indices that older versions of transformers saved.
-_UNUSED = ("cls.", "lm_head.", "vocab_", "pooler.", "embeddings.position_ids", "embeddings.token_type_ids")
+ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "silu": "silu"}
+_HEADS = ("cls.", "lm_head.", "vocab_", "pooler.", "classifier.", "pre_classifier.")
+_INDEX_TABLES = ("embeddings.position_ids", "embeddings.token_type_ids")  # older versions of transformers saved them
 
 
-class _Names(NamedTuple):
+class Names(NamedTuple):
+    """What a checkpoint calls the modules of its layers; the defaults are BERT's."""
+
     layers: str = "encoder.layer"
     qkv: tuple[str, ...] = ("attention.self.query", "attention.self.key", "attention.self.value")
     out: str = "attention.output.dense"
@@ -26,7 +28,7 @@ class _Names(NamedTuple):
     mlp_norm: str = "output.LayerNorm"
 
 
-_DISTILLED = _Names(
+_DISTILLED = Names(
     "transformer.layer",
     ("attention.q_lin", "attention.k_lin", "attention.v_lin"),
     "attention.out_lin",
@@ -38,18 +40,18 @@ _DISTILLED = _Names(
 
 
 def describe(b: SpecBuilder) -> ModelSpec:
-    return _with_text_embedding(b, _encoder(b, _Names(), "bert."))
+    return _with_text_embedding(b, encoder(b, Names(), "bert."))
 
 
 def describe_roberta(b: SpecBuilder) -> ModelSpec:
     """Its positions are counted on from the padding token's id."""
     first_position = b.config.get_int("pad_token_id", 1, minimum=0) + 1
-    return _with_text_embedding(b, _encoder(b, _Names(), "roberta.", first_position))
+    return _with_text_embedding(b, encoder(b, Names(), "roberta.", first_position))
 
 
 def describe_distilled(b: SpecBuilder) -> ModelSpec:
     config = b.config
-    config.get_choice("activation", _ACTIVATIONS, "gelu")
+    config.get_choice("activation", ACTIVATIONS, "gelu")
     b = b.overriding(
         hidden_size=config.get_int("dim"),
         intermediate_size=config.get_int("hidden_dim"),
@@ -57,18 +59,22 @@ def describe_distilled(b: SpecBuilder) -> ModelSpec:
         num_attention_heads=config.get_int("n_heads", maximum=4096),
         hidden_act=config.values.get("activation"),
     )
-    return _encoder(b, _DISTILLED, "distilbert.")
+    return encoder(b, _DISTILLED, "distilbert.")
 
 
-def _encoder(b: SpecBuilder, names: _Names, prefix: str, first_position: int = 0) -> ModelSpec:
+def head_dim(b: SpecBuilder) -> int:
+    if b.hidden % b.heads:
+        b.config.refuse("num_attention_heads", f"should divide the hidden size of {b.hidden}")
+    return b.hidden // b.heads
+
+
+def encoder(b: SpecBuilder, names: Names, prefix: str, first_position: int = 0) -> ModelSpec:
     """A norm that follows one branch is described as the norm that leads into the next."""
     config, hidden, heads = b.config, b.hidden, b.heads
     config.require_unset("is_decoder", "add_cross_attention")
     config.get_choice("position_embedding_type", {"absolute": None}, "absolute")
-    if hidden % heads:
-        config.refuse("num_attention_heads", f"should divide the hidden size of {hidden}")
-    inner, size = config.get_int("intermediate_size"), hidden // heads
-    activation = config.get_choice("hidden_act", _ACTIVATIONS, "gelu")
+    inner, size = config.get_int("intermediate_size"), head_dim(b)
+    activation = config.get_choice("hidden_act", ACTIVATIONS, "gelu")
     positions = config.get_int("max_position_embeddings", 512, minimum=first_position + 1)
 
     def norm(module: str) -> Norm:
@@ -96,7 +102,7 @@ def _encoder(b: SpecBuilder, names: _Names, prefix: str, first_position: int = 0
         final_norm=last_norm,
         head=embedding,
         position_embedding=Matrix((by_position,), hidden),
-        unused_prefixes=_UNUSED,
+        unused_prefixes=_HEADS + _INDEX_TABLES,
         prefix_aliases=((prefix, ""),),
     )
 

@@ -1,4 +1,7 @@
-"""Gemma 3: Gemma 2 with norms on queries and keys, and five sliding layers, with a RoPE of their own, to a full one."""
+"""Gemma 3: Gemma 2 with norms on queries and keys, and five sliding layers, with a RoPE of their own, to a full one.
+
+EmbeddingGemma is Gemma 3 with `use_bidirectional_attention`.
+"""
 
 import math
 from collections.abc import Iterator
@@ -81,10 +84,14 @@ def describe(b: SpecBuilder) -> ModelSpec:
     }
     local_rope = read_rope(replace(config, values=local), b.head_dim)
     b = b.overriding(rope_parameters=by_kind.get_section("full_attention").values).with_rope_defaults(rope_theta=1e6)
+    causal = not config.get_bool("use_bidirectional_attention", False)
+    if not causal:  # the stated window spans both sides
+        window = config.get_int("sliding_window") // 2 + 1 if config.has("sliding_window") else None
+        b = b.overriding(sliding_window=window, use_bidirectional_attention=None, is_causal=None)
 
     def attention(index: int) -> Attention:
         sliding = b.layer_is(index, "sliding_attention", (index + 1) % period > 0)
-        normed = b.with_head_norms(index, b.attention(index, sliding=sliding))
+        normed = b.with_head_norms(index, replace(b.attention(index, sliding=sliding), causal=causal))
         return replace(normed, rope=local_rope) if sliding else normed
 
     # The stated context already includes the stretch of its linear scaling.
@@ -92,6 +99,7 @@ def describe(b: SpecBuilder) -> ModelSpec:
 
 
 def describe_with_tower(b: SpecBuilder) -> ModelSpec:
+    b.config.get_section("text_config").require_unset("use_bidirectional_attention")
     text, vision = describe(towers.text_model(b, "gemma3_text")), b.config.get_section("vision_config")
     projector = vision.get_int("hidden_size", 768) * (text.hidden_size + 1)
     return towers.with_tower(text, siglip_parameters(vision) + projector)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tonnage.core.options import FloatType
 from tonnage.models.common.builder import SpecBuilder
+from tonnage.models.common.classifiers import Classifier, on_first_token, on_last_token
 from tonnage.models.common.image_processor import ImageProcessorConfig
 from tonnage.models.families import (
     bert,
@@ -23,6 +24,8 @@ from tonnage.models.families import (
     mistral,
     mistral3,
     mixtral,
+    modernbert,
+    mpnet,
     nemotron_h,
     nemotron_nas,
     phi3,
@@ -37,7 +40,6 @@ from tonnage.models.families import (
 )
 from tonnage.spec.image_tower import ImageTower
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.pooler import HeadActivation
 
 
 class Family(NamedTuple):
@@ -49,14 +51,10 @@ class Family(NamedTuple):
     usual_dtype: FloatType = "fp32"
     has_mistral_format: bool = False
     tower: Callable[[SpecBuilder, ModelSpec, ImageProcessorConfig], ImageTower | None] | None = None
-    # The modules of its ForSequenceClassification head, each with the activation that follows it.
-    classifier: tuple[tuple[str, HeadActivation], ...] = (("score", "identity"),)
+    classifier: Classifier = on_last_token
 
 
-_ROBERTA_HEAD: tuple[tuple[str, HeadActivation], ...] = (
-    ("classifier.dense", "tanh"),
-    ("classifier.out_proj", "identity"),
-)
+_ROBERTA_HEAD = on_first_token("classifier.dense", "tanh", "classifier.out_proj")
 
 FAMILIES = {
     "LlamaForCausalLM": Family("llama", llama.describe),
@@ -107,12 +105,14 @@ FAMILIES = {
     "MiniMaxForCausalLM": Family("minimax", minimax.describe, "bf16"),
     "MiniMaxText01ForCausalLM": Family("minimax_text_01", minimax.describe_original, "bf16"),
     "MiniMaxM1ForCausalLM": Family("minimax_m1", minimax.describe_original, "bf16"),
-    "BertModel": Family("bert", bert.describe, classifier=(("pooler.dense", "tanh"), ("classifier", "identity"))),
+    "BertModel": Family("bert", bert.describe, classifier=on_first_token("pooler.dense", "tanh", "classifier")),
     "RobertaModel": Family("roberta", bert.describe_roberta, classifier=_ROBERTA_HEAD),
     "XLMRobertaModel": Family("xlm-roberta", bert.describe_roberta, classifier=_ROBERTA_HEAD),
     "DistilBertModel": Family(
-        "distilbert", bert.describe_distilled, classifier=(("pre_classifier", "relu"), ("classifier", "identity"))
+        "distilbert", bert.describe_distilled, classifier=on_first_token("pre_classifier", "relu", "classifier")
     ),
+    "MPNetModel": Family("mpnet", mpnet.describe, classifier=_ROBERTA_HEAD),
+    "ModernBertModel": Family("modernbert", modernbert.describe, classifier=modernbert.classifier),
 }
 
 _POOLING_FORM = re.compile(r"(\w+?)(?:Text)?(?:Model|ForMaskedLM|ForPreTraining|ForSequenceClassification)")

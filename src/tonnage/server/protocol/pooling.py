@@ -52,6 +52,7 @@ class PoolingFields(CachedBody):
 
     truncate_prompt_tokens: Int | None = None
     truncation_side: Literal["left", "right"] | None = None
+    prompt_name: Name | None = None
     use_activation: bool | None = None
     normalize: bool | None = None
     activation: bool | None = None

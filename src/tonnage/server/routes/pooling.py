@@ -215,6 +215,7 @@ class PoolingRoutes:
             task=task,
             dimensions=encoding.dimensions if encoding else None,
             truncate_prompt_tokens=body.truncate_prompt_tokens,
+            prompt_name=body.prompt_name,
             **{name: getattr(body, name) for name in ACTIVATION_NAMES},
         )
         with self._server.open_request(_PoolingContext, request, prefix, body.request_id, inputs.count) as ctx:
