@@ -34,7 +34,8 @@ test-fast: install
 	HF_HUB_OFFLINE=1 HF_HUB_CACHE=build/no-models $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow" $(ARGS)
 
 test-gpu:
-	$(ON_GPU) -m pytest -rP --show-capture=stdout tests/gpu tests/kernels/test_cuda.py $(ARGS)
+	$(ON_GPU) -m pytest -rP --show-capture=stdout tests/gpu tests/kernels/test_cuda.py \
+		tests/kernels/test_cuda_ggml.py $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -4,6 +4,7 @@ import io
 import json
 import logging
 from contextlib import closing
+from importlib.util import find_spec
 
 import pytest
 
@@ -31,7 +32,8 @@ def own_cache(monkeypatch, tmp_path):
 def test_every_sample_passes(monkeypatch, kernels):
     monkeypatch.setenv("TONNAGE_KERNELS", kernels)
     report = Report(io.StringIO())
-    assert len(check_samples(report, SAMPLES, first_gpu(), 3000)) == len(SAMPLES)
+    samples = [sample for sample in SAMPLES if not sample.gguf_types or find_spec("gguf")]
+    assert len(check_samples(report, samples, first_gpu(), 3000)) == len(samples)
     assert not report.problems
 
 

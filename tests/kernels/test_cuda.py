@@ -51,7 +51,7 @@ SHORT_STEPS = ([67, 1], [1])  # both launches, then decoding alone
         (linear.test_experts_take_a_clamped_swiglu_biases_and_scales_of_their_own, ()),
         *((linear.test_experts_each_have_their_own_scales, (form,)) for form in ("mxfp4", "nvfp4")),
         (linear.test_a_stack_without_routes_multiplies_each_head_by_its_own_member, ()),
-        *((linear.test_embedding_rows_are_read_back_exactly, (form,)) for form in list(linear.FORMATS)[:11]),
+        *((linear.test_embedding_rows_are_read_back_exactly, (form,)) for form in linear.FORMATS),
         (linear.test_norm_add_normalizes_each_head, (3.5,)),
         (linear.test_a_norm_with_a_bias_centers_rows_that_lie_far_from_zero, (3.5,)),
         (linear.test_a_product_refuses_a_norm_with_a_bias, ()),

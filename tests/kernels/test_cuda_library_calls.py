@@ -27,6 +27,7 @@ def lines(request):
     command = [sys.executable, "-m", "tests.support.absent_humming", *map(str, (EVERY, 1, *ARCHITECTURES))]
     names = ("TRITON_CACHE_DIR", "HUMMING_CACHE_DIR", "HUMMING_TMP_DIR")
     environment = os.environ | {name: str(request.config.cache.mkdir(name.lower())) for name in names}
+    environment["TRITON_DISABLE_LINE_INFO"] = "1"
     run = subprocess.run(command, cwd=request.config.rootpath, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     return [json.loads(line) for line in run.stdout.splitlines()]

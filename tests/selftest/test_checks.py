@@ -134,9 +134,9 @@ def test_right_kernels_pass_in_every_sample(sample):
     if images:
         tower = small.config["vision_config"] | {"image_size": 56}
         small = small.with_config(vision_config=tower, mm_tokens_per_image=4)
-    cases = cases_of(small)
+    cases = cases_of(tiny(sample, 2, 8) if sample.gguf_types else small)  # the reference unpacks their blocks slowly
     assert spills == any(step.spilled for step in cases[0].steps)
-    for case in cases if sample in SAMPLES[:2] else cases[:-2]:
+    for case in cases if sample in SAMPLES[:2] else cases[: 1 if sample.gguf_types else -2]:
         backend = ReferenceBackend()
         backend.record = Rounding
         assert check_on(backend, case) is None

@@ -2,12 +2,14 @@
 
 python -m tests.support.compile_kernels [--all] ARCHITECTURE ...
 
-It prints a line of JSON for each kernel. Without --all, an architecture takes one variant of each kind, each another.
+It prints a line of JSON for each kernel. Without --all, an architecture takes one variant of each kind, each another;
+and a kind whose tiles and instructions are the same on every architecture goes to only one of them.
 """
 
 import json
 import os
 import sys
+import zlib
 from collections import defaultdict
 from dataclasses import replace
 from unittest import mock
@@ -33,6 +35,7 @@ from tonnage.runner.loader.checkpoint import RandomWeights
 from tonnage.runner.loader.weights import Loader
 from tonnage.runner.runner import Runner
 from tonnage.spec.caches import HeadShape
+from tonnage.spec.formats import GGML_BLOCKS, Ggml
 from tonnage.spec.kv_layout import layer_page_bytes
 from tonnage.spec.rope import Rope
 from tonnage.spec.weight_layout import packed_bytes
@@ -160,33 +163,66 @@ def encoder_and_adapter_kernels(chip):
     return collector.kernels
 
 
+def gguf_kernels(number, chip):
+    """An embedding, a GEMM and a grouped GEMM in one of ggml's types, for each range of rows."""
+    collector, rows, dtype = Collector(chip), 512, "bf16" if chip.architecture >= 80 else "fp16"
+    calls = CudaBackend(collector, dict.fromkeys(("operand", "sums", "unpacked"), 1 << 26)).record()
+
+    def blocks(count):
+        spec = Matrix((ModuleSlice("m", 2048, quantized=Ggml(number)),), 2048, count=count)
+        return PackedMatrix(spec, dtype, torch.empty(count, packed_bytes(spec, dtype), dtype=torch.uint8), None, None)
+
+    x, ints = torch.empty(rows, 2048), torch.zeros(2 * rows, dtype=torch.int32)
+    calls.embed(ints[:1], x, ints[:rows], blocks(1), "set")
+    calls.linear(ints[:1], torch.empty_like(x), x, blocks(1))
+    calls.linear(ints[:1], torch.empty(rows, 2, 2048), x, blocks(8), routes=Routes(None, ints, ints[:9]))
+    calls.prepare([])
+    return [kernel for kernel in collector.kernels if "NUMBER" in kernel[0].arg_names]
+
+
 def kind_of(function, arguments):
-    """The kernels that may run short of shared memory have a kind for each size of tile."""
-    named = dict(zip(function.arg_names, arguments, strict=True))
-    if function.__name__ == "attend_tiles":
-        return function, named["DEPTH"], named["DECODES"]
-    if function.__name__ == "_multiply":
-        return function, max(16, named["VECTORS"]), named["VECTORS"] <= 16 and named["NUMBER"]
-    return function
+    """A name, and whether the kind differs by architecture: in its use of shared memory, or in how it takes FP8."""
+    name, named = function.__name__, dict(zip(function.arg_names, arguments, strict=True))
+    if name == "attend_tiles":
+        return f"{name} {named['DEPTH']} {named['DECODES']}", named["DEPTH"] > 64
+    if name == "_multiply" and named["VECTORS"] <= 16:
+        return f"{name} {named['NUMBER']}", named["NUMBER"] in ("int4", "fp8")
+    if name == "_multiply":
+        return f"{name} {named['VECTORS']}", True
+    return name, name in ("_look_up", "_rope_and_cache")
+
+
+def chosen_kernels(chip, chips, takes_all):
+    """With their models' names."""
+    kinds, turn, place = defaultdict(list), list(CHIPS).index(chip.architecture), chips.index(chip)
+    for model in MODELS:
+        for kernel in kernels_of(model, chip):
+            kinds[kind_of(*kernel[:2])].append((model, kernel))
+    for kernel in encoder_and_adapter_kernels(chip):
+        kinds[f"{kernel[0].__name__} apart", kernel[0].__name__ == "attend_tiles"].append(("BERT and LoRA", kernel))
+    for (name, differs), variants in kinds.items():
+        if takes_all:
+            yield from variants
+        elif differs or zlib.crc32(name.encode()) % len(chips) == place:
+            yield variants[turn * len(variants) // len(CHIPS)]
+    for index, number in enumerate(GGML_BLOCKS):
+        if takes_all or index % len(chips) == place:
+            variants = [(f"GGUF {number}", kernel) for kernel in gguf_kernels(number, chip)]
+            yield from variants if takes_all else [variants[index % len(variants)]]
 
 
 def main(words):
-    for chip in (CHIPS[int(word)] for word in words if word != "--all"):
+    chips = [CHIPS[int(word)] for word in words if word != "--all"]
+    for chip in chips:
         triton.runtime.driver.set_active(AbsentDriver(chip.architecture))
-        kinds, turn, seen = defaultdict(list), list(CHIPS).index(chip.architecture), set()
-        for model in MODELS:
-            for kernel in kernels_of(model, chip):
-                kinds[kind_of(*kernel[:2])].append((model, kernel))
-        for kernel in encoder_and_adapter_kernels(chip):
-            kinds[kernel[0], "apart"].append(("BERT and LoRA", kernel))
-        for variants in kinds.values():
-            for model, kernel in variants if "--all" in words else [variants[turn * len(variants) // len(CHIPS)]]:
-                compiled = device.compile_within(chip, *kernel)
-                if compiled.hash not in seen:
-                    seen.add(compiled.hash)
-                    facts = {"architecture": chip.architecture, "model": model, "kernel": compiled.name}
-                    facts |= {"shared_bytes": compiled.metadata.shared, "binary_bytes": len(compiled.kernel)}
-                    print(json.dumps(facts | {"stages_lost": kernel[-1] - compiled.metadata.num_stages}), flush=True)
+        seen = set()
+        for model, kernel in chosen_kernels(chip, chips, "--all" in words):
+            compiled = device.compile_within(chip, *kernel)
+            if compiled.hash not in seen:
+                seen.add(compiled.hash)
+                facts = {"architecture": chip.architecture, "model": model, "kernel": compiled.name}
+                facts |= {"shared_bytes": compiled.metadata.shared, "binary_bytes": len(compiled.kernel)}
+                print(json.dumps(facts | {"stages_lost": kernel[-1] - compiled.metadata.num_stages}), flush=True)
 
 
 if __name__ == "__main__":

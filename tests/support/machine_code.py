@@ -1,8 +1,9 @@
 """Counts the instructions in our kernels' hot loops, from their machine code, for a GPU that need not be there.
 
-python -m tests.support.machine_code [--fallback] ARCHITECTURE:CASE ...
+python -m tests.support.machine_code [--fallback] ARCHITECTURE:CASE[:ROWS] ...
 
-It prints a line of JSON for each. A count can reject a kernel, but says nothing of its speed.
+It prints a line of JSON for each. A GEMM takes 8, 16 (the default) or 64 rows.
+A count can reject a kernel, but says nothing of its speed.
 """
 
 import json
@@ -23,7 +24,7 @@ from tonnage.kernels.cuda.choice import KernelChoice
 from tonnage.kernels.cuda.device import compile_within
 from tonnage.kernels.interface import PackedMatrix, PagedCache
 from tonnage.spec.caches import HeadShape
-from tonnage.spec.formats import Affine, Mxfp4, Nvfp4
+from tonnage.spec.formats import GGML_BLOCKS, Affine, Ggml, Mxfp4, Nvfp4
 from tonnage.spec.kv_layout import layer_page_bytes
 from tonnage.spec.weight_layout import packed_bytes
 from tonnage.spec.weights import Matrix, ModuleSlice
@@ -38,12 +39,13 @@ FORMATS = {
     "fp8": Affine("fp8", 128, None),
     "mxfp4": Mxfp4("fp4_packed"),
     "nvfp4": Nvfp4("fp4_packed"),
+    **{number: Ggml(number) for number in GGML_BLOCKS},
 }
 
 
-def kernel_of(case, chip, fallback):
+def kernel_of(chip, fallback, case, rows=16):
     """The kernel with the case's loop, and the weights or the scores that it takes in a turn of it."""
-    collector, x = Collector(chip), torch.empty(16, WIDTH)
+    collector, x = Collector(chip), torch.empty(rows, WIDTH)
     calls = CudaBackend(collector, {"operand": 1 << 24, "sums": 1 << 24}, choice=fallback and KernelChoice()).record()
     count, table = torch.zeros(1, dtype=torch.int32), torch.zeros(64, 3, dtype=torch.int32)
     if case in FORMATS:
@@ -57,7 +59,7 @@ def kernel_of(case, chip, fallback):
     calls.prepare([])
     for kernel in collector.kernels:
         named = dict(zip(kernel[0].arg_names, kernel[1], strict=True))
-        if "OUTPUTS" in named and named["VECTORS"] == 16:
+        if "OUTPUTS" in named and named["VECTORS"] == rows:
             return kernel, named["OUTPUTS"] * named["DEPTH"]
         if "queries" in named and named["DECODES"] == (case == "decode"):
             return kernel, named["QUERIES"] * named["KEYS"]
@@ -82,14 +84,15 @@ def hot_loop(sass):
 
 
 def main(words):
-    for architecture, case in (word.split(":") for word in words if word != "--fallback"):
+    for word in (word for word in words if word != "--fallback"):
+        architecture, case, *rows = word.split(":")
         chip = CHIPS[int(architecture)]
         triton.runtime.driver.set_active(AbsentDriver(chip.architecture))
-        kernel, taken = kernel_of(case, chip, "--fallback" in words)
+        kernel, taken = kernel_of(chip, "--fallback" in words, case, *map(int, rows))
         compiled = compile_within(chip, *kernel)
         usage = dict(re.findall(r"(REG|STACK):(\d+)", dump(compiled, "-res-usage")))
         instructions = len(hot_loop(dump(compiled, "-sass"))) * 32 * compiled.metadata.num_warps / taken
-        facts = {"case": f"{architecture}:{case}", "instructions": round(instructions, 2)}
+        facts = {"case": word, "instructions": round(instructions, 2)}
         facts |= {"registers": int(usage["REG"]), "stack_bytes": int(usage["STACK"])}
         print(json.dumps(facts | {"shared_bytes": compiled.metadata.shared}), flush=True)
 

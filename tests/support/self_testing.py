@@ -4,9 +4,9 @@ import json
 import pkgutil
 import traceback
 import warnings
+from dataclasses import replace
 
 from tonnage.cli.selftest import report
-from tonnage.cli.selftest.samples import Sample
 from tonnage.planner.hardware.detect import Gpu
 from tonnage.selftest import verdict
 from tonnage.selftest.cases import cases_for
@@ -20,6 +20,7 @@ _TINY |= {"num_experts": 4, "n_routed_experts": 4, "num_local_experts": 4, "num_
 _TINY |= {"kv_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32}
 _TINY |= {"global_head_dim": 64, "hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 300}
 _TINY |= {"mamba_num_heads": 2, "n_groups": 2, "moe_latent_size": 32, "moe_shared_expert_intermediate_size": 64}
+_WHOLE_BLOCKS = dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size"), 256) | {"head_dim": 128}
 _DELTA_NET = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 32}
 _DELTA_NET |= {"linear_value_head_dim": 32, "head_dim": 32}
 
@@ -27,12 +28,14 @@ _DELTA_NET |= {"linear_value_head_dim": 32, "head_dim": 32}
 def tiny(sample, rows=48, context=100, **settings):
     """The sample, with each size that its config states made small."""
 
+    small = _TINY | (_WHOLE_BLOCKS if sample.gguf_types else {})
+
     def shrunk(config):
-        own = {key: shrunk(value) if key == "text_config" else _TINY.get(key, value) for key, value in config.items()}
+        own = {key: shrunk(value) if key == "text_config" else small.get(key, value) for key, value in config.items()}
         return own | (_DELTA_NET if "Qwen3_5" in str(config) else {})
 
     sizes = {"max_num_batched_tokens": rows, "max_model_len": context, "max_num_seqs": min(4, rows)}
-    return Sample(sample.name, shrunk(sample.config), {**sample.settings, **sizes, **settings})
+    return replace(sample, config=shrunk(sample.config), settings={**sample.settings, **sizes, **settings})
 
 
 def cases_of(sample):

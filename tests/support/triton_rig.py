@@ -84,14 +84,14 @@ def _remember_fields(kind, key, own=None):
 
 @functools.cache
 def mend_interpreter():
-    """It multiplies bf16 values as integers and truncates to them, and spends most of its time on itself."""
+    """It computes with bf16 values as integers and truncates to them, and spends most of its time on itself."""
     if ON_GPU:
         return
     import triton.language as tl
     from triton.runtime import interpreter
 
     builder, handle = interpreter.interpreter_builder, interpreter.TensorHandle
-    cast, dot = builder.cast_impl, builder.create_dot
+    cast, dot, binary = builder.cast_impl, builder.create_dot, builder.binary_op
 
     def cast_impl(source, target):
         if (source.dtype.scalar, target.scalar) == (tl.float32, tl.bfloat16):
@@ -100,7 +100,12 @@ def mend_interpreter():
             return handle((source.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
         return cast(source, target)
 
-    builder.cast_impl = cast_impl
+    def binary_op(a, b, operation):
+        if a.dtype.scalar.name != "bf16":
+            return binary(a, b, operation)
+        return cast_impl(binary(cast_impl(a, tl.float32), cast_impl(b, tl.float32), operation), tl.bfloat16)
+
+    builder.cast_impl, builder.binary_op = cast_impl, binary_op
     builder.create_dot = lambda a, b, *rest: dot(cast_impl(a, tl.float32), cast_impl(b, tl.float32), *rest)
     object.__setattr__(builder.options, "sanitize_overflow", False)  # sums that nothing reads
     handle.__post_init__ = lambda _: None

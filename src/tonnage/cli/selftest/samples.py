@@ -1,5 +1,7 @@
 """Models with the shapes of real ones and random weights. Together they run every kernel, format and library."""
 
+import functools
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,7 +15,10 @@ from tonnage.models.registry import load_spec
 from tonnage.planner.hardware.detect import Gpu
 from tonnage.planner.plan import Plan
 from tonnage.planner.precision import as_run_on
+from tonnage.spec.formats import Ggml, GgmlNumber
 from tonnage.spec.model import ModelSpec
+from tonnage.spec.traversal import map_matrices
+from tonnage.spec.weights import Matrix
 
 _EMPTY_CONFIG = Path(__file__).with_name("blank")
 _SETTINGS = {"dummy_weights": True, "enable_prefix_caching": False, "max_num_seqs": 64}
@@ -21,14 +26,18 @@ _SETTINGS = {"dummy_weights": True, "enable_prefix_caching": False, "max_num_seq
 
 @dataclass(frozen=True)
 class Sample:
-    """A config.json, and fields of `Options`."""
+    """A config.json, and fields of `Options`. With `gguf_types`, its matrices take those in turn."""
 
     name: str
     config: Mapping[str, Any]
     settings: Mapping[str, Any] = field(default_factory=dict)
+    gguf_types: tuple[GgmlNumber, ...] = ()
 
     def variant(self, name: str, config: Mapping[str, Any] = {}, **settings: Any) -> "Sample":
-        return Sample(f"{self.name}, {name}", {**self.config, **config}, {**self.settings, **settings})
+        return Sample(f"{self.name}, {name}", {**self.config, **config}, {**self.settings, **settings}, self.gguf_types)
+
+    def as_gguf(self, *types: GgmlNumber) -> "Sample":
+        return replace(self, name=f"{self.name}, GGUF {' '.join(types).upper()}", gguf_types=types)
 
     def with_config(self, **values: Any) -> "Sample":
         return replace(self, config={**self.config, **values})
@@ -38,10 +47,23 @@ class Sample:
         settings: dict[str, Any] = {**_SETTINGS, **self.settings}
         options = Options(hf_overrides=self.config, device="cuda" if gpu else "cpu", **settings)
         files, gpus = ModelFiles.open(str(_EMPTY_CONFIG)), (gpu,) if gpu else ()
-        spec = as_run_on(load_spec(files, options), gpus, options)
+        spec = as_run_on(_with_types(load_spec(files, options), self.gguf_types), gpus, options)
         plan = plan_here(spec, options, gpus)
         require_fit(plan, files)
         return files, spec, plan, options
+
+
+def _with_types(spec: ModelSpec, types: tuple[GgmlNumber, ...]) -> ModelSpec:
+    turns = itertools.cycle(types)
+
+    @functools.cache  # a tied head stays its embedding
+    def typed(matrix: Matrix) -> Matrix:
+        if matrix.kept_as != "stored":
+            return matrix
+        quantized = Ggml(next(turns))
+        return replace(matrix, parts=tuple(replace(part, quantized=quantized) for part in matrix.parts))
+
+    return map_matrices(spec, typed) if types else spec
 
 
 def _model(name: str, architecture: str, hidden: int, inner: int, heads: int, kv_heads: int, **more: Any) -> Sample:
@@ -118,6 +140,8 @@ SAMPLES = (
     _LIGHTNING,
     _MAMBA,
     _SHORT_CONV,
+    EXPERTS.as_gguf("q4_k", "q5_k", "q6_k"),
+    _SMALL.as_gguf("q4_1", "q5_0", "q5_1", "q2_k", "q3_k", "iq4_nl", "iq4_xs"),
 )
 ON_CPU = replace(
     _model("A Llama of 126M", "LlamaForCausalLM", 1024, 4096, 16, 4, num_hidden_layers=4),

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from tonnage.core.sequences import TokenLogprobs
 from tonnage.kernels.cuda.choice import KernelChoice
 from tonnage.kernels.cuda.device import Device
+from tonnage.kernels.cuda.ggml.layout import pack_blocks
 from tonnage.kernels.cuda.launch import Scratch, Uploads
 from tonnage.kernels.cuda.libraries import quantized
 from tonnage.kernels.cuda.pages import PageCopier
@@ -20,6 +21,7 @@ from tonnage.kernels.cuda.program import CudaProgram, Sizes
 from tonnage.kernels.cuda.sampler import Sampler
 from tonnage.kernels.interface import CopyStream, HostBytes, PackedMatrix, SampleRequest, StagedBuffer, StepSize, Tensor
 from tonnage.kernels.torch_weights import TorchPacker
+from tonnage.kernels.weight_tiles import WeightTile
 from tonnage.spec.buffers import Arena
 
 # The plan's buffers that are allocated after the weights.
@@ -91,6 +93,12 @@ class CudaBackend(TorchPacker):
         tensor = torch.empty(values.shape, dtype=getattr(torch, values.dtype.name), device=self._device.place)
         self._uploads.send(tensor, values)
         return tensor
+
+    def pack_tile(self, matrix: PackedMatrix, tile: WeightTile) -> None:
+        if tile.plane == "blocks":
+            pack_blocks(matrix, tile, self.on_device)
+        else:
+            super().pack_tile(matrix, tile)
 
     def repack(self, matrix: PackedMatrix) -> PackedMatrix:
         layer = quantized.choose_layer(self._device, matrix, self._activation_bytes)

@@ -12,6 +12,7 @@ from typing import ClassVar, NamedTuple
 
 from tonnage.core.errors import InputError
 from tonnage.core.terminal import printable
+from tonnage.spec.formats import GGML_BLOCKS
 
 VARIABLE = "TONNAGE_KERNELS"
 
@@ -26,10 +27,11 @@ class Candidate(NamedTuple):
 
 FALLBACK = Candidate("triton")  # takes every call on every card
 _BY_PAGE = Candidate("triton_by_page")
+_BY_LANE = Candidate("triton_by_lane")
 _FLASH = Candidate("flash", "torch", range(80, 1000))
 _CUDNN = Candidate("cudnn", "torch", range(90, 91))  # for the earlier keys of the spans that `flash` takes
 
-_FORMATS = ("int4", "int8", "fp8", "mxfp4", "nvfp4")  # as in `WeightFormat.number`
+_FORMATS = ("int4", "int8", "fp8", "mxfp4", "nvfp4")  # as in `CodeFormat.number`
 
 
 def _humming(number: str) -> tuple[Candidate, ...]:
@@ -46,6 +48,7 @@ def _own_gemms(number: str) -> tuple[Candidate, ...]:
 CANDIDATES: dict[str, tuple[Candidate, ...]] = {
     **{f"gemm_{number}": (*_humming(number), *_own_gemms(number)) for number in _FORMATS},
     **{f"experts_{number}": (*_humming(number), *_own_gemms(number)) for number in _FORMATS},
+    **{f"{kind}_{number}": (_BY_LANE, FALLBACK) for kind in ("gemm", "experts") for number in GGML_BLOCKS},
     "prefill_attention": (_CUDNN, _FLASH, _BY_PAGE, FALLBACK),
     "decode_attention": (_BY_PAGE, FALLBACK),
     "mla_prefill": (_FLASH, _BY_PAGE, FALLBACK),

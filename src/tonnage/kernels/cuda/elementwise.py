@@ -144,11 +144,13 @@ def by_vector(x: torch.Tensor) -> torch.Tensor:
     return x if x.ndim == 3 else x[:, None]
 
 
-def tiling(out: torch.Tensor, *, whole_rows: bool) -> tuple[dict[str, Any], Callable[[StepSize], Grid]]:
+def tiling(
+    out: torch.Tensor, *, whole_rows: bool, tile_values: int = TILE_VALUES
+) -> tuple[dict[str, Any], Callable[[StepSize], Grid]]:
     """The arguments that say how programs share [row, head, value], and their grid."""
     _, heads, width = out.shape
     columns = power_of_two(width if whole_rows else min(width, TILE_VALUES))
-    vectors = max(1, TILE_VALUES // columns)
+    vectors = max(1, tile_values // columns)
     arguments = {"warps": 8 if columns <= 4096 else 16, "width": width, "VECTORS": vectors, "COLUMNS": columns}
     return arguments, lambda size: (ceil_div(size.rows * heads, vectors), ceil_div(width, columns), 1)
 

@@ -9,16 +9,19 @@ import triton.language as tl
 
 from tonnage.core.sizes import ceil_div
 from tonnage.kernels.cuda.device import Device, Grid
-from tonnage.kernels.cuda.elementwise import tiling
+from tonnage.kernels.cuda.elementwise import TILE_VALUES, tiling
+from tonnage.kernels.cuda.ggml.weights import is_ggml, load_weights, sum_by_lane
 from tonnage.kernels.cuda.group_sums import by_lane, sum_by_group
 from tonnage.kernels.cuda.launch import Kernel, Work, power_of_two
 from tonnage.kernels.cuda.numbers import NATIVE_FP8_ARCHITECTURE, find_owner, from_e4m3
-from tonnage.kernels.cuda.tiles import Tile, group_sum_tiles
+from tonnage.kernels.cuda.tiles import Tile, lane_tiles
 from tonnage.kernels.interface import PackedMatrix, Routes, StepSize, Update
 from tonnage.kernels.torch_weights import SCALE_GAIN, float_view, plane_views
+from tonnage.spec.formats import GGML_BLOCKS, CodeFormat, Ggml
 from tonnage.spec.weight_layout import group_columns
 
 _SCALE_LOSS = tl.constexpr(1 / SCALE_GAIN)
+_GGML_TILE_VALUES = 8 * 32 * 32  # a unit of 32 columns for each thread of eight warps
 
 
 @triton.jit
@@ -102,6 +105,9 @@ def _look_up(
     starts = values + row.to(tl.int64) * row_stride
     if NUMBER == "":
         weights = tl.load(starts[:, None] + columns, held & (columns < width), 0.0).to(tl.float32)
+    elif is_ggml(NUMBER):
+        read = tl.minimum(tl.maximum(row, 0), outputs - 1)
+        weights = tl.where(held, load_weights(values, read, first, outputs, width, NUMBER, COLUMNS), 0.0)
     else:
         scale = _load_groups(scales, row * groups, first, held, groups, GROUP, RUN, COLUMNS)
         zero = (
@@ -124,17 +130,20 @@ def _look_up(
 
 @triton.jit
 def _sum_by_weight(
-    weight_rows, scales, zeros, lines, vectors, live, first_block, end_block, inputs, row_stride, groups,
+    matrix, rows, scales, zeros, lines, vectors, live, first_block, end_block, outputs, inputs, row_stride, groups,
     NUMBER: tl.constexpr, NATIVE_FP8: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """[row, vector], over these blocks of DEPTH columns. Each weight is scaled before it is multiplied."""
-    total = tl.zeros((weight_rows.shape[0], vectors.shape[0]), tl.float32)
+    weight_rows = matrix + rows.to(tl.int64) * row_stride
+    total = tl.zeros((rows.shape[0], vectors.shape[0]), tl.float32)
     for block in range(first_block, end_block):
         first = block * DEPTH
         columns = first + tl.arange(0, DEPTH)
         x = tl.load(vectors[None, :] + columns[:, None], live[None, :] & (columns < inputs)[:, None], 0.0)
         if NUMBER == "":
             weights = tl.load(weight_rows[:, None] + columns[None, :], (columns < inputs)[None, :], 0.0)
+        elif is_ggml(NUMBER):
+            weights = load_weights(matrix, rows, first, outputs, inputs, NUMBER, DEPTH).to(x.dtype)
         else:
             codes = _load_codes(weight_rows, first, True, row_stride, NUMBER, NATIVE_FP8, DEPTH)
             scale = _load_groups(scales, lines, first, True, groups, GROUP, RUN, DEPTH)
@@ -150,7 +159,7 @@ def _multiply(
     choices, experts, outputs, inputs, operand_row, operand_choice, sums_split, sums_row, sums_choice,
     expert_stride, expert_scales, expert_row_scales, row_stride, groups,
     NUMBER: tl.constexpr, NATIVE_FP8: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, EXPERTS: tl.constexpr,
-    ADDS: tl.constexpr, VECTORS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, BY_GROUP: tl.constexpr,
+    ADDS: tl.constexpr, VECTORS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, BY_LANE: tl.constexpr,
     WHOLE: tl.constexpr,
 ):  # fmt: skip
     """The weights are the left factor: that one may stay in registers, and the right one may be as thin as 8.
@@ -175,24 +184,27 @@ def _multiply(
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     read = tl.minimum(output, outputs - 1)
     w_row, x_row, x_choice, x_live = read, row, choice, live
-    if BY_GROUP:
+    if BY_LANE:
         w_row, x_row, x_choice, x_live = by_lane(read), by_lane(row), by_lane(choice), by_lane(live)
-    weight_rows = values + expert.to(tl.int64) * expert_stride + w_row.to(tl.int64) * row_stride
+    matrix = values + expert.to(tl.int64) * expert_stride
     vectors = operand + x_row.to(tl.int64) * operand_row + x_choice * operand_choice
 
     share = tl.cdiv(tl.cdiv(inputs, DEPTH), tl.num_programs(2))
     first_block = tl.program_id(2) * share
     lines = expert.to(tl.int64) * expert_scales + w_row * groups
     end_block = tl.minimum(first_block + share, tl.cdiv(inputs, DEPTH))
-    if BY_GROUP:
+    if BY_LANE and is_ggml(NUMBER):
+        total = sum_by_lane(matrix, w_row, vectors, x_live, first_block, end_block, outputs, inputs, NUMBER, WHOLE)
+    elif BY_LANE:
+        weight_rows = matrix + w_row.to(tl.int64) * row_stride
         total = sum_by_group(
             weight_rows, scales, zeros, lines, vectors, x_live, first_block, end_block, inputs, row_stride, groups,
             NUMBER, GROUP, RUN, WHOLE,
         )  # fmt: skip
     else:
         total = _sum_by_weight(
-            weight_rows, scales, zeros, lines, vectors, live, first_block, end_block, inputs, row_stride, groups,
-            NUMBER, NATIVE_FP8, GROUP, RUN, DEPTH,
+            matrix, read, scales, zeros, lines, vectors, live, first_block, end_block, outputs, inputs, row_stride,
+            groups, NUMBER, NATIVE_FP8, GROUP, RUN, DEPTH,
         )  # fmt: skip
     if row_scales is not None:
         total *= tl.load(row_scales + expert.to(tl.int64) * expert_row_scales + read)[:, None]
@@ -209,9 +221,11 @@ def _multiply(
 def _stored(device: Device, matrix: PackedMatrix, columns: int) -> dict[str, Any]:
     """The arguments that describe a matrix, to a kernel that takes so many columns at a time."""
     quantized = matrix.spec.quantized
-    planes = plane_views(matrix) if quantized else {}
+    planes = plane_views(matrix) if isinstance(quantized, CodeFormat) else {}
     if not quantized:
         values, number, groups, group = float_view(matrix), "", 0, 0
+    elif isinstance(quantized, Ggml):  # the kernel finds its planes from its shape
+        values, number, groups, group = matrix.data[..., None], quantized.number, 0, 0
     else:
         values, number, groups = planes["codes"], quantized.number, planes["scales"].shape[-1]
         group = group_columns(matrix.spec) if groups > 1 else 1 << 30  # so that rows of any length share their kernels
@@ -224,7 +238,8 @@ def _stored(device: Device, matrix: PackedMatrix, columns: int) -> dict[str, Any
 
 
 def _look_up_tiling(device: Device, out: torch.Tensor, matrix: PackedMatrix) -> tuple[dict[str, Any], Any]:
-    arguments, grid = tiling(out[:, None], whole_rows=False)
+    tile_values = _GGML_TILE_VALUES if isinstance(matrix.spec.quantized, Ggml) else TILE_VALUES
+    arguments, grid = tiling(out[:, None], whole_rows=False, tile_values=tile_values)
     return arguments | _stored(device, matrix, arguments["COLUMNS"]) | {"out": out, "out_row": out.stride(0)}, grid
 
 
@@ -269,8 +284,8 @@ def multiply(
     experts, (splits, _, choices, outputs) = len(matrix.data), sums.shape
     operand, is_grouped = operand.expand(-1, choices, -1), experts > 1
 
-    def bind(tile: Tile, by_group: bool) -> Work:
-        stored = _stored(device, matrix, tile.depth // tile.warps if by_group else tile.depth)
+    def bind(tile: Tile, by_lane: bool) -> Work:
+        stored = _stored(device, matrix, tile.depth // tile.warps if by_lane else tile.depth)
 
         def grid(size: StepSize) -> Grid:
             tiles = experts * ceil_div(size.rows, tile.vectors)
@@ -286,16 +301,17 @@ def multiply(
             inputs=matrix.spec.inputs, operand_row=operand.stride(0), operand_choice=operand.stride(1),
             sums_split=sums.stride(0) if splits > 1 else 0, sums_row=sums.stride(1), sums_choice=sums.stride(2),
             expert_stride=stored["values"].stride(0) if is_grouped else 0,
-            expert_scales=stored["scales"].stride(0) if is_grouped and stored["NUMBER"] else 0,
+            expert_scales=stored["scales"].stride(0) if is_grouped and stored["scales"] is not None else 0,
             expert_row_scales=stored["row_scales"].stride(0) if is_grouped and stored["row_scales"] is not None else 0,
             EXPERTS=power_of_two(experts) if routes else 1, ADDS=adds,
-            VECTORS=tile.vectors, OUTPUTS=tile.outputs, DEPTH=tile.depth, BY_GROUP=by_group,
-            WHOLE=by_group and matrix.spec.inputs % tile.depth == 0,
+            VECTORS=tile.vectors, OUTPUTS=tile.outputs, DEPTH=tile.depth, BY_LANE=by_lane,
+            WHOLE=by_lane and matrix.spec.inputs % tile.depth == 0,
         ).over(grid)  # fmt: skip
 
     number = matrix.spec.quantized.number if matrix.spec.quantized else ""
-    tiles = group_sum_tiles(device.chip, tile, operand.itemsize, number)
-    if not (tiles and device.choice.uses(f"{'experts' if is_grouped else 'gemm'}_{number}", "triton_by_group")):
+    tiles = lane_tiles(device.chip, tile, operand.itemsize, number)
+    candidate = "triton_by_lane" if number in GGML_BLOCKS else "triton_by_group"
+    if not (tiles and device.choice.uses(f"{'experts' if is_grouped else 'gemm'}_{number}", candidate)):
         return bind(tile, False)
     thin, wide = (bind(each, True) for each in tiles)
     return lambda size: (thin if size.rows <= tiles[0].vectors else wide)(size)

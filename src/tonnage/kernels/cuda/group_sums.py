@@ -15,10 +15,10 @@ import triton.language as tl
 from tonnage.kernels.torch_weights import SCALE_GAIN
 
 WARPS = 4
-WARP_BYTES = 64  # of each row in a turn of the loop: 16 for each lane
-_WARPS, _THREADS, _WARP_BYTES = tl.constexpr(WARPS), tl.constexpr(32 * WARPS), tl.constexpr(WARP_BYTES)
+_WARPS, _THREADS = tl.constexpr(WARPS), tl.constexpr(32 * WARPS)
+_WARP_BYTES = tl.constexpr(64)  # of each row in a turn of the loop: 16 for each lane
 _SCALE_LOSS = tl.constexpr(1 / SCALE_GAIN)
-_BOTH = tl.constexpr(0x10001)  # a factor that repeats 16 bits in both halves of a word
+BOTH = tl.constexpr(0x10001)  # a factor that repeats 16 bits in both halves of a word
 # A small float's code in a bf16's fields is up to 2^126 too small. With x this much larger, products stay normal.
 _X_GAIN = tl.constexpr(2.0**64)
 
@@ -31,14 +31,14 @@ def by_lane(rows):
 
 
 @triton.jit
-def _run_and_lane(block, index, RUNS: tl.constexpr, COUNT: tl.constexpr):
+def run_and_lane(block, index, RUNS: tl.constexpr, COUNT: tl.constexpr):
     """By lane: which run of columns its warp takes, and which quarter of that it takes itself."""
     thread = tl.multiple_of(tl.max_contiguous(tl.arange(0, COUNT), 1), 1)  # or one would load its neighbours' values
     return (thread // 32 % _WARPS + block * _WARPS) * RUNS + index, thread % 4
 
 
 @triton.jit
-def _operand(values, RUN: tl.constexpr):
+def mma_operand(values, RUN: tl.constexpr):
     """From [by lane, ...] to [warp, row, column]. The MMA takes four columns from each lane in turn."""
     eights: tl.constexpr = values.shape[0] // _THREADS
     values = values.reshape(eights, _WARPS, 8, 4, RUN // 16, 4)
@@ -47,7 +47,7 @@ def _operand(values, RUN: tl.constexpr):
 
 @triton.jit
 def _weights(pairs, TYPE: tl.constexpr, RUN: tl.constexpr):
-    return _operand(tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)), RUN).to(TYPE, bitcast=True)
+    return mma_operand(tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)), RUN).to(TYPE, bitcast=True)
 
 
 @triton.jit
@@ -72,7 +72,7 @@ def _load(rows, first, count, live, ITEMS: tl.constexpr, WHOLE: tl.constexpr):
 
 
 @triton.jit
-def _load_x(vectors, first, inputs, live, CODES: tl.constexpr, RUN: tl.constexpr, WHOLE: tl.constexpr):
+def load_x(vectors, first, inputs, live, CODES: tl.constexpr, RUN: tl.constexpr, WHOLE: tl.constexpr):
     """[warp, column, vector], with the columns of each word in the order of `_shifted`: 0, 4, 1, 5... of 8 codes."""
     x = _load(vectors, first, inputs, live, 8, WHOLE)  # 16 bytes at a time, or Triton would share them among lanes
     if RUN == 128:
@@ -82,7 +82,7 @@ def _load_x(vectors, first, inputs, live, CODES: tl.constexpr, RUN: tl.constexpr
     elif RUN == 64:
         x = tl.join(x, _load(vectors, first + 8, inputs, live, 8, WHOLE)).permute(0, 2, 1)
     low, high = x.reshape(vectors.shape[0], RUN // 4 // CODES, 2, CODES // 2).permute(0, 1, 3, 2).split()
-    return _operand(tl.join(low, high), RUN).permute(0, 2, 1)  # after a join, Triton takes four columns at a time
+    return mma_operand(tl.join(low, high), RUN).permute(0, 2, 1)  # after a join, Triton takes four columns at a time
 
 
 @triton.jit
@@ -104,9 +104,9 @@ def _sum_integers(codes, x, zero, exponent, OUTPUTS: tl.constexpr, BITS: tl.cons
     excess: tl.constexpr = middle + (256 if in_two else 128 if is_bf16 else 1024)
     start = tl.dot(tl.full((_WARPS, 16, RUN), -excess, tl.float32).to(x.dtype), x)
     start = start[:, None].broadcast_to(_WARPS, OUTPUTS // 16, 16, x.shape[2]).reshape(_WARPS, OUTPUTS, x.shape[2])
-    sums = tl.dot(_weights(codes & (0x7F if in_two else 2 * middle - 1) * _BOTH | exponent, x.dtype, RUN), x, start)
+    sums = tl.dot(_weights(codes & (0x7F if in_two else 2 * middle - 1) * BOTH | exponent, x.dtype, RUN), x, start)
     if in_two:
-        sums = tl.dot(_weights(codes & 0x80 * _BOTH | exponent, x.dtype, RUN), x, sums)
+        sums = tl.dot(_weights(codes & 0x80 * BOTH | exponent, x.dtype, RUN), x, sums)
     if zero is not None:
         sums += (zero.to(tl.float32) - middle) * (start * (1 / excess))
     return sums
@@ -117,7 +117,7 @@ def _sum_floats(codes, x, BITS: tl.constexpr, RUN: tl.constexpr):
     """The sums of code * x, for E2M1 or E4M3, too small by the factor that `_float_gain` gives."""
     is_bf16: tl.constexpr = x.dtype.is_bf16()
     shift: tl.constexpr = (7 if is_bf16 else 10) - (1 if BITS == 4 else 3)  # lines the mantissas up
-    sign, size = codes >> (BITS - 1) & _BOTH, codes & ((1 << (BITS - 1)) - 1) * _BOTH
+    sign, size = codes >> (BITS - 1) & BOTH, codes & ((1 << (BITS - 1)) - 1) * BOTH
     if is_bf16:
         x = (x.to(tl.float32) * _X_GAIN).to(tl.bfloat16)
     return tl.dot(_weights(sign << 15 | size << shift, x.dtype, RUN), x)
@@ -146,15 +146,15 @@ def sum_by_group(
     VECTORS: tl.constexpr = vectors.shape[0] // _THREADS * 8
     word_rows = weight_rows.to(tl.pointer_type(tl.int32))
     # A mask and an exponent take one instruction only if one of them is in a register. This zero hides the constant.
-    exponent = (0x4300 if vectors.dtype.element_ty.is_bf16() else 0x6400) * _BOTH + (end_block >> 31)
+    exponent = (0x4300 if vectors.dtype.element_ty.is_bf16() else 0x6400) * BOTH + (end_block >> 31)
 
     total = tl.zeros((_WARPS, OUTPUTS, VECTORS), tl.float32)
     for block in tl.range(first_block, end_block, num_stages=1):
         for index in tl.static_range(RUNS):
-            run, lane = _run_and_lane(block, index, RUNS, weight_rows.shape[0])
+            run, lane = run_and_lane(block, index, RUNS, weight_rows.shape[0])
             words = _load(word_rows, (4 * run + lane) * WORDS, row_bytes // 4, None, WORDS, WHOLE)
-            x_run, x_lane = _run_and_lane(block, index, RUNS, vectors.shape[0])
-            x = _load_x(vectors, (4 * x_run + x_lane) * (RUN // 4), inputs, live, CODES, RUN, WHOLE)
+            x_run, x_lane = run_and_lane(block, index, RUNS, vectors.shape[0])
+            x = load_x(vectors, (4 * x_run + x_lane) * (RUN // 4), inputs, live, CODES, RUN, WHOLE)
             group = run // (GROUP // RUN)
             if not WHOLE:  # past a row's end, x is zero, so any of its scales will do
                 group = tl.minimum(group, groups - 1)

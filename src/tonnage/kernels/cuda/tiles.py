@@ -7,8 +7,9 @@ memory, and each thread holds whole rows of them in registers, so those tiles ar
 from typing import NamedTuple
 
 from tonnage.kernels.cuda.device import Chip
-from tonnage.kernels.cuda.group_sums import WARP_BYTES, WARPS
+from tonnage.kernels.cuda.group_sums import WARPS
 from tonnage.kernels.cuda.launch import power_of_two
+from tonnage.spec.formats import GGML_BLOCKS
 
 # Copies in flight on a processor must cover the memory's latency: about 20 KiB on an H100. Tiles that wait on memory
 # have 8 to 30 KiB in flight each, and this many on a processor also even out the last wave.
@@ -39,15 +40,15 @@ def gemm_tiles(chip: Chip, value_bytes: int, *, quantized: bool) -> tuple[Tile, 
     return Tile(16, 64, 128 if quantized else 64, 4, 4), Tile(64, 64, 64, 4, stages), Tile(128, 128, 64, 8, stages)
 
 
-def group_sum_tiles(chip: Chip, tile: Tile, value_bytes: int, number: str) -> tuple[Tile, ...]:
-    """The two tiles that take this one's place where sums are scaled instead of weights, or none if they cannot be.
+def lane_tiles(chip: Chip, tile: Tile, value_bytes: int, number: str) -> tuple[Tile, ...]:
+    """The two tiles that take this one's place where each thread loads its own codes, or none if it cannot.
 
-    With more vectors, there are more sums than weights. NVFP4's groups of 16 columns are too short for it, too.
+    With more vectors, x and the sums outgrow the registers. NVFP4's groups of 16 columns are too short to scale sums.
     """
-    bits = {"int4": 4, "mxfp4": 4, "int8": 8, "fp8": 8}.get(number)
-    if not bits or tile.vectors > 16 or not has_tensor_cores(chip, value_bytes):
+    lane_columns = 32 if number in ("int4", "mxfp4", *GGML_BLOCKS) else {"int8": 16, "fp8": 16}.get(number)
+    if not lane_columns or tile.vectors > 16 or not has_tensor_cores(chip, value_bytes):
         return ()
-    return tuple(Tile(vectors, tile.outputs, WARPS * WARP_BYTES * 8 // bits, WARPS, 1) for vectors in (8, 16))
+    return tuple(Tile(vectors, tile.outputs, WARPS * 4 * lane_columns, WARPS, 1) for vectors in (8, 16))
 
 
 def attention_tile(chip: Chip, value_bytes: int, values: int, rest: int, queries: int | None, *, by_page: bool) -> Tile:
