@@ -25,6 +25,9 @@ from tonnage.planner.hardware.detect import Gpu, detect_gpus
 from tonnage.selftest.child import Task
 
 LIMITS, TARGETS = "The GPU's limits", "Targets"
+_OFFLOADED = samples.EXPERTS.variant(
+    "GPTQ int4, experts in RAM", samples.GPTQ, offload_weight_bytes=1024 * GIB, offload_only_experts=True
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Run:
     # In bf16, int4 and FP8. Their kernels are timed, and then they run whole.
     dense: Sequence[Sample] = (samples.LLAMA, samples.LLAMA_INT4, samples.LLAMA_FP8)
     others: Sequence[Sample] = (samples.HYBRID,)
+    offloaded: Sample = _OFFLOADED
     layers: int = 32
     rates: tuple[int, int] = (GIB, 8192)  # the bytes of a copy, and the side of a GEMM
     flush_bytes: int = GIB // 4  # more than any L2 cache
@@ -85,6 +89,7 @@ def run_all(report: Report, run: Run) -> None:
         engine(sample, load)
     drafts = [Decode("4 drafts of 1", 1, short_prompt, REPEATING)]
     engine(bf16.variant("drafts", speculation=Speculation(4, 3, 1)), Workload(drafts, [], run.steps))
+    engine(run.offloaded, Workload(decodes[:2], [run.batches[-1][1]], run.steps, run.repeats))
     judge(report, run, gpu)
 
 

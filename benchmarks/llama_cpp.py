@@ -39,7 +39,7 @@ class LlamaCpp:
         key = (self._model, self._precision, work)
         every = [(form, flash) for form in self._files for flash in ("on", "off")]
         settings = [self._best[key]] if key in self._best else every
-        speeds = {(form, flash): self._run(work, self._files[form], flash) for form, flash in settings}
+        speeds = {(form, flash): self.run(work, self._files[form], flash) for form, flash in settings}
         self._best[key] = max(speeds, key=speeds.__getitem__)
         return max(speeds.values())
 
@@ -63,7 +63,11 @@ class LlamaCpp:
     def close(self) -> None:
         """Each run was a process of its own."""
 
-    def _run(self, work: Workload, file: Path, flash: str) -> float:
+    def file(self, form: str) -> Path:
+        return self._files[form]
+
+    def run(self, work: Workload, file: Path, flash: str, launch: tuple[str, ...] = ()) -> float:
+        """`launch` goes before the command of a single request."""
         common = ("-m", file, "-t", THREADS, "-fa")
         if work.requests > 1:
             shape = ("-c", work.tokens, "-npp", work.prompt, "-ntg", work.new, "-npl", work.requests)
@@ -71,7 +75,7 @@ class LlamaCpp:
             return float(json.loads(next(line for line in lines.splitlines() if line.startswith("{")))["speed"])
         shape = ("-d", work.prompt, "-p", 0, "-n", work.new) if work.new else ("-p", work.prompt, "-n", 0)
         flags = (*common, int(flash == "on"), *shape, "-r", 1, "--no-warmup", "-o", "json")
-        return float(json.loads(output_of(self._bin / "llama-bench", *flags))[0]["avg_ts"])
+        return float(json.loads(output_of(*launch, self._bin / "llama-bench", *flags))[0]["avg_ts"])
 
     def _convert(self, model: str, form: str) -> Path:
         file = PEERS / f"{model.rpartition('/')[2]}-{form}.gguf"

@@ -3,12 +3,12 @@
 import argparse
 import sys
 
-from benchmarks import models, peers, python_share, speculation, spilling, startup
+from benchmarks import experts, models, peers, python_share, speculation, spilling, startup
 from benchmarks.workloads import THREADS, WORKLOADS, smol
 from tonnage.kernels.cpu.builds import choose_build
 
 _CHOICES = {
-    "parts": ["peers", "startup", "python", "spilling", "speculation"],
+    "parts": ["peers", "startup", "python", "spilling", "experts", "speculation"],
     "sizes": models.NAMES,
     "precisions": ["16-bit", "int8", "int4"],
     "works": list(WORKLOADS),
@@ -36,6 +36,8 @@ def main() -> None:
         python_share.measure(asked.runs)
     if "spilling" in asked.parts:
         spilling.measure(smol("360M"), asked.runs)
+    if "experts" in asked.parts:
+        experts.measure(models.model_named("moe"), asked.runs, "llama.cpp" in asked.peers)
     if "speculation" in asked.parts:
         speculation.measure(smol("360M"), asked.runs)
 

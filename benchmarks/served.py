@@ -27,10 +27,11 @@ class Served:
             list(pool.map(lambda body: self.client.json("/v1/completions", body), bodies))
         return work.tokens / (time.perf_counter() - started)
 
-    def arrivals(self, prompt: Sequence[int], new: int) -> Iterator[tuple[float, int]]:
+    def arrivals(self, prompt: Sequence[int], new: int, **fields: object) -> Iterator[tuple[float, int]]:
         """The time of each streamed event, and the tokens so far."""
         counting = {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
-        with contextlib.closing(self.client.send("/v1/completions", _body(prompt, new) | counting)) as connection:
+        body = _body(prompt, new) | counting | fields
+        with contextlib.closing(self.client.send("/v1/completions", body)) as connection:
             connection.sock.settimeout(None)
             for event in read_events(connection.getresponse()):
                 if event["choices"]:

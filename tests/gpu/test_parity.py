@@ -7,6 +7,7 @@ import torch
 from benchmarks.gpu import first_gpu
 from tests.kernels.test_attention import assert_close, prefill_then_decode
 from tests.kernels.test_linear import FORMATS, tolerance
+from tests.support.experts_off import BEHIND_A_GPU, MIXTURES, generate_with_experts_off
 from tests.support.kernel_rig import both, matrix_of, relative_error
 from tests.support.model_runs import PROMPT_LENGTHS, TOLERANCE, generate, largest_error, spilling
 from tests.support.tiny_models import build
@@ -53,6 +54,14 @@ def test_spilled_pages_and_streamed_weights_change_nothing(tmp_path, name, tier)
         options |= {"kv_host_bytes": 0, "kv_disk_bytes": options["kv_host_bytes"]}
     run = generate(model.folder, LENGTHS, device="cuda", **options)
     assert run.stats.weight_read_bytes_total and (run.stats.spill_read_bytes_total or not ON_GPU)
+    assert largest_error(model, run.sequences) < TOLERANCE
+
+
+@pytest.mark.parametrize("name", cases(*MIXTURES))
+@pytest.mark.parametrize("place", cases(*BEHIND_A_GPU))
+def test_experts_off_the_device_change_nothing(tmp_path, name, place):
+    model = build(name, tmp_path / "model", **SMALLER)
+    run = generate_with_experts_off(model.folder, tmp_path, LENGTHS, device="cuda", **BEHIND_A_GPU[place])
     assert largest_error(model, run.sequences) < TOLERANCE
 
 

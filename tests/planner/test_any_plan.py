@@ -51,6 +51,7 @@ _FLAGS = {
     "--max-num-batched-tokens": [16, 8192],
     "--max-model-len": ["auto"],
     "--cpu-offload-gb": [0.3],
+    "--cpu-offload-params": ["experts"],
     "--quantization": ["int8"],
     "--tensor-parallel-size": [1, 2, 4],
     "--pipeline-parallel-size": [2, 3],
@@ -100,14 +101,18 @@ def test_unified_memory_counts_once(values, size, flags):
 
 @SEEDED
 @given(configs, sizes, st.sampled_from([1.002, 1.03, 1.2]), st.integers(0, 4), flag_lists)
-def test_more_memory_never_gives_less_context(values, size, factor, gpus, flags):
+def test_more_memory_never_gives_less_context_on_the_same_rung(values, size, factor, gpus, flags):
     asked, rising = options(*flags), [size * factor**power for power in range(12)]
     try:
         planner = Planner(spec_of(values, asked), asked)
         plans = [planner.plan(machine(gpus_gib=[gib] * gpus) if gpus else machine(gib), asked) for gib in rising]
     except InputError:
         reject()
-    contexts = [plan.resident_tokens if plan.fits else -1 for plan in plans]
+    # Weights that leave the device make room for a floor, so the pool shrinks where they come back.
+    contexts = [
+        (*plan.merit[:3], min(plan.resident_tokens, 4096 if plan.spill.weight_bytes else 2**30)) if plan.fits else ()
+        for plan in plans
+    ]
     assert contexts == sorted(contexts)
 
 

@@ -9,7 +9,7 @@ from tonnage.core.errors import InputError
 from tonnage.core.options import Options
 from tonnage.core.sizes import GIB, MIB, parse_size
 from tonnage.planner.hardware.detect import Gpu
-from tonnage.planner.ladder import make_plan
+from tonnage.planner.ladder import Planner, make_plan
 from tonnage.planner.report import render_plan
 
 
@@ -76,8 +76,11 @@ def test_a_little_more_memory_never_brings_a_worse_cut_into_stages():
     sizes = {"hidden_size": 1024, "intermediate_size": 1000, "num_hidden_layers": 5, "num_key_value_heads": 1}
     spec = model("MixtralForCausalLM", **sizes, num_local_experts=4, max_position_embeddings=2**20)
     machines = (machine(gpus_gib=[1.5 + step / 100] * 3) for step in range(100))
-    every = (make_plan(spec, each, Options(pipeline_parallel_size=3)).resident_tokens for each in machines)
-    tokens = list(itertools.islice(itertools.dropwhile(lambda count: count == 0, every), 12))
+    options = Options(pipeline_parallel_size=3)
+    plans = map(Planner(spec, options).plan, machines, itertools.repeat(options))
+    tokens = list(
+        itertools.islice((plan.resident_tokens for plan in plans if plan.fits and not plan.offloaded_bytes), 12)
+    )
     assert tokens == sorted(tokens) and tokens[0] < tokens[-1] < 2**20
 
 

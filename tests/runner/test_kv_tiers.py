@@ -43,7 +43,7 @@ class Cache:
     def move(self):
         """Returns the pages that were lost."""
         moves = self.store.take_moves()
-        return [moves[index].page for index, _ in self.tiers.move(dict(enumerate(map(PageCopy.of, moves))))]
+        return [moves[index].page for index, *_ in self.tiers.move(dict(enumerate(map(PageCopy.of, moves))))]
 
     def write(self, group):
         (page,) = self.store.allocate(group, 1)

@@ -18,7 +18,8 @@ def smallest():
     """Only the bf16 model's kernels are checked and timed."""
     dense = [tiny(sample, rows=2, context=32, enforce_eager=True) for sample in Run.dense]
     sizes = {"rates": (1024, 32), "flush_bytes": 64, "gemm_rows": [1], "contexts": [2], "long_prompt": 2}
-    return Run(dense[:1], dense, [], layers=1, batches=[(1, 1)], steps=1, repeats=1, **sizes)
+    offloaded = tiny(Run.offloaded, rows=2, context=32, enforce_eager=True)
+    return Run(dense[:1], dense, [], offloaded, layers=1, batches=[(1, 1)], steps=1, repeats=1, **sizes)
 
 
 def rehearse(run, lines=None):

@@ -6,8 +6,10 @@ import sys
 from tonnage.planner.report import FREE_GLYPH, GLYPHS
 
 _BAR = "".join([*GLYPHS.values(), FREE_GLYPH])
-_IN_ASCII = str.maketrans(_BAR, "r#agsltw=.")
-_COLOURS = ("white", "blue", "yellow", "magenta", "red", "cyan", "bright_blue", "bright_yellow", "green", "dim")
+_IN_ASCII = str.maketrans(_BAR, "r#eagsltw=.")
+_COLOURS = (
+    "white", "blue", "bright_cyan", "yellow", "magenta", "red", "cyan", "bright_blue", "bright_yellow", "green", "dim",
+)  # fmt: skip
 _STYLES = {
     **{f"{glyph}+": colour for glyph, colour in zip(_BAR, _COLOURS, strict=True)},
     r"(?m)^[A-Z][\w ()]{0,24}:(?= |$)": "bold",

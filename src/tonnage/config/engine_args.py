@@ -150,6 +150,9 @@ class EngineArgs(RareIgnoredArgs, RareLackingArgs, RareRefusedArgs, IgnoredArgs,
         read.text, None, "folder for the disk tier, in place of the user's cache folder", metavar="DIR"
     )
     cpu_offload_gb: float = plan_flag(read.number, 0, "GiB of weights to stream from the next tier")
+    cpu_offload_params: list[str] | None = plan_flag(
+        read.names, None, "`experts` makes --cpu-offload-gb take routed experts, not whole layers"
+    )
     enable_prefix_caching: bool = flag(read.switch, True, "reuse the KV of prompts that begin alike")
 
     tensor_parallel_size: int | None = plan_flag(read.positive_size, None, "devices that share each layer", "-tp")
@@ -303,6 +306,7 @@ class EngineArgs(RareIgnoredArgs, RareLackingArgs, RareRefusedArgs, IgnoredArgs,
             kv_disk_bytes=checked.kv_disk_bytes,
             kv_disk_dir=self.kv_disk_dir and os.path.expanduser(self.kv_disk_dir),
             offload_weight_bytes=int(self.cpu_offload_gb * GIB),
+            offload_only_experts=any(map(_names_experts, self.cpu_offload_params or ())),
             tensor_parallel_size=self.tensor_parallel_size,
             pipeline_parallel_size=self.pipeline_parallel_size,
             on_ray=self.distributed_executor_backend == "ray",
@@ -378,6 +382,8 @@ class EngineArgs(RareIgnoredArgs, RareLackingArgs, RareRefusedArgs, IgnoredArgs,
                 tuning.append(flag_name(name))
             elif entry.status == "lacking" and entry.asks_for_something(getattr(self, name)):
                 by_feature[entry.reason].append(flag_name(name))
+        if not all(map(_names_experts, self.cpu_offload_params or ())):
+            by_feature["a choice of the weights to offload besides `experts`"].append("--cpu-offload-params")
         if tuning:
             logger.warning("Ignoring flags that tune vLLM's own machinery: %s", ", ".join(tuning))
         for feature, names in by_feature.items():
@@ -398,6 +404,11 @@ class AsyncEngineArgs(EngineArgs):
 
 
 REFUSED_FLAGS = frozenset(name for name, entry in flags_of(EngineArgs).items() if entry.status == "refused")
+
+
+def _names_experts(parameter: str) -> bool:
+    """vLLM matches whole segments of a parameter's name, as in `mlp.experts` or `experts.w2_weight`."""
+    return "experts" in parameter.split(".")
 
 
 def _bytes_or_gib(count_bytes: int | None, count_gib: float | None) -> int | None:

@@ -46,7 +46,7 @@ def optional_one_of(*choices: str) -> Reader:
 
 
 def names(value: object) -> list[str]:
-    return [text(each) for each in (value if isinstance(value, list | tuple) else [value])]
+    return [text(each) for each in (value if isinstance(value, list | tuple | set) else [value])]
 
 
 def token(value: object) -> str | bool:

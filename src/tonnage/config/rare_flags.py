@@ -93,7 +93,6 @@ class RareLackingArgs:
     numa_bind: Any = lacking("NUMA binding", takes="nothing")
     numa_bind_cpus: Any = lacking("NUMA binding", takes="several")
     numa_bind_nodes: Any = lacking("NUMA binding", takes="several")
-    cpu_offload_params: Any = lacking("a choice of the weights to offload", takes="several")
     offload_params: Any = lacking("a choice of the weights to offload", takes="several")
     offload_group_size: Any = lacking("a choice of the weights to offload", harmless=("0",))
     sleep_mode_backend: Any = lacking("sleep mode")

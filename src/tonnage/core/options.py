@@ -58,6 +58,7 @@ class Options:
     kv_disk_bytes: int | None = None
     kv_disk_dir: str | None = None
     offload_weight_bytes: int = 0
+    offload_only_experts: bool = False  # those bytes are of routed experts, not of whole layers
 
     # In GB/s. They change only the estimates of `plan`.
     ram_bandwidth: float | None = None

@@ -199,6 +199,10 @@ class EngineStats:
     spill_read_bytes_total: int
     weight_read_bytes_total: int
     last_step_tokens: int
+    # Of experts on disk. One is looked up in their cache once in each step that uses it.
+    expert_read_bytes_total: int = 0
+    expert_lookups_total: int = 0
+    expert_hits_total: int = 0
     # The resident memory of the ranks that run outside this process, on the machine where they hold most.
     rank_host_bytes: int = 0
     rank_peak_host_bytes: int = 0

@@ -144,7 +144,7 @@ def _add_body(graph: GraphBuilder, io: BranchIO, body: Body, layer: int) -> None
         case DenseMlp():
             add_dense_mlp(graph, io, body)
         case Moe():
-            add_moe(graph, io, body)
+            add_moe(graph, io, body, layer)
         case SideBySide():
             _add_side_by_side(graph, io, body, layer)
         case InputGate():

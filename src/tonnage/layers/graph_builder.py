@@ -1,9 +1,10 @@
 """The builder that layers record themselves with, and the host hooks at which a replay may stop."""
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from tonnage.kernels.interface import (
     Backend,
@@ -19,13 +20,14 @@ from tonnage.kernels.interface import (
 )
 from tonnage.layers.peers import Peers
 from tonnage.planner.plan import RankPlan
-from tonnage.spec.buffers import Arena, BodySpec, Buffer
+from tonnage.spec.buffers import Arena, BodySpec, Buffer, BufferType
 from tonnage.spec.caches import PagedKv
 from tonnage.spec.kv_layout import SpilledLayout
 from tonnage.spec.lora import LowRank
-from tonnage.spec.mlps import Activation, ClampedSwiglu
+from tonnage.spec.mlps import Activation, ClampedSwiglu, Moe
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.rope import Rope
+from tonnage.spec.weight_layout import exchange_sections
 from tonnage.spec.weights import Matrix, Norm, Vector
 
 
@@ -73,6 +75,7 @@ class Memory:
     pool: Tensor  # [slot, bytes]
     step: Mapping[str, Tensor]  # see StepShape.fields
     staged: Staged | None
+    expert_exchange: Tensor = None  # [bytes], if experts are off the device
 
 
 class BranchIO(NamedTuple):
@@ -107,6 +110,21 @@ class WeightsNeeded(NamedTuple):
     layer: int
 
 
+class ExpertsChosen(NamedTuple):
+    """A host hook: here a layer whose experts are off the device has its routes and their input in the exchange."""
+
+    position: int
+    layer: int
+
+
+class ExpertsNeeded(NamedTuple):
+    """A host hook: here those experts' weighted sum must have replaced their input, or the chosen ones have arrived."""
+
+    position: int
+    layer: int
+    buffers: Mapping[str, Tensor]  # the layer's activations, which are free for the host to use
+
+
 class SpilledPagesNeeded(NamedTuple):
     """A host hook: here attention has covered the device's pages. `merge` adds the staged ones."""
 
@@ -128,7 +146,34 @@ class Tail(NamedTuple):
     position: int
 
 
-HostHook = ImagesNeeded | DeepstackNeeded | WeightsNeeded | SpilledPagesNeeded | CachesWritten | Tail
+HostHook = (
+    ImagesNeeded
+    | DeepstackNeeded
+    | WeightsNeeded
+    | ExpertsChosen
+    | ExpertsNeeded
+    | SpilledPagesNeeded
+    | CachesWritten
+    | Tail
+)
+
+
+class Exchange(NamedTuple):
+    """The buffer through which a layer's rows reach experts that are off the device, on either side of the bus."""
+
+    routes: Routes
+    vectors: Tensor  # [row, value]; they come last
+
+    @classmethod
+    def within(cls, buffer: Tensor, view: Callable[[Tensor, BufferType], Tensor], moe: Moe, rows: int) -> Self:
+        _, order_at, weights_at, vectors_at, _ = itertools.accumulate(exchange_sections(moe, rows), initial=0)
+        choices, width = rows * moe.routing.top_k, moe.experts.down.rows
+        routes = Routes(
+            weights=view(buffer[weights_at:], "float32")[:choices].reshape(rows, -1),
+            order=view(buffer[order_at:], "int32")[:choices],
+            starts=view(buffer, "int32")[: moe.router.rows + 1],
+        )
+        return cls(routes, view(buffer[vectors_at:], "float32")[: rows * width].reshape(rows, width))
 
 
 def by_head(x: Tensor, heads: int) -> Tensor:
@@ -209,6 +254,18 @@ class GraphBuilder:
 
         self.exchanges.append(len(self.kernels))
         self.kernels.exchange(self.rows, collective)
+
+    def exchange(self, layer: int, moe: Moe) -> Exchange | None:
+        """None if these experts are on the device."""
+        experts = self._plan.experts
+        if not (experts and layer in experts.layers and moe == self._spec.layers[layer].moe):
+            return None
+        return Exchange.within(self._memory.expert_exchange, self._backend.view, moe, self._plan.step.rows)
+
+    @property
+    def copies_experts(self) -> bool:
+        """Whether this program multiplies experts that are off the device, once the chosen ones have been copied."""
+        return bool(self._plan.experts and self._plan.experts.copied)
 
     def cache(self, layer: int) -> PagedCache:
         """The KV cache that the layer declares: its own pages, or those of its source."""

@@ -68,6 +68,7 @@ def cluster_hardware(options: Options) -> Hardware:
         gpu_warning=gpu_warning,
         nodes=len(found),
         cpu_only_torch=all(each.cpu_only_torch for each in found),
+        has_cpu_kernels=all(each.has_cpu_kernels for each in found),
         max_ranks_per_node=max(len(each.gpus) for each in found) or ceil_div(ranks, len(found)),
     )
 

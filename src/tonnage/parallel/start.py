@@ -30,6 +30,7 @@ def start_ranks(files: ModelFiles, spec: ModelSpec, plan: Plan, options: Options
     announce(plan)
     choice, started = _checked_choice(source, spec, plan) if is_here else None, time.monotonic()
     total_bytes = plan.parallel.tensor * sum(stage.buffers["weights"] + stage.streamed_bytes for stage in plan.stages)
+    total_bytes += plan.spill.expert_bytes
     with loading_progress(total_bytes) as advance:
         ranks: Runner | DistributedExecutor
         if is_here:

@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
+from tonnage.core.files.pack_cache import pack_folder
 from tonnage.core.sizes import format_bytes
 from tonnage.planner.candidate import Candidate
 from tonnage.planner.memory.budgets import DEFAULT_GPU_UTILIZATION
-from tonnage.planner.plan import Decision, Device, Host, ModelSummary, Plan, RankPlan, Spill
+from tonnage.planner.plan import Decision, Device, ExpertPlan, Host, ModelSummary, Plan, RankPlan, Spill
 from tonnage.planner.problem import ShardSizes
 from tonnage.planner.stages import Stage
 from tonnage.spec.kv_layout import PAGE_TOKENS
@@ -45,7 +46,11 @@ def write_plan(candidate: Candidate, first_try: Candidate, model: ModelSummary) 
         idle_gpus=max(0, len(problem.hardware.gpus) - len(devices)),
         host=Host(candidate.host_budget_bytes, candidate.host_peak_bytes, candidate.reserve_bytes),
         spill=Spill(
-            candidate.host_tier_bytes, candidate.disk_pages * candidate.spilled_page_bytes, candidate.streamed_bytes
+            host_bytes=candidate.host_tier_bytes,
+            disk_bytes=candidate.disk_pages * candidate.spilled_page_bytes,
+            weight_bytes=candidate.streamed_bytes,
+            expert_bytes=candidate.expert_bytes,
+            expert_cache_bytes=candidate.expert_cache_bytes,
         ),
         decisions=tuple(_decisions(candidate, first_try, devices)),
         options=(),
@@ -64,6 +69,13 @@ def _rank_plan(candidate: Candidate, stage: Stage) -> RankPlan:
         buffers["adapters"] = stage.adapter_bytes
     if stage.streamed_layers:
         buffers["layer_staging"] = stage.layer_staging_bytes
+    experts = _expert_plan(candidate, stage)
+    if experts:
+        if experts.copied:
+            buffers["expert_staging"] = stage.expert_staging_bytes
+        in_ram = host_buffers if candidate.problem.ram_is_a_tier else buffers
+        in_ram["experts"] = experts.cache_slots * experts.slot_bytes or experts.size_bytes
+        host_buffers |= candidate.expert_activations(stage)
     return RankPlan(
         layers=stage.layers,
         threads=candidate.problem.threads,
@@ -82,6 +94,21 @@ def _rank_plan(candidate: Candidate, stage: Stage) -> RankPlan:
         streamed_bytes=stage.streamed_bytes,
         weights_on_host=candidate.weights_on_host,
         host_buffers=host_buffers,
+        experts=experts,
+    )
+
+
+def _expert_plan(candidate: Candidate, stage: Stage) -> ExpertPlan | None:
+    if not stage.offloaded_count:
+        return None
+    streamed_bytes = 0 if candidate.weights_on_host else candidate.streamed_bytes
+    return ExpertPlan(
+        layers=stage.offloaded_layers,
+        size_bytes=stage.offloaded_bytes,
+        cache_slots=candidate.cache_slots(stage),
+        slot_bytes=stage.slot_bytes,
+        copied=stage.copies_experts,
+        spill_bytes=streamed_bytes + candidate.disk_pages * candidate.spilled_page_bytes,
     )
 
 
@@ -107,7 +134,9 @@ def _refusal(candidate: Candidate) -> str | None:
         return f"its processes need {peak} of host memory, and the budget is {budget_text}"
     lacking = f"{disk.folder} {disk.problem or f'has {format_bytes(disk.free_bytes)} free'} (see --kv-disk-dir)"
     if candidate.disk_weight_bytes > disk.free_bytes:
-        return f"{format_bytes(candidate.streamed_bytes)} of its weights must stream from disk, but {lacking}"
+        experts = 0 if candidate.experts_on_host else candidate.expert_bytes
+        size = format_bytes(experts + (0 if candidate.weights_on_host else candidate.streamed_bytes))
+        return f"{size} of its weights must {'be read' if experts else 'stream'} from disk, but {lacking}"
     if candidate.holds_context:
         return None
 
@@ -133,7 +162,8 @@ def _decisions(candidate: Candidate, first: Candidate, devices: list[Device]) ->
         final.budget_bytes - usual.budget_bytes for final, usual in zip(devices, problem.device_budgets, strict=True)
     )
     if extra:
-        why = f"{_need(candidate)}, which takes {format_bytes(extra)} more than {DEFAULT_GPU_UTILIZATION} of the GPU"
+        need = "it keeps all the weights that it can" if candidate.floor_tokens else _need(candidate)
+        why = f"{need}, which takes {format_bytes(extra)} more than {DEFAULT_GPU_UTILIZATION} of the GPU"
         yield Decision("raise_gpu_share", why, "less room for other programs on the GPU")
     if not candidate.embedding_resident:
         spec = problem.shard.spec
@@ -162,13 +192,32 @@ def _decisions(candidate: Candidate, first: Candidate, devices: list[Device]) ->
             f"further token from {'disk' if candidate.disk_pages else 'host RAM'}; results are the same"
         )
         yield Decision("spill_kv", why, cost)
+    weights = format_bytes(problem.parallel.tensor * problem.shard.weight_bytes)
+    budget = format_bytes(sum(device.budget_bytes for device in devices))
+    why, asked = f"{weights} of weights and the smallest pool do not fit in {budget}", "--cpu-offload-gb asks for it"
+    if candidate.expert_bytes:
+        yield Decision("experts_off_device", why if candidate.offloads_experts else asked, _expert_cost(candidate))
     if candidate.streamed_bytes:
-        weights = format_bytes(problem.parallel.tensor * problem.shard.weight_bytes)
-        budget = format_bytes(sum(device.budget_bytes for device in devices))
-        why = f"{weights} of weights and the smallest pool do not fit in {budget}"
         cost = (
             f"each step reads {sum(stage.streamed_count for stage in candidate.stages)} of "
             f"{len(problem.shard.layer_bytes)} layers ({format_bytes(candidate.streamed_bytes)}) from "
             f"{'host RAM' if candidate.weights_on_host else 'disk'}; results are the same"
         )
-        yield Decision("stream_weights", why if candidate.min_pool else "--cpu-offload-gb asks for it", cost)
+        yield Decision("stream_weights", why if candidate.streams else asked, cost)
+
+
+def _expert_cost(candidate: Candidate) -> str:
+    problem, layers = candidate.problem, sum(stage.offloaded_count for stage in candidate.stages)
+    place = "in host RAM"
+    if not candidate.experts_on_host:
+        folder, cache = pack_folder(problem.hardware.disk.folder), format_bytes(candidate.expert_cache_bytes)
+        place = f"on disk, behind a cache of {cache}; the first start packs them into {folder}"
+    use = "a step reads those that its tokens chose"
+    if problem.device == "cuda":
+        use = (
+            "the chosen ones are copied to the GPU" if problem.copies_experts else "the CPU multiplies the chosen ones"
+        )
+    return (
+        f"the routed experts of {layers} of {len(problem.shard.layer_bytes)} layers "
+        f"({format_bytes(candidate.expert_bytes)}) are {place}; {use}; results are the same"
+    )

@@ -4,7 +4,7 @@ The scheduler has one set of page tables, so every rank has as many pages; each 
 """
 
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -53,8 +53,11 @@ class Candidate:
     raised: bool = False  # a GPU's budget may grow to its ceiling
     embedding_resident: bool = True
     spills: bool = False
-    min_pool: bool = False  # weights stream for want of memory, so the pool takes no more than it must
-    whole_context: bool = False  # and what it must hold is the whole context
+    # For want of memory, routed experts leave the device; and then whole layers stream.
+    offloads_experts: bool = False
+    streams: bool = False
+    floor_tokens: int = 0  # what those rungs make room for in the pool, if they can; it then takes no more
+    whole_context: bool = False  # the pool must hold the whole context, not only the least that spilling needs
     cut: tuple[range, ...] = ()  # each stage's layers, where they are given
 
     # The stages' layers, and their parts of the pages.
@@ -75,7 +78,13 @@ class Candidate:
         sizes[0] += sum(problem.tower.items.values())
         sizes[-1] += end_bytes(shard, first=False, last=True, embedding_resident=self.embedding_resident)
         even, cache = balance(sizes, usable, shard.spec.stage_bounds), shard.cache
-        if self.min_pool or cache.state_pages or cache.transient or sum(usable) < sum(sizes):
+        if (
+            self.floor_tokens
+            or self._has_experts_off
+            or cache.state_pages
+            or cache.transient
+            or sum(usable) < sum(sizes)
+        ):
             return even
         # What a stage holds besides its layers hardly depends on the cut, so any cut shows it.
         trial = replace(self, cut=tuple(even))
@@ -117,6 +126,20 @@ class Candidate:
         if self.cache.transient or self.whole_context:
             return self.context_pages
         return min_pool_pages(self.cache, self.problem.shard.spec.bidirectional_tokens)
+
+    @cached_property
+    def _floor_pages(self) -> int:
+        """The pool for which weights leave the device."""
+        if self._fixed_pool_pages is not None:
+            return self._fixed_pool_pages
+        pages = self.pages_for(min(self.context, self.floor_tokens))
+        return max(self._least_pages, pages + (0 if self.streams else self.cache.snapshot_pages))
+
+    @cached_property
+    def _least_pages(self) -> int:
+        if self._fixed_pool_pages is not None:
+            return self._fixed_pool_pages
+        return self.min_pool_pages if self.spills else min(self.min_pool_pages, self.context_pages)
 
     def pages_for(self, tokens: int) -> int:
         return self.cache.pages_for(tokens, self.chunk_tokens)
@@ -176,39 +199,93 @@ class Candidate:
         pages = max(1, buffer_bytes // self._stage_caches[0].spilled.wide_bytes)
         return min(pages, ceil_div(self.context, PAGE_TOKENS)) if self.spills else 0
 
+    @property
+    def _has_experts_off(self) -> bool:
+        return self.offloads_experts or self.problem.asked_expert_bytes > 0
+
     @cached_property
     def staging(self) -> dict[str, int]:
+        """The buffers that have a twin on the host."""
+        experts = self.problem.shard.experts
+        exchange = {"expert_exchange": experts.exchange_bytes(self.step.rows)} if self._has_experts_off else {}
         if not self.spills:
-            return {}
+            return exchange
         ring = STAGING_BUFFERS * self.staging_pages * self._stage_caches[0].spilled.wide_bytes
-        return {"kv_staging": ring, "staged_table": 4 * (3 + ceil_div(self.context, PAGE_TOKENS))}
+        return {"kv_staging": ring, "staged_table": 4 * (3 + ceil_div(self.context, PAGE_TOKENS)), **exchange}
 
     # The devices.
 
     @cached_property
     def stages(self) -> list[Stage]:
+        return [self._streaming(self._offloading(stage)) for stage in self._asked_stages]
+
+    @cached_property
+    def _asked_stages(self) -> list[Stage]:
+        """With only those weights off the device that the user asked for."""
         problem, stages = self.problem, []
+        # The host stops twice in a layer whose experts are off the device, so a step is that many more graphs.
+        graph_layer_bytes = _GRAPH_LAYER_BYTES * (3 if self._has_experts_off else 1)
         for index, (layers, cache) in enumerate(zip(self.layer_runs, self._stage_caches, strict=True)):
             device = problem.stage_budget(index)
             items = {
                 "runtime": device.runtime_bytes,
                 "activations": sum(self.activations.values()),
-                "graphs": self._graphs * (_GRAPH_BYTES + len(layers) * _GRAPH_LAYER_BYTES),
+                "graphs": self._graphs * (_GRAPH_BYTES + len(layers) * graph_layer_bytes),
                 "staging": sum(self.staging.values()),
                 **({} if index else problem.tower.items),
             }
-            stages.append(self._streaming(Stage(problem.shard, device, layers, cache, self.embedding_resident, items)))
+            stage = Stage(problem.shard, device, layers, cache, self.embedding_resident, items)
+            stages.append(self._as_asked(replace(stage, copies_experts=problem.copies_experts)))
         return stages
 
-    def _streaming(self, stage: Stage) -> Stage:
-        """With the layers streamed that the user asked for, and on the last rung, as many more as it must."""
-        asked_bytes = self.problem.options.offload_weight_bytes
-        while stage.streamed_bytes < asked_bytes and stage.streamed_count < len(stage.layers):
+    def _as_asked(self, stage: Stage) -> Stage:
+        problem = self.problem
+        while stage.streamed_bytes < problem.asked_stream_bytes and stage.streamed_count < len(stage.layers):
             stage = replace(stage, streamed_count=stage.streamed_count + 1)
-        if not self.min_pool:
+        if problem.asked_expert_bytes and not problem.ram_is_a_tier:
+            return stage.with_cache(problem.shard.experts.size_bytes(stage.expert_layers) - problem.asked_expert_bytes)
+        while stage.offloaded_bytes < problem.asked_expert_bytes and stage.offloaded_count < len(stage.expert_layers):
+            stage = replace(stage, offloaded_count=stage.offloaded_count + 1)
+        return stage
+
+    def _offloading(self, stage: Stage) -> Stage:
+        """With as many more experts off the device as the pool's floor takes."""
+        if not self.offloads_experts or self._spare_bytes(stage) >= 0:
             return stage
-        counts = range(stage.streamed_count, len(stage.layers) + 1)
-        return min((replace(stage, streamed_count=count) for count in counts), key=self._shortfall)  # the first best
+        least = self._without_experts(stage)
+        if self._spare_bytes(least) <= 0:
+            return max(stage, least, key=self._spare_bytes)
+        if not self.problem.ram_is_a_tier:
+            return least.with_cache(least.cache_slots * least.slot_bytes + self._spare_bytes(least))
+        counts = range(stage.offloaded_count, least.offloaded_count + 1)
+        fewest = bisect_left(counts, True, key=lambda n: self._spare_bytes(replace(stage, offloaded_count=n)) >= 0)
+        return replace(stage, offloaded_count=counts[fewest])
+
+    def _without_experts(self, stage: Stage) -> Stage:
+        if self.problem.ram_is_a_tier:
+            return replace(stage, offloaded_count=len(stage.expert_layers))
+        return stage.with_cache(0)
+
+    def _streaming(self, stage: Stage) -> Stage:
+        """With as many more layers streamed as the pool's floor takes."""
+        if not self.streams:
+            return stage
+        stages = (replace(stage, streamed_count=n) for n in range(stage.streamed_count, len(stage.layers) + 1))
+        return max(stages, key=lambda each: min(0, self._spare_bytes(each)))  # the first best
+
+    def _spare_bytes(self, stage: Stage) -> int:
+        """What the device has beyond the stage and the pool's floor; negative if it lacks some."""
+        return self._pool_budget_bytes(stage, raised=self.raised) - self._floor_pages * self._page_cost(stage)
+
+    @cached_property
+    def expert_room_bytes(self) -> int:
+        """What the fullest device has for routed experts, beside the pool's floor."""
+        return min(self._spare_bytes(self._without_experts(stage)) for stage in self._asked_stages)
+
+    @cached_property
+    def expert_bytes(self) -> int:
+        """Of the routed experts that live in a lower tier, over all ranks."""
+        return self.problem.parallel.tensor * sum(stage.offloaded_bytes for stage in self.stages)
 
     @cached_property
     def streamed_bytes(self) -> int:
@@ -244,7 +321,7 @@ class Candidate:
         if self._fixed_pool_pages is not None:
             return self._fixed_pool_pages
         seq_pages = self.context_pages + self.cache.snapshot_pages
-        most = self.min_pool_pages if self.min_pool else self.problem.options.max_num_seqs * seq_pages
+        most = self._floor_pages if self.floor_tokens else self.problem.options.max_num_seqs * seq_pages
         if self.cache.transient:  # the prompts of a step, and of each other step that is open
             step_pages = self.pages_for(self.chunk_tokens) + self.step.sequences
             open_steps = self.problem.parallel.pipeline + (1 if self.problem.device == "cuda" else 0)
@@ -254,14 +331,11 @@ class Candidate:
             most = min(most, max(seq_pages, default_pages))
         if self.spills:
             most = max(most, self.min_pool_pages)
-        for_context = min(self.context_pages, self._pages_within(raised=self.raised))
+        for_context = min(most if self.floor_tokens else self.context_pages, self._pages_within(raised=self.raised))
         return min(most, max(for_context, self._pages_within(raised=False)))
 
     def _shortfall(self, stage: Stage) -> int:
-        pages = self._fixed_pool_pages
-        if pages is None:
-            pages = self.min_pool_pages if self.spills else min(self.min_pool_pages, self.context_pages)
-        return max(0, pages * self._page_cost(stage) - self._pool_budget_bytes(stage, raised=self.raised))
+        return max(0, self._least_pages * self._page_cost(stage) - self._pool_budget_bytes(stage, raised=self.raised))
 
     @cached_property
     def shortfall_bytes(self) -> int:
@@ -309,7 +383,16 @@ class Candidate:
         """What the process of a rank on a GPU holds in RAM."""
         staged = sum(self.activations.get(name, 0) for name in ("step", "load", "states")) + sum(self.staging.values())
         tower = 0 if stage.layers.start else self.problem.tower.behind_gpu
-        return self.problem.rank_process_bytes + staged + stage.layer_staging_bytes + tower
+        experts = sum(self.expert_activations(stage).values())
+        return self.problem.rank_process_bytes + staged + stage.layer_staging_bytes + tower + experts
+
+    def expert_activations(self, stage: Stage) -> dict[str, int]:
+        """The buffers of the CPU's kernels, where they multiply experts behind a GPU."""
+        problem, rows = self.problem, self.step.rows
+        if problem.device == "cpu" or problem.copies_experts or not stage.offloaded_count:
+            return {}
+        scratch = problem.shard.activations.cpu_scratch_bytes(rows, problem.threads)
+        return problem.shard.experts.arena_bytes(rows) | scratch
 
     @cached_property
     def host_budget_bytes(self) -> int:
@@ -319,7 +402,7 @@ class Candidate:
 
     @cached_property
     def _host_base_bytes(self) -> int:
-        """All that the host holds but the KV tier and streamed weights."""
+        """All that the host holds but what is behind a GPU: the KV tier, streamed weights and experts."""
         problem = self.problem
         if problem.device == "cuda":
             ranks = [self._behind_gpu_bytes(stage) for stage in self.stages]
@@ -331,17 +414,51 @@ class Candidate:
 
     @cached_property
     def _host_free_bytes(self) -> int:
-        """Behind GPUs: what the host has for streamed weights and the KV tier."""
+        """Behind GPUs: what the host has for streamed weights, experts and the KV tier."""
         return self.problem.host_budget_bytes - self._host_base_bytes - self._spilling_pages * _PAGE_RECORD_BYTES
 
     @cached_property
     def weights_on_host(self) -> bool:
         """Whether streamed weights come from RAM. They are read in every step, so they go before the KV tier."""
-        return self.problem.ram_is_a_tier and self._on_host(self.streamed_bytes) <= self._host_free_bytes
+        least_cache = self.problem.parallel.tensor * sum(each.slots_within(0) * each.slot_bytes for each in self.stages)
+        return self.problem.ram_is_a_tier and self._on_host(self.streamed_bytes + least_cache) <= self._host_free_bytes
+
+    @cached_property
+    def _host_expert_room_bytes(self) -> int:
+        """Experts come before the KV tier too, but for as much of it as flags keep from the disk."""
+        options, pages = self.problem.options, 0
+        if self.spills and options.kv_host_bytes is not None:
+            pages = options.kv_host_bytes // self.spilled_page_bytes
+        elif options.kv_disk_bytes is not None:
+            pages = max(0, self._spilling_pages - options.kv_disk_bytes // self.spilled_page_bytes)
+        tier = pages * (self._on_host(self.spilled_page_bytes) + _PAGE_RECORD_BYTES)
+        return self._host_free_bytes - tier - self._on_host(self.streamed_bytes if self.weights_on_host else 0)
+
+    @cached_property
+    def experts_on_host(self) -> bool:
+        """Whether the experts that are off a GPU all lie in RAM. If not, they are on disk, behind a cache in RAM."""
+        if not (self.problem.ram_is_a_tier and self.expert_bytes):
+            return False
+        return self._on_host(self.expert_bytes) <= self._host_expert_room_bytes
+
+    def cache_slots(self, stage: Stage) -> int:
+        """For experts that are on disk. Behind GPUs, the stages share the host's room as they do the experts."""
+        if not (self.problem.ram_is_a_tier and stage.offloaded_count) or self.experts_on_host:
+            return stage.cache_slots
+        room_bytes = self._host_expert_room_bytes - 1  # a machine's part of a size is rounded up
+        return stage.slots_within(stage.offloaded_bytes * room_bytes // self._on_host(self.expert_bytes))
+
+    @cached_property
+    def expert_cache_bytes(self) -> int:
+        return self.problem.parallel.tensor * sum(self.cache_slots(stage) * stage.slot_bytes for stage in self.stages)
 
     @cached_property
     def _host_weight_bytes(self) -> int:
-        return self.streamed_bytes if self.weights_on_host else 0
+        """Behind GPUs, over all ranks."""
+        if not self.problem.ram_is_a_tier:
+            return 0
+        experts = self.expert_bytes if self.experts_on_host else self.expert_cache_bytes
+        return experts + (self.streamed_bytes if self.weights_on_host else 0)
 
     @cached_property
     def _spilling_pages(self) -> int:
@@ -372,7 +489,9 @@ class Candidate:
 
     @cached_property
     def disk_weight_bytes(self) -> int:
-        return 0 if self.weights_on_host else self.streamed_bytes
+        """What weights take of the disk's free space. Experts first take the room of those that it holds."""
+        experts = 0 if self.experts_on_host else max(0, self.expert_bytes - self.problem.hardware.disk.packed_bytes)
+        return experts + (0 if self.weights_on_host else self.streamed_bytes)
 
     @cached_property
     def disk_pages(self) -> int:

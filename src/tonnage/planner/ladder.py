@@ -33,6 +33,12 @@ class _Size(NamedTuple):
 _CHUNK_TOKENS = {"cpu": _Size(512, 256), "cuda": _Size(2048, 512)}
 # Larger decode steps are long enough to hide the launching of their kernels.
 _GRAPH_ROWS = _Size(256, 32)
+# The pool for which weights leave the device. Experts cost a step little, so they make room for long conversations;
+# streamed layers only for enough that ordinary requests share their steps.
+_POOL_TOKENS_BESIDE_EXPERTS, _POOL_TOKENS_WHILE_STREAMING = 32768, 4096
+# A chunk of any length reads nearly all experts. So where they are off the device it is long, even on a CPU, and may
+# take this part of their room.
+_CHUNK_TOKENS_BESIDE_EXPERTS, _MAX_CHUNK_SHARE_OF_EXPERTS = 2048, 1 / 8
 
 
 def make_plan(spec: ModelSpec, hardware: Hardware, options: Options) -> Plan:
@@ -169,7 +175,9 @@ class _Ladder:
         if asked == "auto":
             too_long = bisect_left(range(1, most + 1), True, key=lambda tokens: not self.holding(tokens))
             least = min(most, MIN_POOL_TOKENS)  # the smallest pool holds that many, unless its size is fixed
-            return too_long if too_long and self._options.kv_cache_memory_bytes else max(too_long, least)
+            if too_long >= least or (too_long and self._options.kv_cache_memory_bytes):
+                return too_long
+            return max(least, self.climb(most).resident_tokens)  # weights leave the device, for the pool's floor
         if asked > most and self._spec.position_embedding:
             raise InputError(
                 f"--max-model-len {asked} is more than the model's {most} positions; lower it", "max_model_len"
@@ -250,7 +258,10 @@ def _uncut_tokens(problem: Problem, context: int) -> int:
 def _first_try(problem: Problem, context: int) -> Candidate:
     """The layout that the user asked for, before any rung."""
     options, spec = problem.options, problem.shard.spec
-    chunk_tokens = options.max_num_batched_tokens or _CHUNK_TOKENS[problem.device].first_try
+    usual_tokens = (
+        _CHUNK_TOKENS_BESIDE_EXPERTS if problem.asked_expert_bytes else _CHUNK_TOKENS[problem.device].first_try
+    )
+    chunk_tokens = options.max_num_batched_tokens or usual_tokens
     # Tiers that the user sized are there even if the context fits, to hold the prefix cache.
     tiers = options.kv_disk_bytes or (
         options.kv_host_bytes and (problem.ram_is_a_tier or options.kv_cache_memory_bytes)
@@ -288,19 +299,50 @@ def _free_device_memory(candidate: Candidate) -> Candidate:
 
 
 def _use_lower_tiers(candidate: Candidate) -> Candidate:
-    """The last rungs: spill KV, and stream weights."""
+    """The last rungs: spill KV, take experts off the device, and stream weights."""
+    spilling = _spilling(candidate)
+    if not spilling.shortfall_bytes:
+        return spilling
+    has_experts = bool(candidate.problem.shard.experts.moes)
+    if has_experts and not (offloading := _offloading_experts(candidate, spilling)).shortfall_bytes:
+        return offloading
+    streaming = replace(spilling, offloads_experts=has_experts, streams=True, floor_tokens=_POOL_TOKENS_WHILE_STREAMING)
+    if candidate.problem.options.kv_cache_memory_bytes is not None or spilling is candidate:
+        return streaming
+    # The whole cache of a short context, or of a small model, can be less than the buffers that spilling takes.
+    whole = replace(streaming, spills=candidate.spills, whole_context=True)
+    if whole.shortfall_bytes:
+        return whole if whole.shortfall_bytes < streaming.shortfall_bytes else streaming
+    is_short = candidate.context <= _POOL_TOKENS_WHILE_STREAMING
+    return whole if is_short or streaming.resident_tokens < _POOL_TOKENS_WHILE_STREAMING else streaming
+
+
+def _spilling(candidate: Candidate) -> Candidate:
+    """The candidate itself, if its pool is large enough or there is no tier to spill to."""
     if candidate.pool_pages < candidate.context_pages and candidate.context_pages > candidate.min_pool_pages:
         spilling = _free_device_memory(replace(candidate, spills=True))
         if spilling.host_pages + spilling.disk_pages > 0:
-            spilling = _stream_if_short(spilling)
-            if not spilling.shortfall_bytes:
-                return spilling
-            # A small model's whole cache can be less than the buffers that spilling takes.
-            whole = replace(candidate, min_pool=True, whole_context=True)
-            fixed = candidate.problem.options.kv_cache_memory_bytes is not None
-            return whole if not fixed and whole.shortfall_bytes < spilling.shortfall_bytes else spilling
-    return _stream_if_short(candidate)
+            return spilling
+    return candidate
 
 
-def _stream_if_short(candidate: Candidate) -> Candidate:
-    return replace(candidate, min_pool=True) if candidate.shortfall_bytes else candidate
+def _offloading_experts(candidate: Candidate, spilling: Candidate) -> Candidate:
+    """The pool gets the whole context if that leaves the experts as much again, or if it cannot spill."""
+    whole = replace(candidate, offloads_experts=True, floor_tokens=candidate.context)
+    leaves_half = whole.expert_room_bytes >= whole.context_pages * whole.page_bytes
+    is_short = candidate.context <= _POOL_TOKENS_BESIDE_EXPERTS
+    if spilling is candidate or (whole.holds_context and (leaves_half or is_short)):
+        return _with_longer_chunks(whole)
+    return _with_longer_chunks(replace(spilling, offloads_experts=True, floor_tokens=_POOL_TOKENS_BESIDE_EXPERTS))
+
+
+def _with_longer_chunks(candidate: Candidate) -> Candidate:
+    options, room_bytes = candidate.problem.options, candidate.expert_room_bytes
+    chunk_tokens = options.max_num_batched_tokens or _CHUNK_TOKENS_BESIDE_EXPERTS
+    chunk_tokens = min(chunk_tokens, candidate.context * options.max_num_seqs)
+    while chunk_tokens > candidate.chunk_tokens and room_bytes > 0:
+        longer = replace(candidate, chunk_tokens=chunk_tokens)
+        if room_bytes - longer.expert_room_bytes <= _MAX_CHUNK_SHARE_OF_EXPERTS * room_bytes:
+            return longer
+        chunk_tokens //= 2
+    return candidate

@@ -45,11 +45,13 @@ class Host:
 
 @dataclass(frozen=True)
 class Spill:
-    """What a plan keeps off the device: KV cache in RAM and on disk, and streamed weights."""
+    """What a plan keeps off the device: KV cache in RAM and on disk, streamed weights, and routed experts."""
 
     host_bytes: int
     disk_bytes: int
     weight_bytes: int
+    expert_bytes: int = 0
+    expert_cache_bytes: int = 0  # the RAM that holds some of those, if they are on disk; 0 if they all lie in RAM
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,18 @@ class Parallel:
 
 
 @dataclass(frozen=True)
+class ExpertPlan:
+    """A rank's routed experts that are off its device."""
+
+    layers: tuple[int, ...]
+    size_bytes: int
+    cache_slots: int  # of the cache in RAM, if they are on disk; 0 if they all lie in RAM
+    slot_bytes: int
+    copied: bool  # the chosen ones are copied to the device, and not multiplied by the CPU's kernels
+    spill_bytes: int  # the disk space that their files must leave for spilled pages and streamed layers
+
+
+@dataclass(frozen=True)
 class RankPlan:
     """What each rank of one stage allocates. The step's shape and the counts of pages are the same in all stages."""
 
@@ -135,6 +149,7 @@ class RankPlan:
     streamed_bytes: int
     weights_on_host: bool  # the streamed ones, or else on disk
     host_buffers: Mapping[str, int] = field(default_factory=dict)  # in the RAM behind the device
+    experts: ExpertPlan | None = None
 
     @property
     def device(self) -> DeviceKind:
@@ -195,12 +210,20 @@ class Plan:
 
     @property
     def is_resident(self) -> bool:
-        return self.fits and self.resident_tokens == self.max_model_len and not self.spill.weight_bytes
+        return self.fits and self.resident_tokens == self.max_model_len and not self.offloaded_bytes
 
     @property
-    def merit(self) -> tuple[bool, int, int]:
-        """Orders the plans for one model and context."""
-        return self.fits, self.resident_tokens, -self.spill.weight_bytes
+    def offloaded_bytes(self) -> int:
+        """Of the weights that are off the devices at any one time."""
+        spill = self.spill
+        cached = spill.expert_cache_bytes if self.on_cpu or self.unified else 0
+        return spill.weight_bytes + (max(1, spill.expert_bytes - cached) if spill.expert_bytes else 0)
+
+    @property
+    def merit(self) -> tuple[bool, bool, bool, int, int]:
+        """Orders the plans for one model and context. Weights off the device slow every request, so they come first."""
+        spill = self.spill
+        return self.fits, not spill.weight_bytes, not spill.expert_bytes, self.resident_tokens, -self.offloaded_bytes
 
     def to_json(self) -> dict[str, Any]:
         return {

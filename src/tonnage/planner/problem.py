@@ -8,6 +8,7 @@ from tonnage.planner.hardware.detect import Hardware
 from tonnage.planner.memory import allowances
 from tonnage.planner.memory.activations import Activations
 from tonnage.planner.memory.budgets import DeviceBudget, default_pool_bytes, gpu_budget, host_budget_bytes
+from tonnage.planner.memory.experts import ExpertSizes
 from tonnage.planner.memory.reads import LayerReads, WeightReads, layer_reads, weight_reads
 from tonnage.planner.memory.tower import decoding_bytes, tower_bytes
 from tonnage.planner.plan import Parallel
@@ -32,6 +33,7 @@ class ShardSizes:
         self.unsharded_cache = lay_out_cache(whole, kv_dtype) if tensor > 1 else self.cache
         self.activations = Activations(spec, kv_dtype, tensor_parallel=tensor > 1)
         self.layer_bytes = [bundle_bytes(layer.weights, spec.dtype) for layer in spec.layers]
+        self.experts = ExpertSizes(spec)
         self.input_bytes = functools.cache(self._input_bytes)
         self.head_bytes = bundle_bytes([*spec.final_norm.vectors, spec.head], spec.dtype)
         input_bytes = self.input_bytes(embedding_resident=True, holds_head=True)
@@ -66,6 +68,13 @@ class Problem:
         self.default_pool_bytes = default_pool_bytes(hardware, options)
         self.unified = any(gpu.unified for gpu in hardware.gpus)  # then each machine has one GPU
         self.ram_is_a_tier = self.device == "cuda" and not self.unified
+        # Whether experts that are off the device are copied to it to be multiplied. If not, the CPU's kernels do it.
+        # With unified memory the copy crosses no bus, and the GPU reads that memory faster than the cores do.
+        cpu_computes = hardware.has_cpu_kernels and not self.unified if hardware.gpus else not options.kernels_use_torch
+        self.copies_experts = not cpu_computes
+        asked_bytes = options.offload_weight_bytes
+        self.asked_expert_bytes = asked_bytes if options.offload_only_experts and shard.experts.moes else 0
+        self.asked_stream_bytes = 0 if options.offload_only_experts else asked_bytes
 
         by_default = options.engine_loop == "auto" and self.device == "cuda"
         self.loop_process = by_default or options.engine_loop == "process"

@@ -54,7 +54,7 @@ class RemedyFinder:
 
     def _remedy(self, change: Change, other: Plan | None = None) -> Remedy | None:
         plan, other = self.plan, other or self._with(change)
-        gains = other.resident_tokens > plan.resident_tokens or other.spill.weight_bytes < plan.spill.weight_bytes
+        gains = other.merit > plan.merit or other.offloaded_bytes < plan.offloaded_bytes
         if not other.fits or (plan.fits and not gains and not other.is_resident):
             return None
         flags = [word for name, value in change.items() for word in flag_words(name, value)]
@@ -199,6 +199,8 @@ def _effect(plan: Plan, change: Change) -> str:
         loss = "less exact results"
     if plan.spill.weight_bytes:
         return f"{loss}; slow, as {format_bytes(plan.spill.weight_bytes)} of weights stream"
+    if plan.spill.expert_bytes:
+        return f"{loss}; slower, as {format_bytes(plan.offloaded_bytes)} of experts are off the device"
     if "enforce_eager" in change:
         return f"{loss}; decoding is slower without CUDA graphs"
     if "max_loras" in change:

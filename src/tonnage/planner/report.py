@@ -13,6 +13,7 @@ from tonnage.planner.traffic import Traffic
 GLYPHS = {
     "runtime": "░",
     "weights": "█",
+    "expert_cache": "▙",
     "activations": "▓",
     "graphs": "▪",
     "staging": "▫",
@@ -99,6 +100,9 @@ def _where_it_fits(plan: Plan) -> str:
     place = "in RAM" if plan.on_cpu else "on " + " and ".join(f"{count} x {name}" for name, count in cards)
     if plan.spill.weight_bytes:
         return f"{place}: {plan.max_model_len:,} tokens, but slowly, as weights stream."
+    if plan.spill.expert_bytes:
+        tier = "on disk" if plan.spill.expert_cache_bytes else "in host RAM"
+        return f"{place}: {plan.max_model_len:,} tokens, with experts {tier}."
     if plan.is_resident:
         return f"{place}: all {plan.max_model_len:,} tokens of context at full speed."
     return f"{place}: {plan.max_model_len:,} tokens, the first {plan.resident_tokens:,} at full speed."
@@ -136,6 +140,7 @@ def _rows(plan: Plan) -> Iterator[str]:
     notes = {
         "runtime": "interpreter, libraries, tokenizer" if plan.on_cpu else "CUDA context and libraries",
         "weights": whose,
+        "expert_cache": "the routed experts that were used last",
         "activations": f"steps of up to {plan.step.rows:,} tokens",
         "graphs": f"decode steps of up to {max(first.graph_sizes, default=0)} requests"
         + (", and draft steps" if first.draft_graph_sizes else ""),
@@ -155,6 +160,9 @@ def _rows(plan: Plan) -> Iterator[str]:
         ("Host RAM", host.peak_bytes, f"{budget}; {format_bytes(host.reserve_bytes)} for requests"),
         ("  KV tier", spill.host_bytes, "of that"),
         ("  weights", spill.weight_bytes if first.weights_on_host else 0, "streamed to the GPU in each step"),
+        ("  experts", 0 if spill.expert_cache_bytes else spill.expert_bytes, "of that"),
+        ("  expert cache", 0 if plan.on_cpu or plan.unified else spill.expert_cache_bytes, "of that"),
+        ("Experts on disk", spill.expert_bytes if spill.expert_cache_bytes else 0, f"in {first.disk_folder}"),
         ("KV on disk", spill.disk_bytes, f"at most, in {first.disk_folder}"),
         ("Weights on disk", 0 if first.weights_on_host else spill.weight_bytes, f"in {first.disk_folder}"),
     ]

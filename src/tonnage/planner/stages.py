@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
@@ -13,7 +13,7 @@ from tonnage.spec.kv_layout import CacheLayout
 
 @dataclass(frozen=True)
 class Stage:
-    """One pipeline stage of a candidate: its layers, which of them stream, and the bytes on its device."""
+    """One pipeline stage of a candidate: its layers, which of their weights are elsewhere, and its device's bytes."""
 
     shard: ShardSizes
     device: DeviceBudget
@@ -22,6 +22,48 @@ class Stage:
     embedding_resident: bool
     other_items: Mapping[str, int]  # all but the weights, their staging and the pool
     streamed_count: int = 0
+    offloaded_count: int = 0  # of the layers whose routed experts are off the device
+    cache_slots: int = 0  # for those experts, where the device's memory is RAM
+    copies_experts: bool = False
+
+    @cached_property
+    def expert_layers(self) -> tuple[int, ...]:
+        return tuple(layer for layer in self.layers if layer in self.shard.experts.moes)
+
+    @cached_property
+    def offloaded_layers(self) -> tuple[int, ...]:
+        """The last ones: a chunk that has no result can stop before the very last."""
+        return self.expert_layers[len(self.expert_layers) - self.offloaded_count :]
+
+    @cached_property
+    def offloaded_bytes(self) -> int:
+        return self.shard.experts.size_bytes(self.offloaded_layers)
+
+    @cached_property
+    def slot_bytes(self) -> int:
+        return self.shard.experts.slot_bytes(self.offloaded_layers)
+
+    def slots_within(self, size_bytes: int) -> int:
+        """The slots of a cache of about this size: no fewer than it needs, and no more than it can use."""
+        experts, layers = self.shard.experts, self.offloaded_layers
+        return min(experts.count(layers), max(experts.min_slots(layers), size_bytes // max(1, self.slot_bytes)))
+
+    def with_cache(self, size_bytes: int) -> "Stage":
+        """With all its experts on disk, behind a cache in the device's own memory."""
+        offloaded = replace(self, offloaded_count=len(self.expert_layers))
+        return replace(offloaded, cache_slots=offloaded.slots_within(size_bytes))
+
+    @cached_property
+    def expert_staging_bytes(self) -> int:
+        return self.shard.experts.staging_bytes(self.offloaded_layers) if self.copies_experts else 0
+
+    @cached_property
+    def _layer_bytes(self) -> list[int]:
+        """By the model's layer, without the experts that are off the device."""
+        sizes = list(self.shard.layer_bytes)
+        for layer in self.offloaded_layers if self.offloaded_count else ():
+            sizes[layer] = self.shard.experts.dense_bytes[layer]
+        return sizes
 
     @cached_property
     def streamed_layers(self) -> tuple[int, ...]:
@@ -31,17 +73,17 @@ class Stage:
 
     @cached_property
     def streamed_bytes(self) -> int:
-        return sum(self.shard.layer_bytes[layer] for layer in self.streamed_layers)
+        return sum(self._layer_bytes[layer] for layer in self.streamed_layers)
 
     @cached_property
     def layer_staging_bytes(self) -> int:
-        return 2 * max((self.shard.layer_bytes[layer] for layer in self.streamed_layers), default=0)
+        return 2 * max((self._layer_bytes[layer] for layer in self.streamed_layers), default=0)
 
     @cached_property
     def weight_bytes(self) -> int:
         shard, layers = self.shard, self.layers
         ends = end_bytes(shard, layers.start == 0, layers.stop == len(shard.layer_bytes), self.embedding_resident)
-        return ends + sum(shard.layer_bytes[layers.start : layers.stop]) - self.streamed_bytes
+        return ends + sum(self._layer_bytes[layers.start : layers.stop]) - self.streamed_bytes
 
     @cached_property
     def adapter_bytes(self) -> int:
@@ -53,7 +95,9 @@ class Stage:
         items = {"runtime": 0, "weights": self.weight_bytes, **self.other_items}
         if self.adapter_bytes:
             items["adapters"] = self.adapter_bytes
-        items["staging"] += self.layer_staging_bytes
+        if self.cache_slots:
+            items["expert_cache"] = self.cache_slots * self.slot_bytes
+        items["staging"] += self.layer_staging_bytes + (self.expert_staging_bytes if self.offloaded_count else 0)
         return items
 
     @cached_property

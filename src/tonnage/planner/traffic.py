@@ -122,9 +122,9 @@ class _Search:
             return None
 
     def _is_enough(self, change: Change, hardware: Hardware | None = None) -> bool:
-        """Room that is made by streaming more weights does not count."""
+        """Room that is made by taking more weights off the device does not count."""
         plan = self._try(change, hardware)
-        if plan is None or plan.spill.weight_bytes > (self._plan.spill.weight_bytes if self._plan.fits else 0):
+        if plan is None or plan.offloaded_bytes > (self._plan.offloaded_bytes if self._plan.fits else 0):
             return False
         return _at_once(plan)[0] >= self._requests
 

@@ -79,10 +79,11 @@ class Batch(NamedTuple):
 
 
 class Failure(NamedTuple):
-    """The failure of one move, or of one span's image or adapter."""
+    """The failure of one move, or of one span's image, adapter or experts."""
 
     number: int
     why: str
+    is_disk_fault: bool = False  # a span failed through no fault of its request
 
 
 class StepOutput(NamedTuple):

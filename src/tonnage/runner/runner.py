@@ -1,9 +1,10 @@
 """The model runner: it allocates the plan, loads the weights, records the decoder, and replays it for each step."""
 
+import bisect
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,8 @@ from tonnage.layers.decoder import Decoder
 from tonnage.layers.graph_builder import (
     CachesWritten,
     DeepstackNeeded,
+    ExpertsChosen,
+    ExpertsNeeded,
     HostHook,
     ImagesNeeded,
     Memory,
@@ -35,6 +38,7 @@ from tonnage.runner.loader.weights import Loader
 from tonnage.runner.logits import LogitsProcessor
 from tonnage.runner.lora import LoraSlots
 from tonnage.runner.metadata import BatchMetadata
+from tonnage.runner.offload.experts import offloaded_experts
 from tonnage.runner.offload.kv_tiers import Tiers
 from tonnage.runner.offload.weight_stream import WeightStream
 from tonnage.runner.pooling import FinalStates
@@ -49,6 +53,9 @@ class Usage(NamedTuple):
     spill_written: int = 0
     spill_read: int = 0
     weight_read: int = 0
+    expert_read: int = 0
+    expert_lookups: int = 0  # this and the next are counts
+    expert_hits: int = 0
     host: int = 0
     peak_host: int = 0
 
@@ -96,13 +103,20 @@ class Runner:
             self._encoder = load_encoder(spec, plan, source)
             self._loader = Loader(spec, plan, backend, source)
             weights = self._loader.load(self._stream, advance)
+            self._experts = offloaded_experts(spec, plan, backend, self._loader)
+            if self._experts:
+                resources.callback(self._experts.close)
+                self._experts.load(source, weights, advance)
             if spec.adapter_slots:
                 self._adapters = LoraSlots(whole, spec, plan, backend)
                 weights.matrices.update(self._adapters.matrices)
 
             self._metadata = BatchMetadata(plan, backend)
-            memory = Memory(pool, self._metadata.fields, self._tiers.staged if self._tiers else None)
+            exchange = self._experts.exchange.device if self._experts else None
+            memory = Memory(pool, self._metadata.fields, self._tiers.staged if self._tiers else None, exchange)
             self._decoder = decoder = Decoder(spec, plan, backend, weights, memory, tp_peers)
+            if self._experts:
+                self._experts.bind(hook for hook in decoder.hooks if isinstance(hook, ExpertsNeeded))
             self._is_last = plan.layers.stop == len(spec.layers)
             if self._is_last and not spec.pooler:
                 self._logits = LogitsProcessor(spec, plan, backend, weights, decoder.hidden_states, tp_peers)
@@ -155,13 +169,14 @@ class Runner:
 
     def usage(self) -> Usage:
         spilled = (self._tiers.written_bytes, self._tiers.read_bytes) if self._tiers else (0, 0)
-        return Usage(*spilled, self._stream.read_bytes if self._stream else 0)
+        experts = self._experts.store.traffic if self._experts else (0, 0, 0)
+        return Usage(*spilled, self._stream.read_bytes if self._stream else 0, *experts)
 
     def close(self) -> None:
         """Gives the memory back at once, even if something still refers to the runner."""
         with self._resources:
             vars(self).clear()
-            self._tiers = self._stream = None
+            self._tiers = self._stream = self._experts = None
             self._resources = contextlib.ExitStack()
 
     def _deepstack_from(self, layer: int, batch: Batch) -> list[Tensor]:
@@ -195,6 +210,7 @@ class Runner:
         """One native call, unless the host has to fetch something on the way. Returns why that failed, if it did."""
         body, hidden_states, position = self._decoder.body, self._decoder.hidden_states, 0
         tiers = self._tiers if batch.spilled else None
+        rows: Sequence[int] = range(len(batch.tokens))  # those of the batch that the pass still has
         try:
             for table, out in self._decoder.looked_up.items():
                 self._loader.embed(table, batch.tokens, out)
@@ -212,6 +228,11 @@ class Runner:
                         hook.add.run(0, len(hook.add))
                     case WeightsNeeded() if self._stream:
                         self._stream.bring(hook.layer)
+                    case ExpertsChosen() if self._experts:
+                        self._experts.send(hook, len(rows))
+                    case ExpertsNeeded() if self._experts:
+                        if unread := self._experts.bring(hook):
+                            failed += _spans_of(batch, {rows[row]: why for row, why in unread.items()})
                     case SpilledPagesNeeded() if tiers:
                         tiers.attend(hook)
                     case CachesWritten() | Tail() if not batch.result_rows:
@@ -220,7 +241,8 @@ class Runner:
                         for tensor in self._decoder.carried:
                             for place, row in enumerate(batch.result_rows):
                                 tensor[place] = tensor[row]
-                        self._metadata.keep_rows(batch.result_rows)
+                        rows = batch.result_rows
+                        self._metadata.keep_rows(rows)
             body.run(position, len(body))
         except TonnageError as error:
             for exchange in itertools.dropwhile(lambda at: at < position, self._decoder.exchanges):
@@ -234,11 +256,20 @@ class Runner:
         return None
 
 
+def _spans_of(batch: Batch, unread: Mapping[int, str]) -> list[Failure]:
+    """From the rows whose experts could not be read."""
+    first_rows = [first_row for first_row, _, _ in batch.spans]
+    spans = {bisect.bisect_right(first_rows, row) - 1: why for row, why in unread.items()}
+    return [Failure(span, why, is_disk_fault=True) for span, why in spans.items()]
+
+
 def _hooks_for(hooks: list[HostHook], images: bool, spilled: bool, no_result: bool, drops_rows: bool) -> list[HostHook]:
     taken = {
         ImagesNeeded: images,
         DeepstackNeeded: images,
         WeightsNeeded: True,
+        ExpertsChosen: True,
+        ExpertsNeeded: True,
         SpilledPagesNeeded: spilled,
         CachesWritten: no_result,
         Tail: drops_rows,

@@ -25,7 +25,7 @@ _SHORT_TABLE_ROWS = 64
 # What differs between layers that run the same kernels.
 _INCIDENTAL = re.compile(r"\b(module|name)='[^']*'|\bdecays=\([^)]*\)|(?<=kv_source=)\d+|(?<=copy=)\d+")
 # These follow the free memory and the model's depth, and no kernel depends on their size.
-_UNUSED_BUFFERS = ("kv_cache", "layer_staging", "adapters")
+_UNUSED_BUFFERS = ("kv_cache", "layer_staging", "adapters", "experts", "expert_staging", "expert_exchange")
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,13 @@ def cases_for(whole: ModelSpec, plan: RankPlan, context: int, tp_rank: int = 0, 
     bare = replace(_with_short_tables(spec, spec.token_tables), layers=(), tower=_tower_for(spec, None))
     bare = replace(bare, head=bare.embedding)
     cases = []
+    offloaded = plan.experts.layers if plan.experts else ()
+    copied = offloaded if plan.experts and plan.experts.copied else ()
     for streamed in (False, True):
-        indices = [index for index in plan.layers if (index in plan.streamed_layers) == streamed]
+        indices = [index for index in plan.layers if (index in (*plan.streamed_layers, *copied)) == streamed]
         for index, layers in _distinct_layers(spec, indices):
+            if index in offloaded and index not in copied and not _has_room(plan, spec, layers[-1]):
+                layers = tuple(layer.map_bodies(_without_routed_experts) for layer in layers)
             part = replace(bare, layers=layers, tower=_tower_for(spec, index))
             cases.append(replace(case(f"layer {index}", "decoder", part), streamed=streamed))
     if plan.layers.start == 0:
@@ -99,6 +103,18 @@ def _distinct_layers(spec: ModelSpec, indices: list[int]) -> Iterator[tuple[int,
         if layer.kv_cache and layer.kv_cache.source is not None:
             layers.insert(0, Layer(tuple(filter(_mixes, spec.layers[layer.kv_cache.source].branches))))
         yield index, tuple(each.map_bodies(_with_ordinary_scores) for each in layers)
+
+
+def _has_room(plan: RankPlan, spec: ModelSpec, layer: Layer) -> bool:
+    return bundle_bytes(layer.weights, spec.dtype) <= plan.buffers["weights"] + plan.buffers["kv_cache"]
+
+
+def _without_routed_experts(body: Body) -> Body:
+    """The shared expert, or else one routed one, stands in for those that the CPU multiplies."""
+    if not isinstance(body, Moe):
+        return body
+    experts = body.experts
+    return body.shared or replace(experts, gate_up=experts.gate_up.expert(0), down=experts.down.expert(0))
 
 
 def _mixes(branch: Branch) -> bool:
@@ -163,6 +179,7 @@ def _plan_for(spec: ModelSpec, real: RankPlan, steps: tuple[Step, ...]) -> RankP
         embedding_resident=True,
         streamed_layers=(),
         host_buffers={},
+        experts=None,
     )
 
 

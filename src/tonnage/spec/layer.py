@@ -98,6 +98,16 @@ class Layer:
     def weights(self) -> tuple[Weight, ...]:
         return tuple(weights_in(self))
 
+    @cached_property
+    def moe(self) -> Moe | None:
+        return next((body for body in self.bodies if isinstance(body, Moe)), None)
+
+    @cached_property
+    def dense_weights(self) -> tuple[Weight, ...]:
+        """All but the routed experts."""
+        routed = self.moe.expert_matrices if self.moe else ()
+        return tuple(weight for weight in self.weights if weight not in routed)
+
 
 def _map_bodies(branches: Iterable[Branch], change: Callable[[Body], Body]) -> tuple[Branch, ...]:
     def changed(body: Body) -> Body:

@@ -107,6 +107,11 @@ class Moe(BodySpec):
         return buffers
 
     @property
+    def expert_matrices(self) -> tuple[Matrix, ...]:
+        """The routed experts' grouped matrices, as they are stored."""
+        return (*self.experts.gate_up.pieces, *self.experts.down.pieces)
+
+    @property
     def grouped_gemms(self) -> tuple[GroupedGemm, ...]:
         top_k = self.routing.top_k
         return GroupedGemm(self.experts.gate_up, top_k, shares_input=True), GroupedGemm(self.experts.down, top_k)

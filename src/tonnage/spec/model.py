@@ -82,7 +82,7 @@ class ModelSpec:
     @cached_property
     def offloadable_tables(self) -> tuple[Matrix, ...]:
         """The tables that a plan may leave in the checkpoint, where each step reads its tokens' rows."""
-        by_token = (table for table in self.token_tables if table != self.head and not table.quantized)
+        by_token = (table for table in self.token_tables if table != self.head)
         return (*by_token, *self.ngram_tables)
 
     def input_weights(self, *, embedding_resident: bool, holds_head: bool) -> tuple[Weight, ...]:

@@ -135,6 +135,8 @@ def _effect(plan: Plan | None) -> str:
     tier = "disk" if plan.unified else "host RAM"
     if plan.spill.weight_bytes:
         return f"{served}, but slowly, as some weights stream from {tier}."
+    if plan.spill.expert_bytes:
+        return f"{served}, with some experts read from {tier}: slower, with the same results."
     if plan.is_resident:
         return f"{served}, at full speed."
     return f"{served}: {plan.resident_tokens:,} at full speed, and the rest from {tier} with the same results."

@@ -149,6 +149,9 @@ class EngineCore:
             spill_written_bytes_total=usage.spill_written,
             spill_read_bytes_total=usage.spill_read,
             weight_read_bytes_total=usage.weight_read,
+            expert_read_bytes_total=usage.expert_read,
+            expert_lookups_total=usage.expert_lookups,
+            expert_hits_total=usage.expert_hits,
             last_step_tokens=self._last_step_tokens,
             rank_host_bytes=usage.host,
             rank_peak_host_bytes=usage.peak_host,
@@ -187,13 +190,15 @@ class EngineCore:
             seq.input.sampling.constraint.close()
 
     def _abort_failed(self, step: Step, result_slices: list[slice], step_output: StepOutput) -> list[SequenceOutput]:
-        """End the sequences that the step has failed: by a lost page, by a bad image or adapter, or by a NaN."""
+        """End the sequences that the step has failed: by a failed read, by a bad image or adapter, or by a NaN."""
         outputs = self._fail_on_io(step, step_output) if step_output.lost_moves or step_output.error else []
-        for span, why in step_output.failed_spans:
+        for span, why, is_disk_fault in step_output.failed_spans:
             seq_id = step.seqs[span].seq.input.seq_id
             if seq_id in self._seqs:
-                self.abort(seq_id)
-                outputs.append(SequenceOutput(seq_id, error=InputError(why)))
+                self.abort(seq_id, cache=not is_disk_fault)
+                outputs.append(SequenceOutput(seq_id, error=SpillError(why) if is_disk_fault else InputError(why)))
+                if is_disk_fault:
+                    logger.warning("%s (a request failed)", why)
         for entry, result_slice in zip(step.seqs, result_slices, strict=True):
             if entry.seq not in step.dropped and _has_nan(step_output, result_slice):
                 outputs.append(self._fail_on_nan(entry.seq.input.seq_id))
@@ -212,7 +217,7 @@ class EngineCore:
     def _fail_on_io(self, step: Step, step_output: StepOutput) -> list[SequenceOutput]:
         """After a failed pass, what its sequences had in the lower tiers is not trusted either."""
         seqs = [entry.seq for entry in step.live_seqs] if step_output.error else []
-        lost = {step.moves[index].page for index, _ in step_output.lost_moves}
+        lost = {step.moves[failure.number].page for failure in step_output.lost_moves}
         lost |= {page for seq in seqs for page in seq.pages() if page.tier != DEVICE}
         seqs = list(dict.fromkeys([*seqs, *self._scheduler.lose_pages(lost)]))
         error = SpillError(step_output.lost_moves[0].why if step_output.lost_moves else step_output.error)

@@ -12,12 +12,12 @@ _VARIABLE = "TONNAGE_CPU_ISA"
 
 def runnable_builds() -> list[str]:
     """Best first. `make serve` compiles only the first and the last of those that the processor runs."""
-    if not _is_installed("portable"):
+    if not is_installed("portable"):
         raise TonnageError(
             "this installation has no CPU kernels, as a C++20 compiler or Python's headers were missing: install them "
             "(on Debian or Ubuntu, `sudo apt-get install g++ python3-dev`), and then install Tonnage again"
         )
-    return [name for name in load_build("portable").runnable_builds() if _is_installed(name)]
+    return [name for name in load_build("portable").runnable_builds() if is_installed(name)]
 
 
 def choose_build() -> str:
@@ -39,5 +39,5 @@ def load_build(name: str) -> ModuleType:
         raise TonnageError(f"the {name} kernels did not load ({error}); install Tonnage again") from None
 
 
-def _is_installed(name: str) -> bool:
+def is_installed(name: str) -> bool:
     return importlib.util.find_spec(f"{__package__}._{name}") is not None

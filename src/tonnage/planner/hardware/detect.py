@@ -7,10 +7,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from tonnage.core.errors import InputError
+from tonnage.core.files.pack_cache import packed_bytes
 from tonnage.core.options import Options
 from tonnage.core.packages import require_linux
 from tonnage.core.process import status_bytes
 from tonnage.core.sizes import GIB, MIB
+from tonnage.kernels.cpu.builds import is_installed
 from tonnage.planner.hardware.linux import Machine
 from tonnage.planner.hardware.nvidia import NoGpuError, NvmlDevice, visible_cards
 
@@ -24,6 +26,7 @@ class Disk:
     folder: Path
     free_bytes: int
     problem: str | None = None  # why the folder cannot hold a spill file
+    packed_bytes: int = 0  # of experts that earlier starts left there, which a start reuses or may delete
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,7 @@ class Hardware:
     cpu_only_torch: bool = False  # that build is much smaller than the usual one
     gpu_warning: str | None = None  # if the machine has a GPU that was wanted, and cannot be used
     ram_gb_s: float | None = None  # what its threads read together, where that was measured
+    has_cpu_kernels: bool = True  # an installation for a GPU may lack them
 
 
 def detect_hardware(
@@ -85,6 +89,7 @@ def detect_hardware(
         gpus=gpus,
         gpu_warning=gpu_warning,
         cpu_only_torch=_has_cpu_only_torch(),
+        has_cpu_kernels=is_installed("portable"),
     )
 
 
@@ -151,4 +156,6 @@ def _disk(asked: str | None, machine: Machine) -> Disk:
         problem = "is not writable"
     if problem and asked:
         raise InputError(f"--kv-disk-dir {folder} {problem}: name a folder on a disk", "kv_disk_dir")
-    return Disk(folder, 0 if problem else shutil.disk_usage(existing).free, problem)
+    if problem:
+        return Disk(folder, 0, problem)
+    return Disk(folder, shutil.disk_usage(existing).free, packed_bytes=packed_bytes(folder))

@@ -81,6 +81,10 @@ class Activations:
                 self._logit_row_bytes["logit_share"] = 4 * spec.head.rows
         self._cpu_scratch, self._cuda_scratch = CpuScratchSizes(spec, kv_dtype), CudaScratchSizes(spec)
 
+    def cpu_scratch_bytes(self, rows: int, threads: int) -> dict[str, int]:
+        """For the CPU's kernels behind a GPU."""
+        return self._cpu_scratch.scratch_bytes(rows, threads)
+
     def sizes(self, shape: StepShape, threads: int) -> dict[str, int]:
         """Bytes by the name of the plan's buffer."""
         sizes: dict[str, int] = dict.fromkeys(_LISTED_FIRST, 0)

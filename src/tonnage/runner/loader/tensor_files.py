@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,6 +46,11 @@ class TensorFiles:
                 raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
             self._stamps = {path: _stamp(file.fileno()) for path, file in self._files.items()}
             self._opened = opened.pop_all()
+
+    def stamps(self) -> dict[Path, tuple[int, ...]]:
+        """For each open file, numbers that change whenever it does. No program can set the last one back."""
+        stats = {path: os.fstat(file.fileno()) for path, file in self._files.items()}
+        return {path: (*self._stamps[path], stat.st_ino, stat.st_ctime_ns) for path, stat in stats.items()}
 
     def read(self, name: str, offset: int, into: HostBytes) -> None:
         """Of a view, only whole rows can be read."""

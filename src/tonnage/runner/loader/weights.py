@@ -1,7 +1,7 @@
 """Streams weights from a checkpoint into their final, packed places. There are never two copies."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from tonnage.runner.loader.quantized_module import QuantizedModule
 from tonnage.runner.loader.tensor_files import as_float32
 from tonnage.runner.offload.weight_stream import WeightStream
 from tonnage.spec.lora import low_ranks
+from tonnage.spec.mlps import Moe
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.weight_layout import bundle_bytes, float_type, matrix_sections, spare_bytes, weight_bytes
 from tonnage.spec.weights import FLOAT_BYTES, Matrix, ModuleSlice, Vector, Weight
@@ -37,7 +38,10 @@ class Loader:
         if layers.start == 0:
             first = spec.input_weights(embedding_resident=self._plan.embedding_resident, holds_head=last)
             bundles.append((None, list(first)))
-        bundles += [(index, list(spec.layers[index].weights)) for index in layers]
+        offloaded = self._plan.experts.layers if self._plan.experts else ()
+        for index in layers:
+            layer_spec = spec.layers[index]
+            bundles.append((index, list(layer_spec.dense_weights if index in offloaded else layer_spec.weights)))
 
         memory, offset = self._backend.allocate(self._plan.buffers["weights"]), 0
         with self._backend.populating(memory):
@@ -53,6 +57,13 @@ class Loader:
                     offset += size
                 advance(size)
         return self._weights
+
+    def load_expert(self, moe: Moe, index: int, backend: Backend, place: Tensor) -> None:
+        """Pack one routed expert as a bundle, in zeroed memory of a back end that may not be the rank's own."""
+        loader = copy.copy(self)
+        loader._backend = backend
+        for packed in placed_matrices([m.expert(index) for m in moe.expert_matrices], place, self._spec.dtype, backend):
+            loader._load_expert(packed)
 
     def embed(self, table: Matrix, tokens: Sequence[int], out: Tensor) -> None:
         """Look tokens up in the checkpoint itself, for a table that is not resident."""
@@ -95,19 +106,12 @@ class Loader:
             self._weights.scalars[vector] = float(values[0])
 
     def _load_matrix(self, matrix: Matrix, place: Tensor) -> PackedMatrix:
-        data_bytes, bias_bytes, order_bytes = matrix_sections(matrix, self._spec.dtype)
-        bias = order = None
-        if bias_bytes:
-            bias = self._backend.view(place[data_bytes:], "float32")[: matrix.count * matrix.outputs]
-        if order_bytes:
-            order = self._backend.view(place[-order_bytes:], "int32")[: matrix.count * matrix.inputs]
-        values = place[: data_bytes - spare_bytes(matrix)]
-        tensors = [t if t is None else t.reshape(matrix.count, -1) for t in (values, bias, order)]
-        grouped = PackedMatrix(matrix, float_type(matrix, self._spec.dtype), *tensors)
+        (grouped,) = placed_matrices([matrix], place, self._spec.dtype, self._backend)
         for index in range(matrix.count):
+            tensors = (grouped.data, grouped.bias, grouped.order)
             data, bias, order = (t if t is None else t[index : index + 1] for t in tensors)
-            self._load_expert(replace(grouped, spec=matrix.expert(index), data=data, bias=bias, order=order))
-        return replace(grouped, room=place[:data_bytes])
+            self._load_expert(PackedMatrix(matrix.expert(index), grouped.dtype, data, bias, order))
+        return grouped
 
     def _load_expert(self, packed: PackedMatrix) -> None:
         matrix, first_row = packed.spec, 0
@@ -154,6 +158,23 @@ class Loader:
         within, row_bytes = range(columns.start * size, columns.stop * size), matrix.module_columns * size
         for row, piece in self._source.read_rows(name, rows, within, row_bytes, self._buffer):
             yield row, piece, dtype
+
+
+def placed_matrices(
+    matrices: Iterable[Matrix], memory: Tensor, dtype: FloatType, backend: Backend
+) -> Iterator[PackedMatrix]:
+    """The matrices as they lie one after another in this memory, whatever it holds."""
+    for matrix in matrices:
+        data_bytes, bias_bytes, order_bytes = matrix_sections(matrix, dtype)
+        place, memory = memory[: weight_bytes(matrix, dtype)], memory[weight_bytes(matrix, dtype) :]
+        bias = order = None
+        if bias_bytes:
+            bias = backend.view(place[data_bytes:], "float32")[: matrix.count * matrix.outputs]
+        if order_bytes:
+            order = backend.view(place[-order_bytes:], "int32")[: matrix.count * matrix.inputs]
+        values = place[: data_bytes - spare_bytes(matrix)]
+        data, bias, order = (t if t is None else t.reshape(matrix.count, -1) for t in (values, bias, order))
+        yield PackedMatrix(matrix, float_type(matrix, dtype), data, bias, order, room=place[:data_bytes])
 
 
 def _columns(matrix: Matrix) -> range:

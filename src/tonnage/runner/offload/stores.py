@@ -6,7 +6,7 @@ import os
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import IO, Protocol
 
 from tonnage.core.errors import SpillError
 from tonnage.kernels.interface import CopyStream, HostBytes, StagedBuffer
@@ -61,19 +61,12 @@ class DiskStore:
         self._file.close()
 
 
-class SpillFile:
-    """A temporary file, private and unlinked from birth, so the kernel frees it however the process ends.
+class DirectFile:
+    """An open file that bypasses the page cache, which would keep in memory what went to disk for lack of it."""
 
-    It bypasses the page cache, which would keep in memory what was spilled for lack of it.
-    """
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115 (it lives as long as the engine)
-        except OSError as error:
-            raise self._failure("create", error) from None
+    def __init__(self, file: IO[bytes], described: str) -> None:
+        """It takes the file over. Messages call it `described`."""
+        self._file, self._described = file, described
         self._fd = self._file.fileno()
         try:
             fcntl.fcntl(self._fd, fcntl.F_SETFL, fcntl.fcntl(self._fd, fcntl.F_GETFL) | os.O_DIRECT)
@@ -104,10 +97,23 @@ class SpillFile:
                 os.fdatasync(self._fd)
                 os.posix_fadvise(self._fd, 0, 0, os.POSIX_FADV_DONTNEED)
         except OSError as error:
-            raise self._failure(verb, error) from None
+            raise disk_failure(verb, self._described, error) from None
 
-    def _failure(self, verb: str, error: OSError) -> SpillError:
-        return SpillError(
-            f"cannot {verb} the spill file in {self._folder}: {error.strerror}; "
-            "free some space there, or choose another disk with --kv-disk-dir"
-        )
+
+class SpillFile(DirectFile):
+    """A temporary file, private and unlinked from birth, so the kernel frees it however the process ends."""
+
+    def __init__(self, folder: Path) -> None:
+        described = f"the spill file in {folder}"
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115 (it lives as long as the engine)
+        except OSError as error:
+            raise disk_failure("create", described, error) from None
+        super().__init__(file, described)
+
+
+def disk_failure(verb: str, described: str, error: OSError) -> SpillError:
+    return SpillError(
+        f"cannot {verb} {described}: {error.strerror}; free some space there, or choose another disk with --kv-disk-dir"
+    )

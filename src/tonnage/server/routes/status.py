@@ -117,6 +117,7 @@ class StatusRoutes:
                 "spill_written_bytes": stats.spill_written_bytes_total,
                 "spill_read_bytes": stats.spill_read_bytes_total,
                 "weight_read_bytes": stats.weight_read_bytes_total,
+                "expert_read_bytes": stats.expert_read_bytes_total,
                 "preemptions": stats.preemptions_total,
             },
             "requests": {

@@ -20,6 +20,9 @@ class _Totals(NamedTuple):
     written_bytes: int
     read_bytes: int
     weight_bytes: int
+    expert_bytes: int
+    expert_lookups: int
+    expert_hits: int
     preemptions: int
 
 
@@ -51,6 +54,9 @@ class StatsLog:
             stats.spill_written_bytes_total,
             stats.spill_read_bytes_total,
             stats.weight_read_bytes_total,
+            stats.expert_read_bytes_total,
+            stats.expert_lookups_total,
+            stats.expert_hits_total,
             stats.preemptions_total,
         )
 
@@ -73,6 +79,9 @@ class StatsLog:
             parts.append(f"spilled {stats.spilled}, with {written} written and {read} read")
         if new.weight_bytes:
             parts.append(f"{format_bytes(new.weight_bytes)} of weights streamed")
+        if new.expert_lookups:
+            hits = new.expert_hits / new.expert_lookups
+            parts.append(f"expert cache hits {hits:.1%}, with {format_bytes(new.expert_bytes)} read")
         if new.preemptions:
             parts.append(f"preempted {new.preemptions}")
         return "; ".join(parts)

@@ -2,7 +2,7 @@
 const ITEMS = {
   runtime: "Runtime", weights: "Weights", activations: "Activations", graphs: "Graphs", kv_cache: "KV cache",
   staging: "Staging", adapters: "Adapters", reserve: "Request reserve",
-  image_tower: "Image tower", image_work: "Image work",
+  image_tower: "Image tower", image_work: "Image work", expert_cache: "Expert cache",
 };
 const TIERS = { device: "KV cache on the device", host: "KV cache in host RAM", disk: "KV cache on disk" };
 const total = (parts) => parts.reduce((sum, part) => sum + part.bytes, 0);
@@ -41,6 +41,7 @@ function planMeters({ devices, host, spill }) {
     { label: "KV in host RAM", bytes: spill.host_bytes, color: "cached" },
     { label: "KV on disk", bytes: spill.disk_bytes, color: "kv_cache" },
     { label: "Streamed weights", bytes: spill.weight_bytes, color: "weights" },
+    { label: "Experts", bytes: spill.expert_bytes, color: "expert_cache" },
   ];
   return total(spilled) ? [...meters, meter("Room to spill", spilled)] : meters;
 }
@@ -74,7 +75,7 @@ function renderMemory(report) {
   find("#live").replaceChildren(...liveMeters(report));
   find("#traffic").textContent = `Since the start: ${size(traffic.spill_written_bytes)} of KV spilled, ` +
     `${size(traffic.spill_read_bytes)} read back, ${size(traffic.weight_read_bytes)} of weights streamed, ` +
-    `${count(traffic.preemptions)} preemptions.`;
+    `${size(traffic.expert_read_bytes)} of experts read, ${count(traffic.preemptions)} preemptions.`;
   find("#requests").replaceChildren(...requests.oldest.map((request) => element("tr", "", ...[
     request.id, request.state, count(request.prompt_tokens), count(request.choices),
     `${request.age_seconds.toFixed(0)} s`,
