@@ -8,7 +8,7 @@ from benchmarks.workloads import THREADS, WORKLOADS, smol
 from tonnage.kernels.cpu.builds import choose_build
 
 _CHOICES = {
-    "parts": ["peers", "startup", "python", "spilling", "experts", "speculation"],
+    "parts": ["peers", "startup", "python", "spilling", "experts", "speculation", "draft-model"],
     "sizes": models.NAMES,
     "precisions": ["16-bit", "int8", "int4"],
     "works": list(WORKLOADS),
@@ -39,7 +39,9 @@ def main() -> None:
     if "experts" in asked.parts:
         experts.measure(models.model_named("moe"), asked.runs, "llama.cpp" in asked.peers)
     if "speculation" in asked.parts:
-        speculation.measure(smol("360M"), asked.runs)
+        speculation.measure_ngrams(smol("360M"), asked.runs)
+    if "draft-model" in asked.parts:
+        speculation.measure_draft_model(smol("1.7B"), smol("135M"), asked.runs)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Drafts from n-grams against plain decoding, on a task that repeats its input and on free text."""
+"""Drafts against plain decoding: from n-grams, and from a draft model."""
 
 import inspect
 import json
@@ -12,9 +12,12 @@ _DRAFTING = ("--speculative-config", json.dumps({"method": "ngram", "num_specula
 _CODE = "\n\n".join(inspect.getsource(function) for function in (textwrap.dedent, textwrap.indent))
 _EDIT = f"```python\n{_CODE}```\nRepeat this code exactly, but rename `margin` to `common`."
 _ESSAY = "Write an essay on the history of lighthouses."
+_PROGRAM = "Write a Python class for an LRU cache, with get and put methods, using a doubly linked list."
+# A plain step takes the same time whatever its token is, so a few are enough where they are slow.
+_NEW_TOKENS, _PLAIN_TOKENS, _PLAIN_STREAMED_TOKENS = 128, 32, 8
 
 
-def measure(model: str, runs: int) -> None:
+def measure_ngrams(model: str, runs: int) -> None:
     with ExitStack() as stack:
 
         def servers(*flags: object) -> list[Served]:
@@ -31,3 +34,29 @@ def measure(model: str, runs: int) -> None:
             rounds = [[decode_speed(list(served.arrivals(prompt, 160))) for served in pair] for _ in range(runs)]
             plain, drafting = map(max, zip(*rounds, strict=True))
             print(f"drafts: {name:<14}{drafting:7.1f} tokens/s   {drafting / plain:.2f}x plain decoding")
+
+
+def measure_draft_model(model: str, draft: str, runs: int) -> None:
+    drafting = ("--speculative-config", json.dumps({"model": draft}))
+    for flags, plain_tokens, tasks in (
+        ((), _PLAIN_TOKENS, {"code": _PROGRAM, "prose": _ESSAY}),
+        (("--memory-limit", "2GiB"), _PLAIN_STREAMED_TOKENS, {"code, streamed": _PROGRAM}),
+    ):
+        with closing(Served(model, *flags)) as plain, closing(Served(model, *flags, *drafting)) as served:
+            for name, task in tasks.items():
+                _compare(name, task, plain, plain_tokens, served, runs)
+
+
+def _compare(name: str, task: str, plain: Served, plain_tokens: int, drafting: Served, runs: int) -> None:
+    def counts() -> list[float]:
+        return [drafting.metric(f"vllm:spec_decode_num_{kind}_tokens_total") for kind in ("draft", "accepted")]
+
+    prompt, before = plain.tokenize(messages=[{"role": "user", "content": task}]), counts()
+    pair = ((plain, plain_tokens), (drafting, _NEW_TOKENS))
+    rounds = [[decode_speed(list(served.arrivals(prompt, tokens))) for served, tokens in pair] for _ in range(runs)]
+    base, speed = map(max, zip(*rounds, strict=True))
+    drafted, accepted = (after - earlier for after, earlier in zip(counts(), before, strict=True))
+    print(
+        f"draft model: {name:<15}{speed:6.2f} tokens/s   {speed / base:.2f}x plain decoding, at {base:.2f};"
+        f" {accepted:.0f} of {drafted:.0f} drafts accepted"
+    )

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tonnage import AsyncEngineArgs, EngineArgs, InputError
-from tonnage.core.options import Options, Speculation
+from tonnage.core.options import DraftModel, Options, Speculation
 from tonnage.core.sizes import GIB
 
 
@@ -145,13 +145,22 @@ def test_planning_imports_nothing_heavy():
         ({"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 2}, Speculation(3, 2, 2)),
         ({}, None),
         ({"method": "eagle3", "num_speculative_tokens": 3}, None),
-        ({"model": "some/draft", "num_speculative_tokens": 3}, None),
+        ({"method": "mtp", "num_speculative_tokens": 3}, None),
+        ({"model": "some/EAGLE-Llama", "num_speculative_tokens": 3}, None),
+        ({"model": "m", "num_speculative_tokens": 1}, None),
+        ({"model": "some/draft"}, DraftModel("some/draft", 7)),
+        (
+            {"model": "m", "num_speculative_tokens": 3, "max_model_len": 512, "quantization": "int4", "revision": "v2"},
+            DraftModel("m", 3, 512, "int4", "v2"),
+        ),
+        ({"method": "draft_model"}, "model should be"),
+        ({"model": "some/draft", "max_model_len": 3}, "max_model_len should be"),
         ({"num_speculative_tokens": 3}, "names no method"),
         ({"method": "ngram"}, "num_speculative_tokens should be"),
         ({"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 3, "prompt_lookup_max": 2}, "at most"),
     ],
 )
-def test_the_speculative_config_drafts_by_ngrams_alone(config, expected, caplog):
+def test_the_speculative_config_drafts_by_ngrams_or_by_a_model(config, expected, caplog):
     if isinstance(expected, str):
         with pytest.raises(InputError, match=f"--speculative-config .*{expected}"):
             EngineArgs(model="m", speculative_config=config)

@@ -35,9 +35,9 @@ def digests(tokens, before):
 
 
 class Simulation:
-    def __init__(self, device_pages, *, windows=(None,), model=looping, speculation=None, **limits):
+    def __init__(self, device_pages, *, windows=(None,), model=looping, speculation=None, proposer=None, **limits):
         defaults = {"host_pages": 0, "disk_pages": 0, "chunk_tokens": 64, "max_sequences": 8}
-        self._proposer = NgramProposer(speculation) if speculation else None
+        self._proposer = NgramProposer(speculation) if speculation else proposer
         self.limits = Limits(windows, device_pages, speculative=bool(self._proposer), **defaults | limits)
         self.scheduler = Scheduler(self.limits)
         self.queues = self.scheduler.queues

@@ -13,6 +13,7 @@ from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.core.sequences import EngineStats, Sampling, SequenceInput
 from tonnage.engine.loop.core import EngineCore
+from tonnage.engine.startup.draft_model import with_draft_model
 from tonnage.models.registry import load_spec
 from tonnage.planner.candidate import min_pool_pages
 from tonnage.planner.hardware.detect import detect_hardware
@@ -45,7 +46,7 @@ def prepare(folder, **options):
         **{"max_num_batched_tokens": CHUNK_TOKENS, "max_num_seqs": 4, "language_model_only": True, **options}
     )
     files = ModelFiles.open(str(folder))
-    spec = load_spec(files, options)
+    spec = with_draft_model(load_spec(files, options), files, options)
     return files, spec, make_plan(spec, detect_hardware(options), options), options
 
 

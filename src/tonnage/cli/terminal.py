@@ -6,9 +6,10 @@ import sys
 from tonnage.planner.report import FREE_GLYPH, GLYPHS
 
 _BAR = "".join([*GLYPHS.values(), FREE_GLYPH])
-_IN_ASCII = str.maketrans(_BAR, "r#eagsltw=.")
+_IN_ASCII = str.maketrans(_BAR, "r#eagsltwd=.")
 _COLOURS = (
-    "white", "blue", "bright_cyan", "yellow", "magenta", "red", "cyan", "bright_blue", "bright_yellow", "green", "dim",
+    "white", "blue", "bright_cyan", "yellow", "magenta", "red", "cyan", "bright_blue", "bright_yellow", "bright_red",
+    "green", "dim",
 )  # fmt: skip
 _STYLES = {
     **{f"{glyph}+": colour for glyph, colour in zip(_BAR, _COLOURS, strict=True)},

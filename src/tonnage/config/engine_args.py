@@ -6,19 +6,19 @@ import argparse
 import logging
 import os
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 from tonnage.config import flag_values as read
 from tonnage.config.environment import from_environment
 from tonnage.config.flag_table import add_flags, check_flags, flag, flag_name, flags_of, parsed_values, plan_flag
 from tonnage.config.rare_flags import RareIgnoredArgs, RareLackingArgs, RareRefusedArgs
-from tonnage.config.speculation import read_speculation, speculative_method
+from tonnage.config.speculation import METHODS, read_speculation, speculative_method
 from tonnage.config.unsupported_flags import IgnoredArgs, RefusedArgs
 from tonnage.core.api.lora_request import LoRARequest
 from tonnage.core.errors import InputError
 from tonnage.core.files.model_files import ModelFiles
-from tonnage.core.options import MAX_IMAGE_PIXELS, FloatType, KvType, Options, Speculation
+from tonnage.core.options import MAX_IMAGE_PIXELS, DraftModel, FloatType, KvType, Options, Speculation
 from tonnage.core.sizes import GIB
 from tonnage.models.peft import stated_rank
 from tonnage.text.parsers.reasoning import REASONING_FORMATS
@@ -171,12 +171,12 @@ class EngineArgs(RareIgnoredArgs, RareLackingArgs, RareRefusedArgs, IgnoredArgs,
     max_num_queued_tokens: int | None = flag(read.positive_size, None, "most prompt tokens waiting for their prefill")
     scheduling_policy: str = flag(read.one_of("fcfs", "priority"), "fcfs", "fcfs or priority")
 
-    speculative_config: dict[str, Any] | None = flag(
-        read.json_object, None, 'draft from the text so far: {"method": "ngram", "num_speculative_tokens": 7}', "-sc"
+    speculative_config: dict[str, Any] | None = plan_flag(
+        read.json_object, None, 'draft with {"model": ID}, or {"method": "ngram", "num_speculative_tokens": 7}', "-sc"
     )
-    spec_method: str | None = flag(read.optional_word, None, "sets its key method", rare=True)
-    speculative_model: str | None = flag(read.text, None, "sets its key model", "--spec-model")
-    num_speculative_tokens: int | None = flag(read.integer, None, "sets that key", "--spec-tokens")
+    spec_method: str | None = plan_flag(read.optional_word, None, "sets its key method", rare=True)
+    speculative_model: str | None = plan_flag(read.text, None, "sets its key model", "--spec-model")
+    num_speculative_tokens: int | None = plan_flag(read.integer, None, "sets that key", "--spec-tokens")
     ngram_prompt_lookup_max: int | None = flag(read.integer, None, "sets its key prompt_lookup_max")
     ngram_prompt_lookup_min: int | None = flag(read.integer, None, "sets its key prompt_lookup_min")
 
@@ -224,7 +224,7 @@ class EngineArgs(RareIgnoredArgs, RareLackingArgs, RareRefusedArgs, IgnoredArgs,
 
     def __post_init__(self) -> None:
         check_flags(self)
-        read_speculation(self._speculative_keys())
+        read_speculation(self._speculative_keys(), self.model)
         if self.model is None:
             raise InputError("name a model: a Hugging Face id, like HuggingFaceTB/SmolLM2-135M-Instruct, or a folder")
         self.tokenizer = self.tokenizer or self.model
@@ -247,8 +247,11 @@ class EngineArgs(RareIgnoredArgs, RareLackingArgs, RareRefusedArgs, IgnoredArgs,
         return self.tokenizer == self.model and self.tokenizer_revision is None
 
     @property
-    def speculation(self) -> Speculation | None:
-        return read_speculation(self._speculative_keys())
+    def speculation(self) -> Speculation | DraftModel | None:
+        settings = read_speculation(self._speculative_keys(), self.model)
+        if isinstance(settings, DraftModel):
+            return replace(settings, download_dir=self.download_dir, hf_token=self.hf_token)
+        return settings
 
     def open_files(self, name: str, revision: str | None = None) -> ModelFiles:
         return ModelFiles.open(name, revision=revision, download_dir=self.download_dir, token=self.hf_token)
@@ -388,10 +391,10 @@ class EngineArgs(RareIgnoredArgs, RareLackingArgs, RareRefusedArgs, IgnoredArgs,
             logger.warning("Ignoring flags that tune vLLM's own machinery: %s", ", ".join(tuning))
         for feature, names in by_feature.items():
             logger.warning("Going on without %s, which Tonnage lacks: %s", feature, ", ".join(names))
-        if (method := speculative_method(self._speculative_keys())) not in (None, "ngram"):
+        if (method := speculative_method(self._speculative_keys(), self.model)) not in (None, *METHODS):
             logger.warning(
                 "Going on without speculative decoding, as Tonnage lacks the method %.40r; only the speed differs. "
-                "The method that it has is ngram",
+                "The methods that it has are ngram and draft_model",
                 method,
             )
 

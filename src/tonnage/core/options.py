@@ -21,6 +21,19 @@ class Speculation:
 
 
 @dataclass(frozen=True)
+class DraftModel:
+    """The settings of speculative decoding with a draft model, under vLLM's names."""
+
+    model: str
+    num_speculative_tokens: int
+    max_model_len: int | None = None
+    quantization: str | None = None
+    revision: str | None = None
+    download_dir: str | None = None
+    hf_token: str | bool | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
 class Options:
     """The checked flags that a plan depends on. `None` leaves a choice to the model's config or to the planner."""
 
@@ -42,7 +55,7 @@ class Options:
     max_num_batched_tokens: int | None = None
     long_prefill_token_threshold: int = 0
     enable_prefix_caching: bool = True
-    speculation: Speculation | None = None
+    speculation: Speculation | DraftModel | None = None
     max_loras: int = 0  # slots for adapters
     max_lora_rank: int = 16
 

@@ -15,6 +15,7 @@ from tonnage.core.errors import InputError
 from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import FloatType, Options
 from tonnage.core.terminal import command_lines, wrapped
+from tonnage.engine.startup.draft_model import with_draft_model
 from tonnage.engine.startup.preflight import deviations, hardware_here, open_model
 from tonnage.models.estimate import describe_for_planning
 from tonnage.models.whisper import WhisperSpec
@@ -149,7 +150,7 @@ def _traffic(model: _Model, args: EngineArgs, concurrency: object, gpus: Sequenc
 
 def _text_model(files: ModelFiles, options: Options) -> _Model:
     described = describe_for_planning(files, options)
-    spec, assumed = described.spec, "; ".join(described.assumptions)
+    spec, assumed = with_draft_model(described.spec, files, options), "; ".join(described.assumptions)
 
     def here() -> Plan:
         """`serve` does not measure its RAM, as the probe's buffer is in no plan."""

@@ -1,11 +1,12 @@
 """The distributed executor: the engine's side of the ranks that run in other processes."""
 
 import functools
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tonnage.core.process import finalize_in_this_process
+from tonnage.core.sequences import TokenLogprobs
 from tonnage.kernels.interface import SampleRequest
 from tonnage.parallel.agreement import agree_as_engine
 from tonnage.parallel.channel import Message, encode
@@ -27,6 +28,8 @@ class DistributedExecutor:
         self._ranks, self._machines = range(parallel.ranks), [worker.machine for worker in workers]
         self._first_stage, self._pipelined = range(parallel.tensor), parallel.pipeline > 1
         self._sampler = parallel.ranks - parallel.tensor  # the first rank of the last stage
+        self._unanswered = 0  # steps whose output the first rank has been asked for, and has yet to be heard on
+        self._early_answers: deque[Any] = deque()  # its outputs that came while a draft was awaited
         self._monitor = monitor = WorkerMonitor(workers, timeout_seconds, advance)
         self.close = finalize_in_this_process(self, monitor.stop)
         try:
@@ -58,8 +61,15 @@ class DistributedExecutor:
         for rank in self._ranks:
             self._monitor.send(rank, message(rank in self._first_stage and bool(batch.images), rank == self._sampler))
         if self._pipelined:  # the last stage answers before it waits for the next batch to reach it
-            self._broadcast(_READ)
+            self._ask_for_outputs()
         return self._wait
+
+    def run_draft(self, batch: Batch) -> list[TokenLogprobs]:
+        """Run a step of the draft model, on the first rank, and wait for its tokens."""
+        self._monitor.send(0, encode("draft", batch._replace(sample_requests=list(batch.sample_requests))))
+        while self._unanswered:  # a rank answers in order
+            self._early_answers.append(self._first_answer())
+        return list(map(TokenLogprobs._make, self._monitor.receive(0)))
 
     def sample(self, requests: Iterable[SampleRequest]) -> None:
         """For the latest batch, if it `samples_late`."""
@@ -76,10 +86,19 @@ class DistributedExecutor:
 
     def _wait(self) -> StepOutput:
         if not self._pipelined:  # only now, so that a GPU has been given its next step before its rank waits
-            self._broadcast(_READ)
-        answers = [self._monitor.receive(rank) for rank in self._ranks]
+            self._ask_for_outputs()
+        first = self._early_answers.popleft() if self._early_answers else self._first_answer()
+        answers = [first, *map(self._monitor.receive, self._ranks[1:])]
         self._usages = [Usage(*usage) for _, usage in answers]
         return StepOutput.joined([StepOutput.from_lists(output) for output, _ in answers], self._sampler)
+
+    def _ask_for_outputs(self) -> None:
+        self._broadcast(_READ)
+        self._unanswered += 1
+
+    def _first_answer(self) -> Any:
+        self._unanswered -= 1
+        return self._monitor.receive(0)
 
     def _broadcast(self, message: Message) -> None:
         for rank in self._ranks:

@@ -9,7 +9,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, NoReturn
 
 from tonnage.core.errors import TonnageError
@@ -20,6 +20,7 @@ from tonnage.kernels.interface import SampleRequest
 from tonnage.layers.peers import Peers
 from tonnage.parallel.agreement import agree_as_rank
 from tonnage.parallel.channel import Channel, encode, listen_at
+from tonnage.parallel.draft import check_draft, load_draft
 from tonnage.parallel.warm_up import largest_exchange_bytes, run_every_exchange
 from tonnage.planner.hardware.detect import detect_gpus
 from tonnage.planner.plan import Plan
@@ -84,15 +85,18 @@ class Worker:
     def _start(self, setup: WorkerSetup) -> Runner:
         source = open_weights(setup.files, setup.spec, setup.options)  # on another machine, perhaps a long download
         self_test = functools.partial(check_rank, setup.spec, setup.plan, self._rank, self._gpu or 0)
-        choice = agree_as_rank(self_test, self._ask)
+        drafting = setup.spec if self._rank == 0 else replace(setup.spec, draft=None)
+        draft_outcome = check_draft(drafting, setup.plan, self._gpu or 0)
+        choice = agree_as_rank(self_test, functools.partial(self._ask, draft_outcome.warnings))
         peers = self._join(setup)
         stage = setup.plan.stages[self._rank // peers.tp_size]
-        runner = Runner(source, setup.spec, stage, setup.options, self._advance, peers, choice)
+        draft = load_draft(drafting, setup.plan, setup.options, self._advance, draft_outcome.choice)
+        runner = Runner(source, setup.spec, stage, setup.options, self._advance, peers, choice, draft)
         self._channel.send(encode("ready", [runner.kernels, _usage(runner)]))
         return runner
 
-    def _ask(self, outcome: Outcome) -> Any:
-        self._channel.send(encode("kernels", outcome))
+    def _ask(self, draft_warnings: list[str], outcome: Outcome) -> Any:
+        self._channel.send(encode("kernels", outcome._replace(warnings=outcome.warnings + draft_warnings)))
         return self._inbox.get()[1]
 
     def _measure(self, setup: WorkerSetup) -> RankMemory:
@@ -132,6 +136,8 @@ class Worker:
                 unread.append(runner.launch(Batch.from_lists(content)))
             elif kind == "sample":
                 runner.sample(map(SampleRequest._make, content))
+            elif kind == "draft":
+                self._channel.send(encode("drafted", runner.run_draft(Batch.from_lists(content))))
             else:  # "read"
                 self._channel.send(encode("output", [unread.popleft()(), _usage(runner)]))
 

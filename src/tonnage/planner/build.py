@@ -33,6 +33,8 @@ def write_plan(candidate: Candidate, first_try: Candidate, model: ModelSummary) 
     devices = []
     for rank, device in enumerate(problem.device_budgets):
         items = candidate.items(candidate.stages[rank // problem.parallel.tensor])
+        if rank:  # the other ranks of its stage leave the room unused
+            items.pop("draft_model", None)
         budget = min(device.ceiling_bytes, max(device.budget_bytes, sum(items.values())))
         total = problem.hardware.gpus[rank].total_bytes if problem.device == "cuda" else budget
         devices.append(Device(device.name, total, budget, items))
@@ -58,6 +60,7 @@ def write_plan(candidate: Candidate, first_try: Candidate, model: ModelSummary) 
         unified=problem.unified,
         gpu_warning=problem.hardware.gpu_warning,
         loop_process=problem.loop_process,
+        draft=problem.draft,
         stages=tuple(_rank_plan(candidate, stage) for stage in candidate.stages),
     )
 
@@ -125,9 +128,11 @@ def _refusal(candidate: Candidate) -> str | None:
     if candidate.shortfall_bytes:
         kind, budget, shortfall = candidate.overrun
         with_pool = f", with a KV pool of {pool}" if options.kv_cache_memory_bytes else ""
+        draft_bytes = problem.first_stage_items.get("draft_model")
+        for_draft = f", of which {format_bytes(draft_bytes)} for the draft model" if draft_bytes else ""
         return (
             f"even with its weights streamed it needs at least {format_bytes(budget + shortfall)} of {kind}"
-            f"{with_pool}; the budget is {format_bytes(budget)}, {format_bytes(shortfall)} short"
+            f"{with_pool}{for_draft}; the budget is {format_bytes(budget)}, {format_bytes(shortfall)} short"
         )
     if candidate.host_peak_bytes > candidate.host_budget_bytes:
         peak, budget_text = format_bytes(candidate.host_peak_bytes), format_bytes(candidate.host_budget_bytes)

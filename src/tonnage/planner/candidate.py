@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from tonnage.core.options import DraftModel
 from tonnage.core.sizes import KIB, MIB, ceil_div
 from tonnage.planner.memory.activations import StepShape
 from tonnage.planner.memory.allowances import request_reserve_bytes
@@ -75,7 +76,7 @@ class Candidate:
         usable = [device.ceiling_bytes - device.runtime_bytes for device in map(problem.stage_budget, range(count))]
         sizes = list(shard.layer_bytes)
         sizes[0] += end_bytes(shard, first=True, last=False, embedding_resident=self.embedding_resident)
-        sizes[0] += sum(problem.tower.items.values())
+        sizes[0] += sum(problem.first_stage_items.values())
         sizes[-1] += end_bytes(shard, first=False, last=True, embedding_resident=self.embedding_resident)
         even, cache = balance(sizes, usable, shard.spec.stage_bounds), shard.cache
         if (
@@ -177,7 +178,8 @@ class Candidate:
     def draft_graph_sizes(self) -> tuple[int, ...]:
         if not (self.graph_sizes and (speculation := self.problem.options.speculation)):
             return ()
-        most = min(self.step.rows, _ROWS_BESIDE_DRAFTS + speculation.num_speculative_tokens)
+        drafting = _ROWS_BESIDE_DRAFTS if isinstance(speculation, DraftModel) else 1  # sequences, at the most
+        most = min(self.step.rows, _ROWS_BESIDE_DRAFTS + drafting * speculation.num_speculative_tokens)
         return tuple(sorted({min(most, rows) for rows in _DRAFT_GRAPH_ROWS} - {1}))
 
     @property
@@ -232,7 +234,7 @@ class Candidate:
                 "activations": sum(self.activations.values()),
                 "graphs": self._graphs * (_GRAPH_BYTES + len(layers) * graph_layer_bytes),
                 "staging": sum(self.staging.values()),
-                **({} if index else problem.tower.items),
+                **({} if index else problem.first_stage_items),
             }
             stage = Stage(problem.shard, device, layers, cache, self.embedding_resident, items)
             stages.append(self._as_asked(replace(stage, copies_experts=problem.copies_experts)))

@@ -8,10 +8,11 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from tonnage.core.errors import InputError
-from tonnage.core.options import FloatType, KvType, Options
+from tonnage.core.options import DraftModel, FloatType, KvType, Options
 from tonnage.models.quantization.apply import quantized_while_loading
 from tonnage.planner.build import summarize, write_plan
 from tonnage.planner.candidate import MIN_POOL_TOKENS, Candidate
+from tonnage.planner.draft import plan_draft
 from tonnage.planner.estimates import concurrency, decode_speeds, rates_of
 from tonnage.planner.hardware.detect import Hardware
 from tonnage.planner.plan import ModelSummary, Parallel, Plan
@@ -76,6 +77,7 @@ class _Model:
     def __init__(self, spec: ModelSpec) -> None:
         self.spec = spec
         self.shard_sizes = functools.cache(self._shard_sizes)
+        self.draft = _Model(spec.draft.spec) if spec.draft else None
 
     def _shard_sizes(self, tensor: int, kv_dtype: KvType | None) -> ShardSizes:
         return ShardSizes(self.spec, tensor, kv_dtype or self.spec.dtype)
@@ -211,7 +213,12 @@ class _Ladder:
 
     def _problem(self, parallel: Parallel) -> Problem:
         shard = self._model.shard_sizes(parallel.tensor, self._options.kv_cache_dtype)
-        return Problem(shard, self._hardware, self._options, parallel)
+        problem = Problem(shard, self._hardware, self._options, parallel)
+        draft, settings = self._model.draft, self._options.speculation
+        if not (draft and isinstance(settings, DraftModel)):
+            return problem
+        draft_plan = plan_draft(problem, settings, draft.shard_sizes(1, self._options.kv_cache_dtype), draft.summary)
+        return Problem(shard, self._hardware, self._options, parallel, draft_plan)
 
     def _asked_layout(self) -> Parallel:
         asked = Parallel(self._options.tensor_parallel_size or 1, self._options.pipeline_parallel_size or 1)

@@ -179,6 +179,7 @@ class Plan:
     unified: bool = False  # the GPUs' memory is their hosts' RAM; `host` has what the GPU leaves of it
     loop_process: bool = False  # the engine's loop has a process of its own, apart from the HTTP server's
     gpu_warning: str | None = None  # why it is for the CPU of a machine that has a GPU
+    draft: "Plan | None" = None  # of a draft model, whose buffers are the first device's item `draft_model`
 
     page_tokens = PAGE_TOKENS
 
@@ -244,6 +245,7 @@ class Plan:
             "concurrency": [asdict(each) for each in self.concurrency],
             "decode_estimate": [asdict(each) for each in self.decode],
             "rates": self.rates and asdict(self.rates),
+            "draft": self.draft and self.draft._as_draft(),
             "chunk_tokens": self.step.rows,
             "kv_cache": {
                 "dtype": self.cache.dtype,
@@ -256,4 +258,12 @@ class Plan:
                 {"layers": len(stage.layers), "buffers": dict(stage.buffers), "host_buffers": dict(stage.host_buffers)}
                 for stage in self.stages
             ],
+        }
+
+    def _as_draft(self) -> dict[str, Any]:
+        return {
+            "model": asdict(self.model),
+            "max_model_len": self.max_model_len,
+            "pool_tokens": self.pool_tokens,
+            "buffers": dict(self.stages[0].buffers),
         }

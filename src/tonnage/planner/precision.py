@@ -22,6 +22,9 @@ def half_dtype(architecture: str, gpus: Sequence[Gpu]) -> FloatType | None:
 
 def as_run_on(spec: ModelSpec, gpus: Sequence[Gpu], options: Options) -> ModelSpec:
     """The spec with a type that works: GPUs below compute capability 8.0 lack bf16, and some models overflow fp16."""
+    if spec.draft:  # it keeps its own type, whatever --dtype says
+        draft = as_run_on(spec.draft.spec, gpus, replace(options, dtype=None))
+        spec = replace(spec, draft=replace(spec.draft, spec=draft))
     half, lacking = half_dtype(spec.architecture, gpus), next((gpu for gpu in gpus if not gpu.has_bf16), None)
     instead = {"bf16": "bfloat16", "fp16": "float16", None: "float32"}[half]
     for name, asked in (("dtype", options.dtype), ("kv_cache_dtype", options.kv_cache_dtype)):

@@ -11,7 +11,7 @@ from tonnage.planner.memory.budgets import DeviceBudget, default_pool_bytes, gpu
 from tonnage.planner.memory.experts import ExpertSizes
 from tonnage.planner.memory.reads import LayerReads, WeightReads, layer_reads, weight_reads
 from tonnage.planner.memory.tower import decoding_bytes, tower_bytes
-from tonnage.planner.plan import Parallel
+from tonnage.planner.plan import Parallel, Plan
 from tonnage.spec.kv_layout import KV_VALUE_BYTES, CacheLayout, lay_out_cache
 from tonnage.spec.lora import lora_matrices
 from tonnage.spec.model import ModelSpec
@@ -60,7 +60,9 @@ class ShardSizes:
 class Problem:
     """The fixed inputs for one parallel layout: the shard's sizes, each device's budget, and the processes' RAM."""
 
-    def __init__(self, shard: ShardSizes, hardware: Hardware, options: Options, parallel: Parallel) -> None:
+    def __init__(
+        self, shard: ShardSizes, hardware: Hardware, options: Options, parallel: Parallel, draft: Plan | None = None
+    ) -> None:
         self.shard, self.hardware, self.options, self.parallel = shard, hardware, options, parallel
         self.device: DeviceKind = "cuda" if hardware.gpus else "cpu"  # of the layers and the KV pool
         self.threads = max(1, hardware.threads * hardware.nodes // parallel.ranks)
@@ -91,6 +93,8 @@ class Problem:
         # A rank of its own holds the images' files of each open step, and of the one that it has just run.
         files = 0 if alone else parallel.pipeline + 2
         self.tower = tower_bytes(spec, self.device, self.threads, 0 if libraries else torch, files)
+        self.draft = draft
+        self.first_stage_items = self.tower.items | ({"draft_model": _draft_bytes(draft)} if draft else {})
         if options.on_ray:
             libraries += allowances.RAY_BYTES
         in_server = alone and not self.loop_process
@@ -109,7 +113,9 @@ class Problem:
         else:
             self.server_bytes = server + decoding_bytes(spec.tower) + loop
             process_bytes = allowances.INTERPRETER_BYTES + libraries
-        self.rank_process_bytes = process_bytes + 128 * KIB * self.threads
+        self.rank_process_bytes = (
+            process_bytes + 128 * KIB * self.threads + (allowances.DRAFT_HOST_BYTES if draft else 0)
+        )
 
         if self.device == "cuda":
             gpus = hardware.gpus[: parallel.ranks]
@@ -128,3 +134,9 @@ class Problem:
         devices = self.device_budgets[stage * tensor : (stage + 1) * tensor]
         names, budgets, ceilings, runtimes = zip(*devices, strict=True)
         return DeviceBudget(names[0], min(budgets), min(ceilings), max(runtimes))
+
+
+def _draft_bytes(draft: Plan) -> int:
+    """What a draft model adds to the first rank's device. It shares that rank's runtime."""
+    items = draft.devices[0].items
+    return sum(items.values()) - items["runtime"] + (0 if draft.on_cpu else allowances.CUDA_DRAFT_BYTES)

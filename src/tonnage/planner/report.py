@@ -20,6 +20,7 @@ GLYPHS = {
     "adapters": "▚",
     "image_tower": "▞",
     "image_work": "▖",
+    "draft_model": "▗",
     "kv_cache": "▒",
 }
 FREE_GLYPH = "·"
@@ -148,6 +149,7 @@ def _rows(plan: Plan) -> Iterator[str]:
         "adapters": f"slots for {plan.step.adapter_slots} at a time",
         "image_tower": "the image encoder's weights",
         "image_work": "one tile at a time" + (", decoding one image, libraries" if plan.on_cpu else ""),
+        "draft_model": f"its weights, and KV for {plan.draft.pool_tokens:,} tokens" if plan.draft else "",
         "kv_cache": f"{plan.pool_tokens:,} tokens in {plan.cache.dtype}",
     }
     if not plan.cache.is_linear and plan.pool_tokens >= plan.max_model_len:

@@ -80,10 +80,12 @@ class Runner:
         advance: Callable[[int], None],
         peers: Peers | None = None,
         choice: KernelChoice | None = None,
+        draft: "Runner | None" = None,
     ) -> None:
-        """It takes `source` over, and reports each further count of loaded bytes to `advance`."""
+        """It takes `source` and `draft` over, and reports each further count of loaded bytes to `advance`."""
         with contextlib.ExitStack() as resources:
             resources.callback(source.close)
+            self._draft = draft and resources.enter_context(contextlib.closing(draft))
             spec = shard(whole, peers.tp_rank, peers.tp_size) if peers else whole
             tp_peers = peers if peers and peers.tp_size > 1 else None
             self._plan, self._peers = plan, peers
@@ -166,6 +168,11 @@ class Runner:
         rows, reads = self._unsampled
         if self._logits:
             reads += self._logits.launch(rows, requests)
+
+    def run_draft(self, batch: Batch) -> list[TokenLogprobs]:
+        """Run a step of the draft model, and wait for its tokens."""
+        assert self._draft
+        return self._draft.launch(batch)().results
 
     def usage(self) -> Usage:
         spilled = (self._tiers.written_bytes, self._tiers.read_bytes) if self._tiers else (0, 0)

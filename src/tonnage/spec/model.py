@@ -7,6 +7,7 @@ from functools import cached_property
 from tonnage.core.files.model_files import WeightStem
 from tonnage.core.options import FloatType
 from tonnage.spec.buffers import Arena, Buffer
+from tonnage.spec.draft import DraftSpec
 from tonnage.spec.image_tower import ImageTower
 from tonnage.spec.layer import Body, Layer
 from tonnage.spec.layer_inputs import LayerInputs
@@ -45,6 +46,7 @@ class ModelSpec:
     pooler: Pooler | None = None  # makes it a pooling model
     tower: ImageTower | None = None  # if it is served images
     adapter_slots: AdapterSlots | None = None
+    draft: DraftSpec | None = None  # a model of its own, which is no part of this one's weights
     embedding_scale: float = 1.0
     logit_cap: float | None = None  # logits become cap * tanh(logit / cap)
     tower_parameters: int = 0  # of an image encoder and its projector, which text does not use

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeVar, cast
 
+from tonnage.spec.draft import DraftSpec
 from tonnage.spec.image_tower import ImageTower
 from tonnage.spec.pooler import Pooler
 from tonnage.spec.rope import Rope
@@ -37,7 +38,7 @@ def weights_in(node: object) -> Iterator[Weight]:
 
 def _children(node: object) -> Iterator[tuple[str, object]]:
     """The fields that may hold weights."""
-    if is_dataclass(node) and not isinstance(node, Rope | Pooler | ImageTower):
+    if is_dataclass(node) and not isinstance(node, Rope | Pooler | ImageTower | DraftSpec):
         for field in fields(node):
             value = getattr(node, field.name)
             if not isinstance(value, int | float | str | None):

@@ -11,19 +11,22 @@ from numpy.typing import NDArray
 
 from tonnage.core.errors import DoesNotFitError, EngineDeadError, InputError, NumericalError, SpillError
 from tonnage.core.files.model_files import ModelFiles
-from tonnage.core.options import Options
+from tonnage.core.options import Options, Speculation
 from tonnage.core.sequences import (
     BROKEN_RANK,
     EngineStats,
     SequenceInput,
     SequenceOutput,
     TierUse,
+    TokenLogprobs,
 )
+from tonnage.engine.loop.draft_proposer import DraftModelProposer
 from tonnage.engine.loop.proposers import NgramProposer, Proposer
 from tonnage.kernels.interface import SampleRequest
 from tonnage.parallel.start import start_ranks
 from tonnage.planner.plan import Plan
 from tonnage.runner.batch import StepOutput, write_batch
+from tonnage.scheduler.draft_model import DraftScheduler
 from tonnage.scheduler.limits import Limits
 from tonnage.scheduler.pages import DEVICE
 from tonnage.scheduler.scheduler import Scheduler
@@ -45,6 +48,7 @@ class InflightStep(NamedTuple):
     result_slices: list[slice]  # for each of `step.seqs`
     wait: Callable[[], StepOutput]
     late_requests: Iterable[SampleRequest] | None  # for its sampling, which starts once the step before is committed
+    launched_ns: int
 
 
 class _PooledStates:
@@ -74,7 +78,7 @@ class EngineCore:
         if plan.refusal:
             raise DoesNotFitError(plan.refusal)
         self._plan, self._spec = plan, spec
-        self._proposer: Proposer | None = NgramProposer(options.speculation) if options.speculation else None
+        self._proposer = self._make_proposer(options)
         self._scheduler = Scheduler(_limits(spec, plan, options, self._proposer is not None), tokenizer)
         self._ranks = start_ranks(files, spec, plan, options)
         self._seqs: dict[int, Sequence] = {}
@@ -112,11 +116,15 @@ class EngineCore:
         while step := self._schedule():
             batch, result_slices = write_batch(step, self._last_sample_indices(), self._spec)
             late_requests = batch.sample_requests if batch.samples_late else None
-            self._inflight.append(InflightStep(step, result_slices, self._ranks.launch(batch), late_requests))
+            launched_ns = time.perf_counter_ns()
+            wait = self._ranks.launch(batch)
+            self._inflight.append(InflightStep(step, result_slices, wait, late_requests, launched_ns))
         if not self._inflight:
             return []
-        step, result_slices, wait, _ = self._inflight.popleft()
+        step, result_slices, wait, _, launched_ns = self._inflight.popleft()
         step_output = wait()
+        if self._proposer:
+            self._proposer.record_step(step, (time.perf_counter_ns() - launched_ns) / 1e9)
         failures = self._abort_failed(step, result_slices, step_output)
         if step_output.states is not None:
             self._gather_states(step, result_slices, step_output.states)
@@ -161,6 +169,20 @@ class EngineCore:
     def close(self) -> None:
         self._inflight.clear()
         self._ranks.close()
+
+    def _make_proposer(self, options: Options) -> Proposer | None:
+        settings, draft, draft_plan = options.speculation, self._spec.draft, self._plan.draft
+        if isinstance(settings, Speculation):
+            return NgramProposer(settings)
+        if not (settings and draft and draft_plan):
+            return None
+        limits, context = _limits(draft.spec, draft_plan, options, speculative=False), draft_plan.max_model_len
+        scheduler = DraftScheduler(limits, context, draft.spec.vocab_size, settings.num_speculative_tokens)
+
+        def run(step: Step) -> list[TokenLogprobs]:
+            return self._ranks.run_draft(write_batch(step, {}, draft.spec)[0])
+
+        return DraftModelProposer(scheduler, run, self._spec.vocab_size)
 
     def _last_sample_indices(self) -> dict[Sequence, int]:
         """Where each sequence's token will be, among the samples of the latest open step."""

@@ -1,4 +1,4 @@
-"""Proposers for speculative decoding: the protocol, and n-gram prompt lookup."""
+"""Proposers for speculative decoding: the protocol, and n-gram prompt lookup. See also `draft_proposer.py`."""
 
 from array import array
 from collections.abc import Iterable
@@ -8,6 +8,7 @@ from typing import Protocol
 from tonnage.core.options import Speculation
 from tonnage.scheduler.drafts import Draft
 from tonnage.scheduler.sequence import Sequence
+from tonnage.scheduler.step import Step
 
 # One table of 1 MiB serves all sequences. An entry is checked against the text, so a collision only loses a draft.
 _TABLE_ENTRIES = 1 << 18
@@ -20,6 +21,9 @@ class Proposer(Protocol):
 
     def propose(self, seqs: Iterable[Sequence]) -> dict[Sequence, Draft]:
         """Drafts for any of these. A sequence may come again with no new token, or skip some steps."""
+
+    def record_step(self, step: Step, seconds: float) -> None:
+        """A step of the served model has taken this long."""
 
     def release(self, seq: Sequence) -> None:
         """The sequence has finished."""
@@ -59,6 +63,9 @@ class NgramProposer:
                 tokens = [seq.tokens[match.source + index % period] for index in range(count)]
                 drafts[seq] = Draft(tokens, match.hit_rate)
         return drafts
+
+    def record_step(self, step: Step, seconds: float) -> None:
+        """Its drafts cost nothing to make, so the scheduler's fixed rule is enough."""
 
     def release(self, seq: Sequence) -> None:
         self._matches.pop(seq, None)

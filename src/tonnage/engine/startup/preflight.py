@@ -10,6 +10,7 @@ from tonnage.core.errors import DoesNotFitError
 from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import FloatType, Options
 from tonnage.core.packages import require_extra
+from tonnage.engine.startup.draft_model import with_draft_model
 from tonnage.models.registry import load_spec
 from tonnage.planner.hardware.detect import Gpu, Hardware, detect_hardware
 from tonnage.planner.ladder import make_plan, without_unneeded_old_gpus
@@ -48,8 +49,8 @@ def require_fit(plan: Plan, files: ModelFiles) -> None:
 
 
 def preflight(files: ModelFiles, options: Options) -> Preflight:
-    stored, hardware = load_spec(files, options), hardware_here(options)
-    hardware = without_unneeded_old_gpus(stored, hardware, options)
+    stored = with_draft_model(load_spec(files, options), files, options)
+    hardware = without_unneeded_old_gpus(stored, hardware_here(options), options)
     spec = as_run_on(stored, hardware.gpus, options)
     plan = make_plan(spec, hardware, options)
     for note in deviations(stored.dtype, plan, options):

@@ -30,6 +30,10 @@ CUDA_HOST_BYTES = 2 * GIB
 CUDA_CONTEXT_BYTES = 560 * MIB
 NCCL_BYTES = 512 * MIB
 
+# For a draft model. On the host: its threads, its staged buffers, and the records of its pages and sequences. On a GPU,
+# not measured: a second set of the libraries' workspaces, and the code of its kernels.
+DRAFT_HOST_BYTES, CUDA_DRAFT_BYTES = 16 * MIB, 96 * MIB
+
 
 def torch_bytes(cpu_only_build: bool) -> int:
     """For a process that computes on a CPU."""

@@ -95,8 +95,13 @@ class CacheCoordinator:
         if self._states and count:
             count = min(count, self._states.max_drafts(seq, spare_pages))
             if count:
-                self._states.back_up(seq)
+                self.back_up(seq)
         return count
+
+    def back_up(self, seq: Sequence) -> None:
+        """Copy its state, if it has one, so that `advance` can take back the drafts that follow."""
+        if self._states:
+            self._states.back_up(seq)
 
     def take_snapshots(self, batch: Iterable[ScheduledSeq]) -> None:
         """Once a step has all its pages pinned. Snapshots take only the room that is left."""

@@ -2,7 +2,7 @@
 const ITEMS = {
   runtime: "Runtime", weights: "Weights", activations: "Activations", graphs: "Graphs", kv_cache: "KV cache",
   staging: "Staging", adapters: "Adapters", reserve: "Request reserve",
-  image_tower: "Image tower", image_work: "Image work", expert_cache: "Expert cache",
+  image_tower: "Image tower", image_work: "Image work", expert_cache: "Expert cache", draft_model: "Draft model",
 };
 const TIERS = { device: "KV cache on the device", host: "KV cache in host RAM", disk: "KV cache on disk" };
 const total = (parts) => parts.reduce((sum, part) => sum + part.bytes, 0);
