@@ -15,6 +15,11 @@ AS_JSON = '{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}'
 PAIRS = "{% for key, value in f.arguments.items() %}PAIR{% endfor %}"
 AS_PYTHON = "[{{ f.name }}(" + PAIRS.replace("PAIR", "{{ key }}={{ value }}") + ")]"
 AS_TAGS = "<function={{ f.name }}>" + PAIRS.replace("PAIR", "<parameter={{ key }}>{{ value }}</parameter>")
+AS_INVOKE = '<invoke name="{{ f.name }}"><parameter name="x">{{ f.arguments.x }}</parameter></invoke>'
+AS_KIMI = (
+    "<|tool_calls_section_begin|><|tool_call_begin|>{{ c.id }}<|tool_call_argument_begin|>{{ f.arguments | tojson }}"
+    "<|tool_call_end|><|tool_calls_section_end|>"
+)
 
 
 def template_of(source):
@@ -36,6 +41,8 @@ def writing(call):
         ("<tool_call>{{ f.name }}<arg_key>x</arg_key><arg_value>{{ f.arguments.x }}</arg_value></tool_call>", "glm45"),
         ("<|tool_call>call:{{ f.name }}{x:{{ f.arguments.x }}}<tool_call|>", "gemma4"),
         (AS_PYTHON, "pythonic"),
+        (AS_KIMI, "kimi_k2"),
+        (f"<minimax:tool_call>{AS_INVOKE}</minimax:tool_call>", "minimax_m2"),
         (f"<|tool_call_start|>{AS_PYTHON}<|tool_call_end|>", "lfm2"),
     ],
 )

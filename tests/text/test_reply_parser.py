@@ -141,3 +141,11 @@ def test_events_come_in_the_order_in_which_the_model_wrote_them():
     events = parser.push('Hm.</think>One <tool_call>{"name": "f", "arguments": {}}</tool_call> two', "length")
     call = ToolCallEvent(0, "{}", "f", events[2].id)
     assert events == [ReasoningEvent("Hm."), TextEvent("One"), call, TextEvent("  two"), FinishEvent("length")]
+
+
+def test_reasoning_that_stays_in_the_content_gets_the_marker_that_the_prompt_held():
+    form = REASONING_FORMATS["minimax_m2_append_think"]
+    plan = ReplyPlan("inside", TOOL_FORMATS["minimax_m2"], frozenset("f"), reasoning=form)
+    text = 'Hm.\n</think>\n\nOne.\n<minimax:tool_call>\n<invoke name="f">\n</invoke>\n</minimax:tool_call>'
+    for cuts in ((), range(len(text) + 1)):
+        assert read_reply(plan, text, cuts) == ("", "<think>Hm.\n</think>\n\nOne.", [("f", "{}")], True)

@@ -163,3 +163,33 @@ def test_calls_reach_a_template_that_writes_them_only_beside_null_content():
         "{% else %}{{ m.content }}{% endif %}{% endfor %}"
     )
     assert render(source, called('{"a": 1}'), called("{}") | {"content": "Wait."}) == '<{"a": 1}>Wait.<{}>'
+
+
+def test_the_settings_of_reasoning_reach_a_template_that_has_other_names_for_them():
+    switch, strength = "{{ 'off' if thinking is defined and not thinking else 'on' }}", "{{ reasoning_strength }}"
+    for source, variables, expected in [
+        (switch, {}, "on"),
+        (switch, {"enable_thinking": False}, "off"),
+        (switch, {"enable_thinking": False, "thinking": True}, "on"),
+        (strength, {"reasoning_effort": "medium"}, "medium"),
+        (strength, {"reasoning_effort": "none"}, "low"),
+        (strength, {"reasoning_effort": "max", "reasoning_strength": "high"}, "high"),
+    ]:
+        assert render(source, said("user", "q"), variables=variables) == expected
+
+
+def test_reasoning_keeps_its_markers_for_a_template_that_reads_only_thinking_parts():
+    part = "{{ '[THINK]' + p.thinking + '[/THINK]' if p.type == 'thinking' else p.text }}"
+    source = "{% for m in messages %}{% for p in m.content %}" + part + "{% endfor %};{% endfor %}"
+    thought = {"type": "thinking", "thinking": "Hm."}
+    messages = [said("system", [*parts("So:"), thought]), said("user", [thought])]
+    messages += [said("assistant", "Yes", reasoning="Ah."), said("assistant", "No")]
+    assert render(source, *messages) == "So:[THINK]Hm.[/THINK];Hm.;[THINK]Ah.[/THINK]Yes;No;"
+
+
+def test_kimi_gets_ids_that_name_the_function():
+    source = "{% for m in messages %}{{ m.tool_call_id }}{% for c in m.tool_calls or [] %}{{ c.id }} {% endfor %};"
+    calls = [{"id": id_, "function": {"name": "f", "arguments": "{}"}} for id_ in ("functions.f:7", "call_a")]
+    messages = [said("assistant", "", tool_calls=calls), said("tool", "r", tool_call_id="call_a")]
+    text = render(source + "{% endfor %}", *messages, tool_parser="kimi_k2")
+    assert text == "functions.f:7 functions.f:1 ;functions.f:1;"

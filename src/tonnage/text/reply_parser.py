@@ -103,6 +103,12 @@ class _Reader:
         # A grammar does not reach into the reasoning, so a call there would be unchecked.
         may_call = form.ends_at_call and not plan.has_grammar
         syntaxes = [syntax for syntax in self._syntaxes if may_call and not syntax.is_lapse]
+        if form.stays_in_content:
+            content = self._found.content
+            content(form.open_marker)
+            if (yield from self._text(content, (form.close_marker,), syntaxes, is_reasoning=True)):
+                content(form.close_marker)
+            return
         sink = Trimmed(self._thoughts.new())
         if (yield from self._text(sink, (form.close_marker,), syntaxes, is_reasoning=True)):
             yield from scanner.space()

@@ -17,6 +17,7 @@ from tonnage.text.parsers.reasoning import REASONING_FORMATS, parser_of_messages
 ContentFormat = Literal["string", "parts", "one_part", "either"]
 
 MAX_PROMPT_CHARS = 2**24  # ends a runaway template; a context of a million tokens is a quarter of this
+THINKING_PART = "[THINK]{}[/THINK]"  # as Mistral's templates write one
 
 _SAMPLE, _OTHER_SAMPLE = "sampleq7", "samplez9"  # text that no template rewrites
 _USER = {"role": "user", "content": "q"}
@@ -132,6 +133,20 @@ class JinjaTemplate:
             )
             self._efforts[effort] = bool(text)
         return self._efforts[effort]
+
+    @functools.cached_property
+    def has_thinking_switch(self) -> bool:
+        """Whether `thinking` is its name for `enable_thinking`, as in Kimi-K2.5 and DeepSeek-V3.1."""
+        if "thinking" not in self.variables or "enable_thinking" in self.variables:
+            return False
+        asking = [self._in_format(_USER)]
+        on, off = (self._try(asking, add_generation_prompt=True, thinking=value) for value in (True, False))
+        return on != off
+
+    @functools.cached_property
+    def writes_thinking_parts(self) -> bool:
+        reply = _ASSISTANT | {"content": [{"type": "thinking", "thinking": _SAMPLE}]}
+        return "[THINK]" in self.source and THINKING_PART.format(_SAMPLE) in self._try([_USER, reply])
 
     @functools.cached_property
     def shows_results(self) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from tonnage.core.errors import InputError
+from tonnage.text.chat import typescript_tools
 from tonnage.text.chat.jinja_template import JinjaTemplate
 from tonnage.text.chat.messages import (
     INSTRUCTION_ROLES,
@@ -23,9 +24,11 @@ from tonnage.text.chat.template_input import (
     adapt_content,
     adapt_roles,
     adapt_tools,
+    adapt_variables,
     join_to_results,
     keep_instructions_in_place,
     nearest_effort,
+    with_marked_thinking,
     with_null_beside_calls,
     write_in_tools,
 )
@@ -110,16 +113,21 @@ class ChatTemplate:
         reads_parts = self._content_format != "string" and template.content_format("user") != "string"
         takes_images = bool(chat.images) or (reads_parts and all(source is None for source in sources))
         messages = normalize_messages(chat.messages, takes_images)
+        if template.writes_thinking_parts:
+            messages = normalize_messages([*map(with_marked_thinking, chat.messages)], takes_images)
+        declared = typescript_tools.declare(tools) if typescript_tools.VARIABLE in template.variables else ""
         if guard and controls:
             messages = _all_escaped(messages, chat, guard, controls)
-            tools, documents = guard.escape([tools, documents], controls.of_users)
+            tools, documents, declared = guard.escape([tools, documents, declared], controls.of_users)
+        if declared:
+            variables[typescript_tools.VARIABLE] = declared
         if chat.is_agent:
             messages = join_to_results(template, keep_instructions_in_place(template, messages))
             if "reasoning_effort" in variables:
                 variables["reasoning_effort"] = nearest_effort(template, variables["reasoning_effort"])
         if template.known_efforts and variables.get("reasoning_effort") not in (None, *template.known_efforts):
             raise InputError(f"reasoning_effort must be one of {', '.join(template.known_efforts)}", "reasoning_effort")
-        variables |= {
+        variables = adapt_variables(template, variables) | {
             "messages": self._adapted(template, chat, messages, tools),
             "tools": adapt_tools(template, tools) if tools else None,
             "documents": documents,

@@ -5,15 +5,24 @@ import json
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from tonnage.text.chat.jinja_template import ContentFormat, JinjaTemplate
-from tonnage.text.chat.messages import INSTRUCTION_ROLES, REASONING_KEYS, ImageMarking, Message, Part, message_text
+from tonnage.text.chat.jinja_template import THINKING_PART, ContentFormat, JinjaTemplate
+from tonnage.text.chat.messages import (
+    INSTRUCTION_ROLES,
+    REASONING_KEYS,
+    ImageMarking,
+    Message,
+    Part,
+    last_message_text,
+    message_text,
+)
 from tonnage.text.parsers.syntax import ToolFormat
-from tonnage.text.parsers.writer import describe_tools, write_calls, write_result
+from tonnage.text.parsers.writer import describe_tools, new_call_id, write_calls, write_result
 
 FormatChoice = Literal["auto", "string", "openai"]  # of --chat-template-content-format
 
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+_NEAREST_STRENGTHS = {"none": "low", "minimal": "low", "max": "xhigh"}  # to the efforts that Muse-Glimmer lacks
 
 
 def adapt_roles(template: JinjaTemplate, messages: list[Message]) -> list[Message]:
@@ -73,6 +82,35 @@ def nearest_effort(template: JinjaTemplate, effort: object) -> object:
     return min(taken, key=lambda each: abs(_EFFORTS.index(each) - rank), default=effort)
 
 
+def adapt_variables(template: JinjaTemplate, variables: dict[str, Any]) -> dict[str, Any]:
+    """The settings of reasoning, under the names that this template has for them too, unless those are given."""
+    others = {}
+    if "enable_thinking" in variables and template.has_thinking_switch:
+        others["thinking"] = variables["enable_thinking"]
+    effort = variables.get("reasoning_effort")
+    if effort in ("none", *_EFFORTS) and "reasoning_strength" in template.variables:
+        others["reasoning_strength"] = _NEAREST_STRENGTHS.get(effort, effort)
+    return others | variables
+
+
+def with_marked_thinking(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A valid message as the client gave it, with its reasoning as the text that Mistral's templates write for it.
+
+    They read only parts of the type `thinking`, and normalizing would make plain text of those.
+    """
+    if message["role"] not in (*INSTRUCTION_ROLES, "assistant"):
+        return message
+    content = message.get("content") or []
+    parts = [content] if isinstance(content, str) else list(content)
+    thoughts = [at for at, part in enumerate(parts) if isinstance(part, Mapping) and part.get("type") == "thinking"]
+    for at in thoughts:
+        parts[at] = THINKING_PART.format(last_message_text([{"content": [parts[at]]}]))
+    reasoning = [message[key] for key in REASONING_KEYS if message.get(key) and isinstance(message[key], str)]
+    if reasoning and not thoughts:
+        parts.insert(0, THINKING_PART.format(reasoning[0]))
+    return {**message, "content": parts} if thoughts or reasoning else message
+
+
 def adapt_tools(template: JinjaTemplate, tools: list[Any]) -> list[Any]:
     if template.needs_text_defaults:
         tools = [*map(_with_text_defaults, tools)]
@@ -96,6 +134,8 @@ def write_in_tools(
 
 def adapt_calls(template: JinjaTemplate, messages: list[Message], call_format: ToolFormat) -> list[Message]:
     if template.reads_calls:
+        if call_format.call_ids == "numbered":
+            messages = _with_numbered_ids(messages, call_format)
         if any(len(message.get("tool_calls", ())) > 1 for message in messages) and template.writes_one_call:
             messages = _one_call_each(messages)
         return [_for_template(template, each) if "tool_calls" in each else each for each in messages]
@@ -184,6 +224,26 @@ def _with_text_defaults(tool: Any) -> Any:
     except (LookupError, TypeError, ValueError, AttributeError):  # a tool of another shape is the template's to judge
         return tool
     return tool | {"function": function | {"parameters": function["parameters"] | {"properties": properties}}}
+
+
+def _with_numbered_ids(messages: list[Message], call_format: ToolFormat) -> list[Message]:
+    """Kimi's templates write a call's id and not its name, so an id that a client made up would hide the function."""
+    numbers, new_ids = itertools.count(), {}
+
+    def numbered(call: dict[str, Any]) -> dict[str, Any]:
+        given, wanted = str(call.get("id")), new_call_id(call_format, f"{call['function'].get('name')}:{next(numbers)}")
+        new_ids[given] = given if given.rpartition(":")[0] == wanted.rpartition(":")[0] else wanted
+        return call | {"id": new_ids[given]}
+
+    written = []
+    for message in messages:
+        if "tool_calls" in message:
+            written.append(message | {"tool_calls": [*map(numbered, message["tool_calls"])]})
+        elif new_id := new_ids.get(str(message.get("tool_call_id", ""))):
+            written.append(message | {"tool_call_id": new_id})
+        else:
+            written.append(message)
+    return written
 
 
 def _one_call_each(messages: list[Message]) -> list[Message]:

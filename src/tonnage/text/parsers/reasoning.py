@@ -27,6 +27,7 @@ REASONING_FORMATS: dict[str, ReasoningFormat] = {
     "glm45": _GLM,
     "glm47": _GLM,
     "minimax_m2": ReasoningFormat(default="inside"),
+    "minimax_m2_append_think": ReasoningFormat(default="inside", stays_in_content=True),
     "kimi_k2": THINK,
     "nemotron_v3": ReasoningFormat(
         template_phrase="truncate_history_thinking", fallback_variable="force_nonempty_content"

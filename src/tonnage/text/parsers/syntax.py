@@ -189,6 +189,7 @@ class ReasoningFormat:
     default: Thinking = "possible"  # where a reply begins if its prompt does not say
     ends_at_call: bool = True  # a call that starts inside the reasoning ends it
     reopens: bool = False  # it may come anywhere in a reply, and more than once
+    stays_in_content: bool = False  # with its markers, so that a client sends it back in the next turn
     tool_parser: str | None = None  # the reasoning is one of this format's messages, so each parser brings the other
     efforts: tuple[str, ...] = ()  # all that the model knows, where its template prints any `reasoning_effort`
     template_phrase: str = ""  # tells `auto` of this format, where others have the same markers
