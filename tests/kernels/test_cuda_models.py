@@ -98,6 +98,14 @@ def test_a_layer_that_is_more_than_a_chain(tmp_path, name):
     assert largest_error(model, generate(model.folder, [3], device="cuda", enforce_eager=True).sequences) < TOLERANCE
 
 
+@pytest.mark.parametrize("name", ["ministral3", "minimax_m2", "muse_glimmer"])
+def test_scaled_queries_norms_across_heads_and_gates_of_their_own(tmp_path, name):
+    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4, "llama_4_scaling_beta": 0.5}
+    own = {"ministral3": {"rope_parameters": rope}, "minimax_m2": {"num_experts_per_tok": 1}}.get(name, {})
+    model = build(name, tmp_path, **ONE_LAYER, **own)
+    assert largest_error(model, generate(model.folder, [3], device="cuda", enforce_eager=True).sequences) < TOLERANCE
+
+
 def test_a_quantized_model_in_sixteen_bits_with_drawn_tokens(tmp_path):
     model, sampling = build("llama", tmp_path, torch.float16, **ONE_LAYER), Sampling(0.8, top_p=0.9, logprobs=0)
     assert_matches(model.folder, [7], 0.03, sampling, quantization="int4", enforce_eager=True)

@@ -38,6 +38,7 @@ _MODELS = {
     "DeepseekV3": _LATENT,
     "MiniMax": _EXPERTS | {"layer_types": ["linear_attention", "full_attention"]},
     "Qwen3Next": _DELTA_NET | {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32},
+    "MiniMaxM2": _EXPERTS,
     "Qwen3_5": _DELTA_NET,
     "NemotronH": {"hybrid_override_pattern": "M*E-", "mamba_num_heads": 8, "mamba_head_dim": 8, "ssm_state_size": 8}
     | {"moe_latent_size": 104, "moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 32},

@@ -75,7 +75,11 @@ def test_parameters_are_those_of_the_reference_with_its_tower(tiny, name):
                 "phi3",
                 "glm",
                 "glm4",
+                "glm4_moe",
+                "glm4_moe_lite",
                 "minimax",
+                "minimax_m2",
+                "ministral3",
             )
         ),
         ("llama", ("max_position_embeddings",)),
@@ -93,6 +97,8 @@ def test_omitted_keys_take_the_defaults_of_transformers(spec_of, model_type, sta
     whole["num_experts_per_tok"] = whole.get("num_experts_per_tok") or 6
     if model_type == "lfm2_moe":  # it has no default
         whole["layer_types"] = ["conv", "full_attention"] * 16
+    if model_type == "glm4_moe":  # with its default sizes, RoPE would turn an odd number of values
+        whole["num_attention_heads"] = 32
     assert spec_of({key: whole[key] for key in ("model_type", *SIZES, *stated) if key in whole}) == spec_of(whole)
 
 

@@ -108,6 +108,13 @@ def test_sharded_files_read_as_one(tmp_path):
         ("deepseek_v2", {"topk_method": "greedy"}),
         ("deepseek_v3", {"topk_group": 4}),
         ("minimax_m1", {"postnorm": False}),
+        ("glm4_moe", {"routed_scaling_factor": 1}),
+        (
+            "ministral3",
+            {"rope_scaling": {"rope_type": "yarn", "attention_factor": 1, "llama_4_scaling_beta": 0, **TRAINED}},
+        ),
+        ("muse_glimmer", {"post_norm_eps": 0.01}),
+        ("muse_glimmer", {"final_logit_softcapping": 1e6}),
     ],
 )
 def test_the_comparison_notices_one_wrong_setting(tiny, name, overrides):

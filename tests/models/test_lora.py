@@ -84,6 +84,13 @@ def test_the_prefix_cache_keeps_adapters_apart(tiny, tmp_path, options):
     assert_each_is_its_merged_model(tiny("llama"), tmp_path, sampling=Sampling(logprobs=1), **options)
 
 
+@pytest.mark.slow
+def test_an_adapter_reaches_the_gate_of_attention(tiny, tmp_path):
+    folder = tiny("muse_glimmer").folder
+    deltas = save_adapter(folder, tmp_path / "adapter", targets=r"self_attn\.gate_proj")
+    assert_same_scores(adapted(folder, tmp_path / "adapter"), scores(save_merged(folder, tmp_path / "merged", deltas)))
+
+
 def test_adapters_are_cut_as_the_model_is(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("tonnage.engine.loop.core.start_ranks", ThreadRanks)
     assert_each_is_its_merged_model(tiny("phi3"), tmp_path, **layout(2, 2))

@@ -45,7 +45,13 @@ def config_of(model):
         ("deepseek_v3", {"topk_group": 1, "num_experts_per_tok": 4}, "topk_group is 1"),
         ("minimax_m1", {"shared_intermediate_size": 64}, "shared_intermediate_size"),
         ("mixtral_consolidated", {"llama_4_scaling": {"beta": 0.1}}, "params.json.*llama_4_scaling"),
-        ("mixtral_consolidated", {"quantization": {"qformat_weight": "fp8_e4m3"}}, "quantization"),
+        ("mixtral_consolidated", {"quantization": {"qformat_weight": "fp8_e5m2"}}, "qformat_weight is 'fp8_e5m2'"),
+        ("ministral3_consolidated", {"yarn": {"factor": 2, "gamma": 1}}, "yarn: gamma"),
+        ("mistral", {"rope_parameters": {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
+        ("minimax_m2", {"qk_norm_type": "per_head"}, "qk_norm_type"),
+        ("minimax_m2", {"attn_type_list": [1, 0]}, "attn_type_list"),
+        ("minimax_m2", {"use_routing_bias": False}, "use_routing_bias"),
+        ("kimi_k25", {"text_config": {"model_type": "kimi_linear"}}, "model_type is 'kimi_linear'"),
         ("mixtral_consolidated", {"dim": "wide"}, "params.json.*dim is 'wide'"),
     ],
 )
@@ -70,6 +76,7 @@ MOOT = {
     | {"time_step_min", "time_step_max", "time_step_floor", "rescale_prenorm_residual", "residual_in_fp32"}
     | {"mamba_proj_bias", "moe_shared_expert_overlap", "num_nextn_predict_layers", "mtp_layers_block_type"},
     "deepseek": {"qk_head_dim", "num_key_value_heads", "n_group", "topk_group"},
+    **dict.fromkeys(("kimi", "glm4"), frozenset(("qk_head_dim", "num_key_value_heads"))),
 }
 
 

@@ -47,6 +47,7 @@ def test_two_shares_in_two_stages_match_transformers(cuttable, name):
     ("name", "tensor", "pipeline", "options"),
     [
         ("qwen2", 4, 1, {}),  # two ranks hold each key-value head
+        ("minimax_m2", 4, 1, {}),  # which its norm of all the keys must count once
         ("minimax", 4, 3, {}),  # and two stages have no page table
         ("nemotron_nas", 4, 6, {}),  # and a stage has no weight at all
         ("gemma3", 1, 3, {"offload_weight_bytes": 100 * MIB}),

@@ -55,6 +55,8 @@ _DEEPSEEK = {
     "routed_scaling_factor": 2.5,
     "rope_parameters": {**_YARN, "mscale": 1.0, "mscale_all_dim": 0.7},
 }
+_GLM_EXPERTS = {key: _DEEPSEEK[key] for key in ("n_routed_experts", "n_group", "topk_group", "routed_scaling_factor")}
+_GLM_EXPERTS |= {"num_experts_per_tok": 3, "moe_intermediate_size": 64}
 _MINIMAX_FACTORS = {
     "full_attn_alpha_factor": 1.3,
     "full_attn_beta_factor": 0.9,
@@ -104,6 +106,11 @@ _NATIVE = {
         {"head_dim": 32, "sliding_window": 40, "layer_types": ["full_attention", "sliding_attention"]},
     ),
     "mistral3": ("mistral", {"head_dim": 32, "sliding_window": None}),
+    "ministral3": (
+        "ministral3",
+        {"head_dim": 32, "tie_word_embeddings": True}
+        | {"rope_parameters": _YARN | {"llama_4_scaling_beta": 0.3, "mscale": 1.0, "mscale_all_dim": 1.0}},
+    ),
     "mixtral": ("mixtral", _EXPERTS),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
@@ -146,6 +153,19 @@ _NATIVE = {
     ),
     "glm": ("glm", {"head_dim": 32, "rope_theta": 50000.0}),
     "glm4": ("glm4", {"head_dim": 32}),
+    "glm4_moe": ("glm4_moe", _GLM_EXPERTS | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True}),
+    "glm4_moe_lite": (
+        "glm4_moe_lite",
+        {key: value for key, value in _DEEPSEEK.items() if key not in ("first_k_dense_replace", "rope_parameters")}
+        | {"num_hidden_layers": 2, "mlp_layer_types": ["sparse", "dense"], "moe_intermediate_size": 64},
+    ),
+    "kimi_k25": ("deepseek_v3", _DEEPSEEK | {"num_hidden_layers": 2, "moe_intermediate_size": 64}),
+    "muse_glimmer": (
+        "muse_glimmer_text",
+        {"head_dim": 32, "sliding_window": 40, "final_logit_softcapping": 4.0, "post_norm_eps": 0.1}
+        | {"qk_scale_factor": 1.7, "output_multiplier": 0.8},
+    ),
+    "minimax_m2": ("minimax_m2", {"head_dim": 32, "rotary_dim": 16, **_EXPERTS}),
     "deepseek_v2_lite": ("deepseek_v2", _DEEPSEEK | {"q_lora_rank": None, "topk_method": "greedy"}),
     "deepseek_v2": ("deepseek_v2", _DEEPSEEK | {"topk_method": "group_limited_greedy"}),
     "deepseek_v3": ("deepseek_v3", _DEEPSEEK | {"attention_bias": True}),
@@ -174,6 +194,13 @@ _WRAPPERS = {
     "mistral3": ("mistral3", {"model_type": "pixtral"}),
     "qwen3_5_moe_vision": ("qwen3_5_moe", {"out_hidden_size": 96, "num_position_embeddings": 16}),
     "gemma3_vision": ("gemma3", {"vision_use_head": False}),
+    "kimi_k25": ("kimi_k25", {"pos_emb_height": 4, "pos_emb_width": 5}),
+    "muse_glimmer": ("muse_glimmer", {"pos_emb_height": 4, "pos_emb_width": 4}),
+}
+_WRAPPER_SIZES = {
+    "gemma3": {"mm_tokens_per_image": 4},
+    "kimi_k25": {"projection_hidden_size": 32},
+    "muse_glimmer": {"out_hidden_size": 128, "projector_hidden_size": 48},
 }
 
 
@@ -215,7 +242,7 @@ def build(name, folder, dtype=torch.float32, max_shard_size="1GB", **settings):
     if base in _WRAPPERS:
         wrapper, tower = _WRAPPERS[base]
         shared = {"text_config": config, "vision_config": _TOWER | tower, "image_token_index": VOCABULARY}
-        shared |= {"mm_tokens_per_image": 4} if wrapper == "gemma3" else {}
+        shared |= _WRAPPER_SIZES.get(wrapper, {})
         config = transformers.AutoConfig.for_model(wrapper, tie_word_embeddings=config.tie_word_embeddings, **shared)
         auto = transformers.AutoModelForImageTextToText
     reference = auto.from_config(config, attn_implementation="eager").eval()
@@ -296,6 +323,10 @@ def add_mistral_format(model):
         params["sliding_window"] = [
             text["sliding_window"] if "sliding" in kind else None for kind in text["layer_types"]
         ]
+    if beta := (rope := text["rope_parameters"]).get("llama_4_scaling_beta"):
+        trained = {"original_max_position_embeddings": rope["original_max_position_embeddings"]}
+        params["yarn"] = {"factor": rope["factor"], "beta": 32, "alpha": 1, "apply_scale": False, **trained}
+        params |= {"llama_4_scaling": {"beta": beta, **trained}, "tied_embeddings": text["tie_word_embeddings"]}
     if "num_local_experts" in text:
         params["moe"] = {"num_experts": text["num_local_experts"], "num_experts_per_tok": text["num_experts_per_tok"]}
     tensors = _reorder_heads(model.tensors, _neighbours(head_dim), "(?!vision_tower)")
@@ -450,6 +481,7 @@ def _to_minimax_m1(model):
 _CONVERTED = {
     "ministral_consolidated": ("ministral", to_mistral_format),
     "mistral3_consolidated": ("mistral3", to_mistral_format),
+    "ministral3_consolidated": ("ministral3", to_mistral_format),
     "mixtral_consolidated": ("mixtral", to_mistral_format),
     "phi3_vision": ("phi3", _to_phi3_vision),
     "chatglm": ("glm", _to_chatglm),

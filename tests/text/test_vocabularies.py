@@ -27,6 +27,12 @@ GLM_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
     r"|\s+(?!\S)|\s+"
 )
+KIMI_WORDS = (
+    r"[\p{Han}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+"
+    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 def load(folder, **config):
@@ -45,12 +51,28 @@ def assert_alike(tokenizer, encode, decode, texts=TEXTS):
         assert tokenizer.decode(tokens, skip_special_tokens=True) == decode(tokens)
 
 
+def save_ranks(path, *more):
+    """20,000 real tiktoken ranks, and then these tokens."""
+    vocab = json.loads((MISTRAL_DATA / "tekken_240718.json").read_bytes())["vocab"][:20000]
+    tokens = dict.fromkeys([*(base64.b64decode(entry["token_bytes"]) for entry in vocab), *map(str.encode, more)])
+    path.write_bytes(b"".join(b"%b %d\r\n" % (base64.b64encode(token), rank) for rank, token in enumerate(tokens)))
+    return {token: rank for rank, token in enumerate(tokens)}
+
+
+def test_kimi_equals_tiktoken_and_has_every_reserved_token(tmp_path):
+    # Each is one token only if the pattern leaves it in one piece.
+    ranks = save_ranks(tmp_path / "tiktoken.model", "123", "it's", "WE'LL", "你好The", "The你好", " 你好", "TheThe")
+    start = len(ranks)
+    config = {"added_tokens_decoder": added(["[BOS]", "[EOS]"], start), "bos_token": "[BOS]", "eos_token": "[EOS]"}
+    tokenizer, _ = load(tmp_path, tokenizer_class="TikTokenTokenizer", **config)
+    library = tiktoken.Encoding("kimi", pat_str=KIMI_WORDS, mergeable_ranks=ranks, special_tokens={})
+    assert_alike(tokenizer, library.encode, library.decode, [*TEXTS, "你好The\n", "The你好\n", "TheThe 你好"])
+    assert tokenizer.encode(f"[EOS]<|reserved_token_{start + 255}|>").tolist() == [start + 1, start + 255]
+    assert tokenizer.vocab_size == start + 256
+
+
 def test_glm_4_equals_tiktoken_and_takes_its_special_tokens_from_the_config(tmp_path):
-    vocab = json.loads((MISTRAL_DATA / "tekken_240718.json").read_bytes())["vocab"][:20000]  # real tiktoken ranks
-    ranks = {base64.b64decode(entry["token_bytes"]): entry["rank"] for entry in vocab}
-    ranks |= {b"12": 20000, b"123": 20001, b"34": 20002}
-    lines = (b"%b %d\r\n" % (base64.b64encode(token), rank) for token, rank in ranks.items())
-    (tmp_path / "tokenizer.model").write_bytes(b"".join(lines))
+    ranks = save_ranks(tmp_path / "tokenizer.model", "12", "123", "34")
     template = "[gMASK]<sop>{% for m in messages %}<|user|>\n{{ m.content }}{% endfor %}"
     tokenizer, chat = load(
         tmp_path,

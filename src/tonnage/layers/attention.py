@@ -13,9 +13,16 @@ def add_attention(graph: GraphBuilder, io: BranchIO, spec: Attention, layer: int
     q_end = spec.qkv.parts[0].rows
     q_and_gates = by_head(qkv[:, :q_end], spec.heads)
     q = buffers["q"] if spec.output_gate else qkv[:, :q_end]  # the kernels take the queries side by side
-    if spec.query_norm or spec.output_gate:
-        graph.norm_add(by_head(q, spec.heads), q_and_gates[..., : spec.head_dim], norm=spec.query_norm)
-    k, v = _keys_and_values(graph, qkv[:, q_end:], spec) if spec.kv_source is None else (None, None)
+    if spec.norms_span_heads:
+        k_end = q_end + spec.qkv.parts[1].rows
+        k, v = qkv[:, q_end:k_end], qkv[:, k_end:]
+        _norm_across_heads(graph, q, k, spec)
+    else:
+        if spec.query_norm or spec.output_gate:
+            graph.norm_add(by_head(q, spec.heads), q_and_gates[..., : spec.head_dim], norm=spec.query_norm)
+        k, v = _keys_and_values(graph, qkv[:, q_end:], spec) if spec.kv_source is None else (None, None)
+    if graph.query_scales is not None:
+        graph.kernels.apply_gate(graph.rows, q, graph.query_scales, None)
     graph.rope_and_cache(q, k, v, spec.rope, layer)
     first_head, vectors = spec.out.first_column // spec.head_dim, graph.weights.vectors
     own = slice(first_head, first_head + spec.heads)
@@ -28,7 +35,31 @@ def add_attention(graph: GraphBuilder, io: BranchIO, spec: Attention, layer: int
     if spec.output_gate:
         gates = q_and_gates[..., spec.head_dim :]
         graph.kernels.apply_gate(graph.rows, by_head(attn_out, spec.heads), gates, "sigmoid")
+    if spec.gate:
+        graph.linear(buffers["gates"], io.x, spec.gate, norm=io.norm)
+        graph.kernels.apply_gate(graph.rows, attn_out, buffers["gates"], "sigmoid")
     graph.linear(io.out, attn_out, spec.out, update=io.update, spends=True)
+
+
+def _norm_across_heads(graph: GraphBuilder, q: Tensor, k: Tensor, spec: Attention) -> None:
+    """Normalizes a row's queries as one vector, and its keys as another. Ranks gather both in one exchange."""
+    assert spec.query_norm and spec.key_norm
+    if not spec.gathered_width:
+        graph.norm_add(q, q, norm=spec.query_norm)
+        graph.norm_add(k, k, norm=spec.key_norm)
+        return
+    all_heads, (query, key, _) = graph.buffers(spec)["all_heads"], spec.qkv.parts
+    all_q, all_k = all_heads[:, : query.module_rows], all_heads[:, query.module_rows :]
+    own_q = slice(query.start, query.start + query.rows)
+    own_k = slice(query.module_rows + key.start, query.module_rows + key.start + key.rows)
+    copies = (query.module_rows // query.rows) // (key.module_rows // key.rows)  # the ranks that hold each key head
+    graph.norm_add(all_heads[:, own_q], q)
+    graph.norm_add(all_heads[:, own_k], k, scale=1 / copies)
+    graph.all_reduce(all_heads, own_q, own_k)
+    graph.norm_add(all_q, all_q, norm=spec.query_norm)
+    graph.norm_add(all_k, all_k, norm=spec.key_norm)
+    graph.norm_add(q, all_heads[:, own_q])
+    graph.norm_add(k, all_heads[:, own_k])
 
 
 def _keys_and_values(graph: GraphBuilder, kv: Tensor, spec: Attention) -> tuple[Tensor, Tensor]:

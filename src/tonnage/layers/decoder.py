@@ -86,8 +86,8 @@ class Decoder:
 def _complete_inputs(graph: GraphBuilder, x: Tensor, spec: ModelSpec, memory: Memory) -> None:
     """From the tokens' rows of the tables to what the layers take."""
     tables, step = graph.weights.matrices, memory.step
-    if spec.embedding_scale != 1:
-        graph.norm_add(x, x, scale=spec.embedding_scale)
+    if spec.embedding_norm or spec.embedding_scale != 1:
+        graph.norm_add(x, x, norm=spec.embedding_norm, scale=spec.embedding_scale)
     for matrix, indices in ((spec.position_embedding, step["positions"]), (spec.text_embedding, step["texts"])):
         if matrix:  # whichever of the checkpoint's rows it starts at, that one is for index 0
             table = replace(tables[matrix], spec=replace(matrix, parts=(replace(matrix.parts[0], start=0),)))

@@ -192,6 +192,9 @@ class GraphBuilder:
         self.rows = memory.step["rows"]
         self.cos_sin: dict[Rope, Tensor] = {}
         self.layer_inputs: Tensor = None  # [row, every layer's own input], if the model has them
+        self.query_scales: Tensor = None  # [row, 1], if the model scales its queries by position
+        if spec.query_scaling:
+            self.query_scales = backend.view(memory.step["query_scales"], "float32")
         self.hooks: list[HostHook] = []
         self.exchanges: list[int] = []  # their positions in the program
         self._spec, self._backend, self._plan, self._memory = spec, backend, plan, memory
@@ -239,17 +242,19 @@ class GraphBuilder:
     def norm_add(self, out: Tensor, x: Tensor, *, norm: Norm | None = None, scale: float = 1, keep: float = 0) -> None:
         self.kernels.norm_add(self.rows, out, x, norm=self.weights.norm(norm), scale=scale, keep=keep)
 
-    def all_reduce(self, x: Tensor, own: slice | None = None) -> None:
-        """Sum x over the stage's ranks. With `own`, each gives only those columns, so this gathers them."""
+    def all_reduce(self, x: Tensor, *own: slice) -> None:
+        """Sum x over the stage's ranks. With `own`, each gives only those runs of columns, so this gathers them."""
         if not self.peers:
             return
         communicator, graph_sizes = self.peers.communicator, self._plan.graph_sizes
+        starts, stops = [0, *(run.stop for run in own)], [*(run.start for run in own), None]
+        others = list(map(slice, starts, stops)) if own else []
 
         def collective(rows: int) -> None:
             # One rank may replay a padded graph while another, whose capture failed, does not.
             some = x[: next((size for size in graph_sizes if size >= rows), rows)]
-            if own:
-                some[:, : own.start] = some[:, own.stop :] = 0
+            for columns in others:
+                some[:, columns] = 0
             communicator.all_reduce(some)
 
         self.exchanges.append(len(self.kernels))

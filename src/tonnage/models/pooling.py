@@ -57,6 +57,7 @@ def with_pooler(spec: ModelSpec, family: Family, config: Config, files: ModelFil
         spec,
         pooler=pooler,
         tower=None,
+        final_norm=replace(spec.final_norm, factor=1.0),
         head=spec.embedding,
         max_context=_context(spec, sentence.trained_context(), options),
         unused_prefixes=(*spec.unused_prefixes, "score.", f"{spec.head_module}."),

@@ -7,12 +7,16 @@ algorithm, which it chooses by the size of the message.
 from tonnage.kernels.interface import Tensor
 from tonnage.layers.peers import Peers
 from tonnage.planner.plan import Parallel, Plan
+from tonnage.spec.mixers import Attention
 from tonnage.spec.model import ModelSpec
+from tonnage.spec.sharding import shard
 
 
 def largest_exchange_bytes(spec: ModelSpec, plan: Plan) -> int:
-    """A step's hidden states, or a rank's share of the logits."""
-    return max(4 * plan.step.rows * spec.hidden_size, plan.stages[-1].buffers.get("logit_share", 0))
+    """A step's hidden states, the queries and keys that it gathers, or a rank's share of the logits."""
+    bodies = shard(spec, 0, plan.parallel.tensor).bodies
+    widths = [spec.hidden_size, *(body.gathered_width for body in bodies if isinstance(body, Attention))]
+    return max(4 * plan.step.rows * max(widths), plan.stages[-1].buffers.get("logit_share", 0))
 
 
 def run_every_exchange(peers: Peers, parallel: Parallel, buffer: Tensor) -> None:

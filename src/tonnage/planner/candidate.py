@@ -167,6 +167,7 @@ class Candidate:
             adapter_slots=spec.adapter_slots.count if spec.adapter_slots else 0,
             mrope=bool(spec.tower and spec.tower.mrope_axes),
             bidirectional_tokens=spec.bidirectional_tokens,
+            query_scaling=spec.query_scaling,
         )
 
     @cached_property

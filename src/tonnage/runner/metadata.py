@@ -16,7 +16,7 @@ class BatchMetadata:
     """A step's tokens, positions and page tables, as int32 arrays that the host writes and the device reads."""
 
     def __init__(self, plan: RankPlan, backend: Backend) -> None:
-        self._backend = backend
+        self._backend, self._query_scaling = backend, plan.step.query_scaling
         self._staged = backend.allocate_staged(plan.buffers["step"])
         self._host = _split_fields(self._staged.host.view(np.int32), plan)
         self.fields = _split_fields(backend.view(self._staged.device, "int32"), plan)
@@ -37,6 +37,9 @@ class BatchMetadata:
             host["mrope_positions"][:, :rows] = positions if batch.mrope_positions is None else batch.mrope_positions
         if host["last_visible"].size:
             host["last_visible"][:rows] = batch.last_visible or positions
+        if scaling := self._query_scaling:
+            scales = 1 + scaling.beta * np.log1p(host["positions"][:rows] // scaling.interval)
+            host["query_scales"].view(np.float32)[:rows, 0] = scales
         host["lengths"][:rows] = lengths
         host["spans"][:sequences] = batch.spans
         host["ranges"][:, :sequences] = batch.ranges

@@ -62,7 +62,7 @@ def _adapted_in(body: Body | None) -> tuple[Matrix, ...]:
     """Not the grouped matrices of experts or heads, nor lightning attention, whose GEMMs end in an activation."""
     match body:
         case Attention():
-            return body.qkv, body.out
+            return body.qkv, body.out, *filter(None, [body.gate])
         case LatentAttention():
             return *filter(None, [body.query_down]), body.query, body.latent, body.out
         case GatedDeltaNet():

@@ -28,12 +28,14 @@ class Attention(BodySpec):
     score_cap: float | None = None  # scores become cap * tanh(score / cap)
     query_norm: Norm | None = None  # of each head, before RoPE
     key_norm: Norm | None = None
+    norms_span_heads: bool = False  # those two are over all the heads of all ranks instead
     value_norm: Norm | None = None
     kv_source: int | None = None  # the earlier layer whose keys and values it reads, having none of its own
     sinks: Vector | None = None  # for each head of all ranks, a score that takes part in the softmax, with no value
     distance_bias: Vector | None = None  # [head of all ranks, distance], added to the scores; see `Program.attend`
     causal: bool = True  # or else a token sees as far ahead as behind, and its prompt must run in one step
     output_gate: bool = False  # in `qkv`, each head's query is followed by a gate, whose sigmoid scales its output
+    gate: Matrix | None = None  # or else such gates have a projection of their own
 
     @property
     def kv_cache(self) -> PagedKv:
@@ -45,6 +47,13 @@ class Attention(BodySpec):
         return len(self.qkv.parts) == 2
 
     @property
+    def gathered_width(self) -> int:
+        """The queries and keys of all ranks, if this is one rank's shard and its norms need them; or else 0."""
+        if not (self.norms_span_heads and self.query_norm and self.key_norm):
+            return 0
+        return self.query_norm.size + self.key_norm.size if self.query_norm.size > self.out.columns else 0
+
+    @property
     def buffers(self) -> dict[str, Buffer]:
         buffers = {
             "qkv": Buffer(Arena.QKV, (self.qkv.rows + (self.qkv.parts[1].rows if self.values_are_keys else 0),)),
@@ -53,6 +62,10 @@ class Attention(BodySpec):
         }
         if self.output_gate:
             buffers["q"] = Buffer(Arena.EXPERT_OUT, (self.out.columns,))
+        if self.gate:
+            buffers["gates"] = Buffer(Arena.EXPERT_OUT, (self.gate.rows,))
+        if self.gathered_width:
+            buffers["all_heads"] = Buffer(Arena.EXPERT_OUT, (self.gathered_width,))
         return buffers
 
 

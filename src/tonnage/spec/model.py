@@ -14,7 +14,7 @@ from tonnage.spec.layer_inputs import LayerInputs
 from tonnage.spec.mixers import Attention, PagedMixer
 from tonnage.spec.outline import Outline
 from tonnage.spec.pooler import Pooler
-from tonnage.spec.rope import Rope
+from tonnage.spec.rope import QueryScaling, Rope
 from tonnage.spec.traversal import weights_in
 from tonnage.spec.weights import Matrix, Norm, Weight
 
@@ -36,7 +36,7 @@ class ModelSpec:
     max_context: int
     embedding: Matrix
     layers: tuple[Layer, ...]
-    final_norm: Norm
+    final_norm: Norm  # its `factor` stands for one on the logits, before their cap
     head: Matrix  # equal to `embedding` when the two are tied, and in a pooling model, which has none
     # Tables whose rows are added to the token's: by position, from the first row of the part on; and by text of a pair.
     position_embedding: Matrix | None = None
@@ -48,6 +48,8 @@ class ModelSpec:
     adapter_slots: AdapterSlots | None = None
     draft: DraftSpec | None = None  # a model of its own, which is no part of this one's weights
     embedding_scale: float = 1.0
+    embedding_norm: Norm | None = None  # of a token's row, before `embedding_scale`
+    query_scaling: QueryScaling | None = None  # in every `Attention`
     logit_cap: float | None = None  # logits become cap * tanh(logit / cap)
     tower_parameters: int = 0  # of an image encoder and its projector, which text does not use
     unused_prefixes: tuple[str, ...] = ()  # of the checkpoint's tensors that are left unread: towers, MTP layers
@@ -91,7 +93,8 @@ class ModelSpec:
         """The weights of the first pipeline stage that come before its layers. A tied table is held once."""
         elsewhere = (*(() if embedding_resident else self.offloadable_tables), *((self.head,) if holds_head else ()))
         others = weights_in((self.layer_inputs.projection, self.layer_inputs.norm)) if self.layer_inputs else ()
-        return (*(table for table in self.tables if table not in elsewhere), *others)
+        norm = self.embedding_norm.vectors if self.embedding_norm else ()
+        return (*(table for table in self.tables if table not in elsewhere), *norm, *others)
 
     @cached_property
     def stage_bounds(self) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Rotary position embeddings (RoPE), as the kernels take them."""
+"""Rotary position embeddings (RoPE), as the kernels take them, and the scaling of queries by position."""
 
 from dataclasses import dataclass
 
@@ -14,3 +14,11 @@ class Rope:
     long_frequencies: tuple[float, ...] = ()
     short_tokens: int = 0
     axes: tuple[int, ...] = ()  # M-RoPE: a position has several axes, and pair i turns by that of axes[i]
+
+
+@dataclass(frozen=True)
+class QueryScaling:
+    """Keeps attention sharp in a long context: a query is multiplied by 1 + beta * ln(1 + position // interval)."""
+
+    beta: float
+    interval: int

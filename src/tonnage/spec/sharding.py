@@ -98,7 +98,8 @@ class _Sharder:
         queries, keys = _scaled(heads, spec.qkv.parts[0].rows // spec.heads), _scaled(kv_heads, spec.head_dim)
         qkv = _column_parallel(spec.qkv, queries, *[keys] * (len(spec.qkv.parts) - 1))
         out = _row_parallel(spec.out, _scaled(heads, spec.head_dim))
-        return replace(spec, qkv=qkv, out=out, heads=len(heads), kv_heads=len(kv_heads))
+        gate = spec.gate and _column_parallel(spec.gate, _scaled(heads, spec.head_dim))
+        return replace(spec, qkv=qkv, out=out, gate=gate, heads=len(heads), kv_heads=len(kv_heads))
 
     def _latent_attention(self, spec: LatentAttention) -> LatentAttention:
         heads = self._heads(spec.heads)

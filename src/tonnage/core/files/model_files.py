@@ -21,7 +21,7 @@ _USUAL_NAMES = re.compile(
 )
 # Second forms of a file, which transformers leaves no record of lacking. Each is taken as absent if that cannot be
 # found out, provided that the cache holds one of the files which transformers uses in its place, or fetches with it.
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json", "vocab.txt")
 _SECOND_FORMS = {
     r"tekken\.json|tokenizer\.model\.v\w+": _TOKENIZER_FILES,
     r"params\.json": ("config.json",),

@@ -30,14 +30,16 @@ _SIZES = {
     "num_key_value_heads": "n_kv_heads",
 }
 _UNIMPLEMENTED = (
-    "yarn",
     "use_scaled_rope",
-    "quantization",
     "lora",
     "multimodal",
     "use_biases",
     "kv_lora_rank",
     "ragged_attention",
+    "nope",
+    "softmax_tanh_gating",
+    "ssmax_scaling",
+    "lerope",
 )
 _USUAL_CONTEXT = 128_000  # as in vLLM
 
@@ -47,6 +49,8 @@ def translate_params(params: Config, beside: Config) -> Config:
     params.require_unset(*_UNIMPLEMENTED)
     params.require_on("causal")
     params.get_choice("model_type", {"transformer": None}, "transformer")
+    if params.has("quantization"):
+        params = params.overriding(quantization_config=_quantization(params.get_section("quantization")))
     beside = beside.get_section("text_config") if beside.has("text_config") else beside
     text = params.with_defaults(
         **{theirs: params.get_int(ours) for theirs, ours in _SIZES.items()},
@@ -58,6 +62,8 @@ def translate_params(params: Config, beside: Config) -> Config:
     if not text.has("max_position_embeddings"):
         context = params.get_int("max_seq_len", beside.get_int("max_position_embeddings", _USUAL_CONTEXT))
         text = text.overriding(max_position_embeddings=context)
+    if params.has("yarn"):
+        text = text.overriding(rope_scaling=_yarn(params.get_section("yarn")))
     if params.has("moe"):
         moe = params.get_section("moe")
         moe.require_unset("num_shared_experts", "expert_hidden_dim", "first_k_dense_replace")
@@ -66,8 +72,12 @@ def translate_params(params: Config, beside: Config) -> Config:
             "num_experts_per_tok": moe.get_int("num_experts_per_tok"),
         }
         return text.overriding(architectures=["MixtralForCausalLM"], **counts)
+    architecture = "MistralForCausalLM"
+    if params.has("llama_4_scaling"):
+        architecture = "Ministral3ForCausalLM"
+        text = text.with_defaults(head_dim=None).overriding(model_type="ministral3")
     if not params.has("vision_encoder"):
-        return text.overriding(architectures=["MistralForCausalLM"])
+        return text.overriding(architectures=[architecture])
     vision = params.get_section("vision_encoder")
     merges = vision.values.get("mm_projector_id") == "patch_merge"
     return params.overriding(
@@ -78,6 +88,30 @@ def translate_params(params: Config, beside: Config) -> Config:
         spatial_merge_size=vision.get_int("spatial_merge_size", 1) if merges else 0,
         multimodal_projector_bias=vision.get_bool("adapter_bias", True),
     )
+
+
+def _yarn(yarn: Config) -> dict[str, Any]:
+    yarn.require_only(("factor", "original_max_position_embeddings", "beta", "alpha", "apply_scale"))
+    return {
+        "rope_type": "yarn",
+        "factor": yarn.get_float("factor"),
+        "original_max_position_embeddings": yarn.get_int("original_max_position_embeddings"),
+        "beta_fast": yarn.get_float("beta", 32),
+        "beta_slow": yarn.get_float("alpha", 1),
+        "attention_factor": None if yarn.get_bool("apply_scale", True) else 1.0,
+    }
+
+
+def _quantization(settings: Config) -> dict[str, Any]:
+    """Mistral's own settings are for FP8. Other tools write theirs under the same key."""
+    if settings.has("quant_method"):
+        return dict(settings.values)
+    settings.get_choice("qformat_weight", {"fp8_e4m3": None})
+    schemes = {"TENSOR": "static", "NO_SCALES": "dynamic", "BLOCK": "dynamic"}
+    fp8 = {"quant_method": "fp8", "activation_scheme": settings.get_choice("qscheme_act", schemes, "TENSOR")}
+    if settings.get_choice("qscheme_weight", {"TENSOR": False, "BLOCK": True}, "TENSOR"):
+        fp8["weight_block_size"] = [settings.get_int("block_size_out"), settings.get_int("block_size_in")]
+    return fp8
 
 
 def _windows(params: Config) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from tonnage.spec.rope import Rope
 
 # The last two hold settings by kind of layer. A family that has them takes them apart first.
 _UNIMPLEMENTED = ("llama_4_scaling_beta", "long_mscale", "short_mscale", "full_attention", "sliding_attention")
+_NOT_OF_SCALING = ("rope_theta", "partial_rotary_factor", "llama_4_scaling_beta")  # `rope_scaling` does not clear these
 
 
 def rope_settings(config: Config) -> Config:
@@ -19,9 +20,7 @@ def rope_settings(config: Config) -> Config:
     """
     settings = {"rope_theta": 10000.0, **config.get_section("rope_parameters").values}
     if config.has("rope_scaling"):
-        kept: dict[str, object] = {
-            key: settings[key] for key in ("rope_theta", "partial_rotary_factor") if key in settings
-        }
+        kept: dict[str, object] = {key: settings[key] for key in _NOT_OF_SCALING if key in settings}
         settings = {**kept, **config.get_section("rope_scaling").values}
     for key in ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings", "max_position_embeddings"):
         if config.has(key):

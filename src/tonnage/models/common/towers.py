@@ -32,6 +32,7 @@ def text_model(b: SpecBuilder, *model_types: str) -> SpecBuilder:
     return replace(b, config=text).with_names(prefix="language_model." if b.layout.stem == "model" else "")
 
 
-def with_tower(text: ModelSpec, parameters: int) -> ModelSpec:
-    unused = (*text.unused_prefixes, *_TOWERS[text.weight_stem])
+def with_tower(text: ModelSpec, parameters: int, *prefixes: str) -> ModelSpec:
+    """`prefixes` are those of the tower's tensors, besides the usual ones."""
+    unused = (*text.unused_prefixes, *_TOWERS[text.weight_stem], *prefixes)
     return replace(text, tower_parameters=parameters, unused_prefixes=unused, prefix_aliases=_ALIASES)

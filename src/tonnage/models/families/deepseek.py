@@ -41,11 +41,13 @@ def _describe(b: SpecBuilder) -> ModelSpec:
     config = b.config.with_defaults(**_SIZES)
     b = b.with_defaults(**_SIZES).overriding(head_dim=config.get_int("qk_rope_head_dim", maximum=4096))
     b = b.with_names(interleaved_rope=config.get_bool("rope_interleave", True))
-    mtp_layers = config.get_int(
-        config.first_key("num_nextn_predict_layers", "num_mtp_layers"), 1, minimum=0, maximum=4096
-    )
-    layers = (b.layer(i, latent_attention(b, i), _mlp(b, i)) for i in b.indices)
-    return b.model(layers, unused=(b.at(len(b.indices) + i, "") for i in range(mtp_layers)))
+    return b.model((b.layer(i, latent_attention(b, i), mlp(b, i)) for i in b.indices), mtp_prefixes(b))
+
+
+def mtp_prefixes(b: SpecBuilder) -> list[str]:
+    """The MTP layers, which only make drafts, are numbered on from the model's."""
+    key = b.config.first_key("num_nextn_predict_layers", "num_mtp_layers")
+    return [b.at(len(b.indices) + i, "") for i in range(b.config.get_int(key, 1, minimum=0, maximum=4096))]
 
 
 def latent_attention(b: SpecBuilder, index: int) -> LatentAttention:
@@ -86,9 +88,12 @@ def _temperature(b: SpecBuilder) -> float:
     return yarn_gain(settings.get_float("factor", 1), settings.get_float("mscale_all_dim", 0, positive=False))
 
 
-def _mlp(b: SpecBuilder, index: int) -> DenseMlp | Moe:
+def mlp(b: SpecBuilder, index: int) -> DenseMlp | Moe:
     config = b.config
     dense = index < config.get_int("first_k_dense_replace", 0, minimum=0) or index % config.get_int("moe_layer_freq", 1)
+    if config.has("mlp_layer_types"):
+        kinds = config.get_list("mlp_layer_types", len(b.indices))
+        dense = kinds.get_choice(f"mlp_layer_types[{index}]", {"dense": True, "sparse": False})
     if dense or not config.has("n_routed_experts"):
         return b.mlp(index)
     moe = b.moe(

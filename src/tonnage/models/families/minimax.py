@@ -22,16 +22,13 @@ def describe_original(b: SpecBuilder) -> ModelSpec:
 
 
 def describe(b: SpecBuilder) -> ModelSpec:
-    b = mixtral.adapted(b)
+    b = with_rotary_dim(mixtral.adapted(b))
     config = b.config
     # Shared experts are refused. A config says that it has none with 0, or with [0].
     if config.values.get("shared_intermediate_size") != [0] and config.get_int(
         "shared_intermediate_size", 0, minimum=0
     ):
         config.require_unset("shared_intermediate_size")
-    if config.has("rotary_dim"):
-        # RoPE rounds the factor down, and the half keeps that from losing a value.
-        b = b.overriding(partial_rotary_factor=(config.get_int("rotary_dim", maximum=b.head_dim) + 0.5) / b.head_dim)
     if config.has("attn_type_list"):
         types = config.get_list("attn_type_list", len(b.indices))
         is_linear = [types.get_int(key, minimum=0, maximum=1) == 0 for key in types.values]
@@ -55,6 +52,14 @@ def describe(b: SpecBuilder) -> ModelSpec:
 
     tables = (b.at(i, "self_attn", table) for i in b.indices if is_linear[i] for table in _DERIVED_TABLES)
     return b.model(map(layer, b.indices), unused=tables)
+
+
+def with_rotary_dim(b: SpecBuilder) -> SpecBuilder:
+    """MiniMax's configs give the number of a head's values that RoPE turns."""
+    if not b.config.has("rotary_dim"):
+        return b
+    # RoPE rounds the factor down, and the half keeps that from losing a value.
+    return b.overriding(partial_rotary_factor=(b.config.get_int("rotary_dim", maximum=b.head_dim) + 0.5) / b.head_dim)
 
 
 def _lightning(b: SpecBuilder, index: int) -> LinearAttention:

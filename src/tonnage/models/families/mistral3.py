@@ -1,4 +1,4 @@
-"""Mistral Small 3.1 and later: Mistral beside a Pixtral tower."""
+"""Mistral Small 3.1 and later, Ministral 3 and Devstral Small 2: a text model beside a Pixtral tower."""
 
 import math
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from tonnage.models.common import towers
 from tonnage.models.common.builder import SpecBuilder
 from tonnage.models.common.image_processor import ImageProcessorConfig
 from tonnage.models.common.vit import ACTIVATIONS, pixtral_parameters, read_vit, up_to_output
-from tonnage.models.families import mistral
+from tonnage.models.families import ministral3, mistral
 from tonnage.spec.image_tower import CLIP_MEAN, CLIP_STD, PIECE_PATCHES, ImageTower, Size, Vit
 from tonnage.spec.model import ModelSpec
 
@@ -51,7 +51,8 @@ class PixtralTower(ImageTower):
 
 
 def describe(b: SpecBuilder) -> ModelSpec:
-    text = mistral.describe(towers.text_model(b, "mistral"))
+    inner = towers.text_model(b, "mistral", "ministral3")
+    text = (ministral3 if inner.config.values.get("model_type") == "ministral3" else mistral).describe(inner)
     vision = b.config.get_section("vision_config")
     width, bias = vision.get_int("hidden_size", 1024), b.config.get_bool("multimodal_projector_bias", False)
     merged = b.config.get_int("spatial_merge_size", 2, minimum=0) ** 2  # patches to a token; 0 is no merger

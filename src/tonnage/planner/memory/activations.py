@@ -11,6 +11,7 @@ from tonnage.kernels.cuda.scratch import CudaScratchSizes
 from tonnage.spec.buffers import Arena
 from tonnage.spec.lora import low_ranks
 from tonnage.spec.model import ModelSpec
+from tonnage.spec.rope import QueryScaling
 
 # Logits exist for this many rows at a time. From there on, the GEMM waits on arithmetic, not on its weights.
 _LOGIT_ROWS = {"cpu": 32, "cuda": 128}
@@ -32,6 +33,7 @@ class StepShape:
     adapter_slots: int = 0
     mrope: bool = False  # images give positions three axes
     bidirectional_tokens: int = 0  # of the longest range whose tokens see each other
+    query_scaling: QueryScaling | None = None
 
     @property
     def logit_rows(self) -> int:
@@ -46,6 +48,7 @@ class StepShape:
             "positions": (self.rows,),
             "mrope_positions": (3, self.rows if self.mrope else 0),
             "last_visible": (self.rows if self.bidirectional_tokens else 0,),  # see Program.attend
+            "query_scales": (self.rows if self.query_scaling else 0, 1),  # the bits of fp32 values
             "lengths": (self.rows,),  # of each row's sequence, as far as it is known
             "texts": (self.rows if self.texts else 0,),
             "adapter_order": (self.rows if self.adapter_slots else 0,),  # see Routes

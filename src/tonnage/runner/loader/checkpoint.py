@@ -247,7 +247,10 @@ class _RandomCodes(CodeModule):
 
 
 def _modern(name: str) -> str:
-    """The first BERT checkpoints keep TensorFlow's names for a norm's weights."""
+    """Mistral's format has its own names for scales, and the first BERT checkpoints keep TensorFlow's for a norm's."""
+    if ".qscale_" in name:
+        name = name.replace("_fake_quantizer.qscale_act", "_scale")
+        return name.replace(".qscale_weight", ".weight_scale").replace(".qscale_act", ".input_scale")
     return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
 
 

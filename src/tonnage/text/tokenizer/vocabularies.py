@@ -21,7 +21,14 @@ _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\
 _GLM_WORDS = _WORDS % r"\p{N}{1,3}"
 _QWEN_WORDS = _WORDS % r"\p{N}"
 _GLM_PREFIX = ("[gMASK]", "<sop>")
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_KIMI_WORD = r"[^\r\n\p{L}\p{N}]?%s(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_KIMI_WORDS = "|".join((r"\p{Han}+", _KIMI_WORD % f"{_UPPER}*{_LOWER}+", _KIMI_WORD % f"{_UPPER}+{_LOWER}*"))
+_KIMI_WORDS += r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_KIMI_RESERVED_TOKENS = 256  # after the file's
 
+_KIMI = "TikTokenTokenizer"
 _GLM = "ChatGLM4Tokenizer"
 _QWEN = "Qwen2Tokenizer"
 _WITH_MERGES = (_QWEN, "GPT2Tokenizer")
@@ -29,6 +36,8 @@ _SENTENCEPIECE = ("", "LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer")
 
 
 def build_backend(files: ModelFiles, config: TokenizerConfig) -> Tokenizer:
+    if config.class_name == _KIMI and (ranks := files.path("tiktoken.model")):
+        return _kimi(ranks, config)
     if (model := files.path("tokenizer.model")) is not None:
         if config.class_name == _GLM:
             return _glm(model, config)
@@ -39,8 +48,8 @@ def build_backend(files: ModelFiles, config: TokenizerConfig) -> Tokenizer:
             return _with_merges(vocab, merges, config)
     elif model is None:
         raise InputError(
-            f"{files.name} has no tokenizer.json, tokenizer.model, tekken.json, or vocab.json with merges.txt: "
-            "name a model that has a tokenizer with --tokenizer"
+            f"{files.name} has no tokenizer.json, tokenizer.model, tekken.json, Kimi's tiktoken.model, "
+            "or vocab.json with merges.txt: name a model that has a tokenizer with --tokenizer"
         )
     known = ", ".join(filter(None, (_GLM, *_SENTENCEPIECE) if model else _WITH_MERGES))
     raise InputError(
@@ -51,6 +60,27 @@ def build_backend(files: ModelFiles, config: TokenizerConfig) -> Tokenizer:
 
 
 def _glm(path: Path, config: TokenizerConfig) -> Tokenizer:
+    backend = _tiktoken(path, _read_ranks(path), config.added_ids, _GLM_WORDS)
+    _frame(backend, path, _GLM_PREFIX, ())
+    return backend
+
+
+def _kimi(path: Path, config: TokenizerConfig) -> Tokenizer:
+    """It adds no BOS. The reserved ids that the config does not name are special tokens too."""
+    ranks, added = _read_ranks(path), config.added_ids
+    unnamed = sorted(set(range(len(ranks), len(ranks) + _KIMI_RESERVED_TOKENS)).difference(added.values()))
+    reserved = {f"<|reserved_token_{id_}|>": id_ for id_ in unnamed}
+    backend = _tiktoken(path, ranks, added | reserved, _KIMI_WORDS)
+    backend.add_special_tokens(list(reserved))
+    return backend
+
+
+def _tiktoken(path: Path, ranks: dict[str, int], added: dict[str, int], words: str) -> Tokenizer:
+    merges = _implied_merges(sorted(ranks, key=ranks.__getitem__), ranks)
+    return _byte_level(_bpe(path, ranks | added, merges, ignore_merges=True), words)
+
+
+def _read_ranks(path: Path) -> dict[str, int]:
     """tiktoken's file: one token a line, in base64, and its rank, which is also its id."""
     ranks = {}
     for number, line in enumerate(read_text(path).split("\n"), 1):
@@ -60,10 +90,7 @@ def _glm(path: Path, config: TokenizerConfig) -> Tokenizer:
                 ranks[byte_level_name(base64.b64decode(token, validate=True))] = int(rank)
             except ValueError:
                 raise InputError(f"{path}, line {number}: not a token in base64 and its rank") from None
-    merges = _implied_merges(sorted(ranks, key=ranks.__getitem__), ranks)
-    backend = _byte_level(_bpe(path, ranks | config.added_ids, merges, ignore_merges=True), _GLM_WORDS)
-    _frame(backend, path, _GLM_PREFIX, ())
-    return backend
+    return ranks
 
 
 def _with_merges(vocab: Path, merges: Path, config: TokenizerConfig) -> Tokenizer:
