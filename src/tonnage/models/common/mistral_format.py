@@ -108,7 +108,8 @@ def _quantization(settings: Config) -> dict[str, Any]:
         return dict(settings.values)
     settings.get_choice("qformat_weight", {"fp8_e4m3": None})
     schemes = {"TENSOR": "static", "NO_SCALES": "dynamic", "BLOCK": "dynamic"}
-    fp8 = {"quant_method": "fp8", "activation_scheme": settings.get_choice("qscheme_act", schemes, "TENSOR")}
+    activations = settings.get_choice("qscheme_act", schemes, "TENSOR")
+    fp8: dict[str, Any] = {"quant_method": "fp8", "activation_scheme": activations}
     if settings.get_choice("qscheme_weight", {"TENSOR": False, "BLOCK": True}, "TENSOR"):
         fp8["weight_block_size"] = [settings.get_int("block_size_out"), settings.get_int("block_size_in")]
     return fp8

@@ -84,12 +84,12 @@ def nearest_effort(template: JinjaTemplate, effort: object) -> object:
 
 def adapt_variables(template: JinjaTemplate, variables: dict[str, Any]) -> dict[str, Any]:
     """The settings of reasoning, under the names that this template has for them too, unless those are given."""
-    others = {}
+    others: dict[str, Any] = {}
     if "enable_thinking" in variables and template.has_thinking_switch:
         others["thinking"] = variables["enable_thinking"]
     effort = variables.get("reasoning_effort")
     if effort in ("none", *_EFFORTS) and "reasoning_strength" in template.variables:
-        others["reasoning_strength"] = _NEAREST_STRENGTHS.get(effort, effort)
+        others["reasoning_strength"] = _NEAREST_STRENGTHS.get(str(effort), effort)
     return others | variables
 
 
@@ -101,7 +101,7 @@ def with_marked_thinking(message: Mapping[str, Any]) -> Mapping[str, Any]:
     if message["role"] not in (*INSTRUCTION_ROLES, "assistant"):
         return message
     content = message.get("content") or []
-    parts = [content] if isinstance(content, str) else list(content)
+    parts: list[Any] = [content] if isinstance(content, str) else list(content)
     thoughts = [at for at, part in enumerate(parts) if isinstance(part, Mapping) and part.get("type") == "thinking"]
     for at in thoughts:
         parts[at] = THINKING_PART.format(last_message_text([{"content": [parts[at]]}]))
@@ -228,7 +228,8 @@ def _with_text_defaults(tool: Any) -> Any:
 
 def _with_numbered_ids(messages: list[Message], call_format: ToolFormat) -> list[Message]:
     """Kimi's templates write a call's id and not its name, so an id that a client made up would hide the function."""
-    numbers, new_ids = itertools.count(), {}
+    numbers = itertools.count()
+    new_ids: dict[str, str] = {}
 
     def numbered(call: dict[str, Any]) -> dict[str, Any]:
         given, wanted = str(call.get("id")), new_call_id(call_format, f"{call['function'].get('name')}:{next(numbers)}")
