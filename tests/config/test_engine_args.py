@@ -81,7 +81,7 @@ def test_the_environment_counts_unless_a_flag_is_given(monkeypatch):
         ("tensor_parallel_size", 0),
         ("distributed_executor_backend", "external_launcher"),
         ("device", "tpu"),
-        ("load_format", "gguf"),
+        ("load_format", "tensorizer"),
         ("gpu_memory_utilization", 90),
         ("gpu_memory_utilization", float("nan")),
         ("max_model_len", 0),

@@ -66,7 +66,7 @@ def test_weights_follow_the_usual_name_then_the_index(tmp_path, contents, expect
         (index("a.safetensors"), "lacks a.safetensors"),
         (index("../a.safetensors"), "a file of this model"),
         ({"pytorch_model.bin": ""}, "PyTorch pickle"),
-        ({"q4.gguf": ""}, "GGUF"),
+        ({"q4.gguf": ""}, "is in GGUF"),
         ({}, "no .safetensors files"),
     ],
 )

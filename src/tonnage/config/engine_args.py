@@ -39,11 +39,12 @@ _FLOATS: dict[str, FloatType] = {
 }
 _KV_TYPES: dict[str, KvType] = {"fp8": "fp8_e4m3", "fp8_e4m3": "fp8_e4m3", "fp8_e5m2": "fp8_e5m2", "int8": "int8"}
 _KV_TYPES.update(_FLOATS)
-_LOAD_FORMATS: dict[str, Literal["auto", "safetensors", "mistral"]] = {
+_LOAD_FORMATS: dict[str, Literal["auto", "safetensors", "mistral", "gguf"]] = {
     "auto": "auto",
     "safetensors": "safetensors",
     "hf": "safetensors",
     "mistral": "mistral",
+    "gguf": "gguf",
     "dummy": "auto",
     # vLLM's other readers of the same files.
     "fastsafetensors": "safetensors",
@@ -80,7 +81,7 @@ class EngineArgs(RareIgnoredArgs, RareLackingArgs, RareRefusedArgs, IgnoredArgs,
     Values are checked on construction and again on use; None selects the default.
     """
 
-    model: str = plan_flag(read.text, None, "a Hugging Face id or a folder")
+    model: str = plan_flag(read.text, None, "a Hugging Face id, a folder, a GGUF file, or ID:Q4_K_M")
     tokenizer: str = flag(read.text, None, "take the tokenizer from another model or folder")
     tokenizer_mode: str = flag(read.one_of("auto", "hf", "slow", "mistral"), "auto", "hf, or mistral for its own files")
     skip_tokenizer_init: bool = flag(read.switch, False, "load no tokenizer: token ids in, token ids out")
@@ -95,7 +96,7 @@ class EngineArgs(RareIgnoredArgs, RareLackingArgs, RareRefusedArgs, IgnoredArgs,
     config_format: Literal["auto", "hf", "mistral"] = plan_flag(
         read.one_of("auto", "hf", "mistral"), "auto", "hf reads config.json, and mistral params.json"
     )
-    load_format: str = flag(read.one_of(*_LOAD_FORMATS), "auto", "safetensors, mistral, or dummy for random weights")
+    load_format: str = flag(read.one_of(*_LOAD_FORMATS), "auto", "safetensors, mistral, gguf; dummy is random")
     quantization: str | None = plan_flag(
         read.optional_word, None, "int8 or int4, while loading; or the checkpoint's", "-q"
     )
@@ -103,6 +104,7 @@ class EngineArgs(RareIgnoredArgs, RareLackingArgs, RareRefusedArgs, IgnoredArgs,
         read.one_of("auto", "int8"), "auto", "int8 speeds up 4-bit weights on a CPU, and changes results a little"
     )
     dtype: str = plan_flag(read.one_of("auto", *_FLOATS), "auto", "bfloat16, float16 or float32")
+    hf_config_path: str | None = plan_flag(read.text, None, "take config.json from another model or folder")
     hf_overrides: dict[str, Any] | None = plan_flag(read.json_object, None, "values to merge into config.json")
     rope_scaling: dict[str, Any] | None = plan_flag(read.json_object, None, "replace rope_scaling in config.json")
     rope_theta: float | None = plan_flag(read.number, None, "replace rope_theta in config.json")
@@ -255,6 +257,12 @@ class EngineArgs(RareIgnoredArgs, RareLackingArgs, RareRefusedArgs, IgnoredArgs,
 
     def open_files(self, name: str, revision: str | None = None) -> ModelFiles:
         return ModelFiles.open(name, revision=revision, download_dir=self.download_dir, token=self.hf_token)
+
+    def open_model(self) -> ModelFiles:
+        files = self.open_files(self.model, self.revision)
+        if self.hf_config_path:
+            files.config_files = self.open_files(self.hf_config_path)
+        return files
 
     @classmethod
     def add_cli_args(cls, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:

@@ -10,6 +10,7 @@ from tonnage.core.api.sampling_params import SamplingParams
 from tonnage.core.errors import InputError
 from tonnage.core.files.model_files import ModelFiles
 from tonnage.models.common.config import Config
+from tonnage.models.gguf.config import generation_settings
 
 _FILENAME = "generation_config.json"
 # The keys that set a default, each with its name in SamplingParams.
@@ -28,6 +29,7 @@ UNIMPLEMENTED: Mapping[str, object] = {
     **dict.fromkeys(("begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id")),
     **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config")),
 }
+_UNIMPLEMENTED_IN_GGUF = {"mirostat": 0, "xtc_probability": 0}  # llama.cpp's samplers
 # transformers 4 wrote these defaults of its own into many a config.json.
 _LIBRARY_DEFAULTS = {"do_sample": False, "top_k": 50, "temperature": 1.0, "top_p": 1.0, "repetition_penalty": 1.0}
 WAIVE = "Tonnage does not implement it: to do without it, set it to null with --override-generation-config"
@@ -44,15 +46,16 @@ class GenerationConfig:
 
 
 def load_generation(
-    args: EngineArgs, files: ModelFiles, config: Mapping[str, Any], eos_id: int | None
+    args: EngineArgs, files: ModelFiles, config: Mapping[str, Any], *eos_ids: int | None
 ) -> GenerationConfig:
     """Merges the model's generation config with the operator's.
 
-    `config` is the model's and `eos_id` the tokenizer's. The three often disagree, and any of them ends a reply.
+    `config` is the model's and `eos_ids` the tokenizer's. The three often disagree, and any of them ends a reply.
     """
     own, operators = model_settings(files, config), operator_settings(args)
     settings = Config((own if args.generation_config == "auto" else {}) | operators, origin_of(files))
     require_implemented(settings)
+    settings.require_usual(_UNIMPLEMENTED_IN_GGUF, WAIVE)
     defaults = {name: settings.values[key] for key, name in _DEFAULTS.items() if settings.has(key)}
     defaults = {name: value if name == "stop" else _number(value) for name, value in defaults.items()}
     if not settings.get_bool("do_sample", True) and ("do_sample" in operators or "temperature" not in operators):
@@ -62,7 +65,7 @@ def load_generation(
     except InputError as error:
         raise InputError(f"in the generation config, {error}; correct it with --override-generation-config") from None
     sources = (own, operators, config, config.get("text_config"))
-    listed = [eos_id, *(source.get("eos_token_id") for source in sources if isinstance(source, Mapping))]
+    listed = [*eos_ids, *(source.get("eos_token_id") for source in sources if isinstance(source, Mapping))]
     flat = (token for each in listed for token in (each if isinstance(each, list) else [each]))
     eos_token_ids = frozenset(_token_id(token, "eos_token_id", files.name) for token in flat if token is not None)
     suppressed = settings.get_list("suppress_tokens").values.values()
@@ -72,8 +75,11 @@ def load_generation(
 
 def model_settings(files: ModelFiles, config: Mapping[str, Any]) -> dict[str, Any]:
     """As in transformers, a model with no generation config has its settings in `config`."""
-    if (own := files.json(_FILENAME)) is not None:
-        return own
+    for source in filter(None, (files.config_files, files)):
+        if (own := source.json(_FILENAME)) is not None:
+            return own
+    if files.gguf:
+        return generation_settings(files.gguf)
     return {key: value for key, value in config.items() if _LIBRARY_DEFAULTS.get(key) != value}
 
 

@@ -60,7 +60,6 @@ class RareRefusedArgs:
     anthropic_disabled_thinking_effort: Any = refused(
         "a request that disables thinking gets the effort none", harmless=("auto",)
     )
-    hf_config_path: Any = refused("change the model's own config with --hf-overrides")
     quantization_config: Any = refused("give --quantization int8 or int4, or a quantized checkpoint")
     diffusion_config: Any = refused("Tonnage runs no diffusion models", "-dc")
     masked_token_ids: Any = refused("send logit_bias or bad_words with each request", takes="several")

@@ -43,7 +43,7 @@ class Options:
     disable_sliding_window: bool = False
     dummy_weights: bool = False
     config_format: Literal["auto", "hf", "mistral"] = "auto"
-    load_format: Literal["auto", "safetensors", "mistral"] = "auto"
+    load_format: Literal["auto", "safetensors", "mistral", "gguf"] = "auto"
     quantization: str | None = None  # what to quantize to while loading, or the checkpoint's own format
     int8_activations: bool = False  # a CPU rounds the inputs of GEMMs with 4-bit integer weights to 8 bits
     task: Literal["auto", "generate", "pool", "embed", "classify"] = "auto"  # `pool` leaves the kind to the model

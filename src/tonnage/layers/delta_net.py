@@ -24,7 +24,20 @@ def add_gated_delta_net(graph: GraphBuilder, io: BranchIO, spec: GatedDeltaNet, 
     inputs = DeltaInputs(q, k, v, b, a, vectors[spec.a_log], vectors[spec.dt_bias])
     kernels.gated_delta_rule(heads_out, inputs, graph.state(layer, "delta"))
     kernels.apply_gate(graph.rows, heads_out, z, spec.gate_activation, norm=graph.weights.norm(spec.norm))
-    graph.linear(io.out, attn_out, spec.out, update=io.update)
+    out_input = attn_out
+    if spec.out_tile_heads > 1:
+        out_input = qkvz[:, : spec.out.columns]  # which has been read by now
+        _copy_in_tiles(graph, out_input, attn_out, spec)
+    graph.linear(io.out, out_input, spec.out, update=io.update, adapter_input=attn_out)
+
+
+def _copy_in_tiles(graph: GraphBuilder, out: Tensor, x: Tensor, spec: GatedDeltaNet) -> None:
+    """From [tile, key head, value head] to [tile, value head, key head]."""
+    heads, size = spec.out_tile_heads, spec.value_dim
+    source, target = (by_head(tensor, spec.key_heads // heads) for tensor in (x, out))
+    for key_head, value_head in itertools.product(range(heads), range(spec.group)):
+        read, written = size * (key_head * spec.group + value_head), size * (value_head * heads + key_head)
+        graph.norm_add(target[..., written : written + size], source[..., read : read + size])
 
 
 def _split(x: Tensor, spec: GatedDeltaNet, *widths: int) -> list[Tensor]:

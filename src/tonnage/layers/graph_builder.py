@@ -222,8 +222,9 @@ class GraphBuilder:
         activation: Activation | ClampedSwiglu | None = None,
         update: Update = "set",
         spends: bool = False,
+        adapter_input: Tensor = None,
     ) -> None:
-        """If it `spends` x, nothing reads that afterwards."""
+        """If it `spends` x, nothing reads that afterwards. `adapter_input` is x in an adapter's order of columns."""
         scale, start, low_rank = self.weights.norm(norm), 0, self.weights.low_ranks.get(matrix)
         spends = spends and len(matrix.pieces) == 1 and not low_rank
         for piece in matrix.pieces:
@@ -237,7 +238,7 @@ class GraphBuilder:
             if matrix.gated:
                 activation, update = None, "multiply"
         if low_rank:
-            self._adapt(out, x, low_rank, scale)
+            self._adapt(out, x if adapter_input is None else adapter_input, low_rank, scale)
 
     def norm_add(self, out: Tensor, x: Tensor, *, norm: Norm | None = None, scale: float = 1, keep: float = 0) -> None:
         self.kernels.norm_add(self.rows, out, x, norm=self.weights.norm(norm), scale=scale, keep=keep)

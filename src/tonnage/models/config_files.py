@@ -1,15 +1,18 @@
-"""Finds a model's config, in config.json or in Mistral's params.json, and applies the user's overrides."""
+"""Finds a model's config, in config.json, Mistral's params.json or a GGUF file, and applies the user's overrides."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from tonnage.core.errors import InputError
+from tonnage.core.files.gguf_model import GgufModel
 from tonnage.core.files.hub import UnreachableError
 from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import FloatType, Options
 from tonnage.core.terminal import model_word, shell_word
 from tonnage.models.common.config import Config
 from tonnage.models.common.mistral_format import translate_params
+from tonnage.models.gguf.config import adapt_config, translate_metadata
 
 _ADAPTER_CONFIG = "adapter_config.json"
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
@@ -25,7 +28,22 @@ def config_filename(files: ModelFiles, options: Options) -> str:
 
 def load_config(files: ModelFiles, options: Options) -> Config:
     """In the keys of config.json, whichever file it comes from."""
+    if files.gguf:
+        return _gguf_config(files.gguf, files.config_files, options)
     _refuse_stray_adapter(files, options)
+    return _read_config(files.config_files or files, options)
+
+
+def _gguf_config(model: GgufModel, original: ModelFiles | None, options: Options) -> Config:
+    if original:
+        config = _read_config(original, options)
+        return replace(config, values=adapt_config(model, config.values))
+    if options.config_format == "mistral":
+        raise InputError(f"{model.name} is in GGUF, which holds its config: leave out --config-format", "config_format")
+    return Config(_merged(translate_metadata(model), options.hf_overrides), f"the metadata of {model.name}")
+
+
+def _read_config(files: ModelFiles, options: Options) -> Config:
     filename = config_filename(files, options)
     values = files.json(filename)
     if values is None:

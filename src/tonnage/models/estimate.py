@@ -80,6 +80,8 @@ def describe_for_planning(files: ModelFiles, options: Options) -> PlanningSpec:
         spec, assumption = _roughly_quantized(load_spec(files, options, as_floats=True), settings)
         return PlanningSpec(spec, "it does not read this quantization format", (assumption,))
     except UnknownArchitectureError as unknown:
+        if files.gguf:  # an estimate would not know the types of its tensors
+            raise
         config = load_config(files, options)
         if family := planned_family(config):
             return _as_planned_family(files, options, config, family)

@@ -14,6 +14,7 @@ from tonnage.models.common.config import Config, UnknownArchitectureError
 from tonnage.models.common.image_processor import ImageProcessorConfig
 from tonnage.models.config_files import config_filename, load_config, stated_dtype
 from tonnage.models.families.table import FAMILIES, Family, family_of
+from tonnage.models.gguf.formats import with_gguf_formats
 from tonnage.models.planned.table import planned_family
 from tonnage.models.pooling import with_pooler
 from tonnage.models.quantization.apply import with_int8_activations, with_quantization
@@ -29,17 +30,25 @@ def load_spec(files: ModelFiles, options: Options, *, as_floats: bool = False) -
     config = load_config(files, options)
     architecture, family = _architecture(config)
     spec = with_pooler(_described(files, options, config, architecture, family), family, config, files, options)
-    if spec.tied and not (spec.pooler or options.dummy_weights):
+    if spec.tied and not (spec.pooler or options.dummy_weights or files.gguf):
         spec = with_stored_head(spec, files)
     if spec.tower and not options.dummy_weights and _lacks_tower(files, spec):
         raise InputError(
             f"the config of {files.name} describes an image tower, but its weights hold none: "
             "serve text alone, with --language-model-only"
         )
-    if not as_floats:
+    if files.gguf:
+        spec = with_gguf_formats(spec, files.gguf, options)
+    elif options.load_format == "gguf":
+        raise InputError(
+            f"--load-format is gguf, but {files.name} names no GGUF file: give the file, or add its quantization, "
+            "as in org/name:Q4_K_M",
+            "load_format",
+        )
+    elif not as_floats:
         spec = with_quantization(spec, config, files, options.quantization)
-        if options.int8_activations:
-            spec = with_int8_activations(spec)
+    if options.int8_activations and not as_floats:
+        spec = with_int8_activations(spec)
     if options.max_loras:
         spec = with_adapter_slots(spec, AdapterSlots(options.max_loras, options.max_lora_rank))
     return fit_windows(spec, options.disable_sliding_window)

@@ -34,6 +34,7 @@ from tonnage.planner.plan import RankPlan
 from tonnage.runner.batch import Batch, Failure, PageCopy, StepOutput, joined_copies
 from tonnage.runner.images import load_encoder, write_images
 from tonnage.runner.loader.checkpoint import Checkpoint, RandomWeights, TensorSource
+from tonnage.runner.loader.gguf_checkpoint import GgufCheckpoint
 from tonnage.runner.loader.weights import Loader
 from tonnage.runner.logits import LogitsProcessor
 from tonnage.runner.lora import LoraSlots
@@ -63,6 +64,8 @@ class Usage(NamedTuple):
 def open_weights(files: ModelFiles, whole: ModelSpec, options: Options) -> TensorSource:
     if options.dummy_weights:
         return RandomWeights()
+    if files.gguf:
+        return GgufCheckpoint(files.gguf.downloaded(), whole)
     return Checkpoint(files.name, files.weight_paths(whole.weight_stem), whole)
 
 

@@ -34,6 +34,9 @@ class GatedDeltaNet(BodySpec):
     norm: Norm  # of each head's output
     gate_activation: Activation  # of z
     out: Matrix
+    # Above 1, `out` has its columns in tiles of so many key heads: the first value head of each, then the second...
+    # A GGUF file's quantized blocks span two heads in that order, so its columns cannot be put back.
+    out_tile_heads: int = 1
 
     @property
     def group(self) -> int:

@@ -124,6 +124,8 @@ class _Sharder:
 
     def _delta_net(self, spec: GatedDeltaNet) -> GatedDeltaNet:
         heads, key_heads = self._grouped_heads(spec.heads, spec.key_heads, "key heads of linear attention")
+        if spec.out_tile_heads > 1 and len(heads) % (spec.out_tile_heads * spec.group):
+            raise CannotShardError(f"its quantized blocks span {spec.out_tile_heads} key heads of linear attention")
         keys, values = (spec.key_heads, spec.key_dim, key_heads), (spec.heads, spec.value_dim, heads)
         gates, groups = (spec.heads, 1, heads), spec.key_heads if spec.interleaved else 1
         return replace(

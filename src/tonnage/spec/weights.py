@@ -37,6 +37,11 @@ def split_module(module: str, *rows: int) -> tuple[ModuleSlice, ...]:
     return tuple(ModuleSlice(module, count, start, sum(rows)) for count, start in zip(rows, starts, strict=False))
 
 
+def _format_and_order(part: ModuleSlice) -> tuple[WeightFormat | None, str | None]:
+    """With act-order, each module has its own order of columns."""
+    return part.quantized, part.module if part.quantized and part.quantized.permuted else None
+
+
 @dataclass(frozen=True)
 class Matrix:
     """The weights of y = W x + b. Its parts are stacked, so that one GEMM serves several projections."""
@@ -79,12 +84,9 @@ class Matrix:
 
     @cached_property
     def pieces(self) -> tuple["Matrix", ...]:
-        """What is stored and multiplied: itself, or each part if they differ in format or in column order."""
-        first = self.parts[0]
-        one_order = not (first.quantized and first.quantized.permuted) or len({p.module for p in self.parts}) == 1
-        if one_order and all(part.quantized == first.quantized for part in self.parts):
-            return (self,)
-        return tuple(replace(self, parts=(part,), gated=False) for part in self.parts)
+        """What is stored and multiplied: itself, or each run of its parts that share a format and a column order."""
+        runs = [tuple(parts) for _, parts in itertools.groupby(self.parts, _format_and_order)]
+        return (self,) if len(runs) == 1 else tuple(replace(self, parts=parts, gated=False) for parts in runs)
 
     def expert(self, index: int) -> "Matrix":
         parts = (replace(p, module=p.module.format(index), start=p.start + index * p.stride) for p in self.parts)

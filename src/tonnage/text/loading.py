@@ -12,15 +12,21 @@ from tonnage.text.chat.template_files import read_templates
 from tonnage.text.chat.template_input import FormatChoice
 from tonnage.text.mistral import MistralChat, MistralTokenizer
 from tonnage.text.tokenizer.base import Tokenizer
+from tonnage.text.tokenizer.gguf import gguf_tokenizer
 from tonnage.text.tokenizer.hf import HfTokenizer
 
 # Newest first. A name's ending tells mistral-common the version of the chat format.
 _MISTRAL_FILES = ("tekken.json", *(f"tokenizer.model.{version}" for version in ("v7m1", "v7", "v3", "v2", "v1")))
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json")  # each beats a GGUF file's
 
 
 def load_text(
     files: ModelFiles, mode: str = "auto", chat_template: str | None = None, content_format: FormatChoice = "auto"
 ) -> tuple[Tokenizer, Chat]:
+    if mode != "mistral" and not any(map(files.lists, _TOKENIZER_FILES)) and files.gguf:
+        tokenizer = gguf_tokenizer(files.gguf)
+        origin, sources = read_templates(files, chat_template)
+        return tokenizer, ChatTemplate(sources, tokenizer.special_tokens, origin, content_format)
     if (path := _mistral_file(files, mode)) is not None:
         if chat_template is not None:
             raise InputError(f"--chat-template cannot be used with {path.name}, which has a chat format of its own")

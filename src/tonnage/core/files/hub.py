@@ -3,6 +3,7 @@
 import base64
 import json
 import logging
+import re
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,7 @@ from tonnage.core.errors import InputError, TonnageError
 
 logger = logging.getLogger("tonnage")
 
+_WEIGHTS = re.compile(r"[^/]*\.safetensors|.*\.gguf")
 # For each kind of failure: what happened, and what to do.
 _FAILURES = {
     "offline": ("HF_HUB_OFFLINE is set", "start once without it"),
@@ -89,7 +91,7 @@ class HubRepo:
         if wanted and snapshot.failure:
             raise self._unreachable(wanted[0], snapshot.failure)
         # Until the new commit's weights are here, a start without the Hub is better served by the old commit.
-        weights = [name for name in filenames if name.endswith(".safetensors") and "/" not in name]
+        weights = [name for name in filenames if _WEIGHTS.fullmatch(name)]
         update_ref = snapshot.ref_is_stale and any(self.has(name) is not False for name in weights)
         if wanted or update_ref:
             reply = self._call("download", commit=snapshot.commit, filenames=wanted, update_ref=update_ref)
@@ -105,6 +107,11 @@ class HubRepo:
         """Parts of files, without downloading them. One that cannot be had is empty."""
         reply = {} if self._snapshot.failure else self._call("read", commit=self._snapshot.commit, spans=spans)
         return [base64.b64decode(piece) for piece in reply.get("pieces", [""] * len(spans))]
+
+    def unreadable(self, filename: str) -> UnreachableError:
+        """The error for a file of which `read` gave nothing."""
+        cause, fix = _explained(self._snapshot.failure or {"kind": "no_file", "detail": ""})
+        return UnreachableError(f"{filename} of {self._id} is not cached, and {cause}: {fix}")
 
     @cached_property
     def _snapshot(self) -> _Snapshot:

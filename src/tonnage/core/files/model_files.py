@@ -4,16 +4,21 @@ import contextlib
 import os
 import re
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal, Self
 
 from tonnage.core.errors import InputError
+from tonnage.core.files.folder import Folder, LoneConfig, NoFiles
+from tonnage.core.files.gguf_model import GgufModel, is_gguf, model_filenames
 from tonnage.core.files.hub import HubRepo, Span, UnreachableError
 from tonnage.core.files.text_files import read_json_object, read_text
 from tonnage.core.terminal import shell_word
 
 _REPO_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
-_OTHER_FORMATS = {".gguf": "GGUF", ".bin": "PyTorch pickle", ".pt": "PyTorch pickle", ".pth": "PyTorch pickle"}
+# org/name:Q4_K_M, or org/name/file.gguf
+_GGUF_IN_REPO = re.compile(r"(?P<repo>[^:]+):(?P<tag>[^:]+)|(?P<parent>[^/]+/[^/]+)/(?P<file>.+\.gguf)", re.IGNORECASE)
+_PICKLE_SUFFIXES = (".bin", ".pt", ".pth")
 # A file with one of these names stands for its folder.
 _USUAL_NAMES = re.compile(
     r"(params|modules|tokenizer|tekken|((adapter|generation|tokenizer)_)?config)\.json"
@@ -32,42 +37,13 @@ _SECOND_FORMS = {
 WeightStem = Literal["model", "consolidated"]
 
 
-class _Folder:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-
-    def cached(self, filename: str) -> Path | None:
-        path = self._path / filename
-        if os.path.islink(path) and not os.path.exists(path):  # as in a snapshot that was copied without its blobs
-            raise InputError(f"{path} is a link to a file that is gone: download the model again")
-        return path if os.path.isfile(path) else None
-
-    def has(self, filename: str) -> bool:
-        return self.cached(filename) is not None
-
-    def filenames(self) -> list[str]:
-        return sorted(path.name for path in self._path.glob("[!.]*"))
-
-    def fetch(self, filenames: Sequence[str]) -> list[Path | None]:
-        return [self.cached(filename) for filename in filenames]
-
-
-class _LoneConfig(_Folder):
-    """A config under another name, such as `config (1).json`. The files beside it may be another model's."""
-
-    def cached(self, filename: str) -> Path | None:
-        return self._path if [filename] == self.filenames() else None
-
-    def filenames(self) -> list[str]:
-        return ["params.json" if self._path.name.startswith("params") else "config.json"]
-
-
 class ModelFiles:
     """Access to one model's files by name, whether they are in a local folder or on the Hub."""
 
-    def __init__(self, name: str, source: _Folder | HubRepo) -> None:
+    def __init__(self, name: str, source: Folder | HubRepo, named_gguf: GgufModel | None = None) -> None:
         self.name = name
-        self._source = source
+        self.config_files: ModelFiles | None = None  # those of --hf-config-path
+        self._source, self._named_gguf = source, named_gguf
 
     @classmethod
     def open(
@@ -78,17 +54,24 @@ class ModelFiles:
         download_dir: str | None = None,
         token: str | bool | None = None,
     ) -> Self:
-        """`model` is a folder, a file in that folder, or a Hub id. Nothing is downloaded until it is asked for."""
+        """`model` is a folder, a file in that folder, or a Hub id. Nothing is downloaded until it is asked for.
+
+        A GGUF model is its file, or a folder or a Hub id with a tag such as `:Q4_K_M`.
+        """
         if not model.strip():
             raise InputError("the model's name is empty: give a Hugging Face id or a folder", "model")
         local = os.path.expanduser(model)
         if os.path.isdir(local):
-            return cls(model, _Folder(Path(local)))
+            return cls(model, Folder(Path(local)))
         if os.path.isfile(local):
-            return cls(model, _source_of_file(Path(local)))
-        repo_id = model.strip().removeprefix("https://huggingface.co/").rstrip("/")
-        if not _REPO_ID.fullmatch(repo_id) or "--" in repo_id or ".." in repo_id:
-            raise InputError(f"there is no folder {model}, and it is not a Hugging Face id like org/name", "model")
+            path = Path(local)
+            if is_gguf(path):
+                return cls(model, NoFiles(), GgufModel(model, Folder(path.parent), path.name))
+            return cls(model, _source_of_file(path))
+        folder, _, tag = local.rpartition(":")
+        if tag and os.path.isdir(folder):
+            return cls(model, NoFiles(), GgufModel.choose(model, Folder(Path(folder)), tag))
+        repo_id, tag = _repo_and_tag(model)
         if os.environ.get("VLLM_USE_MODELSCOPE", "").strip().lower() in ("1", "true"):
             raise InputError(
                 f"VLLM_USE_MODELSCOPE is set, but Tonnage downloads only from the Hugging Face Hub, where {repo_id} "
@@ -96,7 +79,18 @@ class ModelFiles:
                 "--local_dir FOLDER` and give that folder",
                 "model",
             )
-        return cls(model, HubRepo(repo_id, revision, download_dir, token))
+        repo = HubRepo(repo_id, revision, download_dir, token)
+        return cls(model, NoFiles(), GgufModel.choose(model, repo, tag)) if tag else cls(model, repo)
+
+    @cached_property
+    def gguf(self) -> GgufModel | None:
+        """The GGUF model that the user named, or the only one in a place that has no other weights."""
+        if self._named_gguf:
+            return self._named_gguf
+        names = self._source.filenames()
+        if not model_filenames(names) or any(map(_stem_of, names)):
+            return None
+        return GgufModel.choose(self.name, self._source, None)
 
     def path(self, filename: str) -> Path | None:
         """Where the file is, downloaded if need be; None if the model has no such file.
@@ -173,30 +167,48 @@ class ModelFiles:
         )
 
     def _no_weights(self, stem: WeightStem) -> InputError:
-        if isinstance(self._source, _LoneConfig):
+        if isinstance(self._source, LoneConfig):
             return InputError(f"{self.name} is only a config: give the model's folder, with this as its config.json")
         if stem == "consolidated" and self.has_weights("model"):
             return InputError(f"{self.name} has no {stem}.safetensors: leave out --load-format mistral", "load_format")
         if self.has_weights("consolidated"):
             return InputError(f"{self.name} has only consolidated*.safetensors, which Tonnage reads for Mistral models")
-        for suffix, kind in _OTHER_FORMATS.items():
+        if self.gguf:
+            return InputError(f"{self.name} is in GGUF, from which Tonnage reads no classifier: use its safetensors")
+        for suffix in _PICKLE_SUFFIXES:
             if any(name.endswith(suffix) and "/" not in name for name in self._source.filenames()):
                 return InputError(
-                    f"{self.name} has its weights only as {kind} ({suffix}) files: use a safetensors copy of the model"
+                    f"{self.name} has its weights only as PyTorch pickle ({suffix}) files: "
+                    "use a safetensors copy of the model"
                 )
         return InputError(f"{self.name} has no .safetensors files; `--load-format dummy` runs it with random weights")
 
 
-def _source_of_file(path: Path) -> _Folder:
+def _repo_and_tag(model: str) -> tuple[str, str]:
+    """The Hub id, and what chooses a GGUF file in it, if anything does."""
+    repo_id, tag = re.sub(r"^(https://)?(huggingface|hf)\.co/", "", model.strip()).rstrip("/"), ""
+    if chosen := _GGUF_IN_REPO.fullmatch(repo_id):
+        repo_id, tag = chosen["repo"] or chosen["parent"], chosen["tag"] or chosen["file"]
+    if repo_id.lower().endswith(".gguf") and not tag and ("/" not in repo_id or os.path.isdir(os.path.dirname(model))):
+        raise InputError(f"there is no file {model}", "model")
+    if not _REPO_ID.fullmatch(repo_id) or "--" in repo_id or ".." in repo_id or not _is_inside(tag):
+        kind = "file" if model.lower().endswith(".gguf") else "folder"
+        raise InputError(f"there is no {kind} {model}, and it is not a Hugging Face id like org/name", "model")
+    return repo_id, tag
+
+
+def _source_of_file(path: Path) -> Folder:
     """Never one that would read another file in place of the one that the user named."""
-    folder = _Folder(path.parent)
+    folder = Folder(path.parent)
     if _USUAL_NAMES.fullmatch(path.name):
         return folder
     if path.suffix == ".json":
-        return _LoneConfig(path)
+        return LoneConfig(path)
     if path.suffix == ".safetensors" and [name for name in folder.filenames() if _stem_of(name)] == [path.name]:
         return folder
-    raise InputError(f"{path} is a file: give a folder with config.json and one model's .safetensors files", "model")
+    raise InputError(
+        f"{path} is a file, and not in GGUF: give a folder with config.json and one model's .safetensors files", "model"
+    )
 
 
 def _stem_of(filename: str) -> WeightStem | None:

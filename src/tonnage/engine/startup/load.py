@@ -47,6 +47,7 @@ from tonnage.text.chat.template_input import FormatChoice
 from tonnage.text.loading import load_text
 from tonnage.text.mistral import MistralTokenizer
 from tonnage.text.tokenizer.base import Tokenizer
+from tonnage.text.tokenizer.gguf import end_of_turn_ids
 from tonnage.text.tokenizer.hf import HfTokenizer
 
 logger = logging.getLogger("tonnage")
@@ -107,7 +108,8 @@ def _prepare_text_model(args: EngineArgs, files: ModelFiles, options: Options) -
                 "unless the two hold the prompt that this reranker was trained on: give its score template"
             )
     else:
-        generation = load_generation(args, files, load_config(files, options).values, tokenizer.special_id("eos_token"))
+        eos_ids = [tokenizer.special_id("eos_token"), *(end_of_turn_ids(tokenizer) if files.gguf else ())]
+        generation = load_generation(args, files, load_config(files, options).values, *eos_ids)
         if defaults := ", ".join(f"{name} {value}" for name, value in generation.defaults.items()):
             logger.info("Sampling defaults: %s", defaults)
 

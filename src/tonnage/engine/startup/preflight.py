@@ -32,8 +32,7 @@ class Preflight(NamedTuple):
 
 def open_model(args: EngineArgs) -> tuple[ModelFiles, Options]:
     options = args.to_options()
-    files = args.open_files(args.model, args.revision)
-    return files, options
+    return args.open_model(), options
 
 
 def tokenizer_files(args: EngineArgs, files: ModelFiles) -> ModelFiles:

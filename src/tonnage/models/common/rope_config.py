@@ -112,6 +112,16 @@ def _llama3(settings: Config, frequencies: list[float]) -> Rope:
     return Rope(tuple(_blend(f, factor, (f * turns - low) / max(high - low, 1e-9)) for f in frequencies))
 
 
+def _divided(settings: Config, frequencies: list[float]) -> Rope:
+    """Each pair has a divisor. GGUF holds Llama 3's scaling in this form."""
+    return Rope(_divided_by(settings, "divisors", frequencies))
+
+
+def _divided_by(settings: Config, key: str, frequencies: list[float]) -> tuple[float, ...]:
+    divisors = settings.get_list(key, len(frequencies))
+    return tuple(f / divisors.get_float(entry) for f, entry in zip(frequencies, divisors.values, strict=True))
+
+
 def _yarn(settings: Config, frequencies: list[float]) -> Rope:
     """The same idea with a ramp over the pairs' indices, and a temperature for the longer context."""
     factor, pairs = settings.get_float("factor"), len(frequencies)
@@ -146,15 +156,11 @@ def yarn_gain(factor: float, strength: float) -> float:
 
 def _longrope(settings: Config, frequencies: list[float]) -> Rope:
     """Each pair has a divisor for sequences within the training length, and another for longer ones."""
-
-    def slowed(key: str) -> tuple[float, ...]:
-        factors = settings.get_list(key, len(frequencies))
-        return tuple(f / factors.get_float(entry) for f, entry in zip(frequencies, factors.values, strict=True))
-
+    short, long = (_divided_by(settings, key, frequencies) for key in ("short_factor", "long_factor"))
     trained = settings.get_int("original_max_position_embeddings", minimum=2)
     stretch = settings.get_float("factor", settings.get_int("max_position_embeddings") / trained)
     amplitude = settings.get_float("attention_factor", math.sqrt(1 + math.log(max(stretch, 1), trained)))
-    return Rope(slowed("short_factor"), amplitude, long_frequencies=slowed("long_factor"), short_tokens=trained)
+    return Rope(short, amplitude, long_frequencies=long, short_tokens=trained)
 
 
 _SCALINGS = {
@@ -162,6 +168,7 @@ _SCALINGS = {
     "linear": _linear,
     "proportional": _proportional,
     "llama3": _llama3,
+    "divided": _divided,
     "yarn": _yarn,
     "longrope": _longrope,
     "su": _longrope,

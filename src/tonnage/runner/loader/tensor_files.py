@@ -1,4 +1,4 @@
-"""Reads tensors from safetensors files, a piece at a time, into the caller's buffer."""
+"""Reads tensors from a checkpoint's files, a piece at a time, into the caller's buffer."""
 
 import contextlib
 import math
@@ -34,7 +34,7 @@ class TensorView(StoredTensor):
 
 
 class TensorFiles:
-    """Open safetensors files, from which tensors are read by name."""
+    """A checkpoint's open files, from which tensors are read by name."""
 
     def __init__(self, model: str, tensors: Mapping[str, StoredTensor]) -> None:
         self.model, self.tensors = model, dict(tensors)

@@ -46,7 +46,14 @@ def _read_model_templates(files: ModelFiles) -> tuple[str, dict[str, str]]:
         origin = f"chat_template in {files.name}/{filename}"
         if sources := _by_name((files.json(filename) or {}).get("chat_template"), origin):
             return origin, sources
-    return files.name, {}
+    return files.name, _in_metadata(files.gguf.metadata) if files.gguf else {}
+
+
+def _in_metadata(metadata: dict[str, Any]) -> dict[str, str]:
+    """A GGUF file has a key for each template, which ends in its name."""
+    stem = "tokenizer.chat_template"
+    templates = {key: text for key, text in metadata.items() if key.startswith(stem) and isinstance(text, str) and text}
+    return {key.removeprefix(stem).lstrip(".") or "default": text for key, text in templates.items()}
 
 
 def _by_name(value: Any, origin: str) -> dict[str, str]:

@@ -11,12 +11,10 @@ from tonnage.core.files.hub import UnreachableError
 from tonnage.core.files.model_files import ModelFiles
 from tonnage.models.common.config import Config
 from tonnage.text.tokenizer.byte_tokens import SPACE_MARK
+from tonnage.text.tokenizer.word_patterns import TEKKEN_WORDS
 
 _TOKEN_MAP = "special_tokens_map.json"
 _SPACE_CLASSES = ("GPT2Tokenizer", "Qwen2Tokenizer", "RobertaTokenizer", "XLMRobertaTokenizer", "WhisperTokenizer")
-_UPPER, _LOWER, _LEAD = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", r"[^\r\n\p{L}\p{N}]?"
-_TEKKEN_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|"
-_TEKKEN_WORDS += r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _TRAITS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -75,7 +73,7 @@ class TokenizerConfig:
         if settings.get_bool("fix_mistral_regex", False) and backend.token_to_id("[INST]") is not None:
             steps: Any = backend.pre_tokenizer
             if isinstance(steps, pre_tokenizers.Sequence):
-                steps[0] = pre_tokenizers.Split(tokenizers.Regex(_TEKKEN_WORDS), "isolated")
+                steps[0] = pre_tokenizers.Split(tokenizers.Regex(TEKKEN_WORDS), "isolated")
 
     @property
     def splits_special_tokens(self) -> bool:
@@ -129,10 +127,12 @@ def _set_llama_spaces(backend: tokenizers.Tokenizer, adds_space: bool, is_legacy
     backend.normalizer = normalizers.Sequence([])
     scheme = "never" if not adds_space else "always" if is_legacy else "first"
     backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE_MARK, scheme, split=False)
+    backend.decoder = sentencepiece_decoder(adds_space)
+
+
+def sentencepiece_decoder(adds_space: bool) -> decoders.Decoder:
     strip = [decoders.Strip(" ", 1, 0)] if adds_space else []
-    backend.decoder = decoders.Sequence(
-        [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
-    )
+    return decoders.Sequence([decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse(), *strip])
 
 
 def _traits(token: tokenizers.AddedToken) -> list[bool]:

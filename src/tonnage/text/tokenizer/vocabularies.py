@@ -15,17 +15,10 @@ from tonnage.core.errors import InputError
 from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.files.text_files import read_bytes, read_json_object, read_text
 from tonnage.text.tokenizer.byte_tokens import SPACE_MARK, byte_level_name
-from tonnage.text.tokenizer.config import TokenizerConfig
+from tonnage.text.tokenizer.config import TokenizerConfig, sentencepiece_decoder
+from tonnage.text.tokenizer.word_patterns import KIMI_WORDS, LLAMA3_WORDS, QWEN2_WORDS
 
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_GLM_WORDS = _WORDS % r"\p{N}{1,3}"
-_QWEN_WORDS = _WORDS % r"\p{N}"
 _GLM_PREFIX = ("[gMASK]", "<sop>")
-_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_KIMI_WORD = r"[^\r\n\p{L}\p{N}]?%s(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-_KIMI_WORDS = "|".join((r"\p{Han}+", _KIMI_WORD % f"{_UPPER}*{_LOWER}+", _KIMI_WORD % f"{_UPPER}+{_LOWER}*"))
-_KIMI_WORDS += r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _KIMI_RESERVED_TOKENS = 256  # after the file's
 
 _KIMI = "TikTokenTokenizer"
@@ -60,8 +53,8 @@ def build_backend(files: ModelFiles, config: TokenizerConfig) -> Tokenizer:
 
 
 def _glm(path: Path, config: TokenizerConfig) -> Tokenizer:
-    backend = _tiktoken(path, _read_ranks(path), config.added_ids, _GLM_WORDS)
-    _frame(backend, path, _GLM_PREFIX, ())
+    backend = _tiktoken(path, _read_ranks(path), config.added_ids, LLAMA3_WORDS)
+    frame(backend, path, _GLM_PREFIX, ())
     return backend
 
 
@@ -70,14 +63,14 @@ def _kimi(path: Path, config: TokenizerConfig) -> Tokenizer:
     ranks, added = _read_ranks(path), config.added_ids
     unnamed = sorted(set(range(len(ranks), len(ranks) + _KIMI_RESERVED_TOKENS)).difference(added.values()))
     reserved = {f"<|reserved_token_{id_}|>": id_ for id_ in unnamed}
-    backend = _tiktoken(path, ranks, added | reserved, _KIMI_WORDS)
+    backend = _tiktoken(path, ranks, added | reserved, KIMI_WORDS)
     backend.add_special_tokens(list(reserved))
     return backend
 
 
 def _tiktoken(path: Path, ranks: dict[str, int], added: dict[str, int], words: str) -> Tokenizer:
-    merges = _implied_merges(sorted(ranks, key=ranks.__getitem__), ranks)
-    return _byte_level(_bpe(path, ranks | added, merges, ignore_merges=True), words)
+    merges = implied_merges(sorted(ranks, key=ranks.__getitem__), ranks)
+    return byte_level(bpe_model(path, ranks | added, merges, ignore_merges=True), words)
 
 
 def _read_ranks(path: Path) -> dict[str, int]:
@@ -101,16 +94,16 @@ def _with_merges(vocab: Path, merges: Path, config: TokenizerConfig) -> Tokenize
             pairs.append((words[0], words[1]))
         elif words and not line.startswith("#version"):
             raise InputError(f"{merges}, line {number}: not two tokens with a space between them")
-    model = _bpe(vocab, read_json_object(vocab) | config.added_ids, pairs)
+    model = bpe_model(vocab, read_json_object(vocab) | config.added_ids, pairs)
     is_qwen = config.class_name == _QWEN
-    backend = _byte_level(model, _QWEN_WORDS if is_qwen else None, bool(config.values.get("add_prefix_space")))
+    backend = byte_level(model, QWEN2_WORDS if is_qwen else None, bool(config.values.get("add_prefix_space")))
     if is_qwen:
         backend.normalizer = normalizers.NFC()
     _frame_as_configured(backend, vocab, config, adds_bos=False)
     return backend
 
 
-def _byte_level(model: models.Model, words: str | None, adds_space: bool = False) -> Tokenizer:
+def byte_level(model: models.Model, words: str | None, adds_space: bool = False) -> Tokenizer:
     """With no pattern for `words`, GPT-2's is used."""
     backend = Tokenizer(model)
     split = [] if words is None else [pre_tokenizers.Split(Regex(words), "isolated")]
@@ -125,11 +118,11 @@ def _sentencepiece(path: Path, config: TokenizerConfig) -> Tokenizer:
     proto = _read_proto(path)
     pieces, kinds, training = proto.pieces, proto.SentencePiece, proto.trainer_spec
     ordinary = {piece.piece: piece.score for piece in pieces if piece.type == kinds.NORMAL}
-    merges = _implied_merges(sorted(ordinary, key=ordinary.__getitem__, reverse=True), ordinary)
+    merges = implied_merges(sorted(ordinary, key=ordinary.__getitem__, reverse=True), ordinary)
     renamed = set(config.added_ids.values())  # fine-tunes put their own tokens in place of unused ones
     vocab = {piece.piece: id_ for id_, piece in enumerate(pieces) if id_ not in renamed or piece.type == kinds.NORMAL}
     unknown = {"unk_token": training.unk_piece, "fuse_unk": True, "byte_fallback": training.byte_fallback}
-    backend = Tokenizer(_bpe(path, vocab | config.added_ids, merges, **unknown))
+    backend = Tokenizer(bpe_model(path, vocab | config.added_ids, merges, **unknown))
 
     adds_space = proto.normalizer_spec.add_dummy_prefix and config.values.get("add_prefix_space") is not False
     steps = _normalizers(proto.normalizer_spec)
@@ -138,9 +131,7 @@ def _sentencepiece(path: Path, config: TokenizerConfig) -> Tokenizer:
     elif adds_space:
         backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE_MARK, "first", split=False)
     backend.normalizer = normalizers.Sequence(steps)
-    strip = [decoders.Strip(" ", 1, 0)] if adds_space else []
-    undo = [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
-    backend.decoder = decoders.Sequence(undo)
+    backend.decoder = sentencepiece_decoder(adds_space)
 
     for id_, piece in enumerate(pieces):
         is_special = piece.type in (kinds.CONTROL, kinds.UNKNOWN)
@@ -180,13 +171,13 @@ def _normalizers(spec: Any) -> list[normalizers.Normalizer]:
     return [*steps, normalizers.Replace(" ", SPACE_MARK)]
 
 
-def _implied_merges(best_first: Iterable[str], tokens: Mapping[str, object]) -> list[tuple[str, str]]:
+def implied_merges(best_first: Iterable[str], tokens: Mapping[str, object]) -> list[tuple[str, str]]:
     """tiktoken and SentencePiece keep no list of merges: any two neighbours that spell a token may merge."""
     cuts = ((token[:cut], token[cut:]) for token in best_first for cut in range(1, len(token)))
     return [(left, right) for left, right in cuts if left in tokens and right in tokens]
 
 
-def _bpe(path: Path, vocab: dict[str, int], merges: list[tuple[str, str]], **settings: Any) -> models.Model:
+def bpe_model(path: Path | str, vocab: dict[str, int], merges: list[tuple[str, str]], **settings: Any) -> models.Model:
     try:
         return models.BPE(vocab, merges, **settings)
     except Exception as error:  # the library raises nothing narrower
@@ -198,10 +189,10 @@ def _frame_as_configured(backend: Tokenizer, path: Path, config: TokenizerConfig
         [config.named_tokens.get(name, name)] if config.values.get(f"add_{name}", default) else []
         for name, default in (("bos_token", adds_bos), ("eos_token", False))
     )
-    _frame(backend, path, before, after)
+    frame(backend, path, before, after)
 
 
-def _frame(backend: Tokenizer, path: Path, before: Sequence[str], after: Sequence[str]) -> None:
+def frame(backend: Tokenizer, path: Path | str, before: Sequence[str], after: Sequence[str]) -> None:
     """Sets what `add_special_tokens` adds."""
     ids = {text: backend.token_to_id(text) for text in (*before, *after)}
     if absent := [text for text, id_ in ids.items() if id_ is None]:

@@ -12,7 +12,7 @@ from tonnage.runner.loader.tensor_files import batches
 from tonnage.spec.formats import E4M3, E8M0, Nvfp4
 
 # The largest codes that are taken as scales. Beyond lie NaN and negative values, or weights that overflow fp16.
-_LARGEST_E4M3, _LARGEST_E8M0 = 0x7E, 127 + 13
+_LARGEST_E4M3, LARGEST_E8M0 = 0x7E, 127 + 13
 
 
 class Fp4Packed(StoredModule):
@@ -27,7 +27,7 @@ class Fp4Packed(StoredModule):
             yield WeightTile("codes", first, 0, data.view(np.uint32))
 
     def scales(self, rows: range, groups: range, buffer: HostBytes) -> Iterator[WeightTile]:
-        values, limit = (E4M3, _LARGEST_E4M3) if self._is_nvfp4 else (E8M0, _LARGEST_E8M0)
+        values, limit = (E4M3, _LARGEST_E4M3) if self._is_nvfp4 else (E8M0, LARGEST_E8M0)
         for first, some in batches(rows, len(groups)):
             scales = self._read("weight_scale", some, groups, self.groups, buffer)
             if (largest := scales.max()) > limit:

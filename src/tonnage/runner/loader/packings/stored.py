@@ -14,7 +14,7 @@ from tonnage.kernels.interface import HostBytes
 from tonnage.runner.loader.quantized_module import CodeModule, Floats
 from tonnage.runner.loader.tensor_files import TensorFiles, as_float32
 
-_LARGEST_SCALE = 255  # kernels keep 256 times a scale in fp16
+LARGEST_SCALE = 255  # kernels keep 256 times a scale in fp16
 TILE_PIECES = 4  # codes stay in the buffer, and each tile makes the kernels' threads meet, so tiles are larger
 
 
@@ -105,6 +105,6 @@ class AffineModule(StoredModule):
 
     def _read_scales(self, tensor: str, rows: range, columns: range, width: int, buffer: HostBytes) -> Floats:
         scales = self._read_floats(tensor, rows, columns, width, buffer)
-        if not (largest := max(scales.max(), -scales.min())) <= _LARGEST_SCALE:
-            self._refuse(tensor, f"holds a scale of {largest:g}; Tonnage keeps scales up to {_LARGEST_SCALE}")
+        if not (largest := max(scales.max(), -scales.min())) <= LARGEST_SCALE:
+            self._refuse(tensor, f"holds a scale of {largest:g}; Tonnage keeps scales up to {LARGEST_SCALE}")
         return scales
