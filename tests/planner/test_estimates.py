@@ -9,14 +9,18 @@ import tonnage
 from tests.support.planning import config as llama_config
 from tests.support.planning import machine, model, options, save_config, spec_of
 from tonnage.cli.main import main
-from tonnage.core.sizes import MIB
+from tonnage.core.sizes import GIB, MIB
 from tonnage.planner.hardware import bandwidth
 from tonnage.planner.hardware.linux import Machine
-from tonnage.planner.ladder import make_plan
+from tonnage.planner.ladder import Planner, make_plan
+from tonnage.planner.sizing import with_more_ram
 
 SMOL = {"vocab_size": 49152, "tie_word_embeddings": True}
 SMOL_360M = SMOL | {"hidden_size": 960, "intermediate_size": 2560, "num_attention_heads": 15, "num_key_value_heads": 5}
 SMOL_1_7B = SMOL | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 24, "num_key_value_heads": 32}
+# Qwen3-30B-A3B. A token chooses 72 MiB of the experts in each layer.
+MIXTURE = {"hidden_size": 2048, "num_hidden_layers": 48, "num_key_value_heads": 4, "head_dim": 128}
+MIXTURE |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 
 
 def speed(folder, at=0, **flags):
@@ -102,3 +106,40 @@ def test_the_plan_states_its_rates_and_its_command_leaves_them_out(tmp_path, cap
 def test_a_bad_rate_is_refused_by_name(tmp_path, capsys, value):
     assert main(["plan", save_config(tmp_path), "--gpu", "4090", f"--ram-bandwidth={value}"]) == 2
     assert "--ram-bandwidth" in capsys.readouterr().err
+
+
+def test_experts_in_ram_cost_the_chosen_ones_at_its_rate(tmp_path):
+    folder = save_config(tmp_path, "Qwen3MoeForCausalLM", **MIXTURE)
+    slow, fast = (tonnage.plan(folder, gpu="4090", ram_bandwidth=rate) for rate in (10, 20))
+    seconds = [1 / plan["decode_estimate"][0]["tokens_per_second"] for plan in (slow, fast)]
+    assert seconds[0] - seconds[1] == pytest.approx(slow["spill"]["expert_bytes"] * 8 / 128 / 20e9, rel=0.02)
+
+
+@pytest.mark.parametrize(("cached_share", "hit_rate"), [(1 / 32, 0), (1 / 8, 0.67), (1 / 4, 0.81), (5 / 8, 0.905)])
+def test_experts_on_disk_cost_what_the_cache_misses(cached_share, hit_rate):
+    spec, hardware = model("Qwen3MoeForCausalLM", **MIXTURE), replace(machine(), ram_gb_s=50.0)
+    asked = options("--cpu-offload-params", "experts", "--cpu-offload-gb", 54 * (1 - cached_share))
+    planner = Planner(spec, asked)
+    slow, fast = (planner.plan_with_estimates(hardware, replace(asked, disk_bandwidth=rate)) for rate in (0.5, 1))
+    missed_bytes = 48 * 72 * MIB * (1 - hit_rate)
+    assert 1 / slow.decode_speed - 1 / fast.decode_speed == pytest.approx(missed_bytes / 1e9, rel=0.03)
+
+
+def test_the_options_of_a_slow_plan_are_faster_by_what_they_say(tmp_path):
+    folder, flags = save_config(tmp_path, "Qwen3MoeForCausalLM", **MIXTURE), {"gpu": "4090", "memory_limit": "24GiB"}
+    plan = tonnage.plan(folder, **flags)
+    assert [option["flags"][0] for option in plan["options"][:2]] == ["--memory-limit", "--gpu-count"]
+    for option in plan["options"]:
+        change = {name[2:].replace("-", "_"): value for name, value in zip(*[iter(option["flags"])] * 2, strict=True)}
+        assert speed(folder, **flags | change) == option["tokens_per_second"]
+        assert option["tokens_per_second"] >= 1.1 * plan["decode_estimate"][0]["tokens_per_second"]
+        assert option["effect"].endswith(" tokens/s")
+
+
+def test_a_machine_that_is_short_of_ram_learns_how_much_would_do():
+    spec, hardware = model("Qwen3MoeForCausalLM", **MIXTURE), replace(machine(16), ram_gb_s=50.0)
+    plan = make_plan(spec, hardware, options())
+    size_bytes, larger = with_more_ram(spec, hardware, options(), plan)
+    assert 55 * GIB < size_bytes < 62 * GIB and not larger.offloaded_bytes
+    assert larger.decode_speed > 2 * plan.decode_speed
+    assert with_more_ram(spec, machine(128), options(), make_plan(spec, machine(128), options())) is None

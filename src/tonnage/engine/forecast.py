@@ -14,6 +14,7 @@ from tonnage.config.speech_flags import speech_spec
 from tonnage.core.errors import InputError
 from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import FloatType, Options
+from tonnage.core.sizes import GIB
 from tonnage.core.terminal import command_lines, wrapped
 from tonnage.engine.startup.draft_model import with_draft_model
 from tonnage.engine.startup.preflight import deviations, hardware_here, open_model
@@ -24,8 +25,9 @@ from tonnage.planner.hardware.detect import Gpu, detect_hardware
 from tonnage.planner.hardware.gpus import find_gpus, why_unsupported
 from tonnage.planner.ladder import make_plan
 from tonnage.planner.plan import Plan
+from tonnage.planner.remedies import format_speed
 from tonnage.planner.report import render_plan, render_sizing, render_traffic
-from tonnage.planner.sizing import Sizing, described_machines, plan_for_gpus, size_every_gpu
+from tonnage.planner.sizing import Sizing, described_machines, plan_for_gpus, size_every_gpu, with_more_ram
 from tonnage.planner.speech import plan_speech, plan_speech_for_gpus, size_speech_on_every_gpu
 from tonnage.planner.traffic import Traffic, plan_traffic
 
@@ -89,13 +91,16 @@ class Forecast:
         return "\n\n".join(sections)
 
 
+_Answer = tuple[Plan, tuple[str, ...]]  # with notes
+
+
 class _Model(NamedTuple):
     """A model of any kind, and the plans that can be asked of it."""
 
     dtype: FloatType
     obstacles: tuple[str, ...]
     notes: tuple[str, ...]
-    here: Callable[[], Plan]
+    here: Callable[[], _Answer]
     on_gpus: Callable[[Sequence[Gpu]], Plan]
     on_every_gpu: Callable[[], Sizing]
     traffic: Callable[[Sequence[Gpu], int], Traffic] | None = None
@@ -121,14 +126,14 @@ def forecast(
     traffic = None if concurrency is None else _traffic(model, args, concurrency, None if every else gpus)
     if every:
         return Forecast(files.name, model.on_every_gpu(), model.obstacles, model.notes, None, guess=model.guess)
-    answer = model.on_gpus(gpus) if gpus else model.here()
+    answer, advice = (model.on_gpus(gpus), ()) if gpus else model.here()
     unsupported = {card.name: reason for card in gpus if (reason := why_unsupported(card))}
     obstacles = (
         *model.obstacles,
         *(f"`serve` would refuse a variable: {reason}." for reason in refused_variables()),
         *(f"Tonnage cannot run on the {name}, as {why}." for name, why in unsupported.items()),
     )
-    notes = (*model.notes, *deviations(model.dtype, answer, options))
+    notes = (*model.notes, *advice, *deviations(model.dtype, answer, options))
     runs = answer.fits and not obstacles
     command = serve_command(args.model, given) if runs else None
     return Forecast(files.name, answer, obstacles, notes, command, traffic, model.guess)
@@ -152,12 +157,17 @@ def _text_model(files: ModelFiles, options: Options) -> _Model:
     described = describe_for_planning(files, options)
     spec, assumed = with_draft_model(described.spec, files, options), "; ".join(described.assumptions)
 
-    def here() -> Plan:
+    def here() -> _Answer:
         """`serve` does not measure its RAM, as the probe's buffer is in no plan."""
         hardware = hardware_here(options)
         if not (spec.pooler or options.on_ray or options.ram_bandwidth):
             hardware = replace(hardware, ram_gb_s=measure_ram_gb_s(hardware))
-        return make_plan(spec, hardware, options)
+        plan = make_plan(spec, hardware, options)
+        if not (larger := with_more_ram(spec, hardware, options, plan)):
+            return plan, ()
+        size_bytes, other = larger
+        speed = f": {format_speed(other.decode_speed)} tokens/s" if other.decode_speed else ""
+        return plan, (f"On a machine with {size_bytes // GIB:,} GiB of RAM free, no weight would be on disk{speed}.",)
 
     def traffic(gpus: Sequence[Gpu], requests: int) -> Traffic:
         hardware = described_machines(gpus, options) if gpus else hardware_here(options)
@@ -180,7 +190,7 @@ def _speech_model(spec: WhisperSpec, options: Options) -> _Model:
         spec.dtype,
         (),
         (),
-        lambda: plan_speech(spec, detect_hardware(options), options),
+        lambda: (plan_speech(spec, detect_hardware(options), options), ()),
         lambda gpus: plan_speech_for_gpus(spec, gpus, options),
         lambda: size_speech_on_every_gpu(spec, options),
     )

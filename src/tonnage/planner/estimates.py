@@ -5,6 +5,7 @@ taken to overlap. docs/fitting.md compares the results with measurements.
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 from tonnage.core.sizes import KIB
 from tonnage.planner.candidate import Candidate
@@ -18,6 +19,10 @@ _LENGTHS = (4 * KIB, 32 * KIB)
 # In GB/s: two channels of DDR5, PCIe 4.0 x16 to each GPU, and one NVMe disk.
 _USUAL_RAM, _USUAL_BUS, _USUAL_DISK = 60.0, 25.0, 3.0
 _ALL_REDUCE_SECONDS = 20e-6  # a guess: several GPUs have never been timed
+_HANDOFF_SECONDS = 100e-6  # also a guess: a GPU waits for the host in each layer whose experts are there
+# By its share of the experts, how often a cache of the most recent ones hits. From llama.cpp's pull request 27861,
+# which traced Qwen3.8-Flash-Next.
+_HIT_RATES = ((1 / 8, 0.67), (1 / 4, 0.81))
 
 
 @dataclass(frozen=True)
@@ -91,7 +96,8 @@ def decode_speeds(candidate: Candidate) -> tuple[DecodeSpeed, ...]:
     if problem.ram_is_a_tier:
         host_gb_s = min(problem.parallel.tensor * rates.bus_gb_s, rates.ram_gb_s)
     stages = list(zip(candidate.stages, devices, strict=True))
-    fixed_seconds = sum(_stage_seconds(problem, stage, device) for stage, device in stages)
+    fixed_seconds = sum(_stage_seconds(problem, rates, stage, device) for stage, device in stages)
+    fixed_seconds += sum(_missed_bytes(candidate, stage) for stage in candidate.stages) / disk_bytes_s
     fixed_seconds += candidate.streamed_bytes / (1e9 * host_gb_s if candidate.weights_on_host else disk_bytes_s)
 
     def speed(tokens: int) -> DecodeSpeed:
@@ -123,15 +129,51 @@ def _cpu(problem: Problem, rates: Rates) -> _Cpu:
     return _Cpu(1e9 * rates.ram_gb_s / problem.ranks_on_host, problem.threads)
 
 
-def _stage_seconds(problem: Problem, stage: Stage, device: _Gpu | _Cpu) -> float:
-    """All that does not grow with the context."""
+def _stage_seconds(problem: Problem, rates: Rates, stage: Stage, device: _Gpu | _Cpu) -> float:
+    """All that does not grow with the context, but for streaming and the disk."""
     shard = problem.shard
     seconds = device.weight_seconds(shard.head_reads) if stage.layers.stop == len(shard.layer_reads) else 0.0
     exchanging = 2 * _ALL_REDUCE_SECONDS if problem.parallel.tensor > 1 else 0.0
-    for reads in shard.layer_reads[stage.layers.start : stage.layers.stop]:
+    behind_gpu = set(stage.offloaded_layers if problem.device == "cuda" else ())
+    for layer in stage.layers:
+        reads = shard.layer_reads[layer]
         seconds += device.layer_seconds + exchanging + device.read_seconds(2 * reads.state_bytes)  # also written
-        seconds += device.weight_seconds(reads.dense) + device.weight_seconds(reads.experts)
+        seconds += device.weight_seconds(reads.dense)
+        if layer in behind_gpu:
+            seconds += _HANDOFF_SECONDS + _host_expert_seconds(problem, rates, reads.experts, device)
+        else:
+            seconds += device.weight_seconds(reads.experts)
     return seconds
+
+
+def _host_expert_seconds(problem: Problem, rates: Rates, chosen: WeightReads, gpu: _Gpu | _Cpu) -> float:
+    """The CPU multiplies them, or else they are copied to the GPU. A stage's ranks work at once, and share the RAM."""
+    ranks = min(problem.parallel.tensor, problem.ranks_on_host)
+    if not problem.copies_experts:
+        return _cpu(problem, rates).weight_seconds(chosen)
+    if problem.unified:
+        return gpu.read_seconds(2 * chosen.size_bytes) + gpu.weight_seconds(chosen)
+    return chosen.size_bytes / (1e9 * min(rates.bus_gb_s, rates.ram_gb_s / ranks)) + gpu.weight_seconds(chosen)
+
+
+def _missed_bytes(candidate: Candidate, stage: Stage) -> float:
+    """Of the experts that a token reads from disk, over the stage's ranks."""
+    problem, slots, layers = candidate.problem, candidate.cache_slots(stage), stage.offloaded_layers
+    if not slots:
+        return 0.0
+    cached_share = slots / problem.shard.experts.count(layers)
+    reads = (problem.shard.layer_reads[layer] for layer in layers)
+    missed = sum(each.experts.size_bytes * (1 - _hit_rate(cached_share, each.chosen_share)) for each in reads)
+    return problem.parallel.tensor * missed
+
+
+def _hit_rate(cached_share: float, chosen_share: float) -> float:
+    """Linear between the measured rates. A cache that holds only one token's experts is taken to hit nothing."""
+    measured = (point for point in _HIT_RATES if point[0] >= 2 * chosen_share)
+    for (low, low_rate), (high, high_rate) in pairwise([(chosen_share, 0.0), *measured, (1.0, 1.0)]):
+        if low < cached_share <= high:
+            return low_rate + (high_rate - low_rate) * (cached_share - low) / (high - low)
+    return float(cached_share >= 1)
 
 
 def _attention_seconds(reads: LayerReads, device: _Gpu | _Cpu, tokens: int) -> float:

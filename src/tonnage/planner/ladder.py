@@ -104,7 +104,7 @@ class Planner:
         return _with_estimates(ladder.write(candidate), candidate)
 
     def plan_with_options(self, hardware: Hardware) -> Plan:
-        plan_with = functools.partial(self.plan, hardware)
+        plan_with = functools.partial(self.plan_with_estimates, hardware)
         plan = self.plan_with_estimates(hardware, self._options)
         formats = (weight.quantized for weight in self._spec.weights if isinstance(weight, Matrix))
         quantizable = not any(each and each.packing for each in formats)

@@ -71,6 +71,7 @@ class Remedy:
     lossy: bool
     resident_tokens: int
     effect: str
+    tokens_per_second: float | None = None  # its `Plan.decode_speed`
 
 
 @dataclass(frozen=True)
@@ -219,6 +220,16 @@ class Plan:
         spill = self.spill
         cached = spill.expert_cache_bytes if self.on_cpu or self.unified else 0
         return spill.weight_bytes + (max(1, spill.expert_bytes - cached) if spill.expert_bytes else 0)
+
+    @property
+    def has_weights_on_disk(self) -> bool:
+        spill = self.spill
+        return bool(spill.expert_cache_bytes or (spill.weight_bytes and not self.stages[0].weights_on_host))
+
+    @property
+    def decode_speed(self) -> float | None:
+        """The estimated tokens a second of one short request."""
+        return self.decode[0].tokens_per_second if self.decode else None
 
     @property
     def merit(self) -> tuple[bool, bool, bool, int, int]:

@@ -1,4 +1,4 @@
-"""Flags that would make a plan fit, spill less, or use idle GPUs. None is offered without a plan made with it."""
+"""Flags that would make a plan fit, spill less, run faster or use idle GPUs. Each is proved by a plan made with it."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 
 from tonnage.core.errors import InputError
 from tonnage.core.options import Options
-from tonnage.core.sizes import MIB, format_bytes, parse_size, size_flag
+from tonnage.core.sizes import GIB, MIB, format_bytes, parse_size, size_flag
 from tonnage.planner.candidate import MIN_POOL_TOKENS, min_pool_pages
 from tonnage.planner.hardware.detect import Hardware
 from tonnage.planner.plan import Parallel, Plan, Remedy
@@ -28,6 +28,8 @@ _LOSSES = {
 }
 _IMAGE_PIXELS = (16_000_000, 12_500_000, 8_500_000, 4_000_000, 2_100_000)  # among them a phone's photograph, 4K and HD
 _SCALED_PIXELS = 2**21  # a screenshot in HD keeps its size
+_SHORT_CONTEXT_TOKENS = 8192  # to offer where the pool takes the room of weights
+_WORTHWHILE_GAIN = 1.1  # in speed, of a change that only brings back some weights
 
 
 @dataclass(frozen=True)
@@ -55,10 +57,20 @@ class RemedyFinder:
     def _remedy(self, change: Change, other: Plan | None = None) -> Remedy | None:
         plan, other = self.plan, other or self._with(change)
         gains = other.merit > plan.merit or other.offloaded_bytes < plan.offloaded_bytes
+        gains = gains or (plan.has_weights_on_disk and not other.has_weights_on_disk)
         if not other.fits or (plan.fits and not gains and not other.is_resident):
             return None
+        if self._gains_little(other):
+            return None
         flags = [word for name, value in change.items() for word in flag_words(name, value)]
-        return Remedy(flags, not _LOSSES.keys().isdisjoint(change), other.resident_tokens, _effect(other, change))
+        lossy, effect = not _LOSSES.keys().isdisjoint(change), with_speed(_effect(other, change), plan, other)
+        return Remedy(flags, lossy, other.resident_tokens, effect, other.decode_speed)
+
+    def _gains_little(self, other: Plan) -> bool:
+        before, after = self.plan.decode_speed, other.decode_speed
+        if not (before and after and other.offloaded_bytes) or other.resident_tokens > self.plan.resident_tokens:
+            return False
+        return after < _WORTHWHILE_GAIN * before
 
     def _layouts(self) -> Iterator[tuple[Change, Plan]]:
         """The other ways to use all the GPUs, the largest tensor size first."""
@@ -80,7 +92,7 @@ class RemedyFinder:
                     f"uses all {len(other.devices)} GPUs; the KV cache holds {other.pool_tokens:,} tokens, "
                     f"not {self.plan.pool_tokens:,}"
                 )
-                yield Remedy(other.parallel.flags, False, other.resident_tokens, effect)
+                yield Remedy(other.parallel.flags, False, other.resident_tokens, effect, other.decode_speed)
                 return
 
     def _least(self, name: str, values: Sequence[Any], enough: Callable[[Plan], bool]) -> Iterator[Change]:
@@ -106,6 +118,8 @@ class RemedyFinder:
         if options.memory_limit is not None and not (hardware.gpus and plan.fits):
             for enough in (_is_resident,) if plan.fits else (_is_resident, lambda other: other.fits):
                 yield from self._least_size("memory_limit", hardware.available_bytes, enough)
+        if options.memory_limit is not None and plan.fits and plan.has_weights_on_disk:
+            yield from self._more_ram()
         if options.kv_host_bytes is not None and hardware.gpus and not plan.fits:
             yield {"kv_host_bytes": as_written(self._with({"kv_host_bytes": None}).spill.host_bytes)}
         if options.kv_disk_bytes is not None and not plan.fits:
@@ -116,6 +130,15 @@ class RemedyFinder:
             yield from self._if_decisive({"enforce_eager": True})
         if layouts := list(self._layouts()):
             yield max(layouts, key=lambda layout: layout[1].merit)[0]
+
+    def _more_ram(self) -> Iterator[Change]:
+        """Unless a limit that holds all is on offer: the least that keeps weights off the disk, or else the most."""
+        plan, available_bytes = self.plan, self.hardware.available_bytes
+        if self.hardware.gpus or not self._with({"memory_limit": available_bytes}).is_resident:
+            most_bytes = min(available_bytes, 2 * (plan.host.peak_bytes + plan.model.weight_bytes))
+            sizes = range(plan.host.budget_bytes // GIB * GIB + GIB, most_bytes + 1, GIB)
+            if sizes:
+                yield next(self._least("memory_limit", sizes, keeps_weights_off_disk), {"memory_limit": sizes[-1]})
 
     def _if_decisive(self, change: Change) -> Iterator[Change]:
         """A change that frees little is worth its cost only if the model then starts, or stops spilling."""
@@ -139,7 +162,7 @@ class RemedyFinder:
         kinds = []
         if self.quantizable and self.options.quantization != "int4":
             kinds = ["int8", "int4"] if self.options.quantization is None else ["int4"]
-        best = plan.merit
+        best = self._worth(plan)
         for change in [*changes, *({"quantization": kind} for kind in kinds)]:
             try:
                 other = self._with(change)
@@ -147,17 +170,25 @@ class RemedyFinder:
                 continue
             # The 8-bit choices lose about as much as each other. int4 loses far more, so it must gain more than any.
             is_int4 = change.get("quantization") == "int4"
-            if (other.merit > best or not is_int4) and (remedy := self._remedy(change, other)):
+            if (self._worth(other) > best or not is_int4) and (remedy := self._remedy(change, other)):
                 yield remedy
-            best = max(best, other.merit)
+            best = max(best, self._worth(other))
             if is_int4 and wide_kv:
                 both = self._with(change | narrow_kv)
-                if both.merit > best and (remedy := self._remedy(change | narrow_kv, both)):
+                if self._worth(both) > best and (remedy := self._remedy(change | narrow_kv, both)):
                     yield remedy
         # A shorter context also needs a smaller reserve, so it may fit where nothing is resident now.
         shorter = plan.resident_tokens or MIN_POOL_TOKENS
         if shorter < plan.max_model_len and (remedy := self._remedy({"max_model_len": shorter})):
             yield remedy
+        if plan.offloaded_bytes and plan.decode and shorter > _SHORT_CONTEXT_TOKENS:
+            yield from filter(None, [self._remedy({"max_model_len": _SHORT_CONTEXT_TOKENS})])
+
+    def _worth(self, other: Plan) -> tuple[float, ...]:
+        """Where weights are off the device and speeds are known, a plan that still has some is worth its speed."""
+        if not (self.plan.offloaded_bytes and self.plan.decode):
+            return other.merit
+        return (other.fits, False, other.decode_speed or 0) if other.offloaded_bytes else (other.fits, *other.merit)
 
     def _image_remedies(self) -> Iterator[Remedy]:
         """Scaled images; the highest limit on their size with which it starts, and that gains most; and no images."""
@@ -176,6 +207,21 @@ class RemedyFinder:
 
 def _is_resident(plan: Plan) -> bool:
     return plan.is_resident
+
+
+def keeps_weights_off_disk(plan: Plan) -> bool:
+    return plan.fits and not plan.has_weights_on_disk
+
+
+def with_speed(effect: str, plan: Plan, other: Plan) -> str:
+    """Where weights are off the device, with or without an option, its speed is what decides."""
+    if other.decode_speed and (other.offloaded_bytes or (plan.fits and plan.offloaded_bytes)):
+        return f"{effect}: {format_speed(other.decode_speed)} tokens/s"
+    return effect
+
+
+def format_speed(tokens_per_second: float) -> str:
+    return f"{tokens_per_second:,.0f}" if tokens_per_second >= 10 else f"{tokens_per_second:.2g}"
 
 
 def as_written(size_bytes: int) -> int:
@@ -200,7 +246,8 @@ def _effect(plan: Plan, change: Change) -> str:
     if plan.spill.weight_bytes:
         return f"{loss}; slow, as {format_bytes(plan.spill.weight_bytes)} of weights stream"
     if plan.spill.expert_bytes:
-        return f"{loss}; slower, as {format_bytes(plan.offloaded_bytes)} of experts are off the device"
+        tier = "on disk" if plan.has_weights_on_disk else "in RAM"
+        return f"{loss}; {format_bytes(plan.offloaded_bytes)} of experts stay {tier}"
     if "enforce_eager" in change:
         return f"{loss}; decoding is slower without CUDA graphs"
     if "max_loras" in change:

@@ -7,6 +7,7 @@ from tonnage.core.sizes import GIB, format_bytes
 from tonnage.core.terminal import printable, wrapped
 from tonnage.planner.hardware.gpus import MAX_GPUS, why_unsupported
 from tonnage.planner.plan import AMPLE_BYTES, Device, ModelSummary, Plan, Remedy
+from tonnage.planner.remedies import format_speed
 from tonnage.planner.sizing import GPUS_PER_MACHINE, Sizing
 from tonnage.planner.traffic import Traffic
 
@@ -64,7 +65,7 @@ def render_sizing(sizing: Sizing, name: str, obstacles: Sequence[str] = ()) -> s
             continue
         sizes = (("TP", plan.parallel.tensor), ("PP", plan.parallel.pipeline))
         layout = " x ".join(f"{kind} {size}" for kind, size in sizes if size > 1)
-        speed = _rate(plan.decode[0].tokens_per_second) if plan.decode else "-"
+        speed = format_speed(plan.decode_speed) if plan.decode_speed else "-"
         lines.append(f"{line}{len(plan.devices):>7}  {layout:<15}{plan.pool_tokens:>11,}{speed:>10}")
     notes = ["tokens/s: an estimate for one short request; rough for several GPUs"]
     if model.quantization:
@@ -185,7 +186,7 @@ def _service(plan: Plan) -> Iterator[str]:
     speeds: list[str] = []
     for each in plan.decode:
         unit, note = "" if speeds else " tokens/s", " (spilled)" if each.spills else ""
-        speeds.append(f"{_rate(each.tokens_per_second)}{unit} at {_tokens(each.tokens)}{note}")
+        speeds.append(f"{format_speed(each.tokens_per_second)}{unit} at {_tokens(each.tokens)}{note}")
     if speeds:
         yield from wrapped(", ".join(speeds), "Decode (estimate):  ")
     for line in _estimate_basis(plan):
@@ -202,6 +203,8 @@ def _estimate_basis(plan: Plan) -> Iterator[str]:
         yield f"RAM reads at {rates.ram_gb_s:g} GB/s here; assumes {others}"
     else:
         yield f"assumes {others} GB/s" if plan.unified else f"assumes RAM at {rates.ram_gb_s:g} GB/s, {others}"
+    if plan.spill.expert_cache_bytes:
+        yield "and that tokens reuse recent experts, as on real text"
     if plan.model.quantization and not plan.on_cpu:
         yield _NO_GAIN
     if plan.parallel.ranks > 1:
@@ -210,10 +213,6 @@ def _estimate_basis(plan: Plan) -> Iterator[str]:
 
 def _tokens(count: int) -> str:
     return f"{count:,}" if count % 4096 else f"{count // 1024}K"
-
-
-def _rate(tokens_per_second: float) -> str:
-    return f"{tokens_per_second:,.0f}" if tokens_per_second >= 10 else f"{tokens_per_second:.2g}"
 
 
 def _decision_lines(plan: Plan) -> Iterator[str]:

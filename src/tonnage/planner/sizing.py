@@ -1,5 +1,6 @@
 """Plans for GPUs that are described, not present, and how many of them a model needs."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -7,13 +8,14 @@ from typing import Any, NamedTuple
 
 from tonnage.core.errors import InputError
 from tonnage.core.options import Options
-from tonnage.core.sizes import ceil_div
+from tonnage.core.sizes import GIB, ceil_div
 from tonnage.planner.hardware.cards import CARDS
 from tonnage.planner.hardware.detect import Disk, Gpu, Hardware, less_margin
 from tonnage.planner.hardware.gpus import CATALOGUE, MAX_GPUS, why_unsupported
 from tonnage.planner.ladder import Planner, make_plan
 from tonnage.planner.plan import AMPLE_BYTES, ModelSummary, Plan, Remedy
 from tonnage.planner.precision import as_run_on
+from tonnage.planner.remedies import keeps_weights_off_disk, with_speed
 from tonnage.spec.model import ModelSpec
 
 GPUS_PER_MACHINE = 8
@@ -75,9 +77,26 @@ def plan_for_gpus(spec: ModelSpec, gpus: Sequence[Gpu], options: Options) -> Pla
     if not (larger := _fewest(planner, gpus[0], free, len(gpus) + 1)):
         return plan
     flags = ["--gpu-count", str(len(larger.devices)), *(larger.parallel.flags if free != options else ())]
-    more = Remedy(flags, False, larger.resident_tokens, "same results; all at full speed")
+    effect = with_speed("same results; all at full speed", plan, larger)
+    more = Remedy(flags, False, larger.resident_tokens, effect, larger.decode_speed)
     lossless = sum(not option.lossy for option in plan.options)
     return replace(plan, options=(*plan.options[:lossless], more, *plan.options[lossless:]))
+
+
+def with_more_ram(spec: ModelSpec, hardware: Hardware, options: Options, plan: Plan) -> tuple[int, Plan] | None:
+    """The least free RAM that would keep the plan's weights off the disk, if this machine has less; and its plan."""
+    if not (plan.fits and plan.has_weights_on_disk) or plan.unified:
+        return None
+    planner, free = Planner(as_run_on(spec, hardware.gpus, options), options), replace(options, memory_limit=None)
+
+    def planned(gib: int) -> Plan:
+        larger = replace(hardware, total_bytes=max(hardware.total_bytes, gib * GIB), available_bytes=gib * GIB)
+        return planner.plan_with_estimates(larger, free)
+
+    most_gib = 2 * ceil_div(plan.model.weight_bytes + plan.host.peak_bytes, GIB)
+    sizes = range(hardware.available_bytes // GIB, most_gib + 1)
+    index = bisect_left(sizes, True, key=lambda gib: keeps_weights_off_disk(planned(gib)))
+    return (sizes[index] * GIB, planned(sizes[index])) if 0 < index < len(sizes) else None
 
 
 def size_every_gpu(spec: ModelSpec, options: Options) -> Sizing:

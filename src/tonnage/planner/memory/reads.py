@@ -6,9 +6,7 @@ from typing import NamedTuple
 from tonnage.core.options import FloatType
 from tonnage.spec.layer import Layer
 from tonnage.spec.mixers import PagedMixer
-from tonnage.spec.mlps import Moe
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.traversal import weights_in
 from tonnage.spec.weight_layout import weight_bytes
 from tonnage.spec.weights import Matrix, Weight
 
@@ -31,27 +29,24 @@ class LayerReads(NamedTuple):
 
     dense: WeightReads
     experts: WeightReads  # the routed ones that a token chooses
+    chosen_share: float  # of all the routed ones
     state_bytes: int
     key_bytes: int  # of the KV cache for each token that it attends to, in 16 bits or more
     key_products: int  # multiply-adds for each such token
     window: int | None
 
 
-def weight_reads(weights: Iterable[Weight], dtype: FloatType) -> WeightReads:
-    return _summed(((weight, 1.0) for weight in weights), dtype)
-
-
 def layer_reads(spec: ModelSpec, layer: Layer, kv_value_bytes: int) -> LayerReads:
-    moes = [body for body in layer.bodies if isinstance(body, Moe)]
-    chosen = {weight: moe.routing.top_k / moe.router.rows for moe in moes for weight in weights_in(moe.experts)}
-    kv, key_values, key_products = layer.kv_cache, 0, 0
+    moe, kv, key_values, key_products = layer.moe, layer.kv_cache, 0, 0
+    routed, chosen_share = (moe.expert_matrices, moe.routing.top_k / moe.router.rows) if moe else ((), 0.0)
     if kv:
         key_values = kv.shape.heads * kv.shape.size * (1 if kv.shape.latent else 2)
         heads = layer.mixer.heads if isinstance(layer.mixer, PagedMixer) else kv.shape.heads
         key_products = heads * (kv.shape.size + (kv.shape.latent or kv.shape.size))
     return LayerReads(
-        dense=weight_reads((weight for weight in layer.weights if weight not in chosen), spec.dtype),
-        experts=_summed(chosen.items(), spec.dtype),
+        dense=weight_reads(layer.dense_weights, spec.dtype),
+        experts=weight_reads(routed, spec.dtype, chosen_share),
+        chosen_share=chosen_share,
         state_bytes=sum(state.blocks * state.block_bytes for state in layer.states.values()),
         key_bytes=key_values * max(2, kv_value_bytes),
         key_products=key_products,
@@ -59,9 +54,10 @@ def layer_reads(spec: ModelSpec, layer: Layer, kv_value_bytes: int) -> LayerRead
     )
 
 
-def _summed(shares: Iterable[tuple[Weight, float]], dtype: FloatType) -> WeightReads:
+def weight_reads(weights: Iterable[Weight], dtype: FloatType, share: float = 1.0) -> WeightReads:
+    """Of this `share` of each weight."""
     float_bytes = quantized_bytes = wide_codes = narrow_codes = 0.0
-    for weight, share in shares:
+    for weight in weights:
         size_bytes = weight_bytes(weight, dtype)
         if not (isinstance(weight, Matrix) and weight.quantized):
             float_bytes += share * size_bytes
