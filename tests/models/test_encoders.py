@@ -80,6 +80,14 @@ def test_every_tokens_state_matches(saved, monkeypatch, tmp_path, name, options)
     assert_states_match(*saved(name), kv_disk_dir=str(tmp_path), **options)
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_int8_weights_change_an_embedding_a_little(saved, name):
+    folder, model = saved(name)
+    with serving(folder, quantization="int8") as llm:
+        (output,) = llm.embed([*range(2, 40)])
+    assert 1e-4 < np.abs(output.outputs.embedding - unit(states(model, [*range(2, 40)])[0])).max() < 0.05
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("model_type", ["mpnet", "modernbert", "gemma3_text"])
