@@ -3,6 +3,8 @@
 install.py dev         every extra, the development tools and every build of the kernels
 install.py runtime     only what a text model needs on this processor
 install.py serve ...   `tonnage serve`; if the model or the GPU needs an extra, install that and start again
+
+TONNAGE_QUICK_INSTALL=1 is for one run of the tests: it precompiles no package, and optimizes only some builds.
 """
 
 import compileall
@@ -22,6 +24,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 _INSTALLED = "TONNAGE_INSTALLED_EXTRAS"  # by this run, so that an install that does not help is not repeated
+IS_QUICK = os.environ.get("TONNAGE_QUICK_INSTALL") == "1"
 
 PINNED_TORCH_CUDA = 13  # the CUDA version of PyPI's build of the torch in constraints.txt
 MIN_DRIVERS = {12: 525, 13: 580}  # by CUDA version
@@ -50,6 +53,7 @@ def compile_kernels(is_dev: bool) -> None:
             "build-dir": "build/editable",
             "cmake.define.TONNAGE_EMULATE": is_dev,
             "cmake.define.TONNAGE_NATIVE": not is_dev,
+            "cmake.define.TONNAGE_QUICK": IS_QUICK,
         }
         flags = [f"--config-settings={name}={value}" for name, value in settings.items()]
         pip("--no-build-isolation", "--no-deps", "--editable", ".", *flags)
@@ -85,7 +89,7 @@ def install_requirements(lines: list[str]) -> None:
         elif not installed_torch_cuda():
             # Take the CUDA build: === rules out one that is marked +cpu, even if it is installed.
             pip(torch_pin().replace("==", "==="))
-    pip(*lines)
+    pip(*(["--no-compile"] if IS_QUICK else []), *lines)
 
 
 def torch_pin() -> str:
