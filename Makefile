@@ -4,6 +4,8 @@ BIN := .venv/bin
 SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*)
 # The GPU's targets install nothing. Without .venv they run from the source, on the Python that has torch and Triton.
 ON_GPU = TRITON_INTERPRET=0 PYTHONPATH=src $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
+# pytest would import, and recompile for its assertions, every package that offers a plugin.
+PYTEST = PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -p xdist -p timeout --numprocesses 2 --dist loadfile
 
 .PHONY: install serve test test-fast test-gpu lint bench bench-gpu soak clean
 
@@ -27,11 +29,11 @@ serve: $(if $(wildcard .venv/installed),.venv/installed,.venv/runtime)
 
 # In the order of the files, or else those with a few long tests would come last, and leave a core idle.
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) --no-loadscope-reorder $(ARGS)
 
 # Offline, with an empty cache, so that a test that needs a model fails here until it is marked slow.
 test-fast: install
-	HF_HUB_OFFLINE=1 HF_HUB_CACHE=build/no-models $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow" $(ARGS)
+	HF_HUB_OFFLINE=1 HF_HUB_CACHE=build/no-models $(PYTEST) -m "not slow" $(ARGS)
 
 test-gpu:
 	$(ON_GPU) -m pytest -rP --show-capture=stdout tests/gpu tests/kernels/test_cuda.py \

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from importlib.machinery import ModuleSpec
@@ -11,3 +12,10 @@ if os.environ.setdefault("TRITON_INTERPRET", "1") == "1":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     # transformers would spend seconds on importing FLA, which cannot run here. The interpreter has its own stand-in.
     sys.modules.setdefault("fla", module_from_spec(ModuleSpec("fla", None)))
+
+# Importing the libraries makes a million objects that never die. Walking them took a fifth of the collection's time.
+gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()

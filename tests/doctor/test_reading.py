@@ -1,3 +1,4 @@
+import functools
 import html
 import io
 import json
@@ -60,6 +61,7 @@ DAMAGE = {
     "error first": lambda log: log.splitlines(keepends=True)[-1] + log,
     "after a healthy start": lambda log: HEALTHY + log if "engine (v" in log else log,
 }
+read_once = functools.cache(read)
 
 
 @pytest.mark.slow
@@ -69,7 +71,7 @@ def test_every_failure_is_read_however_it_was_pasted(damage):
         diagnosis = read(DAMAGE[damage](log))
         assert [finding.kind for finding in diagnosis.findings][:1] == [kind], name
         assert diagnosis.findings[0].figures.items() >= figures.items() and diagnosis.findings[0].fixes, name
-        assert diagnosis.model == read(log).model and diagnosis.version == read(log).version, name
+        assert (diagnosis.model, diagnosis.version) == (read_once(log).model, read_once(log).version), name
     assert not read(DAMAGE[damage](HEALTHY)).findings
 
 
@@ -78,7 +80,7 @@ def test_every_failure_is_read_however_it_was_pasted(damage):
 def test_a_line_may_be_wrapped_anywhere(name):
     log = FAILURES[name][0]
     for width in range(30, 100):
-        assert read(hard_wrapped(log, width)) == read(log), width
+        assert read(hard_wrapped(log, width)) == read_once(log), width
 
 
 def test_a_log_may_run_backwards():

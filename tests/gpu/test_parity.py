@@ -9,7 +9,7 @@ from tests.kernels.test_attention import assert_close, prefill_then_decode
 from tests.kernels.test_linear import FORMATS, tolerance
 from tests.support.experts_off import BEHIND_A_GPU, MIXTURES, generate_with_experts_off
 from tests.support.kernel_rig import both, matrix_of, relative_error
-from tests.support.model_runs import PROMPT_LENGTHS, TOLERANCE, generate, largest_error, spilling
+from tests.support.model_runs import NEW_TOKENS, PROMPT_LENGTHS, TOLERANCE, generate, largest_error, spilling
 from tests.support.tiny_models import build
 from tests.support.triton_rig import ON_GPU
 from tonnage.kernels.interface import SampleRequest
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 
 FAMILIES = ("llama", "smollm3", "qwen3_moe", "gemma2", "gemma3", "phi3", "deepseek_v3", "minimax", "gpt_oss")
 FAMILIES += ("gemma4", "gemma4_moe", "qwen3_next", "qwen3_5", "qwen3_5_moe_vision")
-LENGTHS = PROMPT_LENGTHS if ON_GPU else (2,)
+LENGTHS, STEPS = (PROMPT_LENGTHS, NEW_TOKENS) if ON_GPU else ((2,), 2)
 SMALLER = {} if ON_GPU else {"num_hidden_layers": 1, "num_key_value_heads": 1}
 
 
@@ -29,7 +29,7 @@ def cases(*values):
 
 
 def error_of(model, **options):
-    return largest_error(model, generate(model.folder, LENGTHS, device="cuda", **options).sequences)
+    return largest_error(model, generate(model.folder, LENGTHS, new_tokens=STEPS, device="cuda", **options).sequences)
 
 
 @pytest.mark.parametrize("name", cases(*FAMILIES))
@@ -52,7 +52,7 @@ def test_spilled_pages_and_streamed_weights_change_nothing(tmp_path, name, tier)
     options = spilling(model.folder, offload_weight_bytes=1 << 30)
     if tier == "disk":
         options |= {"kv_host_bytes": 0, "kv_disk_bytes": options["kv_host_bytes"]}
-    run = generate(model.folder, LENGTHS, device="cuda", **options)
+    run = generate(model.folder, LENGTHS, new_tokens=STEPS, device="cuda", **options)
     assert run.stats.weight_read_bytes_total and (run.stats.spill_read_bytes_total or not ON_GPU)
     assert largest_error(model, run.sequences) < TOLERANCE
 

@@ -2,13 +2,13 @@
 
 import pytest
 
-from tests.support.kernel_rig import BUILDS
+from tests.support.kernel_rig import ALL_BUILDS
 from tonnage.core.errors import TonnageError
 from tonnage.kernels.cpu import check
 from tonnage.kernels.cpu.backend import CpuBackend, CpuProgram
 
 
-@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("build", ALL_BUILDS)
 def test_every_build_passes(build):
     assert check.wrong_kernels(build) == []
 

@@ -146,9 +146,9 @@ def test_activations_stay_in_sixteen_bits_unless_the_checkpoint_and_the_card_all
 )
 def test_a_quantized_model_matches_transformers(tmp_path, calls, name, packer, settings, products, most):
     model = quantize(build(name, tmp_path / "floats", **SMALL, **settings), tmp_path / "quantized", packer)
-    sequences = generate(model.folder, [4], device="cuda", dtype="bf16", enforce_eager=True).sequences
+    sequences = generate(model.folder, [4], new_tokens=2, device="cuda", dtype="bf16", enforce_eager=True).sequences
     assert largest_error(model.dequantized, sequences) < most
-    assert calls["humming_compile"] == products and calls["humming_gemm"] >= 6 * products
+    assert calls["humming_compile"] == products and calls["humming_gemm"] >= 2 * products
 
 
 @pytest.mark.parametrize(

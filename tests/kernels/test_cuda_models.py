@@ -5,7 +5,7 @@ import logging
 import pytest
 import torch
 
-from tests.support.model_runs import TOLERANCE, generate, largest_error, prepare, spilling
+from tests.support.model_runs import FEW_TOKENS, TOLERANCE, generate, largest_error, prepare, spilling
 from tests.support.tiny_models import build
 from tests.support.triton_rig import mend_interpreter
 from tonnage.core.options import Speculation
@@ -18,6 +18,7 @@ from tonnage.scheduler.drafts import FULL_STEP_TOKENS, Draft
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 ONE_LAYER = {"num_hidden_layers": 1, "num_key_value_heads": 1}
+SCORED = Sampling(logprobs=0)
 
 
 @pytest.fixture(autouse=True)
@@ -25,11 +26,11 @@ def interpreter():
     mend_interpreter()
 
 
-def assert_matches(folder, lengths, most=TOLERANCE, sampling=Sampling(logprobs=0), **options):  # noqa: B008
+def assert_matches(folder, lengths, most=TOLERANCE, sampling=SCORED, new_tokens=FEW_TOKENS, **options):
     """Returns the statistics of the run."""
-    run = generate(folder, lengths, sampling, device="cuda", **options)
+    run = generate(folder, lengths, sampling, new_tokens, device="cuda", **options)
     shared = {name: options[name] for name in ("quantization",) if name in options}
-    expected = generate(folder, lengths, sampling, backend="reference", **shared)
+    expected = generate(folder, lengths, sampling, new_tokens, backend="reference", **shared)
     for actual, wanted in zip(run.sequences, expected.sequences, strict=True):
         assert [score.token for score in actual.scores] == [score.token for score in wanted.scores]
         assert [s.logprob for s in actual.scores] == pytest.approx([s.logprob for s in wanted.scores], abs=most)
@@ -44,8 +45,8 @@ def test_grouped_attention_matches_transformers_in_padded_graphs(tmp_path, monke
 
     monkeypatch.setattr(InterpretedDevice, "capture", capture)
     model = build("qwen3", tmp_path, **ONE_LAYER)
-    assert largest_error(model, generate(model.folder, (1, 3, 2), device="cuda").sequences) < TOLERANCE
-    assert replays == [4] * 5  # for three requests
+    assert largest_error(model, generate(model.folder, (1, 3, 2), new_tokens=3, device="cuda").sequences) < TOLERANCE
+    assert replays == [4] * 2  # for three requests
 
 
 def test_steps_with_drafts_replay_graphs_that_the_plan_has_counted(tmp_path, monkeypatch):
@@ -54,7 +55,7 @@ def test_steps_with_drafts_replay_graphs_that_the_plan_has_counted(tmp_path, mon
     monkeypatch.setattr(NgramProposer, "propose", lambda _, seqs: dict.fromkeys(seqs, Draft([5, 5], 1.0)))
     folder, options = build("llama", tmp_path, **ONE_LAYER).folder, {"device": "cuda", "max_num_seqs": 1}
     speculation = Speculation(2, 2, 1)
-    stats = assert_matches(folder, [2], max_num_seqs=1, speculation=speculation)
+    stats = assert_matches(folder, [2], new_tokens=6, max_num_seqs=1, speculation=speculation)
     assert stats.drafted.drafts and replays.count(StepSize(4, 4, 4)) == 1 + stats.drafted.drafts  # and the prompt
 
     plain, drafting = prepare(folder, **options)[2], prepare(folder, speculation=speculation, **options)[2]
@@ -95,7 +96,8 @@ def test_a_layer_that_is_more_than_a_chain(tmp_path, name):
     gemma = {"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2, "num_kv_shared_layers": 1}
     gemma |= {"attention_k_eq_v": True, "enable_moe_block": True, "num_experts": 2, "top_k_experts": 1}
     model = build(name, tmp_path, **ONE_LAYER | (gemma | {"moe_intermediate_size": 32} if name == "gemma4" else {}))
-    assert largest_error(model, generate(model.folder, [3], device="cuda", enforce_eager=True).sequences) < TOLERANCE
+    run = generate(model.folder, [3], new_tokens=FEW_TOKENS, device="cuda", enforce_eager=True)
+    assert largest_error(model, run.sequences) < TOLERANCE
 
 
 @pytest.mark.parametrize("name", ["ministral3", "minimax_m2", "muse_glimmer"])

@@ -3,12 +3,13 @@
 import pytest
 import torch
 
-from tests.support.model_runs import TOLERANCE, generate, largest_error, spilling
+from tests.support.model_runs import PROMPT_LENGTHS, TOLERANCE, generate, largest_error, spilling
 from tests.support.tiny_models import CONTEXT, NAMES, SHORT_TOKENS, add_mistral_format, build, renamed
 
 pytestmark = pytest.mark.slow
 
 BACKENDS = ("cpu", "reference")
+KINDS_OF_CACHE = ("phi3", "gemma2", "gemma4", "gpt_oss", "deepseek_v3", "minimax", "qwen3_5")
 TRAINED = {"factor": 4.0, "original_max_position_embeddings": CONTEXT // 4}
 PAIRS = range(1, 17)
 
@@ -20,11 +21,14 @@ def error_of(model, **options):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", NAMES)
 def test_a_family_matches_its_reference(tiny, name, backend):
-    assert error_of(tiny(name), backend=backend) < TOLERANCE
+    """The reference back end is slow, so it takes the long prompt only below, once for each kind of cache."""
+    lengths = PROMPT_LENGTHS if backend == "cpu" else PROMPT_LENGTHS[:-1]
+    assert error_of(tiny(name), lengths=lengths, backend=backend) < TOLERANCE
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    ("name", "backend"), [*((name, "cpu") for name in NAMES), *((name, "reference") for name in KINDS_OF_CACHE)]
+)
 def test_a_family_matches_its_reference_when_pages_spill(tiny, name, backend):
     model = tiny(name)
     sequences, stats = generate(model.folder, **spilling(model.folder, backend=backend))
@@ -72,7 +76,7 @@ LLAMAS = {
 @pytest.mark.parametrize("settings", LLAMAS.values(), ids=LLAMAS)
 def test_llama_matches_with_each_setting(tmp_path, settings):
     model = build("llama", tmp_path, **settings)
-    assert max(error_of(model, backend=backend) for backend in BACKENDS) < TOLERANCE
+    assert max(error_of(model), error_of(model, lengths=(1, 70), backend="reference")) < TOLERANCE
 
 
 @pytest.mark.parametrize(("dtype", "rounding"), [(torch.float16, 0.03), (torch.bfloat16, 0.2)])

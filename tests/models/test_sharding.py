@@ -73,6 +73,12 @@ def test_a_quantized_checkpoint_is_cut_between_its_groups(tmp_path, kind):
     assert largest_error(quantized.dequantized, run.sequences) < TOLERANCE
 
 
+def test_shards_that_are_quantized_while_loading_give_the_tokens_of_one(tiny):
+    """The native products round their inputs, which lets a last bit of difference in a sum grow."""
+    runs = (generate(tiny("llama").folder, quantization="int8", **ranks) for ranks in (layout(2, 1), {}))
+    assert_same_scores(*runs, 0.05)
+
+
 def test_act_order_is_refused_with_the_layout_that_works(tiny, tmp_path):
     folder = quantize(tiny("llama"), tmp_path / "quantized", FORMATS["gptq, act-order"]).folder
     with pytest.raises(InputError, match=r"act-order.* --tensor-parallel-size 1 --pipeline-parallel-size 2"):

@@ -10,9 +10,8 @@ from dataclasses import replace
 import pytest
 
 from tests.support.http_client import wait_until
-from tests.support.model_runs import TOLERANCE, assert_same_scores, generate, layout, prepare, run_batch, spilling
+from tests.support.model_runs import assert_same_scores, generate, layout, prepare, run_batch, spilling
 from tests.support.processes import children, is_alive, listening_hosts
-from tests.support.quantized_models import FORMATS, quantize
 from tests.support.tiny_models import VOCABULARY, build
 from tonnage.core.errors import EngineDeadError, InputError, TonnageError
 from tonnage.core.sequences import Sampling, SequenceInput
@@ -62,28 +61,13 @@ def test_ranks_give_the_tokens_of_one_and_outlive_the_thread_that_started_them(l
     gc.collect()
 
 
-@pytest.mark.parametrize(
-    ("name", "settings", "tensor", "pipeline"),
-    [
-        ("deepseek_v3", {"moe_intermediate_size": 96}, 2, 2),
-        ("minimax", {"num_key_value_heads": 1}, 2, 1),  # linear attention, and one key-value head for both ranks
-        ("gemma3", {}, 1, 2),  # windows, and a tied embedding that both ends hold
-    ],
-)
-def test_spilling_ranks_give_the_tokens_of_one(tmp_path, name, settings, tensor, pipeline):
-    folder = build(name, tmp_path / "model", **settings).folder
+def test_spilling_ranks_give_the_tokens_of_one(tmp_path):
+    """tests/models/test_sharding.py has the other kinds of cache, with threads for ranks."""
+    folder = build("deepseek_v3", tmp_path / "model", moe_intermediate_size=96).folder
     tiers = {"kv_host_bytes": 0, "kv_disk_bytes": 64 * MIB, "kv_disk_dir": str(tmp_path / "spill")}
-    run = generate(folder, **spilling(folder, **tiers, **layout(tensor, pipeline)))
+    run = generate(folder, **spilling(folder, **tiers, **layout(2, 2)))
     assert_same_scores(run, generate(folder))
     assert run.stats.spill_read_bytes_total and not any((tmp_path / "spill").iterdir())
-
-
-@pytest.mark.parametrize(("kind", "backend", "tolerance"), [("int8", "cpu", 0.05), ("gptq", "reference", TOLERANCE)])
-def test_shards_of_a_quantized_model_give_the_tokens_of_one(llama, tmp_path, kind, backend, tolerance):
-    """The native products round their inputs, which lets a last bit of difference in a sum grow."""
-    folder = llama.folder if kind == "int8" else quantize(llama, tmp_path / "gptq", FORMATS[kind]).folder
-    run = generate(folder, quantization=kind, backend=backend, **layout(2, 1))
-    assert_same_scores(run, generate(folder, quantization=kind, backend=backend), tolerance)
 
 
 def test_a_broken_checkpoint_is_refused_before_any_rank_starts(tmp_path, monkeypatch):

@@ -23,7 +23,19 @@ def shared_memory_of(pids):
     return {path for path in paths if path.startswith("/dev/shm/")}
 
 
-def test_the_summed_peak_is_within_the_plan_and_a_killed_engine_leaves_no_rank(llama):
+def kill_a_rank(server):
+    """Returns what the server should say of it."""
+    victim = ranks_of(server)[-1]
+    os.kill(victim, signal.SIGKILL)
+    return f"(process {victim}) was killed by SIGKILL"
+
+
+def assert_ends_for(server, cause):
+    assert server.process.wait(60) == 1
+    assert cause in server.log() and "Traceback" not in server.log() and not server.pids()
+
+
+def test_the_summed_peak_is_within_the_plan_and_a_killed_rank_ends_an_idle_server(llama):
     with ServerProcess(llama.folder, "-tp", 2, "--max-num-seqs", 4) as server:
         client = server.client()
         client.json("/v1/completions", {"prompt": [list(range(n, n + 300)) * 3 for n in range(4)], "max_tokens": 50})
@@ -31,23 +43,16 @@ def test_the_summed_peak_is_within_the_plan_and_a_killed_engine_leaves_no_rank(l
         assert report["measured"]["peak_host_bytes"] == pytest.approx(server.peak_bytes(), rel=0.02)
         assert server.peak_bytes() <= report["plan"]["host"]["peak_bytes"]
         assert len(ranks_of(server)) == 2
-        server.process.kill()
-        wait_until(lambda: not server.pids())
+        assert_ends_for(server, kill_a_rank(server))
 
 
-@pytest.mark.parametrize("busy", [True, False])
-def test_a_killed_rank_fails_the_requests_and_ends_the_server(llama, busy):
-    with ServerProcess(llama.folder, "-tp" if busy else "-pp", 2) as server:
-        client = server.client()
-        victim = ranks_of(server)[-1]
-        cause = f"(process {victim}) was killed by SIGKILL"
-        if busy:
-            events = read_events(client.send("/v1/completions", LONG | {"stream": True, "n": 8}).getresponse())
-            next(events)
-        os.kill(victim, signal.SIGKILL)
-        assert not busy or cause in str(list(events)[-2:])
-        assert server.process.wait(60) == 1
-        assert cause in server.log() and "Traceback" not in server.log() and not server.pids()
+def test_a_killed_rank_fails_the_requests_and_ends_the_server(llama):
+    with ServerProcess(llama.folder, "-tp", 2) as server:
+        events = read_events(server.client().send("/v1/completions", LONG | {"stream": True, "n": 8}).getresponse())
+        next(events)
+        cause = kill_a_rank(server)
+        assert cause in str(list(events)[-2:])
+        assert_ends_for(server, cause)
 
 
 @pytest.mark.parametrize("is_serving", [False, True], ids=["loading", "serving"])

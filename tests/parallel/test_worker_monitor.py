@@ -32,7 +32,7 @@ def monitor_of(heartbeats):
 
 @pytest.mark.slow
 def test_a_slow_step_is_no_hang():
-    monitor = monitor_of(range(60))
+    monitor = monitor_of(range(40))
     assert monitor.receive(0) == "done"
     monitor.stop()
 

@@ -38,13 +38,12 @@ def test_fused_modules_experts_and_matrices_kept_as_floats(quantized, family, ki
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ONE_OF_EACH_LAYOUT)
-@pytest.mark.parametrize("gap_bytes", [0, 1 << 20])
-def test_in_many_small_pieces(quantized, monkeypatch, kind, gap_bytes):
+@pytest.mark.parametrize(("family", "gap_bytes"), [("phi3", 0), ("phi3", 1 << 20), ("deepseek_v3", 1 << 20)])
+def test_in_many_small_pieces(quantized, monkeypatch, kind, family, gap_bytes):
     monkeypatch.setattr(tensor_files, "PIECE_BYTES", 700)
     monkeypatch.setattr(tensor_files, "_CHEAP_GAP_BYTES", gap_bytes)
-    for family in ("phi3", "deepseek_v3"):
-        model = quantized(family, kind)
-        assert_equal(loaded(model.folder, buffer_bytes=2000), model.floats)
+    model = quantized(family, kind)
+    assert_equal(loaded(model.folder, buffer_bytes=2000), model.floats)
 
 
 @pytest.mark.parametrize(

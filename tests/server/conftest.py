@@ -1,7 +1,10 @@
+import asyncio
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import pytest
 
@@ -11,6 +14,14 @@ from tonnage.config.server_args import ServerArgs
 from tonnage.engine.async_engine import AsyncLLMEngine
 from tonnage.server.http.listener import listen
 from tonnage.server.http_server import HttpServer
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_ticks() -> Iterator[None]:
+    """uvicorn sleeps a tenth of a second before it sees that it should stop, and another before it does."""
+    hurried = SimpleNamespace(**vars(asyncio) | {"sleep": lambda seconds: asyncio.sleep(seconds / 10)})
+    with mock.patch("uvicorn.server.asyncio", hurried):
+        yield
 
 
 @contextlib.contextmanager

@@ -1,5 +1,7 @@
 """Runs the same calls on a fast back end and on the reference, from NumPy inputs."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -16,7 +18,11 @@ from tonnage.spec.kv_layout import layer_page_bytes
 from tonnage.spec.weight_layout import group_columns, packed_bytes
 from tonnage.spec.weights import Matrix, ModuleSlice
 
-BUILDS = [] if ON_GPU else [*runnable_builds(), "emulated"]  # `make test-gpu` needs no C++ build
+ALL_BUILDS = [] if ON_GPU else [*runnable_builds(), "emulated"]  # `make test-gpu` needs no C++ build
+# The builds between the best and plain AVX2 differ from those in a few instructions, which test_cpu_check.py runs.
+BUILDS = [name for name in ALL_BUILDS if name in (ALL_BUILDS[0], "avx2", "portable", "emulated")]
+if os.environ.get("TONNAGE_TEST_ALL_BUILDS") == "1":
+    BUILDS = ALL_BUILDS
 _BUFFERS = {"thread_scratch": 3 << 20, "shared_scratch": 16 << 20}
 
 

@@ -23,12 +23,14 @@ TOLERANCE = 1e-3  # of a logprob, with fp32 weights and cache
 CHUNK_TOKENS = 48  # not a multiple of a page
 PROMPT_LENGTHS = (1, 51, 29, 600)  # the third enters a new page while it decodes; the last outgrows the smallest pool
 NEW_TOKENS = 6
+FEW_TOKENS = 3  # for Triton's interpreter, where a step takes most of a second
 SCORING = Sampling(logprobs=5, prompt_logprobs=5)
 
 
 @dataclass
 class Sequence:
     prompt: list[int]
+    new_tokens: int
     scores: list = field(default_factory=list)  # TokenLogprobs, for every token after the first
 
 
@@ -62,21 +64,21 @@ def spilling(folder, **options):
     }
 
 
-def generate(folder, lengths=PROMPT_LENGTHS, sampling=SCORING, **options):
+def generate(folder, lengths=PROMPT_LENGTHS, sampling=SCORING, new_tokens=NEW_TOKENS, **options):
     files, spec, plan, options = prepare(folder, **options)
     with closing(EngineCore(files, spec, plan, options)) as core:
-        return run_batch(core, spec.vocab_size, lengths, sampling)
+        return run_batch(core, spec.vocab_size, lengths, sampling, new_tokens)
 
 
-def run_batch(core, vocabulary, lengths=PROMPT_LENGTHS, sampling=SCORING):
+def run_batch(core, vocabulary, lengths=PROMPT_LENGTHS, sampling=SCORING, new_tokens=NEW_TOKENS):
     """Random prompts, all at once, so that steps mix prefill and decode."""
     draw = random.Random(0)
     prompts = [draw.choices(range(vocabulary), k=length) for length in lengths]
-    return run_sequences(core, [SequenceInput(prompt, NEW_TOKENS, sampling) for prompt in prompts])
+    return run_sequences(core, [SequenceInput(prompt, new_tokens, sampling) for prompt in prompts])
 
 
 def run_sequences(core, seq_inputs):
-    sequences = {seq_input.seq_id: Sequence(seq_input.prompt) for seq_input in seq_inputs}
+    sequences = {seq_input.seq_id: Sequence(seq_input.prompt, seq_input.max_tokens) for seq_input in seq_inputs}
     for seq_input in seq_inputs:
         core.add(seq_input)
     while core.has_work():
@@ -92,7 +94,7 @@ def largest_error(model, sequences):
     for sequence in sequences:
         prompt, scores = sequence.prompt, sequence.scores
         tokens = [prompt[0], *(score.token for score in scores)]
-        assert tokens[: len(prompt)] == prompt and len(tokens) == len(prompt) + NEW_TOKENS
+        assert tokens[: len(prompt)] == prompt and len(tokens) == len(prompt) + sequence.new_tokens
         for row, score in zip(model.logprobs(tokens[:-1], len(prompt)).tolist(), scores, strict=True):
             pairs = [(score.token, score.logprob), *zip(score.top_tokens, score.top_logprobs, strict=True)]
             errors += [abs(row[token] - logprob) for token, logprob in pairs]
