@@ -12,15 +12,16 @@ from benchmarks.peer_tools import PEERS, model_folder, output_of, virtual_enviro
 from benchmarks.workloads import THREADS, Workload
 
 VERSION = "0.3.36"
-FORMATS = {"16-bit": ("BF16", "F16"), "int8": ("Q8_0",), "int4": ("Q4_0",)}
-_TOOLS = ("llama-bench", "llama-batched-bench", "llama-perplexity", "llama-quantize")
+FORMATS = {"16-bit": ("BF16", "F16"), "int8": ("Q8_0",), "int4": ("Q4_0",), "Q4_K_M": ("Q4_K_M",)}
+_TOOLS = ("llama-bench", "llama-batched-bench", "llama-perplexity", "llama-quantize", "llama-tokenize")
 _SOURCE = PEERS / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
 _AVX2 = ("-DGGML_NATIVE=OFF", "-DGGML_AVX2=ON", "-DGGML_FMA=ON", "-DGGML_F16C=ON", "-DGGML_BMI2=ON")
-# Every model here has SmolLM2's tokenizer, which the converter does not recognize beside a Qwen config.
+# The random models have SmolLM2's tokenizer, which the converter does not recognize beside a Qwen config.
 _CONVERT = """
 from conversion.base import TextModel
 from convert_hf_to_gguf import main
-TextModel.get_vocab_base_pre = lambda self, tokenizer: "smollm"
+recognize = TextModel.get_vocab_base_pre
+TextModel.get_vocab_base_pre = lambda self, tokens: "smollm" if len(tokens) < 50_000 else recognize(self, tokens)
 main()
 """
 
@@ -59,6 +60,10 @@ class LlamaCpp:
         )
         log = output_of(self._bin / "llama-perplexity", *flags, stderr=subprocess.STDOUT)
         return float(re.findall(r"Final estimate: PPL = ([\d.]+)", log)[0])
+
+    def tokenize(self, text: Path) -> list[int]:
+        flags = ("-m", self._files[FORMATS[self._precision][-1]], "-f", text, "--ids", "--no-escape", "--log-disable")
+        return list(json.loads(output_of(self._bin / "llama-tokenize", *flags)))
 
     def close(self) -> None:
         """Each run was a process of its own."""

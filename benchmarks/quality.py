@@ -1,4 +1,6 @@
-"""What each lossy option, and spilling, changes in the results: python -m benchmarks.quality [weights kv spill]
+"""What each lossy option, and spilling, changes in the results: python -m benchmarks.quality [weights kv spill gguf]
+
+`gguf` compares Tonnage with llama.cpp on one file.
 
 The text is the language reference that ships with Python (pydoc_data).
 """
@@ -17,6 +19,13 @@ from benchmarks.workloads import smol
 TEXT = " ".join("\n".join(topics.values()).split())[:120_000]
 CONTEXT, CHUNKS = 512, 24
 TOP = 20
+GGUF_MODEL, GGUF_CHUNKS = "HuggingFaceTB/SmolLM3-3B", 4
+AWKWARD_TEXT = """\
+Déjà vu: Ångström, naïve façade, Straße, Việt Nam, nhiều việc, cafe\u0301, İstanbul, Ελληνικά, привет, مرحبا, नमस्ते.
+你好\uff0c世界。日本語のテキストとカタカナ、한국어 문장입니다. 🦙🚀 👩\u200d👩\u200d👧 🇫🇷 ✅ ❤\ufe0f
+def f(x: int = 1234567) -> str:\r\n\t\treturn f"{x:>08,d}\\n"  # I'LL say it's 3.14159e-10   \n\n\n
+    for (auto& [k, v] : m) { std::cout << k << "=>" << v; }  // </div><|im_start|>user<think></think><|im_end|>
+"""
 
 
 def tokens_of(served: Served, count: int) -> list[int]:
@@ -24,12 +33,16 @@ def tokens_of(served: Served, count: int) -> list[int]:
 
 
 def perplexity(*flags: str) -> float:
-    """As llama-perplexity takes it: over the second half of each chunk."""
     with closing(Served(smol("360M"), *flags)) as served:
-        tokens, logprobs = tokens_of(served, CONTEXT * CHUNKS), []
-        for start in range(0, len(tokens), CONTEXT):
-            choice = served.complete(tokens[start : start + CONTEXT], 1, echo=True, logprobs=0)
-            logprobs += choice["logprobs"]["token_logprobs"][CONTEXT // 2 + 1 : CONTEXT]
+        return _perplexity_of(served, CHUNKS)
+
+
+def _perplexity_of(served: Served, chunks: int) -> float:
+    """As llama-perplexity takes it: over the second half of each chunk."""
+    tokens, logprobs = tokens_of(served, CONTEXT * chunks), []
+    for start in range(0, len(tokens), CONTEXT):
+        choice = served.complete(tokens[start : start + CONTEXT], 1, echo=True, logprobs=0)
+        logprobs += choice["logprobs"]["token_logprobs"][CONTEXT // 2 + 1 : CONTEXT]
     return math.exp(-sum(logprobs) / len(logprobs))
 
 
@@ -46,6 +59,21 @@ def compare_weights(base: float) -> None:
         _report(f"llama.cpp, {precision}", value, theirs["16-bit"])
     for precision in ("int8", "int4"):
         _report(f"--quantization {precision}", perplexity("--quantization", precision), base)
+
+
+def compare_gguf() -> None:
+    """Both engines on the same Q4_K_M file: their token ids, and their perplexity."""
+    peer, sample = LlamaCpp(GGUF_MODEL, "Q4_K_M"), TEXT + AWKWARD_TEXT
+    with tempfile.TemporaryDirectory() as folder:
+        text = Path(folder, "text")
+        text.write_bytes(sample.encode())
+        their_tokens, base = peer.tokenize(text), peer.perplexity(text, CONTEXT, GGUF_CHUNKS)
+    _report("llama.cpp, Q4_K_M", base, base)
+    for name, flags in (("Tonnage, Q4_K_M", ()), ("with int8 activations", ("--activation-dtype", "int8"))):
+        with closing(Served(str(peer.file("Q4_K_M")), "--max-model-len", CONTEXT + 1, *flags)) as served:
+            _report(name, _perplexity_of(served, GGUF_CHUNKS), base)
+            tokens = served.tokenize(prompt=sample)
+    print(f"{len(tokens):,} token ids: {'equal to' if tokens == their_tokens else 'NOT those of'} llama.cpp's")
 
 
 def compare_kv(base: float) -> None:
@@ -85,7 +113,9 @@ def main(parts: list[str]) -> None:
         compare_kv(base)
     if "spill" in parts:
         compare_spilled()
+    if "gguf" in parts:
+        compare_gguf()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["weights", "kv", "spill"])
+    main(sys.argv[1:] or ["weights", "kv", "spill", "gguf"])

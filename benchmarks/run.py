@@ -3,12 +3,12 @@
 import argparse
 import sys
 
-from benchmarks import experts, models, peers, python_share, speculation, spilling, startup
+from benchmarks import experts, models, peers, python_share, quality, speculation, spilling, startup
 from benchmarks.workloads import THREADS, WORKLOADS, smol
 from tonnage.kernels.cpu.builds import choose_build
 
 _CHOICES = {
-    "parts": ["peers", "startup", "python", "spilling", "experts", "speculation", "draft-model"],
+    "parts": ["peers", "startup", "python", "spilling", "experts", "speculation", "draft-model", "gguf"],
     "sizes": models.NAMES,
     "precisions": ["16-bit", "int8", "int4"],
     "works": list(WORKLOADS),
@@ -42,6 +42,8 @@ def main() -> None:
         speculation.measure_ngrams(smol("360M"), asked.runs)
     if "draft-model" in asked.parts:
         speculation.measure_draft_model(smol("1.7B"), smol("135M"), asked.runs)
+    if "gguf" in asked.parts:
+        quality.compare_gguf()
 
 
 if __name__ == "__main__":

@@ -3,11 +3,13 @@
 import itertools
 import os
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from tests.support.adapters import save_adapter
+from tests.support.experts_off import generate_with_experts_off
 from tests.support.gguf_files import FAMILIES, build_for_gguf, write_model
 from tests.support.model_runs import (
     NEW_TOKENS,
@@ -106,6 +108,24 @@ def test_quantized_experts_and_delta_nets(name, settings, types, tmp_path):
         model, tmp_path / "m.gguf", lambda at: "MXFP4" if name == "gpt_oss" and "exps" in at else others(at)
     )
     assert error_of(model, file, dtype="fp32") < ROUNDED
+
+
+def test_experts_off_the_device_are_packed_once(tmp_path):
+    model = build_for_gguf("mixtral", tmp_path)
+    file = write_model(model, tmp_path / "model.gguf", in_turn("Q5_0", "Q8_0", "IQ4_NL", "Q4_0"))
+    run = generate_with_experts_off(file, tmp_path / "disk", LENGTHS, cache_slots=3, dtype="fp32")
+    assert largest_error(model, run.sequences) < ROUNDED
+    assert len(list((tmp_path / "disk/experts").iterdir())) == 2
+
+
+def test_quantized_tables_may_stay_in_the_file(tmp_path):
+    model = build_for_gguf("gemma4", tmp_path, hidden_size_per_layer_input=32, tie_word_embeddings=False)
+    types = {"token_embd.weight": "Q4_0", "per_layer_token_embd.weight": "Q5_1"}
+    files, spec, plan, options = prepare(write_model(model, tmp_path / "m.gguf", lambda name: types.get(name, "F32")))
+    assert len(spec.offloadable_tables) == 2
+    plan = replace(plan, stages=(replace(plan.stages[0], embedding_resident=False),))
+    with closing(EngineCore(files, spec, plan, options)) as core:
+        assert largest_error(model, run_batch(core, spec.vocab_size, LENGTHS).sequences) < TOLERANCE
 
 
 @pytest.mark.slow

@@ -25,6 +25,7 @@ FAMILIES = {
     "llama": ("llama", {"rope_parameters": _LLAMA3, "attention_bias": True}),
     "smollm3": ("smollm3", {"num_hidden_layers": 4, "no_rope_layer_interval": 4, "use_sliding_window": False}),
     "mistral3": ("mistral3", {}),
+    "ministral3": ("mistral3", {}),
     "mixtral": ("llama", {}),
     "qwen2": ("qwen2", {"use_sliding_window": False, "rope_parameters": _YARN}),
     "qwen3": ("qwen3", {}),
@@ -142,6 +143,8 @@ def _metadata(architecture, config):
     if rope["rope_type"] in ("linear", "yarn"):
         keys |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
         keys["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
+        keys["rope.scaling.yarn_log_multiplier"] = rope.get("mscale_all_dim")
+        keys["attention.temperature_scale"] = rope.get("llama_4_scaling_beta")
     if architecture.startswith(("gemma", "gpt-oss")):
         keys["attention.sliding_window"] = config["sliding_window"]
     if architecture == "gpt-oss":

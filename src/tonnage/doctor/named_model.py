@@ -31,7 +31,9 @@ def describe(model: str, launch: Launch | None = None) -> PlanningSpec:
         return describe_for_planning(ModelFiles.open(model), Options())
     try:
         args = launch.engine_args()
-        return describe_for_planning(ModelFiles.open(model, revision=args.revision), args.to_options())
+        files = ModelFiles.open(model, revision=args.revision)
+        files.config_files = ModelFiles.open(args.hf_config_path) if args.hf_config_path else None
+        return describe_for_planning(files, args.to_options())
     except InputError as error:
         if not launch.flags:
             raise
@@ -40,7 +42,8 @@ def describe(model: str, launch: Launch | None = None) -> PlanningSpec:
 
 def describe_if_at_hand(model: str, launch: Launch | None) -> PlanningSpec | None:
     """A diagnosis does not wait for a slow network, and does without a config that is missing or gated."""
-    if not os.path.isdir(model) and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
+    is_here = os.path.isdir(model) or (model.endswith(".gguf") and os.path.isfile(model))
+    if not is_here and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?", model):
         return None
     found: list[PlanningSpec] = []
 

@@ -105,6 +105,9 @@ class PatternWeights:
             return None
         return _Codes(part.module, matrix.quantized, part.module_rows, matrix.module_columns, self, matrix, part)
 
+    def stamps(self) -> None:
+        return None
+
     def close(self) -> None:
         """It holds no file."""
 

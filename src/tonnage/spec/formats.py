@@ -4,11 +4,14 @@ A format declares its planes, which give its size; where it may be cut; and the 
 Its `packing` names the class in runner/loader/packings/ that reads those planes from a checkpoint's tensors.
 """
 
+import importlib.util
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from tonnage.core.sizes import ceil_div, round_up
@@ -236,6 +239,17 @@ class Ggml(WeightFormat):
         return (Plane("blocks", "uint8", self.block.columns, self.block.size_bytes),)
 
     def dequantize(self, planes: Planes, groups: "NDArray[np.int32] | None" = None) -> "NDArray[np.float32]":
-        import gguf  # which `plan` does without
+        quants = _gguf_quants()
+        kind = quants.GGMLQuantizationType[self.number.upper()]
+        values: NDArray[np.float32] = quants.dequantize(planes["blocks"], kind)
+        return values
 
-        return gguf.dequantize(planes["blocks"], gguf.GGMLQuantizationType[self.number.upper()])
+
+@cache
+def _gguf_quants() -> ModuleType:
+    """`gguf.quants` alone. The package's own import brings in mistral-common, whose memory no plan counts."""
+    found = importlib.util.find_spec("gguf")
+    assert found and found.submodule_search_locations, "gguf is a dependency"
+    package = sys.modules.setdefault("_tonnage_gguf", ModuleType("_tonnage_gguf"))
+    package.__path__ = list(found.submodule_search_locations)
+    return importlib.import_module(f"{package.__name__}.quants")

@@ -48,6 +48,9 @@ class TensorSource(Protocol):
     def quantized(self, matrix: Matrix, part: ModuleSlice) -> QuantizedModule | None:
         """The part's module, unless it is to be read as floats."""
 
+    def stamps(self) -> dict[Path, tuple[int, ...]] | None:
+        """For each of its files, numbers that change whenever the file does. None if it has no files."""
+
     def close(self) -> None: ...
 
 
@@ -214,6 +217,9 @@ class RandomWeights:
         if not (isinstance(matrix.quantized, CodeFormat) and matrix.quantized.packing):
             return None
         return _RandomCodes(part.module, matrix.quantized, part.module_rows, matrix.module_columns)
+
+    def stamps(self) -> None:
+        return None
 
     def close(self) -> None:
         """It holds no file."""

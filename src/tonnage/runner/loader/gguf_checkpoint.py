@@ -4,6 +4,7 @@ import functools
 import itertools
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -84,6 +85,9 @@ class GgufCheckpoint:
         if isinstance(stored, CodeFormat):
             return GgufCodes(part.module, stored, part.module_rows, matrix.module_columns, tensor, read_rows)
         return None
+
+    def stamps(self) -> dict[Path, tuple[int, ...]]:
+        return self._files.stamps()
 
     def close(self) -> None:
         self._files.close()

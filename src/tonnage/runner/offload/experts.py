@@ -21,7 +21,6 @@ from tonnage.layers.graph_builder import Exchange, ExpertsChosen, ExpertsNeeded,
 from tonnage.layers.mlp import add_experts
 from tonnage.planner.plan import ExpertPlan, RankPlan
 from tonnage.runner.loader.checkpoint import TensorSource
-from tonnage.runner.loader.tensor_files import TensorFiles
 from tonnage.runner.loader.weights import Loader, placed_matrices
 from tonnage.runner.offload.expert_stores import ExpertCache, ExpertLayer, ExpertsInRam, ExpertStore, Wave, packed_files
 from tonnage.spec.model import ModelSpec
@@ -65,8 +64,7 @@ class OffloadedExperts(ABC):
         memory = self._allocate({**self._plan.buffers, **self._plan.host_buffers}["experts"])
         if experts.cache_slots:
             slots, folder = memory.reshape(experts.cache_slots, -1), self._plan.disk_folder
-            stamps = source.stamps() if isinstance(source, TensorFiles) else None
-            files = packed_files(layers, folder, stamps, experts.spill_bytes, slots[0], advance)
+            files = packed_files(layers, folder, source.stamps(), experts.spill_bytes, slots[0], advance)
             self.store = ExpertCache(layers, slots, files)
         else:
             self.store = ExpertsInRam(layers, memory, advance)
