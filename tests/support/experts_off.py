@@ -9,7 +9,7 @@ from tonnage.planner.hardware.detect import detect_hardware
 from tonnage.planner.ladder import make_plan
 
 ALL_EXPERTS = {"offload_weight_bytes": 1 << 30, "offload_only_experts": True}
-MIXTURES = ("mixtral", "qwen3_moe", "qwen3_next", "gemma4_moe", "gpt_oss", "deepseek_v3", "minimax")
+MIXTURES = ("mixtral", "qwen3_moe", "qwen3_next", "gemma4_moe", "gpt_oss", "deepseek_v3", "minimax", "nemotron_h")
 BEHIND_A_GPU = {
     "in RAM": {},
     "on disk": {"cache_slots": 3},
