@@ -100,6 +100,7 @@ class Lockstep:
             self.require_no_stray_write([call])
         if choices:  # the order of a row's choices is the router's own affair
             choices.write(call.arguments["routes"], step.copies)
+            poison([call.arguments["routes"].weights])  # the next call need not be one that reads them
         return choices
 
     def require_no_stray_write(self, calls: list[Call]) -> None:

@@ -136,7 +136,7 @@ class CacheLayout:
             return lay_out_cache(spec, self.dtype)
         groups = []
         for group in self.groups:
-            layer_bytes = _page_shares(spec, group.layers[0], self.dtype)[group.window]
+            layer_bytes = _page_shares(spec, group.layers[0], self.dtype).get(group.window, 0)
             groups.append(CacheGroup(group.window, tuple(i for i in group.layers if i in layers), layer_bytes))
         layout = CacheLayout(self.dtype, tuple(groups))
         states = _declared_states(spec, layers)
