@@ -53,7 +53,7 @@ KINDS = {
     "sinks": {"model_type": "gpt_oss", "num_local_experts": 8, "rope_parameters": {"rope_type": "default"}},
     "gated delta net": {"model_type": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"], **DELTA},
     "Mamba-2 and latent experts": {"model_type": "nemotron_h", "hybrid_override_pattern": "M*E", **MAMBA},
-    "short convolution": {"model_type": "lfm2", "layer_types": ["conv", "full_attention"], "hidden_size": 2048},
+    "short convolution": {"model_type": "lfm2", "layer_types": ["conv", "full_attention"], "hidden_size": 1024},
     "cut down": {"model_type": "nemotron-nas", "block_configs": CUT},
 }
 

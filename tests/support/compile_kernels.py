@@ -185,6 +185,8 @@ def kind_of(function, arguments):
     name, named = function.__name__, dict(zip(function.arg_names, arguments, strict=True))
     if name == "attend_tiles":
         return f"{name} {named['DEPTH']} {named['DECODES']}", named["DEPTH"] > 64
+    if name == "_selective_scan":
+        return f"{name} {named['ROWS']}", False
     if name == "_multiply" and named["VECTORS"] <= 16:
         return f"{name} {named['NUMBER']}", named["NUMBER"] in ("int4", "fp8")
     if name == "_multiply":

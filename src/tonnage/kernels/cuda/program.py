@@ -173,7 +173,7 @@ class CudaProgram:
         self._operations.append(delta_prefill.gated_delta_rule(self._device, self._scratch, out, inputs, state, ours))
 
     def selective_scan(self, out: Tensor, inputs: ScanInputs, state: PagedState) -> None:
-        self._add(selective_scan(self._device, out, inputs, state))
+        self._add(*selective_scan(self._device, out, inputs, state))
 
     def apply_gate(
         self, rows: Tensor, out: Tensor, gates: Tensor, activation: Activation | None, *, norm: NormWeight | None = None
