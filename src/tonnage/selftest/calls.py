@@ -12,8 +12,8 @@ from tonnage.kernels.interface import Backend, PackedMatrix, Program, Routes, Te
 from tonnage.selftest.watch import Watch
 
 # These write all of `out` and `lse` and read neither, unless they are told to update or to merge.
-_OVERWRITING = ("embed", "linear", "moe_combine", "rope_cos_sin", "attend")
-_OVERWRITING += ("linear_attention", "gated_delta_rule", "selective_scan")
+_OVERWRITING = {"embed", "linear", "moe_combine", "rope_cos_sin", "attend"}
+_OVERWRITING |= {"linear_attention", "gated_delta_rule", "selective_scan"}
 
 
 @dataclass(eq=False)

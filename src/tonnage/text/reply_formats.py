@@ -56,9 +56,9 @@ def _detect_reasoning(template: Chat) -> str:
     if isinstance(template, MistralChat) and template.reasons:
         return "mistral"
     source, calls = template.source or "", _detect_calls(template)
-    for name, form in REASONING_FORMATS.items():
+    for known, form in REASONING_FORMATS.items():
         if form.template_phrase and form.template_phrase in source:
-            return name
+            return known
     for name in (calls and TOOL_FORMATS[calls].reasoning_parser, "gemma4", "qwen3"):
         if name and any(marker in source for marker in REASONING_FORMATS[name].markers):
             return name
