@@ -2,6 +2,8 @@
 // instructions that serve 16-bit, int8 and int4 weights best.
 #include <immintrin.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
@@ -69,18 +71,42 @@ double bandwidth() {
   return best;
 }
 
+#if defined(__AMX_TILE__)
+// Four independent sums of 16 x 16. A product of bytes has twice the depth of one of bf16.
+#define FOUR_TILES(instruction) asm volatile(".irp i,0,1,2,3\n" instruction " %tmm6,%tmm7,%tmm\\i\n.endr")
+
+template <class Step>
+double tile_products(int depth, Step step) {
+  constexpr int kSteps = 5'000'000, kRequestPermission = 0x1023, kTileData = 18;
+  if (syscall(SYS_arch_prctl, kRequestPermission, kTileData) != 0) return 0;
+  unsigned char config[64] = {1};
+  for (int tile = 0; tile < 8; ++tile) {
+    config[16 + 2 * tile] = 64;  // bytes in a row
+    config[48 + tile] = 16;      // rows
+  }
+  return best_rate(4.0 * kSteps * 16 * 16 * depth, [&](int) {
+    asm volatile("ldtilecfg %0" : : "m"(config));
+    for (int i = 0; i < kSteps; ++i) step();
+  });
+}
+#endif
+
 int main(int, char** arguments) {
   threads = std::atoi(arguments[1]);
 #if defined(__AVX512BF16__)
-  const double floats = products(2, [] { TWELVE(ONTO_SUM("vdpbf16ps")); });
+  double floats = products(2, [] { TWELVE(ONTO_SUM("vdpbf16ps")); });
 #else
-  const double floats = products(1, [] { TWELVE(ONTO_SUM("vfmadd231ps")); });
+  double floats = products(1, [] { TWELVE(ONTO_SUM("vfmadd231ps")); });
 #endif
 #if defined(__AVX512VNNI__)
-  const double int8 = products(4, [] { TWELVE(ONTO_SUM("vpdpbusd")); }), int4 = int8;
+  double int8 = products(4, [] { TWELVE(ONTO_SUM("vpdpbusd")); }), int4 = int8;
 #else
-  const double int8 = products(2, [] { TWELVE("vpmaddwd " REG "15," REG "15," REG "14; vpaddd " REG "14," REG "\\i," REG "\\i"); });
-  const double int4 = 2 * int8;
+  double int8 = products(2, [] { TWELVE("vpmaddwd " REG "15," REG "15," REG "14; vpaddd " REG "14," REG "\\i," REG "\\i"); });
+  double int4 = 2 * int8;
+#endif
+#if defined(__AMX_TILE__)
+  floats = std::max(floats, tile_products(32, [] { FOUR_TILES("tdpbf16ps"); }));
+  int8 = int4 = std::max(int8, tile_products(64, [] { FOUR_TILES("tdpbsud"); }));
 #endif
   std::printf("%g %g %g %g\n", bandwidth(), floats, int8, int4);
 }

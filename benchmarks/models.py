@@ -3,7 +3,9 @@
 import shutil
 from pathlib import Path
 
-from benchmarks.peer_tools import PEERS, model_folder
+from huggingface_hub import hf_hub_download
+
+from benchmarks.peer_tools import PEERS
 from benchmarks.workloads import smol
 
 _COMMON = {
@@ -63,4 +65,4 @@ def _write_random(settings: dict[str, object], folder: Path) -> None:
     config = transformers.AutoConfig.for_model(**settings)
     transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     for file in ("tokenizer_config.json", "tokenizer.json"):
-        shutil.copyfile(Path(model_folder(smol("135M")), file), folder / file)
+        shutil.copyfile(hf_hub_download(smol("135M"), file), folder / file)

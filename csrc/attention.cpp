@@ -9,7 +9,7 @@ namespace {
 // The query rows (tokens times the heads that share a key) that pass over the pages together. At this many, reading a
 // page costs a few percent of using it.
 constexpr int kQueryBlockRows = 96;
-// Pages between two softmax updates: a tile's scores for them (12 KiB) stay in L1, and the pages in L2.
+// Pages between two softmax updates: a tile's scores for them (1 KiB a row) stay in L1, and the pages in L2.
 constexpr int kRunPages = 8;
 // A split part shorter than this costs more to merge than it saves.
 constexpr int kSplitPages = 2;
@@ -81,8 +81,8 @@ class QueryBlock {
     row_sum_ = scratch.take<Vec>(rows);
     row_max_ = scratch.take<float>(rows);
     result_ = scratch.take<float>(steps_);
-    scores_ = scratch.take<float>(kRunPages * kTileRows * kBlock);
-    rounded_ = scratch.take<std::byte>(kRunPages * kTileRows * kBlock * 2);
+    scores_ = scratch.take<float>(kRunPages * kMaxTileRows * kBlock);
+    rounded_ = scratch.take<std::byte>(kRunPages * kMaxTileRows * kBlock * 2);
     const size_t transposed_bytes = cache_.latent ? value_steps_ * kBlock * value_bytes(cache_.format) : 0;
     transposed_ = scratch.take<std::byte>(kRunPages * transposed_bytes);
     for (int page = 0; page < kRunPages; ++page) transposed_offsets_[page] = page * transposed_bytes;
@@ -91,7 +91,7 @@ class QueryBlock {
   // Calls emit(row, query head, output, log-sum-exp) for each of the item's rows.
   template <class Emit>
   void attend(const Item& item, Emit emit) {
-    const Tiling tiling(item.tokens * group_);
+    const Tiling tiling(item.tokens * group_, tile_rows(cache_.format));
     begin(item, tiling);
     const std::byte* head = cache_.data + item.head * cache_.head_bytes();
     int page = item.first_page;
@@ -163,7 +163,7 @@ class QueryBlock {
     while (first < last && run.first_positions[first] + kBlock <= first_visible(op_, earliest)) ++first;
     if (first == last) return;
 
-    const TileKernel kernel = tile_kernel(cache_.format, rows);
+    const auto kernel = [&](const Tile& work) { multiply_floats(work, cache_.format, rows); };
     for (int page = first; page < last; ++page) {
       const std::byte* keys = head + run.offsets[page];
       float* scores = scores_ + (page - first) * rows * kBlock;
@@ -235,7 +235,7 @@ class QueryBlock {
     const Format format = cache_.format;
     const float* const scores = scores_;
     float* const row_max = row_max_ + first_row;
-    float alpha[round_up(kTileRows, kLanes)] = {};
+    float alpha[round_up(kMaxTileRows, kLanes)] = {};
     for (int row = 0; row < rows; ++row) {
       Vec maximum = splat(row_max[row]);
       for (int page = 0; page < pages; ++page) {

@@ -6,6 +6,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <stdexcept>
 
@@ -465,6 +467,14 @@ auto sample_rows(ThreadPool& pool, Matrix logits, const std::vector<SampleFields
   return results;
 }
 
+#if defined(__x86_64__)
+// Linux lets a process use AMX's registers only once it has asked, and refuses where there are none.
+bool may_use_amx() {
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;  // ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
+
 // The builds that this processor and its operating system can run, best first.
 std::vector<std::string> runnable_builds() {
   std::vector<std::string> builds;
@@ -472,7 +482,9 @@ std::vector<std::string> runnable_builds() {
 #define HAS(feature) __builtin_cpu_supports(feature)
   const bool avx2 = HAS("avx2") && HAS("fma");
   const bool avx512 = avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
-  if (avx512 && HAS("avx512bf16") && HAS("avx512vnni")) builds.push_back("avx512_bf16");
+  const bool bf16 = avx512 && HAS("avx512bf16") && HAS("avx512vnni");
+  if (bf16 && HAS("avx512vbmi") && may_use_amx()) builds.push_back("avx512_amx");
+  if (bf16) builds.push_back("avx512_bf16");
   if (avx512 && HAS("avx512vnni")) builds.push_back("avx512_vnni");
   if (avx512) builds.push_back("avx512");
   if (avx2 && HAS("avxvnni")) builds.push_back("avx2_vnni");
@@ -483,6 +495,9 @@ std::vector<std::string> runnable_builds() {
 }
 
 void define(nb::module_& module) {
+#if defined(__AMX_TILE__)
+  require(may_use_amx(), "this process may not use AMX");
+#endif
   module.def("runnable_builds", runnable_builds);
   nb::enum_<Format>(module, "Format")
       .value("bf16", Format::bf16)

@@ -6,9 +6,9 @@
 namespace TONNAGE_BUILD {
 namespace {
 
-// Calls emit(r, v, dot) with the dot products of one block's codes, from `column` on, and each row's operands.
-template <Codes C, int Rows, int Vectors, class Emit>
-TONNAGE_INLINE void multiply_block(const Operands<C>* rows, const std::byte* block, int column, Emit emit) {
+// Calls emit(r, v, dot) with the dot products of a span of `Count` blocks, from `column` on, and each row's operands.
+template <Codes C, int Count, int Rows, int Vectors, class Emit>
+TONNAGE_INLINE void multiply_span(const Operands<C>* rows, const std::byte* block, int column, Emit emit) {
   if constexpr (C == Codes::fp8) {
     Vec dots[Rows][Vectors] = {};
     _Pragma("GCC unroll 2") for (int step = 0; step < kBlock; ++step) {
@@ -29,16 +29,17 @@ TONNAGE_INLINE void multiply_block(const Operands<C>* rows, const std::byte* blo
     constexpr bool kBytes = operand_bits(C) == 8;
     constexpr uint32_t kMask = ((1 << code_bits(C)) - 1) * (kBytes ? 0x01010101 : 0x00010001);
     IntVec dots[Rows][Vectors] = {};
-    UNROLL for (int step = 0; step < kBlock; step += 32 / operand_bits(C)) {
+    block += column * sizeof(uint32_t);
+    _Pragma("GCC unroll 32") for (int step = 0; step < Count * kBlock; step += 32 / operand_bits(C)) {
       const int shift = code_shift(C, step);
       BitVec codes[Vectors];
       UNROLL for (int v = 0; v < Vectors; ++v) {
-        const size_t word = step / word_codes(C) * kBlock + column + v * kLanes;
+        const size_t word = step / word_codes(C) * kBlock + v * kLanes;
         codes[v] = (BitVec)(load<ShortVec>(block + word * sizeof(uint32_t)) >> shift);
         if (kBytes || shift + code_bits(C) < 16) codes[v] &= kMask;
       }
       UNROLL for (int r = 0; r < Rows; ++r) {
-        const BitVec operand = load<uint32_t>(rows[r].values + step) - BitVec{};
+        const BitVec operand = load<uint32_t>(rows[step / kBlock * Rows + r].values + step % kBlock) - BitVec{};
         UNROLL for (int v = 0; v < Vectors; ++v) {
           dots[r][v] = (kBytes ? add_nibble_products : add_short_products)(dots[r][v], codes[v], operand);
         }
@@ -53,41 +54,51 @@ TONNAGE_INLINE void multiply_block(const Operands<C>* rows, const std::byte* blo
   }
 }
 
-// The registers hold a block's dot products, so the scaled sums stay in L1.
+// The registers hold a span's dot products, so the scaled sums stay in L1.
+template <Codes C, int Count, int Rows>
+TONNAGE_INLINE void add_span(float* sums, const Operands<C>* rows, const std::byte* block, const std::byte* header,
+                             bool zero_points) {
+  constexpr int kVectors = std::min(kBlock / kLanes, Rows <= 2 ? 4 : 2);
+  for (int column = 0; column < kBlock; column += kVectors * kLanes) {
+    Vec scales[kVectors], zeros[kVectors];
+    // The rows' scales and sums have no registers to wait in, and this loop is too long to unroll.
+    asm volatile("" : "+r"(rows), "+r"(sums));
+    if constexpr (kVectors * kLanes < kBlock) asm volatile("" : "+r"(column));
+    multiply_span<C, Count, Rows, kVectors>(rows, block, column, [&](int r, int v, Vec dot) {
+      if (r == 0) {
+        const std::byte* scale = header + (column + v * kLanes) * sizeof(uint16_t);
+        scales[v] = widen<Format::fp16>(scale);
+        zeros[v] = zero_points ? widen<Format::fp16>(scale + kScalesBytes) : splat(middle_code(C));
+      }
+      float* sum = sums + column + r * kBlock + v * kLanes;
+      store(sum, add_scaled(load(sum), dot, scales[v], zeros[v], rows[(Count - 1) * Rows + r]));
+    });
+  }
+}
+
 template <Codes C, int Rows>
 void multiply(const Tile& tile, const Packed& weight, int first_block) {
-  constexpr int kVectors = std::min(kBlock / kLanes, Rows <= 2 ? 4 : 2);
-  const int header_bytes = weight.header_bytes(), group_blocks = weight.group_blocks;
+  const int header_bytes = weight.header_bytes(), group_blocks = weight.group_blocks, span = span_blocks(weight);
   const bool zero_points = weight.zero_points;
   const std::byte* block = tile.blocks.base;
   const std::byte* header = block - first_block % group_blocks * block_bytes(C) - header_bytes;
   int left = group_blocks - first_block % group_blocks;
 
-  const int share_bytes = ceil_div(block_bytes(C) + ceil_div(header_bytes, group_blocks), tile.shares);
-  const std::byte* ahead = tile.ahead.base + tile.share * share_bytes * tile.count;
+  Prefetcher prefetcher(tile, tile.ahead_bytes);
   const auto* rows = reinterpret_cast<const Operands<C>*>(tile.operands);
   float* const sums = tile.sums;
   if (!tile.resume) std::fill_n(sums, Rows * kBlock, 0.0f);
 
-  for (int count = tile.count; count > 0; --count, rows += Rows) {
-    for (int line = 0; line < share_bytes; line += 64) prefetch(ahead + line);
-    ahead += share_bytes;
-    _Pragma("GCC unroll 1") for (int column = 0; column < kBlock; column += kVectors * kLanes) {
-      Vec scales[kVectors], zeros[kVectors];
-      asm volatile("" : "+r"(rows));  // the rows' scales have no registers to wait in
-      multiply_block<C, Rows, kVectors>(rows, block, column, [&](int r, int v, Vec dot) {
-        if (r == 0) {
-          const std::byte* scale = header + (column + v * kLanes) * sizeof(uint16_t);
-          scales[v] = widen<Format::fp16>(scale);
-          zeros[v] = zero_points ? widen<Format::fp16>(scale + kScalesBytes) : splat(middle_code(C));
-        }
-        if constexpr (C != Codes::fp8) dot = (dot - zeros[v] * rows[r].sum) * rows[r].scale;
-        float* sum = sums + r * kBlock + column + v * kLanes;
-        store(sum, load(sum) + dot * scales[v]);
-      });
-    }
-    block += block_bytes(C);
-    if (--left == 0) {
+  for (int remaining = tile.count; remaining > 0;) {
+    const int count = max_span_blocks(C) > 1 ? std::min(span, remaining) : 1;
+    for (int i = 0; i < count; ++i) prefetcher.step();
+    if (count == 1) add_span<C, 1, Rows>(sums, rows, block, header, zero_points);
+    else add_span<C, max_span_blocks(C), Rows>(sums, rows, block, header, zero_points);
+    remaining -= count;
+    rows += count * Rows;
+    block += count * block_bytes(C);
+    left -= count;
+    if (left == 0) {
       header = block;
       block += header_bytes;
       left = group_blocks;

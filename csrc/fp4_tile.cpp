@@ -72,15 +72,13 @@ void multiply(const Tile& tile, const Packed& weight, int first_block) {
   int line = IsNvfp4 ? 0 : first_block % 2;  // of the header
   const std::byte* header = words - line * kBlockBytes - kScalesBytes;
 
-  const int share_bytes = ceil_div(kBlockBytes + kScalesBytes / weight.group_blocks, tile.shares);
-  const std::byte* ahead = tile.ahead.base + tile.share * share_bytes * tile.count;
+  Prefetcher prefetcher(tile, tile.ahead_bytes);
   const auto* rows = reinterpret_cast<const Row*>(tile.operands);
   float* sums = tile.sums;
   if (!tile.resume) std::fill_n(sums, Rows * kBlock, 0.0f);
 
   for (int count = tile.count; count > 0; --count, rows += Rows) {
-    for (int offset = 0; offset < share_bytes; offset += 64) prefetch(ahead + offset);
-    ahead += share_bytes;
+    prefetcher.step();
     _Pragma("GCC unroll 1") for (int first_word = 0; first_word < kBlockWords; first_word += kGroupWords) {
       _Pragma("GCC unroll 1") for (int column = 0; column < kBlock; column += kVectors * kLanes) {
         const std::byte* next_words = words + column * sizeof(uint32_t);

@@ -44,24 +44,24 @@ TONNAGE_INLINE IntVec add_word(IntVec dot, BitVec weights, const Operands<C>& ro
   return (operand_bits(C) == 8 ? add_nibble_products : add_short_products)(dot, weights, operand);
 }
 
-// Both kernels end a block here, so a row's result does not depend on the rows beside it.
 template <Codes C>
 TONNAGE_INLINE Vec add_block(Vec sum, IntVec dot, Vec scale, Vec offset, const Operands<C>& row) {
   const Vec total = __builtin_convertvector(operand_bits(C) == 8 ? nibble_total(dot) : dot, Vec);
-  return add_product(add_product(sum, total, scale * row.scale), offset, splat(row.minus_sum));
+  return add_scaled(sum, total, scale, offset, row);
 }
 
 template <class Type, Codes C>
 void multiply_row(const Tile& tile, const Packed&, int) {
-  constexpr int kStructBytes = kBlock * Type::kBytes, kBlockBytes = kStructBytes / Type::kBlocks;
+  constexpr int kStructBytes = kBlock * Type::kBytes;
   const auto* row = reinterpret_cast<const Operands<C>*>(tile.operands);
-  const std::byte *structs = tile.blocks.base, *ahead = tile.ahead.base;
+  const std::byte* structs = tile.blocks.base;
+  Prefetcher prefetcher(tile, tile.ahead_bytes);
   Vec sums[kVectors];
   UNROLL for (int v = 0; v < kVectors; ++v) sums[v] = tile.resume ? load(tile.sums + v * kLanes) : Vec{};
 
   for (int count = tile.count; count > 0; count -= Type::kBlocks, structs += kStructBytes) {
-    _Pragma("GCC unroll 1") for (unsigned block = 0; block < Type::kBlocks; ++block, ++row, ahead += kBlockBytes) {
-      UNROLL for (int line = 0; line < kBlockBytes; line += 64) prefetch(ahead + line);
+    _Pragma("GCC unroll 1") for (unsigned block = 0; block < Type::kBlocks; ++block, ++row) {
+      prefetcher.step();
       UNROLL for (int v = 0; v < kVectors; ++v) {
         const ggml::Structs from{structs, v * kLanes};
         const ggml::Scales scales = Type::scales(from, block);
@@ -81,15 +81,14 @@ template <Codes C, int Rows>
 void multiply_unpacked(const Tile& tile, const Packed& weight, int) {
   constexpr int kWords = kBlock * operand_bits(C) / 32;
   const bool has_first_offset = weight.ggml_type == GgmlType::q2_k;
-  const int share_bytes = ceil_div(weight.block_size(), tile.shares);
-  const std::byte* ahead = tile.ahead.base + tile.share * share_bytes * tile.count;
+  Prefetcher prefetcher(tile, tile.ahead_bytes);
   const auto* block = reinterpret_cast<const UnpackedBlock*>(tile.blocks.base);
   const auto* rows = reinterpret_cast<const Operands<C>*>(tile.operands);
   float* const sums = tile.sums;
   if (!tile.resume) std::fill_n(sums, Rows * kBlock, 0.0f);
 
-  for (int count = tile.count; count > 0; --count, ++block, rows += Rows, ahead += share_bytes) {
-    for (int line = 0; line < share_bytes; line += 64) prefetch(ahead + line);
+  for (int count = tile.count; count > 0; --count, ++block, rows += Rows) {
+    prefetcher.step();
     _Pragma("GCC unroll 1") for (int column = 0; column < kBlock; column += 2 * kLanes) {
       IntVec dots[Rows][2] = {};
       UNROLL for (int word = 0; word < kWords; ++word) {

@@ -6,15 +6,6 @@
 
 namespace TONNAGE_BUILD {
 
-// A block's weights as integers, a line for each word of operands, and the floats of its ggml::Scales.
-struct alignas(64) UnpackedBlock {
-  float scale[kBlock], offset[kBlock], first_offset[kBlock];
-  uint32_t words[kBlock / 2][kBlock];
-};
-
-// A run has the blocks of one struct of 256 weights. Unpacked, it stays in L1.
-constexpr int kUnpackedBlocks = 8;
-
 // Unpacks `count` blocks, from the start of a struct.
 void unpack_ggml(const Packed& weight, const std::byte* structs, int count, UnpackedBlock* to);
 // One output's weights, of a block that was unpacked for 16-bit operands.

@@ -1,5 +1,6 @@
 // GEMMs, from one row to thousands, with the norm before them and the bias, gate and residual after them.
 // A layer's experts are one grouped GEMM: its rows are sorted by expert, and the threads share all experts' work.
+#include "amx_tile.h"
 #include "ggml_tile.h"
 #include "ops.h"
 
@@ -15,13 +16,17 @@ constexpr int kBandRows = 8 * kTileRows;
 constexpr int kRunBytes = (kLanes == 16 ? 160 : 64) << 10;
 // If a whole band does not fit, a band's run is used for this many panels before the next run replaces it.
 constexpr int kGroupPanels = 8;
-// With one pass the GEMM waits on memory, and prefetches this far down its own stream.
+// A GEMM that reads one stream waits on memory, and prefetches this far down it. Others prefetch their next run.
 constexpr int kPrefetchBytes = 8192;
 
 // The bytes of one row's operands for one block.
 int operand_size(const Packed& weight) {
   if (weight.codes == Codes::none) return kBlock * operand_bytes(weight.format);
   return with_codes(weight.codes, [](auto constant) { return int(sizeof(Operands<constant()>)); });
+}
+
+Tiling tiling_of(const Packed& weight, int rows) {
+  return {rows, weight.codes == Codes::none ? tile_rows(weight.format) : uses_amx(weight, rows) ? kAmxRows : kTileRows};
 }
 
 // The rows that one expert of a grouped GEMM multiplies: those at places `first` on, in the order sorted by expert.
@@ -50,46 +55,63 @@ struct ExpertRows {
   }
 };
 
+// kLanes values from `step` on, in the matrix's order of steps if it has one, and zeros past `width`.
+__attribute__((noinline)) Vec gather(const float* from, const int32_t* order, int step, int width) {
+  float values[kLanes] = {};
+  for (int i = step; i < std::min(step + kLanes, width); ++i) values[i - step] = from[order ? order[i] : i];
+  return load(values);
+}
+
 // A row, normalized and laid out for its tile.
 void pack_row(const Linear& op, int place) {
   const ExpertRows batch = ExpertRows::holding(op, place);
   const Packed weight = op.weight.expert(batch.expert);
-  const Tiling tiling(batch.rows);
+  const Tiling tiling = tiling_of(weight, batch.rows);
   const int width = op.in.width, row = place - batch.first, tile = tiling.tile_of(row);
   const int first = tiling.first_row(tile), rows = tiling.rows_of(tile);
   std::byte* operands = batch.operands(first);
   const float* in = op.select ? op.in[op.select[row]] : batch.find(op.in, row);
   const float factor = op.norm.weight ? op.norm.factor(in, width) : 1;
-  const auto lay_out = [&, scale = op.norm.weight](int block, auto fetch) {
-    Vec values[kBlock / kLanes];
+  const int blocks = weight.blocks(), plain_blocks = weight.order ? 0 : width / kBlock;
+  const auto read = [=, scale = op.norm.weight, order = weight.order](int block, BlockValues& values) {
+    const auto fetch = [=](const float* from, int step) {
+      return block < plain_blocks ? load(from + step) : gather(from, order, step, width);
+    };
     UNROLL for (int v = 0; v < kBlock / kLanes; ++v) {
       const int step = block * kBlock + v * kLanes;
       values[v] = scale ? fetch(in, step) * factor * fetch(scale, step) : fetch(in, step);
     }
-    if (weight.codes == Codes::none) {
+  };
+
+  if (weight.codes == Codes::none) {
+    for (int block = 0; block < blocks; ++block) {
+      BlockValues values;
+      read(block, values);
       UNROLL for (int v = 0; v < kBlock / kLanes; ++v) {
         put_operands(weight.format, operands, rows, row - first, block * kBlock + v * kLanes, values[v]);
       }
-      return;
     }
-    with_codes(weight.codes, [&](auto constant) {
-      put_code_operands(reinterpret_cast<Operands<constant()>*>(operands)[block * rows + row - first], values);
-    });
-  };
-
-  const int plain_blocks = weight.order ? 0 : width / kBlock;
-  for (int block = 0; block < plain_blocks; ++block) {
-    lay_out(block, [](const float* from, int step) { return load(from + step); });
+    return;
   }
-  for (int block = plain_blocks; block < weight.blocks(); ++block) {
-    lay_out(block, [&](const float* from, int step) {
-      float values[kLanes] = {};
-      for (int i = step; i < std::min(step + kLanes, width); ++i) {
-        values[i - step] = from[weight.order ? weight.order[i] : i];
+  with_codes(weight.codes, [&](auto constant) {
+    auto* const own = reinterpret_cast<Operands<constant()>*>(operands) + (row - first);
+    const int span = span_blocks(weight);
+    for (int block = 0; block < blocks; block += span) {
+      BlockValues values[2];
+      read(block, values[0]);
+      if (span > 1 && block + 1 < blocks) {
+        read(block + 1, values[1]);
+        put_code_operands(own + block * rows, rows, values, 2);
+      } else {
+        put_code_operands(own + block * rows, rows, values, 1);
       }
-      return load(values);
-    });
-  }
+    }
+    if constexpr (kHasAmx) {
+      if (uses_amx(weight, batch.rows)) {
+        split_operands(weight.codes, reinterpret_cast<std::byte*>(own), blocks, rows * sizeof *own);
+      }
+    }
+  });
 }
 
 int panel_outputs(const Linear& op) { return op.weight.gated ? kBlock / 2 : kBlock; }
@@ -151,26 +173,37 @@ void finish(const Linear& op, const float* biases, const float* sums, int panel,
 struct Cuts {
   Tiling tiling;
   int bands, band_tiles, run_blocks, group_panels, groups;
-  bool one_pass;  // over each panel, from its start to its end
-  bool unpacks;   // each run, before the tiles pass over it
+  bool one_stream;  // each panel is read once, from its start to its end, and prefetched in that order
+  bool on_amx;      // and has codes
+  bool unpacks;     // a few blocks at a time, before the tiles pass over them
 
-  Cuts(const Packed& weight, int rows) : tiling(rows), unpacks(is_ggml(weight.codes) && rows > 1) {
+  Cuts(const Packed& weight, int rows)
+      : tiling(tiling_of(weight, rows)),
+        on_amx(uses_amx(weight, rows)),
+        unpacks(on_amx || (is_ggml(weight.codes) && rows > 1)) {
     const int band_rows = operand_size(weight) < kBlock * int(sizeof(float)) ? 2 * kBandRows : kBandRows;
     bands = ceil_div(tiling.tiles, band_rows / tiling.height);
     band_tiles = ceil_div(tiling.tiles, bands);
     const int band_blocks = kBandBytes / (band_tiles * tiling.height * operand_size(weight));
-    const bool one_read = tiling.tiles == 1 && (weight.codes != Codes::none || tile_vectors(rows) * kLanes == kBlock);
+    const bool one_read = kStreams == 1 && tiling.tiles == 1 && !unpacks &&
+                          (weight.codes != Codes::none || tile_vectors(rows) * kLanes == kBlock);
     const int runs =
         ceil_div(weight.blocks(), one_read ? band_blocks : std::min(band_blocks, kRunBytes / weight.block_size()));
-    run_blocks = unpacks ? kUnpackedBlocks : ceil_div(weight.blocks(), runs);
-    if (is_ggml(weight.codes)) run_blocks = round_up(run_blocks, weight.group_blocks);
+    const int unit = unpacks || is_ggml(weight.codes) ? kUnpackedBlocks : span_blocks(weight);
+    run_blocks = round_up(ceil_div(weight.blocks(), runs), unit);
     group_panels = band_blocks < weight.blocks() ? kGroupPanels : 1;
     groups = ceil_div(weight.panels(), group_panels);
-    one_pass = one_read && runs == 1;
+    one_stream = one_read && runs == 1;
   }
 
   int items() const { return bands * groups; }
 };
+
+// The first expert from `expert` on that has rows, or else the number of experts.
+int next_expert(const Linear& op, int expert) {
+  while (expert < op.weight.experts && ExpertRows(op, expert).rows == 0) ++expert;
+  return expert;
+}
 
 // One expert's GEMM, and where its items begin among those of the grouped GEMM.
 class Gemm {
@@ -182,72 +215,110 @@ class Gemm {
         cuts_(weight_, batch.rows),
         first_item_(first_item) {}
 
-  int expert() const { return batch_.expert; }
+  int following_expert() const { return following_; }
   int first_item() const { return first_item_; }
   int last_item() const { return first_item_ + cuts_.items(); }
 
-  void multiply(int item, float* scratch) const {
+  // `is_last`: this thread has no item of its own after this one.
+  void multiply(int item, bool is_last, float* scratch) const {
     item -= first_item_;
     const int first_tile = item / cuts_.groups * cuts_.band_tiles;
     const int tiles = std::min(cuts_.band_tiles, cuts_.tiling.tiles - first_tile);
     const int first_panel = item % cuts_.groups * cuts_.group_panels;
-    const int last_panel = std::min(first_panel + cuts_.group_panels, weight_.panels());
+    const int last_panel = std::min(first_panel + cuts_.group_panels, panels_);
+    const std::byte* after_item = is_last                    ? nullptr
+                                  : last_panel < panels_     ? panel_at(last_panel)
+                                  : item + 1 < cuts_.items() ? panel_at(0)
+                                                             : op_.weight.expert(following_).data;
 
-    for (int block = 0; block < weight_.blocks(); block += cuts_.run_blocks) {
-      const int count = std::min(cuts_.run_blocks, weight_.blocks() - block);
-      const size_t offset = weight_.block_offset(block);
-      const std::byte* after_run = block + count < weight_.blocks()
-                                       ? panel_at(first_panel) + weight_.block_offset(block + count)
-                                       : panel_at(last_panel < weight_.panels() ? last_panel : 0);
+    for (int block = 0; block < blocks_; block += cuts_.run_blocks) {
+      const int end = std::min(block + cuts_.run_blocks, blocks_);
+      const size_t start = run_offset(block), stop = end < blocks_ ? run_offset(end) : panel_bytes_;
+      const std::byte* after_run = end < blocks_ ? panel_at(first_panel) + stop : after_item;
       for (int panel = first_panel; panel < last_panel; ++panel) {
-        const std::byte* blocks = panel_at(panel) + offset;
-        const std::byte* ahead = cuts_.one_pass           ? blocks + kPrefetchBytes
-                                 : panel + 1 < last_panel ? blocks + panel_bytes_
-                                                          : after_run;
-        UnpackedBlock unpacked[kUnpackedBlocks];
-        if (cuts_.unpacks) {
-          unpack_ggml(weight_, blocks, count, unpacked);
-          blocks = reinterpret_cast<const std::byte*>(unpacked);
-        }
-        for (int tile = 0; tile < tiles; ++tile) {
-          const int place = count < weight_.blocks() ? (panel - first_panel) * tiles + tile : 0;
-          float* sums = scratch + place * cuts_.tiling.height * kBlock;
-          multiply_tile(first_tile + tile, panel, block,
-                        {nullptr, {blocks}, count, sums, block > 0, {ahead}, tile, tiles});
-        }
+        const std::byte* own = panel_at(panel) + start;
+        const std::byte* ahead = cuts_.one_stream         ? own + kPrefetchBytes
+                                 : panel + 1 < last_panel ? own + panel_bytes_
+                                 : after_run              ? after_run
+                                                          : own;
+        float* sums = scratch + (end - block < blocks_ ? panel - first_panel : 0) * tiles * tile_floats_;
+        multiply_run({first_tile, tiles, panel, block, end, sums, ahead, int(stop - start)});
       }
     }
   }
 
   // Starts fetching what this thread will multiply first, while the rows are being packed.
   void warm_up(int thread, int threads) const {
-    const std::byte* start = panel_at(cuts_.groups * thread / threads * cuts_.group_panels);
-    for (int offset = 0; cuts_.bands == 1 && offset < kPrefetchBytes; offset += 64) prefetch(start + offset);
+    if (cuts_.bands == 1) prefetch(panel_at(cuts_.groups * thread / threads * cuts_.group_panels), kPrefetchBytes);
   }
 
  private:
+  // A band's tiles, times the blocks `first` to `end` - 1 of a panel.
+  struct Run {
+    int first_tile, tiles, panel, first, end;
+    float* sums;
+    const std::byte* ahead;
+    int ahead_bytes;
+  };
+
   const std::byte* panel_at(int panel) const { return weight_.data + panel * panel_bytes_; }
+  size_t run_offset(int block) const { return block ? weight_.block_offset(block) : 0; }
+
+  void multiply_run(const Run& run) const {
+    const int stride = cuts_.unpacks ? kUnpackedBlocks : run.end - run.first;
+    const int shares = cuts_.unpacks ? ceil_div(run.end - run.first, stride) * run.tiles : run.tiles;
+    for (int block = run.first, share = 0; block < run.end; block += stride) {
+      const int count = std::min(stride, run.end - block);
+      const std::byte* blocks = panel_at(run.panel) + weight_.block_offset(block);
+      UnpackedBlock unpacked[kUnpackedBlocks];
+      if (cuts_.unpacks) {
+        unpack(run.panel, block, count, unpacked);
+        blocks = reinterpret_cast<const std::byte*>(unpacked);
+      }
+      for (int tile = 0; tile < run.tiles; ++tile, ++share) {
+        float* sums = run.sums + (count < blocks_ ? tile : 0) * tile_floats_;
+        multiply_tile(run.first_tile + tile, run.panel, block,
+                      {nullptr, {blocks}, count, sums, block > 0, {run.ahead}, share, shares, run.ahead_bytes});
+      }
+    }
+  }
+
+  void unpack(int panel, int block, int count, UnpackedBlock* to) const {
+    if constexpr (kHasAmx) {
+      if (cuts_.on_amx) return unpack_to_bytes(weight_, panel_at(panel), block, count, to);
+    }
+    unpack_ggml(weight_, panel_at(panel) + weight_.block_offset(block), count, to);
+  }
 
   void multiply_tile(int index, int panel, int block, Tile tile) const {
     const int first_row = cuts_.tiling.first_row(index), rows = cuts_.tiling.rows_of(index);
-    const bool last_run = block + tile.count == weight_.blocks();
-    float* outs[kTileRows];
+    const bool last_run = block + tile.count == blocks_;
+    float* outs[kMaxTileRows];
     for (int row = 0; last_run && row < rows; ++row) {
       outs[row] = batch_.find(op_.out, first_row + row);
       for (int i = 0; i < panel_outputs(op_); i += 16) prefetch_to_write(outs[row] + panel * panel_outputs(op_) + i);
     }
-    tile.operands = operands_ + (size_t(first_row) * weight_.blocks() + block * rows) * operand_size_;
-    if (weight_.codes == Codes::none) tile_kernel(weight_.format, rows)(tile);
-    else code_tile_kernel(weight_, rows)(tile, weight_, block);
+    tile.operands = operands_ + (size_t(first_row) * blocks_ + block * rows) * operand_size_;
+    run_kernel(tile, rows, block);
     const float* biases = weight_.of_expert(op_.bias, batch_.expert, weight_.outputs);
     if (last_run) finish(op_, biases, tile.sums, panel, {outs, size_t(rows)});
+  }
+
+  void run_kernel(const Tile& tile, int rows, int block) const {
+    if constexpr (kHasAmx) {
+      if (cuts_.on_amx) return multiply_bytes_on_amx(tile, weight_, rows);
+    }
+    if (weight_.codes == Codes::none) multiply_floats(tile, weight_.format, rows);
+    else code_tile_kernel(weight_, rows)(tile, weight_, block);
   }
 
   const Linear& op_;
   const ExpertRows batch_;
   const Packed weight_;
   const Cuts cuts_;
-  const int first_item_, operand_size_ = operand_size(weight_);
+  const int first_item_, following_ = next_expert(op_, batch_.expert + 1);
+  const int blocks_ = weight_.blocks(), panels_ = weight_.panels(), operand_size_ = operand_size(weight_);
+  const int tile_floats_ = cuts_.tiling.height * kBlock;
   const size_t panel_bytes_ = weight_.panel_bytes();
   const std::byte* const operands_ = batch_.operands(0);
 };
@@ -268,22 +339,21 @@ void Linear::operator()(Worker& worker) const {
   Linear op = *this;
   if (alone) op.shared = worker.scratch + kSumsBytes;
 
-  int items = 0;
-  std::optional<Gemm> gemm;  // at first, of the first expert that has rows
-  for (int expert = 0; expert < weight.experts; ++expert) {
-    const ExpertRows batch(op, expert);
-    if (batch.rows > 0) items += gemm ? Cuts(weight, batch.rows).items() : gemm.emplace(batch, 0).last_item();
+  const ExpertRows first(op, next_expert(op, 0));
+  std::optional<Gemm> gemm(std::in_place, first, 0);
+  int items = gemm->last_item();
+  for (int expert = gemm->following_expert(); expert < weight.experts; expert = next_expert(op, expert + 1)) {
+    items += Cuts(weight, ExpertRows(op, expert).rows).items();
   }
   if (weight.experts == 1) gemm->warm_up(worker.index, worker.pool->size());
   if (alone) pack_row(op, 0);
   else worker.parallel_for(places, [&](int place) { pack_row(op, place); });
+
+  const int own_end = int64_t(items) * (worker.index + 1) / worker.pool->size();
   worker.parallel_for(items, [&](int item) {
-    if (gemm && item < gemm->first_item()) gemm.reset();
-    for (int expert = gemm ? gemm->expert() + 1 : 0; !gemm || item >= gemm->last_item(); ++expert) {
-      const int first_item = gemm ? gemm->last_item() : 0;
-      if (const ExpertRows batch(op, expert); batch.rows > 0) gemm.emplace(batch, first_item);
-    }
-    gemm->multiply(item, reinterpret_cast<float*>(worker.scratch));
+    if (item < gemm->first_item()) gemm.emplace(first, 0);
+    while (item >= gemm->last_item()) gemm.emplace(ExpertRows(op, gemm->following_expert()), gemm->last_item());
+    gemm->multiply(item, item + 1 == own_end || item + 1 == items, reinterpret_cast<float*>(worker.scratch));
   });
 }
 

@@ -3,6 +3,7 @@
 #include <array>
 #include <utility>
 
+#include "amx_tile.h"
 #include "avx2_tile.h"
 
 namespace TONNAGE_BUILD {
@@ -90,16 +91,20 @@ __attribute__((noinline)) void multiply(const Tile& tile) {
 }
 
 template <Format F, int... Rows>
-constexpr std::array<TileKernel, kTileRows> kernels(std::integer_sequence<int, Rows...>) {
+constexpr std::array<void (*)(const Tile&), kTileRows> kernels(std::integer_sequence<int, Rows...>) {
   return {multiply<F, Rows + 1>...};
 }
 
 }  // namespace
 
-TileKernel tile_kernel(Format format, int rows) {
-  return with_format(format, [rows](auto constant) {
-    static constexpr auto table = kernels<constant()>(std::make_integer_sequence<int, kTileRows>{});
-    return table[rows - 1];
+void multiply_floats(const Tile& tile, Format format, int rows) {
+  with_format(format, [&](auto constant) {
+    if constexpr (kHasAmx && constant() == Format::bf16) {
+      multiply_bf16_on_amx(tile, rows);
+    } else {
+      static constexpr auto table = kernels<constant()>(std::make_integer_sequence<int, kTileRows>{});
+      table[rows - 1](tile);
+    }
   });
 }
 

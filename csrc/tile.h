@@ -9,6 +9,18 @@ namespace TONNAGE_BUILD {
 // have 16, of which 12 are sums.
 constexpr int kTileRows = kLanes == 16 ? 12 : 6;
 
+#if defined(__AMX_TILE__)
+#define TONNAGE_AMX
+constexpr bool kHasAmx = true;
+#else
+constexpr bool kHasAmx = false;
+#endif
+constexpr int kAmxRows = 16;  // of one register
+
+// The most rows of a tile for blocks of floats.
+constexpr int tile_rows(Format format) { return kHasAmx && format == Format::bf16 ? 2 * kAmxRows : kTileRows; }
+constexpr int kMaxTileRows = tile_rows(Format::bf16);
+
 // With few rows there are registers for more columns, and the blocks are read in fewer passes.
 constexpr int tile_vectors(int rows) { return std::min(kBlock / kLanes, rows == 1 ? 8 : rows == 2 ? 4 : 2); }
 
@@ -28,10 +40,38 @@ struct Tile {
   // these, so memory streams evenly while all of them multiply.
   Blocks ahead;
   int share, shares;
+  int ahead_bytes = 0;  // if they hold codes; blocks of floats are `count` again
 };
 
-using TileKernel = void (*)(const Tile&);
-TileKernel tile_kernel(Format format, int rows);
+// The sequential streams in which a thread reads memory fastest. A core of Intel's servers, which are the processors
+// with AMX, reads a quarter more from four than from one. AMD's read a third less.
+constexpr int kStreams = kHasAmx ? 4 : 1;
+
+TONNAGE_INLINE void prefetch(const std::byte* start, int bytes) {
+  for (int line = 0; line < bytes; line += 64) prefetch(start + line);
+}
+
+// Prefetches a tile's share of the adjacent blocks ahead, in one step for each block that it multiplies.
+class Prefetcher {
+ public:
+  Prefetcher(const Tile& tile, int ahead_bytes)
+      : stream_bytes_(ahead_bytes / kStreams),
+        step_bytes_(ceil_div(ahead_bytes, tile.shares * tile.count)),
+        next_(tile.ahead.base + tile.share * tile.count * step_bytes_ / kStreams) {}
+
+  TONNAGE_INLINE void step() {
+    prefetch(next_ + stream_ * stream_bytes_, step_bytes_);
+    stream_ = (stream_ + 1) % kStreams;
+    if (stream_ == 0) next_ += step_bytes_;
+  }
+
+ private:
+  const int stream_bytes_, step_bytes_;
+  const std::byte* next_;
+  unsigned stream_ = 0;
+};
+
+void multiply_floats(const Tile& tile, Format format, int rows);
 
 // The rows are rounded to bf16 where the processor multiplies bf16 pairs, and otherwise stay fp32.
 constexpr int operand_bytes(Format format) { return kHasPairProduct && format == Format::bf16 ? 2 : 4; }
@@ -47,7 +87,7 @@ TONNAGE_INLINE void put_operands(Format format, std::byte* operands, int rows, i
 struct Tiling {
   int rows, tiles, height;  // of the highest
 
-  explicit Tiling(int rows) : rows(rows), tiles(ceil_div(rows, kTileRows)), height(ceil_div(rows, tiles)) {}
+  Tiling(int rows, int max_height) : rows(rows), tiles(ceil_div(rows, max_height)), height(ceil_div(rows, tiles)) {}
   int first_row(int tile) const { return tile * (height - 1) + std::min(tile, high_tiles()); }
   int rows_of(int tile) const { return height - (tile >= high_tiles()); }
   int tile_of(int row) const {

@@ -55,7 +55,7 @@ def test_products_of_every_height_match_the_reference(build, form):
 
     def scenario(rig):
         matrix, results = weight(rig, form, 77, inputs, bias=True), []
-        for count in (*range(1, 14), 25, 210):
+        for count in (*range(1, 14), 16, 17, 25, 32, 210):
             results.append(rig.normal(count + 1, 77))
             rig.calls.linear(rig.tensor([count]), results[-1], rig.normal(count + 1, inputs), matrix, update="add")
         return rig.run(*results)
@@ -103,7 +103,7 @@ def test_norm_selection_gate_and_activation_are_fused(build, form, fused, gated)
     assert relative_error(*both(build, scenario)) < 5 * tolerance(build, form)
 
 
-@pytest.mark.parametrize("form", ["bf16", "int4_a8", "int8 by row", "q4_1_a8", "q6_k"])
+@pytest.mark.parametrize("form", ["bf16", "int4", "int4_a8", "int8 by row", "q4_1_a8", "q6_k"])
 def test_a_row_does_not_depend_on_its_neighbours(build, form):
     rig, inputs = Rig(build), width(form, 2400)
     matrix, x, together, alone = weight(rig, form, 64, inputs), rig.normal(130, inputs), *rig.normal(2, 130, 64)

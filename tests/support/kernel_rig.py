@@ -49,7 +49,7 @@ class Rig:
         else:  # three threads, as work that divides by two hides mistakes
             self.backend = ReferenceBackend() if build == "reference" else CpuBackend(_BUFFERS, 3, build)
             self._record = self.backend.record
-        self.rounds_to_bf16 = build in ("avx512_bf16", "emulated", "triton")
+        self.rounds_to_bf16 = build in ("avx512_amx", "avx512_bf16", "emulated", "triton")
         self.random = np.random.default_rng(seed)
         self.calls = self._record()
 

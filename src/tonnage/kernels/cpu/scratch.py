@@ -46,4 +46,4 @@ def _attention_bytes(shape: HeadShape, query_heads: int, value_bytes: int) -> in
     """A block of queries and their sums; for a latent cache, also a run of pages transposed into values."""
     block_rows, size = max(_QUERY_BLOCK_ROWS, query_heads // shape.heads) + 1, round_up(shape.size, BLOCK)
     transposed_bytes = _RUN_PAGES * BLOCK * size * value_bytes if shape.latent else 0
-    return block_rows * (8 * size + 68) + 20 * KIB + transposed_bytes
+    return block_rows * (8 * size + 68) + 50 * KIB + transposed_bytes
