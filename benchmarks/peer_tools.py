@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 
 PEERS = Path(os.environ.get("PEERS") or Path.home() / ".cache" / "tonnage-peers")
 _CONSTRAINTS = Path(__file__).parents[1] / "constraints.txt"
@@ -34,4 +34,5 @@ def virtual_environment(name: str, *packages: str) -> Path:
 def model_folder(model: str) -> str:
     if Path(model).is_dir():
         return model
-    return snapshot_download(model, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    commit = Path(hf_hub_download(model, "config.json")).parent.name  # as Tonnage finds it, so that the two agree
+    return snapshot_download(model, revision=commit, allow_patterns=["*.json", "*.jinja", "*.txt", "*.safetensors"])
