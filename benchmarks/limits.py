@@ -20,9 +20,7 @@ from tonnage.models.registry import load_spec
 from tonnage.runner.offload.stores import SpillFile
 from tonnage.spec.mixers import Attention
 from tonnage.spec.mlps import Moe
-
-# With scales and zero points. The head is never below int8.
-_WEIGHT_BYTES = {"16-bit": 2.0, "int8": 1 + 2 / 64, "int4": 0.5 + 4 / 32}
+from tonnage.spec.weight_layout import bundle_bytes
 
 
 @functools.cache
@@ -43,21 +41,21 @@ class Limits:
     @classmethod
     def measure(cls, only_avx2: bool) -> "Limits":
         bandwidth, *products = map(float, output_of(_program(only_avx2), THREADS).split())
-        return cls(bandwidth, dict(zip(_WEIGHT_BYTES, products, strict=True)))
+        return cls(bandwidth, dict(zip(("16-bit", "int8", "int4"), products, strict=True)))
 
     def speed(self, model: str, precision: str, work: Workload) -> float:
         """A step takes the longer of reading and multiplying. Mixers are in floats whatever the weights are."""
-        costs = _costs(model)
+        costs = _costs(model, precision if precision in ("int8", "int4") else None)
+        precision = precision if precision in self.products_s else "int4"  # a GGUF file of mostly 4 bits
         head_precision = "int8" if precision == "int4" else precision
         mixer_products_s = self.products_s["16-bit"]
-        token_s = costs.weights_used(1) / self.products_s[precision] + costs.state_products / mixer_products_s
+        token_s = costs.token_weights / self.products_s[precision] + costs.state_products / mixer_products_s
         head_s = costs.head_weights / self.products_s[head_precision]
         pair_s = costs.pair_products / mixer_products_s
 
         prefill_s = work.requests * work.prompt * (token_s + pair_s * work.prompt / 2)
         context = work.prompt + work.new / 2
-        weight_bytes = costs.weights_used(work.requests) * _WEIGHT_BYTES[precision]
-        weight_bytes += costs.head_weights * _WEIGHT_BYTES[head_precision]
+        weight_bytes = costs.bytes_used(work.requests)
         read_s = (weight_bytes + work.requests * (context * costs.kv_bytes + costs.state_bytes)) / self.read_bytes_s
         step_s = max(read_s, work.requests * (token_s + head_s + pair_s * context))
         if work.requests == 1 and work.new:
@@ -69,10 +67,11 @@ class Limits:
 class _Costs:
     """A model's work, summed over its layers."""
 
-    dense_weights: int
-    expert_weights: int
-    chosen_share: float  # of the experts, by one token
+    token_weights: float  # by which the layers multiply one token
     head_weights: int
+    dense_bytes: int  # with the head's
+    expert_bytes: int
+    chosen_share: float  # of the experts, by one token
     pair_products: int  # multiply-adds, for each token that a token attends to
     kv_bytes: int  # of one token
     state_bytes: int  # of one sequence
@@ -82,24 +81,27 @@ class _Costs:
         """A token reads each fp32 value of a delta net's state for its key, updates it, and reads it for its query."""
         return 3 * self.state_bytes // 4
 
-    def weights_used(self, tokens: int) -> float:
+    def bytes_used(self, tokens: int) -> float:
         """By at least one of so many tokens, each of which chooses its experts at random."""
-        return self.dense_weights + self.expert_weights * (1 - (1 - self.chosen_share) ** tokens)
+        return self.dense_bytes + self.expert_bytes * (1 - (1 - self.chosen_share) ** tokens)
 
 
 @functools.cache
-def _costs(model: str) -> _Costs:
-    spec = load_spec(ModelFiles.open(model), Options())
+def _costs(model: str, quantization: str | None) -> _Costs:
+    spec = load_spec(ModelFiles.open(model), Options(quantization=quantization))
     moes = [body for body in spec.bodies if isinstance(body, Moe)]
     attentions = [body for body in spec.bodies if isinstance(body, Attention)]
-    weights = sum(weight.parameters for layer in spec.layers for weight in layer.weights)
-    expert_weights = sum(moe.experts.gate_up.parameters + moe.experts.down.parameters for moe in moes)
+    weights = [weight for layer in spec.layers for weight in layer.weights]
+    experts = [matrix for moe in moes for matrix in (moe.experts.gate_up, moe.experts.down)]
+    chosen_share = moes[0].routing.top_k / moes[0].router.rows if moes else 0
+    unchosen_weights = (1 - chosen_share) * sum(matrix.parameters for matrix in experts)
     states = [state for layer in spec.layers for state in layer.states.values()]
     return _Costs(
-        dense_weights=weights - expert_weights,
-        expert_weights=expert_weights,
-        chosen_share=moes[0].routing.top_k / moes[0].router.rows if moes else 0,
+        token_weights=sum(weight.parameters for weight in weights) - unchosen_weights,
         head_weights=spec.head.parameters,
+        dense_bytes=bundle_bytes([*weights, spec.head], spec.dtype) - bundle_bytes(experts, spec.dtype),
+        expert_bytes=bundle_bytes(experts, spec.dtype),
+        chosen_share=chosen_share,
         pair_products=sum(2 * each.heads * each.head_dim for each in attentions),
         kv_bytes=sum(2 * 2 * each.kv_heads * each.head_dim for each in attentions),
         state_bytes=sum(state.blocks * state.block_bytes for state in states),

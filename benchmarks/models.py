@@ -44,13 +44,14 @@ RANDOM = {
         "rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]},
     },
 }
-NAMES = ["360M", "1.7B", *RANDOM]
+PUBLISHED = {"360M": smol("360M"), "1.7B": smol("1.7B"), "3B": "HuggingFaceTB/SmolLM3-3B"}
+NAMES = [*PUBLISHED, *RANDOM]
 
 
 def model_named(name: str) -> str:
     """A Hub id, or a folder, which is written the first time."""
-    if name not in RANDOM:
-        return smol(name)
+    if name in PUBLISHED:
+        return PUBLISHED[name]
     folder = PEERS / f"random-{name}"
     if not (folder / "tokenizer.json").exists():
         _write_random(_COMMON | RANDOM[name], folder)

@@ -19,6 +19,15 @@ _SHORT = ("decode", "prefill", "batch")
 ROWS = {("360M", "16-bit"): tuple(WORKLOADS), ("360M", "int8"): _SHORT, ("360M", "int4"): _SHORT}
 ROWS |= {("1.7B", "16-bit"): _SHORT, ("1.7B", "int8"): _SHORT[:2], ("1.7B", "int4"): _SHORT[:2]}
 ROWS |= {(name, precision): _SHORT for name in RANDOM for precision in ("int8", "int4")}
+ROWS |= {("3B", precision): _SHORT[:2] for precision in ("int8", "int4", "Q4_K_M", "Q4_K_M-a8")}
+# Tonnage's flags. With Q4_K_M, it reads llama.cpp's file.
+FLAGS = {
+    "16-bit": (),
+    "int8": ("--quantization", "int8"),
+    "int4": ("--quantization", "int4"),
+    "Q4_K_M": (),
+    "Q4_K_M-a8": ("--activation-dtype", "int8"),
+}
 
 
 def compare(
@@ -31,11 +40,14 @@ def compare(
         os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
     with ExitStack() as stack:
         engines: list[Engine] = []
-        if "llama.cpp" in peers:
+        if precision.startswith("Q4_K_M"):
+            engines.append(peer := LlamaCpp(model, "Q4_K_M", only_avx2))
+            model = str(peer.file("Q4_K_M"))
+        elif "llama.cpp" in peers:
             engines.append(LlamaCpp(model, precision, only_avx2))
-        if "openvino" in peers and size not in RANDOM:
+        if "openvino" in peers and size in ("360M", "1.7B"):
             engines.append(stack.enter_context(closing(OpenVino(model, precision))))
-        flags = () if precision == "16-bit" else ("--quantization", precision)
+        flags = FLAGS[precision]
         if baseline:
             older = stack.enter_context(closing(Served(model, *flags, command=(baseline, "serve"), name="baseline")))
             older.measure(Workload(8, 2))
@@ -51,7 +63,7 @@ def compare(
             limit, speed, *others = map(max, zip(*rounds, strict=True))
             ratios = (f"{speed / other:.2f}x {e.name} ({other:.1f})" for e, other in zip(engines, others, strict=True))
             print(
-                f"{size:<7}{precision:<7}{name:<13}{speed:7.1f} tokens/s",
+                f"{size:<7}{precision:<10}{name:<13}{speed:7.1f} tokens/s",
                 *ratios,
                 f"{speed / limit:.0%} of the limit",
                 *_estimate(model, flags, work, speed),

@@ -3,14 +3,36 @@
 import argparse
 import sys
 
-from benchmarks import experts, models, peers, python_share, quality, speculation, spilling, startup
+from benchmarks import (
+    agent_turn,
+    experts,
+    formats,
+    models,
+    peers,
+    python_share,
+    quality,
+    speculation,
+    spilling,
+    startup,
+)
 from benchmarks.workloads import THREADS, WORKLOADS, smol
 from tonnage.kernels.cpu.builds import choose_build
 
 _CHOICES = {
-    "parts": ["peers", "startup", "python", "spilling", "experts", "speculation", "draft-model", "gguf"],
+    "parts": [
+        "peers",
+        "formats",
+        "agent-turn",
+        "startup",
+        "python",
+        "spilling",
+        "experts",
+        "speculation",
+        "draft-model",
+        "gguf",
+    ],
     "sizes": models.NAMES,
-    "precisions": ["16-bit", "int8", "int4"],
+    "precisions": list(peers.FLAGS),
     "works": list(WORKLOADS),
     "peers": ["llama.cpp", "openvino"],
 }
@@ -30,6 +52,10 @@ def main() -> None:
         works = [work for work in works if work in asked.works]
         if works and size in asked.sizes and precision in asked.precisions:
             peers.compare(size, precision, works, asked.peers, asked.runs, asked.baseline)
+    if "formats" in asked.parts:
+        formats.measure(models.model_named("moe"), asked.runs)
+    if "agent-turn" in asked.parts:
+        agent_turn.measure(models.model_named("hybrid"), asked.runs)
     if "startup" in asked.parts:
         startup.measure(asked.runs)
     if "python" in asked.parts:
