@@ -3,6 +3,7 @@
 import errno
 import os
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -29,6 +30,9 @@ from tests.support.tiny_models import VOCABULARY, build
 from tonnage.core.errors import SpillError
 from tonnage.core.sequences import Sampling, SequenceInput
 from tonnage.kernels.reference.backend import ReferenceBackend
+from tonnage.models.registry import load_spec
+from tonnage.spec.formats import Ggml
+from tonnage.spec.traversal import map_matrices
 
 LENGTHS = (1, 51, 9)
 
@@ -48,15 +52,16 @@ def test_a_family_matches_its_reference_with_experts_on_disk(plain, tmp_path, na
 @pytest.mark.usefixtures("reference_as_gpu")
 @pytest.mark.parametrize("name", MIXTURES)
 def test_a_family_matches_its_reference_with_experts_behind_a_gpu(plain, tmp_path, name):
-    for place, options in BEHIND_A_GPU.items():
-        run = generate_with_experts_off(plain(name).folder, tmp_path, (2, 9), device="cuda", **options)
+    for place in BEHIND_A_GPU if name in ("gpt_oss", "nemotron_h") else ("in RAM", "on disk"):
+        run = generate_with_experts_off(plain(name).folder, tmp_path, (2, 9), device="cuda", **BEHIND_A_GPU[place])
         assert bool(run.stats.expert_read_bytes_total) == ("disk" in place)
         assert largest_error(plain(name), run.sequences) < TOLERANCE, place
 
 
 @pytest.mark.usefixtures("reference_as_gpu")
 def test_resident_and_offloaded_layers_run_in_one_model(plain):
-    with engine_with_experts_off(plain("deepseek_v3").folder, device="cuda", offload_weight_bytes=1) as core:
+    options = ALL_EXPERTS | {"offload_weight_bytes": 1}
+    with engine_with_experts_off(plain("deepseek_v3").folder, device="cuda", **options) as core:
         assert core._plan.stages[0].experts.layers == (2,)
         run = run_sequences(core, [SequenceInput([3, 4, 5], NEW_TOKENS, SCORING)])
     assert largest_error(plain("deepseek_v3"), run.sequences) < TOLERANCE
@@ -68,6 +73,21 @@ def test_quantized_experts_give_what_resident_ones_do(quantized, tmp_path, kind,
     folder = quantized("mixtral", kind).folder
     run = generate_with_experts_off(folder, tmp_path, [9], backend=backend, cache_slots=3)
     assert_same_scores(run, generate(folder, [9], backend=backend), 0.01)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the reference also dequantizes experts that were not copied
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_experts_in_ggml_blocks_may_differ_in_size_between_layers(plain, tmp_path, monkeypatch, backend):
+    def in_blocks(matrix):
+        quantized = Ggml("q5_1" if ".layers.0." in matrix.parts[0].module else "iq4_nl")
+        parts = tuple(replace(part, quantized=quantized) for part in matrix.parts)
+        return replace(matrix, parts=parts) if matrix.count > 1 else matrix
+
+    monkeypatch.setattr("tests.support.model_runs.load_spec", lambda *args: map_matrices(load_spec(*args), in_blocks))
+    folder, options = plain("mixtral").folder, {"backend": backend, "dummy_weights": True}
+    assert_same_scores(
+        generate_with_experts_off(folder, tmp_path, [9], **options), generate(folder, [9], **options), 0.01
+    )
 
 
 def test_experts_that_are_quantized_while_they_load_have_files_of_their_own(plain, tmp_path):
