@@ -10,7 +10,7 @@ from tonnage.planner.ladder import Planner
 
 ALL_EXPERTS = {"offload_weight_bytes": 1 << 30, "offload_only_experts": True}
 MIXTURES = ("mixtral", "qwen3_moe", "qwen3_next", "gemma4_moe", "gpt_oss", "deepseek_v3", "minimax")
-MIXTURES += ("nemotron_h", "lfm2_moe")
+MIXTURES += ("nemotron_h", "lfm2_moe", "glm4_moe", "minimax_m2")
 BEHIND_A_GPU = {
     "in RAM": {},
     "on disk": {"cache_slots": 3},
