@@ -32,6 +32,7 @@ from tonnage.layers.graph_builder import (
 from tonnage.layers.peers import Peers
 from tonnage.planner.plan import RankPlan
 from tonnage.runner.batch import Batch, Failure, PageCopy, StepOutput, joined_copies
+from tonnage.runner.experts import offloaded_experts
 from tonnage.runner.images import load_encoder, write_images
 from tonnage.runner.loader.checkpoint import Checkpoint, RandomWeights, TensorSource
 from tonnage.runner.loader.gguf_checkpoint import GgufCheckpoint
@@ -39,7 +40,6 @@ from tonnage.runner.loader.weights import Loader
 from tonnage.runner.logits import LogitsProcessor
 from tonnage.runner.lora import LoraSlots
 from tonnage.runner.metadata import BatchMetadata
-from tonnage.runner.offload.experts import offloaded_experts
 from tonnage.runner.offload.kv_tiers import Tiers
 from tonnage.runner.offload.weight_stream import WeightStream
 from tonnage.runner.pooling import FinalStates
