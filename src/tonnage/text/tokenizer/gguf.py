@@ -29,8 +29,8 @@ _END_OF_TURN = (
     *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
 )
 # Gemma 4's control tokens that the converter marks as ordinary, so that llama.cpp prints them.
-_PRINTED_CONTROLS = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>")
-_PRINTED_CONTROLS += ('<|"|>',)
+_PRINTED_CONTROLS = {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>"}
+_PRINTED_CONTROLS |= {'<|"|>'}
 
 
 class _PreTokenizer(NamedTuple):
