@@ -47,3 +47,24 @@ def test_every_source_file_that_the_manual_names_exists():
     paths = set(re.findall(r"`([\w/]+/\w+\.(?:py|cpp|h))`", manual))
     assert len(paths) > 30
     assert [path for path in paths if not ((ROOT / path).exists() or (ROOT / "src/tonnage" / path).exists())] == []
+
+
+def anchors(page):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = []
+    for page in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]:
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {name}#{anchor}")
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    index = README.partition("## Manual")[2]
+    assert [page.name for page in (ROOT / "docs").glob("*.md") if f"(docs/{page.name})" not in index] == []
