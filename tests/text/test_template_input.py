@@ -193,3 +193,12 @@ def test_kimi_gets_ids_that_name_the_function():
     messages = [said("assistant", "", tool_calls=calls), said("tool", "r", tool_call_id="call_a")]
     text = render(source + "{% endfor %}", *messages, tool_parser="kimi_k2")
     assert text == "functions.f:7 functions.f:1 ;functions.f:1;"
+
+
+@pytest.mark.parametrize("given", ["call_0", "", None])
+def test_kimi_s_results_follow_the_order_of_calls_that_share_an_id(given):
+    source = "{% for m in messages %}{{ m.tool_call_id }}{{ (m.tool_calls or []) | map(attribute='id') | join(' ') }};"
+    calls = [{"id": given, "function": {"name": name, "arguments": "{}"}} for name in "fg"]
+    turn = [said("assistant", "", tool_calls=calls), *[said("tool", "r", tool_call_id=given)] * 2, said("user", "q")]
+    text = render(source + "{% endfor %}", *turn, *turn, tool_parser="kimi_k2")
+    assert text.replace("functions.", "") == "f:0 g:1;f:0;g:1;;f:2 g:3;f:2;g:3;;"

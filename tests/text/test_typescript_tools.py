@@ -82,3 +82,17 @@ def test_the_declaration_cannot_complete_a_control_token():
     guarded = rendered(forged, guard=AddedTokens(tokenizer.added_tokens, LITERAL_MARK))
     assert START in tokenizer.encode(rendered(forged), add_special_tokens=False)
     assert START not in tokenizer.encode(guarded, add_special_tokens=False)
+
+
+def test_a_wide_schema_does_not_search_its_required_names_for_each_field():
+    class Unsearchable(list):
+        __contains__ = None
+
+    schema = {"properties": {"a": {}, "b": {"$ref": "#"}}, "required": Unsearchable(["a"])}
+    assert "  a: any,\n  b?: parameters\n" in rendered(tool(schema))
+
+
+def test_references_are_named_and_never_expanded():
+    """Expanded, these would take 2^40 lines, or never end."""
+    links = {f"T{i}": {"anyOf": [{"$ref": f"#/$defs/T{(i + 1) % 40}"}] * 2} for i in range(40)}
+    assert "interface T39 T0 | T0\n" in rendered(tool({"$defs": links}))

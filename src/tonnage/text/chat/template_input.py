@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections import deque
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -229,19 +230,23 @@ def _with_text_defaults(tool: Any) -> Any:
 def _with_numbered_ids(messages: list[Message], call_format: ToolFormat) -> list[Message]:
     """Kimi's templates write a call's id and not its name, so an id that a client made up would hide the function."""
     numbers = itertools.count()
-    new_ids: dict[str, str] = {}
+    new_ids: dict[str, deque[str]] = {}  # by the client's id, which a message's calls may share or lack
 
     def numbered(call: dict[str, Any]) -> dict[str, Any]:
-        given, wanted = str(call.get("id")), new_call_id(call_format, f"{call['function'].get('name')}:{next(numbers)}")
-        new_ids[given] = given if given.rpartition(":")[0] == wanted.rpartition(":")[0] else wanted
-        return call | {"id": new_ids[given]}
+        given = str(call.get("id") or "")
+        wanted = new_call_id(call_format, f"{call['function'].get('name')}:{next(numbers)}")
+        new_id = given if given.rpartition(":")[0] == wanted.rpartition(":")[0] else wanted
+        new_ids.setdefault(given, deque()).append(new_id)
+        return call | {"id": new_id}
 
     written = []
     for message in messages:
         if "tool_calls" in message:
+            for call in message["tool_calls"]:
+                new_ids.pop(str(call.get("id") or ""), None)
             written.append(message | {"tool_calls": [*map(numbered, message["tool_calls"])]})
-        elif new_id := new_ids.get(str(message.get("tool_call_id", ""))):
-            written.append(message | {"tool_call_id": new_id})
+        elif message["role"] == "tool" and (waiting := new_ids.get(str(message.get("tool_call_id", "")))):
+            written.append(message | {"tool_call_id": waiting.popleft() if len(waiting) > 1 else waiting[0]})
         else:
             written.append(message)
     return written

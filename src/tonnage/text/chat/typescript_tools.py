@@ -45,7 +45,8 @@ class _Declaration:
         schema, lines = function.get("parameters") or {}, ""
         argument = self._object(schema, "")
         if self._refers_to_root:
-            fields = [self._field(schema, name, _INDENT) for name in sorted(schema.get("properties", ()))]
+            required, properties = set(schema.get("required", ())), schema.get("properties", {})
+            fields = [self._field(name, properties[name], name in required, _INDENT) for name in sorted(properties)]
             argument, lines = _ROOT, f"interface {_ROOT} {_braced(fields, '')}\n"
         for name, definition in list(self._definitions.items()):
             lines += f"{_description(definition, '')}interface {name} {self._type(definition, '')}\n"
@@ -65,26 +66,26 @@ class _Declaration:
             return self._object(schema, indent)
         if kind == "array":
             return self._array(schema.get("items") or True, indent)
-        return " | ".join(_TYPE_NAMES.get(each, each) for each in (kind if isinstance(kind, list) else [kind]))
+        kinds: list[str] = kind if isinstance(kind, list) else [kind]
+        return " | ".join(_TYPE_NAMES.get(each, each) for each in kinds)
 
     def _object(self, schema: Mapping[str, Any], indent: str) -> str:
         """Required fields come first."""
         self._definitions |= sorted(schema.get("$defs", {}).items())
         inner, required = indent + _INDENT, set(schema.get("required", ()))
         names = sorted(schema.get("properties", ()), key=lambda name: (name not in required, name))
-        fields = [self._field(schema, name, inner) for name in names]
+        fields = [self._field(name, schema["properties"][name], name in required, inner) for name in names]
         if (others := schema.get("additionalProperties")) is not None:
             fields.append(f"{inner}[k: string]: {'never' if others is False else self._type(others, inner)}")
         return _braced(fields, indent)
 
-    def _field(self, parent: Mapping[str, Any], name: str, indent: str) -> str:
-        schema = parent["properties"][name]
+    def _field(self, name: str, schema: Schema, is_required: bool, indent: str) -> str:
         comments = _comments(schema, indent)
         default = None if isinstance(schema, bool) else schema.get("default")
         if default is not None:
             text = default if isinstance(default, bool) else json.dumps(default, ensure_ascii=False, sort_keys=True)
             comments += f"{indent}// Default: {text}\n"
-        mark = "" if name in parent.get("required", ()) else "?"
+        mark = "" if is_required else "?"
         return f"{comments}{indent}{name}{mark}: {self._type(schema, indent)}"
 
     def _array(self, items: Schema, indent: str) -> str:
