@@ -51,12 +51,12 @@ def _load_words(plane, line, unit, COUNT: tl.constexpr):
         words = (tl.load(first),)
     elif COUNT == 2:
         first_word, second_word = tl.load(first[:, None] + tl.arange(0, 2)[None, :]).split()
-        words = first_word, second_word
+        words = first_word, second_word  # type: ignore[assignment]
     else:
         even, odd = tl.load(first[:, None] + tl.arange(0, 4)[None, :]).reshape(line.shape[0], 2, 2).split()
         first_word, third_word = even.split()
         second_word, fourth_word = odd.split()
-        words = first_word, second_word, third_word, fourth_word
+        words = first_word, second_word, third_word, fourth_word  # type: ignore[assignment]
     return words
 
 
