@@ -124,6 +124,13 @@ def test_linear_scaling_stretches_every_context_but_gemmas(tiny, spec_of):
     assert spec_of(tiny("gemma3").config | scaled).max_context == CONTEXT
 
 
+def test_a_null_turns_off_muse_glimmer_s_cap_as_in_vllm(tiny, spec_of):
+    config = tiny("muse_glimmer").config
+    text = {key: value for key, value in config["text_config"].items() if key != "final_logit_softcapping"}
+    assert spec_of(config | {"text_config": text}).logit_cap == 20
+    assert spec_of(config | {"text_config": text | {"final_logit_softcapping": None}}).logit_cap is None
+
+
 def test_an_override_reaches_the_text_model(tiny, spec_of):
     config, change = tiny("mistral3").config, {"rope_theta": 77.0}
     expected = spec_of(config, hf_overrides={"text_config": change})

@@ -47,6 +47,8 @@ def config_of(model):
         ("mixtral_consolidated", {"llama_4_scaling": {"beta": 0.1}}, "params.json.*llama_4_scaling"),
         ("mixtral_consolidated", {"quantization": {"qformat_weight": "fp8_e5m2"}}, "qformat_weight is 'fp8_e5m2'"),
         ("ministral3_consolidated", {"yarn": {"factor": 2, "gamma": 1}}, "yarn: gamma"),
+        ("ministral3_consolidated", {"llama_4_scaling": {"original_max_position_embeddings": 8}}, "lacks beta"),
+        ("ministral3_consolidated", {"llama_4_scaling": {"beta": 0.1, "floor_scale": 8}}, "floor_scale"),
         ("mistral", {"rope_parameters": {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
         ("minimax_m2", {"qk_norm_type": "per_head"}, "qk_norm_type"),
         ("minimax_m2", {"attn_type_list": [1, 0]}, "attn_type_list"),

@@ -18,9 +18,12 @@ def describe(b: SpecBuilder) -> ModelSpec:
         b = b.overriding(rope_parameters=_USUAL_ROPE)
     rope = rope_settings(b.config)
     # Mistral's own format has a section for the scaling, and transformers keeps it among RoPE's settings.
-    has_section = b.config.has("llama_4_scaling")
-    settings = b.config.get_section("llama_4_scaling") if has_section else rope
-    beta = settings.get_float("beta" if has_section else "llama_4_scaling_beta", 0, positive=False)
+    if b.config.has("llama_4_scaling"):
+        settings = b.config.get_section("llama_4_scaling")
+        settings.require_only(("beta", "original_max_position_embeddings"))
+        beta = settings.get_float("beta", positive=False)
+    else:
+        settings, beta = rope, rope.get_float("llama_4_scaling_beta", 0, positive=False)
     scaling = QueryScaling(beta, settings.get_int("original_max_position_embeddings")) if beta else None
     others = rope.overriding(llama_4_scaling_beta=None).values
     spec = mistral.describe(b.overriding(rope_parameters=others, rope_scaling=None, llama_4_scaling=None))

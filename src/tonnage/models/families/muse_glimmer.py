@@ -24,7 +24,7 @@ def describe(b: SpecBuilder) -> ModelSpec:
 
 def _text_model(b: SpecBuilder) -> ModelSpec:
     b = b.with_defaults(num_key_value_heads=2, head_dim=128, max_position_embeddings=131072, sliding_window=2048)
-    b = b.with_defaults(rms_norm_eps=1e-5)
+    b = b.with_defaults(rms_norm_eps=1e-5, final_logit_softcapping=20)
     if b.config.has("hidden_activation"):
         b = b.overriding(hidden_act=b.config.values["hidden_activation"])
     b = b.with_names(mlp_norm="pre_feedforward_layernorm", norm_offset=1.0)
@@ -42,7 +42,7 @@ def _text_model(b: SpecBuilder) -> ModelSpec:
         spec,
         embedding_norm=_unscaled_norm(b, f"{spec.embedding.parts[0].module}.embed_norm", b.hidden),
         final_norm=replace(spec.final_norm, offset=0.0, factor=multiplier),
-        logit_cap=config.get_float("final_logit_softcapping", 20),
+        logit_cap=config.get_float("final_logit_softcapping") if config.has("final_logit_softcapping") else None,
     )
 
 
