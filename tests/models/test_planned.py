@@ -97,6 +97,8 @@ def test_later_layers_of_deepseek_v41_read_the_cache_of_an_earlier_one(tmp_path)
         sizes.append(plan(tmp_path)["model"])
     assert sizes[0]["kv_bytes"] == pytest.approx(2 * (128 + 96) * (1 / 2 + 1) * CONTEXT, rel=0.06)
     assert sizes[1]["parameters"] - sizes[0]["parameters"] == 4000 * 64
+    with pytest.raises(tonnage.InputError, match=r"engram_num_embeddings.*each of the 2"):
+        plan(tmp_path, hf_overrides={"engram_layer_ids": [1, 4]})
 
 
 @pytest.mark.parametrize(
@@ -152,3 +154,16 @@ def test_a_list_that_is_too_short_is_refused_by_name(tmp_path):
     save(tmp_path, "glm_moe_dsa", indexer_types=["full"])
     with pytest.raises(tonnage.InputError, match=r"indexer_types.*each of the 8 layers"):
         plan(tmp_path)
+
+
+def test_heads_of_no_size_are_refused_where_they_count(tmp_path):
+    save(tmp_path, "glm5_next_text", head_dim=0)
+    assert plan(tmp_path)["exact"]
+    save(tmp_path, "llama4_text", head_dim=0)
+    with pytest.raises(tonnage.InputError, match="head_dim is 0"):
+        plan(tmp_path)
+
+
+def test_a_key_may_have_any_name(tmp_path):
+    save(tmp_path, "minimax_m3_vl_text", self=1, sparse_attention_config={"self": 1})
+    assert plan(tmp_path)["fits"]

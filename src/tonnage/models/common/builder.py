@@ -62,14 +62,14 @@ class SpecBuilder:
     dtype: FloatType
     layout: CheckpointLayout
 
-    def with_defaults(self, **defaults: Any) -> Self:
+    def with_defaults(self, /, **defaults: Any) -> Self:
         """With the defaults of the family's config class, which real configs often leave out."""
         return replace(self, config=self.config.with_defaults(**defaults))
 
     def with_rope_defaults(self, **defaults: float) -> Self:
         return replace(self, config=with_rope_defaults(self.config, **defaults))
 
-    def overriding(self, **values: Any) -> Self:
+    def overriding(self, /, **values: Any) -> Self:
         return replace(self, config=self.config.overriding(**values))
 
     def with_names(self, **changes: Any) -> Self:

@@ -75,11 +75,11 @@ class Config:
         """The first of a setting's names that is present; the last if none is."""
         return next((key for key in keys if self.has(key)), keys[-1])
 
-    def with_defaults(self, **defaults: Any) -> "Config":
+    def with_defaults(self, /, **defaults: Any) -> "Config":
         """With values for the keys that are left out. A stated null stays, since it turns a feature off."""
         return replace(self, values={**defaults, **self.values})
 
-    def overriding(self, **values: Any) -> "Config":
+    def overriding(self, /, **values: Any) -> "Config":
         return replace(self, values={**self.values, **values})
 
     def raising(self, error_type: type[InputError]) -> "Config":

@@ -51,7 +51,8 @@ def mtp_prefixes(b: SpecBuilder) -> list[str]:
 
 
 def latent_attention(b: SpecBuilder, index: int) -> LatentAttention:
-    config, at, heads, rope_dim = b.config, b.at(index, "self_attn"), b.heads, b.head_dim
+    config, at, heads = b.config, b.at(index, "self_attn"), b.heads
+    rope_dim = config.get_int("qk_rope_head_dim", minimum=0, maximum=4096)
     rank, nope_dim, v_head_dim = (
         config.get_int(key, maximum=65536) for key in ("kv_lora_rank", "qk_nope_head_dim", "v_head_dim")
     )

@@ -7,10 +7,8 @@ from typing import Any
 
 from tonnage.models.common.builder import SpecBuilder, linear
 from tonnage.models.common.config import Config
-from tonnage.models.families import deepseek
 from tonnage.spec.formats import Mxfp4, Nvfp4, WeightFormat
 from tonnage.spec.layer import Branch, Layer
-from tonnage.spec.mixers import LatentAttention
 from tonnage.spec.mlps import Activation, DenseMlp, Moe
 from tonnage.spec.outline import Outline
 from tonnage.spec.rope import Rope
@@ -30,10 +28,6 @@ class OutlineBuilder(SpecBuilder):
     @property
     def is_fp8(self) -> bool:
         return self.settings.values.get("quant_method") == "fp8"
-
-    @cached_property
-    def head_dim(self) -> int:
-        return self.config.get_int("head_dim", self.hidden // self.heads, minimum=0, maximum=4096)
 
     @cached_property
     def rope(self) -> Rope:
@@ -96,10 +90,6 @@ class OutlineBuilder(SpecBuilder):
         moe = self.moe(index, "n_routed_experts", "moe_intermediate_size")
         shared = self.config.get_int("n_shared_experts", 0, minimum=0) * moe.experts.down.columns
         return replace(moe, shared=self.mlp(index, "shared_experts", inner=shared)) if shared else moe
-
-    def latent_attention(self, index: int) -> LatentAttention:
-        rope_dim = self.config.get_int("qk_rope_head_dim", minimum=0, maximum=4096)
-        return deepseek.latent_attention(self.overriding(head_dim=rope_dim), index)
 
     def indexer(self, index: int, pooled_tokens: int = 1) -> Outline:
         """DeepSeek's sparse attention chooses keys by a small key of each token, or of each few pooled tokens."""

@@ -1,5 +1,6 @@
 """DeepSeek-V3.2 and GLM-5: DeepSeek-V3 with an indexer, which chooses the keys that attention reads."""
 
+from tonnage.models.families import deepseek
 from tonnage.models.planned.builder import OutlineBuilder, with_outlines
 from tonnage.spec.layer import Layer
 from tonnage.spec.model import ModelSpec
@@ -10,7 +11,7 @@ def describe(b: OutlineBuilder) -> ModelSpec:
 
     def layer(index: int) -> Layer:
         indexers = [b.indexer(index)] if has_indexer(b, index) else []
-        return with_outlines(b.layer(index, b.latent_attention(index), b.experts_or_mlp(index)), indexers)
+        return with_outlines(b.layer(index, deepseek.latent_attention(b, index), b.experts_or_mlp(index)), indexers)
 
     return b.model(map(layer, b.indices))
 

@@ -130,6 +130,9 @@ def _engram_heads(b: OutlineBuilder) -> int:
 def _engram_tables(b: OutlineBuilder) -> Iterator[Matrix]:
     """Each has a part for every hash of every length of n-gram."""
     stored = b.settings.get_choice("engram_embed_quant", _TABLE_FORMATS, "fp8") if b.settings.values else None
-    for index, rows in zip(b.numbers("engram_layer_ids"), b.numbers("engram_num_embeddings"), strict=False):
+    layers, sizes = b.numbers("engram_layer_ids"), b.numbers("engram_num_embeddings")
+    if len(sizes) < len(layers):
+        b.config.refuse("engram_num_embeddings", f"should have an entry for each of the {len(layers)} engram_layer_ids")
+    for index, rows in zip(layers, sizes, strict=False):
         part = ModuleSlice(b.at(index, "engram.embed"), ceil_div(rows, _engram_heads(b)), quantized=stored)
         yield Matrix((part,), b.config.get_int("engram_head_dim"), count=_engram_heads(b))

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from tonnage.models.families import deepseek
 from tonnage.models.planned.builder import OutlineBuilder, with_outlines
 from tonnage.models.planned.deepseek_v32 import has_indexer
 from tonnage.spec.layer import Layer
@@ -21,7 +22,7 @@ def _layer(b: OutlineBuilder, index: int) -> Layer:
     if b.layer_is(index, "linear_attention", index in listed if listed else index % 4 != 3):
         return with_outlines(b.layer(index, b.delta_attention(index), mlp), streams)
     indexers = [_pooling_indexer(b, index)] if has_indexer(b, index) else []
-    return with_outlines(b.layer(index, b.latent_attention(index), mlp), [*streams, *indexers])
+    return with_outlines(b.layer(index, deepseek.latent_attention(b, index), mlp), [*streams, *indexers])
 
 
 def _pooling_indexer(b: OutlineBuilder, index: int) -> Outline:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tonnage.models.common.builder import linear
+from tonnage.models.families import deepseek
 from tonnage.models.planned.builder import OutlineBuilder, with_outlines
 from tonnage.spec.layer import Layer
 from tonnage.spec.mlps import DenseMlp, LatentProjections, Moe
@@ -34,7 +35,7 @@ def _layer(b: OutlineBuilder, index: int) -> Layer:
         outlines.append(Outline((Vector(b.at(index, "res_proj"), 4 * b.hidden),), streams=streams))
     if b.layer_is(index, "linear_attention", index + 1 in b.numbers("kda_layers", within="linear_attn_config")):
         return with_outlines(b.layer(index, b.delta_attention(index), mlp), outlines)
-    attention = b.latent_attention(index)
+    attention = deepseek.latent_attention(b, index)
     if b.config.get_bool("mla_use_output_gate", False):
         outlines.append(Outline(heads=b.heads, by_head=(b.projection(index, "g_proj", attention.out.columns),)))
     sparse = b.config.get_section("dsa_config")
