@@ -74,3 +74,12 @@ def pixtral_parameters(vision: Config) -> int:
 def layer_parameters(width: int, inner: int) -> int:
     """Attention, an MLP and two norms, all with biases."""
     return 4 * width * (width + 1) + inner * (width + 1) + width * (inner + 1) + 4 * width
+
+
+def rough_parameters(vision: Config, hidden: int) -> int:
+    """Of any vision transformer, and of two layers that project merged patches to the text's width."""
+    width = vision.get_int(vision.first_key("embed_dim", "width", "vt_hidden_size", "hidden_size"), 1024)
+    depth = vision.get_int(vision.first_key("depth", "layers", "vt_num_hidden_layers", "num_hidden_layers"), 24)
+    mlp = (3 if vision.values.get("hidden_act") == "silu" else 2) * vision.get_int("intermediate_size", 4 * width)
+    merged = width * vision.get_int("spatial_merge_size", 1) ** 2
+    return depth * width * (4 * width + mlp) + merged * (merged + hidden)

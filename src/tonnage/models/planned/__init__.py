@@ -1,1 +1,1 @@
-"""The families that `plan` sizes from their architecture, and that Tonnage does not run yet."""
+"""The models that `plan` sizes and Tonnage does not run: families from their architecture, and others by estimate."""
