@@ -57,6 +57,7 @@ class LlamaCpp:
             chunks,
             "-t",
             THREADS,
+            "--no-repack",  # its AMX kernels, which take repacked weights, crash on some machines
         )
         log = output_of(self._bin / "llama-perplexity", *flags, stderr=subprocess.STDOUT)
         return float(re.findall(r"Final estimate: PPL = ([\d.]+)", log)[0])
