@@ -22,7 +22,8 @@ from tonnage.models.registry import load_spec
 from tonnage.planner.hardware.detect import detect_hardware
 from tonnage.planner.memory.experts import ExpertSizes
 
-DECODE, PREFILL = Workload(0, 48), Workload(512, 0)
+# A chunk reads about as much whatever its length, so prefill is timed on a short one and on a full one.
+DECODE, PREFILLS = Workload(0, 48), (Workload(512, 0), Workload(2048, 0))
 _COUNTERS = ("read_bytes", "cache_hits", "cache_queries")
 
 
@@ -37,7 +38,7 @@ class Round(NamedTuple):
 
 def measure(model: str, runs: int, with_llama_cpp: bool = True) -> None:
     experts, folder = ExpertSizes(load_spec(ModelFiles.open(model), Options())), detect_hardware(Options()).disk.folder
-    flags = ("--max-model-len", 1024, "--max-num-seqs", 1, "--no-enable-prefix-caching")
+    flags = ("--max-model-len", 4096, "--max-num-seqs", 1, "--no-enable-prefix-caching")
     off = ("--cpu-offload-params", "experts", "--cpu-offload-gb", 0.75 * experts.size_bytes(experts.moes) / GIB)
     folder.mkdir(parents=True, exist_ok=True)
     with (
@@ -45,11 +46,12 @@ def measure(model: str, runs: int, with_llama_cpp: bool = True) -> None:
         closing(Served(model, *flags)) as resident,
         closing(Served(model, *flags, *off, "--kv-disk-dir", disk)) as offloaded,
     ):
-        _round(resident, offloaded, PREFILL)  # fills the cache
-        prefills, decodes = ([_round(resident, offloaded, work) for _ in range(runs)] for work in (PREFILL, DECODE))
+        _round(resident, offloaded, PREFILLS[0])  # fills the cache
+        *prefills, decode = (
+            _medians([_round(resident, offloaded, work) for _ in range(runs)]) for work in (*PREFILLS, DECODE)
+        )
         bandwidth, limit_bytes = disk_read_bytes_s(Path(disk), GIB), offloaded.server.peak_bytes()
 
-    decode, prefill = (Round(*map(statistics.median, zip(*each, strict=True))) for each in (decodes, prefills))
     bound_s = decode.resident_s + decode.read_bytes / bandwidth
     print(f"experts on disk: peak {limit_bytes / GIB:.2f} GiB, disk {bandwidth / 1e9:.2f} GB/s; medians of {runs}")
     print(
@@ -57,13 +59,18 @@ def measure(model: str, runs: int, with_llama_cpp: bool = True) -> None:
         f" ({1000 * decode.resident_s:.1f} ms) plus the read of {decode.read_bytes / MIB:.0f} MiB;"
         f" hits {decode.hit_rate:.0%}"
     )
-    print(
-        f"  prefill {1 / prefill.offloaded_s:7.1f} tokens/s   {prefill.resident_s / prefill.offloaded_s:.2f}x resident"
-        f" ({1 / prefill.resident_s:.0f} tokens/s), reading {prefill.read_bytes * PREFILL.prompt / MIB:.0f} MiB;"
-        f" hits {prefill.hit_rate:.0%}"
-    )
+    for work, prefill in zip(PREFILLS, prefills, strict=True):
+        print(
+            f"  prefill {1 / prefill.offloaded_s:7.1f} tokens/s   {prefill.resident_s / prefill.offloaded_s:.2f}x"
+            f" resident ({1 / prefill.resident_s:.0f} tokens/s) on {work.prompt} tokens,"
+            f" reading {prefill.read_bytes * work.prompt / MIB:.0f} MiB; hits {prefill.hit_rate:.0%}"
+        )
     if with_llama_cpp:
         _measure_llama_cpp(model, limit_bytes)
+
+
+def _medians(rounds: list[Round]) -> Round:
+    return Round(*map(statistics.median, zip(*rounds, strict=True)))
 
 
 def _round(resident: Served, offloaded: Served, work: Workload) -> Round:
@@ -88,7 +95,7 @@ def _measure_llama_cpp(model: str, limit_bytes: int) -> None:
     file = peer.file("BF16")
     try:
         with child_cgroup(limit_bytes) as launch:
-            for name, work in (("decode", DECODE), ("prefill", PREFILL)):
+            for name, work in (("decode", DECODE), (f"prefill of {PREFILLS[0].prompt}", PREFILLS[0])):
                 with file.open("rb") as opened:
                     os.fdatasync(opened.fileno())
                     os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
