@@ -51,15 +51,16 @@ class _Cpu:
     threads: int
 
     layer_seconds = 100e-6
-    # For each thread, in a second.
-    _CODES, _ATTENTION_PRODUCTS = 20e9, 25e9
+    _READ_SHARE = 0.9  # of what the probe reads
+    # For each thread, in a second: the most quantized weights that have been timed, and attention's multiply-adds.
+    _CODES, _ATTENTION_PRODUCTS = 20e9, 15e9
 
     def weight_seconds(self, reads: WeightReads) -> float:
         decoding = (reads.wide_codes + reads.narrow_codes) / (self.threads * self._CODES)
         return self.read_seconds(reads.float_bytes) + max(self.read_seconds(reads.quantized_bytes), decoding)
 
     def read_seconds(self, size_bytes: float, products: float = 0) -> float:
-        return max(size_bytes / self.bytes_s, products / (self.threads * self._ATTENTION_PRODUCTS))
+        return max(size_bytes / (self._READ_SHARE * self.bytes_s), products / (self.threads * self._ATTENTION_PRODUCTS))
 
 
 def concurrency(candidate: Candidate) -> tuple[Concurrency, ...]:
