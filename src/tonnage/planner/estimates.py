@@ -1,7 +1,7 @@
 """A plan's estimates: how many requests fit at once, and how fast one of them decodes.
 
 A step's time is that of its reads, at a measured share of the bandwidth, plus a fixed time for each layer. Nothing is
-taken to overlap. docs/fitting.md compares the results with measurements.
+taken to overlap. docs/fitting.md says which figures were measured.
 """
 
 from dataclasses import dataclass
