@@ -115,9 +115,16 @@ def _build(folder: Path, *flags: str) -> Path:
             output_of("pip", "download", "--dest", PEERS, *sdist, env=env)
             with tarfile.open(PEERS / f"llama_cpp_python-{VERSION}.tar.gz") as archive:
                 archive.extractall(PEERS, filter="data")
+            _mend_amx()
         unwanted = [f"-DLLAMA_{part}=OFF" for part in ("OPENSSL", "BUILD_TESTS", "BUILD_SERVER", "BUILD_APP")]
         output_of(
             "cmake", "-GNinja", "-S", _SOURCE, "-B", folder, "-DCMAKE_BUILD_TYPE=Release", *unwanted, *flags, env=env
         )
         output_of("cmake", "--build", folder, "-j", THREADS, "--target", *_TOOLS, env=env)
     return folder / "bin"
+
+
+def _mend_amx() -> None:
+    """GCC 12's intrinsic says that it reads 8 of its 64 bytes. The others are then never written, and AMX crashes."""
+    file = _SOURCE / "ggml/src/ggml-cpu/amx/mmq.cpp"
+    file.write_text(file.read_text().replace("_tile_loadconfig(&tc);", 'asm volatile("ldtilecfg %0" : : "m"(tc));'))
