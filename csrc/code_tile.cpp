@@ -6,6 +6,12 @@
 namespace TONNAGE_BUILD {
 namespace {
 
+#if defined(TONNAGE_VNNI) || defined(TONNAGE_EMULATE)
+constexpr bool kHasVnni = true;
+#else
+constexpr bool kHasVnni = false;
+#endif
+
 // Calls emit(r, v, dot) with the dot products of a span of `Count` blocks, from `column` on, and each row's operands.
 template <Codes C, int Count, int Rows, int Vectors, class Emit>
 TONNAGE_INLINE void multiply_span(const Operands<C>* rows, const std::byte* block, int column, Emit emit) {
@@ -28,7 +34,9 @@ TONNAGE_INLINE void multiply_span(const Operands<C>* rows, const std::byte* bloc
   } else {
     constexpr bool kBytes = operand_bits(C) == 8;
     constexpr uint32_t kMask = ((1 << code_bits(C)) - 1) * (kBytes ? 0x01010101 : 0x00010001);
-    IntVec dots[Rows][Vectors] = {};
+    // VNNI takes four or five cycles to add a product, so a few sums are each made in several parts.
+    constexpr int kParts = kHasVnni && !kBytes ? std::max(1, 8 / (Rows * Vectors)) : 1;
+    IntVec dots[kParts][Rows][Vectors] = {};
     block += column * sizeof(uint32_t);
     _Pragma("GCC unroll 32") for (int step = 0; step < Count * kBlock; step += 32 / operand_bits(C)) {
       const int shift = code_shift(C, step);
@@ -41,14 +49,17 @@ TONNAGE_INLINE void multiply_span(const Operands<C>* rows, const std::byte* bloc
       UNROLL for (int r = 0; r < Rows; ++r) {
         const BitVec operand = load<uint32_t>(rows[step / kBlock * Rows + r].values + step % kBlock) - BitVec{};
         UNROLL for (int v = 0; v < Vectors; ++v) {
-          dots[r][v] = (kBytes ? add_nibble_products : add_short_products)(dots[r][v], codes[v], operand);
+          IntVec& dot = dots[step / 2 % kParts][r][v];
+          dot = (kBytes ? add_nibble_products : add_short_products)(dot, codes[v], operand);
         }
       }
       asm volatile("" : "+r"(block), "+r"(rows));  // load late: an early load would push a sum out of its register
     }
     UNROLL for (int r = 0; r < Rows; ++r) {
       UNROLL for (int v = 0; v < Vectors; ++v) {
-        emit(r, v, __builtin_convertvector(kBytes ? nibble_total(dots[r][v]) : dots[r][v], Vec));
+        IntVec dot = dots[0][r][v];
+        UNROLL for (int part = 1; part < kParts; ++part) dot += dots[part][r][v];
+        emit(r, v, __builtin_convertvector(kBytes ? nibble_total(dot) : dot, Vec));
       }
     }
   }
