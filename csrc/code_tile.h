@@ -28,7 +28,8 @@ template <Codes C>
   requires(is_ggml(C))
 struct Operands<C> {
   std::conditional_t<operand_bits(C) == 8, int8_t, int16_t> values[kBlock];
-  float scale, minus_sum, minus_first_sum;  // the sums are scaled; the last is of the first 16 steps
+  float scale, minus_sum;  // the sum is scaled
+  int32_t half_sums[2];    // of each 16 values; only in 16 bits
 };
 
 template <>
@@ -92,7 +93,10 @@ TONNAGE_INLINE void put_code_operands(Operands<C>* to, int stride, const BlockVa
       if constexpr (is_ggml(C)) {  // the sum carries a NaN, which no integer can
         to->scale = size * (1 / kLargest);
         to->minus_sum = -to->scale * sum_of(sum);
-        to->minus_first_sum = C == Codes::ggml ? -to->scale * sum_of(first_sum) : 0;
+        if constexpr (C == Codes::ggml) {
+          to->half_sums[0] = std::lrint(sum_of(first_sum));
+          to->half_sums[1] = std::lrint(sum_of(sum - first_sum));
+        }
       } else {
         to->sum = sum_of(sum);
         to->scale = size * (1 / (kLargest * kScaleGain)) + 0 * to->sum;  // here the scale does

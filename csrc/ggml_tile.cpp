@@ -19,21 +19,16 @@ auto with_decoding(const Packed& weight, Body body) {
   });
 }
 
-// Calls emit(word, integers) with a block's weights, for each word of a row's operands.
+// Calls emit(word, codes) with a block's codes, for each word of a row's operands.
 template <class Type, Codes C, class Emit>
-TONNAGE_INLINE void decode_block(ggml::Structs from, unsigned block, const ggml::Scales& scales, Emit emit) {
-  const auto in_both_halves = [](BitVec factor) { return (ShortVec)((factor & 0xffff) | factor << 16); };
-  const ShortVec factors[2] = {in_both_halves(scales.factors[0]), in_both_halves(scales.factors[1])};
+TONNAGE_INLINE void decode_block(ggml::Structs from, unsigned block, Emit emit) {
   UNROLL for (int quad = 0; quad < kBlock / 4; ++quad) {
     const BitVec codes = Type::codes(from, block, quad);
     if constexpr (operand_bits(C) == 8) {
       emit(quad, codes);
     } else {
-      UNROLL for (int odd = 0; odd < 2; ++odd) {
-        ShortVec pair = odd ? (ShortVec)codes >> 8 : (ShortVec)codes & 0xff;
-        if constexpr (Type::kHasFactors) pair = (pair - Type::kMiddle) * factors[quad / 4];
-        emit(2 * quad + odd, (BitVec)pair);
-      }
+      emit(2 * quad, (BitVec)((ShortVec)codes & 0xff));
+      emit(2 * quad + 1, (BitVec)((ShortVec)codes >> 8));
     }
   }
 }
@@ -50,37 +45,70 @@ TONNAGE_INLINE Vec add_block(Vec sum, IntVec dot, Vec scale, Vec offset, const O
   return add_scaled(sum, total, scale, offset, row);
 }
 
+template <Codes C>
+TONNAGE_INLINE Vec add_first_offset(Vec sum, Vec offset, const Operands<C>& row) {
+  return add_product(sum, offset, splat(-row.scale * row.half_sums[0]));
+}
+
+// A struct's blocks are unrolled, so that their shifts are constants, and they share the decoding of its scales.
 template <class Type, Codes C>
 void multiply_row(const Tile& tile, const Packed&, int) {
-  constexpr int kStructBytes = kBlock * Type::kBytes;
-  const auto* row = reinterpret_cast<const Operands<C>*>(tile.operands);
+  const auto* rows = reinterpret_cast<const Operands<C>*>(tile.operands);
   const std::byte* structs = tile.blocks.base;
   Prefetcher prefetcher(tile, tile.ahead_bytes);
-  Vec sums[kVectors];
-  UNROLL for (int v = 0; v < kVectors; ++v) sums[v] = tile.resume ? load(tile.sums + v * kLanes) : Vec{};
+  float* const sums = tile.sums;
+  if (!tile.resume) std::fill_n(sums, kBlock, 0.0f);
 
-  for (int count = tile.count; count > 0; count -= Type::kBlocks, structs += kStructBytes) {
-    _Pragma("GCC unroll 1") for (unsigned block = 0; block < Type::kBlocks; ++block, ++row) {
-      prefetcher.step();
-      UNROLL for (int v = 0; v < kVectors; ++v) {
-        const ggml::Structs from{structs, v * kLanes};
+  for (int count = tile.count; count > 0; count -= Type::kBlocks) {
+    _Pragma("GCC unroll 1") for (int v = 0; v < kVectors; ++v) {
+      for (int block = v; block < Type::kBlocks; block += kVectors) prefetcher.step();
+      const ggml::Structs from{structs, v * kLanes};
+      Vec sum = load(sums + v * kLanes);
+      UNROLL for (int block = 0; block < Type::kBlocks; ++block) {
+        asm volatile("" : "+r"(rows));  // the operands have no registers to wait in
+        const Operands<C>& row = rows[block];
+        IntVec parts[4] = {};  // in 16 bits, two for each 16 steps, which hides the latency of adding
+        decode_block<Type, C>(from, block, [&](int word, BitVec codes) {
+          IntVec& part = parts[operand_bits(C) == 8 ? 0 : word / 8 * 2 + word % 2];
+          part = add_word(part, codes, row, word);
+        });
         const ggml::Scales scales = Type::scales(from, block);
-        IntVec dot{};
-        decode_block<Type, C>(from, block, scales,
-                              [&](int word, BitVec weights) { dot = add_word(dot, weights, *row, word); });
-        sums[v] = add_block(sums[v], dot, scales.scale, scales.offset, *row);
-        if (Type::kHasFirstOffset) sums[v] = add_product(sums[v], scales.first_offset, splat(row->minus_first_sum));
+        IntVec halves[2] = {parts[0] + parts[1], parts[2] + parts[3]};
+        UNROLL for (int half = 0; half < 2 * Type::kHasFactors; ++half) {
+          halves[half] = (halves[half] - Type::kMiddle * row.half_sums[half]) * (IntVec)scales.factors[half];
+        }
+        sum = add_block(sum, halves[0] + halves[1], scales.scale, scales.offset, row);
+        if constexpr (Type::kHasFirstOffset) sum = add_first_offset(sum, scales.first_offset, row);
       }
+      store(sums + v * kLanes, sum);
     }
+    rows += Type::kBlocks;
+    structs += kBlock * Type::kBytes;
   }
-  UNROLL for (int v = 0; v < kVectors; ++v) store(tile.sums + v * kLanes, sums[v]);
+}
+
+template <class Type, Codes C>
+void unpack_struct(ggml::Structs from, UnpackedBlock* __restrict to) {
+  const auto in_both_halves = [](BitVec factor) { return (ShortVec)((factor & 0xffff) | factor << 16); };
+  UNROLL for (int block = 0; block < Type::kBlocks; ++block) {
+    const ggml::Scales scales = Type::scales(from, block);
+    store(to[block].scale + from.column, scales.scale);
+    store(to[block].offset + from.column, scales.offset);
+    store(to[block].first_offset + from.column, scales.first_offset);
+    decode_block<Type, C>(from, block, [&](int word, BitVec codes) {
+      if constexpr (Type::kHasFactors) {
+        codes = (BitVec)(((ShortVec)codes - Type::kMiddle) * in_both_halves(scales.factors[word / 8]));
+      }
+      store(to[block].words[word] + from.column, codes);
+    });
+  }
 }
 
 // The registers hold a block's dot products, so the scaled sums stay in L1.
 template <Codes C, int Rows>
 void multiply_unpacked(const Tile& tile, const Packed& weight, int) {
   constexpr int kWords = kBlock * operand_bits(C) / 32;
-  const bool has_first_offset = weight.ggml_type == GgmlType::q2_k;
+  const bool has_first_offset = C == Codes::ggml && weight.ggml_type == GgmlType::q2_k;
   Prefetcher prefetcher(tile, tile.ahead_bytes);
   const auto* block = reinterpret_cast<const UnpackedBlock*>(tile.blocks.base);
   const auto* rows = reinterpret_cast<const Operands<C>*>(tile.operands);
@@ -109,8 +137,7 @@ void multiply_unpacked(const Tile& tile, const Packed& weight, int) {
       }
     }
     for (int i = 0; has_first_offset && i < Rows * kBlock; i += kLanes) {
-      const Vec offset = load(block->first_offset + i % kBlock);
-      store(sums + i, add_product(load(sums + i), offset, splat(rows[i / kBlock].minus_first_sum)));
+      store(sums + i, add_first_offset(load(sums + i), load(block->first_offset + i % kBlock), rows[i / kBlock]));
     }
   }
 }
@@ -124,15 +151,9 @@ constexpr std::array<CodeTileKernel, kTileRows - 1> kernels(std::integer_sequenc
 
 void unpack_ggml(const Packed& weight, const std::byte* structs, int count, UnpackedBlock* to) {
   with_decoding(weight, [=]<class Type, Codes C>(Type, std::integral_constant<Codes, C>) {
-    _Pragma("GCC unroll 1") for (unsigned i = 0; i < unsigned(count); ++i) {
+    for (int i = 0; i < count / Type::kBlocks; ++i) {
       _Pragma("GCC unroll 1") for (int column = 0; column < kBlock; column += kLanes) {
-        const ggml::Structs from{structs + i / Type::kBlocks * kBlock * Type::kBytes, column};
-        const ggml::Scales scales = Type::scales(from, i % Type::kBlocks);
-        store(to[i].scale + column, scales.scale);
-        store(to[i].offset + column, scales.offset);
-        store(to[i].first_offset + column, scales.first_offset);
-        decode_block<Type, C>(from, i % Type::kBlocks, scales,
-                              [&](int word, BitVec weights) { store(to[i].words[word] + column, weights); });
+        unpack_struct<Type, C>({structs + i * kBlock * Type::kBytes, column}, to + i * Type::kBlocks);
       }
     }
   });

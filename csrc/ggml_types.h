@@ -21,9 +21,10 @@ struct Structs {
   int column;
 
   TONNAGE_INLINE BitVec word(int index) const { return load<BitVec>(data + index * kLineBytes + 4 * column); }
-  // `bits` bits of each of a word's four bytes.
-  TONNAGE_INLINE BitVec fields(int index, int shift, int bits) const {
-    return word(index) >> shift & ((1 << bits) - 1) * kEachByte;
+  // `bits` bits of each of a word's four bytes, moved from bit `from` to bit `to`.
+  TONNAGE_INLINE BitVec fields(int index, int from, int bits, int to = 0) const {
+    const BitVec moved = from > to ? word(index) >> (from - to) : word(index) << (to - from);
+    return moved & (((1 << bits) - 1) << to) * kEachByte;
   }
   TONNAGE_INLINE BitVec byte(int first_word, unsigned index) const {
     return word(first_word + index / 4) >> index % 4 * 8 & 0xff;
@@ -127,7 +128,7 @@ struct Q3_K : Defaults {
     return {.scale = from.lone_fp16(27), .factors = {factor(from, 2 * block), factor(from, 2 * block + 1)}};
   }
   static TONNAGE_INLINE BitVec codes(Structs from, unsigned block, int quad) {
-    return from.fields(8 + block / 4 * 8 + quad, block % 4 * 2, 2) | from.fields(quad, block, 1) << 2;
+    return from.fields(8 + block / 4 * 8 + quad, block % 4 * 2, 2) | from.fields(quad, block, 1, 2);
   }
 };
 
@@ -153,7 +154,7 @@ struct Q5_K : Defaults {
   static constexpr int kBytes = 176;
   static TONNAGE_INLINE Scales scales(Structs from, unsigned block) { return Q4_K::scales(from, block); }
   static TONNAGE_INLINE BitVec codes(Structs from, unsigned block, int quad) {
-    return from.fields(12 + block / 2 * 8 + quad, block % 2 * 4, 4) | from.fields(4 + quad, block, 1) << 4;
+    return from.fields(12 + block / 2 * 8 + quad, block % 2 * 4, 4) | from.fields(4 + quad, block, 1, 4);
   }
 };
 
@@ -168,7 +169,7 @@ struct Q6_K : Defaults {
   }
   static TONNAGE_INLINE BitVec codes(Structs from, unsigned block, int quad) {
     return from.fields(block / 4 * 16 + block % 2 * 8 + quad, block / 2 % 2 * 4, 4) |
-           from.fields(32 + block / 4 * 8 + quad, block % 4 * 2, 2) << 4;
+           from.fields(32 + block / 4 * 8 + quad, block % 4 * 2, 2, 4);
   }
 };
 
