@@ -13,8 +13,8 @@ _CODE = "\n\n".join(inspect.getsource(function) for function in (textwrap.dedent
 _EDIT = f"```python\n{_CODE}```\nRepeat this code exactly, but rename `margin` to `common`."
 _ESSAY = "Write an essay on the history of lighthouses."
 _PROGRAM = "Write a Python class for an LRU cache, with get and put methods, using a doubly linked list."
-# A plain step takes the same time whatever its token is, so a few are enough where they are slow.
-_NEW_TOKENS, _PLAIN_TOKENS, _PLAIN_STREAMED_TOKENS = 128, 32, 8
+# New tokens, without drafts and with them. A plain step takes the same time whatever its token is, so fewer will do.
+_RESIDENT_TOKENS, _STREAMED_TOKENS = (32, 128), (6, 64)
 
 
 def measure_ngrams(model: str, runs: int) -> None:
@@ -38,21 +38,21 @@ def measure_ngrams(model: str, runs: int) -> None:
 
 def measure_draft_model(model: str, draft: str, runs: int) -> None:
     drafting = ("--speculative-config", json.dumps({"model": draft}))
-    for flags, plain_tokens, tasks in (
-        ((), _PLAIN_TOKENS, {"code": _PROGRAM, "prose": _ESSAY}),
-        (("--memory-limit", "2GiB"), _PLAIN_STREAMED_TOKENS, {"code, streamed": _PROGRAM}),
+    for flags, new_tokens, tasks in (
+        ((), _RESIDENT_TOKENS, {"code": _PROGRAM, "prose": _ESSAY}),
+        (("--memory-limit", "2GiB"), _STREAMED_TOKENS, {"code, streamed": _PROGRAM}),
     ):
         with closing(Served(model, *flags)) as plain, closing(Served(model, *flags, *drafting)) as served:
             for name, task in tasks.items():
-                _compare(name, task, plain, plain_tokens, served, runs)
+                _compare(name, task, plain, served, new_tokens, runs)
 
 
-def _compare(name: str, task: str, plain: Served, plain_tokens: int, drafting: Served, runs: int) -> None:
+def _compare(name: str, task: str, plain: Served, drafting: Served, new_tokens: tuple[int, int], runs: int) -> None:
     def counts() -> list[float]:
         return [drafting.metric(f"vllm:spec_decode_num_{kind}_tokens_total") for kind in ("draft", "accepted")]
 
     prompt, before = plain.tokenize(messages=[{"role": "user", "content": task}]), counts()
-    pair = ((plain, plain_tokens), (drafting, _NEW_TOKENS))
+    pair = list(zip((plain, drafting), new_tokens, strict=True))
     rounds = [[decode_speed(list(served.arrivals(prompt, tokens))) for served, tokens in pair] for _ in range(runs)]
     base, speed = map(max, zip(*rounds, strict=True))
     drafted, accepted = (after - earlier for after, earlier in zip(counts(), before, strict=True))

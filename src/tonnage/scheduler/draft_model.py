@@ -69,7 +69,8 @@ class DraftScheduler:
 
     def schedule_catch_up(self, seqs: Iterable[Sequence], max_tokens: int) -> Step:
         """A step of real tokens, up to a chunk in all. It samples for each sequence that it leaves with no lag."""
-        batch, budget = [], min(max_tokens, self._limits.chunk_tokens)
+        batch: list[ScheduledSeq] = []
+        budget = min(max_tokens, self._limits.chunk_tokens)
         for copy in (self._copies[seq].seq for seq in seqs):
             if budget and len(batch) < self._limits.max_sequences:
                 num_tokens = self._caches.cut(copy, copy.computed, min(copy.unscheduled, budget))
