@@ -8,8 +8,9 @@ has its own stream.
 import itertools
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,6 +44,15 @@ class Piece:
         return cls(runs, len(places))
 
 
+class _Turn(NamedTuple):
+    """A piece of a sequence's spilled pages, and where they belong in it. Every layer of its group takes the same."""
+
+    piece: Piece
+    first: int  # the lowest of its pages' numbers
+    offsets: NDArray[np.intp]  # of each page's number from that
+    count: int  # the numbers from the lowest to the highest
+
+
 class Tiers:
     """A rank's spilled KV pages, in host RAM and on disk."""
 
@@ -68,7 +78,7 @@ class Tiers:
         self.staged = Staged(self._ring.device, self._layout, table[:3].reshape(1, 3), table[3:])
 
         self._readers = ThreadPoolExecutor(_READERS, "tonnage-spill")
-        self._pieces: list[list[tuple[Piece, NDArray[np.intp]]]] = []  # by group, with their pages' numbers
+        self._turns: list[list[_Turn]] = []  # by group
         self._upcoming: Iterator[tuple[Piece, SpilledPagesNeeded]] = iter(())
         self._reads: deque[tuple[int, Future[None]]] = deque()
 
@@ -89,20 +99,20 @@ class Tiers:
 
     def begin(self, tables: Sequence[Spilled], hooks: Sequence[SpilledPagesNeeded]) -> None:
         """Start reading one sequence's spilled pages, in the order in which `attend` will ask for them."""
-        self._pieces = [list(self._cut(table)) for table in tables]
-        self._upcoming = ((piece, hook) for hook in hooks for piece, _ in self._pieces[hook.group])
+        self._turns = [list(self._cut(table)) for table in tables]
+        self._upcoming = ((turn.piece, hook) for hook in hooks for turn in self._turns[hook.group])
         for buffer in range(STAGING_BUFFERS):
             self._refill(buffer)
 
     def attend(self, hook: SpilledPagesNeeded) -> None:
         table = self._table.host.view(np.int32)
-        for piece, numbers in self._pieces[hook.group]:
+        for piece, first, offsets, count in self._turns[hook.group]:
             buffer, read = self._reads.popleft()
-            first_place, first, count = self._first_place(buffer, hook.group), numbers.min(), np.ptp(numbers) + 1
+            first_place = self._first_place(buffer, hook.group)
             table[:3] = 0, first, count
             table[3 : 3 + count] = -1
-            table[3 - first + numbers] = np.arange(first_place, first_place + piece.pages)
-            self._backend.send(self._table, 0, 4 * int(3 + count))
+            table[3:][offsets] = np.arange(first_place, first_place + piece.pages)
+            self._backend.send(self._table, 0, 4 * (3 + count))
             self._finish(buffer, read)
             read.result()
             hook.merge.run(0, len(hook.merge))
@@ -118,10 +128,12 @@ class Tiers:
         for store in self._stores.values():
             store.close()
 
-    def _cut(self, spilled: Spilled) -> Iterator[tuple[Piece, NDArray[np.intp]]]:
+    def _cut(self, spilled: Spilled) -> Iterator[_Turn]:
         for start in range(0, len(spilled), self._piece_pages):
             some = spilled[start : start + self._piece_pages]
-            yield Piece.of([(tier, slot) for tier, slot, _ in some]), np.array([number for *_, number in some])
+            numbers = [number for *_, number in some]
+            piece, first = Piece.of([(tier, slot) for tier, slot, _ in some]), min(numbers)
+            yield _Turn(piece, first, np.array(numbers) - first, max(numbers) - first + 1)
 
     def _refill(self, buffer: int) -> None:
         if upcoming := next(self._upcoming, None):
@@ -156,7 +168,7 @@ class Tiers:
 
     def _finish(self, buffer: int, transfer: Future[None]) -> None:
         """Kernels from now on come after the transfer, even a failed one; so do the transfers that follow them."""
-        wait([transfer])
+        transfer.exception()  # waits, at a fraction of the cost of concurrent.futures.wait
         self._streams[buffer].make_compute_wait()
 
     def _copy(self, moves: list[PageCopy], inward: bool) -> None:
