@@ -12,7 +12,8 @@ import pytest
 from tonnage.core.files.pack_cache import PackCache, packed_bytes
 from tonnage.kernels.host_memory import allocate_host
 from tonnage.runner.offload import expert_stores
-from tonnage.runner.offload.expert_stores import ExpertCache, ExpertLayer, packed_files
+from tonnage.runner.offload.expert_files import ExpertLayer, packed_files
+from tonnage.runner.offload.expert_stores import ExpertCache
 
 EXPERTS, SIZES = 40, {1: 12288, 2: 4096, 5: 12288}  # by layer
 

@@ -158,7 +158,7 @@ HostHook = (
 )
 
 
-class Exchange(NamedTuple):
+class ExpertExchange(NamedTuple):
     """The buffer through which a layer's rows reach experts that are off the device, on either side of the bus."""
 
     routes: Routes
@@ -261,12 +261,12 @@ class GraphBuilder:
         self.exchanges.append(len(self.kernels))
         self.kernels.exchange(self.rows, collective)
 
-    def exchange(self, layer: int, moe: Moe) -> Exchange | None:
+    def expert_exchange(self, layer: int, moe: Moe) -> ExpertExchange | None:
         """None if these experts are on the device."""
         experts = self._plan.experts
         if not (experts and layer in experts.layers and moe == self._spec.layers[layer].moe):
             return None
-        return Exchange.within(self._memory.expert_exchange, self._backend.view, moe, self._plan.step.rows)
+        return ExpertExchange.within(self._memory.expert_exchange, self._backend.view, moe, self._plan.step.rows)
 
     @property
     def copies_experts(self) -> bool:

@@ -28,7 +28,7 @@ def add_dense_mlp(graph: GraphBuilder, io: BranchIO, spec: DenseMlp) -> None:
 
 def add_moe(graph: GraphBuilder, io: BranchIO, spec: Moe, layer: int) -> None:
     """shared(h) + the sum of weight * expert(h) over the experts that router(h) chooses"""
-    buffers, exchange = graph.buffers(spec), graph.exchange(layer, spec)
+    buffers, exchange = graph.buffers(spec), graph.expert_exchange(layer, spec)
     router_logits = buffers["router_logits"]
     graph.linear(router_logits, io.x, spec.router, norm=spec.router_norm or io.norm)
     routes = Routes(buffers["expert_weights"], buffers["expert_order"].reshape(-1), buffers["expert_starts"])

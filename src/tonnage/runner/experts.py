@@ -17,12 +17,13 @@ from tonnage.kernels.cpu.backend import CpuBackend
 from tonnage.kernels.cpu.check import checked_build
 from tonnage.kernels.host_memory import allocate_host
 from tonnage.kernels.interface import Backend, HostBytes, Program, Routes
-from tonnage.layers.graph_builder import Exchange, ExpertsChosen, ExpertsNeeded, GraphBuilder, Memory, Weights
+from tonnage.layers.graph_builder import ExpertExchange, ExpertsChosen, ExpertsNeeded, GraphBuilder, Memory, Weights
 from tonnage.layers.mlp import add_experts
 from tonnage.planner.plan import ExpertPlan, RankPlan
 from tonnage.runner.loader.checkpoint import TensorSource
 from tonnage.runner.loader.weights import Loader, placed_matrices
-from tonnage.runner.offload.expert_stores import ExpertCache, ExpertLayer, ExpertsInRam, ExpertStore, Wave, packed_files
+from tonnage.runner.offload.expert_files import ExpertLayer, packed_files
+from tonnage.runner.offload.expert_stores import ExpertCache, ExpertsInRam, ExpertStore, Wave
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.weight_layout import exchange_sections, expert_bytes, matrix_sections, packed_bytes
 
@@ -43,7 +44,7 @@ class OffloadedExperts(ABC):
         self._moes = {index: moe for index in experts.layers if (moe := spec.layers[index].moe)}
         self.exchange = backend.allocate_staged(plan.buffers["expert_exchange"])
         self._on_host = {
-            index: Exchange.within(self.exchange.host, np.ndarray.view, moe, plan.step.rows)
+            index: ExpertExchange.within(self.exchange.host, np.ndarray.view, moe, plan.step.rows)
             for index, moe in self._moes.items()
         }
         self._routes_bytes = {i: sum(exchange_sections(moe, plan.step.rows)[:-1]) for i, moe in self._moes.items()}
@@ -54,7 +55,7 @@ class OffloadedExperts(ABC):
         naming = (self._spec.prefix_aliases, self._spec.interleaved_gate_up)
         layers = {
             index: ExpertLayer(
-                count=moe.router.rows,
+                num_experts=moe.router.rows,
                 one_bytes=expert_bytes(moe, dtype),
                 described=repr((moe.expert_matrices, dtype, naming)),
                 pack=functools.partial(self._pack, index),

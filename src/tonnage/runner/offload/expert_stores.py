@@ -3,26 +3,18 @@
 Either way, the experts that a step chose are handed out in waves, each at a slot of one buffer.
 """
 
-import contextlib
-import hashlib
-import logging
-import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from io import FileIO
-from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from tonnage.core.errors import SpillError
-from tonnage.core.files.pack_cache import PackCache
-from tonnage.core.sizes import MIB, ceil_div, format_bytes, round_up
+from tonnage.core.sizes import MIB, ceil_div, round_up
 from tonnage.kernels.host_memory import populating
 from tonnage.kernels.interface import HostBytes
-from tonnage.runner.offload.stores import DirectFile, SpillFile, disk_failure
+from tonnage.runner.offload.expert_files import ExpertLayer
+from tonnage.runner.offload.stores import DirectFile
 from tonnage.spec.weight_layout import DISK_ALIGN_BYTES
-
-logger = logging.getLogger("tonnage")
 
 # An expert is read in pieces by several threads. So the disk's queue is full, and yet experts arrive one after another,
 # and the first are multiplied while the rest are read.
@@ -31,15 +23,6 @@ _READERS, _PIECE_BYTES = 8, 2 * MIB
 _READ_AHEAD = 8
 
 Wave = list[tuple[int, int]]  # experts, each with its slot
-
-
-class ExpertLayer(NamedTuple):
-    """One layer's routed experts, as a store sees them."""
-
-    count: int
-    one_bytes: int
-    described: str  # all that their bytes depend on, besides the checkpoint and the code that packs them
-    pack: Callable[[int, HostBytes], None]  # puts an expert in zeroed memory
 
 
 class ExpertTraffic(NamedTuple):
@@ -77,8 +60,8 @@ class ExpertsInRam:
         self._slots: dict[int, HostBytes] = {}
         with populating(memory):
             for index, layer in layers.items():
-                size_bytes = layer.count * layer.one_bytes
-                self._slots[index], memory = memory[:size_bytes].reshape(layer.count, -1), memory[size_bytes:]
+                size_bytes = layer.num_experts * layer.one_bytes
+                self._slots[index], memory = memory[:size_bytes].reshape(layer.num_experts, -1), memory[size_bytes:]
                 for expert, slot in enumerate(self._slots[index]):
                     layer.pack(expert, slot)
                 advance(size_bytes)
@@ -189,77 +172,3 @@ class ExpertCache:
         else:
             ready.append((read.expert, read.slot))
             self._read_bytes += self._layers[layer].one_bytes
-
-
-def packed_files(
-    layers: Mapping[int, ExpertLayer],
-    folder: Path,
-    stamps: Mapping[Path, object] | None,
-    spill_bytes: int,
-    buffer: HostBytes,
-    advance: Callable[[int], None],
-) -> dict[int, DirectFile]:
-    """A file for each layer: from the pack cache, where it is written first if it is not there.
-
-    `stamps` are those of the checkpoint's files. Weights that have none are written to temporary files.
-    """
-    files: dict[int, DirectFile] = {}
-    with contextlib.ExitStack() as opened:
-
-        def keep(index: int, file: DirectFile) -> None:
-            files[index] = opened.enter_context(contextlib.closing(file))
-
-        if stamps is None:
-            for index, layer in layers.items():
-                keep(index, SpillFile(folder))
-                _write(layer, files[index], buffer)
-                advance(layer.count * layer.one_bytes)
-        else:
-            cache = PackCache(folder, stamps)
-            described = f"the packed experts in {cache.folder}"
-            try:
-                for index, file in _from_cache(layers, cache, described, spill_bytes, buffer):
-                    keep(index, DirectFile(file, described))
-                    advance(layers[index].count * layers[index].one_bytes)
-            except OSError as error:
-                raise disk_failure("write", described, error) from None
-        opened.pop_all()
-    return files
-
-
-def _from_cache(
-    layers: Mapping[int, ExpertLayer], cache: PackCache, described: str, spill_bytes: int, buffer: HostBytes
-) -> Iterator[tuple[int, FileIO]]:
-    """Those that are there come first, so that making room for the others leaves them alone."""
-    missing: dict[int, tuple[str, str]] = {}
-    sizes = {index: layer.count * layer.one_bytes for index, layer in layers.items()}
-    for index, layer in layers.items():
-        # The first expert, freshly packed, stands for the kernels' layout, which differs between builds and releases.
-        contents = layer.described, hashlib.sha256(_packed(layer, 0, buffer).data).hexdigest()
-        if file := cache.open(contents, sizes[index]):
-            yield index, file
-        else:
-            missing[index] = contents
-    missing_bytes = sum(sizes[index] for index in missing)
-    cache.make_room(missing_bytes + spill_bytes)
-    if missing:
-        logger.info("Packing %s of experts into %s, for later starts too", format_bytes(missing_bytes), cache.folder)
-    for index, contents in missing.items():
-
-        def write(file: FileIO, index: int = index) -> None:
-            with contextlib.closing(DirectFile(FileIO(os.dup(file.fileno()), "r+"), described)) as direct:
-                _write(layers[index], direct, buffer)
-
-        yield index, cache.create(contents, sizes[index], write)
-
-
-def _write(layer: ExpertLayer, file: DirectFile, buffer: HostBytes) -> None:
-    for expert in range(layer.count):
-        file.write(expert * layer.one_bytes, _packed(layer, expert, buffer))
-
-
-def _packed(layer: ExpertLayer, expert: int, buffer: HostBytes) -> HostBytes:
-    place = buffer[: layer.one_bytes]
-    place[:] = 0
-    layer.pack(expert, place)
-    return place
