@@ -4,11 +4,13 @@ import os
 import random
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 
+from tonnage.core.files import pack_cache
 from tonnage.core.files.pack_cache import PackCache, packed_bytes
 from tonnage.kernels.host_memory import allocate_host
 from tonnage.runner.offload import expert_stores
@@ -92,6 +94,19 @@ def test_what_a_killed_writer_left_is_never_read(tmp_path):
     assert not os.listdir(cache.folder)
 
 
+def test_a_writer_whose_file_was_deleted_does_not_publish_the_next_writers(tmp_path):
+    cache = PackCache(tmp_path, {tmp_path: 1})
+
+    def write(file):
+        file.write(b"ab")
+        (partial,) = cache.folder.iterdir()
+        partial.unlink()
+        partial.write_bytes(bytes(2))  # as another start leaves it until it has written
+
+    with cache.create("layer", 2, write) as file:
+        assert os.pread(file.fileno(), 2, 0) == b"ab" and cache.open("layer", 2) is None
+
+
 def test_a_file_that_was_cut_short_is_written_again(tmp_path):
     cache = PackCache(tmp_path, {tmp_path: 1})
     create(cache, "layer", 4).close()
@@ -100,17 +115,57 @@ def test_a_file_that_was_cut_short_is_written_again(tmp_path):
         assert file.read() == b"x" * 10
 
 
-def test_room_is_made_from_the_oldest_files_that_nobody_has_open(tmp_path, monkeypatch):
-    caches = [PackCache(tmp_path, {tmp_path / name: 1}) for name in "abcd"]
-    with create(caches[0], "layer"):
-        for cache in caches[1:3]:
-            create(cache, "layer").close()
-        for age, cache in enumerate(caches[:3]):
-            os.utime(cache._path("layer"), (age, age))
-        (notes := caches[0].folder / "v1-notes").write_text("not ours")
-        usage = shutil.disk_usage(tmp_path)
-        monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=30 - packed_bytes(tmp_path)))
-        caches[3].make_room(10)
-        assert [cache._path("layer").exists() for cache in caches[:3]] == [True, False, True]
-        caches[3].make_room(1000)
-    assert notes.exists() and packed_bytes(tmp_path) == 10
+def disk_of(monkeypatch, folder, size_bytes, spare_bytes=0):
+    """Nothing is on it but the cache."""
+    usage = shutil.disk_usage(folder)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=size_bytes - packed_bytes(folder)))
+    monkeypatch.setattr(pack_cache, "_SPARE_BYTES", spare_bytes)
+
+
+def caches_aged(folder, *days):
+    """Of different checkpoints, each with a file of 10 bytes that was last opened so long ago."""
+    caches = [PackCache(folder, {folder / str(index): 1}) for index in range(len(days))]
+    for cache, age in zip(caches, days, strict=True):
+        create(cache, "layer").close()
+        os.utime(cache._path("layer"), (time.time() - age * 86400,) * 2)
+    return caches
+
+
+def kept(caches):
+    return [cache._path("layer").exists() for cache in caches]
+
+
+def test_room_is_made_from_the_oldest_files_that_nobody_has_open_and_last_from_the_checkpoints(tmp_path, monkeypatch):
+    own, in_use, *_ = caches = caches_aged(tmp_path, 4, 3, 2, 1)
+    (notes := own.folder / "v1-notes").write_text("not ours")
+    disk_of(monkeypatch, tmp_path, 40)
+    with in_use.open("layer", 10) as file:
+        os.utime(file.fileno(), (0, 0))
+        own.make_room(10)
+        assert kept(caches) == [True, True, False, True]
+        own.make_room(1000)
+    assert notes.exists() and kept(caches) == [False, True, False, False]
+
+
+def test_other_checkpoints_files_go_after_a_month_or_before_the_disk_is_full(tmp_path, monkeypatch):
+    caches = caches_aged(tmp_path, 50, 31, 29, 1)
+    disk_of(monkeypatch, tmp_path, 100, spare_bytes=50)
+    caches[0].make_room(0)
+    assert kept(caches) == [True, False, True, True]
+    caches[0].make_room(30)
+    assert kept(caches) == [True, False, False, True]
+    caches[0].make_room(70)
+    assert kept(caches) == [True, False, False, False]
+
+
+def test_room_is_made_again_when_another_rank_has_taken_it(tmp_path, monkeypatch):
+    old, stamps = caches_aged(tmp_path, 1), {tmp_path: 1}
+    disk_of(monkeypatch, tmp_path, 2 * 4096 + 10)
+    layers = {index: ExpertLayer(1, 4096, str(index), lambda *_: None) for index in range(2)}
+
+    def as_another_rank(_):
+        create(PackCache(tmp_path, stamps), "its layer").close()
+
+    for file in packed_files(layers, tmp_path, stamps, 0, allocate_host(4096), as_another_rank).values():
+        file.close()
+    assert kept(old) == [False]

@@ -3,6 +3,7 @@
 import errno
 import os
 import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -163,9 +164,8 @@ def test_a_failed_read_ends_only_the_requests_that_chose_the_expert(tmp_path, mo
                 outputs = outputs_of(core)
             for output, wanted in zip(outputs, expected, strict=True):
                 if output.error:
-                    assert isinstance(output.error, SpillError) and "cannot read the packed experts" in str(
-                        output.error
-                    )
+                    assert isinstance(output.error, SpillError)
+                    assert re.match("cannot read the packed experts.*; check that disk", str(output.error))
                 else:
                     assert output.logprobs.logprob == pytest.approx(wanted.logprobs.logprob, abs=TOLERANCE)
             counts.add(sum(bool(output.error) for output in outputs))

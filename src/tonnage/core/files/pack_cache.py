@@ -15,9 +15,13 @@ from collections.abc import Callable, Mapping
 from io import FileIO
 from pathlib import Path
 
+from tonnage.core.sizes import GIB
+
 VERSION = 1
 _PARTIAL = ".partial"
 _WAIT_SECONDS = 0.05
+# Other checkpoints' files are deleted when nobody has opened them for this long, or to keep this much of the disk free.
+_MAX_IDLE_SECONDS, _SPARE_BYTES = 30 * 24 * 3600, 8 * GIB
 
 
 def pack_folder(disk_folder: Path) -> Path:
@@ -70,8 +74,10 @@ class PackCache:
                     file.truncate(size_bytes)
                     write(file)
                     os.fsync(file.fileno())
-                    with contextlib.suppress(FileNotFoundError):  # deleted meanwhile; this run can still read it
-                        partial.rename(path)
+                    # If it was deleted meanwhile, this run can still read it, but the name may be another writer's.
+                    if _is_named(file, partial):
+                        with contextlib.suppress(FileNotFoundError):
+                            partial.rename(path)
                 finally:
                     if _is_named(file, partial):
                         partial.unlink(missing_ok=True)
@@ -80,18 +86,25 @@ class PackCache:
         return whole
 
     def make_room(self, wanted_bytes: int) -> None:
-        """Delete what can never be used again; and while less than this is free, the least recently used files.
+        """Delete what is of no more use; and while less than this is free, the least recently used files.
 
-        Those that a process has open are left alone.
+        Those that a process has open are left alone. This checkpoint's go last, as its other ranks may yet open them.
         """
         files = _listed(self.folder)
-        for path in sorted(files, key=lambda path: files[path].st_mtime_ns):
-            is_outdated = f"-{self._place}-" in path.name and not path.name.startswith(self._prefix)
-            if is_outdated or path.suffix == _PARTIAL or shutil.disk_usage(self.folder).free < wanted_bytes:
+        for path in sorted(files, key=lambda path: (self._is_own(path), files[path].st_mtime_ns)):
+            is_dead, free_bytes = path.suffix == _PARTIAL, shutil.disk_usage(self.folder).free
+            if not self._is_own(path):
+                is_outdated = f"-{self._place}-" in path.name
+                is_dead = is_dead or is_outdated or time.time() - files[path].st_mtime > _MAX_IDLE_SECONDS
+                free_bytes -= _SPARE_BYTES
+            if is_dead or free_bytes < wanted_bytes:
                 with contextlib.suppress(OSError), FileIO(path, "r+") as file:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     if _is_named(file, path):
                         path.unlink()
+
+    def _is_own(self, path: Path) -> bool:
+        return path.name.startswith(self._prefix)
 
     def _path(self, contents: object) -> Path:
         return self.folder / (self._prefix + _digest(contents))

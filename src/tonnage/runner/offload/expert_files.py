@@ -76,9 +76,9 @@ def _from_cache(
         else:
             missing[index] = contents
     missing_bytes = sum(sizes[index] for index in missing)
-    cache.make_room(missing_bytes + spill_bytes)
     if missing:
         logger.info("Packing %s of experts into %s, for later starts too", format_bytes(missing_bytes), cache.folder)
+    cache.make_room(missing_bytes + spill_bytes)
     for index, contents in missing.items():
 
         def write(file: FileIO, index: int = index) -> None:
@@ -86,6 +86,8 @@ def _from_cache(
                 _write(layers[index], direct, buffer)
 
         yield index, cache.create(contents, sizes[index], write)
+        missing_bytes -= sizes[index]
+        cache.make_room(missing_bytes + spill_bytes)  # other ranks, which write too, counted on the same free space
 
 
 def _write(layer: ExpertLayer, file: DirectFile, buffer: HostBytes) -> None:

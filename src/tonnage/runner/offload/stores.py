@@ -114,6 +114,7 @@ class SpillFile(DirectFile):
 
 
 def disk_failure(verb: str, described: str, error: OSError) -> SpillError:
+    advice = "free some space there" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "check that disk and folder"
     return SpillError(
-        f"cannot {verb} {described}: {error.strerror}; free some space there, or choose another disk with --kv-disk-dir"
+        f"cannot {verb} {described}: {error.strerror}; {advice}, or choose another disk with --kv-disk-dir"
     )
