@@ -118,11 +118,11 @@ def test_experts_off_the_device_are_packed_once(tmp_path):
     assert len(list((tmp_path / "disk/experts").iterdir())) == 2
 
 
-def test_a_quantized_per_layer_table_may_stay_in_the_file(tmp_path):
+def test_quantized_tables_may_stay_in_the_file(tmp_path):
     model = build_for_gguf("gemma4", tmp_path, hidden_size_per_layer_input=32, tie_word_embeddings=False)
     types = {"token_embd.weight": "Q4_0", "per_layer_token_embd.weight": "Q5_1"}
     files, spec, plan, options = prepare(write_model(model, tmp_path / "m.gguf", lambda name: types.get(name, "F32")))
-    assert spec.offloadable_tables == (spec.layer_inputs.table,)
+    assert set(spec.offloadable_tables) == {spec.embedding, spec.layer_inputs.table}
     plan = replace(plan, stages=(replace(plan.stages[0], embedding_resident=False),))
     with closing(EngineCore(files, spec, plan, options)) as core:
         assert largest_error(model, run_batch(core, spec.vocab_size, LENGTHS).sequences) < TOLERANCE

@@ -85,12 +85,8 @@ class ModelSpec:
 
     @cached_property
     def offloadable_tables(self) -> tuple[Matrix, ...]:
-        """The tables that a plan may leave in the checkpoint, where each step reads its tokens' rows.
-
-        A quantized input embedding stays: it is small, and dequantizing its rows on the host would slow a prefill.
-        """
-        stays = (self.head, self.embedding) if self.embedding.quantized else (self.head,)
-        by_token = (table for table in self.token_tables if table not in stays)
+        """The tables that a plan may leave in the checkpoint, where each step reads its tokens' rows."""
+        by_token = (table for table in self.token_tables if table != self.head)
         return (*by_token, *self.ngram_tables)
 
     def input_weights(self, *, embedding_resident: bool, holds_head: bool) -> tuple[Weight, ...]:

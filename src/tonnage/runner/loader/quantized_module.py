@@ -1,7 +1,7 @@
 """A quantized module of a checkpoint, seen the same way whatever its packing."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +38,10 @@ class QuantizedModule(ABC):
     @abstractmethod
     def floats(self, rows: range, columns: range, buffer: HostBytes) -> Iterator[tuple[int, Floats]]:
         """The weights that the planes stand for, a few rows at a time, with the index of the first."""
+
+    def look_up(self, rows: Sequence[int], columns: range, buffer: HostBytes) -> Floats:
+        """The weights of these rows of a table, which may be in any order."""
+        return np.concatenate([each for row in rows for _, each in self.floats(range(row, row + 1), columns, buffer)])
 
     def group_of_column(self) -> NDArray[np.int32]:
         return np.arange(self.columns, dtype=np.int32) // self.group_columns

@@ -12,7 +12,7 @@ from tonnage.layers.graph_builder import Weights
 from tonnage.planner.plan import RankPlan
 from tonnage.runner.loader.checkpoint import TensorSource, read_float32
 from tonnage.runner.loader.kv_scales import read_kv_scales
-from tonnage.runner.loader.quantized_module import QuantizedModule
+from tonnage.runner.loader.quantized_module import Floats, QuantizedModule
 from tonnage.runner.loader.tensor_files import as_float32
 from tonnage.runner.offload.weight_stream import WeightStream
 from tonnage.spec.lora import low_ranks
@@ -69,12 +69,18 @@ class Loader:
         """Look tokens up in the checkpoint itself, for a table that is not resident."""
         max_rows = max(1, len(self._buffer) // (4 * table.columns))  # rows in a copy: all of a decode step's
         for first in range(0, len(tokens), max_rows):
-            rows = [
-                as_float32(row[0], dtype)
-                for token in tokens[first : first + max_rows]
-                for _, row, dtype in self._read_floats(table, table.parts[0], range(token, token + 1))
-            ]
-            self._backend.write(out[first : first + len(rows)], np.stack(rows))
+            rows = self._look_up(table, tokens[first : first + max_rows])
+            self._backend.write(out[first : first + len(rows)], rows)
+
+    def _look_up(self, table: Matrix, tokens: Sequence[int]) -> Floats:
+        if module := self._source.quantized(table, table.parts[0]):
+            return module.look_up(tokens, _columns(table), self._buffer)
+        rows = [
+            as_float32(row[0], dtype)
+            for token in tokens
+            for _, row, dtype in self._read_floats(table, table.parts[0], range(token, token + 1))
+        ]
+        return np.stack(rows)
 
     def _load_bundle(self, weights: Iterable[Weight], memory: Tensor) -> None:
         offset = 0

@@ -1,7 +1,7 @@
 """The packings of a GGUF file, in which a row is a run of blocks, and each block has its own scales and codes."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from tonnage.kernels.interface import HostBytes
 from tonnage.kernels.weight_tiles import WeightTile
 from tonnage.runner.loader.packings.fp4 import LARGEST_E8M0
 from tonnage.runner.loader.packings.stored import LARGEST_SCALE
-from tonnage.runner.loader.quantized_module import BlockModule, CodeModule, covering
+from tonnage.runner.loader.quantized_module import BlockModule, CodeModule, Floats, covering
 from tonnage.runner.loader.tensor_files import batches
 
 # `TensorSource.read_rows`, for one tensor.
@@ -35,6 +35,9 @@ class GgufBlocks(BlockModule):
 
     def blocks(self, rows: range, within: range, buffer: HostBytes) -> Iterator[tuple[int, HostBytes]]:
         return self.read_rows(rows, within, self.tensor.bytes_of(self.columns), buffer)
+
+    def look_up(self, rows: Sequence[int], columns: range, buffer: HostBytes) -> Floats:
+        return _look_up(self, rows, columns, buffer)
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,9 @@ class GgufCodes(CodeModule):
     def scales(self, rows: range, groups: range, buffer: HostBytes) -> Iterator[WeightTile]:
         for first, blocks in self._blocks(rows, groups, buffer):
             yield WeightTile("scales", first, 0, self._scales(blocks))
+
+    def look_up(self, rows: Sequence[int], columns: range, buffer: HostBytes) -> Floats:
+        return _look_up(self, rows, columns, buffer)
 
     def _blocks(self, rows: range, blocks: range, buffer: HostBytes) -> Iterator[tuple[int, NDArray[np.void]]]:
         """Pieces of [row, block], small enough to be rearranged in the cache."""
@@ -88,3 +94,17 @@ class GgufCodes(CodeModule):
                 "weight's: download the file again"
             )
         return scales
+
+
+def _look_up(module: GgufBlocks | GgufCodes, rows: Sequence[int], columns: range, buffer: HostBytes) -> Floats:
+    """The rows are dequantized together, as a module of their own: a call takes far longer than one row's work."""
+
+    def read_rows(some: range, within: range, row_bytes: int, buffer: HostBytes) -> Iterator[tuple[int, HostBytes]]:
+        gathered = np.empty((len(some), len(within)), np.uint8)
+        for place, row in enumerate(rows[some.start : some.stop]):
+            _, piece = next(module.read_rows(range(row, row + 1), within, row_bytes, buffer))
+            gathered[place] = piece[0]
+        yield 0, gathered
+
+    chosen = replace(module, rows=len(rows), read_rows=read_rows)
+    return np.concatenate([values for _, values in chosen.floats(range(len(rows)), columns, buffer)])
