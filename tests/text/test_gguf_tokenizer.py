@@ -11,6 +11,7 @@ from tonnage.core.files.model_files import ModelFiles
 from tonnage.text.chat.template_files import read_templates
 from tonnage.text.loading import load_text
 from tonnage.text.tokenizer.byte_tokens import byte_level_bytes
+from tonnage.text.tokenizer.gguf import end_of_turn_ids
 
 TEXTS = ["Hello world, it is", "  déjà vu 你好 🦙\n", "<|start|>one</s> two", "if x:\n\treturn 1234"]
 
@@ -82,6 +83,45 @@ def test_the_file_decides_the_framing_and_else_the_pre_tokenizer(tokenizer_with)
     assert tokenizer_with(pre="llama-bpe", add_bos_token=None).framing == ([0], [])
     assert tokenizer_with(pre="qwen2", add_bos_token=None).framing == ([], [])
     assert tokenizer_with(pre="llama-bpe", add_bos_token=False, add_eos_token=True).framing == ([], [1])
+
+
+def with_tokens(types):
+    """The byte-level vocabulary, and after it these tokens with their types."""
+    metadata = byte_level_vocabulary()
+    metadata["tokenizer.ggml.tokens"] += types
+    metadata["tokenizer.ggml.token_type"] += types.values()
+    return metadata
+
+
+def test_padding_that_names_an_ordinary_token_or_none_leaves_text_alone(tokenizer_with):
+    plain = tokenizer_with()
+    for padding in (plain.token_id("o"), -1):
+        padded = tokenizer_with(padding_token_id=padding, unknown_token_id=padding)
+        assert padded.special_ids == plain.special_ids and padded.encode(TEXTS[0]) == plain.encode(TEXTS[0])
+    assert tokenizer_with(padding_token_id=tiny_tokenizer.START).special_tokens["pad_token"] == "<|start|>"
+
+
+@pytest.mark.parametrize(
+    ("types", "ends"),
+    [
+        ({"<|end|>": 3, "<EOT>": 1}, {"</s>", "<|end|>"}),
+        ({"<|end|>": 3, "<|return|>": 3}, {"</s>", "<|return|>"}),  # gpt-oss goes on after its reasoning's <|end|>
+        ({"<|im_end|>": 1}, {"</s>", "<|im_end|>"}),
+    ],
+)
+def test_the_ends_of_a_turn_do_not_depend_on_the_files_eos(files_with, types, ends):
+    tokenizer = load_text(files_with(with_tokens(types), eos_token_id=tiny_tokenizer.START))[0]
+    assert set(map(tokenizer.token_name, end_of_turn_ids(tokenizer))) == ends
+
+
+@pytest.mark.parametrize("pre", [None, "default"])
+def test_old_files_of_qwen_and_llama_3_need_not_name_their_pre_tokenizer(files_with, pre):
+    def words(metadata):
+        split = load_text(files_with(metadata, pre=pre))[0].backend.pre_tokenizer.pre_tokenize_str("1234")
+        return [word for word, _ in split]
+
+    assert words(byte_level_vocabulary() | {"general.architecture": "qwen2"}) == ["1", "2", "3", "4"]
+    assert words(with_tokens({"<|begin_of_text|>": 3})) == ["123", "4"]
 
 
 def test_named_templates(files_with):

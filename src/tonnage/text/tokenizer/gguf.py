@@ -21,13 +21,15 @@ from tonnage.text.tokenizer.vocabularies import bpe_model, byte_level, frame, im
 
 _KEY = "tokenizer.ggml."
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # the types of tokens
-_NAMED_TOKENS = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+_ADDED = (_UNKNOWN, _CONTROL, _USER_DEFINED)  # those that are found in a text before it is split into words
 _ELSEWHERE = "name a model that has its tokenizer with --tokenizer"
 # A file keeps one EOS token of those that the original's generation config lists. These are the families' others.
 _END_OF_TURN = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<｜end▁of▁sentence｜>"),  # noqa: RUF001
     *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
 )
+# These end a turn only as control tokens: in Qwen's and Gemma's vocabularies, </s> is a tag of HTML.
+_END_OF_TURN_IF_CONTROL = ("</s>", "<|end|>")
 # Gemma 4's control tokens that the converter marks as ordinary, so that llama.cpp prints them.
 _PRINTED_CONTROLS = {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>"}
 _PRINTED_CONTROLS |= {'<|"|>'}
@@ -85,10 +87,16 @@ class _Vocabulary:
             raise InputError(f"{self.name} merges {error!s:.80}, which is no token: {_ELSEWHERE}") from None
 
     def named_tokens(self) -> dict[str, str]:
-        keys = {ours: f"{_KEY}{theirs}_token_id" for theirs, ours in _NAMED_TOKENS.items()}
-        last = len(self.tokens) - 1
-        stated = {name: key for name, key in keys.items() if self.config.has(key)}
-        return {name: self.tokens[self.config.get_int(key, minimum=0, maximum=last)] for name, key in stated.items()}
+        """Files give -1 or 0 for a padding or unknown token that the model lacks, and Llama 3's token 0 is "!"."""
+        named, last = {}, len(self.tokens) - 1
+        for name in ("bos", "eos"):
+            if self.config.has(key := f"{_KEY}{name}_token_id"):
+                named[f"{name}_token"] = self.tokens[self.config.get_int(key, minimum=0, maximum=last)]
+        for theirs, ours in (("unknown", "unk_token"), ("padding", "pad_token")):
+            token = self.config.values.get(f"{_KEY}{theirs}_token_id")
+            if isinstance(token, int) and 0 <= token <= last and self.types[token] in _ADDED:
+                named[ours] = self.tokens[token]
+        return named
 
 
 def gguf_tokenizer(model: GgufModel) -> HfTokenizer:
@@ -98,7 +106,7 @@ def gguf_tokenizer(model: GgufModel) -> HfTokenizer:
     vocabulary = _Vocabulary(model.name, model.metadata_with_vocabulary())
     config, named = vocabulary.config, vocabulary.named_tokens()
     if kind == "gpt2":
-        pre = _pre_tokenizer(model)
+        pre = _pre_tokenizer(model, vocabulary)
         backend, adds_bos = _byte_level(vocabulary, pre), pre.adds_bos
     else:
         backend, adds_bos = _sentencepiece(vocabulary, has_merges=kind == "gemma4"), True
@@ -108,7 +116,7 @@ def gguf_tokenizer(model: GgufModel) -> HfTokenizer:
         [
             AddedToken(token, normalized=False, special=token_type != _USER_DEFINED or token in controls)
             for token, token_type in zip(vocabulary.tokens, vocabulary.types, strict=True)
-            if token_type in (_UNKNOWN, _CONTROL, _USER_DEFINED) or token in controls
+            if token_type in _ADDED or token in controls
         ]
     )
     # The first files of Gemma 4 say that it takes no BOS. It does, and llama.cpp adds one too.
@@ -122,11 +130,19 @@ def gguf_tokenizer(model: GgufModel) -> HfTokenizer:
 def end_of_turn_ids(tokenizer: Tokenizer) -> list[int]:
     """The tokens that end a GGUF model's reply, besides those that its metadata names."""
     special = tokenizer.special_ids_by_name
-    return [special[name] for name in _END_OF_TURN if name in special]
+    names = [name for name in (*_END_OF_TURN, *_END_OF_TURN_IF_CONTROL) if name in special]
+    if "<|return|>" in names and "<|end|>" in names:  # in gpt-oss, <|end|> ends only one message of a turn
+        names.remove("<|end|>")
+    return [special[name] for name in names]
 
 
-def _pre_tokenizer(model: GgufModel) -> _PreTokenizer:
+def _pre_tokenizer(model: GgufModel, vocabulary: _Vocabulary) -> _PreTokenizer:
     name = model.metadata.get(f"{_KEY}pre")
+    if name in (None, "default"):  # as in files from before May 2024
+        if model.metadata.get("general.architecture") == "qwen2":
+            name = "qwen2"
+        elif ("<|begin_of_text|>", _CONTROL) in zip(vocabulary.tokens, vocabulary.types, strict=True):
+            name = "llama-bpe"
     if not isinstance(name, str) or name not in _PRE_TOKENIZERS:
         raise InputError(
             f"{model.name}: {_KEY}pre is {name!r:.80}, so Tonnage does not know how its text is split into words: "
