@@ -12,7 +12,7 @@ from tests.support.gguf_files import build_for_gguf, write_file, write_model
 from tests.support.model_runs import TOLERANCE, generate, largest_error, prepare
 from tonnage.core.errors import InputError
 from tonnage.core.files.gguf_header import GGML_TYPES, OTHER_TYPES
-from tonnage.core.files.model_files import ModelFiles
+from tonnage.core.files.model_files import ModelFiles, _repo_and_tag
 from tonnage.text.loading import load_text
 
 METADATA = {"general.architecture": "llama", "a": [1, 2], "b": 0.6, "c": "é", "d": True, "e": ["x", "yz"]}
@@ -105,6 +105,19 @@ def test_a_tag_chooses_one_model_of_a_folder(tmp_path):
     assert ModelFiles.open(str(tmp_path)).gguf is None
     with pytest.raises(InputError, match="there is no file"):
         ModelFiles.open(str(tmp_path / "absent.gguf"))
+
+
+@pytest.mark.parametrize("name", ["m-Q4_K_M.gguf", "UD-Q4_K_XL/m-UD-Q4_K_XL.gguf", "m.imatrix.Q4_K_M.gguf"])
+def test_a_folders_one_model_is_found_among_its_companions(tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    for each in (name, "m-imatrix.gguf", "imatrix_unsloth.gguf", "mmproj-F16.gguf", "eagle3-m-Q8_0.gguf"):
+        write_file(tmp_path / each, METADATA, TENSORS)
+    assert tensors_of(tmp_path)["one"].path == tmp_path / name
+
+
+@pytest.mark.parametrize("link", ["blob/main/Q8_0/m.gguf", "resolve/main/Q8_0/m.gguf?download=true"])
+def test_a_link_to_a_file_on_the_hub_names_that_file(link):
+    assert _repo_and_tag(f"https://huggingface.co/org/name/{link}") == ("org/name", "Q8_0/m.gguf")
 
 
 @pytest.mark.slow

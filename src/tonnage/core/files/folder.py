@@ -23,7 +23,9 @@ class Folder:
         return self.cached(filename) is not None
 
     def filenames(self) -> list[str]:
-        return sorted(path.name for path in self._path.glob("[!.]*"))
+        """With the GGUF files of its subfolders, in which repositories keep each quantization of a large model."""
+        paths = [*self._path.glob("[!.]*"), *self._path.glob("[!.]*/[!.]*.gguf")]
+        return sorted(path.relative_to(self._path).as_posix() for path in paths)
 
     def fetch(self, filenames: Sequence[str]) -> list[Path | None]:
         return [self.cached(filename) for filename in filenames]

@@ -22,8 +22,7 @@ from tonnage.core.files.hub import HubRepo, Span
 from tonnage.core.terminal import shell_word
 
 _SPLIT = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
-# Files that lie beside a model's: its image projector, its draft head, and the statistics that quantized it.
-_COMPANION = re.compile(r"mmproj|(^|/)mtp-|(^|[/.])imatrix[^/]*$", re.IGNORECASE)
+_PROJECTOR_OR_DRAFT_HEAD = re.compile(r"mmproj|(^|/)(mtp|eagle3|dflash|dspark)-", re.IGNORECASE)
 _TAG = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|MXFP4\w*))(?=$|[-./])", re.IGNORECASE)
 
 
@@ -153,7 +152,13 @@ def is_gguf(path: Path) -> bool:
 def model_filenames(filenames: Iterable[str]) -> list[str]:
     """The first file of each GGUF model among these."""
     models = {_stem(name): name for name in sorted(filenames, reverse=True) if _has_suffix(name)}
-    return sorted(name for stem, name in models.items() if not _COMPANION.search(stem))
+    return sorted(name for stem, name in models.items() if not _is_companion(stem))
+
+
+def _is_companion(stem: str) -> bool:
+    """Whether it only lies beside a model. One that was quantized with an imatrix may say so too, beside its type."""
+    name = os.path.basename(stem)
+    return bool(_PROJECTOR_OR_DRAFT_HEAD.search(stem)) or ("imatrix" in name.lower() and not _TAG.search(name))
 
 
 def _has_suffix(filename: str) -> bool:

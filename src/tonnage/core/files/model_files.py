@@ -16,8 +16,12 @@ from tonnage.core.files.text_files import read_json_object, read_text
 from tonnage.core.terminal import shell_word
 
 _REPO_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
-# org/name:Q4_K_M, or org/name/file.gguf
-_GGUF_IN_REPO = re.compile(r"(?P<repo>[^:]+):(?P<tag>[^:]+)|(?P<parent>[^/]+/[^/]+)/(?P<file>.+\.gguf)", re.IGNORECASE)
+# org/name:Q4_K_M, or org/name/file.gguf, which may be spelt as in the Hub's links
+_GGUF_IN_REPO = re.compile(
+    r"(?P<repo>[^:]+):(?P<tag>[^:]+)"
+    r"|(?P<parent>[^/]+/[^/]+)/((blob|resolve)/main/)?(?P<file>.+\.gguf)(\?download=true)?",
+    re.IGNORECASE,
+)
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth")
 # A file with one of these names stands for its folder.
 _USUAL_NAMES = re.compile(
