@@ -18,12 +18,14 @@ _ROUNDER = tl.constexpr(1.5 * 2**23)  # in a sum with this, an fp32's last bit i
 
 @triton.constexpr_function
 def is_ggml(number):
-    return "q" in number[:2]
+    return _code_bits(number) > 0
 
 
 @triton.constexpr_function
 def _code_bits(number):
-    return int(number[number.index("q") + 1])
+    """0 if it is no ggml type. The tables are inside these functions, since Triton's cache sees only source."""
+    k_types = {"q2_k": 2, "q3_k": 3, "q4_k": 4, "q5_k": 5, "q6_k": 6}
+    return {"q4_1": 4, "q5_0": 5, "q5_1": 5, "iq4_nl": 4, "iq4_xs": 4, **k_types}.get(number, 0)
 
 
 @triton.constexpr_function
