@@ -32,6 +32,7 @@ from tonnage.core.sequences import Adapter, SequenceInput
 from tonnage.engine.loop.core import EngineCore
 from tonnage.engine.startup.load import prepare_model
 from tonnage.engine.startup.preflight import open_model, preflight
+from tonnage.models.gguf.config import translate_metadata
 from tonnage.models.peft import read_adapter
 from tonnage.spec.sharding import CannotShardError, shard
 from tonnage.text.chat.template_files import read_templates
@@ -90,6 +91,15 @@ def test_floats_of_another_type_than_the_models_are_not_rounded(tmp_path):
     file = write_model(model, tmp_path / "model.gguf", lambda name: types.get(name.split(".")[-2], "F16"))
     assert prepare(file)[1].dtype == "fp16"
     assert error_of(model, file, kv_cache_dtype="fp32", backend="reference") < TOLERANCE
+
+
+def test_a_float_tensor_does_not_widen_the_others_of_its_fused_matrix(tmp_path):
+    types = {"attn_k": "F32", "ffn_gate": "F32"}
+    model = build_for_gguf("llama", tmp_path, **WIDE)
+    file = write_model(model, tmp_path / "model.gguf", lambda name: types.get(name.split(".")[-2], "Q4_0"))
+    _, _, plan, _ = prepare(file, kv_cache_dtype="fp32")
+    assert plan.model.weight_bytes < 1.01 * os.path.getsize(file)
+    assert error_of(model, file, kv_cache_dtype="fp32") < ROUNDED
 
 
 @pytest.mark.parametrize(
@@ -177,11 +187,12 @@ def test_sampling_defaults_stop_tokens_and_the_template_come_from_the_file(llama
     def change(metadata, _):
         metadata["tokenizer.ggml.tokens"][START] = "<|im_end|>"
         metadata |= {"general.sampling.temp": 0.6, "general.sampling.top_k": 20, "tokenizer.ggml.eom_token_id": 7}
+        metadata["tokenizer.ggml.eos_token_ids"] = [EOS, 9]
 
     file = str(write_model(llama, tmp_path / "model.gguf", change=change))
     served = prepare_model(EngineArgs(file))
     assert served.generation.defaults == {"temperature": 0.6, "top_k": 20}
-    assert served.generation.eos_token_ids == {EOS, START, 7}
+    assert served.generation.eos_token_ids == {EOS, START, 7, 9}
     assert read_templates(ModelFiles.open(file), None)[1] == {"default": CHAT_TEMPLATE}
     assert prepare_model(EngineArgs(file, tokenizer=str(llama.folder))).tokenizer.token_name(START) == "<|start|>"
 
@@ -192,6 +203,36 @@ def with_keys(**keys):
 
 def with_tensor(name, data, kind="F32"):
     return lambda _, tensors: tensors.update({name: (data, kind)})
+
+
+def test_keys_that_old_converters_wrote_and_llama_cpp_ignores(llama, tmp_path):
+    old = with_keys(
+        llama__tensor_data_layout="Meta AI original pth",
+        llama__use_parallel_residual=True,
+        llama__attention__layer_norm_epsilon=1e-5,
+    )
+    spec = prepare(write_model(llama, tmp_path / "new.gguf"))[1]
+    assert prepare(write_model(llama, tmp_path / "old.gguf", change=old))[1] == spec
+
+
+def test_the_first_files_of_gemma_2_state_no_window(tmp_path):
+    def change(metadata, _):
+        del metadata["gemma2.attention.sliding_window"]
+
+    config = translate_metadata(gguf_of(build_for_gguf("gemma2", tmp_path), tmp_path, change))
+    assert config["sliding_window"] == 4096 and config["layer_types"][:2] == ["sliding_attention", "full_attention"]
+
+
+def test_yarns_attention_factor_is_read_where_its_meaning_is_clear(tmp_path):
+    model = build_for_gguf("qwen2", tmp_path)
+    config = translate_metadata(gguf_of(model, tmp_path, with_keys(qwen2__rope__scaling__yarn_attn_factor=0.878)))
+    assert config["rope_scaling"]["attn_factor"] == 0.878
+    with pytest.raises(InputError, match=r"yarn_attn_factor is 1\.2.*--hf-config-path"):
+        translate_metadata(gguf_of(model, tmp_path, with_keys(qwen2__rope__scaling__yarn_attn_factor=1.2)))
+
+
+def gguf_of(model, folder, change):
+    return ModelFiles.open(str(write_model(model, folder / "model.gguf", change=change))).gguf
 
 
 @pytest.mark.parametrize(
@@ -206,6 +247,7 @@ def with_tensor(name, data, kind="F32"):
         (with_keys(llama__feed_forward_length=128), r"blk.0.ffn_gate.weight has shape \[160, 96\]"),
         (lambda _, tensors: tensors.pop("blk.1.ffn_up.weight"), "lacks the tensor blk.1.ffn_up.weight"),
         (with_tensor("blk.0.attn_gate.weight", np.ones(4, np.float32)), "blk.0.attn_gate.weight', which Tonnage does"),
+        (with_tensor("blk.0.ffn_gate.0.weight", np.ones(4, np.float32)), "each expert in a tensor of its own"),
         (with_tensor("output_norm.weight", np.ones(102, np.uint8), "Q8_0"), "output_norm.weight is Q8_0"),
         (with_tensor("output.weight", np.ones((4, 66), np.uint8), "IQ2_XXS"), "'output.weight' as IQ2_XXS"),
     ],

@@ -14,7 +14,8 @@ DISK_ALIGN_BYTES = 4096  # of the offsets, lengths and addresses of direct I/O
 
 
 def float_type(matrix: Matrix, dtype: FloatType) -> FloatType:
-    return "fp32" if matrix.kept_as == "fp32" else dtype
+    is_fp32 = matrix.kept_as == "fp32" or (matrix.parts[0].fp32 and not matrix.quantized)
+    return "fp32" if is_fp32 else dtype
 
 
 def group_columns(matrix: Matrix) -> int:

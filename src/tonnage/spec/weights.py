@@ -25,6 +25,7 @@ class ModuleSlice:
     of_rows: int | None = None  # the module's, where the part is not all of it
     stride: int = 0
     quantized: WeightFormat | None = None
+    fp32: bool = False  # unless it is quantized, it is kept in fp32, as the model's dtype would round it
 
     @property
     def module_rows(self) -> int:
@@ -37,9 +38,11 @@ def split_module(module: str, *rows: int) -> tuple[ModuleSlice, ...]:
     return tuple(ModuleSlice(module, count, start, sum(rows)) for count, start in zip(rows, starts, strict=False))
 
 
-def _format_and_order(part: ModuleSlice) -> tuple[WeightFormat | None, str | None]:
+def _format_and_order(part: ModuleSlice) -> tuple[WeightFormat | None, bool, str | None]:
     """With act-order, each module has its own order of columns."""
-    return part.quantized, part.module if part.quantized and part.quantized.permuted else None
+    if not part.quantized:
+        return None, part.fp32, None
+    return part.quantized, False, part.module if part.quantized.permuted else None
 
 
 @dataclass(frozen=True)

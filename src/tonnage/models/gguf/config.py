@@ -16,7 +16,9 @@ Values = dict[str, Any]
 ROPE_DIVISORS = "rope_freqs.weight"
 _UNREAD = "Tonnage does not read it, and results might be wrong without it: give the original with --hf-config-path"
 # Keys that change nothing for text, or that restate a tensor's shape.
-_HARMLESS = ("vocab_size", "rope.scaling.finetuned", "rope.dimension_sections", "n_deepstack_layers")
+_HARMLESS = ["vocab_size", "rope.scaling.finetuned", "rope.dimension_sections", "n_deepstack_layers"]
+# Keys that some converters wrote for every model, and that llama.cpp reads for none of these architectures.
+_HARMLESS += ["tensor_data_layout", "use_parallel_residual", "attention.layer_norm_epsilon"]
 _SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
 _SAMPLING |= {key: key for key in ("top_k", "top_p", "min_p")}
 _YARN = {"yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow", "yarn_ext_factor": "extrapolation_factor"}
@@ -117,11 +119,13 @@ def architecture_of(model: GgufModel) -> str:
 
 def generation_settings(model: GgufModel) -> Values:
     """What the converter kept of generation_config.json, in that file's keys."""
-    metadata = Config(model.metadata, model.name)
-    settings = {ours: metadata.values.get(f"general.sampling.{theirs}") for theirs, ours in _SAMPLING.items()}
-    settings["suppress_tokens"] = metadata.values.get("tokenizer.ggml.suppress_tokens")
-    settings |= {key: metadata.values.get(f"general.sampling.{key}") for key in ("mirostat", "xtc_probability")}
-    ends = (metadata.values.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom"))
+    metadata = model.metadata
+    settings = {ours: metadata.get(f"general.sampling.{theirs}") for theirs, ours in _SAMPLING.items()}
+    settings["suppress_tokens"] = metadata.get("tokenizer.ggml.suppress_tokens")
+    settings |= {key: metadata.get(f"general.sampling.{key}") for key in ("mirostat", "xtc_probability")}
+    ends = [metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom")]
+    if isinstance(listed := metadata.get("tokenizer.ggml.eos_token_ids"), list):  # Ollama's converter writes it
+        ends += listed
     settings["eos_token_id"] = [token for token in ends if token is not None]
     return {key: value for key, value in settings.items() if value is not None}
 
@@ -180,6 +184,11 @@ def _rope_scaling(m: _Metadata) -> Values | None:
     if kind == "yarn":
         scaling["original_max_position_embeddings"] = trained
         scaling |= {ours: m.get(f"rope.scaling.{theirs}") for theirs, ours in _YARN.items()}
+        # This key holds either of two settings. Only `attn_factor`, which multiplies the usual gain, is ever below 1.
+        if (gain := m.get("rope.scaling.yarn_attn_factor")) is not None:
+            if not (isinstance(gain, float) and gain < 1) or scaling["attn_factor"]:
+                m.refuse("rope.scaling.yarn_attn_factor", _UNREAD)
+            scaling["attn_factor"] = gain
     return {key: value for key, value in scaling.items() if value is not None}
 
 
@@ -264,10 +273,10 @@ def _qwen3_5_moe(m: _Metadata) -> Values:
     return _qwen3_5(m, "Qwen3_5MoeForCausalLM") | _qwen_experts(m) | shared
 
 
-def _gemma(m: _Metadata, architecture: str, period: int, layers_of_27b: int) -> Values:
+def _gemma(m: _Metadata, architecture: str, *, period: int, layers_of_27b: int, usual_window: int = 0) -> Values:
     """No key gives the scale of the queries. Only in the 27B models does it differ from the size of a head."""
     values = _decoder(m, architecture)
-    is_27b, window = m.layers == layers_of_27b, m.get("attention.sliding_window")
+    is_27b, window = m.layers == layers_of_27b, m.get("attention.sliding_window", usual_window)
     scalar = values["hidden_size"] // values["num_attention_heads"] if is_27b else values["head_dim"]
     return values | {
         "query_pre_attn_scalar": scalar,
@@ -278,11 +287,13 @@ def _gemma(m: _Metadata, architecture: str, period: int, layers_of_27b: int) -> 
 
 
 def _gemma2(m: _Metadata) -> Values:
-    return _gemma(m, "Gemma2ForCausalLM", 2, 46) | {"attn_logit_softcapping": m.get("attn_logit_softcapping")}
+    values = _gemma(m, "Gemma2ForCausalLM", period=2, layers_of_27b=46, usual_window=4096)  # its first files state none
+    return values | {"attn_logit_softcapping": m.get("attn_logit_softcapping")}
 
 
 def _gemma3(m: _Metadata) -> Values:
-    return _gemma(m, "Gemma3ForCausalLM", 6, 62) | {"rope_local_base_freq": m.get("rope.freq_base_swa")}
+    values = _gemma(m, "Gemma3ForCausalLM", period=6, layers_of_27b=62)
+    return values | {"rope_local_base_freq": m.get("rope.freq_base_swa")}
 
 
 def _gemma4(m: _Metadata) -> Values:

@@ -17,7 +17,7 @@ from tonnage.spec.formats import GGML_BLOCKS, Affine, Ggml, Mxfp4, WeightFormat
 from tonnage.spec.layer import Body, Layer
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.traversal import map_matrices
-from tonnage.spec.weights import Matrix
+from tonnage.spec.weights import Matrix, ModuleSlice
 
 # By the name of the tensor's type. Floats have none.
 FORMATS: dict[str, WeightFormat] = {
@@ -40,15 +40,16 @@ def with_gguf_formats(spec: ModelSpec, model: GgufModel, options: Options) -> Mo
 
     dtype = options.dtype or _float_type(tensor for matrix in spec.matrices for tensor in tensors_of(matrix))
 
+    def part_as_stored(part: ModuleSlice, tensor: GgufTensor) -> ModuleSlice:
+        would_round = FLOAT_TYPES.get(tensor.type.name, dtype) != dtype
+        return replace(part, quantized=FORMATS.get(tensor.type.name), fp32=would_round and not options.dtype)
+
     def as_stored(matrix: Matrix) -> Matrix:
-        types = [tensor.type.name for tensor in tensors_of(matrix)]
-        would_round = any(FLOAT_TYPES.get(name, dtype) != dtype for name in types)
-        if matrix.kept_as == "fp32" or (would_round and not options.dtype):
-            return replace(matrix, kept_as="fp32")
-        if not any(name in FORMATS for name in types):
+        if matrix.kept_as == "fp32":
             return matrix
-        parts = (replace(part, quantized=FORMATS.get(name)) for part, name in zip(matrix.parts, types, strict=True))
-        return replace(matrix, parts=tuple(parts), kept_as="stored")
+        parts = tuple(map(part_as_stored, matrix.parts, tensors_of(matrix)))
+        is_quantized = any(part.quantized for part in parts)
+        return replace(matrix, parts=parts, kept_as="stored" if is_quantized else matrix.kept_as)
 
     spec = map_matrices(replace(spec, dtype=dtype), as_stored)
     asked = (options.quantization or "gguf").lower()

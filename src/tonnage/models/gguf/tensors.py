@@ -97,6 +97,11 @@ class GgufView:
 
 def locate_weights(model: GgufModel, spec: ModelSpec) -> dict[str, GgufView]:
     """By the original's names, with `{}` for an expert's number. Refuses a file that lacks any, or holds more."""
+    if "blk.0.ffn_gate.0.weight" in model.tensors:
+        raise InputError(
+            f"{model.name} has each expert in a tensor of its own, as files from before April 2024 do, and which "
+            "llama.cpp no longer reads either: use a newer GGUF file of this model"
+        )
     locator = _Locator(model, spec)
     views = {}
     for weight in spec.weights:
