@@ -4,6 +4,8 @@ import sys
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 
+import pytest
+
 # The tests' tensors are tiny, and torch's threads would spin against the engine's.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -19,3 +21,11 @@ gc.set_threshold(50_000)
 
 def pytest_collection_finish():
     gc.freeze()
+
+
+@pytest.fixture
+def thread_ranks(monkeypatch):
+    """An engine's ranks start as threads of this process."""
+    from tests.support.thread_ranks import ThreadRanks  # which imports torch
+
+    monkeypatch.setattr("tonnage.engine.loop.core.start_ranks", ThreadRanks)

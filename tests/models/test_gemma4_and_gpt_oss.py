@@ -25,7 +25,6 @@ from tests.support.model_runs import (
     run_sequences,
     spilling,
 )
-from tests.support.thread_ranks import ThreadRanks
 from tests.support.tiny_models import VOCABULARY, TinyModel, renamed
 from tonnage.core.errors import InputError
 from tonnage.core.options import Options, Speculation
@@ -36,16 +35,13 @@ from tonnage.planner.ladder import make_plan
 from tonnage.runner.runner import open_weights
 from tonnage.spec.mixers import Attention
 
+pytestmark = pytest.mark.usefixtures("thread_ranks")
+
 NAMES = ("gemma4", "gemma4_moe", "gpt_oss")
 SHORT = (45,)  # past the window
 SLIDING, FULL = "sliding_attention", "full_attention"
 E4B = {"model_type": "gemma4_text", "hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 42}
 E4B |= {"num_key_value_heads": 2, "num_kv_shared_layers": 18}
-
-
-@pytest.fixture(autouse=True)
-def thread_ranks(monkeypatch):
-    monkeypatch.setattr("tonnage.engine.loop.core.start_ranks", ThreadRanks)
 
 
 def copy_of(model, folder):

@@ -22,7 +22,6 @@ from tests.support.model_runs import (
     run_batch,
     run_sequences,
 )
-from tests.support.thread_ranks import ThreadRanks
 from tests.support.tiny_tokenizer import CHAT_TEMPLATE, EOS, START
 from tonnage.config.engine_args import EngineArgs
 from tonnage.core.errors import InputError
@@ -139,14 +138,12 @@ def test_quantized_tables_may_stay_in_the_file(tmp_path):
 
 
 @pytest.mark.slow
-def test_two_ranks_in_two_stages_cut_every_type(mixed, monkeypatch):
-    monkeypatch.setattr("tonnage.engine.loop.core.start_ranks", ThreadRanks)
+def test_two_ranks_in_two_stages_cut_every_type(mixed, thread_ranks):
     assert error_of(*mixed, dtype="fp32", **layout(2, 2)) < ROUNDED
 
 
 @pytest.mark.slow
-def test_a_delta_net_is_cut_between_its_tiles_and_takes_an_adapter(tmp_path, monkeypatch):
-    monkeypatch.setattr("tonnage.engine.loop.core.start_ranks", ThreadRanks)
+def test_a_delta_net_is_cut_between_its_tiles_and_takes_an_adapter(tmp_path, thread_ranks):
     model = build_for_gguf("qwen3_5", tmp_path, **HYBRID)
     file = write_model(model, tmp_path / "model.gguf", lambda name: "Q5_K")
     for name, delta in save_adapter(model.folder, tmp_path / "adapter").items():

@@ -20,7 +20,6 @@ from tests.support.model_runs import (
     spilling,
 )
 from tests.support.quantized_models import FORMATS, quantize
-from tests.support.thread_ranks import ThreadRanks
 from tests.support.tiny_models import build
 from tests.support.triton_rig import mend_interpreter
 from tonnage.core.errors import InputError
@@ -91,8 +90,7 @@ def test_an_adapter_reaches_the_gate_of_attention(tiny, tmp_path):
     assert_same_scores(adapted(folder, tmp_path / "adapter"), scores(save_merged(folder, tmp_path / "merged", deltas)))
 
 
-def test_adapters_are_cut_as_the_model_is(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("tonnage.engine.loop.core.start_ranks", ThreadRanks)
+def test_adapters_are_cut_as_the_model_is(tiny, tmp_path, thread_ranks):
     assert_each_is_its_merged_model(tiny("phi3"), tmp_path, **layout(2, 2))
 
 

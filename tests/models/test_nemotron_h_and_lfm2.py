@@ -10,18 +10,12 @@ from tests.models.test_lora import adapted, scores
 from tests.support.adapters import save_adapter, save_merged
 from tests.support.model_runs import TOLERANCE, assert_same_scores, generate, largest_error, layout
 from tests.support.quantized_models import FORMATS, quantize
-from tests.support.thread_ranks import ThreadRanks
 from tests.support.tiny_models import TinyModel, build
 from tonnage.core.errors import InputError
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("thread_ranks")]
 
 LENGTHS = (1, 51)
-
-
-@pytest.fixture(autouse=True)
-def thread_ranks(monkeypatch):
-    monkeypatch.setattr("tonnage.engine.loop.core.start_ranks", ThreadRanks)
 
 
 def error_of(model, **options):

@@ -5,20 +5,14 @@ import pytest
 from tests.models.test_lora import assert_each_is_its_merged_model
 from tests.support.model_runs import TOLERANCE, assert_same_scores, generate, largest_error, layout
 from tests.support.quantized_models import FORMATS, quantize
-from tests.support.thread_ranks import ThreadRanks
 from tests.support.tiny_models import build, renamed
 from tonnage.core.errors import InputError
 from tonnage.core.sizes import MIB
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("thread_ranks")]
 
 LAYOUTS = ("qwen3_next", "qwen3_5")
 LENGTHS = (1, 51)
-
-
-@pytest.fixture(autouse=True)
-def thread_ranks(monkeypatch):
-    monkeypatch.setattr("tonnage.engine.loop.core.start_ranks", ThreadRanks)
 
 
 def error_of(model, **options):

@@ -15,7 +15,6 @@ from tests.support.model_runs import (
     spilling,
 )
 from tests.support.quantized_models import FORMATS, quantize
-from tests.support.thread_ranks import ThreadRanks
 from tests.support.tiny_models import NAMES, VOCABULARY, build
 from tonnage.core.errors import InputError, SpillError
 from tonnage.core.sequences import SequenceInput
@@ -24,11 +23,6 @@ from tonnage.engine.loop.core import EngineCore
 from tonnage.scheduler.pages import HOST
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("thread_ranks")]
-
-
-@pytest.fixture
-def thread_ranks(monkeypatch):
-    monkeypatch.setattr("tonnage.engine.loop.core.start_ranks", ThreadRanks)
 
 
 @pytest.fixture

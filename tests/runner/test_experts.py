@@ -26,7 +26,6 @@ from tests.support.model_runs import (
     run_sequences,
     spilling,
 )
-from tests.support.thread_ranks import ThreadRanks
 from tests.support.tiny_models import VOCABULARY, build
 from tonnage.core.errors import SpillError
 from tonnage.core.sequences import Sampling, SequenceInput
@@ -109,8 +108,7 @@ def test_spilled_pages_and_cached_prefixes_work_beside_them(plain, tmp_path):
         assert abs(row[score.token] - score.logprob) < TOLERANCE
 
 
-def test_each_rank_offloads_its_own_share(plain, tmp_path, monkeypatch):
-    monkeypatch.setattr("tonnage.engine.loop.core.start_ranks", ThreadRanks)
+def test_each_rank_offloads_its_own_share(plain, tmp_path, thread_ranks):
     run = generate_with_experts_off(plain("mixtral").folder, tmp_path, LENGTHS, **layout(2, 2))
     assert len(list(tmp_path.glob("experts/*"))) == 4
     assert largest_error(plain("mixtral"), run.sequences) < TOLERANCE
