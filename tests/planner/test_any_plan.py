@@ -108,6 +108,8 @@ def test_more_memory_never_gives_less_context_on_the_same_rung(values, size, fac
         plans = [planner.plan(machine(gpus_gib=[gib] * gpus) if gpus else machine(gib), asked) for gib in rising]
     except InputError:
         reject()
+    if asked.offload_weight_bytes and not asked.offload_only_experts:  # it streams nothing once experts must leave
+        plans = [plan for plan in plans if not plan.spill.expert_bytes]
     # Weights that leave the device make room for a floor, so the pool shrinks where they come back.
     contexts = [
         (*plan.merit[:3], min(plan.resident_tokens, 4096 if plan.spill.weight_bytes else 2**30)) if plan.fits else ()

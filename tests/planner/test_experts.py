@@ -90,3 +90,8 @@ def test_flags_force_the_rung():
     assert on_gpu.spill.expert_bytes == 9 * LAYER_BYTES and not on_gpu.spill.weight_bytes
     assert 43.99 * GIB < on_cpu.spill.expert_cache_bytes <= 44 * GIB
     assert planned(machine(), *flags, planner=Planner(model(), Options())).is_resident
+
+
+def test_experts_that_must_leave_anyway_count_as_the_weights_that_a_flag_offloads():
+    plain, flagged = (planned(machine(gpus_gib=[24]), "--cpu-offload-gb", size) for size in (0, 10))
+    assert not flagged.spill.weight_bytes and flagged.spill.expert_bytes == plain.spill.expert_bytes

@@ -243,11 +243,14 @@ class Candidate:
 
     def _as_asked(self, stage: Stage) -> Stage:
         problem = self.problem
-        while stage.streamed_bytes < problem.asked_stream_bytes and stage.streamed_count < len(stage.layers):
+        stream_bytes, expert_bytes = problem.asked_stream_bytes, problem.asked_expert_bytes
+        if self.offloads_experts:  # streaming the rest of their layers too would free next to nothing
+            stream_bytes, expert_bytes = 0, stream_bytes + expert_bytes
+        while stage.streamed_bytes < stream_bytes and stage.streamed_count < len(stage.layers):
             stage = replace(stage, streamed_count=stage.streamed_count + 1)
-        if problem.asked_expert_bytes and not problem.ram_is_a_tier:
-            return stage.with_cache(problem.shard.experts.size_bytes(stage.expert_layers) - problem.asked_expert_bytes)
-        while stage.offloaded_bytes < problem.asked_expert_bytes and stage.offloaded_count < len(stage.expert_layers):
+        if expert_bytes and not problem.ram_is_a_tier:
+            return stage.with_cache(problem.shard.experts.size_bytes(stage.expert_layers) - expert_bytes)
+        while stage.offloaded_bytes < expert_bytes and stage.offloaded_count < len(stage.expert_layers):
             stage = replace(stage, offloaded_count=stage.offloaded_count + 1)
         return stage
 
