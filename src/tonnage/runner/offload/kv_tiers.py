@@ -50,7 +50,7 @@ class _Turn(NamedTuple):
     piece: Piece
     first: int  # the lowest of its pages' numbers
     offsets: NDArray[np.intp]  # of each page's number from that
-    count: int  # the numbers from the lowest to the highest
+    num_entries: int  # the numbers from the lowest to the highest
 
 
 class Tiers:
