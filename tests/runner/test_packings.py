@@ -85,7 +85,7 @@ def test_act_order_as_compressed_tensors_used_to_save_it(plain, tmp_path):
     assert_equal(loaded(model.folder), model.floats)
 
 
-# The rest need libraries that pin another torch, or that are large. docs/models.md says how to run them.
+# The rest need libraries that pin another torch, or that are large. docs/quantization.md says how to run them.
 
 
 def linear_of(weight):
