@@ -48,7 +48,7 @@ def read_command_line(parser: FlagParser, words: Sequence[str], *, show_server_f
 
 def read_flags(parser: FlagParser, words: Sequence[str], *, show_server_flags: bool = False) -> Flags:
     """`parser` brings the command's own flags. All commands take the server's, so one line serves for all."""
-    parser.add_argument("model_name", nargs="?", metavar="MODEL", help="a Hugging Face id or a folder")
+    parser.add_argument("model_name", nargs="?", metavar="MODEL", help="a Hugging Face id, a folder or a GGUF file")
     parser.add_argument("--config", metavar="FILE", help="read flags from this YAML file; the command line wins")
     AsyncEngineArgs.add_cli_args(parser)
     ServerArgs.add_cli_args(parser, hidden=not show_server_flags)

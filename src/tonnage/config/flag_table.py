@@ -92,6 +92,7 @@ _METAVARS: dict[values.Reader, str] = {
     values.integer: "N",
     values.seconds: "SECONDS",
     values.json_object: "JSON",
+    values.reasoning: "JSON",
     values.json_strings: "JSON",
     values.logging_config: "JSON",
     values.media_limits: "JSON",
