@@ -19,7 +19,7 @@ from tonnage.selftest.decoder_check import Side
 from tonnage.selftest.steps import Span, Step
 from tonnage.selftest.watch import Name
 from tonnage.selftest.weights import PatternWeights
-from tonnage.spec.weight_layout import packed_bytes
+from tonnage.spec.weights.layout import packed_bytes
 
 
 def time_kernels(

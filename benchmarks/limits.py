@@ -18,9 +18,9 @@ from tonnage.core.sizes import MIB
 from tonnage.kernels.host_memory import allocate_host
 from tonnage.models.registry import load_spec
 from tonnage.runner.offload.stores import SpillFile
-from tonnage.spec.mixers import Attention
-from tonnage.spec.mlps import Moe
-from tonnage.spec.weight_layout import bundle_bytes
+from tonnage.spec.sublayers.mixers import Attention
+from tonnage.spec.sublayers.mlps import Moe
+from tonnage.spec.weights.layout import bundle_bytes
 
 
 @functools.cache

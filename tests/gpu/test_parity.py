@@ -13,7 +13,7 @@ from tests.support.model_runs import NEW_TOKENS, PROMPT_LENGTHS, TOLERANCE, gene
 from tests.support.tiny_models import build
 from tests.support.triton_rig import ON_GPU
 from tonnage.kernels.interface import SampleRequest
-from tonnage.spec.caches import HeadShape
+from tonnage.spec.sublayers.caches import HeadShape
 
 pytestmark = pytest.mark.slow
 

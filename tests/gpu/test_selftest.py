@@ -16,7 +16,7 @@ from tonnage.cli.selftest.kernels import check_samples
 from tonnage.cli.selftest.report import Report
 from tonnage.cli.selftest.samples import LLAMA, SAMPLES
 from tonnage.engine.loop.core import EngineCore
-from tonnage.kernels.cuda import attention
+from tonnage.kernels.cuda.attention import paged_attention
 
 pytestmark = pytest.mark.slow
 
@@ -39,13 +39,13 @@ def test_every_sample_passes(monkeypatch, kernels):
 
 @pytest.mark.skipif(ON_GPU, reason="it changes a kernel in this process")
 def test_a_start_replaces_a_wrong_candidate(monkeypatch, caplog):
-    attend, used = attention.attend, []
+    attend, used = paged_attention.attend, []
 
     def wrong_if_granted(device, scratch, out, lse, queries, cache, scale, *rest):
         used.append(device.choice.uses("decode_attention", "triton_by_page"))
         return attend(device, scratch, out, lse, queries, cache, scale * (2 if used[-1] else 1), *rest)
 
-    monkeypatch.setattr(attention, "attend", wrong_if_granted)
+    monkeypatch.setattr(paged_attention, "attend", wrong_if_granted)
     monkeypatch.setenv("TONNAGE_SELFTEST", "1")
     in_this_process(monkeypatch)
     with caplog.at_level(logging.INFO, "tonnage"), closing(EngineCore(*tiny(LLAMA, 2, 8).prepare(GPU))):

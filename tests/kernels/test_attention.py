@@ -3,9 +3,9 @@ import pytest
 
 from tests.support.kernel_rig import Rig, both, relative_error
 from tonnage.kernels.interface import PagedState
-from tonnage.spec.caches import HeadShape
 from tonnage.spec.kv_layout import PAGE_TOKENS
-from tonnage.spec.rope import Rope
+from tonnage.spec.sublayers.caches import HeadShape
+from tonnage.spec.sublayers.rope import Rope
 
 GROUPED, LATENT = HeadShape(2, 40), HeadShape(1, 56, latent=40)
 ROPE = Rope(tuple(0.7**i for i in range(8)), amplitude=1.1)

@@ -20,11 +20,11 @@ from tonnage.kernels.cuda.choice import KernelChoice
 from tonnage.kernels.cuda.program import Sizes
 from tonnage.kernels.cuda.scratch import REQUEST_WORDS
 from tonnage.kernels.interface import SampleRequest, StepSize
-from tonnage.spec.caches import HeadShape
-from tonnage.spec.formats import Affine, Mxfp4
-from tonnage.spec.mlps import Routing
-from tonnage.spec.rope import Rope
-from tonnage.spec.weights import Matrix, ModuleSlice
+from tonnage.spec.sublayers.caches import HeadShape
+from tonnage.spec.sublayers.mlps import Routing
+from tonnage.spec.sublayers.rope import Rope
+from tonnage.spec.weights.formats import Affine, Mxfp4
+from tonnage.spec.weights.tensors import Matrix, ModuleSlice
 
 pytestmark = [
     pytest.mark.slow,

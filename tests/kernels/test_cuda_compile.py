@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tonnage.kernels import cuda
-from tonnage.spec.formats import GGML_BLOCKS
+from tonnage.spec.weights.formats import GGML_BLOCKS
 
 pytestmark = pytest.mark.slow
 
@@ -19,7 +19,8 @@ SHARED_KIB = {75: 64, 86: 99, 90: 227}  # sm_80 is sm_86 with more of it, and sm
 
 def launched_kernels():
     """Every Triton function that no other one calls."""
-    source = "".join(path.read_text() for path in Path(cuda.__file__).parent.glob("*.py"))
+    paths = (path for path in Path(cuda.__file__).parent.rglob("*.py") if path.parent.name != "libraries")
+    source = "".join(path.read_text() for path in paths)
     names = re.findall(r"^@triton\.jit.*\ndef (\w+)", source, re.MULTILINE)
     return {name for name in names if not re.search(rf"(?<![.\w])(?<!def ){name}\(", source)}
 

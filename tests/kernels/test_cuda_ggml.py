@@ -10,8 +10,8 @@ from tonnage.cli.selftest.samples import EXPERTS, SAMPLES
 from tonnage.kernels.cuda.backend import CudaBackend
 from tonnage.kernels.cuda.choice import KernelChoice, builtin
 from tonnage.kernels.cuda.device import open_device
-from tonnage.spec.formats import GGML_BLOCKS, Ggml
-from tonnage.spec.weights import Matrix, ModuleSlice
+from tonnage.spec.weights.formats import GGML_BLOCKS, Ggml
+from tonnage.spec.weights.tensors import Matrix, ModuleSlice
 
 pytest.importorskip("gguf")
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]

@@ -27,10 +27,10 @@ from tonnage.kernels.interface import Routes, StepSize
 from tonnage.planner.ladder import make_plan
 from tonnage.runner.batch import Batch
 from tonnage.runner.metadata import BatchMetadata
-from tonnage.spec.caches import HeadShape
-from tonnage.spec.formats import Affine, Mxfp4, Nvfp4
-from tonnage.spec.rope import Rope
-from tonnage.spec.weight_layout import packed_bytes, spare_bytes
+from tonnage.spec.sublayers.caches import HeadShape
+from tonnage.spec.sublayers.rope import Rope
+from tonnage.spec.weights.formats import Affine, Mxfp4, Nvfp4
+from tonnage.spec.weights.layout import packed_bytes, spare_bytes
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 

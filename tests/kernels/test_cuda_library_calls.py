@@ -13,7 +13,7 @@ import torch
 from tests.support.real_shapes import FORMATS, MODELS, matrices
 from tonnage.kernels.cuda.libraries import sizes
 from tonnage.kernels.cuda.libraries.calls import CudaLibraries
-from tonnage.spec.weight_layout import matrix_sections, spare_bytes
+from tonnage.spec.weights.layout import matrix_sections, spare_bytes
 
 pytestmark = pytest.mark.slow
 

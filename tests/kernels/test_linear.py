@@ -8,8 +8,8 @@ from tests.support.kernel_rig import Rig, as_bytes, both, matrix_of, relative_er
 from tonnage.core.sizes import round_up
 from tonnage.kernels.interface import Routes
 from tonnage.kernels.weight_tiles import CodesByColumn, WeightTile
-from tonnage.spec.formats import GGML_BLOCKS, Affine, Ggml, Mxfp4, Nvfp4
-from tonnage.spec.mlps import ClampedSwiglu, Routing
+from tonnage.spec.sublayers.mlps import ClampedSwiglu, Routing
+from tonnage.spec.weights.formats import GGML_BLOCKS, Affine, Ggml, Mxfp4, Nvfp4
 
 FORMATS = {
     "bf16": None,

@@ -14,11 +14,11 @@ from tonnage.layers.graph_builder import GraphBuilder
 from tonnage.planner.ladder import make_plan
 from tonnage.runner.loader.checkpoint import RandomWeights
 from tonnage.runner.runner import Runner
-from tonnage.spec.buffers import Arena
 from tonnage.spec.lora import with_adapter_slots
 from tonnage.spec.model import AdapterSlots
-from tonnage.spec.weight_layout import BLOCK
-from tonnage.spec.weights import FLOAT_BYTES
+from tonnage.spec.sublayers.buffers import Arena
+from tonnage.spec.weights.layout import BLOCK
+from tonnage.spec.weights.tensors import FLOAT_BYTES
 
 _SMALL = {"hidden_size": 64, "intermediate_size": 200, "num_hidden_layers": 2, "vocab_size": 128}
 _SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 24}

@@ -33,7 +33,7 @@ from tonnage.core.sizes import GIB, MIB
 from tonnage.engine.loop.core import EngineCore
 from tonnage.planner.ladder import make_plan
 from tonnage.runner.runner import open_weights
-from tonnage.spec.mixers import Attention
+from tonnage.spec.sublayers.mixers import Attention
 
 pytestmark = pytest.mark.usefixtures("thread_ranks")
 

@@ -12,8 +12,8 @@ from tonnage.core.files.model_files import ModelFiles
 from tonnage.core.options import Options
 from tonnage.models.quantization.apply import INT4, INT8
 from tonnage.models.registry import load_spec
-from tonnage.spec.formats import Affine, Mxfp4, Nvfp4
-from tonnage.spec.weights import Matrix
+from tonnage.spec.weights.formats import Affine, Mxfp4, Nvfp4
+from tonnage.spec.weights.tensors import Matrix
 
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "num_hidden_layers": 12}
 SIZES |= {"vocab_size": 1000, "max_position_embeddings": 512}

@@ -10,8 +10,8 @@ from tonnage.kernels.torch_weights import weights_of
 from tonnage.kernels.weight_tiles import random_blocks
 from tonnage.runner.loader.checkpoint import RandomWeights
 from tonnage.runner.loader.quantized_module import BlockModule
-from tonnage.spec.formats import GGML_BLOCKS, Ggml
-from tonnage.spec.weight_layout import weight_bytes
+from tonnage.spec.weights.formats import GGML_BLOCKS, Ggml
+from tonnage.spec.weights.layout import weight_bytes
 
 gguf = pytest.importorskip("gguf")
 BUFFER = np.empty(1 << 16, np.uint8)

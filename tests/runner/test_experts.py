@@ -31,8 +31,8 @@ from tonnage.core.errors import SpillError
 from tonnage.core.sequences import Sampling, SequenceInput
 from tonnage.kernels.reference.backend import ReferenceBackend
 from tonnage.models.registry import load_spec
-from tonnage.spec.formats import Ggml
 from tonnage.spec.traversal import map_matrices
+from tonnage.spec.weights.formats import Ggml
 
 LENGTHS = (1, 51, 9)
 

@@ -11,7 +11,7 @@ import torch
 from tests.support.model_runs import TOLERANCE, generate, largest_error, prepare, run_batch
 from tests.support.quantized_models import gptq, quantize
 from tonnage.engine.loop.core import EngineCore
-from tonnage.spec.weight_layout import bundle_bytes
+from tonnage.spec.weights.layout import bundle_bytes
 
 LENGTHS = (1, 20, 55)
 FAMILIES = ("llama", "phi3", "deepseek_v3")

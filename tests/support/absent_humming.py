@@ -28,8 +28,8 @@ from tonnage.kernels.cuda.device import Chip, compile_within
 from tonnage.kernels.cuda.libraries import calls, quantized, sizes
 from tonnage.kernels.cuda.libraries.stand_ins import humming_layout
 from tonnage.kernels.interface import DeltaInputs, PackedMatrix, PagedCache, PagedState, Routes
-from tonnage.spec.caches import HeadShape
-from tonnage.spec.weight_layout import matrix_sections, packed_bytes
+from tonnage.spec.sublayers.caches import HeadShape
+from tonnage.spec.weights.layout import matrix_sections, packed_bytes
 
 # Name, processors, threads on each, KiB of shared memory for a program, MiB of L2, GB/s, and 16-bit TFLOP/s.
 CARDS = {

@@ -34,12 +34,12 @@ from tonnage.planner.precision import as_run_on
 from tonnage.runner.loader.checkpoint import RandomWeights
 from tonnage.runner.loader.weights import Loader
 from tonnage.runner.runner import Runner
-from tonnage.spec.caches import HeadShape
-from tonnage.spec.formats import GGML_BLOCKS, Ggml
 from tonnage.spec.kv_layout import layer_page_bytes
-from tonnage.spec.rope import Rope
-from tonnage.spec.weight_layout import packed_bytes
-from tonnage.spec.weights import Matrix, ModuleSlice
+from tonnage.spec.sublayers.caches import HeadShape
+from tonnage.spec.sublayers.rope import Rope
+from tonnage.spec.weights.formats import GGML_BLOCKS, Ggml
+from tonnage.spec.weights.layout import packed_bytes
+from tonnage.spec.weights.tensors import Matrix, ModuleSlice
 
 # The processors, and the shared memory that one program may have, from NVIDIA's table of compute capabilities.
 CHIPS = {

@@ -15,7 +15,7 @@ import torch
 from tests.support import tiny_tokenizer
 from tests.support.tiny_models import CONTEXT, build
 from tonnage.kernels.weight_tiles import random_blocks
-from tonnage.spec.formats import GGML_BLOCKS, Ggml
+from tonnage.spec.weights.formats import GGML_BLOCKS, Ggml
 
 _LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _LLAMA3 |= {"original_max_position_embeddings": CONTEXT // 16}

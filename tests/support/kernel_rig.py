@@ -13,10 +13,10 @@ from tonnage.kernels.interface import NormWeight, PackedMatrix, PagedCache
 from tonnage.kernels.reference.backend import ReferenceBackend
 from tonnage.kernels.torch_weights import TORCH_TYPES
 from tonnage.kernels.weight_tiles import WeightTile, random_blocks
-from tonnage.spec.formats import Ggml
 from tonnage.spec.kv_layout import layer_page_bytes
-from tonnage.spec.weight_layout import group_columns, packed_bytes
-from tonnage.spec.weights import Matrix, ModuleSlice
+from tonnage.spec.weights.formats import Ggml
+from tonnage.spec.weights.layout import group_columns, packed_bytes
+from tonnage.spec.weights.tensors import Matrix, ModuleSlice
 
 ALL_BUILDS = [] if ON_GPU else [*runnable_builds(), "emulated"]  # `make test-gpu` needs no C++ build
 # The builds between the best and plain AVX2 differ from those in a few instructions, which test_cpu_check.py runs.

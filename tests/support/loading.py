@@ -13,7 +13,7 @@ from tonnage.kernels.torch_weights import weights_of
 from tonnage.runner.loader.checkpoint import Checkpoint
 from tonnage.runner.loader.weights import Loader
 from tonnage.spec.sharding import shard
-from tonnage.spec.weight_layout import bundle_bytes
+from tonnage.spec.weights.layout import bundle_bytes
 
 
 def loaded(folder, build="reference", share=(0, 1), buffer_bytes=1 << 20):

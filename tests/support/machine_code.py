@@ -23,11 +23,11 @@ from tonnage.kernels.cuda.backend import CudaBackend
 from tonnage.kernels.cuda.choice import KernelChoice
 from tonnage.kernels.cuda.device import compile_within
 from tonnage.kernels.interface import PackedMatrix, PagedCache
-from tonnage.spec.caches import HeadShape
-from tonnage.spec.formats import GGML_BLOCKS, Affine, Ggml, Mxfp4, Nvfp4
 from tonnage.spec.kv_layout import layer_page_bytes
-from tonnage.spec.weight_layout import packed_bytes
-from tonnage.spec.weights import Matrix, ModuleSlice
+from tonnage.spec.sublayers.caches import HeadShape
+from tonnage.spec.weights.formats import GGML_BLOCKS, Affine, Ggml, Mxfp4, Nvfp4
+from tonnage.spec.weights.layout import packed_bytes
+from tonnage.spec.weights.tensors import Matrix, ModuleSlice
 
 WIDTH = 4096  # the shapes are Llama 3 8B's
 FORMATS = {

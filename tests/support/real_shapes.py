@@ -1,7 +1,7 @@
 """The sizes of published models, and the quantized formats that they come in."""
 
 from tests.support.kernel_rig import matrix_of
-from tonnage.spec.formats import Affine, Mxfp4, Nvfp4
+from tonnage.spec.weights.formats import Affine, Mxfp4, Nvfp4
 
 FORMATS = {
     "GPTQ": Affine("int4", 128, "gptq"),

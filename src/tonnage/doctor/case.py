@@ -12,8 +12,8 @@ from tonnage.doctor.log.patterns import EARLIEST, LATEST, Version
 from tonnage.doctor.log.runs import WRAPPERS, Run
 from tonnage.models.estimate import PlanningSpec
 from tonnage.planner.hardware.detect import Gpu
-from tonnage.spec.mixers import Attention, LatentAttention, PagedMixer
-from tonnage.spec.weights import Matrix
+from tonnage.spec.sublayers.mixers import Attention, LatentAttention, PagedMixer
+from tonnage.spec.weights.tensors import Matrix
 
 _BLOCK_TOKENS = 16  # vLLM's default
 _LARGEST_GPU_GIB = 288

@@ -17,10 +17,10 @@ from tonnage.core.options import FloatType, KvType
 from tonnage.core.sequences import TokenLogprobs
 from tonnage.kernels.spans import Span
 from tonnage.kernels.weight_tiles import WeightTile
-from tonnage.spec.caches import HeadShape
-from tonnage.spec.mlps import Activation, ClampedSwiglu, Routing
-from tonnage.spec.rope import Rope
-from tonnage.spec.weights import Matrix
+from tonnage.spec.sublayers.caches import HeadShape
+from tonnage.spec.sublayers.mlps import Activation, ClampedSwiglu, Routing
+from tonnage.spec.sublayers.rope import Rope
+from tonnage.spec.weights.tensors import Matrix
 
 # A back end's own array. The layers above only slice it, reshape it and assign one slice to another.
 Tensor = Any

@@ -10,8 +10,8 @@ from tonnage.core.options import FloatType
 from tonnage.core.sizes import round_up
 from tonnage.kernels.interface import HostBytes, PackedMatrix
 from tonnage.kernels.weight_tiles import CodesByColumn, WeightTile
-from tonnage.spec.formats import CodeFormat, PlaneName
-from tonnage.spec.weight_layout import BLOCK, group_columns
+from tonnage.spec.weights.formats import CodeFormat, PlaneName
+from tonnage.spec.weights.layout import BLOCK, group_columns
 
 TORCH_TYPES = {
     "bf16": torch.bfloat16,

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tonnage.spec.formats import Ggml, GgmlNumber, PlaneName
+from tonnage.spec.weights.formats import Ggml, GgmlNumber, PlaneName
 
 # For a block of random bytes: the ratio of its second factor to its scale that centres its weights on zero, and then
 # their RMS at a scale of 1.

@@ -2,7 +2,7 @@
 
 from tonnage.kernels.interface import Expansion, Tensor
 from tonnage.layers.graph_builder import BranchIO, GraphBuilder, by_head
-from tonnage.spec.mixers import Attention, LatentAttention, LinearAttention
+from tonnage.spec.sublayers.mixers import Attention, LatentAttention, LinearAttention
 
 
 def add_attention(graph: GraphBuilder, io: BranchIO, spec: Attention, layer: int) -> None:

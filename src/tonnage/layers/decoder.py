@@ -22,15 +22,15 @@ from tonnage.layers.mlp import add_dense_mlp, add_moe
 from tonnage.layers.peers import Peers
 from tonnage.layers.short_conv import add_short_conv
 from tonnage.planner.plan import RankPlan
-from tonnage.spec.buffers import Buffer
-from tonnage.spec.delta_net import GatedDeltaNet
 from tonnage.spec.layer import Body, Branch, Projection, SideBySide, WholeBody
-from tonnage.spec.layer_inputs import InputGate
-from tonnage.spec.mamba import Mamba2
-from tonnage.spec.mixers import Attention, LatentAttention, LinearAttention, Mixer, ShortConv
-from tonnage.spec.mlps import DenseMlp, Moe
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.weights import Matrix
+from tonnage.spec.sublayers.buffers import Buffer
+from tonnage.spec.sublayers.delta_net import GatedDeltaNet
+from tonnage.spec.sublayers.layer_inputs import InputGate
+from tonnage.spec.sublayers.mamba import Mamba2
+from tonnage.spec.sublayers.mixers import Attention, LatentAttention, LinearAttention, Mixer, ShortConv
+from tonnage.spec.sublayers.mlps import DenseMlp, Moe
+from tonnage.spec.weights.tensors import Matrix
 
 
 class Decoder:

@@ -4,7 +4,7 @@ import itertools
 
 from tonnage.kernels.interface import DeltaInputs, Tensor
 from tonnage.layers.graph_builder import BranchIO, GraphBuilder, by_head
-from tonnage.spec.delta_net import GatedDeltaNet
+from tonnage.spec.sublayers.delta_net import GatedDeltaNet
 
 
 def add_gated_delta_net(graph: GraphBuilder, io: BranchIO, spec: GatedDeltaNet, layer: int) -> None:

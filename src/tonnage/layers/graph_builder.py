@@ -20,15 +20,14 @@ from tonnage.kernels.interface import (
 )
 from tonnage.layers.peers import Peers
 from tonnage.planner.plan import RankPlan
-from tonnage.spec.buffers import Arena, BodySpec, Buffer, BufferType
-from tonnage.spec.caches import PagedKv
 from tonnage.spec.kv_layout import SpilledLayout
 from tonnage.spec.lora import LowRank
-from tonnage.spec.mlps import Activation, ClampedSwiglu, Moe
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.rope import Rope
-from tonnage.spec.weight_layout import exchange_sections
-from tonnage.spec.weights import Matrix, Norm, Vector
+from tonnage.spec.sublayers.buffers import Arena, BodySpec, Buffer, BufferType
+from tonnage.spec.sublayers.caches import PagedKv
+from tonnage.spec.sublayers.mlps import Activation, ClampedSwiglu, Moe, exchange_sections
+from tonnage.spec.sublayers.rope import Rope
+from tonnage.spec.weights.tensors import Matrix, Norm, Vector
 
 
 class KvScales(NamedTuple):

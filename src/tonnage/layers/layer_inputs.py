@@ -2,7 +2,7 @@
 
 from tonnage.kernels.interface import Tensor
 from tonnage.layers.graph_builder import BranchIO, GraphBuilder, by_head
-from tonnage.spec.layer_inputs import InputGate, LayerInputs
+from tonnage.spec.sublayers.layer_inputs import InputGate, LayerInputs
 
 
 def add_layer_inputs(graph: GraphBuilder, embeddings: Tensor, spec: LayerInputs) -> None:

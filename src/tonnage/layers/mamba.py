@@ -4,7 +4,7 @@ import itertools
 
 from tonnage.kernels.interface import NormWeight, ScanInputs
 from tonnage.layers.graph_builder import BranchIO, GraphBuilder, by_head
-from tonnage.spec.mamba import Mamba2
+from tonnage.spec.sublayers.mamba import Mamba2
 
 
 def add_mamba2(graph: GraphBuilder, io: BranchIO, spec: Mamba2, layer: int) -> None:

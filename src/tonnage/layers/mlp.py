@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from tonnage.kernels.interface import Routes, Tensor
 from tonnage.layers.graph_builder import BranchIO, ExpertsChosen, ExpertsNeeded, GraphBuilder
-from tonnage.spec.mlps import ClampedSwiglu, DenseMlp, Moe
-from tonnage.spec.weights import Norm
+from tonnage.spec.sublayers.mlps import ClampedSwiglu, DenseMlp, Moe
+from tonnage.spec.weights.tensors import Norm
 
 
 def add_dense_mlp(graph: GraphBuilder, io: BranchIO, spec: DenseMlp) -> None:

@@ -1,7 +1,7 @@
 """LFM2's gated short convolution. In the equation, h is norm(x)."""
 
 from tonnage.layers.graph_builder import BranchIO, GraphBuilder, by_head
-from tonnage.spec.mixers import ShortConv
+from tonnage.spec.sublayers.mixers import ShortConv
 
 
 def add_short_conv(graph: GraphBuilder, io: BranchIO, spec: ShortConv, layer: int) -> None:

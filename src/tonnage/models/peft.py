@@ -12,8 +12,8 @@ from tonnage.core.files.safetensors_header import FLOAT_TYPES, StoredTensor, rea
 from tonnage.core.files.text_files import read_json_object
 from tonnage.models.common.config import Config
 from tonnage.spec.lora import adapted_matrices
-from tonnage.spec.mixers import Attention
 from tonnage.spec.model import ModelSpec
+from tonnage.spec.sublayers.mixers import Attention
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.(?P<half>lora_[AB])(?:\.default)?\.weight")

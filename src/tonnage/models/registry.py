@@ -21,8 +21,8 @@ from tonnage.models.quantization.apply import with_int8_activations, with_quanti
 from tonnage.models.tied_head import with_stored_head
 from tonnage.spec.layer import Body
 from tonnage.spec.lora import with_adapter_slots
-from tonnage.spec.mixers import Attention
 from tonnage.spec.model import AdapterSlots, ModelSpec
+from tonnage.spec.sublayers.mixers import Attention
 
 
 def load_spec(files: ModelFiles, options: Options, *, as_floats: bool = False) -> ModelSpec:

@@ -7,9 +7,9 @@ algorithm, which it chooses by the size of the message.
 from tonnage.kernels.interface import Tensor
 from tonnage.layers.peers import Peers
 from tonnage.planner.plan import Parallel, Plan
-from tonnage.spec.mixers import Attention
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.sharding import shard
+from tonnage.spec.sublayers.mixers import Attention
 
 
 def largest_exchange_bytes(spec: ModelSpec, plan: Plan) -> int:

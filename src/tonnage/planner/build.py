@@ -12,8 +12,8 @@ from tonnage.planner.plan import Decision, Device, ExpertPlan, Host, ModelSummar
 from tonnage.planner.problem import ShardSizes
 from tonnage.planner.stages import Stage
 from tonnage.spec.kv_layout import PAGE_TOKENS
-from tonnage.spec.weight_layout import bundle_bytes
-from tonnage.spec.weights import FLOAT_BYTES, Matrix
+from tonnage.spec.weights.layout import bundle_bytes
+from tonnage.spec.weights.tensors import FLOAT_BYTES, Matrix
 
 
 def summarize(whole: ShardSizes) -> ModelSummary:

@@ -21,7 +21,7 @@ from tonnage.planner.problem import Problem, ShardSizes
 from tonnage.planner.remedies import RemedyFinder
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.sharding import CannotShardError
-from tonnage.spec.weights import Matrix
+from tonnage.spec.weights.tensors import Matrix
 
 
 class _Size(NamedTuple):

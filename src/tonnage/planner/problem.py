@@ -16,8 +16,8 @@ from tonnage.spec.kv_layout import KV_VALUE_BYTES, CacheLayout, lay_out_cache
 from tonnage.spec.lora import lora_matrices
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.sharding import shard
-from tonnage.spec.weight_layout import bundle_bytes
-from tonnage.spec.weights import Matrix
+from tonnage.spec.weights.layout import bundle_bytes
+from tonnage.spec.weights.tensors import Matrix
 
 _LOAD_BUFFER_BYTES = 4 * MIB
 

@@ -25,7 +25,7 @@ from tonnage.planner.plan import (
 )
 from tonnage.planner.sizing import LISTED_GPUS, Row, Sizing, described_machines
 from tonnage.spec.kv_layout import PAGE_TOKENS, CacheGroup, CacheLayout
-from tonnage.spec.weights import FLOAT_BYTES
+from tonnage.spec.weights.tensors import FLOAT_BYTES
 
 # The process that decodes audio: what the kernel lets it allocate, and an allowance for Python and FFmpeg's code.
 DECODER_HEAP_BYTES = 64 * MIB

@@ -25,7 +25,8 @@ from tonnage.runner.loader.weights import Loader, placed_matrices
 from tonnage.runner.offload.expert_files import ExpertLayer, packed_files
 from tonnage.runner.offload.expert_stores import ExpertCache, ExpertsInRam, ExpertStore, Wave
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.weight_layout import exchange_sections, expert_bytes, matrix_sections, packed_bytes
+from tonnage.spec.sublayers.mlps import exchange_sections, expert_bytes
+from tonnage.spec.weights.layout import matrix_sections, packed_bytes
 
 
 def offloaded_experts(spec: ModelSpec, plan: RankPlan, backend: Backend, loader: Loader) -> "OffloadedExperts | None":

@@ -17,8 +17,8 @@ from tonnage.runner.batch import Failure
 from tonnage.runner.loader.tensor_files import TensorFiles, as_float32, batches
 from tonnage.spec.lora import lora_matrices
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.weight_layout import weight_bytes
-from tonnage.spec.weights import Matrix, ModuleSlice
+from tonnage.spec.weights.layout import weight_bytes
+from tonnage.spec.weights.tensors import Matrix, ModuleSlice
 
 
 class LoraSlots:

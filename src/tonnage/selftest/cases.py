@@ -14,12 +14,12 @@ from tonnage.selftest.steps import LONGEST_CONTEXT, PoolLayout, Step, steps_for
 from tonnage.spec.image_tower import ImageTower
 from tonnage.spec.kv_layout import CacheGroup, CacheLayout
 from tonnage.spec.layer import Body, Branch, Layer
-from tonnage.spec.mixers import Attention, Mixer
-from tonnage.spec.mlps import Moe
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.sharding import shard
-from tonnage.spec.weight_layout import bundle_bytes
-from tonnage.spec.weights import Matrix, Weight
+from tonnage.spec.sublayers.mixers import Attention, Mixer
+from tonnage.spec.sublayers.mlps import Moe
+from tonnage.spec.weights.layout import bundle_bytes
+from tonnage.spec.weights.tensors import Matrix, Weight
 
 _SHORT_TABLE_ROWS = 64
 # What differs between layers that run the same kernels.

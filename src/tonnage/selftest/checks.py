@@ -23,7 +23,7 @@ from tonnage.selftest.oracle import Oracle, experts_of, on_host, values_of
 from tonnage.selftest.watch import Name, Watch, WatchedChoice, WrongResultError
 from tonnage.selftest.weights import PatternWeights
 from tonnage.spec.lora import lora_matrices
-from tonnage.spec.weight_layout import packed_bytes
+from tonnage.spec.weights.layout import packed_bytes
 
 
 def run_cases(send: Callable[..., None], cases: Sequence[Case], banned: frozenset[Name], gpu: int) -> None:

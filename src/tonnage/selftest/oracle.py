@@ -9,7 +9,7 @@ from tonnage.kernels.reference.backend import ReferenceBackend
 from tonnage.kernels.reference.program import ReferenceProgram
 from tonnage.layers.graph_builder import Weights
 from tonnage.selftest.weights import PatternWeights
-from tonnage.spec.weights import Matrix
+from tonnage.spec.weights.tensors import Matrix
 
 
 class Oracle(ReferenceBackend):

@@ -19,12 +19,12 @@ from tonnage.core.sizes import MIB, ceil_div
 from tonnage.kernels.interface import HostBytes
 from tonnage.kernels.weight_tiles import WeightTile, random_blocks
 from tonnage.runner.loader.quantized_module import BlockModule, CodeModule, Floats, QuantizedModule
-from tonnage.spec.delta_net import GatedDeltaNet
-from tonnage.spec.formats import CodeFormat, Ggml, PlaneName, WeightFormat
-from tonnage.spec.mamba import Mamba2
-from tonnage.spec.mixers import ShortConv
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.weights import Matrix, ModuleSlice, Vector
+from tonnage.spec.sublayers.delta_net import GatedDeltaNet
+from tonnage.spec.sublayers.mamba import Mamba2
+from tonnage.spec.sublayers.mixers import ShortConv
+from tonnage.spec.weights.formats import CodeFormat, Ggml, PlaneName, WeightFormat
+from tonnage.spec.weights.tensors import Matrix, ModuleSlice, Vector
 
 _PERIOD, _ROUTER_PERIOD = 251, 1021  # a router's rows do not repeat, or experts would tie
 _TILE_BYTES = 4 * MIB

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from tonnage.core.sizes import MIB
-from tonnage.spec.formats import WeightFormat
+from tonnage.spec.weights.formats import WeightFormat
 
 Colour = tuple[float, ...]
 

@@ -16,10 +16,10 @@ from typing import NamedTuple
 from tonnage.core.errors import InputError
 from tonnage.core.options import KvType
 from tonnage.core.sizes import ceil_div, round_up
-from tonnage.spec.caches import HeadShape, RecurrentState
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.weight_layout import BLOCK, DISK_ALIGN_BYTES
-from tonnage.spec.weights import FLOAT_BYTES
+from tonnage.spec.sublayers.caches import HeadShape, RecurrentState
+from tonnage.spec.weights.layout import BLOCK, DISK_ALIGN_BYTES
+from tonnage.spec.weights.tensors import FLOAT_BYTES
 
 PAGE_TOKENS = BLOCK
 _NEGLIGIBLE_WASTE = 0.05

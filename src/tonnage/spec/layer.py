@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tonnage.spec.buffers import Arena, BodySpec, Buffer
-from tonnage.spec.caches import PagedKv, RecurrentState
-from tonnage.spec.layer_inputs import InputGate
-from tonnage.spec.mixers import Mixer
-from tonnage.spec.mlps import DenseMlp, Moe
-from tonnage.spec.outline import Outline
+from tonnage.spec.sublayers.buffers import Arena, BodySpec, Buffer
+from tonnage.spec.sublayers.caches import PagedKv, RecurrentState
+from tonnage.spec.sublayers.layer_inputs import InputGate
+from tonnage.spec.sublayers.mixers import Mixer
+from tonnage.spec.sublayers.mlps import DenseMlp, Moe
+from tonnage.spec.sublayers.outline import Outline
 from tonnage.spec.traversal import weights_in
-from tonnage.spec.weights import Matrix, Norm, Vector, Weight
+from tonnage.spec.weights.tensors import Matrix, Norm, Vector, Weight
 
 
 @dataclass(frozen=True)

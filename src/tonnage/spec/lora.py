@@ -5,15 +5,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tonnage.core.errors import InputError
-from tonnage.spec.buffers import Arena, Buffer
-from tonnage.spec.delta_net import GatedDeltaNet
 from tonnage.spec.layer import Body, Projection
-from tonnage.spec.mamba import Mamba2
-from tonnage.spec.mixers import Attention, LatentAttention, ShortConv
-from tonnage.spec.mlps import DenseMlp, Moe
 from tonnage.spec.model import AdapterSlots, ModelSpec
+from tonnage.spec.sublayers.buffers import Arena, Buffer
+from tonnage.spec.sublayers.delta_net import GatedDeltaNet
+from tonnage.spec.sublayers.mamba import Mamba2
+from tonnage.spec.sublayers.mixers import Attention, LatentAttention, ShortConv
+from tonnage.spec.sublayers.mlps import DenseMlp, Moe
 from tonnage.spec.traversal import map_matrices
-from tonnage.spec.weights import Matrix, ModuleSlice
+from tonnage.spec.weights.tensors import Matrix, ModuleSlice
 
 
 class LowRank(NamedTuple):

@@ -6,17 +6,17 @@ from functools import cached_property
 
 from tonnage.core.files.model_files import WeightStem
 from tonnage.core.options import FloatType
-from tonnage.spec.buffers import Arena, Buffer
 from tonnage.spec.draft import DraftSpec
 from tonnage.spec.image_tower import ImageTower
 from tonnage.spec.layer import Body, Layer
-from tonnage.spec.layer_inputs import LayerInputs
-from tonnage.spec.mixers import Attention, PagedMixer
-from tonnage.spec.outline import Outline
 from tonnage.spec.pooler import Pooler
-from tonnage.spec.rope import QueryScaling, Rope
+from tonnage.spec.sublayers.buffers import Arena, Buffer
+from tonnage.spec.sublayers.layer_inputs import LayerInputs
+from tonnage.spec.sublayers.mixers import Attention, PagedMixer
+from tonnage.spec.sublayers.outline import Outline
+from tonnage.spec.sublayers.rope import QueryScaling, Rope
 from tonnage.spec.traversal import weights_in
-from tonnage.spec.weights import Matrix, Norm, Weight
+from tonnage.spec.weights.tensors import Matrix, Norm, Weight
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tonnage.core.sequences import Pooling
-from tonnage.spec.weights import Norm
+from tonnage.spec.weights.tensors import Norm
 
 HeadActivation = Literal["identity", "tanh", "relu", "gelu", "silu", "sigmoid", "softmax", "normalize"]
 Similarity = Literal["cosine", "dot", "euclidean", "manhattan"]

@@ -8,14 +8,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tonnage.core.sizes import ceil_div
-from tonnage.spec.delta_net import GatedDeltaNet
 from tonnage.spec.layer import Body
-from tonnage.spec.mamba import Mamba2
-from tonnage.spec.mixers import Attention, LatentAttention, LinearAttention, ShortConv
-from tonnage.spec.mlps import DenseMlp, Moe
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.outline import Outline
-from tonnage.spec.weights import Matrix, Vector
+from tonnage.spec.sublayers.delta_net import GatedDeltaNet
+from tonnage.spec.sublayers.mamba import Mamba2
+from tonnage.spec.sublayers.mixers import Attention, LatentAttention, LinearAttention, ShortConv
+from tonnage.spec.sublayers.mlps import DenseMlp, Moe
+from tonnage.spec.sublayers.outline import Outline
+from tonnage.spec.weights.tensors import Matrix, Vector
 
 _UNIT = 32  # widths are cut at multiples of a kernel's block
 

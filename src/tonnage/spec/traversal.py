@@ -7,8 +7,8 @@ from typing import Any, TypeVar, cast
 from tonnage.spec.draft import DraftSpec
 from tonnage.spec.image_tower import ImageTower
 from tonnage.spec.pooler import Pooler
-from tonnage.spec.rope import Rope
-from tonnage.spec.weights import Matrix, Norm, Vector, Weight
+from tonnage.spec.sublayers.rope import Rope
+from tonnage.spec.weights.tensors import Matrix, Norm, Vector, Weight
 
 _Node = TypeVar("_Node")
 

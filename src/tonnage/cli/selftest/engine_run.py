@@ -18,7 +18,7 @@ from tonnage.engine.startup.gpu_context import with_measured_context
 from tonnage.planner.hardware.detect import Gpu
 from tonnage.planner.plan import Plan
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.weight_layout import bundle_bytes
+from tonnage.spec.weights.layout import bundle_bytes
 
 TOP_K = Sampling(0.8, 50, 0.9)
 REPEATING = Sampling(logit_bias={7: 100.0})  # so that there is always an n-gram to draft from

@@ -15,10 +15,10 @@ from tonnage.models.registry import load_spec
 from tonnage.planner.hardware.detect import Gpu
 from tonnage.planner.plan import Plan
 from tonnage.planner.precision import as_run_on
-from tonnage.spec.formats import Ggml, GgmlNumber
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.traversal import map_matrices
-from tonnage.spec.weights import Matrix
+from tonnage.spec.weights.formats import Ggml, GgmlNumber
+from tonnage.spec.weights.tensors import Matrix
 
 _EMPTY_CONFIG = Path(__file__).with_name("blank")
 _SETTINGS = {"dummy_weights": True, "enable_prefix_caching": False, "max_num_seqs": 64}

@@ -16,7 +16,7 @@ from tonnage.runner.loader.checkpoint import PlainCheckpoint, read_float32
 from tonnage.runner.loader.tensor_files import CHECK_CONFIG
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.pooler import Dense, HeadActivation, Pooler, Token
-from tonnage.spec.weights import Vector
+from tonnage.spec.weights.tensors import Vector
 from tonnage.text.tokenizer.base import Tokenizer
 
 Floats = NDArray[np.float32]

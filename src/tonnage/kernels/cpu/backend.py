@@ -31,10 +31,10 @@ from tonnage.kernels.interface import (
     require_rms,
 )
 from tonnage.kernels.weight_tiles import CodesByColumn, WeightTile
-from tonnage.spec.formats import Ggml
-from tonnage.spec.mlps import Activation, ClampedSwiglu, Routing
-from tonnage.spec.rope import Rope
-from tonnage.spec.weight_layout import group_columns
+from tonnage.spec.sublayers.mlps import Activation, ClampedSwiglu, Routing
+from tonnage.spec.sublayers.rope import Rope
+from tonnage.spec.weights.formats import Ggml
+from tonnage.spec.weights.layout import group_columns
 
 
 class CpuBackend(HostCopies):

@@ -29,13 +29,13 @@ from tonnage.kernels.interface import (
     ScanInputs,
 )
 from tonnage.kernels.weight_tiles import WeightTile, unpack_codes
-from tonnage.spec.caches import HeadShape
-from tonnage.spec.formats import Affine, CodeFormat, Ggml, Mxfp4, Nvfp4, PlaneName, WeightFormat
 from tonnage.spec.kv_layout import layer_page_bytes
-from tonnage.spec.mlps import Routing
-from tonnage.spec.rope import Rope
-from tonnage.spec.weight_layout import packed_bytes
-from tonnage.spec.weights import Matrix, ModuleSlice
+from tonnage.spec.sublayers.caches import HeadShape
+from tonnage.spec.sublayers.mlps import Routing
+from tonnage.spec.sublayers.rope import Rope
+from tonnage.spec.weights.formats import Affine, CodeFormat, Ggml, Mxfp4, Nvfp4, PlaneName, WeightFormat
+from tonnage.spec.weights.layout import packed_bytes
+from tonnage.spec.weights.tensors import Matrix, ModuleSlice
 
 logger = logging.getLogger("tonnage")
 

@@ -5,12 +5,12 @@ It needs no native module, so a plan can be made where the kernels are not built
 
 from tonnage.core.options import KvType
 from tonnage.core.sizes import KIB, round_up
-from tonnage.spec.caches import HeadShape
 from tonnage.spec.kv_layout import KV_VALUE_BYTES
 from tonnage.spec.lora import lora_matrices
-from tonnage.spec.mixers import PagedMixer
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.weight_layout import BLOCK
+from tonnage.spec.sublayers.caches import HeadShape
+from tonnage.spec.sublayers.mixers import PagedMixer
+from tonnage.spec.weights.layout import BLOCK
 
 _GEMM_SUMS_BYTES = 192 * KIB  # Linear::scratch_bytes, in the widest build
 _QUERY_BLOCK_ROWS, _RUN_PAGES = 96, 8  # as in csrc/attention.cpp

@@ -11,18 +11,18 @@ import triton
 from numpy.typing import NDArray
 
 from tonnage.core.sequences import TokenLogprobs
+from tonnage.kernels.cuda.attention.pages import PageCopier
 from tonnage.kernels.cuda.choice import KernelChoice
 from tonnage.kernels.cuda.device import Device
-from tonnage.kernels.cuda.ggml.layout import pack_blocks
+from tonnage.kernels.cuda.gemm.ggml.layout import pack_blocks
 from tonnage.kernels.cuda.launch import Scratch, Uploads
 from tonnage.kernels.cuda.libraries import quantized
-from tonnage.kernels.cuda.pages import PageCopier
 from tonnage.kernels.cuda.program import CudaProgram, Sizes
-from tonnage.kernels.cuda.sampler import Sampler
+from tonnage.kernels.cuda.sampling.sampler import Sampler
 from tonnage.kernels.interface import CopyStream, HostBytes, PackedMatrix, SampleRequest, StagedBuffer, StepSize, Tensor
 from tonnage.kernels.torch_weights import TorchPacker
 from tonnage.kernels.weight_tiles import WeightTile
-from tonnage.spec.buffers import Arena
+from tonnage.spec.sublayers.buffers import Arena
 
 # The plan's buffers that are allocated after the weights.
 _ACTIVATIONS = (*Arena, "logits", "operand", "sums", "unpacked", "library_outputs")

@@ -12,7 +12,7 @@ from typing import ClassVar, NamedTuple
 
 from tonnage.core.errors import InputError
 from tonnage.core.terminal import printable
-from tonnage.spec.formats import GGML_BLOCKS
+from tonnage.spec.weights.formats import GGML_BLOCKS
 
 VARIABLE = "TONNAGE_KERNELS"
 

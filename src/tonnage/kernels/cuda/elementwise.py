@@ -12,7 +12,7 @@ from tonnage.kernels.cuda.device import Device, Grid
 from tonnage.kernels.cuda.launch import Kernel, Operand, Work, power_of_two
 from tonnage.kernels.cuda.numbers import activate, sigmoid, soft_cap
 from tonnage.kernels.interface import NormWeight, Routes, StepSize, Update
-from tonnage.spec.mlps import Activation, ClampedSwiglu
+from tonnage.spec.sublayers.mlps import Activation, ClampedSwiglu
 
 # Of a program: two 16-byte loads for each thread of eight warps, and few enough that one row spreads over the chip.
 TILE_VALUES = 2048

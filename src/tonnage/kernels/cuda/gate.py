@@ -9,7 +9,7 @@ from tonnage.kernels.cuda.elementwise import by_vector, tiling
 from tonnage.kernels.cuda.launch import Kernel, Work
 from tonnage.kernels.cuda.numbers import activate
 from tonnage.kernels.interface import NormWeight
-from tonnage.spec.mlps import Activation
+from tonnage.spec.sublayers.mlps import Activation
 
 
 @triton.jit

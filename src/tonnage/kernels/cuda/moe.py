@@ -9,7 +9,7 @@ from tonnage.kernels.cuda.device import Device
 from tonnage.kernels.cuda.launch import Kernel, Scratch, Work, power_of_two
 from tonnage.kernels.cuda.numbers import INFINITY, sigmoid
 from tonnage.kernels.interface import Routes
-from tonnage.spec.mlps import Routing
+from tonnage.spec.sublayers.mlps import Routing
 
 _SCORES = 512  # of a program. Choosing is a chain of reductions, which are quickest within a warp or two.
 _CHOICES = 1024

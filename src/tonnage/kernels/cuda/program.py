@@ -6,16 +6,18 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tonnage.kernels.cuda import attention, delta_net, gemm, linear_attention, pages
+from tonnage.kernels.cuda.attention import paged_attention, pages
 from tonnage.kernels.cuda.device import Device
 from tonnage.kernels.cuda.elementwise import by_vector, finish, norm_add
 from tonnage.kernels.cuda.gate import apply_gate
+from tonnage.kernels.cuda.gemm import packed
+from tonnage.kernels.cuda.gemm.linear import Linear
 from tonnage.kernels.cuda.launch import Operation, Scratch, Work
 from tonnage.kernels.cuda.libraries import delta_prefill
 from tonnage.kernels.cuda.libraries.prefill_attention import AttentionCall, ExpandedPrefill, flash_prefill
-from tonnage.kernels.cuda.linear import Linear
 from tonnage.kernels.cuda.moe import moe_route
-from tonnage.kernels.cuda.selective_scan import selective_scan
+from tonnage.kernels.cuda.recurrent import delta_net, linear_attention
+from tonnage.kernels.cuda.recurrent.selective_scan import selective_scan
 from tonnage.kernels.interface import (
     DeltaInputs,
     Expansion,
@@ -30,8 +32,8 @@ from tonnage.kernels.interface import (
     Update,
     require_rms,
 )
-from tonnage.spec.mlps import Activation, ClampedSwiglu, Routing
-from tonnage.spec.rope import Rope
+from tonnage.spec.sublayers.mlps import Activation, ClampedSwiglu, Routing
+from tonnage.spec.sublayers.rope import Rope
 
 logger = logging.getLogger("tonnage")
 
@@ -91,7 +93,7 @@ class CudaProgram:
             self._graphs[*run, size] = replay
 
     def embed(self, rows: Tensor, out: Tensor, tokens: Tensor, table: PackedMatrix, update: Update = "set") -> None:
-        self._add(gemm.embed(self._device, rows, out, tokens, table, update))
+        self._add(packed.embed(self._device, rows, out, tokens, table, update))
 
     def exchange(self, rows: Tensor, collective: Callable[[int], None]) -> None:
         self._add(lambda size: collective(size.rows))
@@ -198,7 +200,7 @@ class CudaProgram:
         expansion: Expansion | None = None,
     ) -> None:
         def ours(cache: PagedCache) -> Operation:
-            return attention.attend(
+            return paged_attention.attend(
                 self._device, self._scratch, out, lse, queries, cache, scale, window, cap, sinks, distance_bias,
                 merge, causal, last_visible,
             )  # fmt: skip

@@ -2,10 +2,10 @@
 
 from tonnage.core.sizes import MIB, ceil_div, round_up
 from tonnage.kernels.cuda.libraries.sizes import LibrarySizes
-from tonnage.spec.buffers import GroupedGemm
 from tonnage.spec.lora import lora_matrices
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.weights import FLOAT_BYTES
+from tonnage.spec.sublayers.buffers import GroupedGemm
+from tonnage.spec.weights.tensors import FLOAT_BYTES
 
 # The words of a sample request, and of its result: a token, its logprob and rank, and alternatives with their logprobs.
 REQUEST_WORDS = 8

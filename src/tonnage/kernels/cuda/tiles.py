@@ -7,9 +7,9 @@ memory, and each thread holds whole rows of them in registers, so those tiles ar
 from typing import NamedTuple
 
 from tonnage.kernels.cuda.device import Chip
-from tonnage.kernels.cuda.group_sums import WARPS
+from tonnage.kernels.cuda.gemm.group_sums import WARPS
 from tonnage.kernels.cuda.launch import power_of_two
-from tonnage.spec.formats import GGML_BLOCKS
+from tonnage.spec.weights.formats import GGML_BLOCKS
 
 # Copies in flight on a processor must cover the memory's latency: about 20 KiB on an H100. Tiles that wait on memory
 # have 8 to 30 KiB in flight each, and this many on a processor also even out the last wave.

@@ -25,8 +25,8 @@ from tonnage.kernels.interface import (
 from tonnage.kernels.reference.pages import read_page, write_token
 from tonnage.kernels.torch_weights import weights_of
 from tonnage.spec.kv_layout import PAGE_TOKENS
-from tonnage.spec.mlps import Activation, ClampedSwiglu, Routing
-from tonnage.spec.rope import Rope
+from tonnage.spec.sublayers.mlps import Activation, ClampedSwiglu, Routing
+from tonnage.spec.sublayers.rope import Rope
 
 _P = ParamSpec("_P")
 _QUERY_BLOCK = 16  # rows whose scores are held at once

@@ -10,11 +10,11 @@ from tonnage.core.options import FloatType
 from tonnage.models.common.config import Config
 from tonnage.models.common.rope_config import read_context, read_rope, with_rope_defaults
 from tonnage.spec.layer import Body, Branch, Layer
-from tonnage.spec.mixers import Attention
-from tonnage.spec.mlps import Activation, DenseMlp, Moe, Routing
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.rope import Rope
-from tonnage.spec.weights import Matrix, ModuleSlice, Norm, split_module
+from tonnage.spec.sublayers.mixers import Attention
+from tonnage.spec.sublayers.mlps import Activation, DenseMlp, Moe, Routing
+from tonnage.spec.sublayers.rope import Rope
+from tonnage.spec.weights.tensors import Matrix, ModuleSlice, Norm, split_module
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
 _UNIMPLEMENTED = (

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tonnage.models.common.config import Config
-from tonnage.spec.rope import Rope
+from tonnage.spec.sublayers.rope import Rope
 
 # The last two hold settings by kind of layer. A family that has them takes them apart first.
 _UNIMPLEMENTED = ("llama_4_scaling_beta", "long_mscale", "short_mscale", "full_attention", "sliding_attention")

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from tonnage.models.common.builder import SpecBuilder, linear
 from tonnage.spec.layer import Branch, Layer
-from tonnage.spec.mixers import Attention
-from tonnage.spec.mlps import DenseMlp
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.rope import Rope
-from tonnage.spec.weights import Matrix, ModuleSlice, Norm
+from tonnage.spec.sublayers.mixers import Attention
+from tonnage.spec.sublayers.mlps import DenseMlp
+from tonnage.spec.sublayers.rope import Rope
+from tonnage.spec.weights.tensors import Matrix, ModuleSlice, Norm
 
 ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "silu": "silu"}
 _HEADS = ("cls.", "lm_head.", "vocab_", "pooler.", "classifier.", "pre_classifier.")

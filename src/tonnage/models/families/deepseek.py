@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from tonnage.models.common.builder import SpecBuilder, linear
 from tonnage.models.common.rope_config import rope_settings, yarn_gain
-from tonnage.spec.mixers import LatentAttention
-from tonnage.spec.mlps import DenseMlp, Moe
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.weights import Matrix, ModuleSlice, Norm, Vector
+from tonnage.spec.sublayers.mixers import LatentAttention
+from tonnage.spec.sublayers.mlps import DenseMlp, Moe
+from tonnage.spec.weights.tensors import Matrix, ModuleSlice, Norm, Vector
 
 _SIZES = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 _V2 = {"n_routed_experts": 64, "n_shared_experts": 2, "scoring_func": "softmax", "topk_method": "greedy"}

@@ -6,8 +6,8 @@ from dataclasses import replace
 from tonnage.models.common.builder import SpecBuilder
 from tonnage.models.common.config import Config
 from tonnage.spec.layer import Layer
-from tonnage.spec.mixers import Attention
 from tonnage.spec.model import ModelSpec
+from tonnage.spec.sublayers.mixers import Attention
 
 _DEFAULTS = {
     "hidden_size": 2304,

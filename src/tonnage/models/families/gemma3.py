@@ -16,8 +16,8 @@ from tonnage.models.common.rope_config import read_rope
 from tonnage.models.common.vit import read_vit, siglip_parameters
 from tonnage.models.families import gemma2
 from tonnage.spec.image_tower import ImageTower, Size, Vit
-from tonnage.spec.mixers import Attention
 from tonnage.spec.model import ModelSpec
+from tonnage.spec.sublayers.mixers import Attention
 
 
 class PanAndScan(NamedTuple):

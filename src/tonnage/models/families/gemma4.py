@@ -8,11 +8,11 @@ from tonnage.models.common.builder import SpecBuilder, linear
 from tonnage.models.common.gemma4_config import LayerSettings, layer_settings, text_builder
 from tonnage.models.common.gemma4_encoders import ENCODER_ALIASES, ENCODER_PREFIXES, encoder_parameters
 from tonnage.spec.layer import Branch, Layer, SideBySide
-from tonnage.spec.layer_inputs import InputGate, LayerInputs
-from tonnage.spec.mixers import Attention
-from tonnage.spec.mlps import Moe, Routing
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.weights import Vector
+from tonnage.spec.sublayers.layer_inputs import InputGate, LayerInputs
+from tonnage.spec.sublayers.mixers import Attention
+from tonnage.spec.sublayers.mlps import Moe, Routing
+from tonnage.spec.weights.tensors import Vector
 
 # Published checkpoints hold these even in the layers that read another's cache.
 _KV_MODULES = ("k_proj", "v_proj", "k_norm", "v_norm")

@@ -11,8 +11,8 @@ from tonnage.models.common.gemma4_encoders import patch_embedder_parameters, vis
 from tonnage.models.common.image_processor import ImageProcessorConfig, read_resample
 from tonnage.models.common.vit import ACTIVATIONS, read_axial_theta, read_vit
 from tonnage.spec.image_tower import ImageTower, Size, Vit
-from tonnage.spec.mixers import Attention
 from tonnage.spec.model import ModelSpec
+from tonnage.spec.sublayers.mixers import Attention
 
 _SOFT_TOKENS = (70, 140, 280, 560, 1120)  # the budgets that the models were trained with
 

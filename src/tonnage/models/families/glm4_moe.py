@@ -2,8 +2,8 @@
 
 from tonnage.models.common.builder import SpecBuilder
 from tonnage.models.families import deepseek
-from tonnage.spec.mixers import Attention
 from tonnage.spec.model import ModelSpec
+from tonnage.spec.sublayers.mixers import Attention
 
 
 def describe(b: SpecBuilder) -> ModelSpec:

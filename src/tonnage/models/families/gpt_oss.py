@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from tonnage.models.common.builder import SpecBuilder, linear
 from tonnage.spec.layer import Layer
-from tonnage.spec.mlps import ClampedSwiglu, DenseMlp, Moe
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.weights import Vector
+from tonnage.spec.sublayers.mlps import ClampedSwiglu, DenseMlp, Moe
+from tonnage.spec.weights.tensors import Vector
 
 _DEFAULTS = {
     "vocab_size": 201088,

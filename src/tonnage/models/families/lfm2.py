@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from tonnage.core.sizes import round_up
 from tonnage.models.common.builder import SpecBuilder, linear
-from tonnage.spec.delta_net import conv_weights
-from tonnage.spec.mixers import Attention, ShortConv
-from tonnage.spec.mlps import DenseMlp, Moe
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.weights import Matrix, Vector, split_module
+from tonnage.spec.sublayers.delta_net import conv_weights
+from tonnage.spec.sublayers.mixers import Attention, ShortConv
+from tonnage.spec.sublayers.mlps import DenseMlp, Moe
+from tonnage.spec.weights.tensors import Matrix, Vector, split_module
 
 _NAMES = {
     "final_norm": "model.embedding_norm",

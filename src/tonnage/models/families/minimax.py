@@ -6,9 +6,9 @@ from dataclasses import replace
 from tonnage.models.common.builder import SpecBuilder, linear
 from tonnage.models.families import mixtral
 from tonnage.spec.layer import Branch, Layer
-from tonnage.spec.mixers import LinearAttention
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.weights import Norm
+from tonnage.spec.sublayers.mixers import LinearAttention
+from tonnage.spec.weights.tensors import Norm
 
 # A branch's name in the original configs, and in those of transformers.
 _FULL, _LINEAR, _MLP = ("full_attention", "full_attn"), ("linear_attention", "linear_attn"), ("mlp", "mlp")

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from tonnage.models.common.builder import SpecBuilder
 from tonnage.models.families import minimax, mixtral
-from tonnage.spec.mixers import Attention
-from tonnage.spec.mlps import Moe
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.weights import Vector
+from tonnage.spec.sublayers.mixers import Attention
+from tonnage.spec.sublayers.mlps import Moe
+from tonnage.spec.weights.tensors import Vector
 
 # Published configs have these keys, which select what every model of the family does.
 _USUAL = {"qk_norm_type": "per_layer", "scoring_func": "sigmoid", "shared_intermediate_size": 0}

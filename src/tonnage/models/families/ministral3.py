@@ -6,7 +6,7 @@ from tonnage.models.common.builder import SpecBuilder
 from tonnage.models.common.rope_config import rope_settings
 from tonnage.models.families import mistral
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.rope import QueryScaling
+from tonnage.spec.sublayers.rope import QueryScaling
 
 _USUAL_ROPE = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16, "original_max_position_embeddings": 16384}
 _USUAL_ROPE |= {"mscale": 1, "mscale_all_dim": 1, "llama_4_scaling_beta": 0.1}

@@ -1,8 +1,8 @@
 """Mixtral: Mistral with experts for its MLPs."""
 
 from tonnage.models.common.builder import SpecBuilder
-from tonnage.spec.mlps import Moe
 from tonnage.spec.model import ModelSpec
+from tonnage.spec.sublayers.mlps import Moe
 
 
 def describe(b: SpecBuilder) -> ModelSpec:

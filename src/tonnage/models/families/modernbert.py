@@ -7,12 +7,12 @@ from tonnage.models.common.config import Config
 from tonnage.models.common.rope_config import read_rope
 from tonnage.models.families import bert
 from tonnage.spec.layer import Branch, Layer
-from tonnage.spec.mixers import Attention
-from tonnage.spec.mlps import DenseMlp
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.pooler import Dense, Pooler
-from tonnage.spec.rope import Rope
-from tonnage.spec.weights import Matrix, Norm, split_module
+from tonnage.spec.sublayers.mixers import Attention
+from tonnage.spec.sublayers.mlps import DenseMlp
+from tonnage.spec.sublayers.rope import Rope
+from tonnage.spec.weights.tensors import Matrix, Norm, split_module
 
 
 def describe(b: SpecBuilder) -> ModelSpec:

@@ -5,9 +5,9 @@ from dataclasses import replace
 from tonnage.models.common.builder import SpecBuilder
 from tonnage.models.families import bert
 from tonnage.spec.layer import Body, Layer
-from tonnage.spec.mixers import Attention
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.weights import Vector
+from tonnage.spec.sublayers.mixers import Attention
+from tonnage.spec.weights.tensors import Vector
 
 _NAMES = bert.Names(
     qkv=("attention.attn.q", "attention.attn.k", "attention.attn.v"),

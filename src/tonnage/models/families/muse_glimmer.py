@@ -10,10 +10,10 @@ from tonnage.models.common.builder import SpecBuilder, linear
 from tonnage.models.common.config import Config
 from tonnage.models.common.vit import layer_parameters
 from tonnage.spec.layer import Layer
-from tonnage.spec.mixers import Attention
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.rope import Rope
-from tonnage.spec.weights import Norm
+from tonnage.spec.sublayers.mixers import Attention
+from tonnage.spec.sublayers.rope import Rope
+from tonnage.spec.weights.tensors import Norm
 
 
 def describe(b: SpecBuilder) -> ModelSpec:

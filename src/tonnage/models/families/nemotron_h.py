@@ -7,14 +7,14 @@ from dataclasses import replace
 from tonnage.models.common.builder import SpecBuilder, linear
 from tonnage.models.common.config import Config
 from tonnage.models.families.deepseek import with_expert_groups
-from tonnage.spec.delta_net import conv_weights
 from tonnage.spec.layer import Body
-from tonnage.spec.mamba import Mamba2
-from tonnage.spec.mixers import Attention
-from tonnage.spec.mlps import DenseMlp, LatentProjections, Moe, Routing
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.rope import Rope
-from tonnage.spec.weights import Vector
+from tonnage.spec.sublayers.delta_net import conv_weights
+from tonnage.spec.sublayers.mamba import Mamba2
+from tonnage.spec.sublayers.mixers import Attention
+from tonnage.spec.sublayers.mlps import DenseMlp, LatentProjections, Moe, Routing
+from tonnage.spec.sublayers.rope import Rope
+from tonnage.spec.weights.tensors import Vector
 
 _DEFAULTS = {"num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 4096, "n_group": 1, "topk_group": 1}
 _NAMES = {"embedding": "model.embeddings", "final_norm": "model.norm_f", "mixer_norm": "norm", "mixer": "mixer"}

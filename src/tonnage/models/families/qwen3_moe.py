@@ -2,8 +2,8 @@
 
 from tonnage.models.common.builder import SpecBuilder
 from tonnage.models.families import qwen2
-from tonnage.spec.mlps import DenseMlp, Moe
 from tonnage.spec.model import ModelSpec
+from tonnage.spec.sublayers.mlps import DenseMlp, Moe
 
 
 def describe(b: SpecBuilder) -> ModelSpec:

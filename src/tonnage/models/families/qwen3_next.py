@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from tonnage.models.common.builder import SpecBuilder, linear
-from tonnage.spec.delta_net import GatedDeltaNet, conv_weights
-from tonnage.spec.mixers import Attention
-from tonnage.spec.mlps import DenseMlp, Moe
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.weights import Matrix, ModuleSlice, Vector
+from tonnage.spec.sublayers.delta_net import GatedDeltaNet, conv_weights
+from tonnage.spec.sublayers.mixers import Attention
+from tonnage.spec.sublayers.mlps import DenseMlp, Moe
+from tonnage.spec.weights.tensors import Matrix, ModuleSlice, Vector
 
 _GATE_ACTIVATIONS = {"silu": "silu", "swish": "silu", "sigmoid": "sigmoid"}
 

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from tonnage.models.common.builder import SpecBuilder
-from tonnage.spec.mixers import Attention
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.rope import Rope
+from tonnage.spec.sublayers.mixers import Attention
+from tonnage.spec.sublayers.rope import Rope
 
 
 def describe(b: SpecBuilder) -> ModelSpec:

@@ -12,12 +12,12 @@ from tonnage.core.files.safetensors_header import FLOAT_TYPES
 from tonnage.core.options import FloatType, Options
 from tonnage.models.gguf.tensors import locate_weights, out_tile_heads
 from tonnage.models.quantization.apply import QuantizationFlagError, quantized_while_loading
-from tonnage.spec.delta_net import GatedDeltaNet
-from tonnage.spec.formats import GGML_BLOCKS, Affine, Ggml, Mxfp4, WeightFormat
 from tonnage.spec.layer import Body, Layer
 from tonnage.spec.model import ModelSpec
+from tonnage.spec.sublayers.delta_net import GatedDeltaNet
 from tonnage.spec.traversal import map_matrices
-from tonnage.spec.weights import Matrix, ModuleSlice
+from tonnage.spec.weights.formats import GGML_BLOCKS, Affine, Ggml, Mxfp4, WeightFormat
+from tonnage.spec.weights.tensors import Matrix, ModuleSlice
 
 # By the name of the tensor's type. Floats have none.
 FORMATS: dict[str, WeightFormat] = {

@@ -13,11 +13,11 @@ from tonnage.core.errors import InputError
 from tonnage.core.files.gguf_header import GgufTensor
 from tonnage.core.files.gguf_model import GgufModel
 from tonnage.models.gguf.config import ROPE_DIVISORS, architecture_of
-from tonnage.spec.delta_net import GatedDeltaNet
 from tonnage.spec.layer import Layer
-from tonnage.spec.mixers import Attention
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.weights import Matrix
+from tonnage.spec.sublayers.delta_net import GatedDeltaNet
+from tonnage.spec.sublayers.mixers import Attention
+from tonnage.spec.weights.tensors import Matrix
 
 _OUTSIDE_LAYERS = {
     "model.embed_tokens": "token_embd",

@@ -7,13 +7,13 @@ from typing import Any
 
 from tonnage.models.common.builder import SpecBuilder, linear
 from tonnage.models.common.config import Config
-from tonnage.spec.formats import Mxfp4, Nvfp4, WeightFormat
 from tonnage.spec.layer import Branch, Layer
-from tonnage.spec.mlps import Activation, DenseMlp, Moe
-from tonnage.spec.outline import Outline
-from tonnage.spec.rope import Rope
+from tonnage.spec.sublayers.mlps import Activation, DenseMlp, Moe
+from tonnage.spec.sublayers.outline import Outline
+from tonnage.spec.sublayers.rope import Rope
 from tonnage.spec.traversal import map_matrices
-from tonnage.spec.weights import Matrix, Vector
+from tonnage.spec.weights.formats import Mxfp4, Nvfp4, WeightFormat
+from tonnage.spec.weights.tensors import Matrix, Vector
 
 MXFP4, NVFP4 = Mxfp4("fp4_packed"), Nvfp4("fp4_modelopt")
 

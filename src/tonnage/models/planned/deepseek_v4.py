@@ -8,11 +8,11 @@ from dataclasses import replace
 
 from tonnage.core.sizes import ceil_div
 from tonnage.models.planned.builder import MXFP4, OutlineBuilder, with_outlines
-from tonnage.spec.formats import Affine
 from tonnage.spec.layer import Layer
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.outline import Outline
-from tonnage.spec.weights import Matrix, ModuleSlice
+from tonnage.spec.sublayers.outline import Outline
+from tonnage.spec.weights.formats import Affine
+from tonnage.spec.weights.tensors import Matrix, ModuleSlice
 
 _DEFAULTS = {"n_shared_experts": 1, "sliding_window": 128, "index_head_dim": 128}
 _RATES = {"sliding_attention": 0, "compressed_sparse_attention": 4, "heavily_compressed_attention": 128}

@@ -10,11 +10,11 @@ from tonnage.models.common.config import Config
 from tonnage.models.quantization.apply import QuantizationFlagError, with_quantization, with_scheme
 from tonnage.models.quantization.modelopt import estimate_modelopt
 from tonnage.models.quantization.settings import find_settings
-from tonnage.spec.formats import Affine
-from tonnage.spec.mlps import Moe
 from tonnage.spec.model import ModelSpec
+from tonnage.spec.sublayers.mlps import Moe
 from tonnage.spec.traversal import map_matrices
-from tonnage.spec.weights import Matrix
+from tonnage.spec.weights.formats import Affine
+from tonnage.spec.weights.tensors import Matrix
 
 
 def with_formats(

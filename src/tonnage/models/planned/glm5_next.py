@@ -7,7 +7,7 @@ from tonnage.models.planned.builder import OutlineBuilder, with_outlines
 from tonnage.models.planned.deepseek_v32 import has_indexer
 from tonnage.spec.layer import Layer
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.outline import Outline
+from tonnage.spec.sublayers.outline import Outline
 
 
 def describe(b: OutlineBuilder) -> ModelSpec:

@@ -6,10 +6,10 @@ from tonnage.models.common.builder import linear
 from tonnage.models.families import deepseek
 from tonnage.models.planned.builder import OutlineBuilder, with_outlines
 from tonnage.spec.layer import Layer
-from tonnage.spec.mlps import DenseMlp, LatentProjections, Moe
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.outline import Outline
-from tonnage.spec.weights import Vector
+from tonnage.spec.sublayers.mlps import DenseMlp, LatentProjections, Moe
+from tonnage.spec.sublayers.outline import Outline
+from tonnage.spec.weights.tensors import Vector
 
 _KEYS = {
     "max_position_embeddings": "model_max_length",

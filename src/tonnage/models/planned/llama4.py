@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from tonnage.models.planned.builder import OutlineBuilder
 from tonnage.spec.layer import Layer
-from tonnage.spec.mlps import DenseMlp, Moe
 from tonnage.spec.model import ModelSpec
+from tonnage.spec.sublayers.mlps import DenseMlp, Moe
 
 
 def describe(b: OutlineBuilder) -> ModelSpec:

@@ -2,7 +2,7 @@
 
 from tonnage.models.planned.builder import OutlineBuilder
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.outline import Outline
+from tonnage.spec.sublayers.outline import Outline
 
 
 def describe(b: OutlineBuilder) -> ModelSpec:

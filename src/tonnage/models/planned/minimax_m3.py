@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from tonnage.models.planned.builder import OutlineBuilder, with_outlines
 from tonnage.spec.layer import Layer
-from tonnage.spec.mlps import DenseMlp, Moe
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.outline import Outline
+from tonnage.spec.sublayers.mlps import DenseMlp, Moe
+from tonnage.spec.sublayers.outline import Outline
 
 
 def describe(b: OutlineBuilder) -> ModelSpec:

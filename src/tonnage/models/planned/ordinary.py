@@ -19,9 +19,9 @@ from tonnage.models.planned.formats import float_experts, with_formats
 from tonnage.models.planned.keys import ALIASES, architecture_name, in_usual_keys, unread_keys, unread_keys_note
 from tonnage.models.quantization.settings import find_settings
 from tonnage.spec.layer import Body, Branch, Layer, Projection
-from tonnage.spec.mixers import LinearAttention
-from tonnage.spec.mlps import DenseMlp, Moe
 from tonnage.spec.model import ModelSpec
+from tonnage.spec.sublayers.mixers import LinearAttention
+from tonnage.spec.sublayers.mlps import DenseMlp, Moe
 
 _GENERATES = re.compile("CausalLM|LMHead|ConditionalGeneration|Chat")
 _UNUSUAL = re.compile("mamba|^ssm_|hybrid_override|^layers_block_type|^block_configs|^is_encoder_decoder|^state_size")

@@ -5,11 +5,11 @@ from dataclasses import replace
 from tonnage.models.common.builder import linear
 from tonnage.models.families import qwen3_next
 from tonnage.models.planned.builder import NVFP4, OutlineBuilder, with_outlines
-from tonnage.spec.formats import Affine, WeightFormat
 from tonnage.spec.layer import Layer
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.outline import Outline
-from tonnage.spec.weights import Matrix, ModuleSlice, Vector
+from tonnage.spec.sublayers.outline import Outline
+from tonnage.spec.weights.formats import Affine, WeightFormat
+from tonnage.spec.weights.tensors import Matrix, ModuleSlice, Vector
 
 _FP8 = Affine("fp8", None, "unpacked", block_rows=0)
 

@@ -10,10 +10,10 @@ from tonnage.core.files.safetensors_header import stored_names
 from tonnage.models.common.config import Config
 from tonnage.models.quantization.schemes import Role, Scheme
 from tonnage.models.quantization.settings import METHODS, read_scheme
-from tonnage.spec.formats import Affine, CodeFormat, Ggml, WeightFormat
 from tonnage.spec.model import ModelSpec
 from tonnage.spec.traversal import map_matrices
-from tonnage.spec.weights import Matrix, ModuleSlice
+from tonnage.spec.weights.formats import Affine, CodeFormat, Ggml, WeightFormat
+from tonnage.spec.weights.tensors import Matrix, ModuleSlice
 
 INT8 = Affine("int8", 64, None)
 INT4 = Affine("int4", 32, None, zero_points=True, int8_activations=True)

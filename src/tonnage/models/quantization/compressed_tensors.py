@@ -16,7 +16,7 @@ from tonnage.models.quantization.schemes import (
     module_names,
     regex_matcher,
 )
-from tonnage.spec.formats import Affine, CodeFormat, Mxfp4, Nvfp4, Packing, WeightFormat
+from tonnage.spec.weights.formats import Affine, CodeFormat, Mxfp4, Nvfp4, Packing, WeightFormat
 
 _PACKINGS: dict[str, Packing] = {
     "pack-quantized": "pack_quantized",

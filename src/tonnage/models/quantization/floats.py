@@ -5,7 +5,7 @@ import re
 
 from tonnage.models.common.config import Config
 from tonnage.models.quantization.schemes import Rule, Scheme, block_shape, module_names
-from tonnage.spec.formats import Affine, Mxfp4
+from tonnage.spec.weights.formats import Affine, Mxfp4
 
 # An entry that may match only some of a layer's experts: a pattern, or a name with a number where an expert's can be.
 _ONE_EXPERT = re.compile(r"[^\w.]|(^|^\w*\.|experts\.)\d")

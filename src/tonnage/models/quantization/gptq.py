@@ -14,7 +14,7 @@ from tonnage.models.quantization.schemes import (
     module_names,
     regex_matcher,
 )
-from tonnage.spec.formats import Affine, Packing, WeightFormat
+from tonnage.spec.weights.formats import Affine, Packing, WeightFormat
 
 
 def read_gptq(settings: Config) -> Scheme:

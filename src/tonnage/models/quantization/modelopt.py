@@ -14,7 +14,7 @@ from tonnage.models.quantization.schemes import (
     fused_names,
     module_names,
 )
-from tonnage.spec.formats import Affine, Mxfp4, Nvfp4, WeightFormat
+from tonnage.spec.weights.formats import Affine, Mxfp4, Nvfp4, WeightFormat
 
 # Algorithms that differ only in how they round activations have the same weights. Only FP8 x FP8 is ever run as such.
 _FORMATS: dict[str, WeightFormat] = {

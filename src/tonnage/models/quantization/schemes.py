@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from tonnage.core.errors import InputError
 from tonnage.models.common.config import Config
-from tonnage.spec.formats import WeightFormat
+from tonnage.spec.weights.formats import WeightFormat
 
 Role = Literal["linear", "head", "embedding"]
 Matcher = Callable[[str], object]

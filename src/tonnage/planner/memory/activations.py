@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from tonnage.core.options import DeviceKind, KvType
 from tonnage.kernels.cpu.scratch import CpuScratchSizes
 from tonnage.kernels.cuda.scratch import CudaScratchSizes
-from tonnage.spec.buffers import Arena
 from tonnage.spec.lora import low_ranks
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.rope import QueryScaling
+from tonnage.spec.sublayers.buffers import Arena
+from tonnage.spec.sublayers.rope import QueryScaling
 
 # Logits exist for this many rows at a time. From there on, the GEMM waits on arithmetic, not on its weights.
 _LOGIT_ROWS = {"cpu": 32, "cuda": 128}

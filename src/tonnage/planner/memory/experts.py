@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 
-from tonnage.spec.buffers import Arena
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.weight_layout import bundle_bytes, exchange_sections, expert_bytes
+from tonnage.spec.sublayers.buffers import Arena
+from tonnage.spec.sublayers.mlps import exchange_sections, expert_bytes
+from tonnage.spec.weights.layout import bundle_bytes
 
 
 class ExpertSizes:

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from tonnage.core.options import FloatType
 from tonnage.spec.layer import Layer
-from tonnage.spec.mixers import PagedMixer
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.weight_layout import weight_bytes
-from tonnage.spec.weights import Matrix, Weight
+from tonnage.spec.sublayers.mixers import PagedMixer
+from tonnage.spec.weights.layout import weight_bytes
+from tonnage.spec.weights.tensors import Matrix, Weight
 
 
 class WeightReads(NamedTuple):

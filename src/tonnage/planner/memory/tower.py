@@ -8,7 +8,7 @@ from tonnage.core.sizes import MIB
 from tonnage.planner.memory.allowances import TRANSFORMERS_BYTES
 from tonnage.spec.image_tower import ImageTower, Size, max_file_bytes
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.weights import FLOAT_BYTES
+from tonnage.spec.weights.tensors import FLOAT_BYTES
 
 OPEN_IMAGES = 2  # whose tiles are kept between chunks; or more, if they are smaller than the largest
 HANDED_ROWS = 256  # that the encoder hands to a step at a time

@@ -19,9 +19,9 @@ from tonnage.runner.loader.packings.stored import Expected, StoredModule
 from tonnage.runner.loader.packings.table import PACKINGS
 from tonnage.runner.loader.quantized_module import BlockModule, CodeModule, QuantizedModule
 from tonnage.runner.loader.tensor_files import CHECK_CONFIG, TensorFiles, as_float32, batches, read_rows
-from tonnage.spec.formats import CodeFormat, Ggml
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.weights import FLOAT_BYTES, Matrix, ModuleSlice
+from tonnage.spec.weights.formats import CodeFormat, Ggml
+from tonnage.spec.weights.tensors import FLOAT_BYTES, Matrix, ModuleSlice
 
 # What checkpoints carry besides their weights: derived tables, and scales for rounding activations and the KV cache,
 # which we keep finer.

@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from tonnage.core.errors import InputError
 from tonnage.core.files.safetensors_header import StoredTensor
 from tonnage.runner.loader.tensor_files import CHECK_CONFIG, TensorFiles, TensorView
-from tonnage.spec.formats import CodeFormat
-from tonnage.spec.mlps import Moe
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.weights import Matrix, ModuleSlice
+from tonnage.spec.sublayers.mlps import Moe
+from tonnage.spec.weights.formats import CodeFormat
+from tonnage.spec.weights.tensors import Matrix, ModuleSlice
 
 # What follows `gate_up_proj` or `down_proj` in a fused tensor's name, and that tensor's name in an expert's module.
 _SUFFIXES = {

@@ -19,9 +19,9 @@ from tonnage.models.gguf.tensors import GgufView, Strided, locate_weights
 from tonnage.runner.loader.packings.gguf import GgufBlocks, GgufCodes
 from tonnage.runner.loader.quantized_module import QuantizedModule, covering
 from tonnage.runner.loader.tensor_files import TensorFiles, batches
-from tonnage.spec.formats import CodeFormat, Ggml
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.weights import Matrix, ModuleSlice
+from tonnage.spec.weights.formats import CodeFormat, Ggml
+from tonnage.spec.weights.tensors import Matrix, ModuleSlice
 
 _EXPERT = re.compile(r"(?<=\.experts\.)\d+")
 _MAX_SKIPPED_ROWS = 16  # between two rows that one read fetches

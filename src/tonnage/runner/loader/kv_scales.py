@@ -8,8 +8,8 @@ from tonnage.core.files.safetensors_header import FLOAT_TYPES
 from tonnage.layers.graph_builder import KvScales
 from tonnage.planner.plan import RankPlan
 from tonnage.runner.loader.checkpoint import PlainCheckpoint, TensorSource, read_float32
-from tonnage.spec.mixers import Attention, PagedMixer
 from tonnage.spec.model import ModelSpec
+from tonnage.spec.sublayers.mixers import Attention, PagedMixer
 
 _MAX_HEADS = 4096
 _SMALLEST, _LARGEST = 1e-12, 1e12  # beyond these, scaling would overflow the activations

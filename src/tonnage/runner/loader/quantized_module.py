@@ -12,7 +12,7 @@ from tonnage.core.sizes import ceil_div
 from tonnage.kernels.interface import HostBytes
 from tonnage.kernels.weight_tiles import WeightTile, unpack_codes
 from tonnage.runner.loader.tensor_files import batches
-from tonnage.spec.formats import CodeFormat, Ggml, PlaneName, WeightFormat
+from tonnage.spec.weights.formats import CodeFormat, Ggml, PlaneName, WeightFormat
 
 Words = NDArray[np.uint32]
 Floats = NDArray[np.float32]

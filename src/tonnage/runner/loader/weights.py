@@ -16,10 +16,10 @@ from tonnage.runner.loader.quantized_module import Floats, QuantizedModule
 from tonnage.runner.loader.tensor_files import as_float32
 from tonnage.runner.offload.weight_stream import WeightStream
 from tonnage.spec.lora import low_ranks
-from tonnage.spec.mlps import Moe
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.weight_layout import bundle_bytes, float_type, matrix_sections, spare_bytes, weight_bytes
-from tonnage.spec.weights import FLOAT_BYTES, Matrix, ModuleSlice, Vector, Weight
+from tonnage.spec.sublayers.mlps import Moe
+from tonnage.spec.weights.layout import bundle_bytes, float_type, matrix_sections, spare_bytes, weight_bytes
+from tonnage.spec.weights.tensors import FLOAT_BYTES, Matrix, ModuleSlice, Vector, Weight
 
 
 class Loader:

@@ -14,7 +14,7 @@ from tonnage.kernels.host_memory import populating
 from tonnage.kernels.interface import HostBytes
 from tonnage.runner.offload.expert_files import ExpertLayer
 from tonnage.runner.offload.stores import DirectFile
-from tonnage.spec.weight_layout import DISK_ALIGN_BYTES
+from tonnage.spec.weights.layout import DISK_ALIGN_BYTES
 
 # An expert is read in pieces by several threads. So the disk's queue is full, and yet experts arrive one after another,
 # and the first are multiplied while the rest are read.

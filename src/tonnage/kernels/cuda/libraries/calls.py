@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from tonnage.core.options import FloatType
-from tonnage.spec.formats import Number
+from tonnage.spec.weights.formats import Number
 
 Tensors = Mapping[str, torch.Tensor]  # by Humming's names: weight, weight_scale, zero_point, weight_scale_2, bias
 

@@ -12,12 +12,12 @@ import triton
 import triton.language as tl
 
 from tonnage.core.sizes import ceil_div
-from tonnage.kernels.cuda.delta_net import softplus, state_arguments, state_block
 from tonnage.kernels.cuda.device import Device
 from tonnage.kernels.cuda.launch import Kernel, Operation, Scratch, Work
 from tonnage.kernels.cuda.libraries import sizes
 from tonnage.kernels.cuda.libraries.workspace import SharedSpans, Workspace, may_prefill
 from tonnage.kernels.cuda.numbers import sigmoid
+from tonnage.kernels.cuda.recurrent.delta_net import softplus, state_arguments, state_block
 from tonnage.kernels.interface import L2_EPS, DeltaInputs, PagedState
 from tonnage.kernels.spans import LONG_SPAN_ROWS, Span
 

@@ -13,17 +13,17 @@ import triton
 import triton.language as tl
 
 from tonnage.core.sizes import ceil_div
+from tonnage.kernels.cuda.attention.pages import PAGE
 from tonnage.kernels.cuda.device import Device
 from tonnage.kernels.cuda.elementwise import TILE_VALUES
 from tonnage.kernels.cuda.launch import Kernel, Operand, Operation, Scratch, Work, power_of_two
 from tonnage.kernels.cuda.libraries import sizes
 from tonnage.kernels.cuda.libraries.workspace import SharedSpans, Workspace, may_prefill
-from tonnage.kernels.cuda.pages import PAGE
 from tonnage.kernels.interface import Expansion, PagedCache, StepSize
 from tonnage.kernels.spans import LONG_SPAN_ROWS, Span
 from tonnage.kernels.torch_weights import TORCH_TYPES, float_view
 from tonnage.spec.kv_layout import PAGE_TOKENS
-from tonnage.spec.weight_layout import BLOCK
+from tonnage.spec.weights.layout import BLOCK
 
 # A span costs the host about five launches for each slab. Below this many scores, our one launch is done sooner.
 _MIN_SCORES = 1 << 19

@@ -17,7 +17,7 @@ from tonnage.kernels.cuda.libraries.workspace import Workspace
 from tonnage.kernels.cuda.numbers import to_fp8
 from tonnage.kernels.interface import PackedMatrix, Routes, StepSize
 from tonnage.kernels.torch_weights import SCALE_GAIN, TORCH_TYPES, plane_views
-from tonnage.spec.weight_layout import padded_outputs
+from tonnage.spec.weights.layout import padded_outputs
 
 # Each limit costs a kernel, which takes seconds to compile. Humming's own table has up to 33.
 _DENSE_LIMITS = (8, 16, 32, 64, 256, 2048)

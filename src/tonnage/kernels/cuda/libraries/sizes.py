@@ -10,12 +10,12 @@ from typing import NamedTuple
 from tonnage.core.options import FloatType
 from tonnage.core.sizes import MIB, ceil_div, round_up
 from tonnage.kernels.spans import LONG_SPAN_ROWS
-from tonnage.spec.delta_net import GatedDeltaNet
-from tonnage.spec.formats import CodeFormat
-from tonnage.spec.mixers import Attention, LatentAttention
 from tonnage.spec.model import ModelSpec
-from tonnage.spec.weight_layout import BLOCK, group_columns, padded_outputs
-from tonnage.spec.weights import Matrix
+from tonnage.spec.sublayers.delta_net import GatedDeltaNet
+from tonnage.spec.sublayers.mixers import Attention, LatentAttention
+from tonnage.spec.weights.formats import CodeFormat
+from tonnage.spec.weights.layout import BLOCK, group_columns, padded_outputs
+from tonnage.spec.weights.tensors import Matrix
 
 ALIGN_BYTES = 256  # of each array in `sums`
 MIN_TILE_VECTORS, MAX_TILE_VECTORS = 8, 256  # of Humming's kernels

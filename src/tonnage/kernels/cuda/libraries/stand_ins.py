@@ -9,7 +9,7 @@ import torch
 
 from tonnage.kernels.cuda.libraries.calls import HummingKernels, HummingLayer, PaddedRoutes, Tensors
 from tonnage.kernels.torch_weights import TORCH_TYPES
-from tonnage.spec.formats import E2M1
+from tonnage.spec.weights.formats import E2M1
 
 _HALVES = (torch.bfloat16, torch.float16)
 _SCALE_TYPES = {"mxfp4": torch.float8_e8m0fnu, "nvfp4": torch.float8_e4m3fn}

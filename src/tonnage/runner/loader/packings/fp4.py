@@ -9,7 +9,7 @@ from tonnage.kernels.interface import HostBytes
 from tonnage.kernels.weight_tiles import WeightTile
 from tonnage.runner.loader.packings.stored import TILE_PIECES, Expected, StoredModule
 from tonnage.runner.loader.tensor_files import batches
-from tonnage.spec.formats import E4M3, E8M0, Nvfp4
+from tonnage.spec.weights.formats import E4M3, E8M0, Nvfp4
 
 # The largest codes that are taken as scales. Beyond lie NaN and negative values, or weights that overflow fp16.
 _LARGEST_E4M3, LARGEST_E8M0 = 0x7E, 127 + 13

@@ -11,7 +11,7 @@ from tonnage.kernels.weight_tiles import WeightTile, unpack_codes
 from tonnage.runner.loader.packings.stored import TILE_PIECES, AffineModule, Expected
 from tonnage.runner.loader.quantized_module import Floats, covering
 from tonnage.runner.loader.tensor_files import batches
-from tonnage.spec.formats import E8M0, decode
+from tonnage.spec.weights.formats import E8M0, decode
 
 
 class Unpacked(AffineModule):

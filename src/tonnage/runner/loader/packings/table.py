@@ -4,7 +4,7 @@ from tonnage.runner.loader.packings.fp4 import Fp4ModelOpt, Fp4Packed
 from tonnage.runner.loader.packings.gptq import Awq, Gptq
 from tonnage.runner.loader.packings.row_major import Mxfp8, PackQuantized, Unpacked
 from tonnage.runner.loader.packings.stored import StoredModule
-from tonnage.spec.formats import Packing
+from tonnage.spec.weights.formats import Packing
 
 PACKINGS: dict[Packing, type[StoredModule]] = {
     "gptq": Gptq,

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from tonnage.spec.buffers import Arena, BodySpec, Buffer
-from tonnage.spec.caches import HeadShape, PagedKv, RecurrentState
-from tonnage.spec.weights import Matrix, Norm, Vector
+from tonnage.spec.sublayers.buffers import Arena, BodySpec, Buffer
+from tonnage.spec.sublayers.caches import HeadShape, PagedKv, RecurrentState
+from tonnage.spec.weights.tensors import Matrix, Norm, Vector
 
 
 @dataclass(frozen=True)

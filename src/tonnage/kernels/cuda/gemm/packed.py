@@ -10,15 +10,15 @@ import triton.language as tl
 from tonnage.core.sizes import ceil_div
 from tonnage.kernels.cuda.device import Device, Grid
 from tonnage.kernels.cuda.elementwise import TILE_VALUES, tiling
-from tonnage.kernels.cuda.ggml.weights import is_ggml, load_weights, sum_by_lane
-from tonnage.kernels.cuda.group_sums import by_lane, sum_by_group
+from tonnage.kernels.cuda.gemm.ggml.weights import is_ggml, load_weights, sum_by_lane
+from tonnage.kernels.cuda.gemm.group_sums import by_lane, sum_by_group
 from tonnage.kernels.cuda.launch import Kernel, Work, power_of_two
 from tonnage.kernels.cuda.numbers import NATIVE_FP8_ARCHITECTURE, find_owner, from_e4m3
 from tonnage.kernels.cuda.tiles import Tile, lane_tiles
 from tonnage.kernels.interface import PackedMatrix, Routes, StepSize, Update
 from tonnage.kernels.torch_weights import SCALE_GAIN, float_view, plane_views
-from tonnage.spec.formats import GGML_BLOCKS, CodeFormat, Ggml
-from tonnage.spec.weight_layout import group_columns
+from tonnage.spec.weights.formats import GGML_BLOCKS, CodeFormat, Ggml
+from tonnage.spec.weights.layout import group_columns
 
 _SCALE_LOSS = tl.constexpr(1 / SCALE_GAIN)
 _GGML_TILE_VALUES = 8 * 32 * 32  # a unit of 32 columns for each thread of eight warps

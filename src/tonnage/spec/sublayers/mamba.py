@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 
 from tonnage.core.sizes import round_up
-from tonnage.spec.buffers import Arena, BodySpec, Buffer
-from tonnage.spec.caches import RecurrentState
-from tonnage.spec.mlps import Activation
-from tonnage.spec.weight_layout import BLOCK
-from tonnage.spec.weights import Matrix, Norm, Vector
+from tonnage.spec.sublayers.buffers import Arena, BodySpec, Buffer
+from tonnage.spec.sublayers.caches import RecurrentState
+from tonnage.spec.sublayers.mlps import Activation
+from tonnage.spec.weights.layout import BLOCK
+from tonnage.spec.weights.tensors import Matrix, Norm, Vector
 
 
 @dataclass(frozen=True)

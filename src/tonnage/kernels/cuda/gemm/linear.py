@@ -15,13 +15,13 @@ import torch
 from tonnage.core.sizes import ceil_div
 from tonnage.kernels.cuda.device import Device
 from tonnage.kernels.cuda.elementwise import by_vector, finish, norm_add
-from tonnage.kernels.cuda.gemm import Unpacker, multiply
+from tonnage.kernels.cuda.gemm.packed import Unpacker, multiply
 from tonnage.kernels.cuda.launch import Operand, Operation, Scratch, Work
 from tonnage.kernels.cuda.libraries import quantized as humming
 from tonnage.kernels.cuda.tiles import PROGRAMS_PER_PROCESSOR, Tile, gemm_tiles, has_tensor_cores
 from tonnage.kernels.interface import NormWeight, PackedMatrix, Routes, StepSize, Update
 from tonnage.kernels.torch_weights import TORCH_TYPES, float_view
-from tonnage.spec.mlps import Activation, ClampedSwiglu
+from tonnage.spec.sublayers.mlps import Activation, ClampedSwiglu
 
 # Unpacking moves about 4.5 bytes for each weight, which takes an H100 as long as multiplying it by 450 rows. Our kernel
 # unpacks once for each tile of rows instead, and is taken to run at a third of cuBLAS's speed.

@@ -21,8 +21,8 @@ from numpy.typing import NDArray
 from tonnage.core.sizes import round_up
 from tonnage.kernels.interface import PackedMatrix
 from tonnage.kernels.weight_tiles import WeightTile
-from tonnage.spec.formats import Ggml
-from tonnage.spec.weight_layout import BLOCK
+from tonnage.spec.weights.formats import Ggml
+from tonnage.spec.weights.layout import BLOCK
 
 Bits = NDArray[np.int64]  # [field, bit]: where in a file's block each bit of a field is, the lowest first
 

@@ -11,7 +11,7 @@ from tonnage.kernels.cuda.device import Device
 from tonnage.kernels.cuda.launch import Kernel, Work, power_of_two
 from tonnage.kernels.cuda.numbers import activate, sigmoid
 from tonnage.kernels.interface import L2_EPS, DeltaInputs, PagedState
-from tonnage.spec.mlps import Activation
+from tonnage.spec.sublayers.mlps import Activation
 
 # A program takes a span's rows in turn, so it is narrow: one sequence then gives about a hundred programs or more.
 _CONV_ROWS, _CONV_CHANNELS = 32, 64

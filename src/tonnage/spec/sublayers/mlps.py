@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tonnage.core.errors import InputError
-from tonnage.spec.buffers import Arena, BodySpec, Buffer, GroupedGemm
-from tonnage.spec.weights import Matrix, Norm, Vector
+from tonnage.core.options import FloatType
+from tonnage.spec.sublayers.buffers import Arena, BodySpec, Buffer, GroupedGemm
+from tonnage.spec.weights.layout import bundle_bytes, vector_bytes
+from tonnage.spec.weights.tensors import Matrix, Norm, Vector
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "sigmoid", "relu2"]
 
@@ -119,3 +121,14 @@ class Moe(BodySpec):
     @property
     def gated_width(self) -> int:
         return max(self.routing.top_k * self.experts.gated_width, self.shared.gated_width if self.shared else 0)
+
+
+def expert_bytes(moe: Moe, dtype: FloatType) -> int:
+    """Of one routed expert that is off the device, where its matrices lie together as a bundle."""
+    return bundle_bytes((matrix.expert(0) for matrix in moe.expert_matrices), dtype)
+
+
+def exchange_sections(moe: Moe, rows: int) -> tuple[int, int, int, int]:
+    """The bytes of what passes to experts off the device: the routes' starts, order and weights; the rows' vectors."""
+    choices = vector_bytes(rows * moe.routing.top_k)
+    return vector_bytes(moe.router.rows + 1), choices, choices, vector_bytes(rows * moe.experts.down.rows)

@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 
 from tonnage.core.sizes import ceil_div
-from tonnage.kernels.cuda.delta_net import softplus, state_arguments, state_block, strided_arguments
 from tonnage.kernels.cuda.device import Device, Grid
 from tonnage.kernels.cuda.launch import Kernel, Work, power_of_two
 from tonnage.kernels.cuda.numbers import activate
+from tonnage.kernels.cuda.recurrent.delta_net import softplus, state_arguments, state_block, strided_arguments
 from tonnage.kernels.interface import PagedState, ScanInputs, StepSize
 
 # The state sums a whole context, so products are in fp32, without tensor cores. That keeps the blocks small.

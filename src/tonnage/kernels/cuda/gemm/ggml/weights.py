@@ -10,7 +10,7 @@ and `unit` counts from there.
 import triton
 import triton.language as tl
 
-from tonnage.kernels.cuda.group_sums import BOTH, WARPS, load_x, mma_operand, run_and_lane
+from tonnage.kernels.cuda.gemm.group_sums import BOTH, WARPS, load_x, mma_operand, run_and_lane
 
 _WARPS = tl.constexpr(WARPS)
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # in a sum with this, an fp32's last bit is worth 1

@@ -1,4 +1,4 @@
-"""The terms in which a mixer declares what it keeps between steps. `kv_layout.py` lays that out in pages."""
+"""The terms in which a mixer declares what it keeps between steps. `spec/kv_layout.py` lays that out in pages."""
 
 from typing import NamedTuple
 

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from tonnage.core.sequences import TokenLogprobs
 from tonnage.core.sizes import ceil_div
-from tonnage.kernels.cuda import sampler_kernels
 from tonnage.kernels.cuda.device import Device
 from tonnage.kernels.cuda.launch import Kernel, Scratch, Uploads, power_of_two
+from tonnage.kernels.cuda.sampling import sampler_kernels
 from tonnage.kernels.cuda.scratch import (
     EDIT_WORDS,
     GROUP_TOKENS,

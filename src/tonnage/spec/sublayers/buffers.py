@@ -4,8 +4,8 @@ import math
 from enum import StrEnum
 from typing import Literal, NamedTuple
 
-from tonnage.spec.caches import PagedKv, RecurrentState
-from tonnage.spec.weights import Matrix
+from tonnage.spec.sublayers.caches import PagedKv, RecurrentState
+from tonnage.spec.weights.tensors import Matrix
 
 BufferType = Literal["float32", "int32"]
 _VALUE_BYTES: dict[BufferType, int] = {"float32": 4, "int32": 4}

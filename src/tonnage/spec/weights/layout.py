@@ -4,9 +4,8 @@ from collections.abc import Iterable
 
 from tonnage.core.options import FloatType
 from tonnage.core.sizes import round_up
-from tonnage.spec.formats import CodeFormat
-from tonnage.spec.mlps import Moe
-from tonnage.spec.weights import FLOAT_BYTES, Matrix, Weight
+from tonnage.spec.weights.formats import CodeFormat
+from tonnage.spec.weights.tensors import FLOAT_BYTES, Matrix, Weight
 
 BLOCK = 32  # kernels store matrices, keys and values in blocks of 32 x 32
 ALIGN_BYTES = 64
@@ -69,14 +68,3 @@ def weight_bytes(weight: Weight, dtype: FloatType) -> int:
 def bundle_bytes(weights: Iterable[Weight], dtype: FloatType) -> int:
     """Weights that lie together, such as one layer's, and can be read from a disk as one piece."""
     return round_up(sum(weight_bytes(weight, dtype) for weight in weights), DISK_ALIGN_BYTES)
-
-
-def expert_bytes(moe: Moe, dtype: FloatType) -> int:
-    """Of one routed expert that is off the device, where its matrices lie together as a bundle."""
-    return bundle_bytes((matrix.expert(0) for matrix in moe.expert_matrices), dtype)
-
-
-def exchange_sections(moe: Moe, rows: int) -> tuple[int, int, int, int]:
-    """The bytes of what passes to experts off the device: the routes' starts, order and weights; the rows' vectors."""
-    choices = vector_bytes(rows * moe.routing.top_k)
-    return vector_bytes(moe.router.rows + 1), choices, choices, vector_bytes(rows * moe.experts.down.rows)

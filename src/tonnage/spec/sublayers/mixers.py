@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 from tonnage.core.sizes import round_up
-from tonnage.spec.buffers import Arena, BodySpec, Buffer, GroupedGemm
-from tonnage.spec.caches import HeadShape, PagedKv, RecurrentState
-from tonnage.spec.delta_net import GatedDeltaNet
-from tonnage.spec.mamba import Mamba2
-from tonnage.spec.mlps import Activation
-from tonnage.spec.rope import Rope
-from tonnage.spec.weight_layout import BLOCK
-from tonnage.spec.weights import Matrix, Norm, Vector
+from tonnage.spec.sublayers.buffers import Arena, BodySpec, Buffer, GroupedGemm
+from tonnage.spec.sublayers.caches import HeadShape, PagedKv, RecurrentState
+from tonnage.spec.sublayers.delta_net import GatedDeltaNet
+from tonnage.spec.sublayers.mamba import Mamba2
+from tonnage.spec.sublayers.mlps import Activation
+from tonnage.spec.sublayers.rope import Rope
+from tonnage.spec.weights.layout import BLOCK
+from tonnage.spec.weights.tensors import Matrix, Norm, Vector
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from tonnage.kernels.cuda.numbers import to_fp8
 from tonnage.kernels.interface import PagedCache
 from tonnage.kernels.torch_weights import TORCH_TYPES
 from tonnage.spec.kv_layout import PAGE_TOKENS
-from tonnage.spec.rope import Rope
-from tonnage.spec.weight_layout import BLOCK
+from tonnage.spec.sublayers.rope import Rope
+from tonnage.spec.weights.layout import BLOCK
 
 PAGE = tl.constexpr(PAGE_TOKENS)
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # a sum with this has no bits left for a fraction

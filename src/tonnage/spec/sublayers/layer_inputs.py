@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from tonnage.spec.buffers import Arena, BodySpec, Buffer
-from tonnage.spec.mlps import Activation
-from tonnage.spec.weights import Matrix, Norm
+from tonnage.spec.sublayers.buffers import Arena, BodySpec, Buffer
+from tonnage.spec.sublayers.mlps import Activation
+from tonnage.spec.weights.tensors import Matrix, Norm
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from tonnage.core.sizes import ceil_div
-from tonnage.kernels.cuda.attention_kernels import attend_tiles, merge_splits
+from tonnage.kernels.cuda.attention.attention_kernels import attend_tiles, merge_splits
+from tonnage.kernels.cuda.attention.pages import cache_arguments, span_arguments
 from tonnage.kernels.cuda.device import Device
 from tonnage.kernels.cuda.launch import Kernel, Operand, Operation, Scratch, Work, power_of_two
 from tonnage.kernels.cuda.numbers import NATIVE_FP8_ARCHITECTURE
-from tonnage.kernels.cuda.pages import cache_arguments, span_arguments
 from tonnage.kernels.cuda.tiles import attention_tile, has_tensor_cores
 from tonnage.kernels.interface import PagedCache, StepSize
 

@@ -7,8 +7,8 @@ one slot a page, and prefill first takes the blocks of keys that need no mask. T
 import triton
 import triton.language as tl
 
+from tonnage.kernels.cuda.attention.pages import PAGE
 from tonnage.kernels.cuda.numbers import INFINITY, LOG2_E, find_owner, from_e4m3, soft_cap
-from tonnage.kernels.cuda.pages import PAGE
 
 _LOWEST = tl.constexpr(-1e30)  # stands for the maximum of no scores, as infinities cannot be subtracted
 _SLOTS_AT_ONCE = tl.constexpr(512)

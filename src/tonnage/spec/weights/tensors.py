@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Literal
 
 from tonnage.core.options import FloatType
-from tonnage.spec.formats import WeightFormat
+from tonnage.spec.weights.formats import WeightFormat
 
 FLOAT_BYTES: dict[FloatType, int] = {"bf16": 2, "fp16": 2, "fp32": 4}
 

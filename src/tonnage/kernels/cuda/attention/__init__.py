@@ -1,0 +1,1 @@
+"""Paged attention on a GPU, and the KV cache that it reads."""

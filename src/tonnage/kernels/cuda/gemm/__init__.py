@@ -1,0 +1,1 @@
+"""GEMMs and embedding lookups on a GPU, for floats and every quantized format."""

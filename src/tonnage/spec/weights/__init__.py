@@ -1,0 +1,1 @@
+"""Weights: their specs, their quantized formats, and their sizes in memory."""
