@@ -4,7 +4,7 @@ install.py dev         every extra, the development tools and every build of the
 install.py runtime     only what a text model needs on this processor
 install.py serve ...   `tonnage serve`; if the model or the GPU needs an extra, install that and start again
 
-TONNAGE_QUICK_INSTALL=1 is for one run of the tests: it precompiles no package, and optimizes only some builds.
+TONNAGE_QUICK_INSTALL=1 is for one run of the tests: it precompiles no package, and makes only some builds.
 """
 
 import compileall

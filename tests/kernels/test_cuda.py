@@ -64,7 +64,7 @@ SHORT_STEPS = ([67, 1], [1])  # both launches, then decoding alone
         (linear.test_an_adapter_changes_only_the_listed_rows, ("fp32", 72, 8, 3, [-1, -1])),
         (linear.test_an_adapter_changes_only_the_listed_rows, ("fp32", 72, 8, 4, [3, -1, 1, 1, -1, 1] * 6)),
         (linear.test_a_product_reads_the_rows_that_other_routes_left_alone, ()),
-        (linear.test_codes_by_column_are_turned_as_they_are_packed, (6, 1)),
+        (linear.test_codes_by_column_are_turned_as_they_are_packed, ("int4", 6, 1)),
         (linear.test_a_member_is_overwritten_in_place, ("bf16",)),
         (linear.test_rows_are_read_as_they_were_when_the_read_started, ()),
         (attention.test_an_encoder_sees_its_whole_span_unrotated, (32, "fp32", ([35, 1, 3],))),

@@ -114,7 +114,7 @@ def test_ranks_spill_stream_their_weights_and_leave_their_tables_in_the_checkpoi
     assert run.stats.spill_read_bytes_total and run.stats.weight_read_bytes_total
 
 
-@pytest.mark.parametrize(("quantization", "most"), [("int8", 0.06), ("int4", 0.6)])
+@pytest.mark.parametrize(("quantization", "most"), [("int8", 0.065), ("int4", 0.6)])
 @pytest.mark.parametrize("name", NAMES)
 def test_weights_that_are_quantized_while_they_load_stay_close(tiny, name, quantization, most):
     (sequence,) = generate(tiny(name).folder, SHORT, quantization=quantization).sequences

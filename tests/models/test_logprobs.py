@@ -3,8 +3,10 @@
 import pytest
 import torch
 
+from tests.support.kernel_rig import BF16_BUILDS
 from tests.support.model_runs import PROMPT_LENGTHS, TOLERANCE, generate, largest_error, spilling
 from tests.support.tiny_models import CONTEXT, NAMES, SHORT_TOKENS, add_mistral_format, build, renamed
+from tonnage.kernels.cpu.builds import choose_build
 
 pytestmark = pytest.mark.slow
 
@@ -80,11 +82,12 @@ def test_llama_matches_with_each_setting(tmp_path, settings):
 
 
 @pytest.mark.parametrize(("dtype", "rounding"), [(torch.float16, 0.03), (torch.bfloat16, 0.2)])
-def test_sixteen_bit_files_differ_only_by_the_rounding_of_the_cache(tmp_path, dtype, rounding):
+def test_sixteen_bit_files_differ_only_by_the_rounding_of_the_cache(tmp_path, monkeypatch, dtype, rounding):
     model = build("llama", tmp_path, dtype)
-    for backend in BACKENDS:
-        assert error_of(model, backend=backend, kv_cache_dtype="fp32") < TOLERANCE
-        assert error_of(model, backend=backend) < rounding
+    assert max(error_of(model, backend=backend) for backend in BACKENDS) < rounding
+    if choose_build() in BF16_BUILDS:  # which round activations too
+        monkeypatch.setenv("TONNAGE_CPU_ISA", "avx2")
+    assert max(error_of(model, backend=backend, kv_cache_dtype="fp32") for backend in BACKENDS) < TOLERANCE
 
 
 def test_sharded_files_read_as_one(tmp_path):

@@ -11,7 +11,8 @@ from contextlib import closing
 import pytest
 
 from tonnage.core.files import pack_cache
-from tonnage.core.files.pack_cache import PackCache, packed_bytes
+from tonnage.core.files.pack_cache import PackCache
+from tonnage.core.files.pack_folder import packed_bytes
 from tonnage.kernels.host_memory import allocate_host
 from tonnage.runner.offload import expert_stores
 from tonnage.runner.offload.expert_files import ExpertLayer, packed_files

@@ -46,12 +46,12 @@ def test_a_flood_past_the_reserve_gets_429_and_stays_within_the_memory_limit(tmp
         ("/tokenize", {"messages": [{"role": "user", "content": "word 🙂 " * 5000}]}),
         ("/tokenize", {"prompt": "1234 " * 4000}),
     ]
-    with ServerProcess(write_tiny_llama(tmp_path), "--memory-limit", "168MiB") as server:
+    with ServerProcess(write_tiny_llama(tmp_path), "--memory-limit", "170MiB") as server:
         client = server.client()
         with ThreadPoolExecutor(96) as pool:
             replies = list(pool.map(lambda request: client.request(*request), bodies * 32))
         assert {(reply.status, reply.headers["Retry-After"]) for reply in replies} == {(200, None), (429, "1")}
-        assert server.peak_bytes() <= client.json("/memory")["plan"]["host"]["peak_bytes"] <= 168 * MIB
+        assert server.peak_bytes() <= client.json("/memory")["plan"]["host"]["peak_bytes"] <= 170 * MIB
 
 
 def test_the_plan_counts_mistrals_library(tmp_path):

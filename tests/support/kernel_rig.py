@@ -23,6 +23,7 @@ ALL_BUILDS = [] if ON_GPU else [*runnable_builds(), "emulated"]  # `make test-gp
 BUILDS = [name for name in ALL_BUILDS if name in (ALL_BUILDS[0], "avx2", "portable", "emulated")]
 if os.environ.get("TONNAGE_TEST_ALL_BUILDS") == "1":
     BUILDS = ALL_BUILDS
+BF16_BUILDS = ("avx512_amx", "avx512_bf16", "emulated")
 _BUFFERS = {"thread_scratch": 3 << 20, "shared_scratch": 16 << 20}
 
 
@@ -49,7 +50,7 @@ class Rig:
         else:  # three threads, as work that divides by two hides mistakes
             self.backend = ReferenceBackend() if build == "reference" else CpuBackend(_BUFFERS, 3, build)
             self._record = self.backend.record
-        self.rounds_to_bf16 = build in ("avx512_amx", "avx512_bf16", "emulated", "triton")
+        self.rounds_to_bf16 = build in (*BF16_BUILDS, "triton")
         self.random = np.random.default_rng(seed)
         self.calls = self._record()
 

@@ -153,7 +153,7 @@ class EngineArgs(RareIgnoredArgs, RareLackingArgs, RareRefusedArgs, IgnoredArgs,
     )
     cpu_offload_gb: float = plan_flag(read.number, 0, "GiB of weights to stream from the next tier")
     cpu_offload_params: list[str] | None = plan_flag(
-        read.names, None, "`experts` makes --cpu-offload-gb take routed experts, not whole layers"
+        read.names, None, "`experts` makes --cpu-offload-gb take routed experts, not whole layers", rare=True
     )
     enable_prefix_caching: bool = flag(read.switch, True, "reuse the KV of prompts that begin alike")
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tonnage.core.files.pack_cache import pack_folder
+from tonnage.core.files.pack_folder import pack_folder
 from tonnage.core.sizes import format_bytes
 from tonnage.planner.candidate import Candidate
 from tonnage.planner.memory.budgets import DEFAULT_GPU_UTILIZATION

@@ -15,6 +15,7 @@ from collections.abc import Callable, Mapping
 from io import FileIO
 from pathlib import Path
 
+from tonnage.core.files.pack_folder import pack_files, pack_folder
 from tonnage.core.sizes import GIB
 
 VERSION = 1
@@ -22,14 +23,6 @@ _PARTIAL = ".partial"
 _WAIT_SECONDS = 0.05
 # Other checkpoints' files are deleted when nobody has opened them for this long, or to keep this much of the disk free.
 _MAX_IDLE_SECONDS, _SPARE_BYTES = 30 * 24 * 3600, 8 * GIB
-
-
-def pack_folder(disk_folder: Path) -> Path:
-    return disk_folder / "experts"
-
-
-def packed_bytes(disk_folder: Path) -> int:
-    return sum(stat.st_size for stat in _listed(pack_folder(disk_folder)).values())
 
 
 class PackCache:
@@ -90,7 +83,7 @@ class PackCache:
 
         Those that a process has open are left alone. This checkpoint's go last, as its other ranks may yet open them.
         """
-        files = _listed(self.folder)
+        files = pack_files(self.folder)
         for path in sorted(files, key=lambda path: (self._is_own(path), files[path].st_mtime_ns)):
             is_dead, free_bytes = path.suffix == _PARTIAL, shutil.disk_usage(self.folder).free
             if not self._is_own(path):
@@ -108,16 +101,6 @@ class PackCache:
 
     def _path(self, contents: object) -> Path:
         return self.folder / (self._prefix + _digest(contents))
-
-
-def _listed(folder: Path) -> dict[Path, os.stat_result]:
-    """The cache's own files, of any version."""
-    files = {}
-    with contextlib.suppress(OSError):
-        for path in folder.glob("v[0-9]*" + 3 * ("-" + 20 * "[0-9a-f]") + "*"):
-            with contextlib.suppress(OSError):
-                files[path] = path.stat()
-    return files
 
 
 def _lock(file: FileIO, operation: int) -> bool:

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from tonnage.core.errors import InputError
-from tonnage.core.files.pack_cache import packed_bytes
+from tonnage.core.files.pack_folder import packed_bytes
 from tonnage.core.options import Options
 from tonnage.core.packages import require_linux
 from tonnage.core.process import status_bytes
