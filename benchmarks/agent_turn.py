@@ -5,31 +5,40 @@ from contextlib import closing
 
 from benchmarks.served import Served
 from benchmarks.workloads import random_prompt
+from tonnage import EngineArgs, LLMEngine, SamplingParams
 
-_CACHED, _NEW, _REPLY = 4096, 200, 16
-_AROUND = 1024  # tokens on each side of the depth, over which the price of a token there is taken
+_CACHED, _NEW, _REPLY = 4096, 200, 100
+_HITS = "vllm:prefix_cache_hits_total"
 
 
 def measure(model: str, runs: int) -> None:
+    settings = EngineArgs(model, quantization="int8", enable_prefix_caching=False, max_num_batched_tokens=512)
+    engine = LLMEngine.from_engine_args(settings)
     with closing(Served(model, "--quantization", "int8")) as served:
-        rounds = [_round(served) for _ in range(runs)]
-    turn, shallow, deep = map(min, zip(*rounds, strict=True))
-    prefill = (deep - shallow) * _NEW / (2 * _AROUND)
+        rounds = [(_turn_seconds(served), _last_chunk_seconds(engine)) for _ in range(runs)]
+    engine.shutdown()
+    turn, prefill = map(min, zip(*rounds, strict=True))
     print(
         f"an agent's turn: the first token after {1000 * turn:.0f} ms, {turn / prefill:.2f}x the "
-        f"{1000 * prefill:.0f} ms that {_NEW} tokens of a cold prompt take at a depth of {_CACHED:,}"
+        f"{1000 * prefill:.0f} ms of a step of {_NEW} tokens at a depth of {_CACHED:,}"
     )
 
 
-def _round(served: Served) -> tuple[float, float, float]:
-    history = random_prompt(_CACHED - _REPLY)
+def _turn_seconds(served: Served) -> float:
+    """The reply runs two tokens past the page boundary, so that its state there is cached. They count as new."""
+    history = random_prompt(_CACHED + 2 - _REPLY)
     history += served.complete(history, _REPLY, return_token_ids=True)["token_ids"]
-    turn = _first_token_seconds(served, history + random_prompt(_NEW))
-    shallow, deep = (_first_token_seconds(served, random_prompt(_CACHED + side)) for side in (-_AROUND, _AROUND))
-    return turn, shallow, deep
+    hits, started = served.metric(_HITS), time.perf_counter()
+    served.complete(history + random_prompt(_NEW - 2), 1)
+    seconds = time.perf_counter() - started
+    assert served.metric(_HITS) - hits == _CACHED, "the history was not cached"
+    return seconds
 
 
-def _first_token_seconds(served: Served, prompt: list[int]) -> float:
-    started = time.perf_counter()
-    served.complete(prompt, 1)
+def _last_chunk_seconds(engine: LLMEngine) -> float:
+    """Without a prefix cache, whole chunks fill the history, and the last step has just the new tokens."""
+    engine.add_request("cold", {"prompt_token_ids": random_prompt(_CACHED + _NEW)}, SamplingParams(max_tokens=1))
+    while engine.has_unfinished_requests():
+        started = time.perf_counter()
+        engine.step()
     return time.perf_counter() - started

@@ -77,7 +77,11 @@ class LlamaCpp:
         common = ("-m", file, "-t", THREADS, "-fa")
         if work.requests > 1:
             shape = ("-c", work.tokens, "-npp", work.prompt, "-ntg", work.new, "-npl", work.requests)
-            lines = output_of(self._bin / "llama-batched-bench", *common, flash, *shape, "--output-format", "jsonl")
+            command = (self._bin / "llama-batched-bench", *common, flash, *shape, "--output-format", "jsonl")
+            try:
+                lines = output_of(*command)
+            except SystemExit:  # a hybrid's batch crashes some of its repacked kernels
+                lines = output_of(*command, "--no-repack")
             return float(json.loads(next(line for line in lines.splitlines() if line.startswith("{")))["speed"])
         shape = ("-d", work.prompt, "-p", 0, "-n", work.new) if work.new else ("-p", work.prompt, "-n", 0)
         flags = (*common, int(flash == "on"), *shape, "-r", 1, "--no-warmup", "-o", "json")

@@ -49,6 +49,14 @@ def test_a_next_turn_is_not_cut_where_it_leaves_the_last():
     assert [(step.seqs[0].start, step.seqs[0].num_tokens) for step in simulation.run()] == [(512, 256), (768, 17)]
 
 
+@pytest.mark.parametrize(("new", "chunks"), [(200, [208]), (400, [384, 24])])
+def test_a_short_turn_that_keeps_the_answer_takes_one_step(new, chunks):
+    simulation = hybrid()
+    first = finished(simulation, text(4096), 200)
+    simulation.add([*first.tokens, *text(new, topic=9)])
+    assert [step.seqs[0].num_tokens for step in simulation.run()] == chunks
+
+
 def test_snapshots_are_sparse_and_a_change_in_the_middle_loses_less_than_an_interval():
     simulation = hybrid(state_pages=16, chunk_tokens=500)
     finished(simulation, text(8000), 500)

@@ -24,6 +24,7 @@ class Page:
     ref_count: int = 1
     pins: int = 1
     key: bytes | None = None  # its prefix hash; set once it is full, and so will never change
+    rolling: bool = False  # it is part of a sequence's latest snapshot, and so of the state after an answer
 
 
 class Move(NamedTuple):

@@ -94,7 +94,9 @@ class StateManager:
             seq.state = pool.allocate(STATE_GROUP, self._size)
         if self._caching:
             prompt_end = 0 if seq.input.pooling else _boundary(len(seq.input.prompt) - _PROMPT_TAIL_TOKENS)
-            if prompt_end > seq.computed:
+            # A client that kept the last answer will likely keep this one, so a short turn is spared the extra step.
+            kept_answer = bool(snapshot) and snapshot[0].rolling
+            if prompt_end - seq.computed >= (_MIN_GAIN_TOKENS[1] if kept_answer else 1):
                 self.add_stop(seq, prompt_end)
             # The turn before this one leaves a little KV past its snapshot, which is no sign of a shared prefix.
             if shared_tokens - seq.computed >= 2 * self._min_gain:
@@ -149,6 +151,7 @@ class StateManager:
             self._forget(record.snapshots.pop())
         pages = []
         for page in self._copies(seq.state):
+            page.rolling = not kept
             self._pool.publish(page, next(self._private_keys))
             self._pool.unpin([page])
             self._pool.release(page, cache=True)
