@@ -1,4 +1,4 @@
-"""Draws docs/performance.svg from the table in docs/performance.md. It needs matplotlib."""
+"""Draws docs/performance.svg from the AVX2 table in docs/performance.md. It needs matplotlib."""
 
 import itertools
 import re
@@ -12,9 +12,9 @@ _PEERS = {"llama.cpp": "#2f6db5", "OpenVINO": "#d9922b"}
 
 def read_rows() -> list[tuple[str, list[float]]]:
     """Each row's name, and its ratio to each peer. An empty cell of the name repeats the one above."""
-    lines = itertools.dropwhile(lambda line: not line.startswith("|---"), _PAGE.read_text().splitlines())
+    lines = itertools.dropwhile(lambda line: "| To OpenVINO |" not in line, _PAGE.read_text().splitlines())
     rows, name = [], ["", "", ""]
-    for line in list(itertools.takewhile(bool, lines))[1:]:
+    for line in list(itertools.takewhile(bool, lines))[2:]:
         cells = [cell.strip() for cell in line.split("|")[1:]]
         name = [cell or above for cell, above in zip(cells, name, strict=False)]
         ratios = [float(re.findall(r"[\d.]+", cell)[0]) for cell in cells[4:6]]
