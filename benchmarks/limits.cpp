@@ -58,7 +58,7 @@ double bandwidth() {
   madvise(memory, threads * kEach, MADV_HUGEPAGE);
   std::memset(memory, 1, threads * kEach);
   double best = 0;
-  for (const size_t streams : {1, 2, 4}) {
+  for (const size_t streams : {1, 2, 4, 8}) {
     best = std::max(best, best_rate(kEach, [&](int index) {
       const Vec* values = static_cast<Vec*>(memory) + index * kCount;
       Vec seen{};

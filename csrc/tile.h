@@ -41,31 +41,60 @@ struct Tile {
   Blocks ahead;
   int share, shares;
   int ahead_bytes = 0;  // if they hold codes; blocks of floats are `count` again
+  bool sparse = false;  // `ahead` is the tile's own place in one long stream, for prefetch_sparsely()
 };
 
-// The sequential streams in which a thread reads memory fastest. A core of Intel's servers, which are the processors
-// with AMX, reads a quarter more from four than from one. AMD's read a third less.
+// The streams in which a thread prefetches a run of blocks. A core with AMX reads a quarter more from four than from
+// one. AMD's read a third less.
 constexpr int kStreams = kHasAmx ? 4 : 1;
 
 TONNAGE_INLINE void prefetch(const std::byte* start, int bytes) {
   for (int line = 0; line < bytes; line += 64) prefetch(start + line);
 }
 
+inline bool is_intel() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
+
+// For a thread on an Intel core that reads one long stream, and is about to read these bytes of it.
+//
+// Its L2 prefetcher keeps more lines in flight than prefetch instructions can, but only within 4 KiB pages that are
+// being read in order. So each of the next five pages is touched in order, at an eighth of the stream's pace, and the
+// hardware fetches the rest. On Ice Lake that reads a quarter more than prefetching every line does.
+TONNAGE_INLINE void prefetch_sparsely(const std::byte* start, int bytes) {
+  constexpr uintptr_t kPageBytes = 4096, kPages = 5, kSlowdown = 8, kStride = 64 * kSlowdown;
+  const auto first = reinterpret_cast<uintptr_t>(start);
+  for (uintptr_t at = (first + kStride - 1) / kStride * kStride; at < first + bytes; at += kStride) {
+    const uintptr_t own_page = at - at % kPageBytes;
+    UNROLL for (uintptr_t page = 1; page <= kPages; ++page) {
+      const uintptr_t read_since_first_touch = (kPages - page) * kPageBytes + at % kPageBytes;
+      prefetch(reinterpret_cast<const void*>(own_page + page * kPageBytes + read_since_first_touch / kSlowdown));
+    }
+  }
+}
+
 // Prefetches a tile's share of the adjacent blocks ahead, in one step for each block that it multiplies.
 class Prefetcher {
  public:
   Prefetcher(const Tile& tile, int ahead_bytes)
-      : stream_bytes_(ahead_bytes / kStreams),
+      : sparse_(tile.sparse),
+        stream_bytes_(ahead_bytes / kStreams),
         step_bytes_(ceil_div(ahead_bytes, tile.shares * tile.count)),
         next_(tile.ahead.base + tile.share * tile.count * step_bytes_ / kStreams) {}
 
   TONNAGE_INLINE void step() {
-    prefetch(next_ + stream_ * stream_bytes_, step_bytes_);
+    if (sparse_) prefetch_sparsely(next_, step_bytes_);
+    else prefetch(next_ + stream_ * stream_bytes_, step_bytes_);
     stream_ = (stream_ + 1) % kStreams;
     if (stream_ == 0) next_ += step_bytes_;
   }
 
  private:
+  const bool sparse_;
   const int stream_bytes_, step_bytes_;
   const std::byte* next_;
   unsigned stream_ = 0;
