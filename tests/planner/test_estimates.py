@@ -112,7 +112,7 @@ def test_experts_in_ram_cost_the_chosen_ones_at_its_rate(tmp_path):
     folder = save_config(tmp_path, "Qwen3MoeForCausalLM", **MIXTURE)
     slow, fast = (tonnage.plan(folder, gpu="4090", ram_bandwidth=rate) for rate in (10, 20))
     seconds = [1 / plan["decode_estimate"][0]["tokens_per_second"] for plan in (slow, fast)]
-    assert seconds[0] - seconds[1] == pytest.approx(slow["spill"]["expert_bytes"] * 8 / 128 / (0.9 * 20e9), rel=0.02)
+    assert seconds[0] - seconds[1] == pytest.approx(slow["spill"]["expert_bytes"] * 8 / 128 / (0.95 * 20e9), rel=0.02)
 
 
 @pytest.mark.parametrize(("cached_share", "hit_rate"), [(1 / 32, 0), (1 / 8, 0.67), (1 / 4, 0.81), (5 / 8, 0.905)])

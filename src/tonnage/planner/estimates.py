@@ -50,10 +50,10 @@ class _Cpu:
     bytes_s: float
     threads: int
 
-    layer_seconds = 100e-6
-    _READ_SHARE = 0.9  # of what the probe reads
+    layer_seconds = 60e-6
+    _READ_SHARE = 0.95  # of what the probe reads
     # For each thread, in a second: the most quantized weights that have been timed, and attention's multiply-adds.
-    _CODES, _ATTENTION_PRODUCTS = 20e9, 15e9
+    _CODES, _ATTENTION_PRODUCTS = 24e9, 15e9
 
     def weight_seconds(self, reads: WeightReads) -> float:
         decoding = (reads.wide_codes + reads.narrow_codes) / (self.threads * self._CODES)

@@ -12,7 +12,7 @@ from tonnage.planner.hardware.detect import Hardware
 from tonnage.planner.hardware.linux import Machine
 
 _MIN_BYTES, _MAX_BYTES = 256 * MIB, GIB
-_SECONDS = 0.1  # of reading; the best pass counts
+_SECONDS = 0.2  # of reading; the best pass counts
 
 
 def measure_ram_gb_s(hardware: Hardware) -> float | None:
