@@ -1,4 +1,4 @@
-"""Draws docs/performance.svg from the AVX2 table in docs/performance.md. It needs matplotlib."""
+"""Draws docs/performance.svg from the AMD processor's table in docs/performance.md. It needs matplotlib."""
 
 import itertools
 import re
