@@ -90,6 +90,7 @@ def test_a_servers_refusal_or_absence_is_one_line(capsys, monkeypatch):
     assert "cannot connect" in said and "s3cret" not in said and said.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_prompt_survives_a_bad_message_and_leaves_on_ctrl_d(tmp_path):
     keyboard, terminal = pty.openpty()
     model = write_tiny_llama(tmp_path)

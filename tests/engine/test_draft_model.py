@@ -83,6 +83,7 @@ def compare(folder, draft, requests=mixed_requests, **options):
     [("llama", {}), ("llama", {"offload_weight_bytes": 1 << 30}), ("qwen3_5", {}), ("llama", {"backend": "reference"})],
     ids=["resident", "streamed", "hybrid", "runs ahead"],
 )
+@pytest.mark.slow
 def test_a_batch_gives_the_same_tokens_with_drafts_that_are_often_wrong(tiny, name, options):
     drafted = compare(tiny(name), tiny(name), quantization="int4", **options).drafted
     assert 20 < drafted.accepted_tokens < drafted.tokens - 20

@@ -57,6 +57,7 @@ def test_a_short_turn_that_keeps_the_answer_takes_one_step(new, chunks):
     assert [step.seqs[0].num_tokens for step in simulation.run()] == chunks
 
 
+@pytest.mark.slow
 def test_snapshots_are_sparse_and_a_change_in_the_middle_loses_less_than_an_interval():
     simulation = hybrid(state_pages=16, chunk_tokens=500)
     finished(simulation, text(8000), 500)

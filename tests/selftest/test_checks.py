@@ -128,6 +128,7 @@ class Rounding(ReferenceProgram):
 
 
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sample.name)
+@pytest.mark.slow
 def test_right_kernels_pass_in_every_sample(sample):
     spills, images = "spilling" in sample.name, "images" in sample.name
     small = tiny(sample, 4, 1200 if spills or images else 100, **{"kv_cache_memory_bytes": 1 << 17} if spills else {})
