@@ -16,7 +16,8 @@ constexpr int kBandRows = 8 * kTileRows;
 constexpr int kRunBytes = (kLanes == 16 ? 160 : 64) << 10;
 // If a whole band does not fit, a band's run is used for this many panels before the next run replaces it.
 constexpr int kGroupPanels = 8;
-// A GEMM that reads one stream waits on memory, and prefetches this far down it. Others prefetch their next run.
+// A GEMM that reads one stream waits on memory, and prefetches this far down it, or on Intel sparsely. Others prefetch
+// their next run.
 constexpr int kPrefetchBytes = 8192;
 
 // The bytes of one row's operands for one block.
@@ -237,7 +238,7 @@ class Gemm {
       const std::byte* after_run = end < blocks_ ? panel_at(first_panel) + stop : after_item;
       for (int panel = first_panel; panel < last_panel; ++panel) {
         const std::byte* own = panel_at(panel) + start;
-        const std::byte* ahead = sparse_                  ? own
+        const std::byte* ahead = sparse_prefetch_         ? own
                                  : cuts_.one_stream       ? own + kPrefetchBytes
                                  : panel + 1 < last_panel ? own + panel_bytes_
                                  : after_run              ? after_run
@@ -278,8 +279,9 @@ class Gemm {
       }
       for (int tile = 0; tile < run.tiles; ++tile, ++share) {
         float* sums = run.sums + (count < blocks_ ? tile : 0) * tile_floats_;
-        Tile work{nullptr, {blocks}, count, sums, block > 0, {run.ahead}, share, shares, run.ahead_bytes, sparse_};
-        multiply_tile(run.first_tile + tile, run.panel, block, work);
+        multiply_tile(run.first_tile + tile, run.panel, block,
+                      {nullptr, {blocks}, count, sums, block > 0, {run.ahead}, share, shares, run.ahead_bytes,
+                       sparse_prefetch_});
       }
     }
   }
@@ -320,7 +322,7 @@ class Gemm {
   const int first_item_, following_ = next_expert(op_, batch_.expert + 1);
   const int blocks_ = weight_.blocks(), panels_ = weight_.panels(), operand_size_ = operand_size(weight_);
   const int tile_floats_ = cuts_.tiling.height * kBlock;
-  const bool sparse_ = cuts_.one_stream && is_intel();
+  const bool sparse_prefetch_ = cuts_.one_stream && is_intel();
   const size_t panel_bytes_ = weight_.panel_bytes();
   const std::byte* const operands_ = batch_.operands(0);
 };

@@ -25,7 +25,9 @@ TONNAGE_INLINE void multiply_columns(const Tile tile, int column) {
 
   const int shares = tile.shares * kPasses, share = tile.share * kPasses + column / (Vectors * kLanes);
   // A share of scattered blocks is a part of each; a share of adjacent ones is one stretch, which memory serves faster.
-  const int ahead_step = tile.sparse ? 0 : ceil_div(2 * kStepBytes, shares), share_bytes = ahead_step * (kBlock / 2);
+  // With a sparse prefetch, the inner loop's own prefetches stay on lines that are cached, which saves it a branch.
+  const int ahead_step = tile.sparse_prefetch ? 0 : ceil_div(2 * kStepBytes, shares);
+  const int share_bytes = ahead_step * (kBlock / 2);
   const std::byte* ahead = tile.ahead.base + share * share_bytes * (tile.ahead.offsets ? 1 : tile.count);
   const std::byte* const first_ahead = ahead;
   const std::byte* operands = tile.operands;
@@ -33,7 +35,7 @@ TONNAGE_INLINE void multiply_columns(const Tile tile, int column) {
     const ptrdiff_t offset = tile.blocks.offsets ? tile.blocks.offsets[i] : i * block_bytes(F);
     const std::byte* block = tile.blocks.base + offset + place<F>(0, column) * value_bytes(F);
     if (tile.ahead.offsets) ahead = first_ahead + tile.ahead.offsets[i];
-    if (tile.sparse) prefetch_sparsely(block, block_bytes(F));
+    if (tile.sparse_prefetch) prefetch_sparsely(block, block_bytes(F));
 
     if constexpr (InAssembly) {
       add_block(sums, block, operands, ahead, 2 * ahead_step);

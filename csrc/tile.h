@@ -41,7 +41,7 @@ struct Tile {
   Blocks ahead;
   int share, shares;
   int ahead_bytes = 0;  // if they hold codes; blocks of floats are `count` again
-  bool sparse = false;  // `ahead` is the tile's own place in one long stream, for prefetch_sparsely()
+  bool sparse_prefetch = false;  // `ahead` is the tile's own place in one long stream, for prefetch_sparsely()
 };
 
 // The streams in which a thread prefetches a run of blocks. A core with AMX reads a quarter more from four than from
@@ -60,7 +60,7 @@ inline bool is_intel() {
 #endif
 }
 
-// For a thread on an Intel core that reads one long stream, and is about to read these bytes of it.
+// A prefetch of only some lines, for an Intel core that reads one long stream and is about to read these bytes of it.
 //
 // Its L2 prefetcher keeps more lines in flight than prefetch instructions can, but only within 4 KiB pages that are
 // being read in order. So each of the next five pages is touched in order, at an eighth of the stream's pace, and the
@@ -81,20 +81,20 @@ TONNAGE_INLINE void prefetch_sparsely(const std::byte* start, int bytes) {
 class Prefetcher {
  public:
   Prefetcher(const Tile& tile, int ahead_bytes)
-      : sparse_(tile.sparse),
+      : sparse_prefetch_(tile.sparse_prefetch),
         stream_bytes_(ahead_bytes / kStreams),
         step_bytes_(ceil_div(ahead_bytes, tile.shares * tile.count)),
         next_(tile.ahead.base + tile.share * tile.count * step_bytes_ / kStreams) {}
 
   TONNAGE_INLINE void step() {
-    if (sparse_) prefetch_sparsely(next_, step_bytes_);
+    if (sparse_prefetch_) prefetch_sparsely(next_, step_bytes_);
     else prefetch(next_ + stream_ * stream_bytes_, step_bytes_);
     stream_ = (stream_ + 1) % kStreams;
     if (stream_ == 0) next_ += step_bytes_;
   }
 
  private:
-  const bool sparse_;
+  const bool sparse_prefetch_;
   const int stream_bytes_, step_bytes_;
   const std::byte* next_;
   unsigned stream_ = 0;
